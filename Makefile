@@ -1,0 +1,43 @@
+# Every target installs what it needs into VENV. To use your own build of torch, install it there first.
+VENV ?= .venv
+PYTHON ?= python3
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+INSTALLED := $(VENV)/.semdec-installed
+PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
+LITE := .venv-semantic-lite
+
+.PHONY: install demo test lint test-semantic-lite
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -c 'import torch' 2>/dev/null || $(PIP) -c constraints.txt torch
+	grep -v '^torch==' constraints.txt > $(VENV)/constraints.txt
+	$(PIP) -c $(VENV)/constraints.txt -e '.[test]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(VENV)/bin/python examples/word_problems.py write data/demo
+	$(VENV)/bin/semdec-prep build data/demo/train.jsonl --val data/demo/val.jsonl --out data/demo/shards --overwrite \
+		--encoder sentence-transformers/all-MiniLM-L6-v2 --max_target_tokens 64
+	$(VENV)/bin/deepspeed --num_gpus 1 launch/train.py --deepspeed ds_configs/zero2.json \
+		--config launch/recipes/demo.yaml
+	$(VENV)/bin/python examples/word_problems.py score data/demo runs/demo
+
+test: $(INSTALLED)
+	$(VENV)/bin/pytest
+
+lint: $(INSTALLED)
+	$(PIP) -c $(VENV)/constraints.txt -e '.[lint]'
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# Semantic-Lite-2's code needs transformers 4, so its interface is tested again in an environment of its own.
+test-semantic-lite:
+	$(PYTHON) -m venv $(LITE)
+	$(LITE)/bin/python -m pip install --quiet --no-compile $$(grep '^torch==' constraints.txt) -e '.[semantic-lite,test]'
+	$(LITE)/bin/pytest tests/data/test_encoder.py tests/test_generate.py

@@ -1,0 +1,1 @@
+"""`semdec-prep`: from files of problems and solutions to WebDataset shards."""

@@ -1,0 +1,59 @@
+"""The `semdec-prep` command."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from data_prep.config import BuildConfig
+from data_prep.report import describe, render
+from semdec import console
+from semdec.config import from_dict
+from semdec.console import Parser
+
+
+def build(parser: Parser, args: list[str]) -> None:
+    """Tokenize and encode rows of problems and solutions, and write them as shards."""
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        help="JSONL, JSON, CSV, TSV or Parquet files, folders of them, or data sets as OWNER/NAME[:CONFIG][:SPLIT].",
+    )
+    parser.add_class_arguments(BuildConfig)
+    parser.add_argument("--overwrite", action="store_true", help="Replace a finished shard set in --out.")
+    parser.add_trust_flag()
+    flags = parser.parse(args)
+    config = from_dict(BuildConfig, flags)
+
+    from data_prep.build import build
+
+    build(flags["sources"], config, flags["overwrite"], flags["trust_remote_code"])
+    facts = describe(Path(config.out))
+    trust = " --trust_remote_code" * (flags["trust_remote_code"] and facts["features"] == "none")
+    print(render(facts))
+    print(
+        f"\nNext: deepspeed launch/train.py --deepspeed ds_configs/zero2.json --data {shlex.quote(config.out)}{trust}"
+    )
+
+
+def inspect(parser: Parser, args: list[str]) -> None:
+    """Show what a shard set holds."""
+    parser.add_argument("folder", help="The shard set.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    flags = parser.parse(args)
+    facts = describe(Path(flags["folder"]))
+    print(json.dumps(facts) if flags["json"] else render(facts))
+
+
+def verify(parser: Parser, args: list[str]) -> None:
+    """Read a whole shard set and check it for damage."""
+    parser.add_argument("folder", help="The shard set.")
+    folder = Path(parser.parse(args)["folder"])
+
+    from data_prep.verify import verify
+
+    print(f"{folder} is whole: {verify(folder):,} samples.")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    console.run("semdec-prep", {"build": build, "inspect": inspect, "verify": verify}, argv)

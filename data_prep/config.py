@@ -1,0 +1,57 @@
+"""A build's settings. Each field is a flag; its docstring is the flag's help."""
+
+from dataclasses import dataclass, field
+
+from semdec.config import DEFAULT_SHARDS, Pooling, check_range
+from semdec.data.manifest import Features
+from semdec.errors import SemdecError
+
+DEFAULT_ENCODER = "ukung/semantic-lite-2"
+DEFAULT_VAL_FRACTION = 0.02
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The input's column names. Letter case and spaces around them do not matter."""
+
+    problem: str = "problem"
+    """The text that the encoder reads."""
+    thinking: str | None = None
+    """The reasoning that the decoder writes first. By default `thinking`, if there is such a column; '' for none."""
+    solution: str = "solution"
+    """The answer that the decoder writes and the Y-Encoder embeds."""
+
+
+@dataclass(frozen=True)
+class BuildConfig:
+    """The shard set."""
+
+    out: str = DEFAULT_SHARDS
+    """The folder to write."""
+    encoder: str | None = None
+    """A Hugging Face model's id or folder. By default ukung/semantic-lite-2."""
+    features: Features | None = None
+    """`ab`, the default, stores Data A and Data B. With `none` the encoder runs in the training job."""
+    pooling: Pooling | None = None
+    """How Data B becomes Data A, for an encoder that does not pool by itself. By default mean."""
+    columns: Columns = field(default_factory=Columns)
+    val: str | None = None
+    """A source of validation rows."""
+    val_fraction: float | None = None
+    """Without --val, the share of problems to hold out. By default 0.02."""
+    like: str | None = None
+    """Take the encoder, tokenizers and limits from this shard set, so that the new one suits its models."""
+    max_source_tokens: int | None = None
+    """Cut problems to this length. By default the encoder's position limit, or 2048 if it has none."""
+    max_target_tokens: int | None = None
+    """Cut targets to this length, thinking first. It sizes the decoder's positions. By default 2048."""
+    shard_megabytes: float = 1024
+    """Start a new tar at this size."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "", "max_source_tokens max_target_tokens", 3)
+        check_range(self, "", "shard_megabytes", 0)
+        if self.val_fraction != 1:
+            check_range(self, "", "val_fraction", 0, 1)
+        if self.val and self.val_fraction is not None:
+            raise SemdecError("--val and --val_fraction both choose the validation rows.", "Pass one of them.")

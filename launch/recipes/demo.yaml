@@ -1,0 +1,19 @@
+# `make demo`: a small decoder and Y-Encoder that learn three kinds of word problem in minutes on a CPU.
+data: data/demo/shards
+out: runs/demo
+train:
+  steps: 800
+  batch_size: 16
+  lr: 2.0e-3
+  eval_every: 200
+  eval_rows: 64
+model:
+  d_model: 256
+  nhead: 8
+  dim_feedforward: 512
+  dropout: 0.0
+y_encoder:
+  hidden_dim: 64
+  embed_dim: 64
+  num_heads: 4
+  num_blocks: 1

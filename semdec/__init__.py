@@ -1,0 +1,27 @@
+"""A small text decoder on a large frozen text encoder. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from semdec.errors import SemdecError
+
+if TYPE_CHECKING:
+    from semdec.generate import load
+    from semdec.models.standalone import DecoderNoConditioning, SemanticConditionedDecoder
+    from semdec.models.y_encoder import YEncoder
+
+__all__ = ["DecoderNoConditioning", "SemanticConditionedDecoder", "SemdecError", "YEncoder", "load"]
+
+# Imported on first use, so that `semdec --help` does not wait for torch.
+_HOMES = {
+    "DecoderNoConditioning": "semdec.models.standalone",
+    "SemanticConditionedDecoder": "semdec.models.standalone",
+    "YEncoder": "semdec.models.y_encoder",
+    "load": "semdec.generate",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'semdec' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from semdec.cli import main
+
+main()

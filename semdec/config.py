@@ -1,0 +1,193 @@
+"""A run's settings. Each field is a flag and a key of `--config`; its docstring is the flag's help."""
+
+import math
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from typing import Any, Literal, TypeVar
+
+from semdec.errors import SemdecError
+
+Conditioning = Literal["both", "a_only", "b_only", "none"]
+Pooling = Literal["mean", "cls", "last"]
+T = TypeVar("T")
+
+DEFAULT_SHARDS = "data/shards"
+MAX_TARGET_TOKENS = 2048
+Y_VOCAB_SIZE = 8192
+Y_MAX_TOKENS = 512
+
+
+def check_range(section: object, prefix: str, names: str, low: float, below: float = math.inf) -> None:
+    """Refuse any of the space-separated fields that is set and outside [low, below)."""
+    for name in names.split():
+        value = getattr(section, name)
+        if value is not None and not low <= value < below:
+            limit = f"at least {low}" + (f" and below {below}" if below < math.inf else "")
+            raise SemdecError(f"--{prefix}{name} is {value}.", f"Pass a value of {limit}.")
+
+
+def _check_heads(section: object, prefix: str, width_name: str, heads_name: str) -> None:
+    width, heads = getattr(section, width_name), getattr(section, heads_name)
+    if width % heads:
+        nearest = min((n for n in range(1, width + 1) if width % n == 0), key=lambda n: abs(n - heads))
+        raise SemdecError(
+            f"--{prefix}{heads_name} {heads} does not divide --{prefix}{width_name} {width}.",
+            f"Pass --{prefix}{heads_name} {nearest}, or a width that is a multiple of {heads}.",
+        )
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The decoder."""
+
+    d_model: int = 1024
+    """Width."""
+    nhead: int = 16
+    """Attention heads."""
+    num_decoder_layers: int = 1
+    """Layers."""
+    dim_feedforward: int = 1024
+    """Width of the feed-forward layers."""
+    dropout: float = 0.1
+    """Dropout rate."""
+    conditioning: Conditioning = "both"
+    """What the decoder sees of the problem: Data A as a prefix, Data B as memory, both, or nothing."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "model.", "d_model nhead num_decoder_layers dim_feedforward", 1)
+        check_range(self, "model.", "dropout", 0, 1)
+        _check_heads(self, "model.", "d_model", "nhead")
+
+    @property
+    def uses_a(self) -> bool:
+        return self.conditioning in ("both", "a_only")
+
+    @property
+    def uses_b(self) -> bool:
+        return self.conditioning in ("both", "b_only")
+
+
+@dataclass(frozen=True)
+class YEncoderConfig:
+    """The Y-Encoder, which embeds the solution for InfoNCE."""
+
+    hidden_dim: int = 768
+    """Width."""
+    embed_dim: int = 1536
+    """Width of the embedding that it shares with the predictor."""
+    num_heads: int = 12
+    """Attention heads."""
+    num_blocks: int = 6
+    """Layers."""
+    dropout: float = 0.1
+    """Dropout rate."""
+    lr_multiplier: float = 0.05
+    """Its learning rate, as a share of train.lr."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "y_encoder.", "hidden_dim embed_dim num_heads num_blocks", 1)
+        check_range(self, "y_encoder.", "dropout", 0, 1)
+        check_range(self, "y_encoder.", "lr_multiplier", 0)
+        _check_heads(self, "y_encoder.", "hidden_dim", "num_heads")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Optimization, logging and saving."""
+
+    steps: int | None = None
+    """Length of the run in optimizer steps. Beats epochs."""
+    epochs: float = 3
+    """Length of the run in passes over the training split."""
+    batch_size: int = 64
+    """Samples per step, over all ranks."""
+    micro_tokens: int = 16384
+    """Source plus target tokens that a rank takes at once. Bounds memory, and does not change the result."""
+    lr: float = 3e-4
+    """Peak learning rate. It warms up, holds, and decays over the last fifth of the run."""
+    warmup_steps: int = 50
+    """Steps of linear warm-up."""
+    weight_decay: float = 0.01
+    """AdamW's weight decay."""
+    max_grad_norm: float = 1.0
+    """Clip the global gradient norm to this. 0 turns clipping off."""
+    infonce_weight: float = 0.1
+    """Weight of InfoNCE in the loss. With 0 there is no Y-Encoder and no predictor."""
+    seed: int = 0
+    """Seeds the initial weights, the order of samples and dropout."""
+    log_every: int = 1
+    """Steps between lines of metrics.jsonl."""
+    eval_every: int = 500
+    """Steps between validations, which also end the run. 0 leaves only that last one."""
+    eval_rows: int = 512
+    """Validation rows to use during training."""
+    save_every: int = 500
+    """Steps between checkpoints, which also end the run. 0 leaves only that last one."""
+    keep_checkpoints: int = 3
+    """How many recent checkpoints to keep beside the best one."""
+    workers: int = 2
+    """Threads per rank that read batches ahead."""
+    timeout: float = 600
+    """Seconds that a rank waits for the others before it gives up."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "train.", "steps batch_size micro_tokens log_every eval_rows keep_checkpoints", 1)
+        check_range(self, "train.", "workers timeout", 1)
+        check_range(self, "train.", "epochs lr warmup_steps weight_decay max_grad_norm infonce_weight", 0)
+        check_range(self, "train.", "eval_every save_every", 0)
+        check_range(self, "train.", "seed", 0, 2**32)
+
+    def total_steps(self, samples: int) -> int:
+        return self.steps or max(1, math.ceil(self.epochs * samples / self.batch_size))
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    """Weights & Biases. Its own WANDB_* variables set the rest."""
+
+    project: str | None = None
+    """Log to this project. Without one, wandb is off."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """Folders."""
+
+    data: str = DEFAULT_SHARDS
+    """The shard set, from `semdec-prep build`."""
+    out: str = "runs/default"
+    """The run's folder. If it holds a checkpoint, the run resumes."""
+    train: TrainConfig = field(default_factory=TrainConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    y_encoder: YEncoderConfig = field(default_factory=YEncoderConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    @property
+    def aligns(self) -> bool:
+        """Whether the run has a predictor, a Y-Encoder and InfoNCE."""
+        return self.train.infonce_weight > 0 and self.model.conditioning != "none"
+
+    def defining_settings(self) -> dict[str, Any]:
+        """The settings that a resumed run must share with its checkpoint, by flag name."""
+        sections = {name: asdict(getattr(self, name)) for name in ("train", "model", "y_encoder")}
+        flags = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+        return {flag: value for flag, value in flags.items() if flag not in _FREE_ON_RESUME}
+
+
+_FREE_ON_RESUME = {
+    "train.steps",
+    "train.epochs",
+    "train.micro_tokens",
+    "train.log_every",
+    "train.eval_every",
+    "train.save_every",
+    "train.keep_checkpoints",
+    "train.workers",
+    "train.timeout",
+}
+
+
+def from_dict(cls: type[T], values: dict[str, Any]) -> T:
+    """The inverse of `asdict` for nested dataclasses. A missing key takes its default, so old files keep opening."""
+    kinds: dict[str, Any] = {f.name: f.type for f in fields(cls)}  # type: ignore[arg-type]
+    nested = {name: kind for name, kind in kinds.items() if isinstance(kind, type) and is_dataclass(kind)}
+    return cls(**{k: from_dict(nested[k], v) if k in nested else v for k, v in values.items() if k in kinds})

@@ -1,0 +1,71 @@
+"""What both command-line programs share: parsing flags, logging, and ending on a short error."""
+
+import difflib
+import errno
+import logging
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from jsonargparse import ArgumentParser, set_parsing_settings
+
+from semdec.errors import SemdecError
+
+Command = Callable[["Parser", list[str]], None]
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise SemdecError(message, f"See `{self.prog} --help`.")
+
+    def add_trust_flag(self) -> None:
+        self.add_argument("--trust_remote_code", action="store_true", help="Let the encoder run its own Python code.")
+
+    def parse(self, args: list[str]) -> dict[str, Any]:
+        """Parse into nested dicts. Flags beat `--config`, wherever it stands."""
+        known, configs, others = self._option_string_actions, list[str](), list[str]()
+        for position, arg in enumerate(args):
+            flag = arg.partition("=")[0]
+            if flag.startswith("--") and " " not in flag and "--" not in args[: position + 1] and flag not in known:
+                close = difflib.get_close_matches(flag, known, n=1)
+                self.error(f"unknown flag {flag}." + (f" Did you mean {close[0]}?" if close else ""))
+            is_config = flag == "--config" or args[position - 1 : position] == ["--config"]
+            (configs if is_config else others).append(arg)
+        return self.parse_args(configs + others).as_dict()
+
+
+class _Format(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        return prefix + record.getMessage().replace("\n", "\n" + " " * len(prefix))
+
+
+def run(program: str, commands: dict[str, Command], argv: Sequence[str] | None) -> None:
+    """Run the command that `argv` names. A command's docstring is its help."""
+    name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        print(f"usage: {program} COMMAND [--help]\n")
+        print("\n".join(f"  {name:<10}{command.__doc__}" for name, command in commands.items()))
+        return
+
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Format())
+    log = logging.getLogger("semdec")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    try:
+        if name not in commands:
+            raise SemdecError(f"{program} has no command {name!r}.", f"Choose one of: {', '.join(commands)}.")
+        commands[name](Parser(prog=f"{program} {name}", description=commands[name].__doc__), args)
+    except SemdecError as error:
+        log.error(error)
+        sys.exit(1)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some space" if full else "Check the path and its permissions"
+        log.error(f"{error}.\n{remedy}, then run the same command again.")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

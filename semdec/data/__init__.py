@@ -1,0 +1,1 @@
+"""The shard format, the batch plan, the loader and the frozen encoder."""

@@ -1,0 +1,123 @@
+"""Fetching an encoder from the Hugging Face hub or a folder, and making sure that it is the one that was meant."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from semdec.config import Pooling
+from semdec.data.encoder import FrozenEncoder
+from semdec.data.manifest import EncoderInfo
+from semdec.errors import SemdecError, summary
+
+log = logging.getLogger("semdec")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str
+    revision: str
+    trust_remote_code: bool
+
+    @staticmethod
+    def latest(name: str, trust_remote_code: bool) -> "Pretrained":
+        if Path(name).is_dir():
+            return Pretrained(str(Path(name).resolve()), _hash_folder(Path(name)), trust_remote_code)
+        from transformers.utils import cached_file
+
+        with _explained(name):
+            return Pretrained(name, Path(cached_file(name, "config.json")).parent.name, trust_remote_code)
+
+    @staticmethod
+    def recorded(info: EncoderInfo, trust_remote_code: bool) -> "Pretrained":
+        folder = Path(info.name)
+        if folder.is_absolute() and _hash_folder(folder) != info.revision:
+            raise SemdecError(
+                f"the encoder in {folder} is missing, or is not the one that the shards were built with.",
+                "Put the original files there.",
+            )
+        return Pretrained(info.name, info.revision, trust_remote_code)
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return self._load(AutoTokenizer)
+
+    def encoder(self, pooling: Pooling, device: torch.device) -> tuple[FrozenEncoder, torch.dtype]:
+        """The encoder, and the precision of its weights on disk. A GPU computes in that, a CPU in fp32."""
+        from transformers import AutoModel
+
+        model, report = self._load(AutoModel, dtype="auto", use_safetensors=True, output_loading_info=True)
+        if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+            log.warning(
+                f"{self.name} has no weights for {len(missing)} tensors, such as {missing[0]}: they are random."
+            )
+        encoder = FrozenEncoder(model, pooling)
+        dtype = encoder.table.dtype
+        encoder.model.to(device, torch.float32 if device.type == "cpu" else None)
+        return encoder, dtype
+
+    def _load(self, auto_class: Any, **options: Any) -> Any:
+        revision = None if Path(self.name).is_absolute() else self.revision
+        with _explained(self.name, self.trust_remote_code):
+            return auto_class.from_pretrained(
+                self.name, revision=revision, trust_remote_code=self.trust_remote_code, **options
+            )
+
+
+def load_encoder(info: EncoderInfo, trust_remote_code: bool, device: torch.device) -> FrozenEncoder:
+    """The encoder that a manifest or a model folder records."""
+    return Pretrained.recorded(info, trust_remote_code).encoder(info.pooling, device)[0]
+
+
+def special_ids(tokenizer: Any) -> tuple[int, int]:
+    """The ids that start and end a target: BOS and EOS, or what stands in for them. They may be equal."""
+
+    def first(*names: str) -> int:
+        for name in names:
+            if (found := getattr(tokenizer, f"{name}_token_id", None)) is not None:
+                return found
+        raise SemdecError("the encoder's tokenizer has no token that could end a text.", "Give it an `eos_token`.")
+
+    return first("bos", "cls", "pad", "eos", "sep"), first("eos", "sep", "pad")
+
+
+def _hash_folder(folder: Path) -> str:
+    digest = xxhash.xxh3_128()
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.py"), *folder.glob("config.json")]):
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 24):
+                digest.update(chunk)
+    return digest.hexdigest()
+
+
+@contextmanager
+def _explained(name: str, runs_remote_code: bool = False) -> Iterator[None]:
+    """Keep transformers quiet, and turn its failures into short errors."""
+    import transformers
+
+    settings = transformers.utils.logging
+    verbosity, bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
+    settings.set_verbosity_error()
+    settings.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # a model's own code can raise anything
+        if "trust_remote_code" in str(error) and not runs_remote_code:
+            raise SemdecError(
+                f"the encoder {name} comes with Python code of its own.",
+                "Read that code, then pass --trust_remote_code (in Python, trust_remote_code=True) to run it.",
+            ) from error
+        remedy = "Check its name, the network and your hub login, or name a folder with safetensors weights."
+        if runs_remote_code and not isinstance(error, OSError) and not transformers.__version__.startswith("4."):
+            remedy = "Its code may need transformers 4. From semdec's checkout: pip install '.[semantic-lite]'"
+        raise SemdecError(f"cannot load the encoder {name}: {summary(error)}.", remedy) from error
+    finally:
+        settings.set_verbosity(verbosity)
+        if bars:
+            settings.enable_progress_bar()

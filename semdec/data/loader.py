@@ -1,0 +1,140 @@
+"""From sample numbers to this rank's packed tensors, read ahead of the compute."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from semdec.data.encoder import FrozenEncoder
+from semdec.data.manifest import damaged
+from semdec.data.packed import Packed, to_device
+from semdec.data.plan import plan_passes
+from semdec.data.shards import TABLE, Sample, Split
+from semdec.errors import summary
+from semdec.world import World
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """What one forward pass takes."""
+
+    rows: Tensor
+    """(B,): its samples' positions in the global batch."""
+    weight: float
+    """1, or 0 for a filler that only keeps this rank in step with the others."""
+    source: Packed
+    inputs: Packed
+    """The targets without their EOS."""
+    labels: Tensor
+    """(N,): the targets without their BOS."""
+    y: Packed
+    a: Tensor | None
+    b: Packed | None
+
+
+@dataclass(frozen=True)
+class Batch:
+    entries: np.ndarray
+    """Index entries of the global batch."""
+    passes: list[MicroBatch]
+    """This rank's share."""
+    requested: float = 0.0
+    """When the compute asked for it, by `time.perf_counter`."""
+    waited: float = 0.0
+    """Seconds from then until it was read."""
+
+    @property
+    def tokens(self) -> int:
+        """Target tokens to predict, on all ranks."""
+        return int((self.entries["target"] - 1).sum())
+
+    @property
+    def local_tokens(self) -> int:
+        return sum(len(micro.labels) for micro in self.passes)
+
+
+@dataclass(frozen=True)
+class Loader:
+    split: Split
+    world: World
+    cost: Callable[[np.ndarray], np.ndarray]
+    """The work in each of some index entries, by which they are dealt to ranks."""
+    micro_tokens: int
+    workers: int
+    encoder: FrozenEncoder | None
+    """Computes the features that the shards do not hold."""
+
+    def batches(self, requests: Iterable[np.ndarray]) -> Iterator[Batch]:
+        """A batch for each (B,) array of sample numbers.
+
+        A (2, B) array pairs the answers of its first row with the problems of its second.
+        """
+        with ThreadPoolExecutor(self.workers) as pool:
+            reads = (pool.submit(self._read, np.atleast_2d(numbers)) for numbers in requests)
+            ahead = deque(islice(reads, self.workers))
+            while ahead:
+                started = time.perf_counter()
+                batch = ahead.popleft().result()
+                waited = time.perf_counter() - started
+                ahead.extend(islice(reads, 1))
+                yield Batch(batch.entries, [self._on_device(micro) for micro in batch.passes], started, waited)
+
+    def _read(self, numbers: np.ndarray) -> Batch:
+        answers, problems = numbers[0], numbers[-1]
+        entries = self.split.entries(answers)
+        entries["source"] = self.split.entries(problems)["source"]
+        tokens = entries["source"] + entries["target"]
+        passes = []
+        for rows in plan_passes(self.cost(entries), tokens, self.world.size, self.micro_tokens)[self.world.rank]:
+            weight, rows = (1.0, rows) if len(rows) else (0.0, tokens.argmin(keepdims=True))
+            read = {number: self.split[number] for number in np.unique(numbers[:, rows]).tolist()}
+            passes.append(self._collate(rows, weight, *([read[n] for n in side[rows]] for side in (problems, answers))))
+        return Batch(entries, passes)
+
+    def _collate(self, rows: np.ndarray, weight: float, problems: list[Sample], answers: list[Sample]) -> MicroBatch:
+        source = Packed.of([sample.source for sample in problems])
+        a, b = None, None
+        if self.split.manifest.features == "ab":
+            a = torch.from_numpy(np.stack([sample.a for sample in problems]))  # type: ignore[arg-type]
+            # Data B is nearly all of the bytes, so it is pinned here, off the main thread.
+            shape = len(source.values), self.split.manifest.encoder.shape.b.width
+            b = source.like(torch.empty(shape, dtype=torch.float16, pin_memory=self.world.device.type == "cuda"))
+            np.concatenate([sample.b for sample in problems], out=b.values.numpy())  # type: ignore[arg-type]
+        return MicroBatch(
+            rows=torch.from_numpy(rows),
+            weight=weight,
+            source=source,
+            inputs=Packed.of([sample.target[:-1] for sample in answers]),
+            labels=Packed.of([sample.target[1:] for sample in answers]).values.long(),
+            y=Packed.of([sample.y for sample in answers]),
+            a=a,
+            b=b,
+        )
+
+    def _on_device(self, micro: MicroBatch) -> MicroBatch:
+        device = self.world.device
+        moved = {
+            name: value.to(device) if isinstance(value, Packed) else to_device(value, device)
+            for name, value in vars(micro).items()
+            if isinstance(value, Packed | Tensor)
+        }
+        if self.encoder:
+            moved["a"], moved["b"] = self.encoder(micro.source)
+        return replace(micro, **moved)  # type: ignore[arg-type]
+
+
+def read_table(folder: Path) -> Tensor:
+    """(V, H): the encoder's frozen embedding table, as a shard set stores it."""
+    try:
+        return load_file(folder / TABLE)["table"]
+    except (SafetensorError, FileNotFoundError) as error:
+        raise damaged(folder / TABLE, summary(error)) from error

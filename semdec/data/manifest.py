@@ -1,0 +1,91 @@
+"""`manifest.json`: what a shard set holds and how it was made. It is written last, so it marks a finished set."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from semdec.config import Pooling, from_dict
+from semdec.errors import SemdecError, check_format, summary
+from semdec.files import write_atomically
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+SPLITS = ("train", "val")
+
+Features = Literal["ab", "none"]
+
+
+@dataclass(frozen=True)
+class Signal:
+    """One of the encoder's three outputs, as the decoder needs to know it."""
+
+    width: int
+    gain: float
+    """The power of two that brings its elements nearest to unit size."""
+
+
+@dataclass(frozen=True)
+class EncoderShape:
+    a: Signal
+    b: Signal
+    table: Signal
+    table_rows: int
+
+
+@dataclass(frozen=True)
+class EncoderInfo:
+    name: str
+    """A hub id, or a folder's absolute path."""
+    revision: str
+    """The hub's commit, or a hash of the folder's files."""
+    pooling: Pooling
+    shape: EncoderShape
+
+
+@dataclass(frozen=True)
+class TextFormat:
+    """How text becomes ids, beyond what the tokenizers say."""
+
+    bos_id: int
+    eos_id: int
+    marker: str | None
+    """Stands between thinking and solution. None if no row has thinking."""
+    max_source_tokens: int
+    max_target_tokens: int
+    """BOS and EOS included."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    fingerprint: str
+    encoder: EncoderInfo
+    text: TextFormat
+    features: Features
+    counts: dict[str, int]
+    shards: dict[str, dict[str, int]]
+    """For each split, the number of samples in each of its tars, by name and in order."""
+
+    def write(self, folder: Path) -> None:
+        write_atomically(folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2))
+
+    @staticmethod
+    def read(folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise SemdecError(
+                f"{folder} holds no finished shard set: it has no {MANIFEST}.",
+                f"Build one with `semdec-prep build YOUR_FILE.jsonl --out {folder}`, or name another folder.",
+            )
+        try:
+            values = json.loads(path.read_bytes())
+            check_format(values["format_version"], FORMAT_VERSION, path)
+            return from_dict(Manifest, values)
+        except (ValueError, KeyError, TypeError) as error:
+            raise damaged(path, summary(error)) from error
+
+
+def damaged(path: Path, how: str) -> SemdecError:
+    return SemdecError(
+        f"{path} is damaged: {how}.", "Copy the shard set again, or rebuild it with `semdec-prep build`."
+    )

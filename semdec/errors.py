@@ -1,0 +1,21 @@
+"""The one kind of error that users see without a traceback."""
+
+
+class SemdecError(Exception):
+    """A fault that the user can fix: what was found, and on a second line what to do about it."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}\n{remedy}".strip())
+
+
+def summary(error: BaseException) -> str:
+    """The first line of another library's error, to quote in one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def check_format(found: object, supported: int, what: object) -> None:
+    """Refuse stored data of a format version that this release cannot read."""
+    if found != supported:
+        raise SemdecError(
+            f"{what} has format version {found}, and this semdec reads version {supported}.", "Upgrade semdec."
+        )

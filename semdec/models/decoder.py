@@ -1,0 +1,133 @@
+"""The decoder: target ids and the encoder's features in, hidden states out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from semdec.config import ModelConfig
+from semdec.data.manifest import EncoderShape, Signal
+from semdec.data.packed import Packed
+from semdec.models.attention import Attend, Attention, PackedAttention
+
+
+class InputProjection(nn.Linear):
+    """A linear layer that sees its frozen input at unit size, whatever the encoder's own scale.
+
+    A fixed gain, unlike larger initial weights, also gives Adam's steps the same effect for every encoder.
+    """
+
+    def __init__(self, signal: Signal, width: int, bias: bool = True) -> None:
+        super().__init__(signal.width, width, bias)
+        self.gain = signal.gain
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype) * self.gain)
+
+
+class DecoderLayer(nn.Module):
+    """`nn.TransformerDecoderLayer` (post-norm, GELU) for packed tokens."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        width = config.d_model
+        self.self_attn = Attention(width, config.nhead, config.dropout)
+        self.multihead_attn = Attention(width, config.nhead, config.dropout)
+        self.linear1 = nn.Linear(width, config.dim_feedforward)
+        self.linear2 = nn.Linear(config.dim_feedforward, width)
+        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, to_self: Attend, to_memory: Attend, memory: tuple[Tensor, ...]) -> Tensor:
+        x = self.norm1(x + self.dropout(self.self_attn(x, to_self)))
+        x = self.norm2(x + self.dropout(self.multihead_attn(x, to_memory, memory)))
+        return self.norm3(x + self.dropout(self.linear2(self.dropout(F.gelu(self.linear1(x))))))
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the decoder knows of a batch of problems, at its own width."""
+
+    prefix: Tensor | None
+    memory: Packed
+
+
+class Decoder(nn.Module):
+    """Holds only what trains, and only what its arm uses. The frozen table is an argument."""
+
+    def __init__(self, config: ModelConfig, shape: EncoderShape, max_target_tokens: int) -> None:
+        super().__init__()
+        self.config, self.d_model = config, config.d_model
+        if config.uses_a:
+            self.proj_a = InputProjection(shape.a, config.d_model)
+        if config.uses_b:
+            self.proj_b = InputProjection(shape.b, config.d_model)
+        else:
+            self.null_memory = nn.Parameter(0.02 * torch.randn(1, 1, config.d_model))
+        self.dec_embed_proj = InputProjection(shape.table, config.d_model, bias=False)
+        self.pos_embed = nn.Embedding(max_target_tokens, config.d_model)
+        nn.init.normal_(self.pos_embed.weight, std=0.02)
+        layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.num_decoder_layers))
+        self.decoder = nn.ModuleDict({"layers": layers})  # the names that nn.TransformerDecoder gives them
+        self.output_proj = nn.Linear(config.d_model, shape.table.width, bias=False)
+
+    @property
+    def layers(self) -> Any:
+        return self.decoder["layers"]
+
+    def context(self, a: Tensor | None, b: Packed | None, batch_size: int) -> Context:
+        """Project Data A and Data B. One that this arm does not use may be None."""
+        prefix = self.proj_a(a) if self.config.uses_a else None
+        if not self.config.uses_b:
+            return Context(prefix, Packed.singles(self.null_memory[0].expand(batch_size, -1)))
+        assert b is not None
+        return Context(prefix, b.like(self.proj_b(b.values)))
+
+    def embed(self, ids: Tensor, positions: Tensor, table: Tensor) -> Tensor:
+        return self.dec_embed_proj(F.embedding(ids, table)) + self.pos_embed(positions)
+
+    def hidden(self, inputs: Packed, context: Context, table: Tensor) -> Tensor:
+        """(N, d_model): the state that predicts the token after each input."""
+        if (longest := inputs.lengths.max()) > (limit := self.pos_embed.num_embeddings):
+            raise ValueError(f"a target has {longest} tokens and the decoder has {limit} positions: shorten it")
+        tokens = inputs.like(self.embed(inputs.values, inputs.positions(), table))
+        if context.prefix is not None:
+            tokens = tokens.prepend(context.prefix)
+        to_self, to_memory = PackedAttention(tokens, tokens, causal=True), PackedAttention(tokens, context.memory)
+        x = tokens.values
+        for layer in self.layers:
+            x = layer(x, to_self, to_memory, layer.multihead_attn.keys_and_values(context.memory.values))
+        return x if context.prefix is None else tokens.like(x).drop_first().values
+
+    def gains(self) -> dict[str, float]:
+        """The fixed gains, by the name of the weight that each can be folded into."""
+        return {f"{name}.weight": m.gain for name, m in self.named_children() if isinstance(m, InputProjection)}
+
+    @torch.no_grad()
+    def fold_gains(self) -> None:
+        """Move the gains into the weights. The function stays the same, and the projections become plain ones."""
+        for module in self.children():
+            if isinstance(module, InputProjection):
+                module.weight *= module.gain
+                module.gain = 1.0
+
+    def trained_parameters(self) -> int:
+        """How many parameters get a gradient in this arm."""
+        idle = 0 if self.config.uses_b else sum(layer.multihead_attn.idle_with_one_key() for layer in self.layers)
+        return sum(p.numel() for p in self.parameters() if p.requires_grad) - idle
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients inside the block; afterwards the model is as it was."""
+    was_training = model.training
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        model.train(was_training)

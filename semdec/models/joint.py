@@ -1,0 +1,52 @@
+"""Everything that trains in one job: the decoder and, for InfoNCE, the predictor and the Y-Encoder."""
+
+import torch
+from torch import Tensor
+
+from semdec.config import Config
+from semdec.data.loader import MicroBatch
+from semdec.data.manifest import EncoderShape
+from semdec.data.packed import Packed
+from semdec.models.decoder import Context, Decoder
+from semdec.models.head import TiedHead
+from semdec.models.predictor import Predictor
+from semdec.models.y_encoder import YEncoder
+
+
+class JointModel(Decoder):
+    def __init__(self, config: Config, shape: EncoderShape, max_target_tokens: int) -> None:
+        super().__init__(config.model, shape, max_target_tokens)
+        self.aligns = config.aligns
+        if self.aligns:
+            y = config.y_encoder
+            self.predictor = Predictor(config.model.d_model, config.model.nhead, y.embed_dim)
+            self.y_encoder = YEncoder(
+                hidden_dim=y.hidden_dim,
+                embed_dim=y.embed_dim,
+                num_heads=y.num_heads,
+                num_blocks=y.num_blocks,
+                dropout=y.dropout,
+            )
+
+    def forward(self, micro: MicroBatch, head: TiedHead | None, embed: bool) -> tuple[Tensor | None, Tensor | None]:
+        """With a `head`, each target token's loss (N,). With `embed`, the predicted and true embeddings (B, 2, E).
+
+        The embeddings come first, so that from one seed they get the same dropout with or without the decoder.
+        """
+        context = self.context(micro.a, micro.b, len(micro.inputs))
+        nll, pairs = None, None
+        if embed:
+            pairs = torch.stack([self.predictor(self._features(context)), self.y_encoder.embed_packed(micro.y)], 1)
+        if head:
+            nll = head.nll(self.hidden(micro.inputs, context, head.table), micro.labels)
+        return nll, pairs
+
+    def trained_parameters(self) -> int:
+        idle = self.predictor.attn.idle_with_one_key() + self.d_model if self.aligns and not self.config.uses_b else 0
+        return super().trained_parameters() - idle
+
+    def _features(self, context: Context) -> Packed:
+        """What the predictor sees: this arm's inputs, through the projections that it shares with the decoder."""
+        if context.prefix is None:
+            return context.memory
+        return context.memory.prepend(context.prefix) if self.config.uses_b else Packed.singles(context.prefix)

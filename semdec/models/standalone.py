@@ -1,0 +1,108 @@
+"""The decoder as a self-contained module: it takes an encoder and padded batches, and returns full logits."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from semdec.config import MAX_TARGET_TOKENS, Conditioning, ModelConfig
+from semdec.data.encoder import FrozenEncoder
+from semdec.data.hub import special_ids
+from semdec.data.packed import Packed
+from semdec.models.decoder import Context, Decoder, evaluating
+from semdec.models.head import TiedHead
+from semdec.models.sampling import sample
+
+
+class _Standalone(Decoder):
+    _conditioning: ClassVar[Conditioning]
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        tokenizer: Any,
+        d_model: int = ModelConfig.d_model,
+        nhead: int = ModelConfig.nhead,
+        num_decoder_layers: int = ModelConfig.num_decoder_layers,
+        dim_feedforward: int = ModelConfig.dim_feedforward,
+        dropout: float = ModelConfig.dropout,
+    ) -> None:
+        config = ModelConfig(d_model, nhead, num_decoder_layers, dim_feedforward, dropout, self._conditioning)
+        frozen = FrozenEncoder(encoder)
+        shape = frozen.probe(tokenizer.vocab_size)
+        super().__init__(config, shape, MAX_TARGET_TOKENS)
+        self.fold_gains()
+        if self._conditioning == "none":  # never used or trained: they give both classes the same names
+            self.proj_a = nn.Linear(shape.a.width, d_model).requires_grad_(False)  # type: ignore[assignment]
+            self.proj_b = nn.Linear(shape.b.width, d_model).requires_grad_(False)  # type: ignore[assignment]
+        self._frozen, self.tokenizer = frozen, tokenizer
+        self.vocab_size, self.hidden_size = tokenizer.vocab_size, shape.table.width
+        self.bos_id, self.eos_id = special_ids(tokenizer)
+        self.pad_id = tokenizer.pad_token_id
+        self.register_load_state_dict_pre_hook(_ignore_encoder_weights)
+
+    @property
+    def encoder(self) -> nn.Module:
+        """It follows `.to()`, and is no part of `parameters()`, `state_dict()` or `train()`."""
+        return self._frozen.model
+
+    def encode(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Data A (B, A) and Data B (B, L, H)."""
+        return self._frozen.padded(input_ids, attention_mask)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, decoder_input_ids: Tensor) -> Tensor:
+        """Logits (B, T, V) for `decoder_input_ids` (B, T), which start with BOS and are padded on the right."""
+        table = self._table()
+        hidden = self.hidden(Packed.from_padded(decoder_input_ids), self._context(input_ids, attention_mask), table)
+        return F.linear(self.output_proj(hidden), table).unflatten(0, decoder_input_ids.shape)
+
+    def generate(
+        self, input_ids: Tensor, attention_mask: Tensor, max_new_tokens: int = 256, temperature: float = 1.0
+    ) -> Tensor:
+        """Ids (B, 1 + n) that start with BOS. After its EOS a row holds the pad id, or EOS if there is none."""
+        with evaluating(self):
+            rows = sample(
+                self,
+                self._context(input_ids, attention_mask),
+                TiedHead(self._table(), self.output_proj.weight, len(input_ids) * max_new_tokens),
+                bos_id=self.bos_id,
+                eos_id=self.eos_id,
+                # `vocab_size` leaves out added tokens, which EOS may be one of.
+                vocab_size=len(self.tokenizer) if hasattr(self.tokenizer, "__len__") else self.vocab_size,
+                max_new_tokens=max_new_tokens,
+                temperature=temperature,
+            )
+        longest, pad = max(map(len, rows)), self.eos_id if self.pad_id is None else self.pad_id
+        return input_ids.new_tensor([[self.bos_id, *row] + [pad] * (longest - len(row)) for row in rows])
+
+    def _table(self) -> Tensor:
+        return self._frozen.table.to(self.output_proj.weight.dtype)
+
+    def _context(self, input_ids: Tensor, attention_mask: Tensor) -> Context:
+        if self._conditioning == "none":
+            return self.context(None, None, len(input_ids))
+        a, b = self.encode(input_ids, attention_mask)
+        return self.context(a, Packed.from_padded(b, attention_mask), len(input_ids))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.encoder._apply(fn)
+        return super()._apply(fn, recurse)
+
+
+class SemanticConditionedDecoder(_Standalone):
+    """Writes an answer with the problem's Data A as a prefix token and its Data B as memory."""
+
+    _conditioning = "both"
+
+
+class DecoderNoConditioning(_Standalone):
+    """The ablation: the same decoder with no prefix and a learned constant as memory. It never sees the problem."""
+
+    _conditioning = "none"
+
+
+def _ignore_encoder_weights(module: nn.Module, weights: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
+    for name in [name for name in weights if name.startswith(f"{prefix}encoder.")]:
+        del weights[name]

@@ -1,0 +1,62 @@
+"""The Y-Encoder: a solution's tokens in, one unit vector out."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from semdec.config import Y_MAX_TOKENS, Y_VOCAB_SIZE, YEncoderConfig
+from semdec.data.packed import Packed
+from semdec.models.attention import Attend, Attention, PackedAttention
+
+
+class TransformerBlock(nn.Module):
+    """Pre-norm and bidirectional, for packed tokens."""
+
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.self_attn = Attention(width, heads, dropout)
+        self.linear1, self.linear2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, attend: Attend) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.norm1(x), attend))
+        return x + self.dropout(self.linear2(F.gelu(self.linear1(self.norm2(x)))))
+
+
+class YEncoder(nn.Module):
+    """Embeds an answer in the space that the predictor aims at."""
+
+    def __init__(
+        self,
+        vocab_size: int = Y_VOCAB_SIZE,
+        hidden_dim: int = YEncoderConfig.hidden_dim,
+        embed_dim: int = YEncoderConfig.embed_dim,
+        num_heads: int = YEncoderConfig.num_heads,
+        num_blocks: int = YEncoderConfig.num_blocks,
+        max_seq_len: int = Y_MAX_TOKENS,
+        dropout: float = YEncoderConfig.dropout,
+    ) -> None:
+        super().__init__()
+        self.hidden_dim, self.embed_dim = hidden_dim, embed_dim
+        self.token_embed = nn.Embedding(vocab_size, hidden_dim, padding_idx=0)
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, max_seq_len, hidden_dim))
+        self.embed_dropout = nn.Dropout(dropout)
+        self.blocks = nn.ModuleList(TransformerBlock(hidden_dim, num_heads, dropout) for _ in range(num_blocks))
+        self.norm = nn.LayerNorm(hidden_dim)
+        self.proj = nn.Linear(hidden_dim, embed_dim)
+
+    def forward(self, token_ids: Tensor, padding_mask: Tensor | None = None) -> Tensor:
+        """Unit vectors (B, embed_dim) for ids (B, L). `padding_mask` is true at the real tokens."""
+        return self.embed_packed(Packed.from_padded(token_ids, padding_mask)).to(self.pos_embed.dtype)
+
+    def embed_packed(self, ids: Packed) -> Tensor:
+        """The same in fp32, for training. Not public."""
+        if (longest := ids.lengths.max()) > (limit := self.pos_embed.shape[1]):
+            raise ValueError(f"a text has {longest} tokens and the Y-Encoder has {limit} positions: shorten it")
+        x = self.embed_dropout(self.token_embed(ids.values) + F.embedding(ids.positions(), self.pos_embed[0]))
+        attend = PackedAttention(ids, ids)
+        for block in self.blocks:
+            x = block(x, attend)
+        pooled = ids.like(self.norm(x)).means().to(x.dtype)
+        return F.normalize(self.proj(pooled).float(), dim=-1)
