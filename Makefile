@@ -2,6 +2,8 @@
 VENV ?= .venv
 PYTHON ?= python3
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+# Packages are installed without bytecode, which is quicker, so Python must be free to cache what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 INSTALLED := $(VENV)/.semdec-installed
 PIP := $(VENV)/bin/python -m pip install --quiet --no-compile

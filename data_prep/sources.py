@@ -24,6 +24,7 @@ MAX_LINE_CHARACTERS = 16 * MAX_TEXT_CHARACTERS
 _HEADER_WITHIN_ROWS = 50
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 _DATA_SET = re.compile(r"(?P<name>[^:]+)(:(?P<config>[^:]+))??(:(?P<split>[^:]+))?")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 # Numbers stay as they were typed: 1.50 is not 1.5.
 _decode_json = json.JSONDecoder(parse_int=str, parse_float=str).decode
 
@@ -36,11 +37,20 @@ def read_source(source: str, columns: Columns) -> Iterator[Text]:
     elif files := _files(path):
         for file in files:
             yield from _file(file, columns)
-    elif not path.is_dir() and not _kind(path) and (named := _DATA_SET.fullmatch(source)):
+    elif (
+        not path.exists()
+        and not _kind(path)
+        and (named := _DATA_SET.fullmatch(source))
+        and _is_repository(named["name"])
+    ):
         yield from _data_set(columns, **named.groupdict())
     else:
         cause = "holds no data files" if path.is_dir() else "does not exist"
         raise SemdecError(f"{source} {cause}.", f"Name a file of one of these types: {', '.join(_READERS)}.")
+
+
+def _is_repository(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) or Path(name).is_dir()
 
 
 def _files(path: Path) -> list[Path]:

@@ -65,10 +65,11 @@ def evaluate(model: JointModel, table: Tensor, loader: Loader, max_rows: int | N
     def nll(problems: np.ndarray, label: str) -> float:
         total = torch.zeros((), dtype=torch.float64, device=world.device)
         batches = loader.batches(np.array_split(np.stack([numbers, problems]), chunks, axis=1))
-        for batch in tqdm(batches, label, chunks, leave=False, disable=None if progress else True):
-            for micro in batch.passes:
-                if micro.weight:
-                    total += model(micro, head, embed=False)[0].sum(dtype=torch.float64)
+        with world.together():
+            for batch in tqdm(batches, label, chunks, leave=False, disable=None if progress else True):
+                for micro in batch.passes:
+                    if micro.weight:
+                        total += model(micro, head, embed=False)[0].sum(dtype=torch.float64)
         return float(world.sum(total)) / tokens
 
     with evaluating(model):

@@ -27,6 +27,7 @@ class Tracker:
         self._path, self._every, self._steps = Path(config.out) / "metrics.jsonl", config.train.log_every, steps
         self._drop_lines_after(start)
         self._wandb = _Wandb(config) if config.wandb.project else None
+        self._patience = min(_WANDB_CLOSING_SECONDS, config.train.timeout / 2)  # the other ranks wait meanwhile
         self._start, self._started = start, time.perf_counter()
         self._shown, self._tokens = self._started, 0.0
 
@@ -50,7 +51,8 @@ class Tracker:
 
     def close(self) -> None:
         if self._wandb:
-            self._wandb.close(_WANDB_CLOSING_SECONDS)
+            self._wandb.close(self._patience)
+            self._wandb = None
 
     def _write(self, step: int, figures: Figures) -> None:
         line = {"step": step} | {k: v if v is not None and math.isfinite(v) else None for k, v in figures.items()}

@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -48,10 +48,12 @@ def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop:
             if stopping or is_best or job.due(config.train.save_every):
                 job.save()
             if stopping:
-                log.info(f"Stopped by {signal.Signals(stopping).name} and saved step {step}. The same command resumes.")
+                job.leave(
+                    f"Stopped by {signal.Signals(stopping).name}, and saved step {step}. The same command resumes."
+                )
                 return stopping
 
-        log.info(f"Finished at step {job.steps}. Next: semdec eval {config.out}")
+        job.leave(f"Finished at step {job.steps}. Next: semdec eval {config.out}")
         return 0
 
 
@@ -86,7 +88,11 @@ class Job:
     def batches(self) -> Iterator[tuple[int, Batch]]:
         train, steps = self.config.train, range(self.progress.step + 1, self.steps + 1)
         numbers = (step_samples(step, len(self.loader.split), train.batch_size, train.seed) for step in steps)
-        return zip(steps, self.loader.batches(numbers), strict=True)
+        with closing(self.loader.batches(numbers)) as batches:
+            for step in steps:
+                with self.world.together():  # only the rank that reads a damaged sample knows of it
+                    batch = next(batches)
+                yield step, batch
 
     def step(self, step: int, batch: Batch) -> None:
         lr = learning_rate(step, self.steps, self.config.train)
@@ -120,6 +126,11 @@ class Job:
     def save(self) -> None:
         state = self.engine.state()
         self.world.on_main(lambda: self.folder.save(self.progress, state, self.model.gains()))
+
+    def leave(self, message: str) -> None:
+        """Wait for rank 0's last log lines to be sent: a launcher may end all ranks soon after the first exits."""
+        log.info(message)
+        self.world.on_main(lambda: self.tracker.close() if self.tracker else None)
 
     def _check_sizes(self, samples: int) -> None:
         batch_size, ranks = self.config.train.batch_size, self.world.size

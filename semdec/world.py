@@ -46,29 +46,31 @@ class World:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return int(tensor)
 
-    def from_main(self, value: T) -> T:
-        """Rank 0's value, on every rank. It travels as JSON, because torch's object collectives pickle."""
+    def share(self, value: T, owner: int) -> T:
+        """The owner's value, on every rank. It travels as JSON, because torch's object collectives pickle."""
         if self.size == 1:
             return value
-        payload = json.dumps(value).encode() if self.is_main else b""
+        payload = json.dumps(value).encode() if self.rank == owner else b""
         buffer = torch.tensor(list(payload.ljust(self.max(len(payload)))), dtype=torch.uint8, device=self.device)
-        dist.broadcast(buffer, src=0)
+        dist.broadcast(buffer, src=owner)
         return json.loads(bytes(buffer.tolist()))
 
-    def on_main(self, action: Callable[[], T]) -> T:
-        """Run `action` on rank 0 while the others wait. All get its result, or all fail with its error."""
-        if not self.is_main:
-            failure, result = self.from_main([None, None])
-            if failure:
-                raise SemdecError(failure)
-            return result  # type: ignore[return-value]
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A block without collectives that all ranks leave together: if it fails on one, all fail with its cause."""
         try:
-            value = action()
+            yield
         except (SemdecError, OSError) as error:
-            self.from_main([f"rank 0 failed: {summary(error)}.", None])
+            self.share(summary(error), owner=self.max(self.rank))
             raise
-        self.from_main([None, value])
-        return value
+        if (failed := self.max(-1)) >= 0:
+            raise SemdecError(f"rank {failed} failed: {self.share('', owner=failed)}.")
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0 while the others wait. All get its result, or all fail with its cause."""
+        with self.together():
+            result = action() if self.is_main else None
+        return self.share(result, owner=0)  # type: ignore[return-value]
 
 
 def rank_variables(env: Mapping[str, str]) -> dict[str, str]:

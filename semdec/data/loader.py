@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -73,7 +73,7 @@ class Loader:
     encoder: FrozenEncoder | None
     """Computes the features that the shards do not hold."""
 
-    def batches(self, requests: Iterable[np.ndarray]) -> Iterator[Batch]:
+    def batches(self, requests: Iterable[np.ndarray]) -> Generator[Batch, None, None]:
         """A batch for each (B,) array of sample numbers.
 
         A (2, B) array pairs the answers of its first row with the problems of its second.
@@ -104,11 +104,11 @@ class Loader:
         source = Packed.of([sample.source for sample in problems])
         a, b = None, None
         if self.split.manifest.features == "ab":
-            a = torch.from_numpy(np.stack([sample.a for sample in problems]))  # type: ignore[arg-type]
+            a = torch.from_numpy(np.stack([sample.a for sample in problems]))  # type: ignore[misc]
             # Data B is nearly all of the bytes, so it is pinned here, off the main thread.
             shape = len(source.values), self.split.manifest.encoder.shape.b.width
             b = source.like(torch.empty(shape, dtype=torch.float16, pin_memory=self.world.device.type == "cuda"))
-            np.concatenate([sample.b for sample in problems], out=b.values.numpy())  # type: ignore[arg-type]
+            np.concatenate([sample.b for sample in problems], out=b.values.numpy())  # type: ignore[misc]
         return MicroBatch(
             rows=torch.from_numpy(rows),
             weight=weight,

@@ -13,7 +13,8 @@ from semdec.errors import SemdecError, summary
 from semdec.files import write_atomically
 
 # Plain words, because some tokenizers drop line breaks and none may get a new token: the table is frozen.
-MARKER = "\n== Answer ==\n"
+# No token in it repeats: a one-layer decoder is bad at counting, and gets stuck in a marker like "====".
+MARKER = "\n[Solution]"
 TOKENIZER_FILES = ("tokenizer.json", "y_tokenizer.json")
 
 Tokenized = tuple[np.ndarray, bool]

@@ -76,8 +76,8 @@ class PackedAttention:
         q_shapes, k_shapes, masks = zip(*self.groups, strict=True)
         padded = _pad(q, self.pad_q, q_shapes), _pad(k, self.pad_k, k_shapes), _pad(v, self.pad_k, k_shapes)
         outputs = [
-            F.scaled_dot_product_attention(*qkv, mask, dropout, self.causal).transpose(1, 2).flatten(0, 1)
-            for *qkv, mask in zip(*padded, masks, strict=True)
+            F.scaled_dot_product_attention(q, k, v, mask, dropout, self.causal).transpose(1, 2).flatten(0, 1)
+            for q, k, v, mask in zip(*padded, masks, strict=True)
         ]
         return torch.cat(outputs).index_select(0, self.unpad)
 

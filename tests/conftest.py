@@ -1,0 +1,52 @@
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+
+os.environ |= {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "DS_ACCELERATOR": "cpu",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "CUDA_VISIBLE_DEVICES": "",  # the tolerances here are fp32's
+}
+pytest.register_assert_rewrite("tests.support")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+from tests import support  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=6, help="How often the test of sudden death kills its run.")
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """The folder of a tiny random model with Semantic-Lite-2's interface."""
+    return support.save_tiny_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    return support.write_jsonl(tmp_path_factory.mktemp("source") / "rows.jsonl", support.make_rows(48))
+
+
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory, source, encoder):
+    """Stored features, in several tars."""
+    out = tmp_path_factory.mktemp("stored")
+    return support.build(source, out, encoder, "--val_fraction=0.25", "--shard_megabytes=0.03")
+
+
+@pytest.fixture(scope="session")
+def live_shards(tmp_path_factory, source, encoder):
+    return support.build(source, tmp_path_factory.mktemp("live"), encoder, "--val_fraction=0.25", "--features=none")
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, shards):
+    """A finished run, with a checkpoint every two steps. Copy it before changing it."""
+    return support.train(shards, tmp_path_factory.mktemp("run"), {"train.save_every": 2})

@@ -1,0 +1,60 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from semdec.data.manifest import Manifest
+from semdec.data.shards import Split
+from tests.oracle import read_split
+from tests.support import prep, refusal, train
+
+
+@pytest.mark.parametrize("name", ["train", "val"])
+def test_stock_webdataset_reads_what_the_index_finds(shards, name):
+    split, stock = Split(shards, Manifest.read(shards), name), read_split(shards, name)
+    assert len(split.tars) > 1
+    assert len(stock) == len(split) == len({sample["__key__"] for sample in stock})
+    entries = split.entries(np.arange(len(split))[::-1])[::-1]
+    for number, expected in enumerate(stock):
+        sample = split[number]
+        assert vars(sample.text) == expected["text.json"]
+        for member in ("source", "target", "y", "a", "b"):
+            np.testing.assert_array_equal(getattr(sample, member), expected[f"{member}.npy"], strict=True)
+        assert entries[number]["target"] == len(sample.target)
+        assert sample.b.dtype == np.float16
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("train/000001.tar", flip_a_byte),
+        ("train/000001.tar", cut_short),
+        ("train/000001.tar", lambda path: path.unlink()),
+        ("train/000001.index.npy", cut_short),
+        ("table.safetensors", cut_short),
+        ("manifest.json", cut_short),
+    ],
+)
+def test_damage_stops_verify_and_training_with_the_files_name(shards, tmp_path, capsys, file, damage):
+    copy = shutil.copytree(shards, tmp_path / "shards")
+    prep("verify", copy)
+    damage(copy / file)
+    assert file in refusal(capsys, prep, "verify", copy)
+    assert file in refusal(capsys, train, copy, tmp_path / "run")
+
+
+def test_a_newer_format_is_refused(shards, tmp_path, capsys):
+    manifest = json.loads((shards / "manifest.json").read_text())
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    assert "Upgrade semdec" in refusal(capsys, prep, "inspect", tmp_path)

@@ -1,0 +1,106 @@
+import json
+import shutil
+
+import pytest
+
+from semdec.data.manifest import Manifest
+from tests.oracle import read_split
+from tests.support import build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl
+
+
+def texts(shards, split):
+    return [sample["text.json"] for sample in read_split(shards, split)]
+
+
+def test_every_row_is_kept_in_order_and_no_problem_is_in_both_splits(shards):
+    rows, train, val = make_rows(48), texts(shards, "train"), texts(shards, "val")
+    held_out = {row["problem"] for row in val}
+    assert 5 < len(val) < 20
+    assert val == [row for row in rows if row["problem"] in held_out]
+    assert train == [row for row in rows if row["problem"] not in held_out]
+
+
+def test_the_summary_counts_what_was_skipped_and_cut(encoder, tmp_path, capsys):
+    rows = [
+        {"problem": "fine", "solution": "fine"},
+        {"problem": " ", "solution": "no problem"},
+        {"problem": "no solution"},
+        {"problem": "long " * 30, "solution": "fine"},
+        {"problem": "fine", "thinking": "long " * 30, "solution": "fine"},
+        {"problem": "fine", "solution": "long " * 600},
+    ]
+    limits = "--max_source_tokens=20", "--max_target_tokens=30", "--val_fraction=0"
+    out = build(write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "my shards", encoder, *limits)
+    summary = capsys.readouterr().out
+    assert "4 kept, 2 skipped (no problem or no solution), 3 cut" in summary
+    assert f"--data '{out}'" in summary
+
+    prep("inspect", out, "--json")
+    facts, samples = json.loads(capsys.readouterr().out), read_split(out, "train")
+    assert facts["counts"] == {"kept": 4, "skipped": 2, "cut": 3, "cut_source": 1, "cut_target": 2, "cut_y": 1}
+    assert facts["splits"]["train"]["target_tokens"] == sum(len(sample["target.npy"]) for sample in samples)
+    assert [max(len(s[f"{ids}.npy"]) for s in samples) for ids in ("source", "target", "y")] == [20, 30, 512]
+
+
+def test_a_build_is_reproducible_to_the_byte(shards, source, encoder, tmp_path):
+    assert snapshot(build(source, tmp_path, encoder, "--val_fraction=0.25", "--shard_megabytes=0.05")) == snapshot(
+        shards
+    )
+
+
+def test_the_fingerprint_follows_the_content_and_not_its_storage(shards, live_shards, source, encoder, tmp_path):
+    def fingerprint(rows, encoder=encoder, *more):
+        file = write_jsonl(tmp_path / "other name.jsonl", rows)
+        return Manifest.read(
+            build(file, tmp_path / "out", encoder, "--val_fraction=.25", "--overwrite", *more)
+        ).fingerprint
+
+    rows, original = make_rows(48), Manifest.read(shards).fingerprint
+    renamed = [{"q": row["problem"], "thinking": row["thinking"], "solution": row["solution"]} for row in rows]
+    assert Manifest.read(live_shards).fingerprint == original
+    assert fingerprint(renamed, shutil.copytree(encoder, tmp_path / "moved"), "--columns.problem=q") == original
+    others = {
+        fingerprint(rows[::-1]),
+        fingerprint([*rows[:-1], rows[-1] | {"thinking": "other"}]),
+        fingerprint(rows, encoder, "--max_target_tokens=1000"),
+        fingerprint(rows, save_tiny_encoder(tmp_path / "retrained", seed=1)),
+    }
+    assert len(others | {original}) == 5
+
+
+def test_like_keeps_the_tokenizers_and_refuses_other_settings(shards, tmp_path, capsys):
+    source = write_jsonl(tmp_path / "new.jsonl", [{"problem": "new", "solution": "quite other words"}])
+    like = "build", source, "--like", shards, "--out", tmp_path / "new", "--trust_remote_code"
+    assert "Leave out --pooling" in refusal(capsys, prep, *like, "--pooling=cls")
+    prep(*like, "--val_fraction=1")
+    new, old = Manifest.read(tmp_path / "new"), Manifest.read(shards)
+    assert (new.encoder, new.text, new.shards["train"]) == (old.encoder, old.text, {})
+    assert (tmp_path / "new/y_tokenizer.json").read_text() == (shards / "y_tokenizer.json").read_text()
+
+
+def test_val_takes_its_rows_from_its_own_source(source, encoder, tmp_path):
+    val = make_rows(3, seed=5)
+    out = build(source, tmp_path / "out", encoder, "--val", write_jsonl(tmp_path / "val.jsonl", val))
+    assert (texts(out, "train"), texts(out, "val")) == (make_rows(48), val)
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ([], "--overwrite"),
+        (["--overwrite", "--columns.problem=nothing"], "no column 'nothing'"),
+        (["--overwrite", "--encoder=/no/such/model"], "/no/such/model"),
+        (["--overwrite", "--val_fraction=2"], "--val_fraction"),
+        (["--overwrite", "--feature=none"], "Did you mean --features?"),
+    ],
+)
+def test_a_refused_build_leaves_the_old_set_alone(shards, source, encoder, tmp_path, capsys, more, expected):
+    out = shutil.copytree(shards, tmp_path / "out")
+    assert expected in refusal(capsys, build, source, out, encoder, *more)
+    assert snapshot(out) == snapshot(shards)
+
+
+def test_a_folder_of_other_files_is_never_written_into(source, encoder, tmp_path, capsys):
+    (tmp_path / "train").write_text("mine")
+    assert "is not a shard set" in refusal(capsys, build, source, tmp_path, encoder, "--overwrite")
+    assert [path.name for path in tmp_path.iterdir()] == ["train"]

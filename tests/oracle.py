@@ -1,0 +1,157 @@
+"""The plain version of everything: padded batches, torch's own layers, full logits, one process, stock AdamW."""
+
+import json
+
+import torch
+import torch.nn.functional as F
+import webdataset
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+
+
+class PlainDecoder(nn.Module):
+    def __init__(self, a_width, b_width, table_width, width, heads, layers, feedforward, arm="both", positions=2048):
+        super().__init__()
+        self.prefixed, self.remembers = arm in ("both", "a_only"), arm in ("both", "b_only")
+        if self.prefixed:
+            self.proj_a = nn.Linear(a_width, width)
+        if self.remembers:
+            self.proj_b = nn.Linear(b_width, width)
+        else:
+            self.null_memory = nn.Parameter(torch.randn(1, 1, width))
+        self.dec_embed_proj = nn.Linear(table_width, width, bias=False)
+        self.pos_embed = nn.Embedding(positions, width)
+        layer = nn.TransformerDecoderLayer(width, heads, feedforward, 0.0, "gelu", batch_first=True)
+        self.decoder = nn.TransformerDecoder(layer, layers)
+        self.output_proj = nn.Linear(width, table_width, bias=False)
+
+    def forward(self, a, b, b_real, inputs, table, table_gain=1):
+        count, length = inputs.shape
+        x = self.dec_embed_proj(table[inputs] * table_gain) + self.pos_embed.weight[:length]
+        if self.prefixed:
+            x = torch.cat([self.proj_a(a)[:, None], x], 1)
+        memory, hidden = (self.proj_b(b), ~b_real) if self.remembers else (self.null_memory.repeat(count, 1, 1), None)
+        future = nn.Transformer.generate_square_subsequent_mask(x.shape[1], device=x.device, dtype=x.dtype)
+        x = self.decoder(x, memory, future, memory_key_padding_mask=hidden)
+        return self.output_proj(x[:, -length:]) @ table.T
+
+
+class PlainYEncoder(nn.Module):
+    def __init__(self, width, embed_dim, heads, blocks):
+        super().__init__()
+        self.token_embed = nn.Embedding(8192, width, padding_idx=0)
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 512, width))
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, heads, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+            for _ in range(blocks)
+        )
+        self.norm, self.proj = nn.LayerNorm(width), nn.Linear(width, embed_dim)
+
+    def forward(self, ids, real):
+        x = self.token_embed(ids) + self.pos_embed[:, : ids.shape[1]]
+        for block in self.blocks:
+            x = block(x, src_key_padding_mask=~real)
+        means = [row[keep].mean(0) for row, keep in zip(self.norm(x), real, strict=True)]
+        return F.normalize(self.proj(torch.stack(means)))
+
+
+class PlainPredictor(nn.Module):
+    def __init__(self, width, heads, embed_dim):
+        super().__init__()
+        self.query = nn.Parameter(0.02 * torch.randn(1, width))
+        self.attn = nn.MultiheadAttention(width, heads, batch_first=True)
+        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, embed_dim))
+
+    def forward(self, features, real):
+        pooled, _ = self.attn(self.query.repeat(len(features), 1, 1), features, features, key_padding_mask=~real)
+        return F.normalize(self.mlp(pooled[:, 0]))
+
+
+def plain_model(config, shape):
+    """`shape` is the manifest's, as a dict."""
+    m, y = config.model, config.y_encoder
+    widths = (shape[name]["width"] for name in ("a", "b", "table"))
+    model = PlainDecoder(*widths, m.d_model, m.nhead, m.num_decoder_layers, m.dim_feedforward, m.conditioning)
+    if config.train.infonce_weight and m.conditioning != "none":
+        model.predictor = PlainPredictor(m.d_model, m.nhead, y.embed_dim)
+        model.y_encoder = PlainYEncoder(y.hidden_dim, y.embed_dim, y.num_heads, y.num_blocks)
+    return model
+
+
+def read_split(shards, split):
+    tars = sorted(str(tar) for tar in (shards / split).glob("*.tar"))
+    return list(webdataset.WebDataset(tars, shardshuffle=False).decode()) if tars else []
+
+
+def pad(arrays, dtype):
+    tensors = [torch.tensor(array, dtype=dtype) for array in arrays]
+    real = pad_sequence([torch.ones(len(tensor), dtype=torch.bool) for tensor in tensors], batch_first=True)
+    return pad_sequence(tensors, batch_first=True), real
+
+
+def plain_infonce(predicted, actual, texts):
+    scores, total = predicted @ actual.T / 0.07, 0
+    for i, mine in enumerate(texts):
+        unrelated = [all(mine[key] != other[key] for key in ("problem", "solution")) for other in texts]
+        rivals = [i, *(j for j in range(len(texts)) if unrelated[j])]
+        total += scores[i, rivals].logsumexp(0) + scores[rivals, i].logsumexp(0) - 2 * scores[i, i]
+    return total / (2 * len(texts))
+
+
+def plain_losses(model, samples, table, gains=(1, 1, 1)):
+    a = pad([s["a.npy"] for s in samples], torch.float32)[0] * gains[0]
+    b, b_real = pad([s["b.npy"] for s in samples], torch.float32)
+    b = b * gains[1]
+    target, real = pad([s["target.npy"] for s in samples], torch.long)
+    logits = model(a, b, b_real, target[:, :-1], table, gains[2])
+    losses = {"ce": F.cross_entropy(logits[real[:, 1:]], target[:, 1:][real[:, 1:]])}
+    if hasattr(model, "y_encoder"):
+        parts = [(model.proj_a(a)[:, None], b_real[:, :1])] if model.prefixed else []
+        parts += [(model.proj_b(b), b_real)] if model.remembers else []
+        predicted = model.predictor(*(torch.cat(side, 1) for side in zip(*parts, strict=True)))
+        actual = model.y_encoder(*pad([s["y.npy"] for s in samples], torch.long))
+        losses["infonce"] = plain_infonce(predicted, actual, [s["text.json"] for s in samples])
+    return losses
+
+
+def plain_run(run, shards):
+    """Repeat a run from its config.yaml. Returns the lines of its curve, the model and the optimizer.
+
+    Only the initial weights and the order of the samples come from semdec.
+    """
+    import yaml
+
+    from semdec.config import Config, from_dict
+    from semdec.data.manifest import Manifest
+    from semdec.data.plan import step_samples
+    from semdec.models.joint import JointModel
+
+    config = from_dict(Config, yaml.safe_load((run / "config.yaml").read_text()))
+    train, shape = config.train, json.loads((shards / "manifest.json").read_text())["encoder"]["shape"]
+    samples, table = read_split(shards, "train"), load_file(shards / "table.safetensors")["table"]
+    model = plain_model(config, shape)
+    torch.manual_seed(train.seed)
+    model.load_state_dict(JointModel(config, Manifest.read(shards).encoder.shape, 2048).state_dict())
+
+    groups = [{"params": [p], "slow": name.startswith("y_encoder")} for name, p in model.named_parameters()]
+    optimizer, lines = torch.optim.AdamW(groups, weight_decay=train.weight_decay), []
+    hold = [min(1, (step + 1) / train.warmup_steps) for step in range(train.steps)]
+    decay = torch.linspace(1, 0, train.steps // 5 + 2)[1:-1].tolist()
+    shares = map(min, hold, [1] * (train.steps - len(decay)) + decay)
+    for step, share in enumerate(shares, 1):
+        batch = [samples[number] for number in step_samples(step, len(samples), train.batch_size, train.seed)]
+        losses = plain_losses(model, batch, table, [shape[name]["gain"] for name in ("a", "b", "table")])
+        loss = losses["ce"] + train.infonce_weight * losses.get("infonce", 0)
+        optimizer.zero_grad()
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), train.max_grad_norm or torch.inf)
+        for group in optimizer.param_groups:
+            group["lr"] = train.lr * share * (config.y_encoder.lr_multiplier if group["slow"] else 1)
+        optimizer.step()
+        figures = {"loss": loss, **losses, "grad_norm": norm}
+        tokens = sum(len(sample["target.npy"]) - 1 for sample in batch)
+        lines.append(
+            {"step": step, "tokens": tokens, "lr": train.lr * share, **{k: v.item() for k, v in figures.items()}}
+        )
+    return lines, model, optimizer

@@ -1,0 +1,134 @@
+"""Made-up data, a tiny encoder, and ways to run the real commands."""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+# Two decoder layers, a table wider than the decoder (so that the head is folded), and no dropout.
+TINY = {
+    "model.d_model": 32,
+    "model.nhead": 4,
+    "model.num_decoder_layers": 2,
+    "model.dim_feedforward": 40,
+    "model.dropout": 0,
+    "y_encoder.hidden_dim": 24,
+    "y_encoder.embed_dim": 20,
+    "y_encoder.num_heads": 2,
+    "y_encoder.num_blocks": 2,
+    "y_encoder.dropout": 0,
+    "train.steps": 6,
+    "train.batch_size": 7,
+    "train.lr": 0.003,
+    "train.warmup_steps": 2,
+    "train.infonce_weight": 0.5,
+}
+DROPOUT = {"model.dropout": 0.2, "y_encoder.dropout": 0.2}
+
+
+def make_rows(count, seed=0):
+    """Rows of very uneven length. Answers repeat often, problems now and then, and a third have no thinking."""
+    rng, rows = random.Random(seed), []
+    for number in range(count):
+        a, b = rng.randrange(4), rng.randrange(4)
+        story = " ".join(rng.choices(["red", "green", "fox", "hen", "runs"], k=rng.choice([0, 2, 9, 45])))
+        problem = rows[-1]["problem"] if number % 7 == 6 else f"{story} Task {number}: add {a} and {b}.".strip()
+        thinking = " ".join([f"So {a} plus {b}."] * rng.choice([0, 1, 7]))
+        rows.append({"problem": problem, "thinking": thinking, "solution": f"It is {a + b}." + " Yes." * (a + b)})
+    return rows
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def save_tiny_encoder(folder, seed=0):
+    import torch
+    from tokenizers import ByteLevelBPETokenizer, Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    from tests.tiny_lite.modeling_tiny_lite import TinyLite, TinyLiteConfig
+
+    bpe = ByteLevelBPETokenizer()
+    texts = [text for row in make_rows(50) for text in row.values()]
+    bpe.train_from_iterator(texts, vocab_size=320, special_tokens=["<s>", "</s>", "<pad>"], show_progress=False)
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(bpe.to_str()), **special).save_pretrained(folder)
+    torch.manual_seed(seed)
+    TinyLiteConfig.register_for_auto_class()
+    TinyLite.register_for_auto_class("AutoModel")
+    TinyLite(TinyLiteConfig()).save_pretrained(folder)
+    return folder
+
+
+def flags(settings):
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in settings.items()]
+
+
+def prep(*args):
+    from data_prep.cli import main
+
+    main([str(arg) for arg in args])
+
+
+def semdec(*args):
+    from semdec.cli import main
+
+    main([str(arg) for arg in args])
+
+
+def build(source, out, encoder, *more):
+    prep("build", source, "--out", out, "--encoder", encoder, "--trust_remote_code", *more)
+    return out
+
+
+def train_flags(data, out, *overrides):
+    settings = {"data": data, "out": out, **TINY}
+    for override in overrides:
+        settings |= override
+    return flags(settings)
+
+
+def train(data, out, *overrides):
+    """Train in this process, through the real engine."""
+    semdec("train", *train_flags(data, out, *overrides))
+    return out
+
+
+def refusal(capsys, command, *args):
+    """Run a command that must fail, and return its error: short, with a remedy, and without a traceback."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stopped:
+        command(*args)
+    assert stopped.value.code == 1
+    _, error = capsys.readouterr().err.split("error: ", 1)
+    assert 2 <= len(error.splitlines()) <= 5
+    return error
+
+
+def metrics(run, kind="loss"):
+    """The lines of metrics.jsonl that have this key."""
+    lines = (run / "metrics.jsonl").read_text().split("\n")[:-1]
+    return [line for line in map(json.loads, lines) if kind in line]
+
+
+def curve(run):
+    """All of metrics.jsonl but the timings."""
+    return [{k: v for k, v in line.items() if k not in ("tokens_per_s", "data_wait")} for line in metrics(run, "step")]
+
+
+def assert_same_curve(lines, expected, tolerance=1e-4):
+    assert len(lines) == len(expected) > 0
+    for line, wanted in zip(lines, expected, strict=True):
+        assert {key: line[key] for key in wanted} == pytest.approx(wanted, rel=tolerance)
+
+
+def snapshot(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,82 @@
+"""A run is defined by its data, config and seed, and never by the ranks that compute it."""
+
+import json
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from semdec.checkpoint import checkpoint_path, saved_steps
+from tests.oracle import plain_run
+from tests.ranks import Ranks, logged_steps, train_on, training, wait_until
+from tests.support import DROPOUT, assert_same_curve, curve, metrics, semdec, train
+
+LONG = {"train.steps": 40, "train.eval_every": 15}
+
+
+def stop_after(step, count, data, out, *overrides, rank=0, number=signal.SIGTERM):
+    with training(count, data, out, *overrides) as job:
+        wait_until(lambda: logged_steps(out) >= step or not job.running())
+        job.signal(rank, number)
+        codes, logs = job.finish()
+    assert codes == [128 + number] * count, "\n".join(logs)
+    assert saved_steps(out)[-1] == logged_steps(out)
+
+
+# Seven samples never divide evenly. At 60 tokens most samples run alone, and ranks short of work run filler passes.
+@pytest.mark.parametrize(("ranks", "micro_tokens"), [(2, 16384), (2, 60), (3, 150), (4, 16384), (4, 60)])
+def test_any_number_of_ranks_and_passes_gives_the_curve_of_one_and_of_adamw(run, shards, tmp_path, ranks, micro_tokens):
+    train_on(ranks, shards, tmp_path, {"train.micro_tokens": micro_tokens})
+    assert_same_curve(curve(tmp_path), curve(run))
+    assert_same_curve(metrics(tmp_path), plain_run(tmp_path, shards)[0])
+
+
+@pytest.mark.parametrize("infonce_weight", [0, 0.5])
+@pytest.mark.parametrize("arm", ["both", "a_only", "b_only", "none"])
+def test_three_ranks_get_every_gradient_of_the_oracle(shards, tmp_path, arm, infonce_weight):
+    settings = {"model.conditioning": arm, "train.infonce_weight": infonce_weight, "train.micro_tokens": 120}
+    train_on(3, shards, tmp_path, settings, {"train.steps": 1, "train.batch_size": 13, "train.max_grad_norm": 0})
+    lines, model, _ = plain_run(tmp_path, shards)
+
+    assert_same_curve(metrics(tmp_path), lines, 1e-5)
+    saved = load_file(checkpoint_path(tmp_path, 1))
+    for name, parameter in model.named_parameters():  # after one step, Adam's mean is a tenth of the gradient
+        torch.testing.assert_close(10 * saved[f"exp_avg/{name}"], parameter.grad, rtol=1e-4, atol=2e-6, msg=name)
+
+
+def test_live_features_on_two_ranks_give_the_curve_of_one(live_shards, tmp_path):
+    train(live_shards, tmp_path / "one", {"trust_remote_code": True})
+    train_on(2, live_shards, tmp_path / "two", {"trust_remote_code": True})
+    assert_same_curve(curve(tmp_path / "two"), curve(tmp_path / "one"))
+
+
+def test_eval_gives_one_result_on_any_number_of_ranks(run, capsys):
+    capsys.readouterr()
+    semdec("eval", run, "--json")
+    with Ranks(3, "eval", run, "--json") as job:
+        codes, logs = job.finish()
+    assert codes == [0] * 3
+    assert json.loads(logs[0]) == pytest.approx(json.loads(capsys.readouterr().out), rel=1e-5)
+    assert logs[1:] == ["", ""]
+
+
+def test_a_signal_to_any_rank_stops_all_and_the_resumed_run_is_bit_identical(shards, tmp_path):
+    settings = LONG | DROPOUT | {"train.micro_tokens": 150}
+    whole, stopped = train_on(2, shards, tmp_path / "whole", settings), tmp_path / "stopped"
+    for rank, number in ((1, signal.SIGTERM), (0, signal.SIGUSR1), (1, signal.SIGINT)):
+        stop_after(logged_steps(stopped) + 4, 2, shards, stopped, settings, rank=rank, number=number)
+    train_on(2, shards, stopped, settings)
+
+    assert curve(stopped) == curve(whole)
+    assert (stopped / "model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
+
+
+def test_a_run_moved_from_two_ranks_to_three_to_one_matches_one_never_moved(shards, tmp_path):
+    moved = tmp_path / "moved"
+    stop_after(5, 2, shards, moved, LONG)
+    stop_after(logged_steps(moved) + 5, 3, shards, moved, LONG, {"train.micro_tokens": 100})
+    train(shards, moved, LONG)
+
+    assert_same_curve(curve(moved), curve(train(shards, tmp_path / "whole", LONG)))
+    assert_same_curve(metrics(moved), plain_run(moved, shards)[0])

@@ -1,0 +1,97 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.support import ROOT, TINY, curve, flags, metrics, refusal, semdec, train, train_flags
+
+
+@pytest.mark.parametrize("command", ["semdec train", "semdec eval", "semdec generate", "data_prep build", "data_prep"])
+def test_help_imports_neither_torch_nor_deepspeed(command):
+    args = [sys.executable, "-X", "importtime", "-m", *command.split(), "--help"]
+    result = subprocess.run(args, capture_output=True, text=True, check=True, cwd=ROOT)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "usage:" in result.stdout
+    assert "jsonargparse" in imported
+    assert not imported & {"torch", "deepspeed", "transformers"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ({"train.step": 3}, "Did you mean --train.steps?"),
+        ({"model.nhead": 5}, "--model.nhead 5 does not divide --model.d_model 32"),
+        ({"y_encoder.num_heads": 5}, "Pass --y_encoder.num_heads 4"),
+        ({"train.batch_size": 0}, "--train.batch_size is 0"),
+        ({"train.lr": "fast"}, "train.lr"),
+        ({"train.lr": ".nan"}, "--train.lr is nan"),
+        ({"model.conditioning": "all"}, "a_only"),
+        ({"data": "no/shards"}, "semdec-prep build"),
+        ({"deepspeed": "no.json"}, "no.json"),
+        ({"config": "no.yaml"}, "no.yaml"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_anything_is_written(shards, tmp_path, capsys, setting, expected):
+    assert expected in refusal(capsys, train, shards, tmp_path / "run", setting)
+    assert not (tmp_path / "run").exists()
+
+
+def test_live_training_needs_the_trust_flag_of_its_own(live_shards, tmp_path, capsys):
+    assert "--trust_remote_code" in refusal(capsys, train, live_shards, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_batch_smaller_than_the_number_of_ranks_is_refused(shards, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    assert "Pass --train.batch_size 8 or more" in refusal(capsys, train, shards, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("config_first", [True, False])
+def test_flags_beat_the_config_file_in_any_order(shards, tmp_path, config_first):
+    (tmp_path / "my.yaml").write_text("train: {steps: 5, weight_decay: 2e-2}")
+    parts = ["--config", tmp_path / "my.yaml"], train_flags(shards, tmp_path / "run", {"train.steps": 1})
+    semdec("train", *parts[not config_first], *parts[config_first])
+    resolved = yaml.safe_load((tmp_path / "run/config.yaml").read_text())["train"]
+    assert (resolved["steps"], resolved["weight_decay"]) == (1, 0.02)
+
+
+def test_an_unknown_key_in_the_config_file_is_refused(tmp_path, capsys):
+    (tmp_path / "my.yaml").write_text("train: {stepz: 5}")
+    assert "stepz" in refusal(capsys, semdec, "train", "--config", tmp_path / "my.yaml")
+
+
+def test_a_runs_config_file_repeats_it(run, tmp_path):
+    semdec("train", "--config", run / "config.yaml", "--out", tmp_path)
+    assert curve(tmp_path) == curve(run)
+
+
+def test_epochs_set_the_length_where_steps_are_not_given(shards, tmp_path):
+    samples = sum(json.loads((shards / "manifest.json").read_text())["shards"]["train"].values())
+    settings = {k: v for k, v in TINY.items() if k != "train.steps"} | {"train.batch_size": samples - 1}
+    semdec("train", "--data", shards, "--out", tmp_path, *flags(settings), "--train.log_every=3")
+    assert [line["step"] for line in metrics(tmp_path)] == [3, 4]
+
+
+@pytest.mark.parametrize("spelling", [["--deepspeed"], ["--local_rank=0", "--deepspeed", "--deepspeed_config"]])
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"train_batch_size": 8}, "--train.batch_size 7"),
+        ({"train_micro_batch_size_per_gpu": 2}, "--train.batch_size 7"),
+        ({"gradient_accumulation_steps": 4}, "--train.micro_tokens"),
+        ({"gradient_clipping": 0.5}, "--train.max_grad_norm 1.0"),
+        ({"optimizer": {"type": "Lamb"}}, "AdamW"),
+        ({"scheduler": {"type": "WarmupLR"}}, "--train.warmup_steps"),
+        ({"fp16": {"enabled": True}}, "bf16"),
+        ({"zero_optimization": {"stage": 3}}, "stage to 2"),
+    ],
+)
+def test_a_deepspeed_setting_that_contradicts_the_run_is_refused(shards, tmp_path, capsys, spelling, theirs, ours):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}} | theirs))
+    error = refusal(capsys, semdec, "train", *spelling, tmp_path / "ds.json", *train_flags(shards, tmp_path / "run"))
+    assert next(iter(theirs)) in error
+    assert ours in error

@@ -1,0 +1,82 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from xxhash import xxh3_64_intdigest
+
+from semdec.config import Config, from_dict
+from semdec.evaluate import other_problems
+from tests.oracle import plain_losses, plain_model, read_split
+from tests.support import build, metrics, refusal, semdec, train
+
+
+def scores(capsys, *args):
+    capsys.readouterr()
+    semdec("eval", *args, "--json")
+    return json.loads(capsys.readouterr().out)
+
+
+@torch.no_grad()
+def test_eval_gives_the_oracles_loss_from_the_saved_weights(run, shards, capsys):
+    config = from_dict(Config, yaml.safe_load((run / "config.yaml").read_text()))
+    model = plain_model(config, json.loads((shards / "manifest.json").read_text())["encoder"]["shape"])
+    model.load_state_dict(load_file(run / "model/model.safetensors"))
+    samples, table = read_split(shards, "val"), load_file(shards / "table.safetensors")["table"]
+    others = other_problems(np.array([xxh3_64_intdigest(s["text.json"]["problem"].encode()) for s in samples], "u8"))
+    swapped = [samples[j] | {"target.npy": s["target.npy"]} for s, j in zip(samples, others, strict=True)]
+
+    result, (logged,) = scores(capsys, run), metrics(run, "val_nll")
+    for key, rows in (("nll", samples), ("nll_shuffled", swapped)):
+        assert result[key] == pytest.approx(plain_losses(model, rows, table)["ce"].item(), abs=5e-6)
+        assert logged[f"val_{key}"] == pytest.approx(result[key], abs=5e-6)
+    assert abs(result["nll"] - result["nll_shuffled"]) > 5e-5
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=20))
+def test_another_problem_is_never_the_same_one(problems):
+    problems = np.array(problems)
+    others = other_problems(problems)
+    assert others is None if len(set(problems)) == 1 else (problems[others] != problems).all()
+
+
+def test_the_unconditioned_arm_does_not_care_about_the_problem_and_needs_no_encoder(live_shards, tmp_path, capsys):
+    result = scores(capsys, train(live_shards, tmp_path, {"model.conditioning": "none"}))
+    assert result["nll"] == pytest.approx(result["nll_shuffled"], rel=1e-6)
+
+
+def test_eval_on_live_features_needs_the_trust_flag(run, live_shards, capsys):
+    assert "--trust_remote_code" in refusal(capsys, semdec, "eval", run, "--data", live_shards)
+    live = scores(capsys, run, "--data", live_shards, "--trust_remote_code")
+    assert live == pytest.approx(scores(capsys, run), rel=1e-3)
+
+
+def test_best_takes_the_checkpoint_with_the_lowest_validation_loss(shards, tmp_path, capsys):
+    train(shards, tmp_path, {"train.lr": 0.5, "train.warmup_steps": 40, "train.steps": 30, "train.eval_every": 1})
+    losses = [line["val_nll"] for line in metrics(tmp_path, "val_nll")]
+    assert min(losses) < losses[-1] - 0.01
+    assert scores(capsys, tmp_path, "--best")["nll"] == pytest.approx(min(losses), rel=1e-5)
+    assert scores(capsys, tmp_path)["nll"] == pytest.approx(losses[-1], rel=1e-5)
+
+
+def test_shards_that_do_not_suit_the_model_are_refused(run, source, encoder, tmp_path, capsys):
+    longer = build(source, tmp_path / "longer", encoder, "--max_target_tokens=4000")
+    assert "--like" in refusal(capsys, semdec, "eval", run, "--data", longer)
+
+
+def test_a_set_without_validation_rows_trains_and_eval_says_why_it_cannot(source, encoder, tmp_path, capsys):
+    run = train(build(source, tmp_path / "shards", encoder, "--val_fraction=0"), tmp_path / "run")
+    assert "--val_fraction" in refusal(capsys, semdec, "eval", run)
+    assert "Leave out --best" in refusal(capsys, semdec, "eval", run, "--best")
+
+
+def test_a_missing_or_damaged_model_is_refused(run, tmp_path, capsys):
+    assert "holds no trained model" in refusal(capsys, semdec, "eval", tmp_path)
+    copy = shutil.copytree(run / "model", tmp_path / "copy")
+    (copy / "model.safetensors").write_bytes(b"")
+    assert "is damaged" in refusal(capsys, semdec, "eval", copy)

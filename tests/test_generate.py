@@ -1,0 +1,71 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from semdec import SemdecError, load
+from tests.support import build, refusal, semdec, train, write_jsonl
+
+ROWS = [
+    {"problem": "red fox", "thinking": "So 1 plus 2.", "solution": "It is 3."},
+    {"problem": "green hen runs runs runs", "thinking": "", "solution": "Yes."},
+    {"problem": "Task 7: add", "thinking": "So 0 plus 0. So 2 plus 2.", "solution": "It is 4. Yes."},
+]
+PROBLEMS = [row["problem"] for row in ROWS]
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory, encoder):
+    """The model folder of a run that knows its rows by heart. The run and its shards are gone."""
+    folder = tmp_path_factory.mktemp("learned")
+    shards = build(write_jsonl(folder / "rows.jsonl", ROWS), folder / "shards", encoder, "--val_fraction=0")
+    run = train(shards, folder / "run", {"train.steps": 120, "train.batch_size": 3, "train.lr": 0.01})
+    model = shutil.move(run / "model", folder / "copy")
+    shutil.rmtree(run)
+    shutil.rmtree(shards)
+    return model
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 32])
+def test_a_model_writes_what_it_learned_in_any_batch(learned, batch_size):
+    answers = load(learned, trust_remote_code=True).generate(PROBLEMS, batch_size=batch_size)
+    assert [(a.thinking, a.solution, a.finished) for a in answers] == [
+        (r["thinking"], r["solution"], True) for r in ROWS
+    ]
+
+
+def test_sampling_follows_its_seed(learned):
+    model = load(learned, trust_remote_code=True)
+    first, again, other = (model.generate(PROBLEMS, temperature=3, seed=s, max_new_tokens=9) for s in (1, 1, 2))
+    assert first == again != other
+
+
+def test_the_command_prints_answers_and_reports_a_cut_one(learned, capsys):
+    semdec("generate", learned, PROBLEMS[0], "--trust_remote_code")
+    assert capsys.readouterr().out == "So 1 plus 2.\n\nIt is 3.\n"
+    semdec("generate", learned, *PROBLEMS, "a: {b}", "007", "--trust_remote_code", "--json", "--max_new_tokens=1")
+    printed = capsys.readouterr()
+    assert [json.loads(line)["problem"] for line in printed.out.splitlines()] == [*PROBLEMS, "a: {b}", "007"]
+    assert "5 of 5 answers reached the token limit" in printed.err
+
+
+def test_trust_is_never_inherited_from_the_model_folder(learned, capsys):
+    assert "--trust_remote_code" in refusal(capsys, semdec, "generate", learned, "a problem")
+
+
+def test_an_empty_problem_or_a_negative_temperature_is_refused(learned):
+    model = load(learned, trust_remote_code=True)
+    with pytest.raises(SemdecError, match="problem 2 is empty"):
+        model.generate(["fine", " "])
+    with pytest.raises(SemdecError, match="temperature -1"):
+        model.generate("fine", temperature=-1)
+
+
+def test_loading_needs_no_deepspeed(learned):
+    script = (
+        "import sys, semdec; print(semdec.load(sys.argv[1], trust_remote_code=True).generate('red fox')[0].solution);"
+        "assert 'deepspeed' not in sys.modules"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, learned], text=True) == "It is 3.\n"

@@ -1,0 +1,124 @@
+"""Running the same command again."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from semdec.checkpoint import checkpoint_path, saved_steps
+from tests.ranks import logged_steps, training, wait_until
+from tests.support import build, curve, make_rows, metrics, refusal, snapshot, train, write_jsonl
+
+
+@pytest.fixture
+def copy(run, tmp_path):
+    return shutil.copytree(run, tmp_path / "run")
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-100] ^= 1
+    path.write_bytes(content)
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:5000])
+
+
+def test_a_finished_run_is_left_as_it_is(shards, run, copy):
+    train(shards, copy, {"train.save_every": 2})
+    assert metrics(copy, "step") == metrics(run, "step")
+    assert snapshot(copy / "checkpoints") == snapshot(run / "checkpoints")
+
+
+def test_raising_the_steps_extends_a_run_on_the_new_schedule(shards, run, copy):
+    train(shards, copy, {"train.steps": 10, "train.micro_tokens": 99, "train.workers": 1})
+    assert curve(copy)[:7] == curve(run)
+    assert [line["lr"] for line in metrics(copy)[5:]] == pytest.approx([0.0015, 0.003, 0.003, 0.002, 0.001])
+
+
+def test_shards_may_move_or_lose_their_features(live_shards, copy):
+    train(live_shards, copy, {"train.steps": 7, "trust_remote_code": True})
+    assert logged_steps(copy) == 7
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, cut_short, lambda path: path.write_bytes(b"")])
+def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(shards, run, copy, capsys, damage):
+    damage(checkpoint_path(copy, 6))
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "lo')
+    train(shards, copy)
+
+    log = capsys.readouterr().err
+    assert f"warning: {checkpoint_path(copy, 6)} is damaged" in log
+    assert "after step 4" in log
+    assert curve(copy) == curve(run)
+    assert snapshot(copy / "model")["model.safetensors"] == snapshot(run / "model")["model.safetensors"]
+
+
+def test_a_run_with_no_whole_checkpoint_does_not_start_over(shards, copy, capsys):
+    for step in saved_steps(copy):
+        flip_a_bit(checkpoint_path(copy, step))
+    before = snapshot(copy)
+    assert "is damaged" in refusal(capsys, train, shards, copy)
+    assert snapshot(copy) == before
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused_and_not_taken_for_damage(shards, copy, capsys):
+    path = checkpoint_path(copy, 6)
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() | {"format_version": "2"}
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path, metadata)
+    assert "Upgrade semdec" in refusal(capsys, train, shards, copy)
+    assert saved_steps(copy) == [2, 4, 6]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"train.lr": 0.01}, "--train.lr 0.003 (not 0.01)"),
+        ({"train.batch_size": 8, "train.seed": 1}, "--train.batch_size 7 (not 8), --train.seed 0 (not 1)"),
+        ({"model.conditioning": "none"}, "--model.conditioning both"),
+        ({"y_encoder.lr_multiplier": 1}, "--y_encoder.lr_multiplier 0.05"),
+        ({"train.steps": 5}, "past the 5 steps"),
+    ],
+)
+def test_other_settings_are_refused_by_name(shards, run, copy, capsys, change, expected):
+    assert expected in refusal(capsys, train, shards, copy, change)
+    assert snapshot(copy) == snapshot(run)
+
+
+def test_other_data_is_refused(encoder, run, copy, tmp_path, capsys):
+    other = build(write_jsonl(tmp_path / "other.jsonl", make_rows(48, seed=1)), tmp_path / "other", encoder)
+    assert "trained on other data" in refusal(capsys, train, other, copy)
+    assert snapshot(copy) == snapshot(run)
+
+
+def test_another_programs_folder_is_refused(shards, tmp_path, capsys):
+    (tmp_path / "config.yaml").write_text("mine")
+    assert "would overwrite" in refusal(capsys, train, shards, tmp_path)
+    assert snapshot(tmp_path) == {"config.yaml": b"mine"}
+
+
+def test_the_last_checkpoints_and_the_best_one_are_kept(shards, tmp_path):
+    settings = {"train.steps": 12, "train.lr": 0.5, "train.eval_every": 1, "train.save_every": 1}
+    train(shards, tmp_path, settings, {"train.keep_checkpoints": 2, "train.warmup_steps": 50})
+    best = min(metrics(tmp_path, "val_nll"), key=lambda line: line["val_nll"])["step"]
+    assert best < 11
+    assert saved_steps(tmp_path) == [best, 11, 12]
+
+
+def test_a_checkpoint_holds_fp32_weights_and_moments_and_nothing_frozen(run, shards):
+    tensors, table = load_file(checkpoint_path(run, 6)), load_file(shards / "table.safetensors")["table"]
+    weights = {name for name in tensors if "/" not in name}
+    assert set(tensors) - weights == {f"{moment}/{name}" for moment in ("exp_avg", "exp_avg_sq") for name in weights}
+    assert all(tensor.dtype == torch.float32 and tensor.shape != table.shape for tensor in tensors.values())
+
+
+def test_a_second_job_is_refused_while_the_first_lives_and_not_after_it_is_killed(shards, tmp_path, capsys):
+    with training(1, shards, tmp_path, {"train.steps": 10**6}):
+        wait_until(lambda: logged_steps(tmp_path))
+        assert "another job is training" in refusal(capsys, train, shards, tmp_path)
+    assert logged_steps(train(shards, tmp_path, {"train.steps": 2})) == 2

@@ -1,0 +1,131 @@
+"""The fast path, through the real engine, against the plain oracle."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.utils.flop_counter import FlopCounterMode
+
+from semdec.checkpoint import checkpoint_path
+from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
+from semdec.data.loader import read_table
+from semdec.data.manifest import Manifest
+from semdec.data.plan import step_samples
+from semdec.data.shards import Split
+from semdec.evaluate import make_loader
+from semdec.models.flops import sample_flops
+from semdec.models.head import TiedHead
+from semdec.models.joint import JointModel
+from semdec.step import learning_rate
+from semdec.world import World
+from tests.oracle import plain_run
+from tests.support import DROPOUT, assert_same_curve, curve, metrics, train
+
+ARMS = ["both", "a_only", "b_only", "none"]
+
+
+def one_batch(shards, arm="both"):
+    config = Config(model=ModelConfig(32, 4, 2, 40, 0.0, arm), y_encoder=YEncoderConfig(24, 20, 2, 2, 0.0))
+    manifest = Manifest.read(shards)
+    loader = make_loader(Split(shards, manifest, "train"), config, World(0, 1, torch.device("cpu")), None)
+    (batch,) = loader.batches([step_samples(1, len(loader.split), 16, 0)])
+    model = JointModel(config, manifest.encoder.shape, 256)
+    return config, model, batch, TiedHead(read_table(shards), model.output_proj.weight, 0)
+
+
+@pytest.mark.parametrize("micro_tokens", [16384, 90])
+@pytest.mark.parametrize(("arm", "infonce_weight"), [*((arm, 0.5) for arm in ARMS), ("both", 0)])
+def test_the_loss_and_every_gradient_are_the_oracles(shards, tmp_path, arm, infonce_weight, micro_tokens):
+    settings = {"model.conditioning": arm, "train.infonce_weight": infonce_weight, "train.micro_tokens": micro_tokens}
+    train(shards, tmp_path, settings, {"train.steps": 1, "train.batch_size": 13, "train.max_grad_norm": 0})
+    lines, model, _ = plain_run(tmp_path, shards)
+
+    assert_same_curve(metrics(tmp_path), lines, 1e-5)
+    saved = load_file(checkpoint_path(tmp_path, 1))
+    assert {name for name in saved if "/" not in name} == set(model.state_dict())
+    for name, parameter in model.named_parameters():  # after one step, Adam's mean is a tenth of the gradient
+        torch.testing.assert_close(10 * saved[f"exp_avg/{name}"], parameter.grad, rtol=1e-4, atol=2e-6, msg=name)
+
+
+def test_a_run_is_plain_adamw_with_two_rates_clipping_and_decay(shards, tmp_path):
+    train(shards, tmp_path, {"train.steps": 15, "train.weight_decay": 0.3})
+    lines, model, _ = plain_run(tmp_path, shards)
+
+    assert max(line["grad_norm"] for line in lines) > 1
+    assert_same_curve(metrics(tmp_path), lines)
+    assert all(line["lr_y"] == pytest.approx(0.05 * line["lr"]) for line in metrics(tmp_path))
+    saved = load_file(checkpoint_path(tmp_path, 15))
+    for name in ("y_encoder.proj.weight", "output_proj.weight", "pos_embed.weight"):
+        torch.testing.assert_close(saved[name], model.get_parameter(name), rtol=0, atol=2e-5)
+
+
+def test_live_features_give_the_curve_of_stored_ones(run, live_shards, tmp_path):
+    train(live_shards, tmp_path, {"trust_remote_code": True})
+    assert_same_curve(curve(tmp_path), curve(run), 2e-3)
+
+
+def test_bf16_stays_close_to_fp32(run, shards, tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}, "bf16": {"enabled": true}}')
+    train(shards, tmp_path / "run", {"deepspeed": tmp_path / "ds.json", "train.micro_tokens": 200})
+    assert curve(tmp_path / "run") != curve(run)
+    assert_same_curve(curve(tmp_path / "run"), curve(run), 5e-2)
+    assert {t.dtype for t in load_file(checkpoint_path(tmp_path / "run", 6)).values()} == {torch.float32}
+
+
+def test_a_recomputed_pass_gets_the_same_dropout_and_other_passes_do_not(shards, tmp_path):
+    seen = {}
+
+    def note(module, inputs, outputs):
+        if isinstance(module, JointModel) and module.training:
+            seen.setdefault(inputs[0].y.values.data_ptr(), []).append((inputs[0], outputs[1].detach()))
+            seeds.add(torch.initial_seed())
+
+    seeds = set()
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        train(shards, tmp_path, DROPOUT, {"train.steps": 2, "train.micro_tokens": 1})
+    repeated = [calls for calls in seen.values() if len(calls) == 2]
+    assert (len(repeated), len(seeds)) == (2 * 6, 2 * 7)
+    assert all(torch.equal(first, again) for (_, first), (_, again) in repeated)
+
+
+def test_no_padding_reaches_a_linear_layer(shards):
+    _, model, batch, head = one_batch(shards)
+    rows = {}
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda _, x, name=name: rows.update({name: x[0].shape[:-1].numel()}))
+    model(batch.passes[0], head, embed=True)
+
+    assert rows["proj_b"] == batch.entries["source"].sum()
+    assert rows["decoder.layers.1.linear1"] == batch.tokens + 16  # and a prefix for each sample
+    assert rows["y_encoder.blocks.1.linear1"] == batch.entries["y"].sum()
+    assert batch.tokens < 0.7 * 16 * batch.entries["target"].max()
+
+
+@pytest.mark.parametrize("arm", ARMS)
+def test_the_reported_parameters_are_those_that_get_a_gradient(shards, arm):
+    _, model, batch, head = one_batch(shards, arm)
+    nll, pairs = model(batch.passes[0], head, embed=model.aligns)
+    (nll.sum() + (0 if pairs is None else (pairs * torch.randn_like(pairs)).sum())).backward()
+
+    def trained(name, parameter):
+        if "in_proj" not in name:
+            return parameter.numel() * bool(parameter.grad.abs().max() > 1e-7)
+        # Judged by the weights: a key's bias never matters to a softmax, in any transformer.
+        weights = model.get_parameter(name.replace("bias", "weight")).grad.chunk(3)
+        return sum(parameter.numel() // 3 for grad in weights if grad.abs().max() > 1e-5)
+
+    assert model.trained_parameters() == sum(trained(*item) for item in model.named_parameters())
+
+
+def test_the_flop_estimate_is_close_to_torchs_count(shards):
+    config, model, batch, head = one_batch(shards)
+    with FlopCounterMode(display=False) as counter:
+        sum(output.sum() for output in model(batch.passes[0], head, embed=True)).backward()
+    estimate = sample_flops(batch.entries, config, Manifest.read(shards).encoder.shape).sum()
+    assert estimate == pytest.approx(counter.get_total_flops(), rel=0.25)
+
+
+def test_the_rate_warms_up_holds_and_decays_over_the_last_fifth():
+    rates = [learning_rate(step, 20, TrainConfig(lr=1, warmup_steps=4)) for step in range(1, 21)]
+    assert rates == pytest.approx([0.25, 0.5, 0.75] + [1] * 13 + [0.8, 0.6, 0.4, 0.2])
+    assert learning_rate(1, 1, TrainConfig(lr=1, warmup_steps=0)) == 1
