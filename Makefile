@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.semdec-installed
 PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 LITE := .venv-semantic-lite
 
-.PHONY: install demo test lint test-semantic-lite
+.PHONY: install demo test test-cluster lint test-semantic-lite
 
 install: $(INSTALLED)
 
@@ -30,6 +30,10 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(VENV)/bin/pytest
+
+# Needs root, and the programs that .ci/run installs.
+test-cluster: $(INSTALLED)
+	$(VENV)/bin/pytest -m cluster
 
 lint: $(INSTALLED)
 	$(PIP) -c $(VENV)/constraints.txt -e '.[lint]'

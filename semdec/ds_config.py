@@ -22,7 +22,7 @@ def read_ds_config(path: Path, train: TrainConfig, world: World, has_bf16: bool)
         ) from error
 
     bf16 = settings.pop("bfloat16", None) or settings.get("bf16", {})
-    settings["bf16"] = {"enabled": has_bf16, **bf16}
+    settings["bf16"] = {"enabled": has_bf16, **bf16, "check_grad_overflow": True}  # which skips non-finite steps
     settings.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     settings.setdefault("communication_data_type", "fp32")
     # The batch plan decides what a pass holds and when a step ends. DeepSpeed only needs these to add up.

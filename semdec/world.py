@@ -1,5 +1,6 @@
 """The process group: finding the other ranks under any launcher, and the few collectives that semdec needs."""
 
+import atexit
 import json
 import logging
 import os
@@ -120,10 +121,15 @@ def connected(world: World, timeout: float) -> Iterator[None]:
                 "nccl" if world.device.type == "cuda" else "gloo",
                 store=dist.HashStore() if world.size == 1 else None,  # a lone process needs no port
                 rank=world.rank,
+                device_id=world.device if world.device.type == "cuda" else None,
                 world_size=world.size,
                 timeout=timedelta(seconds=timeout),
             )
         yield
+        # A gloo thread that still holds a tensor when Python exits aborts the process. A barrier has none.
+        dist.barrier()
+        atexit.unregister(dist.destroy_process_group)
+        atexit.register(dist.destroy_process_group)
     except RuntimeError as error:
         # gloo raises plain RuntimeErrors, which name its source files.
         if not isinstance(error, dist.DistError) and "gloo" not in str(error):

@@ -50,3 +50,12 @@ def live_shards(tmp_path_factory, source, encoder):
 def run(tmp_path_factory, shards):
     """A finished run, with a checkpoint every two steps. Copy it before changing it."""
     return support.train(shards, tmp_path_factory.mktemp("run"), {"train.save_every": 2})
+
+
+@pytest.fixture(scope="session")
+def overfitted_run(tmp_path_factory, source, encoder):
+    """Its validation text is unlike its training text, so its best step is an early one."""
+    folder = tmp_path_factory.mktemp("overfitted")
+    val = support.write_jsonl(folder / "val.jsonl", [{"problem": "Q", "solution": "@#%&*()[]{}<>~^|/="}])
+    every_step = {"train.steps": 12, "train.eval_every": 1, "train.save_every": 1, "train.keep_checkpoints": 2}
+    return support.train(support.build(source, folder / "shards", encoder, "--val", val), folder / "run", every_step)

@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.support import metrics, train_flags
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["semdec.train", "deepspeed", "torch._dynamo", "pytest"])
+_FORKS.set_forkserver_preload(["tests.preload"])
 
 
 def free_port():

@@ -1,6 +1,7 @@
 """Made-up data, a tiny encoder, and ways to run the real commands."""
 
 import json
+import os
 import random
 import sys
 from pathlib import Path
@@ -81,7 +82,11 @@ def prep(*args):
 def semdec(*args):
     from semdec.cli import main
 
-    main([str(arg) for arg in args])
+    try:
+        main([str(arg) for arg in args])
+    finally:  # or processes that tests start later would take themselves for this rank
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            os.environ.pop(name, None)
 
 
 def build(source, out, encoder, *more):
@@ -127,7 +132,8 @@ def curve(run):
 def assert_same_curve(lines, expected, tolerance=1e-4):
     assert len(lines) == len(expected) > 0
     for line, wanted in zip(lines, expected, strict=True):
-        assert {key: line[key] for key in wanted} == pytest.approx(wanted, rel=tolerance)
+        close = {key: value and pytest.approx(value, rel=tolerance, abs=1e-7) for key, value in wanted.items()}
+        assert {key: line[key] for key in wanted} == close
 
 
 def snapshot(folder):

@@ -56,12 +56,11 @@ def test_eval_on_live_features_needs_the_trust_flag(run, live_shards, capsys):
     assert live == pytest.approx(scores(capsys, run), rel=1e-3)
 
 
-def test_best_takes_the_checkpoint_with_the_lowest_validation_loss(shards, tmp_path, capsys):
-    train(shards, tmp_path, {"train.lr": 0.5, "train.warmup_steps": 40, "train.steps": 30, "train.eval_every": 1})
-    losses = [line["val_nll"] for line in metrics(tmp_path, "val_nll")]
+def test_best_takes_the_checkpoint_with_the_lowest_validation_loss(overfitted_run, capsys):
+    losses = [line["val_nll"] for line in metrics(overfitted_run, "val_nll")]
     assert min(losses) < losses[-1] - 0.01
-    assert scores(capsys, tmp_path, "--best")["nll"] == pytest.approx(min(losses), rel=1e-5)
-    assert scores(capsys, tmp_path)["nll"] == pytest.approx(losses[-1], rel=1e-5)
+    assert scores(capsys, overfitted_run, "--best")["nll"] == pytest.approx(min(losses), rel=1e-5)
+    assert scores(capsys, overfitted_run)["nll"] == pytest.approx(losses[-1], rel=1e-5)
 
 
 def test_shards_that_do_not_suit_the_model_are_refused(run, source, encoder, tmp_path, capsys):

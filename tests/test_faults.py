@@ -1,5 +1,6 @@
 """Whatever goes wrong, all ranks end with the cause, and the run resumes to the curve that it would have had."""
 
+import json
 import random
 import resource
 import shutil
@@ -116,7 +117,10 @@ def test_a_non_finite_step_on_one_rank_is_skipped_on_all_and_counted(shards, tmp
     assert curve(train(shards, tmp_path / "one")) == expected
 
 
-def test_a_run_of_non_finite_steps_ends_the_job_and_saves_none_of_them(shards, tmp_path, capsys):
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_run_of_non_finite_steps_ends_the_job_and_saves_none_of_them(shards, tmp_path, capsys, bf16):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}, "bf16": {"enabled": bf16}}))
     with poison(range(3, 99)):
-        assert "not finite in 5 steps in a row, up to step 7" in refusal(capsys, train, shards, tmp_path, ENDLESS)
+        error = refusal(capsys, train, shards, tmp_path, ENDLESS, {"deepspeed": tmp_path / "ds.json"})
+    assert "not finite in 5 steps in a row, up to step 7" in error
     assert saved_steps(tmp_path) == [2]

@@ -102,12 +102,9 @@ def test_another_programs_folder_is_refused(shards, tmp_path, capsys):
     assert snapshot(tmp_path) == {"config.yaml": b"mine"}
 
 
-def test_the_last_checkpoints_and_the_best_one_are_kept(shards, tmp_path):
-    settings = {"train.steps": 12, "train.lr": 0.5, "train.eval_every": 1, "train.save_every": 1}
-    train(shards, tmp_path, settings, {"train.keep_checkpoints": 2, "train.warmup_steps": 50})
-    best = min(metrics(tmp_path, "val_nll"), key=lambda line: line["val_nll"])["step"]
-    assert best < 11
-    assert saved_steps(tmp_path) == [best, 11, 12]
+def test_the_last_checkpoints_and_the_best_one_are_kept(overfitted_run):
+    best = min(metrics(overfitted_run, "val_nll"), key=lambda line: line["val_nll"])["step"]
+    assert saved_steps(overfitted_run) == [best, 11, 12]
 
 
 def test_a_checkpoint_holds_fp32_weights_and_moments_and_nothing_frozen(run, shards):

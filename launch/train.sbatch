@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Train on SLURM, one task per GPU. From the checkout, in the activated environment:
+#
+#   sbatch --nodes=2 --gres=gpu:8 --ntasks-per-node=8 --time=4:00:00 launch/train.sbatch --out runs/mine
+#
+# Flags before the script's name are sbatch's, and beat those below. Flags after it are `semdec train`'s.
+#SBATCH --job-name=semdec
+#SBATCH --gres=gpu:1
+#SBATCH --cpus-per-task=4
+#SBATCH --signal=USR1@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+[[ " $* " =~ \ --deepspeed(_config)?[\ =] ]] || set -- --deepspeed ds_configs/zero2.json "$@"
+
+# Without a number of tasks, Slurm allots each node the CPUs of one. The ranks then share those.
+tasks=()
+if [[ -z ${SLURM_NTASKS:-} ]] && ((${SLURM_GPUS_ON_NODE:-1} > 1)); then
+  tasks=(--overcommit --ntasks-per-node="$SLURM_GPUS_ON_NODE")
+  echo "$SLURM_GPUS_ON_NODE ranks share $SLURM_CPUS_ON_NODE CPUs. For more, give sbatch ${tasks[1]}." >&2
+fi
+
+# The ranks get the warning and the cancellation from Slurm. This shell must outlive both, to see how they end.
+trap 'kill -USR1 "$srun"' USR1
+trap : TERM
+# A rank that fails in a way that the others cannot notice ends them 30 s later.
+srun "${tasks[@]}" --wait=30 python launch/train.py "$@" &
+srun=$!
+while kill -0 "$srun" 2>/dev/null; do wait "$srun"; done  # a trapped signal ends a wait early
+wait "$srun"
+status=$?
+
+# 128 + USR1: the checkpoint is complete, and nobody has cancelled the job.
+if ((status == 138)); then
+  exec scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -1,0 +1,8 @@
+"""What `tests.ranks` does once, so that no rank has to: the imports, and DeepSpeed's survey of the machine."""
+
+import deepspeed.runtime.zero.muon.muon_optimizer
+import pytest  # noqa: F401
+
+import semdec.train  # noqa: F401
+
+assert deepspeed.ops.__compatible_ops__
