@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.semdec-installed
 PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 LITE := .venv-semantic-lite
 
-.PHONY: install demo test test-cluster lint test-semantic-lite
+.PHONY: install demo test test-cluster test-gpu bench lint test-semantic-lite
 
 install: $(INSTALLED)
 
@@ -34,6 +34,13 @@ test: $(INSTALLED)
 # Needs root, and the programs that .ci/run installs.
 test-cluster: $(INSTALLED)
 	$(VENV)/bin/pytest -m cluster
+
+test-gpu: $(INSTALLED)
+	$(VENV)/bin/pytest -m gpu
+
+# For example: make bench ARGS="--size quick", or ARGS="head loader".
+bench: $(INSTALLED)
+	$(VENV)/bin/python -m tests.benchmarks $(ARGS)
 
 lint: $(INSTALLED)
 	$(PIP) -c $(VENV)/constraints.txt -e '.[lint]'

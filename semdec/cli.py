@@ -8,15 +8,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from semdec import console
-from semdec.config import Config, TrainConfig, from_dict
+from semdec.config import ClusterConfig, Config, TrainConfig, from_dict
 from semdec.console import Parser
 from semdec.stopping import StopRequest
 
 
 def train(parser: Parser, args: list[str]) -> None:
     """Train a decoder on a shard set, or resume its run."""
-    parser.add_argument("--config", action="config", help="A YAML file of these settings. Flags beat it.")
-    parser.add_class_arguments(Config)
+    _add_config_arguments(parser)
     parser.add_trust_flag()
     parser.add_argument("--deepspeed", nargs="?", metavar="FILE", help="DeepSpeed settings, if not the usual ZeRO-2.")
     parser.add_argument("--deepspeed_config", metavar="FILE", help="The same, as some launch scripts spell it.")
@@ -30,6 +29,20 @@ def train(parser: Parser, args: list[str]) -> None:
 
         if stopped_by := train(config, Path(ds_config) if ds_config else None, flags["trust_remote_code"], stop):
             sys.exit(128 + stopped_by)
+
+
+def plan(parser: Parser, args: list[str]) -> None:
+    """Estimate a run's memory, storage and time on a cluster, before queueing it."""
+    _add_config_arguments(parser)
+    parser.add_class_arguments(ClusterConfig, "cluster")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    flags = parser.parse(args)
+    config, cluster = from_dict(Config, flags), from_dict(ClusterConfig, flags["cluster"])
+
+    from semdec.estimate import estimate, render
+
+    result = estimate(config, cluster)
+    print(json.dumps({"estimates": asdict(result)}) if flags["json"] else render(result, cluster))
 
 
 def evaluate(parser: Parser, args: list[str]) -> None:
@@ -80,6 +93,11 @@ def generate(parser: Parser, args: list[str]) -> None:
         log.warning(f"{unfinished} of {len(answers)} answers reached the token limit before their end.")
 
 
+def _add_config_arguments(parser: Parser) -> None:
+    parser.add_argument("--config", action="config", help="A YAML file of these settings. Flags beat it.")
+    parser.add_class_arguments(Config)
+
+
 def _add_run_arguments(parser: Parser) -> None:
     parser.add_argument("run", help="A run's folder, or a copy of its model/.")
     parser.add_argument("--best", action="store_true", help="Take the checkpoint with the lowest validation loss.")
@@ -87,4 +105,4 @@ def _add_run_arguments(parser: Parser) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    console.run("semdec", {"train": train, "eval": evaluate, "generate": generate}, argv)
+    console.run("semdec", {"train": train, "plan": plan, "eval": evaluate, "generate": generate}, argv)

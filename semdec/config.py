@@ -126,6 +126,8 @@ class TrainConfig:
     """How many recent checkpoints to keep beside the best one."""
     workers: int = 2
     """Threads per rank that read batches ahead."""
+    compile: bool | None = None
+    """Fuse the head's softmax with torch.compile. By default on a GPU, and not on a CPU."""
     timeout: float = 600
     """Seconds that a rank waits for the others before it gives up."""
 
@@ -136,7 +138,16 @@ class TrainConfig:
         check_range(self, "train.", "eval_every save_every", 0)
         check_range(self, "train.", "seed", 0, 2**32)
 
+    def check_ranks(self, ranks: int) -> None:
+        if self.batch_size < ranks:
+            raise SemdecError(
+                f"--train.batch_size {self.batch_size} counts samples over all ranks, and there are {ranks} ranks.",
+                f"Pass --train.batch_size {ranks} or more, or use fewer ranks.",
+            )
+
     def total_steps(self, samples: int) -> int:
+        if not samples:
+            raise SemdecError("the shard set has no training rows.", "Build it with a smaller --val_fraction.")
         return self.steps or max(1, math.ceil(self.epochs * samples / self.batch_size))
 
 
@@ -146,6 +157,32 @@ class WandbConfig:
 
     project: str | None = None
     """Log to this project. Without one, wandb is off."""
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    """The machines to plan for. The defaults are a guess at one node of H100s."""
+
+    nodes: int = 1
+    """Nodes."""
+    gpus_per_node: int = 8
+    """Ranks on each."""
+    tflops: float = 650
+    """TFLOP/s that one rank reaches on a large matrix product."""
+    network_gbps: float = 400
+    """Gbit/s that a node can send to the others."""
+    link_gbps: float = 2400
+    """Gbit/s that a GPU can send within its node."""
+    precision: Literal["bf16", "fp32"] = "bf16"
+    """bf16 on a GPU that has it, fp32 otherwise."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "cluster.", "nodes gpus_per_node", 1, 2**16)
+        check_range(self, "cluster.", "tflops network_gbps link_gbps", 1e-6)
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.gpus_per_node
 
 
 @dataclass(frozen=True)
@@ -182,6 +219,7 @@ _FREE_ON_RESUME = {
     "train.save_every",
     "train.keep_checkpoints",
     "train.workers",
+    "train.compile",
     "train.timeout",
 }
 

@@ -29,7 +29,8 @@ def accumulate_gradient(
     With one pass, nothing is computed twice.
     """
     world, last = engine.world, len(batch.passes) - 1
-    head = TiedHead(table, model.output_proj.weight, batch.local_tokens)
+    compiled = table.is_cuda if train.compile is None else train.compile
+    head = TiedHead(table, model.output_proj.weight, batch.local_tokens, compiled)
 
     def forward(index: int, head: TiedHead | None) -> tuple[Tensor, Tensor]:
         _seed_dropout(world.device, train.seed, step, world.rank, index)

@@ -21,8 +21,7 @@ from semdec.ds_config import PACKAGED, read_ds_config
 from semdec.engine import Engine
 from semdec.errors import SemdecError
 from semdec.evaluate import evaluate, live_encoder, make_loader
-from semdec.models.flops import bf16_peak, sample_flops
-from semdec.models.head import folding_pays
+from semdec.models.flops import bf16_peak, step_flops
 from semdec.models.joint import JointModel
 from semdec.run_folder import RunFolder
 from semdec.step import accumulate_gradient, learning_rate
@@ -65,7 +64,7 @@ class Job:
         self.manifest = manifest = Manifest.read(data)
         self.world = world = find_world()
         train_split, val_split = Split(data, manifest, "train"), Split(data, manifest, "val")
-        self._check_sizes(len(train_split))
+        config.train.check_ranks(world.size)
         self.steps = config.train.total_steps(len(train_split))
         has_bf16 = world.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         ds_config = read_ds_config(ds_path, config.train, world, has_bf16)
@@ -132,16 +131,6 @@ class Job:
         log.info(message)
         self.world.on_main(lambda: self.tracker.close() if self.tracker else None)
 
-    def _check_sizes(self, samples: int) -> None:
-        batch_size, ranks = self.config.train.batch_size, self.world.size
-        if batch_size < ranks:
-            raise SemdecError(
-                f"--train.batch_size {batch_size} counts samples over all ranks, and there are {ranks} ranks.",
-                f"Pass --train.batch_size {ranks} or more, or use fewer ranks.",
-            )
-        if not samples:
-            raise SemdecError(f"{self.config.data} has no training rows.", "Build it with a smaller --val_fraction.")
-
     def _resume(self, step: int) -> Progress:
         header, state = read_checkpoint(checkpoint_path(self.folder.path, step))
         self.engine.load(state, updates=step - header.progress.skipped)
@@ -163,8 +152,7 @@ class Job:
         seconds, shape = time.perf_counter() - batch.requested, self.manifest.encoder.shape
         figures: Figures = {"tokens": batch.tokens, "tokens_per_s": batch.tokens / seconds, "data_wait": batch.waited}
         if self.engine.dtype == torch.bfloat16 and (peak := bf16_peak(self.world.device)):
-            folded = folding_pays(batch.local_tokens, shape.table.width, self.config.model.d_model)
-            flops = float(sample_flops(batch.entries, self.config, shape, folded).sum())
+            flops = step_flops(batch.entries, self.config, shape, self.world.size)
             figures["mfu"] = flops / (seconds * peak * self.world.size)
         return figures
 

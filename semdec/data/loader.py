@@ -5,8 +5,10 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,6 +34,7 @@ class MicroBatch:
     weight: float
     """1, or 0 for a filler that only keeps this rank in step with the others."""
     source: Packed
+    """Stays on the host: only a live encoder reads it."""
     inputs: Packed
     """The targets without their EOS."""
     labels: Tensor
@@ -78,7 +81,7 @@ class Loader:
 
         A (2, B) array pairs the answers of its first row with the problems of its second.
         """
-        with ThreadPoolExecutor(self.workers) as pool:
+        with ThreadPoolExecutor(self.workers, initializer=self._start_worker) as pool:
             reads = (pool.submit(self._read, np.atleast_2d(numbers)) for numbers in requests)
             ahead = deque(islice(reads, self.workers))
             while ahead:
@@ -86,7 +89,7 @@ class Loader:
                 batch = ahead.popleft().result()
                 waited = time.perf_counter() - started
                 ahead.extend(islice(reads, 1))
-                yield Batch(batch.entries, [self._on_device(micro) for micro in batch.passes], started, waited)
+                yield Batch(batch.entries, [self._encoded(micro) for micro in batch.passes], started, waited)
 
     def _read(self, numbers: np.ndarray) -> Batch:
         answers, problems = numbers[0], numbers[-1]
@@ -98,14 +101,14 @@ class Loader:
             weight, rows = (1.0, rows) if len(rows) else (0.0, tokens.argmin(keepdims=True))
             read = {number: self.split[number] for number in np.unique(numbers[:, rows]).tolist()}
             passes.append(self._collate(rows, weight, *([read[n] for n in side[rows]] for side in (problems, answers))))
-        return Batch(entries, passes)
+        return Batch(entries, self._uploaded(passes))
 
     def _collate(self, rows: np.ndarray, weight: float, problems: list[Sample], answers: list[Sample]) -> MicroBatch:
         source = Packed.of([sample.source for sample in problems])
         a, b = None, None
         if self.split.manifest.features == "ab":
             a = torch.from_numpy(np.stack([sample.a for sample in problems]))  # type: ignore[misc]
-            # Data B is nearly all of the bytes, so it is pinned here, off the main thread.
+            # Data B is nearly all of the bytes, so it is gathered straight into pinned memory.
             shape = len(source.values), self.split.manifest.encoder.shape.b.width
             b = source.like(torch.empty(shape, dtype=torch.float16, pin_memory=self.world.device.type == "cuda"))
             np.concatenate([sample.b for sample in problems], out=b.values.numpy())  # type: ignore[misc]
@@ -120,16 +123,39 @@ class Loader:
             b=b,
         )
 
-    def _on_device(self, micro: MicroBatch) -> MicroBatch:
+    def _uploaded(self, passes: list[MicroBatch]) -> list[MicroBatch]:
+        """Copy to the GPU on a stream of the loader's own, so that the copy runs beside an earlier step."""
         device = self.world.device
-        moved = {
-            name: value.to(device) if isinstance(value, Packed) else to_device(value, device)
-            for name, value in vars(micro).items()
-            if isinstance(value, Packed | Tensor)
-        }
-        if self.encoder:
-            moved["a"], moved["b"] = self.encoder(micro.source)
-        return replace(micro, **moved)  # type: ignore[arg-type]
+        if device.type != "cuda":
+            return passes
+
+        def upload(value: Any) -> Any:
+            if isinstance(value, Packed):
+                return value.like(upload(value.values))
+            if isinstance(value, Tensor):
+                value = to_device(value, device)
+                value.record_stream(torch.cuda.default_stream(device))  # or its memory could be reused too early
+            return value
+
+        with torch.cuda.stream(_copy_stream(device)):
+            passes = [replace(p, **{k: upload(v) for k, v in vars(p).items() if k != "source"}) for p in passes]
+        _copy_stream(device).synchronize()
+        return passes
+
+    def _encoded(self, micro: MicroBatch) -> MicroBatch:
+        if not self.encoder:
+            return micro
+        a, b = self.encoder(micro.source)
+        return replace(micro, a=a, b=b)
+
+    def _start_worker(self) -> None:
+        if self.world.device.type == "cuda":
+            torch.cuda.set_device(self.world.device)  # a new thread would pin its memory through GPU 0
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def read_table(folder: Path) -> Tensor:

@@ -55,9 +55,6 @@ class Packed:
     def like(self, values: Tensor) -> "Packed":
         return Packed(values, self.lengths)
 
-    def to(self, device: torch.device) -> "Packed":
-        return self.like(to_device(self.values, device))
-
     def positions(self) -> Tensor:
         """(N,): each row's position in its sequence."""
         return self._here(np.arange(len(self.values)) - np.repeat(starts_of(self.lengths), self.lengths))

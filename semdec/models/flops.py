@@ -5,6 +5,7 @@ import torch
 
 from semdec.config import Config
 from semdec.data.manifest import EncoderShape
+from semdec.models.head import folding_pays
 
 # Dense bf16 TFLOP/s by NVIDIA's data sheets. The first name that matches counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -20,18 +21,27 @@ def sample_flops(entries: np.ndarray, config: Config, shape: EncoderShape, folde
 
     A weight costs 6 per token, or 4 where one of its two gradients is not needed.
     """
-    model, y = config.model, config.y_encoder
+    model = config.model
     d, table_width = model.d_model, shape.table.width
-    target, y_tokens = entries["target"] - 1.0, entries["y"].astype(float)
-    memory = entries["source"].astype(float) if model.uses_b else np.ones(len(entries))
+    target, memory = entries["target"] - 1.0, entries["source"].astype(float) if model.uses_b else 1.0
 
     head = 2 * shape.table_rows * ((d if folded else table_width) + table_width)
     layer = 6 * (target * (6 * d + 2 * model.dim_feedforward) + memory * 2 * d) * d
     attention = 12 * d * target * (target / 2 + memory)
     flops = target * (head + 10 * d * table_width) + model.num_decoder_layers * (layer + attention)
-    if model.uses_b:
-        flops += memory * 4 * d * shape.b.width
-    if config.aligns:
-        flops += memory * 12 * d * d
-        flops += y.num_blocks * y_tokens * (72 * y.hidden_dim + 12 * y_tokens) * y.hidden_dim
-    return flops
+    return flops + memory * 4 * d * shape.b.width * model.uses_b + alignment_flops(entries, config)
+
+
+def alignment_flops(entries: np.ndarray, config: Config) -> np.ndarray:
+    """The predictor's and the Y-Encoder's part of `sample_flops`."""
+    y, tokens = config.y_encoder, entries["y"].astype(float)
+    predictor = 12.0 * entries["source"] * config.model.d_model**2 * config.model.uses_b
+    return config.aligns * (predictor + y.num_blocks * tokens * (72 * y.hidden_dim + 12 * tokens) * y.hidden_dim)
+
+
+def step_flops(entries: np.ndarray, config: Config, shape: EncoderShape, ranks: int = 1) -> float:
+    """The FLOPs of a batch that these ranks share, each with its own folding of the head where that pays."""
+    d, table_width = config.model.d_model, shape.table.width
+    folded = folding_pays(int((entries["target"] - 1).sum()) // ranks, table_width, d)
+    folding = 2 * shape.table_rows * table_width * d * ranks * folded
+    return float(sample_flops(entries, config, shape, folded).sum()) + folding

@@ -1,13 +1,15 @@
 """The output head, tied to the frozen table. At the default sizes it is 95% of the decoder's arithmetic."""
 
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Logits held at once. At 131,072 rows: 512 tokens on a CPU, 2,048 on a GPU.
-_CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
+CHUNK_LOGITS = 1 << 28  # held at once on a GPU: 2,048 tokens at 131,072 rows
+TILE = 2048, 2048  # tokens and rows of the table at once on a CPU
 
 
 def folding_pays(tokens: int, table_width: int, d_model: int) -> bool:
@@ -18,21 +20,20 @@ def folding_pays(tokens: int, table_width: int, d_model: int) -> bool:
 class TiedHead:
     """`hidden @ weight.T @ table.T` for about `tokens` tokens. Valid until `weight` (H, d_model) changes."""
 
-    def __init__(self, table: Tensor, weight: Tensor, tokens: int) -> None:
-        self.table, self.weight = table, weight
+    def __init__(self, table: Tensor, weight: Tensor, tokens: int, compiled: bool = False) -> None:
+        self.table, self.weight, self.compiled = table, weight, compiled
         self.folded = table @ weight.detach() if folding_pays(tokens, *weight.shape) else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(N, V), for generation."""
-        if self.folded is None:
-            return F.linear(F.linear(hidden, self.weight), self.table)
-        return F.linear(hidden, self.folded)
+        queries, keys = (F.linear(hidden, self.weight), self.table) if self.folded is None else (hidden, self.folded)
+        return (keys @ queries.T).T.contiguous()  # for a few rows, this way round is a fifth faster on a CPU
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Cross-entropy (N,) of hidden (N, d_model), in fp32, never holding (N, V)."""
         projected = F.linear(hidden, self.weight)
         queries, keys = (projected, self.table) if self.folded is None else (hidden, self.folded)
-        return _ChunkedLoss.apply(projected, self.table, queries.detach(), keys, labels)
+        return _ChunkedLoss.apply(projected, self.table, queries.detach(), keys, labels, self.compiled)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -43,25 +44,64 @@ class _ChunkedLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, projected: Tensor, table: Tensor, queries: Tensor, keys: Tensor, labels: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, projected: Tensor, table: Tensor, queries: Tensor, keys: Tensor, labels: Tensor, compiled: bool
+    ) -> Tensor:
         nll = torch.empty(len(labels), dtype=torch.float32, device=table.device)
         grad = torch.empty_like(projected) if ctx.needs_input_grad[0] else None
-        chunk = max(1, _CHUNK_LOGITS[table.device.type] // len(table))
-        buffer = table.new_empty(min(chunk, len(labels)), len(table))
-        for start in range(0, len(labels), chunk):
-            rows = slice(start, start + chunk)
-            label = labels[rows, None]
-            logits = torch.mm(queries[rows], keys.T, out=buffer[: len(label)]).float()
-            log_p = torch.log_softmax(logits, 1, out=logits)
-            log_p_label = log_p.gather(1, label)
-            nll[rows] = -log_p_label[:, 0]
-            if grad is not None:
-                error = log_p.exp_().scatter_(1, label, log_p_label.expm1())
-                torch.mm(error.to(table.dtype), table, out=grad[rows])
+        tiled = table.is_cpu and table.dtype == torch.float32 and not compiled
+        for rows in _even_slices(len(labels), TILE[0] if tiled else max(1, CHUNK_LOGITS // len(table))):
+            out = None if grad is None else grad[rows]
+            if tiled:
+                nll[rows] = _in_tiles(queries[rows], keys, table, labels[rows], out)
+                continue
+            # Cloned, because the compiler would specialize on a view's offset.
+            nll[rows], error = _softmax(compiled)(queries[rows] @ keys.T, labels[rows, None].clone())
+            if out is not None:
+                torch.mm(error, table, out=out)
         ctx.save_for_backward(grad)
         return nll
 
     @staticmethod
     def backward(ctx: Any, grad_nll: Tensor) -> tuple[Tensor | None, ...]:
         (grad,) = ctx.saved_tensors
-        return (grad * grad_nll[:, None]).to(grad.dtype), None, None, None, None
+        return (grad * grad_nll[:, None]).to(grad.dtype), None, None, None, None, None
+
+
+def _even_slices(count: int, most: int) -> Iterator[slice]:
+    size = -(-count // -(-count // most))
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+@cache
+def _softmax(compiled: bool) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """Compiled, it never copies bf16 logits to fp32, and one compilation serves any number of tokens."""
+
+    def loss_and_error(logits: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+        log_p = torch.log_softmax(logits, 1, dtype=torch.float32)
+        p, is_label = log_p.exp(), torch.arange(logits.shape[1], device=logits.device) == label
+        return -log_p.gather(1, label)[:, 0], p.sub_(is_label.float()).to(logits.dtype)
+
+    return torch.compile(loss_and_error, dynamic=True, fullgraph=True) if compiled else loss_and_error
+
+
+def _in_tiles(queries: Tensor, keys: Tensor, table: Tensor, labels: Tensor, grad: Tensor | None) -> Tensor:
+    """A running softmax over parts of the table, as in flash attention: the logits never leave a CPU's cache.
+
+    It takes the label's row from a sum of all rows, which needs fp32.
+    """
+    buffer = queries.new_empty(len(queries) * TILE[1])
+    top, total = queries.new_full((len(queries), 1), -torch.inf), queries.new_zeros(len(queries), 1)
+    if grad is not None:
+        grad.zero_()
+    for rows in _even_slices(len(table), TILE[1]):
+        logits = buffer[: len(queries) * len(keys[rows])].view(len(queries), -1)
+        torch.mm(queries, keys[rows].T, out=logits)
+        old_top, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
+        weights, rescale = logits.sub_(top).exp_(), (old_top - top).exp()
+        total = total * rescale + weights.sum(1, keepdim=True)
+        if grad is not None:
+            grad.mul_(rescale).addmm_(weights, table[rows])
+    if grad is not None:
+        grad.div_(total).sub_(table[labels])
+    return (top + total.log())[:, 0] - (queries * keys[labels]).sum(1)

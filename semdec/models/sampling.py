@@ -65,11 +65,7 @@ def sample(
     for position in torch.arange(steps, device=device):
         hidden = advance(decoder.embed(latest, position, head.table))
         logits = head.logits(hidden[active])[:, :vocab_size].float()
-        if temperature == 0:
-            chosen = logits.argmax(1)
-        else:
-            shifted = logits - logits.amax(1, keepdim=True)  # or a tiny temperature overflows
-            chosen = torch.multinomial((shifted / temperature).softmax(1), 1, generator=generator)[:, 0]
+        chosen = logits.argmax(1) if temperature == 0 else _draw(logits, temperature, generator)
         latest[active] = chosen
         for row, token in zip(active.tolist(), chosen.tolist(), strict=True):
             written[row].append(token)
@@ -77,3 +73,11 @@ def sample(
         if not len(active):
             break
     return written
+
+
+def _draw(logits: Tensor, temperature: float, generator: torch.Generator | None) -> Tensor:
+    """One id per row. `torch.multinomial` would draw a random number for every logit."""
+    shifted = logits - logits.amax(1, keepdim=True)  # or a tiny temperature overflows
+    cumulative = (shifted / temperature).exp_().cumsum(1)
+    share = 1 - torch.rand(len(logits), 1, device=logits.device, generator=generator)
+    return torch.searchsorted(cumulative, share * cumulative[:, -1:])[:, 0]

@@ -18,7 +18,9 @@ class Slurm:
         self._configure()
         secrets = {f"--{name}": folder / f"munge.{name}" for name in ("key-file", "socket", "pid-file", "seed-file")}
         self.run("mungekey", "--create", "--keyfile", secrets["--key-file"])
-        self._daemon("node1", "munged", "--foreground", "--force", *(f"{flag}={path}" for flag, path in secrets.items()))
+        self._daemon(
+            "node1", "munged", "--foreground", "--force", *(f"{flag}={path}" for flag, path in secrets.items())
+        )
         wait_until(secrets["--socket"].exists)
         self._daemon("node1", "slurmctld", "-D")
         for node in NODES:

@@ -1,0 +1,62 @@
+"""Sampling 256 tokens for each of 16 prompts, from their features."""
+
+import numpy as np
+import torch
+
+from semdec.data.packed import Packed
+from semdec.models.head import TiedHead
+from semdec.models.sampling import sample
+from tests.benchmarks.measure import DEVICE, clock, isolated
+from tests.benchmarks.step import plain_twin
+from tests.benchmarks.workload import lengths, random_table
+
+PROMPTS, TOKENS = 16, 256
+
+
+def plain(size, a, b, real, table):
+    """As specified: no cache, so each token runs the decoder over all before it. Only the last reaches the head."""
+    model = plain_twin(size, size.config()).eval()
+    model.output_proj.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1])
+    model.proj_b, memory = torch.nn.Identity(), model.proj_b(b)
+
+    def write(tokens, greedy):
+        ids = torch.zeros(PROMPTS, 1, dtype=torch.long, device=DEVICE)
+        for _ in range(tokens):
+            logits = model(a, memory, real, ids, table)
+            ids = torch.cat([ids, logits.argmax(1, True) if greedy else torch.multinomial(logits.softmax(1), 1)], 1)
+        return ids[:, 1:].tolist()
+
+    return write
+
+
+def semdec(size, a, b, real, table):
+    model = size.model(size.config()).to(DEVICE).eval()
+
+    def write(tokens, greedy):
+        head = TiedHead(table, model.output_proj.weight, PROMPTS * tokens)
+        context = model.context(a, Packed.from_padded(b, real), PROMPTS)
+        limits = {"vocab_size": len(table), "max_new_tokens": tokens, "temperature": 0 if greedy else 1}
+        return sample(model, context, head, bos_id=0, eos_id=-1, **limits)
+
+    return write
+
+
+@torch.no_grad()
+def run(size, contender):
+    torch.manual_seed(0)
+    sources = torch.tensor(lengths("GSM8K", PROMPTS, np.random.default_rng(0))[0])
+    a, b = torch.randn(PROMPTS, size.shape.a.width), torch.randn(PROMPTS, sources.max(), size.shape.b.width)
+    inputs = a, b, torch.arange(sources.max()) < sources[:, None], random_table(size.shape).float()
+    write = contender(size, *(tensor.to(DEVICE) for tensor in inputs))
+    greedy, started = write(4, greedy=True), clock()
+    assert np.shape(write(TOKENS, greedy=False)) == (PROMPTS, TOKENS)
+    return clock() - started, greedy
+
+
+def rows(size, folder):
+    (slow, theirs), (fast, ours) = isolated(run, size, plain), isolated(run, size, semdec)
+    if ours != theirs:
+        raise SystemExit("The contenders do not write the same greedy tokens.")
+    for name, seconds in (("plain", slow), ("semdec", fast)):
+        lead = f"{seconds / fast:.2f} x" * (name == "plain")
+        yield {"Contender": name, "Tokens/s": f"{PROMPTS * TOKENS / seconds:,.0f}", "semdec's lead": lead}

@@ -1,0 +1,127 @@
+"""What the benchmarks train on: random ids of realistic lengths, and a random encoder of Semantic-Lite-2's size."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models
+from torch import nn
+
+from semdec.config import Y_MAX_TOKENS, Y_VOCAB_SIZE, Config, ModelConfig, TrainConfig, YEncoderConfig
+from semdec.data.loader import read_table
+from semdec.data.manifest import EncoderInfo, EncoderShape, Manifest, Signal, TextFormat
+from semdec.data.shards import FEATURE, ID, TABLE, Sample, ShardWriter, Text
+from semdec.data.tokens import Tokenizers
+from semdec.models.joint import JointModel
+from tests.benchmarks.measure import DEVICE, DTYPE
+from tests.oracle import pad
+
+
+@dataclass(frozen=True)
+class Size:
+    shrink: int
+    """Divides every width, and twice the rows of the table."""
+
+    @property
+    def shape(self):
+        a, b = Signal(256 // self.shrink, 1), Signal(2048 // self.shrink, 1)
+        return EncoderShape(a, b, table=b, table_rows=131072 // self.shrink**2)
+
+    def config(self, data="", out="", **train):
+        """No dropout and a rate of 0, so that all contenders must get the same loss in any order of samples."""
+        width, heads = 1024 // self.shrink, max(1, 16 // self.shrink)
+        return Config(
+            str(data),
+            str(out),
+            TrainConfig(**{"lr": 0, "infonce_weight": 0, "timeout": 3600} | train),
+            ModelConfig(width, heads, 1, width, dropout=0),
+            YEncoderConfig(768 // self.shrink, 1536 // self.shrink, max(1, 12 // self.shrink), dropout=0),
+        )
+
+    def model(self, config):
+        torch.manual_seed(config.train.seed)
+        return JointModel(config, self.shape, 2048)
+
+
+SIZES = {"full": Size(1), "quick": Size(4), "tiny": Size(32)}
+
+# The median, and the deviation of the logarithm, of source and target lengths. GSM8K's are with SmolLM2's tokenizer:
+# means of 60 and 126, and a batch's longest target is 1.95 (16 samples) or 2.37 (64) times its mean.
+PROFILES = {"GSM8K": ((56, 0.35), (115, 0.42)), "long": ((120, 0.5), (480, 0.95))}
+
+
+def lengths(profile, count, rng):
+    """Source and target lengths at evenly spaced quantiles, so that even a small batch is a typical one."""
+    z = np.array([NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)])
+    return [
+        rng.permutation((median * np.exp(spread * z)).round().clip(3, 2048).astype(int))
+        for median, spread in PROFILES[profile]
+    ]
+
+
+class RandomEncoder(nn.Module):
+    """A two-layer causal backbone and a two-layer pooling head: 470M parameters at the full size, with the table."""
+
+    def __init__(self, shape, table):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, width = table, shape.b.width
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 16, 4 * width, 0.0, batch_first=True) for _ in range(4)
+        )
+        self.pool = nn.Linear(width, shape.a.width)
+        self.requires_grad_(False).eval().to(DEVICE, DTYPE)
+
+    def backbone(self, ids):
+        x = self.table[ids]
+        future = nn.Transformer.generate_square_subsequent_mask(ids.shape[1], device=DEVICE, dtype=DTYPE)
+        for layer in self.layers[:2]:
+            x = layer(x, future, is_causal=True)
+        return x
+
+    def forward(self, ids, real):
+        x = self.backbone(ids)
+        for layer in self.layers[2:]:
+            x = layer(x, src_key_padding_mask=~real)
+        return nn.functional.normalize(self.pool((x * real[..., None]).sum(1)))
+
+
+def table_of(folder):
+    return read_table(folder).to(DEVICE, DTYPE)
+
+
+def random_table(shape):
+    values = torch.randn(shape.table_rows, shape.table.width, generator=torch.Generator().manual_seed(0))
+    return values.mul_(2 / shape.table.width**0.5).bfloat16()  # logits that differ enough for a wrong loss to show
+
+
+def write_shards(size, folder, profile, count, encode=True):
+    """A shard set of `count` training samples, made once. Without `encode`, the features are noise."""
+    out, shape, rng = folder / f"{profile}-{count}-{encode}", size.shape, np.random.default_rng(0)
+    if out.exists():
+        return out
+    (out / "train").mkdir(parents=True)
+    if not (folder / TABLE).exists():
+        save_file({"table": random_table(shape)}, folder / TABLE)
+    (out / TABLE).hardlink_to(folder / TABLE)
+    encoder = RandomEncoder(shape, table_of(out)) if encode else None
+    noise = rng.standard_normal((2048, shape.b.width)).astype(FEATURE)
+
+    writer = ShardWriter(out / "train/000000.tar")
+    for number, (source_length, target_length) in enumerate(zip(*lengths(profile, count, rng), strict=True)):
+        source, target = (rng.integers(3, shape.table_rows, n, dtype=ID) for n in (source_length, target_length))
+        y = rng.integers(1, Y_VOCAB_SIZE, min(Y_MAX_TOKENS, target_length * 3 // 4), dtype=ID)
+        a, b = noise[0, : shape.a.width], noise[:source_length]
+        if encoder:
+            ids, real = (tensor.to(DEVICE) for tensor in pad([source], torch.long))
+            a, b = (features[0].half().cpu().numpy() for features in (encoder(ids, real), encoder.backbone(ids)))
+        writer.add(Sample(Text(str(number), "", str(number)), source, target, y, a, b))
+    writer.finish()
+
+    text = TextFormat(0, 1, None, 2048, 2048)
+    Tokenizers(Tokenizer(models.BPE()), Tokenizer(models.BPE()), text).write(out)
+    shards = {"train": {writer.path.name: count}, "val": {}}
+    Manifest(out.name, EncoderInfo("random", "", "mean", shape), text, "ab", {}, shards).write(out)
+    return out
