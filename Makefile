@@ -8,6 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALLED := $(VENV)/.semdec-installed
 PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 LITE := .venv-semantic-lite
+SEAWEEDFS := .venv-seaweedfs
 
 .PHONY: install demo test test-cluster test-gpu bench lint test-semantic-lite
 
@@ -31,9 +32,12 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(VENV)/bin/pytest
 
-# Needs root, and the programs that .ci/run installs.
-test-cluster: $(INSTALLED)
-	$(VENV)/bin/pytest -m cluster
+# Needs root, micromamba, and the Debian packages that .ci/run installs.
+test-cluster: $(INSTALLED) $(SEAWEEDFS)/bin/weed
+	PATH="$$PATH:$(abspath $(SEAWEEDFS))/bin" $(VENV)/bin/pytest -m cluster
+
+$(SEAWEEDFS)/bin/weed:
+	micromamba create --quiet --yes --prefix $(abspath $(SEAWEEDFS)) --channel conda-forge seaweedfs
 
 test-gpu: $(INSTALLED)
 	$(VENV)/bin/pytest -m gpu

@@ -1,114 +1,137 @@
-"""Building a shard set."""
+"""Building a shard set, or one worker's share of it."""
 
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Iterator
-from itertools import groupby
-from pathlib import Path
+from dataclasses import asdict
+from itertools import islice
+from typing import Any
 
 from safetensors.torch import save
 from tqdm import tqdm
 
 from data_prep.config import BuildConfig
-from data_prep.corpus import Survey, assigned_rows, survey
+from data_prep.corpus import Corpus, Survey, survey
+from data_prep.ledger import Ledger, tar_name
+from data_prep.part import write_part
 from data_prep.recipe import Recipe, make_recipe
-from semdec.data.manifest import MANIFEST, SPLITS, Manifest
-from semdec.data.shards import TABLE, Sample, ShardWriter, Text, fingerprint
-from semdec.data.tokens import TOKENIZER_FILES
+from semdec.data.manifest import SPLITS, TABLE, Manifest, checksum
+from semdec.data.shards import fingerprint
+from semdec.data.storage import Location
 from semdec.errors import SemdecError
-from semdec.files import write_atomically
 
 log = logging.getLogger("semdec")
 
-# Rows are encoded in windows: long enough to find similar lengths in, and short enough to bound the memory.
-_WINDOW_ROWS, _WINDOW_CHARACTERS = 1024, 1 << 17
-_STAGING = ".unfinished"
-_COUNTS = ("kept", "skipped", "cut", "cut_source", "cut_target", "cut_y")
+_COUNTS = ("kept", "skipped", "repeated", "dropped", "cut", "cut_source", "cut_target", "cut_y")
 
 
-def build(sources: list[str], config: BuildConfig, overwrite: bool, trust_remote_code: bool) -> None:
-    """Write into a hidden folder, then move the set into place: a failed build costs no earlier one."""
-    out = Path(config.out)
-    _check_may_write(out, overwrite)
-    found = survey(sources, config)
-    log.info(f"Read {found.rows.total():,} rows. Loading the encoder.")
-    recipe = make_recipe(config, found, trust_remote_code)
+def build(sources: list[str], config: BuildConfig, trust_remote_code: bool) -> bool:
+    """Write this worker's parts that are not there yet. Returns whether the whole set is finished."""
+    ledger, corpus = Ledger(Location(config.out)), Corpus(sources, config)
+    ledger.check_is_ours()
+    found = survey(corpus)
+    request = {"rows": found.digest, **config.defining_settings()}
+    # What the folder holds is looked at once: other workers may finish it at any moment.
+    finished, theirs = ledger.finished(), ledger.plan() or {}
+    repeats = theirs.get("request") == request and not (finished and config.overwrite)
+    if finished and not (repeats or config.overwrite):
+        raise _holds_another(config.out)
 
-    staging = out / _STAGING
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
-    recipe.tokenizers.write(staging)
-    write_atomically(staging / TABLE, save({"table": recipe.table.detach().contiguous()}))
-    shards, counts = _write_shards(staging, sources, config, recipe, found)
-    text = recipe.tokenizers.text
-    digest = fingerprint(staging, shards, recipe.info, text)
-    Manifest(digest, recipe.info, text, recipe.features, counts, shards).write(staging)
-    _move_into_place(staging, out)
+    log.info(f"Read {found.rows:,} rows. Loading the encoder.")
+    recipe = make_recipe(config, found, trust_remote_code, theirs["encoder"]["revision"] if repeats else None)
+    files = recipe.tokenizers.files() | {TABLE: save({"table": recipe.table.detach().contiguous()})}
+    checksums, row_bytes = (
+        {name: checksum(content) for name, content in files.items()},
+        recipe.row_bytes(found.examples),
+    )
+    part_rows = max(1, round(config.shard_megabytes * 2**20 / row_bytes))
+    parts = range(-(-found.rows // part_rows))
+    plan = {"request": request, "encoder": asdict(recipe.info), "checksums": checksums, "part_rows": part_rows}
+    if finished and repeats:
+        if theirs != plan:
+            raise _holds_another(config.out)
+        log.info(f"{config.out} is built already, from the same rows, settings and encoder.")
+        return True
+    _claim(ledger, plan, config, round(found.rows * row_bytes) + sum(map(len, files.values())))
 
+    mine = set(parts[config.worker :: config.workers]) - ledger.done()
+    if 0 in mine:  # so its receipt vouches for these too
+        for name, content in files.items():
+            (ledger.out / name).write_bytes(content)
+    del files
+    _write_parts(ledger, corpus, found, recipe, part_rows, mine)
 
-def _check_may_write(out: Path, overwrite: bool) -> None:
-    if (out / MANIFEST).exists():
-        Manifest.read(out)  # some other program's is not ours to replace
-        if not overwrite:
-            raise SemdecError(f"{out} already holds a shard set.", "Pass another --out, or --overwrite to replace it.")
-    elif out.exists() and (not out.is_dir() or (any(out.iterdir()) and not (out / _STAGING).exists())):
-        raise SemdecError(f"{out} exists, and is not a shard set.", "Pass an --out that is new or empty.")
-
-
-def _write_shards(
-    folder: Path, sources: list[str], config: BuildConfig, recipe: Recipe, found: Survey
-) -> tuple[dict[str, dict[str, int]], dict[str, int]]:
-    writers = {split: _SplitWriter(folder / split, config.shard_megabytes * 2**20) for split in SPLITS}
-    counts = Counter(skipped=found.rows["skipped"])
-    with tqdm(desc="Writing", total=found.rows["train"] + found.rows["val"], unit=" rows", mininterval=1) as bar:
-        for window in _windows(assigned_rows(sources, config)):
-            for split, rows in groupby(sorted(window, key=lambda row: row[0]), key=lambda row: row[0]):
-                for sample in recipe.samples([text for _, text in rows], counts):
-                    writers[split].add(sample)
-            bar.update(len(window))
-    if counts["kept"] + counts["skipped"] != found.rows.total():
-        raise SemdecError("the input changed while it was being read.", "Run the same command again.")
-    return {split: writer.finish() for split, writer in writers.items()}, {key: int(counts[key]) for key in _COUNTS}
+    if left := len(set(parts) - ledger.done()):
+        log.info(f"This worker is done. {left:,} of {len(parts):,} parts are left to the others.")
+        return False
+    _finish(ledger, parts, found, recipe, checksums)
+    return True
 
 
-def _windows(rows: Iterator[tuple[str, Text]]) -> Iterator[list[tuple[str, Text]]]:
-    window, characters = [], 0
-    for split, text in rows:
-        if split != "skipped":
-            window.append((split, text))
-            characters += len(text.problem) + (len(text.thinking) + len(text.solution)) // 16
-        if len(window) == _WINDOW_ROWS or characters >= _WINDOW_CHARACTERS:
-            yield window
-            window, characters = [], 0
-    yield window
+def _holds_another(out: str) -> SemdecError:
+    return SemdecError(f"{out} holds another shard set.", "Pass another --out, or --overwrite to replace it.")
 
 
-class _SplitWriter:
-    def __init__(self, folder: Path, shard_bytes: float) -> None:
-        folder.mkdir()
-        self._folder, self._shard_bytes = folder, shard_bytes
-        self._shard: ShardWriter | None = None
-        self._counts: dict[str, int] = {}
-
-    def add(self, sample: Sample) -> None:
-        self._shard = self._shard or ShardWriter(self._folder / f"{len(self._counts):06}.tar")
-        self._shard.add(sample)
-        if self._shard.size >= self._shard_bytes:
-            self.finish()
-
-    def finish(self) -> dict[str, int]:
-        """Close the open tar. Returns the number of samples in each tar so far."""
-        if self._shard:
-            self._shard.finish()
-            self._counts[self._shard.path.name], self._shard = len(self._shard.entries), None
-        return self._counts
+def _claim(ledger: Ledger, plan: dict[str, Any], config: BuildConfig, size: int) -> None:
+    """Take up the build that is in the folder, or start one there. Until now, nothing has been changed."""
+    theirs = ledger.plan()
+    if theirs and theirs != plan and not config.overwrite:
+        changed = [key for key, value in plan["request"].items() if theirs["request"].get(key) != value]
+        names = ", ".join("input rows" if key == "rows" else f"--{key}" for key in changed) or "encoder files"
+        raise SemdecError(
+            f"{config.out} holds an unfinished build with other {names}.",
+            "Repeat its command to resume it, or pass --overwrite to start again.",
+        )
+    _check_space(ledger.out, size)
+    if config.overwrite and (theirs != plan or ledger.finished()):
+        ledger.clear()
+    elif theirs == plan:
+        ledger.forget_lost_parts()
+        log.info(f"Resuming: {len(ledger.done()):,} parts are done.")
+    ledger.begin(plan)
 
 
-def _move_into_place(staging: Path, out: Path) -> None:
-    (out / MANIFEST).unlink(missing_ok=True)
-    for name in (*SPLITS, TABLE, *TOKENIZER_FILES, MANIFEST):
-        if (out / name).exists():
-            (out / name).rename(staging / f"old-{name}")
-        (staging / name).rename(out / name)
-    shutil.rmtree(staging)
+def _check_space(out: Location, size: int) -> None:
+    log.info(f"The set will take about {size / 2**20:,.0f} MiB.")
+    if not out.local:
+        return
+    disk = next(folder for folder in (out.local, *out.local.absolute().parents) if folder.exists())
+    room = shutil.disk_usage(disk).free + sum(out.sizes().values())  # what is there is kept for a resume, or removed
+    if size > room:
+        raise SemdecError(
+            f"the set needs about {size / 2**20:,.0f} MiB, and {out} has room for {room / 2**20:,.0f}.",
+            "Pass an --out on a larger disk, or --b_dtype int8 for half the size, or --features none.",
+        )
+
+
+def _write_parts(ledger: Ledger, corpus: Corpus, found: Survey, recipe: Recipe, part_rows: int, mine: set[int]) -> None:
+    rows, total = iter(corpus), sum(min(part_rows, found.rows - part * part_rows) for part in mine)
+    with tqdm(desc="Writing", total=total, unit=" rows", mininterval=1) as bar:
+        for part in sorted(mine):
+            span = slice(part * part_rows, min(found.rows, (part + 1) * part_rows))
+            ledger.remove_partials(f"{part:06}.")
+            skip = span.start - len(corpus.hashes)
+            receipt = write_part(ledger, part, islice(rows, skip, skip + part_rows), recipe, bar.update)
+            if corpus.hashes[span] != found.hashes[span]:
+                raise SemdecError("the input changed while it was being read.", "Build again with --overwrite.")
+            ledger.record(part, receipt)
+
+
+def _finish(ledger: Ledger, parts: range, found: Survey, recipe: Recipe, checksums: dict[str, str]) -> None:
+    """Two workers may both get here. They write the same manifest."""
+    ledger.check_still_ours()
+    receipts = [ledger.receipt(part) for part in parts]
+    shards = {
+        split: {tar_name(part): count for part in parts if (count := receipts[part].samples.get(split))}
+        for split in SPLITS
+    }
+    totals = sum((Counter(receipt.counts) for receipt in receipts), found.counts)
+    if not totals["kept"]:
+        raise SemdecError(
+            f"no row is left: {totals['dropped']:,} were too long, and {totals['skipped']:,} were empty.",
+            "Raise --max_source_tokens and --max_target_tokens, or pass --overlong cut. Add --overwrite.",
+        )
+    ledger.remove_shards(keep=shards)
+    text, counts = recipe.tokenizers.text, {key: totals[key] for key in _COUNTS}
+    digest = fingerprint(ledger.out, shards, recipe.info, text)
+    Manifest(digest, recipe.info, text, recipe.features, recipe.b_dtype, counts, checksums, shards).write(ledger.out)

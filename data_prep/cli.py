@@ -3,10 +3,9 @@
 import json
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 
 from data_prep.config import BuildConfig
-from data_prep.report import describe, render
+from data_prep.report import decode_sample, describe, render, render_details
 from semdec import console
 from semdec.config import from_dict
 from semdec.console import Parser
@@ -19,16 +18,17 @@ def build(parser: Parser, args: list[str]) -> None:
         nargs="+",
         help="JSONL, JSON, CSV, TSV or Parquet files, folders of them, or data sets as OWNER/NAME[:CONFIG][:SPLIT].",
     )
-    parser.add_class_arguments(BuildConfig)
-    parser.add_argument("--overwrite", action="store_true", help="Replace a finished shard set in --out.")
+    parser.add_class_arguments(BuildConfig, skip={"overwrite"})
+    parser.add_argument("--overwrite", action="store_true", help="Replace the shard set in --out.")
     parser.add_trust_flag()
     flags = parser.parse(args)
     config = from_dict(BuildConfig, flags)
 
     from data_prep.build import build
 
-    build(flags["sources"], config, flags["overwrite"], flags["trust_remote_code"])
-    facts = describe(Path(config.out))
+    if not build(flags["sources"], config, flags["trust_remote_code"]):
+        return
+    facts = describe(config.out)
     trust = " --trust_remote_code" * (flags["trust_remote_code"] and facts["features"] == "none")
     print(render(facts))
     print(
@@ -40,15 +40,16 @@ def inspect(parser: Parser, args: list[str]) -> None:
     """Show what a shard set holds."""
     parser.add_argument("folder", help="The shard set.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument("--sample", type=int, default=0, help="Which sample to show.")
     flags = parser.parse(args)
-    facts = describe(Path(flags["folder"]))
-    print(json.dumps(facts) if flags["json"] else render(facts))
+    facts = describe(flags["folder"]) | {"sample": decode_sample(flags["folder"], flags["sample"])}
+    print(json.dumps(facts) if flags["json"] else "\n\n".join(show(facts) for show in (render, render_details)))
 
 
 def verify(parser: Parser, args: list[str]) -> None:
     """Read a whole shard set and check it for damage."""
     parser.add_argument("folder", help="The shard set.")
-    folder = Path(parser.parse(args)["folder"])
+    folder = parser.parse(args)["folder"]
 
     from data_prep.verify import verify
 

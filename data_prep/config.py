@@ -1,9 +1,11 @@
 """A build's settings. Each field is a flag; its docstring is the flag's help."""
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 from semdec.config import DEFAULT_SHARDS, Pooling, check_range
-from semdec.data.manifest import Features
+from semdec.data.manifest import BDtype, Features
 from semdec.errors import SemdecError
 
 DEFAULT_ENCODER = "ukung/semantic-lite-2"
@@ -20,6 +22,8 @@ class Columns:
     """The reasoning that the decoder writes first. By default `thinking`, if there is such a column; '' for none."""
     solution: str = "solution"
     """The answer that the decoder writes and the Y-Encoder embeds."""
+    messages: str = "messages"
+    """A conversation, read where the source has no column for the problem and none for the solution."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +31,13 @@ class BuildConfig:
     """The shard set."""
 
     out: str = DEFAULT_SHARDS
-    """The folder to write."""
+    """The folder to write, or a URL such as s3://bucket/shards."""
     encoder: str | None = None
     """A Hugging Face model's id or folder. By default ukung/semantic-lite-2."""
     features: Features | None = None
     """`ab`, the default, stores Data A and Data B. With `none` the encoder runs in the training job."""
+    b_dtype: BDtype | None = None
+    """How Data B is stored. By default fp16; int8 takes little over half the space."""
     pooling: Pooling | None = None
     """How Data B becomes Data A, for an encoder that does not pool by itself. By default mean."""
     columns: Columns = field(default_factory=Columns)
@@ -45,13 +51,32 @@ class BuildConfig:
     """Cut problems to this length. By default the encoder's position limit, or 2048 if it has none."""
     max_target_tokens: int | None = None
     """Cut targets to this length, thinking first. It sizes the decoder's positions. By default 2048."""
-    shard_megabytes: float = 1024
-    """Start a new tar at this size."""
+    overlong: Literal["cut", "drop"] = "cut"
+    """What becomes of a row past either limit. It is counted both ways."""
+    shard_megabytes: float = 512
+    """The size to aim at for a tar, which is also the most that an interruption can cost."""
+    overwrite: bool = False
+    """Replace the shard set in --out."""
+    workers: int = 1
+    """How many processes share this build. launch/prep.sbatch sets it."""
+    worker: int = 0
+    """Which of them this one is, from 0."""
 
     def __post_init__(self) -> None:
         check_range(self, "", "max_source_tokens max_target_tokens", 3)
         check_range(self, "", "shard_megabytes", 0)
+        check_range(self, "", "workers", 1)
+        check_range(self, "", "worker", 0, self.workers)
+        if self.overwrite and self.workers > 1:
+            raise SemdecError("with --overwrite, workers would delete each other's work.", f"Remove {self.out} first.")
         if self.val_fraction != 1:
             check_range(self, "", "val_fraction", 0, 1)
+        if self.like and os.path.realpath(self.like) == os.path.realpath(self.out):
+            raise SemdecError(f"--like and --out are both {self.out}.", "Pass another --out.")
         if self.val and self.val_fraction is not None:
             raise SemdecError("--val and --val_fraction both choose the validation rows.", "Pass one of them.")
+
+    def defining_settings(self) -> dict[str, Any]:
+        """What a resumed build must share with the one that it takes up, beside its rows."""
+        free = ("out", "columns", "val", "val_fraction", "overwrite", "workers", "worker")
+        return {name: value for name, value in asdict(self).items() if name not in free}

@@ -1,8 +1,8 @@
 """What turns a row into a sample: the encoder, both tokenizers and the limits. New, or copied with `--like`."""
 
+import json
 from collections import Counter
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,16 @@ from data_prep.corpus import Survey
 from semdec.config import MAX_TARGET_TOKENS, Y_VOCAB_SIZE
 from semdec.data.encoder import FrozenEncoder
 from semdec.data.hub import Pretrained, special_ids
-from semdec.data.manifest import EncoderInfo, Features, Manifest, TextFormat
+from semdec.data.int8 import quantize
+from semdec.data.manifest import BDtype, EncoderInfo, Features, Manifest, TextFormat
 from semdec.data.packed import Packed
-from semdec.data.shards import FEATURE, Sample, Text
+from semdec.data.shards import FEATURE, INDEX, Sample, Text, tar_bytes
 from semdec.data.tokens import MARKER, Tokenizers
 from semdec.errors import SemdecError
 from semdec.world import local_device
 
 _SOURCE_TOKENS_WITHOUT_A_LIMIT = 2048
+_NPY_HEADER = 128
 
 
 @dataclass(frozen=True)
@@ -31,35 +33,66 @@ class Recipe:
     table: Tensor
     tokenizers: Tokenizers
     features: Features
+    b_dtype: BDtype
+    drops_overlong: bool
 
-    def samples(self, texts: list[Text], counts: Counter[str]) -> list[Sample]:
-        """Tokenize and encode, adding to `counts` the rows that are cut or have no tokens."""
+    def samples(self, texts: list[Text], counts: Counter[str]) -> list[Sample | None]:
+        """Tokenize and encode. A row that is left out gives None, and `counts` learns what became of each."""
+        samples = self._tokenized(texts, counts)
+        kept = [sample for sample in samples if sample]
+        if self.features == "none" or not kept:
+            return samples
+        encoded = iter(self._encoded(kept))
+        return [sample and next(encoded) for sample in samples]
+
+    def row_bytes(self, examples: list[Text]) -> float:
+        """The mean size of a stored row, judged by these without encoding them."""
+        shape, total = self.info.shape, 0
+        for sample in filter(None, self._tokenized(examples, Counter())):
+            arrays, b = [ids.nbytes for ids in (sample.source, sample.target, sample.y)], len(sample.source)
+            if self.features == "ab":
+                arrays += [2 * shape.a.width]
+                arrays += [b * shape.b.width, 4 * shape.b.width] if self.b_dtype == "int8" else [2 * b * shape.b.width]
+            total += tar_bytes([len(json.dumps(vars(sample.text))), *(_NPY_HEADER + size for size in arrays)])
+        return total / len(examples) + INDEX.itemsize
+
+    def _tokenized(self, texts: list[Text], counts: Counter[str]) -> list[Sample | None]:
         solutions = [text.solution for text in texts]
         sources = self.tokenizers.sources([text.problem for text in texts])
         targets = self.tokenizers.targets([text.thinking for text in texts], solutions)
-        samples = []
+        samples: list[Sample | None] = []
         for text, source, target, y in zip(texts, sources, targets, self.tokenizers.ys(solutions), strict=True):
-            if len(source[0]):
-                samples.append(Sample(text, source[0], target[0], y[0]))
-                counts.update(cut=source[1] or target[1], cut_source=source[1], cut_target=target[1], cut_y=y[1])
-        counts.update(kept=len(samples), skipped=len(texts) - len(samples))
-        if self.features == "none" or not samples:
-            return samples
+            too_long = source[1] or target[1]
+            fate = "skipped" if not len(source[0]) else "dropped" if too_long and self.drops_overlong else "kept"
+            counts[fate] += 1
+            if fate == "kept":
+                cuts = {"cut": too_long, "cut_source": source[1], "cut_target": target[1], "cut_y": y[1]}
+                counts.update(name for name, happened in cuts.items() if happened)
+            samples.append(Sample(text, source[0], target[0], y[0]) if fate == "kept" else None)
+        return samples
+
+    def _encoded(self, samples: list[Sample]) -> list[Sample]:
         a, b = self.encoder(Packed.of([sample.source for sample in samples]))
-        b_rows = np.split(self._stored(b.values), np.cumsum(b.lengths)[:-1])
-        return [replace(s, a=a_s, b=b_s) for s, a_s, b_s in zip(samples, self._stored(a), b_rows, strict=True)]
+        for features in (a, b.values):
+            if not (largest := float(features.abs().max())) <= float(np.finfo(FEATURE).max):
+                raise SemdecError(
+                    f"{self.info.name} gives a feature of {largest}, past fp16.", "Pass --features none --overwrite."
+                )
+        as_int8 = self.b_dtype == "int8"
+        rows = np.split((b.values if as_int8 else b.values.half()).cpu().numpy(), np.cumsum(b.lengths)[:-1])
+        stored = [quantize(row) if as_int8 else (row, None) for row in rows]
+        return [
+            replace(sample, a=its_a, b=its_b, b_scale=scale)
+            for sample, its_a, (its_b, scale) in zip(samples, a.half().cpu().numpy(), stored, strict=True)
+        ]
 
-    def _stored(self, features: Tensor) -> np.ndarray:
-        if not (largest := float(features.abs().max())) <= float(np.finfo(FEATURE).max):
-            raise SemdecError(f"{self.info.name} gives a feature of {largest}, past fp16.", "Pass --features none.")
-        return features.half().cpu().numpy()
 
-
-def make_recipe(config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Recipe:
+def make_recipe(config: BuildConfig, survey: Survey, trust_remote_code: bool, revision: str | None) -> Recipe:
+    """`revision` keeps a resumed build on the hub commit that it began with."""
     if config.like:
-        return _copied_recipe(Path(config.like), config, survey, trust_remote_code)
+        return _copied_recipe(config.like, config, survey, trust_remote_code)
     pooling = config.pooling or "mean"
-    pretrained = Pretrained.latest(config.encoder or DEFAULT_ENCODER, trust_remote_code)
+    pretrained = Pretrained.find(config.encoder or DEFAULT_ENCODER, revision, trust_remote_code)
     encoder, dtype = pretrained.encoder(pooling, local_device())
     tokenizer = pretrained.tokenizer()
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -72,7 +105,8 @@ def make_recipe(config: BuildConfig, survey: Survey, trust_remote_code: bool) ->
     )
     tokenizers = Tokenizers(tokenizer.backend_tokenizer, train_y_tokenizer(survey.solutions), text)
     info = EncoderInfo(pretrained.name, pretrained.revision, pooling, encoder.probe(tokenizers.vocab_size))
-    return Recipe(info, encoder, encoder.table.to("cpu", dtype), tokenizers, config.features or "ab")
+    storage = config.features or "ab", config.b_dtype or "fp16"
+    return Recipe(info, encoder, encoder.table.to("cpu", dtype), tokenizers, *storage, config.overlong == "drop")
 
 
 def train_y_tokenizer(solutions: list[str]) -> Tokenizer:
@@ -88,7 +122,7 @@ def train_y_tokenizer(solutions: list[str]) -> Tokenizer:
     return tokenizer
 
 
-def _copied_recipe(folder: Path, config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Recipe:
+def _copied_recipe(folder: str, config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Recipe:
     manifest = Manifest.read(folder)
     info, text = manifest.encoder, manifest.text
     theirs = {
@@ -101,8 +135,12 @@ def _copied_recipe(folder: Path, config: BuildConfig, survey: Survey, trust_remo
         if (ours := getattr(config, flag)) not in (None, value):
             raise SemdecError(f"--{flag} is {ours}, but --like {folder} has {value}.", f"Leave out --{flag}.")
     encoder, dtype = Pretrained.recorded(info, trust_remote_code).encoder(info.pooling, local_device())
-    tokenizers = Tokenizers.read(folder, replace(text, marker=text.marker or (MARKER if survey.has_thinking else None)))
-    return Recipe(info, encoder, encoder.table.to("cpu", dtype), tokenizers, config.features or manifest.features)
+    old = Tokenizers.of_shards(folder, manifest)
+    tokenizers = Tokenizers(
+        old.main, old.y, replace(text, marker=text.marker or (MARKER if survey.has_thinking else None))
+    )
+    storage = config.features or manifest.features, config.b_dtype or manifest.b_dtype
+    return Recipe(info, encoder, encoder.table.to("cpu", dtype), tokenizers, *storage, config.overlong == "drop")
 
 
 def _source_limit(asked: int | None, encoder: FrozenEncoder, tokenizer: Any) -> int:

@@ -1,19 +1,29 @@
 """Describing a shard set, after a build and on `inspect`."""
 
+from collections import Counter
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from semdec.data.manifest import FORMAT_VERSION, SPLITS, Manifest
 from semdec.data.shards import Split
+from semdec.data.storage import Location
+from semdec.data.tokens import Tokenizers
+from semdec.errors import SemdecError
+
+_BAR = 40
 
 
-def describe(folder: Path) -> dict[str, Any]:
+def describe(folder: str) -> dict[str, Any]:
     manifest = Manifest.read(folder)
     facts = {"format_version": FORMAT_VERSION, **asdict(manifest)}
-    del facts["shards"]
-    facts["splits"] = {name: _describe_split(Split(folder, manifest, name)) for name in SPLITS}
-    facts["bytes"] = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    del facts["shards"], facts["checksums"]
+    splits = {name: Split(folder, manifest, name) for name in SPLITS}
+    indexes = [index for split in splits.values() for index in split.indexes]
+    facts["splits"] = {name: _describe_split(split) for name, split in splits.items()}
+    facts["lengths"] = {ids: _histogram([index[ids] for index in indexes]) for ids in ("source", "target")}
+    facts["bytes"] = sum(Location(folder).sizes().values())
     return facts
 
 
@@ -22,12 +32,33 @@ def _describe_split(split: Split) -> dict[str, int]:
     return {"samples": len(split), "shards": len(split.tars), **tokens}
 
 
+def _histogram(lengths: list[np.ndarray]) -> dict[int, int]:
+    """The number of samples up to each power of two, and over the one before."""
+    counts = sum((Counter(dict(enumerate(np.bincount(np.frexp(part - 1)[1]).tolist()))) for part in lengths), Counter())
+    return {2**power: counts[power] for power in range(min(counts), max(counts) + 1)}
+
+
+def decode_sample(folder: str, number: int) -> dict[str, Any]:
+    """A training sample's ids as text, control tokens and all. A set with no training split gives a validation one."""
+    manifest = Manifest.read(folder)
+    name = "train" if manifest.shards["train"] else "val"
+    split, tokenizers = Split(folder, manifest, name), Tokenizers.of_shards(folder, manifest)
+    if not 0 <= number < len(split):
+        raise SemdecError(f"the {name} split has no sample {number}.", f"Pass a --sample from 0 to {len(split) - 1}.")
+    (sample,) = split.read(np.array([number]))
+    readers = {"source": tokenizers.main, "target": tokenizers.main, "y": tokenizers.y}
+    texts = {ids: reader.decode(getattr(sample, ids).tolist(), False) for ids, reader in readers.items()}
+    return {"split": name, "number": number, **texts}
+
+
 def render(facts: dict[str, Any]) -> str:
     encoder, text, counts = facts["encoder"], facts["text"], facts["counts"]
     shape = encoder["shape"]
+    features = f"stored in {facts['b_dtype']}" if facts["features"] == "ab" else "computed in training"
     lines = {
         "rows": f"{counts['kept']:,} kept, {counts['skipped']:,} skipped (no problem or no solution), "
-        f"{counts['cut']:,} cut",
+        f"{counts['cut']:,} cut, {counts['dropped']:,} dropped (too long)",
+        "repeated": f"{counts['repeated']:,} rows repeat an earlier one, and are not removed",
         "cut": f"{counts['cut_source']:,} problems at {text['max_source_tokens']:,} tokens, "
         f"{counts['cut_target']:,} targets at {text['max_target_tokens']:,}; "
         f"the Y-Encoder reads only the start of {counts['cut_y']:,} solutions",
@@ -37,11 +68,26 @@ def render(facts: dict[str, Any]) -> str:
             for name, split in facts["splits"].items()
         },
         "encoder": f"{encoder['name']} at {encoder['revision'][:12]}",
-        "features": f"{'stored' if facts['features'] == 'ab' else 'computed in training'}: A {shape['a']['width']}, "
+        "features": f"{features}: A {shape['a']['width']}, "
         f"B {shape['b']['width']} per token, table {shape['table_rows']:,} x {shape['table']['width']}",
         "size": f"{facts['bytes'] / 2**20:,.1f} MiB on disk",
         "fingerprint": facts["fingerprint"],
     }
     if not counts["cut"] + counts["cut_y"]:
         del lines["cut"]
+    if not counts["repeated"]:
+        del lines["repeated"]
     return "\n".join(f"{name:<13}{line}" for name, line in lines.items())
+
+
+def render_details(facts: dict[str, Any]) -> str:
+    lines, sample = [], facts["sample"]
+    for ids, histogram in facts["lengths"].items():
+        lines.append(f"{ids} tokens")
+        for top, count in histogram.items():
+            bar = "#" * -(-_BAR * count // max(histogram.values()))
+            lines.append(f"  {top // 2 + 1:>6} to {top:<6} {count:>11,} {bar}")
+    lines.append(f"\n{sample['split']} sample {sample['number']}, as the models see it")
+    labels = {"source": "encoder", "target": "decoder", "y": "Y-Encoder"}
+    # Quoted, so that line breaks show and escape codes stay text.
+    return "\n".join([*lines, *(f"  {label:<11}{sample[ids]!r}" for ids, label in labels.items())])

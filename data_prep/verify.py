@@ -1,30 +1,37 @@
 """Checking every byte that training would read."""
 
-from pathlib import Path
-
+import numpy as np
 from tqdm import tqdm
 
-from semdec.data.loader import read_table
 from semdec.data.manifest import MANIFEST, SPLITS, Manifest, damaged
-from semdec.data.shards import TABLE, Split, content_hash, fingerprint, index_path, text_hash
-from semdec.data.tokens import Tokenizers
+from semdec.data.shards import Split, content_hash, fingerprint, index_name, text_hash
+from semdec.data.storage import Location
+
+_SAMPLES_AT_ONCE = 64
 
 
-def verify(folder: Path) -> int:
+def verify(folder: str) -> int:
     """Raise an error that names the first damaged file, or return the number of samples."""
     manifest = Manifest.read(folder)
-    Tokenizers.read(folder, manifest.text)
-    shape = manifest.encoder.shape
-    if read_table(folder).shape != (shape.table_rows, shape.table.width):
-        raise damaged(folder / TABLE, "it does not have the manifest's shape")
+    for name in manifest.checksums:
+        manifest.read_file(folder, name)
     splits = [Split(folder, manifest, name) for name in SPLITS]
-    for name, split in zip(SPLITS, splits, strict=True):
-        entries = ((tar, entry) for tar, index in zip(split.tars, split.indexes, strict=True) for entry in index)
-        for number, (tar, entry) in enumerate(tqdm(entries, name, len(split), leave=False, delay=2)):
-            sample = split[number]
-            hashes = text_hash(sample.text.problem), text_hash(sample.text.solution), content_hash(sample)
-            if hashes != entry[["problem", "solution", "content"]].item():
-                raise damaged(index_path(tar), f"it has the wrong hashes for sample {number} of the split")
+    with tqdm(
+        desc="Checking", total=sum(map(len, splits)), unit=" samples", delay=2, mininterval=1, leave=False
+    ) as bar:
+        for split in splits:
+            for start in range(0, len(split), _SAMPLES_AT_ONCE):
+                bar.update(_verify_samples(split, np.arange(start, min(len(split), start + _SAMPLES_AT_ONCE))))
     if fingerprint(folder, manifest.shards, manifest.encoder, manifest.text) != manifest.fingerprint:
-        raise damaged(folder / MANIFEST, "its fingerprint is not that of the shards")
+        raise damaged(Location(folder) / MANIFEST, "its fingerprint is not that of the shards")
     return sum(map(len, splits))
+
+
+def _verify_samples(split: Split, numbers: np.ndarray) -> int:
+    recorded = split.entries(numbers)[["problem", "solution", "content"]].tolist()
+    for number, sample, hashes in zip(numbers, split.read(numbers), recorded, strict=True):
+        if hashes != (text_hash(sample.text.problem), text_hash(sample.text.solution), content_hash(sample)):
+            raise damaged(
+                split.folder / index_name(split.tar_of(number)), f"it has the wrong hashes for sample {number}"
+            )
+    return len(numbers)

@@ -55,9 +55,9 @@ def evaluate(parser: Parser, args: list[str]) -> None:
     from semdec.evaluate import evaluate_run
     from semdec.world import connected, find_world
 
-    world, data = find_world(), Path(flags["data"]) if flags["data"] else None
+    world = find_world()
     with connected(world, TrainConfig.timeout):
-        scores = evaluate_run(Path(flags["run"]), data, flags["best"], flags["trust_remote_code"], world)
+        scores = evaluate_run(Path(flags["run"]), flags["data"], flags["best"], flags["trust_remote_code"], world)
     if not world.is_main:
         return
     if flags["json"]:

@@ -190,13 +190,17 @@ class Config:
     """Folders."""
 
     data: str = DEFAULT_SHARDS
-    """The shard set, from `semdec-prep build`."""
+    """The shard set from `semdec-prep build`: a folder, or a URL such as s3://bucket/shards."""
     out: str = "runs/default"
     """The run's folder. If it holds a checkpoint, the run resumes."""
     train: TrainConfig = field(default_factory=TrainConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     y_encoder: YEncoderConfig = field(default_factory=YEncoderConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    def __post_init__(self) -> None:
+        if "://" in self.out:
+            raise SemdecError(f"--out {self.out} is a URL, and only shards can be in a store.", "Pass a folder.")
 
     @property
     def aligns(self) -> bool:

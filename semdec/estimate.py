@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from semdec.config import ClusterConfig, Config
 from semdec.data.manifest import EncoderShape, Manifest
 from semdec.data.plan import plan_passes, step_samples
 from semdec.data.shards import Split
+from semdec.data.storage import Location
 from semdec.models.flops import alignment_flops, sample_flops, step_flops
 from semdec.models.head import CHUNK_LOGITS
 from semdec.models.joint import JointModel
@@ -44,7 +44,7 @@ class Estimate:
 
 
 def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
-    train, data, ranks = config.train, Path(config.data), cluster.ranks
+    train, data, ranks = config.train, Location(config.data), cluster.ranks
     manifest = Manifest.read(data)
     split, shape = Split(data, manifest, "train"), manifest.encoder.shape
     train.check_ranks(ranks)
@@ -72,7 +72,7 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
         parameters=model.trained_parameters(),
         memory_bytes=_fixed_memory(config, shape, size, item, ranks)
         + max(item * _activations(entries, config, shape) for plan in plans for share in plan for entries in share),
-        shard_bytes=sum(path.stat().st_size for path in data.rglob("*") if path.is_file()),
+        shard_bytes=sum(data.sizes().values()),
         run_folder_bytes=size * (12 * (train.keep_checkpoints + 2) + 4),  # with the best, and one being written
         read_bytes_per_second=float(np.mean([batch["size"].sum() for batch in batches])) / seconds,
         sent_bytes_per_step=sent,

@@ -78,23 +78,25 @@ def evaluate(model: JointModel, table: Tensor, loader: Loader, max_rows: int | N
         return Scores(own, None if others is None else nll(numbers[others], "other problems"), len(numbers), tokens)
 
 
-def evaluate_run(run: Path, data: Path | None, best: bool, trust_remote_code: bool, world: World) -> Scores:
+def evaluate_run(run: Path, data: str | None, best: bool, trust_remote_code: bool, world: World) -> Scores:
     model, info, tokenizers = read_model(run, best, world.device)
-    data = data or Path(info.config.data)
+    data = data or info.config.data
     manifest = Manifest.read(data)
     _check_suits(data, manifest, info, tokenizers)
     split = Split(data, manifest, "val")
     if not len(split):
         raise SemdecError(f"{data} has no validation rows.", "Build it with --val SOURCE or a larger --val_fraction.")
     loader = make_loader(split, info.config, world, live_encoder(manifest, info.config, trust_remote_code, world))
-    return evaluate(model, read_table(data).to(world.device, torch.float32), loader, None, progress=world.is_main)
+    return evaluate(
+        model, read_table(data, manifest).to(world.device, torch.float32), loader, None, progress=world.is_main
+    )
 
 
-def _check_suits(data: Path, manifest: Manifest, info: ModelInfo, tokenizers: Tokenizers) -> None:
+def _check_suits(data: str, manifest: Manifest, info: ModelInfo, tokenizers: Tokenizers) -> None:
     mismatches = {
         "another encoder": manifest.encoder.revision != info.encoder.revision,
         "another --pooling": manifest.encoder.pooling != info.encoder.pooling,
-        "another tokenizer": Tokenizers.read(data, manifest.text).main.get_vocab() != tokenizers.main.get_vocab(),
+        "another tokenizer": Tokenizers.of_shards(data, manifest).main.get_vocab() != tokenizers.main.get_vocab(),
         "a larger --max_target_tokens": manifest.text.max_target_tokens > info.text.max_target_tokens,
     }
     if found := [name for name, differs in mismatches.items() if differs]:

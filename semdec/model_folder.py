@@ -35,7 +35,8 @@ def write_model(
 ) -> None:
     """The gains are folded in, so that the decoder's weights also load into `SemanticConditionedDecoder`."""
     folder.mkdir(exist_ok=True)
-    tokenizers.write(folder)
+    for name, content in tokenizers.files().items():
+        write_atomically(folder / name, content)
     folded = weights | {name: weights[name] * gain for name, gain in gains.items()}
     write_atomically(folder / WEIGHTS, save(folded, {"format": "pt"}))
     write_atomically(folder / CONFIG, json.dumps({"format_version": FORMAT_VERSION, **asdict(info)}, indent=2))

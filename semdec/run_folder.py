@@ -22,7 +22,7 @@ from semdec.config import Config
 from semdec.data.manifest import Manifest
 from semdec.data.tokens import Tokenizers
 from semdec.errors import SemdecError, summary
-from semdec.files import write_atomically
+from semdec.files import PARTIAL, write_atomically
 from semdec.model_folder import ModelInfo, write_model
 
 log = logging.getLogger("semdec")
@@ -31,7 +31,7 @@ log = logging.getLogger("semdec")
 class RunFolder:
     def __init__(self, config: Config, manifest: Manifest) -> None:
         self.path, self.config, self.manifest = Path(config.out), config, manifest
-        self._tokenizers = Tokenizers.read(Path(config.data), manifest.text)
+        self._tokenizers = Tokenizers.of_shards(config.data, manifest)
 
     def claim(self, steps: int, cleanup: ExitStack) -> int:
         """Hold the folder until `cleanup` ends, and return the step to resume from, or 0."""
@@ -47,7 +47,7 @@ class RunFolder:
             raise self._taken("a trained model, and no checkpoint to resume it from")
         for path in damaged:
             path.rename(path.with_suffix(".damaged"))
-        for path in (self.path / "checkpoints").glob(".*.partial"):
+        for path in (*self.path.glob(PARTIAL), *self.path.glob(f"*/{PARTIAL}")):
             path.unlink()
         write_atomically(self.path / "config.yaml", yaml.safe_dump(asdict(self.config), sort_keys=False))
         return header.progress.step if header else 0

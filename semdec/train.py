@@ -60,7 +60,7 @@ class Job:
     """One process's part in a run, from its checkpoint or from the start."""
 
     def __init__(self, config: Config, ds_path: Path, trust_remote_code: bool, cleanup: ExitStack) -> None:
-        data, self.config = Path(config.data), config
+        data, self.config = config.data, config
         self.manifest = manifest = Manifest.read(data)
         self.world = world = find_world()
         train_split, val_split = Split(data, manifest, "train"), Split(data, manifest, "val")
@@ -68,7 +68,7 @@ class Job:
         self.steps = config.train.total_steps(len(train_split))
         has_bf16 = world.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         ds_config = read_ds_config(ds_path, config.train, world, has_bf16)
-        encoder, table = live_encoder(manifest, config, trust_remote_code, world), read_table(data)
+        encoder, table = live_encoder(manifest, config, trust_remote_code, world), read_table(data, manifest)
         self.loader, self.val_loader = (make_loader(s, config, world, encoder) for s in (train_split, val_split))
         self.folder = RunFolder(config, manifest)
 

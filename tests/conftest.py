@@ -6,11 +6,9 @@ from hypothesis import settings
 
 os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "DS_ACCELERATOR": "cpu",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
-    "CUDA_VISIBLE_DEVICES": "",  # the tolerances here are fp32's
 }
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -21,6 +19,11 @@ from tests import support  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=6, help="How often the test of sudden death kills its run.")
+
+
+def pytest_configure(config):
+    if config.getoption("markexpr") != "gpu":  # all other tests have fp32's tolerances
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
 
 @pytest.fixture(scope="session")

@@ -36,6 +36,7 @@ def logged_steps(run):
 def _rank(env, log, args, prepare):
     import torch
 
+    from data_prep.cli import main as prep
     from semdec.cli import main
 
     for stream in (1, 2):
@@ -44,11 +45,11 @@ def _rank(env, log, args, prepare):
     torch.set_num_threads(1)
     if prepare:
         prepare()
-    main(args)
+    (prep if args[0] == "build" else main)(args)
 
 
 class Ranks:
-    """Runs `semdec *args` as `count` ranks. `own` gives some ranks more flags, and `prepare` runs first in each."""
+    """Runs a command of either program in `count` processes. `own` gives some more flags; `prepare` runs first."""
 
     def __init__(self, count, *args, own=None, prepare=None):
         self._logs = tempfile.TemporaryDirectory()

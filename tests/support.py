@@ -30,6 +30,7 @@ TINY = {
     "train.warmup_steps": 2,
     "train.infonce_weight": 0.5,
 }
+TIMINGS = "tokens_per_s", "data_wait", "mfu"
 DROPOUT = {"model.dropout": 0.2, "y_encoder.dropout": 0.2}
 
 
@@ -126,7 +127,7 @@ def metrics(run, kind="loss"):
 
 def curve(run):
     """All of metrics.jsonl but the timings."""
-    return [{k: v for k, v in line.items() if k not in ("tokens_per_s", "data_wait")} for line in metrics(run, "step")]
+    return [{k: v for k, v in line.items() if k not in TIMINGS} for line in metrics(run, "step")]
 
 
 def assert_same_curve(lines, expected, tolerance=1e-4):

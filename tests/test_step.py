@@ -1,5 +1,7 @@
 """The fast path, through the real engine, against the plain oracle."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -9,13 +11,14 @@ from semdec.checkpoint import checkpoint_path
 from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
 from semdec.data.loader import read_table
 from semdec.data.manifest import Manifest
+from semdec.data.packed import Packed
 from semdec.data.plan import step_samples
 from semdec.data.shards import Split
 from semdec.evaluate import make_loader
 from semdec.models.flops import sample_flops
 from semdec.models.head import TiedHead
 from semdec.models.joint import JointModel
-from semdec.step import learning_rate
+from semdec.step import accumulate_gradient, learning_rate
 from semdec.world import World
 from tests.oracle import plain_run
 from tests.support import DROPOUT, assert_same_curve, curve, metrics, train
@@ -29,7 +32,7 @@ def one_batch(shards, arm="both"):
     loader = make_loader(Split(shards, manifest, "train"), config, World(0, 1, torch.device("cpu")), None)
     (batch,) = loader.batches([step_samples(1, len(loader.split), 16, 0)])
     model = JointModel(config, manifest.encoder.shape, 256)
-    return config, model, batch, TiedHead(read_table(shards), model.output_proj.weight, 0)
+    return config, model, batch, TiedHead(read_table(shards, manifest), model.output_proj.weight, 0)
 
 
 @pytest.mark.parametrize("micro_tokens", [16384, 90])
@@ -63,9 +66,11 @@ def test_live_features_give_the_curve_of_stored_ones(run, live_shards, tmp_path)
     assert_same_curve(curve(tmp_path), curve(run), 2e-3)
 
 
-def test_bf16_stays_close_to_fp32(run, shards, tmp_path):
+@pytest.mark.parametrize("compiled", ["false", "true"])
+def test_bf16_stays_close_to_fp32(run, shards, tmp_path, compiled):
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}, "bf16": {"enabled": true}}')
-    train(shards, tmp_path / "run", {"deepspeed": tmp_path / "ds.json", "train.micro_tokens": 200})
+    settings = {"deepspeed": tmp_path / "ds.json", "train.micro_tokens": 200, "train.compile": compiled}
+    train(shards, tmp_path / "run", settings)
     assert curve(tmp_path / "run") != curve(run)
     assert_same_curve(curve(tmp_path / "run"), curve(run), 5e-2)
     assert {t.dtype for t in load_file(checkpoint_path(tmp_path / "run", 6)).values()} == {torch.float32}
@@ -85,6 +90,27 @@ def test_a_recomputed_pass_gets_the_same_dropout_and_other_passes_do_not(shards,
     repeated = [calls for calls in seen.values() if len(calls) == 2]
     assert (len(repeated), len(seeds)) == (2 * 6, 2 * 7)
     assert all(torch.equal(first, again) for (_, first), (_, again) in repeated)
+
+
+def test_a_step_never_reads_a_value_back_from_the_device(shards):
+    """A meta tensor has no values, so whatever would wait for a GPU fails here."""
+    config, model, batch, head = one_batch(shards)
+
+    def on_meta(value):
+        if isinstance(value, Packed):
+            return value.like(value.values.to("meta"))
+        return value.to("meta") if isinstance(value, torch.Tensor) else value
+
+    class Bare:
+        world, __call__, backward = (
+            World(0, 1, torch.device("meta")),
+            model.to("meta"),
+            staticmethod(torch.Tensor.backward),
+        )
+
+    micro = replace(batch.passes[0], **{name: on_meta(value) for name, value in vars(batch.passes[0]).items()})
+    accumulate_gradient(Bare(), model, on_meta(head.table), replace(batch, passes=[micro] * 2), 1, config.train)
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
 
 
 def test_no_padding_reaches_a_linear_layer(shards):

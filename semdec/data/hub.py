@@ -25,13 +25,14 @@ class Pretrained:
     trust_remote_code: bool
 
     @staticmethod
-    def latest(name: str, trust_remote_code: bool) -> "Pretrained":
+    def find(name: str, commit: str | None, trust_remote_code: bool) -> "Pretrained":
+        """A folder as it is now, or a hub model at this commit or else its latest."""
         if Path(name).is_dir():
             return Pretrained(str(Path(name).resolve()), _hash_folder(Path(name)), trust_remote_code)
         from transformers.utils import cached_file
 
         with _explained(name):
-            return Pretrained(name, Path(cached_file(name, "config.json")).parent.name, trust_remote_code)
+            return Pretrained(name, commit or Path(cached_file(name, "config.json")).parent.name, trust_remote_code)
 
     @staticmethod
     def recorded(info: EncoderInfo, trust_remote_code: bool) -> "Pretrained":
@@ -84,7 +85,8 @@ def special_ids(tokenizer: Any) -> tuple[int, int]:
                 return found
         raise SemdecError("the encoder's tokenizer has no token that could end a text.", "Give it an `eos_token`.")
 
-    return first("bos", "cls", "pad", "eos", "sep"), first("eos", "sep", "pad")
+    ends = "eos", "sep", "pad", "bos", "cls", "mask", "unk"
+    return first("bos", "cls", "pad", *ends), first(*ends)
 
 
 def _hash_folder(folder: Path) -> str:

@@ -7,21 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor
 
 from semdec.data.encoder import FrozenEncoder
-from semdec.data.manifest import damaged
+from semdec.data.int8 import dequantize
+from semdec.data.manifest import TABLE, Manifest
 from semdec.data.packed import Packed, to_device
 from semdec.data.plan import plan_passes
-from semdec.data.shards import TABLE, Sample, Split
-from semdec.errors import summary
+from semdec.data.shards import Sample, Split
+from semdec.data.storage import Place
 from semdec.world import World
 
 
@@ -99,7 +98,8 @@ class Loader:
         passes = []
         for rows in plan_passes(self.cost(entries), tokens, self.world.size, self.micro_tokens)[self.world.rank]:
             weight, rows = (1.0, rows) if len(rows) else (0.0, tokens.argmin(keepdims=True))
-            read = {number: self.split[number] for number in np.unique(numbers[:, rows]).tolist()}
+            needed = np.unique(numbers[:, rows])
+            read = dict(zip(needed.tolist(), self.split.read(needed), strict=True))
             passes.append(self._collate(rows, weight, *([read[n] for n in side[rows]] for side in (problems, answers))))
         return Batch(entries, self._uploaded(passes))
 
@@ -111,7 +111,7 @@ class Loader:
             # Data B is nearly all of the bytes, so it is gathered straight into pinned memory.
             shape = len(source.values), self.split.manifest.encoder.shape.b.width
             b = source.like(torch.empty(shape, dtype=torch.float16, pin_memory=self.world.device.type == "cuda"))
-            np.concatenate([sample.b for sample in problems], out=b.values.numpy())  # type: ignore[misc]
+            np.concatenate([_data_b(sample) for sample in problems], out=b.values.numpy())
         return MicroBatch(
             rows=torch.from_numpy(rows),
             weight=weight,
@@ -137,9 +137,9 @@ class Loader:
                 value.record_stream(torch.cuda.default_stream(device))  # or its memory could be reused too early
             return value
 
-        with torch.cuda.stream(_copy_stream(device)):
+        with torch.cuda.stream(stream := _copy_stream(device)):
             passes = [replace(p, **{k: upload(v) for k, v in vars(p).items() if k != "source"}) for p in passes]
-        _copy_stream(device).synchronize()
+        stream.synchronize()
         return passes
 
     def _encoded(self, micro: MicroBatch) -> MicroBatch:
@@ -153,14 +153,16 @@ class Loader:
             torch.cuda.set_device(self.world.device)  # a new thread would pin its memory through GPU 0
 
 
+def _data_b(sample: Sample) -> np.ndarray:
+    assert sample.b is not None
+    return sample.b if sample.b_scale is None else dequantize(sample.b, sample.b_scale).numpy()
+
+
 @cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def read_table(folder: Path) -> Tensor:
+def read_table(folder: Place, manifest: Manifest) -> Tensor:
     """(V, H): the encoder's frozen embedding table, as a shard set stores it."""
-    try:
-        return load_file(folder / TABLE)["table"]
-    except (SafetensorError, FileNotFoundError) as error:
-        raise damaged(folder / TABLE, summary(error)) from error
+    return load(manifest.read_file(folder, TABLE))["table"]

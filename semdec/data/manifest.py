@@ -2,18 +2,20 @@
 
 import json
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Literal
 
+from xxhash import xxh3_64_hexdigest
+
 from semdec.config import Pooling, from_dict
+from semdec.data.storage import Location, Place
 from semdec.errors import SemdecError, check_format, summary
-from semdec.files import write_atomically
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, TABLE = "manifest.json", "table.safetensors"
 SPLITS = ("train", "val")
 
 Features = Literal["ab", "none"]
+BDtype = Literal["fp16", "int8"]
 
 
 @dataclass(frozen=True)
@@ -62,16 +64,29 @@ class Manifest:
     encoder: EncoderInfo
     text: TextFormat
     features: Features
+    b_dtype: BDtype
     counts: dict[str, int]
+    checksums: dict[str, str]
+    """Of the table and the tokenizers, by file name."""
     shards: dict[str, dict[str, int]]
     """For each split, the number of samples in each of its tars, by name and in order."""
 
-    def write(self, folder: Path) -> None:
-        write_atomically(folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2))
+    def write(self, folder: Place) -> None:
+        values = {"format_version": FORMAT_VERSION, **asdict(self)}
+        (Location(folder) / MANIFEST).write_bytes(json.dumps(values, indent=2).encode())
+
+    def read_file(self, folder: Place, name: str) -> bytes:
+        """The table or a tokenizer, checked."""
+        path = Location(folder) / name
+        if not path.is_file():
+            raise damaged(folder, f"{path} is missing")
+        if checksum(content := path.read_bytes()) != self.checksums[name]:
+            raise damaged(path, "it does not match its checksum")
+        return content
 
     @staticmethod
-    def read(folder: Path) -> "Manifest":
-        path = folder / MANIFEST
+    def read(folder: Place) -> "Manifest":
+        path = Location(folder) / MANIFEST
         if not path.is_file():
             raise SemdecError(
                 f"{folder} holds no finished shard set: it has no {MANIFEST}.",
@@ -85,7 +100,10 @@ class Manifest:
             raise damaged(path, summary(error)) from error
 
 
-def damaged(path: Path, how: str) -> SemdecError:
-    return SemdecError(
-        f"{path} is damaged: {how}.", "Copy the shard set again, or rebuild it with `semdec-prep build`."
-    )
+def checksum(content: bytes) -> str:
+    return xxh3_64_hexdigest(content)
+
+
+def damaged(path: Place, how: str) -> SemdecError:
+    remedy = "Copy the shard set again, or rebuild it with `semdec-prep build --overwrite`."
+    return SemdecError(f"{path} is damaged: {how}.", remedy)

@@ -3,19 +3,19 @@
 import hashlib
 import io
 import json
-import os
 import resource
-from dataclasses import asdict, astuple, dataclass
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
+from typing import BinaryIO
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from semdec.data.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damaged
+from semdec.data.storage import Location, Place
 from semdec.errors import summary
-from semdec.files import write_atomically
 
-TABLE = "table.safetensors"
 ID, FEATURE = np.dtype("<i4"), np.dtype("<f2")
 INDEX = np.dtype(
     [
@@ -49,6 +49,8 @@ class Sample:
     y: np.ndarray
     a: np.ndarray | None = None
     b: np.ndarray | None = None
+    b_scale: np.ndarray | None = None
+    """Only where `b` is int8."""
 
 
 def text_hash(text: str) -> int:
@@ -57,99 +59,105 @@ def text_hash(text: str) -> int:
 
 def content_hash(sample: Sample) -> int:
     ids = (sample.source, sample.target, sample.y)
-    head = json.dumps([*asdict(sample.text).values(), *map(len, ids)]).encode()
+    head = json.dumps([*vars(sample.text).values(), *map(len, ids)]).encode()
     return xxh3_64_intdigest(head + b"".join(array.tobytes() for array in ids))
 
 
-def index_path(tar: Path) -> Path:
-    return tar.with_suffix(".index.npy")
+def index_name(tar: str) -> str:
+    return f"{tar.removesuffix('.tar')}.index.npy"
 
 
-def fingerprint(folder: Path, shards: dict[str, dict[str, int]], encoder: EncoderInfo, text: TextFormat) -> str:
+def tar_bytes(members: Iterable[int]) -> int:
+    """The room that members of these sizes take in a tar."""
+    return sum(_BLOCK + size + -size % _BLOCK for size in members)
+
+
+def fingerprint(folder: Place, shards: dict[str, dict[str, int]], encoder: EncoderInfo, text: TextFormat) -> str:
     """Names a set's content: texts, ids, settings and encoder revision, and not how any of it is stored."""
     sizes = [sum(shards[split].values()) for split in SPLITS]
     digest = hashlib.sha256(json.dumps([encoder.revision, encoder.pooling, *astuple(text), *sizes]).encode())
     for split in SPLITS:
-        for name, count in shards[split].items():
-            digest.update(_open_index(folder / split / name, count)["content"].tobytes())
+        for index, _ in _open_indexes(Location(folder) / split, shards[split]):
+            digest.update(index["content"].tobytes())
     return digest.hexdigest()
 
 
 class ShardWriter:
-    """Writes one tar and, on `finish`, its index."""
-
-    def __init__(self, path: Path) -> None:
+    def __init__(self, file: BinaryIO, prefix: str) -> None:
         from webdataset import TarWriter  # it imports torch, which a reader may not need
 
-        self.path, self._file = path, path.open("wb")
-        self._tar = TarWriter(self._file, mtime=0)
+        self.tar, self._prefix = TarWriter(file, mtime=0), prefix
         self.entries: list[tuple[int, ...]] = []
-
-    @property
-    def size(self) -> int:
-        return self._tar.tarstream.offset
 
     def add(self, sample: Sample) -> None:
         arrays = {f"{name}.npy": value for name, value in vars(sample).items() if isinstance(value, np.ndarray)}
-        offset = self.size
-        key = f"{self.path.stem}-{len(self.entries):07}"
-        self._tar.write({"__key__": key, "text.json": asdict(sample.text), **arrays})
+        stream = self.tar.tarstream
+        offset = stream.offset
+        self.tar.write({"__key__": f"{self._prefix}-{len(self.entries):07}", "text.json": vars(sample.text), **arrays})
+        stream.members.clear()  # or it keeps every header
         lengths = len(sample.source), len(sample.target), len(sample.y)
         hashes = text_hash(sample.text.problem), text_hash(sample.text.solution), content_hash(sample)
-        self.entries.append((offset, self.size - offset, 0, *lengths, *hashes))
+        self.entries.append((offset, stream.offset - offset, 0, *lengths, *hashes))
 
-    def finish(self) -> None:
-        self._tar.close()
-        self._file.close()
-        index = np.array(self.entries, INDEX)
-        with self.path.open("rb") as file:
-            os.fsync(file.fileno())
-            index["checksum"] = [xxh3_64_intdigest(file.read(size)) for size in index["size"].tolist()]
-        npy = io.BytesIO()
-        np.save(npy, index)
-        write_atomically(index_path(self.path), npy.getvalue())
+
+@contextmanager
+def writing_shard(folder: Location, tar: str) -> Iterator[ShardWriter]:
+    """The tar and its index appear when the block ends well."""
+    with (folder / tar).writing() as path, path.open("w+b") as file:
+        writer = ShardWriter(file, prefix=tar.removesuffix(".tar"))
+        with writer.tar:
+            yield writer
+        index = np.array(writer.entries, INDEX)
+        file.seek(0)
+        index["checksum"] = [xxh3_64_intdigest(file.read(size)) for size in index["size"].tolist()]
+    with (folder / index_name(tar)).writing() as path, path.open("wb") as index_file:
+        np.save(index_file, index)
 
 
 class Split:
     """The samples of one split by number, whatever tar they are in. Safe to share between threads."""
 
-    def __init__(self, folder: Path, manifest: Manifest, name: str) -> None:
-        self.manifest = manifest
+    def __init__(self, folder: Place, manifest: Manifest, name: str) -> None:
+        self.manifest, self.folder = manifest, Location(folder) / name
         counts = manifest.shards[name]
-        self.tars = [folder / name / tar for tar in counts]
-        self._starts = np.cumsum([0, *counts.values()])
+        self.tars, self._starts = list(counts), np.cumsum([0, *counts.values()])
         _allow_open_files(len(counts))
-        self.indexes = [_open_index(tar, count) for tar, count in zip(self.tars, counts.values(), strict=True)]
+        opened = list(_open_indexes(self.folder, counts))
+        self.indexes, self._tar_sizes = [index for index, _ in opened], [size for _, size in opened]
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def entries(self, numbers: np.ndarray) -> np.ndarray:
         """The index entries of these samples. No tar is opened."""
-        shards = np.searchsorted(self._starts, numbers, side="right") - 1
+        shards = self._shards(numbers)
         entries = np.empty(len(numbers), INDEX)
         for shard in np.unique(shards):
             here = shards == shard
             entries[here] = self.indexes[shard][numbers[here] - self._starts[shard]]
         return entries
 
-    def __getitem__(self, number: int) -> Sample:
-        shard = int(self._starts.searchsorted(number, side="right")) - 1
-        tar, row = self.tars[shard], int(number - self._starts[shard])
-        offset, size, checksum, *lengths = self.indexes[shard][row].item()[:6]
-        with tar.open("rb", buffering=0) as file:
-            raw = os.pread(file.fileno(), size, offset)
-        if xxh3_64_intdigest(raw) != checksum:
-            raise damaged(tar, f"sample {row} does not match its checksum")
-        members = _members(memoryview(raw))
-        source, target, y = (_array(members[f"{name}.npy"], ID) for name in ("source", "target", "y"))
-        if [len(source), len(target), len(y)] != lengths:
-            raise damaged(index_path(tar), f"it has the wrong lengths for sample {row}")
-        text = Text(**json.loads(bytes(members["text.json"])))
-        if "a.npy" not in members:
-            return Sample(text, source, target, y)
-        a, b = _array(members["a.npy"], FEATURE), _array(members["b.npy"], FEATURE)
-        return Sample(text, source, target, y, a, b.reshape(len(source), -1))
+    def tar_of(self, number: int) -> str:
+        return self.tars[self._starts.searchsorted(number, side="right") - 1]
+
+    def read(self, numbers: np.ndarray) -> list[Sample]:
+        """These samples, each checked against its index entry."""
+        entries, ranges = self.entries(numbers).tolist(), []
+        for shard, (offset, size, *_) in zip(self._shards(numbers).tolist(), entries, strict=True):
+            if offset + size > self._tar_sizes[shard]:
+                raise damaged(self.folder / index_name(self.tars[shard]), "it points past the end of its tar")
+            ranges.append((self.tars[shard], offset, size))
+        samples = []
+        for (tar, offset, _), entry, raw in zip(ranges, entries, self.folder.read_ranges(ranges), strict=True):
+            if xxh3_64_intdigest(raw) != entry[2]:
+                raise damaged(self.folder / tar, f"the sample at byte {offset:,} does not match its checksum")
+            samples.append(sample := _decode(raw))
+            if (len(sample.source), len(sample.target), len(sample.y)) != entry[3:6]:
+                raise damaged(self.folder / index_name(tar), f"it has the wrong lengths for byte {offset:,}")
+        return samples
+
+    def _shards(self, numbers: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._starts, numbers, side="right") - 1
 
 
 def _allow_open_files(count: int) -> None:
@@ -159,31 +167,38 @@ def _allow_open_files(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def _open_index(tar: Path, count: int) -> np.ndarray:
-    path = index_path(tar)
-    for file in (tar, path):
-        if not file.is_file():
-            raise damaged(tar.parent.parent, f"{file} is missing")
-    try:
-        index = np.load(path, mmap_mode="r", allow_pickle=False).view(np.ndarray)
-    except (ValueError, EOFError) as error:
-        raise damaged(path, summary(error)) from error
-    if index.dtype != INDEX or len(index) != count:
-        raise damaged(path, f"it does not list the manifest's {count} samples")
-    if tar.stat().st_size < index[-1]["offset"] + index[-1]["size"]:
-        raise damaged(tar, "it is cut short")
-    return index
+def _open_indexes(folder: Location, counts: dict[str, int]) -> Iterator[tuple[np.ndarray, int]]:
+    """Each tar's index and size. An index on a disk is mapped, and one in a store is fetched."""
+    sizes, names = folder.sizes(), [index_name(tar) for tar in counts]
+    if missing := [name for name in (*counts, *names) if name not in sizes]:
+        raise damaged(folder, f"{folder / missing[0]} is missing")
+    fetched = [] if folder.local else folder.read_ranges([(name, 0, sizes[name]) for name in names])
+    for number, (tar, name) in enumerate(zip(counts, names, strict=True)):
+        try:
+            index = (
+                np.load(folder.local / name, mmap_mode="r") if folder.local else np.load(io.BytesIO(fetched[number]))
+            )
+        except (ValueError, EOFError) as error:
+            raise damaged(folder / name, summary(error)) from error
+        if index.dtype != INDEX or len(index) != counts[tar]:
+            raise damaged(folder / name, f"it does not list the manifest's {counts[tar]} samples")
+        if sizes[tar] < index[-1]["offset"] + index[-1]["size"]:
+            raise damaged(folder / tar, "it is cut short")
+        yield index.view(np.ndarray), sizes[tar]
 
 
-# `tarfile` and `np.load` copy, and take longer over the headers than the read takes. These bytes passed the checksum.
-def _members(raw: memoryview) -> dict[str, memoryview]:
-    members, at = {}, 0
+def _decode(raw: bytes) -> Sample:
+    """`tarfile` and `np.load` copy, and take longer over the headers than the read takes. These bytes are checked."""
+    members, at, view = {}, 0, memoryview(raw)
     while at < len(raw):
-        name, size = bytes(raw[at : at + 100]).rstrip(b"\0").decode(), int(bytes(raw[at + 124 : at + 135]), 8)
-        members[name.partition(".")[2]] = raw[at + _BLOCK : at + _BLOCK + size]
+        name, size = raw[at : at + 100].rstrip(b"\0").decode().split(".")[1], int(raw[at + 124 : at + 135], 8)
+        members[name] = view[at + _BLOCK : at + _BLOCK + size]
         at += _BLOCK + size + -size % _BLOCK
-    return members
-
-
-def _array(npy: memoryview, dtype: np.dtype) -> np.ndarray:
-    return np.frombuffer(npy, dtype, offset=10 + int.from_bytes(npy[8:10], "little"))
+    text = Text(**json.loads(bytes(members.pop("text"))))
+    dtypes = {"a": FEATURE, "b": np.dtype("i1") if "b_scale" in members else FEATURE, "b_scale": FEATURE}
+    arrays = {
+        name: np.frombuffer(npy, dtypes.get(name, ID), offset=10 + int.from_bytes(npy[8:10], "little"))
+        for name, npy in members.items()
+    }
+    rows = {"b": len(arrays["source"]), "b_scale": 2}
+    return Sample(text, **{name: x.reshape(rows[name], -1) if name in rows else x for name, x in arrays.items()})

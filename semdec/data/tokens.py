@@ -7,10 +7,10 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from semdec.config import Y_MAX_TOKENS
-from semdec.data.manifest import TextFormat
+from semdec.data.manifest import Manifest, TextFormat
 from semdec.data.shards import ID
+from semdec.data.storage import Place
 from semdec.errors import SemdecError, summary
-from semdec.files import write_atomically
 
 # Plain words, because some tokenizers drop line breaks and none may get a new token: the table is frozen.
 # No token in it repeats: a one-layer decoder is bad at counting, and gets stuck in a marker like "====".
@@ -28,19 +28,32 @@ class Tokenizers:
             tokenizer.no_padding()
             tokenizer.no_truncation()
             tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a user's text is text
-        self.marker: list[int] = main.encode(text.marker or "", add_special_tokens=False).ids
+        probe = main.encode("a")
+        own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe) // 2]
+        self._before, self._after = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+        # A Unigram model has "</s>" among its own pieces, and finds it in text all the same.
+        self._spelled = {
+            control: [piece for ids in _encode(main, list(main.id_to_token(control))) for piece in ids]
+            for control in {text.bos_id, text.eos_id, *self._before, *self._after}
+            if main.id_to_token(control)
+        }
+        self.marker = self._ids([text.marker or ""])[0]
+
+    @staticmethod
+    def of_shards(folder: Place, manifest: Manifest) -> "Tokenizers":
+        main, y = (Tokenizer.from_buffer(manifest.read_file(folder, name)) for name in TOKENIZER_FILES)
+        return Tokenizers(main, y, manifest.text)
 
     @staticmethod
     def read(folder: Path, text: TextFormat) -> "Tokenizers":
         try:
-            main, y = (Tokenizer.from_str((folder / name).read_text("utf-8")) for name in TOKENIZER_FILES)
-        except Exception as error:  # the library raises nothing narrower
+            main, y = (Tokenizer.from_buffer((folder / name).read_bytes()) for name in TOKENIZER_FILES)
+        except (ValueError, OSError) as error:
             raise SemdecError(f"cannot read the tokenizers in {folder}: {summary(error)}.", "Copy it again.") from error
         return Tokenizers(main, y, text)
 
-    def write(self, folder: Path) -> None:
-        for name, tokenizer in zip(TOKENIZER_FILES, (self.main, self.y), strict=True):
-            write_atomically(folder / name, tokenizer.to_str())
+    def files(self) -> dict[str, bytes]:
+        return {name: t.to_str().encode() for name, t in zip(TOKENIZER_FILES, (self.main, self.y), strict=True)}
 
     @property
     def vocab_size(self) -> int:
@@ -48,19 +61,14 @@ class Tokenizers:
 
     def sources(self, problems: Sequence[str]) -> list[Tokenized]:
         """The encoder's input, with the special tokens that its tokenizer adds."""
-        room = self.text.max_source_tokens - self.main.num_special_tokens_to_add(False)
-        sources = []
-        for encoding in self.main.encode_batch_fast(problems, add_special_tokens=False):
-            cut = len(encoding) > room
-            encoding.truncate(room)
-            sources.append((np.array(self.main.post_process(encoding).ids, ID), cut))
-        return sources
+        room = self.text.max_source_tokens - len(self._before) - len(self._after)
+        return [(np.array(self._before + ids[:room] + self._after, ID), len(ids) > room) for ids in self._ids(problems)]
 
     def targets(self, thinkings: Sequence[str], solutions: Sequence[str]) -> list[Tokenized]:
         """BOS, thinking, marker, solution, EOS. The end of the thinking is the first thing to be cut."""
         room = self.text.max_target_tokens - 2
         targets = []
-        for thinking, solution in zip(_ids(self.main, thinkings), _ids(self.main, solutions), strict=True):
+        for thinking, solution in zip(self._ids(thinkings), self._ids(solutions), strict=True):
             kept = thinking[: max(0, room - len(solution) - len(self.marker))]
             body = (kept + self.marker if kept else []) + solution[:room]
             cut = len(kept) < len(thinking) or len(solution) > room
@@ -68,7 +76,7 @@ class Tokenizers:
         return targets
 
     def ys(self, solutions: Sequence[str]) -> list[Tokenized]:
-        return [(np.array(ids[:Y_MAX_TOKENS], ID), len(ids) > Y_MAX_TOKENS) for ids in _ids(self.y, solutions)]
+        return [(np.array(ids[:Y_MAX_TOKENS], ID), len(ids) > Y_MAX_TOKENS) for ids in _encode(self.y, solutions)]
 
     def read_target(self, ids: list[int]) -> tuple[str, str]:
         """Thinking and solution, from a target without its BOS and EOS. With no marker, all of it is the solution."""
@@ -77,6 +85,14 @@ class Tokenizers:
         thinking, solution = ([], ids) if at is None else (ids[:at], ids[at + width :])
         return self.main.decode(thinking, False), self.main.decode(solution, False)
 
+    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """Ids with no control token among them."""
+        spelled = self._spelled
+        return [
+            ids if spelled.keys().isdisjoint(ids) else [piece for i in ids for piece in spelled.get(i, [i])]
+            for ids in _encode(self.main, texts)
+        ]
 
-def _ids(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+
+def _encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
     return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]

@@ -50,7 +50,8 @@ class _ChunkedLoss(torch.autograd.Function):
         nll = torch.empty(len(labels), dtype=torch.float32, device=table.device)
         grad = torch.empty_like(projected) if ctx.needs_input_grad[0] else None
         tiled = table.is_cpu and table.dtype == torch.float32 and not compiled
-        for rows in _even_slices(len(labels), TILE[0] if tiled else max(1, CHUNK_LOGITS // len(table))):
+        logits = CHUNK_LOGITS if compiled else CHUNK_LOGITS // 4  # unfused, each takes four times the memory
+        for rows in _even_slices(len(labels), TILE[0] if tiled else max(1, logits // len(table))):
             out = None if grad is None else grad[rows]
             if tiled:
                 nll[rows] = _in_tiles(queries[rows], keys, table, labels[rows], out)

@@ -5,14 +5,14 @@ from statistics import NormalDist
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from torch import nn
 
 from semdec.config import Y_MAX_TOKENS, Y_VOCAB_SIZE, Config, ModelConfig, TrainConfig, YEncoderConfig
-from semdec.data.loader import read_table
-from semdec.data.manifest import EncoderInfo, EncoderShape, Manifest, Signal, TextFormat
-from semdec.data.shards import FEATURE, ID, TABLE, Sample, ShardWriter, Text
+from semdec.data.manifest import TABLE, EncoderInfo, EncoderShape, Manifest, Signal, TextFormat, checksum
+from semdec.data.shards import FEATURE, ID, Sample, Text, writing_shard
+from semdec.data.storage import Location
 from semdec.data.tokens import Tokenizers
 from semdec.models.joint import JointModel
 from tests.benchmarks.measure import DEVICE, DTYPE
@@ -89,7 +89,7 @@ class RandomEncoder(nn.Module):
 
 
 def table_of(folder):
-    return read_table(folder).to(DEVICE, DTYPE)
+    return load_file(folder / TABLE)["table"].to(DEVICE, DTYPE)
 
 
 def random_table(shape):
@@ -109,19 +109,20 @@ def write_shards(size, folder, profile, count, encode=True):
     encoder = RandomEncoder(shape, table_of(out)) if encode else None
     noise = rng.standard_normal((2048, shape.b.width)).astype(FEATURE)
 
-    writer = ShardWriter(out / "train/000000.tar")
-    for number, (source_length, target_length) in enumerate(zip(*lengths(profile, count, rng), strict=True)):
-        source, target = (rng.integers(3, shape.table_rows, n, dtype=ID) for n in (source_length, target_length))
-        y = rng.integers(1, Y_VOCAB_SIZE, min(Y_MAX_TOKENS, target_length * 3 // 4), dtype=ID)
-        a, b = noise[0, : shape.a.width], noise[:source_length]
-        if encoder:
-            ids, real = (tensor.to(DEVICE) for tensor in pad([source], torch.long))
-            a, b = (features[0].half().cpu().numpy() for features in (encoder(ids, real), encoder.backbone(ids)))
-        writer.add(Sample(Text(str(number), "", str(number)), source, target, y, a, b))
-    writer.finish()
+    with writing_shard(Location(out / "train"), "000000.tar") as writer:
+        for number, (source_length, target_length) in enumerate(zip(*lengths(profile, count, rng), strict=True)):
+            source, target = (rng.integers(3, shape.table_rows, n, dtype=ID) for n in (source_length, target_length))
+            y = rng.integers(1, Y_VOCAB_SIZE, min(Y_MAX_TOKENS, target_length * 3 // 4), dtype=ID)
+            a, b = noise[0, : shape.a.width], noise[:source_length]
+            if encoder:
+                ids, real = (tensor.to(DEVICE) for tensor in pad([source], torch.long))
+                a, b = (features[0].half().cpu().numpy() for features in (encoder(ids, real), encoder.backbone(ids)))
+            writer.add(Sample(Text(str(number), "", str(number)), source, target, y, a, b))
 
     text = TextFormat(0, 1, None, 2048, 2048)
-    Tokenizers(Tokenizer(models.BPE()), Tokenizer(models.BPE()), text).write(out)
-    shards = {"train": {writer.path.name: count}, "val": {}}
-    Manifest(out.name, EncoderInfo("random", "", "mean", shape), text, "ab", {}, shards).write(out)
+    for name, content in Tokenizers(Tokenizer(models.BPE()), Tokenizer(models.BPE()), text).files().items():
+        (out / name).write_bytes(content)
+    checksums = {path.name: checksum(path.read_bytes()) for path in out.glob("*.*")}
+    shards = {"train": {"000000.tar": count}, "val": {}}
+    Manifest(out.name, EncoderInfo("random", "", "mean", shape), text, "ab", "fp16", {}, checksums, shards).write(out)
     return out

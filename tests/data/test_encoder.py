@@ -6,8 +6,10 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 from transformers import AutoModel, AutoTokenizer
 
+import semdec
 from semdec.data.manifest import Manifest
 from tests.oracle import read_split
 from tests.support import MINILM, build, make_rows, prep, refusal, save_tiny_encoder, train, write_jsonl
@@ -103,3 +105,21 @@ def test_a_live_encoder_that_has_changed_is_refused(source, tmp_path, capsys):
     shards = build(source, tmp_path / "shards", save_tiny_encoder(tmp_path / "encoder"), "--features=none")
     save_tiny_encoder(tmp_path / "encoder", seed=1)
     assert "is not the one" in refusal(capsys, train, shards, tmp_path / "run", {"trust_remote_code": True})
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("special", [{"unk_token": "<pad>"}, {"eos_token": "</s>", "padding_side": "left"}])
+def test_odd_special_tokens_left_padding_spare_rows_and_a_short_limit_all_work(encoder, source, tmp_path, special):
+    folder, tokenizer = tmp_path / "odd", Tokenizer.from_file(str(encoder / "tokenizer.json"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    model = transformers.GPT2Model(
+        transformers.GPT2Config(vocab_size=500, n_positions=24, n_embd=16, n_layer=1, n_head=2)
+    )
+    model.eval().save_pretrained(folder)
+    shards = build(source, tmp_path / "shards", folder)
+
+    assert Manifest.read(shards).counts["cut_source"] > 0
+    for sample in read_split(shards, "train"):
+        ids = torch.tensor([tokenizer.encode(sample["text.json"]["problem"]).ids[:24]])
+        assert_stored(sample["b.npy"], model(ids).last_hidden_state[0])
+    assert len(semdec.load(train(shards, tmp_path / "run")).generate(["red " * 50, "hen"], max_new_tokens=3)) == 2

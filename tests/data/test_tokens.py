@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -42,3 +43,14 @@ def test_the_marker_survives_a_lossy_tokenizer_and_a_cut_source_keeps_its_specia
     assert tokenizers.read_target(target[1:-1].tolist()) == ("first think", "then answer")
     ((ids, cut),) = tokenizers.sources(["one two three four"])
     assert (tokenizers.main.decode(ids, False), cut) == ("[CLS] one two three [SEP]", True)
+
+
+@pytest.mark.parametrize("name", [MINILM, "distilbert/distilgpt2", "google-t5/t5-small"])
+def test_no_kind_of_tokenizer_finds_a_control_token_in_text(source, tmp_path, name):
+    prep("build", source, "--out", tmp_path, "--encoder", name, "--features=none")
+    tokenizers = Tokenizers.read(tmp_path, Manifest.read(tmp_path).text)
+    controls = [tokenizers.text.bos_id, tokenizers.text.eos_id]
+    text = "a {} b{}c".format(*map(tokenizers.main.id_to_token, controls))
+    ((plain, _), (source, _)), ((target, _),) = tokenizers.sources(["a", text]), tokenizers.targets([text], [text])
+    assert np.isin(source, controls).sum() == np.isin(plain, controls).sum()
+    assert np.isin(target, controls).sum() == 2

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -37,13 +38,22 @@ def test_the_summary_counts_what_was_skipped_and_cut(encoder, tmp_path, capsys):
 
     prep("inspect", out, "--json")
     facts, samples = json.loads(capsys.readouterr().out), read_split(out, "train")
-    assert facts["counts"] == {"kept": 4, "skipped": 2, "cut": 3, "cut_source": 1, "cut_target": 2, "cut_y": 1}
+    assert facts["counts"] == {
+        "kept": 4,
+        "skipped": 2,
+        "repeated": 0,
+        "dropped": 0,
+        "cut": 3,
+        "cut_source": 1,
+        "cut_target": 2,
+        "cut_y": 1,
+    }
     assert facts["splits"]["train"]["target_tokens"] == sum(len(sample["target.npy"]) for sample in samples)
     assert [max(len(s[f"{ids}.npy"]) for s in samples) for ids in ("source", "target", "y")] == [20, 30, 512]
 
 
 def test_a_build_is_reproducible_to_the_byte(shards, source, encoder, tmp_path):
-    assert snapshot(build(source, tmp_path, encoder, "--val_fraction=0.25", "--shard_megabytes=0.05")) == snapshot(
+    assert snapshot(build(source, tmp_path, encoder, "--val_fraction=0.25", "--shard_megabytes=0.03")) == snapshot(
         shards
     )
 
@@ -104,3 +114,47 @@ def test_a_folder_of_other_files_is_never_written_into(source, encoder, tmp_path
     (tmp_path / "train").write_text("mine")
     assert "is not a shard set" in refusal(capsys, build, source, tmp_path, encoder, "--overwrite")
     assert [path.name for path in tmp_path.iterdir()] == ["train"]
+
+
+def test_overlong_rows_can_be_dropped_and_repeats_are_counted(encoder, tmp_path, capsys):
+    fine, long = {"problem": "fine", "solution": "fine"}, "long " * 30
+    rows = [fine, fine | {"problem": long}, fine, fine | {"thinking": long}, fine | {"solution": "other"}, fine]
+    limits = "--max_source_tokens=20", "--max_target_tokens=30", "--val_fraction=0", "--overlong=drop"
+    out = build(write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "out", encoder, *limits)
+    summary = capsys.readouterr().out
+    assert "4 kept, 0 skipped (no problem or no solution), 0 cut, 2 dropped" in summary
+    assert "2 rows repeat" in summary
+    assert [text["solution"] for text in texts(out, "train")] == ["fine", "fine", "other", "fine"]
+
+    only_long = write_jsonl(tmp_path / "long.jsonl", rows[1:2])
+    assert "1 were too long" in refusal(capsys, build, only_long, tmp_path / "none", encoder, *limits)
+
+
+@pytest.mark.parametrize("storage", ["--features=none", "--b_dtype=fp16", "--b_dtype=int8"])
+def test_the_size_is_known_beforehand(encoder, tmp_path, capsys, storage):
+    out = build(write_jsonl(tmp_path / "rows.jsonl", make_rows(1500)), tmp_path / "out", encoder, storage)
+    estimate = re.search(r"will take about (\S+) MiB", capsys.readouterr().err)[1]
+    assert float(estimate) == pytest.approx(sum(map(len, snapshot(out).values())) / 2**20, rel=0.1)
+
+
+def test_inspect_shows_the_lengths_and_a_sample_as_the_model_sees_it(shards, capsys):
+    samples = read_split(shards, "train")
+    number, text = next((n, sample["text.json"]) for n, sample in enumerate(samples) if sample["text.json"]["thinking"])
+    capsys.readouterr()
+    prep("inspect", shards, "--sample", number)
+    shown = capsys.readouterr().out
+    assert repr(f"<s>{text['thinking']}\n[Solution]{text['solution']}</s>") in shown
+
+    lengths = [len(sample["source.npy"]) for sample in samples + read_split(shards, "val")]
+    bins = re.findall(r"(\d+) to (\d+) +(\d+)", shown.partition("\ntarget tokens")[0])
+    assert [int(count) for *_, count in bins] == [sum(int(a) <= n <= int(b) for n in lengths) for a, b, _ in bins]
+    assert sum(int(count) for *_, count in bins) == 48
+    assert "--sample from 0" in refusal(capsys, prep, "inspect", shards, "--sample", 99)
+
+
+def test_a_folder_gives_neither_its_hidden_files_nor_the_validation_file_nor_the_builds_own_output(encoder, tmp_path):
+    (tmp_path / ".ipynb_checkpoints").mkdir()
+    for seed, name in enumerate(["train.jsonl", "val.jsonl", ".ipynb_checkpoints/train.jsonl"]):
+        write_jsonl(tmp_path / name, make_rows(3, seed))
+    out = build(tmp_path, tmp_path / "shards", encoder, "--val", tmp_path / "val.jsonl")
+    assert (texts(out, "train"), texts(out, "val")) == (make_rows(3, 0), make_rows(3, 1))

@@ -1,7 +1,9 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import datasets
 import pyarrow
@@ -45,7 +47,7 @@ SAME_ROWS = {
     "tabs.tsv": as_csv(ROWS, "\t"),
     "header.csv": as_csv(ROWS, header=(" Problem", "THINKING ", "Solution", "", "")),
     "title.csv": "My problems, 2024;;\n\n;;\n" + as_csv(ROWS, ";") + ";;\n\n",
-    "joined.csv": as_csv(ROWS[:1]) + as_csv(ROWS[1:]),
+    "joined.csv": 2 * ("\ufeff" + as_csv([], header=(*ROWS[0], ""))) + as_csv(ROWS[:1]) + "\ufeff" + as_csv(ROWS[1:]),
 }
 
 
@@ -54,6 +56,59 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, name):
     (tmp_path / name).write_bytes(SAME_ROWS[name].encode())
     (tmp_path / f"{name}.gz").write_bytes(gzip.compress(SAME_ROWS[name].encode()))
     assert read(tmp_path / name) == read(tmp_path / f"{name}.gz") == ROWS
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+def test_every_compression_is_read(tmp_path, suffix):
+    zstd = pyarrow.Codec("zstd")
+    compress = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstd.compress}[suffix]
+    (tmp_path / f"rows.jsonl.{suffix}").write_bytes(compress(JSONL.encode()))
+    assert read(tmp_path / f"rows.jsonl.{suffix}") == ROWS
+
+
+@pytest.mark.parametrize("outer", [None, "gzip", "zstd"])
+def test_a_number_in_parquet_reads_as_it_would_be_typed(tmp_path, outer):
+    table = pyarrow.table({"problem": pyarrow.array([0.1, 3, 7], "float32"), "solution": [42, 1.5, None]})
+    path = tmp_path / f"rows.parquet.{'zst' if outer == 'zstd' else 'gz'}"
+    with pyarrow.output_stream(path, outer) as file:
+        pyarrow.parquet.write_table(table, file)
+    assert [(row["problem"], row["solution"]) for row in read(path)] == [("0.1", "42"), ("3", "1.5"), ("7", "")]
+
+
+def chat(*turns, **last):
+    *earlier, final = ({"role": role, "content": content} for role, content in turns)
+    return [*earlier, final | last]
+
+
+def test_a_conversation_gives_the_clean_rows_in_any_type_of_file(tmp_path):
+    answers = [f"<think>\n{row['thinking']}\n</think>\n\n{row['solution']}" for row in ROWS]
+    chats = [
+        {"messages": chat(("user", row["problem"]), ("assistant", a))} for row, a in zip(ROWS, answers, strict=True)
+    ]
+    write_jsonl(tmp_path / "chat.jsonl", chats)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats), tmp_path / "chat.parquet")
+    cells = [{"id": 1, "messages": json.dumps(row["messages"])} for row in chats]
+    (tmp_path / "chat.csv").write_text("Chats, all\n" + as_csv(cells, ";", ("id", "Messages")))
+    assert [read(tmp_path / f"chat.{kind}") for kind in ("jsonl", "parquet", "csv")] == [ROWS] * 3
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        (chat(("system", "S"), ("user", "P"), ("assistant", "T</think>A")), ("S\n\nP", "T", "A")),
+        (
+            chat(("user", "P"), ("assistant", "<think>x</think>A"), ("user", "Q"), ("assistant", "B")),
+            ("P\n\nA\n\nQ", "", "B"),
+        ),
+        (chat(("user", [{"type": "text", "text": "P"}]), ("assistant", "A"), reasoning_content="T"), ("P", "T", "A")),
+        (chat(("user", "P"), ("assistant", "<think>never ends")), ("P", "", "")),
+        (chat(("user", "P")), ("", "", "")),
+        (None, ("", "", "")),
+    ],
+)
+def test_the_last_message_is_the_answer_and_the_rest_is_the_problem(tmp_path, messages, expected):
+    (row,) = read(write_jsonl(tmp_path / "chat.jsonl", [{"messages": messages}]))
+    assert tuple(row.values()) == expected
 
 
 def test_parquet_saved_data_sets_folders_and_globs(tmp_path):
@@ -91,6 +146,25 @@ def test_any_text_survives_csv_and_jsonl(tmp_path_factory, cells, delimiter):
     assert read(folder / "any.csv") == read(folder / "any.jsonl") == rows
 
 
+@given(
+    cells=st.lists(st.tuples(CELL, CELL, CELL), min_size=1, max_size=3),
+    delimiter=st.sampled_from(",;\t"),
+    above=st.lists(st.sampled_from(["", "Maths; week 1, all", '"A ""title"""', ",,,", "sep=;", "problem"]), max_size=3),
+    order=st.permutations(range(4)),
+    spelling=st.sampled_from([str, str.upper, " {} ".format]),
+    windows=st.booleans(),
+)
+def test_any_mix_of_a_spreadsheets_habits_gives_the_same_rows(
+    tmp_path_factory, cells, delimiter, above, order, spelling, windows
+):
+    header = [spelling([*ROWS[0], "notes"][column]) for column in order]
+    table = as_csv([{column: (*row, 1.5)[column] for column in order} for row in cells], delimiter, header)
+    text = "".join(f"{line}\n" for line in above) + table.replace("\r\n", "\n")
+    path = tmp_path_factory.getbasetemp() / "sheet.csv"
+    path.write_bytes(("\ufeff" + text.replace("\n", "\r\n") if windows else text).encode())
+    assert read(path) == [dict(zip(ROWS[0], row, strict=True)) for row in cells]
+
+
 BAD = {
     "empty.jsonl": (b"\n", "has no rows"),
     "empty.csv": (b"", "has no rows"),
@@ -107,9 +181,12 @@ BAD = {
     "latin.csv": ("problem,solution\ncafé,x\n".encode("latin-1"), "not UTF-8"),
     "wide.csv": ("problem,solution\np,s\n".encode("utf-16"), "not UTF-8"),
     "unquoted.csv": (b'problem,solution\n"p\nq",s\none, two,s\n', "line 4 has 3 cells"),
+    "broken row.csv": (b"problem,solution\np,first line\nsecond line\n", "line 3 has 1 cells"),
+    "cut.parquet.xz": (b"\xfd7zXZ\0 and no more", "cannot read"),
     "open quote.csv": (b'problem,solution\np,s\n"p,s\nq,t\n', "line 3 is not valid CSV"),
     "twice.csv": (b"problem,solution,solution\np,s,t\n", "2 columns called 'solution'"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "cannot read"),
+    "image.jsonl": (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1.* not a conversation"),
     "sheet.xlsx": (b"PK", "Save it as one of"),
 }
 

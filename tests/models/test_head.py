@@ -17,7 +17,7 @@ def test_the_chunked_head_has_the_loss_and_gradients_of_full_logits(tokens, chun
     table, labels, weights = scale * torch.randn(37, 12, **like), torch.randint(37, (tokens,)), torch.rand(tokens)
     hidden, weight = torch.randn(tokens, 5, **like).requires_grad_(), torch.randn(12, 5, **like).requires_grad_()
     tied = TiedHead(table, weight, 10**6 * fold)
-    with patch.multiple(head, CHUNK_LOGITS=37 * chunk, TILE=(chunk, 41 - 2 * chunk)):
+    with patch.multiple(head, CHUNK_LOGITS=4 * 37 * chunk, TILE=(chunk, 41 - 2 * chunk)):
         ours = tied.nll(hidden, labels)
     logits = hidden.double() @ weight.double().T @ table.double().T
     plain = F.cross_entropy(logits, labels, reduction="none").float()

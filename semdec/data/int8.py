@@ -1,0 +1,23 @@
+"""Data B in eight bits.
+
+Some encoders put values a hundred times the usual size into a few channels. One scale for a token or a tensor would
+round all the other channels to nothing, so each channel of each sample has its own centre and step.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def quantize(b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(L, H) to int8 (L, H), and fp16 (2, H): the centres and the steps."""
+    centre = ((b.max(0) + b.min(0)) / 2).astype("<f2")
+    step = np.nextafter((np.abs(b - centre).max(0) / 127).astype("<f2"), np.float16(np.inf))  # rounded up
+    return np.rint((b - centre) / step).astype(np.int8), np.stack([centre, step])
+
+
+def dequantize(b: np.ndarray, scale: np.ndarray) -> Tensor:
+    """In fp16. Through torch, because NumPy converts to fp16 slowly."""
+    centre, step = torch.tensor(scale).float()
+    largest = torch.finfo(torch.float16).max
+    return torch.addcmul(centre, torch.tensor(b), step).clamp_(-largest, largest).half()

@@ -1,0 +1,80 @@
+"""Building to an object store, and training from it."""
+
+import json
+import time
+
+import fsspec
+import pytest
+
+from semdec.data.manifest import Manifest
+from tests.cluster.s3 import S3Server
+from tests.ranks import free_port, logged_steps, train_on, training, wait_until
+from tests.support import build, curve, prep, refusal, semdec, snapshot, train
+
+pytestmark = pytest.mark.cluster
+AS_SHARDS = "--val_fraction=0.25", "--shard_megabytes=0.03"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        fsspec.filesystem("s3").mkdir("bucket")
+        yield server
+
+
+@pytest.fixture(scope="module")
+def stored(server, source, encoder):
+    build(source, "s3://bucket/my shards", encoder, *AS_SHARDS, "--workers=2", "--worker=1")
+    return build(source, "s3://bucket/my shards", encoder, *AS_SHARDS)
+
+
+def test_a_resumed_build_to_s3_has_the_bytes_of_one_to_disk(stored, shards, tmp_path):
+    prep("verify", stored)
+    fsspec.filesystem("s3").get(f"{stored}/", str(tmp_path), recursive=True)
+    assert snapshot(tmp_path) == snapshot(shards)
+
+
+def test_training_from_s3_gives_the_losses_of_training_from_disk(stored, run, tmp_path, capsys):
+    assert curve(train(stored, tmp_path)) == curve(run)
+    capsys.readouterr()
+    semdec("eval", tmp_path, "--json")
+    assert json.loads(capsys.readouterr().out)["nll"] == pytest.approx(curve(run)[-1]["val_nll"])
+
+
+def test_training_survives_an_outage(server, stored, shards, tmp_path):
+    settings = {"train.steps": 40}
+    with training(2, stored, tmp_path / "s3", settings) as job:
+        wait_until(lambda: logged_steps(tmp_path / "s3") >= 3)
+        server.stop()
+        time.sleep(25)  # longer than the client's own retries
+        assert logged_steps(tmp_path / "s3") < 40
+        server.start()
+        codes, logs = job.finish()
+    assert codes == [0, 0], logs
+    assert "warning: cannot reach" in logs[0]
+    assert curve(tmp_path / "s3") == curve(train_on(2, shards, tmp_path / "disk", settings))
+
+
+def test_damage_is_named_and_overwriting_mends_it(server, source, encoder, shards, tmp_path, capsys):
+    url, s3 = build(source, "s3://bucket/damaged", encoder, *AS_SHARDS), fsspec.filesystem("s3")
+    tar = f"{url}/train/000001.tar"
+    s3.pipe_file(tar, bytes(len(s3.cat_file(tar))))
+    assert f"{tar} is damaged" in refusal(capsys, train, url, tmp_path / "run")
+    s3.rm_file(tar)
+    assert f"{tar} is missing" in refusal(capsys, prep, "verify", url)
+
+    prep("verify", build(source, url, encoder, "--val_fraction=0.25", "--overwrite"))
+    assert Manifest.read(url).fingerprint == Manifest.read(shards).fingerprint
+    assert len(s3.ls(f"{url}/train", refresh=True)) == 2
+
+
+@pytest.mark.parametrize("fault", ["AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"])
+def test_a_wrong_key_or_address_gets_a_short_error(stored, tmp_path, monkeypatch, fault):
+    monkeypatch.setenv(fault, f"http://127.0.0.1:{free_port()}")
+    with training(1, stored, tmp_path) as job:
+        codes, (log,) = job.finish()
+    assert codes == [1]
+    assert log.startswith("error: ")
+    assert stored in log

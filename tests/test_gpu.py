@@ -1,0 +1,59 @@
+"""`make test-gpu`: the GPU's path against the oracle on the CPU. It needs no network."""
+
+import subprocess
+
+import pytest
+import torch
+
+import semdec
+from semdec.checkpoint import checkpoint_path
+from tests.oracle import plain_run
+from tests.ranks import free_port
+from tests.support import BIN, DROPOUT, ROOT, assert_same_curve, curve, metrics, train, train_flags
+
+pytestmark = pytest.mark.gpu
+BF16 = 5e-2
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _needs_a_gpu():
+    if not torch.cuda.is_available():
+        pytest.exit("torch sees no GPU.", returncode=1)
+
+
+@pytest.mark.parametrize("compiled", ["true", "false"])
+@pytest.mark.parametrize("micro_tokens", [16384, 150])
+def test_bf16_follows_the_oracle(shards, tmp_path, capsys, compiled, micro_tokens):
+    train(shards, tmp_path, {"train.compile": compiled, "train.micro_tokens": micro_tokens})
+    assert "cuda, bfloat16" in capsys.readouterr().err
+    assert_same_curve(metrics(tmp_path), plain_run(tmp_path, shards)[0], BF16)
+
+
+def test_fp32_equals_the_oracle(shards, tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}, "bf16": {"enabled": false}}')
+    train(shards, tmp_path / "run", {"deepspeed": tmp_path / "ds.json", "train.micro_tokens": 150})
+    assert_same_curve(metrics(tmp_path / "run"), plain_run(tmp_path / "run", shards)[0], 1e-3)
+
+
+def test_live_features_follow_stored_ones(run, live_shards, tmp_path):
+    assert_same_curve(curve(train(live_shards, tmp_path, {"trust_remote_code": True})), curve(run), BF16)
+
+
+def test_a_resumed_run_gets_the_same_dropout(shards, tmp_path):
+    expected = curve(train(shards, tmp_path, DROPOUT, {"train.save_every": 3}))
+    checkpoint_path(tmp_path, 6).unlink()
+    assert_same_curve(curve(train(shards, tmp_path, DROPOUT)), expected, 5e-3)
+
+
+def test_greedy_answers_are_those_of_a_cpu(run):
+    gpu, cpu = (semdec.load(run, trust_remote_code=True, device=device) for device in ("cuda", "cpu"))
+    assert gpu.generate(["red fox", "add 1 and 2"], max_new_tokens=8) == cpu.generate(
+        ["red fox", "add 1 and 2"], max_new_tokens=8
+    )
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_follow_one(run, shards, tmp_path):
+    launcher = [BIN / "deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "launch/train.py"]
+    subprocess.run([*launcher, *train_flags(shards, tmp_path)], cwd=ROOT, check=True, timeout=300)
+    assert_same_curve(curve(tmp_path), curve(run), BF16)
