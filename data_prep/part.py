@@ -35,7 +35,7 @@ def write_part(
             advance(len(window))
         writing.result()
         ledger.check_still_ours()
-    return Receipt(counts, {split: len(writer.entries) for split, writer in writers.items()})
+    return Receipt(dict(counts), {split: len(writer.entries) for split, writer in writers.items()})
 
 
 def _windows(rows: Iterable[Row]) -> Iterator[list[Row]]:

@@ -1,6 +1,7 @@
 """Text to ids and back, in the one way that building, training and generating share."""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -32,11 +33,8 @@ class Tokenizers:
         own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe) // 2]
         self._before, self._after = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
         # A Unigram model has "</s>" among its own pieces, and finds it in text all the same.
-        self._spelled = {
-            control: [piece for ids in _encode(main, list(main.id_to_token(control))) for piece in ids]
-            for control in {text.bos_id, text.eos_id, *self._before, *self._after}
-            if main.id_to_token(control)
-        }
+        controls = {i: main.id_to_token(i) for i in (text.bos_id, text.eos_id, *self._before, *self._after)}
+        self._spelled = {i: list(chain(*_encode(main, list(token)))) for i, token in controls.items() if token}
         self.marker = self._ids([text.marker or ""])[0]
 
     @staticmethod

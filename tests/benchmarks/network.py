@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
@@ -30,13 +31,19 @@ def train_on_two_nodes(network, config):
     return [subprocess.Popen(line, cwd=ROOT, stdout=sys.stderr) for line in lines]
 
 
-def one_thread_peak():
+def one_thread_rates():
     torch.set_num_threads(1)
-    return np.median(matmul_rates())
+    return matmul_rates()
+
+
+def rates_side_by_side():
+    """Of two single-threaded processes at once, as the two ranks are."""
+    with ThreadPoolExecutor(2) as pool:
+        return np.concatenate(list(pool.map(isolated, [one_thread_rates] * 2)))
 
 
 def rows(size, folder):
-    data, tflops = isolated(write_shards, size, folder, "GSM8K", 64, False), isolated(one_thread_peak) / 1e12
+    data, after = isolated(write_shards, size, folder, "GSM8K", 64, False), rates_side_by_side()
     with Network(folder) as network:
         for number, (megabits, infonce_weight, micro_tokens) in enumerate(CASES):
             out = folder / f"run-{number}"
@@ -50,6 +57,8 @@ def rows(size, folder):
                 rank.kill()
                 rank.wait()
             real = np.mean([line["tokens"] / line["tokens_per_s"] for line in metrics(out)[1:]])
+            before, after = after, rates_side_by_side()
+            tflops = np.median([*before, *after]) / 1e12
             planned = estimate(config, ClusterConfig(2, 1, tflops, megabits / 1000, precision="fp32"))
             yield {
                 "Link": f"{megabits:,} Mbit/s",
