@@ -7,6 +7,7 @@ from hypothesis import settings
 os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OMP_NUM_THREADS": "1",  # the models are tiny, and idle threads spin
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
 }

@@ -145,7 +145,8 @@ def test_the_reported_parameters_are_those_that_get_a_gradient(shards, arm):
 
 def test_the_flop_estimate_is_close_to_torchs_count(shards):
     config, model, batch, head = one_batch(shards)
-    with FlopCounterMode(display=False) as counter:
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         sum(output.sum() for output in model(batch.passes[0], head, embed=True)).backward()
     estimate = sample_flops(batch.entries, config, Manifest.read(shards).encoder.shape).sum()
     assert estimate == pytest.approx(counter.get_total_flops(), rel=0.25)

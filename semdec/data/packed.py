@@ -11,7 +11,7 @@ from torch import Tensor
 def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Copy from the host without making it wait for the GPU."""
     tensor = torch.as_tensor(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:

@@ -107,7 +107,6 @@ def test_a_live_encoder_that_has_changed_is_refused(source, tmp_path, capsys):
     assert "is not the one" in refusal(capsys, train, shards, tmp_path / "run", {"trust_remote_code": True})
 
 
-@torch.no_grad()
 @pytest.mark.parametrize("special", [{"unk_token": "<pad>"}, {"eos_token": "</s>", "padding_side": "left"}])
 def test_odd_special_tokens_left_padding_spare_rows_and_a_short_limit_all_work(encoder, source, tmp_path, special):
     folder, tokenizer = tmp_path / "odd", Tokenizer.from_file(str(encoder / "tokenizer.json"))
