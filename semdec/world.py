@@ -104,6 +104,8 @@ def find_world() -> World:
         env["LOCAL_RANK"] = str(int(env["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(int(env["LOCAL_RANK"]))
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and ours keep changing
+    # Sharp attention gives denormal gradients, which slow a CPU's products. Threads started later inherit this.
+    torch.set_flush_denormal(True)
     if "OMP_NUM_THREADS" not in env:
         neighbours = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)
         torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // neighbours)))
