@@ -78,7 +78,7 @@ class Ranks:
 
     def finish(self):
         """Each rank's exit code, and each rank's output."""
-        wait_until(lambda: not self.running())
+        wait_until(lambda: not self.running(), timeout=300)
         return [p.exitcode for p in self.processes], [self._log(r).read_text() for r in range(len(self.processes))]
 
     def _log(self, rank):

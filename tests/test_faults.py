@@ -21,7 +21,7 @@ ENDLESS = {"train.steps": 10**6, "train.save_every": 2}
 
 def test_sudden_death_never_costs_the_run_or_changes_its_curve(shards, tmp_path, pytestconfig):
     kills, rng, killed, in_a_save = pytestconfig.getoption("kills"), random.Random(0), tmp_path / "killed", 0
-    settings = DROPOUT | {"train.steps": 10 * kills, "train.save_every": 2, "train.eval_every": 5}
+    settings = DROPOUT | ENDLESS | {"train.eval_every": 5}
     for kill in range(kills):
         left_over, target = set(killed.glob("*/.*.partial")), logged_steps(killed) + 1
         with training(2, shards, killed, settings) as job:
@@ -35,6 +35,7 @@ def test_sudden_death_never_costs_the_run_or_changes_its_curve(shards, tmp_path,
         in_a_save += bool(set(killed.glob("*/.*.partial")) - left_over)
     print(f"{in_a_save} of {kills} kills cut a file short")
 
+    settings["train.steps"] = (logged_steps(killed) + 5) * 4 // 3  # so that its decay is still ahead
     train_on(2, shards, killed, settings)
     whole = train_on(2, shards, tmp_path / "whole", settings)
     assert curve(killed) == curve(whole)

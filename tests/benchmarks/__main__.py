@@ -14,7 +14,7 @@ from tests.benchmarks.measure import DEVICE
 from tests.benchmarks.workload import SIZES
 
 SUITES = ["step", "head", "generation", "loader", "balance"]
-ON_REQUEST = ["network", "prep", "encoding"]
+ON_REQUEST = ["network", "scaling", "prep", "encoding"]
 
 
 def hardware():
