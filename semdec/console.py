@@ -49,6 +49,7 @@ def run(program: str, commands: dict[str, Command], argv: Sequence[str] | None) 
         print("\n".join(f"  {name:<10}{command.__doc__}" for name, command in commands.items()))
         return
 
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Format())
     log = logging.getLogger("semdec")
