@@ -8,7 +8,14 @@ from tests.benchmarks.workload import write_shards
 
 def rows(size, folder):
     data = write_shards(size, folder, "GSM8K", 2048, encode=False)
-    for nodes, per_rank, gigabits in [(1, 8, 400), (1, 64, 400), (8, 64, 400), (8, 64, 3200), (64, 8, 400), (64, 64, 3200)]:
+    for nodes, per_rank, gigabits in [
+        (1, 8, 400),
+        (1, 64, 400),
+        (8, 64, 400),
+        (8, 64, 3200),
+        (64, 8, 400),
+        (64, 64, 3200),
+    ]:
         config = size.config(data, steps=8, batch_size=8 * nodes * per_rank, infonce_weight=0.1)
         found = estimate(config, ClusterConfig(nodes, network_gbps=gigabits))
         yield {
