@@ -1,16 +1,22 @@
 """The `semdec` command. Each subcommand imports its machinery after parsing, so help and errors come at once."""
 
 import json
+import logging
 import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 from semdec import console
-from semdec.config import ClusterConfig, Config, TrainConfig, from_dict
+from semdec.config import ClusterConfig, Config, TrainConfig, check_range, from_dict
 from semdec.console import Parser
+from semdec.errors import SemdecError
+from semdec.files import write_atomically
 from semdec.stopping import StopRequest
+
+log = logging.getLogger("semdec")
 
 
 def train(parser: Parser, args: list[str]) -> None:
@@ -45,45 +51,114 @@ def plan(parser: Parser, args: list[str]) -> None:
     print(json.dumps({"estimates": asdict(result)}) if flags["json"] else render(result, cluster))
 
 
+def ablate(parser: Parser, args: list[str]) -> None:
+    """Train a run for each combination of some settings, or resume them, and compare them."""
+    _add_config_arguments(parser)
+    parser.add_trust_flag()
+    parser.add_argument("--vary", action="append", required=True, metavar="SETTING=A,B", help="Repeat it for a grid.")
+    parser.add_argument("--workers", type=int, default=1, help="How many jobs share the runs. ablate.sbatch sets it.")
+    parser.add_argument("--worker", type=int, default=0, help="Which of them this one is, from 0.")
+    flags = parser.parse(args)
+    check_range(SimpleNamespace(**flags), "", "worker", 0, flags["workers"])
+
+    stop, out = StopRequest(), Path(flags["out"])
+    with stop.on(signal.SIGUSR1):
+        from semdec.ablation import is_finished, variations
+        from semdec.train import train
+
+        runs = variations(flags["vary"])
+        configs = [from_dict(Config, parser.parse([*args, *own, f"--out={out / name}"])) for name, own in runs.items()]
+        for config in configs[flags["worker"] :: flags["workers"]]:
+            log.info(f"\n{config.out}")
+            if stopped_by := train(config, None, flags["trust_remote_code"], stop):
+                sys.exit(128 + stopped_by)
+        if left := sum(not is_finished(config) for config in configs):
+            log.info(f"This worker is done. {left} of {len(configs)} runs are left to the others.")
+        else:
+            _compare([out / name for name in runs], out / "report.html", None, False, flags["trust_remote_code"])
+
+
 def evaluate(parser: Parser, args: list[str]) -> None:
     """Score a run on the validation split, with the right problems and with other ones."""
     _add_run_arguments(parser)
     parser.add_argument("--data", metavar="DIR", help="A shard set, if not the one that the run trained on.")
+    parser.add_argument("--exact_match", action="store_true", help="Also write answers, and check their final one.")
+    parser.add_argument("--samples", metavar="FILE", help="Write each sample's results there as JSONL.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     flags = parser.parse(args)
+    _check_output(flags["samples"], ".jsonl", b'{"sample": ')
 
-    from semdec.evaluate import evaluate_run
+    from semdec.scores import Evaluation, render, sample_lines, score
     from semdec.world import connected, find_world
 
     world = find_world()
     with connected(world, TrainConfig.timeout):
-        scores = evaluate_run(Path(flags["run"]), flags["data"], flags["best"], flags["trust_remote_code"], world)
-    if not world.is_main:
+        evaluation = Evaluation(Path(flags["run"]), flags["data"], flags["best"], flags["trust_remote_code"], world)
+        scores = score(evaluation, flags["exact_match"])
+    if world.is_main:
+        print(scores.as_json() if flags["json"] else render(scores))
+        if flags["samples"]:
+            write_atomically(Path(flags["samples"]), "".join(sample_lines(evaluation, scores)))
+
+
+def compare(parser: Parser, args: list[str]) -> None:
+    """Set runs against the first of them, with their seeds grouped, in a table and a page."""
+    _add_run_arguments(parser, "runs", nargs="+")
+    parser.add_argument("--data", metavar="DIR", help="Score all on this shard set, and not each on its own.")
+    parser.add_argument("--out", default="report.html", help="The page to write.")
+    flags = parser.parse(args)
+    _check_output(flags["out"], ".html", b"")
+    _compare(
+        list(map(Path, flags["runs"])), Path(flags["out"]), flags["data"], flags["best"], flags["trust_remote_code"]
+    )
+
+
+def _compare(runs: list[Path], out: Path, data: str | None, best: bool, trust_remote_code: bool) -> None:
+    from semdec.compare import compare
+    from semdec.page import page
+    from semdec.world import connected, find_world
+
+    world = find_world()
+    with connected(world, TrainConfig.timeout):
+        comparison = compare(runs, data, best, trust_remote_code, world)
+    if world.is_main:
+        print(comparison)
+        write_atomically(out, page(comparison))
+        log.info(f"Wrote {out}.")
+
+
+def _check_output(name: str | None, suffix: str, start: bytes) -> None:
+    """Refuse, before the work, a file that cannot be written or that is not an earlier result of the same kind."""
+    if name is None:
         return
-    if flags["json"]:
-        print(json.dumps(asdict(scores)))
-        return
-    print(f"Nats per token on {scores.samples:,} validation samples ({scores.tokens:,} tokens)")
-    print(f"  with the right problem  {scores.nll:.4f}")
-    if scores.nll_shuffled is not None:
-        print(f"  with another problem    {scores.nll_shuffled:.4f}")
+    path = Path(name)
+    if path.suffix != suffix or not path.parent.is_dir():
+        raise SemdecError(f"cannot write {path}.", f"Name a {suffix} file in a folder that exists.")
+    if path.exists():
+        with path.open("rb") as file:
+            if file.read(len(start)) != start:
+                raise SemdecError(f"{path} holds something else.", "Name another file.")
 
 
 def generate(parser: Parser, args: list[str]) -> None:
     """Write an answer to each problem."""
     _add_run_arguments(parser)
-    parser.add_argument("problems", nargs="+", help="The problems, each in quotes.")
+    parser.add_argument("problems", nargs="*", default=[], help="The problems, each in quotes.")
+    parser.add_argument("--file", help="More of them, one on each line of a text or JSONL file.")
     parser.add_argument("--max_new_tokens", type=int, help="Stop an answer here, if not at the model's own limit.")
     parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy; above it, tokens are sampled.")
+    parser.add_argument("--top_p", type=float, default=1.0, help="Sample from the likeliest tokens with this share.")
     parser.add_argument("--seed", type=int, default=0, help="Seeds the sampling.")
     parser.add_argument("--json", action="store_true", help="Print a JSON object per answer.")
     flags = parser.parse(args)
 
-    from semdec.generate import load, log
+    from semdec.generate import load, read_problems
 
+    if not (problems := flags["problems"] + (read_problems(Path(flags["file"])) if flags["file"] else [])):
+        raise SemdecError("there is no problem to answer.", "Give some in quotes, or a --file with one on each line.")
     model = load(flags["run"], trust_remote_code=flags["trust_remote_code"], best=flags["best"])
-    problems = flags["problems"]
-    answers = model.generate(problems, **{name: flags[name] for name in ("max_new_tokens", "temperature", "seed")})
+    options = {name: flags[name] for name in ("max_new_tokens", "temperature", "top_p", "seed")}
+    answers = model.generate(problems, **options)
     for problem, answer in zip(problems, answers, strict=True):
         if flags["json"]:
             print(json.dumps({"problem": problem, **asdict(answer)}))
@@ -98,11 +173,19 @@ def _add_config_arguments(parser: Parser) -> None:
     parser.add_class_arguments(Config)
 
 
-def _add_run_arguments(parser: Parser) -> None:
-    parser.add_argument("run", help="A run's folder, or a copy of its model/.")
+def _add_run_arguments(parser: Parser, name: str = "run", nargs: str | None = None) -> None:
+    parser.add_argument(name, nargs=nargs, help="A run's folder, or a copy of its model/.")
     parser.add_argument("--best", action="store_true", help="Take the checkpoint with the lowest validation loss.")
     parser.add_trust_flag()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    console.run("semdec", {"train": train, "plan": plan, "eval": evaluate, "generate": generate}, argv)
+    commands = {
+        "plan": plan,
+        "train": train,
+        "eval": evaluate,
+        "generate": generate,
+        "compare": compare,
+        "ablate": ablate,
+    }
+    console.run("semdec", commands, argv)

@@ -51,6 +51,8 @@ class ModelConfig:
     """Dropout rate."""
     conditioning: Conditioning = "both"
     """What the decoder sees of the problem: Data A as a prefix, Data B as memory, both, or nothing."""
+    head: Literal["tied", "untied", "copy"] = "tied"
+    """Write through the frozen table, through a trained matrix, or through the table and by copying from Data B."""
 
     def __post_init__(self) -> None:
         check_range(self, "model.", "d_model nhead num_decoder_layers dim_feedforward", 1)
@@ -64,6 +66,10 @@ class ModelConfig:
     @property
     def uses_b(self) -> bool:
         return self.conditioning in ("both", "b_only")
+
+    @property
+    def copies(self) -> bool:
+        return self.head == "copy" and self.uses_b
 
 
 @dataclass(frozen=True)
@@ -193,6 +199,8 @@ class Config:
     """The shard set from `semdec-prep build`: a folder, or a URL such as s3://bucket/shards."""
     out: str = "runs/default"
     """The run's folder. If it holds a checkpoint, the run resumes."""
+    init_from: str | None = None
+    """Start from the weights of this run or model folder, with a new optimizer and schedule."""
     train: TrainConfig = field(default_factory=TrainConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     y_encoder: YEncoderConfig = field(default_factory=YEncoderConfig)
@@ -211,7 +219,7 @@ class Config:
         """The settings that a resumed run must share with its checkpoint, by flag name."""
         sections = {name: asdict(getattr(self, name)) for name in ("train", "model", "y_encoder")}
         flags = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
-        return {flag: value for flag, value in flags.items() if flag not in _FREE_ON_RESUME}
+        return {"init_from": self.init_from} | {flag: v for flag, v in flags.items() if flag not in _FREE_ON_RESUME}
 
 
 _FREE_ON_RESUME = {

@@ -5,7 +5,7 @@ import errno
 import logging
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from jsonargparse import ArgumentParser, set_parsing_settings
@@ -41,7 +41,7 @@ class _Format(logging.Formatter):
         return prefix + record.getMessage().replace("\n", "\n" + " " * len(prefix))
 
 
-def run(program: str, commands: dict[str, Command], argv: Sequence[str] | None) -> None:
+def run(program: str, commands: Mapping[str, Command], argv: Sequence[str] | None) -> None:
     """Run the command that `argv` names. A command's docstring is its help."""
     name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):

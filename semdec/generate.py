@@ -1,5 +1,6 @@
 """Using a trained model: problems in, answers out."""
 
+import json
 import logging
 import math
 from collections.abc import Sequence
@@ -11,10 +12,10 @@ import torch
 
 from semdec.data.hub import load_encoder
 from semdec.data.packed import Packed
+from semdec.data.tokens import Tokenizers
 from semdec.errors import SemdecError
 from semdec.model_folder import read_model
 from semdec.models.decoder import evaluating
-from semdec.models.head import TiedHead
 from semdec.models.sampling import sample
 from semdec.world import local_device
 
@@ -48,6 +49,7 @@ class TrainedModel:
         *,
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
+        top_p: float = 1.0,
         seed: int = 0,
         batch_size: int = 32,
     ) -> list[Answer]:
@@ -59,26 +61,29 @@ class TrainedModel:
                 f"max_new_tokens is {limit}, batch_size {batch_size} and temperature {temperature}.",
                 "The first two must be at least 1, and the temperature at least 0.",
             )
+        if not 0 < top_p <= 1:
+            raise SemdecError(f"top_p is {top_p}.", "It must be above 0 and at most 1.")
         sources = self._sources([problems] if isinstance(problems, str) else problems)
         generator = torch.Generator(self._table.device).manual_seed(seed)
         rows: list[list[int]] = []
         with evaluating(self._decoder):
             expected_tokens = len(sources) * min(limit, _TYPICAL_ANSWER_TOKENS)
-            head = TiedHead(self._table, self._decoder.output_proj.weight, expected_tokens)
+            head = self._decoder.head(self._table, expected_tokens)
             for start in range(0, len(sources), batch_size):
                 batch = Packed.of(sources[start : start + batch_size])
                 rows += sample(
                     self._decoder,
-                    self._decoder.context(*self._encoder(batch), len(batch)),
+                    self._decoder.context(*self._encoder(batch), len(batch), batch),
                     head,
                     bos_id=text.bos_id,
                     eos_id=text.eos_id,
                     vocab_size=self._tokenizers.vocab_size,
                     max_new_tokens=limit,
                     temperature=temperature,
+                    top_p=top_p,
                     generator=generator,
                 )
-        return [self._answer(ids) for ids in rows]
+        return [read_answer(ids, self._tokenizers) for ids in rows]
 
     def _sources(self, problems: Sequence[str]) -> list[np.ndarray]:
         sources = self._tokenizers.sources([problem.strip() for problem in problems])
@@ -89,9 +94,29 @@ class TrainedModel:
                 log.warning(f"problem {number} is cut to the model's limit of {len(ids)} tokens.")
         return [ids for ids, _ in sources]
 
-    def _answer(self, ids: list[int]) -> Answer:
-        finished = ids[-1] == self._tokenizers.text.eos_id
-        return Answer(*self._tokenizers.read_target(ids[:-1] if finished else ids), finished)
+
+def read_answer(ids: list[int], tokenizers: Tokenizers) -> Answer:
+    finished = ids[-1] == tokenizers.text.eos_id
+    return Answer(*tokenizers.read_target(ids[:-1] if finished else ids), finished)
+
+
+def read_problems(path: Path) -> list[str]:
+    """One problem on each line: as plain text, or in a .jsonl file under the key `problem`."""
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")
+    except UnicodeDecodeError:
+        raise SemdecError(f"{path} is not UTF-8 text.", "Save it again as UTF-8.") from None
+    if path.suffix.lower() in (".csv", ".tsv", ".json"):
+        raise SemdecError(f"{path} is a table.", "Pass a .txt or .jsonl file with one problem on each line.")
+
+    def problem(number: int, line: str) -> str:
+        try:
+            return {key.strip().casefold(): value for key, value in json.loads(line).items()}["problem"].strip()
+        except (ValueError, KeyError, AttributeError):
+            raise SemdecError(f"{path}, line {number} has no problem.", 'Write it as {"problem": "…"}.') from None
+
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson")
+    return [problem(number, line) if is_json else line.strip() for number, line in enumerate(lines, 1) if line.strip()]
 
 
 def load(

@@ -1,6 +1,7 @@
 """The `model/` folder: a trained model that opens without DeepSpeed and without the shards."""
 
 import json
+import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -11,14 +12,18 @@ from torch import Tensor
 
 from semdec.checkpoint import checkpoint_path, read_checkpoint, saved_steps
 from semdec.config import Config, from_dict
-from semdec.data.manifest import EncoderInfo, TextFormat
+from semdec.data.manifest import EncoderInfo, Manifest, TextFormat
 from semdec.data.tokens import Tokenizers
 from semdec.errors import SemdecError, check_format, summary
 from semdec.files import write_atomically
 from semdec.models.joint import JointModel
 
+log = logging.getLogger("semdec")
+
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_SIZES = "model.d_model", "model.nhead", "model.num_decoder_layers", "model.dim_feedforward"
+_Y_SIZES = "y_encoder.hidden_dim", "y_encoder.embed_dim", "y_encoder.num_heads", "y_encoder.num_blocks"
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,40 @@ def read_model(path: Path, best: bool, device: torch.device) -> tuple[JointModel
             "Run its training command again, which rewrites it from the last checkpoint.",
         ) from error
     return model.to(device).eval(), info, Tokenizers.read(folder, info.text)
+
+
+def check_suits(data: str, manifest: Manifest, info: ModelInfo, tokenizers: Tokenizers) -> None:
+    """Refuse shards whose ids or features mean something else to this model."""
+    theirs = Tokenizers.of_shards(data, manifest)
+    mismatches = {
+        "another encoder": manifest.encoder.revision != info.encoder.revision,
+        "another --pooling": manifest.encoder.pooling != info.encoder.pooling,
+        "another tokenizer": theirs.main.get_vocab() != tokenizers.main.get_vocab(),
+        "another BPE for the Y-Encoder": info.config.aligns and theirs.y.get_vocab() != tokenizers.y.get_vocab(),
+        "a larger --max_target_tokens": manifest.text.max_target_tokens > info.text.max_target_tokens,
+    }
+    if found := [name for name, differs in mismatches.items() if differs]:
+        raise SemdecError(
+            f"{data} was built with {' and '.join(found)} than the model's shards.",
+            f"Build it with `--like {info.config.data}`.",
+        )
+
+
+def start_from(path: str, model: JointModel, config: Config, manifest: Manifest) -> None:
+    """Give a new run's model the weights of another. Parts that the other lacks keep their random ones."""
+    theirs, info, tokenizers = read_model(Path(path), best=False, device=torch.device("cpu"))
+    check_suits(config.data, manifest, info, tokenizers)
+    then, now = info.config.defining_settings(), config.defining_settings()
+    sizes = [flag for flag in now if flag in _SIZES or (flag in _Y_SIZES and config.aligns and info.config.aligns)]
+    if changed := [f"--{flag} {then[flag]}" for flag in sizes if then[flag] != now[flag]]:
+        raise SemdecError(f"--init_from {path} has other sizes.", f"Pass {' '.join(changed)}.")
+    weights, gains = theirs.state_dict(), model.gains()
+    weights["pos_embed.weight"] = weights["pos_embed.weight"][: manifest.text.max_target_tokens]
+    unfolded = {name: weight / gains.get(name, 1) for name, weight in weights.items()}
+    fresh = {name.split(".")[0] for name in model.load_state_dict(unfolded, strict=False).missing_keys}
+    log.info(
+        f"Starting from {path} at its step {info.step}" + (f", with new {', '.join(sorted(fresh))}." if fresh else ".")
+    )
 
 
 def _best_weights(run: Path) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from semdec.config import TrainConfig
 from semdec.data.loader import Batch, MicroBatch
 from semdec.data.packed import to_device
 from semdec.engine import Engine
-from semdec.models.head import TiedHead
+from semdec.models.head import Head
 from semdec.models.infonce import infonce
 from semdec.models.joint import JointModel
 from semdec.world import World
@@ -30,9 +30,9 @@ def accumulate_gradient(
     """
     world, last = engine.world, len(batch.passes) - 1
     compiled = table.is_cuda if train.compile is None else train.compile
-    head = TiedHead(table, model.output_proj.weight, batch.local_tokens, compiled)
+    head = model.head(table, batch.local_tokens, compiled)
 
-    def forward(index: int, head: TiedHead | None) -> tuple[Tensor, Tensor]:
+    def forward(index: int, head: Head | None) -> tuple[Tensor, Tensor]:
         _seed_dropout(world.device, train.seed, step, world.rank, index)
         return engine(batch.passes[index], head, embed=model.aligns)
 

@@ -20,7 +20,8 @@ from semdec.data.shards import Split
 from semdec.ds_config import PACKAGED, read_ds_config
 from semdec.engine import Engine
 from semdec.errors import SemdecError
-from semdec.evaluate import evaluate, live_encoder, make_loader
+from semdec.evaluate import live_encoder, make_loader, validate
+from semdec.model_folder import start_from
 from semdec.models.flops import bf16_peak, step_flops
 from semdec.models.joint import JointModel
 from semdec.run_folder import RunFolder
@@ -76,6 +77,9 @@ class Job:
         start = world.on_main(lambda: self.folder.claim(self.steps, cleanup))
         torch.manual_seed(config.train.seed)
         self.model = JointModel(config, manifest.encoder.shape, manifest.text.max_target_tokens)
+        if config.init_from and not start:
+            with world.together():
+                start_from(config.init_from, self.model, config, manifest)
         self.engine = Engine(self.model, config, ds_config, world)
         self.table = table.to(world.device, self.engine.dtype)
         self.progress = self._resume(start) if start else Progress()
@@ -114,12 +118,12 @@ class Job:
         """Log the validation loss, and return whether it is the best so far."""
         if not len(self.val_loader.split):
             return False
-        scores = evaluate(self.model, self.table, self.val_loader, self.config.train.eval_rows)
+        nll, nll_shuffled = validate(self.model, self.table, self.val_loader, self.config.train.eval_rows)
         if self.tracker:
-            self.tracker.validation(self.progress.step, scores.nll, scores.nll_shuffled)
-        is_best = scores.nll < (math.inf if self.progress.best_nll is None else self.progress.best_nll)
+            self.tracker.validation(self.progress.step, nll, nll_shuffled)
+        is_best = nll < (math.inf if self.progress.best_nll is None else self.progress.best_nll)
         if is_best:
-            self.progress = replace(self.progress, best_step=self.progress.step, best_nll=scores.nll)
+            self.progress = replace(self.progress, best_step=self.progress.step, best_nll=nll)
         return is_best
 
     def save(self) -> None:

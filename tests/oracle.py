@@ -26,7 +26,7 @@ class PlainDecoder(nn.Module):
         self.decoder = nn.TransformerDecoder(layer, layers)
         self.output_proj = nn.Linear(width, table_width, bias=False)
 
-    def forward(self, a, b, b_real, inputs, table, table_gain=1):
+    def forward(self, a, b, b_real, inputs, table, table_gain=1, source=None):
         count, length = inputs.shape
         x = self.dec_embed_proj(table[inputs] * table_gain) + self.pos_embed.weight[:length]
         if self.prefixed:
@@ -34,7 +34,14 @@ class PlainDecoder(nn.Module):
         memory, hidden = (self.proj_b(b), ~b_real) if self.remembers else (self.null_memory.repeat(count, 1, 1), None)
         future = nn.Transformer.generate_square_subsequent_mask(x.shape[1], device=x.device, dtype=x.dtype)
         x = self.decoder(x, memory, future, memory_key_padding_mask=hidden)
-        return self.output_proj(x[:, -length:]) @ table.T
+        x = x[:, -length:]
+        logits = self.lm_head(x) if hasattr(self, "lm_head") else self.output_proj(x) @ table.T
+        if not hasattr(self, "copy_head"):
+            return logits
+        scores = self.copy_head.query(x) @ self.copy_head.key(memory).mT / x.shape[-1] ** 0.5
+        copied = scores.masked_fill(hidden[:, None], -torch.inf).softmax(-1) @ F.one_hot(source, len(table)).float()
+        gate = self.copy_head.gate(x).sigmoid()
+        return (gate * logits.softmax(-1) + (1 - gate) * copied).log()
 
 
 class PlainYEncoder(nn.Module):
@@ -73,6 +80,16 @@ def plain_model(config, shape):
     m, y = config.model, config.y_encoder
     widths = (shape[name]["width"] for name in ("a", "b", "table"))
     model = PlainDecoder(*widths, m.d_model, m.nhead, m.num_decoder_layers, m.dim_feedforward, m.conditioning)
+    if m.head == "untied":
+        del model.output_proj
+        model.lm_head = nn.Linear(m.d_model, shape["table_rows"], bias=False)
+    if m.head == "copy" and model.remembers:
+        query, key, gate = (
+            nn.Linear(m.d_model, m.d_model),
+            nn.Linear(m.d_model, m.d_model, False),
+            nn.Linear(m.d_model, 1),
+        )
+        model.copy_head = nn.ModuleDict({"query": query, "key": key, "gate": gate})
     if config.train.infonce_weight and m.conditioning != "none":
         model.predictor = PlainPredictor(m.d_model, m.nhead, y.embed_dim)
         model.y_encoder = PlainYEncoder(y.hidden_dim, y.embed_dim, y.num_heads, y.num_blocks)
@@ -104,13 +121,17 @@ def plain_losses(model, samples, table, gains=(1, 1, 1)):
     b, b_real = pad([s["b.npy"] for s in samples], torch.float32)
     b = b * gains[1]
     target, real = pad([s["target.npy"] for s in samples], torch.long)
-    logits = model(a, b, b_real, target[:, :-1], table, gains[2])
-    losses = {"ce": F.cross_entropy(logits[real[:, 1:]], target[:, 1:][real[:, 1:]])}
+    logits = model(
+        a, b, b_real, target[:, :-1], table, gains[2], pad([s["source.npy"] for s in samples], torch.long)[0]
+    )
+    logits, labels = logits[real[:, 1:]], target[:, 1:][real[:, 1:]]
+    losses = {"ce": F.cross_entropy(logits, labels), "accuracy": (logits.argmax(1) == labels).float().mean()}
     if hasattr(model, "y_encoder"):
         parts = [(model.proj_a(a)[:, None], b_real[:, :1])] if model.prefixed else []
         parts += [(model.proj_b(b), b_real)] if model.remembers else []
         predicted = model.predictor(*(torch.cat(side, 1) for side in zip(*parts, strict=True)))
         actual = model.y_encoder(*pad([s["y.npy"] for s in samples], torch.long))
+        losses["pairs"] = predicted, actual
         losses["infonce"] = plain_infonce(predicted, actual, [s["text.json"] for s in samples])
     return losses
 
@@ -149,7 +170,7 @@ def plain_run(run, shards):
         for group in optimizer.param_groups:
             group["lr"] = train.lr * share * (config.y_encoder.lr_multiplier if group["slow"] else 1)
         optimizer.step()
-        figures = {"loss": loss, **losses, "grad_norm": norm}
+        figures = {"loss": loss, **{k: losses[k] for k in ("ce", "infonce") if k in losses}, "grad_norm": norm}
         tokens = sum(len(sample["target.npy"]) - 1 for sample in batch)
         lines.append(
             {"step": step, "tokens": tokens, "lr": train.lr * share, **{k: v.item() for k, v in figures.items()}}

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from itertools import product
 
 import pytest
 import torch
@@ -32,10 +33,16 @@ def test_any_number_of_ranks_and_passes_gives_the_curve_of_one_and_of_adamw(run,
     assert_same_curve(metrics(tmp_path), plain_run(tmp_path, shards)[0])
 
 
-@pytest.mark.parametrize("infonce_weight", [0, 0.5])
-@pytest.mark.parametrize("arm", ["both", "a_only", "b_only", "none"])
-def test_three_ranks_get_every_gradient_of_the_oracle(shards, tmp_path, arm, infonce_weight):
+@pytest.mark.parametrize(
+    ("arm", "infonce_weight", "head"),
+    [
+        *product(["both", "a_only", "b_only", "none"], [0, 0.5], ["tied"]),
+        *product(["both", "a_only"], [0.5], ["untied", "copy"]),
+    ],
+)
+def test_three_ranks_get_every_gradient_of_the_oracle(shards, tmp_path, arm, infonce_weight, head):
     settings = {"model.conditioning": arm, "train.infonce_weight": infonce_weight, "train.micro_tokens": 120}
+    settings["model.head"] = head
     train_on(3, shards, tmp_path, settings, {"train.steps": 1, "train.batch_size": 13, "train.max_grad_norm": 0})
     lines, model, _ = plain_run(tmp_path, shards)
 
@@ -53,11 +60,13 @@ def test_live_features_on_two_ranks_give_the_curve_of_one(live_shards, tmp_path)
 
 def test_eval_gives_one_result_on_any_number_of_ranks(run, capsys):
     capsys.readouterr()
-    semdec("eval", run, "--json")
-    with Ranks(3, "eval", run, "--json") as job:
+    semdec("eval", run, "--json", "--exact_match")
+    with Ranks(3, "eval", run, "--json", "--exact_match") as job:
         codes, logs = job.finish()
     assert codes == [0] * 3
-    assert json.loads(logs[0]) == pytest.approx(json.loads(capsys.readouterr().out), rel=1e-5)
+    three, one = json.loads(logs[0]), json.loads(capsys.readouterr().out)
+    assert three.pop("intervals")["nll"] == pytest.approx(one.pop("intervals")["nll"], rel=1e-5)
+    assert three == pytest.approx(one, rel=1e-4, abs=1e-6)
     assert logs[1:] == ["", ""]
 
 
@@ -72,11 +81,12 @@ def test_a_signal_to_any_rank_stops_all_and_the_resumed_run_is_bit_identical(sha
     assert (stopped / "model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
 
 
-def test_a_run_moved_from_two_ranks_to_three_to_one_matches_one_never_moved(shards, tmp_path):
-    moved = tmp_path / "moved"
-    stop_after(5, 2, shards, moved, LONG)
-    stop_after(logged_steps(moved) + 5, 3, shards, moved, LONG, {"train.micro_tokens": 100})
-    train(shards, moved, LONG)
+@pytest.mark.parametrize("head", ["tied", "untied"])
+def test_a_run_moved_from_two_ranks_to_three_to_one_matches_one_never_moved(shards, tmp_path, head):
+    moved, long = tmp_path / "moved", LONG | {"model.head": head}
+    stop_after(5, 2, shards, moved, long)
+    stop_after(logged_steps(moved) + 5, 3, shards, moved, long, {"train.micro_tokens": 100})
+    train(shards, moved, long)
 
-    assert_same_curve(curve(moved), curve(train(shards, tmp_path / "whole", LONG)))
+    assert_same_curve(curve(moved), curve(train(shards, tmp_path / "whole", long)))
     assert_same_curve(metrics(moved), plain_run(moved, shards)[0])

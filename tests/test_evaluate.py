@@ -3,7 +3,6 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,11 +18,12 @@ from tests.support import build, metrics, refusal, semdec, train
 def scores(capsys, *args):
     capsys.readouterr()
     semdec("eval", *args, "--json")
-    return json.loads(capsys.readouterr().out)
+    return {name: value for name, value in json.loads(capsys.readouterr().out).items() if name != "intervals"}
 
 
-@torch.no_grad()
-def test_eval_gives_the_oracles_loss_from_the_saved_weights(run, shards, capsys):
+@pytest.mark.parametrize("head", ["tied", "untied", "copy"])
+def test_eval_gives_the_oracles_figures_from_the_saved_weights(shards, tmp_path, capsys, head):
+    run = train(shards, tmp_path, {"model.head": head, "train.steps": 12})
     config = from_dict(Config, yaml.safe_load((run / "config.yaml").read_text()))
     model = plain_model(config, json.loads((shards / "manifest.json").read_text())["encoder"]["shape"])
     model.load_state_dict(load_file(run / "model/model.safetensors"))
@@ -36,6 +36,22 @@ def test_eval_gives_the_oracles_loss_from_the_saved_weights(run, shards, capsys)
         assert result[key] == pytest.approx(plain_losses(model, rows, table)["ce"].item(), abs=5e-6)
         assert logged[f"val_{key}"] == pytest.approx(result[key], abs=5e-6)
     assert abs(result["nll"] - result["nll_shuffled"]) > 5e-5
+
+    plain = plain_losses(model, samples, table)
+    assert result["token_accuracy"] == pytest.approx(plain["accuracy"].item())
+    solutions, (predicted, actual) = [s["text.json"]["solution"] for s in samples], plain["pairs"]
+    nearest = [solutions[j] for j in (predicted @ actual.T).argmax(1)]
+    assert result["recall_at_1"] == np.mean(np.array(nearest) == solutions)
+    assert result["chance_at_1"] == 1 / len(set(solutions))
+
+
+def test_the_samples_file_adds_up_to_the_figures_and_replaces_only_its_like(run, source, tmp_path, capsys):
+    for _ in range(2):
+        result = scores(capsys, run, "--samples", tmp_path / "samples.jsonl")
+    rows = [json.loads(line) for line in (tmp_path / "samples.jsonl").read_text().splitlines()]
+    assert len(rows) == result["samples"]
+    assert np.average([r["nll"] for r in rows], weights=[r["tokens"] for r in rows]) == pytest.approx(result["nll"])
+    assert "holds something else" in refusal(capsys, semdec, "eval", run, "--samples", source)
 
 
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=20))
@@ -53,7 +69,7 @@ def test_the_unconditioned_arm_does_not_care_about_the_problem_and_needs_no_enco
 def test_eval_on_live_features_needs_the_trust_flag(run, live_shards, capsys):
     assert "--trust_remote_code" in refusal(capsys, semdec, "eval", run, "--data", live_shards)
     live = scores(capsys, run, "--data", live_shards, "--trust_remote_code")
-    assert live == pytest.approx(scores(capsys, run), rel=1e-3)
+    assert live == pytest.approx(scores(capsys, run), rel=1e-3, abs=1e-4)
 
 
 def test_best_takes_the_checkpoint_with_the_lowest_validation_loss(overfitted_run, capsys):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -6,7 +7,7 @@ import sys
 import pytest
 
 from semdec import SemdecError, load
-from tests.support import build, refusal, semdec, train, write_jsonl
+from tests.support import build, prep, refusal, semdec, train, write_jsonl
 
 ROWS = [
     {"problem": "red fox", "thinking": "So 1 plus 2.", "solution": "It is 3."},
@@ -16,12 +17,17 @@ ROWS = [
 PROBLEMS = [row["problem"] for row in ROWS]
 
 
-@pytest.fixture(scope="module")
-def learned(tmp_path_factory, encoder):
+@pytest.fixture(scope="module", params=["tied", "untied", "copy"])
+def learned(tmp_path_factory, encoder, request):
     """The model folder of a run that knows its rows by heart. The run and its shards are gone."""
     folder = tmp_path_factory.mktemp("learned")
     shards = build(write_jsonl(folder / "rows.jsonl", ROWS), folder / "shards", encoder, "--val_fraction=0")
-    run = train(shards, folder / "run", {"train.steps": 120, "train.batch_size": 3, "train.lr": 0.01})
+    run = train(
+        shards,
+        folder / "run",
+        {"train.steps": 120, "train.batch_size": 3, "train.lr": 0.01, "model.head": request.param},
+    )
+    build(folder / "rows.jsonl", folder / "as val", encoder, "--like", shards, "--val_fraction=1")
     model = shutil.move(run / "model", folder / "copy")
     shutil.rmtree(run)
     shutil.rmtree(shards)
@@ -51,6 +57,36 @@ def test_the_command_prints_answers_and_reports_a_cut_one(learned, capsys):
     assert "5 of 5 answers reached the token limit" in printed.err
 
 
+def test_exact_match_counts_the_answers_that_it_learned_and_no_others(learned, tmp_path, capsys):
+    changed = write_jsonl(
+        tmp_path / "rows.jsonl", [*ROWS, ROWS[0] | {"solution": "It is 33."}, ROWS[1] | {"solution": "yes"}]
+    )
+    prep(
+        "build",
+        changed,
+        "--like",
+        learned.parent / "as val",
+        "--out",
+        tmp_path / "val",
+        "--val_fraction=1",
+        "--trust_remote_code",
+    )
+    semdec("eval", learned, "--data", tmp_path / "val", "--exact_match", "--samples", tmp_path / "samples.jsonl")
+    rows = map(json.loads, (tmp_path / "samples.jsonl").read_text().splitlines())
+    assert [row["exact_match"] for row in rows] == [True, True, True, False, True]
+    assert re.search(r"exact final answer +80.0%", capsys.readouterr().out)
+
+
+def test_problems_come_from_a_file_too(learned, tmp_path, capsys):
+    (tmp_path / "problems.txt").write_bytes(("\ufeff" + "\r\n\r\n".join(PROBLEMS)).encode())
+    for file in (tmp_path / "problems.txt", write_jsonl(tmp_path / "rows.jsonl", ROWS)):
+        semdec("generate", learned, "--file", file, "--trust_remote_code", "--json", "--temperature=9", "--top_p=1e-6")
+        assert [json.loads(line) for line in capsys.readouterr().out.splitlines()] == [
+            r | {"finished": True} for r in ROWS
+        ]
+    assert "no problem" in refusal(capsys, semdec, "generate", learned)
+
+
 def test_trust_is_never_inherited_from_the_model_folder(learned, capsys):
     assert "--trust_remote_code" in refusal(capsys, semdec, "generate", learned, "a problem")
 
@@ -63,6 +99,7 @@ def test_an_empty_problem_or_a_negative_temperature_is_refused(learned):
         model.generate("fine", temperature=-1)
 
 
+@pytest.mark.parametrize("learned", ["tied"], indirect=True)
 def test_loading_needs_no_deepspeed(learned):
     script = (
         "import sys, semdec; print(semdec.load(sys.argv[1], trust_remote_code=True).generate('red fox')[0].solution);"

@@ -119,3 +119,17 @@ def test_a_second_job_is_refused_while_the_first_lives_and_not_after_it_is_kille
         wait_until(lambda: logged_steps(tmp_path))
         assert "another job is training" in refusal(capsys, train, shards, tmp_path)
     assert logged_steps(train(shards, tmp_path, {"train.steps": 2})) == 2
+
+
+def test_a_run_starts_from_anothers_weights_on_new_data_and_resumes_without_it(shards, encoder, copy, tmp_path, capsys):
+    rows, out = write_jsonl(tmp_path / "new.jsonl", make_rows(20, seed=2)), tmp_path / "tuned"
+    start = {"init_from": copy, "train.lr": 0, "train.steps": 1, "model.head": "copy"}
+    assert "--like" in refusal(capsys, train, build(rows, tmp_path / "unlike", encoder), out, start)
+    new = build(rows, tmp_path / "new", encoder, "--like", shards)
+    assert "Pass --model.nhead 4" in refusal(capsys, train, new, out, start, {"model.nhead": 2})
+
+    theirs, ours = load_file(checkpoint_path(copy, 6)), load_file(checkpoint_path(train(new, out, start), 1))
+    assert "with new copy_head" in capsys.readouterr().err
+    assert all(torch.equal(weight, ours[name]) for name, weight in theirs.items() if "/" not in name)
+    shutil.rmtree(copy)
+    assert logged_steps(train(new, out, start, {"train.steps": 2})) == 2

@@ -33,7 +33,7 @@ class MicroBatch:
     weight: float
     """1, or 0 for a filler that only keeps this rank in step with the others."""
     source: Packed
-    """Stays on the host: only a live encoder reads it."""
+    """Stays on the host: only a live encoder and a copy head read it."""
     inputs: Packed
     """The targets without their EOS."""
     labels: Tensor

@@ -59,6 +59,10 @@ class Packed:
         """(N,): each row's position in its sequence."""
         return self._here(np.arange(len(self.values)) - np.repeat(starts_of(self.lengths), self.lengths))
 
+    def owners(self) -> Tensor:
+        """(N,): each row's sequence."""
+        return self._here(np.repeat(np.arange(len(self)), self.lengths))
+
     def padded(self) -> tuple[Tensor, Tensor]:
         """(B, L, ...) with the padding on the right, and the (B, L) mask of real slots."""
         slots, real = slots_of(starts_of(self.lengths), self.lengths)
@@ -66,9 +70,8 @@ class Packed:
 
     def sums(self) -> Tensor:
         """(B, ...): each sequence's sum, in fp32."""
-        owners = self._here(np.repeat(np.arange(len(self)), self.lengths))
         zeros = self.values.new_zeros((len(self), *self.values.shape[1:]), dtype=torch.float32)
-        return zeros.index_add(0, owners, self.values.float())
+        return zeros.index_add(0, self.owners(), self.values.float())
 
     def means(self) -> Tensor:
         """(B, D): each sequence's mean, in fp32."""

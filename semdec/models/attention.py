@@ -81,6 +81,18 @@ class PackedAttention:
         ]
         return torch.cat(outputs).index_select(0, self.unpad)
 
+    def weight_on_equal_ids(self, q: Tensor, k: Tensor, q_ids: Tensor, k_ids: Tensor) -> Tensor:
+        """(N,) in fp32: how much of each query's attention, with one head, is on keys that have the query's id."""
+        q_shapes, k_shapes, masks = zip(*self.groups, strict=True)
+        queries = (_pad(x, self.pad_q, q_shapes) for x in (q[:, None], q_ids[:, None, None]))
+        keys = (_pad(x, self.pad_k, k_shapes) for x in (k[:, None], k_ids[:, None, None]))
+        weights = []
+        for q, q_ids, k, k_ids, mask in zip(*queries, *keys, masks, strict=True):
+            scores = (q @ k.mT).float() / q.shape[-1] ** 0.5
+            scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
+            weights.append((scores.softmax(-1) * (q_ids == k_ids.mT)).sum(-1).flatten())
+        return torch.cat(weights).index_select(0, self.unpad)
+
 
 def _pad(x: Tensor, slots: Tensor, shapes: tuple[tuple[int, int], ...]) -> list[Tensor]:
     """(N, heads, D) to one (B, heads, L, D) for each group."""

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from semdec.config import ModelConfig
 from semdec.data.manifest import EncoderShape, Signal
-from semdec.data.packed import Packed
+from semdec.data.packed import Packed, to_device
 from semdec.models.attention import Attend, Attention, PackedAttention
+from semdec.models.copy import CopyHead
+from semdec.models.head import Head, TiedHead, UntiedHead
 
 
 class InputProjection(nn.Linear):
@@ -54,6 +56,8 @@ class Context:
 
     prefix: Tensor | None
     memory: Packed
+    source: Tensor | None = None
+    """For a copy head: the id behind each row of the memory."""
 
 
 class Decoder(nn.Module):
@@ -73,19 +77,39 @@ class Decoder(nn.Module):
         nn.init.normal_(self.pos_embed.weight, std=0.02)
         layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.num_decoder_layers))
         self.decoder = nn.ModuleDict({"layers": layers})  # the names that nn.TransformerDecoder gives them
-        self.output_proj = nn.Linear(config.d_model, shape.table.width, bias=False)
+        if config.head == "untied":
+            self.lm_head = nn.Linear(config.d_model, shape.table_rows, bias=False)
+        else:
+            self.output_proj = nn.Linear(config.d_model, shape.table.width, bias=False)
+        self.copy_head = CopyHead(config.d_model) if config.copies else None
 
     @property
     def layers(self) -> Any:
         return self.decoder["layers"]
 
-    def context(self, a: Tensor | None, b: Packed | None, batch_size: int) -> Context:
+    def context(self, a: Tensor | None, b: Packed | None, batch_size: int, source: Packed | None = None) -> Context:
         """Project Data A and Data B. One that this arm does not use may be None."""
         prefix = self.proj_a(a) if self.config.uses_a else None
         if not self.config.uses_b:
             return Context(prefix, Packed.singles(self.null_memory[0].expand(batch_size, -1)))
         assert b is not None
-        return Context(prefix, b.like(self.proj_b(b.values)))
+        ids = to_device(source.values, b.values.device) if source and self.copy_head else None
+        return Context(prefix, b.like(self.proj_b(b.values)), ids)
+
+    def head(self, table: Tensor, tokens: int, compiled: bool = False) -> Head:
+        """The output head for about this many tokens. Valid until the weights change."""
+        if self.config.head == "untied":
+            return UntiedHead(table, self.lm_head.weight, compiled)
+        return TiedHead(table, self.output_proj.weight, tokens, compiled)
+
+    def nll(self, inputs: Packed, labels: Tensor, context: Context, head: Head) -> Tensor:
+        """(N,): each label's loss."""
+        hidden = inputs.like(self.hidden(inputs, context, head.table))
+        nll = head.nll(hidden.values, labels)
+        if not self.copy_head:
+            return nll
+        assert context.source is not None
+        return self.copy_head.nll(nll, hidden, labels, context.memory, context.source)
 
     def embed(self, ids: Tensor, positions: Tensor, table: Tensor) -> Tensor:
         return self.dec_embed_proj(F.embedding(ids, table)) + self.pos_embed(positions)

@@ -26,9 +26,11 @@ def sample_flops(entries: np.ndarray, config: Config, shape: EncoderShape, folde
     target, memory = entries["target"] - 1.0, entries["source"].astype(float) if model.uses_b else 1.0
 
     head = 2 * shape.table_rows * ((d if folded else table_width) + table_width)
+    head = 6 * shape.table_rows * d if model.head == "untied" else head + 6 * d * table_width
     layer = 6 * (target * (6 * d + 2 * model.dim_feedforward) + memory * 2 * d) * d
     attention = 12 * d * target * (target / 2 + memory)
-    flops = target * (head + 10 * d * table_width) + model.num_decoder_layers * (layer + attention)
+    flops = target * (head + 4 * d * table_width) + model.num_decoder_layers * (layer + attention)
+    flops += model.copies * 6 * d * (d * (target + memory) + target * memory)
     return flops + memory * 4 * d * shape.b.width * model.uses_b + alignment_flops(entries, config)
 
 
@@ -42,6 +44,6 @@ def alignment_flops(entries: np.ndarray, config: Config) -> np.ndarray:
 def step_flops(entries: np.ndarray, config: Config, shape: EncoderShape, ranks: int = 1) -> float:
     """The FLOPs of a batch that these ranks share, each with its own folding of the head where that pays."""
     d, table_width = config.model.d_model, shape.table.width
-    folded = folding_pays(int((entries["target"] - 1).sum()) // ranks, table_width, d)
+    folded = config.model.head != "untied" and folding_pays(int((entries["target"] - 1).sum()) // ranks, table_width, d)
     folding = 2 * shape.table_rows * table_width * d * ranks * folded
     return float(sample_flops(entries, config, shape, folded).sum()) + folding

@@ -1,4 +1,4 @@
-"""The output head, tied to the frozen table. At the default sizes it is 95% of the decoder's arithmetic."""
+"""The output head and its loss. At the default sizes it is 95% of the decoder's arithmetic."""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -36,6 +36,43 @@ class TiedHead:
         return _ChunkedLoss.apply(projected, self.table, queries.detach(), keys, labels, self.compiled)
 
 
+class UntiedHead:
+    """`hidden @ weight.T`, where `weight` (V, d_model) trains. The table is only what the decoder reads through."""
+
+    def __init__(self, table: Tensor, weight: Tensor, compiled: bool = False) -> None:
+        self.table, self.weight, self.compiled = table, weight, compiled
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return (self.weight @ hidden.T).T.contiguous()
+
+    def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """As `TiedHead.nll`, but a loss that is differentiated must give all tokens the same weight."""
+        return _UntiedLoss.apply(hidden, self.weight, labels, self.compiled)
+
+
+Head = TiedHead | UntiedHead
+
+
+class _UntiedLoss(torch.autograd.Function):
+    """Takes both gradients while a chunk's logits are at hand. The weight's is summed over tokens there and then."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, compiled: bool) -> Tensor:
+        nll = torch.empty(len(labels), dtype=torch.float32, device=weight.device)
+        grads = (torch.empty_like(hidden), torch.zeros_like(weight)) if ctx.needs_input_grad[0] else ()
+        for rows in _chunks(len(labels), len(weight), compiled):
+            nll[rows], error = _softmax(compiled)(hidden[rows] @ weight.T, labels[rows, None].clone())
+            if grads:
+                torch.mm(error, weight, out=grads[0][rows])
+                grads[1].addmm_(error.T, hidden[rows])
+        ctx.save_for_backward(*grads)
+        return nll
+
+    @staticmethod
+    def backward(ctx: Any, grad_nll: Tensor) -> tuple[Tensor | None, ...]:
+        return *((grad * grad_nll[0]).to(grad.dtype) for grad in ctx.saved_tensors), None, None
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """The loss of the logits `projected @ table.T`, which are computed as the equal `queries @ keys.T`.
 
@@ -50,8 +87,7 @@ class _ChunkedLoss(torch.autograd.Function):
         nll = torch.empty(len(labels), dtype=torch.float32, device=table.device)
         grad = torch.empty_like(projected) if ctx.needs_input_grad[0] else None
         tiled = table.is_cpu and table.dtype == torch.float32 and not compiled
-        logits = CHUNK_LOGITS if compiled else CHUNK_LOGITS // 4  # unfused, each takes four times the memory
-        for rows in _even_slices(len(labels), TILE[0] if tiled else max(1, logits // len(table))):
+        for rows in _even_slices(len(labels), TILE[0]) if tiled else _chunks(len(labels), len(table), compiled):
             out = None if grad is None else grad[rows]
             if tiled:
                 nll[rows] = _in_tiles(queries[rows], keys, table, labels[rows], out)
@@ -67,6 +103,11 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad_nll: Tensor) -> tuple[Tensor | None, ...]:
         (grad,) = ctx.saved_tensors
         return (grad * grad_nll[:, None]).to(grad.dtype), None, None, None, None, None
+
+
+def _chunks(tokens: int, vocabulary: int, compiled: bool) -> Iterator[slice]:
+    logits = CHUNK_LOGITS if compiled else CHUNK_LOGITS // 4  # unfused, each takes four times the memory
+    return _even_slices(tokens, max(1, logits // vocabulary))
 
 
 def _even_slices(count: int, most: int) -> Iterator[slice]:

@@ -8,7 +8,7 @@ from semdec.data.loader import MicroBatch
 from semdec.data.manifest import EncoderShape
 from semdec.data.packed import Packed
 from semdec.models.decoder import Context, Decoder
-from semdec.models.head import TiedHead
+from semdec.models.head import Head
 from semdec.models.predictor import Predictor
 from semdec.models.y_encoder import YEncoder
 
@@ -28,18 +28,21 @@ class JointModel(Decoder):
                 dropout=y.dropout,
             )
 
-    def forward(self, micro: MicroBatch, head: TiedHead | None, embed: bool) -> tuple[Tensor | None, Tensor | None]:
+    def forward(self, micro: MicroBatch, head: Head | None, embed: bool) -> tuple[Tensor | None, Tensor | None]:
         """With a `head`, each target token's loss (N,). With `embed`, the predicted and true embeddings (B, 2, E).
 
         The embeddings come first, so that from one seed they get the same dropout with or without the decoder.
         """
-        context = self.context(micro.a, micro.b, len(micro.inputs))
+        context = self.context_of(micro)
         nll, pairs = None, None
         if embed:
             pairs = torch.stack([self.predictor(self._features(context)), self.y_encoder.embed_packed(micro.y)], 1)
         if head:
-            nll = head.nll(self.hidden(micro.inputs, context, head.table), micro.labels)
+            nll = self.nll(micro.inputs, micro.labels, context, head)
         return nll, pairs
+
+    def context_of(self, micro: MicroBatch) -> Context:
+        return self.context(micro.a, micro.b, len(micro.inputs), micro.source)
 
     def trained_parameters(self) -> int:
         idle = self.predictor.attn.idle_with_one_key() + self.d_model if self.aligns and not self.config.uses_b else 0

@@ -1,12 +1,14 @@
 """Writing token by token, with a KV cache."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from semdec.data.packed import Packed
 from semdec.models.decoder import Context, Decoder, DecoderLayer
-from semdec.models.head import TiedHead
+from semdec.models.head import Head
 
 
 class _CachedLayer:
@@ -33,16 +35,33 @@ class _CachedLayer:
         return F.scaled_dot_product_attention(q[:, :, None], k, v, self.memory_mask)[:, :, 0]
 
 
+def _scorer(decoder: Decoder, context: Context, head: Head) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function from hidden states (N, D), and the problem (N,) that each belongs to, to next-token logits."""
+    if not (copy := decoder.copy_head):
+        return lambda hidden, _: head.logits(hidden)
+    assert context.source is not None
+    keys, real = context.memory.like(copy.key(context.memory.values)).padded()
+    ids = context.memory.like(context.source).padded()[0]
+    return lambda hidden, own: copy.log_probabilities(head.logits(hidden), hidden, keys[own], ids[own], real[own])
+
+
+def likeliest(decoder: Decoder, context: Context, head: Head, hidden: Packed) -> Tensor:
+    """(N,): the likeliest token after each hidden state."""
+    score, parts = _scorer(decoder, context, head), (x.split(128) for x in (hidden.values, hidden.owners()))
+    return torch.cat([score(*part).argmax(1) for part in zip(*parts, strict=True)])
+
+
 def sample(
     decoder: Decoder,
     context: Context,
-    head: TiedHead,
+    head: Head,
     *,
     bos_id: int,
     eos_id: int,
     vocab_size: int,
     max_new_tokens: int,
     temperature: float,
+    top_p: float = 1.0,
     generator: torch.Generator | None = None,
 ) -> list[list[int]]:
     """Each row's new ids, up to its own EOS, `max_new_tokens` or the decoder's last position. 0 degrees is greedy.
@@ -50,6 +69,7 @@ def sample(
     Ids from `vocab_size` up are rows of the table that the tokenizer does not know, and are never drawn.
     """
     steps, device = min(max_new_tokens, decoder.pos_embed.num_embeddings), head.table.device
+    score = _scorer(decoder, context, head)
     layers = [_CachedLayer(layer, context.memory, steps + 1) for layer in decoder.layers]
 
     def advance(x: Tensor) -> Tensor:
@@ -64,8 +84,8 @@ def sample(
     active = torch.arange(len(written), device=device)
     for position in torch.arange(steps, device=device):
         hidden = advance(decoder.embed(latest, position, head.table))
-        logits = head.logits(hidden[active])[:, :vocab_size].float()
-        chosen = logits.argmax(1) if temperature == 0 else _draw(logits, temperature, generator)
+        logits = score(hidden[active], active)[:, :vocab_size].float()
+        chosen = logits.argmax(1) if temperature == 0 else _draw(logits, temperature, top_p, generator)
         latest[active] = chosen
         for row, token in zip(active.tolist(), chosen.tolist(), strict=True):
             written[row].append(token)
@@ -75,9 +95,14 @@ def sample(
     return written
 
 
-def _draw(logits: Tensor, temperature: float, generator: torch.Generator | None) -> Tensor:
-    """One id per row. `torch.multinomial` would draw a random number for every logit."""
+def _draw(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator | None) -> Tensor:
+    """One id per row, from the fewest likeliest ones that hold `top_p` of the probability."""
     shifted = logits - logits.amax(1, keepdim=True)  # or a tiny temperature overflows
-    cumulative = (shifted / temperature).exp_().cumsum(1)
+    weights = (shifted / temperature).exp_()
+    weights, ids = weights.sort(dim=1, descending=True) if top_p < 1 else (weights, None)
+    cumulative = weights.cumsum(1)
+    total = cumulative.gather(1, torch.searchsorted(cumulative, top_p * cumulative[:, -1:]))
+    # Not torch.multinomial, which draws a random number for every logit.
     share = 1 - torch.rand(len(logits), 1, device=logits.device, generator=generator)
-    return torch.searchsorted(cumulative, share * cumulative[:, -1:])[:, 0]
+    chosen = torch.searchsorted(cumulative, share * total)
+    return (chosen if ids is None else ids.gather(1, chosen))[:, 0]

@@ -130,3 +130,13 @@ def test_a_full_disk_stops_all_ranks_and_spares_the_checkpoints(shards, run, tmp
         assert logged_steps(train(shards, out, {"train.steps": 8})) == 8
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_an_array_runs_an_ablation_through_a_requeue_and_ends_in_the_comparison(slurm, shards, tmp_path):
+    flags = *train_flags(shards, tmp_path, {"train.steps": 80}), "--vary", "model.conditioning=both,none"
+    job = slurm.submit("--array=0-1", "launch/ablate.sbatch", *flags)
+    wait_until(lambda: logged_steps(tmp_path / "model.conditioning=both"))
+    slurm.run("scancel", "--signal=USR1", f"{job.number}_0")
+    job.wait()
+    assert "Stopped by SIGUSR1" in job.log
+    assert "model.conditioning=none" in (tmp_path / "report.html").read_text()

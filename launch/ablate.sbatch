@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Spread an ablation over a SLURM array, one GPU per run. From the checkout, in the activated environment:
+#
+#   sbatch --array=0-5 launch/ablate.sbatch --out runs/arms --vary model.conditioning=both,none --vary train.seed=0,1,2
+#
+# Flags after the script's name are `semdec ablate`'s. The last task to end writes the comparison.
+#SBATCH --job-name=semdec-ablate
+#SBATCH --gres=gpu:1
+#SBATCH --cpus-per-task=4
+#SBATCH --signal=USR1@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+worker=$(((${SLURM_ARRAY_TASK_ID:-0} - ${SLURM_ARRAY_TASK_MIN:-0}) / ${SLURM_ARRAY_TASK_STEP:-1}))
+trap : TERM USR1  # the task gets them too, and this shell must see how it ends
+srun --ntasks=1 semdec ablate --worker "$worker" --workers "${SLURM_ARRAY_TASK_COUNT:-1}" "$@"
+status=$?
+if ((status == 138)); then  # 128 + USR1: saved before the time limit
+  exec scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
+fi
+exit "$status"

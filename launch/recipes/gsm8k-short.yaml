@@ -1,0 +1,14 @@
+# A few minutes of GSM8K on a CPU, to compare arms. For shards made with sentence-transformers/all-MiniLM-L6-v2.
+train:
+  steps: 200
+  batch_size: 16
+  lr: 2.0e-3
+  warmup_steps: 20
+  infonce_weight: 0
+  eval_every: 50
+  eval_rows: 64
+model:
+  d_model: 256
+  nhead: 8
+  dim_feedforward: 512
+  dropout: 0.0

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import torch
+
+from semdec.models.sampling import _draw
+from semdec.statistics import effective_rank, final_answer, mean_over_seeds, ratio, retrieval_ranks
+
+
+def test_an_interval_is_that_of_the_standard_error():
+    values = np.random.default_rng(0).normal(3, 2, 900)
+    found, reach = ratio(5 * values, np.full(900, 5)), 1.96 * values.std() / 30
+    assert (found.low, found.value, found.high) == pytest.approx(
+        values.mean() + np.array([-reach, 0, reach]), abs=0.015
+    )
+
+
+def test_pairing_cancels_what_the_samples_share_and_disagreeing_seeds_widen_the_interval():
+    hard, ones = np.random.default_rng(0).normal(3, 2, 200), np.ones(200)
+    paired = mean_over_seeds([hard + 0.01], ones, minus=[hard])
+    assert (paired.low, paired.value, paired.high) == pytest.approx([0.01] * 3)
+    lucky = mean_over_seeds([hard + 0.31, hard + 0.01, hard - 0.29], ones, minus=[hard])
+    assert lucky.low < -0.1 < 0.1 < lucky.high
+
+
+def test_collapsed_embeddings_rank_last_and_use_one_direction():
+    solutions, spread, collapsed = np.array([7, 8, 9, 7]), np.eye(5)[[0, 1, 2, 0]], np.eye(5)[[0] * 4]
+    assert [retrieval_ranks(x, x, solutions)[0].tolist() for x in (spread, collapsed)] == [[1] * 4, [3] * 4]
+    assert [effective_rank(x) for x in (np.eye(5), collapsed)] == pytest.approx([5, 1])
+
+
+@pytest.mark.parametrize(
+    ("solution", "expected"),
+    [
+        ("2 + 3 = 5\n#### 1,250", "1250"),
+        ("# # # # 1, 250", "1250"),
+        ("It costs $3.50.", "3.5"),
+        ("it costs $ 3. 50.", "3.5"),
+        ("#### -4", "-4"),
+        ("# # # # - 4", "-4"),
+        ("10-4", "4"),
+        ("10 - 4", "4"),
+        ("100", "100"),
+        ("Between 1, 2", "2"),
+        (" Yes,  it IS. ", "yes it is"),
+    ],
+)
+def test_the_final_answer_is_the_last_number_or_else_the_words(solution, expected):
+    assert final_answer(solution) == expected
+
+
+def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
+    logits = torch.tensor([0.1, 0.5, 0.05, 0.35]).log().expand(20_000, -1)
+    drawn = _draw(logits, 1, 0.6, torch.Generator().manual_seed(0)).bincount(minlength=4) / 20_000
+    assert drawn.tolist() == pytest.approx([0, 0.5 / 0.85, 0, 0.35 / 0.85], abs=0.01)
