@@ -1,13 +1,14 @@
 """`semdec ablate`: a run for each combination of some settings' values."""
 
+import json
 from itertools import product
 from pathlib import Path
 from urllib.parse import quote
 
-from semdec.checkpoint import saved_steps
 from semdec.config import Config
 from semdec.data.manifest import Manifest
 from semdec.errors import SemdecError
+from semdec.model_folder import CONFIG
 
 
 def variations(vary: list[str]) -> dict[str, list[str]]:
@@ -26,4 +27,5 @@ def variations(vary: list[str]) -> dict[str, list[str]]:
 
 def is_finished(config: Config) -> bool:
     steps = config.train.total_steps(sum(Manifest.read(config.data).shards["train"].values()))
-    return steps in saved_steps(Path(config.out))
+    info = Path(config.out) / "model" / CONFIG  # the last file that a save writes
+    return info.is_file() and json.loads(info.read_bytes())["step"] == steps

@@ -35,9 +35,9 @@ class Size:
         return Config(
             str(data),
             str(out),
-            TrainConfig(**{"lr": 0, "infonce_weight": 0, "timeout": 3600} | train),
-            ModelConfig(width, heads, 1, width, dropout=0),
-            YEncoderConfig(768 // self.shrink, 1536 // self.shrink, max(1, 12 // self.shrink), dropout=0),
+            train=TrainConfig(**{"lr": 0, "infonce_weight": 0, "timeout": 3600} | train),
+            model=ModelConfig(width, heads, 1, width, dropout=0),
+            y_encoder=YEncoderConfig(768 // self.shrink, 1536 // self.shrink, max(1, 12 // self.shrink), dropout=0),
         )
 
     def model(self, config):
