@@ -40,10 +40,8 @@ def build(sources: list[str], config: BuildConfig, trust_remote_code: bool) -> b
     log.info(f"Read {found.rows:,} rows. Loading the encoder.")
     recipe = make_recipe(config, found, trust_remote_code, theirs["encoder"]["revision"] if repeats else None)
     files = recipe.tokenizers.files() | {TABLE: save({"table": recipe.table.detach().contiguous()})}
-    checksums, row_bytes = (
-        {name: checksum(content) for name, content in files.items()},
-        recipe.row_bytes(found.examples),
-    )
+    checksums = {name: checksum(content) for name, content in files.items()}
+    row_bytes = recipe.row_bytes(found.examples)
     part_rows = max(1, round(config.shard_megabytes * 2**20 / row_bytes))
     parts = range(-(-found.rows // part_rows))
     plan = {"request": request, "encoder": asdict(recipe.info), "checksums": checksums, "part_rows": part_rows}
