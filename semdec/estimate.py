@@ -64,8 +64,9 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     # in the forward pass, which leaves little backward pass to hide that behind.
     passes = float(np.mean([len(plan[0]) for plan in plans]))
     sent = size * (2 * 4 * passes + item) * (ranks - 1) / ranks
-    gigabits = min(cluster.link_gbps if cluster.gpus_per_node > 1 else np.inf, _network(cluster))
-    communication = 8 * sent / (gigabits * 1e9 * _SHARE_OF_LINE_RATE)
+    within = cluster.link_gbps if cluster.gpus_per_node > 1 else np.inf
+    between = cluster.network_gbps if cluster.nodes > 1 else np.inf
+    communication = 8 * sent / (min(within, between) * 1e9 * _SHARE_OF_LINE_RATE)
     seconds = compute + communication
 
     return Estimate(
@@ -85,10 +86,6 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
         steps=steps,
         live_encoder=manifest.features == "none",
     )
-
-
-def _network(cluster: ClusterConfig) -> float:
-    return cluster.network_gbps if cluster.nodes > 1 else np.inf
 
 
 def _plan(batch: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> list[list[np.ndarray]]:

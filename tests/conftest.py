@@ -42,7 +42,7 @@ def source(tmp_path_factory):
 def shards(tmp_path_factory, source, encoder):
     """Stored features, in several tars."""
     out = tmp_path_factory.mktemp("stored")
-    return support.build(source, out, encoder, "--val_fraction=0.25", "--shard_megabytes=0.03")
+    return support.build(source, out, encoder, *support.AS_SHARDS)
 
 
 @pytest.fixture(scope="session")

@@ -30,6 +30,7 @@ TINY = {
     "train.warmup_steps": 2,
     "train.infonce_weight": 0.5,
 }
+AS_SHARDS = "--val_fraction=0.25", "--shard_megabytes=0.03"  # the flags of the `shards` fixture
 TIMINGS = "tokens_per_s", "data_wait", "mfu"
 DROPOUT = {"model.dropout": 0.2, "y_encoder.dropout": 0.2}
 

@@ -1,4 +1,4 @@
-"""The files of a shard set, on a disk or in any object store that fsspec knows."""
+"""The files of a shard set, on a disk or in an object store, through fsspec."""
 
 import logging
 import os

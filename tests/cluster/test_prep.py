@@ -5,14 +5,14 @@ import subprocess
 import pytest
 
 from semdec.data.manifest import Manifest
-from tests.support import build, make_rows, prep, refusal, write_jsonl
+from tests.support import AS_SHARDS, build, make_rows, prep, refusal, write_jsonl
 
 pytestmark = pytest.mark.cluster
 
 
 @pytest.mark.parametrize("array", ["0-2", "1-7:2"])
 def test_an_array_builds_the_set_of_one_process(slurm, source, encoder, shards, tmp_path, array):
-    flags = "--encoder", encoder, "--trust_remote_code", "--val_fraction=0.25", "--shard_megabytes=0.03"
+    flags = "--encoder", encoder, "--trust_remote_code", *AS_SHARDS
     slurm.submit(f"--array={array}", "launch/prep.sbatch", source, "--out", tmp_path, *flags).wait()
     prep("verify", tmp_path)
     assert Manifest.read(tmp_path) == Manifest.read(shards)

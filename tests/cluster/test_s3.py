@@ -9,10 +9,9 @@ import pytest
 from semdec.data.manifest import Manifest
 from tests.cluster.s3 import S3Server
 from tests.ranks import free_port, logged_steps, train_on, training, wait_until
-from tests.support import build, curve, prep, refusal, semdec, snapshot, train
+from tests.support import AS_SHARDS, build, curve, prep, refusal, semdec, snapshot, train
 
 pytestmark = pytest.mark.cluster
-AS_SHARDS = "--val_fraction=0.25", "--shard_megabytes=0.03"
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 
 from semdec.data.manifest import Manifest
 from tests.oracle import read_split
-from tests.support import build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl
+from tests.support import AS_SHARDS, build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl
 
 
 def texts(shards, split):
@@ -53,9 +53,7 @@ def test_the_summary_counts_what_was_skipped_and_cut(encoder, tmp_path, capsys):
 
 
 def test_a_build_is_reproducible_to_the_byte(shards, source, encoder, tmp_path):
-    assert snapshot(build(source, tmp_path, encoder, "--val_fraction=0.25", "--shard_megabytes=0.03")) == snapshot(
-        shards
-    )
+    assert snapshot(build(source, tmp_path, encoder, *AS_SHARDS)) == snapshot(shards)
 
 
 def test_the_fingerprint_follows_the_content_and_not_its_storage(shards, live_shards, source, encoder, tmp_path):

@@ -10,9 +10,7 @@ import pytest
 from semdec.data.manifest import Manifest
 from tests.oracle import read_split
 from tests.ranks import Ranks, wait_until
-from tests.support import build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl
-
-AS_SHARDS = "--val_fraction=0.25", "--shard_megabytes=0.03"
+from tests.support import AS_SHARDS, build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl
 
 
 def receipts(out):
