@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from semdec.data.shards import Text
 from semdec.errors import SemdecError
 from semdec.generate import Answer
 from semdec.scores import Evaluation
-from semdec.statistics import mean_over_seeds
+from semdec.statistics import mean_over_seeds, retrieval_ranks
 from semdec.world import World
 
 log = logging.getLogger("semdec")
@@ -32,6 +33,8 @@ class Arm:
     nll: list[np.ndarray] = field(default_factory=list)
     """For each run, each sample's summed loss."""
     gap: list[np.ndarray] = field(default_factory=list)
+    retrieved: list[np.ndarray] = field(default_factory=list)
+    """For each run with a Y-Encoder, whether each sample's solution is among the predictor's first ten."""
 
 
 @dataclass(frozen=True)
@@ -39,34 +42,39 @@ class Comparison:
     arms: list[Arm]
     tokens: np.ndarray
     texts: list[Text]
+    solutions: int
+    """How many are distinct."""
 
     def table(self) -> list[list[str]]:
-        """With its header. Intervals resample both the samples and the seeds."""
-        rows = [
-            [
-                "arm",
-                "seeds",
-                "parameters",
-                "nats per token",
-                "seeds' range",
-                "against the first",
-                "with another problem",
-            ]
-        ]
-        for arm in self.arms:
-            each = np.sum(arm.nll, axis=1) / self.tokens.sum()
-            against = mean_over_seeds(arm.nll, self.tokens, minus=self.arms[0].nll) if arm is not self.arms[0] else None
-            gap = mean_over_seeds(arm.gap, self.tokens) if arm.gap else None
-            spread = f"{each.min():.3f} to {each.max():.3f}" if len(each) > 1 else ""
-            intervals = (f"{i.value:+.3f} [{i.low:+.3f}, {i.high:+.3f}]" if i else "" for i in (against, gap))
-            rows.append([arm.name, str(len(each)), f"{arm.parameters:,}", f"{each.mean():.3f}", spread, *intervals])
-        return rows
+        """With its header, and without the columns that no arm fills."""
+        rows = [self._row(number) for number in range(len(self.arms))]
+        header = [name for name in rows[0] if any(row[name] for row in rows)]
+        return [header, *([row[name] for name in header] for row in rows)]
+
+    def _row(self, number: int) -> dict[str, str]:
+        def interval(runs: list[np.ndarray], minus: Sequence[np.ndarray] = ()) -> str:
+            return f"{mean_over_seeds(runs, self.tokens, minus):+.3f}"
+
+        arm, ones = self.arms[number], np.ones(len(self.tokens))
+        each = np.sum(arm.nll, axis=1) / self.tokens.sum()
+        return {
+            "arm": arm.name,
+            "seeds": str(len(each)),
+            "parameters": f"{arm.parameters:,}",
+            "nats per token": f"{each.mean():.3f}",
+            "seeds' range": f"{each.min():.3f} to {each.max():.3f}" if len(each) > 1 else "",
+            "against the first": interval(arm.nll, self.arms[0].nll) if number > 0 else "",
+            "against the one above": interval(arm.nll, self.arms[number - 1].nll) if number > 1 else "",
+            "with another problem": interval(arm.gap) if arm.gap else "",
+            "recall at 10": f"{mean_over_seeds(arm.retrieved, ones):.1%}" if arm.retrieved else "",
+        }
 
     def caption(self) -> str:
+        chance = f" Recall by chance is {min(1, 10 / self.solutions):.1%}." * any(arm.retrieved for arm in self.arms)
         return (
             f"{len(self.tokens):,} validation samples. Differences are paired by sample, with 95% intervals over "
-            "samples and seeds; with one seed they leave out the luck of training. The last column is how much "
-            "higher the loss is with another problem's features."
+            'samples and seeds; with one seed they leave out the luck of training. "With another problem" is how '
+            f"much higher the loss is with another problem's features.{chance}"
         )
 
     def __str__(self) -> str:
@@ -82,6 +90,7 @@ def compare(runs: list[Path], data: str | None, best: bool, trust_remote_code: b
 
     first = opened(runs[0])
     expected, tokens, texts = _identity(first), first.tokens, list(first.texts(_SHOWN_PROBLEMS))
+    solutions = first.entries["solution"]
     del first  # one model at a time, and every refusal before any scoring
     for run in runs[1:]:
         if _identity(opened(run)) != expected:
@@ -109,11 +118,13 @@ def compare(runs: list[Path], data: str | None, best: bool, trust_remote_code: b
         arm.seeds.append(seed)
         arm.nll.append(own)
         arm.gap += [] if other is None else [other - own]
+        if evaluation.model.aligns:
+            arm.retrieved.append(retrieval_ranks(*evaluation.embeddings(), solutions)[0] <= 10)
 
     for arm in arms.values():
         varied = [flag for flag, value in arm.settings.items() if any(a.settings[flag] != value for a in arms.values())]
         arm.name = " ".join(f"{flag}={arm.settings[flag]}" for flag in varied) or "all runs"
-    return Comparison(list(arms.values()), tokens, texts)
+    return Comparison(list(arms.values()), tokens, texts, len(np.unique(solutions)))
 
 
 def _identity(evaluation: Evaluation) -> list[bytes]:

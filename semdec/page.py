@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from semdec.compare import Comparison
 
-_CURVES = {"ce": "Training loss", "val_nll": "Validation loss"}
-_MOST_POINTS = 100
+_CURVES = {"ce": "Training loss per token", "val_nll": "Validation loss per token", "infonce": "Training InfoNCE"}
+_MOST_POINTS = 50
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -37,7 +37,7 @@ svg { width: 100%; height: auto }
 def page(comparison: Comparison) -> str:
     header, *rows = ([escape(cell) for cell in row] for row in comparison.table())
     parts = [_HEAD, "<h1>Comparison</h1>", _table(header, rows), f'<p class="faint">{escape(comparison.caption())}</p>']
-    parts += ["<h2>Curves</h2>", curves(comparison), "<h2>Greedy answers</h2>"]
+    parts += ["<h2>Curves</h2>", _curves(comparison), "<h2>Greedy answers</h2>"]
     for number, text in enumerate(comparison.texts):
         cells = [_answer(text.thinking, text.solution, finished=True)]
         cells += [_answer(**vars(arm.answers[number])) for arm in comparison.arms]
@@ -47,21 +47,21 @@ def page(comparison: Comparison) -> str:
     return "\n".join([*parts, "<h2>Runs</h2>", _table(["arm", "folders"], runs), "</html>\n"])
 
 
-def curves(comparison: Comparison) -> str:
+def _curves(comparison: Comparison) -> str:
     """SVG, with a line for each run and a colour for each arm."""
+    keys = [key for key in _CURVES if key != "infonce" or any(arm.retrieved for arm in comparison.arms)]
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "semdec", "text.parse_math": False}):
-        figure, legend = Figure((11, 4 + 0.2 * len(comparison.arms)), layout="constrained"), {}
-        for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), _CURVES.items(), strict=True):
-            axes.set(title=title, xlabel="step", ylabel="nats per token")
+        figure, legend = Figure((11, 3.6 + 0.2 * len(comparison.arms)), layout="constrained"), {}
+        for axes, key in zip(figure.subplots(1, len(keys)), keys, strict=True):
+            axes.set(title=_CURVES[key], xlabel="step", ylabel="nats")
             axes.grid(alpha=0.3)
             for colour, arm in enumerate(comparison.arms):
                 for run in arm.runs:
                     marker = "." if key == "val_nll" else None
                     (legend[arm.name],) = axes.plot(*_points(run, key), color=f"C{colour}", marker=marker, linewidth=1)
         figure.legend(list(legend.values()), list(legend), loc="outside lower left", frameon=False)
-        figure.savefig(
-            svg := io.StringIO(), format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
+        svg = io.StringIO()
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     return "<svg" + svg.getvalue().partition("<svg")[2]
 
 

@@ -59,12 +59,16 @@ class Evaluation:
 
         return per_sample(self._loader, self._numbers, measure, (), "accuracy")
 
-    def embeddings(self) -> np.ndarray:
-        """(N, 2, E): the predictor's and the Y-Encoder's."""
-        shape = 2, self.info.config.y_encoder.embed_dim
-        return per_sample(
-            self._loader, self._numbers, lambda m: self.model(m, None, embed=True)[1], shape, "embeddings"
+    def embeddings(self) -> tuple[np.ndarray, np.ndarray]:
+        """The predictor's and the Y-Encoder's, each (N, E)."""
+
+        def measure(micro: MicroBatch) -> Tensor:
+            return self.model(micro, None, embed=True)[1]
+
+        pairs = per_sample(
+            self._loader, self._numbers, measure, (2, self.info.config.y_encoder.embed_dim), "embeddings"
         )
+        return pairs[:, 0], pairs[:, 1]
 
     def answers(self, count: int | None = None, max_new_tokens: int = MAX_ANSWER_TOKENS) -> list[Answer]:
         """Greedy answers to the first `count` problems."""
@@ -111,7 +115,7 @@ def score(evaluation: Evaluation, exact_match: bool) -> Scores:
     columns = {"tokens": tokens.tolist()} | {name: (totals / tokens).tolist() for name, totals in per_token.items()}
 
     if evaluation.model.aligns:
-        predicted, actual = evaluation.embeddings().swapaxes(0, 1)
+        predicted, actual = evaluation.embeddings()
         ranks, candidates = retrieval_ranks(predicted, actual, evaluation.entries["solution"])
         columns["retrieval_rank"] = ranks.tolist()
         per_row |= {f"recall_at_{k}": ranks <= k for k in (1, 10)}
@@ -151,7 +155,7 @@ def render(scores: Scores) -> str:
     for name, label in labels.items():
         if found := scores.intervals.get(name):
             style, chance = ".4f" if "nll" in name else ".1%", facts.get(f"chance{name.removeprefix('recall')}")
-            line = f"  {label:<25}{found.value:>7{style}}  [{found.low:{style}}, {found.high:{style}}]"
+            line = f"  {label:<25}{found:{style}}"
             lines.append(line + (f"  chance {chance:.1%}" if chance else ""))
     if "predictor_directions" in facts:
         used = f"predictor {facts['predictor_directions']:.1f}, Y-Encoder {facts['y_encoder_directions']:.1f}"

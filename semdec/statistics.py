@@ -19,6 +19,9 @@ class Interval:
     low: float
     high: float
 
+    def __format__(self, style: str) -> str:
+        return f"{self.value:{style}} [{self.low:{style}}, {self.high:{style}}]"
+
 
 def ratio(totals: np.ndarray, counts: np.ndarray) -> Interval:
     """`totals.sum() / counts.sum()`. Whole samples are resampled, since one sample's tokens are not independent."""

@@ -120,6 +120,12 @@ def refusal(capsys, command, *args):
     return error
 
 
+def scores(capsys, *args):
+    capsys.readouterr()
+    semdec("eval", *args, "--json")
+    return {name: value for name, value in json.loads(capsys.readouterr().out).items() if name != "intervals"}
+
+
 def metrics(run, kind="loss"):
     """The lines of metrics.jsonl that have this key."""
     lines = (run / "metrics.jsonl").read_text().split("\n")[:-1]

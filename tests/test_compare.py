@@ -10,7 +10,7 @@ from html import unescape
 import numpy as np
 import pytest
 
-from tests.support import build, curve, make_rows, metrics, refusal, semdec, train, train_flags, write_jsonl
+from tests.support import build, curve, make_rows, refusal, scores, semdec, train, train_flags, write_jsonl
 
 HOSTILE = '</td><script>document.title = "taken"</script><img src=x onerror="document.title = 1"> $\\frac$ &amp;'
 GRID = "--vary", "model.conditioning=both,none", "--vary=train.seed=0,1"
@@ -19,9 +19,8 @@ GRID = "--vary", "model.conditioning=both,none", "--vary=train.seed=0,1"
 @pytest.fixture(scope="module")
 def ablation(tmp_path_factory, source, encoder):
     folder = tmp_path_factory.mktemp("ablation")
-    val = write_jsonl(
-        folder / "val.jsonl", [dict.fromkeys(("problem", "thinking", "solution"), HOSTILE), *make_rows(6, 1)]
-    )
+    rows = [row | {"solution": f"It is {number}."} for number, row in enumerate(make_rows(24, 1))]
+    val = write_jsonl(folder / "val.jsonl", [dict.fromkeys(("problem", "thinking", "solution"), HOSTILE), *rows])
     shards, out = build(source, folder / "shards", encoder, "--val", val), folder / "<b>runs"
     semdec("ablate", *train_flags(shards, out), *GRID, "--workers=2", "--worker=1")
     assert not (out / "report.html").exists()
@@ -38,17 +37,32 @@ def test_each_run_of_an_ablation_is_the_one_that_train_gives(ablation, tmp_path)
     assert curve(runs(ablation, "none")[1]) == curve(alone)
 
 
-def test_the_table_groups_seeds_and_sets_each_arm_against_the_first(ablation, tmp_path, capsys):
+def test_the_table_groups_seeds_and_sets_arms_against_each_other_as_eval_scores_them(ablation, tmp_path, capsys):
     none, both = runs(ablation, "none"), runs(ablation, "both")
+    third = [train(ablation.parent / "shards", tmp_path / "a", {"model.conditioning": "a_only", "train.lr": 0.01})]
     capsys.readouterr()
-    semdec("compare", none[0], *both, none[1], "--out", tmp_path / "page.html")
-    first, second = (re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()[1:3])
+    semdec("compare", none[0], *both, none[1], *third, "--out", tmp_path / "page.html")
+    header, *lines = capsys.readouterr().out.splitlines()[:4]
+    starts = {cell[0]: cell.start() for cell in re.finditer(r"\S+( \S+)*", header)}
 
-    means = [np.mean([metrics(run, "val_nll")[-1]["val_nll"] for run in arm]) for arm in (none, both)]
-    assert [row[:2] for row in (first, second)] == [["model.conditioning=none", "2"], ["model.conditioning=both", "2"]]
-    assert [float(first[3]), float(second[3])] == pytest.approx(means, abs=6e-4)
-    assert float(second[5].split()[0]) == pytest.approx(means[1] - means[0], abs=6e-4)
-    assert [abs(float(number)) for number in re.findall(r"[-+][\d.]+", first[-1])] == [0, 0, 0]
+    def column(name):
+        cells = (line[starts[name] :].split(" ")[0] for line in lines)
+        return pytest.approx(
+            [float(cell.strip("%")) if cell else None for cell in cells], abs=0.06 if "10" in name else 6e-4
+        )
+
+    def means(key):
+        return [np.mean([scores(capsys, run).get(key, np.nan) for run in arm]) for arm in (none, both, third)]
+
+    nll, recall = means("nll"), means("recall_at_10")
+    assert lines[2].startswith("train.lr=0.01 model.conditioning=a_only ")
+    assert column("seeds") == [2, 2, 1]
+    assert column("nats per token") == nll
+    assert column("against the first") == [None, nll[1] - nll[0], nll[2] - nll[0]]
+    assert column("against the one above") == [None, None, nll[2] - nll[1]]
+    assert column("with another problem") == means("nll_gap")
+    assert column("recall at 10") == [None, 100 * recall[1], 100 * recall[2]]
+    assert 0 < recall[1] < 1
 
 
 def test_other_validation_data_a_repeated_seed_and_a_bad_grid_are_refused(ablation, run, shards, tmp_path, capsys):
@@ -68,7 +82,7 @@ def test_a_browser_shows_users_text_as_text_and_draws_every_run(ablation, tmp_pa
         title: document.title, problem: document.querySelector("blockquote").textContent,
         foreign: document.querySelectorAll("img, b, script, link").length - 1,
         lines: [...document.querySelectorAll("svg path")].filter(p => /#1f77b4|#ff7f0e/.test(p.getAttribute("style"))
-            && p.getBoundingClientRect().width > 200).length,
+            && p.getBoundingClientRect().width > 100).length,
         overflows: document.documentElement.scrollWidth > innerWidth})</script>"""
     # Without the page's policy, which would stop the probe and also hide a failure to escape.
     html = re.sub(r"<meta http-equiv.*", "", (ablation / "report.html").read_text())
@@ -80,4 +94,4 @@ def test_a_browser_shows_users_text_as_text_and_draws_every_run(ablation, tmp_pa
         [*command, (tmp_path / "page.html").as_uri()], capture_output=True, text=True, timeout=90
     ).stdout
     seen = json.loads(unescape(re.search(r"<title>(.*?)</title>", dom)[1]))
-    assert seen == {"title": "semdec compare", "problem": HOSTILE, "foreign": 0, "lines": 4, "overflows": False}
+    assert seen == {"title": "semdec compare", "problem": HOSTILE, "foreign": 0, "lines": 6, "overflows": False}

@@ -12,13 +12,7 @@ from xxhash import xxh3_64_intdigest
 from semdec.config import Config, from_dict
 from semdec.evaluate import other_problems
 from tests.oracle import plain_losses, plain_model, read_split
-from tests.support import build, metrics, refusal, semdec, train
-
-
-def scores(capsys, *args):
-    capsys.readouterr()
-    semdec("eval", *args, "--json")
-    return {name: value for name, value in json.loads(capsys.readouterr().out).items() if name != "intervals"}
+from tests.support import build, metrics, refusal, scores, semdec, train
 
 
 @pytest.mark.parametrize("head", ["tied", "untied", "copy"])

@@ -12,3 +12,9 @@ model:
   nhead: 8
   dim_feedforward: 512
   dropout: 0.0
+y_encoder:  # for the arms that set an InfoNCE weight
+  hidden_dim: 128
+  embed_dim: 128
+  num_heads: 4
+  num_blocks: 2
+  dropout: 0.0

@@ -1,0 +1,42 @@
+"""Train with a change that has no flag, for docs/results.md: `python -m tests.benchmarks.learning VARIANT FLAGS`.
+
+Read the outcome in the log. A variant's `model/` does not know of the change to its head.
+"""
+
+import sys
+
+import torch
+
+from semdec.cli import main
+from semdec.models.decoder import Decoder
+from semdec.models.head import TiedHead
+
+
+def unscaled():
+    """Inputs at the encoder's own scale, and positions at PyTorch's default of 1."""
+    build = Decoder.__init__
+
+    def build_unscaled(self, *args):
+        build(self, *args)
+        torch.nn.init.normal_(self.pos_embed.weight)
+        for name in self.gains():
+            self.get_submodule(name.removesuffix(".weight")).gain = 1.0
+
+    Decoder.__init__ = build_unscaled
+
+
+def whitened():
+    """The head sees a table whose rows vary equally in every direction, by as much as before in all."""
+
+    def head(self, table, tokens, compiled=False):
+        if not hasattr(self, "whitening"):
+            variances, directions = torch.linalg.eigh(table.T.cov())
+            self.whitening = directions * (variances.mean() / variances.clamp(min=1e-3 * variances.mean())).sqrt()
+        return TiedHead(table, self.whitening @ self.output_proj.weight, tokens, compiled)
+
+    Decoder.head = head
+
+
+if __name__ == "__main__":
+    {"unscaled": unscaled, "whitened": whitened}[sys.argv[1]]()
+    main(["train", *sys.argv[2:]])
