@@ -7,10 +7,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 INSTALLED := $(VENV)/.semdec-installed
 PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
-LITE := .venv-semantic-lite
+WHEEL_VENV := .venv-wheel
 SEAWEEDFS := .venv-seaweedfs
 
-.PHONY: install demo test test-cluster test-gpu bench lint test-semantic-lite
+.PHONY: install demo test test-cluster test-gpu bench lint test-wheel
 
 install: $(INSTALLED)
 
@@ -53,8 +53,11 @@ lint: $(INSTALLED)
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-# Semantic-Lite-2's code needs transformers 4, so its interface is tested again in an environment of its own.
-test-semantic-lite:
-	$(PYTHON) -m venv $(LITE)
-	$(LITE)/bin/python -m pip install --quiet --no-compile $$(grep '^torch==' constraints.txt) -e '.[semantic-lite,test]'
-	$(LITE)/bin/pytest tests/data/test_encoder.py tests/test_generate.py
+# The wheel, in an environment of its own. That has transformers 4, which Semantic-Lite-2's code needs.
+test-wheel:
+	rm -rf build dist
+	$(PYTHON) -m venv --clear $(WHEEL_VENV)
+	$(WHEEL_VENV)/bin/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+	$(WHEEL_VENV)/bin/python -m pip install --quiet --no-compile $$(grep '^torch==' constraints.txt) \
+		"$$(ls dist/*.whl)[semantic-lite,test]"
+	$(WHEEL_VENV)/bin/pytest -m 'not gpu' tests/test_installed.py tests/test_format1.py tests/data/test_encoder.py

@@ -8,7 +8,6 @@ from itertools import islice
 from typing import Any
 
 from safetensors.torch import save
-from tqdm import tqdm
 
 from data_prep.config import BuildConfig
 from data_prep.corpus import Corpus, Survey, survey
@@ -19,6 +18,7 @@ from semdec.data.manifest import SPLITS, TABLE, Manifest, checksum
 from semdec.data.shards import fingerprint
 from semdec.data.storage import Location
 from semdec.errors import SemdecError
+from semdec.progress import progress
 
 log = logging.getLogger("semdec")
 
@@ -104,7 +104,7 @@ def _check_space(out: Location, size: int) -> None:
 
 def _write_parts(ledger: Ledger, corpus: Corpus, found: Survey, recipe: Recipe, part_rows: int, mine: set[int]) -> None:
     rows, total = iter(corpus), sum(min(part_rows, found.rows - part * part_rows) for part in mine)
-    with tqdm(desc="Writing", total=total, unit=" rows", mininterval=1) as bar:
+    with progress("Writing", "rows", total) as bar:
         for part in sorted(mine):
             span = slice(part * part_rows, min(found.rows, (part + 1) * part_rows))
             ledger.remove_partials(f"{part:06}.")

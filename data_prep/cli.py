@@ -31,9 +31,7 @@ def build(parser: Parser, args: list[str]) -> None:
     facts = describe(config.out)
     trust = " --trust_remote_code" * (flags["trust_remote_code"] and facts["features"] == "none")
     print(render(facts))
-    print(
-        f"\nNext: deepspeed launch/train.py --deepspeed ds_configs/zero2.json --data {shlex.quote(config.out)}{trust}"
-    )
+    print(f"\nNext: semdec train --data {shlex.quote(config.out)}{trust}")
 
 
 def inspect(parser: Parser, args: list[str]) -> None:
@@ -56,5 +54,8 @@ def verify(parser: Parser, args: list[str]) -> None:
     print(f"{folder} is whole: {verify(folder):,} samples.")
 
 
+COMMANDS = {"build": build, "inspect": inspect, "verify": verify}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    console.run("semdec-prep", {"build": build, "inspect": inspect, "verify": verify}, argv)
+    console.run("semdec-prep", COMMANDS, argv)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-from tqdm import tqdm
 from xxhash import xxh3_64_hexdigest
 
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
 from data_prep.sources import read_source
 from semdec.data.shards import Text, text_hash
 from semdec.errors import SemdecError
+from semdec.progress import progress
 
 _BPE_CHARACTERS = 20_000_000
 _EXAMPLES, _EXAMPLE_CHARACTERS = 256, 100_000
@@ -67,7 +67,7 @@ class Survey:
 
 def survey(corpus: Corpus) -> Survey:
     found, characters, interval = Survey(), 0, 1
-    for split, text in tqdm(corpus, "Reading", unit=" rows", delay=2, mininterval=1, leave=False):
+    for split, text in progress("Reading", "rows", items=corpus):
         found.has_thinking |= bool(text.thinking)
         if split == "train" and characters < _BPE_CHARACTERS:
             found.solutions.append(text.solution)

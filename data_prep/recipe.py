@@ -134,7 +134,7 @@ def _copied_recipe(folder: str, config: BuildConfig, survey: Survey, trust_remot
     for flag, value in theirs.items():
         if (ours := getattr(config, flag)) not in (None, value):
             raise SemdecError(f"--{flag} is {ours}, but --like {folder} has {value}.", f"Leave out --{flag}.")
-    encoder, dtype = Pretrained.recorded(info, trust_remote_code).encoder(info.pooling, local_device())
+    encoder, dtype = Pretrained.recorded(info, folder, trust_remote_code).encoder(info.pooling, local_device())
     old = Tokenizers.of_shards(folder, manifest)
     tokenizers = Tokenizers(
         old.main, old.y, replace(text, marker=text.marker or (MARKER if survey.has_thinking else None))

@@ -1,11 +1,11 @@
 """Checking every byte that training would read."""
 
 import numpy as np
-from tqdm import tqdm
 
 from semdec.data.manifest import MANIFEST, SPLITS, Manifest, damaged
 from semdec.data.shards import Split, content_hash, fingerprint, index_name, text_hash
 from semdec.data.storage import Location
+from semdec.progress import progress
 
 _SAMPLES_AT_ONCE = 64
 
@@ -16,9 +16,7 @@ def verify(folder: str) -> int:
     for name in manifest.checksums:
         manifest.read_file(folder, name)
     splits = [Split(folder, manifest, name) for name in SPLITS]
-    with tqdm(
-        desc="Checking", total=sum(map(len, splits)), unit=" samples", delay=2, mininterval=1, leave=False
-    ) as bar:
+    with progress("Checking", "samples", sum(map(len, splits))) as bar:
         for split in splits:
             for start in range(0, len(split), _SAMPLES_AT_ONCE):
                 bar.update(_verify_samples(split, np.arange(start, min(len(split), start + _SAMPLES_AT_ONCE))))

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import dropwhile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from semdec import console
 from semdec.config import ClusterConfig, Config, TrainConfig, check_range, from_dict
 from semdec.console import Parser
 from semdec.errors import SemdecError
-from semdec.files import write_atomically
+from semdec.files import check_output, write_atomically
 from semdec.stopping import StopRequest
 
 log = logging.getLogger("semdec")
@@ -31,7 +32,7 @@ def train(parser: Parser, args: list[str]) -> None:
 
     stop = StopRequest()
     with stop.on(signal.SIGUSR1):  # the scheduler's warning may come while the job still starts
-        from semdec.train import train
+        from semdec.training.loop import train
 
         if stopped_by := train(config, Path(ds_config) if ds_config else None, flags["trust_remote_code"], stop):
             sys.exit(128 + stopped_by)
@@ -45,7 +46,7 @@ def plan(parser: Parser, args: list[str]) -> None:
     flags = parser.parse(args)
     config, cluster = from_dict(Config, flags), from_dict(ClusterConfig, flags["cluster"])
 
-    from semdec.estimate import estimate, render
+    from semdec.reports.estimate import estimate, render
 
     result = estimate(config, cluster)
     print(json.dumps({"estimates": asdict(result)}) if flags["json"] else render(result, cluster))
@@ -63,8 +64,8 @@ def ablate(parser: Parser, args: list[str]) -> None:
 
     stop, out = StopRequest(), Path(flags["out"])
     with stop.on(signal.SIGUSR1):
-        from semdec.ablation import is_finished, variations
-        from semdec.train import train
+        from semdec.reports.ablation import is_finished, variations
+        from semdec.training.loop import train
 
         runs = variations(flags["vary"])
         configs = [from_dict(Config, parser.parse([*args, *own, f"--out={out / name}"])) for name, own in runs.items()]
@@ -86,9 +87,11 @@ def evaluate(parser: Parser, args: list[str]) -> None:
     parser.add_argument("--samples", metavar="FILE", help="Write each sample's results there as JSONL.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     flags = parser.parse(args)
-    _check_output(flags["samples"], ".jsonl", b'{"sample": ')
+    if flags["samples"]:
+        check_output(Path(flags["samples"]), ".jsonl", b'{"sample": ')
 
-    from semdec.scores import Evaluation, render, sample_lines, score
+    from semdec.reports.evaluation import Evaluation
+    from semdec.reports.scores import render, sample_lines, score
     from semdec.world import connected, find_world
 
     world = find_world()
@@ -107,17 +110,17 @@ def compare(parser: Parser, args: list[str]) -> None:
     parser.add_argument("--data", metavar="DIR", help="Score all on this shard set, and not each on its own.")
     parser.add_argument("--out", default="report.html", help="The page to write.")
     flags = parser.parse(args)
-    _check_output(flags["out"], ".html", b"")
     _compare(
         list(map(Path, flags["runs"])), Path(flags["out"]), flags["data"], flags["best"], flags["trust_remote_code"]
     )
 
 
 def _compare(runs: list[Path], out: Path, data: str | None, best: bool, trust_remote_code: bool) -> None:
-    from semdec.compare import compare
-    from semdec.page import page
+    from semdec.reports.compare import compare
+    from semdec.reports.page import SIGNATURE, page
     from semdec.world import connected, find_world
 
+    check_output(out, ".html", SIGNATURE.encode())
     world = find_world()
     with connected(world, TrainConfig.timeout):
         comparison = compare(runs, data, best, trust_remote_code, world)
@@ -125,19 +128,6 @@ def _compare(runs: list[Path], out: Path, data: str | None, best: bool, trust_re
         print(comparison)
         write_atomically(out, page(comparison))
         log.info(f"Wrote {out}.")
-
-
-def _check_output(name: str | None, suffix: str, start: bytes) -> None:
-    """Refuse, before the work, a file that cannot be written or that is not an earlier result of the same kind."""
-    if name is None:
-        return
-    path = Path(name)
-    if path.suffix != suffix or not path.parent.is_dir():
-        raise SemdecError(f"cannot write {path}.", f"Name a {suffix} file in a folder that exists.")
-    if path.exists():
-        with path.open("rb") as file:
-            if file.read(len(start)) != start:
-                raise SemdecError(f"{path} holds something else.", "Name another file.")
 
 
 def generate(parser: Parser, args: list[str]) -> None:
@@ -179,13 +169,10 @@ def _add_run_arguments(parser: Parser, name: str = "run", nargs: str | None = No
     parser.add_trust_flag()
 
 
+COMMANDS = {"plan": plan, "train": train, "eval": evaluate, "generate": generate, "compare": compare, "ablate": ablate}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    commands = {
-        "plan": plan,
-        "train": train,
-        "eval": evaluate,
-        "generate": generate,
-        "compare": compare,
-        "ablate": ablate,
-    }
-    console.run("semdec", commands, argv)
+    # `deepspeed --module semdec train` puts this flag before the command. LOCAL_RANK says the same.
+    args = dropwhile(lambda arg: arg.startswith("--local_rank="), sys.argv[1:] if argv is None else argv)
+    console.run("semdec", COMMANDS, list(args))

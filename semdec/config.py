@@ -130,7 +130,7 @@ class TrainConfig:
     """Steps between checkpoints, which also end the run. 0 leaves only that last one."""
     keep_checkpoints: int = 3
     """How many recent checkpoints to keep beside the best one."""
-    workers: int = 2
+    read_threads: int = 2
     """Threads per rank that read batches ahead."""
     compile: bool | None = None
     """Fuse the head's softmax with torch.compile. By default on a GPU, and not on a CPU."""
@@ -139,7 +139,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         check_range(self, "train.", "steps batch_size micro_tokens log_every eval_rows keep_checkpoints", 1)
-        check_range(self, "train.", "workers timeout", 1)
+        check_range(self, "train.", "read_threads timeout", 1)
         check_range(self, "train.", "epochs lr warmup_steps weight_decay max_grad_norm infonce_weight", 0)
         check_range(self, "train.", "eval_every save_every", 0)
         check_range(self, "train.", "seed", 0, 2**32)
@@ -230,7 +230,7 @@ _FREE_ON_RESUME = {
     "train.eval_every",
     "train.save_every",
     "train.keep_checkpoints",
-    "train.workers",
+    "train.read_threads",
     "train.compile",
     "train.timeout",
 }

@@ -12,6 +12,8 @@ from jsonargparse import ArgumentParser, set_parsing_settings
 
 from semdec.errors import SemdecError
 
+set_parsing_settings(docstring_parse_attribute_docstrings=True)  # where each setting's help stands
+
 Command = Callable[["Parser", list[str]], None]
 
 
@@ -55,7 +57,6 @@ def run(program: str, commands: Mapping[str, Command], argv: Sequence[str] | Non
     log = logging.getLogger("semdec")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)
     try:
         if name not in commands:
             raise SemdecError(f"{program} has no command {name!r}.", f"Choose one of: {', '.join(commands)}.")

@@ -1,10 +1,12 @@
-"""Writing files so that a crash leaves the old content or the new, never a part."""
+"""Writing files so that nothing is lost: a crash leaves the old content or the new, and a stranger's file is kept."""
 
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from semdec.errors import SemdecError
 
 PARTIAL = ".*.partial"
 """The pattern of what a crash can leave behind."""
@@ -30,3 +32,13 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes | str) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def check_output(path: Path, suffix: str, start: bytes) -> None:
+    """Refuse, before the work, a file that cannot be written, or that does not `start` like an earlier result."""
+    if path.suffix != suffix or not path.parent.is_dir():
+        raise SemdecError(f"cannot write {path}.", f"Name a {suffix} file in a folder that exists.")
+    if path.exists():
+        with path.open("rb") as file:
+            if file.read(len(start)) != start:
+                raise SemdecError(f"{path} holds something else.", "Move it, or name another file.")

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from semdec.data.hub import load_encoder
+from semdec.data.hub import Pretrained
 from semdec.data.packed import Packed
 from semdec.data.tokens import Tokenizers
 from semdec.errors import SemdecError
-from semdec.model_folder import read_model
 from semdec.models.decoder import evaluating
 from semdec.models.sampling import sample
+from semdec.saved.model_folder import find_model, read_model
 from semdec.world import local_device
 
 log = logging.getLogger("semdec")
@@ -40,7 +40,8 @@ class TrainedModel:
 
     def __init__(self, path: Path, trust_remote_code: bool, best: bool, device: torch.device) -> None:
         self._decoder, info, self._tokenizers = read_model(path, best, device)
-        self._encoder = load_encoder(info.encoder, trust_remote_code, device)
+        pretrained = Pretrained.recorded(info.encoder, find_model(path), trust_remote_code)
+        self._encoder = pretrained.encoder(info.encoder.pooling, device)[0]
         self._table = self._encoder.table.float()
 
     def generate(

@@ -5,6 +5,6 @@ import pytest  # noqa: F401
 from transformers import AutoModel, AutoTokenizer, PreTrainedModel  # noqa: F401
 
 import data_prep.build  # noqa: F401
-import semdec.train  # noqa: F401
+import semdec.training.loop  # noqa: F401
 
 assert deepspeed.ops.__compatible_ops__

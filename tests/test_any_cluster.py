@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from semdec.checkpoint import checkpoint_path, saved_steps
+from semdec.saved.checkpoint import checkpoint_path, saved_steps
 from tests.oracle import plain_run
 from tests.ranks import Ranks, logged_steps, train_on, training, wait_until
 from tests.support import DROPOUT, assert_same_curve, curve, metrics, semdec, train

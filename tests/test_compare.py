@@ -76,6 +76,13 @@ def test_other_validation_data_a_repeated_seed_and_a_bad_grid_are_refused(ablati
     assert not list(tmp_path.iterdir())
 
 
+def test_the_page_replaces_only_an_earlier_comparison(run, tmp_path, capsys):
+    for _ in range(2):
+        semdec("compare", run, "--out", tmp_path / "page.html")
+    (tmp_path / "mine.html").write_text("<!doctype html>")
+    assert "holds something else" in refusal(capsys, semdec, "compare", run, "--out", tmp_path / "mine.html")
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium, which .ci/run installs")
 def test_a_browser_shows_users_text_as_text_and_draws_every_run(ablation, tmp_path):
     probe = """<script>document.title = JSON.stringify({

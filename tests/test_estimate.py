@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from semdec.checkpoint import checkpoint_path
+from semdec.saved.checkpoint import checkpoint_path
 from tests.support import metrics, refusal, semdec, snapshot, train_flags
 
 

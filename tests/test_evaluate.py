@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from xxhash import xxh3_64_intdigest
 
 from semdec.config import Config, from_dict
-from semdec.evaluate import other_problems
+from semdec.training.validation import other_problems
 from tests.oracle import plain_losses, plain_model, read_split
 from tests.support import build, metrics, refusal, scores, semdec, train
 

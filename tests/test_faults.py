@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from semdec.checkpoint import checkpoint_path, read_checkpoint, saved_steps
 from semdec.models.joint import JointModel
+from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
 from tests.ranks import logged_steps, train_on, training, wait_until
 from tests.support import DROPOUT, assert_same_curve, curve, metrics, refusal, snapshot, train
 

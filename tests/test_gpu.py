@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import semdec
-from semdec.checkpoint import checkpoint_path
+from semdec.saved.checkpoint import checkpoint_path
 from tests.oracle import plain_run
 from tests.ranks import free_port
 from tests.support import BIN, DROPOUT, ROOT, assert_same_curve, curve, metrics, train, train_flags

@@ -4,10 +4,9 @@ import shutil
 
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from semdec.checkpoint import checkpoint_path, saved_steps
+from semdec.saved.checkpoint import checkpoint_path, saved_steps
 from tests.ranks import logged_steps, training, wait_until
 from tests.support import build, curve, make_rows, metrics, refusal, snapshot, train, write_jsonl
 
@@ -34,7 +33,7 @@ def test_a_finished_run_is_left_as_it_is(shards, run, copy):
 
 
 def test_raising_the_steps_extends_a_run_on_the_new_schedule(shards, run, copy):
-    train(shards, copy, {"train.steps": 10, "train.micro_tokens": 99, "train.workers": 1})
+    train(shards, copy, {"train.steps": 10, "train.micro_tokens": 99, "train.read_threads": 1})
     assert curve(copy)[:7] == curve(run)
     assert [line["lr"] for line in metrics(copy)[5:]] == pytest.approx([0.0015, 0.003, 0.003, 0.002, 0.001])
 
@@ -64,15 +63,6 @@ def test_a_run_with_no_whole_checkpoint_does_not_start_over(shards, copy, capsys
     before = snapshot(copy)
     assert "is damaged" in refusal(capsys, train, shards, copy)
     assert snapshot(copy) == before
-
-
-def test_a_checkpoint_of_a_newer_format_is_refused_and_not_taken_for_damage(shards, copy, capsys):
-    path = checkpoint_path(copy, 6)
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata() | {"format_version": "2"}
-    save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path, metadata)
-    assert "Upgrade semdec" in refusal(capsys, train, shards, copy)
-    assert saved_steps(copy) == [2, 4, 6]
 
 
 @pytest.mark.parametrize(

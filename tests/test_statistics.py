@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from semdec.models.sampling import _draw
-from semdec.statistics import effective_rank, final_answer, mean_over_seeds, ratio, retrieval_ranks
+from semdec.reports.statistics import effective_rank, final_answer, mean_over_seeds, ratio, retrieval_ranks
 
 
 def test_an_interval_is_that_of_the_standard_error():

@@ -7,18 +7,18 @@ import torch
 from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from semdec.checkpoint import checkpoint_path
 from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
 from semdec.data.loader import read_table
 from semdec.data.manifest import Manifest
 from semdec.data.packed import Packed
 from semdec.data.plan import step_samples
 from semdec.data.shards import Split
-from semdec.evaluate import make_loader
 from semdec.models.flops import sample_flops
 from semdec.models.head import TiedHead
 from semdec.models.joint import JointModel
-from semdec.step import accumulate_gradient, learning_rate
+from semdec.saved.checkpoint import checkpoint_path
+from semdec.training.feeding import make_loader
+from semdec.training.step import accumulate_gradient, learning_rate
 from semdec.world import World
 from tests.oracle import plain_run
 from tests.support import DROPOUT, assert_same_curve, curve, metrics, train

@@ -13,6 +13,7 @@ import xxhash
 from semdec.config import Pooling
 from semdec.data.encoder import FrozenEncoder
 from semdec.data.manifest import EncoderInfo
+from semdec.data.storage import Location, Place
 from semdec.errors import SemdecError, summary
 
 log = logging.getLogger("semdec")
@@ -35,14 +36,18 @@ class Pretrained:
             return Pretrained(name, commit or Path(cached_file(name, "config.json")).parent.name, trust_remote_code)
 
     @staticmethod
-    def recorded(info: EncoderInfo, trust_remote_code: bool) -> "Pretrained":
-        folder = Path(info.name)
-        if folder.is_absolute() and _hash_folder(folder) != info.revision:
-            raise SemdecError(
-                f"the encoder in {folder} is missing, or is not the one that the shards were built with.",
-                "Put the original files there.",
-            )
-        return Pretrained(info.name, info.revision, trust_remote_code)
+    def recorded(info: EncoderInfo, home: Place, trust_remote_code: bool) -> "Pretrained":
+        """The encoder that the shard set or model folder `home` names. A folder may have moved into `home`."""
+        if not Path(info.name).is_absolute():
+            return Pretrained(info.name, info.revision, trust_remote_code)
+        inside = Location(home) / "encoder"
+        for folder in filter(None, (inside.local, Path(info.name))):
+            if _hash_folder(folder) == info.revision:
+                return Pretrained(str(folder.resolve()), info.revision, trust_remote_code)
+        raise SemdecError(
+            f"the encoder in {info.name} is missing, or is not the one that the shards were built with.",
+            "Put the original files there" + (f", or in {inside}." if inside.local else "."),
+        )
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -69,11 +74,6 @@ class Pretrained:
             return auto_class.from_pretrained(
                 self.name, revision=revision, trust_remote_code=self.trust_remote_code, **options
             )
-
-
-def load_encoder(info: EncoderInfo, trust_remote_code: bool, device: torch.device) -> FrozenEncoder:
-    """The encoder that a manifest or a model folder records."""
-    return Pretrained.recorded(info, trust_remote_code).encoder(info.pooling, device)[0]
 
 
 def special_ids(tokenizer: Any) -> tuple[int, int]:
@@ -117,7 +117,9 @@ def _explained(name: str, runs_remote_code: bool = False) -> Iterator[None]:
             ) from error
         remedy = "Check its name, the network and your hub login, or name a folder with safetensors weights."
         if runs_remote_code and not isinstance(error, OSError) and not transformers.__version__.startswith("4."):
-            remedy = "Its code may need transformers 4. From semdec's checkout: pip install '.[semantic-lite]'"
+            remedy = (
+                "Its code may need transformers 4. Install semdec's extra [semantic-lite], or 'transformers==4.57.*'."
+            )
         raise SemdecError(f"cannot load the encoder {name}: {summary(error)}.", remedy) from error
     finally:
         settings.set_verbosity(verbosity)

@@ -71,7 +71,7 @@ class Loader:
     cost: Callable[[np.ndarray], np.ndarray]
     """The work in each of some index entries, by which they are dealt to ranks."""
     micro_tokens: int
-    workers: int
+    threads: int
     encoder: FrozenEncoder | None
     """Computes the features that the shards do not hold."""
 
@@ -80,9 +80,9 @@ class Loader:
 
         A (2, B) array pairs the answers of its first row with the problems of its second.
         """
-        with ThreadPoolExecutor(self.workers, initializer=self._start_worker) as pool:
+        with ThreadPoolExecutor(self.threads, initializer=self._start_thread) as pool:
             reads = (pool.submit(self._read, np.atleast_2d(numbers)) for numbers in requests)
-            ahead = deque(islice(reads, self.workers))
+            ahead = deque(islice(reads, self.threads))
             while ahead:
                 started = time.perf_counter()
                 batch = ahead.popleft().result()
@@ -148,7 +148,7 @@ class Loader:
         a, b = self.encoder(micro.source)
         return replace(micro, a=a, b=b)
 
-    def _start_worker(self) -> None:
+    def _start_thread(self) -> None:
         if self.world.device.type == "cuda":
             torch.cuda.set_device(self.world.device)  # a new thread would pin its memory through GPU 0
 

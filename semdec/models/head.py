@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 CHUNK_LOGITS = 1 << 28  # held at once on a GPU: 2,048 tokens at 131,072 rows
+CPU_CHUNK_TOKENS = 256  # more only adds page faults
 TILE = 2048, 2048  # tokens and rows of the table at once on a CPU
 
 
@@ -60,7 +61,7 @@ class _UntiedLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, compiled: bool) -> Tensor:
         nll = torch.empty(len(labels), dtype=torch.float32, device=weight.device)
         grads = (torch.empty_like(hidden), torch.zeros_like(weight)) if ctx.needs_input_grad[0] else ()
-        for rows in _chunks(len(labels), len(weight), compiled):
+        for rows in _chunks(len(labels), weight, compiled):
             nll[rows], error = _softmax(compiled)(hidden[rows] @ weight.T, labels[rows, None].clone())
             if grads:
                 torch.mm(error, weight, out=grads[0][rows])
@@ -87,7 +88,7 @@ class _ChunkedLoss(torch.autograd.Function):
         nll = torch.empty(len(labels), dtype=torch.float32, device=table.device)
         grad = torch.empty_like(projected) if ctx.needs_input_grad[0] else None
         tiled = table.is_cpu and table.dtype == torch.float32 and not compiled
-        for rows in _even_slices(len(labels), TILE[0]) if tiled else _chunks(len(labels), len(table), compiled):
+        for rows in _even_slices(len(labels), TILE[0]) if tiled else _chunks(len(labels), table, compiled):
             out = None if grad is None else grad[rows]
             if tiled:
                 nll[rows] = _in_tiles(queries[rows], keys, table, labels[rows], out)
@@ -105,9 +106,10 @@ class _ChunkedLoss(torch.autograd.Function):
         return (grad * grad_nll[:, None]).to(grad.dtype), None, None, None, None, None
 
 
-def _chunks(tokens: int, vocabulary: int, compiled: bool) -> Iterator[slice]:
+def _chunks(tokens: int, table: Tensor, compiled: bool) -> Iterator[slice]:
     logits = CHUNK_LOGITS if compiled else CHUNK_LOGITS // 4  # unfused, each takes four times the memory
-    return _even_slices(tokens, max(1, logits // vocabulary))
+    most = max(1, logits // len(table))
+    return _even_slices(tokens, min(most, CPU_CHUNK_TOKENS) if table.is_cpu else most)
 
 
 def _even_slices(count: int, most: int) -> Iterator[slice]:

@@ -3,7 +3,7 @@
 from semdec.data.manifest import Manifest
 from semdec.data.plan import step_samples
 from semdec.data.shards import Split
-from semdec.evaluate import make_loader
+from semdec.training.feeding import make_loader
 from semdec.world import World
 from tests.benchmarks import measure
 from tests.benchmarks.measure import DEVICE, clock, isolated

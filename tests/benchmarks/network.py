@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from semdec.config import ClusterConfig
-from semdec.estimate import estimate
+from semdec.reports.estimate import estimate
 from tests.benchmarks.measure import isolated, matmul_rates
 from tests.benchmarks.workload import write_shards
 from tests.cluster.network import ADDRESSES, NODES, Network

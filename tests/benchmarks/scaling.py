@@ -1,7 +1,7 @@
 """Estimates of `semdec plan` for the default model on nodes of eight H100s. Nothing here is measured."""
 
 from semdec.config import ClusterConfig
-from semdec.estimate import estimate
+from semdec.reports.estimate import estimate
 from tests.benchmarks.measure import gib
 from tests.benchmarks.workload import write_shards
 

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from semdec.data.manifest import Manifest
 from semdec.data.plan import step_samples
 from semdec.data.shards import INDEX, Split
-from semdec.ds_config import PACKAGED
 from semdec.models.flops import sample_flops, step_flops
-from semdec.train import Job
+from semdec.training.ds_config import PACKAGED
+from semdec.training.loop import Job
 from tests.benchmarks import measure
 from tests.benchmarks.measure import DEVICE, ON_GPU, clock, isolated
 from tests.benchmarks.workload import RandomEncoder, table_of, write_shards

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from semdec.ds_config import PACKAGED
+from semdec.training.ds_config import PACKAGED
 from tests.benchmarks.measure import DTYPE, ON_GPU, clock, reset_peak_memory
 from tests.oracle import pad
 from tests.ranks import free_port

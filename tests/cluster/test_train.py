@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from semdec.checkpoint import checkpoint_path, saved_steps
+from semdec.saved.checkpoint import checkpoint_path, saved_steps
 from tests.cluster.network import ADDRESSES, NODES
 from tests.ranks import logged_steps, training, wait_until
 from tests.support import BIN, DROPOUT, ROOT, assert_same_curve, curve, metrics, snapshot, train, train_flags

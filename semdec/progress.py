@@ -1,0 +1,27 @@
+"""Progress of long work: a bar on a terminal, and a line now and then in a log file."""
+
+import logging
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger("semdec")
+
+LINE_SECONDS = 15
+
+
+class _LogLines:
+    def write(self, text: str) -> None:
+        if text.strip():
+            log.info(text.strip())
+
+
+def progress(label: str, unit: str, total: int | None = None, items: Iterable | None = None) -> tqdm:
+    """Iterate over it, or `update` it. Work that is soon done shows nothing, and neither do ranks other than 0."""
+    style: dict[str, Any] = {"delay": 1}
+    if not sys.stderr.isatty():
+        counted = "{desc}: {n:,} of {total:,}{unit}, {remaining} left" if total else "{desc}: {n:,}{unit}"
+        style = {"file": _LogLines(), "bar_format": counted, "delay": LINE_SECONDS, "mininterval": LINE_SECONDS}
+    return tqdm(items, label, total, unit=f" {unit}", leave=False, disable=not log.isEnabledFor(logging.INFO), **style)

@@ -1,0 +1,131 @@
+"""`semdec compare`: runs that differ only in their seed form an arm, and each arm is set against the first."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from semdec.data.shards import Text
+from semdec.errors import SemdecError
+from semdec.generate import Answer
+from semdec.reports.evaluation import Evaluation
+from semdec.reports.statistics import mean_over_seeds, retrieval_ranks
+from semdec.world import World
+
+log = logging.getLogger("semdec")
+
+_SHOWN_PROBLEMS, _SHOWN_TOKENS = 4, 256
+
+
+@dataclass
+class Arm:
+    settings: dict[str, Any]
+    parameters: int
+    answers: list[Answer]
+    """Of its first run."""
+    name: str = ""
+    runs: list[Path] = field(default_factory=list)
+    seeds: list[int] = field(default_factory=list)
+    nll: list[np.ndarray] = field(default_factory=list)
+    """For each run, each sample's summed loss."""
+    gap: list[np.ndarray] = field(default_factory=list)
+    retrieved: list[np.ndarray] = field(default_factory=list)
+    """For each run with a Y-Encoder, whether each sample's solution is among the predictor's first ten."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    arms: list[Arm]
+    tokens: np.ndarray
+    texts: list[Text]
+    solutions: int
+    """How many are distinct."""
+
+    def table(self) -> list[list[str]]:
+        """With its header, and without the columns that no arm fills."""
+        rows = [self._row(number) for number in range(len(self.arms))]
+        header = [name for name in rows[0] if any(row[name] for row in rows)]
+        return [header, *([row[name] for name in header] for row in rows)]
+
+    def _row(self, number: int) -> dict[str, str]:
+        def interval(runs: list[np.ndarray], minus: Sequence[np.ndarray] = ()) -> str:
+            return f"{mean_over_seeds(runs, self.tokens, minus):+.3f}"
+
+        arm, ones = self.arms[number], np.ones(len(self.tokens))
+        each = np.sum(arm.nll, axis=1) / self.tokens.sum()
+        return {
+            "arm": arm.name,
+            "seeds": str(len(each)),
+            "parameters": f"{arm.parameters:,}",
+            "nats per token": f"{each.mean():.3f}",
+            "seeds' range": f"{each.min():.3f} to {each.max():.3f}" if len(each) > 1 else "",
+            "against the first": interval(arm.nll, self.arms[0].nll) if number > 0 else "",
+            "against the one above": interval(arm.nll, self.arms[number - 1].nll) if number > 1 else "",
+            "with another problem": interval(arm.gap) if arm.gap else "",
+            "recall at 10": f"{mean_over_seeds(arm.retrieved, ones):.1%}" if arm.retrieved else "",
+        }
+
+    def caption(self) -> str:
+        chance = f" Recall by chance is {min(1, 10 / self.solutions):.1%}." * any(arm.retrieved for arm in self.arms)
+        return (
+            f"{len(self.tokens):,} validation samples. Differences are paired by sample, with 95% intervals over "
+            'samples and seeds; with one seed they leave out the luck of training. "With another problem" is how '
+            f"much higher the loss is with another problem's features.{chance}"
+        )
+
+    def __str__(self) -> str:
+        rows = self.table()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows)
+        return "\n".join([*lines, "", self.caption()])
+
+
+def compare(runs: list[Path], data: str | None, best: bool, trust_remote_code: bool, world: World) -> Comparison:
+    def opened(run: Path) -> Evaluation:
+        return Evaluation(run, data, best, trust_remote_code, world)
+
+    first = opened(runs[0])
+    expected, tokens, texts = _identity(first), first.tokens, list(first.texts(_SHOWN_PROBLEMS))
+    solutions = first.entries["solution"]
+    del first  # one model at a time, and every refusal before any scoring
+    for run in runs[1:]:
+        if _identity(opened(run)) != expected:
+            raise SemdecError(
+                f"{run} and {runs[0]} have different validation samples or tokens, so their losses do not compare.",
+                "If they share an encoder, score both on one shard set with --data.",
+            )
+
+    arms: dict[str, Arm] = {}
+    for run in runs:
+        log.info(f"Scoring {run}.")
+        evaluation = opened(run)
+        info = evaluation.info
+        settings = info.config.defining_settings() | {"steps": info.step, "data": info.fingerprint[:8]}
+        seed = info.config.train.seed
+        del settings["train.seed"]
+        if (key := json.dumps(settings)) not in arms:
+            answers = evaluation.answers(_SHOWN_PROBLEMS, _SHOWN_TOKENS)
+            arms[key] = Arm(settings, evaluation.parameters, answers)
+        arm, (own, other) = arms[key], evaluation.losses()
+        if seed in arm.seeds:
+            twin = arm.runs[arm.seeds.index(seed)]
+            raise SemdecError(f"{run} has the settings and the seed of {twin}.", "Leave one of them out.")
+        arm.runs.append(run)
+        arm.seeds.append(seed)
+        arm.nll.append(own)
+        arm.gap += [] if other is None else [other - own]
+        if evaluation.model.aligns:
+            arm.retrieved.append(retrieval_ranks(*evaluation.embeddings(), solutions)[0] <= 10)
+
+    for arm in arms.values():
+        varied = [flag for flag, value in arm.settings.items() if any(a.settings[flag] != value for a in arms.values())]
+        arm.name = " ".join(f"{flag}={arm.settings[flag]}" for flag in varied) or "all runs"
+    return Comparison(list(arms.values()), tokens, texts, len(np.unique(solutions)))
+
+
+def _identity(evaluation: Evaluation) -> list[bytes]:
+    return [evaluation.entries[name].tobytes() for name in ("problem", "solution", "target")]

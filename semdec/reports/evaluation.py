@@ -1,0 +1,92 @@
+"""A trained model on a validation split: the raw measures of each sample."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from semdec.data.loader import MicroBatch, read_table
+from semdec.data.manifest import Manifest
+from semdec.data.shards import Split, Text
+from semdec.errors import SemdecError
+from semdec.generate import Answer, read_answer
+from semdec.models.sampling import likeliest, sample
+from semdec.saved.model_folder import check_suits, read_model
+from semdec.training.feeding import live_encoder, make_loader
+from semdec.training.validation import losses, per_sample
+from semdec.world import World
+
+MAX_ANSWER_TOKENS = 512
+
+
+class Evaluation:
+    """A run's model on a validation split. Every rank must call the same methods, and all get the results."""
+
+    def __init__(self, run: Path, data: str | None, best: bool, trust_remote_code: bool, world: World) -> None:
+        self.model, self.info, self._tokenizers = read_model(run, best, world.device)
+        self.parameters = self.model.trained_parameters()
+        config, data = self.info.config, data or self.info.config.data
+        manifest = Manifest.read(data)
+        check_suits(data, manifest, self.info, self._tokenizers)
+        self.split = Split(data, manifest, "val")
+        if not len(self.split):
+            raise SemdecError(
+                f"{data} has no validation rows.", "Build it with --val SOURCE or a larger --val_fraction."
+            )
+        self._numbers = np.arange(len(self.split))
+        self.entries = self.split.entries(self._numbers)
+        self.tokens = self.entries["target"] - 1
+        self._loader = make_loader(
+            self.split, config, world, live_encoder(data, manifest, config, trust_remote_code, world)
+        )
+        table = read_table(data, manifest).to(world.device, torch.float32)
+        self._head = self.model.requires_grad_(False).head(table, 3 * int(self.tokens.sum()) // world.size)
+
+    def losses(self) -> tuple[np.ndarray, np.ndarray | None]:
+        return losses(self.model, self._head, self._loader, self._numbers)
+
+    def correct_tokens(self) -> np.ndarray:
+        """How often the likeliest next token is the right one."""
+
+        def measure(micro: MicroBatch) -> Tensor:
+            context = self.model.context_of(micro)
+            hidden = micro.inputs.like(self.model.hidden(micro.inputs, context, self._head.table))
+            return hidden.like(likeliest(self.model, context, self._head, hidden) == micro.labels).sums()
+
+        return per_sample(self._loader, self._numbers, measure, (), "Accuracy")
+
+    def embeddings(self) -> tuple[np.ndarray, np.ndarray]:
+        """The predictor's and the Y-Encoder's, each (N, E)."""
+
+        def measure(micro: MicroBatch) -> Tensor:
+            return self.model(micro, None, embed=True)[1]
+
+        pairs = per_sample(
+            self._loader, self._numbers, measure, (2, self.info.config.y_encoder.embed_dim), "Embeddings"
+        )
+        return pairs[:, 0], pairs[:, 1]
+
+    def answers(self, count: int | None = None, max_new_tokens: int = MAX_ANSWER_TOKENS) -> list[Answer]:
+        """Greedy answers to the first `count` problems."""
+        text = self._tokenizers.text
+        limit = min(max_new_tokens, text.max_target_tokens)
+        options = {"bos_id": text.bos_id, "eos_id": text.eos_id, "vocab_size": self._tokenizers.vocab_size}
+
+        def write(micro: MicroBatch) -> Tensor:
+            context = self.model.context_of(micro)
+            rows = sample(self.model, context, self._head, **options, max_new_tokens=limit, temperature=0)  # type: ignore[arg-type]
+            return torch.tensor([row + [-1] * (limit - len(row)) for row in rows], device=micro.rows.device)
+
+        rows = per_sample(self._loader, self._numbers[:count], write, (limit,), "Answers").astype(int)
+        return [read_answer(row[row >= 0].tolist(), self._tokenizers) for row in rows]
+
+    def texts(self, count: int | None = None) -> Iterator[Text]:
+        numbers = self._numbers[:count]
+        return (s.text for part in np.array_split(numbers, -(-len(numbers) // 64)) for s in self.split.read(part))
+
+    def as_written(self, text: str) -> str:
+        """What is left of a text after the tokenizer, which is all that the decoder could write of it."""
+        main = self._tokenizers.main
+        return main.decode(main.encode(text, add_special_tokens=False).ids, False)

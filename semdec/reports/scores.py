@@ -1,0 +1,83 @@
+"""`semdec eval`: a model's scores with their intervals, as text, as JSON, and for each sample."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from semdec.progress import progress
+from semdec.reports.evaluation import Evaluation
+from semdec.reports.statistics import Interval, effective_rank, final_answer, ratio, retrieval_ranks
+
+
+@dataclass(frozen=True)
+class Scores:
+    intervals: dict[str, Interval]
+    facts: dict[str, float]
+    columns: dict[str, list[Any]]
+    """A value for each sample."""
+
+    def as_json(self) -> str:
+        values = {"nll_shuffled": None} | {name: interval.value for name, interval in self.intervals.items()}
+        return json.dumps(values | self.facts | {"intervals": {k: [v.low, v.high] for k, v in self.intervals.items()}})
+
+
+def score(evaluation: Evaluation, exact_match: bool) -> Scores:
+    tokens, (own, other), correct = evaluation.tokens, evaluation.losses(), evaluation.correct_tokens()
+    per_token, per_row = {"nll": own, "token_accuracy": correct}, dict[str, np.ndarray]()
+    facts: dict[str, float] = {"samples": len(tokens), "tokens": int(tokens.sum())}
+    if other is not None:
+        per_token |= {"nll_shuffled": other, "nll_gap": other - own}
+    columns = {"tokens": tokens.tolist()} | {name: (totals / tokens).tolist() for name, totals in per_token.items()}
+
+    if evaluation.model.aligns:
+        predicted, actual = evaluation.embeddings()
+        ranks, candidates = retrieval_ranks(predicted, actual, evaluation.entries["solution"])
+        columns["retrieval_rank"] = ranks.tolist()
+        per_row |= {f"recall_at_{k}": ranks <= k for k in (1, 10)}
+        facts |= {f"chance_at_{k}": min(1, k / candidates) for k in (1, 10)}
+        facts |= {"predictor_directions": effective_rank(predicted), "y_encoder_directions": effective_rank(actual)}
+    if exact_match:
+        answers = evaluation.answers()
+        wanted = (final_answer(evaluation.as_written(text.solution)) for text in evaluation.texts())
+        matches = [
+            answer.finished and final_answer(answer.solution) == w for answer, w in zip(answers, wanted, strict=True)
+        ]
+        per_row["exact_match"], facts["unfinished_answers"] = np.array(matches), sum(not a.finished for a in answers)
+        columns |= {"exact_match": matches, "generated": [asdict(answer) for answer in answers]}
+
+    intervals = {name: ratio(totals, tokens) for name, totals in per_token.items()}
+    return Scores(intervals | {name: ratio(hits, np.ones(len(hits))) for name, hits in per_row.items()}, facts, columns)
+
+
+def sample_lines(evaluation: Evaluation, scores: Scores) -> Iterator[str]:
+    for number, text in enumerate(progress("Writing", "samples", len(evaluation.tokens), evaluation.texts())):
+        values = {name: column[number] for name, column in scores.columns.items()}
+        yield json.dumps({"sample": number, "problem": text.problem, "solution": text.solution, **values}) + "\n"
+
+
+def render(scores: Scores) -> str:
+    facts = scores.facts
+    labels = {
+        "nll": "nats per token",
+        "nll_shuffled": "  with another problem",
+        "nll_gap": "  the gap",
+        "token_accuracy": "token accuracy",
+        "exact_match": "exact final answer",
+        "recall_at_1": "retrieval, recall at 1",
+        "recall_at_10": "retrieval, recall at 10",
+    }
+    lines = [f"{facts['samples']:,} validation samples, {facts['tokens']:,} tokens; 95% intervals in brackets"]
+    for name, label in labels.items():
+        if found := scores.intervals.get(name):
+            style, chance = ".4f" if "nll" in name else ".1%", facts.get(f"chance{name.removeprefix('recall')}")
+            line = f"  {label:<25}{found:{style}}"
+            lines.append(line + (f"  chance {chance:.1%}" if chance else ""))
+    if "predictor_directions" in facts:
+        used = f"predictor {facts['predictor_directions']:.1f}, Y-Encoder {facts['y_encoder_directions']:.1f}"
+        lines.append(f"  {'directions in use':<25}{used} (near 1 is collapse)")
+    if unfinished := facts.get("unfinished_answers"):
+        lines.append(f"{unfinished:,} answers reached the token limit, and count as wrong.")
+    return "\n".join(lines)

@@ -1,0 +1,97 @@
+"""The checkpoint format: one safetensors file that knows no world size and holds nothing frozen."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from semdec.config import Config, from_dict
+from semdec.errors import SemdecError, check_format, summary
+from semdec.files import write_atomically
+
+FORMAT_VERSION = 1
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class DamagedCheckpoint(SemdecError):
+    pass
+
+
+@dataclass(frozen=True)
+class State:
+    weights: dict[str, Tensor]
+    """fp32, by parameter name."""
+    moments: dict[str, Tensor]
+    """Adam's, by `exp_avg/NAME` and `exp_avg_sq/NAME`."""
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Losses in nats per token, with the right problems and with other ones. Of no rows, before the first."""
+
+    step: int = 0
+    rows: int = 0
+    nll: float = 0.0
+    nll_shuffled: float | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """With the tensors, this is all of a run's state: the data order and the dropout follow from the step."""
+
+    step: int = 0
+    skipped: int = 0
+    """Steps with a non-finite gradient, in all and lately in a row."""
+    skipped_in_a_row: int = 0
+    latest: Validation = Validation()
+    best: Validation = Validation()
+
+
+@dataclass(frozen=True)
+class Header:
+    progress: Progress
+    config: Config
+    fingerprint: str
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:08}.safetensors"
+
+
+def saved_steps(run: Path) -> list[int]:
+    """Oldest first."""
+    return sorted(int(path.stem[5:]) for path in (run / "checkpoints").glob(f"step-{'[0-9]' * 8}.safetensors"))
+
+
+def write_checkpoint(path: Path, header: Header, state: State) -> None:
+    tensors, text = state.weights | state.moments, json.dumps(asdict(header))
+    metadata = {"format_version": str(FORMAT_VERSION), "header": text, "checksum": _checksum(text, tensors)}
+    write_atomically(path, save(tensors, metadata))
+
+
+def read_checkpoint(path: Path) -> tuple[Header, State]:
+    remedy = "Restore it from a copy, or start again with another --out."
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            check_format(int(metadata["format_version"]), FORMAT_VERSION, path)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(metadata["header"], tensors) != metadata["checksum"]:
+            raise ValueError("it does not match its checksum")
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise DamagedCheckpoint(f"{path} is damaged: {summary(error)}.", remedy) from error
+    weights = {name: tensor for name, tensor in tensors.items() if "/" not in name}
+    moments = {name: tensor for name, tensor in tensors.items() if "/" in name}
+    return from_dict(Header, json.loads(metadata["header"])), State(weights, moments)
+
+
+def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
+    digest = xxhash.xxh3_64(header.encode())
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,69 @@
+"""A model folder's README.md, with the front matter that the Hugging Face hub reads."""
+
+import textwrap
+from dataclasses import asdict
+from pathlib import Path
+
+import yaml
+
+from semdec.config import Config
+from semdec.data.manifest import EncoderInfo
+from semdec.saved.checkpoint import Validation
+
+_CARD = """\
+---
+{front_matter}---
+
+# A semdec decoder
+
+It writes the answer to a problem from the features of a frozen text encoder, whose weights are not in this folder.
+
+```python
+import semdec
+
+print(semdec.load("path/to/this/folder").generate("A problem")[0])
+```
+
+If the encoder has Python code of its own, read that code and pass `trust_remote_code=True`.
+
+## Scores
+
+{scores}
+
+## Encoder and data
+
+{origin}
+## Settings
+
+{settings}"""
+
+
+def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int, validation: Validation) -> str:
+    hub = {} if Path(encoder.name).is_absolute() else {"base_model": encoder.name}
+    origin = {"encoder": encoder.name, "revision": encoder.revision, "pooling": encoder.pooling}
+    sections = "train", "model", *["y_encoder"] * config.aligns
+    return _CARD.format(
+        front_matter=yaml.safe_dump({"library_name": "semdec", "pipeline_tag": "text-generation", **hub}),
+        scores=_scores(validation, step),
+        origin=_block(origin | {"data_fingerprint": fingerprint}),
+        settings=_block({name: asdict(getattr(config, name)) for name in sections}),
+    )
+
+
+def _scores(validation: Validation, step: int) -> str:
+    weights = f"These are the weights of step {step:,}."
+    if not validation.rows:
+        return f"{weights} The run has not been validated."
+    losses = {"The right problem": validation.nll, "Another problem's features": validation.nll_shuffled}
+    return "\n".join(
+        [
+            f"{weights} At step {validation.step:,}, on {validation.rows:,} validation samples:\n",
+            "| Given | Nats per token |\n|---|---|",
+            *(f"| {given} | {nll:.4f} |" for given, nll in losses.items() if nll is not None),
+        ]
+    )
+
+
+def _block(values: dict) -> str:
+    """Indented code, which unlike a fenced block no value can break out of."""
+    return textwrap.indent(yaml.safe_dump(values, sort_keys=False), "    ")

@@ -1,0 +1,1 @@
+"""The training job. `loop.py` tells its story, and the other files are its nouns."""

@@ -1,0 +1,61 @@
+"""The user's DeepSpeed settings, checked against the run's own and completed for this machine."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from semdec.config import TrainConfig
+from semdec.errors import SemdecError, summary
+from semdec.world import World
+
+PACKAGED = Path(__file__).with_name("zero2.json")
+
+
+def read_ds_config(path: Path, train: TrainConfig, world: World, has_bf16: bool) -> dict[str, Any]:
+    try:
+        # "auto" leaves a value to the trainer, as it does in the Hugging Face one.
+        settings = json.loads(path.read_bytes(), object_hook=lambda d: {k: v for k, v in d.items() if v != "auto"})
+        _check(settings, path, train, world.size)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise SemdecError(f"{path} is not a DeepSpeed config: {summary(error)}.", f"See {PACKAGED}.") from error
+
+    bf16 = settings.pop("bfloat16", None) or settings.get("bf16", {})
+    settings["bf16"] = {"enabled": has_bf16, **bf16, "check_grad_overflow": True}  # which skips non-finite steps
+    settings.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+    settings.setdefault("communication_data_type", "fp32")
+    # The batch plan decides what a pass holds and when a step ends. DeepSpeed only needs these to add up.
+    return settings | {
+        "train_batch_size": world.size,
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": train.max_grad_norm,
+    }
+
+
+def _check(settings: dict[str, Any], path: Path, train: TrainConfig, ranks: int) -> None:
+    def refuse(theirs: str, ours: str) -> SemdecError:
+        return SemdecError(f"{path} sets {theirs}, but {ours}.", "Remove that setting from the file.")
+
+    batch_size = f"the run has --train.batch_size {train.batch_size}"
+    passes = settings.get("gradient_accumulation_steps", 1)
+    if (total := settings.get("train_batch_size", train.batch_size)) != train.batch_size:
+        raise refuse(f"train_batch_size {total}", batch_size)
+    if micro := settings.get("train_micro_batch_size_per_gpu"):
+        if (total := micro * passes * ranks) != train.batch_size:
+            raise refuse(f"train_micro_batch_size_per_gpu {micro}, which makes a batch of {total}", batch_size)
+    elif passes != 1:
+        raise refuse(f"gradient_accumulation_steps {passes}", "the passes follow from --train.micro_tokens")
+    if (clip := settings.get("gradient_clipping", train.max_grad_norm)) != train.max_grad_norm:
+        raise refuse(f"gradient_clipping {clip}", f"the run has --train.max_grad_norm {train.max_grad_norm}")
+    if "optimizer" in settings:
+        raise refuse("an optimizer", f"the run has AdamW with --train.lr {train.lr}")
+    if "scheduler" in settings:
+        raise refuse("a scheduler", f"the run has its own, with --train.warmup_steps {train.warmup_steps}")
+    if settings.get("fp16", {}).get("enabled"):
+        raise refuse("fp16", "semdec trains in bf16 or fp32")
+    zero = settings.get("zero_optimization", {})
+    if zero.get("offload_optimizer", {}).get("device", "none") != "none":
+        raise refuse("offload_optimizer", "semdec keeps its small optimizer state on the device")
+    if (stage := zero.get("stage", 0)) != 2:
+        raise SemdecError(f"{path} asks for ZeRO stage {stage}.", "Set zero_optimization.stage to 2.")

@@ -1,0 +1,174 @@
+"""The training job."""
+
+import logging
+import math
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from semdec.config import Config
+from semdec.data.loader import Batch, read_table
+from semdec.data.manifest import Manifest
+from semdec.data.plan import step_samples
+from semdec.data.shards import Split
+from semdec.errors import SemdecError
+from semdec.models.flops import bf16_peak, step_flops
+from semdec.models.joint import JointModel
+from semdec.saved.checkpoint import Progress, checkpoint_path, read_checkpoint
+from semdec.stopping import StopRequest
+from semdec.training.ds_config import PACKAGED, read_ds_config
+from semdec.training.engine import Engine
+from semdec.training.feeding import live_encoder, make_loader
+from semdec.training.init_from import start_from
+from semdec.training.run_folder import RunFolder
+from semdec.training.step import accumulate_gradient, learning_rate
+from semdec.training.tracking import Figures, Tracker
+from semdec.training.validation import validate
+from semdec.world import connected, find_world
+
+log = logging.getLogger("semdec")
+
+MAX_SKIPPED_IN_A_ROW = 5
+
+
+def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop: StopRequest) -> int:
+    """Train to the end and return 0, or until a signal comes and return its number."""
+    with ExitStack() as cleanup:
+        job = Job(config, ds_config or PACKAGED, trust_remote_code, cleanup)
+        cleanup.enter_context(stop.on(signal.SIGTERM, signal.SIGINT))  # until here, there was nothing to save
+
+        for step, batch in job.batches():
+            job.step(step, batch)
+            stopping = job.world.max(stop.signal) if step < job.steps else 0
+            is_best = job.due(config.train.eval_every) and job.validate()
+            if stopping or is_best or job.due(config.train.save_every):
+                job.save()
+            if stopping:
+                job.leave(
+                    f"Stopped by {signal.Signals(stopping).name}, and saved step {step}. The same command resumes."
+                )
+                return stopping
+
+        job.leave(f"Finished at step {job.steps}. Next: semdec eval {config.out}")
+        return 0
+
+
+class Job:
+    """One process's part in a run, from its checkpoint or from the start."""
+
+    def __init__(self, config: Config, ds_path: Path, trust_remote_code: bool, cleanup: ExitStack) -> None:
+        data, self.config = config.data, config
+        self.manifest = manifest = Manifest.read(data)
+        self.world = world = find_world()
+        train_split, val_split = Split(data, manifest, "train"), Split(data, manifest, "val")
+        config.train.check_ranks(world.size)
+        self.steps = config.train.total_steps(len(train_split))
+        has_bf16 = world.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        ds_config = read_ds_config(ds_path, config.train, world, has_bf16)
+        encoder, table = live_encoder(data, manifest, config, trust_remote_code, world), read_table(data, manifest)
+        self.loader, self.val_loader = (make_loader(s, config, world, encoder) for s in (train_split, val_split))
+        self.folder = RunFolder(config, manifest)
+
+        cleanup.enter_context(connected(world, config.train.timeout))
+        start = world.on_main(lambda: self.folder.claim(self.steps, cleanup))
+        torch.manual_seed(config.train.seed)
+        self.model = JointModel(config, manifest.encoder.shape, manifest.text.max_target_tokens)
+        if config.init_from and not start:
+            with world.together():
+                start_from(config.init_from, self.model, config, manifest)
+        self.engine = Engine(self.model, config, ds_config, world)
+        self.table = table.to(world.device, self.engine.dtype)
+        self.progress = self._resume(start) if start else Progress()
+        self._announce()
+        self.tracker = Tracker(config, start, self.steps) if world.is_main else None
+        if self.tracker:
+            cleanup.callback(self.tracker.close)
+
+    def batches(self) -> Iterator[tuple[int, Batch]]:
+        train, steps = self.config.train, range(self.progress.step + 1, self.steps + 1)
+        numbers = (step_samples(step, len(self.loader.split), train.batch_size, train.seed) for step in steps)
+        with closing(self.loader.batches(numbers)) as batches:
+            for step in steps:
+                with self.world.together():  # only the rank that reads a damaged sample knows of it
+                    batch = next(batches)
+                yield step, batch
+
+    def step(self, step: int, batch: Batch) -> None:
+        lr = learning_rate(step, self.steps, self.config.train)
+        losses = accumulate_gradient(self.engine, self.model, self.table, batch, step, self.config.train)
+        grad_norm = self.engine.step(lr)
+        figures: Figures = {name: float(loss) for name, loss in losses.items()}
+        figures |= {"grad_norm": grad_norm, "lr": lr}
+        if self.model.aligns:
+            figures["lr_y"] = lr * self.config.y_encoder.lr_multiplier
+        if self.tracker:
+            self.tracker.step(step, figures | self._speed(batch))
+        self._advance(step, skipped=grad_norm is None)
+
+    def due(self, every: int) -> bool:
+        """Whether it is time for something periodic. Weights that give no finite gradient are not worth it."""
+        step = self.progress.step
+        return step == self.steps or (every > 0 and step % every == 0 and not self.progress.skipped_in_a_row)
+
+    def validate(self) -> bool:
+        """Log the validation loss, and return whether it is the best so far."""
+        if not len(self.val_loader.split):
+            return False
+        latest = validate(self.model, self.table, self.val_loader, self.config.train.eval_rows, self.progress.step)
+        if self.tracker:
+            self.tracker.validation(latest)
+        best = self.progress.best
+        is_best = latest.nll < (best.nll if best.rows else math.inf)
+        self.progress = replace(self.progress, latest=latest, best=latest if is_best else best)
+        return is_best
+
+    def save(self) -> None:
+        state = self.engine.state()
+        self.world.on_main(lambda: self.folder.save(self.progress, state, self.model.gains()))
+
+    def leave(self, message: str) -> None:
+        """Wait for rank 0's last log lines to be sent: a launcher may end all ranks soon after the first exits."""
+        log.info(message)
+        self.world.on_main(lambda: self.tracker.close() if self.tracker else None)
+
+    def _resume(self, step: int) -> Progress:
+        header, state = read_checkpoint(checkpoint_path(self.folder.path, step))
+        self.engine.load(state, updates=step - header.progress.skipped)
+        # The last job may have died between the checkpoint and the model folder, or the checkpoint may be an older one.
+        self.world.on_main(lambda: self.folder.save_model(header.progress, state, self.model.gains()))
+        return header.progress
+
+    def _announce(self) -> None:
+        ranks, features = self.world.size, "live" if self.loader.encoder else "stored"
+        log.info(
+            f"Training {self.model.trained_parameters():,} parameters with ZeRO-2 on {ranks} rank{'s' * (ranks > 1)} "
+            f"({self.world.device.type}, {str(self.engine.dtype).removeprefix('torch.')}, {features} features): "
+            f"{self.steps:,} steps of {self.config.train.batch_size} from {len(self.loader.split):,} samples."
+        )
+        if self.progress.step:
+            log.info(f"Resuming {self.config.out} after step {self.progress.step}.")
+
+    def _speed(self, batch: Batch) -> Figures:
+        seconds, shape = time.perf_counter() - batch.requested, self.manifest.encoder.shape
+        figures: Figures = {"tokens": batch.tokens, "tokens_per_s": batch.tokens / seconds, "data_wait": batch.waited}
+        if self.engine.dtype == torch.bfloat16 and (peak := bf16_peak(self.world.device)):
+            flops = step_flops(batch.entries, self.config, shape, self.world.size)
+            figures["mfu"] = flops / (seconds * peak * self.world.size)
+        return figures
+
+    def _advance(self, step: int, skipped: bool) -> None:
+        in_a_row = self.progress.skipped_in_a_row + 1 if skipped else 0
+        total = self.progress.skipped + skipped
+        self.progress = replace(self.progress, step=step, skipped=total, skipped_in_a_row=in_a_row)
+        if in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise SemdecError(
+                f"the loss or its gradient was not finite in {in_a_row} steps in a row, up to step {step}.",
+                "The checkpoints are untouched. Start a new run with a lower --train.lr.",
+            )
+        if skipped:
+            log.warning(f"skipped step {step}: its gradient is not finite ({total} so far).")

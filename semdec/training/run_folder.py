@@ -1,0 +1,111 @@
+"""A run's folder: claiming it, choosing the checkpoint to resume from, and saving into it. For rank 0 alone."""
+
+import fcntl
+import logging
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+
+import yaml
+
+from semdec.config import Config
+from semdec.data.manifest import Manifest
+from semdec.data.tokens import Tokenizers
+from semdec.errors import SemdecError, summary
+from semdec.files import PARTIAL, write_atomically
+from semdec.saved.checkpoint import (
+    DamagedCheckpoint,
+    Header,
+    Progress,
+    State,
+    checkpoint_path,
+    read_checkpoint,
+    saved_steps,
+    write_checkpoint,
+)
+from semdec.saved.model_folder import ModelInfo, write_model
+
+log = logging.getLogger("semdec")
+
+
+class RunFolder:
+    def __init__(self, config: Config, manifest: Manifest) -> None:
+        self.path, self.config, self.manifest = Path(config.out), config, manifest
+        self._tokenizers = Tokenizers.of_shards(config.data, manifest)
+
+    def claim(self, steps: int, cleanup: ExitStack) -> int:
+        """Hold the folder until `cleanup` ends, and return the step to resume from, or 0."""
+        ours = (self.path / "checkpoints").is_dir()
+        if not ours and any((self.path / name).exists() for name in ("config.yaml", "metrics.jsonl", "model")):
+            raise self._taken("files that a new run would overwrite")
+        (self.path / "checkpoints").mkdir(parents=True, exist_ok=True)
+        self._lock(cleanup)
+        header, damaged = self._newest_whole_checkpoint()
+        if header:
+            self._check_same_run(header, steps)
+        elif (self.path / "model").exists():
+            raise self._taken("a trained model, and no checkpoint to resume it from")
+        for path in damaged:
+            path.rename(path.with_suffix(".damaged"))
+        for path in (*self.path.glob(PARTIAL), *self.path.glob(f"*/{PARTIAL}")):
+            path.unlink()
+        write_atomically(self.path / "config.yaml", yaml.safe_dump(asdict(self.config), sort_keys=False))
+        return header.progress.step if header else 0
+
+    def save(self, progress: Progress, state: State, gains: dict[str, float]) -> None:
+        header = Header(progress, self.config, self.manifest.fingerprint)
+        write_checkpoint(checkpoint_path(self.path, progress.step), header, state)
+        for step in saved_steps(self.path)[: -self.config.train.keep_checkpoints]:
+            if step != progress.best.step:
+                checkpoint_path(self.path, step).unlink()
+        self.save_model(progress, state, gains)
+
+    def save_model(self, progress: Progress, state: State, gains: dict[str, float]) -> None:
+        manifest = self.manifest
+        info = ModelInfo(self.config, manifest.encoder, manifest.text, manifest.fingerprint, progress.step)
+        write_model(self.path / "model", info, progress.latest, state.weights, gains, self._tokenizers)
+
+    def _taken(self, by: str) -> SemdecError:
+        return SemdecError(f"{self.path} holds {by}.", "Pass another --out.")
+
+    def _lock(self, cleanup: ExitStack) -> None:
+        # The kernel drops the lock with the process, however that ends.
+        file = cleanup.enter_context((self.path / ".lock").open("a"))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SemdecError(f"another job is training in {self.path}.", "Stop it, or pass another --out.") from None
+        except OSError as error:  # Lustre, for one, may be mounted without locks
+            log.warning(f"cannot lock {self.path} ({error.strerror}): see to it that no second job uses it.")
+
+    def _newest_whole_checkpoint(self) -> tuple[Header | None, list[Path]]:
+        """Its header, and the damaged ones after it. If all are damaged, that is an error and not a fresh start."""
+        steps, damaged = saved_steps(self.path), list[Path]()
+        for step in reversed(steps):
+            try:
+                return read_checkpoint(checkpoint_path(self.path, step))[0], damaged
+            except DamagedCheckpoint as error:
+                if step == steps[0]:
+                    raise
+                log.warning(f"{summary(error)}. Falling back to the checkpoint before it.")
+                damaged.append(checkpoint_path(self.path, step))
+        return None, damaged
+
+    def _check_same_run(self, header: Header, steps: int) -> None:
+        if header.fingerprint != self.manifest.fingerprint:
+            raise SemdecError(
+                f"{self.path} was trained on other data: fingerprint {header.fingerprint[:12]}, "
+                f"where --data {self.config.data} has {self.manifest.fingerprint[:12]}.",
+                f"Pass its own shards (last seen in {header.config.data}), or another --out for a new run.",
+            )
+        then, now = header.config.defining_settings(), self.config.defining_settings()
+        if changed := [f"--{flag} {then[flag]} (not {now[flag]})" for flag in now if then[flag] != now[flag]]:
+            raise SemdecError(
+                f"{self.path} was trained with {', '.join(changed)}.",
+                "Pass the same settings to resume it, or another --out for a new run.",
+            )
+        if header.progress.step > steps:
+            raise SemdecError(
+                f"{self.path} is at step {header.progress.step}, past the {steps} steps asked for.",
+                "Raise --train.steps, or pass another --out for a new run.",
+            )

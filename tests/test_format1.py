@@ -1,0 +1,72 @@
+"""Data written in format 1 keeps opening. The files in format1/ are never written again: a new format adds its own."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from semdec import load
+from tests.support import assert_same_curve, curve, metrics, prep, refusal, scores, semdec
+
+STORED = Path(__file__).with_name("format1")
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+CHECKPOINT = Path("run/checkpoints/step-00000090.safetensors")
+
+
+@pytest.fixture(autouse=True)
+def copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("shards", ["shards", "shards-int8", "shards-live"])
+def test_a_shard_set_is_whole_and_gives_the_loss_that_it_gave(shards, capsys):
+    shutil.copytree("encoder", f"{shards}/encoder")
+    prep("verify", shards)
+    assert "is whole: 8 samples" in capsys.readouterr().out
+    assert scores(capsys, "run", "--data", shards)["nll"] == pytest.approx(EXPECTED["run"]["nll"], rel=3e-3)
+
+
+def test_a_checkpoint_resumes_to_the_end_that_its_run_had(capsys):
+    semdec("train", "--config", "run/config.yaml")
+    assert "after step 90" in capsys.readouterr().err
+    assert metrics(Path("run"))[-1]["step"] == 93
+    assert_same_curve(curve(Path("run")), curve(STORED / "run"))
+    ours, theirs = (load_file(folder / "run/model/model.safetensors") for folder in (Path(), STORED))
+    for name in theirs:
+        if "in_proj_bias" not in name:  # a key's bias has a gradient of pure rounding, which Adam makes a whole step
+            torch.testing.assert_close(ours[name], theirs[name], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "folder"), [("run", "run/model"), ("untied", "untied")])
+def test_a_model_folder_gives_the_scores_and_answers_that_it_gave(name, folder, capsys):
+    shutil.copytree("encoder", f"{folder}/encoder")
+    answers = load(folder).generate(EXPECTED["problems"], max_new_tokens=16)
+    assert [str(answer) for answer in answers] == EXPECTED[name]["answers"]
+    assert scores(capsys, folder)["nll"] == pytest.approx(EXPECTED[name]["nll"], rel=1e-4)
+
+
+def test_a_model_whose_encoder_has_moved_says_where_to_put_it(capsys):
+    assert "or in untied/encoder" in refusal(capsys, semdec, "generate", "untied", "a problem")
+    shutil.copytree("encoder", "untied/encoder")
+    shutil.copy("untied/model.safetensors", "untied/encoder")
+    assert "is not the one" in refusal(capsys, semdec, "generate", "untied", "a problem")
+
+
+@pytest.mark.parametrize("file", ["shards/manifest.json", "run/model/config.json"])
+def test_newer_shards_and_models_are_refused(file, capsys):
+    Path(file).write_text('{"format_version": 2}')
+    error = refusal(capsys, semdec, "eval", "run")
+    assert "has format version 2" in error
+    assert "Upgrade semdec" in error
+
+
+def test_a_newer_checkpoint_is_refused_and_not_taken_for_damage(capsys):
+    with safe_open(STORED / CHECKPOINT, "pt") as file:
+        metadata = file.metadata() | {"format_version": "2"}
+    save_file(load_file(STORED / CHECKPOINT), newer := CHECKPOINT.with_name("step-00000091.safetensors"), metadata)
+    assert "Upgrade semdec" in refusal(capsys, semdec, "train", "--config", "run/config.yaml")
+    assert newer.exists()

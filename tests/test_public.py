@@ -1,0 +1,56 @@
+"""What users' programs may rely on. A line of public.txt is never changed or removed, and a new one is for good."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import pytest
+
+import data_prep.cli
+import semdec
+import semdec.cli
+from semdec.console import Parser
+from semdec.generate import Answer, TrainedModel
+
+DECODER_METHODS = "__init__", "encode", "forward", "generate"
+METHODS = {
+    semdec.SemanticConditionedDecoder: DECODER_METHODS,
+    semdec.DecoderNoConditioning: DECODER_METHODS,
+    semdec.YEncoder: ("__init__", "forward"),
+    TrainedModel: ("generate",),
+}
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return inspect.Signature(bare)
+
+
+def arguments():
+    """Each command with each of its arguments, from the parser as it is when the help is printed."""
+    for program, cli in (("semdec", semdec.cli), ("semdec-prep", data_prep.cli)):
+        for name, command in cli.COMMANDS.items():
+            parser = Parser()
+            with pytest.raises(SystemExit):
+                command(parser, ["--help"])
+            ours = (action for action in parser._actions if not action.dest.startswith(("help", "print_")))
+            yield from ((f"{program} {name}", action) for action in ours)
+
+
+def surface():
+    yield from (f"semdec.{name}" for name in semdec.__all__)
+    yield f"load{signature(semdec.load)}"
+    yield from (f"{cls.__name__}.{m}{signature(getattr(cls, m))}" for cls, names in METHODS.items() for m in names)
+    yield from (f"Answer.{field.name}" for field in dataclasses.fields(Answer))
+    for command, action in arguments():
+        default = "" if action.default in (None, "==SUPPRESS==") else f" = {action.default}"
+        yield f"{command} {' '.join(action.option_strings) or action.dest.upper()}{default}"
+
+
+def test_the_public_names_signatures_and_flags_are_the_pinned_ones():
+    assert sorted(surface()) == Path(__file__).with_name("public.txt").read_text().splitlines()
+
+
+def test_every_argument_has_help():
+    assert [(command, action.dest) for command, action in arguments() if not action.help] == []
