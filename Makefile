@@ -7,10 +7,11 @@ unexport PYTHONDONTWRITEBYTECODE
 
 INSTALLED := $(VENV)/.semdec-installed
 PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
+OLDEST_VENV := .venv-oldest
 WHEEL_VENV := .venv-wheel
 SEAWEEDFS := .venv-seaweedfs
 
-.PHONY: install demo test test-cluster test-gpu bench lint test-wheel
+.PHONY: install demo test test-cluster test-gpu bench lint test-oldest test-wheel
 
 install: $(INSTALLED)
 
@@ -52,6 +53,13 @@ lint: $(INSTALLED)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+# The lowest versions that pyproject.toml allows. Run it when a bound changes: it downloads several GB.
+test-oldest:
+	$(PYTHON) -m venv --clear $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python -m pip install --quiet uv
+	$(OLDEST_VENV)/bin/uv pip install --quiet --python $(OLDEST_VENV) --resolution lowest-direct -e '.[test]'
+	$(OLDEST_VENV)/bin/pytest
 
 # The wheel, in an environment of its own. That has transformers 4, which Semantic-Lite-2's code needs.
 test-wheel:
