@@ -26,7 +26,7 @@ demo: $(INSTALLED)
 	$(VENV)/bin/python examples/word_problems.py write data/demo
 	$(VENV)/bin/semdec-prep build data/demo/train.jsonl --val data/demo/val.jsonl --out data/demo/shards --overwrite \
 		--encoder sentence-transformers/all-MiniLM-L6-v2 --max_target_tokens 64
-	$(VENV)/bin/deepspeed --num_gpus 1 launch/train.py --deepspeed ds_configs/zero2.json \
+	$(VENV)/bin/deepspeed --quiet --num_gpus 1 launch/train.py --deepspeed ds_configs/zero2.json \
 		--config launch/recipes/demo.yaml
 	$(VENV)/bin/python examples/word_problems.py score data/demo runs/demo
 

@@ -100,13 +100,16 @@ def _hash_folder(folder: Path) -> str:
 
 @contextmanager
 def _explained(name: str, runs_remote_code: bool = False) -> Iterator[None]:
-    """Keep transformers quiet, and turn its failures into short errors."""
+    """Keep transformers quiet but for its downloads, and turn its failures into short errors."""
     import transformers
+    from huggingface_hub.utils import enable_progress_bars
 
     settings = transformers.utils.logging
     verbosity, bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
     settings.set_verbosity_error()
-    settings.disable_progress_bar()
+    if bars:
+        settings.disable_progress_bar()
+        enable_progress_bars()  # the hub's, which went off with those of transformers
     try:
         yield
     except Exception as error:  # a model's own code can raise anything

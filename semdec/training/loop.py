@@ -74,6 +74,9 @@ class Job:
         self.loader, self.val_loader = (make_loader(s, config, world, encoder) for s in (train_split, val_split))
         self.folder = RunFolder(config, manifest)
 
+        log.info(
+            "Starting DeepSpeed." if world.size == 1 else f"Waiting for {world.size} ranks, and starting DeepSpeed."
+        )
         cleanup.enter_context(connected(world, config.train.timeout))
         start = world.on_main(lambda: self.folder.claim(self.steps, cleanup))
         torch.manual_seed(config.train.seed)
