@@ -9,6 +9,7 @@ from data_prep.report import decode_sample, describe, render, render_details
 from semdec import console
 from semdec.config import from_dict
 from semdec.console import Parser
+from semdec.errors import SemdecError
 
 
 def build(parser: Parser, args: list[str]) -> None:
@@ -16,17 +17,22 @@ def build(parser: Parser, args: list[str]) -> None:
     parser.add_argument(
         "sources",
         nargs="+",
-        help="JSONL, JSON, CSV, TSV or Parquet files, folders of them, or data sets as OWNER/NAME[:CONFIG][:SPLIT].",
+        help="JSONL, JSON, CSV, TSV or Parquet files, folders of them, or data sets as OWNER/NAME[[:CONFIG]:SPLIT].",
     )
     parser.add_class_arguments(BuildConfig, skip={"overwrite"})
     parser.add_argument("--overwrite", action="store_true", help="Replace the shard set in --out.")
     parser.add_trust_flag()
     flags = parser.parse(args)
-    config = from_dict(BuildConfig, flags)
+    config, sources = from_dict(BuildConfig, flags), flags["sources"]
+    if "--val" in args and len(sources) > 1 and set(args[args.index("--val") + 2 :][:1]) & set(sources):
+        raise SemdecError(
+            "several files follow --val, which takes one source: the others would be trained on.",
+            "Put the training sources first, and a --val glob in quotes.",
+        )
 
     from data_prep.build import build
 
-    if not build(flags["sources"], config, flags["trust_remote_code"]):
+    if not build(sources, config, flags["trust_remote_code"]):
         return
     facts = describe(config.out)
     trust = " --trust_remote_code" * (flags["trust_remote_code"] and facts["features"] == "none")

@@ -56,7 +56,7 @@ class BuildConfig:
     shard_megabytes: float = 512
     """The size to aim at for a tar, which is also the most that an interruption can cost."""
     overwrite: bool = False
-    """Replace the shard set in --out."""
+    """Its flag is in cli.py, as a switch that takes no value."""
     workers: int = 1
     """How many processes share this build. launch/prep.sbatch sets it."""
     worker: int = 0

@@ -91,9 +91,10 @@ def make_recipe(config: BuildConfig, survey: Survey, trust_remote_code: bool, re
     """`revision` keeps a resumed build on the hub commit that it began with."""
     if config.like:
         return _copied_recipe(config.like, config, survey, trust_remote_code)
-    pooling = config.pooling or "mean"
     pretrained = Pretrained.find(config.encoder or DEFAULT_ENCODER, revision, trust_remote_code)
-    encoder, dtype = pretrained.encoder(pooling, local_device())
+    encoder, dtype = pretrained.encoder(config.pooling, local_device())
+    if config.pooling and not encoder.pooling:
+        raise SemdecError(f"{pretrained.name} makes Data A itself.", "Leave out --pooling.")
     tokenizer = pretrained.tokenizer()
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise SemdecError(f"{pretrained.name} has no fast tokenizer.", "Use an encoder that has a tokenizer.json.")
@@ -104,7 +105,7 @@ def make_recipe(config: BuildConfig, survey: Survey, trust_remote_code: bool, re
         max_target_tokens=config.max_target_tokens or MAX_TARGET_TOKENS,
     )
     tokenizers = Tokenizers(tokenizer.backend_tokenizer, train_y_tokenizer(survey.solutions), text)
-    info = EncoderInfo(pretrained.name, pretrained.revision, pooling, encoder.probe(tokenizers.vocab_size))
+    info = EncoderInfo(pretrained.name, pretrained.revision, encoder.pooling, encoder.probe(tokenizers.vocab_size))
     storage = config.features or "ab", config.b_dtype or "fp16"
     return Recipe(info, encoder, encoder.table.to("cpu", dtype), tokenizers, *storage, config.overlong == "drop")
 

@@ -14,7 +14,7 @@ import pyarrow.parquet
 from data_prep.config import Columns
 from data_prep.ledger import LEDGER
 from data_prep.rows import require_columns, to_text
-from data_prep.text_files import COMPRESSIONS, READ_ERRORS, open_bytes, read_json, read_table
+from data_prep.text_files import COMPRESSIONS, READ_ERRORS, open_bytes, read_csv, read_json
 from semdec.data.shards import Text
 from semdec.errors import SemdecError, summary
 
@@ -23,7 +23,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def read_source(source: str, columns: Columns, but_not: str | None = None) -> Iterator[Text]:
-    """The rows of a file, a folder, a glob, or a data set named `OWNER/NAME[:CONFIG][:SPLIT]`.
+    """The rows of a file, a folder, a glob, or a data set named `OWNER/NAME[[:CONFIG]:SPLIT]`.
 
     A folder or a glob leaves out the files of the source `but_not`.
     """
@@ -133,7 +133,7 @@ _READERS: dict[str, Callable[[Path, Columns], Iterator[Text]]] = {
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".json": read_json,
-    ".csv": read_table,
-    ".tsv": read_table,
+    ".csv": read_csv,
+    ".tsv": read_csv,
     ".parquet": _parquet,
 }

@@ -96,7 +96,7 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         ) from None
 
 
-def read_table(path: Path, columns: Columns) -> Iterator[Text]:
+def read_csv(path: Path, columns: Columns) -> Iterator[Text]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     header_line, delimiter, header = _find_header(path, columns)
     found = require_columns(header, columns, str(path))
@@ -134,6 +134,7 @@ def _find_header(path: Path, columns: Columns) -> tuple[int, str, list[str]]:
             for cells in islice(reader, _HEADER_WITHIN_ROWS):
                 if cells := _trimmed(cells):
                     found = find_columns(set(cells), columns, str(path)).keys()
+                    # A conversation counts for more than one of the two columns, and less than both.
                     named = len(found & required(columns)) + 1.5 * ("messages" in found)
                     candidates.append(((-named, len(cells) == 1, reader.line_num), (reader.line_num, delimiter, cells)))
     if not candidates:

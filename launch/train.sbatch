@@ -4,6 +4,7 @@
 #   sbatch --nodes=2 --gres=gpu:8 --ntasks-per-node=8 --time=4:00:00 launch/train.sbatch --out runs/mine
 #
 # Flags before the script's name are sbatch's, and beat those below. Flags after it are `semdec train`'s.
+# Ask for GPUs with --gres: the --gpus flags do not replace the line below.
 #SBATCH --job-name=semdec
 #SBATCH --gres=gpu:1
 #SBATCH --cpus-per-task=4
@@ -15,9 +16,11 @@
 
 # Without a number of tasks, Slurm allots each node the CPUs of one. The ranks then share those.
 tasks=()
-if [[ -z ${SLURM_NTASKS:-} ]] && ((${SLURM_GPUS_ON_NODE:-1} > 1)); then
+if [[ -z ${SLURM_NTASKS:-}${SLURM_NTASKS_PER_NODE:-} ]] && ((${SLURM_GPUS_ON_NODE:-1} > 1)); then
   tasks=(--overcommit --ntasks-per-node="$SLURM_GPUS_ON_NODE")
   echo "$SLURM_GPUS_ON_NODE ranks share $SLURM_CPUS_ON_NODE CPUs. For more, give sbatch ${tasks[1]}." >&2
+else
+  export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # in Slurm 22.05, srun does not inherit it
 fi
 
 # The ranks get the warning and the cancellation from Slurm. This shell must outlive both, to see how they end.

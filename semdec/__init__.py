@@ -6,16 +6,26 @@ from typing import TYPE_CHECKING, Any
 from semdec.errors import SemdecError
 
 if TYPE_CHECKING:
-    from semdec.generate import load
+    from semdec.generate import Answer, TrainedModel, load
     from semdec.models.standalone import DecoderNoConditioning, SemanticConditionedDecoder
     from semdec.models.y_encoder import YEncoder
 
-__all__ = ["DecoderNoConditioning", "SemanticConditionedDecoder", "SemdecError", "YEncoder", "load"]
+__all__ = [
+    "Answer",
+    "DecoderNoConditioning",
+    "SemanticConditionedDecoder",
+    "SemdecError",
+    "TrainedModel",
+    "YEncoder",
+    "load",
+]
 
 # Imported on first use, so that `semdec --help` does not wait for torch.
 _HOMES = {
+    "Answer": "semdec.generate",
     "DecoderNoConditioning": "semdec.models.standalone",
     "SemanticConditionedDecoder": "semdec.models.standalone",
+    "TrainedModel": "semdec.generate",
     "YEncoder": "semdec.models.y_encoder",
     "load": "semdec.generate",
 }

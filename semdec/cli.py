@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import dropwhile
 from pathlib import Path
-from types import SimpleNamespace
 
 from semdec import console
-from semdec.config import ClusterConfig, Config, TrainConfig, check_range, from_dict
+from semdec.config import ClusterConfig, Config, TrainConfig, from_dict
 from semdec.console import Parser
 from semdec.errors import SemdecError
 from semdec.files import check_output, write_atomically
@@ -60,7 +59,8 @@ def ablate(parser: Parser, args: list[str]) -> None:
     parser.add_argument("--workers", type=int, default=1, help="How many jobs share the runs. ablate.sbatch sets it.")
     parser.add_argument("--worker", type=int, default=0, help="Which of them this one is, from 0.")
     flags = parser.parse(args)
-    check_range(SimpleNamespace(**flags), "", "worker", 0, flags["workers"])
+    if not 0 <= flags["worker"] < flags["workers"]:
+        parser.error(f"--worker {flags['worker']} is not one of {flags['workers']} --workers, counted from 0.")
 
     stop, out = StopRequest(), Path(flags["out"])
     with stop.on(signal.SIGUSR1):
@@ -110,8 +110,9 @@ def compare(parser: Parser, args: list[str]) -> None:
     parser.add_argument("--data", metavar="DIR", help="Score all on this shard set, and not each on its own.")
     parser.add_argument("--out", default="report.html", help="The page to write.")
     flags = parser.parse(args)
+    runs = [Path(run) for run in flags["runs"] if not run.endswith(".html")]  # `runs/*` takes in an ablation's page
     _compare(
-        list(map(Path, flags["runs"])), Path(flags["out"]), flags["data"], flags["best"], flags["trust_remote_code"]
+        runs or [Path(flags["runs"][0])], Path(flags["out"]), flags["data"], flags["best"], flags["trust_remote_code"]
     )
 
 
@@ -142,7 +143,8 @@ def generate(parser: Parser, args: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print a JSON object per answer.")
     flags = parser.parse(args)
 
-    from semdec.generate import load, read_problems
+    from semdec.data.problems import read_problems
+    from semdec.generate import load
 
     if not (problems := flags["problems"] + (read_problems(Path(flags["file"])) if flags["file"] else [])):
         raise SemdecError("there is no problem to answer.", "Give some in quotes, or a --file with one on each line.")

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from semdec.errors import SemdecError
 
@@ -124,8 +124,8 @@ class TrainConfig:
     """Steps between lines of metrics.jsonl."""
     eval_every: int = 500
     """Steps between validations, which also end the run. 0 leaves only that last one."""
-    eval_rows: int = 512
-    """Validation rows to use during training."""
+    eval_samples: int = 512
+    """Validation samples to use during training."""
     save_every: int = 500
     """Steps between checkpoints, which also end the run. 0 leaves only that last one."""
     keep_checkpoints: int = 3
@@ -138,7 +138,7 @@ class TrainConfig:
     """Seconds that a rank waits for the others before it gives up."""
 
     def __post_init__(self) -> None:
-        check_range(self, "train.", "steps batch_size micro_tokens log_every eval_rows keep_checkpoints", 1)
+        check_range(self, "train.", "steps batch_size micro_tokens log_every eval_samples keep_checkpoints", 1)
         check_range(self, "train.", "read_threads timeout", 1)
         check_range(self, "train.", "epochs lr warmup_steps weight_decay max_grad_norm infonce_weight", 0)
         check_range(self, "train.", "eval_every save_every", 0)
@@ -239,5 +239,9 @@ _FREE_ON_RESUME = {
 def from_dict(cls: type[T], values: dict[str, Any]) -> T:
     """The inverse of `asdict` for nested dataclasses. A missing key takes its default, so old files keep opening."""
     kinds: dict[str, Any] = {f.name: f.type for f in fields(cls)}  # type: ignore[arg-type]
-    nested = {name: kind for name, kind in kinds.items() if isinstance(kind, type) and is_dataclass(kind)}
-    return cls(**{k: from_dict(nested[k], v) if k in nested else v for k, v in values.items() if k in kinds})
+
+    def built(kind: Any, value: Any) -> Any:
+        nested = next((k for k in (kind, *get_args(kind)) if isinstance(k, type) and is_dataclass(k)), None)
+        return from_dict(nested, value) if nested and value is not None else value
+
+    return cls(**{name: built(kinds[name], value) for name, value in values.items() if name in kinds})

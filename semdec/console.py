@@ -3,9 +3,12 @@
 import difflib
 import errno
 import logging
+import os
 import signal
 import sys
+from argparse import SUPPRESS, Action
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from jsonargparse import ArgumentParser, set_parsing_settings
@@ -13,6 +16,8 @@ from jsonargparse import ArgumentParser, set_parsing_settings
 from semdec.errors import SemdecError
 
 set_parsing_settings(docstring_parse_attribute_docstrings=True)  # where each setting's help stands
+
+_PATHS = "data", "out", "init_from", "like", "val", "encoder", "samples", "file"
 
 Command = Callable[["Parser", list[str]], None]
 
@@ -25,16 +30,30 @@ class Parser(ArgumentParser):
         self.add_argument("--trust_remote_code", action="store_true", help="Let the encoder run its own Python code.")
 
     def parse(self, args: list[str]) -> dict[str, Any]:
-        """Parse into nested dicts. Flags beat `--config`, wherever it stands."""
-        known, configs, others = self._option_string_actions, list[str](), list[str]()
-        for position, arg in enumerate(args):
+        """Parse into nested dicts. Flags may stand anywhere among the positionals, and beat `--config`."""
+        known = self._flags()
+        configs, flags, positionals = list[str](), list[str](), list[str]()
+        for position, (previous, arg) in enumerate(pairwise(["", *args])):
             flag = arg.partition("=")[0]
-            if flag.startswith("--") and " " not in flag and "--" not in args[: position + 1] and flag not in known:
+            if arg == "--":
+                positionals += args[position:]
+                break
+            if flag.startswith("--") and " " not in flag and flag not in known:
                 close = difflib.get_close_matches(flag, known, n=1)
                 self.error(f"unknown flag {flag}." + (f" Did you mean {close[0]}?" if close else ""))
-            is_config = flag == "--config" or args[position - 1 : position] == ["--config"]
-            (configs if is_config else others).append(arg)
-        return self.parse_args(configs + others).as_dict()
+            is_flag = flag in known or (previous in known and known[previous].nargs != 0)
+            (configs if "--config" in (flag, previous) else flags if is_flag else positionals).append(arg)
+        values = self.parse_args(configs + flags + positionals).as_dict()
+        # A shell leaves the ~ in --out=~/runs as it is, and so does YAML.
+        return values | {name: os.path.expanduser(values[name]) for name in _PATHS if values.get(name)}
+
+    def _flags(self) -> dict[str, Action]:
+        """Without the flag that jsonargparse adds for each section, such as --model, which is not ours to keep."""
+        found = self._option_string_actions
+        sections = {flag.rpartition(".")[0] for flag in found} & found.keys()
+        for flag in sections:
+            found[flag].help = SUPPRESS
+        return {flag: action for flag, action in found.items() if flag not in sections}
 
 
 class _Format(logging.Formatter):

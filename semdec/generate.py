@@ -1,6 +1,5 @@
 """Using a trained model: problems in, answers out."""
 
-import json
 import logging
 import math
 from collections.abc import Sequence
@@ -32,11 +31,11 @@ class Answer:
     """False if the token limit ended it, and not its own EOS."""
 
     def __str__(self) -> str:
-        return f"{self.thinking}\n\n{self.solution}" if self.thinking else self.solution
+        return "\n\n".join(filter(None, (self.thinking, self.solution)))
 
 
 class TrainedModel:
-    """A decoder with its frozen encoder and tokenizer. `semdec.load` makes one."""
+    """A decoder with its frozen encoder and tokenizer. Only `semdec.load` makes one."""
 
     def __init__(self, path: Path, trust_remote_code: bool, best: bool, device: torch.device) -> None:
         self._decoder, info, self._tokenizers = read_model(path, best, device)
@@ -98,26 +97,7 @@ class TrainedModel:
 
 def read_answer(ids: list[int], tokenizers: Tokenizers) -> Answer:
     finished = ids[-1] == tokenizers.text.eos_id
-    return Answer(*tokenizers.read_target(ids[:-1] if finished else ids), finished)
-
-
-def read_problems(path: Path) -> list[str]:
-    """One problem on each line: as plain text, or in a .jsonl file under the key `problem`."""
-    try:
-        lines = path.read_text("utf-8-sig").split("\n")
-    except UnicodeDecodeError:
-        raise SemdecError(f"{path} is not UTF-8 text.", "Save it again as UTF-8.") from None
-    if path.suffix.lower() in (".csv", ".tsv", ".json"):
-        raise SemdecError(f"{path} is a table.", "Pass a .txt or .jsonl file with one problem on each line.")
-
-    def problem(number: int, line: str) -> str:
-        try:
-            return {key.strip().casefold(): value for key, value in json.loads(line).items()}["problem"].strip()
-        except (ValueError, KeyError, AttributeError):
-            raise SemdecError(f"{path}, line {number} has no problem.", 'Write it as {"problem": "…"}.') from None
-
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson")
-    return [problem(number, line) if is_json else line.strip() for number, line in enumerate(lines, 1) if line.strip()]
+    return Answer(*tokenizers.read_target(ids[:-1] if finished else ids, finished), finished)
 
 
 def load(

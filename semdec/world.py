@@ -134,11 +134,13 @@ def connected(world: World, timeout: float) -> Iterator[None]:
         atexit.unregister(dist.destroy_process_group)
         atexit.register(dist.destroy_process_group)
     except RuntimeError as error:
+        if "Duplicate GPU" in str(error):  # NCCL's words
+            raise SemdecError("a node has more ranks than GPUs.", "Start one rank for each GPU.") from error
         # gloo raises plain RuntimeErrors, which name its source files.
         if not isinstance(error, dist.DistError) and "gloo" not in str(error):
             raise
         raise SemdecError(
             f"rank {world.rank} lost contact with the other ranks: {summary(error)}.",
-            f"One of them failed, a link is down, or one took over --train.timeout {timeout:g} seconds. "
+            f"One of them failed, a link is down, or one took over the timeout of {timeout:g} seconds. "
             "Look for another rank's error, then run the same command again to resume.",
         ) from error

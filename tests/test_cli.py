@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import yaml
 
 from tests.support import ROOT, TINY, curve, flags, metrics, refusal, semdec, train, train_flags
@@ -22,6 +23,7 @@ def test_help_imports_neither_torch_nor_deepspeed(command):
     ("setting", "expected"),
     [
         ({"train.step": 3}, "Did you mean --train.steps?"),
+        ({"wandb": "project"}, "Did you mean --wandb.project?"),
         ({"model.nhead": 5}, "--model.nhead 5 does not divide --model.d_model 32"),
         ({"y_encoder.num_heads": 5}, "Pass --y_encoder.num_heads 4"),
         ({"train.batch_size": 0}, "--train.batch_size is 0"),
@@ -57,6 +59,24 @@ def test_flags_beat_the_config_file_in_any_order(shards, tmp_path, config_first)
     semdec("train", *parts[not config_first], *parts[config_first])
     resolved = yaml.safe_load((tmp_path / "run/config.yaml").read_text())["train"]
     assert (resolved["steps"], resolved["weight_decay"]) == (1, 0.02)
+
+
+def test_a_config_file_may_use_a_tilde_and_its_steps_do_not_beat_epochs_in_silence(
+    shards, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my.yaml").write_text("out: ~/run")
+    semdec("train", "--data", shards, "--config", tmp_path / "my.yaml", *flags(TINY), "--train.epochs=9")
+    assert len(metrics(tmp_path / "run")) == 6
+    assert "warning: train.steps beats train.epochs" in capsys.readouterr().err
+
+
+def test_running_out_of_gpu_memory_names_the_flag_that_helps(shards, tmp_path, capsys):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(fail):
+        assert "--train.micro_tokens 16384" in refusal(capsys, train, shards, tmp_path)
 
 
 def test_an_unknown_key_in_the_config_file_is_refused(tmp_path, capsys):

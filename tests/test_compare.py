@@ -78,7 +78,7 @@ def test_other_validation_data_a_repeated_seed_and_a_bad_grid_are_refused(ablati
 
 def test_the_page_replaces_only_an_earlier_comparison(run, tmp_path, capsys):
     for _ in range(2):
-        semdec("compare", run, "--out", tmp_path / "page.html")
+        semdec("compare", run, *tmp_path.iterdir(), "--out", tmp_path / "page.html")
     (tmp_path / "mine.html").write_text("<!doctype html>")
     assert "holds something else" in refusal(capsys, semdec, "compare", run, "--out", tmp_path / "mine.html")
 

@@ -20,7 +20,7 @@ def test_the_plan_has_the_sizes_of_the_real_run(shards, run, capsys):
         5 * saved + (run / "model/model.safetensors").stat().st_size, rel=0.01
     )
     tokens = sum(line["tokens"] for line in metrics(run))
-    assert found["tokens_per_second"] * found["step_seconds"] * found["steps"] == pytest.approx(tokens)
+    assert found["tokens_per_s"] * found["step_seconds"] * found["steps"] == pytest.approx(tokens)
     assert (found["communication_seconds"], found["scaling_efficiency"]) == (0, pytest.approx(1))
 
 

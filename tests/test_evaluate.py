@@ -84,6 +84,12 @@ def test_a_set_without_validation_rows_trains_and_eval_says_why_it_cannot(source
     assert "Leave out --best" in refusal(capsys, semdec, "eval", run, "--best")
 
 
+def test_shards_built_again_with_another_split_are_not_taken_for_the_runs_own(source, encoder, tmp_path, capsys):
+    run = train(build(source, tmp_path / "shards", encoder), tmp_path / "run", {"train.infonce_weight": 0})
+    build(source, tmp_path / "shards", encoder, "--overwrite", "--val_fraction=0.5")
+    assert "no longer in" in refusal(capsys, semdec, "eval", run)
+
+
 def test_a_missing_or_damaged_model_is_refused(run, tmp_path, capsys):
     assert "holds no trained model" in refusal(capsys, semdec, "eval", tmp_path)
     copy = shutil.copytree(run / "model", tmp_path / "copy")

@@ -49,11 +49,17 @@ def test_sampling_follows_its_seed(learned):
 
 
 def test_the_command_prints_answers_and_reports_a_cut_one(learned, capsys):
-    semdec("generate", learned, PROBLEMS[0], "--trust_remote_code")
+    semdec("generate", learned, "--trust_remote_code", "--seed", 1, PROBLEMS[0])
     assert capsys.readouterr().out == "So 1 plus 2.\n\nIt is 3.\n"
     semdec("generate", learned, *PROBLEMS, "a: {b}", "007", "--trust_remote_code", "--json", "--max_new_tokens=1")
     printed = capsys.readouterr()
     assert [json.loads(line)["problem"] for line in printed.out.splitlines()] == [*PROBLEMS, "a: {b}", "007"]
+    assert json.loads(printed.out.splitlines()[0]) == {
+        "problem": "red fox",
+        "thinking": "So",
+        "solution": "",
+        "finished": False,
+    }
     assert "5 of 5 answers reached the token limit" in printed.err
 
 

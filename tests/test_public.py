@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from argparse import SUPPRESS
 from pathlib import Path
 
 import pytest
@@ -10,14 +11,13 @@ import data_prep.cli
 import semdec
 import semdec.cli
 from semdec.console import Parser
-from semdec.generate import Answer, TrainedModel
 
 DECODER_METHODS = "__init__", "encode", "forward", "generate"
 METHODS = {
     semdec.SemanticConditionedDecoder: DECODER_METHODS,
     semdec.DecoderNoConditioning: DECODER_METHODS,
     semdec.YEncoder: ("__init__", "forward"),
-    TrainedModel: ("generate",),
+    semdec.TrainedModel: ("generate",),
 }
 
 
@@ -34,7 +34,7 @@ def arguments():
             parser = Parser()
             with pytest.raises(SystemExit):
                 command(parser, ["--help"])
-            ours = (action for action in parser._actions if not action.dest.startswith(("help", "print_")))
+            ours = (a for a in parser._actions if a.help != SUPPRESS and not a.dest.startswith(("help", "print_")))
             yield from ((f"{program} {name}", action) for action in ours)
 
 
@@ -42,9 +42,9 @@ def surface():
     yield from (f"semdec.{name}" for name in semdec.__all__)
     yield f"load{signature(semdec.load)}"
     yield from (f"{cls.__name__}.{m}{signature(getattr(cls, m))}" for cls, names in METHODS.items() for m in names)
-    yield from (f"Answer.{field.name}" for field in dataclasses.fields(Answer))
+    yield from (f"Answer.{field.name}" for field in dataclasses.fields(semdec.Answer))
     for command, action in arguments():
-        default = "" if action.default in (None, "==SUPPRESS==") else f" = {action.default}"
+        default = "" if action.default in (None, SUPPRESS) else f" = {action.default}"
         yield f"{command} {' '.join(action.option_strings) or action.dest.upper()}{default}"
 
 

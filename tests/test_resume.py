@@ -1,5 +1,6 @@
 """Running the same command again."""
 
+import json
 import shutil
 
 import pytest
@@ -87,9 +88,18 @@ def test_other_data_is_refused(encoder, run, copy, tmp_path, capsys):
 
 
 def test_another_programs_folder_is_refused(shards, tmp_path, capsys):
+    (tmp_path / "checkpoints").mkdir()
     (tmp_path / "config.yaml").write_text("mine")
     assert "would overwrite" in refusal(capsys, train, shards, tmp_path)
     assert snapshot(tmp_path) == {"config.yaml": b"mine"}
+
+
+def test_the_same_samples_with_other_gains_are_refused(shards, copy, tmp_path, capsys):
+    manifest = shutil.copytree(shards, tmp_path / "shards") / "manifest.json"
+    values = json.loads(manifest.read_text())
+    values["encoder"]["shape"]["b"]["gain"] *= 2
+    manifest.write_text(json.dumps(values))
+    assert "other gains" in refusal(capsys, train, manifest.parent, copy)
 
 
 def test_the_last_checkpoints_and_the_best_one_are_kept(overfitted_run):
@@ -123,3 +133,10 @@ def test_a_run_starts_from_anothers_weights_on_new_data_and_resumes_without_it(s
     assert all(torch.equal(weight, ours[name]) for name, weight in theirs.items() if "/" not in name)
     shutil.rmtree(copy)
     assert logged_steps(train(new, out, start, {"train.steps": 2})) == 2
+
+
+def test_a_run_in_bf16_starts_from_the_unrounded_weights(shards, run, tmp_path):
+    (tmp_path / "bf16.json").write_text('{"zero_optimization": {"stage": 2}, "bf16": {"enabled": true}}')
+    start = {"init_from": run, "train.lr": 0, "train.steps": 1, "deepspeed": tmp_path / "bf16.json"}
+    ours = load_file(train(shards, tmp_path / "run", start) / "model/model.safetensors")
+    torch.testing.assert_close(ours, load_file(run / "model/model.safetensors"), rtol=0, atol=0)

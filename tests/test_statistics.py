@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from semdec.models.sampling import _draw
-from semdec.reports.statistics import effective_rank, final_answer, mean_over_seeds, ratio, retrieval_ranks
+from semdec.reports.measures import effective_rank, final_answer, retrieval_ranks
+from semdec.reports.statistics import mean_over_seeds, ratio
 
 
 def test_an_interval_is_that_of_the_standard_error():
@@ -40,6 +41,9 @@ def test_collapsed_embeddings_rank_last_and_use_one_direction():
         ("10-4", "4"),
         ("10 - 4", "4"),
         ("100", "100"),
+        (r"So $\frac{7}{2}$.", "7/2"),
+        ("it is 3 / 4", "3/4"),
+        ("12/4 = 3", "3"),
         ("Between 1, 2", "2"),
         (" Yes,  it IS. ", "yes it is"),
     ],

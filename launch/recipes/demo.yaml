@@ -6,7 +6,7 @@ train:
   batch_size: 16
   lr: 2.0e-3
   eval_every: 200
-  eval_rows: 64
+  eval_samples: 64
 model:
   d_model: 256
   nhead: 8

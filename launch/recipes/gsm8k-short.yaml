@@ -6,7 +6,7 @@ train:
   warmup_steps: 20
   infonce_weight: 0
   eval_every: 50
-  eval_rows: 64
+  eval_samples: 64
 model:
   d_model: 256
   nhead: 8

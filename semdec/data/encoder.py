@@ -24,13 +24,14 @@ class FrozenEncoder:
     For any other Hugging Face text model, Data A is Data B pooled and normalized.
     """
 
-    def __init__(self, model: Any, pooling: Pooling = "mean") -> None:
+    def __init__(self, model: Any, pooling: Pooling | None = None) -> None:
         if getattr(model.config, "is_encoder_decoder", False):
             model = model.get_encoder()
-        self.model, self.pooling = model.requires_grad_(False).eval(), pooling
-        self.pools_itself = hasattr(getattr(model, "backbone", None), "embedding")
-        self._backbone = model.backbone if self.pools_itself else model
-        self._embedding: nn.Embedding = model.backbone.embedding if self.pools_itself else model.get_input_embeddings()
+        self.model = model.requires_grad_(False).eval()
+        pools_itself = hasattr(getattr(model, "backbone", None), "embedding")
+        self.pooling: Pooling | None = None if pools_itself else pooling or "mean"
+        self._backbone = model.backbone if pools_itself else model
+        self._embedding: nn.Embedding = model.backbone.embedding if pools_itself else model.get_input_embeddings()
         self._no_cache = {"use_cache": False} if _takes(self._backbone, "use_cache") else {}
 
     @property
@@ -47,7 +48,7 @@ class FrozenEncoder:
         ):
             result = self.model(input_ids=input_ids, attention_mask=attention_mask)
         b = outputs[0].last_hidden_state
-        a = result if self.pools_itself else F.normalize(self._pool(b.float(), attention_mask), dim=-1)
+        a = F.normalize(self._pool(b.float(), attention_mask), dim=-1) if self.pooling else result
         return a, b
 
     def __call__(self, source: Packed) -> tuple[Tensor, Packed]:
@@ -61,11 +62,9 @@ class FrozenEncoder:
             b_parts.append(b.flatten(0, 1)[to_device(np.flatnonzero(real), device)])
             samples.append(group)
             rows.append(slots[real])
-        a, b = (
-            torch.cat(parts)[to_device(np.concatenate(order).argsort(), device)].float()
-            for parts, order in ((a_parts, samples), (b_parts, rows))
-        )
-        return a, source.like(b)
+        a = torch.cat(a_parts)[to_device(np.concatenate(samples).argsort(), device)]
+        b = torch.cat(b_parts)[to_device(np.concatenate(rows).argsort(), device)]
+        return a.float(), source.like(b.float())
 
     def probe(self, vocab_size: int) -> EncoderShape:
         """Measure the widths and sizes of the outputs, on ids spread over the vocabulary."""

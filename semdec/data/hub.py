@@ -54,7 +54,7 @@ class Pretrained:
 
         return self._load(AutoTokenizer)
 
-    def encoder(self, pooling: Pooling, device: torch.device) -> tuple[FrozenEncoder, torch.dtype]:
+    def encoder(self, pooling: Pooling | None, device: torch.device) -> tuple[FrozenEncoder, torch.dtype]:
         """The encoder, and the precision of its weights on disk. A GPU computes in that, a CPU in fp32."""
         from transformers import AutoModel
 

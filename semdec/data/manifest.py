@@ -41,7 +41,8 @@ class EncoderInfo:
     """A hub id, or a folder's absolute path."""
     revision: str
     """The hub's commit, or a hash of the folder's files."""
-    pooling: Pooling
+    pooling: Pooling | None
+    """None for an encoder that makes Data A itself."""
     shape: EncoderShape
 
 

@@ -3,7 +3,6 @@
 import heapq
 import math
 from functools import lru_cache
-from itertools import count
 
 import numpy as np
 
@@ -42,6 +41,9 @@ def plan_passes(costs: np.ndarray, tokens: np.ndarray, ranks: int, micro_tokens:
     """
     shares = deal(costs, ranks)
     tokens = np.minimum(tokens, micro_tokens)
-    fewest = math.ceil(max(tokens[share].sum() for share in shares) / micro_tokens)
-    plans = ([[share[hand] for hand in deal(tokens[share], n)] for share in shares] for n in count(fewest))
-    return next(plan for plan in plans if all(tokens[rows].sum() <= micro_tokens for share in plan for rows in share))
+    passes = math.ceil(max(tokens[share].sum() for share in shares) / micro_tokens)
+    while True:
+        plan = [[share[hand] for hand in deal(tokens[share], passes)] for share in shares]
+        if all(tokens[rows].sum() <= micro_tokens for share in plan for rows in share):
+            return plan
+        passes += 1

@@ -138,21 +138,22 @@ class Split:
         return entries
 
     def tar_of(self, number: int) -> str:
-        return self.tars[self._starts.searchsorted(number, side="right") - 1]
+        return self.tars[int(self._shards(np.array(number)))]
 
     def read(self, numbers: np.ndarray) -> list[Sample]:
         """These samples, each checked against its index entry."""
-        entries, ranges = self.entries(numbers).tolist(), []
+        entries = self.entries(numbers)[["offset", "size", "checksum", "source", "target", "y"]].tolist()
+        ranges = []
         for shard, (offset, size, *_) in zip(self._shards(numbers).tolist(), entries, strict=True):
             if offset + size > self._tar_sizes[shard]:
                 raise damaged(self.folder / index_name(self.tars[shard]), "it points past the end of its tar")
             ranges.append((self.tars[shard], offset, size))
-        samples = []
-        for (tar, offset, _), entry, raw in zip(ranges, entries, self.folder.read_ranges(ranges), strict=True):
-            if xxh3_64_intdigest(raw) != entry[2]:
+        samples, contents = [], self.folder.read_ranges(ranges)
+        for (tar, *_), (offset, _, checksum, *lengths), raw in zip(ranges, entries, contents, strict=True):
+            if xxh3_64_intdigest(raw) != checksum:
                 raise damaged(self.folder / tar, f"the sample at byte {offset:,} does not match its checksum")
             samples.append(sample := _decode(raw))
-            if (len(sample.source), len(sample.target), len(sample.y)) != entry[3:6]:
+            if [len(sample.source), len(sample.target), len(sample.y)] != lengths:
                 raise damaged(self.folder / index_name(tar), f"it has the wrong lengths for byte {offset:,}")
         return samples
 

@@ -76,11 +76,14 @@ class Tokenizers:
     def ys(self, solutions: Sequence[str]) -> list[Tokenized]:
         return [(np.array(ids[:Y_MAX_TOKENS], ID), len(ids) > Y_MAX_TOKENS) for ids in _encode(self.y, solutions)]
 
-    def read_target(self, ids: list[int]) -> tuple[str, str]:
-        """Thinking and solution, from a target without its BOS and EOS. With no marker, all of it is the solution."""
+    def read_target(self, ids: list[int], finished: bool = True) -> tuple[str, str]:
+        """Thinking and solution, from a target without its BOS and EOS. One cut before its marker is all thinking."""
         width = len(self.marker)
         at = next((at for at in range(len(ids)) if width and ids[at : at + width] == self.marker), None)
-        thinking, solution = ([], ids) if at is None else (ids[:at], ids[at + width :])
+        if at is None:
+            thinking, solution = (ids, []) if width and not finished else ([], ids)
+        else:
+            thinking, solution = ids[:at], ids[at + width :]
         return self.main.decode(thinking, False), self.main.decode(solution, False)
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:

@@ -12,7 +12,6 @@ from semdec.data.encoder import FrozenEncoder
 from semdec.data.hub import special_ids
 from semdec.data.packed import Packed
 from semdec.models.decoder import Context, Decoder, evaluating
-from semdec.models.head import TiedHead
 from semdec.models.sampling import sample
 
 
@@ -66,7 +65,7 @@ class _Standalone(Decoder):
             rows = sample(
                 self,
                 self._context(input_ids, attention_mask),
-                TiedHead(self._table(), self.output_proj.weight, len(input_ids) * max_new_tokens),
+                self.head(self._table(), len(input_ids) * max_new_tokens),
                 bos_id=self.bos_id,
                 eos_id=self.eos_id,
                 # `vocab_size` leaves out added tokens, which EOS may be one of.

@@ -13,28 +13,38 @@ from semdec.data.shards import Text
 from semdec.errors import SemdecError
 from semdec.generate import Answer
 from semdec.reports.evaluation import Evaluation
-from semdec.reports.statistics import mean_over_seeds, retrieval_ranks
+from semdec.reports.measures import retrieval_ranks
+from semdec.reports.statistics import mean_over_seeds
 from semdec.world import World
 
 log = logging.getLogger("semdec")
 
-_SHOWN_PROBLEMS, _SHOWN_TOKENS = 4, 256
+_SHOWN_PROBLEMS = 4
 
 
 @dataclass
 class Arm:
     settings: dict[str, Any]
     parameters: int
-    answers: list[Answer]
-    """Of its first run."""
     name: str = ""
-    runs: list[Path] = field(default_factory=list)
-    seeds: list[int] = field(default_factory=list)
+    runs: dict[int, Path] = field(default_factory=dict)
+    """By seed."""
+    answers: list[Answer] = field(default_factory=list)
+    """Of its first run."""
     nll: list[np.ndarray] = field(default_factory=list)
     """For each run, each sample's summed loss."""
     gap: list[np.ndarray] = field(default_factory=list)
     retrieved: list[np.ndarray] = field(default_factory=list)
     """For each run with a Y-Encoder, whether each sample's solution is among the predictor's first ten."""
+
+    def add(self, evaluation: Evaluation) -> None:
+        own, other = evaluation.losses()
+        self.nll.append(own)
+        if other is not None:
+            self.gap.append(other - own)
+        if evaluation.model.aligns:
+            self.retrieved.append(retrieval_ranks(*evaluation.embeddings(), evaluation.entries["solution"])[0] <= 10)
+        self.answers = self.answers or evaluation.answers(_SHOWN_PROBLEMS)
 
 
 @dataclass(frozen=True)
@@ -89,43 +99,34 @@ def compare(runs: list[Path], data: str | None, best: bool, trust_remote_code: b
         return Evaluation(run, data, best, trust_remote_code, world)
 
     first = opened(runs[0])
-    expected, tokens, texts = _identity(first), first.tokens, list(first.texts(_SHOWN_PROBLEMS))
+    expected, tokens, texts = _samples(first), first.tokens, list(first.texts(_SHOWN_PROBLEMS))
     solutions = first.entries["solution"]
-    del first  # one model at a time, and every refusal before any scoring
-    for run in runs[1:]:
-        if _identity(opened(run)) != expected:
+    del first  # one model at a time
+
+    arms: dict[str, Arm] = {}
+    for run in runs:  # every refusal comes before any scoring
+        evaluation = opened(run)
+        if _samples(evaluation) != expected:
             raise SemdecError(
                 f"{run} and {runs[0]} have different validation samples or tokens, so their losses do not compare.",
                 "If they share an encoder, score both on one shard set with --data.",
             )
-
-    arms: dict[str, Arm] = {}
-    for run in runs:
-        log.info(f"Scoring {run}.")
-        evaluation = opened(run)
         info = evaluation.info
-        settings = info.config.defining_settings() | {"steps": info.step, "data": info.fingerprint[:8]}
-        seed = info.config.train.seed
-        del settings["train.seed"]
-        if (key := json.dumps(settings)) not in arms:
-            answers = evaluation.answers(_SHOWN_PROBLEMS, _SHOWN_TOKENS)
-            arms[key] = Arm(settings, evaluation.parameters, answers)
-        arm, (own, other) = arms[key], evaluation.losses()
-        if seed in arm.seeds:
-            twin = arm.runs[arm.seeds.index(seed)]
-            raise SemdecError(f"{run} has the settings and the seed of {twin}.", "Leave one of them out.")
-        arm.runs.append(run)
-        arm.seeds.append(seed)
-        arm.nll.append(own)
-        arm.gap += [] if other is None else [other - own]
-        if evaluation.model.aligns:
-            arm.retrieved.append(retrieval_ranks(*evaluation.embeddings(), solutions)[0] <= 10)
+        settings: dict[str, Any] = info.config.defining_settings() | {"steps": info.step, "data": info.fingerprint[:8]}
+        seed = settings.pop("train.seed")
+        arm = arms.setdefault(json.dumps(settings), Arm(settings, evaluation.parameters))
+        if seed in arm.runs:
+            raise SemdecError(f"{run} has the settings and the seed of {arm.runs[seed]}.", "Leave one of them out.")
+        arm.runs[seed] = run
 
     for arm in arms.values():
+        for run in arm.runs.values():
+            log.info(f"Scoring {run}.")
+            arm.add(opened(run))
         varied = [flag for flag, value in arm.settings.items() if any(a.settings[flag] != value for a in arms.values())]
         arm.name = " ".join(f"{flag}={arm.settings[flag]}" for flag in varied) or "all runs"
     return Comparison(list(arms.values()), tokens, texts, len(np.unique(solutions)))
 
 
-def _identity(evaluation: Evaluation) -> list[bytes]:
+def _samples(evaluation: Evaluation) -> list[bytes]:
     return [evaluation.entries[name].tobytes() for name in ("problem", "solution", "target")]

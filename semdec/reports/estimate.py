@@ -29,14 +29,14 @@ class Estimate:
     memory_bytes: int
     shard_bytes: int
     run_folder_bytes: int
-    read_bytes_per_second: float
+    read_bytes_per_s: float
     sent_bytes_per_step: float
     """By each rank, to its neighbour in the ring."""
     passes: float
     compute_seconds: float
     communication_seconds: float
     step_seconds: float
-    tokens_per_second: float
+    tokens_per_s: float
     scaling_efficiency: float
     """One rank's time for the same steps, over this cluster's time and ranks."""
     steps: int
@@ -75,13 +75,13 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
         + max(item * _activations(entries, config, shape) for plan in plans for share in plan for entries in share),
         shard_bytes=sum(data.sizes().values()),
         run_folder_bytes=size * (12 * (train.keep_checkpoints + 2) + 4),  # with the best, and one being written
-        read_bytes_per_second=float(np.mean([batch["size"].sum() for batch in batches])) / seconds,
+        read_bytes_per_s=float(np.mean([batch["size"].sum() for batch in batches])) / seconds,
         sent_bytes_per_step=sent,
         passes=passes,
         compute_seconds=compute,
         communication_seconds=communication,
         step_seconds=seconds,
-        tokens_per_second=float(np.mean([(batch["target"] - 1).sum() for batch in batches])) / seconds,
+        tokens_per_s=float(np.mean([(batch["target"] - 1).sum() for batch in batches])) / seconds,
         scaling_efficiency=alone / (seconds * ranks),
         steps=steps,
         live_encoder=manifest.features == "none",
@@ -123,10 +123,10 @@ def render(found: Estimate, cluster: ClusterConfig) -> str:
         "trainable parameters": f"{found.parameters:,}",
         "memory per GPU": f"~{found.memory_bytes / 2**30:,.1f} GiB",
         "storage": f"{found.shard_bytes / 2**30:,.2f} GiB of shards, ~{found.run_folder_bytes / 2**30:,.2f} GiB of run",
-        "reading, all ranks": f"~{found.read_bytes_per_second / 1e6:,.0f} MB/s",
+        "reading, all ranks": f"~{found.read_bytes_per_s / 1e6:,.0f} MB/s",
         "step": f"~{found.step_seconds:.3g} s: {found.compute_seconds:.3g} computing in {found.passes:.3g} "
         f"pass{'es' * (found.passes > 1)}, {found.communication_seconds:.3g} communicating",
-        "speed": f"~{found.tokens_per_second:,.0f} target tokens/s",
+        "speed": f"~{found.tokens_per_s:,.0f} target tokens/s",
         "scaling efficiency": f"~{found.scaling_efficiency:.0%}",
         "whole run": f"~{timedelta(seconds=round(found.steps * found.step_seconds))} for {found.steps:,} steps",
     }

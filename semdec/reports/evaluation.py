@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from semdec.data.loader import MicroBatch, read_table
-from semdec.data.manifest import Manifest
+from semdec.data.manifest import MANIFEST, Manifest
 from semdec.data.shards import Split, Text
+from semdec.data.storage import Location
 from semdec.errors import SemdecError
 from semdec.generate import Answer, read_answer
 from semdec.models.sampling import likeliest, sample
-from semdec.saved.model_folder import check_suits, read_model
+from semdec.saved.model_folder import ModelInfo, check_suits, read_model
 from semdec.training.feeding import live_encoder, make_loader
 from semdec.training.validation import losses, per_sample
 from semdec.world import World
-
-MAX_ANSWER_TOKENS = 512
 
 
 class Evaluation:
@@ -27,8 +26,8 @@ class Evaluation:
     def __init__(self, run: Path, data: str | None, best: bool, trust_remote_code: bool, world: World) -> None:
         self.model, self.info, self._tokenizers = read_model(run, best, world.device)
         self.parameters = self.model.trained_parameters()
-        config, data = self.info.config, data or self.info.config.data
-        manifest = Manifest.read(data)
+        config = self.info.config
+        data, manifest = (data, Manifest.read(data)) if data else (config.data, _own_manifest(run, self.info))
         check_suits(data, manifest, self.info, self._tokenizers)
         self.split = Split(data, manifest, "val")
         if not len(self.split):
@@ -68,10 +67,10 @@ class Evaluation:
         )
         return pairs[:, 0], pairs[:, 1]
 
-    def answers(self, count: int | None = None, max_new_tokens: int = MAX_ANSWER_TOKENS) -> list[Answer]:
-        """Greedy answers to the first `count` problems."""
+    def answers(self, count: int | None = None) -> list[Answer]:
+        """Greedy answers to the first `count` problems. One that runs to twice the longest reference is cut."""
         text = self._tokenizers.text
-        limit = min(max_new_tokens, text.max_target_tokens)
+        limit = min(2 * int(self.tokens.max()), text.max_target_tokens)
         options = {"bos_id": text.bos_id, "eos_id": text.eos_id, "vocab_size": self._tokenizers.vocab_size}
 
         def write(micro: MicroBatch) -> Tensor:
@@ -90,3 +89,11 @@ class Evaluation:
         """What is left of a text after the tokenizer, which is all that the decoder could write of it."""
         main = self._tokenizers.main
         return main.decode(main.encode(text, add_special_tokens=False).ids, False)
+
+
+def _own_manifest(run: Path, info: ModelInfo) -> Manifest:
+    """A set that was built again in the same place may hold out samples that the run trained on."""
+    data = info.config.data
+    if (Location(data) / MANIFEST).is_file() and (manifest := Manifest.read(data)).fingerprint == info.fingerprint:
+        return manifest
+    raise SemdecError(f"the shards that {run} trained on are no longer in {data}.", "Name a shard set with --data.")

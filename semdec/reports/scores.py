@@ -9,7 +9,8 @@ import numpy as np
 
 from semdec.progress import progress
 from semdec.reports.evaluation import Evaluation
-from semdec.reports.statistics import Interval, effective_rank, final_answer, ratio, retrieval_ranks
+from semdec.reports.measures import effective_rank, final_answer, retrieval_ranks
+from semdec.reports.statistics import Interval, ratio
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,9 @@ class Scores:
     """A value for each sample."""
 
     def as_json(self) -> str:
-        values = {"nll_shuffled": None} | {name: interval.value for name, interval in self.intervals.items()}
+        values = {"nll_shuffled": None, "nll_gap": None} | {
+            name: interval.value for name, interval in self.intervals.items()
+        }
         return json.dumps(values | self.facts | {"intervals": {k: [v.low, v.high] for k, v in self.intervals.items()}})
 
 
@@ -72,7 +75,10 @@ def render(scores: Scores) -> str:
     lines = [f"{facts['samples']:,} validation samples, {facts['tokens']:,} tokens; 95% intervals in brackets"]
     for name, label in labels.items():
         if found := scores.intervals.get(name):
-            style, chance = ".4f" if "nll" in name else ".1%", facts.get(f"chance{name.removeprefix('recall')}")
+            style, chance = (
+                ".4f" if "nll" in name else ".1%",
+                facts.get(name.replace("recall", "chance")) if "recall" in name else None,
+            )
             line = f"  {label:<25}{found:{style}}"
             lines.append(line + (f"  chance {chance:.1%}" if chance else ""))
     if "predictor_directions" in facts:

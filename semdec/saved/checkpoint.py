@@ -10,6 +10,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from semdec.config import Config, from_dict
+from semdec.data.manifest import EncoderShape
 from semdec.errors import SemdecError, check_format, summary
 from semdec.files import write_atomically
 
@@ -31,12 +32,12 @@ class State:
 
 @dataclass(frozen=True)
 class Validation:
-    """Losses in nats per token, with the right problems and with other ones. Of no rows, before the first."""
+    """Losses in nats per token, with the right problems and, if there are any, with other ones."""
 
-    step: int = 0
-    rows: int = 0
-    nll: float = 0.0
-    nll_shuffled: float | None = None
+    step: int
+    samples: int
+    nll: float
+    nll_shuffled: float | None
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ class Progress:
     skipped: int = 0
     """Steps with a non-finite gradient, in all and lately in a row."""
     skipped_in_a_row: int = 0
-    latest: Validation = Validation()
-    best: Validation = Validation()
+    latest: Validation | None = None
+    best: Validation | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Header:
     progress: Progress
     config: Config
     fingerprint: str
+    shape: EncoderShape
+    """The weights are stored without its gains, and mean something else with others."""
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

@@ -38,7 +38,7 @@ If the encoder has Python code of its own, read that code and pass `trust_remote
 {settings}"""
 
 
-def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int, validation: Validation) -> str:
+def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int, validation: Validation | None) -> str:
     hub = {} if Path(encoder.name).is_absolute() else {"base_model": encoder.name}
     origin = {"encoder": encoder.name, "revision": encoder.revision, "pooling": encoder.pooling}
     sections = "train", "model", *["y_encoder"] * config.aligns
@@ -50,14 +50,14 @@ def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int
     )
 
 
-def _scores(validation: Validation, step: int) -> str:
+def _scores(validation: Validation | None, step: int) -> str:
     weights = f"These are the weights of step {step:,}."
-    if not validation.rows:
+    if not validation:
         return f"{weights} The run has not been validated."
     losses = {"The right problem": validation.nll, "Another problem's features": validation.nll_shuffled}
     return "\n".join(
         [
-            f"{weights} At step {validation.step:,}, on {validation.rows:,} validation samples:\n",
+            f"{weights} At step {validation.step:,}, on {validation.samples:,} validation samples:\n",
             "| Given | Nats per token |\n|---|---|",
             *(f"| {given} | {nll:.4f} |" for given, nll in losses.items() if nll is not None),
         ]

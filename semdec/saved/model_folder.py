@@ -34,12 +34,12 @@ class ModelInfo:
 def write_model(
     folder: Path,
     info: ModelInfo,
-    validation: Validation,
+    validation: Validation | None,
     weights: dict[str, Tensor],
     gains: dict[str, float],
     tokenizers: Tokenizers,
 ) -> None:
-    """The gains are folded in, so that the decoder's weights also load into `SemanticConditionedDecoder`."""
+    """The gains are folded in, so that the weights are those of plain linear layers."""
     folded = weights | {name: weights[name] * gain for name, gain in gains.items()}
     files: dict[str, bytes | str] = {
         **tokenizers.files(),
@@ -111,7 +111,7 @@ def check_suits(data: str, manifest: Manifest, info: ModelInfo, tokenizers: Toke
 
 def _best_weights(run: Path) -> dict[str, Tensor]:
     steps = saved_steps(run)
-    step = read_checkpoint(checkpoint_path(run, steps[-1]))[0].progress.best.step if steps else None
-    if step not in steps:
+    best = read_checkpoint(checkpoint_path(run, steps[-1]))[0].progress.best if steps else None
+    if not best or best.step not in steps:
         raise SemdecError(f"{run} has no checkpoint with a validation loss.", "Leave out --best.")
-    return read_checkpoint(checkpoint_path(run, step))[1].weights
+    return read_checkpoint(checkpoint_path(run, best.step))[1].weights

@@ -23,6 +23,7 @@ def read_ds_config(path: Path, train: TrainConfig, world: World, has_bf16: bool)
     settings["bf16"] = {"enabled": has_bf16, **bf16, "check_grad_overflow": True}  # which skips non-finite steps
     settings.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     settings.setdefault("communication_data_type", "fp32")
+    settings.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the GPU before every pass
     # The batch plan decides what a pass holds and when a step ends. DeepSpeed only needs these to add up.
     return settings | {
         "train_batch_size": world.size,

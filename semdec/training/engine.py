@@ -23,6 +23,7 @@ class Engine:
         slow = [p for name, p in self._parameters.items() if name.startswith("y_encoder.")]
         rest = [p for name, p in self._parameters.items() if not name.startswith("y_encoder.")]
         groups = [{"params": rest, "share": 1.0}, {"params": slow, "share": config.y_encoder.lr_multiplier}]
+        weights = {name: p.detach().clone() for name, p in self._parameters.items()}
         model.to(world.device)
         self._adam = torch.optim.AdamW(groups, weight_decay=config.train.weight_decay, fused=True)
 
@@ -35,6 +36,8 @@ class Engine:
         # ZeRO makes a process group of its own, which would wait for 30 minutes.
         self._engine.data_parallel_group.set_timeout(timedelta(seconds=config.train.timeout))
         self._create_adam_state()
+        for name, weight in weights.items():  # in bf16, DeepSpeed makes its fp32 weights from the rounded ones
+            self._deepspeed.utils.safe_set_full_fp32_param(self._parameters[name], weight)
         self.dtype: torch.dtype = rest[0].dtype
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
@@ -90,5 +93,5 @@ def _import_deepspeed(device: torch.device) -> Any:
     warnings.filterwarnings("ignore", "`torch.distributed.all_gather_into_tensor` is deprecated")  # in DeepSpeed
     import deepspeed
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # an inference op that takes a minute to compile
+    deepspeed.ops.__compatible_ops__ = {}  # or it probes the compilers, and takes a minute to build an inference op
     return deepspeed

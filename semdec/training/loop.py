@@ -5,13 +5,13 @@ import math
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from semdec.config import Config
+from semdec.config import Config, TrainConfig
 from semdec.data.loader import Batch, read_table
 from semdec.data.manifest import Manifest
 from semdec.data.plan import step_samples
@@ -38,7 +38,7 @@ MAX_SKIPPED_IN_A_ROW = 5
 
 def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop: StopRequest) -> int:
     """Train to the end and return 0, or until a signal comes and return its number."""
-    with ExitStack() as cleanup:
+    with _out_of_memory_explained(config), ExitStack() as cleanup:
         job = Job(config, ds_config or PACKAGED, trust_remote_code, cleanup)
         cleanup.enter_context(stop.on(signal.SIGTERM, signal.SIGINT))  # until here, there was nothing to save
 
@@ -56,6 +56,17 @@ def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop:
 
         job.leave(f"Finished at step {job.steps}. Next: semdec eval {config.out}")
         return 0
+
+
+@contextmanager
+def _out_of_memory_explained(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise SemdecError(
+            f"the GPU ran out of memory with --train.micro_tokens {config.train.micro_tokens}.",
+            "Run the same command with a lower one, which does not change the result.",
+        ) from error
 
 
 class Job:
@@ -122,11 +133,11 @@ class Job:
         """Log the validation loss, and return whether it is the best so far."""
         if not len(self.val_loader.split):
             return False
-        latest = validate(self.model, self.table, self.val_loader, self.config.train.eval_rows, self.progress.step)
+        latest = validate(self.model, self.table, self.val_loader, self.config.train.eval_samples, self.progress.step)
         if self.tracker:
             self.tracker.validation(latest)
         best = self.progress.best
-        is_best = latest.nll < (best.nll if best.rows else math.inf)
+        is_best = latest.nll < (best.nll if best else math.inf)
         self.progress = replace(self.progress, latest=latest, best=latest if is_best else best)
         return is_best
 
@@ -153,6 +164,8 @@ class Job:
             f"({self.world.device.type}, {str(self.engine.dtype).removeprefix('torch.')}, {features} features): "
             f"{self.steps:,} steps of {self.config.train.batch_size} from {len(self.loader.split):,} samples."
         )
+        if self.config.train.steps and self.config.train.epochs != TrainConfig.epochs:
+            log.warning("train.steps beats train.epochs. To undo a --config file's steps, pass --train.steps null.")
         if self.progress.step:
             log.info(f"Resuming {self.config.out} after step {self.progress.step}.")
 

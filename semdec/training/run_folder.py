@@ -27,6 +27,8 @@ from semdec.saved.model_folder import ModelInfo, write_model
 
 log = logging.getLogger("semdec")
 
+_LOCK = ".semdec-lock"
+
 
 class RunFolder:
     def __init__(self, config: Config, manifest: Manifest) -> None:
@@ -35,7 +37,7 @@ class RunFolder:
 
     def claim(self, steps: int, cleanup: ExitStack) -> int:
         """Hold the folder until `cleanup` ends, and return the step to resume from, or 0."""
-        ours = (self.path / "checkpoints").is_dir()
+        ours = (self.path / _LOCK).exists() or saved_steps(self.path)
         if not ours and any((self.path / name).exists() for name in ("config.yaml", "metrics.jsonl", "model")):
             raise self._taken("files that a new run would overwrite")
         (self.path / "checkpoints").mkdir(parents=True, exist_ok=True)
@@ -53,10 +55,10 @@ class RunFolder:
         return header.progress.step if header else 0
 
     def save(self, progress: Progress, state: State, gains: dict[str, float]) -> None:
-        header = Header(progress, self.config, self.manifest.fingerprint)
+        header = Header(progress, self.config, self.manifest.fingerprint, self.manifest.encoder.shape)
         write_checkpoint(checkpoint_path(self.path, progress.step), header, state)
         for step in saved_steps(self.path)[: -self.config.train.keep_checkpoints]:
-            if step != progress.best.step:
+            if not progress.best or step != progress.best.step:
                 checkpoint_path(self.path, step).unlink()
         self.save_model(progress, state, gains)
 
@@ -70,7 +72,7 @@ class RunFolder:
 
     def _lock(self, cleanup: ExitStack) -> None:
         # The kernel drops the lock with the process, however that ends.
-        file = cleanup.enter_context((self.path / ".lock").open("a"))
+        file = cleanup.enter_context((self.path / _LOCK).open("a"))
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -97,6 +99,11 @@ class RunFolder:
                 f"{self.path} was trained on other data: fingerprint {header.fingerprint[:12]}, "
                 f"where --data {self.config.data} has {self.manifest.fingerprint[:12]}.",
                 f"Pass its own shards (last seen in {header.config.data}), or another --out for a new run.",
+            )
+        if header.shape != self.manifest.encoder.shape:
+            raise SemdecError(
+                f"the features in {self.config.data} have other gains than those that {self.path} was trained on.",
+                f"Pass its own shards (last seen in {header.config.data}), or new ones built with --like them.",
             )
         then, now = header.config.defining_settings(), self.config.defining_settings()
         if changed := [f"--{flag} {then[flag]} (not {now[flag]})" for flag in now if then[flag] != now[flag]]:

@@ -52,9 +52,9 @@ def losses(model: JointModel, head: Head, loader: Loader, numbers: np.ndarray) -
     return own, per_sample(loader, np.stack([numbers, numbers[others]]), nll, (), "Loss with other problems")
 
 
-def validate(model: JointModel, table: Tensor, loader: Loader, max_rows: int, step: int) -> Validation:
+def validate(model: JointModel, table: Tensor, loader: Loader, most: int, step: int) -> Validation:
     """Both losses, on a fixed random part of the split."""
-    numbers = np.sort(epoch_order(len(loader.split), 0, 0)[:max_rows])
+    numbers = np.sort(epoch_order(len(loader.split), 0, 0)[:most])
     tokens = int((loader.split.entries(numbers)["target"] - 1).sum())
     with evaluating(model):
         own, other = losses(model, model.head(table, 2 * tokens // loader.world.size), loader, numbers)

@@ -25,6 +25,6 @@ def rows(size, folder):
             "Computing": f"{1000 * found.compute_seconds:.0f} ms",
             "Communicating": f"{1000 * found.communication_seconds:.0f} ms",
             "Efficiency": f"{found.scaling_efficiency:.0%}",
-            "Reading": f"{found.read_bytes_per_second / 1e9:.0f} GB/s",
+            "Reading": f"{found.read_bytes_per_s / 1e9:.0f} GB/s",
             "Memory per GPU": gib(found.memory_bytes),
         }

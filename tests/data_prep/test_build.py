@@ -156,3 +156,11 @@ def test_a_folder_gives_neither_its_hidden_files_nor_the_validation_file_nor_the
         write_jsonl(tmp_path / name, make_rows(3, seed))
     out = build(tmp_path, tmp_path / "shards", encoder, "--val", tmp_path / "val.jsonl")
     assert (texts(out, "train"), texts(out, "val")) == (make_rows(3, 0), make_rows(3, 1))
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [(["--val", "a.jsonl", "b.jsonl"], "would be trained on"), (["--pooling=cls"], "Data A itself")],
+)
+def test_flags_that_would_not_do_what_they_say_are_refused(source, encoder, tmp_path, capsys, more, expected):
+    assert expected in refusal(capsys, build, source, tmp_path / "shards", encoder, *more)

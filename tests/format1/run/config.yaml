@@ -14,7 +14,7 @@ train:
   seed: 0
   log_every: 1
   eval_every: 90
-  eval_rows: 512
+  eval_samples: 512
   save_every: 90
   keep_checkpoints: 3
   read_threads: 2
