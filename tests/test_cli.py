@@ -84,6 +84,12 @@ def test_an_unknown_key_in_the_config_file_is_refused(tmp_path, capsys):
     assert "stepz" in refusal(capsys, semdec, "train", "--config", tmp_path / "my.yaml")
 
 
+@pytest.mark.parametrize("recipe", sorted((ROOT / "launch/recipes").iterdir()), ids=lambda path: path.stem)
+def test_every_recipe_is_a_valid_config(recipe, shards, capsys):
+    semdec("plan", "--config", recipe, "--data", shards, "--json")
+    assert json.loads(capsys.readouterr().out)["estimates"]["parameters"] > 0
+
+
 def test_a_runs_config_file_repeats_it(run, tmp_path):
     semdec("train", "--config", run / "config.yaml", "--out", tmp_path)
     assert curve(tmp_path) == curve(run)

@@ -56,7 +56,9 @@ def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
     import deepspeed
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.ops.__compatible_ops__ = {}
+    is_old = hasattr(TrainingArguments, "group_by_length")  # transformers 4
+    grouping = {"group_by_length": True} if is_old else {"train_sampling_strategy": "group_by_length"}
     automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
     with tempfile.TemporaryDirectory() as out:
         arguments = TrainingArguments(
@@ -64,7 +66,7 @@ def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
             deepspeed=json.loads(PACKAGED.read_text()) | dict.fromkeys(automatic, "auto"),
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=batch_size // micro_batch,
-            train_sampling_strategy="group_by_length",
+            **grouping,
             num_train_epochs=epochs,
             learning_rate=0,
             optim="adamw_torch_fused",

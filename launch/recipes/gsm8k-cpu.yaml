@@ -1,0 +1,18 @@
+# GSM8K on 2 CPU cores, for shards made with sentence-transformers/all-MiniLM-L6-v2. docs/results.md has its scores.
+data: data/gsm8k
+out: runs/gsm8k-cpu
+train:
+  steps: 1800
+  batch_size: 8
+  lr: 2.0e-3
+  warmup_steps: 40
+  infonce_weight: 0
+  eval_every: 300
+  eval_samples: 64
+model:
+  d_model: 256
+  nhead: 8
+  num_decoder_layers: 2
+  dim_feedforward: 512
+  dropout: 0.0
+  head: copy
