@@ -31,7 +31,7 @@ def build(sources: list[str], config: BuildConfig, trust_remote_code: bool) -> b
     ledger.check_is_ours()
     found = survey(corpus)
     request = {"rows": found.digest, **config.defining_settings()}
-    # What the folder holds is looked at once: other workers may finish it at any moment.
+    # Whether the set is finished is asked once: other workers may finish it at any moment.
     finished, theirs = ledger.finished(), ledger.plan() or {}
     repeats = theirs.get("request") == request and not (finished and config.overwrite)
     if finished and not (repeats or config.overwrite):
@@ -72,7 +72,7 @@ def _holds_another(out: str) -> SemdecError:
 
 def _claim(ledger: Ledger, plan: dict[str, Any], config: BuildConfig, size: int) -> None:
     """Take up the build that is in the folder, or start one there. Until now, nothing has been changed."""
-    theirs = ledger.plan()
+    theirs = ledger.plan()  # another worker may have begun while the encoder loaded
     if theirs and theirs != plan and not config.overwrite:
         changed = [key for key, value in plan["request"].items() if theirs["request"].get(key) != value]
         names = ", ".join("input rows" if key == "rows" else f"--{key}" for key in changed) or "encoder files"
