@@ -24,4 +24,5 @@ def progress(label: str, unit: str, total: int | None = None, items: Iterable | 
     if not sys.stderr.isatty():
         counted = "{desc}: {n:,} of {total:,}{unit}, {remaining} left" if total else "{desc}: {n:,}{unit}"
         style = {"file": _LogLines(), "bar_format": counted, "delay": LINE_SECONDS, "mininterval": LINE_SECONDS}
+        style["miniters"] = 1  # or tqdm's watchdog thread repeats each line
     return tqdm(items, label, total, unit=f" {unit}", leave=False, disable=not log.isEnabledFor(logging.INFO), **style)
