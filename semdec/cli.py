@@ -14,7 +14,7 @@ from semdec.config import ClusterConfig, Config, TrainConfig, from_dict
 from semdec.console import Parser
 from semdec.errors import SemdecError
 from semdec.files import check_output, write_atomically
-from semdec.stopping import StopRequest
+from semdec.stopping import StopRequest, abrupt_exit_among_ranks
 
 log = logging.getLogger("semdec")
 
@@ -177,4 +177,5 @@ COMMANDS = {"plan": plan, "train": train, "eval": evaluate, "generate": generate
 def main(argv: Sequence[str] | None = None) -> None:
     # `deepspeed --module semdec train` puts this flag before the command. LOCAL_RANK says the same.
     args = dropwhile(lambda arg: arg.startswith("--local_rank="), sys.argv[1:] if argv is None else argv)
-    console.run("semdec", COMMANDS, list(args))
+    with abrupt_exit_among_ranks():
+        console.run("semdec", COMMANDS, list(args))

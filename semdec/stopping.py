@@ -1,12 +1,17 @@
-"""Signals that ask a job to stop. They are only noted here: the loop acts on them between steps."""
+"""How a job ends: the signals that ask it to, and its exit status."""
 
+import atexit
+import os
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 
 class StopRequest:
+    """Signals are only noted here: the loop acts on them between steps."""
+
     def __init__(self) -> None:
         self.signal = 0
         """The highest signal so far, so that a cancellation (TERM) beats a request to requeue (USR1)."""
@@ -24,3 +29,27 @@ class StopRequest:
         self.signal = max(self.signal, number)
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
+
+
+@contextmanager
+def abrupt_exit_among_ranks() -> Iterator[None]:
+    """One of several ranks exits with this block's status, after the exit handlers and before Python's teardown.
+
+    A collective's thread that lets go of a tensor during the teardown aborts the process, and the status decides
+    whether Slurm's job has failed or is requeued.
+    """
+    status = 1
+
+    @atexit.register  # before those of torch and wandb, so that it runs after them
+    def leave() -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(status)
+
+    try:
+        yield
+        status = 0
+    except SystemExit as stop:
+        status = int(stop.code or 0)
+        raise

@@ -129,8 +129,7 @@ def connected(world: World, timeout: float) -> Iterator[None]:
                 timeout=timedelta(seconds=timeout),
             )
         yield
-        # A gloo thread that still holds a tensor when Python exits aborts the process. A barrier has none.
-        dist.barrier()
+        dist.barrier()  # so that no rank closes a connection that another still reads
         atexit.unregister(dist.destroy_process_group)
         atexit.register(dist.destroy_process_group)
     except RuntimeError as error:
