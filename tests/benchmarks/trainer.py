@@ -60,10 +60,12 @@ def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
     is_old = hasattr(TrainingArguments, "group_by_length")  # transformers 4
     grouping = {"group_by_length": True} if is_old else {"train_sampling_strategy": "group_by_length"}
     automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    settings = json.loads(PACKAGED.read_text()) | dict.fromkeys(automatic, "auto")
+    settings["fp16"] = {"enabled": False}  # or transformers 4 casts the inputs to it
     with tempfile.TemporaryDirectory() as out:
         arguments = TrainingArguments(
             out,
-            deepspeed=json.loads(PACKAGED.read_text()) | dict.fromkeys(automatic, "auto"),
+            deepspeed=settings,
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=batch_size // micro_batch,
             **grouping,
