@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from semdec.data.hub import Pretrained
+from semdec.data.hub import load_encoder
 from semdec.data.packed import Packed
 from semdec.data.tokens import Tokenizers
 from semdec.errors import SemdecError
@@ -39,8 +39,7 @@ class TrainedModel:
 
     def __init__(self, path: Path, trust_remote_code: bool, best: bool, device: torch.device) -> None:
         self._decoder, info, self._tokenizers = read_model(path, best, device)
-        pretrained = Pretrained.recorded(info.encoder, find_model(path), trust_remote_code)
-        self._encoder = pretrained.encoder(info.encoder.pooling, device)[0]
+        self._encoder = load_encoder(info.encoder, find_model(path), trust_remote_code, device)
         self._table = self._encoder.table.float()
 
     def generate(

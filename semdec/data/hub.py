@@ -76,6 +76,11 @@ class Pretrained:
             )
 
 
+def load_encoder(info: EncoderInfo, home: Place, trust_remote_code: bool, device: torch.device) -> FrozenEncoder:
+    """The encoder that the shard set or model folder `home` records."""
+    return Pretrained.recorded(info, home, trust_remote_code).encoder(info.pooling, device)[0]
+
+
 def special_ids(tokenizer: Any) -> tuple[int, int]:
     """The ids that start and end a target: BOS and EOS, or what stands in for them. They may be equal."""
 

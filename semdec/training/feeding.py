@@ -4,7 +4,7 @@ from functools import partial
 
 from semdec.config import Config
 from semdec.data.encoder import FrozenEncoder
-from semdec.data.hub import Pretrained
+from semdec.data.hub import load_encoder
 from semdec.data.loader import Loader
 from semdec.data.manifest import Manifest
 from semdec.data.shards import Split
@@ -23,5 +23,4 @@ def live_encoder(
     """The frozen encoder, if the model needs features that the shards do not hold."""
     if manifest.features == "ab" or config.model.conditioning == "none":
         return None
-    info = manifest.encoder
-    return Pretrained.recorded(info, data, trust_remote_code).encoder(info.pooling, world.device)[0]
+    return load_encoder(manifest.encoder, data, trust_remote_code, world.device)
