@@ -1,6 +1,7 @@
 """A trained model on a validation split: the raw measures of each sample."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from semdec.data.shards import Split, Text
 from semdec.data.storage import Location
 from semdec.errors import SemdecError
 from semdec.generate import Answer, read_answer
+from semdec.models.head import Head
 from semdec.models.sampling import likeliest, sample
 from semdec.saved.model_folder import ModelInfo, check_suits, read_model
 from semdec.training.feeding import live_encoder, make_loader
@@ -26,6 +28,7 @@ class Evaluation:
     def __init__(self, run: Path, data: str | None, best: bool, trust_remote_code: bool, world: World) -> None:
         self.model, self.info, self._tokenizers = read_model(run, best, world.device)
         self.parameters = self.model.trained_parameters()
+        self.model.requires_grad_(False)
         config = self.info.config
         data, manifest = (data, Manifest.read(data)) if data else (config.data, _own_manifest(run, self.info))
         check_suits(data, manifest, self.info, self._tokenizers)
@@ -40,8 +43,14 @@ class Evaluation:
         self._loader = make_loader(
             self.split, config, world, live_encoder(data, manifest, config, trust_remote_code, world)
         )
-        table = read_table(data, manifest).to(world.device, torch.float32)
-        self._head = self.model.requires_grad_(False).head(table, 3 * int(self.tokens.sum()) // world.size)
+        self._data = data
+
+    @cached_property
+    def _head(self) -> Head:
+        """Made on first use: it reads and folds the whole table, and `compare` also opens runs only to check them."""
+        world = self._loader.world
+        table = read_table(self._data, self.split.manifest).to(world.device, torch.float32)
+        return self.model.head(table, 3 * int(self.tokens.sum()) // world.size)
 
     def losses(self) -> tuple[np.ndarray, np.ndarray | None]:
         return losses(self.model, self._head, self._loader, self._numbers)
