@@ -90,7 +90,8 @@ class ShardWriter:
         self.entries: list[tuple[int, ...]] = []
 
     def add(self, sample: Sample) -> None:
-        arrays = {f"{name}.npy": value for name, value in vars(sample).items() if isinstance(value, np.ndarray)}
+        # TarWriter would keep an array's Fortran order, and `_decode` reads no headers.
+        arrays = {f"{k}.npy": np.ascontiguousarray(v) for k, v in vars(sample).items() if isinstance(v, np.ndarray)}
         stream = self.tar.tarstream
         offset = stream.offset
         self.tar.write({"__key__": f"{self._prefix}-{len(self.entries):07}", "text.json": vars(sample.text), **arrays})

@@ -3,13 +3,15 @@ import io
 import json
 import shutil
 import tarfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from xxhash import xxh3_64_intdigest
 
 from semdec.data.manifest import Manifest
-from semdec.data.shards import Split
+from semdec.data.shards import Split, writing_shard
+from semdec.data.storage import Location
 from tests.oracle import read_split
 from tests.support import prep, refusal, train
 
@@ -27,6 +29,15 @@ def test_stock_webdataset_reads_what_the_index_finds(shards, name):
             np.testing.assert_array_equal(getattr(sample, member), expected[f"{member}.npy"], strict=True)
         assert entries[number]["target"] == len(sample.target)
         assert sample.b.dtype == np.float16
+
+
+def test_features_in_fortran_order_are_read_back_as_they_were(shards, tmp_path):
+    manifest = Manifest.read(shards)
+    (sample,) = Split(shards, manifest, "val").read(np.array([0]))
+    with writing_shard(Location(tmp_path) / "val", "0.tar") as writer:
+        writer.add(replace(sample, b=np.asfortranarray(sample.b)))
+    (read,) = Split(tmp_path, replace(manifest, shards={"val": {"0.tar": 1}}), "val").read(np.array([0]))
+    np.testing.assert_array_equal(read.b, sample.b)
 
 
 def flip_a_byte(path):
