@@ -65,10 +65,18 @@ def test_the_table_groups_seeds_and_sets_arms_against_each_other_as_eval_scores_
     assert 0 < recall[1] < 1
 
 
-def test_other_validation_data_a_repeated_seed_and_a_bad_grid_are_refused(ablation, run, shards, tmp_path, capsys):
+def test_a_repeat_of_a_run_is_set_against_it_and_not_counted_as_a_seed(ablation, tmp_path, capsys):
+    repeat = train(ablation.parent / "shards", tmp_path / "repeat", {"train.micro_tokens": 100})
+    capsys.readouterr()
+    semdec("compare", runs(ablation, "both")[0], repeat, "--out", tmp_path / "page.html")
+    first, second = (line.split() for line in capsys.readouterr().out.splitlines()[1:3])
+    assert [first[:2], second[:2]] == [["repeat=1", "1"], ["repeat=2", "1"]]
+    assert float(second[4]) == 0
+
+
+def test_other_validation_data_and_a_bad_grid_are_refused(ablation, run, shards, tmp_path, capsys):
     one, out = runs(ablation, "both")[0], ("--out", tmp_path / "page.html")
     assert "different validation samples" in refusal(capsys, semdec, "compare", one, run, *out)
-    assert "the seed of" in refusal(capsys, semdec, "compare", one, one, *out)
     assert "--vary model.width=1" in refusal(capsys, semdec, "ablate", "--vary=model.width=1")
     assert "does not divide" in refusal(
         capsys, semdec, "ablate", *train_flags(shards, tmp_path), "--vary=model.nhead=2,5"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,8 +28,7 @@ class Arm:
     settings: dict[str, Any]
     parameters: int
     name: str = ""
-    runs: dict[int, Path] = field(default_factory=dict)
-    """By seed."""
+    runs: list[Path] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
     """Of its first run."""
     nll: list[np.ndarray] = field(default_factory=list)
@@ -103,7 +103,7 @@ def compare(runs: list[Path], data: str | None, best: bool, trust_remote_code: b
     solutions = first.entries["solution"]
     del first  # one model at a time
 
-    arms: dict[str, Arm] = {}
+    arms, seen = dict[str, Arm](), Counter[tuple[str, int]]()
     for run in runs:  # every refusal comes before any scoring
         evaluation = opened(run)
         if _samples(evaluation) != expected:
@@ -114,13 +114,13 @@ def compare(runs: list[Path], data: str | None, best: bool, trust_remote_code: b
         info = evaluation.info
         settings: dict[str, Any] = info.config.defining_settings() | {"steps": info.step, "data": info.fingerprint[:8]}
         seed = settings.pop("train.seed")
-        arm = arms.setdefault(json.dumps(settings), Arm(settings, evaluation.parameters))
-        if seed in arm.runs:
-            raise SemdecError(f"{run} has the settings and the seed of {arm.runs[seed]}.", "Leave one of them out.")
-        arm.runs[seed] = run
+        # The same run on another cluster, or from int8 features, is no new seed, so it gets an arm of its own.
+        seen[json.dumps(settings), seed] += 1
+        settings["repeat"] = seen[json.dumps(settings), seed]
+        arms.setdefault(json.dumps(settings), Arm(settings, evaluation.parameters)).runs.append(run)
 
     for arm in arms.values():
-        for run in arm.runs.values():
+        for run in arm.runs:
             log.info(f"Scoring {run}.")
             arm.add(opened(run))
         varied = [flag for flag, value in arm.settings.items() if any(a.settings[flag] != value for a in arms.values())]

@@ -49,7 +49,7 @@ def page(comparison: Comparison) -> str:
         cells += [_answer(**vars(arm.answers[number])) for arm in comparison.arms]
         names = ["reference", *(escape(arm.name) for arm in comparison.arms)]
         parts += [f"<blockquote>{escape(text.problem)}</blockquote>", _table(names, [cells], "answers")]
-    runs = [[escape(arm.name), "<br>".join(escape(str(run)) for run in arm.runs.values())] for arm in comparison.arms]
+    runs = [[escape(arm.name), "<br>".join(escape(str(run)) for run in arm.runs)] for arm in comparison.arms]
     return "\n".join([*parts, "<h2>Runs</h2>", _table(["arm", "folders"], runs), "</html>\n"])
 
 
@@ -62,7 +62,7 @@ def _curves(comparison: Comparison) -> str:
             axes.set(title=_CURVES[key], xlabel="step", ylabel="nats")
             axes.grid(alpha=0.3)
             for colour, arm in enumerate(comparison.arms):
-                for run in arm.runs.values():
+                for run in arm.runs:
                     marker = "." if key == "val_nll" else None
                     (legend[arm.name],) = axes.plot(*_points(run, key), color=f"C{colour}", marker=marker, linewidth=1)
         figure.legend(list(legend.values()), list(legend), loc="outside lower left", frameon=False)
