@@ -1,7 +1,8 @@
-"""What users' programs may rely on. A line of public.txt is never changed or removed, and a new one is for good."""
+"""What users' programs may rely on. A line of public*.txt is never changed or removed, and a new one is for good."""
 
 import dataclasses
 import inspect
+import json
 from argparse import SUPPRESS
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import data_prep.cli
 import semdec
 import semdec.cli
 from semdec.console import Parser
+from tests import support
 
 DECODER_METHODS = "__init__", "encode", "forward", "generate"
 METHODS = {
@@ -50,6 +52,31 @@ def surface():
 
 def test_the_public_names_signatures_and_flags_are_the_pinned_ones():
     assert sorted(surface()) == Path(__file__).with_name("public.txt").read_text().splitlines()
+
+
+def paths(prefix, value):
+    """The name of each value in nested objects. Keys that are numbers are data, and not names."""
+    if not isinstance(value, dict) or all(key.isdigit() for key in value):
+        return {prefix}
+    return {path for key, inner in value.items() for path in paths(f"{prefix}.{key}", inner)}
+
+
+def test_the_keys_of_all_json_output_are_the_pinned_ones(run, shards, tmp_path, capsys):
+    def printed(program, *args):
+        capsys.readouterr()
+        program(*args, "--json")
+        return capsys.readouterr().out
+
+    outputs = {
+        "inspect": printed(support.prep, "inspect", shards),
+        "plan": printed(support.semdec, "plan", "--data", shards),
+        "eval": printed(support.semdec, "eval", run, "--exact_match", "--samples", tmp_path / "samples.jsonl"),
+        "generate": printed(support.semdec, "generate", run, "fox", "--trust_remote_code", "--max_new_tokens=1"),
+        "samples": (tmp_path / "samples.jsonl").read_text(),
+        "metrics": (run / "metrics.jsonl").read_text(),
+    }
+    found = {p for name, text in outputs.items() for line in text.splitlines() for p in paths(name, json.loads(line))}
+    assert sorted(found) == Path(__file__).with_name("public_keys.txt").read_text().splitlines()
 
 
 def test_every_argument_has_help():

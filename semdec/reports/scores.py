@@ -75,12 +75,8 @@ def render(scores: Scores) -> str:
     lines = [f"{facts['samples']:,} validation samples, {facts['tokens']:,} tokens; 95% intervals in brackets"]
     for name, label in labels.items():
         if found := scores.intervals.get(name):
-            style, chance = (
-                ".4f" if "nll" in name else ".1%",
-                facts.get(name.replace("recall", "chance")) if "recall" in name else None,
-            )
-            line = f"  {label:<25}{found:{style}}"
-            lines.append(line + (f"  chance {chance:.1%}" if chance else ""))
+            chance = f"  chance {facts[name.replace('recall', 'chance')]:.1%}" if "recall" in name else ""
+            lines.append(f"  {label:<25}{found:{'.4f' if 'nll' in name else '.1%'}}{chance}")
     if "predictor_directions" in facts:
         used = f"predictor {facts['predictor_directions']:.1f}, Y-Encoder {facts['y_encoder_directions']:.1f}"
         lines.append(f"  {'directions in use':<25}{used} (near 1 is collapse)")
