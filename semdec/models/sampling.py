@@ -25,6 +25,13 @@ class _CachedLayer:
     def __call__(self, x: Tensor) -> Tensor:
         return self.layer(x, self._to_self, self._to_memory, self.memory)
 
+    def keep(self, rows: Tensor) -> None:
+        """Forget all other rows. Only the filled part of the cache is moved."""
+        self.memory, self.memory_mask = tuple(x[rows] for x in self.memory), self.memory_mask[rows]
+        for cache in (self.keys, self.values):
+            cache[: len(rows), :, : self.length] = cache[rows, :, : self.length]
+        self.keys, self.values = self.keys[: len(rows)], self.values[: len(rows)]
+
     def _to_self(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         self.keys[:, :, self.length], self.values[:, :, self.length] = k, v
         self.length += 1
@@ -84,14 +91,17 @@ def sample(
     active = torch.arange(len(written), device=device)
     for position in torch.arange(steps, device=device):
         hidden = advance(decoder.embed(latest, position, head.table))
-        logits = score(hidden[active], active)[:, :vocab_size].float()
-        chosen = logits.argmax(1) if temperature == 0 else _draw(logits, temperature, top_p, generator)
-        latest[active] = chosen
-        for row, token in zip(active.tolist(), chosen.tolist(), strict=True):
+        logits = score(hidden, active)[:, :vocab_size].float()
+        latest = logits.argmax(1) if temperature == 0 else _draw(logits, temperature, top_p, generator)
+        for row, token in zip(active.tolist(), latest.tolist(), strict=True):
             written[row].append(token)
-        active = active[chosen != eos_id]
-        if not len(active):
+        (going,) = torch.where(latest != eos_id)
+        if not len(going):
             break
+        if len(going) < len(active):  # or one answer that never ends would keep the whole batch computing
+            active, latest = active[going], latest[going]
+            for layer in layers:
+                layer.keep(going)
     return written
 
 
