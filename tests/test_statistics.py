@@ -4,7 +4,7 @@ import torch
 
 from semdec.models.sampling import _draw
 from semdec.reports.measures import effective_rank, final_answer, retrieval_ranks
-from semdec.reports.statistics import mean_over_seeds, ratio
+from semdec.reports.statistics import hit_rate, mean_over_seeds, ratio
 
 
 def test_an_interval_is_that_of_the_standard_error():
@@ -56,3 +56,10 @@ def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
     logits = torch.tensor([0.1, 0.5, 0.05, 0.35]).log().expand(20_000, -1)
     drawn = _draw(logits, 1, 0.6, torch.Generator().manual_seed(0)).bincount(minlength=4) / 20_000
     assert drawn.tolist() == pytest.approx([0, 0.5 / 0.85, 0, 0.35 / 0.85], abs=0.01)
+
+
+@pytest.mark.parametrize(("hit", "expected"), [(False, (0, 0, 0.3085)), (True, (1, 0.6915, 1))])
+def test_no_hits_or_all_in_ten_samples_leave_room_for_doubt(hit, expected):
+    """The Clopper-Pearson interval, as tables give it."""
+    found = hit_rate([np.full(10, hit)] * 3)
+    assert (found.value, found.low, found.high) == pytest.approx(expected, abs=1e-4)

@@ -15,7 +15,7 @@ from semdec.errors import SemdecError
 from semdec.generate import Answer
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.measures import retrieval_ranks
-from semdec.reports.statistics import mean_over_seeds
+from semdec.reports.statistics import hit_rate, mean_over_seeds
 from semdec.world import World
 
 log = logging.getLogger("semdec")
@@ -65,7 +65,7 @@ class Comparison:
         def interval(runs: list[np.ndarray], minus: Sequence[np.ndarray] = ()) -> str:
             return f"{mean_over_seeds(runs, self.tokens, minus):+.3f}"
 
-        arm, ones = self.arms[number], np.ones(len(self.tokens))
+        arm = self.arms[number]
         each = np.sum(arm.nll, axis=1) / self.tokens.sum()
         return {
             "arm": arm.name,
@@ -76,7 +76,7 @@ class Comparison:
             "against the first": interval(arm.nll, self.arms[0].nll) if number > 0 else "",
             "against the one above": interval(arm.nll, self.arms[number - 1].nll) if number > 1 else "",
             "with another problem": interval(arm.gap) if arm.gap else "",
-            "recall at 10": f"{mean_over_seeds(arm.retrieved, ones):.1%}" if arm.retrieved else "",
+            "recall at 10": f"{hit_rate(arm.retrieved):.1%}" if arm.retrieved else "",
         }
 
     def caption(self) -> str:

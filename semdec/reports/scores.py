@@ -10,7 +10,7 @@ import numpy as np
 from semdec.progress import progress
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.measures import effective_rank, final_answer, retrieval_ranks
-from semdec.reports.statistics import Interval, ratio
+from semdec.reports.statistics import Interval, hit_rate, ratio
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def score(evaluation: Evaluation, exact_match: bool) -> Scores:
         columns |= {"exact_match": matches, "generated": [asdict(answer) for answer in answers]}
 
     intervals = {name: ratio(totals, tokens) for name, totals in per_token.items()}
-    return Scores(intervals | {name: ratio(hits, np.ones(len(hits))) for name, hits in per_row.items()}, facts, columns)
+    return Scores(intervals | {name: hit_rate([hits]) for name, hits in per_row.items()}, facts, columns)
 
 
 def sample_lines(evaluation: Evaluation, scores: Scores) -> Iterator[str]:

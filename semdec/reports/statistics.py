@@ -25,6 +25,13 @@ def ratio(totals: np.ndarray, counts: np.ndarray) -> Interval:
     return mean_over_seeds([totals], counts)
 
 
+def hit_rate(runs: Sequence[np.ndarray]) -> Interval:
+    """The share of true samples. With none or all, every resample is alike, so the binomial's exact bound stands in."""
+    samples = len(runs[0])
+    found, bound = mean_over_seeds(runs, np.ones(samples)), 0.025 ** (1 / samples)
+    return {0.0: Interval(0.0, 0.0, 1 - bound), 1.0: Interval(1.0, bound, 1.0)}.get(found.value, found)
+
+
 def mean_over_seeds(runs: Sequence[np.ndarray], counts: np.ndarray, minus: Sequence[np.ndarray] = ()) -> Interval:
     """The same for the mean of several runs, less that of some others. All of them get the same resampled samples."""
     rng, groups = np.random.RandomState(0), [np.array(runs, float), *([-np.array(minus, float)] if minus else [])]
