@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import dropwhile
 from pathlib import Path
+from types import SimpleNamespace
 
 from semdec import console
-from semdec.config import ClusterConfig, Config, TrainConfig, from_dict
+from semdec.config import ClusterConfig, Config, TrainConfig, check_range, from_dict
 from semdec.console import Parser
 from semdec.errors import SemdecError
 from semdec.files import check_output, write_atomically
@@ -160,6 +161,28 @@ def generate(parser: Parser, args: list[str]) -> None:
         log.warning(f"{unfinished} of {len(answers)} answers reached the token limit before their end.")
 
 
+def doctor(parser: Parser, args: list[str]) -> None:
+    """Check that a job will work on these ranks. Start it with the launcher that you will train with."""
+    parser.add_argument("--out", default=Config.out, help="The run's folder, which all ranks must share.")
+    parser.add_argument("--timeout", type=float, default=60, help="Seconds that a rank waits for the others.")
+    flags = parser.parse(args)
+    check_range(SimpleNamespace(**flags), "", "timeout", 1)
+
+    from semdec.reports.doctor import examine
+    from semdec.world import connected, find_world
+
+    world, failed = find_world(), []
+    with connected(world, flags["timeout"]):
+        for finding in examine(world, Path(flags["out"]), flags["timeout"]):
+            failed += [f"{finding.subject}: {finding.result.rstrip('.')}.\n{finding.remedy}"] * bool(finding.remedy)
+            if world.is_main:
+                print(finding, flush=True)
+        failed = world.share(failed, owner=0)
+    if failed:
+        raise SemdecError(failed[0])
+    log.info("A job will work on these ranks.")
+
+
 def _add_config_arguments(parser: Parser) -> None:
     parser.add_argument("--config", action="config", help="A YAML file of these settings. Flags beat it.")
     parser.add_class_arguments(Config)
@@ -171,7 +194,15 @@ def _add_run_arguments(parser: Parser, name: str = "run", nargs: str | None = No
     parser.add_trust_flag()
 
 
-COMMANDS = {"plan": plan, "train": train, "eval": evaluate, "generate": generate, "compare": compare, "ablate": ablate}
+COMMANDS = {
+    "plan": plan,
+    "train": train,
+    "eval": evaluate,
+    "generate": generate,
+    "compare": compare,
+    "ablate": ablate,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

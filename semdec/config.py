@@ -120,6 +120,10 @@ class TrainConfig:
     """Weight of InfoNCE in the loss. With 0 there is no Y-Encoder and no predictor."""
     seed: int = 0
     """Seeds the initial weights, the order of samples and dropout."""
+    sampled_rows: int = 0
+    """Train with a sampled softmax over this many rows of the table. 0 is the exact loss, as in validation."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """What the models compute in. auto is bf16 where every rank has a GPU that can, and fp32 on a CPU."""
     log_every: int = 1
     """Steps between lines of metrics.jsonl."""
     eval_every: int = 500
@@ -141,7 +145,7 @@ class TrainConfig:
         check_range(self, "train.", "steps batch_size micro_tokens log_every eval_samples keep_checkpoints", 1)
         check_range(self, "train.", "read_threads timeout", 1)
         check_range(self, "train.", "epochs lr warmup_steps weight_decay max_grad_norm infonce_weight", 0)
-        check_range(self, "train.", "eval_every save_every", 0)
+        check_range(self, "train.", "eval_every save_every sampled_rows", 0)
         check_range(self, "train.", "seed", 0, 2**32)
 
     def check_ranks(self, ranks: int) -> None:
@@ -180,7 +184,7 @@ class ClusterConfig:
     link_gbps: float = 2400
     """Gbit/s that a GPU can send within its node."""
     precision: Literal["bf16", "fp32"] = "bf16"
-    """bf16 on a GPU that has it, fp32 otherwise."""
+    """What --train.precision auto comes to there: bf16 on a GPU that has it, fp32 otherwise."""
 
     def __post_init__(self) -> None:
         check_range(self, "cluster.", "nodes gpus_per_node", 1, 2**16)
@@ -209,6 +213,11 @@ class Config:
     def __post_init__(self) -> None:
         if "://" in self.out:
             raise SemdecError(f"--out {self.out} is a URL, and only shards can be in a store.", "Pass a folder.")
+        if self.train.sampled_rows and self.model.head == "untied":
+            raise SemdecError(
+                "--train.sampled_rows samples the frozen table, which --model.head untied does not write through.",
+                "Pass --train.sampled_rows 0, or a tied or copy head.",
+            )
 
     @property
     def aligns(self) -> bool:
@@ -226,6 +235,7 @@ _FREE_ON_RESUME = {
     "train.steps",
     "train.epochs",
     "train.micro_tokens",
+    "train.precision",
     "train.log_every",
     "train.eval_every",
     "train.save_every",

@@ -72,7 +72,7 @@ class TrainedModel:
                 batch = Packed.of(sources[start : start + batch_size])
                 rows += sample(
                     self._decoder,
-                    self._decoder.context(*self._encoder(batch), len(batch), batch),
+                    self._decoder.context(*self._encoder(batch), len(batch), batch.values.to(self._table.device)),
                     head,
                     bos_id=text.bos_id,
                     eos_id=text.eos_id,

@@ -4,11 +4,13 @@ import atexit
 import json
 import logging
 import os
+import socket
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -17,11 +19,43 @@ from torch import Tensor
 
 from semdec.errors import SemdecError, summary
 
+log = logging.getLogger("semdec")
 T = TypeVar("T")
+
+_GPU_FILES = Path("/dev")
+
+
+def unusable_gpu() -> str | None:
+    """Cause and remedy, if the machine or the allocation has a GPU that torch cannot use and nobody has hidden."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1", "NoDevFiles") or torch.cuda.is_available():
+        return None
+    # A SLURM job without GPUs still sees the files of its node's.
+    if not (
+        os.environ.get("SLURM_GPUS_ON_NODE") if "SLURM_JOB_ID" in os.environ else any(_GPU_FILES.glob("nvidia[0-9]*"))
+    ):
+        return None
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+    return (
+        f"{socket.gethostname()} HAS A GPU THAT TORCH CANNOT USE, so this runs on the CPU. "
+        f"torch {torch.__version__} {build}.\n"
+        "Install a torch built for at most the CUDA version that nvidia-smi shows, or update the driver. "
+        "To use the CPU on purpose, set CUDA_VISIBLE_DEVICES to an empty text."
+    )
 
 
 def local_device(index: int = 0) -> torch.device:
-    return torch.device("cuda", index) if torch.cuda.is_available() else torch.device("cpu")
+    if not index and (trouble := unusable_gpu()):
+        log.warning(trouble)
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    try:
+        return torch.ones(1, device=torch.device("cuda", index)).device
+    except RuntimeError as error:
+        raise SemdecError(
+            f"torch sees GPU {index} on {socket.gethostname()} and cannot run on it: {summary(error)}.",
+            "See in nvidia-smi that it is free. If it is an older card, install a torch built for an older CUDA.",
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -40,21 +74,41 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
+    def highest(self, *values: int) -> Tensor:
+        """Each value's maximum over ranks. It stays on the device, so nothing waits for it."""
+        tensor = torch.tensor(values, dtype=torch.int32, pin_memory=self.device.type == "cuda")
+        tensor = tensor.to(self.device, non_blocking=True)
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor
+
     def max(self, value: int) -> int:
+        return int(self.highest(value)) if self.size > 1 else value
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's tensor of one shape, for rank 0. The others get none."""
         if self.size == 1:
-            return value
-        tensor = torch.tensor(value, device=self.device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return int(tensor)
+            return [tensor]
+        parts = [torch.empty_like(tensor) for _ in range(self.size * self.is_main)]
+        dist.gather(tensor, parts or None, dst=0)
+        return parts
 
     def share(self, value: T, owner: int) -> T:
         """The owner's value, on every rank. It travels as JSON, because torch's object collectives pickle."""
         if self.size == 1:
             return value
-        payload = json.dumps(value).encode() if self.rank == owner else b""
-        buffer = torch.tensor(list(payload.ljust(self.max(len(payload)))), dtype=torch.uint8, device=self.device)
+        buffer = self._as_bytes(value if self.rank == owner else None)
         dist.broadcast(buffer, src=owner)
         return json.loads(bytes(buffer.tolist()))
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, for rank 0. The others get none."""
+        return [json.loads(bytes(buffer.tolist())) for buffer in self.gather(self._as_bytes(value))]
+
+    def _as_bytes(self, value: object) -> Tensor:
+        """Equally long on all ranks."""
+        payload = json.dumps(value).encode()
+        return torch.tensor(list(payload.ljust(self.max(len(payload)))), dtype=torch.uint8, device=self.device)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -103,7 +157,6 @@ def find_world() -> World:
         # Slurm may show each task only its own GPU. DeepSpeed picks its device by this variable too.
         env["LOCAL_RANK"] = str(int(env["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(int(env["LOCAL_RANK"]))
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and ours keep changing
     # Sharp attention gives denormal gradients, which slow a CPU's products. Threads started later inherit this.
     torch.set_flush_denormal(True)
     if "OMP_NUM_THREADS" not in env:
@@ -111,8 +164,23 @@ def find_world() -> World:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // neighbours)))
     world = World(int(env["RANK"]), int(env["WORLD_SIZE"]), local_device(int(env["LOCAL_RANK"])))
     if not world.is_main:
-        logging.getLogger("semdec").setLevel(logging.ERROR)
+        log.setLevel(logging.ERROR)
     return world
+
+
+def claim_device(store: dist.Store, rank: int, gpu: str | None) -> None:
+    """Refuse a GPU, given by its UUID, that another rank has, and a job with GPUs on only some ranks.
+
+    NCCL would fail on the first without saying why, and would wait for the timeout on the second.
+    """
+    host, kind = socket.gethostname(), "a GPU" if gpu else "no GPU"
+    if (theirs := store.compare_set("semdec-kind", "", kind).decode()) != kind:
+        raise SemdecError(
+            f"rank {rank} on {host} has {kind} that torch can use, and another rank has {theirs}.",
+            "Run `semdec doctor` on each node alone, and leave out the one that differs.",
+        )
+    if gpu and (owner := int(store.compare_set(f"semdec-gpu/{host}/{gpu}", "", str(rank)))) != rank:
+        raise SemdecError(f"ranks {owner} and {rank} have the same GPU on {host}.", "Start one rank for each GPU.")
 
 
 @contextmanager
@@ -120,21 +188,26 @@ def connected(world: World, timeout: float) -> Iterator[None]:
     """Join the process group, and turn a collective that fails inside the block into a short error."""
     try:
         if not dist.is_initialized():
+            patience = timedelta(seconds=timeout)
+            # A lone process needs no port.
+            store = dist.HashStore() if world.size == 1 else next(dist.rendezvous("env://", timeout=patience))[0]
+            on_gpu = world.device.type == "cuda"
+            claim_device(
+                store, world.rank, str(torch.cuda.get_device_properties(world.device).uuid) if on_gpu else None
+            )
             dist.init_process_group(
-                "nccl" if world.device.type == "cuda" else "gloo",
-                store=dist.HashStore() if world.size == 1 else None,  # a lone process needs no port
+                "nccl" if on_gpu else "gloo",
+                store=dist.PrefixStore("semdec", store),
                 rank=world.rank,
-                device_id=world.device if world.device.type == "cuda" else None,
+                device_id=world.device if on_gpu else None,
                 world_size=world.size,
-                timeout=timedelta(seconds=timeout),
+                timeout=patience,
             )
         yield
         dist.barrier()  # so that no rank closes a connection that another still reads
         atexit.unregister(dist.destroy_process_group)
         atexit.register(dist.destroy_process_group)
     except RuntimeError as error:
-        if "Duplicate GPU" in str(error):  # NCCL's words
-            raise SemdecError("a node has more ranks than GPUs.", "Start one rank for each GPU.") from error
         # gloo raises plain RuntimeErrors, which name its source files.
         if not isinstance(error, dist.DistError) and "gloo" not in str(error):
             raise

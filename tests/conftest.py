@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 
@@ -25,6 +26,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("markexpr") != "gpu":  # all other tests have fp32's tolerances
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    """The warnings that semdec logs during the test."""
+    lines = []
+    monkeypatch.setattr(logging.getLogger("semdec"), "warning", lines.append)
+    return lines
 
 
 @pytest.fixture(scope="session")

@@ -26,7 +26,8 @@ class PlainDecoder(nn.Module):
         self.decoder = nn.TransformerDecoder(layer, layers)
         self.output_proj = nn.Linear(width, table_width, bias=False)
 
-    def forward(self, a, b, b_real, inputs, table, table_gain=1, source=None):
+    def forward(self, a, b, b_real, inputs, table, table_gain=1, source=None, written=None):
+        """`written` stands in for the softmax over the table."""
         count, length = inputs.shape
         x = self.dec_embed_proj(table[inputs] * table_gain) + self.pos_embed.weight[:length]
         if self.prefixed:
@@ -37,11 +38,11 @@ class PlainDecoder(nn.Module):
         x = x[:, -length:]
         logits = self.lm_head(x) if hasattr(self, "lm_head") else self.output_proj(x) @ table.T
         if not hasattr(self, "copy_head"):
-            return logits
+            return written(logits).log() if written else logits
         scores = self.copy_head.query(x) @ self.copy_head.key(memory).mT / x.shape[-1] ** 0.5
         copied = scores.masked_fill(hidden[:, None], -torch.inf).softmax(-1) @ F.one_hot(source, len(table)).float()
         gate = self.copy_head.gate(x).sigmoid()
-        return (gate * logits.softmax(-1) + (1 - gate) * copied).log()
+        return (gate * (written(logits) if written else logits.softmax(-1)) + (1 - gate) * copied).log()
 
 
 class PlainYEncoder(nn.Module):
@@ -116,16 +117,39 @@ def plain_infonce(predicted, actual, texts):
     return total / (2 * len(texts))
 
 
-def plain_losses(model, samples, table, gains=(1, 1, 1)):
+def plain_sampled_nll(logits, labels, ids, chances):
+    """Each token's label against the candidates, each weighted by one over its chance. The label counts once."""
+    weights = logits.new_zeros(logits.shape[-1]).index_put((ids,), 1 / chances.to(logits.dtype))
+    weights = weights.expand_as(logits).scatter(-1, labels[..., None], 1.0)
+    return (logits + weights.log()).logsumexp(-1) - logits.gather(-1, labels[..., None])[..., 0]
+
+
+def plain_chances(samples, rows, size):
+    """`min(1, c * (count + 0.3) ** 0.75)`, with `c` found by bisection."""
+    counts = torch.cat([torch.tensor(sample["target.npy"][1:]) for sample in samples]).bincount(minlength=rows)
+    weights, low, high = (counts.double() + 0.3) ** 0.75, 0, 10
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (middle, high) if (middle * weights).clamp(max=1).sum() < size else (low, middle)
+    return (high * weights).clamp(max=1)
+
+
+def plain_losses(model, samples, table, gains=(1, 1, 1), candidates=None):
+    """With the ids and the chances of `candidates`, "ce" is the sampled one."""
     a = pad([s["a.npy"] for s in samples], torch.float32)[0] * gains[0]
     b, b_real = pad([s["b.npy"] for s in samples], torch.float32)
     b = b * gains[1]
     target, real = pad([s["target.npy"] for s in samples], torch.long)
-    logits = model(
-        a, b, b_real, target[:, :-1], table, gains[2], pad([s["source.npy"] for s in samples], torch.long)[0]
-    )
+
+    def written(logits):
+        """Only the label's entry is read."""
+        return plain_sampled_nll(logits, target[:, 1:], *candidates).neg().exp()[..., None].expand_as(logits)
+
+    source = pad([s["source.npy"] for s in samples], torch.long)[0]
+    logits = model(a, b, b_real, target[:, :-1], table, gains[2], source, written if candidates else None)
     logits, labels = logits[real[:, 1:]], target[:, 1:][real[:, 1:]]
-    losses = {"ce": F.cross_entropy(logits, labels), "accuracy": (logits.argmax(1) == labels).float().mean()}
+    ce = (F.nll_loss if candidates else F.cross_entropy)(logits, labels)
+    losses = {"ce": ce, "accuracy": (logits.argmax(1) == labels).float().mean()}
     if hasattr(model, "y_encoder"):
         parts = [(model.proj_a(a)[:, None], b_real[:, :1])] if model.prefixed else []
         parts += [(model.proj_b(b), b_real)] if model.remembers else []
@@ -139,11 +163,12 @@ def plain_losses(model, samples, table, gains=(1, 1, 1)):
 def plain_run(run, shards):
     """Repeat a run from its config.yaml. Returns the lines of its curve, the model and the optimizer.
 
-    Only the initial weights and the order of the samples come from semdec.
+    Only the initial weights, the order of the samples and the draw of sampled rows come from semdec.
     """
     import yaml
 
     from semdec.config import Config, from_dict
+    from semdec.data.candidates import CandidateSampler
     from semdec.data.manifest import Manifest
     from semdec.data.plan import step_samples
     from semdec.models.joint import JointModel
@@ -162,7 +187,12 @@ def plain_run(run, shards):
     shares = map(min, hold, [1] * (train.steps - len(decay)) + decay)
     for step, share in enumerate(shares, 1):
         batch = [samples[number] for number in step_samples(step, len(samples), train.batch_size, train.seed)]
-        losses = plain_losses(model, batch, table, [shape[name]["gain"] for name in ("a", "b", "table")])
+        candidates = None
+        if train.sampled_rows:
+            counts = torch.cat([torch.tensor(s["target.npy"][1:]) for s in samples]).bincount(minlength=len(table))
+            ids = CandidateSampler(counts.numpy(), train.sampled_rows, train.seed).draw(step, table.device).ids
+            candidates = ids, plain_chances(samples, len(table), train.sampled_rows)[ids]
+        losses = plain_losses(model, batch, table, [shape[name]["gain"] for name in ("a", "b", "table")], candidates)
         loss = losses["ce"] + train.infonce_weight * losses.get("infonce", 0)
         optimizer.zero_grad()
         loss.backward()
@@ -171,6 +201,8 @@ def plain_run(run, shards):
             group["lr"] = train.lr * share * (config.y_encoder.lr_multiplier if group["slow"] else 1)
         optimizer.step()
         figures = {"loss": loss, **{k: losses[k] for k in ("ce", "infonce") if k in losses}, "grad_norm": norm}
+        if candidates:
+            figures["ce_sampled"] = figures.pop("ce")
         tokens = sum(len(sample["target.npy"]) - 1 for sample in batch)
         lines.append(
             {"step": step, "tokens": tokens, "lr": train.lr * share, **{k: v.item() for k, v in figures.items()}}

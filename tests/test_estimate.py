@@ -33,6 +33,17 @@ def test_more_nodes_compute_sooner_and_a_slower_link_costs_in_proportion(shards,
     assert slow["scaling_efficiency"] == pytest.approx(one["step_seconds"] / slow["step_seconds"] / 4)
 
 
+def test_the_plan_knows_sampled_rows_and_precision(shards, capsys):
+    exact, sampled = (plan(capsys, shards, {"train.sampled_rows": rows}) for rows in (0, 100))
+    tokens = exact["tokens_per_s"] * exact["step_seconds"]
+    saved = 2 * 300 * (tokens * (32 + 48) + 32 * 48)  # 300 rows fewer in the logits, their gradient and the fold
+    assert exact["compute_seconds"] - sampled["compute_seconds"] == pytest.approx(saved / (650e12 * 0.75))
+    assert sampled["memory_bytes"] < exact["memory_bytes"]
+    fp32 = plan(capsys, shards, {"train.precision": "fp32"})
+    assert fp32 == plan(capsys, shards, {"cluster.precision": "fp32"})
+    assert fp32["memory_bytes"] > exact["memory_bytes"]
+
+
 def test_the_plan_is_marked_as_an_estimate_and_refuses_what_training_would(shards, capsys):
     assert "--train.batch_size 8 or more" in refusal(capsys, semdec, "plan", *train_flags(shards, "x"))
     semdec("plan", "--data", shards)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import semdec
+from semdec.kernels import has_bf16
 from semdec.saved.checkpoint import checkpoint_path
 from tests.oracle import plain_run
 from tests.ranks import free_port
@@ -23,20 +24,28 @@ def _needs_a_gpu():
 
 @pytest.mark.parametrize("compiled", ["true", "false"])
 @pytest.mark.parametrize("micro_tokens", [16384, 150])
-def test_bf16_follows_the_oracle(shards, tmp_path, capsys, compiled, micro_tokens):
-    train(shards, tmp_path, {"train.compile": compiled, "train.micro_tokens": micro_tokens})
-    assert "cuda, bfloat16" in capsys.readouterr().err
+@pytest.mark.parametrize("sampled_rows", [0, 64])
+def test_the_fast_paths_run_and_follow_the_oracle(shards, tmp_path, capsys, compiled, micro_tokens, sampled_rows):
+    settings = {"train.compile": compiled, "train.micro_tokens": micro_tokens, "train.sampled_rows": sampled_rows}
+    train(shards, tmp_path, settings, {"y_encoder.num_heads": 3})  # flash attention takes heads in multiples of 8
+    log = capsys.readouterr().err
+    assert ("cuda, bfloat16" if has_bf16(torch.device("cuda")) else "cuda, float32") in log
+    assert "does not work here" not in log
     assert_same_curve(metrics(tmp_path), plain_run(tmp_path, shards)[0], BF16)
 
 
 def test_fp32_equals_the_oracle(shards, tmp_path):
-    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}, "bf16": {"enabled": false}}')
-    train(shards, tmp_path / "run", {"deepspeed": tmp_path / "ds.json", "train.micro_tokens": 150})
+    train(shards, tmp_path / "run", {"train.precision": "fp32", "train.micro_tokens": 150})
     assert_same_curve(metrics(tmp_path / "run"), plain_run(tmp_path / "run", shards)[0], 1e-3)
 
 
 def test_live_features_follow_stored_ones(run, live_shards, tmp_path):
-    assert_same_curve(curve(train(live_shards, tmp_path, {"trust_remote_code": True})), curve(run), BF16)
+    train(live_shards, tmp_path, {"trust_remote_code": True, "train.micro_tokens": 150})
+    assert_same_curve(curve(tmp_path), curve(run), BF16)
+
+
+def test_the_doctor_finds_nothing(tmp_path):
+    subprocess.run([BIN / "semdec", "doctor", "--out", tmp_path], check=True, timeout=300)
 
 
 def test_a_resumed_run_gets_the_same_dropout(shards, tmp_path):

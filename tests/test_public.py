@@ -67,13 +67,14 @@ def test_the_keys_of_all_json_output_are_the_pinned_ones(run, shards, tmp_path, 
         program(*args, "--json")
         return capsys.readouterr().out
 
+    sampled = support.train(shards, tmp_path / "sampled", {"train.sampled_rows": 8, "train.steps": 1})
     outputs = {
         "inspect": printed(support.prep, "inspect", shards),
         "plan": printed(support.semdec, "plan", "--data", shards),
         "eval": printed(support.semdec, "eval", run, "--exact_match", "--samples", tmp_path / "samples.jsonl"),
         "generate": printed(support.semdec, "generate", run, "fox", "--trust_remote_code", "--max_new_tokens=1"),
         "samples": (tmp_path / "samples.jsonl").read_text(),
-        "metrics": (run / "metrics.jsonl").read_text(),
+        "metrics": "".join((folder / "metrics.jsonl").read_text() for folder in (run, sampled)),
     }
     found = {p for name, text in outputs.items() for line in text.splitlines() for p in paths(name, json.loads(line))}
     assert sorted(found) == Path(__file__).with_name("public_keys.txt").read_text().splitlines()

@@ -73,6 +73,7 @@ def test_a_run_with_no_whole_checkpoint_does_not_start_over(shards, copy, capsys
         ({"train.batch_size": 8, "train.seed": 1}, "--train.batch_size 7 (not 8), --train.seed 0 (not 1)"),
         ({"model.conditioning": "none"}, "--model.conditioning both"),
         ({"y_encoder.lr_multiplier": 1}, "--y_encoder.lr_multiplier 0.05"),
+        ({"train.sampled_rows": 64}, "--train.sampled_rows 0 (not 64)"),
         ({"train.steps": 5}, "past the 5 steps"),
     ],
 )

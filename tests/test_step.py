@@ -1,16 +1,15 @@
 """The fast path, through the real engine, against the plain oracle."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
+from semdec.data.layout import Buckets, Spans
 from semdec.data.loader import read_table
 from semdec.data.manifest import Manifest
-from semdec.data.packed import Packed
 from semdec.data.plan import step_samples
 from semdec.data.shards import Split
 from semdec.models.flops import sample_flops
@@ -18,9 +17,11 @@ from semdec.models.head import TiedHead
 from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import checkpoint_path
 from semdec.training.feeding import make_loader
-from semdec.training.step import accumulate_gradient, learning_rate
+from semdec.training.step import learning_rate
 from semdec.world import World
+from tests.benchmarks.operations import Operations, on_meta
 from tests.oracle import plain_run
+from tests.ranks import training
 from tests.support import DROPOUT, assert_same_curve, curve, metrics, train
 
 ARMS = ["both", "a_only", "b_only", "none"]
@@ -29,7 +30,7 @@ ARMS = ["both", "a_only", "b_only", "none"]
 def one_batch(shards, arm="both"):
     config = Config(model=ModelConfig(32, 4, 2, 40, 0.0, arm), y_encoder=YEncoderConfig(24, 20, 2, 2, 0.0))
     manifest = Manifest.read(shards)
-    loader = make_loader(Split(shards, manifest, "train"), config, World(0, 1, torch.device("cpu")), None)
+    loader = make_loader(Split(shards, manifest, "train"), config, World(0, 1, torch.device("cpu")))
     (batch,) = loader.batches([step_samples(1, len(loader.split), 16, 0)])
     model = JointModel(config, manifest.encoder.shape, 256)
     return config, model, batch, TiedHead(read_table(shards, manifest), model.output_proj.weight, 0)
@@ -67,10 +68,10 @@ def test_live_features_give_the_curve_of_stored_ones(run, live_shards, tmp_path)
 
 
 @pytest.mark.parametrize("compiled", ["false", "true"])
-def test_bf16_stays_close_to_fp32(run, shards, tmp_path, compiled):
-    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}, "bf16": {"enabled": true}}')
-    settings = {"deepspeed": tmp_path / "ds.json", "train.micro_tokens": 200, "train.compile": compiled}
+def test_bf16_stays_close_to_fp32(run, shards, tmp_path, capsys, compiled):
+    settings = {"train.precision": "bf16", "train.micro_tokens": 200, "train.compile": compiled}
     train(shards, tmp_path / "run", settings)
+    assert "does not work" not in capsys.readouterr().err
     assert curve(tmp_path / "run") != curve(run)
     assert_same_curve(curve(tmp_path / "run"), curve(run), 5e-2)
     assert {t.dtype for t in load_file(checkpoint_path(tmp_path / "run", 6)).values()} == {torch.float32}
@@ -92,25 +93,45 @@ def test_a_recomputed_pass_gets_the_same_dropout_and_other_passes_do_not(shards,
     assert all(torch.equal(first, again) for (_, first), (_, again) in repeated)
 
 
-def test_a_step_never_reads_a_value_back_from_the_device(shards):
-    """A meta tensor has no values, so whatever would wait for a GPU fails here."""
-    config, model, batch, head = one_batch(shards)
+@pytest.mark.parametrize("pattern", [Buckets, Spans])
+@pytest.mark.parametrize("head", ["tied", "untied", "copy"])
+def test_no_pass_reads_a_value_back_from_the_device(shards, pattern, head):
+    train = TrainConfig(batch_size=16, micro_tokens=400)
+    config = Config(
+        str(shards), train=train, model=ModelConfig(32, 4, 2, 40, head=head), y_encoder=YEncoderConfig(16, 20, 2, 2)
+    )
+    names = {function.__name__ for function in on_meta(config, pattern).counts}
+    assert ("_varlen_attn_backward.default" in names) == (pattern is Spans)
 
-    def on_meta(value):
-        if isinstance(value, Packed):
-            return value.like(value.values.to("meta"))
-        return value.to("meta") if isinstance(value, torch.Tensor) else value
 
-    class Bare:
-        world, __call__, backward = (
-            World(0, 1, torch.device("meta")),
-            model.to("meta"),
-            staticmethod(torch.Tensor.backward),
-        )
+def count_waits():
+    """Print how often each step turns a tensor into Python's numbers, here or in DeepSpeed."""
+    from semdec.training.loop import Job
 
-    micro = replace(batch.passes[0], **{name: on_meta(value) for name, value in vars(batch.passes[0]).items()})
-    accumulate_gradient(Bare(), model, on_meta(head.table), replace(batch, passes=[micro] * 2), 1, config.train)
-    assert all(parameter.grad.is_meta for parameter in model.parameters())
+    class Reads(TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.count += function.__name__ in ("tolist", "numpy", "cpu")
+            return function(*args, **(kwargs or {}))
+
+    def counted(*args, step=Job.step):
+        with Reads() as reads, Operations() as seen:
+            result = step(*args)
+        print(reads.count + seen.counts[torch.ops.aten._local_scalar_dense.default], flush=True)
+        return result
+
+    Job.step = counted
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_step_on_several_ranks_waits_for_the_device_once(shards, tmp_path, precision):
+    settings = {"train.precision": precision, "train.micro_tokens": 150, "train.sampled_rows": 64}
+    with training(2, shards, tmp_path, settings, prepare=count_waits) as job:
+        codes, logs = job.finish()
+    assert codes == [0, 0]
+    for log in logs:  # the first step also makes sure that all ranks have its batch
+        assert [int(line) for line in log.splitlines() if line.isdigit()][1:] == [1] * 5
 
 
 def test_no_padding_reaches_a_linear_layer(shards):
@@ -145,8 +166,7 @@ def test_the_reported_parameters_are_those_that_get_a_gradient(shards, arm):
 
 def test_the_flop_estimate_is_close_to_torchs_count(shards):
     config, model, batch, head = one_batch(shards)
-    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
-    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+    with FlopCounterMode(display=False) as counter:
         sum(output.sum() for output in model(batch.passes[0], head, embed=True)).backward()
     estimate = sample_flops(batch.entries, config, Manifest.read(shards).encoder.shape).sum()
     assert estimate == pytest.approx(counter.get_total_flops(), rel=0.25)

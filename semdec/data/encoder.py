@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from semdec.config import Pooling
 from semdec.data.manifest import EncoderShape, Signal
 from semdec.data.packed import Packed, slots_of, starts_of, to_device
+from semdec.errors import SemdecError
+from semdec.kernels import fast_kernels
 
 _BATCH_SLOTS = {"cpu": 2048, "cuda": 32768}
 
@@ -43,6 +45,7 @@ class FrozenEncoder:
         """Data A (B, A) and Data B (B, L, H) of a padded batch."""
         outputs = []
         with (
+            fast_kernels(),
             self._backbone.register_forward_pre_hook(lambda _, a, kw: (a, kw | self._no_cache), with_kwargs=True),
             self._backbone.register_forward_hook(lambda _, __, output: outputs.append(output)),
         ):
@@ -57,7 +60,14 @@ class FrozenEncoder:
         a_parts, b_parts, samples, rows = [], [], [], []
         for group in _similar_lengths(source.lengths, _BATCH_SLOTS[device.type]):
             slots, real = slots_of(starts[group], source.lengths[group])
-            a, b = self.padded(to_device(source.values[slots].long(), device), to_device(real.astype(int), device))
+            ids, mask = to_device(source.values[slots].long(), device), to_device(real.astype(int), device)
+            try:
+                a, b = self.padded(ids, mask)
+            except torch.OutOfMemoryError as error:
+                raise SemdecError(
+                    f"the GPU ran out of memory in the encoder, on problems of up to {ids.shape[1]:,} tokens.",
+                    "Build the shards with a lower --max_source_tokens. In training, first lower --train.micro_tokens.",
+                ) from error
             a_parts.append(a)
             b_parts.append(b.flatten(0, 1)[to_device(np.flatnonzero(real), device)])
             samples.append(group)

@@ -66,6 +66,9 @@ class Pretrained:
         encoder = FrozenEncoder(model, pooling)
         dtype = encoder.table.dtype
         encoder.model.to(device, torch.float32 if device.type == "cpu" else None)
+        with _explained(self.name, self.trust_remote_code):  # code for another transformers may load, and not run
+            mask = torch.ones(2, 8, dtype=torch.long, device=device).tril(6)
+            encoder.padded(mask, mask)
         return encoder, dtype
 
     def _load(self, auto_class: Any, **options: Any) -> Any:

@@ -1,11 +1,14 @@
 """Sequences of different lengths, end to end in one tensor."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, is_dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -14,8 +17,31 @@ def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """The same nest of dataclasses and tuples, with each tensor changed."""
+    if isinstance(value, tuple):
+        return tuple(map_tensors(change, item) for item in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{name: map_tensors(change, item) for name, item in vars(value).items()})
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def moved(value: T, device: torch.device) -> T:
+    return map_tensors(lambda tensor: to_device(tensor, device), value)
+
+
 def starts_of(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum(lengths) - lengths
+
+
+def positions_of(lengths: np.ndarray) -> np.ndarray:
+    """(N,): each row's position in its sequence."""
+    return np.arange(lengths.sum()) - np.repeat(starts_of(lengths), lengths)
+
+
+def owners_of(lengths: np.ndarray) -> np.ndarray:
+    """(N,): each row's sequence."""
+    return np.repeat(np.arange(len(lengths)), lengths)
 
 
 def slots_of(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -55,13 +81,8 @@ class Packed:
     def like(self, values: Tensor) -> "Packed":
         return Packed(values, self.lengths)
 
-    def positions(self) -> Tensor:
-        """(N,): each row's position in its sequence."""
-        return self._here(np.arange(len(self.values)) - np.repeat(starts_of(self.lengths), self.lengths))
-
     def owners(self) -> Tensor:
-        """(N,): each row's sequence."""
-        return self._here(np.repeat(np.arange(len(self)), self.lengths))
+        return self._here(owners_of(self.lengths))
 
     def padded(self) -> tuple[Tensor, Tensor]:
         """(B, L, ...) with the padding on the right, and the (B, L) mask of real slots."""
@@ -72,20 +93,6 @@ class Packed:
         """(B, ...): each sequence's sum, in fp32."""
         zeros = self.values.new_zeros((len(self), *self.values.shape[1:]), dtype=torch.float32)
         return zeros.index_add(0, self.owners(), self.values.float())
-
-    def means(self) -> Tensor:
-        """(B, D): each sequence's mean, in fp32."""
-        return self.sums() / self._here(self.lengths.clip(min=1))[:, None]
-
-    def prepend(self, firsts: Tensor) -> "Packed":
-        """Put one of the (B, D) rows in front of each sequence."""
-        count = len(self.values)
-        order = np.insert(np.arange(count), starts_of(self.lengths), count + np.arange(len(self)))
-        return Packed(torch.cat([self.values, firsts]).index_select(0, self._here(order)), self.lengths + 1)
-
-    def drop_first(self) -> "Packed":
-        kept = np.delete(np.arange(len(self.values)), starts_of(self.lengths))
-        return Packed(self.values.index_select(0, self._here(kept)), self.lengths - 1)
 
     def _here(self, array: np.ndarray) -> Tensor:
         return to_device(array, self.values.device)

@@ -1,13 +1,17 @@
 """Multi-head attention over packed sequences. The projections see real tokens only."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
 
-from semdec.data.packed import Packed, slots_of, starts_of, to_device
+from semdec.data.layout import Buckets, Pattern, Spans
+from semdec.data.packed import moved
+from semdec.kernels import agrees
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Decides who sees whom. Takes queries, keys and values as (N, heads, D), and a dropout rate."""
@@ -39,62 +43,69 @@ class Attention(nn.Module):
         return 2 * self.width * (self.width + 1)
 
     def _project(self, x: Tensor, start: int, stop: int) -> tuple[Tensor, ...]:
-        rows = slice(start * self.width, stop * self.width)
-        projected = F.linear(x, self.in_proj_weight[rows], self.in_proj_bias[rows])
+        weight, bias, rows = self.in_proj_weight, self.in_proj_bias, slice(start * self.width, stop * self.width)
+        projected = F.linear(x, weight, bias) if stop - start == 3 else F.linear(x, weight[rows], bias[rows])
         return projected.unflatten(1, (stop - start, self.heads, -1)).unbind(1)
 
 
-class PackedAttention:
-    """Lets each packed sequence of queries see its own sequence of keys. Built once, used by every layer.
-
-    Sequences within a factor of two in length share one padded call of the fused kernel, so padding
-    costs at most a constant factor, and only here.
-    """
-
-    def __init__(self, queries: Packed, keys: Packed, causal: bool = False) -> None:
-        device = queries.values.device
-        size_class = np.ceil(np.log2(np.maximum(queries.lengths, keys.lengths).clip(min=32)))
-        present = queries.lengths > 0
-        self.causal = causal
-        self.groups: list[tuple[tuple[int, ...], tuple[int, ...], Tensor | None]] = []
-        q_slots, q_reals, k_slots = [], [], []
-        for size in np.unique(size_class[present]):
-            group = present & (size_class == size)
-            q, q_real = slots_of(starts_of(queries.lengths)[group], queries.lengths[group])
-            k, k_real = slots_of(starts_of(keys.lengths)[group], keys.lengths[group])
-            # Padding is on the right, where the causal mask already hides it.
-            mask = None if causal or k_real.all() else to_device(k_real[:, None, None], device)
-            self.groups.append((q.shape, k.shape, mask))
-            q_slots.append(q.ravel())
-            q_reals.append(q_real.ravel())
-            k_slots.append(k.ravel())
-        rows, real = np.concatenate(q_slots), np.flatnonzero(np.concatenate(q_reals))
-        self.pad_q, self.pad_k = to_device(rows, device), to_device(np.concatenate(k_slots), device)
-        self.unpad = to_device(real[rows[real].argsort()], device)
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        q_shapes, k_shapes, masks = zip(*self.groups, strict=True)
-        padded = _pad(q, self.pad_q, q_shapes), _pad(k, self.pad_k, k_shapes), _pad(v, self.pad_k, k_shapes)
-        outputs = [
-            F.scaled_dot_product_attention(q, k, v, mask, dropout, self.causal).transpose(1, 2).flatten(0, 1)
-            for q, k, v, mask in zip(*padded, masks, strict=True)
-        ]
-        return torch.cat(outputs).index_select(0, self.unpad)
-
-    def weight_on_equal_ids(self, q: Tensor, k: Tensor, q_ids: Tensor, k_ids: Tensor) -> Tensor:
-        """(N,) in fp32: how much of each query's attention, with one head, is on keys that have the query's id."""
-        q_shapes, k_shapes, masks = zip(*self.groups, strict=True)
-        queries = (_pad(x, self.pad_q, q_shapes) for x in (q[:, None], q_ids[:, None, None]))
-        keys = (_pad(x, self.pad_k, k_shapes) for x in (k[:, None], k_ids[:, None, None]))
-        weights = []
-        for q, q_ids, k, k_ids, mask in zip(*queries, *keys, masks, strict=True):
-            scores = (q @ k.mT).float() / q.shape[-1] ** 0.5
-            scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
-            weights.append((scores.softmax(-1) * (q_ids == k_ids.mT)).sum(-1).flatten())
-        return torch.cat(weights).index_select(0, self.unpad)
+def attend_by(pattern: Pattern) -> Attend:
+    return partial(_attend_spans, pattern) if isinstance(pattern, Spans) else partial(_attend_buckets, pattern)
 
 
-def _pad(x: Tensor, slots: Tensor, shapes: tuple[tuple[int, int], ...]) -> list[Tensor]:
-    """(N, heads, D) to one (B, heads, L, D) for each group."""
+def _attend_spans(spans: Spans, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    """The kernel has no dropout of its own, so a key's value is dropped in one head, for all queries at once."""
+    v = v * F.dropout(v.new_ones(*v.shape[:2], 1), dropout) if dropout else v
+    bounds = spans.q_bounds, spans.k_bounds, spans.longest_q, spans.longest_k
+    return varlen_attn(q, k, v, *bounds, window_size=(-1, 0 if spans.causal else -1))  # type: ignore[return-value]
+
+
+def _attend_buckets(buckets: Buckets, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    queries, keys, values = _pad_queries(q, buckets), _pad_keys(k, buckets), _pad_keys(v, buckets)
+    outputs = [
+        F.scaled_dot_product_attention(q, k, v, mask, dropout, buckets.causal).transpose(1, 2).flatten(0, 1)
+        for q, k, v, mask in zip(queries, keys, values, buckets.masks, strict=True)
+    ]
+    return torch.cat(outputs).index_select(0, buckets.unpad)
+
+
+def weight_on_equal_ids(buckets: Buckets, q: Tensor, k: Tensor, q_ids: Tensor, k_ids: Tensor) -> Tensor:
+    """(N,) in fp32: how much of each query's attention, with one head, is on keys that have the query's id."""
+    queries = (_pad_queries(x, buckets) for x in (q[:, None], q_ids[:, None, None]))
+    keys = (_pad_keys(x, buckets) for x in (k[:, None], k_ids[:, None, None]))
+    weights = []
+    for q, q_ids, k, k_ids, mask in zip(*queries, *keys, buckets.masks, strict=True):
+        scores = (q @ k.mT).float() / q.shape[-1] ** 0.5
+        scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
+        weights.append((scores.softmax(-1) * (q_ids == k_ids.mT)).sum(-1).flatten())
+    return torch.cat(weights).index_select(0, buckets.unpad)
+
+
+def _pad_queries(x: Tensor, buckets: Buckets) -> list[Tensor]:
+    return _pad(x, buckets.q_slots, buckets.q_shapes)
+
+
+def _pad_keys(x: Tensor, buckets: Buckets) -> list[Tensor]:
+    return _pad(x, buckets.k_slots, buckets.k_shapes)
+
+
+def _pad(x: Tensor, slots: Tensor, shapes: tuple[tuple[int, ...], ...]) -> list[Tensor]:
+    """(N, heads, D) to one (B, heads, L, D) for each bucket."""
     parts = x.index_select(0, slots).split([batch * length for batch, length in shapes])
     return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def spans_work(head_widths: set[int], like: Tensor) -> bool:
+    """Whether variable-length attention, causal and across, has the padded kind's outputs and gradients."""
+    queries, keys = np.array([3, 40, 1]), np.array([17, 2, 5])
+
+    def run(kind: type[Pattern], dtype: torch.dtype) -> list[Tensor]:
+        results = []
+        for width in head_widths:
+            for pattern, rows in ((kind.of(queries, queries, True), 44), (kind.of(queries, keys), 24)):
+                qkv = torch.randn(44, 3, 2, width, generator=torch.Generator().manual_seed(0))
+                qkv = qkv.to(like).to(dtype).requires_grad_()
+                out = attend_by(moved(pattern, like.device))(qkv[:, 0], qkv[:rows, 1], qkv[:rows, 2], 0.0)
+                results += [out.detach(), *torch.autograd.grad(out, qkv, out.detach())]
+        return results
+
+    return agrees("Variable-length attention", lambda: run(Spans, like.dtype), lambda: run(Buckets, torch.float32))

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.data.packed import Packed
-from semdec.models.attention import PackedAttention
+from semdec.data.layout import Buckets
+from semdec.models.attention import weight_on_equal_ids
 
 _TINY = 1e-30
 
@@ -15,11 +15,12 @@ class CopyHead(nn.Module):
         super().__init__()
         self.query, self.key, self.gate = nn.Linear(width, width), nn.Linear(width, width, False), nn.Linear(width, 1)
 
-    def nll(self, written_nll: Tensor, hidden: Packed, labels: Tensor, memory: Packed, source: Tensor) -> Tensor:
+    def nll(
+        self, written_nll: Tensor, hidden: Tensor, labels: Tensor, memory: Tensor, source: Tensor, buckets: Buckets
+    ) -> Tensor:
         """The mixture's loss (N,), from the table's own. `source` (M,) are the ids behind the memory's rows."""
-        queries, keys = self.query(hidden.values), self.key(memory.values)
-        copied = PackedAttention(hidden, memory).weight_on_equal_ids(queries, keys, labels, source)
-        gate = self.gate(hidden.values)[:, 0].float()
+        copied = weight_on_equal_ids(buckets, self.query(hidden), self.key(memory), labels, source)
+        gate = self.gate(hidden)[:, 0].float()
         # Where the label is not in the problem, a true log(0) would give a gradient of NaN.
         log_copied = copied.clamp(min=_TINY).log().masked_fill(copied == 0, -torch.inf)
         return -torch.logaddexp(F.logsigmoid(gate) - written_nll, F.logsigmoid(-gate) + log_copied)

@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.config import ModelConfig
+from semdec.data.candidates import Candidates
+from semdec.data.layout import DecoderLayout
 from semdec.data.manifest import EncoderShape, Signal
-from semdec.data.packed import Packed, to_device
-from semdec.models.attention import Attend, Attention, PackedAttention
+from semdec.data.packed import Packed
+from semdec.models.attention import Attend, Attention, attend_by
 from semdec.models.copy import CopyHead
 from semdec.models.head import Head, TiedHead, UntiedHead
 
@@ -87,45 +89,42 @@ class Decoder(nn.Module):
     def layers(self) -> Any:
         return self.decoder["layers"]
 
-    def context(self, a: Tensor | None, b: Packed | None, batch_size: int, source: Packed | None = None) -> Context:
+    def context(self, a: Tensor | None, b: Packed | None, batch_size: int, source: Tensor | None = None) -> Context:
         """Project Data A and Data B. One that this arm does not use may be None."""
         prefix = self.proj_a(a) if self.config.uses_a else None
         if not self.config.uses_b:
             return Context(prefix, Packed.singles(self.null_memory[0].expand(batch_size, -1)))
         assert b is not None
-        ids = to_device(source.values, b.values.device) if source and self.copy_head else None
-        return Context(prefix, b.like(self.proj_b(b.values)), ids)
+        return Context(prefix, b.like(self.proj_b(b.values)), source)
 
-    def head(self, table: Tensor, tokens: int, compiled: bool = False) -> Head:
+    def head(self, table: Tensor, tokens: int, compiled: bool = False, candidates: Candidates | None = None) -> Head:
         """The output head for about this many tokens. Valid until the weights change."""
         if self.config.head == "untied":
             return UntiedHead(table, self.lm_head.weight, compiled)
-        return TiedHead(table, self.output_proj.weight, tokens, compiled)
+        return TiedHead(table, self.output_proj.weight, tokens, compiled, candidates)
 
-    def nll(self, inputs: Packed, labels: Tensor, context: Context, head: Head) -> Tensor:
+    def nll(self, inputs: Packed, labels: Tensor, context: Context, head: Head, layout: DecoderLayout) -> Tensor:
         """(N,): each label's loss."""
-        hidden = inputs.like(self.hidden(inputs, context, head.table))
-        nll = head.nll(hidden.values, labels)
+        hidden = self.hidden(inputs, context, head.table, layout)
+        nll = head.nll(hidden, labels)
         if not self.copy_head:
             return nll
         assert context.source is not None
-        return self.copy_head.nll(nll, hidden, labels, context.memory, context.source)
+        assert layout.to_copy is not None
+        return self.copy_head.nll(nll, hidden, labels, context.memory.values, context.source, layout.to_copy)
 
     def embed(self, ids: Tensor, positions: Tensor, table: Tensor) -> Tensor:
         return self.dec_embed_proj(F.embedding(ids, table)) + self.pos_embed(positions)
 
-    def hidden(self, inputs: Packed, context: Context, table: Tensor) -> Tensor:
+    def hidden(self, inputs: Packed, context: Context, table: Tensor, layout: DecoderLayout) -> Tensor:
         """(N, d_model): the state that predicts the token after each input."""
         if (longest := inputs.lengths.max()) > (limit := self.pos_embed.num_embeddings):
             raise ValueError(f"a target has {longest} tokens and the decoder has {limit} positions: shorten it")
-        tokens = inputs.like(self.embed(inputs.values, inputs.positions(), table))
-        if context.prefix is not None:
-            tokens = tokens.prepend(context.prefix)
-        to_self, to_memory = PackedAttention(tokens, tokens, causal=True), PackedAttention(tokens, context.memory)
-        x = tokens.values
+        x = prefixed(self.embed(inputs.values, layout.positions, table), context.prefix, layout.with_prefix)
+        to_self, to_memory = attend_by(layout.to_self), attend_by(layout.to_memory)
         for layer in self.layers:
             x = layer(x, to_self, to_memory, layer.multihead_attn.keys_and_values(context.memory.values))
-        return x if context.prefix is None else tokens.like(x).drop_first().values
+        return x if layout.without_prefix is None else x.index_select(0, layout.without_prefix)
 
     def gains(self) -> dict[str, float]:
         """The fixed gains, by the name of the weight that each can be folded into."""
@@ -143,6 +142,11 @@ class Decoder(nn.Module):
         """How many parameters get a gradient in this arm."""
         idle = 0 if self.config.uses_b else sum(layer.multihead_attn.idle_with_one_key() for layer in self.layers)
         return sum(p.numel() for p in self.parameters() if p.requires_grad) - idle
+
+
+def prefixed(rows: Tensor, prefixes: Tensor | None, order: Tensor | None) -> Tensor:
+    """Packed rows with each sequence's prefix in front of it, if there are prefixes."""
+    return rows if prefixes is None or order is None else torch.cat([rows, prefixes]).index_select(0, order)
 
 
 @contextmanager

@@ -16,6 +16,11 @@ def bf16_peak(device: torch.device) -> float | None:
     return next((peak * 1e12 for card, peak in _PEAKS.items() if card in name), None)
 
 
+def head_rows(config: Config, shape: EncoderShape) -> int:
+    """How many rows of the table a training step's softmax is over."""
+    return min(config.train.sampled_rows or shape.table_rows, shape.table_rows)
+
+
 def sample_flops(entries: np.ndarray, config: Config, shape: EncoderShape, folded: bool = False) -> np.ndarray:
     """Matrix-product FLOPs, forward and backward, for each index entry. The frozen encoder's are not counted.
 
@@ -25,7 +30,7 @@ def sample_flops(entries: np.ndarray, config: Config, shape: EncoderShape, folde
     d, table_width = model.d_model, shape.table.width
     target, memory = entries["target"] - 1.0, entries["source"].astype(float) if model.uses_b else 1.0
 
-    head = 2 * shape.table_rows * ((d if folded else table_width) + table_width)
+    head = 2 * head_rows(config, shape) * ((d if folded else table_width) + table_width)
     head = 6 * shape.table_rows * d if model.head == "untied" else head + 6 * d * table_width
     layer = 6 * (target * (6 * d + 2 * model.dim_feedforward) + memory * 2 * d) * d
     attention = 12 * d * target * (target / 2 + memory)
@@ -45,5 +50,5 @@ def step_flops(entries: np.ndarray, config: Config, shape: EncoderShape, ranks: 
     """The FLOPs of a batch that these ranks share, each with its own folding of the head where that pays."""
     d, table_width = config.model.d_model, shape.table.width
     folded = config.model.head != "untied" and folding_pays(int((entries["target"] - 1).sum()) // ranks, table_width, d)
-    folding = 2 * shape.table_rows * table_width * d * ranks * folded
+    folding = 2 * head_rows(config, shape) * table_width * d * ranks * folded
     return float(sample_flops(entries, config, shape, folded).sum()) + folding

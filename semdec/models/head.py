@@ -1,4 +1,9 @@
-"""The output head and its loss. At the default sizes it is 95% of the decoder's arithmetic."""
+"""The output head and its loss. At the default sizes it is 90% of the decoder's arithmetic.
+
+A token's cross-entropy is `softplus(others - own)`, where `own` is its label's logit and `others` the log-sum-exp of
+the rest. Written so, a confident token's gradient is no difference of near-equal sums, which bf16 could not hold, and
+a sampled loss only has to estimate `others`.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -8,9 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from semdec.data.candidates import Candidates
+from semdec.kernels import agrees, fast_kernels, product
+
 CHUNK_LOGITS = 1 << 28  # held at once on a GPU: 2,048 tokens at 131,072 rows
-CPU_CHUNK_TOKENS = 256  # more only adds page faults
-TILE = 2048, 2048  # tokens and rows of the table at once on a CPU
+TILE = 2048, 1024  # tokens and rows of the table at once on a CPU, so that the logits stay in its cache
+_UNTIED_CPU_TOKENS = 256  # more only adds page faults
+_MASKED = -1e30  # finite, so that a tile with no other row gives no NaN
 
 
 def folding_pays(tokens: int, table_width: int, d_model: int) -> bool:
@@ -19,22 +28,48 @@ def folding_pays(tokens: int, table_width: int, d_model: int) -> bool:
 
 
 class TiedHead:
-    """`hidden @ weight.T @ table.T` for about `tokens` tokens. Valid until `weight` (H, d_model) changes."""
+    """`hidden @ weight.T @ table.T` for about `tokens` tokens. Valid until `weight` (H, d_model) changes.
 
-    def __init__(self, table: Tensor, weight: Tensor, tokens: int, compiled: bool = False) -> None:
-        self.table, self.weight, self.compiled = table, weight, compiled
-        self.folded = table @ weight.detach() if folding_pays(tokens, *weight.shape) else None
+    With `candidates`, the loss is a sampled softmax over those rows of the table, and there are no logits.
+    """
+
+    def __init__(
+        self, table: Tensor, weight: Tensor, tokens: int, compiled: bool = False, candidates: Candidates | None = None
+    ) -> None:
+        self.table, self.weight, self.compiled, self.candidates = table, weight, compiled, candidates
+        self.rows = table.index_select(0, candidates.ids) if candidates else table
+        self.folded = product(self.rows, weight.detach().T) if folding_pays(tokens, *weight.shape) else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(N, V), for generation."""
         queries, keys = (F.linear(hidden, self.weight), self.table) if self.folded is None else (hidden, self.folded)
-        return (keys @ queries.T).T.contiguous()  # for a few rows, this way round is a fifth faster on a CPU
+        return product(queries, keys)
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Cross-entropy (N,) of hidden (N, d_model), in fp32, never holding (N, V)."""
-        projected = F.linear(hidden, self.weight)
-        queries, keys = (projected, self.table) if self.folded is None else (hidden, self.folded)
-        return _ChunkedLoss.apply(projected, self.table, queries.detach(), keys, labels, self.compiled)
+        return _TiedLoss.apply(F.linear(hidden, self.weight), hidden.detach(), labels, self)
+
+    def others(self, queries: Tensor, labels: Tensor, with_mean: bool) -> tuple[Tensor, Tensor | None]:
+        """The log-sum-exp (N, 1) over all rows but the label's, and those rows' mean (N, H) under their softmax.
+
+        It is attention with the table as keys and values, and runs over tiles of it as flash attention does.
+        """
+        keys = self.rows if self.folded is None else self.folded
+        slots, biases = labels[:, None], None
+        if self.candidates:
+            slots, biases = self.candidates.slots(slots), self.candidates.log_weights.to(keys.dtype)
+        total: Tensor | None = None
+        mean: Tensor | None = None
+        for tile in _even_slices(len(keys), TILE[1] if keys.is_cpu else len(keys)):
+            logits = product(queries, keys[tile], None if biases is None else biases[tile])
+            weights, top, mass = _softmax(self.compiled)(_without(logits, slots - tile.start))
+            before, of_tile = total, top + mass.log()
+            total = of_tile if before is None else torch.logaddexp(before, of_tile)
+            if with_mean:
+                part = product(weights, self.rows[tile].T).float().mul_((top - total).exp())
+                mean = part if mean is None or before is None else part.addcmul_(mean, (before - total).exp())
+        assert total is not None
+        return total, mean
 
 
 class UntiedHead:
@@ -44,7 +79,7 @@ class UntiedHead:
         self.table, self.weight, self.compiled = table, weight, compiled
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return (self.weight @ hidden.T).T.contiguous()
+        return product(hidden, self.weight.detach())
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """As `TiedHead.nll`, but a loss that is differentiated must give all tokens the same weight."""
@@ -54,62 +89,65 @@ class UntiedHead:
 Head = TiedHead | UntiedHead
 
 
+class _TiedLoss(torch.autograd.Function):
+    """The table is frozen, so the only gradient is that of `projected` (N, H).
+
+    It is taken while the logits are at hand, and they are neither kept nor computed again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, projected: Tensor, hidden: Tensor, labels: Tensor, head: TiedHead) -> Tensor:
+        queries, nlls, grads = projected if head.folded is None else hidden, [], []
+        for rows in _chunks(len(labels), head.rows, head.compiled, TILE[0]):
+            others, mean = head.others(queries[rows], labels[rows], with_mean=ctx.needs_input_grad[0])
+            label_rows = head.table.index_select(0, labels[rows]).float()
+            margin = others - (projected[rows] * label_rows).sum(1, keepdim=True)
+            nlls.append(F.softplus(margin))
+            if mean is not None:
+                grads.append(mean.sub_(label_rows).mul_(margin.sigmoid()).to(projected.dtype))
+        ctx.save_for_backward(torch.cat(grads) if grads else None)
+        return torch.cat(nlls).view(-1)
+
+    @staticmethod
+    def backward(ctx: Any, grad_nll: Tensor) -> tuple[Tensor | None, ...]:
+        (grad,) = ctx.saved_tensors
+        return (grad * grad_nll[:, None]).to(grad.dtype), None, None, None
+
+
 class _UntiedLoss(torch.autograd.Function):
     """Takes both gradients while a chunk's logits are at hand. The weight's is summed over tokens there and then."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, compiled: bool) -> Tensor:
-        nll = torch.empty(len(labels), dtype=torch.float32, device=weight.device)
+        nll = torch.empty(len(labels), 1, dtype=torch.float32, device=weight.device)
         grads = (torch.empty_like(hidden), torch.zeros_like(weight)) if ctx.needs_input_grad[0] else ()
-        for rows in _chunks(len(labels), weight, compiled):
-            nll[rows], error = _softmax(compiled)(hidden[rows] @ weight.T, labels[rows, None].clone())
+        for rows in _chunks(len(labels), weight, compiled, _UNTIED_CPU_TOKENS):
+            logits, slots = product(hidden[rows], weight), labels[rows, None]
+            own = logits.gather(1, slots)
+            weights, top, mass = _softmax(compiled)(_without(logits, slots))
+            margin = top + mass.log() - own
+            nll[rows] = F.softplus(margin)
             if grads:
-                torch.mm(error, weight, out=grads[0][rows])
-                grads[1].addmm_(error.T, hidden[rows])
+                error, scale = weights.scatter_(1, slots, -mass.to(weights.dtype)), margin.sigmoid() / mass
+                grads[0][rows] = product(error, weight.T) * scale
+                grads[1].addmm_(error.T, (hidden[rows] * scale).to(error.dtype))
         ctx.save_for_backward(*grads)
-        return nll
+        return nll.view(-1)
 
     @staticmethod
     def backward(ctx: Any, grad_nll: Tensor) -> tuple[Tensor | None, ...]:
         return *((grad * grad_nll[0]).to(grad.dtype) for grad in ctx.saved_tensors), None, None
 
 
-class _ChunkedLoss(torch.autograd.Function):
-    """The loss of the logits `projected @ table.T`, which are computed as the equal `queries @ keys.T`.
-
-    The table is frozen, so the only gradient is `(softmax - onehot) @ table`, of shape (N, H). Each chunk's
-    is taken while its logits are at hand, and they are neither kept nor computed again.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, projected: Tensor, table: Tensor, queries: Tensor, keys: Tensor, labels: Tensor, compiled: bool
-    ) -> Tensor:
-        nll = torch.empty(len(labels), dtype=torch.float32, device=table.device)
-        grad = torch.empty_like(projected) if ctx.needs_input_grad[0] else None
-        tiled = table.is_cpu and table.dtype == torch.float32 and not compiled
-        for rows in _even_slices(len(labels), TILE[0]) if tiled else _chunks(len(labels), table, compiled):
-            out = None if grad is None else grad[rows]
-            if tiled:
-                nll[rows] = _in_tiles(queries[rows], keys, table, labels[rows], out)
-                continue
-            # Cloned, because the compiler would specialize on a view's offset.
-            nll[rows], error = _softmax(compiled)(queries[rows] @ keys.T, labels[rows, None].clone())
-            if out is not None:
-                torch.mm(error, table, out=out)
-        ctx.save_for_backward(grad)
-        return nll
-
-    @staticmethod
-    def backward(ctx: Any, grad_nll: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,) = ctx.saved_tensors
-        return (grad * grad_nll[:, None]).to(grad.dtype), None, None, None, None, None
+def _without(logits: Tensor, slots: Tensor) -> Tensor:
+    """Mask each token's column in `slots` (N, 1), in place. A slot outside the logits masks nothing."""
+    inside = slots.clamp(0, logits.shape[1] - 1)
+    return logits.scatter_add_(1, inside, (inside == slots).to(logits.dtype) * _MASKED)
 
 
-def _chunks(tokens: int, table: Tensor, compiled: bool) -> Iterator[slice]:
-    logits = CHUNK_LOGITS if compiled else CHUNK_LOGITS // 4  # unfused, each takes four times the memory
-    most = max(1, logits // len(table))
-    return _even_slices(tokens, min(most, CPU_CHUNK_TOKENS) if table.is_cpu else most)
+def _chunks(tokens: int, rows: Tensor, compiled: bool, on_cpu: int) -> Iterator[slice]:
+    logits = CHUNK_LOGITS if compiled else CHUNK_LOGITS // 2  # unfused, each also has a copy in fp32
+    return _even_slices(tokens, on_cpu if rows.is_cpu else max(1, logits // len(rows)))
 
 
 def _even_slices(count: int, most: int) -> Iterator[slice]:
@@ -118,34 +156,29 @@ def _even_slices(count: int, most: int) -> Iterator[slice]:
 
 
 @cache
-def _softmax(compiled: bool) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """Compiled, it never copies bf16 logits to fp32, and one compilation serves any number of tokens."""
+def _softmax(compiled: bool) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]:
+    """Logits to `exp(logits - top)`, and in fp32 each row's top and its sum of those. It may overwrite the logits.
 
-    def loss_and_error(logits: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
-        log_p = torch.log_softmax(logits, 1, dtype=torch.float32)
-        p, is_label = log_p.exp(), torch.arange(logits.shape[1], device=logits.device) == label
-        return -log_p.gather(1, label)[:, 0], p.sub_(is_label.float()).to(logits.dtype)
-
-    return torch.compile(loss_and_error, dynamic=True, fullgraph=True) if compiled else loss_and_error
-
-
-def _in_tiles(queries: Tensor, keys: Tensor, table: Tensor, labels: Tensor, grad: Tensor | None) -> Tensor:
-    """A running softmax over parts of the table, as in flash attention: the logits never leave a CPU's cache.
-
-    It takes the label's row from a sum of all rows, which needs fp32.
+    Compiled, it never copies bf16 logits to fp32, and one compilation serves any number of tokens.
     """
-    buffer = queries.new_empty(len(queries) * TILE[1])
-    top, total = queries.new_full((len(queries), 1), -torch.inf), queries.new_zeros(len(queries), 1)
-    if grad is not None:
-        grad.zero_()
-    for rows in _even_slices(len(table), TILE[1]):
-        logits = buffer[: len(queries) * len(keys[rows])].view(len(queries), -1)
-        torch.mm(queries, keys[rows].T, out=logits)
-        old_top, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
-        weights, rescale = logits.sub_(top).exp_(), (old_top - top).exp()
-        total = total * rescale + weights.sum(1, keepdim=True)
-        if grad is not None:
-            grad.mul_(rescale).addmm_(weights, table[rows])
-    if grad is not None:
-        grad.div_(total).sub_(table[labels])
-    return (top + total.log())[:, 0] - (queries * keys[labels]).sum(1)
+
+    def unnormalized(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        wide = logits.float()
+        top = wide.amax(1, keepdim=True)
+        weights = wide.sub_(top).exp_()
+        return weights.to(logits.dtype), top, weights.sum(1, keepdim=True)
+
+    return torch.compile(unnormalized, dynamic=True, fullgraph=True) if compiled else unnormalized
+
+
+@torch.no_grad()
+@fast_kernels()
+def compiled_softmax_works(rows: int, like: Tensor) -> bool:
+    """Compile it now, for logits over this many rows: the compiler fits its kernel to the first shape that it sees."""
+
+    def run(compiled: bool) -> tuple[Tensor, ...]:
+        columns = min(rows, TILE[1]) if like.is_cpu else rows
+        logits = torch.arange(500.0 * columns, device=like.device).sin_().mul_(8).view(500, columns)
+        return _softmax(compiled)(logits.to(like.dtype, copy=True))
+
+    return agrees("The compiled softmax", lambda: run(True), lambda: run(False))

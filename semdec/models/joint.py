@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from semdec.config import Config
-from semdec.data.loader import MicroBatch
+from semdec.data.batch import MicroBatch
 from semdec.data.manifest import EncoderShape
-from semdec.data.packed import Packed
-from semdec.models.decoder import Context, Decoder
+from semdec.models.decoder import Context, Decoder, prefixed
 from semdec.models.head import Head
 from semdec.models.predictor import Predictor
 from semdec.models.y_encoder import YEncoder
@@ -34,22 +33,21 @@ class JointModel(Decoder):
         The embeddings come first, so that from one seed they get the same dropout with or without the decoder.
         """
         context = self.context_of(micro)
-        nll, pairs = None, None
-        if embed:
-            pairs = torch.stack([self.predictor(self._features(context)), self.y_encoder.embed_packed(micro.y)], 1)
-        if head:
-            nll = self.nll(micro.inputs, micro.labels, context, head)
-        return nll, pairs
+        pairs = self._embeddings(micro, context) if embed else None
+        return self.nll(micro.inputs, micro.labels, context, head, micro.layout.decoder) if head else None, pairs
 
     def context_of(self, micro: MicroBatch) -> Context:
-        return self.context(micro.a, micro.b, len(micro.inputs), micro.source)
+        return self.context(micro.a, micro.b, len(micro.inputs), micro.source.values)
 
     def trained_parameters(self) -> int:
         idle = self.predictor.attn.idle_with_one_key() + self.d_model if self.aligns and not self.config.uses_b else 0
         return super().trained_parameters() - idle
 
-    def _features(self, context: Context) -> Packed:
-        """What the predictor sees: this arm's inputs, through the projections that it shares with the decoder."""
-        if context.prefix is None:
-            return context.memory
-        return context.memory.prepend(context.prefix) if self.config.uses_b else Packed.singles(context.prefix)
+    def _embeddings(self, micro: MicroBatch, context: Context) -> Tensor:
+        """The predictor sees this arm's inputs, through the projections that it shares with the decoder."""
+        layout, y_layout = micro.layout.predictor, micro.layout.y_encoder
+        assert layout is not None
+        assert y_layout is not None
+        both = prefixed(context.memory.values, context.prefix, layout.with_prefix)
+        predicted = self.predictor(both if self.config.uses_b else context.prefix, len(micro.y), layout.to_features)
+        return torch.stack([predicted, self.y_encoder.embed_packed(micro.y, y_layout)], 1)

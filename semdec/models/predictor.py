@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.data.packed import Packed
-from semdec.models.attention import Attention, PackedAttention
+from semdec.data.layout import Pattern
+from semdec.models.attention import Attention, attend_by
 
 
 class Predictor(nn.Module):
@@ -15,9 +15,7 @@ class Predictor(nn.Module):
         self.attn = Attention(width, heads, dropout=0.0)
         self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, embed_dim))
 
-    def forward(self, features: Packed) -> Tensor:
-        """Unit vectors (B, embed_dim) in fp32, from each problem's projected features."""
-        queries = Packed.singles(self.query.expand(len(features), -1))
-        memory = self.attn.keys_and_values(features.values)
-        pooled = self.attn(queries.values, PackedAttention(queries, features), memory)
+    def forward(self, features: Tensor, problems: int, pattern: Pattern) -> Tensor:
+        """Unit vectors (B, embed_dim) in fp32, from each problem's packed, projected features."""
+        pooled = self.attn(self.query.expand(problems, -1), attend_by(pattern), self.attn.keys_and_values(features))
         return F.normalize(self.mlp(pooled).float(), dim=-1)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from semdec.data.packed import Packed
+from semdec.kernels import fast_kernels
 from semdec.models.decoder import Context, Decoder, DecoderLayer
 from semdec.models.head import Head
 
@@ -58,6 +59,7 @@ def likeliest(decoder: Decoder, context: Context, head: Head, hidden: Packed) ->
     return torch.cat([score(*part).argmax(1) for part in zip(*parts, strict=True)])
 
 
+@fast_kernels()
 def sample(
     decoder: Decoder,
     context: Context,

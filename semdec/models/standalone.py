@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from semdec.config import MAX_TARGET_TOKENS, Conditioning, ModelConfig
 from semdec.data.encoder import FrozenEncoder
 from semdec.data.hub import special_ids
-from semdec.data.packed import Packed
+from semdec.data.layout import Buckets, DecoderLayout
+from semdec.data.packed import Packed, moved
 from semdec.models.decoder import Context, Decoder, evaluating
 from semdec.models.sampling import sample
 
@@ -53,8 +54,10 @@ class _Standalone(Decoder):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, decoder_input_ids: Tensor) -> Tensor:
         """Logits (B, T, V) for `decoder_input_ids` (B, T), which start with BOS and are padded on the right."""
-        table = self._table()
-        hidden = self.hidden(Packed.from_padded(decoder_input_ids), self._context(input_ids, attention_mask), table)
+        table, inputs = self._table(), Packed.from_padded(decoder_input_ids)
+        context = self._context(input_ids, attention_mask)
+        layout = DecoderLayout.of(self.config, inputs.lengths, context.memory.lengths, Buckets)
+        hidden = self.hidden(inputs, context, table, moved(layout, table.device))
         return F.linear(self.output_proj(hidden), table).unflatten(0, decoder_input_ids.shape)
 
     def generate(

@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.config import Y_MAX_TOKENS, Y_VOCAB_SIZE, YEncoderConfig
-from semdec.data.packed import Packed
-from semdec.models.attention import Attend, Attention, PackedAttention
+from semdec.data.layout import Buckets, YLayout
+from semdec.data.packed import Packed, moved
+from semdec.models.attention import Attend, Attention, attend_by
 
 
 class TransformerBlock(nn.Module):
@@ -48,15 +49,17 @@ class YEncoder(nn.Module):
 
     def forward(self, token_ids: Tensor, padding_mask: Tensor | None = None) -> Tensor:
         """Unit vectors (B, embed_dim) for ids (B, L). `padding_mask` is true at the real tokens."""
-        return self.embed_packed(Packed.from_padded(token_ids, padding_mask)).to(self.pos_embed.dtype)
+        ids = Packed.from_padded(token_ids, padding_mask)
+        layout = moved(YLayout.of(ids.lengths, Buckets), token_ids.device)
+        return self.embed_packed(ids, layout).to(self.pos_embed.dtype)
 
-    def embed_packed(self, ids: Packed) -> Tensor:
+    def embed_packed(self, ids: Packed, layout: YLayout) -> Tensor:
         """The same in fp32, for training. Not public."""
         if (longest := ids.lengths.max()) > (limit := self.pos_embed.shape[1]):
             raise ValueError(f"a text has {longest} tokens and the Y-Encoder has {limit} positions: shorten it")
-        x = self.embed_dropout(self.token_embed(ids.values) + F.embedding(ids.positions(), self.pos_embed[0]))
-        attend = PackedAttention(ids, ids)
+        x = self.embed_dropout(self.token_embed(ids.values) + F.embedding(layout.positions, self.pos_embed[0]))
+        attend = attend_by(layout.to_self)
         for block in self.blocks:
             x = block(x, attend)
-        pooled = ids.like(self.norm(x)).means().to(x.dtype)
-        return F.normalize(self.proj(pooled).float(), dim=-1)
+        sums = x.new_zeros(len(ids), x.shape[1], dtype=torch.float32).index_add(0, layout.owners, self.norm(x).float())
+        return F.normalize(self.proj((sums / layout.counts).to(x.dtype)).float(), dim=-1)

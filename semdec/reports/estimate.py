@@ -11,14 +11,13 @@ from semdec.data.manifest import EncoderShape, Manifest
 from semdec.data.plan import plan_passes, step_samples
 from semdec.data.shards import Split
 from semdec.data.storage import Location
-from semdec.models.flops import alignment_flops, sample_flops, step_flops
+from semdec.models.flops import alignment_flops, head_rows, sample_flops, step_flops
 from semdec.models.head import CHUNK_LOGITS
 from semdec.models.joint import JointModel
 
 _STEPS_TO_PLAN = 8
 _SHARE_OF_MATMUL_RATE = 0.75  # measured on a CPU at the default sizes
 _SHARE_OF_LINE_RATE = 0.94  # what TCP's headers leave
-_REDUCTION_BUCKET = 16_000_000  # as in zero2.json
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,8 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     steps = train.total_steps(len(split))
     with torch.device("meta"):
         model = JointModel(config, shape, manifest.text.max_target_tokens)
-    size, item = sum(p.numel() for p in model.parameters()), 2 if cluster.precision == "bf16" else 4
+    precision = cluster.precision if train.precision == "auto" else train.precision
+    size, item = sum(p.numel() for p in model.parameters()), 2 if precision == "bf16" else 4
 
     first_steps = range(1, min(steps, _STEPS_TO_PLAN) + 1)
     batches = [split.entries(step_samples(step, len(split), train.batch_size, train.seed)) for step in first_steps]
@@ -60,8 +60,7 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     compute = float(np.mean([max(_flops(share, config, shape) for share in plan) for plan in plans])) / rate
     alone = float(np.mean([step_flops(batch, config, shape) for batch in batches])) / rate
 
-    # ZeRO-2 all-reduces the fp32 gradient in every pass, then gathers the new weights. The head's work is done
-    # in the forward pass, which leaves little backward pass to hide that behind.
+    # ZeRO-2 all-reduces the fp32 gradient after every pass, and gathers the new weights after the step.
     passes = float(np.mean([len(plan[0]) for plan in plans]))
     sent = size * (2 * 4 * passes + item) * (ranks - 1) / ranks
     within = cluster.link_gbps if cluster.gpus_per_node > 1 else np.inf
@@ -101,10 +100,12 @@ def _flops(passes: list[np.ndarray], config: Config, shape: EncoderShape) -> flo
 
 
 def _fixed_memory(config: Config, shape: EncoderShape, size: int, item: int, ranks: int) -> int:
-    table = shape.table_rows * (shape.table.width + config.model.d_model)  # as it is, and folded
-    logits = 2 * CHUNK_LOGITS
-    sharded = 5 * size // ranks  # weights, two moments, and the gradient twice, all in fp32
-    return item * (table + logits + size) + 4 * (sharded + 2 * _REDUCTION_BUCKET)
+    rows, width = head_rows(config, shape), shape.table.width
+    table = shape.table_rows * width + rows * (width * (rows < shape.table_rows) + config.model.d_model)  # and folded
+    logits = 2 * min(CHUNK_LOGITS, rows * config.train.micro_tokens)
+    sharded = 4 * size // ranks  # weights, two moments and the gradient, all in fp32
+    # The weights, and a pass's gradient in parts, joined, and twice on its way to the other ranks.
+    return item * (table + logits + 4 * size) + 4 * (sharded + size)
 
 
 def _activations(entries: np.ndarray, config: Config, shape: EncoderShape) -> int:

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.data.loader import MicroBatch, read_table
+from semdec.data.batch import MicroBatch
+from semdec.data.feeder import Feeder
+from semdec.data.loader import read_table
 from semdec.data.manifest import MANIFEST, Manifest
 from semdec.data.shards import Split, Text
 from semdec.data.storage import Location
@@ -40,9 +42,8 @@ class Evaluation:
         self._numbers = np.arange(len(self.split))
         self.entries = self.split.entries(self._numbers)
         self.tokens = self.entries["target"] - 1
-        self._loader = make_loader(
-            self.split, config, world, live_encoder(data, manifest, config, trust_remote_code, world)
-        )
+        self._loader = make_loader(self.split, config, world)
+        self._feeder = Feeder(world.device, live_encoder(data, manifest, config, trust_remote_code, world))
         self._data = data
 
     @cached_property
@@ -53,17 +54,17 @@ class Evaluation:
         return self.model.head(table, 3 * int(self.tokens.sum()) // world.size)
 
     def losses(self) -> tuple[np.ndarray, np.ndarray | None]:
-        return losses(self.model, self._head, self._loader, self._numbers)
+        return losses(self.model, self._head, self._loader, self._feeder, self._numbers)
 
     def correct_tokens(self) -> np.ndarray:
         """How often the likeliest next token is the right one."""
 
         def measure(micro: MicroBatch) -> Tensor:
             context = self.model.context_of(micro)
-            hidden = micro.inputs.like(self.model.hidden(micro.inputs, context, self._head.table))
+            hidden = micro.inputs.like(self.model.hidden(micro.inputs, context, self._head.table, micro.layout.decoder))
             return hidden.like(likeliest(self.model, context, self._head, hidden) == micro.labels).sums()
 
-        return per_sample(self._loader, self._numbers, measure, (), "Accuracy")
+        return per_sample(self._loader, self._feeder, self._numbers, measure, (), "Accuracy")
 
     def embeddings(self) -> tuple[np.ndarray, np.ndarray]:
         """The predictor's and the Y-Encoder's, each (N, E)."""
@@ -72,7 +73,7 @@ class Evaluation:
             return self.model(micro, None, embed=True)[1]
 
         pairs = per_sample(
-            self._loader, self._numbers, measure, (2, self.info.config.y_encoder.embed_dim), "Embeddings"
+            self._loader, self._feeder, self._numbers, measure, (2, self.info.config.y_encoder.embed_dim), "Embeddings"
         )
         return pairs[:, 0], pairs[:, 1]
 
@@ -87,7 +88,7 @@ class Evaluation:
             rows = sample(self.model, context, self._head, **options, max_new_tokens=limit, temperature=0)  # type: ignore[arg-type]
             return torch.tensor([row + [-1] * (limit - len(row)) for row in rows], device=micro.rows.device)
 
-        rows = per_sample(self._loader, self._numbers[:count], write, (limit,), "Answers").astype(int)
+        rows = per_sample(self._loader, self._feeder, self._numbers[:count], write, (limit,), "Answers").astype(int)
         return [read_answer(row[row >= 0].tolist(), self._tokenizers) for row in rows]
 
     def texts(self, count: int | None = None) -> Iterator[Text]:

@@ -11,7 +11,12 @@ from matplotlib.figure import Figure
 
 from semdec.reports.compare import Comparison
 
-_CURVES = {"ce": "Training loss per token", "val_nll": "Validation loss per token", "infonce": "Training InfoNCE"}
+_CURVES = {
+    "ce": "Training loss per token",
+    "ce_sampled": "Sampled training loss per token",
+    "val_nll": "Validation loss per token",
+    "infonce": "Training InfoNCE",
+}
 _MOST_POINTS = 50
 SIGNATURE = "<!doctype html><!-- semdec compare -->"
 _HEAD = """<html lang="en">
@@ -55,16 +60,17 @@ def page(comparison: Comparison) -> str:
 
 def _curves(comparison: Comparison) -> str:
     """SVG, with a line for each run and a colour for each arm."""
-    keys = [key for key in _CURVES if key != "infonce" or any(arm.retrieved for arm in comparison.arms)]
+    points = {(run, key): _points(run, key) for arm in comparison.arms for run in arm.runs for key in _CURVES}
+    keys = [key for key in _CURVES if key == "val_nll" or any(p.size for (_, k), p in points.items() if k == key)]
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "semdec", "text.parse_math": False}):
         figure, legend = Figure((11, 3.6 + 0.2 * len(comparison.arms)), layout="constrained"), {}
-        for axes, key in zip(figure.subplots(1, len(keys)), keys, strict=True):
+        for axes, key in zip(figure.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
             axes.set(title=_CURVES[key], xlabel="step", ylabel="nats")
             axes.grid(alpha=0.3)
             for colour, arm in enumerate(comparison.arms):
                 for run in arm.runs:
                     marker = "." if key == "val_nll" else None
-                    (legend[arm.name],) = axes.plot(*_points(run, key), color=f"C{colour}", marker=marker, linewidth=1)
+                    (legend[arm.name],) = axes.plot(*points[run, key], color=f"C{colour}", marker=marker, linewidth=1)
         figure.legend(list(legend.values()), list(legend), loc="outside lower left", frameon=False)
         svg = io.StringIO()
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))

@@ -1,26 +1,33 @@
 """The user's DeepSpeed settings, checked against the run's own and completed for this machine."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from semdec.config import TrainConfig
 from semdec.errors import SemdecError, summary
+from semdec.kernels import has_bf16
 from semdec.world import World
+
+log = logging.getLogger("semdec")
 
 PACKAGED = Path(__file__).with_name("zero2.json")
 
 
-def read_ds_config(path: Path, train: TrainConfig, world: World, has_bf16: bool) -> dict[str, Any]:
+def read_ds_config(path: Path, train: TrainConfig, world: World) -> dict[str, Any]:
     try:
         # "auto" leaves a value to the trainer, as it does in the Hugging Face one.
         settings = json.loads(path.read_bytes(), object_hook=lambda d: {k: v for k, v in d.items() if v != "auto"})
+        settings["bf16"] = settings.pop("bfloat16", None) or settings.get("bf16", {})
         _check(settings, path, train, world.size)
     except (ValueError, TypeError, AttributeError) as error:
         raise SemdecError(f"{path} is not a DeepSpeed config: {summary(error)}.", f"See {PACKAGED}.") from error
 
-    bf16 = settings.pop("bfloat16", None) or settings.get("bf16", {})
-    settings["bf16"] = {"enabled": has_bf16, **bf16, "check_grad_overflow": True}  # which skips non-finite steps
+    # The optimizer clips and skips. DeepSpeed would wait for the device three times to do so.
+    settings["bf16"]["check_grad_overflow"] = False
+    settings["zero_optimization"]["compute_grad_norm"] = False
+    settings["zero_optimization"].setdefault("overlap_comm", False)  # which waits for the device in every pass
     settings.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     settings.setdefault("communication_data_type", "fp32")
     settings.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the GPU before every pass
@@ -30,8 +37,24 @@ def read_ds_config(path: Path, train: TrainConfig, world: World, has_bf16: bool)
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
-        "gradient_clipping": train.max_grad_norm,
+        "gradient_clipping": 0,
+        "zero_allow_untested_optimizer": True,
     }
+
+
+def with_precision(settings: dict[str, Any], train: TrainConfig, world: World) -> dict[str, Any]:
+    """Settle fp32 or bf16. All ranks call this and get one answer, whatever each one's device has."""
+    all_have, on_gpu = not world.max(not has_bf16(world.device)), world.device.type == "cuda"
+    bf16 = (
+        settings["bf16"].get("enabled", all_have and on_gpu) if train.precision == "auto" else train.precision == "bf16"
+    )
+    if bf16 and not all_have:
+        if on_gpu:
+            raise SemdecError("the run asks for bf16, and not every GPU has it.", "Pass --train.precision fp32.")
+        log.warning("not every rank's CPU has bf16. Emulating it is slower than --train.precision fp32.")
+    if all_have and not bf16 and not on_gpu:
+        log.info("This CPU has bf16, which is faster for large models: pass --train.precision bf16.")
+    return settings | {"bf16": settings["bf16"] | {"enabled": bf16}}
 
 
 def _check(settings: dict[str, Any], path: Path, train: TrainConfig, ranks: int) -> None:
@@ -55,6 +78,13 @@ def _check(settings: dict[str, Any], path: Path, train: TrainConfig, ranks: int)
         raise refuse("a scheduler", f"the run has its own, with --train.warmup_steps {train.warmup_steps}")
     if settings.get("fp16", {}).get("enabled"):
         raise refuse("fp16", "semdec trains in bf16 or fp32")
+    if train.precision != "auto" and settings["bf16"].get("enabled") == (train.precision == "fp32"):
+        raise refuse(
+            f"bf16.enabled {json.dumps(settings['bf16']['enabled'])}",
+            f"the run has --train.precision {train.precision}",
+        )
+    if settings.get("torch_autocast", {}).get("enabled"):
+        raise refuse("torch_autocast", "semdec casts the models itself, with --train.precision bf16")
     zero = settings.get("zero_optimization", {})
     if zero.get("offload_optimizer", {}).get("device", "none") != "none":
         raise refuse("offload_optimizer", "semdec keeps its small optimizer state on the device")

@@ -1,9 +1,15 @@
-"""DeepSpeed ZeRO-2 around the trainable heads. Nothing else knows how the optimizer's state is sharded."""
+"""DeepSpeed ZeRO-2 around the trainable heads: it reduces gradients, holds the fp32 shards and gathers the weights.
 
+DeepSpeed spends some twenty operations on each parameter in each step, which is more than the models do. So it is
+given a single one, a vector of which the models' parameters are views.
+"""
+
+import logging
 import os
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from datetime import timedelta
 from typing import Any
@@ -13,77 +19,96 @@ from torch import Tensor, nn
 
 from semdec.config import Config
 from semdec.errors import SemdecError
-from semdec.saved.checkpoint import MOMENTS, State
+from semdec.saved.checkpoint import State
+from semdec.training.optimizer import Flat, ShardedAdamW
 from semdec.world import World
 
 
 class Engine:
     def __init__(self, model: nn.Module, config: Config, ds_config: dict[str, Any], world: World) -> None:
-        self.world, self._parameters = world, dict(model.named_parameters())
-        slow = [p for name, p in self._parameters.items() if name.startswith("y_encoder.")]
-        rest = [p for name, p in self._parameters.items() if not name.startswith("y_encoder.")]
-        groups = [{"params": rest, "share": 1.0}, {"params": slow, "share": config.y_encoder.lr_multiplier}]
-        weights = {name: p.detach().clone() for name, p in self._parameters.items()}
-        model.to(world.device)
-        self._adam = torch.optim.AdamW(groups, weight_decay=config.train.weight_decay, fused=True)
+        """Takes over the model's parameters, which move to the device and into the run's precision."""
+        parameters = dict(model.named_parameters())
+        self.world, self._flat = world, Flat(parameters, world.size)
+        self._parameters = [parameters[name] for name in self._flat.places]
+        weights = self._flat.join(p.detach() for p in self._parameters)
+        self._vector = _Vector(weights.to(world.device, copy=True))
+        self._adam = ShardedAdamW(self._vector.weights, self._flat, config, world)
 
         with redirect_stdout(sys.stderr):  # where DeepSpeed logs, from its import on
-            self._deepspeed = _import_deepspeed(world.device)
+            deepspeed = _import_deepspeed(world.device)
             try:
-                self._engine = self._deepspeed.initialize(model=model, optimizer=self._adam, config=ds_config)[0]
+                self._engine = deepspeed.initialize(model=self._vector, optimizer=self._adam, config=ds_config)[0]
             except (ValueError, AssertionError) as error:
                 raise SemdecError(f"DeepSpeed refuses its config: {error}", "Correct the --deepspeed file.") from error
         # ZeRO makes a process group of its own, which would wait for 30 minutes.
         self._engine.data_parallel_group.set_timeout(timedelta(seconds=config.train.timeout))
-        self._create_adam_state()
-        for name, weight in weights.items():  # in bf16, DeepSpeed makes its fp32 weights from the rounded ones
-            self._deepspeed.utils.safe_set_full_fp32_param(self._parameters[name], weight)
-        self.dtype: torch.dtype = rest[0].dtype
-
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
-        return self._engine(*inputs, **options)
+        self._take_shard(self._adam.shard, weights)  # in bf16, DeepSpeed makes its fp32 weights from the rounded ones
+        for parameter, view in zip(self._parameters, self._flat.split(self._vector.weights.data).values(), strict=True):
+            parameter.data = view
+        self.dtype: torch.dtype = self._vector.weights.dtype
 
     def backward(self, loss: Tensor) -> None:
         """Add this rank's part of the global loss to the step. Every rank must call this equally often."""
-        self._engine.backward(loss * self.world.size)  # DeepSpeed averages over ranks, and the parts must add up
+        # DeepSpeed averages over ranks, and the parts must add up.
+        gradients = torch.autograd.grad(loss * self.world.size, self._parameters)
+        self._engine.backward(self._engine(lambda: self._flat.join(gradients)))
 
-    def step(self, lr: float) -> float | None:
-        """Clip and update. Returns the gradient's norm, or None if it was not finite and all ranks skipped it."""
-        for group in self._adam.param_groups:
-            group["lr"] = lr * group["share"]
+    def step(self, lr: float) -> Tensor:
+        """Clip and update. Returns the gradient's norm. If that is not finite, all ranks have skipped the update."""
+        self._adam.param_groups[0]["lr"] = lr
         self._engine.step()
-        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
+        return self._adam.grad_norm
 
     def state(self) -> State:
         """Whole fp32 tensors by parameter name. Every rank must call this; only rank 0 gets them."""
-        utils, state = self._deepspeed.utils, State(weights={}, moments={})
-        for name, parameter in self._parameters.items():
-            weight = utils.safe_get_full_fp32_param(parameter)
-            moments = {f"{key}/{name}": utils.safe_get_full_optimizer_state(parameter, key) for key in MOMENTS}
-            if self.world.is_main:
-                state.weights[name] = weight.cpu()
-                state.moments.update({key: moment.cpu() for key, moment in moments.items()})
-        return state
+
+        def whole(shard: Tensor, prefix: str = "") -> dict[str, Tensor]:
+            shards = self.world.gather(shard.detach())
+            views = self._flat.split(torch.cat(shards)) if shards else {}
+            return {prefix + name: view.to("cpu", copy=True) for name, view in views.items()}
+
+        moments = (whole(shard, f"{key}/") for key, shard in self._adam.moments.items())
+        return State(whole(self._adam.shard), {name: x for moment in moments for name, x in moment.items()})
 
     def load(self, state: State, updates: int) -> None:
         """Take this rank's shard of a state that has had this many optimizer updates."""
-        utils = self._deepspeed.utils
-        for name, parameter in self._parameters.items():
-            parameter.data.copy_(state.weights[name])
-            utils.safe_set_full_fp32_param(parameter, state.weights[name])
-            for key in MOMENTS:
-                utils.safe_set_full_optimizer_state(parameter, state.moments[f"{key}/{name}"], key)
-        for adam_state in self._adam.state.values():
-            adam_state["step"].fill_(updates)
+        weights = self._flat.join(state.weights[name] for name in self._flat.places)
+        self._vector.weights.data.copy_(weights)
+        self._take_shard(self._adam.shard, weights)
+        for key, shard in self._adam.moments.items():
+            self._take_shard(shard, self._flat.join(state.moments[f"{key}/{name}"] for name in self._flat.places))
+        self._adam.updates.fill_(updates)
 
-    def _create_adam_state(self) -> None:
-        # Left alone, DeepSpeed links parameters to Adam's state once, after the first group's first update,
-        # when the second group has no state yet. Linking is private, so pyproject.toml bounds the version.
-        for group in self._adam.param_groups:
-            (shard,) = group["params"]
-            moments = {key: torch.zeros_like(shard) for key in MOMENTS}
-            self._adam.state[shard] = {"step": torch.zeros((), device=shard.device), **moments}
-        self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+    def close(self) -> None:
+        """Without this, DeepSpeed's hooks keep all its tensors alive."""
+        self._engine.destroy()
+
+    def _take_shard(self, shard: Tensor, vector: Tensor) -> None:
+        shard.data.copy_(vector.chunk(self.world.size)[self.world.rank])
+
+
+class _Vector(nn.Module):
+    """The model as DeepSpeed sees it. Its output is a loss that has whatever gradient it is told to."""
+
+    def __init__(self, weights: Tensor) -> None:
+        super().__init__()
+        self.weights = nn.Parameter(weights)
+
+    def forward(self, gradient: Callable[[], Tensor]) -> Tensor:
+        return _WithGradient.apply(self.weights, gradient)
+
+
+class _WithGradient(torch.autograd.Function):
+    """The gradient is made on demand, because autograd copies one that anything else refers to."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, gradient: Callable[[], Tensor]) -> Tensor:
+        ctx.gradient = gradient
+        return weights.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.gradient(), None
 
 
 def _import_deepspeed(device: torch.device) -> Any:
@@ -93,5 +118,10 @@ def _import_deepspeed(device: torch.device) -> Any:
     warnings.filterwarnings("ignore", "`torch.distributed.all_gather_into_tensor` is deprecated")  # in DeepSpeed
     import deepspeed
 
+    logging.getLogger("DeepSpeed").addFilter(_is_news)
     deepspeed.ops.__compatible_ops__ = {}  # or it probes the compilers, and takes a minute to build an inference op
     return deepspeed
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "untested optimizer" not in record.getMessage()  # which is what DeepSpeed calls any that it does not list

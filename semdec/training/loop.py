@@ -4,7 +4,7 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,21 +12,24 @@ from pathlib import Path
 import torch
 
 from semdec.config import Config, TrainConfig
-from semdec.data.loader import Batch, read_table
+from semdec.data.batch import Batch
+from semdec.data.candidates import CandidateSampler, target_counts
+from semdec.data.feeder import Feeder
+from semdec.data.loader import read_table
 from semdec.data.manifest import Manifest
 from semdec.data.plan import step_samples
 from semdec.data.shards import Split
 from semdec.errors import SemdecError
-from semdec.models.flops import bf16_peak, step_flops
+from semdec.models.flops import bf16_peak, head_rows, step_flops
 from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import Progress, checkpoint_path, read_checkpoint
 from semdec.stopping import StopRequest
-from semdec.training.ds_config import PACKAGED, read_ds_config
+from semdec.training.ds_config import PACKAGED, read_ds_config, with_precision
 from semdec.training.engine import Engine
-from semdec.training.feeding import live_encoder, make_loader
+from semdec.training.feeding import Lookahead, live_encoder, make_loader
 from semdec.training.init_from import start_from
 from semdec.training.run_folder import RunFolder
-from semdec.training.step import accumulate_gradient, learning_rate
+from semdec.training.step import FastPaths, accumulate_gradient, learning_rate
 from semdec.training.tracking import Figures, Tracker
 from semdec.training.validation import validate
 from semdec.world import connected, find_world
@@ -42,9 +45,8 @@ def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop:
         job = Job(config, ds_config or PACKAGED, trust_remote_code, cleanup)
         cleanup.enter_context(stop.on(signal.SIGTERM, signal.SIGINT))  # until here, there was nothing to save
 
-        for step, batch in job.batches():
-            job.step(step, batch)
-            stopping = job.world.max(stop.signal) if step < job.steps else 0
+        for step in range(job.progress.step + 1, job.steps + 1):
+            stopping = job.step(step, stop)
             is_best = job.due(config.train.eval_every) and job.validate()
             if stopping or is_best or job.due(config.train.save_every):
                 job.save()
@@ -79,16 +81,15 @@ class Job:
         train_split, val_split = Split(data, manifest, "train"), Split(data, manifest, "val")
         config.train.check_ranks(world.size)
         self.steps = config.train.total_steps(len(train_split))
-        has_bf16 = world.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        ds_config = read_ds_config(ds_path, config.train, world, has_bf16)
+        ds_config = read_ds_config(ds_path, config.train, world)
         encoder, table = live_encoder(data, manifest, config, trust_remote_code, world), read_table(data, manifest)
-        self.loader, self.val_loader = (make_loader(s, config, world, encoder) for s in (train_split, val_split))
         self.folder = RunFolder(config, manifest)
 
         log.info(
             "Starting DeepSpeed." if world.size == 1 else f"Waiting for {world.size} ranks, and starting DeepSpeed."
         )
         cleanup.enter_context(connected(world, config.train.timeout))
+        ds_config = with_precision(ds_config, config.train, world)
         start = world.on_main(lambda: self.folder.claim(self.steps, cleanup))
         torch.manual_seed(config.train.seed)
         self.model = JointModel(config, manifest.encoder.shape, manifest.text.max_target_tokens)
@@ -96,33 +97,47 @@ class Job:
             with world.together():
                 start_from(config.init_from, self.model, config, manifest)
         self.engine = Engine(self.model, config, ds_config, world)
+        cleanup.callback(self.engine.close)
         self.table = table.to(world.device, self.engine.dtype)
         self.progress = self._resume(start) if start else Progress()
+
+        rows, self.sampler = head_rows(config, manifest.encoder.shape), None
+        if rows < len(table):
+            counts = target_counts(train_split, world, config.train.read_threads)
+            self.sampler = CandidateSampler(counts, rows, config.train.seed)
+        self.fast = FastPaths.check(config, rows, self.table)
+        self.feeder = Feeder(world.device, encoder)
+        self.loader, self.val_loader = (
+            make_loader(s, config, world, self.fast.pattern) for s in (train_split, val_split)
+        )
+        self.batches = Lookahead(cleanup.enter_context(closing(self._reads())), self.feeder, world)
         self._announce()
         self.tracker = Tracker(config, start, self.steps) if world.is_main else None
         if self.tracker:
             cleanup.callback(self.tracker.close)
 
-    def batches(self) -> Iterator[tuple[int, Batch]]:
-        train, steps = self.config.train, range(self.progress.step + 1, self.steps + 1)
-        numbers = (step_samples(step, len(self.loader.split), train.batch_size, train.seed) for step in steps)
-        with closing(self.loader.batches(numbers)) as batches:
-            for step in steps:
-                with self.world.together():  # only the rank that reads a damaged sample knows of it
-                    batch = next(batches)
-                yield step, batch
+    def step(self, step: int, stop: StopRequest) -> int:
+        """Returns the signal that all ranks agree to stop on, or 0. The host waits for the device once, at the end."""
+        train, world, started = self.config.train, self.world, time.perf_counter()
+        batch, lr = self.batches.take(), learning_rate(step, self.steps, train)
+        candidates = self.sampler.draw(step, world.device) if self.sampler else None
+        head = self.model.head(self.table, batch.local_tokens, self.fast.compiled, candidates)
+        found = accumulate_gradient(self.model, head, batch, step, train, self.feeder, self.engine.backward, world)
+        found["grad_norm"] = self.engine.step(lr)
 
-    def step(self, step: int, batch: Batch) -> None:
-        lr = learning_rate(step, self.steps, self.config.train)
-        losses = accumulate_gradient(self.engine, self.model, self.table, batch, step, self.config.train)
-        grad_norm = self.engine.step(lr)
-        figures: Figures = {name: float(loss) for name, loss in losses.items()}
-        figures |= {"grad_norm": grad_norm, "lr": lr}
+        fetched = step < self.steps and not stop.signal and self.batches.fetch()
+        alarms = world.highest(stop.signal, not fetched)
+        *values, stopping, unfetched = torch.stack([*found.values(), *alarms]).tolist()
+        self.batches.all_fetched = not unfetched
+
+        names = ("ce_sampled" if name == "ce" and candidates else name for name in found)
+        figures: Figures = dict(zip(names, values, strict=True), lr=lr)
         if self.model.aligns:
             figures["lr_y"] = lr * self.config.y_encoder.lr_multiplier
         if self.tracker:
-            self.tracker.step(step, figures | self._speed(batch))
-        self._advance(step, skipped=grad_norm is None)
+            self.tracker.step(step, figures | self._speed(batch, time.perf_counter() - started))
+        self._advance(step, skipped=not math.isfinite(values[-1]))
+        return int(stopping) if step < self.steps else 0
 
     def due(self, every: int) -> bool:
         """Whether it is time for something periodic. Weights that give no finite gradient are not worth it."""
@@ -133,7 +148,9 @@ class Job:
         """Log the validation loss, and return whether it is the best so far."""
         if not len(self.val_loader.split):
             return False
-        latest = validate(self.model, self.table, self.val_loader, self.config.train.eval_samples, self.progress.step)
+        latest = validate(
+            self.model, self.table, self.val_loader, self.feeder, self.config.train.eval_samples, self.progress.step
+        )
         if self.tracker:
             self.tracker.validation(latest)
         best = self.progress.best
@@ -150,6 +167,10 @@ class Job:
         log.info(message)
         self.world.on_main(lambda: self.tracker.close() if self.tracker else None)
 
+    def _reads(self) -> Generator[Batch, None, None]:
+        train, steps = self.config.train, range(self.progress.step + 1, self.steps + 1)
+        return self.loader.batches(step_samples(s, len(self.loader.split), train.batch_size, train.seed) for s in steps)
+
     def _resume(self, step: int) -> Progress:
         header, state = read_checkpoint(checkpoint_path(self.folder.path, step))
         self.engine.load(state, updates=step - header.progress.skipped)
@@ -158,22 +179,27 @@ class Job:
         return header.progress
 
     def _announce(self) -> None:
-        ranks, features = self.world.size, "live" if self.loader.encoder else "stored"
+        ranks, features = self.world.size, "live" if self.feeder.encoder else "stored"
         log.info(
             f"Training {self.model.trained_parameters():,} parameters with ZeRO-2 on {ranks} rank{'s' * (ranks > 1)} "
             f"({self.world.device.type}, {str(self.engine.dtype).removeprefix('torch.')}, {features} features): "
             f"{self.steps:,} steps of {self.config.train.batch_size} from {len(self.loader.split):,} samples."
         )
+        if self.sampler:
+            log.info(
+                f"The softmax is over {self.config.train.sampled_rows:,} of {len(self.table):,} rows, "
+                "so the training loss is an estimate that reads low. Validation is exact."
+            )
         if self.config.train.steps and self.config.train.epochs != TrainConfig.epochs:
             log.warning("train.steps beats train.epochs. To undo a --config file's steps, pass --train.steps null.")
         if self.progress.step:
             log.info(f"Resuming {self.config.out} after step {self.progress.step}.")
 
-    def _speed(self, batch: Batch) -> Figures:
-        seconds, shape = time.perf_counter() - batch.requested, self.manifest.encoder.shape
-        figures: Figures = {"tokens": batch.tokens, "tokens_per_s": batch.tokens / seconds, "data_wait": batch.waited}
+    def _speed(self, batch: Batch, seconds: float) -> Figures:
+        figures: Figures = {"tokens": batch.tokens, "tokens_per_s": batch.tokens / seconds}
+        figures["data_wait"] = self.batches.waited
         if self.engine.dtype == torch.bfloat16 and (peak := bf16_peak(self.world.device)):
-            flops = step_flops(batch.entries, self.config, shape, self.world.size)
+            flops = step_flops(batch.entries, self.config, self.manifest.encoder.shape, self.world.size)
             figures["mfu"] = flops / (seconds * peak * self.world.size)
         return figures
 

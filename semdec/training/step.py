@@ -1,17 +1,40 @@
 """The gradient of one global batch, the same however the batch is split over ranks and passes."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.config import TrainConfig
-from semdec.data.loader import Batch, MicroBatch
+from semdec.config import Config, TrainConfig
+from semdec.data.batch import Batch, MicroBatch
+from semdec.data.feeder import Feeder
+from semdec.data.layout import Buckets, Pattern, Spans
 from semdec.data.packed import to_device
-from semdec.models.head import Head
+from semdec.kernels import fast_kernels
+from semdec.models.attention import spans_work
+from semdec.models.head import Head, compiled_softmax_works
 from semdec.models.infonce import infonce
 from semdec.models.joint import JointModel
-from semdec.training.engine import Engine
 from semdec.world import World
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """The fused and compiled paths that a run uses: those that suit its device, and give the right result on it."""
+
+    pattern: type[Pattern]
+    compiled: bool
+
+    @staticmethod
+    def check(config: Config, rows: int, like: Tensor) -> "FastPaths":
+        """For a softmax over this many rows, on the device and in the precision of `like`."""
+        model, y = config.model, config.y_encoder
+        head_widths = {model.d_model // model.nhead, *[y.hidden_dim // y.num_heads] * config.aligns}
+        spans = like.is_cuda and like.dtype == torch.bfloat16 and spans_work(head_widths, like)
+        compiles = like.is_cuda if config.train.compile is None else config.train.compile
+        return FastPaths(Spans if spans else Buckets, compiles and compiled_softmax_works(rows, like))
 
 
 def learning_rate(step: int, steps: int, train: TrainConfig) -> float:
@@ -20,49 +43,59 @@ def learning_rate(step: int, steps: int, train: TrainConfig) -> float:
 
 
 def accumulate_gradient(
-    engine: Engine, model: JointModel, table: Tensor, batch: Batch, step: int, train: TrainConfig
+    model: JointModel,
+    head: Head,
+    batch: Batch,
+    step: int,
+    train: TrainConfig,
+    feeder: Feeder,
+    backward: Callable[[Tensor], None],
+    world: World,
 ) -> dict[str, Tensor]:
-    """Leave the gradient of `ce + infonce_weight * infonce` in the engine, and return these losses.
+    """Give `backward` this rank's parts of `ce + infonce_weight * infonce`, and return these losses of the whole batch.
 
     InfoNCE needs every embedding of the batch before any backward pass can start. So all passes but the last
-    first run without a graph, for their embeddings alone, and later again in full with the same dropout.
+    first run without a graph, for their embeddings alone, and later again in full with the same dropout (GradCache).
     With one pass, nothing is computed twice.
     """
-    world, last = engine.world, len(batch.passes) - 1
-    compiled = table.is_cuda if train.compile is None else train.compile
-    head = model.head(table, batch.local_tokens, compiled)
+    *earlier, last = range(len(batch.passes))
+    embedded_first, in_full = (earlier, [last, *earlier]) if model.aligns else ([], [*earlier, last])
+    fed = feeder.feed([batch.passes[index] for index in (*embedded_first, *in_full)])
 
-    def forward(index: int, head: Head | None) -> tuple[Tensor, Tensor]:
+    @fast_kernels()
+    def forward(index: int, head: Head | None) -> tuple[MicroBatch, Tensor, Tensor]:
+        micro = next(fed)
         _seed_dropout(world.device, train.seed, step, world.rank, index)
-        return engine(batch.passes[index], head, embed=model.aligns)
+        nll, pairs = model(micro, head, embed=model.aligns)
+        return micro, nll, pairs
 
+    embedded, losses = [], {"ce": torch.zeros((), device=world.device)}
     with torch.no_grad():
-        embedded = [forward(index, None)[1] for index in range(last if model.aligns else 0)]
-    nll, pairs = forward(last, head)
-    losses = {"ce": torch.zeros((), device=world.device)}
-    if model.aligns:
-        losses["infonce"], pairs_grad = _global_infonce(batch, [*embedded, pairs.detach()], world)
+        for index in embedded_first:
+            micro, _, pairs = forward(index, None)
+            embedded.append((micro.rows, micro.weight * pairs))
 
-    for index in (last, *range(last)):
-        micro: MicroBatch = batch.passes[index]
-        if index != last:
-            nll, pairs = forward(index, head)
-        ce = nll.sum() / batch.tokens
-        # This product is not InfoNCE, but it has InfoNCE's gradient with respect to these rows.
-        loss = ce + train.infonce_weight * (pairs * pairs_grad[micro.rows]).sum() if model.aligns else ce
-        engine.backward(micro.weight * loss)
-        losses["ce"] += micro.weight * ce.detach()
+    for index in in_full:
+        micro, nll, pairs = forward(index, head)
+        loss = ce = nll.sum() * (micro.weight / batch.tokens)
+        if model.aligns:
+            if index == last:
+                embedded.append((micro.rows, micro.weight * pairs.detach()))
+                losses["infonce"], pairs_grad = _global_infonce(batch, embedded, world)
+            # This product is not InfoNCE, but it has InfoNCE's gradient with respect to these rows.
+            loss = ce + (micro.weight * train.infonce_weight) * (pairs * pairs_grad[micro.rows]).sum()
+        backward(loss)
+        losses["ce"] += ce.detach()
 
     world.sum(losses["ce"])
     return {"loss": losses["ce"] + train.infonce_weight * losses.get("infonce", 0), **losses}
 
 
-def _global_infonce(batch: Batch, embedded: list[Tensor], world: World) -> tuple[Tensor, Tensor]:
+def _global_infonce(batch: Batch, embedded: list[tuple[Tensor, Tensor]], world: World) -> tuple[Tensor, Tensor]:
     """The loss over the whole batch, and its gradient (B, 2, E) with respect to all embeddings, on every rank."""
-    pairs = embedded[0].new_zeros(len(batch.entries), *embedded[0].shape[1:])
-    for micro, rows in zip(batch.passes, embedded, strict=True):
-        if micro.weight:
-            pairs[micro.rows] = rows
+    pairs = embedded[0][1].new_zeros(len(batch.entries), *embedded[0][1].shape[1:])
+    for rows, values in embedded:
+        pairs.index_add_(0, rows, values)
     pairs = world.sum(pairs).requires_grad_()  # a gather that takes uneven shares: each row has one owner
     texts = (to_device(batch.entries[name].astype(np.int64), world.device) for name in ("problem", "solution"))
     loss = infonce(pairs[:, 0], pairs[:, 1], *texts)

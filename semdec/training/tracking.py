@@ -19,6 +19,7 @@ from semdec.saved.checkpoint import Validation
 log = logging.getLogger("semdec")
 Figures = dict[str, float | None]
 
+_LOSSES = "loss", "ce", "ce_sampled", "infonce"
 _PROGRESS_SECONDS = 5
 _WANDB_CLOSING_SECONDS = 30
 
@@ -38,7 +39,8 @@ class Tracker:
         now = time.perf_counter()
         self._tokens += figures["tokens"] or 0
         if now - self._shown >= _PROGRESS_SECONDS or step in (self._start + 1, self._steps):
-            losses = "  ".join(f"{key} {figures[key]:.3f}" for key in ("loss", "ce", "infonce") if key in figures)
+            losses = "  ".join(f"{key} {figures[key]:.3f}" for key in _LOSSES if key in figures)
+            losses = "sampled " * ("ce_sampled" in figures) + losses
             left = timedelta(seconds=round((now - self._started) / (step - self._start) * (self._steps - step)))
             log.info(
                 f"step {step}/{self._steps}  {losses}  {self._tokens / (now - self._shown):,.0f} tokens/s  {left} left"

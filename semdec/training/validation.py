@@ -6,8 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.data.loader import Loader, MicroBatch
+from semdec.data.batch import MicroBatch
+from semdec.data.feeder import Feeder
+from semdec.data.loader import Loader
 from semdec.data.plan import epoch_order
+from semdec.kernels import fast_kernels
 from semdec.models.decoder import evaluating
 from semdec.models.head import Head
 from semdec.models.joint import JointModel
@@ -24,40 +27,46 @@ def other_problems(problems: np.ndarray) -> np.ndarray | None:
 
 
 def per_sample(
-    loader: Loader, numbers: np.ndarray, measure: Callable[[MicroBatch], Tensor], shape: tuple[int, ...], label: str
+    loader: Loader,
+    feeder: Feeder,
+    numbers: np.ndarray,
+    measure: Callable[[MicroBatch], Tensor],
+    shape: tuple[int, ...],
+    label: str,
 ) -> np.ndarray:
     """(N, *shape): a measure of each sample, for numbers as the loader takes them. All ranks share the work."""
     world, count = loader.world, numbers.shape[-1]
     found = torch.zeros(count, *shape, device=world.device)
     starts = range(0, count, _ROWS_PER_RANK * world.size)
     batches = loader.batches(numbers[..., start : start + starts.step] for start in starts)
-    with world.together(), progress(label, "samples", count) as bar:
+    with world.together(), fast_kernels(), progress(label, "samples", count) as bar:
         for batch, start in zip(batches, starts, strict=True):
-            for micro in batch.passes:
-                if micro.weight:
-                    found[start + micro.rows] = measure(micro).float()
+            for micro in feeder.feed([micro for micro in batch.passes if micro.weight]):
+                found[start + micro.rows] = measure(micro).float()
             bar.update(len(batch.entries))
     return world.sum(found).cpu().double().numpy()
 
 
-def losses(model: JointModel, head: Head, loader: Loader, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+def losses(
+    model: JointModel, head: Head, loader: Loader, feeder: Feeder, numbers: np.ndarray
+) -> tuple[np.ndarray, np.ndarray | None]:
     """Each sample's summed loss with its own problem, and with another one if there is any."""
 
     def nll(micro: MicroBatch) -> Tensor:
         return micro.inputs.like(model(micro, head, embed=False)[0]).sums()
 
-    own = per_sample(loader, numbers, nll, (), "Loss")
+    own = per_sample(loader, feeder, numbers, nll, (), "Loss")
     if (others := other_problems(loader.split.entries(numbers)["problem"])) is None:
         return own, None
-    return own, per_sample(loader, np.stack([numbers, numbers[others]]), nll, (), "Loss with other problems")
+    return own, per_sample(loader, feeder, np.stack([numbers, numbers[others]]), nll, (), "Loss with other problems")
 
 
-def validate(model: JointModel, table: Tensor, loader: Loader, most: int, step: int) -> Validation:
+def validate(model: JointModel, table: Tensor, loader: Loader, feeder: Feeder, most: int, step: int) -> Validation:
     """Both losses, on a fixed random part of the split."""
     numbers = np.sort(epoch_order(len(loader.split), 0, 0)[:most])
     tokens = int((loader.split.entries(numbers)["target"] - 1).sum())
     with evaluating(model):
-        own, other = losses(model, model.head(table, 2 * tokens // loader.world.size), loader, numbers)
+        own, other = losses(model, model.head(table, 2 * tokens // loader.world.size), loader, feeder, numbers)
     return Validation(
         step, len(numbers), float(own.sum()) / tokens, None if other is None else float(other.sum()) / tokens
     )

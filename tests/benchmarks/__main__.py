@@ -13,7 +13,7 @@ import torch
 from tests.benchmarks.measure import DEVICE
 from tests.benchmarks.workload import SIZES
 
-SUITES = ["step", "head", "generation", "loader", "balance"]
+SUITES = ["step", "head", "generation", "operations", "loader", "balance"]
 ON_REQUEST = ["network", "scaling", "prep", "encoding"]
 
 

@@ -6,7 +6,7 @@ import torch
 from semdec.data.packed import Packed
 from semdec.models.head import TiedHead
 from semdec.models.sampling import sample
-from tests.benchmarks.measure import DEVICE, clock, isolated
+from tests.benchmarks.measure import DEVICE, clock, in_turns, spread
 from tests.benchmarks.step import plain_twin
 from tests.benchmarks.workload import lengths, random_table
 
@@ -54,9 +54,10 @@ def run(size, contender):
 
 
 def rows(size, folder):
-    (slow, theirs), (fast, ours) = isolated(run, size, plain), isolated(run, size, semdec)
-    if ours != theirs:
+    results = in_turns({contender.__name__: (run, size, contender) for contender in (plain, semdec)})
+    if results["plain"][0][1] != results["semdec"][0][1]:
         raise SystemExit("The contenders do not write the same greedy tokens.")
-    for name, seconds in (("plain", slow), ("semdec", fast)):
-        lead = f"{seconds / fast:.2f} x" * (name == "plain")
-        yield {"Contender": name, "Tokens/s": f"{PROMPTS * TOKENS / seconds:,.0f}", "semdec's lead": lead}
+    seconds = {name: np.array([time for time, _ in found]) for name, found in results.items()}
+    for name, own in seconds.items():
+        lead = spread(own / seconds["semdec"], ".2f") * (name == "plain")
+        yield {"Contender": name, "Tokens/s": spread(PROMPTS * TOKENS / own, ",.0f"), "semdec's lead": lead}

@@ -1,4 +1,4 @@
-"""Train with a change that has no flag, for docs/results.md: `python -m tests.benchmarks.learning VARIANT FLAGS`.
+"""Train with a change that has no flag, for the docs: `python -m tests.benchmarks.learning VARIANT FLAGS`.
 
 Read the outcome in the log. A variant's `model/` does not know of the change to its head.
 """
@@ -10,6 +10,7 @@ import torch
 from semdec.cli import main
 from semdec.models.decoder import Decoder
 from semdec.models.head import TiedHead
+from semdec.training.loop import Job
 
 
 def unscaled():
@@ -28,15 +29,26 @@ def unscaled():
 def whitened():
     """The head sees a table whose rows vary equally in every direction, by as much as before in all."""
 
-    def head(self, table, tokens, compiled=False):
+    def head(self, table, tokens, *options):
         if not hasattr(self, "whitening"):
             variances, directions = torch.linalg.eigh(table.T.cov())
             self.whitening = directions * (variances.mean() / variances.clamp(min=1e-3 * variances.mean())).sqrt()
-        return TiedHead(table, self.whitening @ self.output_proj.weight, tokens, compiled)
+        return TiedHead(table, self.whitening @ self.output_proj.weight, tokens, *options)
 
     Decoder.head = head
 
 
+def exact_ending():
+    """The last twentieth of a sampled run's steps have the exact loss."""
+    step = Job.step
+
+    def step_exactly_at_the_end(self, number, stop):
+        self.sampler = self.sampler if number <= 0.95 * self.steps else None
+        return step(self, number, stop)
+
+    Job.step = step_exactly_at_the_end
+
+
 if __name__ == "__main__":
-    {"unscaled": unscaled, "whitened": whitened}[sys.argv[1]]()
+    {"unscaled": unscaled, "whitened": whitened, "exact_ending": exact_ending}[sys.argv[1]]()
     main(["train", *sys.argv[2:]])

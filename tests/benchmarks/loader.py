@@ -12,7 +12,7 @@ from tests.benchmarks.workload import write_shards
 
 def run(size, data, steps):
     split = Split(data, Manifest.read(data), "train")
-    loader = make_loader(split, size.config(), World(0, 1, DEVICE), None)
+    loader = make_loader(split, size.config(), World(0, 1, DEVICE))
     for _ in range(2):  # the first time warms the cache
         started = clock()
         batches = loader.batches(step_samples(step, len(split), 64, 0) for step in range(1, steps + 1))

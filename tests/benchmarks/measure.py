@@ -5,22 +5,62 @@ import os
 import re
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from semdec.kernels import fast_kernels, has_bf16, prefers_onednn, product
 from semdec.world import local_device
 
 DEVICE = local_device()
 ON_GPU = DEVICE.type == "cuda"
-DTYPE = torch.bfloat16 if ON_GPU else torch.float32
-LOSS_TOLERANCE = 1e-2 if ON_GPU else 1e-4
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPE = DTYPES["bf16" if ON_GPU else "fp32"]
+PRECISIONS = ["fp32"] * (not ON_GPU) + ["bf16"] * has_bf16(DEVICE)
+LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 1e-2}
+ROUNDS = 3
 
 
 def isolated(function, *args):
     """Call a function in a fresh process, so that no contender inherits another's memory or caches."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.dup2, initargs=(2, 1)) as pool:
         return pool.submit(function, *args).result()
+
+
+def in_turns(contenders, so_far=None):
+    """ROUNDS results of each (function, *args), by name. They take turns, so that a machine's drift slows all."""
+    results = {name: [so_far[name]] if name in (so_far or {}) else [] for name in contenders}
+    for done in range(ROUNDS):
+        for name, call in contenders.items():
+            if len(results[name]) == done:
+                results[name].append(isolated(*call))
+    return results
+
+
+def spread(values, style):
+    """The median, and the range."""
+    return f"{np.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+
+
+class _FasterProducts(TorchDispatchMode):
+    """Below autograd, so that it also reaches the products inside torch's own attention layers."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten.mm.default:
+            return product(args[0], args[1].T)
+        if function is torch.ops.aten.addmm.default and not kwargs and args[0].dim() == 1:
+            return product(args[1], args[2].T, args[0])
+        return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def same_kernels(precision):
+    """Give a rival the products and the attention kernels that semdec chooses."""
+    with fast_kernels(), _FasterProducts() if precision == "fp32" and prefers_onednn() else nullcontext():
+        yield
 
 
 def clock():
@@ -50,20 +90,21 @@ def total_memory():
     return torch.cuda.mem_get_info()[1] if ON_GPU else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def matmul_rates(seconds=4):
-    """FLOP/s of each of many large square products. On a shared machine, the best is well above the median."""
-    side = 8192 if ON_GPU else 3072
-    a, out = torch.randn(2, side, side, device=DEVICE, dtype=DTYPE)
+def matmul_rates(precision, seconds=2):
+    """FLOP/s of each of many large square products, by torch's default way and by semdec's."""
+    side = 8192 if ON_GPU else 2048
+    a, b = torch.randn(2, side, side, device=DEVICE).to(DTYPES[precision])
     times = []
     while sum(times) < seconds:
-        started = clock()
-        torch.mm(a, a, out=out)
-        times.append(clock() - started)
+        for multiply in (torch.mm, torch.nn.functional.linear, product):
+            started = clock()
+            multiply(a, b)
+            times.append(clock() - started)
     return [2 * side**3 / time for time in times]
 
 
-def check_same_loss(losses):
-    if max(losses.values()) - min(losses.values()) > LOSS_TOLERANCE * min(losses.values()):
+def check_same_loss(losses, tolerance):
+    if not max(losses.values()) - min(losses.values()) <= tolerance * min(losses.values()):
         raise SystemExit(f"The contenders do not compute the same loss: {losses}")
 
 

@@ -33,7 +33,7 @@ def train_on_two_nodes(network, config):
 
 def one_thread_rates():
     torch.set_num_threads(1)
-    return matmul_rates()
+    return matmul_rates("fp32")
 
 
 def rates_side_by_side():

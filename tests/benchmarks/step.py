@@ -13,23 +13,26 @@ from semdec.data.manifest import Manifest
 from semdec.data.plan import step_samples
 from semdec.data.shards import INDEX, Split
 from semdec.models.flops import sample_flops, step_flops
+from semdec.stopping import StopRequest
 from semdec.training.ds_config import PACKAGED
 from semdec.training.loop import Job
 from tests.benchmarks import measure
-from tests.benchmarks.measure import DEVICE, ON_GPU, clock, isolated
+from tests.benchmarks.measure import DEVICE, DTYPES, ON_GPU, PRECISIONS, clock, isolated, spread
 from tests.benchmarks.workload import RandomEncoder, table_of, write_shards
 from tests.oracle import pad, plain_model, read_split
 from tests.support import metrics
 
 # Profile, batch, InfoNCE's weight, and the Trainer's micro-batch sizes, of which its fastest counts.
+# The first case also has the plain model and the sampled head.
 CASES = [
     ("GSM8K", 16, 0, (8, 16) if ON_GPU else (2, 4, 8)),
+    ("GSM8K", 16, 0.1, ()),
     ("GSM8K", 64, 0, (16, 32, 64) if ON_GPU else (4, 8, 16)),
-    ("GSM8K", 64, 0.1, ()),
     ("long", 8, 0, (2, 4) if ON_GPU else (1, 2)),
 ]
-# A CPU's step takes many seconds, and needs no warm-up. A GPU is timed over its second epoch.
-STEPS, EPOCHS = (12, 2) if ON_GPU else (1, 1)
+SAMPLED_SHARE = 16  # 8,192 of 131,072 rows
+# The last epoch is timed. On a CPU an exact step takes many seconds and needs no warm-up, but a sampled one does.
+STEPS, EPOCHS, SAMPLED_EPOCHS = (12, 2, 2) if ON_GPU else (1, 1, 2)
 
 
 @dataclass
@@ -39,7 +42,6 @@ class Result:
     flops: float
     """Of the matrix products that it really computes, padding included."""
     memory: int
-    waited: float | None = None
 
 
 def plain_twin(size, config):
@@ -100,53 +102,85 @@ def plain(size, config):
 def trainer(size, config, micro_batch):
     from tests.benchmarks.trainer import run_trainer
 
-    data = Path(config.data)
+    data, train = Path(config.data), config.train
     model, samples = plain_twin(size, config), read_split(data, "train")
-    seconds, loss, shapes = run_trainer(model, table_of(data), samples, config.train.batch_size, micro_batch, EPOCHS)
+    table = table_of(data, DTYPES[train.precision])
+    with measure.same_kernels(train.precision):
+        seconds, loss, shapes = run_trainer(model, table, samples, train.batch_size, micro_batch, EPOCHS)
     return Result(seconds, loss, sum(padded_flops(size, config, *shape) for shape in shapes), measure.peak_memory())
 
 
 def semdec(size, config):
     """The real job, from the shards on disk to the line in metrics.jsonl."""
+    train = config.train
     with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:
-        job, flops = Job(replace(config, out=out), PACKAGED, False, cleanup), []
+        job = Job(replace(config, out=out), PACKAGED, False, cleanup)
         measure.reset_peak_memory()
-        started = clock()
-        for step, batch in job.batches():
-            job.step(step, batch)
-            flops.append(step_flops(batch.entries, config, size.shape))
-            if step == STEPS * (EPOCHS - 1):
+        for step in range(1, train.steps + 1):
+            if step == train.steps - STEPS + 1:
                 started = clock()
-        seconds, lines = clock() - started, metrics(Path(out))[-STEPS:]
-    ce = np.average([line["ce"] for line in lines], weights=[line["tokens"] for line in lines])
-    loss = ce + config.train.infonce_weight * np.mean([line.get("infonce", 0) for line in lines])
-    return Result(seconds, loss, sum(flops[-STEPS:]), measure.peak_memory(), sum(line["data_wait"] for line in lines))
+            job.step(step, StopRequest())
+        seconds, lines, split = clock() - started, metrics(Path(out))[-STEPS:], job.loader.split
+    ce = np.average(
+        [line.get("ce") or line["ce_sampled"] for line in lines], weights=[line["tokens"] for line in lines]
+    )
+    loss = ce + train.infonce_weight * np.mean([line.get("infonce", 0) for line in lines])
+    batches = (split.entries(step_samples(line["step"], len(split), train.batch_size, train.seed)) for line in lines)
+    return Result(seconds, loss, sum(step_flops(batch, config, size.shape) for batch in batches), measure.peak_memory())
+
+
+def contenders(size, case, data):
+    """Calls by (name, precision), and the results of those that have run once already."""
+    _, batch_size, infonce_weight, micro_batches = case
+    calls, tried = {}, {}
+
+    def config(precision, epochs=EPOCHS, **more):
+        train = {"batch_size": batch_size, "infonce_weight": infonce_weight, "precision": precision}
+        return size.config(data, steps=STEPS * epochs, **train, **more)
+
+    if case is CASES[0]:
+        calls["plain", PRECISIONS[0]] = plain, size, config(PRECISIONS[0])
+    for precision in PRECISIONS:
+        options = {micro: isolated(trainer, size, config(precision), micro) for micro in micro_batches}
+        for micro in sorted(options, key=lambda micro: options[micro].seconds)[:1]:
+            name = f"Trainer, micro-batch {micro}", precision
+            calls[name], tried[name] = (trainer, size, config(precision), micro), options[micro]
+        calls["semdec", precision] = semdec, size, config(precision)
+        if case is CASES[0]:
+            rows = size.shape.table_rows // SAMPLED_SHARE
+            calls[f"semdec, {rows:,} rows", precision] = (
+                semdec,
+                size,
+                config(precision, SAMPLED_EPOCHS, sampled_rows=rows),
+            )
+    return calls, tried
 
 
 def rows(size, folder):
-    for profile, batch_size, infonce_weight, micro_batches in CASES:
+    for case in CASES:
+        profile, batch_size, infonce_weight, _ = case
         data = isolated(write_shards, size, folder, profile, STEPS * batch_size)
-        config = size.config(data, steps=STEPS * EPOCHS, batch_size=batch_size, infonce_weight=infonce_weight)
         tokens = (Split(data, Manifest.read(data), "train").indexes[0]["target"] - 1).sum()
+        calls, tried = contenders(size, case, data)
+        results = measure.in_turns(calls | {("peak", p): (measure.matmul_rates, p) for p in PRECISIONS}, tried)
+        peaks = {precision: max(map(max, results.pop(("peak", precision)))) for precision in PRECISIONS}
+        seconds = {key: np.array([result.seconds for result in found]) for key, found in results.items()}
 
-        results = {"plain": isolated(plain, size, config)}
-        tried = {f"Trainer, micro-batch {micro}": isolated(trainer, size, config, micro) for micro in micro_batches}
-        results |= dict(sorted(tried.items(), key=lambda item: item[1].seconds)[:1])
-        rates = isolated(measure.matmul_rates)
-        results["semdec"] = ours = isolated(semdec, size, config)
-        rates += isolated(measure.matmul_rates)
-        measure.check_same_loss({name: result.loss for name, result in (results | tried).items()})
-
-        for name, result in results.items():
+        for (name, precision), found in results.items():
+            losses = {name: found[0].loss, "exact": results["semdec", PRECISIONS[0]][0].loss}
+            measure.check_same_loss(losses, measure.LOSS_TOLERANCE["bf16" if "rows" in name else precision])
+            own, peak, rivals = seconds[name, precision], peaks[precision], {}
+            for (other, its_precision), theirs in seconds.items():
+                if other == "plain" or (other.startswith("Trainer") and its_precision == precision):
+                    rivals[other.partition(",")[0]] = spread(theirs / own, ".2f") * name.startswith("semdec")
             yield {
-                "Case": f"{profile}, batch {batch_size}" + ", Y-Encoder" * config.aligns,
+                "Case": f"{profile}, batch {batch_size}" + ", Y-Encoder" * bool(infonce_weight),
                 "Contender": name,
-                "Tokens/s": f"{tokens / result.seconds:,.0f}",
-                "semdec's lead": "" if result is ours else f"{result.seconds / ours.seconds:.2f} x",
-                "Peak memory": measure.gib(result.memory),
-                "GFLOP/s": f"{result.flops / result.seconds / 1e9:,.0f}",
-                "Share of best matmul": f"{result.flops / result.seconds / max(rates):.0%}",
-                "Share of median matmul": f"{result.flops / result.seconds / np.median(rates):.0%}",
-                "Waiting for data": "" if result.waited is None else f"{result.waited / result.seconds:.2%}",
-                "Loss": f"{result.loss:.5f}",
+                "Precision": precision,
+                "Tokens/s": spread(tokens / own, ",.0f"),
+                "Times plain": rivals.get("plain", ""),
+                "Times the Trainer": rivals.get("Trainer", ""),
+                "Share of peak": f"{found[0].flops / np.median(own) / peak:.0%} of {peak / 1e9:,.0f}",
+                "Peak memory": measure.gib(max(result.memory for result in found)),
+                "Loss": f"{found[0].loss:.5f}",
             }

@@ -3,13 +3,14 @@
 import json
 import os
 import tempfile
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from semdec.training.ds_config import PACKAGED
-from tests.benchmarks.measure import DTYPE, ON_GPU, clock, reset_peak_memory
+from tests.benchmarks.measure import ON_GPU, clock, reset_peak_memory
 from tests.oracle import pad
 from tests.ranks import free_port
 
@@ -31,13 +32,11 @@ class WithLoss(torch.nn.Module):
         return {"loss": nll / num_items_in_batch}
 
 
-def collate(samples):
-    a, b, target = (pad([s[key] for s in samples], kind) for key, kind in _COLUMNS)
+def collate(samples, dtype):
+    columns = ("a.npy", dtype), ("b.npy", dtype), ("input_ids", torch.long)
+    a, b, target = (pad([s[key] for s in samples], kind) for key, kind in columns)
     labels = target[0].masked_fill(~target[1], -100)[:, 1:]
     return {"a": a[0], "b": b[0], "in_source": b[1], "input_ids": target[0][:, :-1], "labels": labels}
-
-
-_COLUMNS = ("a.npy", DTYPE), ("b.npy", DTYPE), ("input_ids", torch.long)
 
 
 def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
@@ -61,6 +60,7 @@ def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
     grouping = {"group_by_length": True} if is_old else {"train_sampling_strategy": "group_by_length"}
     automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
     settings = json.loads(PACKAGED.read_text()) | dict.fromkeys(automatic, "auto")
+    settings["zero_optimization"]["overlap_comm"] = True
     settings["fp16"] = {"enabled": False}  # or transformers 4 casts the inputs to it
     with tempfile.TemporaryDirectory() as out:
         arguments = TrainingArguments(
@@ -72,7 +72,8 @@ def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
             num_train_epochs=epochs,
             learning_rate=0,
             optim="adamw_torch_fused",
-            bf16=ON_GPU,
+            bf16=table.dtype == torch.bfloat16,
+            use_cpu=not ON_GPU,
             dataloader_num_workers=4 * ON_GPU,
             dataloader_persistent_workers=ON_GPU,
             dataloader_pin_memory=ON_GPU,
@@ -84,8 +85,9 @@ def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
             disable_tqdm=True,
         )
         rows = [sample | {"input_ids": sample["target.npy"]} for sample in samples]
-        trainer = Trainer(model, arguments, collate, rows, callbacks=[Stopwatch()])
+        trainer = Trainer(model, arguments, partial(collate, dtype=table.dtype), rows, callbacks=[Stopwatch()])
         trainer.train()
     assert trainer.model_wrapped.zero_optimization_stage() == 2
+    assert decoder.output_proj.weight.dtype == table.dtype
     tokens = sum(len(row["input_ids"]) - 1 for row in rows)
     return times["end"] - times["start"], float(model.nll) / tokens, model.shapes

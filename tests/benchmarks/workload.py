@@ -23,11 +23,12 @@ from tests.oracle import pad
 class Size:
     shrink: int
     """Divides every width, and twice the rows of the table."""
+    table_rows: int = 131072
 
     @property
     def shape(self):
         a, b = Signal(256 // self.shrink, 1), Signal(2048 // self.shrink, 1)
-        return EncoderShape(a, b, table=b, table_rows=131072 // self.shrink**2)
+        return EncoderShape(a, b, table=b, table_rows=self.table_rows // self.shrink**2)
 
     def config(self, data="", out="", **train):
         """No dropout and a rate of 0, so that all contenders must get the same loss in any order of samples."""
@@ -88,8 +89,8 @@ class RandomEncoder(nn.Module):
         return nn.functional.normalize(self.pool((x * real[..., None]).sum(1)))
 
 
-def table_of(folder):
-    return load_file(folder / TABLE)["table"].to(DEVICE, DTYPE)
+def table_of(folder, dtype=DTYPE):
+    return load_file(folder / TABLE)["table"].to(DEVICE, dtype)
 
 
 def random_table(shape):

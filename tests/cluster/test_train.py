@@ -102,6 +102,12 @@ def test_plain_srun_gives_the_same_run(slurm, run, shards, tmp_path):
     assert_same_curve(curve(tmp_path), curve(run))
 
 
+def test_the_doctor_reports_the_ranks_of_both_nodes(slurm, tmp_path):
+    report = slurm.run("srun", "--nodes=2", "--ntasks=3", "semdec", "doctor", "--out", tmp_path / "run")
+    assert [line.split()[0] for line in report.splitlines()] == ["ok"] * 6
+    assert "rank 2" in report
+
+
 def test_deepspeed_with_a_hostfile_gives_the_same_run(slurm, run, shards, tmp_path):
     (tmp_path / "hostfile").write_text("node1 slots=2\nnode2 slots=1\n")
     launcher = [BIN / "deepspeed", "--hostfile", tmp_path / "hostfile", "--no_ssh", "--master_addr", ADDRESSES["node1"]]

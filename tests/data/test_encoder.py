@@ -86,6 +86,24 @@ def test_remote_code_that_fails_on_transformers_5_names_the_extra(broken_encoder
     assert ("[semantic-lite]" in error) == transformers.__version__.startswith("5")
 
 
+def test_remote_code_that_loads_and_then_fails_is_explained_too(encoder, source, tmp_path, capsys):
+    folder = shutil.copytree(encoder, tmp_path / "late")
+    with (folder / "modeling_tiny_lite.py").open("a") as code:
+        code.write("\nBackbone.forward = lambda self, **_: self.rope_theta\n")
+    error = refusal(capsys, build, source, tmp_path / "shards", folder)
+    assert "rope_theta" in error
+    assert ("[semantic-lite]" in error) == transformers.__version__.startswith("5")
+
+
+def test_a_problem_too_long_for_the_gpus_memory_names_the_limit(encoder, source, tmp_path, capsys):
+    def fail(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and inputs[0].shape[1] > 40:
+            raise torch.OutOfMemoryError
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(fail):
+        assert "--max_source_tokens" in refusal(capsys, build, source, tmp_path / "shards", encoder)
+
+
 def test_pickled_weights_are_not_loaded(encoder, source, tmp_path, capsys):
     folder = shutil.copytree(encoder, tmp_path / "pickled")
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")

@@ -1,20 +1,36 @@
+from itertools import pairwise
+from unittest.mock import patch
+
 import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from semdec.data.packed import Packed
-from semdec.models.attention import PackedAttention
+from semdec.data.layout import Buckets, Spans
+from semdec.models import attention
+from semdec.models.attention import attend_by, spans_work
 
 LENGTHS = st.lists(st.tuples(st.integers(1, 140), st.integers(1, 140)), min_size=1, max_size=7)
 
 
-@given(LENGTHS, st.booleans())
-def test_each_sequence_attends_as_if_it_were_alone(lengths, causal):
+def plain_varlen(q, k, v, q_bounds, k_bounds, longest_q, longest_k, *, window_size):
+    """What torch's documentation promises of `varlen_attn`, which runs only on a GPU."""
+    assert (q_bounds.dtype, k_bounds.dtype) == (torch.int32, torch.int32)
+    assert (q_bounds.diff().max(), k_bounds.diff().max()) == (longest_q, longest_k)
+    causal, outputs = {(-1, -1): False, (-1, 0): True}[window_size], []
+    for mine, theirs in zip(pairwise(q_bounds.tolist()), pairwise(k_bounds.tolist()), strict=True):
+        parts = (x[slice(*rows)].transpose(0, 1) for x, rows in ((q, mine), (k, theirs), (v, theirs)))
+        outputs.append(torch.nn.functional.scaled_dot_product_attention(*parts, is_causal=causal).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@given(LENGTHS, st.booleans(), st.sampled_from([Buckets, Spans]))
+def test_each_sequence_attends_as_if_it_were_alone(lengths, causal, pattern):
     torch.manual_seed(0)
     q_lengths, k_lengths = np.array(lengths).T[[0, 0] if causal else [0, 1]]
     q, k, v = (torch.randn(n.sum(), 2, 4, requires_grad=True) for n in (q_lengths, k_lengths, k_lengths))
-    ours = PackedAttention(Packed(q, q_lengths), Packed(k, k_lengths), causal)(q, k, v, 0.0)
+    with patch.object(attention, "varlen_attn", plain_varlen):
+        ours = attend_by(pattern.of(q_lengths, k_lengths, causal))(q, k, v, 0.0)
 
     alone = []
     for q_i, k_i, v_i in zip(q.split([*q_lengths]), k.split([*k_lengths]), v.split([*k_lengths]), strict=True):
@@ -30,5 +46,25 @@ def test_each_sequence_attends_as_if_it_were_alone(lengths, causal):
 
 def test_one_long_sequence_does_not_pad_the_short_ones():
     lengths = np.array([2000] + [20] * 100)
-    tokens = Packed(torch.empty(lengths.sum()), lengths)
-    assert len(PackedAttention(tokens, tokens).pad_k) == lengths.sum()
+    assert len(Buckets.of(lengths, lengths).k_slots) == lengths.sum()
+
+
+def test_variable_length_dropout_drops_a_value_in_one_head_and_keeps_the_mean(monkeypatch):
+    monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
+    torch.manual_seed(0)
+    ones, lengths = torch.ones(500, 8, 4), np.ones(500, int)
+    out = attend_by(Spans.of(lengths, lengths))(ones, ones, ones, 0.2)
+    assert out.unique().tolist() == [0, 1.25]
+    assert (out.std(2) == 0).all()
+    assert out.std(1).mean() > 0.3
+    assert abs(out.mean() - 1) < 0.03
+
+
+def test_variable_length_attention_is_used_only_where_it_runs_and_is_right(monkeypatch, warnings):
+    like = torch.empty(0, dtype=torch.bfloat16)
+    assert not spans_work({8}, like)  # a CPU has no such kernel
+    monkeypatch.setattr(attention, "varlen_attn", lambda *args, window_size: plain_varlen(*args, window_size=(-1, -1)))
+    assert not spans_work({8}, like)
+    monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
+    assert spans_work({8, 64}, like)
+    assert [("\n" in line, "its result differs" in line) for line in warnings] == [(False, False), (False, True)]

@@ -1,33 +1,64 @@
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from semdec.data.candidates import Candidates
+from semdec.kernels import fast_kernels
 from semdec.models import head
-from semdec.models.head import TiedHead
+from semdec.models.head import TiedHead, UntiedHead
+from tests.oracle import plain_sampled_nll
 
 
-@given(st.integers(1, 50), st.integers(1, 20), st.booleans(), st.sampled_from([0.1, 1.0, 30.0]), st.booleans())
-def test_the_chunked_head_has_the_loss_and_gradients_of_full_logits(tokens, chunk, fold, scale, tiled):
+@given(
+    st.integers(1, 50),
+    st.integers(1, 20),
+    st.sampled_from([0.1, 1.0, 30.0]),
+    st.sampled_from(["tied", "folded", "untied"]),
+    st.sampled_from([0, 1, 9, 36]),
+)
+def test_the_chunked_head_has_the_loss_and_gradients_of_full_logits(tokens, chunk, scale, kind, sampled):
     torch.manual_seed(tokens)
-    like = {"dtype": torch.float32 if tiled else torch.float64}  # any other precision takes the GPU's way
-    table, labels, weights = scale * torch.randn(37, 12, **like), torch.randint(37, (tokens,)), torch.rand(tokens)
-    hidden, weight = torch.randn(tokens, 5, **like).requires_grad_(), torch.randn(12, 5, **like).requires_grad_()
-    tied = TiedHead(table, weight, 10**6 * fold)
-    with patch.multiple(head, CHUNK_LOGITS=4 * 37 * chunk, TILE=(chunk, 41 - 2 * chunk)):
-        ours = tied.nll(hidden, labels)
-    logits = hidden.double() @ weight.double().T @ table.double().T
-    plain = F.cross_entropy(logits, labels, reduction="none").float()
+    table, labels, weights = scale * torch.randn(37, 12), torch.randint(37, (tokens,)), torch.rand(tokens)
+    hidden, weight = torch.randn(tokens, 5, requires_grad=True), torch.randn(12, 5, requires_grad=True)
+    ids, chances = torch.randperm(37)[: sampled or 37].sort().values, torch.rand(sampled or 37) ** bool(sampled)
+    if kind == "untied":
+        weight, weights, sampled = (table @ weight).detach().requires_grad_(), weights[:1].expand(tokens), 0
+        ours, logits = UntiedHead(table, weight), hidden.double() @ weight.double().T
+    else:
+        candidates = Candidates(ids, -chances.log()) if sampled else None
+        ours = TiedHead(table, weight, 10**6 * (kind == "folded"), candidates=candidates)
+        logits = hidden.double() @ weight.double().T @ table.double().T
+        assert (ours.folded is not None) == (kind == "folded")
+    with patch.multiple(head, _UNTIED_CPU_TOKENS=chunk, TILE=(chunk, 41 - 2 * chunk)):
+        nll = ours.nll(hidden, labels)
+    plain = (
+        plain_sampled_nll(logits, labels, ids, chances)
+        if sampled
+        else F.cross_entropy(logits, labels, reduction="none")
+    )
 
-    assert (tied.folded is not None) == fold
     tolerance = {"rtol": 1e-3, "atol": 1e-4 * scale}
-    torch.testing.assert_close(ours, plain, **tolerance)
-    torch.testing.assert_close(tied.logits(hidden), logits.to(**like), **tolerance)
-    gradients = (torch.autograd.grad(loss @ weights, (hidden, weight)) for loss in (ours, plain))
+    torch.testing.assert_close(nll, plain.float(), **tolerance)
+    gradients = (torch.autograd.grad(loss @ weights, (hidden, weight)) for loss in (nll, plain.float()))
     torch.testing.assert_close(*gradients, **tolerance)
+    if not sampled:
+        torch.testing.assert_close(ours.logits(hidden), logits.float(), **tolerance)
+
+
+def test_bf16_keeps_the_small_gradient_of_a_confident_token():
+    torch.manual_seed(0)
+    table, labels = torch.randn(3000, 64).bfloat16(), torch.arange(40)
+    hidden, weight = (0.3 * table[labels]).requires_grad_(), torch.eye(64).bfloat16()
+    (ours,) = torch.autograd.grad(TiedHead(table, weight, 0).nll(hidden, labels).sum(), hidden)
+    plain = F.cross_entropy(hidden.double() @ table.double().T, labels, reduction="none")
+    (expected,) = torch.autograd.grad(plain.sum(), hidden)
+    assert plain.median() < 2**-8
+    assert ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.05
 
 
 def test_no_tensor_ever_holds_the_full_logits():
@@ -46,13 +77,17 @@ def test_no_tensor_ever_holds_the_full_logits():
     assert rows < max(sizes) <= tokens * rows // 4
 
 
-def test_the_compiled_head_is_compiled_once_and_equals_the_eager_one():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_compiled_head_is_compiled_once_at_the_start_and_equals_the_eager_one(dtype):
     torch.manual_seed(0)
-    table, weight = torch.randn(300, 12).bfloat16(), torch.randn(12, 5).bfloat16()
-    with torch._dynamo.config.patch(error_on_recompile=True), patch.object(head, "CHUNK_LOGITS", 300 * 16):
+    table, weight = torch.randn(300, 12).to(dtype), torch.randn(12, 5).to(dtype)
+    with torch._dynamo.config.patch(error_on_recompile=True), patch.object(head, "TILE", (16, 300)):
         torch.compiler.reset()
+        assert head.compiled_softmax_works(300, table)
         for tokens in (9, 2, 16, 17, 50):
-            hidden, labels = torch.randn(tokens, 5).bfloat16().requires_grad_(), torch.randint(300, (tokens,))
-            losses = [TiedHead(table, weight, tokens, compiled).nll(hidden, labels) for compiled in (True, False)]
+            hidden, labels = torch.randn(tokens, 5).to(dtype).requires_grad_(), torch.randint(300, (tokens,))
+            with fast_kernels():
+                losses = [TiedHead(table, weight, tokens, compiled).nll(hidden, labels) for compiled in (True, False)]
             torch.testing.assert_close(*losses)
-            torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), hidden) for loss in losses))
+            gradients = (torch.autograd.grad(loss.sum(), hidden) for loss in losses)
+            torch.testing.assert_close(*gradients, rtol=max(1e-4, 2 * torch.finfo(dtype).eps), atol=1e-5)

@@ -1,0 +1,150 @@
+"""`semdec doctor`: whether a job will work on these ranks. Every rank runs every check, and rank 0 reports."""
+
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
+from semdec.data.batch import Batch, Collator
+from semdec.data.feeder import Feeder
+from semdec.data.layout import Buckets
+from semdec.data.manifest import EncoderShape, Signal
+from semdec.data.shards import FEATURE, ID, INDEX, Sample, Text
+from semdec.kernels import has_bf16
+from semdec.models.joint import JointModel
+from semdec.training.ds_config import PACKAGED, read_ds_config, with_precision
+from semdec.training.engine import Engine
+from semdec.training.step import FastPaths, accumulate_gradient
+from semdec.world import World, unusable_gpu
+
+_SHAPE = EncoderShape(Signal(32, 1), Signal(96, 1), Signal(96, 1), table_rows=4096)
+_POSITIONS, _SAMPLES_PER_RANK = 24, 2
+_COLLECTIVE_BYTES = 1 << 25
+_FOLDER_SECONDS = 5  # a network file system may take a moment to show a new file
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    result: str
+    remedy: str = ""
+    """Only where the check failed."""
+
+    def __str__(self) -> str:
+        return f"{'FAILED' if self.remedy else 'ok':<8}{self.subject:<12}{self.result}"
+
+
+def examine(world: World, out: Path, timeout: float) -> Iterator[Finding]:
+    """Each finding as soon as it is known, so that a check that hangs leaves the earlier ones on the screen."""
+    yield from _ranks(world)
+    yield _folder(world, out)
+    if world.size > 1:
+        yield _collective(world)
+    yield _step(world, timeout)
+
+
+def _ranks(world: World) -> Iterator[Finding]:
+    device = world.device
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities().get("cpu_name")
+    facts = [socket.gethostname(), f"{device} ({name})", f"{torch.get_num_threads()} CPU thread(s)"]
+    facts += ["has bf16" if has_bf16(device) else "no bf16", f"torch {torch.__version__}"]
+    for rank, (line, trouble) in enumerate(world.collect([", ".join(facts), unusable_gpu() or ""])):
+        cause, _, remedy = trouble.partition("\n")
+        yield Finding(f"rank {rank}", f"{line}. {cause}" if cause else line, remedy)
+
+
+def _folder(world: World, out: Path) -> Finding:
+    """Rank 0 makes a file where the run's folder is or will be, and the others look for it."""
+    with ExitStack() as cleanup:
+
+        def leave_mark() -> list[str]:
+            folder = next(folder for folder in (out, *out.parents) if folder.exists())
+            try:
+                mark = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix=".semdec-doctor-", dir=folder))
+            except OSError as error:
+                return ["", f"rank 0 cannot write to {folder}: {error.strerror}"]
+            return [str(folder / Path(mark.name).name), ""]
+
+        mark, failure = world.on_main(leave_mark)
+        deadline = time.monotonic() + _FOLDER_SECONDS
+        while not Path(mark).exists() and time.monotonic() < deadline:
+            time.sleep(0.2)
+        blind = [str(rank) for rank, sees in enumerate(world.collect(Path(mark).exists())) if not sees]
+    if failure or blind:
+        failure = failure or f"what rank 0 writes to {out} is not seen by rank {', '.join(blind)}"
+        return Finding("folder", failure, "Pass an --out that you can write to, on storage that all nodes share.")
+    return Finding("folder", f"rank 0 can write {out}, and all ranks see it")
+
+
+def _collective(world: World) -> Finding:
+    """The rate is what each rank sends in a ring, which `semdec plan` takes as --cluster.network_gbps."""
+    times, right = [], True
+    for _ in range(4):
+        values = torch.full((_COLLECTIVE_BYTES // 4,), world.rank % 7 + 1.0, device=world.device)
+        world.max(0)  # all start together
+        started = time.perf_counter()
+        last = float(world.sum(values)[-1])
+        times.append(time.perf_counter() - started)
+        right &= last == sum(rank % 7 + 1 for rank in range(world.size))
+    gbits = 8 * 2 * _COLLECTIVE_BYTES * (world.size - 1) / world.size / min(times) / 1e9
+    result = f"{_COLLECTIVE_BYTES >> 20} MiB in {1000 * min(times):.1f} ms, {gbits:.1f} Gbit/s per rank"
+    if world.max(not right):
+        return Finding(
+            "all-reduce", "its sum is wrong", "Have the nodes' interconnect checked, or ask for other nodes."
+        )
+    return Finding("all-reduce", result)
+
+
+def _step(world: World, timeout: float) -> Finding:
+    """One step of a small model through DeepSpeed on all ranks, against plain autograd on one CPU in fp32."""
+    train = TrainConfig(batch_size=_SAMPLES_PER_RANK * world.size, max_grad_norm=0, timeout=timeout)
+    config = Config(train=train, model=ModelConfig(64, 1, 1, 64, 0), y_encoder=YEncoderConfig(64, 64, 1, 1, 0))
+    torch.manual_seed(0)
+    plain, model = (JointModel(config, _SHAPE, _POSITIONS) for _ in range(2))
+    model.load_state_dict(plain.state_dict())
+    table, samples = 0.1 * torch.randn(_SHAPE.table_rows, _SHAPE.table.width), _samples(train.batch_size)
+
+    def loss(model: JointModel, table: Tensor, fast: FastPaths, backward: Callable[[Tensor], Any], on: World) -> float:
+        entries, rows = np.zeros(len(samples), INDEX), np.arange(on.rank, len(samples), on.size)
+        entries["target"] = [len(sample.target) for sample in samples]
+        entries["problem"] = entries["solution"] = np.arange(len(samples))
+        mine = [samples[row] for row in rows]
+        batch = Batch(entries, [Collator(config, fast.pattern, table.is_cuda)(rows, 1.0, mine, mine)])
+        head, feeder = model.head(table, batch.local_tokens, fast.compiled), Feeder(on.device, None)
+        return float(accumulate_gradient(model, head, batch, 1, train, feeder, backward, on)["loss"])
+
+    settings = with_precision(read_ds_config(PACKAGED, train, world), train, world)
+    with closing(Engine(model, config, settings, world)) as engine:
+        here = table.to(world.device, engine.dtype)
+        found = loss(model, here, FastPaths.check(config, len(here), here), engine.backward, world)
+        engine.step(lr=0)
+        means = engine.state().moments  # after one step, Adam's mean is a tenth of the gradient
+
+    def error() -> float:
+        expected = loss(plain, table, FastPaths(Buckets, False), Tensor.backward, World(0, 1, torch.device("cpu")))
+        pairs = [(10 * means[f"exp_avg/{name}"], p.grad) for name, p in plain.named_parameters()]
+        ours, theirs = (torch.cat([x.flatten() for x in side]) for side in zip(*pairs, strict=True))
+        return float(np.max([abs(found / expected - 1), (ours - theirs).norm() / theirs.norm()]))
+
+    off, bf16 = world.on_main(error), engine.dtype == torch.bfloat16
+    result = f"in {'bf16' if bf16 else 'fp32'}, its loss and gradient are within {off:.1e} of one CPU's in fp32"
+    remedy = "Run the doctor on each node alone to find a faulty one. If all fail, reinstall torch and DeepSpeed."
+    return Finding("step", result, "" if off <= (5e-2 if bf16 else 1e-3) else remedy)
+
+
+def _samples(count: int) -> list[Sample]:
+    rng, samples = np.random.default_rng(0), []
+    for _ in range(count):
+        source, target, y = (rng.integers(1, _SHAPE.table_rows, n, ID) for n in rng.integers(2, _POSITIONS, 3))
+        a, b = (rng.standard_normal(size).astype(FEATURE) for size in (_SHAPE.a.width, (len(source), _SHAPE.b.width)))
+        samples.append(Sample(Text("", "", ""), source, target, y, a, b))
+    return samples

@@ -1,0 +1,89 @@
+"""AdamW on one rank's shard of all the weights, which lie end to end in one vector."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from semdec.config import Config
+from semdec.saved.checkpoint import MOMENTS
+from semdec.world import World
+
+_ALIGNMENT = 64  # a weight that starts anywhere else misses the fast product kernels
+
+
+class Flat:
+    """Where each parameter lies in the vector. The Y-Encoder's come last, and the ranks get equal shards."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], ranks: int) -> None:
+        self.places: dict[str, tuple[int, torch.Size]] = {}
+        end = self.y_start = 0
+        for name in sorted(parameters, key=lambda name: name.startswith("y_encoder.")):
+            self.places[name] = end, parameters[name].shape
+            end += _round_up(parameters[name].numel(), _ALIGNMENT)
+            self.y_start = self.y_start if name.startswith("y_encoder.") else end
+        self.size = _round_up(end, _ALIGNMENT * ranks)
+
+    def join(self, tensors: Iterable[Tensor]) -> Tensor:
+        """The vector, from a tensor for each of `places`, in their order. Zeros fill the gaps."""
+        parts, ends = [], [*(start for start, _ in self.places.values()), self.size][1:]
+        for tensor, (start, shape), end in zip(tensors, self.places.values(), ends, strict=True):
+            gap = end - start - shape.numel()
+            parts += [tensor.flatten(), tensor.new_zeros(gap)] if gap else [tensor.flatten()]
+        return torch.cat(parts)
+
+    def split(self, vector: Tensor) -> dict[str, Tensor]:
+        """Views of it, by name."""
+        return {name: vector[start : start + shape.numel()].view(shape) for name, (start, shape) in self.places.items()}
+
+
+class ShardedAdamW(torch.optim.Optimizer):
+    """Clips by the global norm and skips a step that is not finite. Both are decided on the device, with no wait.
+
+    ZeRO replaces the vector that it is given with this rank's fp32 shard of it.
+    """
+
+    def __init__(self, vector: Tensor, flat: Flat, config: Config, world: World) -> None:
+        super().__init__([vector], {"lr": 0.0})
+        self._train, self._world, size = config.train, world, flat.size // world.size
+        self.moments = {key: torch.zeros(size, device=world.device) for key in MOMENTS}
+        y_start = min(max(flat.y_start - world.rank * size, 0), size)
+        rates = (slice(0, y_start), 1.0), (slice(y_start, size), config.y_encoder.lr_multiplier)
+        self._rates = [(part, share) for part, share in rates if part.start < part.stop]
+        self.updates = torch.zeros(len(self._rates), device=world.device)
+        self.grad_norm = torch.zeros(())
+
+    @property
+    def shard(self) -> Tensor:
+        return self.param_groups[0]["params"][0]
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        grad, clip = self.shard.grad, self._train.max_grad_norm
+        assert grad is not None
+        # In two stages, because a CPU adds up one long norm in sequence, and loses digits.
+        squares = torch.linalg.vector_norm(grad.view(-1, _ALIGNMENT), dim=1).square_().sum()
+        self.grad_norm = self._world.sum(squares).sqrt_()
+        excess = ((self.grad_norm + 1e-6) / clip).clamp_(min=1) if clip else None
+        skip = (~self.grad_norm.isfinite()).float()
+        for (part, share), updates in zip(self._rates, self.updates, strict=True):
+            weights, grads, means, variances = ([x[part]] for x in (self.shard, grad, *self.moments.values()))
+            adamw(
+                *(weights, grads, means, variances, [], [updates]),
+                lr=self.param_groups[0]["lr"] * share,
+                weight_decay=self._train.weight_decay,
+                beta1=0.9,
+                beta2=0.999,
+                eps=1e-8,
+                amsgrad=False,
+                maximize=False,
+                fused=True,
+                grad_scale=excess,
+                found_inf=skip,
+            )
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple

@@ -1,0 +1,78 @@
+"""The operations that Python dispatches in a default step of 8 samples, which is one rank's share on 8 GPUs."""
+
+import tempfile
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from semdec.config import Config, TrainConfig
+from semdec.data.feeder import Feeder
+from semdec.data.layout import Buckets, Spans
+from semdec.data.manifest import Manifest
+from semdec.data.plan import step_samples
+from semdec.data.shards import Split
+from semdec.models.joint import JointModel
+from semdec.stopping import StopRequest
+from semdec.training.ds_config import PACKAGED
+from semdec.training.feeding import make_loader
+from semdec.training.loop import Job
+from semdec.training.step import accumulate_gradient
+from semdec.world import World
+from tests.benchmarks.measure import isolated
+from tests.benchmarks.workload import write_shards
+
+_NO_KERNEL = "empty", "new_empty", "_unsafe_view", "_record_function", "lift_fresh"
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.counts[function] += 1
+        return function(*args, **(kwargs or {}))
+
+    def kernels(self):
+        """Those that compute or copy. The rest make views or allocate."""
+        return sum(n for op, n in self.counts.items() if not (op.is_view or op.__name__.startswith(_NO_KERNEL)))
+
+
+def whole_step(config):
+    """The second step of the real job."""
+    with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:
+        job = Job(replace(config, out=out), PACKAGED, False, cleanup)
+        job.step(1, StopRequest())
+        with Operations() as seen:
+            job.step(2, StopRequest())
+    return seen.counts.total(), seen.kernels()
+
+
+def on_meta(config, pattern):
+    """Feeding, forward and backward on the meta device. It has no values, so whatever would wait for a GPU raises."""
+    train, manifest, meta = config.train, Manifest.read(config.data), torch.device("meta")
+    split, world, shape = Split(config.data, manifest, "train"), World(0, 1, meta), manifest.encoder.shape
+    (batch,) = make_loader(split, config, world, pattern).batches([step_samples(2, len(split), train.batch_size, 0)])
+    with meta:
+        model = JointModel(config, shape, manifest.text.max_target_tokens).bfloat16()
+        table, parameters = torch.empty(shape.table_rows, shape.table.width).bfloat16(), list(model.parameters())
+    with Operations() as seen:
+        head, feeder = model.head(table, batch.local_tokens), Feeder(meta, None)
+        accumulate_gradient(model, head, batch, 1, train, feeder, lambda x: torch.autograd.grad(x, parameters), world)
+    return seen
+
+
+def rows(size, folder):
+    # A CPU takes so small a table in one tile, as a GPU takes the whole one.
+    (folder / "operations").mkdir()
+    data = write_shards(replace(size, shrink=1, table_rows=1024), folder / "operations", "GSM8K", 64, encode=False)
+    config = Config(str(data), train=TrainConfig(steps=3, batch_size=8, precision="bf16"))
+    found = {"The whole step on this device, DeepSpeed included": isolated(whole_step, config)}
+    for name, pattern in (("padded", Buckets), ("variable-length", Spans)):
+        seen = on_meta(config, pattern)
+        found[f"Forward and backward on `meta`, {name} attention"] = seen.counts.total(), seen.kernels()
+    for name, (operations, kernels) in found.items():
+        yield {"Part": name, "Operations": f"{operations:,}", "Of those, no views or allocations": f"{kernels:,}"}

@@ -1,0 +1,49 @@
+import weakref
+
+import torch
+
+from semdec.config import Config, TrainConfig
+from semdec.data import feeder
+from semdec.data.feeder import Feeder
+from semdec.data.hub import load_encoder
+from semdec.data.manifest import Manifest
+from semdec.data.packed import map_tensors, moved
+from semdec.data.plan import step_samples
+from semdec.data.shards import Split
+from semdec.training.feeding import make_loader
+from semdec.world import World
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+
+
+def passes_of(shards):
+    split, config = Split(shards, Manifest.read(shards), "train"), Config(train=TrainConfig(micro_tokens=1))
+    (batch,) = make_loader(split, config, World(0, 1, CPU)).batches([step_samples(1, len(split), 6, 0)])
+    return batch.passes
+
+
+def test_the_device_holds_the_pass_that_runs_and_the_next_with_all_their_indexes(shards, monkeypatch):
+    copies, passes, feeding = [], passes_of(shards), Feeder(META, None)
+
+    def noted(*args):
+        copies.append(weakref.ref(copy := moved(*args)))
+        return copy
+
+    monkeypatch.setattr(feeder, "moved", noted)
+    feeding.stage(passes[0])
+    held, devices = [], set()
+    for micro in feeding.feed(passes):
+        held.append([number for number, copy in enumerate(copies) if copy()])
+        map_tensors(lambda tensor: devices.add(tensor.device), micro)
+    assert held == [[0, 1], [1, 2], [2, 3], [3, 4], [4, 5], [5]]
+    assert devices == {META}
+    assert micro.layout.y_encoder.to_self.unpad.is_meta
+
+
+def test_a_pass_that_is_fed_twice_is_encoded_once(live_shards):
+    encoder = load_encoder(Manifest.read(live_shards).encoder, live_shards, True, CPU)
+    first, second, *_ = passes_of(live_shards)
+    before = encoder.model.backbone.passes
+    fed = list(Feeder(CPU, encoder).feed([first, second, first]))
+    assert encoder.model.backbone.passes - before == 2
+    assert torch.equal(fed[2].b.values, encoder(first.source)[1].values)
