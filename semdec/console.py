@@ -70,6 +70,7 @@ def run(program: str, commands: Mapping[str, Command], argv: Sequence[str] | Non
         print("\n".join(f"  {name:<10}{command.__doc__}" for name, command in commands.items()))
         return
 
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages, which spares a CPU most page faults
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Format())

@@ -34,22 +34,29 @@ def prefers_onednn() -> bool:
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` at this machine's best rate, where no gradient is needed."""
-    if _suits_onednn(x, weight):
+    """`F.linear` of (N, K) at this machine's best rate, where no gradient is needed."""
+    if x.dtype == torch.float32 and _goes_to_onednn(x, weight):
         # Private. The public ways into oneDNN copy their operands, which costs up to a fifth.
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    if x.is_cpu and x.dim() == 2 and len(x) <= _FEW_ROWS and bias is None:
+    if x.is_cpu and len(x) <= _FEW_ROWS and bias is None:
         return (weight @ x.T).T.contiguous()  # as in generation, where this way round is a fifth faster
     return F.linear(x, weight, bias)
 
 
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    return (
-        x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
-        and max(x.numel() * len(weight), _FEW_ROWS * weight.numel()) >= _SMALLEST_ONEDNN_PRODUCT
-        and prefers_onednn()
-    )
+def rounded_up(x: Tensor) -> Tensor:
+    """On a CPU, (N, K) with rows of zeros added up to one of a few sizes.
+
+    oneDNN builds a kernel for each new shape, which takes milliseconds and keeps a megabyte.
+    """
+    missing = -len(x) % max(64, 1 << max(0, len(x).bit_length() - 6))
+    return torch.cat([x, x.new_zeros(missing, x.shape[1])]) if x.is_cpu and missing and len(x) > _FEW_ROWS else x
+
+
+def _goes_to_onednn(x: Tensor, weight: Tensor) -> bool:
+    if not x.is_cpu or x.dtype != weight.dtype:
+        return False
+    is_large = max(x.numel() * len(weight), _FEW_ROWS * weight.numel()) >= _SMALLEST_ONEDNN_PRODUCT
+    return x.dtype == torch.bfloat16 or (x.dtype == torch.float32 and is_large and prefers_onednn())
 
 
 @contextmanager
@@ -57,39 +64,49 @@ def fast_kernels() -> Iterator[None]:
     """Any model's forward pass inside this block gets the fastest kernels, and so does its backward pass."""
     # cuDNN's attention builds a plan for each new shape, and ours keep changing.
     attention = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-    reroutes = prefers_onednn() and not torch.cuda.is_initialized() and not torch.is_autocast_enabled("cpu")
+    reroutes = not torch.cuda.is_initialized() and not torch.is_autocast_enabled("cpu")
     with attention, _RerouteLinear() if reroutes else nullcontext():
         yield
 
 
 class _RerouteLinear(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.linear and not kwargs and _suits_onednn(*args[:2]):
-            return _Linear.apply(*args)
+        if function is F.linear and not kwargs and _goes_to_onednn(*args[:2]):
+            return _linear(*args)
         # The linear layers of GPT-2 and its kin.
-        if function is torch.addmm and not kwargs and args[0].dim() == 1 and _suits_onednn(args[1], args[2].T):
-            return _Linear.apply(args[1], args[2].T, args[0])
+        if function is torch.addmm and not kwargs and args[0].dim() == 1 and _goes_to_onednn(args[1], args[2].T):
+            return _linear(args[1], args[2].T, args[0])
         return function(*args, **(kwargs or {}))
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.dim() == 2:
+        return _Linear.apply(x, weight, bias)
+    return _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return product(x, weight, bias)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(padded := rounded_up(x), weight)
+        return product(padded, weight, bias)[: len(x)].detach()  # autograd would not let a view be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), rows = ctx.saved_tensors, grad.flatten(0, -2)
-        ways = lambda: product(grad, weight.T), lambda: product(rows.T, x.flatten(0, -2).T), lambda: rows.sum(0)
-        return tuple(way() if needed else None for way, needed in zip(ways, ctx.needs_input_grad, strict=False))
+        (x, weight), (for_x, for_weight, for_bias), padded = ctx.saved_tensors, ctx.needs_input_grad, rounded_up(grad)
+        return (
+            product(padded, weight.T)[: len(grad)] if for_x else None,
+            product(padded.T, x.T) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )
 
 
 def agrees(name: str, fast: Callable[[], Sequence[Tensor]], plain: Callable[[], Sequence[Tensor]]) -> bool:
     """Whether a fused or compiled path runs here and gives the plain one's results. If not, one line says why."""
     try:
-        for ours, expected in zip(fast(), plain(), strict=True):
-            tolerance = 3e-2 if ours.dtype == torch.bfloat16 else 1e-4
+        results = fast()
+        tolerance = 3e-2 if results[0].dtype == torch.bfloat16 else 1e-4
+        for ours, expected in zip(results, plain(), strict=True):
             if not (ours.float() - expected.float()).norm() <= tolerance * expected.float().norm():
                 raise ArithmeticError("its result differs")
     except Exception as error:  # a compiler or a kernel can raise anything

@@ -65,7 +65,7 @@ def _attend_buckets(buckets: Buckets, q: Tensor, k: Tensor, v: Tensor, dropout: 
         F.scaled_dot_product_attention(q, k, v, mask, dropout, buckets.causal).transpose(1, 2).flatten(0, 1)
         for q, k, v, mask in zip(queries, keys, values, buckets.masks, strict=True)
     ]
-    return torch.cat(outputs).index_select(0, buckets.unpad)
+    return torch.cat(outputs).index_select(0, buckets.unpad).to(q.dtype)
 
 
 def weight_on_equal_ids(buckets: Buckets, q: Tensor, k: Tensor, q_ids: Tensor, k_ids: Tensor) -> Tensor:
@@ -90,6 +90,7 @@ def _pad_keys(x: Tensor, buckets: Buckets) -> list[Tensor]:
 
 def _pad(x: Tensor, slots: Tensor, shapes: tuple[tuple[int, ...], ...]) -> list[Tensor]:
     """(N, heads, D) to one (B, heads, L, D) for each bucket."""
+    x = x.float() if x.is_cpu and x.dtype == torch.bfloat16 else x  # in bf16 a CPU's attention is four times slower
     parts = x.index_select(0, slots).split([batch * length for batch, length in shapes])
     return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
 

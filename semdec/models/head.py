@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from semdec.data.candidates import Candidates
-from semdec.kernels import agrees, fast_kernels, product
+from semdec.kernels import agrees, fast_kernels, product, rounded_up
 
 CHUNK_LOGITS = 1 << 28  # held at once on a GPU: 2,048 tokens at 131,072 rows
 TILE = 2048, 1024  # tokens and rows of the table at once on a CPU, so that the logits stay in its cache
@@ -55,7 +55,7 @@ class TiedHead:
         It is attention with the table as keys and values, and runs over tiles of it as flash attention does.
         """
         keys = self.rows if self.folded is None else self.folded
-        slots, biases = labels[:, None], None
+        queries, slots, biases = rounded_up(queries), rounded_up(labels[:, None]), None
         if self.candidates:
             slots, biases = self.candidates.slots(slots), self.candidates.log_weights.to(keys.dtype)
         total: Tensor | None = None
@@ -69,7 +69,7 @@ class TiedHead:
                 part = product(weights, self.rows[tile].T).float().mul_((top - total).exp())
                 mean = part if mean is None or before is None else part.addcmul_(mean, (before - total).exp())
         assert total is not None
-        return total, mean
+        return total[: len(labels)], None if mean is None else mean[: len(labels)]
 
 
 class UntiedHead:
@@ -98,7 +98,7 @@ class _TiedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, projected: Tensor, hidden: Tensor, labels: Tensor, head: TiedHead) -> Tensor:
         queries, nlls, grads = projected if head.folded is None else hidden, [], []
-        for rows in _chunks(len(labels), head.rows, head.compiled, TILE[0]):
+        for rows in _chunks(len(labels), head.rows, TILE[0]):
             others, mean = head.others(queries[rows], labels[rows], with_mean=ctx.needs_input_grad[0])
             label_rows = head.table.index_select(0, labels[rows]).float()
             margin = others - (projected[rows] * label_rows).sum(1, keepdim=True)
@@ -121,7 +121,7 @@ class _UntiedLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, compiled: bool) -> Tensor:
         nll = torch.empty(len(labels), 1, dtype=torch.float32, device=weight.device)
         grads = (torch.empty_like(hidden), torch.zeros_like(weight)) if ctx.needs_input_grad[0] else ()
-        for rows in _chunks(len(labels), weight, compiled, _UNTIED_CPU_TOKENS):
+        for rows in _chunks(len(labels), weight, _UNTIED_CPU_TOKENS):
             logits, slots = product(hidden[rows], weight), labels[rows, None]
             own = logits.gather(1, slots)
             weights, top, mass = _softmax(compiled)(_without(logits, slots))
@@ -145,9 +145,8 @@ def _without(logits: Tensor, slots: Tensor) -> Tensor:
     return logits.scatter_add_(1, inside, (inside == slots).to(logits.dtype) * _MASKED)
 
 
-def _chunks(tokens: int, rows: Tensor, compiled: bool, on_cpu: int) -> Iterator[slice]:
-    logits = CHUNK_LOGITS if compiled else CHUNK_LOGITS // 2  # unfused, each also has a copy in fp32
-    return _even_slices(tokens, on_cpu if rows.is_cpu else max(1, logits // len(rows)))
+def _chunks(tokens: int, rows: Tensor, on_cpu: int) -> Iterator[slice]:
+    return _even_slices(tokens, on_cpu if rows.is_cpu else max(1, CHUNK_LOGITS // len(rows)))
 
 
 def _even_slices(count: int, most: int) -> Iterator[slice]:
@@ -159,14 +158,13 @@ def _even_slices(count: int, most: int) -> Iterator[slice]:
 def _softmax(compiled: bool) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]:
     """Logits to `exp(logits - top)`, and in fp32 each row's top and its sum of those. It may overwrite the logits.
 
-    Compiled, it never copies bf16 logits to fp32, and one compilation serves any number of tokens.
+    bf16 logits are never copied to fp32: each kernel widens them itself. One compilation serves any number of tokens.
     """
 
     def unnormalized(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        wide = logits.float()
-        top = wide.amax(1, keepdim=True)
-        weights = wide.sub_(top).exp_()
-        return weights.to(logits.dtype), top, weights.sum(1, keepdim=True)
+        top = logits.amax(1, keepdim=True)
+        weights = (logits.float() if compiled else logits).sub_(top).exp_()
+        return weights.to(logits.dtype), top.float(), weights.sum(1, keepdim=True).float()
 
     return torch.compile(unnormalized, dynamic=True, fullgraph=True) if compiled else unnormalized
 

@@ -26,8 +26,14 @@ ROUNDS = 3
 
 def isolated(function, *args):
     """Call a function in a fresh process, so that no contender inherits another's memory or caches."""
+    # Huge pages, as semdec's commands ask for them. The plain model is the fixed baseline, and gets no help.
+    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int("plain" not in map(_name, (function, *args))))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.dup2, initargs=(2, 1)) as pool:
         return pool.submit(function, *args).result()
+
+
+def _name(value):
+    return getattr(value, "__name__", None)
 
 
 def in_turns(contenders, so_far=None):

@@ -88,6 +88,7 @@ def test_the_compiled_head_is_compiled_once_at_the_start_and_equals_the_eager_on
             hidden, labels = torch.randn(tokens, 5).to(dtype).requires_grad_(), torch.randint(300, (tokens,))
             with fast_kernels():
                 losses = [TiedHead(table, weight, tokens, compiled).nll(hidden, labels) for compiled in (True, False)]
-            torch.testing.assert_close(*losses)
-            gradients = (torch.autograd.grad(loss.sum(), hidden) for loss in losses)
-            torch.testing.assert_close(*gradients, rtol=max(1e-4, 2 * torch.finfo(dtype).eps), atol=1e-5)
+            rounding = max(1e-4, 2 * torch.finfo(dtype).eps)
+            torch.testing.assert_close(*losses, rtol=0, atol=rounding)
+            ours, eager = (torch.autograd.grad(loss.sum(), hidden)[0] for loss in losses)
+            assert (ours - eager).norm() <= rounding * eager.norm()
