@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import islice
 from typing import Any
@@ -14,7 +15,9 @@ from data_prep.corpus import Corpus, Survey, survey
 from data_prep.ledger import Ledger, tar_name
 from data_prep.part import write_part
 from data_prep.recipe import Recipe, make_recipe
-from semdec.data.manifest import SPLITS, TABLE, Manifest, checksum
+from data_prep.replacement import discard, replacement_of, swap_in
+from data_prep.round_trip import check_targets
+from semdec.data.manifest import LEDGER, SPLITS, TABLE, Manifest, checksum
 from semdec.data.shards import fingerprint
 from semdec.data.storage import Location
 from semdec.errors import SemdecError
@@ -27,30 +30,45 @@ _COUNTS = ("kept", "skipped", "repeated", "dropped", "cut", "cut_source", "cut_t
 
 def build(sources: list[str], config: BuildConfig, trust_remote_code: bool) -> bool:
     """Write this worker's parts that are not there yet. Returns whether the whole set is finished."""
-    ledger, corpus = Ledger(Location(config.out)), Corpus(sources, config)
-    ledger.check_is_ours()
+    with ExitStack() as cleanup:
+        return _build(Corpus(sources, config), config, trust_remote_code, cleanup)
+
+
+def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup: ExitStack) -> bool:
+    home = Ledger(Location(config.out))
+    home.lock(config.workers > 1, cleanup)
+    swap_in(home)
+    home.check_is_ours()
     found = survey(corpus)
     request = {"rows": found.digest, **config.defining_settings()}
     # Whether the set is finished is asked once: other workers may finish it at any moment.
-    finished, theirs = ledger.finished(), ledger.plan() or {}
-    repeats = theirs.get("request") == request and not (finished and config.overwrite)
+    finished = home.finished()
+    ledger = replacement_of(home) if finished and config.overwrite else home
+    theirs = ledger.plan() or {}
+    repeats = theirs.get("request") == request
     if finished and not (repeats or config.overwrite):
         raise _holds_another(config.out)
 
     log.info(f"Read {found.rows:,} rows. Loading the encoder.")
-    recipe = make_recipe(config, found, trust_remote_code, theirs["encoder"]["revision"] if repeats else None)
+    recipe = make_recipe(config, found, trust_remote_code, theirs["encoder"] if repeats else None)
+    check_targets(found.examples, recipe.tokenizers, recipe.info.name)
     files = recipe.tokenizers.files() | {TABLE: save({"table": recipe.table.detach().contiguous()})}
     checksums = {name: checksum(content) for name, content in files.items()}
     row_bytes = recipe.row_bytes(found.examples)
     part_rows = max(1, round(config.shard_megabytes * 2**20 / row_bytes))
     parts = range(-(-found.rows // part_rows))
     plan = {"request": request, "encoder": asdict(recipe.info), "checksums": checksums, "part_rows": part_rows}
-    if finished and repeats:
+    if finished and not config.overwrite:
         if theirs != plan:
             raise _holds_another(config.out)
         log.info(f"{config.out} is built already, from the same rows, settings and encoder.")
         return True
-    _claim(ledger, plan, config, round(found.rows * row_bytes) + sum(map(len, files.values())))
+    _check_space(ledger.out, round(found.rows * row_bytes) + sum(map(len, files.values())), ledger is not home)
+    if home.out.local:
+        home.out.local.joinpath(LEDGER).mkdir(parents=True, exist_ok=True)
+    home.lock(config.workers > 1, cleanup)
+    home.check_names_are_free(parts)
+    _claim(ledger, plan, config)
 
     mine = set(parts[config.worker :: config.workers]) - ledger.done()
     if 0 in mine:  # so its receipt vouches for these too
@@ -62,17 +80,29 @@ def build(sources: list[str], config: BuildConfig, trust_remote_code: bool) -> b
     if left := len(set(parts) - ledger.done()):
         log.info(f"This worker is done. {left:,} of {len(parts):,} parts are left to the others.")
         return False
-    _finish(ledger, parts, found, recipe, checksums)
+    try:
+        _finish(ledger, parts, found, recipe, checksums)
+    except _NoRowLeft:
+        if ledger is not home:
+            discard(ledger)
+        raise
+    swap_in(home)
     return True
+
+
+class _NoRowLeft(SemdecError):
+    pass
 
 
 def _holds_another(out: str) -> SemdecError:
     return SemdecError(f"{out} holds another shard set.", "Pass another --out, or --overwrite to replace it.")
 
 
-def _claim(ledger: Ledger, plan: dict[str, Any], config: BuildConfig, size: int) -> None:
-    """Take up the build that is in the folder, or start one there. Until now, nothing has been changed."""
+def _claim(ledger: Ledger, plan: dict[str, Any], config: BuildConfig) -> None:
+    """Take up the build that is in the folder, or start one there."""
     theirs = ledger.plan()  # another worker may have begun while the encoder loaded
+    if theirs != plan and ledger.finished():
+        raise SemdecError(f"another build has just finished a set in {config.out}.", "Pass another --out.")
     if theirs and theirs != plan and not config.overwrite:
         changed = [key for key, value in plan["request"].items() if theirs["request"].get(key) != value]
         names = ", ".join("input rows" if key == "rows" else f"--{key}" for key in changed) or "encoder files"
@@ -80,8 +110,7 @@ def _claim(ledger: Ledger, plan: dict[str, Any], config: BuildConfig, size: int)
             f"{config.out} holds an unfinished build with other {names}.",
             "Repeat its command to resume it, or pass --overwrite to start again.",
         )
-    _check_space(ledger.out, size)
-    if config.overwrite and (theirs != plan or ledger.finished()):
+    if config.overwrite and theirs != plan:
         ledger.clear()
     elif theirs == plan:
         ledger.forget_lost_parts()
@@ -89,7 +118,7 @@ def _claim(ledger: Ledger, plan: dict[str, Any], config: BuildConfig, size: int)
     ledger.begin(plan)
 
 
-def _check_space(out: Location, size: int) -> None:
+def _check_space(out: Location, size: int, beside_old: bool) -> None:
     log.info(f"The set will take about {size / 2**20:,.0f} MiB.")
     if not out.local:
         return
@@ -98,7 +127,9 @@ def _check_space(out: Location, size: int) -> None:
     if size > room:
         raise SemdecError(
             f"the set needs about {size / 2**20:,.0f} MiB, and {out} has room for {room / 2**20:,.0f}.",
-            "Pass an --out on a larger disk, or --b_dtype int8 for half the size, or --features none.",
+            "The disk cannot hold both sets, and the old one stays until the new one is whole. Remove it yourself.\n"
+            * beside_old
+            + "Pass an --out on a larger disk, or --b_dtype int8 for half the size, or --features none.",
         )
 
 
@@ -107,7 +138,7 @@ def _write_parts(ledger: Ledger, corpus: Corpus, found: Survey, recipe: Recipe, 
     with progress("Writing", "rows", total) as bar:
         for part in sorted(mine):
             span = slice(part * part_rows, min(found.rows, (part + 1) * part_rows))
-            ledger.remove_partials(f"{part:06}.")
+            ledger.remove_partials(part)
             skip = span.start - len(corpus.hashes)
             receipt = write_part(ledger, part, islice(rows, skip, skip + part_rows), recipe, bar.update)
             if corpus.hashes[span] != found.hashes[span]:
@@ -125,11 +156,11 @@ def _finish(ledger: Ledger, parts: range, found: Survey, recipe: Recipe, checksu
     }
     totals = sum((Counter(receipt.counts) for receipt in receipts), found.counts)
     if not totals["kept"]:
-        raise SemdecError(
+        raise _NoRowLeft(
             f"no row is left: {totals['dropped']:,} were too long, and {totals['skipped']:,} were empty.",
             "Raise --max_source_tokens and --max_target_tokens, or pass --overlong cut. Add --overwrite.",
         )
-    ledger.remove_shards(keep=shards)
-    text, counts = recipe.tokenizers.text, {key: totals[key] for key in _COUNTS}
+    ledger.remove_partials()
+    text, counts = recipe.tokenizers.text, dict.fromkeys(_COUNTS, 0) | dict(sorted(totals.items()))
     digest = fingerprint(ledger.out, shards, recipe.info, text)
     Manifest(digest, recipe.info, text, recipe.features, recipe.b_dtype, counts, checksums, shards).write(ledger.out)

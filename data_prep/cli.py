@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from data_prep.config import BuildConfig
 from data_prep.report import decode_sample, describe, render, render_details
+from data_prep.round_trip import check_stored_targets
 from semdec import console
 from semdec.config import from_dict
 from semdec.console import Parser
@@ -19,7 +20,8 @@ def build(parser: Parser, args: list[str]) -> None:
         nargs="+",
         help="JSONL, JSON, CSV, TSV or Parquet files, folders of them, or data sets as OWNER/NAME[[:CONFIG]:SPLIT].",
     )
-    parser.add_class_arguments(BuildConfig, skip={"overwrite"})
+    parser.add_class_arguments(BuildConfig, skip={"overwrite", "columns"})
+    parser.add_column_flags("problem", "thinking", "solution", "messages")
     parser.add_argument("--overwrite", action="store_true", help="Replace the shard set in --out.")
     parser.add_trust_flag()
     flags = parser.parse(args)
@@ -47,6 +49,7 @@ def inspect(parser: Parser, args: list[str]) -> None:
     parser.add_argument("--sample", type=int, default=0, help="Which sample to show.")
     flags = parser.parse(args)
     facts = describe(flags["folder"]) | {"sample": decode_sample(flags["folder"], flags["sample"])}
+    check_stored_targets(flags["folder"])
     print(json.dumps(facts) if flags["json"] else "\n\n".join(show(facts) for show in (render, render_details)))
 
 

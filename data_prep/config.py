@@ -7,23 +7,10 @@ from typing import Any, Literal
 from semdec.config import DEFAULT_SHARDS, Pooling, check_range
 from semdec.data.manifest import BDtype, Features
 from semdec.errors import SemdecError
+from semdec.inputs.columns import Columns
 
 DEFAULT_ENCODER = "ukung/semantic-lite-2"
 DEFAULT_VAL_FRACTION = 0.02
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The input's column names. Letter case and spaces around them do not matter."""
-
-    problem: str = "problem"
-    """The text that the encoder reads."""
-    thinking: str | None = None
-    """The reasoning that the decoder writes first. By default `thinking`, if there is such a column; '' for none."""
-    solution: str = "solution"
-    """The answer that the decoder writes and the Y-Encoder embeds."""
-    messages: str = "messages"
-    """A conversation, read where the source has no column for the problem and none for the solution."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +26,7 @@ class BuildConfig:
     b_dtype: BDtype | None = None
     """How Data B is stored. By default fp16; int8 takes little over half the space."""
     pooling: Pooling | None = None
-    """How Data B becomes Data A, for an encoder that does not pool by itself. By default mean."""
+    """How Data B becomes Data A, for an encoder that does not pool by itself. By default its own kind, or mean."""
     columns: Columns = field(default_factory=Columns)
     val: str | None = None
     """A source of validation rows."""

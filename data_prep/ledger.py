@@ -1,19 +1,23 @@
 """What a build has set out to do and has done, kept in its folder. Through it a build resumes, and workers share one.
 
-The rows are cut into parts, and a part is done once it has a receipt. No worker waits for another or locks anything.
+The rows are cut into parts, and a part is done once it has a receipt. No worker waits for another.
 """
 
+import fcntl
 import json
+import os
+import re
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
-from semdec.data.manifest import MANIFEST, SPLITS, Manifest
+from semdec.data.manifest import LEDGER, MANIFEST, SPLITS, TABLE, Manifest
 from semdec.data.shards import index_name
 from semdec.data.storage import Location
-from semdec.errors import SemdecError
+from semdec.data.tokens import TOKENIZER_FILES
+from semdec.errors import SemdecError, summary
 
-LEDGER = ".semdec-build"
+_INDEX = re.compile(rf"({'|'.join(SPLITS)})/\d{{6,}}\.index\.npy")
 
 
 def tar_name(part: int) -> str:
@@ -32,6 +36,20 @@ class Ledger:
         self.out, self._folder = out, out / LEDGER
         self._plan_file = self._folder / "plan.json"
         self._ours: dict[str, Any] | None = None
+        self._locked = False
+
+    def lock(self, shared: bool, cleanup: ExitStack) -> None:
+        """Keep other builds out of the folder, if it exists and its file system has locks. Workers share it."""
+        if self._locked or not (self.out.local and self.out.local.is_dir()):
+            return
+        cleanup.callback(os.close, folder := os.open(self.out.local, os.O_RDONLY))
+        try:
+            fcntl.flock(folder, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise self._taken("is writing to") from None
+        except OSError:
+            pass  # `check_still_ours` then notices, later
+        self._locked = True
 
     def check_is_ours(self) -> None:
         """Refuse a folder that holds anything but a shard set, finished or not."""
@@ -42,7 +60,13 @@ class Ledger:
             return
         if not self.finished():
             raise SemdecError(f"{self.out} exists, and is not a shard set.", "Pass an --out that is new or empty.")
-        Manifest.read(self.out)  # a copy without its ledger, or some other program's folder
+        try:
+            Manifest.read(self.out)  # a copy without its ledger, or some other program's folder
+        except SemdecError as error:
+            raise SemdecError(
+                f"{self.out} exists, and is not a shard set that semdec can read: {summary(error)}.",
+                "Not even --overwrite touches such a folder. Pass an --out that is new or empty.",
+            ) from error
 
     def finished(self) -> bool:
         return (self.out / MANIFEST).is_file()
@@ -57,30 +81,40 @@ class Ledger:
 
     def check_still_ours(self) -> None:
         if self.plan() != self._ours:
-            raise SemdecError(f"another build has taken over {self.out}.", "Let it finish, or pass another --out.")
+            raise self._taken("has taken over")
+
+    def own_files(self) -> list[str]:
+        """What builds have written here, the manifest first. Anything else is the user's."""
+        tars = {f"{split}/{tar_name(part)}" for part in self.done() for split in self.receipt(part).samples}
+        with suppress(SemdecError):
+            tars |= {f"{split}/{tar}" for split, listed in Manifest.read(self.out).shards.items() for tar in listed}
+        if not self.finished():  # a part that was under way has no receipt
+            tars |= {name.replace(".index.npy", ".tar") for name in self.out.sizes() if _INDEX.fullmatch(name)}
+        shards = (name for tar in sorted(tars) for name in (tar, index_name(tar)))
+        return [MANIFEST, TABLE, *TOKENIZER_FILES, *shards, *(f"{LEDGER}/{name}" for name in self._folder.sizes())]
+
+    def check_names_are_free(self, parts: range) -> None:
+        names = {f"{split}/{tar_name(part)}" for split in SPLITS for part in parts}
+        if taken := (names & self.out.sizes().keys()) - set(self.own_files()):
+            raise SemdecError(f"{self.out / min(taken)} is not from this build, which needs that name.", "Move it.")
 
     def clear(self) -> None:
-        """Remove the set that is here, in an order that a crash cannot turn into a mix of two sets."""
+        """Remove an unfinished build, in an order that a crash cannot turn into a mix of two."""
+        shards = [name for name in self.own_files() if name.startswith(tuple(f"{split}/" for split in SPLITS))]
         for part in self.done():
             self._receipt_file(part).unlink()
         self.begin({})
-        (self.out / MANIFEST).unlink()
-        self.remove_shards(keep={})
+        for name in shards:
+            (self.out / name).unlink()
+        self.remove_partials()
 
-    def remove_shards(self, keep: dict[str, dict[str, int]]) -> None:
-        """All but these tars and their indexes."""
-        for split in SPLITS:
-            for name in (self.out / split).sizes():
-                if name.endswith((".tar", ".index.npy")) and f"{name.split('.')[0]}.tar" not in keep.get(split, ()):
-                    (self.out / split / name).unlink()
-        self.remove_partials("")
-
-    def remove_partials(self, prefix: str) -> None:
-        """What killed workers left half written, of the tars, indexes and table whose names start like this."""
-        for pattern in (f"*/.{prefix}*.partial", f".{prefix}table.*.partial") if self.out.local else ():
-            for path in Path(self.out.url).glob(pattern):
-                if path.parent.name != LEDGER:
-                    path.unlink(missing_ok=True)
+    def remove_partials(self, part: int | None = None) -> None:
+        """What killed workers left half written: of one part, or of all parts and the table."""
+        number = "[0-9]" * 6 if part is None else f"{part:06}"
+        patterns = [f"{split}/.{number}.*.partial" for split in SPLITS] + [f".{TABLE}.*.partial"] * (part is None)
+        for pattern in patterns:
+            for path in self.out.local.glob(pattern) if self.out.local else ():
+                path.unlink(missing_ok=True)
 
     def forget_lost_parts(self) -> None:
         """Withdraw each receipt whose files are gone."""
@@ -99,6 +133,9 @@ class Ledger:
 
     def receipt(self, part: int) -> Receipt:
         return Receipt(**json.loads(self._receipt_file(part).read_bytes()))
+
+    def _taken(self, how: str) -> SemdecError:
+        return SemdecError(f"another build {how} {self.out}.", "Let it finish, or pass another --out.")
 
     def _receipt_file(self, part: int) -> Location:
         return self._folder / f"{part:06}.json"

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from data_prep.corpus import Row
 from data_prep.ledger import Ledger, Receipt, tar_name
 from data_prep.recipe import Recipe
 from semdec.data.shards import Sample, ShardWriter, writing_shard
+from semdec.inputs.rows import Row
 
 # Rows are encoded in windows: long enough to find similar lengths in, and short enough to bound the memory.
 _WINDOW_ROWS, _WINDOW_CHARACTERS = 1024, 1 << 17
 
 
 def write_part(
-    ledger: Ledger, part: int, rows: Iterable[Row], recipe: Recipe, advance: Callable[[int], object]
+    ledger: Ledger, part: int, rows: Iterable[tuple[str, Row]], recipe: Recipe, advance: Callable[[int], object]
 ) -> Receipt:
     """A thread writes each window while the next one is encoded."""
     counts, writers = Counter[str](), dict[str, ShardWriter]()
@@ -29,7 +29,7 @@ def write_part(
 
         writing = thread.submit(write, [])
         for window in _windows(rows):
-            samples = recipe.samples([text for _, text in window], counts)
+            samples = recipe.samples([row for _, row in window], counts)
             writing.result()
             writing = thread.submit(write, [(row[0], s) for row, s in zip(window, samples, strict=True) if s])
             advance(len(window))
@@ -38,10 +38,11 @@ def write_part(
     return Receipt(dict(counts), {split: len(writer.entries) for split, writer in writers.items()})
 
 
-def _windows(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def _windows(rows: Iterable[tuple[str, Row]]) -> Iterator[list[tuple[str, Row]]]:
     window, characters = [], 0
-    for split, text in rows:
-        window.append((split, text))
+    for split, row in rows:
+        window.append((split, row))
+        text = row.text
         characters += len(text.problem) + (len(text.thinking) + len(text.solution)) // 16
         if len(window) == _WINDOW_ROWS or characters >= _WINDOW_CHARACTERS:
             yield window

@@ -1,6 +1,7 @@
 """What turns a row into a sample: the encoder, both tokenizers and the limits. New, or copied with `--like`."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from data_prep.config import DEFAULT_ENCODER, BuildConfig
 from data_prep.corpus import Survey
+from data_prep.pooling import own_pooling
 from semdec.config import MAX_TARGET_TOKENS, Y_VOCAB_SIZE
 from semdec.data.encoder import FrozenEncoder
 from semdec.data.hub import Pretrained, special_ids
@@ -20,10 +22,14 @@ from semdec.data.packed import Packed
 from semdec.data.shards import FEATURE, INDEX, Sample, Text, tar_bytes
 from semdec.data.tokens import MARKER, Tokenizers
 from semdec.errors import SemdecError
+from semdec.inputs.rows import Row
 from semdec.world import local_device
 
 _SOURCE_TOKENS_WITHOUT_A_LIMIT = 2048
 _NPY_HEADER = 128
+# Training a BPE takes time in the square of a word's length. A word is a run of letters, digits, spaces or others.
+_LONGEST_BPE_WORD = 10_000
+_WORD = re.compile(r"[^\W\d_]+|\d+|\s+|(?:[^\w\s]|_)+")
 
 
 @dataclass(frozen=True)
@@ -36,9 +42,9 @@ class Recipe:
     b_dtype: BDtype
     drops_overlong: bool
 
-    def samples(self, texts: list[Text], counts: Counter[str]) -> list[Sample | None]:
+    def samples(self, rows: list[Row], counts: Counter[str]) -> list[Sample | None]:
         """Tokenize and encode. A row that is left out gives None, and `counts` learns what became of each."""
-        samples = self._tokenized(texts, counts)
+        samples = self._tokenized(rows, counts)
         kept = [sample for sample in samples if sample]
         if self.features == "none" or not kept:
             return samples
@@ -48,7 +54,7 @@ class Recipe:
     def row_bytes(self, examples: list[Text]) -> float:
         """The mean size of a stored row, judged by these without encoding them."""
         shape, total = self.info.shape, 0
-        for sample in filter(None, self._tokenized(examples, Counter())):
+        for sample in filter(None, self._tokenized([Row(text, "") for text in examples], Counter())):
             arrays, b = [ids.nbytes for ids in (sample.source, sample.target, sample.y)], len(sample.source)
             if self.features == "ab":
                 arrays += [2 * shape.a.width]
@@ -56,9 +62,13 @@ class Recipe:
             total += tar_bytes([len(json.dumps(vars(sample.text))), *(_NPY_HEADER + size for size in arrays)])
         return total / len(examples) + INDEX.itemsize
 
-    def _tokenized(self, texts: list[Text], counts: Counter[str]) -> list[Sample | None]:
+    def _tokenized(self, rows: list[Row], counts: Counter[str]) -> list[Sample | None]:
+        texts = [row.text for row in rows]
         solutions = [text.solution for text in texts]
         sources = self.tokenizers.sources([text.problem for text in texts])
+        for at, row in enumerate(rows):
+            if row.turns and sources[at][1]:
+                sources[at] = self.tokenizers.sources([self.tokenizers.latest(row.turns)])[0][0], True
         targets = self.tokenizers.targets([text.thinking for text in texts], solutions)
         samples: list[Sample | None] = []
         for text, source, target, y in zip(texts, sources, targets, self.tokenizers.ys(solutions), strict=True):
@@ -87,12 +97,15 @@ class Recipe:
         ]
 
 
-def make_recipe(config: BuildConfig, survey: Survey, trust_remote_code: bool, revision: str | None) -> Recipe:
-    """`revision` keeps a resumed build on the hub commit that it began with."""
+def make_recipe(config: BuildConfig, survey: Survey, trust_remote_code: bool, begun: dict[str, Any] | None) -> Recipe:
+    """A resumed build keeps the hub commit and the pooling that it has `begun` with."""
     if config.like:
         return _copied_recipe(config.like, config, survey, trust_remote_code)
-    pretrained = Pretrained.find(config.encoder or DEFAULT_ENCODER, revision, trust_remote_code)
-    encoder, dtype = pretrained.encoder(config.pooling, local_device())
+    pretrained = Pretrained.find(
+        config.encoder or DEFAULT_ENCODER, begun["revision"] if begun else None, trust_remote_code
+    )
+    pooling = begun["pooling"] if begun else config.pooling or own_pooling(pretrained)
+    encoder, dtype = pretrained.encoder(config.pooling or pooling, local_device())
     if config.pooling and not encoder.pooling:
         raise SemdecError(f"{pretrained.name} makes Data A itself.", "Leave out --pooling.")
     tokenizer = pretrained.tokenizer()
@@ -119,8 +132,12 @@ def train_y_tokenizer(solutions: list[str]) -> Tokenizer:
     trainer = trainers.BpeTrainer(
         vocab_size=Y_VOCAB_SIZE, special_tokens=["<pad>"], initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator(solutions, trainer)
+    tokenizer.train_from_iterator(map(_without_endless_words, solutions), trainer)
     return tokenizer
+
+
+def _without_endless_words(text: str) -> str:
+    return _WORD.sub(lambda word: word[0][:_LONGEST_BPE_WORD], text) if len(text) > _LONGEST_BPE_WORD else text
 
 
 def _copied_recipe(folder: str, config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Recipe:

@@ -13,6 +13,11 @@ from semdec.data.tokens import Tokenizers
 from semdec.errors import SemdecError
 
 _BAR = 40
+_RARE_COUNTS = {
+    "tool_answers": ("tool calls", "{:,} of the skipped rows answer with a tool call"),
+    "tool_history": ("tool history", "{:,} conversations lost the tool calls of earlier turns, and keep the results"),
+    "in_both_splits": ("overlap", "{:,} validation rows have a problem that is also trained on"),
+}
 
 
 def describe(folder: str) -> dict[str, Any]:
@@ -58,6 +63,7 @@ def render(facts: dict[str, Any]) -> str:
     lines = {
         "rows": f"{counts['kept']:,} kept, {counts['skipped']:,} skipped (no problem or no solution), "
         f"{counts['cut']:,} cut, {counts['dropped']:,} dropped (too long)",
+        **{name: line.format(counts[key]) for key, (name, line) in _RARE_COUNTS.items() if counts.get(key)},
         "repeated": f"{counts['repeated']:,} rows repeat an earlier one, and are not removed",
         "cut": f"{counts['cut_source']:,} problems at {text['max_source_tokens']:,} tokens, "
         f"{counts['cut_target']:,} targets at {text['max_target_tokens']:,}; "

@@ -136,7 +136,8 @@ def generate(parser: Parser, args: list[str]) -> None:
     """Write an answer to each problem."""
     _add_run_arguments(parser)
     parser.add_argument("problems", nargs="*", default=[], help="The problems, each in quotes.")
-    parser.add_argument("--file", help="More of them, one on each line of a text or JSONL file.")
+    parser.add_argument("--file", help="More of them: a text file with one on each line, or any source of a build.")
+    parser.add_column_flags("problem", "messages")
     parser.add_argument("--max_new_tokens", type=int, help="Stop an answer here, if not at the model's own limit.")
     parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy; above it, tokens are sampled.")
     parser.add_argument("--top_p", type=float, default=1.0, help="Sample from the likeliest tokens with this share.")
@@ -144,14 +145,16 @@ def generate(parser: Parser, args: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print a JSON object per answer.")
     flags = parser.parse(args)
 
-    from semdec.data.problems import read_problems
     from semdec.generate import load
+    from semdec.inputs.columns import Columns
+    from semdec.inputs.sources import read_problems
 
-    if not (problems := flags["problems"] + (read_problems(Path(flags["file"])) if flags["file"] else [])):
+    rows = [*read_problems(flags["file"], Columns(**flags["columns"], needs_solution=False))] if flags["file"] else []
+    if not (problems := flags["problems"] + [row.text.problem for row in rows]):
         raise SemdecError("there is no problem to answer.", "Give some in quotes, or a --file with one on each line.")
     model = load(flags["run"], trust_remote_code=flags["trust_remote_code"], best=flags["best"])
     options = {name: flags[name] for name in ("max_new_tokens", "temperature", "top_p", "seed")}
-    answers = model.generate(problems, **options)
+    answers = model.generate(flags["problems"] + [model._fitted(row) for row in rows], **options)
     for problem, answer in zip(problems, answers, strict=True):
         if flags["json"]:
             print(json.dumps({"problem": problem, **asdict(answer)}))

@@ -14,6 +14,7 @@ DEFAULT_SHARDS = "data/shards"
 MAX_TARGET_TOKENS = 2048
 Y_VOCAB_SIZE = 8192
 Y_MAX_TOKENS = 512
+_TOO_WIDE, _TOO_DEEP = 2**24, 2**12
 
 
 def check_range(section: object, prefix: str, names: str, low: float, below: float = math.inf) -> None:
@@ -55,7 +56,8 @@ class ModelConfig:
     """Write through the frozen table, through a trained matrix, or through the table and by copying from Data B."""
 
     def __post_init__(self) -> None:
-        check_range(self, "model.", "d_model nhead num_decoder_layers dim_feedforward", 1)
+        check_range(self, "model.", "d_model nhead dim_feedforward", 1, _TOO_WIDE)
+        check_range(self, "model.", "num_decoder_layers", 1, _TOO_DEEP)
         check_range(self, "model.", "dropout", 0, 1)
         _check_heads(self, "model.", "d_model", "nhead")
 
@@ -90,7 +92,8 @@ class YEncoderConfig:
     """Its learning rate, as a share of train.lr."""
 
     def __post_init__(self) -> None:
-        check_range(self, "y_encoder.", "hidden_dim embed_dim num_heads num_blocks", 1)
+        check_range(self, "y_encoder.", "hidden_dim embed_dim num_heads", 1, _TOO_WIDE)
+        check_range(self, "y_encoder.", "num_blocks", 1, _TOO_DEEP)
         check_range(self, "y_encoder.", "dropout", 0, 1)
         check_range(self, "y_encoder.", "lr_multiplier", 0)
         _check_heads(self, "y_encoder.", "hidden_dim", "num_heads")

@@ -13,11 +13,17 @@ from typing import Any, NoReturn
 
 from jsonargparse import ArgumentParser, set_parsing_settings
 
-from semdec.errors import SemdecError
+from semdec.errors import SemdecError, summary
 
 set_parsing_settings(docstring_parse_attribute_docstrings=True)  # where each setting's help stands
 
 _PATHS = "data", "out", "init_from", "like", "val", "encoder", "samples", "file"
+_COLUMNS = {
+    "problem": "The column that the encoder reads. Any column may be a path (a.b), or several joined (a+b).",
+    "thinking": "The reasoning that the decoder writes first. By default `thinking`, if there is one; '' for none.",
+    "solution": "The answer that the decoder writes and the Y-Encoder embeds.",
+    "messages": "A conversation, in place of the problem and the solution.",
+}
 
 Command = Callable[["Parser", list[str]], None]
 
@@ -28,6 +34,10 @@ class Parser(ArgumentParser):
 
     def add_trust_flag(self) -> None:
         self.add_argument("--trust_remote_code", action="store_true", help="Let the encoder run its own Python code.")
+
+    def add_column_flags(self, *roles: str) -> None:
+        for role in roles:
+            self.add_argument(f"--columns.{role}", default=None if role == "thinking" else role, help=_COLUMNS[role])
 
     def parse(self, args: list[str]) -> dict[str, Any]:
         """Parse into nested dicts. Flags may stand anywhere among the positionals, and beat `--config`."""
@@ -44,6 +54,10 @@ class Parser(ArgumentParser):
             is_flag = flag in known or (previous in known and known[previous].nargs != 0)
             (configs if "--config" in (flag, previous) else flags if is_flag else positionals).append(arg)
         values = self.parse_args(configs + flags + positionals).as_dict()
+        # A column's default gives way to a file's own layout, and the same name, once given, does not.
+        given = {flag.partition("=")[0] for flag in flags}
+        if "columns" in values:
+            values["columns"] = {role: name for role, name in values["columns"].items() if f"--columns.{role}" in given}
         # A shell leaves the ~ in --out=~/runs as it is, and so does YAML.
         return values | {name: os.path.expanduser(values[name]) for name in _PATHS if values.get(name)}
 
@@ -88,6 +102,9 @@ def run(program: str, commands: Mapping[str, Command], argv: Sequence[str] | Non
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         remedy = "Free some space" if full else "Check the path and its permissions"
         log.error(f"{error}.\n{remedy}, then run the same command again.")
+        sys.exit(1)
+    except MemoryError as error:
+        log.error(f"the machine ran out of memory: {summary(error)}.\nPass a smaller batch, or smaller sizes.")
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -1,5 +1,7 @@
 """The one kind of error that users see without a traceback."""
 
+DIVERGED = "Try its checkpoint with the lowest validation loss (--best), or train again with a lower --train.lr."
+
 
 class SemdecError(Exception):
     """A fault that the user can fix: what was found, and on a second line what to do about it."""
@@ -11,6 +13,15 @@ class SemdecError(Exception):
 def summary(error: BaseException) -> str:
     """The first line of another library's error, to quote in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def check_text(text: str, where: str) -> None:
+    """Refuse a lone surrogate, which is also what Python makes of an argument that is not UTF-8."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise SemdecError(f"{where} holds {half}, which is half of a character.", "Write it in UTF-8.") from None
 
 
 def check_format(found: object, supported: int, what: object) -> None:

@@ -12,7 +12,8 @@ import torch
 from semdec.data.hub import load_encoder
 from semdec.data.packed import Packed
 from semdec.data.tokens import Tokenizers
-from semdec.errors import SemdecError
+from semdec.errors import SemdecError, check_text
+from semdec.inputs.rows import Row
 from semdec.models.decoder import evaluating
 from semdec.models.sampling import sample
 from semdec.saved.model_folder import find_model, read_model
@@ -21,6 +22,7 @@ from semdec.world import local_device
 log = logging.getLogger("semdec")
 
 _TYPICAL_ANSWER_TOKENS = 128
+_COLDEST, _HOTTEST = 1e-45, 3.4e38  # the range of fp32
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,12 @@ class TrainedModel:
             )
         if not 0 < top_p <= 1:
             raise SemdecError(f"top_p is {top_p}.", "It must be above 0 and at most 1.")
+        if temperature and not _COLDEST <= temperature <= _HOTTEST:
+            raise SemdecError(
+                f"the temperature {temperature} is past what fp32 can hold.", "Pass 0 for greedy answers."
+            )
+        if not -(2**63) <= seed < 2**64:
+            raise SemdecError(f"the seed {seed} does not fit in 64 bits.", "Pass a smaller one.")
         sources = self._sources([problems] if isinstance(problems, str) else problems)
         generator = torch.Generator(self._table.device).manual_seed(seed)
         rows: list[list[int]] = []
@@ -84,7 +92,16 @@ class TrainedModel:
                 )
         return [read_answer(ids, self._tokenizers) for ids in rows]
 
+    def _fitted(self, row: Row) -> str:
+        """A row's problem as a build would keep it: a long conversation loses its oldest turns."""
+        problem = self._tokenizers.latest(row.turns) if row.turns else row.text.problem
+        if problem != row.text.problem:
+            log.warning(f"{row.where} loses its oldest turns to the model's limit.")
+        return problem
+
     def _sources(self, problems: Sequence[str]) -> list[np.ndarray]:
+        for number, problem in enumerate(problems, 1):
+            check_text(problem, f"problem {number}")
         sources = self._tokenizers.sources([problem.strip() for problem in problems])
         for number, (problem, (ids, cut)) in enumerate(zip(problems, sources, strict=True), 1):
             if not problem.strip() or not len(ids):

@@ -52,6 +52,13 @@ def write_jsonl(path, rows):
     return path
 
 
+def read(source, **columns):
+    from semdec.inputs.columns import Columns
+    from semdec.inputs.sources import find_inputs, read_input
+
+    return [vars(row.text) for found in find_inputs(str(source)) for row in read_input(found, Columns(**columns))]
+
+
 def save_tiny_encoder(folder, seed=0):
     import torch
     from tokenizers import ByteLevelBPETokenizer, Tokenizer

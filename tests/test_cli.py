@@ -26,6 +26,8 @@ def test_help_imports_neither_torch_nor_deepspeed(command):
         ({"wandb": "project"}, "Did you mean --wandb.project?"),
         ({"model.nhead": 5}, "--model.nhead 5 does not divide --model.d_model 32"),
         ({"y_encoder.num_heads": 5}, "Pass --y_encoder.num_heads 4"),
+        ({"model.d_model": 1000000}, "do not fit in this machine"),
+        ({"model.num_decoder_layers": 10**9}, "below 4096"),
         ({"train.batch_size": 0}, "--train.batch_size is 0"),
         ({"train.lr": "fast"}, "train.lr"),
         ({"train.lr": ".nan"}, "--train.lr is nan"),
@@ -91,6 +93,28 @@ def test_an_unknown_key_in_the_config_file_is_refused(tmp_path, capsys):
 def test_every_recipe_is_a_valid_config(recipe, shards, capsys):
     semdec("plan", "--config", recipe, "--data", shards, "--json")
     assert json.loads(capsys.readouterr().out)["estimates"]["parameters"] > 0
+
+
+def test_blocks_that_are_all_auto_defer_to_the_flags(run, shards, tmp_path, capsys):
+    blocks = {"optimizer": ("AdamW", "lr"), "scheduler": ("WarmupLR", "warmup_max_lr")}
+    theirs = {block: {"type": kind, "params": {key: "auto"}} for block, (kind, key) in blocks.items()}
+    (tmp_path / "ds.json").write_text(
+        json.dumps(theirs | {"zero_optimization": {"stage": 2}, "fp16": {"enabled": "auto"}})
+    )
+    assert curve(train(shards, tmp_path / "run", {"deepspeed": tmp_path / "ds.json"})) == curve(run)
+    assert "leaves its optimizer and scheduler to the flags" in capsys.readouterr().err
+
+
+def test_a_refusal_names_every_offending_deepspeed_setting(shards, tmp_path, capsys):
+    zero = {"stage": 3, "cpu_offload": True, "offload_param": {"device": "cpu"}}
+    optimizer = {"type": "AdamW", "params": {"lr": 0.1, "eps": "auto"}}
+    (tmp_path / "ds.json").write_text(
+        json.dumps({"zero_optimization": zero, "optimizer": optimizer, "gradient_clipping": 9})
+    )
+    error = refusal(capsys, train, shards, tmp_path / "run", {"deepspeed": tmp_path / "ds.json"})
+    assert all(
+        name in error for name in ("stage 3", "cpu_offload", "offload_param", "an optimizer", "gradient_clipping")
+    )
 
 
 def test_a_runs_config_file_repeats_it(run, tmp_path):

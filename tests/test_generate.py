@@ -85,12 +85,39 @@ def test_exact_match_counts_the_answers_that_it_learned_and_no_others(learned, t
 
 def test_problems_come_from_a_file_too(learned, tmp_path, capsys):
     (tmp_path / "problems.txt").write_bytes(("\ufeff" + "\r\n\r\n".join(PROBLEMS)).encode())
-    for file in (tmp_path / "problems.txt", write_jsonl(tmp_path / "rows.jsonl", ROWS)):
-        semdec("generate", learned, "--file", file, "--trust_remote_code", "--json", "--temperature=9", "--top_p=1e-6")
+    (tmp_path / "problems.csv").write_text("\n".join(["Week 1", "id;Prompt", *(f"1;{p}" for p in PROBLEMS)]))
+    nested = write_jsonl(tmp_path / "nested.jsonl", [{"q": {"en": p}} for p in PROBLEMS])
+    chats = write_jsonl(tmp_path / "chats.jsonl", [{"messages": [{"role": "user", "content": p}]} for p in PROBLEMS])
+    files = tmp_path / "problems.txt", tmp_path / "problems.csv", write_jsonl(tmp_path / "rows.jsonl", ROWS), chats
+    for file in (*([file] for file in files), [nested, "--columns.problem=q.en"]):
+        semdec("generate", learned, "--file", *file, "--trust_remote_code", "--json", "--temperature=9", "--top_p=1e-6")
         assert [json.loads(line) for line in capsys.readouterr().out.splitlines()] == [
             r | {"finished": True} for r in ROWS
         ]
     assert "no problem" in refusal(capsys, semdec, "generate", learned)
+
+
+@pytest.mark.parametrize("learned", ["tied"], indirect=True)
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["caf\udce9"], "half of a character"),
+        (["fox", "--temperature=1e-50"], "past what fp32 can hold"),
+        (["fox", "--temperature=1e50"], "past what fp32 can hold"),
+        (["fox", f"--seed={10**22}"], "64 bits"),
+        (["--file", b"caf\xe9"], "not UTF-8"),
+        (["--file", b'{"problem": "\\ud83d"}'], "half of a character"),
+        (["--file", b'{"problem": "p"}\n{"problem": ""}'], "line 2 has no problem"),
+        (["--file", b'{"problem": "%s"}' % (b"x" * 1_000_001)], "1,000,001 characters"),
+        (["--file", b"[" * 100_000], "nested too deeply"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_to_the_command_gets_a_short_error(learned, tmp_path, capsys, args, cause):
+    if args[0] == "--file":
+        (tmp_path / "problems.jsonl").write_bytes(args[1])
+        args = ["--file", tmp_path / "problems.jsonl"]
+    assert cause in refusal(capsys, semdec, "generate", learned, "--trust_remote_code", *args)
 
 
 def test_trust_is_never_inherited_from_the_model_folder(learned, capsys):

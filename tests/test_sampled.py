@@ -23,9 +23,9 @@ CPU = torch.device("cpu")
 SAMPLED = {"train.sampled_rows": 48}
 
 
-@given(st.lists(st.sampled_from([0, 0, 1, 5, 3000]), min_size=2, max_size=60), st.floats(0, 1))
-def test_each_row_is_drawn_as_often_as_its_chance_says(counts, share):
-    size = 1 + int(share * (len(counts) - 2))
+@given(st.lists(st.sampled_from([0, 0, 1, 5, 3000]), min_size=2, max_size=60), st.integers(0, 100))
+def test_each_row_is_drawn_as_often_as_its_chance_says(counts, percent):
+    size = 1 + percent * (len(counts) - 2) // 100
     sampler = CandidateSampler(np.array(counts), size, seed=0)
     chances = plain_chances([{"target.npy": np.append(0, np.repeat(range(len(counts)), counts))}], len(counts), size)
     draws = [sampler.draw(step, CPU) for step in range(200)]

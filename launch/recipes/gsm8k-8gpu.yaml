@@ -11,5 +11,6 @@ train:
   epochs: 30
   batch_size: 256
   lr: 5.0e-4
+  sampled_rows: 8192
   eval_every: 25
   save_every: 100

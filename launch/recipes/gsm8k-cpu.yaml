@@ -7,6 +7,7 @@ train:
   lr: 2.0e-3
   warmup_steps: 40
   infonce_weight: 0
+  sampled_rows: 2048
   eval_every: 300
   eval_samples: 64
 model:

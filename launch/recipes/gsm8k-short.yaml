@@ -1,4 +1,5 @@
 # A few minutes of GSM8K on a CPU, to compare arms. For shards made with sentence-transformers/all-MiniLM-L6-v2.
+# Its loss is exact, because an untied head cannot be sampled. For other arms, --train.sampled_rows 2048 is faster.
 train:
   steps: 200
   batch_size: 16

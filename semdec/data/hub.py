@@ -1,5 +1,6 @@
 """Fetching an encoder from the Hugging Face hub or a folder, and making sure that it is the one that was meant."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,6 +54,17 @@ class Pretrained:
         from transformers import AutoTokenizer
 
         return self._load(AutoTokenizer)
+
+    def settings(self, name: str) -> Any:
+        """One of its JSON files, or None if it has no such file."""
+        from transformers.utils import cached_file
+
+        with _explained(self.name):
+            try:
+                path = cached_file(self.name, name, revision=None if Path(self.name).is_absolute() else self.revision)
+            except OSError:
+                return None
+            return json.loads(Path(path).read_bytes()) if path else None
 
     def encoder(self, pooling: Pooling | None, device: torch.device) -> tuple[FrozenEncoder, torch.dtype]:
         """The encoder, and the precision of its weights on disk. A GPU computes in that, a CPU in fp32."""

@@ -12,6 +12,7 @@ from semdec.errors import SemdecError, check_format, summary
 
 FORMAT_VERSION = 1
 MANIFEST, TABLE = "manifest.json", "table.safetensors"
+LEDGER = ".semdec-build"
 SPLITS = ("train", "val")
 
 Features = Literal["ab", "none"]

@@ -103,7 +103,7 @@ class ShardWriter:
 
 @contextmanager
 def writing_shard(folder: Location, tar: str) -> Iterator[ShardWriter]:
-    """The tar and its index appear when the block ends well."""
+    """The tar and its index appear when the block ends well. The index is first, so a tar without one is not ours."""
     with (folder / tar).writing() as path, path.open("w+b") as file:
         writer = ShardWriter(file, prefix=tar.removesuffix(".tar"))
         with writer.tar:
@@ -111,8 +111,8 @@ def writing_shard(folder: Location, tar: str) -> Iterator[ShardWriter]:
         index = np.array(writer.entries, INDEX)
         file.seek(0)
         index["checksum"] = [xxh3_64_intdigest(file.read(size)) for size in index["size"].tolist()]
-    with (folder / index_name(tar)).writing() as path, path.open("wb") as index_file:
-        np.save(index_file, index)
+        with (folder / index_name(tar)).writing() as index_path, index_path.open("wb") as index_file:
+            np.save(index_file, index)
 
 
 class Split:

@@ -83,6 +83,14 @@ class Location:
         with self.writing() as path:
             path.write_bytes(content)
 
+    def move_to(self, target: "Location") -> None:
+        if self.local and target.local:
+            target.local.parent.mkdir(exist_ok=True)
+            self.local.replace(target.local)
+        else:
+            self._remote(lambda fs: fs.cp_file(self.url, target.url))
+            self.unlink()
+
     def unlink(self) -> None:
         with suppress(FileNotFoundError):
             self.local.unlink() if self.local else self._remote(lambda fs: fs.rm_file(self.url))

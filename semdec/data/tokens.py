@@ -1,5 +1,6 @@
 """Text to ids and back, in the one way that building, training and generating share."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
@@ -62,6 +63,14 @@ class Tokenizers:
         room = self.text.max_source_tokens - len(self._before) - len(self._after)
         return [(np.array(self._before + ids[:room] + self._after, ID), len(ids) > room) for ids in self._ids(problems)]
 
+    def latest(self, turns: Sequence[str]) -> str:
+        """A conversation from its oldest turn on that lets it fit, or else its last turn alone."""
+
+        def fits(start: int) -> bool:
+            return not self.sources(["\n\n".join(turns[start:])])[0][1]
+
+        return "\n\n".join(turns[bisect_left(range(len(turns) - 1), True, key=fits) :])
+
     def targets(self, thinkings: Sequence[str], solutions: Sequence[str]) -> list[Tokenized]:
         """BOS, thinking, marker, solution, EOS. The end of the thinking is the first thing to be cut."""
         room = self.text.max_target_tokens - 2
@@ -85,6 +94,10 @@ class Tokenizers:
         else:
             thinking, solution = ids[:at], ids[at + width :]
         return self.main.decode(thinking, False), self.main.decode(solution, False)
+
+    def as_written(self, texts: Sequence[str]) -> list[str]:
+        """What is left of each text after the tokenizer, which is all that the decoder could write of it."""
+        return self.main.decode_batch(self._ids(texts), False)
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Ids with no control token among them."""

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from semdec.data.packed import Packed
+from semdec.errors import DIVERGED, SemdecError
 from semdec.kernels import fast_kernels
 from semdec.models.decoder import Context, Decoder, DecoderLayer
 from semdec.models.head import Head
@@ -93,6 +94,8 @@ def sample(
     active = torch.arange(len(written), device=device)
     for position in torch.arange(steps, device=device):
         hidden = advance(decoder.embed(latest, position, head.table))
+        if not hidden.isfinite().all():
+            raise SemdecError("the model has diverged: its output is not finite.", DIVERGED)
         logits = score(hidden, active)[:, :vocab_size].float()
         latest = logits.argmax(1) if temperature == 0 else _draw(logits, temperature, top_p, generator)
         for row, token in zip(active.tolist(), latest.tolist(), strict=True):

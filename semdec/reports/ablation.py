@@ -1,6 +1,5 @@
 """`semdec ablate`: a run for each combination of some settings' values."""
 
-import json
 from itertools import product
 from pathlib import Path
 from urllib.parse import quote
@@ -8,7 +7,7 @@ from urllib.parse import quote
 from semdec.config import Config
 from semdec.data.manifest import Manifest
 from semdec.errors import SemdecError
-from semdec.saved.model_folder import CONFIG
+from semdec.saved.model_folder import model_step
 
 
 def variations(vary: list[str]) -> dict[str, list[str]]:
@@ -27,5 +26,4 @@ def variations(vary: list[str]) -> dict[str, list[str]]:
 
 def is_finished(config: Config) -> bool:
     steps = config.train.total_steps(sum(Manifest.read(config.data).shards["train"].values()))
-    info = Path(config.out) / "model" / CONFIG  # the last file that a save writes
-    return info.is_file() and json.loads(info.read_bytes())["step"] == steps
+    return model_step(Path(config.out) / "model") == steps

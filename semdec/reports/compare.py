@@ -16,6 +16,9 @@ from semdec.generate import Answer
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.measures import retrieval_ranks
 from semdec.reports.statistics import hit_rate, mean_over_seeds
+from semdec.saved.metrics import read_metrics
+from semdec.saved.model_folder import ModelInfo
+from semdec.training.step import learning_rate
 from semdec.world import World
 
 log = logging.getLogger("semdec")
@@ -28,7 +31,8 @@ class Arm:
     settings: dict[str, Any]
     parameters: int
     name: str = ""
-    runs: list[Path] = field(default_factory=list)
+    runs: dict[Path, list[dict[str, Any]]] = field(default_factory=dict)
+    """With the lines of their metrics.jsonl."""
     answers: list[Answer] = field(default_factory=list)
     """Of its first run."""
     nll: list[np.ndarray] = field(default_factory=list)
@@ -113,11 +117,13 @@ def compare(runs: list[Path], data: str | None, best: bool, trust_remote_code: b
             )
         info = evaluation.info
         settings: dict[str, Any] = info.config.defining_settings() | {"steps": info.step, "data": info.fingerprint[:8]}
+        metrics = list(read_metrics(run.parent if run.name == "model" else run))
+        settings["schedule"] = _schedule(metrics, info)
         seed = settings.pop("train.seed")
         # The same run on another cluster, or from int8 features, is no new seed, so it gets an arm of its own.
         seen[json.dumps(settings), seed] += 1
         settings["repeat"] = seen[json.dumps(settings), seed]
-        arms.setdefault(json.dumps(settings), Arm(settings, evaluation.parameters)).runs.append(run)
+        arms.setdefault(json.dumps(settings), Arm(settings, evaluation.parameters)).runs[run] = metrics
 
     for arm in arms.values():
         for run in arm.runs:
@@ -126,6 +132,13 @@ def compare(runs: list[Path], data: str | None, best: bool, trust_remote_code: b
         varied = [flag for flag, value in arm.settings.items() if any(a.settings[flag] != value for a in arms.values())]
         arm.name = " ".join(f"{flag}={arm.settings[flag]}" for flag in varied) or "all runs"
     return Comparison(list(arms.values()), tokens, texts, len(np.unique(solutions)))
+
+
+def _schedule(metrics: list[dict[str, Any]], info: ModelInfo) -> str:
+    """An extended or unfinished run had other rates than one that was set to this length from the start."""
+    rates = ((line["step"], line["lr"]) for line in metrics if line["step"] <= info.step and "lr" in line)
+    others = [step for step, lr in rates if lr != learning_rate(step, info.step, info.config.train)]
+    return "straight" if not others else "unfinished" if others[-1] == info.step else f"extended-after-{others[-1]}"
 
 
 def _samples(evaluation: Evaluation) -> list[bytes]:

@@ -14,7 +14,7 @@ from semdec.data.loader import read_table
 from semdec.data.manifest import MANIFEST, Manifest
 from semdec.data.shards import Split, Text
 from semdec.data.storage import Location
-from semdec.errors import SemdecError
+from semdec.errors import DIVERGED, SemdecError
 from semdec.generate import Answer, read_answer
 from semdec.models.head import Head
 from semdec.models.sampling import likeliest, sample
@@ -44,7 +44,7 @@ class Evaluation:
         self.tokens = self.entries["target"] - 1
         self._loader = make_loader(self.split, config, world)
         self._feeder = Feeder(world.device, live_encoder(data, manifest, config, trust_remote_code, world))
-        self._data = data
+        self._run, self._data = run, data
 
     @cached_property
     def _head(self) -> Head:
@@ -54,7 +54,8 @@ class Evaluation:
         return self.model.head(table, 3 * int(self.tokens.sum()) // world.size)
 
     def losses(self) -> tuple[np.ndarray, np.ndarray | None]:
-        return losses(self.model, self._head, self._loader, self._feeder, self._numbers)
+        own, other = losses(self.model, self._head, self._loader, self._feeder, self._numbers)
+        return self._finite(own), None if other is None else self._finite(other)
 
     def correct_tokens(self) -> np.ndarray:
         """How often the likeliest next token is the right one."""
@@ -75,7 +76,7 @@ class Evaluation:
         pairs = per_sample(
             self._loader, self._feeder, self._numbers, measure, (2, self.info.config.y_encoder.embed_dim), "Embeddings"
         )
-        return pairs[:, 0], pairs[:, 1]
+        return self._finite(pairs)[:, 0], pairs[:, 1]
 
     def answers(self, count: int | None = None) -> list[Answer]:
         """Greedy answers to the first `count` problems. One that runs to twice the longest reference is cut."""
@@ -95,10 +96,13 @@ class Evaluation:
         numbers = self._numbers[:count]
         return (s.text for part in np.array_split(numbers, -(-len(numbers) // 64)) for s in self.split.read(part))
 
+    def _finite(self, values: np.ndarray) -> np.ndarray:
+        if not np.isfinite(values).all():
+            raise SemdecError(f"{self._run} has diverged: its loss is not finite.", DIVERGED)
+        return values
+
     def as_written(self, text: str) -> str:
-        """What is left of a text after the tokenizer, which is all that the decoder could write of it."""
-        main = self._tokenizers.main
-        return main.decode(main.encode(text, add_special_tokens=False).ids, False)
+        return self._tokenizers.as_written([text])[0]
 
 
 def _own_manifest(run: Path, info: ModelInfo) -> Manifest:

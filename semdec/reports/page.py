@@ -1,9 +1,8 @@
 """A comparison as one HTML page that needs no other file and runs no script."""
 
 import io
-import json
 from html import escape
-from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -60,7 +59,8 @@ def page(comparison: Comparison) -> str:
 
 def _curves(comparison: Comparison) -> str:
     """SVG, with a line for each run and a colour for each arm."""
-    points = {(run, key): _points(run, key) for arm in comparison.arms for run in arm.runs for key in _CURVES}
+    metrics = {run: lines for arm in comparison.arms for run, lines in arm.runs.items()}
+    points = {(run, key): _points(lines, key) for run, lines in metrics.items() for key in _CURVES}
     keys = [key for key in _CURVES if key == "val_nll" or any(p.size for (_, k), p in points.items() if k == key)]
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "semdec", "text.parse_math": False}):
         figure, legend = Figure((11, 3.6 + 0.2 * len(comparison.arms)), layout="constrained"), {}
@@ -77,10 +77,8 @@ def _curves(comparison: Comparison) -> str:
     return "<svg" + svg.getvalue().partition("<svg")[2]
 
 
-def _points(run: Path, key: str) -> np.ndarray:
-    """(2, P): steps and values, averaged over equal stretches. A copy of model/ has none."""
-    path = run / "metrics.jsonl"
-    lines = map(json.loads, path.read_text().split("\n")[:-1] if path.is_file() else [])
+def _points(lines: list[dict[str, Any]], key: str) -> np.ndarray:
+    """(2, P): steps and values, averaged over equal stretches."""
     points = np.array([(line["step"], line[key]) for line in lines if line.get(key) is not None])
     stretches = np.array_split(points, min(len(points), _MOST_POINTS)) if len(points) else []
     return np.array([stretch.mean(0) for stretch in stretches]).reshape(-1, 2).T

@@ -1,6 +1,7 @@
 """The checkpoint format: one safetensors file that knows no world size and holds nothing frozen."""
 
 import json
+import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from semdec.config import Config, from_dict
 from semdec.data.manifest import EncoderShape
 from semdec.errors import SemdecError, check_format, summary
 from semdec.files import write_atomically
+
+log = logging.getLogger("semdec")
 
 FORMAT_VERSION = 1
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -90,6 +93,20 @@ def read_checkpoint(path: Path) -> tuple[Header, State]:
     weights = {name: tensor for name, tensor in tensors.items() if "/" not in name}
     moments = {name: tensor for name, tensor in tensors.items() if "/" in name}
     return from_dict(Header, json.loads(metadata["header"])), State(weights, moments)
+
+
+def newest_whole(run: Path) -> tuple[Header | None, list[Path]]:
+    """That checkpoint's header, and the damaged ones after it. If all are damaged, that is an error."""
+    steps, damaged = saved_steps(run), list[Path]()
+    for step in reversed(steps):
+        try:
+            return read_checkpoint(checkpoint_path(run, step))[0], damaged
+        except DamagedCheckpoint as error:
+            if step == steps[0]:
+                raise
+            log.warning(f"{summary(error)}. Falling back to the checkpoint before it.")
+            damaged.append(checkpoint_path(run, step))
+    return None, damaged
 
 
 def _checksum(header: str, tensors: dict[str, Tensor]) -> str:

@@ -15,7 +15,7 @@ from semdec.data.tokens import Tokenizers
 from semdec.errors import SemdecError, check_format, summary
 from semdec.files import write_atomically
 from semdec.models.joint import JointModel
-from semdec.saved.checkpoint import Validation, checkpoint_path, read_checkpoint, saved_steps
+from semdec.saved.checkpoint import Validation, checkpoint_path, newest_whole, read_checkpoint, saved_steps
 from semdec.saved.model_card import model_card
 
 FORMAT_VERSION = 1
@@ -72,6 +72,14 @@ def find_model(path: Path) -> Path:
     raise SemdecError(f"{path} holds no trained model.", "Name the --out folder of a run that has saved once.")
 
 
+def model_step(folder: Path) -> int:
+    """The step of its weights, or 0 if that cannot be read."""
+    try:
+        return int(json.loads((folder / CONFIG).read_bytes())["step"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return 0
+
+
 def read_model(path: Path, best: bool, device: torch.device) -> tuple[JointModel, ModelInfo, Tokenizers]:
     """With `best`, take the weights of the run's best checkpoint."""
     folder = find_model(path)
@@ -110,8 +118,8 @@ def check_suits(data: str, manifest: Manifest, info: ModelInfo, tokenizers: Toke
 
 
 def _best_weights(run: Path) -> dict[str, Tensor]:
-    steps = saved_steps(run)
-    best = read_checkpoint(checkpoint_path(run, steps[-1]))[0].progress.best if steps else None
-    if not best or best.step not in steps:
+    header, _ = newest_whole(run)
+    best = header.progress.best if header else None
+    if not best or best.step not in saved_steps(run):
         raise SemdecError(f"{run} has no checkpoint with a validation loss.", "Leave out --best.")
     return read_checkpoint(checkpoint_path(run, best.step))[1].weights

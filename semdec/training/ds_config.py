@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,22 @@ PACKAGED = Path(__file__).with_name("zero2.json")
 
 def read_ds_config(path: Path, train: TrainConfig, world: World) -> dict[str, Any]:
     try:
-        # "auto" leaves a value to the trainer, as it does in the Hugging Face one.
-        settings = json.loads(path.read_bytes(), object_hook=lambda d: {k: v for k, v in d.items() if v != "auto"})
+        written = json.loads(path.read_bytes())
+        settings = _without_auto(written)
         settings["bf16"] = settings.pop("bfloat16", None) or settings.get("bf16", {})
-        _check(settings, path, train, world.size)
-    except (ValueError, TypeError, AttributeError) as error:
+        if deferred := [block for block in ("optimizer", "scheduler") if _defers(block, written.get(block))]:
+            log.info(
+                f"{path} leaves its {' and '.join(deferred)} to the flags, which set the optimizer and the schedule."
+            )
+        settings = {name: value for name, value in settings.items() if name not in deferred}
+        if conflicts := list(_conflicts(settings, train, world.size)):
+            raise SemdecError(
+                f"{path} {'; it '.join(conflicts)}.",
+                "Set zero_optimization.stage to 2, and remove anything else named here."
+                if "ZeRO stage" in conflicts[-1]
+                else "Remove that from the file.",
+            )
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise SemdecError(f"{path} is not a DeepSpeed config: {summary(error)}.", f"See {PACKAGED}.") from error
 
     # The optimizer clips and skips. DeepSpeed would wait for the device three times to do so.
@@ -57,36 +69,53 @@ def with_precision(settings: dict[str, Any], train: TrainConfig, world: World) -
     return settings | {"bf16": settings["bf16"] | {"enabled": bf16}}
 
 
-def _check(settings: dict[str, Any], path: Path, train: TrainConfig, ranks: int) -> None:
-    def refuse(theirs: str, ours: str) -> SemdecError:
-        return SemdecError(f"{path} sets {theirs}, but {ours}.", "Remove that setting from the file.")
+def _without_auto(settings: Any) -> Any:
+    """As in the Hugging Face Trainer, "auto" leaves a value to the flags."""
+    return {k: _without_auto(v) for k, v in settings.items() if v != "auto"} if isinstance(settings, dict) else settings
+
+
+def _defers(block: str, settings: dict[str, Any] | None) -> bool:
+    params = list((settings or {}).get("params", {}).values())
+    is_ours = block == "scheduler" or str((settings or {}).get("type")).lower() in ("adam", "adamw", "auto")
+    return is_ours and bool(params) and all(value == "auto" for value in params)
+
+
+def _conflicts(settings: dict[str, Any], train: TrainConfig, ranks: int) -> Iterator[str]:
+    def conflict(theirs: str, ours: str) -> str:
+        return f"sets {theirs}, but {ours}"
 
     batch_size = f"the run has --train.batch_size {train.batch_size}"
     passes = settings.get("gradient_accumulation_steps", 1)
     if (total := settings.get("train_batch_size", train.batch_size)) != train.batch_size:
-        raise refuse(f"train_batch_size {total}", batch_size)
+        yield conflict(f"train_batch_size {total}", batch_size)
     if micro := settings.get("train_micro_batch_size_per_gpu"):
         if (total := micro * passes * ranks) != train.batch_size:
-            raise refuse(f"train_micro_batch_size_per_gpu {micro}, which makes a batch of {total}", batch_size)
+            yield conflict(f"train_micro_batch_size_per_gpu {micro}, which makes a batch of {total}", batch_size)
     elif passes != 1:
-        raise refuse(f"gradient_accumulation_steps {passes}", "the passes follow from --train.micro_tokens")
+        yield conflict(f"gradient_accumulation_steps {passes}", "the passes follow from --train.micro_tokens")
     if (clip := settings.get("gradient_clipping", train.max_grad_norm)) != train.max_grad_norm:
-        raise refuse(f"gradient_clipping {clip}", f"the run has --train.max_grad_norm {train.max_grad_norm}")
+        yield conflict(f"gradient_clipping {clip}", f"the run has --train.max_grad_norm {train.max_grad_norm}")
     if "optimizer" in settings:
-        raise refuse("an optimizer", f"the run has AdamW with --train.lr {train.lr}")
+        yield conflict("an optimizer", f"the run has AdamW with --train.lr {train.lr}")
     if "scheduler" in settings:
-        raise refuse("a scheduler", f"the run has its own, with --train.warmup_steps {train.warmup_steps}")
+        yield conflict("a scheduler", f"the run has its own, with --train.warmup_steps {train.warmup_steps}")
     if settings.get("fp16", {}).get("enabled"):
-        raise refuse("fp16", "semdec trains in bf16 or fp32")
+        yield conflict("fp16", "semdec trains in bf16 or fp32")
     if train.precision != "auto" and settings["bf16"].get("enabled") == (train.precision == "fp32"):
-        raise refuse(
+        yield conflict(
             f"bf16.enabled {json.dumps(settings['bf16']['enabled'])}",
             f"the run has --train.precision {train.precision}",
         )
     if settings.get("torch_autocast", {}).get("enabled"):
-        raise refuse("torch_autocast", "semdec casts the models itself, with --train.precision bf16")
+        yield conflict("torch_autocast", "semdec casts the models itself, with --train.precision bf16")
     zero = settings.get("zero_optimization", {})
-    if zero.get("offload_optimizer", {}).get("device", "none") != "none":
-        raise refuse("offload_optimizer", "semdec keeps its small optimizer state on the device")
+    offloads = [name for name, on in zero.items() if name.startswith("cpu_offload") and on]
+    offloads += [
+        name
+        for name in ("offload_optimizer", "offload_param")
+        if (zero.get(name) or {}).get("device", "none") != "none"
+    ]
+    if offloads:
+        yield conflict(" and ".join(offloads), "semdec keeps its small state on the device, and does not offload")
     if (stage := zero.get("stage", 0)) != 2:
-        raise SemdecError(f"{path} asks for ZeRO stage {stage}.", "Set zero_optimization.stage to 2.")
+        yield f"asks for ZeRO stage {stage}"

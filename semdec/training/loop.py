@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import signal
 import time
 from collections.abc import Generator, Iterator
@@ -21,6 +22,7 @@ from semdec.data.plan import step_samples
 from semdec.data.shards import Split
 from semdec.errors import SemdecError
 from semdec.models.flops import bf16_peak, head_rows, step_flops
+from semdec.models.head import Head
 from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import Progress, checkpoint_path, read_checkpoint
 from semdec.stopping import StopRequest
@@ -31,12 +33,13 @@ from semdec.training.init_from import start_from
 from semdec.training.run_folder import RunFolder
 from semdec.training.step import FastPaths, accumulate_gradient, learning_rate
 from semdec.training.tracking import Figures, Tracker
-from semdec.training.validation import validate
+from semdec.training.validation import gives_finite_loss, validate
 from semdec.world import connected, find_world
 
 log = logging.getLogger("semdec")
 
 MAX_SKIPPED_IN_A_ROW = 5
+_START_ANEW = "What was saved before is untouched. Start a new run with a lower --train.lr."
 
 
 def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop: StopRequest) -> int:
@@ -71,6 +74,18 @@ def _out_of_memory_explained(config: Config) -> Iterator[None]:
         ) from error
 
 
+def _check_fits(config: Config, manifest: Manifest) -> None:
+    """The weights are made on the host, and copied once. If that cannot fit, nothing can."""
+    with torch.device("meta"):
+        model = JointModel(config, manifest.encoder.shape, manifest.text.max_target_tokens)
+    size, memory = sum(p.numel() for p in model.parameters()), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if 8 * size > memory:
+        raise SemdecError(
+            f"these sizes give {size:,} parameters, which do not fit in this machine's {memory / 2**30:,.0f} GiB.",
+            "Pass a smaller --model.d_model, or lower the other --model and --y_encoder sizes.",
+        )
+
+
 class Job:
     """One process's part in a run, from its checkpoint or from the start."""
 
@@ -80,6 +95,7 @@ class Job:
         self.world = world = find_world()
         train_split, val_split = Split(data, manifest, "train"), Split(data, manifest, "val")
         config.train.check_ranks(world.size)
+        _check_fits(config, manifest)
         self.steps = config.train.total_steps(len(train_split))
         ds_config = read_ds_config(ds_path, config.train, world)
         encoder, table = live_encoder(data, manifest, config, trust_remote_code, world), read_table(data, manifest)
@@ -111,6 +127,7 @@ class Job:
             make_loader(s, config, world, self.fast.pattern) for s in (train_split, val_split)
         )
         self.batches = Lookahead(cleanup.enter_context(closing(self._reads())), self.feeder, world)
+        self._learned_from: Batch | None = None
         self._announce()
         self.tracker = Tracker(config, start, self.steps) if world.is_main else None
         if self.tracker:
@@ -120,8 +137,7 @@ class Job:
         """Returns the signal that all ranks agree to stop on, or 0. The host waits for the device once, at the end."""
         train, world, started = self.config.train, self.world, time.perf_counter()
         batch, lr = self.batches.take(), learning_rate(step, self.steps, train)
-        candidates = self.sampler.draw(step, world.device) if self.sampler else None
-        head = self.model.head(self.table, batch.local_tokens, self.fast.compiled, candidates)
+        head = self._head(step, batch)
         found = accumulate_gradient(self.model, head, batch, step, train, self.feeder, self.engine.backward, world)
         found["grad_norm"] = self.engine.step(lr)
 
@@ -130,13 +146,14 @@ class Job:
         *values, stopping, unfetched = torch.stack([*found.values(), *alarms]).tolist()
         self.batches.all_fetched = not unfetched
 
-        names = ("ce_sampled" if name == "ce" and candidates else name for name in found)
+        names = ("ce_sampled" if name == "ce" and self.sampler else name for name in found)
         figures: Figures = dict(zip(names, values, strict=True), lr=lr)
         if self.model.aligns:
             figures["lr_y"] = lr * self.config.y_encoder.lr_multiplier
         if self.tracker:
             self.tracker.step(step, figures | self._speed(batch, time.perf_counter() - started))
         self._advance(step, skipped=not math.isfinite(values[-1]))
+        self._learned_from = self._learned_from if self.progress.skipped_in_a_row else batch
         return int(stopping) if step < self.steps else 0
 
     def due(self, every: int) -> bool:
@@ -153,12 +170,19 @@ class Job:
         )
         if self.tracker:
             self.tracker.validation(latest)
+        if not math.isfinite(latest.nll):
+            raise self._diverged()
         best = self.progress.best
         is_best = latest.nll < (best.nll if best else math.inf)
         self.progress = replace(self.progress, latest=latest, best=latest if is_best else best)
         return is_best
 
     def save(self) -> None:
+        """No step has tried the newest weights yet, so they are first tried on the batch that made them."""
+        if batch := self._learned_from:
+            head = self._head(self.progress.step, batch)
+            if not gives_finite_loss(self.model, head, batch, self.feeder, self.world):
+                raise self._diverged()
         state = self.engine.state()
         self.world.on_main(lambda: self.folder.save(self.progress, state, self.model.gains()))
 
@@ -166,6 +190,15 @@ class Job:
         """Wait for rank 0's last log lines to be sent: a launcher may end all ranks soon after the first exits."""
         log.info(message)
         self.world.on_main(lambda: self.tracker.close() if self.tracker else None)
+
+    def _head(self, step: int, batch: Batch) -> Head:
+        candidates = self.sampler.draw(step, self.world.device) if self.sampler else None
+        return self.model.head(self.table, batch.local_tokens, self.fast.compiled, candidates)
+
+    def _diverged(self) -> SemdecError:
+        return SemdecError(
+            f"the run has diverged: after step {self.progress.step}, its loss is not finite.", _START_ANEW
+        )
 
     def _reads(self) -> Generator[Batch, None, None]:
         train, steps = self.config.train, range(self.progress.step + 1, self.steps + 1)
@@ -210,7 +243,7 @@ class Job:
         if in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise SemdecError(
                 f"the loss or its gradient was not finite in {in_a_row} steps in a row, up to step {step}.",
-                "The checkpoints are untouched. Start a new run with a lower --train.lr.",
+                _START_ANEW,
             )
         if skipped:
             log.warning(f"skipped step {step}: its gradient is not finite ({total} so far).")

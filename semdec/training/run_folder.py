@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import shutil
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -11,19 +12,18 @@ import yaml
 from semdec.config import Config
 from semdec.data.manifest import Manifest
 from semdec.data.tokens import Tokenizers
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError
 from semdec.files import PARTIAL, write_atomically
 from semdec.saved.checkpoint import (
-    DamagedCheckpoint,
     Header,
     Progress,
     State,
     checkpoint_path,
-    read_checkpoint,
+    newest_whole,
     saved_steps,
     write_checkpoint,
 )
-from semdec.saved.model_folder import ModelInfo, write_model
+from semdec.saved.model_folder import ModelInfo, model_step, write_model
 
 log = logging.getLogger("semdec")
 
@@ -42,9 +42,10 @@ class RunFolder:
             raise self._taken("files that a new run would overwrite")
         (self.path / "checkpoints").mkdir(parents=True, exist_ok=True)
         self._lock(cleanup)
-        header, damaged = self._newest_whole_checkpoint()
+        header, damaged = newest_whole(self.path)
         if header:
             self._check_same_run(header, steps)
+            self._keep_model_after(header.progress.step)
         elif (self.path / "model").exists():
             raise self._taken("a trained model, and no checkpoint to resume it from")
         for path in damaged:
@@ -80,18 +81,13 @@ class RunFolder:
         except OSError as error:  # Lustre, for one, may be mounted without locks
             log.warning(f"cannot lock {self.path} ({error.strerror}): see to it that no second job uses it.")
 
-    def _newest_whole_checkpoint(self) -> tuple[Header | None, list[Path]]:
-        """Its header, and the damaged ones after it. If all are damaged, that is an error and not a fresh start."""
-        steps, damaged = saved_steps(self.path), list[Path]()
-        for step in reversed(steps):
-            try:
-                return read_checkpoint(checkpoint_path(self.path, step))[0], damaged
-            except DamagedCheckpoint as error:
-                if step == steps[0]:
-                    raise
-                log.warning(f"{summary(error)}. Falling back to the checkpoint before it.")
-                damaged.append(checkpoint_path(self.path, step))
-        return None, damaged
+    def _keep_model_after(self, step: int) -> None:
+        """Its checkpoint is lost or damaged, so it is the only copy of those weights."""
+        if (newer := model_step(self.path / "model")) > step:
+            kept = shutil.copytree(self.path / "model", self.path / f"model-step-{newer}", dirs_exist_ok=True)
+            log.warning(
+                f"model/ is from step {newer}, and the last whole checkpoint from {step}. It is kept as {kept}."
+            )
 
     def _check_same_run(self, header: Header, steps: int) -> None:
         if header.fingerprint != self.manifest.fingerprint:

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from semdec.config import Config
 from semdec.errors import summary
-from semdec.files import write_atomically
+from semdec.files import replacing, write_atomically
 from semdec.saved.checkpoint import Validation
+from semdec.saved.metrics import METRICS, read_metrics
 
 log = logging.getLogger("semdec")
 Figures = dict[str, float | None]
@@ -26,7 +27,7 @@ _WANDB_CLOSING_SECONDS = 30
 
 class Tracker:
     def __init__(self, config: Config, start: int, steps: int) -> None:
-        self._path, self._every, self._steps = Path(config.out) / "metrics.jsonl", config.train.log_every, steps
+        self._path, self._every, self._steps = Path(config.out) / METRICS, config.train.log_every, steps
         self._drop_lines_after(start)
         self._wandb = _Wandb(config) if config.wandb.project else None
         self._patience = min(_WANDB_CLOSING_SECONDS, config.train.timeout / 2)  # the other ranks wait meanwhile
@@ -68,18 +69,9 @@ class Tracker:
             self._wandb.lines.put(line)
 
     def _drop_lines_after(self, step: int) -> None:
-        """Those steps will be run again. A line that a crash cut short goes too."""
-        with self._path.open("a+b") as file:
-            file.seek(0)
-            kept = 0
-            for line in file:
-                try:
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                        break
-                except ValueError:
-                    break
-                kept += len(line)
-            file.truncate(kept)
+        """Those steps will be run again. Damaged lines go too."""
+        with replacing(self._path) as partial, partial.open("w") as file:
+            file.writelines(json.dumps(line) + "\n" for line in read_metrics(self._path.parent) if line["step"] <= step)
 
 
 class _Wandb:

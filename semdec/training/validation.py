@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.data.batch import MicroBatch
+from semdec.data.batch import Batch, MicroBatch
 from semdec.data.feeder import Feeder
 from semdec.data.loader import Loader
 from semdec.data.plan import epoch_order
@@ -16,6 +16,7 @@ from semdec.models.head import Head
 from semdec.models.joint import JointModel
 from semdec.progress import progress
 from semdec.saved.checkpoint import Validation
+from semdec.world import World
 
 _ROWS_PER_RANK = 64
 
@@ -59,6 +60,14 @@ def losses(
     if (others := other_problems(loader.split.entries(numbers)["problem"])) is None:
         return own, None
     return own, per_sample(loader, feeder, np.stack([numbers, numbers[others]]), nll, (), "Loss with other problems")
+
+
+def gives_finite_loss(model: JointModel, head: Head, batch: Batch, feeder: Feeder, world: World) -> bool:
+    """Whether the weights, and all that they compute on this batch, are finite on every rank."""
+    with evaluating(model), fast_kernels():
+        outputs = [x for micro in feeder.feed(batch.passes) for x in model(micro, head, embed=model.aligns)]
+        finite = torch.stack([x.isfinite().all() for x in (*outputs, *model.parameters()) if x is not None])
+    return not world.max(not finite.all())
 
 
 def validate(model: JointModel, table: Tensor, loader: Loader, feeder: Feeder, most: int, step: int) -> Validation:

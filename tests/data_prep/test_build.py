@@ -1,12 +1,16 @@
 import json
+import random
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
+from data_prep.recipe import train_y_tokenizer
 from semdec.data.manifest import Manifest
+from semdec.data.tokens import Tokenizers
 from tests.oracle import read_split
-from tests.support import AS_SHARDS, build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl
+from tests.support import AS_SHARDS, MINILM, build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl
 
 
 def texts(shards, split):
@@ -98,6 +102,7 @@ def test_val_takes_its_rows_from_its_own_source(source, encoder, tmp_path):
         ([], "--overwrite"),
         (["--overwrite", "--columns.problem=nothing"], "no column 'nothing'"),
         (["--overwrite", "--encoder=/no/such/model"], "/no/such/model"),
+        (["--overwrite", "--overlong=drop", "--max_source_tokens=3"], "no row is left"),
         (["--overwrite", "--val_fraction=2"], "--val_fraction"),
         (["--overwrite", "--feature=none"], "Did you mean --features?"),
     ],
@@ -112,6 +117,102 @@ def test_a_folder_of_other_files_is_never_written_into(source, encoder, tmp_path
     (tmp_path / "train").write_text("mine")
     assert "is not a shard set" in refusal(capsys, build, source, tmp_path, encoder, "--overwrite")
     assert [path.name for path in tmp_path.iterdir()] == ["train"]
+
+
+def test_overwrite_names_a_foreign_manifest_and_a_disk_too_small_for_both_sets(
+    shards, source, encoder, tmp_path, capsys, monkeypatch
+):
+    (tmp_path / "manifest.json").write_text('{"name": "an app"}')
+    assert "Not even --overwrite" in refusal(capsys, build, source, tmp_path, encoder, "--overwrite")
+    out = shutil.copytree(shards, tmp_path / "out")
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: SimpleNamespace(free=sum(map(len, snapshot(out).values())) // 2)
+    )
+    assert "cannot hold both" in refusal(capsys, build, source, out, encoder, "--overwrite")
+    assert snapshot(out) == snapshot(shards)
+
+
+def test_the_build_shows_what_it_reads_and_keeps_the_validation_file_out_of_training(encoder, tmp_path, capsys):
+    rows = {name: make_rows(3, seed) for seed, name in enumerate(["test", "train", "val"])}
+    rows["val"][1] = rows["train"][0] | {"solution": "other"}
+    files = [write_jsonl(tmp_path / f"{n}.jsonl", [r | {"topic": "sums", "id": 7} for r in rows[n]]) for n in rows]
+    prep("build", *files, "--val", files[2], "--out", tmp_path / "out", "--encoder", encoder, "--trust_remote_code")
+    summary, log = capsys.readouterr()
+    assert (texts(tmp_path / "out", "train"), texts(tmp_path / "out", "val")) == (
+        rows["test"] + rows["train"],
+        rows["val"],
+    )
+    assert "1 validation rows have a problem that is also trained on" in summary
+    shown = log.partition("Loading the encoder")[0]
+    assert f"Reading: {files[0]}, {files[1]}\nReading for validation: {files[2]}\n" in shown
+    assert f"warning: {files[0]} will be trained on" in shown
+    assert "problem = 'problem'" in shown
+    assert "Text columns left unused: 'topic'\n" in shown
+    assert repr(rows["test"][0]["solution"]) in shown
+    assert "cannot write" not in log
+
+
+def test_flags_may_be_meant_for_some_of_the_files_but_not_for_none(encoder, tmp_path, capsys):
+    turns = [{"role": "user", "content": "P"}, {"role": "assistant", "content": "A"}]
+    for name, row in (("a", {"q": "P", "a": "A"}), ("b", {"messages": turns}), ("c", {"messages": turns})):
+        write_jsonl(tmp_path / f"{name}.jsonl", [row])
+    flags = "--columns.problem=q", "--columns.solution=a", "--val_fraction=0"
+    assert "no file was read by" in refusal(capsys, build, tmp_path / "[bc].jsonl", tmp_path / "out", encoder, *flags)
+    out = build(tmp_path / "*.jsonl", tmp_path / "out", encoder, *flags)
+    assert texts(out, "train") == [{"problem": "P", "thinking": "", "solution": "A"}] * 3
+
+
+def test_a_long_conversation_keeps_its_last_question_and_tool_calls_are_counted(encoder, tmp_path, capsys):
+    def chat(*texts, **last):
+        *earlier, final = ({"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts))
+        return {"messages": [*earlier, final | last]}
+
+    call = {"tool_calls": [{"id": "1"}]}
+    rows = [chat("fox " * 50, "hen " * 50, "red", "green", f"add {n}", "It is.") for n in range(2)]
+    rows += [chat("red", "green", "add" + " 1" * 50, "Yes."), chat("add", "I will.", **call)]
+    rows += [
+        {
+            "messages": [
+                *chat("add", None, **call)["messages"],
+                {"role": "tool", "content": "3"},
+                {"role": "assistant", "content": "3"},
+            ]
+        }
+    ]
+    out = build(
+        write_jsonl(tmp_path / "c.jsonl", rows), tmp_path / "out", encoder, "--max_source_tokens=20", "--val_fraction=0"
+    )
+    manifest = Manifest.read(out)
+    sources = [
+        Tokenizers.of_shards(out, manifest).main.decode(s["source.npy"].tolist()) for s in read_split(out, "train")
+    ]
+    assert sources[:2] + sources[3:] == ["red\n\ngreen\n\nadd 0", "red\n\ngreen\n\nadd 1", "add\n\n3"]
+    assert sources[2].startswith("add 1 1")
+    assert [manifest.counts[key] for key in ("cut_source", "skipped", "tool_answers", "tool_history")] == [3, 1, 1, 1]
+    assert "1 of the skipped rows answer with a tool call" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("solution", "written"), [("Männer", "manner"), ("🙂", "[UNK]")])
+def test_the_build_and_inspect_warn_of_targets_that_the_tokenizer_cannot_write(tmp_path, capsys, solution, written):
+    source = write_jsonl(tmp_path / "rows.jsonl", [{"problem": "P", "solution": text} for text in ("fine", solution)])
+    for command in (("build", source, "--out", tmp_path / "out", "--encoder", MINILM), ("inspect", tmp_path / "out")):
+        prep(*command)
+        log = capsys.readouterr().err
+        assert "cannot write 1 of 2 sampled targets" in log
+        assert f"{solution!r} becomes {written!r}" in log
+        assert "--encoder HuggingFaceTB" in log
+
+
+def test_an_endless_word_is_cut_for_the_bpe_and_not_in_the_shards(encoder, tmp_path):
+    word = "".join(random.Random(0).choices("abcdefgh", k=999_000))
+    out = build(
+        write_jsonl(tmp_path / "rows.jsonl", [{"problem": "P", "solution": word}]),
+        tmp_path / "out",
+        encoder,
+        "--val_fraction=0",
+    )
+    assert texts(out, "train")[0]["solution"] == word
+    assert Tokenizers.of_shards(out, Manifest.read(out)).y.get_vocab() == train_y_tokenizer([word[:10_000]]).get_vocab()
 
 
 def test_overlong_rows_can_be_dropped_and_repeats_are_counted(encoder, tmp_path, capsys):
@@ -160,7 +261,11 @@ def test_a_folder_gives_neither_its_hidden_files_nor_the_validation_file_nor_the
 
 @pytest.mark.parametrize(
     ("more", "expected"),
-    [(["--val", "a.jsonl", "b.jsonl"], "would be trained on"), (["--pooling=cls"], "Data A itself")],
+    [
+        (["--val", "a.jsonl", "b.jsonl"], "would be trained on"),
+        (["--pooling=cls"], "Data A itself"),
+        (["--columns.messages", "messages"], "no column 'messages'"),
+    ],
 )
 def test_flags_that_would_not_do_what_they_say_are_refused(source, encoder, tmp_path, capsys, more, expected):
     assert expected in refusal(capsys, build, source, tmp_path / "shards", encoder, *more)

@@ -4,10 +4,12 @@ import random
 import shutil
 import signal
 import time
+from contextlib import nullcontext
 
 import pytest
 
 from semdec.data.manifest import Manifest
+from semdec.data.storage import Location
 from tests.oracle import read_split
 from tests.ranks import Ranks, wait_until
 from tests.support import AS_SHARDS, build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl
@@ -22,13 +24,17 @@ def test_a_build_killed_again_and_again_ends_as_an_undisturbed_one(encoder, shar
     source, out, rng = write_jsonl(tmp_path / "rows.jsonl", make_rows(2000)), tmp_path / "killed", random.Random(0)
     if more:
         shutil.rmtree(shutil.copytree(shards, out) / ".semdec-build")
+    work = out / ".semdec-next" if more else out
     for _ in range(5):
-        done = receipts(out)
+        done = receipts(work)
         with Ranks(1, "build", source, "--out", out, "--encoder", encoder, "--trust_remote_code", *AS_SHARDS, *more):
-            wait_until(lambda: receipts(out) > done)  # noqa: B023
+            wait_until(lambda: receipts(work) > done)  # noqa: B023
             time.sleep(rng.uniform(0, 0.05))
-        assert not (out / "manifest.json").exists()
-    written = {tar: tar.stat().st_mtime_ns for tar in sorted(out.glob("train/*.tar"))[:4]}
+        assert not (work / "manifest.json").exists()
+    if more:
+        prep("verify", out)
+        assert Manifest.read(out) == Manifest.read(shards)
+    written = {out / "train" / tar.name: tar.stat().st_mtime_ns for tar in sorted(work.glob("train/*.tar"))[:4]}
 
     prep("verify", build(source, out, encoder, *AS_SHARDS, *more))
     assert written == {tar: tar.stat().st_mtime_ns for tar in written}
@@ -68,6 +74,66 @@ def test_overwriting_leaves_nothing_of_the_old_set(encoder, shards, tmp_path):
     out = shutil.copytree(shards, tmp_path / "out")
     build(write_jsonl(tmp_path / "new.jsonl", make_rows(3)), out, encoder, "--overwrite", "--val_fraction=0")
     assert [len(read_split(out, split)) for split in ("train", "val")] == [3, 0]
+
+
+@pytest.mark.parametrize("first", [["--workers=2"], []], ids=["unfinished", "finished"])
+@pytest.mark.parametrize("then", [AS_SHARDS, ["--overwrite", "--b_dtype=int8"]], ids=["resumed", "overwritten"])
+def test_a_build_removes_only_files_that_it_wrote(source, encoder, tmp_path, first, then):
+    mine = dict.fromkeys(["train/mine.tar", "train/000900.tar", "val/a.index.npy", "train/.a.partial", "notes"], b"x")
+    build(source, tmp_path, encoder, *AS_SHARDS, *first)
+    for name, content in mine.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    prep("verify", build(source, tmp_path, encoder, *then))
+    found, listed = snapshot(tmp_path), Manifest.read(tmp_path).shards
+    assert mine.items() <= found.items()
+    assert {name for name in found.keys() - mine if name.endswith(".tar")} == {
+        f"{s}/{t}" for s in listed for t in listed[s]
+    }
+
+
+def test_a_users_tar_with_a_name_that_the_build_needs_is_not_replaced(source, encoder, tmp_path, capsys):
+    build(source, tmp_path, encoder, *AS_SHARDS, "--workers=2")
+    (tmp_path / "train/000001.tar").write_text("mine")
+    assert "000001.tar is not from this build" in refusal(capsys, build, source, tmp_path, encoder, *AS_SHARDS)
+    assert (tmp_path / "train/000001.tar").read_text() == "mine"
+
+
+def test_a_crash_anywhere_in_the_swap_is_completed_by_the_next_build(encoder, shards, tmp_path, monkeypatch):
+    source = write_jsonl(tmp_path / "new.jsonl", make_rows(5, seed=3))
+    expected, calls = snapshot(build(source, tmp_path / "expected", encoder)), []
+
+    def failing(action, at):
+        def counted(*args):
+            calls.append(action)
+            if len(calls) == at:
+                raise KeyboardInterrupt
+            return action(*args)
+
+        return counted
+
+    def overwrite(at):
+        calls.clear()
+        out = shutil.copytree(shards, tmp_path / str(at))
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) if at else nullcontext():
+            for name in ("unlink", "move_to"):
+                patch.setattr(Location, name, failing(getattr(Location, name), at))
+            build(source, out, encoder, "--overwrite")
+        return out
+
+    assert snapshot(overwrite(at=0)) == expected
+    total = len(calls)
+    for at in (1, 2, total // 2, *range(total - 9, total + 1)):
+        assert snapshot(build(source, overwrite(at), encoder)) == expected
+
+
+def test_a_second_build_into_a_folder_is_told_of_the_first(source, encoder, tmp_path, capsys):
+    long, out = write_jsonl(tmp_path / "long.jsonl", make_rows(2000)), tmp_path / "out"
+    with Ranks(1, "build", long, "--out", out, "--encoder", encoder, "--trust_remote_code", *AS_SHARDS) as job:
+        wait_until(lambda: receipts(out))
+        job.signal(0, signal.SIGSTOP)
+        for rows, more in ((long, AS_SHARDS), (source, ["--overwrite"])):
+            assert "another build is writing" in refusal(capsys, build, rows, out, encoder, *more)
 
 
 def test_a_lost_tar_is_written_again_and_overwrite_mends_a_damaged_manifest(source, encoder, shards, tmp_path):

@@ -12,20 +12,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep.config import Columns
-from data_prep.sources import read_source
 from semdec import SemdecError
-from tests.support import write_jsonl
+from tests.support import read, write_jsonl
 
 ROWS = [
     {"problem": 'Say "é", then; stop', "thinking": "line one\nline two", "solution": "007"},
     {"problem": "NA", "thinking": "", "solution": "None"},
     {"problem": "a\tb", "thinking": "x", "solution": "1.50"},
 ]
-
-
-def read(source, **columns):
-    return [vars(text) for text in read_source(str(source), Columns(**columns))]
 
 
 def as_csv(rows, delimiter=",", header=("problem", "thinking", "solution")):
@@ -40,6 +34,12 @@ SAME_ROWS = {
     "windows.JSONL": "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n"),
     "lines.json": JSONL,
     "array.json": "\n " + json.dumps(ROWS, indent=2),
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 1, "authors": [{"name": "x"}], "data": ROWS}, indent=2),
+    "wrapped on one line.json": json.dumps({"rows": ROWS}),
+    "pandas.json": json.dumps({name: {n: row[name] for n, row in enumerate(ROWS)} for name in ROWS[0]}),
+    "pandas by index.json": json.dumps(dict(enumerate(ROWS))),
+    "lists of one.jsonl": "\n".join(json.dumps({name: [text] for name, text in row.items()}) for row in ROWS),
     "typed.jsonl": JSONL.replace('"1.50"', "1.50").replace('""', "null"),
     "ragged.jsonl": JSONL.replace('"thinking": ""', '"extra": [1, {}]').replace('"problem": "NA"', '"Problem": "NA"'),
     "plain [v2] (1).csv": as_csv(ROWS),
@@ -174,7 +174,14 @@ BAD = {
     "other.jsonl": (b'{"question": "q", "answer": "a"}', "Pass --columns.problem question --columns.solution answer"),
     "other.csv": (b"Title\nquestion;solution\nq;a\n", r"no column 'problem' \(it has: question, solution\)"),
     "broken.jsonl": (JSONL.encode() + b"\n{oops\n", "line 5 is not JSON"),
-    "list.jsonl": (b'{"problem": ["p"], "solution": "s"}', "line 1, column 'problem' holds a list"),
+    "list.jsonl": (b'{"problem": ["p", "q"], "solution": "s"}', "line 1, column 'problem' holds a list"),
+    "deep.json": (b"[" * 100_000 + b"]" * 100_000, "nested too deeply"),
+    "deep.jsonl": (JSONL.encode() + b'{"a":' * 100_000 + b"1" + b"}" * 100_000, "line 4 is nested too deeply"),
+    "splits.json": (json.dumps({"train": ROWS, "test": ROWS}).encode(), "several lists of rows: 'train', 'test'"),
+    "split.json": (b'{"columns": ["problem", "solution"], "data": [["p", "s"]]}', 'orient="records"'),
+    "pretty.json": (b'{\n "problem": "p",\n "solution": oops\n}', "line 3 is not JSON"),
+    "object.jsonl": (b'{"problem": {"en": "p"}, "solution": "s"}', "an object with the keys 'en'"),
+    "merged.tsv": (b'problem\tsolution\na\tb\nc\t"We go.\nd\tWe rest."\n', "line 3 opens a quotation mark"),
     "scalars.json": (b"[1, 2]", "item 1 is not a JSON object"),
     "half.jsonl": (b'{"problem": "\\ud83d", "solution": "s"}', "half of a character"),
     "huge.jsonl": (b'{"solution": "s", "problem": "%s"}' % (b"x" * 1_000_001), "1,000,001 characters"),

@@ -1,0 +1,1 @@
+"""Reading users' files: for a build, and for `semdec generate --file`."""

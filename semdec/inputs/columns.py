@@ -1,0 +1,113 @@
+"""Which columns hold the problem, the thinking and the solution: those that the flags name, or a known layout's."""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from semdec.errors import SemdecError
+
+Path = tuple[str, ...]
+"""A column as the file spells it, and then keys inside its values."""
+
+_CONVERSATIONS = "messages", "conversations", "conversation"
+_REASONING = "thinking", "reasoning_content", "reasoning"
+_PAIRS = ("problem", "solution"), ("instruction", "output"), ("prompt", "completion")
+USUAL_NAMES = {
+    "problem": ("question", "prompt", "instruction", "input", "query", *_CONVERSATIONS),
+    "thinking": ("reasoning", "reasoning_content", "rationale"),
+    "solution": ("answer", "response", "output", "completion"),
+}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What the flags say. A role that is None is left to the file's layout."""
+
+    problem: str | None = None
+    thinking: str | None = None
+    """Empty for no thinking at all."""
+    solution: str | None = None
+    messages: str | None = None
+    needs_solution: bool = True
+    """False where problems are only to be answered."""
+    among_others: bool = False
+    """Whether the flags may be meant for other files, so that one with none of their columns is read by its own."""
+
+
+def plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+def paths_of(choice: str, names: Iterable[str], where: str) -> list[Path | None]:
+    """What `a+b.c` means among these columns, with None for a part that is missing. A real column's name wins."""
+    names = list(names)
+
+    def column(wanted: str) -> str | None:
+        matches = [n for n in names if n == wanted] or [n for n in names if plain(n) == plain(wanted)]
+        if len(matches) > 1:
+            raise SemdecError(f"{where} has {len(matches)} columns called {wanted!r}.", "Rename all but one of them.")
+        return matches[0] if matches else None
+
+    def path(part: str) -> Path | None:
+        keys = part.split(".")
+        splits = ((column(".".join(keys[:length])), keys[length:]) for length in range(len(keys), 0, -1))
+        return next(((name, *inner) for name, inner in splits if name is not None), None)
+
+    whole = column(choice)
+    return [(whole,)] if whole is not None else [path(part) for part in choice.split("+")]
+
+
+def choose(names: Iterable[str], columns: Columns) -> dict[str, str]:
+    """Each role's choice of columns. Where no layout fits, some of them are `missing`."""
+    has = set(map(plain, names))
+    given = {role: name for role in ("problem", "solution") if (name := getattr(columns, role))}
+    has_given = any(any(paths_of(plain(name), has, "")) for name in given.values())
+    conversation = columns.messages or next((name for name in _CONVERSATIONS if name in has), None)
+    has_conversation = bool(conversation and any(paths_of(plain(conversation), has, "")))
+    is_standard = bool(has & set(_PAIRS[0]))
+    if given:
+        converses = has_conversation and not (has_given or is_standard) and (columns.messages or columns.among_others)
+    else:
+        converses = (
+            (has_conversation or not (columns.among_others and is_standard)) if columns.messages else not is_standard
+        )
+    if conversation and converses:
+        chosen = {"messages": conversation}
+    else:
+        open_roles = {"problem", *["solution"] * columns.needs_solution} - given.keys()
+        layouts = [dict(zip(("problem", "solution"), pair, strict=True)) for pair in _PAIRS]
+        layout = next((layout for layout in layouts if all(layout[role] in has for role in open_roles)), layouts[0])
+        if layout["problem"] == "instruction" and "input" in has:
+            layout["problem"] += "+input"
+        chosen = {"problem": layout["problem"]} | {role: layout[role] for role in open_roles} | given
+    # Beside columns that are called or named problem and solution, only `thinking` is taken unasked.
+    usual = _REASONING[:1] if given or chosen.get("problem") == "problem" else _REASONING
+    taken = set(map(plain, chosen.values()))
+    found = next((name for name in usual if name in has - taken), None) if columns.needs_solution else None
+    thinking = found if columns.thinking is None else columns.thinking
+    return chosen | ({"thinking": thinking} if thinking else {})
+
+
+def missing(chosen: dict[str, str], names: Iterable[str], where: str) -> dict[str, str]:
+    names = list(names)
+    return {role: choice for role, choice in chosen.items() if None in paths_of(choice, names, where)}
+
+
+def require(names: Iterable[str], columns: Columns, where: str) -> dict[str, str]:
+    """The choice, or an error with the flags that would likely do."""
+    names = list(names)
+    if not (absent := missing(chosen := choose(names, columns), names, where)):
+        return chosen
+    spelled = {plain(name): name.strip() for name in names}
+    guesses = {role: next((spelled[n] for n in usual if n in spelled), None) for role, usual in USUAL_NAMES.items()}
+    if problem := guesses["problem"]:  # or the hint would lose the text that the question is about
+        more = [spelled[name] for name in ("context", "passage", "input") if name in spelled.keys() - {plain(problem)}]
+        guesses["problem"] = "+".join([problem, *more] if plain(problem) == "instruction" else [*more, problem])
+    roles = [role for role in ("problem", "thinking", "solution", "messages") if role in absent]
+    roles[1:1] = ["thinking"] * bool(guesses["thinking"] and "thinking" not in chosen and columns.thinking is None)
+    flags = (f"--columns.{role} {shlex.quote(guesses.get(role) or 'NAME')}" for role in roles)
+    has = ", ".join(ascii(name[:40])[1:-1] if not name.isprintable() else name[:40] for name in names[:20])
+    raise SemdecError(
+        f"{where} has no column {' or '.join(map(repr, absent.values()))} (it has: {has}).",
+        f"Pass {' '.join(flags)}.\nA name may be a path (a.b), or several joined (a+b).",
+    )

@@ -1,0 +1,176 @@
+"""From a record with any columns to a problem, its thinking and its solution."""
+
+import ast
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import chain, islice
+from typing import Any
+
+from semdec.data.shards import Text
+from semdec.errors import SemdecError, check_text
+from semdec.inputs.chat import Turn, is_conversation, read_turns
+from semdec.inputs.columns import Columns, Path, choose, missing, paths_of, plain, require
+
+MAX_TEXT_CHARACTERS = 1_000_000
+_RECORDS_THAT_SHOW_THE_COLUMNS = 100
+_SWITCHES = {"on", "off", "true", "false", "low", "medium", "high"}  # what a column called `reasoning` may hold instead
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?")
+# Numbers stay as they were typed: 1.50 is not 1.5.
+JSON = json.JSONDecoder(parse_int=str, parse_float=str)
+
+Record = tuple[str, Mapping[str, Any]]
+"""With its place in the file, for errors."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    used: tuple[tuple[str, str], ...]
+    """Each role with its choice of columns."""
+    unused: tuple[str, ...]
+    """The other columns that hold text."""
+
+
+@dataclass(frozen=True)
+class Row:
+    text: Text
+    where: str
+    usage: Usage | None = None
+    turns: tuple[str, ...] = ()
+    """A conversation's problem in parts, of which the oldest may go. The last starts at the last question."""
+    loss: str | None = None
+    """The name of the count for what it could not keep."""
+
+
+def read_rows(records: Iterable[Record], columns: Columns, name: str, other_texts: Iterable[str] = ()) -> Iterator[Row]:
+    """The first records show what a file has. Any of them may leave out a value, which counts as empty.
+
+    `other_texts` are text columns that the file has and the records were read without.
+    """
+    records = iter(records)
+    first = list(islice(records, _RECORDS_THAT_SHOW_THE_COLUMNS))
+    if not first:
+        raise SemdecError(f"{name} has no rows.", "Name a file with problems and solutions in it.")
+    usual = require({plain(key): key for _, record in first for key in record}.values(), columns, name)
+    known: dict[tuple[str, ...], tuple[dict[str, list[Path]], Usage]] = {}
+    for where, record in chain(first, records):
+        if (keys := tuple(record)) not in known:
+            chosen = usual if missing(own := choose(keys, columns), keys, name) else own
+            paths = {role: list(filter(None, paths_of(choice, keys, name))) for role, choice in chosen.items()}
+            read = {path[0] for path in chain(*paths.values())}
+            unused = [key for key in keys if key.strip() and key not in read and _holds_text(record[key])]
+            known[keys] = paths, Usage(tuple(chosen.items()), (*unused, *other_texts))
+            _check_paths(chain(*paths.values()), [(where, record), *first])
+        yield _row(record, *known[keys], columns, where)
+
+
+def _row(record: Mapping[str, Any], paths: dict[str, list[Path]], usage: Usage, columns: Columns, where: str) -> Row:
+    def values(role: str) -> list[tuple[Any, str]]:
+        return [(_value(record, path), f"{where}, column {'.'.join(path)!r}") for path in paths.get(role, [])]
+
+    def turns(role: str, speaker: str) -> list[Turn]:
+        found, texts = [], []
+        for path, (value, place) in zip(paths.get(role, []), values(role), strict=True):
+            if role == "messages" or plain(path[0]) in ("prompt", "completion", "messages", "conversations"):
+                value = nested if is_conversation(nested := _unpacked(value)) or role == "messages" else value
+            if role == "messages" or is_conversation(value):
+                found += read_turns(value, place)
+            else:
+                texts.append(as_typed(value, place))
+        return [*found, Turn(speaker, _joined(texts))] if texts else found
+
+    asked, answer = turns("problem", "user"), turns("solution", "assistant")
+    if "messages" in paths:
+        asked = turns("messages", "user")
+        asked, answer = (asked[:-1], asked[-1:]) if asked and asked[-1].is_assistant else (asked, [])
+    *asked, last = *asked, *(answer or [Turn("assistant", "")])
+    if "messages" in paths and not answer and columns.needs_solution:
+        asked = []
+
+    beside = _joined(as_typed(*value) for value in values("thinking"))
+    if columns.thinking is None:
+        is_switch = beside.casefold() in _SWITCHES and dict(usage.used)["thinking"] != "thinking"
+        thinking = last.thinking or ("" if is_switch else beside)
+    else:
+        thinking = columns.thinking and (beside or last.thinking)
+    question = max((at for at, turn in enumerate(asked) if turn.is_user), default=len(asked) - 1)
+    parts = [*(turn.text for turn in asked[:question]), _joined(turn.text for turn in asked[question:])]
+    solution = last.text if last.is_assistant and not last.calls_tool else ""
+    text = Text(*(as_typed(part, where) for part in (_joined(parts), thinking, solution)))
+    loss = "tool_answers" if last.calls_tool else "tool_history" if any(turn.calls_tool for turn in asked) else None
+    kept = tuple(part.replace("\r\n", "\n").strip() for part in parts if part.strip())
+    return Row(text, where, usage, kept if len(kept) > 1 else (), loss)
+
+
+def _joined(texts: Iterable[str]) -> str:
+    return "\n\n".join(text.strip() for text in texts if text.strip())
+
+
+def _value(record: Mapping[str, Any], path: Path) -> Any:
+    value = record.get(path[0])
+    for key in path[1:]:
+        value = _inner(_unpacked(value), key)
+    return value
+
+
+def _inner(value: Any, key: str) -> Any:
+    """A key of an object, a place in a list, or a key of each object in a list. None if it is not there."""
+    if isinstance(value, list):
+        if key.isdecimal():
+            return value[int(key)] if int(key) < len(value) else None
+        return [inner for item in value if isinstance(item, dict) and (inner := _inner(item, key)) is not None] or None
+    if isinstance(value, dict):
+        return value[key] if key in value else next((v for k, v in value.items() if plain(str(k)) == plain(key)), None)
+    return None
+
+
+def _unpacked(value: Any) -> Any:
+    """A CSV cell holds a list or an object as JSON or, from pandas, in Python's spelling. Neither is ever run."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (JSON.decode, ast.literal_eval):
+            try:
+                return parse(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value.strip() if isinstance(value, str) else value
+
+
+def _check_paths(paths: Iterable[Path], records: list[Record]) -> None:
+    """A mistyped key would otherwise read as empty in every row."""
+    for path in paths:
+        if len(path) > 1 and all(_value(record, path) is None for _, record in records):
+            where, outer = records[0][0], _unpacked(_value(records[0][1], path[:-1]))
+            has = f"the keys {', '.join(map(repr, list(outer)[:10]))}" if isinstance(outer, dict) else "no such part"
+            raise SemdecError(f"{where} has nothing at {'.'.join(path)!r}: {path[-2]!r} has {has}.", "Mend the path.")
+
+
+def _holds_text(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, dict | list):
+        inner = value.values() if isinstance(value, dict) else value
+        return depth > 0 and any(_holds_text(item, depth - 1) for item in inner)
+    return isinstance(value, str) and not _NUMBER.fullmatch(value)
+
+
+def as_typed(value: Any, where: str) -> str:
+    """An absent or null value is empty, and a list of one text, however often repeated, is that text."""
+    if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
+        if len(texts := {as_typed(item, where) for item in value} - {""}) > 1:
+            raise SemdecError(f"{where} holds a list of {len(texts)} texts.", "Add .0 to its name to take the first.")
+        return texts.pop() if texts else ""
+    if value is None or value != value:  # NaN is how pandas writes a missing value
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, dict):
+        keys = ", ".join(map(repr, list(value)[:10]))
+        raise SemdecError(f"{where} holds an object with the keys {keys}.", "Add a dot and one of them to its name.")
+    if not isinstance(value, str | int | float | Decimal):
+        raise SemdecError(f"{where} holds a {type(value).__name__}, not text.", "Name a column of text, or convert it.")
+    # A binary format keeps no spelling. There 42 turns into 42.0 as soon as its column holds a fraction or a null.
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise SemdecError(f"{where} has {len(text):,} characters.", f"Shorten it to {MAX_TEXT_CHARACTERS:,}.")
+    check_text(text, where)
+    return text.replace("\r\n", "\n").strip()

@@ -1,0 +1,160 @@
+"""Finding the files and data sets that a source names, and reading their rows one at a time."""
+
+import glob
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from semdec.data.manifest import LEDGER
+from semdec.data.shards import Text
+from semdec.errors import SemdecError, summary
+from semdec.inputs.columns import Columns, paths_of, require
+from semdec.inputs.csv_files import read_csv
+from semdec.inputs.json_files import read_json
+from semdec.inputs.rows import Row, as_typed, read_rows
+from semdec.inputs.text_files import COMPRESSIONS, READ_ERRORS, lines_of, open_bytes
+
+_NOT_DATA = "dataset_info.json", "dataset_infos.json"
+_DATA_SET = re.compile(r"(?P<name>[^:]+)(:(?P<config>[^:]+))??(:(?P<split>[^:]+))?")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+def find_inputs(source: str) -> list[Path | str]:
+    """The files of a file's name, a folder or a glob; or a data set, saved or named `OWNER/NAME[[:CONFIG]:SPLIT]`."""
+    path = Path(source)
+    if (path / "dataset_dict.json").is_file() or all((path / f).is_file() for f in ("dataset_info.json", "state.json")):
+        return [path]
+    if files := _files(path):
+        return [*files]
+    if (
+        not path.exists()
+        and not _kind(path)
+        and (named := _DATA_SET.fullmatch(source))
+        and _is_repository(named["name"])
+    ):
+        return [source]
+    cause = "holds no data files" if path.is_dir() else "does not exist"
+    raise SemdecError(f"{source} {cause}.", f"Name a file of one of these types: {', '.join(_READERS)}.")
+
+
+def read_input(found: Path | str, columns: Columns) -> Iterator[Row]:
+    if isinstance(found, str):
+        return _data_set(columns, **_DATA_SET.fullmatch(found).groupdict())  # type: ignore[union-attr]
+    if found.is_dir():
+        return _saved_data_set(found, columns)
+    if not (kind := _kind(found)):
+        raise SemdecError(f"cannot tell what type of file {found} is.", f"Save it as one of: {', '.join(_READERS)}.")
+    return _READERS[kind](found, columns)
+
+
+def read_problems(source: str, columns: Columns) -> Iterator[Row]:
+    """The rows of any source, or the lines of a file of another type. Each must have a problem."""
+    if (path := Path(source)).exists() and not path.is_dir() and not _kind(path):
+        lines = ((f"{path}, line {number}", line) for number, line in enumerate(lines_of(path), 1) if line.strip())
+        yield from (Row(Text(as_typed(line, where), "", ""), where) for where, line in lines)
+        return
+    for found in find_inputs(source):
+        for row in read_input(found, columns):
+            if not row.text.problem:
+                raise SemdecError(f"{row.where} has no problem.", "Give it one, or leave it out.")
+            yield row
+
+
+def _is_repository(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) or Path(name).is_dir()
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    # Unlike Path.glob, this passes over hidden folders, such as .ipynb_checkpoints.
+    names = glob.glob(f"{glob.escape(str(path))}/**" if path.is_dir() else str(path), recursive=True)
+    found = (file for file in map(Path, names) if _kind(file) and file.name not in _NOT_DATA)
+    return sorted(file for file in found if file.is_file() and not (file.parent / LEDGER).exists())
+
+
+def _kind(path: Path) -> str | None:
+    suffix = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+    return suffix if suffix in _READERS else None
+
+
+def _parquet(path: Path, columns: Columns) -> Iterator[Row]:
+    try:
+        with path.open("rb") as raw, tempfile.TemporaryFile() as unpacked:
+            # "x.parquet.gz" may only mean that its pages are compressed. If not, it is unpacked: a reader must seek.
+            if packed := path.suffix.lower() in COMPRESSIONS and raw.read(4) != b"PAR1":
+                with open_bytes(path) as stream:
+                    shutil.copyfileobj(stream, unpacked)
+            file = pyarrow.parquet.ParquetFile(unpacked if packed else raw)
+            yield from _arrow_rows(
+                file.schema_arrow, lambda some: file.iter_batches(1024, columns=some), columns, str(path)
+            )
+    except (pyarrow.ArrowException, *READ_ERRORS) as error:
+        raise SemdecError(f"cannot read {path}: {summary(error)}.", "Check that the file is whole.") from error
+
+
+def _saved_data_set(path: Path, columns: Columns) -> Iterator[Row]:
+    import datasets
+
+    try:
+        data = datasets.load_from_disk(str(path))
+    except (OSError, ValueError, KeyError) as error:
+        raise SemdecError(f"cannot read {path}: {summary(error)}.", "Save the data set again.") from error
+    if isinstance(data, datasets.DatasetDict):
+        raise SemdecError(
+            f"{path} holds the splits {', '.join(data)}.", f"Name one, such as {path / next(iter(data))}."
+        )
+    return _data_set_rows(data, columns, str(path))
+
+
+def _data_set(columns: Columns, name: str, config: str | None, split: str | None) -> Iterator[Row]:
+    import datasets
+
+    try:
+        data = datasets.load_dataset(name, config, split=split or "train")
+    except Exception as error:  # the hub, the network and the data set's own format each raise their own
+        raise SemdecError(
+            f"{name} is no file here, and does not load as a data set: {summary(error)}.",
+            "Check the path, or name a hub data set as OWNER/NAME, OWNER/NAME:SPLIT or OWNER/NAME:CONFIG:SPLIT.",
+        ) from error
+    return _data_set_rows(data, columns, name)
+
+
+def _data_set_rows(data: Any, columns: Columns, name: str) -> Iterator[Row]:
+    def batches(some: list[str]) -> Iterable[Any]:
+        return data.select_columns(some).with_format("arrow").iter(1024)
+
+    return _arrow_rows(data.features.arrow_schema, batches, columns, name)
+
+
+def _arrow_rows(
+    schema: Any, batches: Callable[[list[str]], Iterable[Any]], columns: Columns, name: str
+) -> Iterator[Row]:
+    """Only the columns in use are read."""
+    choices = require(schema.names, columns, name).values()
+    used = sorted({path[0] for choice in choices for path in paths_of(choice, schema.names, name) if path})
+    others = [field.name for field in schema if field.name not in used and "string" in str(field.type)]
+
+    def values(column: Any) -> list[Any]:
+        is_single = column.type == pyarrow.float32()  # widened as it is, 0.1 would become 0.10000000149
+        return (column.cast("string").cast("double") if is_single else column).to_pylist()
+
+    rows = (row for batch in batches(used) for row in zip(*(values(batch[column]) for column in used), strict=True))
+    records = ((f"{name}, row {number}", dict(zip(used, row, strict=True))) for number, row in enumerate(rows, 1))
+    return read_rows(records, columns, name, others)
+
+
+_READERS: dict[str, Callable[[Path, Columns], Iterator[Row]]] = {
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".csv": read_csv,
+    ".tsv": read_csv,
+    ".parquet": _parquet,
+}
