@@ -52,6 +52,22 @@ def test_three_ranks_get_every_gradient_of_the_oracle(shards, tmp_path, arm, inf
         torch.testing.assert_close(10 * saved[f"exp_avg/{name}"], parameter.grad, rtol=1e-4, atol=2e-6, msg=name)
 
 
+# At the default sizes the vector of all weights is larger than a bucket, and DeepSpeed reduces it by another way.
+@pytest.mark.parametrize(
+    ("zero", "precision", "tolerance"),
+    [
+        ({"reduce_bucket_size": 50_000}, "fp32", 1e-4),
+        ({"reduce_bucket_size": 50_000}, "bf16", 5e-2),
+        ({"reduce_bucket_size": 50_000, "overlap_comm": True, "reduce_scatter": False}, "fp32", 1e-4),
+        ({"contiguous_gradients": False}, "fp32", 1e-4),
+    ],
+)
+def test_zeros_own_settings_do_not_change_the_run(run, shards, tmp_path, zero, precision, tolerance):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2} | zero}))
+    settings = {"deepspeed": tmp_path / "ds.json", "train.precision": precision, "train.micro_tokens": 150}
+    assert_same_curve(curve(train_on(3, shards, tmp_path / "run", settings)), curve(run), tolerance)
+
+
 def test_live_features_on_two_ranks_give_the_curve_of_one(live_shards, tmp_path):
     train(live_shards, tmp_path / "one", {"trust_remote_code": True})
     train_on(2, live_shards, tmp_path / "two", {"trust_remote_code": True})
