@@ -20,20 +20,17 @@ ON_GPU = DEVICE.type == "cuda"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 DTYPE = DTYPES["bf16" if ON_GPU else "fp32"]
 PRECISIONS = ["fp32"] * (not ON_GPU) + ["bf16"] * has_bf16(DEVICE)
-LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 1e-2}
+LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 1e-2, "sampled": 0.1}
 ROUNDS = 3
 
 
 def isolated(function, *args):
     """Call a function in a fresh process, so that no contender inherits another's memory or caches."""
     # Huge pages, as semdec's commands ask for them. The plain model is the fixed baseline, and gets no help.
-    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int("plain" not in map(_name, (function, *args))))
+    is_plain = any(getattr(value, "__name__", "") == "plain" for value in (function, *args))
+    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(not is_plain))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.dup2, initargs=(2, 1)) as pool:
         return pool.submit(function, *args).result()
-
-
-def _name(value):
-    return getattr(value, "__name__", None)
 
 
 def in_turns(contenders, so_far=None):

@@ -168,7 +168,7 @@ def rows(size, folder):
 
         for (name, precision), found in results.items():
             losses = {name: found[0].loss, "exact": results["semdec", PRECISIONS[0]][0].loss}
-            measure.check_same_loss(losses, measure.LOSS_TOLERANCE["bf16" if "rows" in name else precision])
+            measure.check_same_loss(losses, measure.LOSS_TOLERANCE["sampled" if "rows" in name else precision])
             own, peak, rivals = seconds[name, precision], peaks[precision], {}
             for (other, its_precision), theirs in seconds.items():
                 if other == "plain" or (other.startswith("Trainer") and its_precision == precision):
