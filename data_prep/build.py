@@ -110,7 +110,7 @@ def _claim(ledger: Ledger, plan: dict[str, Any], config: BuildConfig) -> None:
             f"{config.out} holds an unfinished build with other {names}.",
             "Repeat its command to resume it, or pass --overwrite to start again.",
         )
-    if config.overwrite and theirs != plan:
+    if theirs == {} or (config.overwrite and theirs != plan):  # an empty plan is a clearing that was cut short
         ledger.clear()
     elif theirs == plan:
         ledger.forget_lost_parts()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from semdec import SemdecError, kernels, world
 from semdec.kernels import fast_kernels
-from semdec.training import ds_config
+from semdec.training import ds_config, step
 from tests.benchmarks.operations import Operations
 from tests.ranks import Ranks, training
 from tests.support import BIN, assert_same_curve, curve, refusal, semdec, train, train_flags
@@ -81,6 +81,16 @@ def test_a_missing_compiler_costs_one_line_and_not_the_run(run, shards, tmp_path
     assert log.count("warning: The compiled softmax does not work here") == 1
     assert len(log.splitlines()) < 12
     assert curve(tmp_path / "run") == curve(run)
+
+
+def compiles_only_on_rank_0():
+    step.compiled_softmax_works = lambda *_: os.environ["RANK"] == "0"
+
+
+def test_a_path_that_fails_on_one_rank_is_given_up_on_all(run, shards, tmp_path):
+    with training(2, shards, tmp_path, {"train.compile": "true"}, prepare=compiles_only_on_rank_0) as job:
+        assert "warning: The compiled softmax does not work on rank 1" in job.finish()[1][0]
+    assert_same_curve(curve(tmp_path), curve(run))
 
 
 @pytest.mark.parametrize(

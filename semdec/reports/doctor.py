@@ -125,7 +125,7 @@ def _step(world: World, timeout: float) -> Finding:
     settings = with_precision(read_ds_config(PACKAGED, train, world), train, world)
     with closing(Engine(model, config, settings, world)) as engine:
         here = table.to(world.device, engine.dtype)
-        found = loss(model, here, FastPaths.check(config, len(here), here), engine.backward, world)
+        found = loss(model, here, FastPaths.check(config, len(here), here, world), engine.backward, world)
         engine.step(lr=0)
         means = engine.state().moments  # after one step, Adam's mean is a tenth of the gradient
 

@@ -2,11 +2,10 @@
 
 import logging
 import math
-import os
 import signal
 import time
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Generator
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,6 +29,7 @@ from semdec.training.ds_config import PACKAGED, read_ds_config, with_precision
 from semdec.training.engine import Engine
 from semdec.training.feeding import Lookahead, live_encoder, make_loader
 from semdec.training.init_from import start_from
+from semdec.training.memory import check_fits, out_of_memory_explained
 from semdec.training.run_folder import RunFolder
 from semdec.training.step import FastPaths, accumulate_gradient, learning_rate
 from semdec.training.tracking import Figures, Tracker
@@ -44,7 +44,7 @@ _START_ANEW = "What was saved before is untouched. Start a new run with a lower 
 
 def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop: StopRequest) -> int:
     """Train to the end and return 0, or until a signal comes and return its number."""
-    with _out_of_memory_explained(config), ExitStack() as cleanup:
+    with out_of_memory_explained(config), ExitStack() as cleanup:
         job = Job(config, ds_config or PACKAGED, trust_remote_code, cleanup)
         cleanup.enter_context(stop.on(signal.SIGTERM, signal.SIGINT))  # until here, there was nothing to save
 
@@ -63,29 +63,6 @@ def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop:
         return 0
 
 
-@contextmanager
-def _out_of_memory_explained(config: Config) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise SemdecError(
-            f"the GPU ran out of memory with --train.micro_tokens {config.train.micro_tokens}.",
-            "Run the same command with a lower one, which does not change the result.",
-        ) from error
-
-
-def _check_fits(config: Config, manifest: Manifest) -> None:
-    """The weights are made on the host, and copied once. If that cannot fit, nothing can."""
-    with torch.device("meta"):
-        model = JointModel(config, manifest.encoder.shape, manifest.text.max_target_tokens)
-    size, memory = sum(p.numel() for p in model.parameters()), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if 8 * size > memory:
-        raise SemdecError(
-            f"these sizes give {size:,} parameters, which do not fit in this machine's {memory / 2**30:,.0f} GiB.",
-            "Pass a smaller --model.d_model, or lower the other --model and --y_encoder sizes.",
-        )
-
-
 class Job:
     """One process's part in a run, from its checkpoint or from the start."""
 
@@ -95,7 +72,7 @@ class Job:
         self.world = world = find_world()
         train_split, val_split = Split(data, manifest, "train"), Split(data, manifest, "val")
         config.train.check_ranks(world.size)
-        _check_fits(config, manifest)
+        check_fits(config, manifest)
         self.steps = config.train.total_steps(len(train_split))
         ds_config = read_ds_config(ds_path, config.train, world)
         encoder, table = live_encoder(data, manifest, config, trust_remote_code, world), read_table(data, manifest)
@@ -121,7 +98,7 @@ class Job:
         if rows < len(table):
             counts = target_counts(train_split, world, config.train.read_threads)
             self.sampler = CandidateSampler(counts, rows, config.train.seed)
-        self.fast = FastPaths.check(config, rows, self.table)
+        self.fast = FastPaths.check(config, rows, self.table, world)
         self.feeder = Feeder(world.device, encoder)
         self.loader, self.val_loader = (
             make_loader(s, config, world, self.fast.pattern) for s in (train_split, val_split)

@@ -1,5 +1,6 @@
 """The gradient of one global batch, the same however the batch is split over ranks and passes."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ from semdec.models.infonce import infonce
 from semdec.models.joint import JointModel
 from semdec.world import World
 
+log = logging.getLogger("semdec")
+
 
 @dataclass(frozen=True)
 class FastPaths:
@@ -28,13 +31,21 @@ class FastPaths:
     compiled: bool
 
     @staticmethod
-    def check(config: Config, rows: int, like: Tensor) -> "FastPaths":
-        """For a softmax over this many rows, on the device and in the precision of `like`."""
+    def check(config: Config, rows: int, like: Tensor, world: World) -> "FastPaths":
+        """For a softmax over this many rows, on the device and in the precision of `like`. All ranks agree."""
+
+        def everywhere(name: str, works: bool) -> bool:
+            if (failed := world.max(-1 if works else world.rank)) >= 0 and works:
+                log.warning(f"{name} does not work on rank {failed}. Using the plain one, which is slower.")
+            return failed < 0
+
         model, y = config.model, config.y_encoder
         head_widths = {model.d_model // model.nhead, *[y.hidden_dim // y.num_heads] * config.aligns}
-        spans = like.is_cuda and like.dtype == torch.bfloat16 and spans_work(head_widths, like)
-        compiles = like.is_cuda if config.train.compile is None else config.train.compile
-        return FastPaths(Spans if spans else Buckets, compiles and compiled_softmax_works(rows, like))
+        spans = like.is_cuda and like.dtype == torch.bfloat16
+        spans = spans and everywhere("Variable-length attention", spans_work(head_widths, like))
+        compiled = like.is_cuda if config.train.compile is None else config.train.compile
+        compiled = compiled and everywhere("The compiled softmax", compiled_softmax_works(rows, like))
+        return FastPaths(Spans if spans else Buckets, compiled)
 
 
 def learning_rate(step: int, steps: int, train: TrainConfig) -> float:

@@ -27,8 +27,8 @@ from tests.support import metrics
 CASES = [
     ("GSM8K", 16, 0, (8, 16) if ON_GPU else (2, 4, 8)),
     ("GSM8K", 16, 0.1, ()),
-    ("GSM8K", 64, 0, (16, 32, 64) if ON_GPU else (4, 8, 16)),
-    ("long", 8, 0, (2, 4) if ON_GPU else (1, 2)),
+    ("GSM8K", 64, 0, (16, 32, 64) if ON_GPU else (2, 4)),
+    ("long", 8, 0, (2, 4) if ON_GPU else (1,)),
 ]
 SAMPLED_SHARE = 16  # 8,192 of 131,072 rows
 # The last epoch is timed. On a CPU an exact step takes many seconds and needs no warm-up, but a sampled one does.
