@@ -5,7 +5,6 @@ train:
   steps: 800
   batch_size: 16
   lr: 2.0e-3
-  sampled_rows: 2048
   eval_every: 200
   eval_samples: 64
 model:
