@@ -3,24 +3,28 @@
 import logging
 import shutil
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from safetensors.torch import save
 
 from data_prep.config import BuildConfig
-from data_prep.corpus import Corpus, Survey, survey
+from data_prep.corpus import Corpus, row_hash
 from data_prep.ledger import Ledger, tar_name
 from data_prep.part import write_part
 from data_prep.recipe import Recipe, make_recipe
 from data_prep.replacement import discard, replacement_of, swap_in
 from data_prep.round_trip import check_targets
+from data_prep.survey import Survey, remove_surveys, shared_survey, survey
 from semdec.data.manifest import LEDGER, SPLITS, TABLE, Manifest, checksum
 from semdec.data.shards import fingerprint
 from semdec.data.storage import Location
 from semdec.errors import SemdecError
+from semdec.inputs.rows import Row
 from semdec.progress import progress
 
 log = logging.getLogger("semdec")
@@ -39,7 +43,7 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
     home.lock(config.workers > 1, cleanup)
     swap_in(home)
     home.check_is_ours()
-    found = survey(corpus)
+    found = shared_survey(corpus, home.out) if config.workers > 1 and not home.finished() else survey(corpus)
     request = {"rows": found.digest, **config.defining_settings()}
     # Whether the set is finished is asked once: other workers may finish it at any moment.
     finished = home.finished()
@@ -70,7 +74,7 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
     home.check_names_are_free(parts)
     _claim(ledger, plan, config)
 
-    mine = set(parts[config.worker :: config.workers]) - ledger.done()
+    mine = set(np.array_split(parts, config.workers)[config.worker].tolist()) - ledger.done()
     if 0 in mine:  # so its receipt vouches for these too
         for name, content in files.items():
             (ledger.out / name).write_bytes(content)
@@ -86,6 +90,7 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
         if ledger is not home:
             discard(ledger)
         raise
+    remove_surveys(ledger.out)
     swap_in(home)
     return True
 
@@ -134,15 +139,20 @@ def _check_space(out: Location, size: int, beside_old: bool) -> None:
 
 
 def _write_parts(ledger: Ledger, corpus: Corpus, found: Survey, recipe: Recipe, part_rows: int, mine: set[int]) -> None:
-    rows, total = iter(corpus), sum(min(part_rows, found.rows - part * part_rows) for part in mine)
+    def checked(rows: Iterator[tuple[str, Row]], hashes: np.ndarray) -> Iterator[tuple[str, Row]]:
+        for expected in hashes.tolist():
+            if not (row := next(rows, None)) or row_hash(*row) != expected:
+                raise SemdecError("the input changed while it was being read.", "Build again with --overwrite.")
+            yield row
+
+    at, total = min(mine, default=0) * part_rows, sum(min(part_rows, found.rows - part * part_rows) for part in mine)
+    rows = corpus.rows_from(at, found.input_rows)
     with progress("Writing", "rows", total) as bar:
         for part in sorted(mine):
-            span = slice(part * part_rows, min(found.rows, (part + 1) * part_rows))
             ledger.remove_partials(part)
-            skip = span.start - len(corpus.hashes)
-            receipt = write_part(ledger, part, islice(rows, skip, skip + part_rows), recipe, bar.update)
-            if corpus.hashes[span] != found.hashes[span]:
-                raise SemdecError("the input changed while it was being read.", "Build again with --overwrite.")
+            start, stop = part * part_rows, (part + 1) * part_rows
+            its_rows, at = checked(islice(rows, start - at, None), found.hashes[start:stop]), stop
+            receipt = write_part(ledger, part, its_rows, recipe, bar.update)
             ledger.record(part, receipt)
 
 

@@ -1,6 +1,6 @@
 """What a build has set out to do and has done, kept in its folder. Through it a build resumes, and workers share one.
 
-The rows are cut into parts, and a part is done once it has a receipt. No worker waits for another.
+The rows are cut into parts, and a part is done once it has a receipt. No worker waits for another's parts.
 """
 
 import fcntl
@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from semdec.data.index import index_name
 from semdec.data.manifest import LEDGER, MANIFEST, SPLITS, TABLE, Manifest
-from semdec.data.shards import index_name
 from semdec.data.storage import Location
 from semdec.data.tokens import TOKENIZER_FILES
 from semdec.errors import SemdecError, summary
@@ -56,7 +56,7 @@ class Ledger:
         out, ledger = self.out.local, self._folder.local
         # In this order, because a worker beside this one makes the ledger before anything else.
         taken = out.exists() and (not out.is_dir() or any(out.iterdir())) if out else self.out.sizes()
-        if not taken or (ledger.is_dir() if ledger else self._plan_file.is_file()):
+        if not taken or (ledger.is_dir() if ledger else self._folder.sizes()):
             return
         if not self.finished():
             raise SemdecError(f"{self.out} exists, and is not a shard set.", "Pass an --out that is new or empty.")

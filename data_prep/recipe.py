@@ -11,15 +11,16 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
 from data_prep.config import DEFAULT_ENCODER, BuildConfig
-from data_prep.corpus import Survey
 from data_prep.pooling import own_pooling
+from data_prep.survey import Survey
 from semdec.config import MAX_TARGET_TOKENS, Y_VOCAB_SIZE
 from semdec.data.encoder import FrozenEncoder
 from semdec.data.hub import Pretrained, special_ids
+from semdec.data.index import INDEX
 from semdec.data.int8 import quantize
 from semdec.data.manifest import BDtype, EncoderInfo, Features, Manifest, TextFormat
 from semdec.data.packed import Packed
-from semdec.data.shards import FEATURE, INDEX, Sample, Text, tar_bytes
+from semdec.data.shards import FEATURE, Sample, Text, tar_bytes
 from semdec.data.tokens import MARKER, Tokenizers
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row

@@ -25,22 +25,21 @@ def describe(folder: str) -> dict[str, Any]:
     facts = {"format_version": FORMAT_VERSION, **asdict(manifest)}
     del facts["shards"], facts["checksums"]
     splits = {name: Split(folder, manifest, name) for name in SPLITS}
-    indexes = [index for split in splits.values() for index in split.indexes]
-    facts["splits"] = {name: _describe_split(split) for name, split in splits.items()}
-    facts["lengths"] = {ids: _histogram([index[ids] for index in indexes]) for ids in ("source", "target")}
+    bins = {ids: Counter[int]() for ids in ("source", "target")}
+    facts["splits"] = {name: _describe_split(split, bins) for name, split in splits.items()}
+    facts["lengths"] = {ids: {2**p: found[p] for p in range(min(found), max(found) + 1)} for ids, found in bins.items()}
     facts["bytes"] = sum(Location(folder).sizes().values())
     return facts
 
 
-def _describe_split(split: Split) -> dict[str, int]:
-    tokens = {f"{ids}_tokens": sum(int(index[ids].sum()) for index in split.indexes) for ids in ("source", "target")}
+def _describe_split(split: Split, bins: dict[str, Counter[int]]) -> dict[str, int]:
+    """It also counts, into `bins`, the samples whose length is up to each power of two and over the one before."""
+    tokens = {f"{ids}_tokens": 0 for ids in bins}
+    for index in split.indexes():
+        for ids, found in bins.items():
+            tokens[f"{ids}_tokens"] += int(index[ids].sum())
+            found += Counter(dict(enumerate(np.bincount(np.frexp(index[ids] - 1)[1]).tolist())))
     return {"samples": len(split), "shards": len(split.tars), **tokens}
-
-
-def _histogram(lengths: list[np.ndarray]) -> dict[int, int]:
-    """The number of samples up to each power of two, and over the one before."""
-    counts = sum((Counter(dict(enumerate(np.bincount(np.frexp(part - 1)[1]).tolist()))) for part in lengths), Counter())
-    return {2**power: counts[power] for power in range(min(counts), max(counts) + 1)}
 
 
 def decode_sample(folder: str, number: int) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from semdec.data.index import index_name
 from semdec.data.manifest import MANIFEST, SPLITS, Manifest, damaged
-from semdec.data.shards import Split, content_hash, fingerprint, index_name, text_hash
+from semdec.data.shards import Split, content_hash, fingerprint, text_hash
 from semdec.data.storage import Location
 from semdec.progress import progress
 

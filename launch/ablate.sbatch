@@ -15,7 +15,9 @@ worker=$(((${SLURM_ARRAY_TASK_ID:-0} - ${SLURM_ARRAY_TASK_MIN:-0}) / ${SLURM_ARR
 trap : TERM USR1  # the task gets them too, and this shell must see how it ends
 srun --ntasks=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" semdec ablate --worker "$worker" --workers "${SLURM_ARRAY_TASK_COUNT:-1}" "$@"
 status=$?
-if ((status == 138)); then  # 128 + USR1: saved before the time limit
-  exec scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+preempted() { [[ $(scontrol show job --oneliner "$job") =~ JobState=RUNNING.*PreemptTime=[0-9] ]]; }
+if ((status == 138)) || { ((status)) && preempted; }; then  # 128 + USR1: saved before the time limit
+  exec scontrol requeue "$job"
 fi
 exit "$status"

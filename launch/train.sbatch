@@ -33,8 +33,11 @@ while kill -0 "$srun" 2>/dev/null; do wait "$srun"; done  # a trapped signal end
 wait "$srun"
 status=$?
 
+# Preemption and scancel both send TERM. Only a preempted job is still running, and has a PreemptTime.
+preempted() { [[ $(scontrol show job --oneliner "$SLURM_JOB_ID") =~ JobState=RUNNING.*PreemptTime=[0-9] ]]; }
+
 # 128 + USR1: the checkpoint is complete, and nobody has cancelled the job.
-if ((status == 138)); then
+if ((status == 138)) || { ((status)) && preempted; }; then
   exec scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

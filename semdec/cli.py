@@ -1,5 +1,6 @@
 """The `semdec` command. Each subcommand imports its machinery after parsing, so help and errors come at once."""
 
+import gc
 import json
 import logging
 import signal
@@ -9,9 +10,10 @@ from dataclasses import asdict
 from itertools import dropwhile
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from semdec import console
-from semdec.config import ClusterConfig, Config, TrainConfig, check_range, from_dict
+from semdec.config import ClusterConfig, Config, Decoding, TrainConfig, check_range, from_dict
 from semdec.console import Parser
 from semdec.errors import SemdecError
 from semdec.files import check_output, write_atomically
@@ -74,10 +76,11 @@ def ablate(parser: Parser, args: list[str]) -> None:
             log.info(f"\n{config.out}")
             if stopped_by := train(config, None, flags["trust_remote_code"], stop):
                 sys.exit(128 + stopped_by)
+            gc.collect()  # DeepSpeed's engine is full of cycles, and Python's own collections do not weigh tensors
         if left := sum(not is_finished(config) for config in configs):
             log.info(f"This worker is done. {left} of {len(configs)} runs are left to the others.")
         else:
-            _compare([out / name for name in runs], out / "report.html", None, False, flags["trust_remote_code"])
+            _compare([out / name for name in runs], out / "report.html", None, False, flags["trust_remote_code"], None)
 
 
 def evaluate(parser: Parser, args: list[str]) -> None:
@@ -85,9 +88,12 @@ def evaluate(parser: Parser, args: list[str]) -> None:
     _add_run_arguments(parser)
     parser.add_argument("--data", metavar="DIR", help="A shard set, if not the one that the run trained on.")
     parser.add_argument("--exact_match", action="store_true", help="Also write answers, and check their final one.")
+    _add_decoding_arguments(parser)
     parser.add_argument("--samples", metavar="FILE", help="Write each sample's results there as JSONL.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     flags = parser.parse(args)
+    decoding = _decoding(flags)
+    writes = flags["exact_match"] or flags["beams"] or decoding.temperature
     if flags["samples"]:
         check_output(Path(flags["samples"]), ".jsonl", b'{"sample": ')
 
@@ -98,9 +104,11 @@ def evaluate(parser: Parser, args: list[str]) -> None:
     world = find_world()
     with connected(world, TrainConfig.timeout):
         evaluation = Evaluation(Path(flags["run"]), flags["data"], flags["best"], flags["trust_remote_code"], world)
-        scores = score(evaluation, flags["exact_match"])
+        scores = score(evaluation, decoding if writes else None, flags["exact_match"])
     if world.is_main:
         print(scores.as_json() if flags["json"] else render(scores))
+        if not (writes or flags["json"]):
+            log.info("For BLEU and chrF, add --beams 1 (greedy) or more.")
         if flags["samples"]:
             write_atomically(Path(flags["samples"]), "".join(sample_lines(evaluation, scores)))
 
@@ -110,14 +118,17 @@ def compare(parser: Parser, args: list[str]) -> None:
     _add_run_arguments(parser, "runs", nargs="+")
     parser.add_argument("--data", metavar="DIR", help="Score all on this shard set, and not each on its own.")
     parser.add_argument("--out", default="report.html", help="The page to write.")
+    parser.add_argument("--beams", type=int, help="Also compare BLEU and chrF, with this many beams. 1 is greedy.")
     flags = parser.parse(args)
     runs = [Path(run) for run in flags["runs"] if not run.endswith(".html")]  # `runs/*` takes in an ablation's page
-    _compare(
-        runs or [Path(flags["runs"][0])], Path(flags["out"]), flags["data"], flags["best"], flags["trust_remote_code"]
-    )
+    decoding = None if flags["beams"] is None else Decoding(beams=flags["beams"])
+    options = flags["data"], flags["best"], flags["trust_remote_code"], decoding
+    _compare(runs or [Path(flags["runs"][0])], Path(flags["out"]), *options)
 
 
-def _compare(runs: list[Path], out: Path, data: str | None, best: bool, trust_remote_code: bool) -> None:
+def _compare(
+    runs: list[Path], out: Path, data: str | None, best: bool, trust_remote_code: bool, decoding: Decoding | None
+) -> None:
     from semdec.reports.compare import compare
     from semdec.reports.page import SIGNATURE, page
     from semdec.world import connected, find_world
@@ -125,7 +136,7 @@ def _compare(runs: list[Path], out: Path, data: str | None, best: bool, trust_re
     check_output(out, ".html", SIGNATURE.encode())
     world = find_world()
     with connected(world, TrainConfig.timeout):
-        comparison = compare(runs, data, best, trust_remote_code, world)
+        comparison = compare(runs, data, best, trust_remote_code, decoding, world)
     if world.is_main:
         print(comparison)
         write_atomically(out, page(comparison))
@@ -139,11 +150,10 @@ def generate(parser: Parser, args: list[str]) -> None:
     parser.add_argument("--file", help="More of them: a text file with one on each line, or any source of a build.")
     parser.add_column_flags("problem", "messages")
     parser.add_argument("--max_new_tokens", type=int, help="Stop an answer here, if not at the model's own limit.")
-    parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy; above it, tokens are sampled.")
-    parser.add_argument("--top_p", type=float, default=1.0, help="Sample from the likeliest tokens with this share.")
-    parser.add_argument("--seed", type=int, default=0, help="Seeds the sampling.")
+    _add_decoding_arguments(parser)
     parser.add_argument("--json", action="store_true", help="Print a JSON object per answer.")
     flags = parser.parse(args)
+    decoding = _decoding(flags)
 
     from semdec.generate import load
     from semdec.inputs.columns import Columns
@@ -153,13 +163,13 @@ def generate(parser: Parser, args: list[str]) -> None:
     if not (problems := flags["problems"] + [row.text.problem for row in rows]):
         raise SemdecError("there is no problem to answer.", "Give some in quotes, or a --file with one on each line.")
     model = load(flags["run"], trust_remote_code=flags["trust_remote_code"], best=flags["best"])
-    options = {name: flags[name] for name in ("max_new_tokens", "temperature", "top_p", "seed")}
-    answers = model.generate(flags["problems"] + [model._fitted(row) for row in rows], **options)
-    for problem, answer in zip(problems, answers, strict=True):
+    answers = model.generate(flags["problems"] + [model._fitted(row) for row in rows], **asdict(decoding))
+    for number, answer in enumerate(answers):
+        problem = problems[number // decoding.num_answers]
         if flags["json"]:
             print(json.dumps({"problem": problem, **asdict(answer)}))
         else:
-            print(f"> {problem}\n{answer}\n" if len(problems) > 1 else answer)
+            print(f"> {problem}\n{answer}\n" if len(answers) > 1 else answer)
     if unfinished := sum(not answer.finished for answer in answers):
         log.warning(f"{unfinished} of {len(answers)} answers reached the token limit before their end.")
 
@@ -191,8 +201,20 @@ def _add_config_arguments(parser: Parser) -> None:
     parser.add_class_arguments(Config)
 
 
+def _add_decoding_arguments(parser: Parser) -> None:
+    parser.add_argument("--beams", type=int, help="Write answers by beam search, with this many beams. 1 is greedy.")
+    parser.add_argument("--temperature", type=float, default=0.0, help="Above 0, tokens are sampled.")
+    parser.add_argument("--top_p", type=float, default=1.0, help="Sample from the likeliest tokens with this share.")
+    parser.add_argument("--seed", type=int, default=0, help="Seeds the sampling.")
+    parser.add_argument("--num_answers", type=int, default=1, help="For each problem: samples, or the best beams.")
+
+
+def _decoding(flags: dict[str, Any]) -> Decoding:
+    return Decoding(**{name: flags[name] for name in vars(Decoding()) if flags.get(name) is not None})
+
+
 def _add_run_arguments(parser: Parser, name: str = "run", nargs: str | None = None) -> None:
-    parser.add_argument(name, nargs=nargs, help="A run's folder, or a copy of its model/.")
+    parser.add_argument(name, nargs=nargs, help="A run's folder, or a copy of its model/ or model-best/.")
     parser.add_argument("--best", action="store_true", help="Take the checkpoint with the lowest validation loss.")
     parser.add_trust_flag()
 

@@ -15,6 +15,8 @@ MAX_TARGET_TOKENS = 2048
 Y_VOCAB_SIZE = 8192
 Y_MAX_TOKENS = 512
 _TOO_WIDE, _TOO_DEEP = 2**24, 2**12
+_MOST_BEAMS, _MOST_ANSWERS = 32, 4096
+_COLDEST, _HOTTEST = 1e-45, 3.4e38  # the range of fp32
 
 
 def check_range(section: object, prefix: str, names: str, low: float, below: float = math.inf) -> None:
@@ -196,6 +198,41 @@ class ClusterConfig:
     @property
     def ranks(self) -> int:
         return self.nodes * self.gpus_per_node
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How answers are written. These are arguments in Python too, so their errors name no flag."""
+
+    max_new_tokens: int | None = None
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+    beams: int = 1
+    num_answers: int = 1
+
+    def __post_init__(self) -> None:
+        rules = {
+            "max_new_tokens": (self.max_new_tokens is None or self.max_new_tokens >= 1, "at least 1"),
+            "temperature": (
+                self.temperature == 0 or _COLDEST <= self.temperature <= _HOTTEST,
+                "at least 0, and fit in fp32",
+            ),
+            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
+            "seed": (-(2**63) <= self.seed < 2**64, "an integer that fits in 64 bits"),
+            "beams": (1 <= self.beams <= _MOST_BEAMS, f"from 1 to {_MOST_BEAMS}"),
+            "num_answers": (1 <= self.num_answers <= _MOST_ANSWERS, f"from 1 to {_MOST_ANSWERS}"),
+        }
+        for name, (holds, rule) in rules.items():
+            if not holds:
+                raise SemdecError(f"{name} is {getattr(self, name)}.", f"It must be {rule}.")
+        if self.beams > 1 and self.temperature:
+            raise SemdecError("beam search does not sample.", "Give either beams or a temperature.")
+        if self.num_answers > self.beams and not self.temperature:
+            raise SemdecError(
+                f"num_answers is {self.num_answers}, and beams is {self.beams}.",
+                "Give a temperature to sample them, or at least as many beams.",
+            )
 
 
 @dataclass(frozen=True)

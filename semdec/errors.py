@@ -25,8 +25,8 @@ def check_text(text: str, where: str) -> None:
 
 
 def check_format(found: object, supported: int, what: object) -> None:
-    """Refuse stored data of a format version that this release cannot read."""
-    if found != supported:
+    """Refuse stored data of a format version that this release cannot read. It reads all up to `supported`."""
+    if found not in range(1, supported + 1):
         raise SemdecError(
-            f"{what} has format version {found}, and this semdec reads version {supported}.", "Upgrade semdec."
+            f"{what} has format version {found}, and this semdec reads up to {supported}.", "Upgrade semdec."
         )

@@ -1,28 +1,33 @@
-"""Using a trained model: problems in, answers out."""
+"""Using a trained model: writing answers, scoring them, and embedding problems and solutions."""
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from semdec.config import Decoding
 from semdec.data.hub import load_encoder
-from semdec.data.packed import Packed
-from semdec.data.tokens import Tokenizers
+from semdec.data.layout import Buckets, DecoderLayout, PredictorLayout, YLayout
+from semdec.data.packed import Packed, moved
+from semdec.data.shards import text_hash
+from semdec.data.tokens import Tokenized, Tokenizers
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.rows import Row
-from semdec.models.decoder import evaluating
-from semdec.models.sampling import sample
+from semdec.kernels import fast_kernels
+from semdec.models.decoder import Context
+from semdec.models.decoding import Hypothesis, Vocabulary, decode, sampling_keys
 from semdec.saved.model_folder import find_model, read_model
 from semdec.world import local_device
 
 log = logging.getLogger("semdec")
 
+Texts = str | Sequence[str]
 _TYPICAL_ANSWER_TOKENS = 128
-_COLDEST, _HOTTEST = 1e-45, 3.4e38  # the range of fp32
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Answer:
     solution: str
     finished: bool
     """False if the token limit ended it, and not its own EOS."""
+    log_probability: float = field(default=math.nan, compare=False)
+    """Of all its tokens with the EOS, in nats, whatever the temperature."""
 
     def __str__(self) -> str:
         return "\n\n".join(filter(None, (self.thinking, self.solution)))
@@ -40,57 +47,82 @@ class TrainedModel:
     """A decoder with its frozen encoder and tokenizer. Only `semdec.load` makes one."""
 
     def __init__(self, path: Path, trust_remote_code: bool, best: bool, device: torch.device) -> None:
-        self._decoder, info, self._tokenizers = read_model(path, best, device)
+        self._model, info, self._tokenizers = read_model(path, best, device)
         self._encoder = load_encoder(info.encoder, find_model(path), trust_remote_code, device)
-        self._table = self._encoder.table.float()
+        self._table, self._device = self._encoder.table.float(), device
 
     def generate(
         self,
-        problems: str | Sequence[str],
+        problems: Texts,
         *,
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int = 0,
         batch_size: int = 32,
+        beams: int = 1,
+        num_answers: int = 1,
     ) -> list[Answer]:
-        """An answer for each problem. Temperature 0 is greedy. The default limit is the model's longest target."""
-        text = self._tokenizers.text
-        limit = text.max_target_tokens if max_new_tokens is None else max_new_tokens
-        if limit < 1 or batch_size < 1 or not 0 <= temperature < math.inf:
+        """`num_answers` for the first problem, then as many for the next: samples, or the best beams in order.
+
+        Temperature 0 with one beam is greedy. The default limit is the model's longest target.
+        """
+        decoding, problems = Decoding(max_new_tokens, temperature, top_p, seed, beams, num_answers), _listed(problems)
+        sources, keys = self._sources(problems), sampling_keys([text_hash(problem) for problem in problems], decoding)
+        length = min(max_new_tokens or self._tokenizers.text.max_target_tokens, _TYPICAL_ANSWER_TOKENS)
+        head, found = self._model.head(self._table, len(sources) * max(beams, num_answers) * length), []
+        for span in _spans(len(sources), batch_size):
+            context = self._context(sources[span])
+            found += decode(self._model, context, head, vocabulary_of(self._tokenizers), decoding, keys[span])
+        return [read_answer(hypothesis, self._tokenizers) for some in found for hypothesis in some]
+
+    def score(self, problems: Texts, solutions: Texts, *, batch_size: int = 32) -> list[float]:
+        """The log-probability, in nats, that each problem's whole answer is this solution, with no thinking."""
+        problems, solutions = _listed(problems), _listed(solutions, "solution")
+        if len(problems) != len(solutions):
             raise SemdecError(
-                f"max_new_tokens is {limit}, batch_size {batch_size} and temperature {temperature}.",
-                "The first two must be at least 1, and the temperature at least 0.",
+                f"there are {len(problems)} problems and {len(solutions)} solutions.",
+                "Give one of each for every pair.",
             )
-        if not 0 < top_p <= 1:
-            raise SemdecError(f"top_p is {top_p}.", "It must be above 0 and at most 1.")
-        if temperature and not _COLDEST <= temperature <= _HOTTEST:
+        sources, targets = self._sources(problems), []
+        for number, (ids, cut) in enumerate(self._tokenizers.targets([""] * len(solutions), solutions), 1):
+            if cut:
+                raise SemdecError(f"solution {number} is past the model's limit of {len(ids)} tokens.", "Shorten it.")
+            targets.append(ids)
+        head, scores = self._model.head(self._table, sum(map(len, targets))), []
+        for span in _spans(len(sources), batch_size):
+            context, inputs = self._context(sources[span]), Packed.of([ids[:-1] for ids in targets[span]])
+            labels = Packed.of([ids[1:] for ids in targets[span]]).values.long()
+            layout = DecoderLayout.of(self._model.config, inputs.lengths, context.memory.lengths, Buckets)
+            inputs, labels, layout = moved((inputs, labels, layout), self._device)
+            scores += inputs.like(-self._model.nll(inputs, labels, context, head, layout)).sums().tolist()
+        return scores
+
+    def embed_problems(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
+        """Unit vectors (N, E) on the CPU: where the predictor expects each problem's solution."""
+        vectors, sources = [self._no_vectors()], self._sources(_listed(texts))
+        for span in _spans(len(sources), batch_size):
+            layout = PredictorLayout.of(self._model.config, np.array([len(ids) for ids in sources[span]]), Buckets)
+            vectors.append(self._model.predict(self._context(sources[span]), moved(layout, self._device)).cpu())
+        return torch.cat(vectors)
+
+    def embed_solutions(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
+        """Unit vectors (N, E) on the CPU from the Y-Encoder, in the space of `embed_problems`."""
+        vectors, texts = [self._no_vectors()], _listed(texts, "solution")
+        solutions = _checked(texts, self._tokenizers.ys(texts), "solution")
+        for span in _spans(len(solutions), batch_size):
+            ids = Packed.of(solutions[span])
+            ids, layout = moved((ids, YLayout.of(ids.lengths, Buckets)), self._device)
+            vectors.append(self._model.y_encoder.embed_packed(ids, layout).cpu())
+        return torch.cat(vectors)
+
+    def _no_vectors(self) -> Tensor:
+        if not self._model.aligns:
             raise SemdecError(
-                f"the temperature {temperature} is past what fp32 can hold.", "Pass 0 for greedy answers."
+                "this model has no Y-Encoder and no predictor, so it has no embeddings.",
+                "Train one with --train.infonce_weight above 0, and a --model.conditioning other than none.",
             )
-        if not -(2**63) <= seed < 2**64:
-            raise SemdecError(f"the seed {seed} does not fit in 64 bits.", "Pass a smaller one.")
-        sources = self._sources([problems] if isinstance(problems, str) else problems)
-        generator = torch.Generator(self._table.device).manual_seed(seed)
-        rows: list[list[int]] = []
-        with evaluating(self._decoder):
-            expected_tokens = len(sources) * min(limit, _TYPICAL_ANSWER_TOKENS)
-            head = self._decoder.head(self._table, expected_tokens)
-            for start in range(0, len(sources), batch_size):
-                batch = Packed.of(sources[start : start + batch_size])
-                rows += sample(
-                    self._decoder,
-                    self._decoder.context(*self._encoder(batch), len(batch), batch.values.to(self._table.device)),
-                    head,
-                    bos_id=text.bos_id,
-                    eos_id=text.eos_id,
-                    vocab_size=self._tokenizers.vocab_size,
-                    max_new_tokens=limit,
-                    temperature=temperature,
-                    top_p=top_p,
-                    generator=generator,
-                )
-        return [read_answer(ids, self._tokenizers) for ids in rows]
+        return torch.empty(0, self._model.y_encoder.embed_dim)
 
     def _fitted(self, row: Row) -> str:
         """A row's problem as a build would keep it: a long conversation loses its oldest turns."""
@@ -99,27 +131,52 @@ class TrainedModel:
             log.warning(f"{row.where} loses its oldest turns to the model's limit.")
         return problem
 
-    def _sources(self, problems: Sequence[str]) -> list[np.ndarray]:
-        for number, problem in enumerate(problems, 1):
-            check_text(problem, f"problem {number}")
-        sources = self._tokenizers.sources([problem.strip() for problem in problems])
-        for number, (problem, (ids, cut)) in enumerate(zip(problems, sources, strict=True), 1):
-            if not problem.strip() or not len(ids):
-                raise SemdecError(f"problem {number} is empty.", "Leave it out.")
-            if cut:
-                log.warning(f"problem {number} is cut to the model's limit of {len(ids)} tokens.")
-        return [ids for ids, _ in sources]
+    def _sources(self, problems: list[str]) -> list[np.ndarray]:
+        return _checked(problems, self._tokenizers.sources(problems), "problem")
+
+    def _context(self, sources: list[np.ndarray]) -> Context:
+        batch = Packed.of(sources)
+        with fast_kernels():
+            return self._model.context(*self._encoder(batch), len(batch), batch.values.to(self._device))
 
 
-def read_answer(ids: list[int], tokenizers: Tokenizers) -> Answer:
-    finished = ids[-1] == tokenizers.text.eos_id
-    return Answer(*tokenizers.read_target(ids[:-1] if finished else ids, finished), finished)
+def _listed(texts: Texts, kind: str = "problem") -> list[str]:
+    listed = [text.strip() for text in ([texts] if isinstance(texts, str) else texts)]
+    for number, text in enumerate(listed, 1):
+        check_text(text, f"{kind} {number}")
+    return listed
+
+
+def _checked(texts: list[str], tokenized: list[Tokenized], kind: str) -> list[np.ndarray]:
+    for number, (text, (ids, cut)) in enumerate(zip(texts, tokenized, strict=True), 1):
+        if not text or not len(ids):
+            raise SemdecError(f"{kind} {number} is empty.", "Leave it out.")
+        if cut:
+            log.warning(f"{kind} {number} is cut to the model's limit of {len(ids)} tokens.")
+    return [ids for ids, _ in tokenized]
+
+
+def _spans(count: int, batch_size: int) -> Iterator[slice]:
+    if batch_size < 1:
+        raise SemdecError(f"batch_size is {batch_size}.", "It must be at least 1.")
+    return (slice(start, start + batch_size) for start in range(0, count, batch_size))
+
+
+def vocabulary_of(tokenizers: Tokenizers) -> Vocabulary:
+    return Vocabulary(tokenizers.text.bos_id, tokenizers.text.eos_id, tokenizers.vocab_size)
+
+
+def read_answer(hypothesis: Hypothesis, tokenizers: Tokenizers) -> Answer:
+    ids, finished = list(hypothesis.ids), hypothesis.ids[-1] == tokenizers.text.eos_id
+    return Answer(
+        *tokenizers.read_target(ids[:-1] if finished else ids, finished), finished, hypothesis.log_probability
+    )
 
 
 def load(
     path: str | Path, *, trust_remote_code: bool = False, best: bool = False, device: str | torch.device | None = None
 ) -> TrainedModel:
-    """Open a run's folder, or a copy of its `model/`, on a GPU if there is one.
+    """Open a run's folder, or a copy of its `model/` or `model-best/`, on a GPU if there is one.
 
     `best` takes the run's checkpoint with the lowest validation loss in place of its latest weights.
     """

@@ -23,6 +23,7 @@ log = logging.getLogger("semdec")
 T = TypeVar("T")
 
 _GPU_FILES = Path("/dev")
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
 
 
 def unusable_gpu() -> str | None:
@@ -92,6 +93,14 @@ class World:
         parts = [torch.empty_like(tensor) for _ in range(self.size * self.is_main)]
         dist.gather(tensor, parts or None, dst=0)
         return parts
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor of one shape, end to end."""
+        if self.size == 1:
+            return tensor
+        gathered = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+        _all_gather(gathered, tensor)
+        return gathered
 
     def share(self, value: T, owner: int) -> T:
         """The owner's value, on every rank. It travels as JSON, because torch's object collectives pickle."""

@@ -20,7 +20,7 @@ from tests import support  # noqa: E402
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=6, help="How often the test of sudden death kills its run.")
+    parser.addoption("--faults", type=int, default=14, help="How many faults test_saving.py injects.")
 
 
 def pytest_configure(config):

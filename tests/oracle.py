@@ -26,7 +26,7 @@ class PlainDecoder(nn.Module):
         self.decoder = nn.TransformerDecoder(layer, layers)
         self.output_proj = nn.Linear(width, table_width, bias=False)
 
-    def forward(self, a, b, b_real, inputs, table, table_gain=1, source=None, written=None):
+    def forward(self, a, b, b_real, inputs, table, table_gain=1, source=None, written=None, head_gain=1):
         """`written` stands in for the softmax over the table."""
         count, length = inputs.shape
         x = self.dec_embed_proj(table[inputs] * table_gain) + self.pos_embed.weight[:length]
@@ -36,7 +36,7 @@ class PlainDecoder(nn.Module):
         future = nn.Transformer.generate_square_subsequent_mask(x.shape[1], device=x.device, dtype=x.dtype)
         x = self.decoder(x, memory, future, memory_key_padding_mask=hidden)
         x = x[:, -length:]
-        logits = self.lm_head(x) if hasattr(self, "lm_head") else self.output_proj(x) @ table.T
+        logits = self.lm_head(x) if hasattr(self, "lm_head") else head_gain * self.output_proj(x) @ table.T
         if not hasattr(self, "copy_head"):
             return written(logits).log() if written else logits
         scores = self.copy_head.query(x) @ self.copy_head.key(memory).mT / x.shape[-1] ** 0.5
@@ -134,7 +134,7 @@ def plain_chances(samples, rows, size):
     return (high * weights).clamp(max=1)
 
 
-def plain_losses(model, samples, table, gains=(1, 1, 1), candidates=None):
+def plain_losses(model, samples, table, gains=(1, 1, 1, 1), candidates=None):
     """With the ids and the chances of `candidates`, "ce" is the sampled one."""
     a = pad([s["a.npy"] for s in samples], torch.float32)[0] * gains[0]
     b, b_real = pad([s["b.npy"] for s in samples], torch.float32)
@@ -146,7 +146,7 @@ def plain_losses(model, samples, table, gains=(1, 1, 1), candidates=None):
         return plain_sampled_nll(logits, target[:, 1:], *candidates).neg().exp()[..., None].expand_as(logits)
 
     source = pad([s["source.npy"] for s in samples], torch.long)[0]
-    logits = model(a, b, b_real, target[:, :-1], table, gains[2], source, written if candidates else None)
+    logits = model(a, b, b_real, target[:, :-1], table, gains[2], source, written if candidates else None, gains[3])
     logits, labels = logits[real[:, 1:]], target[:, 1:][real[:, 1:]]
     ce = (F.nll_loss if candidates else F.cross_entropy)(logits, labels)
     losses = {"ce": ce, "accuracy": (logits.argmax(1) == labels).float().mean()}
@@ -170,7 +170,7 @@ def plain_run(run, shards):
     from semdec.config import Config, from_dict
     from semdec.data.candidates import CandidateSampler
     from semdec.data.manifest import Manifest
-    from semdec.data.plan import step_samples
+    from semdec.data.order import Order
     from semdec.models.joint import JointModel
 
     config = from_dict(Config, yaml.safe_load((run / "config.yaml").read_text()))
@@ -180,19 +180,21 @@ def plain_run(run, shards):
     torch.manual_seed(train.seed)
     model.load_state_dict(JointModel(config, Manifest.read(shards).encoder.shape, 2048).state_dict())
 
+    gains = [shape[name]["gain"] for name in ("a", "b", "table")]
+    gains.append(gains[2] / 8)  # the power of two nearest to the root of the tiny table's width
     groups = [{"params": [p], "slow": name.startswith("y_encoder")} for name, p in model.named_parameters()]
     optimizer, lines = torch.optim.AdamW(groups, weight_decay=train.weight_decay), []
     hold = [min(1, (step + 1) / train.warmup_steps) for step in range(train.steps)]
     decay = torch.linspace(1, 0, train.steps // 5 + 2)[1:-1].tolist()
     shares = map(min, hold, [1] * (train.steps - len(decay)) + decay)
     for step, share in enumerate(shares, 1):
-        batch = [samples[number] for number in step_samples(step, len(samples), train.batch_size, train.seed)]
+        batch = [samples[number] for number in Order(len(samples), train.seed).of_step(step, train.batch_size)]
         candidates = None
         if train.sampled_rows:
             counts = torch.cat([torch.tensor(s["target.npy"][1:]) for s in samples]).bincount(minlength=len(table))
             ids = CandidateSampler(counts.numpy(), train.sampled_rows, train.seed).draw(step, table.device).ids
             candidates = ids, plain_chances(samples, len(table), train.sampled_rows)[ids]
-        losses = plain_losses(model, batch, table, [shape[name]["gain"] for name in ("a", "b", "table")], candidates)
+        losses = plain_losses(model, batch, table, gains, candidates)
         loss = losses["ce"] + train.infonce_weight * losses.get("infonce", 0)
         optimizer.zero_grad()
         loss.backward()

@@ -16,6 +16,11 @@ from tests.support import DROPOUT, assert_same_curve, curve, metrics, semdec, tr
 LONG = {"train.steps": 40, "train.eval_every": 15}
 
 
+@pytest.fixture(scope="module")
+def run_with_dropout(tmp_path_factory, shards):
+    return train(shards, tmp_path_factory.mktemp("dropout"), DROPOUT)
+
+
 def stop_after(step, count, data, out, *overrides, rank=0, number=signal.SIGTERM):
     with training(count, data, out, *overrides) as job:
         wait_until(lambda: logged_steps(out) >= step or not job.running())
@@ -31,6 +36,13 @@ def test_any_number_of_ranks_and_passes_gives_the_curve_of_one_and_of_adamw(run,
     train_on(ranks, shards, tmp_path, {"train.micro_tokens": micro_tokens})
     assert_same_curve(curve(tmp_path), curve(run))
     assert_same_curve(metrics(tmp_path), plain_run(tmp_path, shards)[0])
+
+
+@pytest.mark.parametrize(("ranks", "micro_tokens"), [(1, 60), (2, 16384), (3, 150), (4, 60)])
+def test_so_it_does_with_dropout(run, run_with_dropout, shards, tmp_path, ranks, micro_tokens):
+    train_on(ranks, shards, tmp_path, DROPOUT, {"train.micro_tokens": micro_tokens})
+    assert_same_curve(curve(tmp_path), curve(run_with_dropout))
+    assert metrics(tmp_path)[0]["infonce"] != pytest.approx(metrics(run)[0]["infonce"], rel=1e-2)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +94,7 @@ def test_eval_gives_one_result_on_any_number_of_ranks(run, capsys):
     assert codes == [0] * 3
     three, one = json.loads(logs[0]), json.loads(capsys.readouterr().out)
     assert three.pop("intervals")["nll"] == pytest.approx(one.pop("intervals")["nll"], rel=1e-5)
-    assert three == pytest.approx(one, rel=1e-4, abs=1e-6)
+    assert three == {k: v if isinstance(v, str) else pytest.approx(v, rel=1e-4, abs=1e-6) for k, v in one.items()}
     assert logs[1:] == ["", ""]
 
 

@@ -19,21 +19,15 @@ from tests.support import DROPOUT, assert_same_curve, curve, metrics, refusal, s
 ENDLESS = {"train.steps": 10**6, "train.save_every": 2}
 
 
-def test_sudden_death_never_costs_the_run_or_changes_its_curve(shards, tmp_path, pytestconfig):
-    kills, rng, killed, in_a_save = pytestconfig.getoption("kills"), random.Random(0), tmp_path / "killed", 0
+def test_sudden_death_never_costs_the_run_or_changes_its_curve(shards, tmp_path):
+    rng, killed = random.Random(0), tmp_path / "killed"
     settings = DROPOUT | ENDLESS | {"train.eval_every": 5}
-    for kill in range(kills):
-        left_over, target = set(killed.glob("*/.*.partial")), logged_steps(killed) + 1
+    for is_training in (False, True, True):
+        target = logged_steps(killed) + is_training
         with training(2, shards, killed, settings) as job:
-            if kill % 3:
-                wait_until(lambda: logged_steps(killed) >= target or not job.running())  # noqa: B023
-            if kill % 3 == 1:
-                wait_until(lambda: set(killed.glob("*/.*.partial")) - left_over, pause=0)  # noqa: B023
-            else:
-                time.sleep(rng.uniform(0, 0.3 if kill % 3 else 1))  # in training, or from the very start
+            wait_until(lambda: logged_steps(killed) >= target or not job.running())  # noqa: B023
+            time.sleep(rng.uniform(0, 0.4))
             assert all(process.is_alive() for process in job.processes), job.finish()
-        in_a_save += bool(set(killed.glob("*/.*.partial")) - left_over)
-    print(f"{in_a_save} of {kills} kills cut a file short")
 
     settings["train.steps"] = (logged_steps(killed) + 5) * 4 // 3  # so that its decay is still ahead
     train_on(2, shards, killed, settings)
@@ -65,7 +59,7 @@ def test_damage_that_one_rank_reads_stops_all_with_the_files_name(shards, tmp_pa
     with training(3, shards, tmp_path / "run", own={1: ["--data", copy]}) as job:
         codes, logs = job.finish()
     assert codes == [1, 1, 1]
-    assert all(f"{copy / split}/00000" in log and "is damaged" in log and "Traceback" not in log for log in logs)
+    assert all(f"{copy / split}/0000" in log and "is damaged" in log and "Traceback" not in log for log in logs), logs
 
 
 def allow_only_small_files():

@@ -49,6 +49,23 @@ def test_a_model_folder_gives_the_scores_and_answers_that_it_gave(name, folder, 
     assert scores(capsys, folder)["nll"] == pytest.approx(EXPECTED[name]["nll"], rel=1e-4)
 
 
+def test_a_resumed_run_keeps_its_order_and_its_head_through_later_checkpoints(capsys):
+    semdec("train", "--config", "run/config.yaml", "--train.save_every=1")
+    Path("run/checkpoints/step-00000093.safetensors").unlink()
+    semdec("train", "--config", "run/config.yaml")
+    assert "after step 92" in capsys.readouterr().err
+    assert_same_curve(curve(Path("run")), curve(STORED / "run"))
+    lowest = min(line["val_nll"] for line in metrics(Path("run"), "val_nll"))
+    for best in (["run", "--best"], ["run/model-best"]):
+        assert scores(capsys, *best)["nll"] == pytest.approx(lowest, rel=1e-4)
+
+
+def test_a_checkpoint_of_format_2_resumes_with_its_order_and_its_dropout():
+    shutil.copytree(STORED.with_name("format2"), "new")
+    semdec("train", "--config", "new/config.yaml")
+    assert_same_curve(curve(Path("new")), curve(STORED.with_name("format2")))
+
+
 def test_a_model_whose_encoder_has_moved_says_where_to_put_it(capsys):
     assert "or in untied/encoder" in refusal(capsys, semdec, "generate", "untied", "a problem")
     shutil.copytree("encoder", "untied/encoder")
@@ -66,7 +83,7 @@ def test_newer_shards_and_models_are_refused(file, capsys):
 
 def test_a_newer_checkpoint_is_refused_and_not_taken_for_damage(capsys):
     with safe_open(STORED / CHECKPOINT, "pt") as file:
-        metadata = file.metadata() | {"format_version": "2"}
+        metadata = file.metadata() | {"format_version": "3"}
     save_file(load_file(STORED / CHECKPOINT), newer := CHECKPOINT.with_name("step-00000091.safetensors"), metadata)
     assert "Upgrade semdec" in refusal(capsys, semdec, "train", "--config", "run/config.yaml")
     assert newer.exists()

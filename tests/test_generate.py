@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from unittest.mock import ANY
 
 import pytest
 
@@ -59,6 +60,7 @@ def test_the_command_prints_answers_and_reports_a_cut_one(learned, capsys):
         "thinking": "So",
         "solution": "",
         "finished": False,
+        "log_probability": ANY,
     }
     assert "5 of 5 answers reached the token limit" in printed.err
 
@@ -92,7 +94,7 @@ def test_problems_come_from_a_file_too(learned, tmp_path, capsys):
     for file in (*([file] for file in files), [nested, "--columns.problem=q.en"]):
         semdec("generate", learned, "--file", *file, "--trust_remote_code", "--json", "--temperature=9", "--top_p=1e-6")
         assert [json.loads(line) for line in capsys.readouterr().out.splitlines()] == [
-            r | {"finished": True} for r in ROWS
+            r | {"finished": True, "log_probability": ANY} for r in ROWS
         ]
     assert "no problem" in refusal(capsys, semdec, "generate", learned)
 
@@ -102,8 +104,8 @@ def test_problems_come_from_a_file_too(learned, tmp_path, capsys):
     ("args", "cause"),
     [
         (["caf\udce9"], "half of a character"),
-        (["fox", "--temperature=1e-50"], "past what fp32 can hold"),
-        (["fox", "--temperature=1e50"], "past what fp32 can hold"),
+        (["fox", "--temperature=1e-50"], "fit in fp32"),
+        (["fox", "--temperature=1e50"], "fit in fp32"),
         (["fox", f"--seed={10**22}"], "64 bits"),
         (["--file", b"caf\xe9"], "not UTF-8"),
         (["--file", b'{"problem": "\\ud83d"}'], "half of a character"),
@@ -128,7 +130,7 @@ def test_an_empty_problem_or_a_negative_temperature_is_refused(learned):
     model = load(learned, trust_remote_code=True)
     with pytest.raises(SemdecError, match="problem 2 is empty"):
         model.generate(["fine", " "])
-    with pytest.raises(SemdecError, match="temperature -1"):
+    with pytest.raises(SemdecError, match="temperature is -1"):
         model.generate("fine", temperature=-1)
 
 

@@ -19,13 +19,19 @@ METHODS = {
     semdec.SemanticConditionedDecoder: DECODER_METHODS,
     semdec.DecoderNoConditioning: DECODER_METHODS,
     semdec.YEncoder: ("__init__", "forward"),
-    semdec.TrainedModel: ("generate",),
+    semdec.TrainedModel: ("generate", "score", "embed_problems", "embed_solutions"),
 }
+ADDED = {semdec.TrainedModel.generate: ("beams", "num_answers")}
+"""Keyword arguments that came after their function's line, and so have lines of their own."""
 
 
 def signature(function):
     found = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    bare = [
+        p.replace(annotation=p.empty)
+        for p in found.parameters.values()
+        if p.name not in ("self", *ADDED.get(function, ()))
+    ]
     return inspect.Signature(bare)
 
 
@@ -44,6 +50,8 @@ def surface():
     yield from (f"semdec.{name}" for name in semdec.__all__)
     yield f"load{signature(semdec.load)}"
     yield from (f"{cls.__name__}.{m}{signature(getattr(cls, m))}" for cls, names in METHODS.items() for m in names)
+    for function, names in ADDED.items():
+        yield from (f"{function.__qualname__}(*, {n}={function.__kwdefaults__[n]})" for n in names)
     yield from (f"Answer.{field.name}" for field in dataclasses.fields(semdec.Answer))
     for command, action in arguments():
         default = "" if action.default in (None, SUPPRESS) else f" = {action.default}"
@@ -71,7 +79,16 @@ def test_the_keys_of_all_json_output_are_the_pinned_ones(run, shards, tmp_path, 
     outputs = {
         "inspect": printed(support.prep, "inspect", shards),
         "plan": printed(support.semdec, "plan", "--data", shards),
-        "eval": printed(support.semdec, "eval", run, "--exact_match", "--samples", tmp_path / "samples.jsonl"),
+        "eval": printed(
+            support.semdec,
+            "eval",
+            run,
+            "--exact_match",
+            "--beams=2",
+            "--num_answers=2",
+            "--samples",
+            tmp_path / "samples.jsonl",
+        ),
         "generate": printed(support.semdec, "generate", run, "fox", "--trust_remote_code", "--max_new_tokens=1"),
         "samples": (tmp_path / "samples.jsonl").read_text(),
         "metrics": "".join((folder / "metrics.jsonl").read_text() for folder in (run, sampled)),

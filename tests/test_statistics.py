@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from semdec.models.sampling import _draw
+from semdec.config import Decoding
+from semdec.data.hashing import hashed
+from semdec.models.decoding import _draw
 from semdec.reports.measures import effective_rank, final_answer, retrieval_ranks
 from semdec.reports.statistics import hit_rate, mean_over_seeds, ratio
 
@@ -54,7 +56,7 @@ def test_the_final_answer_is_the_last_number_or_else_the_words(solution, expecte
 
 def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
     logits = torch.tensor([0.1, 0.5, 0.05, 0.35]).log().expand(20_000, -1)
-    drawn = _draw(logits, 1, 0.6, torch.Generator().manual_seed(0)).bincount(minlength=4) / 20_000
+    drawn = _draw(logits, Decoding(None, 1, 0.6), hashed(np.arange(20_000)))[:, 0].bincount(minlength=4) / 20_000
     assert drawn.tolist() == pytest.approx([0, 0.5 / 0.85, 0, 0.35 / 0.85], abs=0.01)
 
 

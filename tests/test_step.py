@@ -1,5 +1,7 @@
 """The fast path, through the real engine, against the plain oracle."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,15 +10,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
 from semdec.data.layout import Buckets, Spans
-from semdec.data.loader import read_table
 from semdec.data.manifest import Manifest
-from semdec.data.plan import step_samples
+from semdec.data.order import Order
+from semdec.data.reader import read_table
 from semdec.data.shards import Split
+from semdec.models.dropout import Masks
 from semdec.models.flops import sample_flops
-from semdec.models.head import TiedHead
 from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import checkpoint_path
-from semdec.training.feeding import make_loader
+from semdec.training.feeding import make_reader
 from semdec.training.step import learning_rate
 from semdec.world import World
 from tests.benchmarks.operations import Operations, on_meta
@@ -30,10 +32,10 @@ ARMS = ["both", "a_only", "b_only", "none"]
 def one_batch(shards, arm="both"):
     config = Config(model=ModelConfig(32, 4, 2, 40, 0.0, arm), y_encoder=YEncoderConfig(24, 20, 2, 2, 0.0))
     manifest = Manifest.read(shards)
-    loader = make_loader(Split(shards, manifest, "train"), config, World(0, 1, torch.device("cpu")))
-    (batch,) = loader.batches([step_samples(1, len(loader.split), 16, 0)])
+    reader = make_reader(Split(shards, manifest, "train"), config, World(0, 1, torch.device("cpu")))
+    batch = reader.read(reader.split.entries(Order(len(reader.split), 0).of_step(1, 16)))
     model = JointModel(config, manifest.encoder.shape, 256)
-    return config, model, batch, TiedHead(read_table(shards, manifest), model.output_proj.weight, 0)
+    return config, model, batch, model.head(read_table(shards, manifest), 0)
 
 
 @pytest.mark.parametrize("micro_tokens", [16384, 90])
@@ -77,20 +79,12 @@ def test_bf16_stays_close_to_fp32(run, shards, tmp_path, capsys, compiled):
     assert {t.dtype for t in load_file(checkpoint_path(tmp_path / "run", 6)).values()} == {torch.float32}
 
 
-def test_a_recomputed_pass_gets_the_same_dropout_and_other_passes_do_not(shards, tmp_path):
-    seen = {}
-
-    def note(module, inputs, outputs):
-        if isinstance(module, JointModel) and module.training:
-            seen.setdefault(inputs[0].y.values.data_ptr(), []).append((inputs[0], outputs[1].detach()))
-            seeds.add(torch.initial_seed())
-
-    seeds = set()
-    with torch.nn.modules.module.register_module_forward_hook(note):
-        train(shards, tmp_path, DROPOUT, {"train.steps": 2, "train.micro_tokens": 1})
-    repeated = [calls for calls in seen.values() if len(calls) == 2]
-    assert (len(repeated), len(seeds)) == (2 * 6, 2 * 7)
-    assert all(torch.equal(first, again) for (_, first), (_, again) in repeated)
+@pytest.mark.parametrize("arm", ["both", "none"])
+def test_training_has_a_keyed_mask_wherever_torchs_layers_have_dropout_and_draws_nothing(shards, tmp_path, arm):
+    with patch.object(Masks, "__call__", autospec=True, side_effect=Masks.__call__) as masks, Operations() as seen:
+        train(shards, tmp_path, DROPOUT, {"train.steps": 1, "model.conditioning": arm})
+    assert masks.call_count == 2 * 6 + (1 + 2 * 3) * (arm == "both")
+    assert not [op for op in seen.counts if "bernoulli" in op.__name__]
 
 
 @pytest.mark.parametrize("pattern", [Buckets, Spans])

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from semdec.config import Config
 from semdec.data.int8 import dequantize
-from semdec.data.layout import Layout, Pattern
+from semdec.data.layout import DropoutKeys, Layout, Pattern
 from semdec.data.packed import Packed, map_tensors
+from semdec.data.plan import Plan
 from semdec.data.shards import Sample
 
 
@@ -30,19 +31,23 @@ class MicroBatch:
     a: Tensor | None
     b: Packed | None
     layout: Layout
+    dropout: DropoutKeys | None
 
 
 @dataclass(frozen=True)
 class Batch:
     entries: np.ndarray
     """Index entries of the global batch."""
+    shares: np.ndarray
+    """(ranks, n): each rank's positions in it, in the order of its passes, and then -1."""
+    tokens: int
+    """Target tokens to predict, on all ranks."""
     passes: list[MicroBatch]
     """This rank's share, on the host."""
 
-    @property
-    def tokens(self) -> int:
-        """Target tokens to predict, on all ranks."""
-        return int((self.entries["target"] - 1).sum())
+    @staticmethod
+    def of(entries: np.ndarray, plan: Plan, passes: list[MicroBatch]) -> "Batch":
+        return Batch(entries, plan.shares(), int(entries["target"].sum()) - len(entries), passes)
 
     @property
     def local_tokens(self) -> int:
@@ -57,7 +62,9 @@ class Collator:
     pins: bool
     """Whether the tensors are bound for a GPU."""
 
-    def __call__(self, rows: np.ndarray, weight: float, problems: list[Sample], answers: list[Sample]) -> MicroBatch:
+    def __call__(
+        self, rows: np.ndarray, weight: float, problems: list[Sample], answers: list[Sample], step: int | None = None
+    ) -> MicroBatch:
         source, y = Packed.of([sample.source for sample in problems]), Packed.of([sample.y for sample in answers])
         inputs = Packed.of([sample.target[:-1] for sample in answers])
         a, b = None, None
@@ -69,7 +76,8 @@ class Collator:
             np.concatenate([_data_b(sample) for sample in problems], out=b.values.numpy())
         labels = Packed.of([sample.target[1:] for sample in answers]).values.long()
         layout = Layout.of(self.config, source.lengths, inputs.lengths, y.lengths, self.pattern)
-        micro = MicroBatch(torch.from_numpy(rows), weight, source, inputs, labels, y, a, b, layout)
+        keys = DropoutKeys.of(self.config, step, rows, source.lengths, inputs.lengths, y.lengths) if step else None
+        micro = MicroBatch(torch.from_numpy(rows), weight, source, inputs, labels, y, a, b, layout, keys)
         return map_tensors(Tensor.pin_memory, micro) if self.pins else micro
 
 

@@ -63,9 +63,11 @@ def target_counts(split: Split, world: World, threads: int) -> np.ndarray:
     def spaced(count: int) -> np.ndarray:
         return np.arange(count) * len(split) // count
 
-    numbers = spaced(min(len(split), _COUNTED_SAMPLES))
-    share = min(1.0, _COUNTED_TOKENS / split.entries(numbers)["target"].sum())
-    mine = spaced(max(1, round(share * len(numbers))))[world.rank :: world.size]
+    counted = min(len(split), _COUNTED_SAMPLES)
+    with world.together():
+        tokens = int(split.entries(spaced(counted)[world.rank :: world.size])["target"].sum())
+    share = min(1.0, _COUNTED_TOKENS / int(world.sum(torch.tensor(tokens, device=world.device))))
+    mine = spaced(max(1, round(share * counted)))[world.rank :: world.size]
     reads = [mine[start : start + _SAMPLES_PER_READ] for start in range(0, len(mine), _SAMPLES_PER_READ)]
 
     def labels(numbers: np.ndarray) -> np.ndarray:

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from semdec.config import Config, ModelConfig
+from semdec.data.hashing import hashed
 from semdec.data.packed import owners_of, positions_of, slots_of, starts_of
+
+DROPOUT_KEYS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,27 @@ class Layout:
             YLayout.of(y, pattern) if config.aligns else None,
             PredictorLayout.of(model, source, pattern) if config.aligns else None,
         )
+
+
+@dataclass(frozen=True)
+class DropoutKeys:
+    """What picks each token's masks: a hash of the seed, the step, its sample's place in the batch and its position."""
+
+    decoder: Tensor
+    memory: Tensor
+    y: Tensor
+
+    @staticmethod
+    def of(
+        config: Config, step: int, rows: np.ndarray, source: np.ndarray, inputs: np.ndarray, y: np.ndarray
+    ) -> "DropoutKeys":
+        def keys(part: int, lengths: np.ndarray) -> Tensor:
+            samples = np.repeat(hashed(config.train.seed, step, part, rows), lengths)
+            return torch.from_numpy((hashed(samples, positions_of(lengths)) % DROPOUT_KEYS).astype(np.int64))
+
+        model = config.model
+        memory = source if model.uses_b else np.ones_like(source)
+        return DropoutKeys(keys(0, inputs + model.uses_a), keys(1, memory), keys(2, y))
 
 
 def _prefixed(lengths: np.ndarray) -> Tensor:

@@ -1,6 +1,7 @@
 """`manifest.json`: what a shard set holds and how it was made. It is written last, so it marks a finished set."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from typing import Literal
 
@@ -34,6 +35,11 @@ class EncoderShape:
     b: Signal
     table: Signal
     table_rows: int
+
+    @property
+    def head_gain(self) -> float:
+        """The power of two that brings the table's rows near a length of 1, so that the first logits are small."""
+        return self.table.gain / 2 ** round(math.log2(self.table.width) / 2)
 
 
 @dataclass(frozen=True)

@@ -1,49 +1,64 @@
-"""Which samples make a step, and who computes them. Pure functions: every rank gets the same answer."""
+"""Which rank computes which samples of a batch, and in which pass. Every rank works out the same answer."""
 
-import heapq
-import math
-from functools import lru_cache
+from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
-
-@lru_cache(maxsize=2)
-def epoch_order(samples: int, seed: int, epoch: int) -> np.ndarray:
-    # NumPy promises that RandomState's stream never changes. It makes no such promise for Generator.
-    return np.random.RandomState([seed, epoch]).permutation(samples)
+_MOST_ROUNDS = 64  # past this many samples for each rank, they are dealt in bundles
 
 
-def step_samples(step: int, samples: int, batch_size: int, seed: int) -> np.ndarray:
-    """The sample numbers of a step, counted from 1: its slice of an endless stream of shuffled epochs."""
-    start, stop = (step - 1) * batch_size, step * batch_size
-    epochs = range(start // samples, (stop - 1) // samples + 1)
-    parts = [epoch_order(samples, seed, e)[max(0, start - e * samples) : stop - e * samples] for e in epochs]
-    return np.concatenate(parts)
+@dataclass(frozen=True)
+class Plan:
+    """All ranks have the same number of passes, because ZeRO-2 reduces gradients in each. Some may be empty."""
+
+    rows: np.ndarray
+    """(B,): positions in the batch, rank after rank and pass after pass."""
+    bounds: np.ndarray
+    """(ranks, passes + 1): where in `rows` each pass starts, and where the rank's last one ends."""
+
+    def passes(self, rank: int) -> list[np.ndarray]:
+        return [self.rows[start:stop] for start, stop in pairwise(self.bounds[rank].tolist())]
+
+    def shares(self) -> np.ndarray:
+        """(ranks, the largest share): each rank's positions, and then -1."""
+        counts = self.bounds[:, -1] - self.bounds[:, 0]
+        shares = np.full((len(counts), counts.max()), -1)
+        shares[np.arange(counts.max()) < counts[:, None]] = self.rows
+        return shares
 
 
-def deal(costs: np.ndarray, hands: int) -> list[np.ndarray]:
-    """Split positions into hands of nearly equal cost: the dearest first, each to the lightest hand so far."""
-    loads = [(0.0, hand) for hand in range(hands)]
-    dealt: list[list[int]] = [[] for _ in range(hands)]
-    order = np.argsort(-costs, kind="stable")
-    for position, cost in zip(order.tolist(), costs[order].tolist(), strict=True):
-        load, hand = loads[0]
-        heapq.heapreplace(loads, (load + cost, hand))
-        dealt[hand].append(position)
-    return [np.array(hand, int) for hand in dealt]
+def plan_passes(costs: np.ndarray, tokens: np.ndarray, ranks: int, micro_tokens: int) -> Plan:
+    """Ranks get nearly equal costs. A pass holds at most `micro_tokens`, or else one sample. The last is a full one."""
+    dearest_first = _descending(costs)
+    owners = _deal(costs, dearest_first, ranks)
+    rows = dearest_first[np.argsort(owners[dearest_first], kind="stable")]
+    totals = np.append(0, tokens[rows].clip(1, micro_tokens).cumsum())
+    ends = np.bincount(owners, minlength=ranks).cumsum()
+    cuts = [np.append(0, ends[:-1])]
+    while (cuts[-1] < ends).any():
+        cuts.append(np.minimum(ends, np.searchsorted(totals, totals[cuts[-1]] + micro_tokens, side="right") - 1))
+    return Plan(rows[::-1].copy(), len(rows) - np.stack(cuts, 1)[::-1, ::-1])
 
 
-def plan_passes(costs: np.ndarray, tokens: np.ndarray, ranks: int, micro_tokens: int) -> list[list[np.ndarray]]:
-    """Positions in the batch, as `plan[rank][pass]`.
+def _deal(costs: np.ndarray, dearest_first: np.ndarray, ranks: int) -> np.ndarray:
+    """Each sample's rank: the dearest sample goes first, to the rank with the least so far."""
+    if len(costs) > (most := _MOST_ROUNDS * ranks):
+        bundles = np.arange(len(costs)) % most
+        sums = np.bincount(bundles, costs)
+        return _deal(sums, _descending(sums), ranks)[bundles]
+    owners, loads, dealt = np.empty(len(costs), np.min_scalar_type(ranks)), np.zeros(ranks), 0
+    while len(samples := dearest_first[dealt : dealt + ranks]):
+        # A whole round at once, up to the first rank that has more than one already served in it.
+        lightest = np.argsort(loads, kind="stable")[: len(samples)]
+        after = loads[lightest] + costs[samples]
+        count = 1 + int((loads[lightest[1:]] <= np.minimum.accumulate(after)[:-1]).sum())
+        owners[samples[:count]], loads[lightest[:count]] = lightest[:count], after[:count]
+        dealt += count
+    return owners
 
-    All ranks have the same number of passes, because ZeRO-2 reduces gradients in each; some may be empty.
-    A pass holds at most `micro_tokens`, or else one sample.
-    """
-    shares = deal(costs, ranks)
-    tokens = np.minimum(tokens, micro_tokens)
-    passes = math.ceil(max(tokens[share].sum() for share in shares) / micro_tokens)
-    while True:
-        plan = [[share[hand] for hand in deal(tokens[share], passes)] for share in shares]
-        if all(tokens[rows].sum() <= micro_tokens for share in plan for rows in share):
-            return plan
-        passes += 1
+
+def _descending(costs: np.ndarray) -> np.ndarray:
+    """An argsort that breaks ties alike on every CPU, at a tenth of a stable one's time."""
+    keys = costs.astype(np.float32).view(np.int32).astype(np.int64) << 32 | np.arange(len(costs))
+    return np.sort(keys)[::-1] & 0xFFFFFFFF

@@ -1,9 +1,7 @@
 """The shard format, for writer and reader: WebDataset tars, each with an index for random access."""
 
 import hashlib
-import io
 import json
-import resource
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
@@ -12,24 +10,14 @@ from typing import BinaryIO
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from semdec.data.index import INDEX, index_name, read_indexes, read_records
 from semdec.data.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damaged
 from semdec.data.storage import Location, Place
-from semdec.errors import summary
 
 ID, FEATURE = np.dtype("<i4"), np.dtype("<f2")
-INDEX = np.dtype(
-    [
-        ("offset", "<u8"),  # where the sample's tar members start,
-        ("size", "<u8"),  # how many bytes they take,
-        ("checksum", "<u8"),  # and the hash of those bytes
-        ("source", "<i4"),  # lengths of the three id arrays
-        ("target", "<i4"),
-        ("y", "<i4"),
-        ("problem", "<u8"),  # hashes of two texts, which tell repeats apart without a read
-        ("solution", "<u8"),
-        ("content", "<u8"),  # hash of all texts and ids: the sample's part in the fingerprint
-    ]
-)
+ENTRY = np.dtype([*INDEX.descr, ("number", "<i8")])
+"""An index record with its sample's number, which is all that it takes to read the sample."""
+_MOST_HELD = 1 << 20  # samples in a split whose index is kept in memory, at 60 bytes each
 _BLOCK = 512
 
 
@@ -63,10 +51,6 @@ def content_hash(sample: Sample) -> int:
     return xxh3_64_intdigest(head + b"".join(array.tobytes() for array in ids))
 
 
-def index_name(tar: str) -> str:
-    return f"{tar.removesuffix('.tar')}.index.npy"
-
-
 def tar_bytes(members: Iterable[int]) -> int:
     """The room that members of these sizes take in a tar."""
     return sum(_BLOCK + size + -size % _BLOCK for size in members)
@@ -77,7 +61,7 @@ def fingerprint(folder: Place, shards: dict[str, dict[str, int]], encoder: Encod
     sizes = [sum(shards[split].values()) for split in SPLITS]
     digest = hashlib.sha256(json.dumps([encoder.revision, encoder.pooling, *astuple(text), *sizes]).encode())
     for split in SPLITS:
-        for index, _ in _open_indexes(Location(folder) / split, shards[split]):
+        for index in read_indexes(Location(folder) / split, shards[split]):
             digest.update(index["content"].tobytes())
     return digest.hexdigest()
 
@@ -116,43 +100,49 @@ def writing_shard(folder: Location, tar: str) -> Iterator[ShardWriter]:
 
 
 class Split:
-    """The samples of one split by number, whatever tar they are in. Safe to share between threads."""
+    """The samples of one split by number, whatever tar they are in. Safe to share between threads.
+
+    Opening a large one reads nothing: each record of its index is read when it is needed.
+    """
 
     def __init__(self, folder: Place, manifest: Manifest, name: str) -> None:
-        self.manifest, self.folder = manifest, Location(folder) / name
-        counts = manifest.shards[name]
-        self.tars, self._starts = list(counts), np.cumsum([0, *counts.values()])
-        _allow_open_files(len(counts))
-        opened = list(_open_indexes(self.folder, counts))
-        self.indexes, self._tar_sizes = [index for index, _ in opened], [size for _, size in opened]
+        self.manifest, self.folder, self._counts = manifest, Location(folder) / name, manifest.shards[name]
+        self.tars, self._starts = list(self._counts), np.cumsum([0, *self._counts.values()])
+        self._held = np.concatenate([np.empty(0, INDEX), *self.indexes()]) if len(self) <= _MOST_HELD else None
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    def indexes(self) -> Iterator[np.ndarray]:
+        return read_indexes(self.folder, self._counts)
+
     def entries(self, numbers: np.ndarray) -> np.ndarray:
         """The index entries of these samples. No tar is opened."""
-        shards = self._shards(numbers)
-        entries = np.empty(len(numbers), INDEX)
-        for shard in np.unique(shards):
-            here = shards == shard
-            entries[here] = self.indexes[shard][numbers[here] - self._starts[shard]]
+        entries, fields = np.empty(len(numbers), ENTRY), list(INDEX.names or ())
+        if self._held is None:
+            shards = self._shards(numbers)
+            entries[fields] = read_records(self.folder, self.tars, shards, numbers - self._starts[shards])
+        else:
+            entries[fields] = self._held[numbers]
+        entries["number"] = numbers
         return entries
 
     def tar_of(self, number: int) -> str:
         return self.tars[int(self._shards(np.array(number)))]
 
     def read(self, numbers: np.ndarray) -> list[Sample]:
-        """These samples, each checked against its index entry."""
-        entries = self.entries(numbers)[["offset", "size", "checksum", "source", "target", "y"]].tolist()
-        ranges = []
-        for shard, (offset, size, *_) in zip(self._shards(numbers).tolist(), entries, strict=True):
-            if offset + size > self._tar_sizes[shard]:
-                raise damaged(self.folder / index_name(self.tars[shard]), "it points past the end of its tar")
-            ranges.append((self.tars[shard], offset, size))
-        samples, contents = [], self.folder.read_ranges(ranges)
-        for (tar, *_), (offset, _, checksum, *lengths), raw in zip(ranges, entries, contents, strict=True):
+        return self.fetch(self.entries(numbers))
+
+    def fetch(self, entries: np.ndarray) -> list[Sample]:
+        """The samples of these entries, each checked against its own."""
+        tars = [self.tars[shard] for shard in self._shards(entries["number"]).tolist()]
+        records = entries[["offset", "size", "checksum", "source", "target", "y"]].tolist()
+        contents = self.folder.read_ranges([(tar, *record[:2]) for tar, record in zip(tars, records, strict=True)])
+        samples = []
+        for tar, (offset, _, checksum, *lengths), raw in zip(tars, records, contents, strict=True):
             if xxh3_64_intdigest(raw) != checksum:
-                raise damaged(self.folder / tar, f"the sample at byte {offset:,} does not match its checksum")
+                how = f"the sample at byte {offset:,} does not match its checksum in {index_name(tar)}"
+                raise damaged(self.folder / tar, how)
             samples.append(sample := _decode(raw))
             if [len(sample.source), len(sample.target), len(sample.y)] != lengths:
                 raise damaged(self.folder / index_name(tar), f"it has the wrong lengths for byte {offset:,}")
@@ -160,33 +150,6 @@ class Split:
 
     def _shards(self, numbers: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._starts, numbers, side="right") - 1
-
-
-def _allow_open_files(count: int) -> None:
-    """Each memory map holds a file open, and a terabyte has more shards than the usual soft limit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if count > soft // 4:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def _open_indexes(folder: Location, counts: dict[str, int]) -> Iterator[tuple[np.ndarray, int]]:
-    """Each tar's index and size. An index on a disk is mapped, and one in a store is fetched."""
-    sizes, names = folder.sizes(), [index_name(tar) for tar in counts]
-    if missing := [name for name in (*counts, *names) if name not in sizes]:
-        raise damaged(folder, f"{folder / missing[0]} is missing")
-    fetched = [] if folder.local else folder.read_ranges([(name, 0, sizes[name]) for name in names])
-    for number, (tar, name) in enumerate(zip(counts, names, strict=True)):
-        try:
-            index = (
-                np.load(folder.local / name, mmap_mode="r") if folder.local else np.load(io.BytesIO(fetched[number]))
-            )
-        except (ValueError, EOFError) as error:
-            raise damaged(folder / name, summary(error)) from error
-        if index.dtype != INDEX or len(index) != counts[tar]:
-            raise damaged(folder / name, f"it does not list the manifest's {counts[tar]} samples")
-        if sizes[tar] < index[-1]["offset"] + index[-1]["size"]:
-            raise damaged(folder / tar, "it is cut short")
-        yield index.view(np.ndarray), sizes[tar]
 
 
 def _decode(raw: bytes) -> Sample:

@@ -6,10 +6,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import add
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any, TypeVar
 
+from semdec.data.s3 import S3_OPTIONS, read_signed
 from semdec.errors import SemdecError, summary
 from semdec.files import replacing
 
@@ -54,15 +56,19 @@ class Location:
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
         """Parts of the files in this folder, each as (name, offset, size). A store gets all the requests at once."""
         if self.local:
-            return [_read_range(self.local / name, offset, size) for name, offset, size in ranges]
-        urls = [(self / name).url for name, _, _ in ranges]
-        starts, ends = [offset for _, offset, _ in ranges], [offset + size for _, offset, size in ranges]
+            return [_read_range(f"{self.url}/{name}", offset, size) for name, offset, size in ranges]
+        wanted = [(f"{self.url.rstrip('/')}/{name}", offset, size) for name, offset, size in ranges]
 
         def read(fs: Any) -> list[bytes]:
-            parts = fs.cat_ranges(urls, starts, ends, on_error="return")
-            for url, part in zip(urls, parts, strict=True):
-                if isinstance(part, Exception):
-                    raise FileNotFoundError(f"{url} is missing") if isinstance(part, FileNotFoundError) else part
+            # The store's own client takes whatever the quick way leaves, because it retries and names the cause.
+            parts: list[Any] = read_signed(fs, wanted) if "s3" in fs.protocol else [None] * len(wanted)
+            if left := [at for at, part in enumerate(parts) if part is None]:
+                urls, starts, sizes = zip(*(wanted[at] for at in left), strict=True)
+                again = fs.cat_ranges(list(urls), list(starts), list(map(add, starts, sizes)), on_error="return")
+                for at, url, part in zip(left, urls, again, strict=True):
+                    if isinstance(part, Exception):
+                        raise FileNotFoundError(f"{url} is missing") if isinstance(part, FileNotFoundError) else part
+                    parts[at] = part
             return parts
 
         return self._remote(read) if ranges else []
@@ -99,11 +105,12 @@ class Location:
         """A store that has answered before is given time to come back. One that never has is likely misnamed."""
         import fsspec
 
+        options = S3_OPTIONS if self.url.startswith("s3") else {}
         remedy = "Check the address, the credentials and the network, then run the same command again."
         fs, started, warned = None, time.monotonic(), False
         while True:
             try:
-                fs = fsspec.url_to_fs(self.url, use_listings_cache=False)[0]
+                fs = fsspec.url_to_fs(self.url, use_listings_cache=False, **options)[0]
                 result = request(fs)
             except (FileNotFoundError, PermissionError) as error:
                 raise type(error)(f"{self.url}: {summary(error)}") from error
@@ -122,6 +129,8 @@ class Location:
 Place = str | Path | Location
 
 
-def _read_range(path: Path, offset: int, size: int) -> bytes:
-    with path.open("rb", buffering=0) as file:
-        return os.pread(file.fileno(), size, offset)
+def _read_range(path: str, offset: int, size: int) -> bytes:
+    """It is cut at the file's end first, because a damaged index can ask for anything."""
+    with open(path, "rb", buffering=0) as file:
+        end = os.fstat(file.fileno()).st_size
+        return os.pread(file.fileno(), min(size, end), min(offset, end))

@@ -12,6 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 from semdec.data.layout import Buckets, Pattern, Spans
 from semdec.data.packed import moved
 from semdec.kernels import agrees
+from semdec.models.dropout import Masks
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Decides who sees whom. Takes queries, keys and values as (N, heads, D), and a dropout rate."""
@@ -30,10 +31,14 @@ class Attention(nn.Module):
         self.out_proj = nn.Linear(width, width)
         nn.init.zeros_(self.out_proj.bias)
 
-    def forward(self, x: Tensor, attend: Attend, memory: tuple[Tensor, ...] = ()) -> Tensor:
-        """Attend from x (N, width) to itself, or to a `memory` that `keys_and_values` made."""
+    def forward(self, x: Tensor, attend: Attend, memory: tuple[Tensor, ...] = (), masks: Masks | None = None) -> Tensor:
+        """Attend from x (N, width) to itself, or to a `memory` that `keys_and_values` made.
+
+        Fused kernels take no mask on their weights. So `masks` drop a key's value in one head, for all queries at once.
+        """
         q, k, v = (*self._project(x, 0, 1), *memory) if memory else self._project(x, 0, 3)
-        return self.out_proj(attend(q, k, v, self.dropout if self.training else 0.0).flatten(1))
+        attended = attend(q, k, masks(v), 0.0) if masks else attend(q, k, v, self.dropout if self.training else 0.0)
+        return self.out_proj(attended.flatten(1))
 
     def keys_and_values(self, memory: Tensor) -> tuple[Tensor, ...]:
         return self._project(memory, 1, 3)
@@ -53,8 +58,7 @@ def attend_by(pattern: Pattern) -> Attend:
 
 
 def _attend_spans(spans: Spans, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-    """The kernel has no dropout of its own, so a key's value is dropped in one head, for all queries at once."""
-    v = v * F.dropout(v.new_ones(*v.shape[:2], 1), dropout) if dropout else v
+    assert not dropout, "this kernel has no dropout of its own"
     bounds = spans.q_bounds, spans.k_bounds, spans.longest_q, spans.longest_k
     return varlen_attn(q, k, v, *bounds, window_size=(-1, 0 if spans.causal else -1))  # type: ignore[return-value]
 

@@ -11,23 +11,24 @@ from torch import Tensor, nn
 
 from semdec.config import ModelConfig
 from semdec.data.candidates import Candidates
-from semdec.data.layout import DecoderLayout
-from semdec.data.manifest import EncoderShape, Signal
+from semdec.data.layout import DecoderLayout, DropoutKeys
+from semdec.data.manifest import EncoderShape
 from semdec.data.packed import Packed
 from semdec.models.attention import Attend, Attention, attend_by
 from semdec.models.copy import CopyHead
+from semdec.models.dropout import Masks
 from semdec.models.head import Head, TiedHead, UntiedHead
 
 
-class InputProjection(nn.Linear):
-    """A linear layer that sees its frozen input at unit size, whatever the encoder's own scale.
+class ScaledLinear(nn.Linear):
+    """A linear layer whose input has a fixed gain, which makes up for the scale of whatever frozen signal it meets.
 
-    A fixed gain, unlike larger initial weights, also gives Adam's steps the same effect for every encoder.
+    A gain, unlike other initial weights, also gives Adam's steps the same effect for every encoder.
     """
 
-    def __init__(self, signal: Signal, width: int, bias: bool = True) -> None:
-        super().__init__(signal.width, width, bias)
-        self.gain = signal.gain
+    def __init__(self, inputs: int, outputs: int, gain: float, bias: bool = True) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.gain = gain
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.to(self.weight.dtype) * self.gain)
@@ -46,10 +47,20 @@ class DecoderLayer(nn.Module):
         self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, to_self: Attend, to_memory: Attend, memory: tuple[Tensor, ...]) -> Tensor:
-        x = self.norm1(x + self.dropout(self.self_attn(x, to_self)))
-        x = self.norm2(x + self.dropout(self.multihead_attn(x, to_memory, memory)))
-        return self.norm3(x + self.dropout(self.linear2(self.dropout(F.gelu(self.linear1(x))))))
+    def forward(
+        self,
+        x: Tensor,
+        to_self: Attend,
+        to_memory: Attend,
+        memory: tuple[Tensor, ...],
+        masks: Masks | None = None,
+        memory_masks: Masks | None = None,
+    ) -> Tensor:
+        """Without masks, the dropout is torch's own."""
+        drop = masks or self.dropout
+        x = self.norm1(x + drop(self.self_attn(x, to_self, masks=masks)))
+        x = self.norm2(x + drop(self.multihead_attn(x, to_memory, memory, memory_masks)))
+        return self.norm3(x + drop(self.linear2(drop(F.gelu(self.linear1(x))))))
 
 
 @dataclass(frozen=True)
@@ -69,12 +80,12 @@ class Decoder(nn.Module):
         super().__init__()
         self.config, self.d_model = config, config.d_model
         if config.uses_a:
-            self.proj_a = InputProjection(shape.a, config.d_model)
+            self.proj_a = ScaledLinear(shape.a.width, config.d_model, shape.a.gain)
         if config.uses_b:
-            self.proj_b = InputProjection(shape.b, config.d_model)
+            self.proj_b = ScaledLinear(shape.b.width, config.d_model, shape.b.gain)
         else:
             self.null_memory = nn.Parameter(0.02 * torch.randn(1, 1, config.d_model))
-        self.dec_embed_proj = InputProjection(shape.table, config.d_model, bias=False)
+        self.dec_embed_proj = ScaledLinear(shape.table.width, config.d_model, shape.table.gain, bias=False)
         self.pos_embed = nn.Embedding(max_target_tokens, config.d_model)
         nn.init.normal_(self.pos_embed.weight, std=0.02)
         layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.num_decoder_layers))
@@ -82,7 +93,7 @@ class Decoder(nn.Module):
         if config.head == "untied":
             self.lm_head = nn.Linear(config.d_model, shape.table_rows, bias=False)
         else:
-            self.output_proj = nn.Linear(config.d_model, shape.table.width, bias=False)
+            self.output_proj = ScaledLinear(config.d_model, shape.table.width, shape.head_gain, bias=False)
         self.copy_head = CopyHead(config.d_model) if config.copies else None
 
     @property
@@ -101,11 +112,19 @@ class Decoder(nn.Module):
         """The output head for about this many tokens. Valid until the weights change."""
         if self.config.head == "untied":
             return UntiedHead(table, self.lm_head.weight, compiled)
-        return TiedHead(table, self.output_proj.weight, tokens, compiled, candidates)
+        return TiedHead(table, self.output_proj.weight, tokens, compiled, candidates, self.output_proj.gain)
 
-    def nll(self, inputs: Packed, labels: Tensor, context: Context, head: Head, layout: DecoderLayout) -> Tensor:
+    def nll(
+        self,
+        inputs: Packed,
+        labels: Tensor,
+        context: Context,
+        head: Head,
+        layout: DecoderLayout,
+        dropout: DropoutKeys | None = None,
+    ) -> Tensor:
         """(N,): each label's loss."""
-        hidden = self.hidden(inputs, context, head.table, layout)
+        hidden = self.hidden(inputs, context, head.table, layout, dropout)
         nll = head.nll(hidden, labels)
         if not self.copy_head:
             return nll
@@ -116,32 +135,41 @@ class Decoder(nn.Module):
     def embed(self, ids: Tensor, positions: Tensor, table: Tensor) -> Tensor:
         return self.dec_embed_proj(F.embedding(ids, table)) + self.pos_embed(positions)
 
-    def hidden(self, inputs: Packed, context: Context, table: Tensor, layout: DecoderLayout) -> Tensor:
+    def hidden(
+        self, inputs: Packed, context: Context, table: Tensor, layout: DecoderLayout, dropout: DropoutKeys | None = None
+    ) -> Tensor:
         """(N, d_model): the state that predicts the token after each input."""
         if (longest := inputs.lengths.max()) > (limit := self.pos_embed.num_embeddings):
             raise ValueError(f"a target has {longest} tokens and the decoder has {limit} positions: shorten it")
         x = prefixed(self.embed(inputs.values, layout.positions, table), context.prefix, layout.with_prefix)
         to_self, to_memory = attend_by(layout.to_self), attend_by(layout.to_memory)
+        keys = (dropout.decoder, dropout.memory) if dropout else ()
+        masks = [Masks.of(part, self.config.dropout, self.training) for part in keys]
         for layer in self.layers:
-            x = layer(x, to_self, to_memory, layer.multihead_attn.keys_and_values(context.memory.values))
+            x = layer(x, to_self, to_memory, layer.multihead_attn.keys_and_values(context.memory.values), *masks)
         return x if layout.without_prefix is None else x.index_select(0, layout.without_prefix)
 
     def gains(self) -> dict[str, float]:
         """The fixed gains, by the name of the weight that each can be folded into."""
-        return {f"{name}.weight": m.gain for name, m in self.named_children() if isinstance(m, InputProjection)}
+        return {f"{name}.weight": m.gain for name, m in self.named_children() if isinstance(m, ScaledLinear)}
+
+    def set_head_gain(self, gain: float) -> None:
+        """Before the weights of a checkpoint that was written with this one are loaded."""
+        if self.config.head != "untied":
+            self.output_proj.gain = gain
 
     @torch.no_grad()
     def fold_gains(self) -> None:
         """Move the gains into the weights. The function stays the same, and the projections become plain ones."""
         for module in self.children():
-            if isinstance(module, InputProjection):
+            if isinstance(module, ScaledLinear):
                 module.weight *= module.gain
                 module.gain = 1.0
 
     def trained_parameters(self) -> int:
         """How many parameters get a gradient in this arm."""
         idle = 0 if self.config.uses_b else sum(layer.multihead_attn.idle_with_one_key() for layer in self.layers)
-        return sum(p.numel() for p in self.parameters() if p.requires_grad) - idle
+        return sum(p.numel() for p in self.parameters()) - idle
 
 
 def prefixed(rows: Tensor, prefixes: Tensor | None, order: Tensor | None) -> Tensor:

@@ -28,25 +28,33 @@ def folding_pays(tokens: int, table_width: int, d_model: int) -> bool:
 
 
 class TiedHead:
-    """`hidden @ weight.T @ table.T` for about `tokens` tokens. Valid until `weight` (H, d_model) changes.
+    """`gain * hidden @ weight.T @ table.T` for about `tokens` tokens. Valid until `weight` (H, d_model) changes.
 
     With `candidates`, the loss is a sampled softmax over those rows of the table, and there are no logits.
     """
 
     def __init__(
-        self, table: Tensor, weight: Tensor, tokens: int, compiled: bool = False, candidates: Candidates | None = None
+        self,
+        table: Tensor,
+        weight: Tensor,
+        tokens: int,
+        compiled: bool = False,
+        candidates: Candidates | None = None,
+        gain: float = 1.0,
     ) -> None:
-        self.table, self.weight, self.compiled, self.candidates = table, weight, compiled, candidates
+        self.table, self.weight, self.compiled, self.candidates, self.gain = table, weight, compiled, candidates, gain
         self.rows = table.index_select(0, candidates.ids) if candidates else table
         self.folded = product(self.rows, weight.detach().T) if folding_pays(tokens, *weight.shape) else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(N, V), for generation."""
+        hidden = hidden * self.gain
         queries, keys = (F.linear(hidden, self.weight), self.table) if self.folded is None else (hidden, self.folded)
         return product(queries, keys)
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Cross-entropy (N,) of hidden (N, d_model), in fp32, never holding (N, V)."""
+        hidden = hidden * self.gain
         return _TiedLoss.apply(F.linear(hidden, self.weight), hidden.detach(), labels, self)
 
     def others(self, queries: Tensor, labels: Tensor, with_mean: bool) -> tuple[Tensor, Tensor | None]:

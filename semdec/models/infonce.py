@@ -1,18 +1,83 @@
-"""InfoNCE between the predictor's embeddings and the Y-Encoder's."""
+"""Symmetric InfoNCE between the predictor's embeddings and the Y-Encoder's, over the batch of all ranks.
 
+No rank holds the matrix of similarities. Each computes the rows and the columns of its own samples, in chunks: once
+for their log-sum-exps and, when all ranks have shared those, again for the exact gradient of its own embeddings.
+"""
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from semdec.data.batch import Batch
+from semdec.data.packed import to_device
+from semdec.world import World
+
 TEMPERATURE = 0.07
+_CHUNK_LOGITS = 1 << 23
 
 
-def infonce(predicted: Tensor, actual: Tensor, problems: Tensor, solutions: Tensor) -> Tensor:
-    """The symmetric loss over unit vectors (B, E).
+class InfoNCE:
+    """One step's. `note` each pass's embeddings, `solve`, and then add each pass's `stand_in` to its loss (GradCache).
 
-    `problems` and `solutions` (B,) identify the texts: samples that share either are not each other's negatives.
+    Embeddings are unit vectors (n, 2, E) in fp32: the predicted one, and the true one.
     """
-    related = (problems[:, None] == problems) | (solutions[:, None] == solutions)
-    logits = (predicted @ actual.T / TEMPERATURE).masked_fill(related.fill_diagonal_(False), -torch.inf)
-    own = torch.arange(len(logits), device=logits.device)
-    return (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2
+
+    def __init__(self, batch: Batch, width: int, world: World) -> None:
+        self._batch, self._world = batch, world
+        sizes = (len(micro.rows) if micro.weight else 0 for micro in batch.passes)
+        self._spans = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+        self._own = torch.zeros(batch.shares.shape[1], 2, width, device=world.device)
+
+    def note(self, index: int, pairs: Tensor) -> None:
+        span = self._spans[index]
+        self._own[span] = pairs.detach()[: span.stop - span.start]
+
+    def solve(self) -> Tensor:
+        """This rank's part of the loss. It is collective."""
+        rivals = self._world.all_gather(self._own).unbind(1)[::-1]  # each side is set against the other
+        sums, own_logits = self._own.new_zeros(2, len(self._own), 2)
+        for side, rows, logits, diagonal in self._chunks(rivals):
+            sums[rows, side], own_logits[rows, side] = logits.logsumexp(1), logits.diagonal(diagonal)
+
+        all_sums, count = self._world.all_gather(sums), 2 * len(self._batch.entries)
+        self._gradient = torch.empty_like(self._own)
+        for side, rows, logits, diagonal in self._chunks(rivals):
+            errors = (logits - sums[rows, side, None]).exp_().add_(logits.sub_(all_sums[:, 1 - side]).exp_())
+            errors.diagonal(diagonal).sub_(2)
+            self._gradient[rows, side] = errors @ rivals[side] / (count * TEMPERATURE)
+        return (sums - own_logits).sum() / count
+
+    def stand_in(self, index: int, pairs: Tensor) -> Tensor:
+        """It is not the loss, but has the loss's gradient with respect to this pass's embeddings."""
+        gradient = self._gradient[self._spans[index]]
+        return (pairs[: len(gradient)] * gradient).sum()
+
+    def _chunks(self, rivals: tuple[Tensor, ...]) -> Iterator[tuple[int, slice, Tensor, int]]:
+        """The side, some of this rank's samples, their logits against all, and the diagonal that has their own."""
+        entries, slots, mine = self._batch.entries, self._batch.shares.ravel(), self._spans[-1].stop
+        columns = np.stack([entries["problem"][slots], entries["solution"][slots], slots < 0]).view(np.int64)
+        texts, is_padding = to_device(columns, self._world.device).split(2)
+        size = max(1, _CHUNK_LOGITS // len(slots))
+        for start in range(0, mine, size):
+            rows, diagonal = slice(start, min(mine, start + size)), self._world.rank * len(self._own) + start
+            # Samples that share a problem or a solution are not each other's negatives.
+            own_texts = texts[:, diagonal : diagonal + rows.stop - start, None]
+            hidden = (own_texts == texts[:, None]).any(0).logical_or_(is_padding)
+            hidden.diagonal(diagonal).zero_()
+            for side, others in enumerate(rivals):
+                logits = self._own[rows, side] / TEMPERATURE @ others.T
+                yield side, rows, logits.masked_fill_(hidden, -torch.inf), diagonal
+
+
+def infonce_flops(own: int, batch_size: int, width: int) -> float:
+    """For a rank with `own` samples: three products for each side, all in fp32."""
+    return 12.0 * own * batch_size * width
+
+
+def infonce_bytes(own: int, batch_size: int, width: int) -> tuple[int, int]:
+    """What all ranks gather, and what one with `own` samples holds."""
+    gathered = 8 * batch_size * width
+    return gathered, gathered + 16 * own * width + 16 * min(_CHUNK_LOGITS, own * batch_size)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from semdec.config import Config
 from semdec.data.batch import MicroBatch
+from semdec.data.layout import PredictorLayout
 from semdec.data.manifest import EncoderShape
 from semdec.models.decoder import Context, Decoder, prefixed
 from semdec.models.head import Head
@@ -28,13 +29,15 @@ class JointModel(Decoder):
             )
 
     def forward(self, micro: MicroBatch, head: Head | None, embed: bool) -> tuple[Tensor | None, Tensor | None]:
-        """With a `head`, each target token's loss (N,). With `embed`, the predicted and true embeddings (B, 2, E).
-
-        The embeddings come first, so that from one seed they get the same dropout with or without the decoder.
-        """
-        context = self.context_of(micro)
-        pairs = self._embeddings(micro, context) if embed else None
-        return self.nll(micro.inputs, micro.labels, context, head, micro.layout.decoder) if head else None, pairs
+        """With a `head`, each target token's loss (N,). With `embed`, the predicted and true embeddings (B, 2, E)."""
+        context, layout = self.context_of(micro), micro.layout
+        nll = self.nll(micro.inputs, micro.labels, context, head, layout.decoder, micro.dropout) if head else None
+        if not embed:
+            return nll, None
+        assert layout.predictor is not None
+        assert layout.y_encoder is not None
+        actual = self.y_encoder.embed_packed(micro.y, layout.y_encoder, micro.dropout.y if micro.dropout else None)
+        return nll, torch.stack([self.predict(context, layout.predictor), actual], 1)
 
     def context_of(self, micro: MicroBatch) -> Context:
         return self.context(micro.a, micro.b, len(micro.inputs), micro.source.values)
@@ -43,11 +46,7 @@ class JointModel(Decoder):
         idle = self.predictor.attn.idle_with_one_key() + self.d_model if self.aligns and not self.config.uses_b else 0
         return super().trained_parameters() - idle
 
-    def _embeddings(self, micro: MicroBatch, context: Context) -> Tensor:
+    def predict(self, context: Context, layout: PredictorLayout) -> Tensor:
         """The predictor sees this arm's inputs, through the projections that it shares with the decoder."""
-        layout, y_layout = micro.layout.predictor, micro.layout.y_encoder
-        assert layout is not None
-        assert y_layout is not None
         both = prefixed(context.memory.values, context.prefix, layout.with_prefix)
-        predicted = self.predictor(both if self.config.uses_b else context.prefix, len(micro.y), layout.to_features)
-        return torch.stack([predicted, self.y_encoder.embed_packed(micro.y, y_layout)], 1)
+        return self.predictor(both if self.config.uses_b else context.prefix, len(context.memory), layout.to_features)

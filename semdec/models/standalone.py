@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.config import MAX_TARGET_TOKENS, Conditioning, ModelConfig
+from semdec.config import MAX_TARGET_TOKENS, Conditioning, Decoding, ModelConfig
 from semdec.data.encoder import FrozenEncoder
 from semdec.data.hub import special_ids
 from semdec.data.layout import Buckets, DecoderLayout
 from semdec.data.packed import Packed, moved
 from semdec.models.decoder import Context, Decoder, evaluating
-from semdec.models.sampling import sample
+from semdec.models.decoding import Vocabulary, decode
 
 
 class _Standalone(Decoder):
@@ -64,18 +64,18 @@ class _Standalone(Decoder):
         self, input_ids: Tensor, attention_mask: Tensor, max_new_tokens: int = 256, temperature: float = 1.0
     ) -> Tensor:
         """Ids (B, 1 + n) that start with BOS. After its EOS a row holds the pad id, or EOS if there is none."""
-        with evaluating(self):
-            rows = sample(
-                self,
-                self._context(input_ids, attention_mask),
-                self.head(self._table(), len(input_ids) * max_new_tokens),
-                bos_id=self.bos_id,
-                eos_id=self.eos_id,
-                # `vocab_size` leaves out added tokens, which EOS may be one of.
-                vocab_size=len(self.tokenizer) if hasattr(self.tokenizer, "__len__") else self.vocab_size,
-                max_new_tokens=max_new_tokens,
-                temperature=temperature,
-            )
+        # `vocab_size` leaves out added tokens, which EOS may be one of.
+        size = len(self.tokenizer) if hasattr(self.tokenizer, "__len__") else self.vocab_size
+        rows: list[tuple[int, ...]] = [()] * len(input_ids)
+        if max_new_tokens > 0:
+            vocabulary, decoding = Vocabulary(self.bos_id, self.eos_id, size), Decoding(max_new_tokens, temperature)
+            keys = torch.randint(2**62, (len(input_ids), 1), device="cpu").numpy()
+            with evaluating(self):
+                context, head = (
+                    self._context(input_ids, attention_mask),
+                    self.head(self._table(), len(rows) * max_new_tokens),
+                )
+                rows = [answer.ids for (answer,) in decode(self, context, head, vocabulary, decoding, keys)]
         longest, pad = max(map(len, rows)), self.eos_id if self.pad_id is None else self.pad_id
         return input_ids.new_tensor([[self.bos_id, *row] + [pad] * (longest - len(row)) for row in rows])
 

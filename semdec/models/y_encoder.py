@@ -8,6 +8,7 @@ from semdec.config import Y_MAX_TOKENS, Y_VOCAB_SIZE, YEncoderConfig
 from semdec.data.layout import Buckets, YLayout
 from semdec.data.packed import Packed, moved
 from semdec.models.attention import Attend, Attention, attend_by
+from semdec.models.dropout import Masks
 
 
 class TransformerBlock(nn.Module):
@@ -20,9 +21,10 @@ class TransformerBlock(nn.Module):
         self.linear1, self.linear2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, attend: Attend) -> Tensor:
-        x = x + self.dropout(self.self_attn(self.norm1(x), attend))
-        return x + self.dropout(self.linear2(F.gelu(self.linear1(self.norm2(x)))))
+    def forward(self, x: Tensor, attend: Attend, masks: Masks | None) -> Tensor:
+        drop = masks or self.dropout
+        x = x + drop(self.self_attn(self.norm1(x), attend, masks=masks))
+        return x + drop(self.linear2(F.gelu(self.linear1(self.norm2(x)))))
 
 
 class YEncoder(nn.Module):
@@ -53,13 +55,16 @@ class YEncoder(nn.Module):
         layout = moved(YLayout.of(ids.lengths, Buckets), token_ids.device)
         return self.embed_packed(ids, layout).to(self.pos_embed.dtype)
 
-    def embed_packed(self, ids: Packed, layout: YLayout) -> Tensor:
+    def embed_packed(self, ids: Packed, layout: YLayout, dropout_keys: Tensor | None = None) -> Tensor:
         """The same in fp32, for training. Not public."""
         if (longest := ids.lengths.max()) > (limit := self.pos_embed.shape[1]):
             raise ValueError(f"a text has {longest} tokens and the Y-Encoder has {limit} positions: shorten it")
-        x = self.embed_dropout(self.token_embed(ids.values) + F.embedding(layout.positions, self.pos_embed[0]))
+        masks = Masks.of(dropout_keys, self.embed_dropout.p, self.training)
+        x = (masks or self.embed_dropout)(
+            self.token_embed(ids.values) + F.embedding(layout.positions, self.pos_embed[0])
+        )
         attend = attend_by(layout.to_self)
         for block in self.blocks:
-            x = block(x, attend)
+            x = block(x, attend, masks)
         sums = x.new_zeros(len(ids), x.shape[1], dtype=torch.float32).index_add(0, layout.owners, self.norm(x).float())
         return F.normalize(self.proj((sums / layout.counts).to(x.dtype)).float(), dim=-1)

@@ -3,21 +3,23 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from semdec.config import Decoding
 from semdec.data.shards import Text
 from semdec.errors import SemdecError
 from semdec.generate import Answer
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.measures import retrieval_ranks
-from semdec.reports.statistics import hit_rate, mean_over_seeds
+from semdec.reports.overlap import OVERLAPS, Overlap
+from semdec.reports.statistics import bootstrap, hit_rate, mean_over_seeds
 from semdec.saved.metrics import read_metrics
-from semdec.saved.model_folder import ModelInfo
+from semdec.saved.model_folder import BEST, LATEST, ModelInfo
 from semdec.training.step import learning_rate
 from semdec.world import World
 
@@ -40,15 +42,23 @@ class Arm:
     gap: list[np.ndarray] = field(default_factory=list)
     retrieved: list[np.ndarray] = field(default_factory=list)
     """For each run with a Y-Encoder, whether each sample's solution is among the predictor's first ten."""
+    overlaps: dict[str, list[Overlap]] = field(default_factory=dict)
 
-    def add(self, evaluation: Evaluation) -> None:
+    def add(self, evaluation: Evaluation, decoding: Decoding | None) -> None:
         own, other = evaluation.losses()
         self.nll.append(own)
         if other is not None:
             self.gap.append(other - own)
         if evaluation.model.aligns:
             self.retrieved.append(retrieval_ranks(*evaluation.embeddings(), evaluation.entries["solution"])[0] <= 10)
-        self.answers = self.answers or evaluation.answers(_SHOWN_PROBLEMS)
+        answers = [
+            first for first, *_ in evaluation.answers(decoding or Decoding(), None if decoding else _SHOWN_PROBLEMS)
+        ]
+        self.answers = self.answers or answers[:_SHOWN_PROBLEMS]
+        if decoding:
+            texts = [answer.solution for answer in answers], [text.solution for text in evaluation.texts()]
+            for name in OVERLAPS:
+                self.overlaps.setdefault(name, []).append(Overlap.of(name, *texts))
 
 
 @dataclass(frozen=True)
@@ -81,14 +91,27 @@ class Comparison:
             "against the one above": interval(arm.nll, self.arms[number - 1].nll) if number > 1 else "",
             "with another problem": interval(arm.gap) if arm.gap else "",
             "recall at 10": f"{hit_rate(arm.retrieved):.1%}" if arm.retrieved else "",
+            **dict(self._overlap_cells(number)),
         }
+
+    def _overlap_cells(self, number: int) -> Iterator[tuple[str, str]]:
+        for name, runs in self.arms[number].overlaps.items():
+            ours, firsts = ([run.counts for run in some] for some in (runs, self.arms[0].overlaps[name]))
+            yield OVERLAPS[name], f"{bootstrap(runs[0].score, ours):.1f}"
+            yield (
+                f"{OVERLAPS[name]} against the first",
+                f"{bootstrap(runs[0].score, ours, firsts):+.1f}" if number else "",
+            )
 
     def caption(self) -> str:
         chance = f" Recall by chance is {min(1, 10 / self.solutions):.1%}." * any(arm.retrieved for arm in self.arms)
+        signatures = (
+            f" {OVERLAPS[name]}: {runs[0].metric.get_signature()}." for name, runs in self.arms[0].overlaps.items()
+        )
         return (
             f"{len(self.tokens):,} validation samples. Differences are paired by sample, with 95% intervals over "
             'samples and seeds; with one seed they leave out the luck of training. "With another problem" is how '
-            f"much higher the loss is with another problem's features.{chance}"
+            f"much higher the loss is with another problem's features.{chance}{''.join(signatures)}"
         )
 
     def __str__(self) -> str:
@@ -98,7 +121,9 @@ class Comparison:
         return "\n".join([*lines, "", self.caption()])
 
 
-def compare(runs: list[Path], data: str | None, best: bool, trust_remote_code: bool, world: World) -> Comparison:
+def compare(
+    runs: list[Path], data: str | None, best: bool, trust_remote_code: bool, decoding: Decoding | None, world: World
+) -> Comparison:
     def opened(run: Path) -> Evaluation:
         return Evaluation(run, data, best, trust_remote_code, world)
 
@@ -117,18 +142,18 @@ def compare(runs: list[Path], data: str | None, best: bool, trust_remote_code: b
             )
         info = evaluation.info
         settings: dict[str, Any] = info.config.defining_settings() | {"steps": info.step, "data": info.fingerprint[:8]}
-        metrics = list(read_metrics(run.parent if run.name == "model" else run))
+        metrics = list(read_metrics(run.parent if run.name in (LATEST, BEST) else run))
         settings["schedule"] = _schedule(metrics, info)
         seed = settings.pop("train.seed")
         # The same run on another cluster, or from int8 features, is no new seed, so it gets an arm of its own.
         seen[json.dumps(settings), seed] += 1
         settings["repeat"] = seen[json.dumps(settings), seed]
-        arms.setdefault(json.dumps(settings), Arm(settings, evaluation.parameters)).runs[run] = metrics
+        arms.setdefault(json.dumps(settings), Arm(settings, evaluation.model.trained_parameters())).runs[run] = metrics
 
     for arm in arms.values():
         for run in arm.runs:
             log.info(f"Scoring {run}.")
-            arm.add(opened(run))
+            arm.add(opened(run), decoding)
         varied = [flag for flag, value in arm.settings.items() if any(a.settings[flag] != value for a in arms.values())]
         arm.name = " ".join(f"{flag}={arm.settings[flag]}" for flag in varied) or "all runs"
     return Comparison(list(arms.values()), tokens, texts, len(np.unique(solutions)))

@@ -18,7 +18,8 @@ from semdec.data.batch import Batch, Collator
 from semdec.data.feeder import Feeder
 from semdec.data.layout import Buckets
 from semdec.data.manifest import EncoderShape, Signal
-from semdec.data.shards import FEATURE, ID, INDEX, Sample, Text
+from semdec.data.plan import Plan
+from semdec.data.shards import ENTRY, FEATURE, ID, Sample, Text
 from semdec.kernels import has_bf16
 from semdec.models.joint import JointModel
 from semdec.training.ds_config import PACKAGED, read_ds_config, with_precision
@@ -114,13 +115,15 @@ def _step(world: World, timeout: float) -> Finding:
     table, samples = 0.1 * torch.randn(_SHAPE.table_rows, _SHAPE.table.width), _samples(train.batch_size)
 
     def loss(model: JointModel, table: Tensor, fast: FastPaths, backward: Callable[[Tensor], Any], on: World) -> float:
-        entries, rows = np.zeros(len(samples), INDEX), np.arange(on.rank, len(samples), on.size)
+        entries, rows = np.zeros(len(samples), ENTRY), np.arange(len(samples))
         entries["target"] = [len(sample.target) for sample in samples]
-        entries["problem"] = entries["solution"] = np.arange(len(samples))
+        entries["problem"] = entries["solution"] = rows
+        plan = Plan(rows, len(rows) // on.size * (np.arange(on.size)[:, None] + [0, 1]))
+        (rows,) = plan.passes(on.rank)
         mine = [samples[row] for row in rows]
-        batch = Batch(entries, [Collator(config, fast.pattern, table.is_cuda)(rows, 1.0, mine, mine)])
+        batch = Batch.of(entries, plan, [Collator(config, fast.pattern, table.is_cuda)(rows, 1.0, mine, mine)])
         head, feeder = model.head(table, batch.local_tokens, fast.compiled), Feeder(on.device, None)
-        return float(accumulate_gradient(model, head, batch, 1, train, feeder, backward, on)["loss"])
+        return float(accumulate_gradient(model, head, batch, train.infonce_weight, feeder, backward, on)["loss"])
 
     settings = with_precision(read_ds_config(PACKAGED, train, world), train, world)
     with closing(Engine(model, config, settings, world)) as engine:

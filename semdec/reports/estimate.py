@@ -1,5 +1,6 @@
 """`semdec plan`: what a run will cost, by arithmetic on the shards' index and the real batch plan."""
 
+import math
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -8,16 +9,22 @@ import torch
 
 from semdec.config import ClusterConfig, Config
 from semdec.data.manifest import EncoderShape, Manifest
-from semdec.data.plan import plan_passes, step_samples
+from semdec.data.order import Order
 from semdec.data.shards import Split
 from semdec.data.storage import Location
-from semdec.models.flops import alignment_flops, head_rows, sample_flops, step_flops
+from semdec.models.flops import alignment_flops, head_rows, step_flops
 from semdec.models.head import CHUNK_LOGITS
+from semdec.models.infonce import infonce_bytes, infonce_flops
 from semdec.models.joint import JointModel
+from semdec.training.feeding import plan_batch
 
-_STEPS_TO_PLAN = 8
+_MOST_STEPS, _MOST_SAMPLES = 8, 1 << 15  # to plan
 _SHARE_OF_MATMUL_RATE = 0.75  # measured on a CPU at the default sizes
 _SHARE_OF_LINE_RATE = 0.94  # what TCP's headers leave
+_FP32_SHARE_OF_BF16_RATE = 1 / 15  # by the H100's and the A100's data sheets
+_SECONDS_PER_OPERATION = 10e-6  # for Python to dispatch one. Measured on a CPU
+_PLANNING_SECONDS_PER_SAMPLE = 0.15e-6  # of the global batch. The same
+_SECONDS_PER_HOP = 10e-6  # of a collective that runs as a tree. A guess
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,8 @@ class Estimate:
     """By each rank, to its neighbour in the ring."""
     passes: float
     compute_seconds: float
+    host_seconds: float
+    """To launch the kernels and to plan a batch. The step takes the longer of this and computing."""
     communication_seconds: float
     step_seconds: float
     tokens_per_s: float
@@ -53,50 +62,68 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     precision = cluster.precision if train.precision == "auto" else train.precision
     size, item = sum(p.numel() for p in model.parameters()), 2 if precision == "bf16" else 4
 
-    first_steps = range(1, min(steps, _STEPS_TO_PLAN) + 1)
-    batches = [split.entries(step_samples(step, len(split), train.batch_size, train.seed)) for step in first_steps]
-    plans = [_plan(batch, config, shape, ranks) for batch in batches]
-    rate = cluster.tflops * 1e12 * _SHARE_OF_MATMUL_RATE
-    compute = float(np.mean([max(_flops(share, config, shape) for share in plan) for plan in plans])) / rate
-    alone = float(np.mean([step_flops(batch, config, shape) for batch in batches])) / rate
+    first_steps = range(1, 1 + min(steps, _MOST_STEPS, math.ceil(_MOST_SAMPLES / train.batch_size)))
+    batches = [split.entries(Order(len(split), train.seed).of_step(step, train.batch_size)) for step in first_steps]
+    plans, alone = ([_passes(batch, config, shape, count) for batch in batches] for count in (ranks, 1))
+    rate, fp32_share = cluster.tflops * 1e12 * _SHARE_OF_MATMUL_RATE, _FP32_SHARE_OF_BF16_RATE if item == 2 else 1
+
+    def computing_and_host(plans: list[list[list[np.ndarray]]]) -> tuple[float, float]:
+        flops = np.mean([max(_flops(share, config, shape, fp32_share) for share in plan) for plan in plans])
+        launches = np.mean([operations(config, len(plan[0])) for plan in plans]) * _SECONDS_PER_OPERATION
+        return float(flops) / rate, float(launches) + train.batch_size * _PLANNING_SECONDS_PER_SAMPLE
 
     # ZeRO-2 all-reduces the fp32 gradient after every pass, and gathers the new weights after the step.
-    passes = float(np.mean([len(plan[0]) for plan in plans]))
-    sent = size * (2 * 4 * passes + item) * (ranks - 1) / ranks
+    passes, (compute, host) = float(np.mean([len(plan[0]) for plan in plans])), computing_and_host(plans)
+    own = max(sum(map(len, share)) for plan in plans for share in plan)
+    gathered, held = infonce_bytes(own, train.batch_size, config.y_encoder.embed_dim) if config.aligns else (0, 0)
+    sent = (size * (2 * 4 * passes + item) + gathered + batches[0].nbytes) * (ranks - 1) / ranks
     within = cluster.link_gbps if cluster.gpus_per_node > 1 else np.inf
     between = cluster.network_gbps if cluster.nodes > 1 else np.inf
-    communication = 8 * sent / (min(within, between) * 1e9 * _SHARE_OF_LINE_RATE)
-    seconds = compute + communication
+    latency = (passes + 5 + 2 * config.aligns) * math.log2(ranks) * _SECONDS_PER_HOP
+    communication = 8 * sent / (min(within, between) * 1e9 * _SHARE_OF_LINE_RATE) + latency
+    seconds = max(compute, host) + communication
 
     return Estimate(
         parameters=model.trained_parameters(),
         memory_bytes=_fixed_memory(config, shape, size, item, ranks)
+        + held
         + max(item * _activations(entries, config, shape) for plan in plans for share in plan for entries in share),
         shard_bytes=sum(data.sizes().values()),
-        run_folder_bytes=size * (12 * (train.keep_checkpoints + 2) + 4),  # with the best, and one being written
+        run_folder_bytes=size * (12 * (train.keep_checkpoints + 2) + 8),  # with the best, and one being written
         read_bytes_per_s=float(np.mean([batch["size"].sum() for batch in batches])) / seconds,
         sent_bytes_per_step=sent,
         passes=passes,
         compute_seconds=compute,
+        host_seconds=host,
         communication_seconds=communication,
         step_seconds=seconds,
         tokens_per_s=float(np.mean([(batch["target"] - 1).sum() for batch in batches])) / seconds,
-        scaling_efficiency=alone / (seconds * ranks),
+        scaling_efficiency=max(computing_and_host(alone)) / (seconds * ranks),
         steps=steps,
         live_encoder=manifest.features == "none",
     )
 
 
-def _plan(batch: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> list[list[np.ndarray]]:
+def operations(config: Config, passes: int) -> int:
+    """About how many Python dispatches in a step on a GPU, fitted to counts on the meta device."""
+    decoder, y_encoder = (
+        140 + 150 * config.model.num_decoder_layers,
+        (280 + 75 * config.y_encoder.num_blocks) * config.aligns,
+    )
+    return 250 + passes * (decoder + y_encoder) + max(0, passes - 1) * y_encoder // 3
+
+
+def _passes(batch: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> list[list[np.ndarray]]:
     """Index entries, by rank and pass."""
-    costs, tokens = sample_flops(batch, config, shape), batch["source"] + batch["target"]
-    return [[batch[rows] for rows in share] for share in plan_passes(costs, tokens, ranks, config.train.micro_tokens)]
+    plan = plan_batch(batch, config, shape, ranks)
+    return [[batch[rows] for rows in plan.passes(rank)] for rank in range(ranks)]
 
 
-def _flops(passes: list[np.ndarray], config: Config, shape: EncoderShape) -> float:
+def _flops(passes: list[np.ndarray], config: Config, shape: EncoderShape, fp32_share: float) -> float:
     """One rank's work. The embeddings of all its passes but the last take a second forward pass."""
-    repeated = sum(alignment_flops(entries, config).sum() / 3 for entries in passes[:-1])
-    return step_flops(np.concatenate(passes), config, shape) + repeated
+    entries, repeated = np.concatenate(passes), sum(alignment_flops(some, config).sum() / 3 for some in passes[:-1])
+    infonce = infonce_flops(len(entries), config.train.batch_size, config.y_encoder.embed_dim) * config.aligns
+    return step_flops(entries, config, shape) + repeated + infonce / fp32_share
 
 
 def _fixed_memory(config: Config, shape: EncoderShape, size: int, item: int, ranks: int) -> int:
@@ -133,7 +160,9 @@ def render(found: Estimate, cluster: ClusterConfig) -> str:
     }
     notes = {
         "The encoder runs in the job. Its time and memory come on top.": found.live_encoder,
-        "Latency and kernel launches are left out, and will slow a step this short.": found.step_seconds < 0.05,
+        f"The GPU waits for Python, which takes ~{found.host_seconds:.3g} s per step: give each more samples.": (
+            found.host_seconds > found.compute_seconds
+        ),
         "Communication takes longer than computing: raise --train.batch_size, or use fewer GPUs.": (
             found.communication_seconds > found.compute_seconds
         ),

@@ -47,10 +47,10 @@ def page(comparison: Comparison) -> str:
         _table(header, rows),
         f'<p class="faint">{escape(comparison.caption())}</p>',
     ]
-    parts += ["<h2>Curves</h2>", _curves(comparison), "<h2>Greedy answers</h2>"]
+    parts += ["<h2>Curves</h2>", _curves(comparison), "<h2>Answers</h2>"]
     for number, text in enumerate(comparison.texts):
         cells = [_answer(text.thinking, text.solution, finished=True)]
-        cells += [_answer(**vars(arm.answers[number])) for arm in comparison.arms]
+        cells += [_answer(a.thinking, a.solution, a.finished) for a in (arm.answers[number] for arm in comparison.arms)]
         names = ["reference", *(escape(arm.name) for arm in comparison.arms)]
         parts += [f"<blockquote>{escape(text.problem)}</blockquote>", _table(names, [cells], "answers")]
     runs = [[escape(arm.name), "<br>".join(escape(str(run)) for run in arm.runs)] for arm in comparison.arms]

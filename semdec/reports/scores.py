@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from semdec.config import Decoding
 from semdec.progress import progress
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.measures import effective_rank, final_answer, retrieval_ranks
-from semdec.reports.statistics import Interval, hit_rate, ratio
+from semdec.reports.overlap import OVERLAPS, Overlap
+from semdec.reports.statistics import Interval, bootstrap, hit_rate, ratio
 
 
 @dataclass(frozen=True)
 class Scores:
     intervals: dict[str, Interval]
-    facts: dict[str, float]
+    facts: dict[str, Any]
     columns: dict[str, list[Any]]
     """A value for each sample."""
 
@@ -27,10 +29,11 @@ class Scores:
         return json.dumps(values | self.facts | {"intervals": {k: [v.low, v.high] for k, v in self.intervals.items()}})
 
 
-def score(evaluation: Evaluation, exact_match: bool) -> Scores:
+def score(evaluation: Evaluation, decoding: Decoding | None, exact_match: bool) -> Scores:
+    """With a `decoding`, answers are written and scored too. `exact_match` needs one."""
     tokens, (own, other), correct = evaluation.tokens, evaluation.losses(), evaluation.correct_tokens()
     per_token, per_row = {"nll": own, "token_accuracy": correct}, dict[str, np.ndarray]()
-    facts: dict[str, float] = {"samples": len(tokens), "tokens": int(tokens.sum())}
+    facts: dict[str, Any] = {"samples": len(tokens), "tokens": int(tokens.sum())}
     if other is not None:
         per_token |= {"nll_shuffled": other, "nll_gap": other - own}
     columns = {"tokens": tokens.tolist()} | {name: (totals / tokens).tolist() for name, totals in per_token.items()}
@@ -42,17 +45,36 @@ def score(evaluation: Evaluation, exact_match: bool) -> Scores:
         per_row |= {f"recall_at_{k}": ranks <= k for k in (1, 10)}
         facts |= {f"chance_at_{k}": min(1, k / candidates) for k in (1, 10)}
         facts |= {"predictor_directions": effective_rank(predicted), "y_encoder_directions": effective_rank(actual)}
-    if exact_match:
-        answers = evaluation.answers()
-        wanted = (final_answer(evaluation.as_written(text.solution)) for text in evaluation.texts())
-        matches = [
-            answer.finished and final_answer(answer.solution) == w for answer, w in zip(answers, wanted, strict=True)
-        ]
-        per_row["exact_match"], facts["unfinished_answers"] = np.array(matches), sum(not a.finished for a in answers)
-        columns |= {"exact_match": matches, "generated": [asdict(answer) for answer in answers]}
 
     intervals = {name: ratio(totals, tokens) for name, totals in per_token.items()}
-    return Scores(intervals | {name: hit_rate([hits]) for name, hits in per_row.items()}, facts, columns)
+    intervals |= {name: hit_rate([hits]) for name, hits in per_row.items()}
+    more = _score_answers(evaluation, decoding, exact_match) if decoding else Scores({}, {}, {})
+    return Scores(intervals | more.intervals, facts | more.facts, columns | more.columns)
+
+
+def _score_answers(evaluation: Evaluation, decoding: Decoding, exact_match: bool) -> Scores:
+    """Each problem's first answer is the one that counts."""
+    answers, references = evaluation.answers(decoding), [text.solution for text in evaluation.texts()]
+    columns: dict[str, list[Any]] = {"generated": [asdict(some[0]) for some in answers]}
+    facts: dict[str, Any] = {"unfinished_answers": sum(not some[0].finished for some in answers)}
+    intervals = {}
+    for name in OVERLAPS:
+        overlap = Overlap.of(name, [some[0].solution for some in answers], references)
+        intervals[name] = bootstrap(overlap.score, [overlap.counts])
+        facts[f"{name}_signature"] = str(overlap.metric.get_signature())
+    if decoding.num_answers > 1:
+        columns["other_answers"] = [[asdict(answer) for answer in some[1:]] for some in answers]
+    if exact_match:
+        wanted = (final_answer(evaluation.as_written(reference)) for reference in references)
+        right = [
+            [a.finished and final_answer(a.solution) == w for a in some]
+            for some, w in zip(answers, wanted, strict=True)
+        ]
+        hits = {"exact_match": [some[0] for some in right]}
+        hits |= {"any_match": [any(some) for some in right]} if decoding.num_answers > 1 else {}
+        columns |= hits
+        intervals |= {name: hit_rate([np.array(found)]) for name, found in hits.items()}
+    return Scores(intervals, facts, columns)
 
 
 def sample_lines(evaluation: Evaluation, scores: Scores) -> Iterator[str]:
@@ -69,6 +91,7 @@ def render(scores: Scores) -> str:
         "nll_gap": "  the gap",
         "token_accuracy": "token accuracy",
         "exact_match": "exact final answer",
+        "any_match": "  in any of the answers",
         "recall_at_1": "retrieval, recall at 1",
         "recall_at_10": "retrieval, recall at 10",
     }
@@ -77,9 +100,12 @@ def render(scores: Scores) -> str:
         if found := scores.intervals.get(name):
             chance = f"  chance {facts[name.replace('recall', 'chance')]:.1%}" if "recall" in name else ""
             lines.append(f"  {label:<25}{found:{'.4f' if 'nll' in name else '.1%'}}{chance}")
+    for name, label in OVERLAPS.items():
+        if found := scores.intervals.get(name):
+            lines.append(f"  {label:<25}{found:.1f}  {facts[f'{name}_signature']}")
     if "predictor_directions" in facts:
         used = f"predictor {facts['predictor_directions']:.1f}, Y-Encoder {facts['y_encoder_directions']:.1f}"
         lines.append(f"  {'directions in use':<25}{used} (near 1 is collapse)")
     if unfinished := facts.get("unfinished_answers"):
-        lines.append(f"{unfinished:,} answers reached the token limit, and count as wrong.")
+        lines.append(f"{unfinished:,} answers reached the token limit, which makes them no exact match.")
     return "\n".join(lines)

@@ -1,6 +1,6 @@
 """Uncertainty over validation samples and seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,12 +34,23 @@ def hit_rate(runs: Sequence[np.ndarray]) -> Interval:
 
 def mean_over_seeds(runs: Sequence[np.ndarray], counts: np.ndarray, minus: Sequence[np.ndarray] = ()) -> Interval:
     """The same for the mean of several runs, less that of some others. All of them get the same resampled samples."""
-    rng, groups = np.random.RandomState(0), [np.array(runs, float), *([-np.array(minus, float)] if minus else [])]
+    paired = ([np.stack([run, counts], 1) for run in group] for group in (runs, minus))
+    return bootstrap(lambda totals: totals[0] / totals[1], *paired)
+
+
+def bootstrap(
+    figure: Callable[[np.ndarray], float], runs: Sequence[np.ndarray], minus: Sequence[np.ndarray] = ()
+) -> Interval:
+    """The same for any figure of a run's totals, where each run is (samples, k) and adds up over its samples."""
+    rng, samples = np.random.RandomState(0), len(runs[0])
+    groups = [(sign, np.array(group, float)) for sign, group in ((1, runs), (-1, minus)) if len(group)]
+
+    def figures(weights: np.ndarray) -> list[list[float]]:
+        return [[sign * figure(totals) for totals in weights @ group] for sign, group in groups]
 
     def resampled() -> float:
-        rows = rng.randint(len(counts), size=len(counts))
-        sums = [group[:, rows].sum(1) for group in groups]
-        return sum(rng.choice(seeds, len(seeds)).mean() for seeds in sums) / counts[rows].sum()
+        weights = np.bincount(rng.randint(samples, size=samples), minlength=samples)
+        return sum(rng.choice(seeds, len(seeds)).mean() for seeds in figures(weights))
 
     low, high = np.quantile([resampled() for _ in range(_RESAMPLES)], [0.025, 0.975])
-    return Interval(float(sum(group.sum(1).mean() for group in groups) / counts.sum()), float(low), float(high))
+    return Interval(float(sum(map(np.mean, figures(np.ones(samples))))), float(low), float(high))

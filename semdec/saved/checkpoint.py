@@ -11,13 +11,14 @@ from safetensors.torch import save
 from torch import Tensor
 
 from semdec.config import Config, from_dict
-from semdec.data.manifest import EncoderShape
+from semdec.data.manifest import EncoderShape, Manifest
+from semdec.data.order import Shuffle
 from semdec.errors import SemdecError, check_format, summary
 from semdec.files import write_atomically
 
 log = logging.getLogger("semdec")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -57,11 +58,20 @@ class Progress:
 
 @dataclass(frozen=True)
 class Header:
+    """A run keeps the `shuffle` and the `head_gain` that it began with. Their defaults are what format 1 had."""
+
     progress: Progress
     config: Config
     fingerprint: str
     shape: EncoderShape
     """The weights are stored without its gains, and mean something else with others."""
+    shuffle: Shuffle = "array"
+    head_gain: float = 1.0
+
+    @staticmethod
+    def of_new_run(config: Config, manifest: Manifest) -> "Header":
+        shape = manifest.encoder.shape
+        return Header(Progress(), config, manifest.fingerprint, shape, "feistel", shape.head_gain)
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

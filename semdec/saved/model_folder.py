@@ -15,11 +15,21 @@ from semdec.data.tokens import Tokenizers
 from semdec.errors import SemdecError, check_format, summary
 from semdec.files import write_atomically
 from semdec.models.joint import JointModel
-from semdec.saved.checkpoint import Validation, checkpoint_path, newest_whole, read_checkpoint, saved_steps
+from semdec.saved.checkpoint import (
+    Header,
+    State,
+    Validation,
+    checkpoint_path,
+    newest_whole,
+    read_checkpoint,
+    saved_steps,
+)
 from semdec.saved.model_card import model_card
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+LATEST, BEST = "model", "model-best"
+"""The two model folders in a run's."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +76,7 @@ def _tokenizer_config(tokenizers: Tokenizers) -> dict[str, object]:
 
 def find_model(path: Path) -> Path:
     """The model folder of a run's folder, or `path` if it is one itself."""
-    for folder in (path / "model", path):
+    for folder in (path / LATEST, path):
         if (folder / CONFIG).is_file():
             return folder
     raise SemdecError(f"{path} holds no trained model.", "Name the --out folder of a run that has saved once.")
@@ -89,15 +99,18 @@ def read_model(path: Path, best: bool, device: torch.device) -> tuple[JointModel
         info = from_dict(ModelInfo, values)
         with torch.device("meta"):
             model = JointModel(info.config, info.encoder.shape, info.text.max_target_tokens)
-        if not best:
+        if best:
+            header, state = _best_checkpoint(folder.parent)
+            model.set_head_gain(header.head_gain)
+        else:
             model.fold_gains()
-        model.load_state_dict(_best_weights(folder.parent) if best else load_file(folder / WEIGHTS), assign=True)
+        model.load_state_dict(state.weights if best else load_file(folder / WEIGHTS), assign=True)
     except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         raise SemdecError(
             f"{folder} is damaged, or is not a semdec model: {summary(error)}.",
             "Run its training command again, which rewrites it from the last checkpoint.",
         ) from error
-    return model.to(device).eval(), info, Tokenizers.read(folder, info.text)
+    return model.to(device).eval().requires_grad_(False), info, Tokenizers.read(folder, info.text)
 
 
 def check_suits(data: str, manifest: Manifest, info: ModelInfo, tokenizers: Tokenizers) -> None:
@@ -117,9 +130,9 @@ def check_suits(data: str, manifest: Manifest, info: ModelInfo, tokenizers: Toke
         )
 
 
-def _best_weights(run: Path) -> dict[str, Tensor]:
+def _best_checkpoint(run: Path) -> tuple[Header, State]:
     header, _ = newest_whole(run)
     best = header.progress.best if header else None
     if not best or best.step not in saved_steps(run):
         raise SemdecError(f"{run} has no checkpoint with a validation loss.", "Leave out --best.")
-    return read_checkpoint(checkpoint_path(run, best.step))[1].weights
+    return read_checkpoint(checkpoint_path(run, best.step))

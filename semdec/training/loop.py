@@ -4,7 +4,6 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -15,25 +14,26 @@ from semdec.config import Config, TrainConfig
 from semdec.data.batch import Batch
 from semdec.data.candidates import CandidateSampler, target_counts
 from semdec.data.feeder import Feeder
-from semdec.data.loader import read_table
 from semdec.data.manifest import Manifest
-from semdec.data.plan import step_samples
+from semdec.data.order import Order
+from semdec.data.reader import read_table
 from semdec.data.shards import Split
+from semdec.data.stream import SampleStream
 from semdec.errors import SemdecError
 from semdec.models.flops import bf16_peak, head_rows, step_flops
 from semdec.models.head import Head
 from semdec.models.joint import JointModel
-from semdec.saved.checkpoint import Progress, checkpoint_path, read_checkpoint
+from semdec.saved.checkpoint import Header, checkpoint_path, read_checkpoint
 from semdec.stopping import StopRequest
 from semdec.training.ds_config import PACKAGED, read_ds_config, with_precision
 from semdec.training.engine import Engine
-from semdec.training.feeding import Lookahead, live_encoder, make_loader
+from semdec.training.feeding import live_encoder, make_reader
 from semdec.training.init_from import start_from
 from semdec.training.memory import check_fits, out_of_memory_explained
 from semdec.training.run_folder import RunFolder
 from semdec.training.step import FastPaths, accumulate_gradient, learning_rate
 from semdec.training.tracking import Figures, Tracker
-from semdec.training.validation import gives_finite_loss, validate
+from semdec.training.validation import Validator, gives_finite_loss
 from semdec.world import connected, find_world
 
 log = logging.getLogger("semdec")
@@ -60,6 +60,7 @@ def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop:
                 return stopping
 
         job.leave(f"Finished at step {job.steps}. Next: semdec eval {config.out}")
+        job.warn_if_useless()
         return 0
 
 
@@ -92,7 +93,8 @@ class Job:
         self.engine = Engine(self.model, config, ds_config, world)
         cleanup.callback(self.engine.close)
         self.table = table.to(world.device, self.engine.dtype)
-        self.progress = self._resume(start) if start else Progress()
+        self._header = self._resume(start) if start else Header.of_new_run(config, manifest)
+        self.progress, shuffle = self._header.progress, self._header.shuffle
 
         rows, self.sampler = head_rows(config, manifest.encoder.shape), None
         if rows < len(table):
@@ -100,11 +102,14 @@ class Job:
             self.sampler = CandidateSampler(counts, rows, config.train.seed)
         self.fast = FastPaths.check(config, rows, self.table, world)
         self.feeder = Feeder(world.device, encoder)
-        self.loader, self.val_loader = (
-            make_loader(s, config, world, self.fast.pattern) for s in (train_split, val_split)
-        )
-        self.batches = Lookahead(cleanup.enter_context(closing(self._reads())), self.feeder, world)
+        self.reader, val_reader = (make_reader(s, config, world, self.fast.pattern) for s in (train_split, val_split))
+        self._validator = Validator(val_reader, self.feeder, config.train.eval_samples, shuffle) if val_split else None
+        order, steps = Order(len(train_split), config.train.seed, shuffle), range(start + 1, self.steps + 1)
+        self.stream = cleanup.enter_context(closing(SampleStream(self.reader, order, config.train.batch_size, steps)))
+        self._all_is_well = False
+        """Whether every rank is known to have its next batch, and no save to have failed."""
         self._learned_from: Batch | None = None
+        self._last_ce = 0.0
         self._announce()
         self.tracker = Tracker(config, start, self.steps) if world.is_main else None
         if self.tracker:
@@ -113,22 +118,31 @@ class Job:
     def step(self, step: int, stop: StopRequest) -> int:
         """Returns the signal that all ranks agree to stop on, or 0. The host waits for the device once, at the end."""
         train, world, started = self.config.train, self.world, time.perf_counter()
-        batch, lr = self.batches.take(), learning_rate(step, self.steps, train)
-        head = self._head(step, batch)
-        found = accumulate_gradient(self.model, head, batch, step, train, self.feeder, self.engine.backward, world)
+        if not self._all_is_well:
+            with world.together():
+                self.folder.wait()
+                self.stream.check()
+        batch, lr = self.stream.take(), learning_rate(step, self.steps, train)
+        head, backward = self._head(step, batch), self.engine.backward
+        found = accumulate_gradient(self.model, head, batch, train.infonce_weight, self.feeder, backward, world)
         found["grad_norm"] = self.engine.step(lr)
 
-        fetched = step < self.steps and not stop.signal and self.batches.fetch()
-        alarms = world.highest(stop.signal, not fetched)
-        *values, stopping, unfetched = torch.stack([*found.values(), *alarms]).tolist()
-        self.batches.all_fetched = not unfetched
+        # While the device works. Only the rank that meets a fault knows of it, so the news travels with the figures.
+        if upcoming := self.stream.advance(wait=not stop.signal):
+            self.feeder.stage(upcoming.passes[0])
+        peak_seconds = self._seconds_at_peak(batch)
+        alarms = world.highest(stop.signal, not upcoming or self.folder.save_failed())
+        *values, stopping, trouble = torch.stack([*found.values(), *alarms]).tolist()
+        self._all_is_well, self._last_ce = not trouble, values[1]
 
         names = ("ce_sampled" if name == "ce" and self.sampler else name for name in found)
         figures: Figures = dict(zip(names, values, strict=True), lr=lr)
         if self.model.aligns:
             figures["lr_y"] = lr * self.config.y_encoder.lr_multiplier
         if self.tracker:
-            self.tracker.step(step, figures | self._speed(batch, time.perf_counter() - started))
+            seconds = time.perf_counter() - started
+            figures.update(tokens=batch.tokens, tokens_per_s=batch.tokens / seconds, data_wait=self.stream.waited)
+            self.tracker.step(step, figures | ({"mfu": peak_seconds / seconds} if peak_seconds else {}))
         self._advance(step, skipped=not math.isfinite(values[-1]))
         self._learned_from = self._learned_from if self.progress.skipped_in_a_row else batch
         return int(stopping) if step < self.steps else 0
@@ -140,11 +154,9 @@ class Job:
 
     def validate(self) -> bool:
         """Log the validation loss, and return whether it is the best so far."""
-        if not len(self.val_loader.split):
+        if not self._validator:
             return False
-        latest = validate(
-            self.model, self.table, self.val_loader, self.feeder, self.config.train.eval_samples, self.progress.step
-        )
+        latest = self._validator(self.model, self.table, self.progress.step)
         if self.tracker:
             self.tracker.validation(latest)
         if not math.isfinite(latest.nll):
@@ -155,18 +167,32 @@ class Job:
         return is_best
 
     def save(self) -> None:
-        """No step has tried the newest weights yet, so they are first tried on the batch that made them."""
+        """No step has tried the newest weights yet, so they are first tried on the batch that made them.
+
+        The ranks then wait for the gather, and for the save before this one, but not for this one to be written.
+        """
         if batch := self._learned_from:
             head = self._head(self.progress.step, batch)
             if not gives_finite_loss(self.model, head, batch, self.feeder, self.world):
                 raise self._diverged()
-        state = self.engine.state()
-        self.world.on_main(lambda: self.folder.save(self.progress, state, self.model.gains()))
+        self.world.on_main(self.folder.wait)
+        header, state = replace(self._header, progress=self.progress, config=self.config), self.engine.state()
+        if self.world.is_main:
+            self.folder.save(header, state, self.model.gains())
 
     def leave(self, message: str) -> None:
-        """Wait for rank 0's last log lines to be sent: a launcher may end all ranks soon after the first exits."""
+        """Wait for rank 0's last save and log lines: a launcher may end all ranks soon after the first exits."""
+        self.world.on_main(self.folder.wait)
         log.info(message)
         self.world.on_main(lambda: self.tracker.close() if self.tracker else None)
+
+    def warn_if_useless(self) -> None:
+        loss = self.progress.latest.nll if self.progress.latest else self._last_ce
+        if loss > (uniform := math.log(len(self.table))):
+            log.warning(
+                f"the run ends at {loss:.2f} nats per token, which is worse than a uniform guess ({uniform:.2f}).\n"
+                "If its training loss is low, it has overfitted: use model-best/. If not, try another --train.lr."
+            )
 
     def _head(self, step: int, batch: Batch) -> Head:
         candidates = self.sampler.draw(step, self.world.device) if self.sampler else None
@@ -177,23 +203,20 @@ class Job:
             f"the run has diverged: after step {self.progress.step}, its loss is not finite.", _START_ANEW
         )
 
-    def _reads(self) -> Generator[Batch, None, None]:
-        train, steps = self.config.train, range(self.progress.step + 1, self.steps + 1)
-        return self.loader.batches(step_samples(s, len(self.loader.split), train.batch_size, train.seed) for s in steps)
-
-    def _resume(self, step: int) -> Progress:
+    def _resume(self, step: int) -> Header:
         header, state = read_checkpoint(checkpoint_path(self.folder.path, step))
+        self.model.set_head_gain(header.head_gain)
         self.engine.load(state, updates=step - header.progress.skipped)
-        # The last job may have died between the checkpoint and the model folder, or the checkpoint may be an older one.
-        self.world.on_main(lambda: self.folder.save_model(header.progress, state, self.model.gains()))
-        return header.progress
+        # The last job may have died before it wrote the model folders, or the checkpoint may be an older one.
+        self.world.on_main(lambda: self.folder.save_models(header, state, self.model.gains()))
+        return header
 
     def _announce(self) -> None:
         ranks, features = self.world.size, "live" if self.feeder.encoder else "stored"
         log.info(
             f"Training {self.model.trained_parameters():,} parameters with ZeRO-2 on {ranks} rank{'s' * (ranks > 1)} "
             f"({self.world.device.type}, {str(self.engine.dtype).removeprefix('torch.')}, {features} features): "
-            f"{self.steps:,} steps of {self.config.train.batch_size} from {len(self.loader.split):,} samples."
+            f"{self.steps:,} steps of {self.config.train.batch_size} from {len(self.reader.split):,} samples."
         )
         if self.sampler:
             log.info(
@@ -205,13 +228,13 @@ class Job:
         if self.progress.step:
             log.info(f"Resuming {self.config.out} after step {self.progress.step}.")
 
-    def _speed(self, batch: Batch, seconds: float) -> Figures:
-        figures: Figures = {"tokens": batch.tokens, "tokens_per_s": batch.tokens / seconds}
-        figures["data_wait"] = self.batches.waited
-        if self.engine.dtype == torch.bfloat16 and (peak := bf16_peak(self.world.device)):
-            flops = step_flops(batch.entries, self.config, self.manifest.encoder.shape, self.world.size)
-            figures["mfu"] = flops / (seconds * peak * self.world.size)
-        return figures
+    def _seconds_at_peak(self, batch: Batch) -> float | None:
+        """How long all ranks would take for this batch at their GPUs' peak, where that is known and logged."""
+        if not (self.tracker and self.engine.dtype == torch.bfloat16 and (peak := bf16_peak(self.world.device))):
+            return None
+        return step_flops(batch.entries, self.config, self.manifest.encoder.shape, self.world.size) / (
+            peak * self.world.size
+        )
 
     def _advance(self, step: int, skipped: bool) -> None:
         in_a_row = self.progress.skipped_in_a_row + 1 if skipped else 0

@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -12,18 +13,20 @@ import yaml
 from semdec.config import Config
 from semdec.data.manifest import Manifest
 from semdec.data.tokens import Tokenizers
-from semdec.errors import SemdecError
+from semdec.errors import SemdecError, summary
 from semdec.files import PARTIAL, write_atomically
 from semdec.saved.checkpoint import (
+    DamagedCheckpoint,
     Header,
-    Progress,
     State,
+    Validation,
     checkpoint_path,
     newest_whole,
+    read_checkpoint,
     saved_steps,
     write_checkpoint,
 )
-from semdec.saved.model_folder import ModelInfo, model_step, write_model
+from semdec.saved.model_folder import BEST, LATEST, ModelInfo, model_step, write_model
 
 log = logging.getLogger("semdec")
 
@@ -34,19 +37,21 @@ class RunFolder:
     def __init__(self, config: Config, manifest: Manifest) -> None:
         self.path, self.config, self.manifest = Path(config.out), config, manifest
         self._tokenizers = Tokenizers.of_shards(config.data, manifest)
+        self._writer, self._writing = ThreadPoolExecutor(1), list[Future[None]]()
 
     def claim(self, steps: int, cleanup: ExitStack) -> int:
         """Hold the folder until `cleanup` ends, and return the step to resume from, or 0."""
         ours = (self.path / _LOCK).exists() or saved_steps(self.path)
-        if not ours and any((self.path / name).exists() for name in ("config.yaml", "metrics.jsonl", "model")):
+        if not ours and any((self.path / name).exists() for name in ("config.yaml", "metrics.jsonl", LATEST, BEST)):
             raise self._taken("files that a new run would overwrite")
         (self.path / "checkpoints").mkdir(parents=True, exist_ok=True)
         self._lock(cleanup)
+        cleanup.callback(self._writer.shutdown)  # a save that is under way ends before the lock does
         header, damaged = newest_whole(self.path)
         if header:
             self._check_same_run(header, steps)
             self._keep_model_after(header.progress.step)
-        elif (self.path / "model").exists():
+        elif (self.path / LATEST).exists():
             raise self._taken("a trained model, and no checkpoint to resume it from")
         for path in damaged:
             path.rename(path.with_suffix(".damaged"))
@@ -55,18 +60,47 @@ class RunFolder:
         write_atomically(self.path / "config.yaml", yaml.safe_dump(asdict(self.config), sort_keys=False))
         return header.progress.step if header else 0
 
-    def save(self, progress: Progress, state: State, gains: dict[str, float]) -> None:
-        header = Header(progress, self.config, self.manifest.fingerprint, self.manifest.encoder.shape)
-        write_checkpoint(checkpoint_path(self.path, progress.step), header, state)
-        for step in saved_steps(self.path)[: -self.config.train.keep_checkpoints]:
-            if not progress.best or step != progress.best.step:
-                checkpoint_path(self.path, step).unlink()
-        self.save_model(progress, state, gains)
+    def save(self, header: Header, state: State, gains: dict[str, float]) -> None:
+        """Start to write the checkpoint and the model folders, beside whatever the job does next."""
+        self._writing.append(self._writer.submit(self._save, header, state, gains))
 
-    def save_model(self, progress: Progress, state: State, gains: dict[str, float]) -> None:
-        manifest = self.manifest
-        info = ModelInfo(self.config, manifest.encoder, manifest.text, manifest.fingerprint, progress.step)
-        write_model(self.path / "model", info, progress.latest, state.weights, gains, self._tokenizers)
+    def save_failed(self) -> bool:
+        return any(future.done() and future.exception() for future in self._writing)
+
+    def wait(self) -> None:
+        """Until all is written. Raises the error of a save that failed."""
+        while self._writing:
+            self._writing.pop(0).result()
+
+    def save_models(self, header: Header, state: State, gains: dict[str, float]) -> None:
+        """Bring both model folders to where this checkpoint says that they are."""
+        progress, best = header.progress, header.progress.best
+        self._write_model(LATEST, progress.step, progress.latest, state, gains)
+        if best and best.step != model_step(self.path / BEST):
+            try:
+                theirs = (
+                    state if best.step == progress.step else read_checkpoint(checkpoint_path(self.path, best.step))[1]
+                )
+            except (DamagedCheckpoint, FileNotFoundError) as error:
+                log.warning(f"cannot write {self.path / BEST}: {summary(error)}.")
+            else:
+                self._write_model(BEST, best.step, best, theirs, gains)
+
+    def _save(self, header: Header, state: State, gains: dict[str, float]) -> None:
+        write_checkpoint(checkpoint_path(self.path, header.progress.step), header, state)
+        self._prune(header.progress.best)
+        self.save_models(header, state, gains)
+
+    def _prune(self, best: Validation | None) -> None:
+        for step in saved_steps(self.path)[: -self.config.train.keep_checkpoints]:
+            if not best or step != best.step:
+                checkpoint_path(self.path, step).unlink()
+
+    def _write_model(
+        self, name: str, step: int, validation: Validation | None, state: State, gains: dict[str, float]
+    ) -> None:
+        info = ModelInfo(self.config, self.manifest.encoder, self.manifest.text, self.manifest.fingerprint, step)
+        write_model(self.path / name, info, validation, state.weights, gains, self._tokenizers)
 
     def _taken(self, by: str) -> SemdecError:
         return SemdecError(f"{self.path} holds {by}.", "Pass another --out.")
@@ -83,8 +117,8 @@ class RunFolder:
 
     def _keep_model_after(self, step: int) -> None:
         """Its checkpoint is lost or damaged, so it is the only copy of those weights."""
-        if (newer := model_step(self.path / "model")) > step:
-            kept = shutil.copytree(self.path / "model", self.path / f"model-step-{newer}", dirs_exist_ok=True)
+        if (newer := model_step(self.path / LATEST)) > step:
+            kept = shutil.copytree(self.path / LATEST, self.path / f"model-step-{newer}", dirs_exist_ok=True)
             log.warning(
                 f"model/ is from step {newer}, and the last whole checkpoint from {step}. It is kept as {kept}."
             )

@@ -4,19 +4,17 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from semdec.config import Config, TrainConfig
-from semdec.data.batch import Batch, MicroBatch
+from semdec.data.batch import Batch
 from semdec.data.feeder import Feeder
 from semdec.data.layout import Buckets, Pattern, Spans
-from semdec.data.packed import to_device
 from semdec.kernels import fast_kernels
 from semdec.models.attention import spans_work
 from semdec.models.head import Head, compiled_softmax_works
-from semdec.models.infonce import infonce
+from semdec.models.infonce import InfoNCE
 from semdec.models.joint import JointModel
 from semdec.world import World
 
@@ -57,8 +55,7 @@ def accumulate_gradient(
     model: JointModel,
     head: Head,
     batch: Batch,
-    step: int,
-    train: TrainConfig,
+    infonce_weight: float,
     feeder: Feeder,
     backward: Callable[[Tensor], None],
     world: World,
@@ -66,53 +63,29 @@ def accumulate_gradient(
     """Give `backward` this rank's parts of `ce + infonce_weight * infonce`, and return these losses of the whole batch.
 
     InfoNCE needs every embedding of the batch before any backward pass can start. So all passes but the last
-    first run without a graph, for their embeddings alone, and later again in full with the same dropout (GradCache).
-    With one pass, nothing is computed twice.
+    first run without a graph, for their embeddings alone, and later again in full. With one pass, nothing runs twice.
     """
+    infonce = InfoNCE(batch, model.y_encoder.embed_dim, world) if model.aligns else None
     *earlier, last = range(len(batch.passes))
-    embedded_first, in_full = (earlier, [last, *earlier]) if model.aligns else ([], [*earlier, last])
+    embedded_first, in_full = (earlier, [last, *earlier]) if infonce else ([], [*earlier, last])
     fed = feeder.feed([batch.passes[index] for index in (*embedded_first, *in_full)])
+    forward, losses = fast_kernels()(model.__call__), {"ce": torch.zeros((), device=world.device)}
 
-    @fast_kernels()
-    def forward(index: int, head: Head | None) -> tuple[MicroBatch, Tensor, Tensor]:
-        micro = next(fed)
-        _seed_dropout(world.device, train.seed, step, world.rank, index)
-        nll, pairs = model(micro, head, embed=model.aligns)
-        return micro, nll, pairs
+    if infonce:
+        with torch.no_grad():
+            for index in embedded_first:
+                infonce.note(index, forward(next(fed), None, embed=True)[1])
 
-    embedded, losses = [], {"ce": torch.zeros((), device=world.device)}
-    with torch.no_grad():
-        for index in embedded_first:
-            micro, _, pairs = forward(index, None)
-            embedded.append((micro.rows, micro.weight * pairs))
-
-    for index in in_full:
-        micro, nll, pairs = forward(index, head)
+    for index, micro in zip(in_full, fed, strict=True):
+        nll, pairs = forward(micro, head, embed=model.aligns)
         loss = ce = nll.sum() * (micro.weight / batch.tokens)
-        if model.aligns:
+        if infonce:
             if index == last:
-                embedded.append((micro.rows, micro.weight * pairs.detach()))
-                losses["infonce"], pairs_grad = _global_infonce(batch, embedded, world)
-            # This product is not InfoNCE, but it has InfoNCE's gradient with respect to these rows.
-            loss = ce + (micro.weight * train.infonce_weight) * (pairs * pairs_grad[micro.rows]).sum()
+                infonce.note(index, pairs)
+                losses["infonce"] = infonce.solve()
+            loss = ce + infonce_weight * infonce.stand_in(index, pairs)
         backward(loss)
         losses["ce"] += ce.detach()
 
-    world.sum(losses["ce"])
-    return {"loss": losses["ce"] + train.infonce_weight * losses.get("infonce", 0), **losses}
-
-
-def _global_infonce(batch: Batch, embedded: list[tuple[Tensor, Tensor]], world: World) -> tuple[Tensor, Tensor]:
-    """The loss over the whole batch, and its gradient (B, 2, E) with respect to all embeddings, on every rank."""
-    pairs = embedded[0][1].new_zeros(len(batch.entries), *embedded[0][1].shape[1:])
-    for rows, values in embedded:
-        pairs.index_add_(0, rows, values)
-    pairs = world.sum(pairs).requires_grad_()  # a gather that takes uneven shares: each row has one owner
-    texts = (to_device(batch.entries[name].astype(np.int64), world.device) for name in ("problem", "solution"))
-    loss = infonce(pairs[:, 0], pairs[:, 1], *texts)
-    return loss.detach(), torch.autograd.grad(loss, pairs)[0]
-
-
-def _seed_dropout(device: torch.device, *keys: int) -> None:
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(int(np.random.SeedSequence(keys).generate_state(1, np.uint64)[0]))
+    losses = dict(zip(losses, world.sum(torch.stack([*losses.values()])), strict=True))
+    return {"loss": losses["ce"] + infonce_weight * losses.get("infonce", 0), **losses}

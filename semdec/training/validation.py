@@ -8,8 +8,8 @@ from torch import Tensor
 
 from semdec.data.batch import Batch, MicroBatch
 from semdec.data.feeder import Feeder
-from semdec.data.loader import Loader
-from semdec.data.plan import epoch_order
+from semdec.data.order import Order, Shuffle
+from semdec.data.reader import Reader
 from semdec.kernels import fast_kernels
 from semdec.models.decoder import evaluating
 from semdec.models.head import Head
@@ -28,38 +28,40 @@ def other_problems(problems: np.ndarray) -> np.ndarray | None:
 
 
 def per_sample(
-    loader: Loader,
+    reader: Reader,
     feeder: Feeder,
-    numbers: np.ndarray,
-    measure: Callable[[MicroBatch], Tensor],
+    entries: np.ndarray,
+    measure: Callable[[MicroBatch, np.ndarray], Tensor],
     shape: tuple[int, ...],
     label: str,
+    problems: np.ndarray | None = None,
 ) -> np.ndarray:
-    """(N, *shape): a measure of each sample, for numbers as the loader takes them. All ranks share the work."""
-    world, count = loader.world, numbers.shape[-1]
-    found = torch.zeros(count, *shape, device=world.device)
-    starts = range(0, count, _ROWS_PER_RANK * world.size)
-    batches = loader.batches(numbers[..., start : start + starts.step] for start in starts)
-    with world.together(), fast_kernels(), progress(label, "samples", count) as bar:
-        for batch, start in zip(batches, starts, strict=True):
-            for micro in feeder.feed([micro for micro in batch.passes if micro.weight]):
-                found[start + micro.rows] = measure(micro).float()
+    """(N, *shape): a measure of each sample. It is given a pass and its places in `entries`. Ranks share the work."""
+    world, size = reader.world, _ROWS_PER_RANK * reader.world.size
+    found = torch.zeros(len(entries), *shape, device=world.device)
+    spans = [slice(start, start + size) for start in range(0, len(entries), size)]
+    batches = reader.read_ahead((entries[span], None if problems is None else problems[span]) for span in spans)
+    with world.together(), fast_kernels(), progress(label, "samples", len(entries)) as bar:
+        for batch, span in zip(batches, spans, strict=True):
+            passes = [micro for micro in batch.passes if micro.weight]
+            for on_host, micro in zip(passes, feeder.feed(passes), strict=True):
+                found[span.start + micro.rows] = measure(micro, span.start + on_host.rows.numpy()).float()
             bar.update(len(batch.entries))
     return world.sum(found).cpu().double().numpy()
 
 
 def losses(
-    model: JointModel, head: Head, loader: Loader, feeder: Feeder, numbers: np.ndarray
+    model: JointModel, head: Head, reader: Reader, feeder: Feeder, entries: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Each sample's summed loss with its own problem, and with another one if there is any."""
 
-    def nll(micro: MicroBatch) -> Tensor:
+    def nll(micro: MicroBatch, _: np.ndarray) -> Tensor:
         return micro.inputs.like(model(micro, head, embed=False)[0]).sums()
 
-    own = per_sample(loader, feeder, numbers, nll, (), "Loss")
-    if (others := other_problems(loader.split.entries(numbers)["problem"])) is None:
+    own = per_sample(reader, feeder, entries, nll, (), "Loss")
+    if (others := other_problems(entries["problem"])) is None:
         return own, None
-    return own, per_sample(loader, feeder, np.stack([numbers, numbers[others]]), nll, (), "Loss with other problems")
+    return own, per_sample(reader, feeder, entries, nll, (), "Loss with other problems", entries[others])
 
 
 def gives_finite_loss(model: JointModel, head: Head, batch: Batch, feeder: Feeder, world: World) -> bool:
@@ -70,12 +72,18 @@ def gives_finite_loss(model: JointModel, head: Head, batch: Batch, feeder: Feede
     return not world.max(not finite.all())
 
 
-def validate(model: JointModel, table: Tensor, loader: Loader, feeder: Feeder, most: int, step: int) -> Validation:
-    """Both losses, on a fixed random part of the split."""
-    numbers = np.sort(epoch_order(len(loader.split), 0, 0)[:most])
-    tokens = int((loader.split.entries(numbers)["target"] - 1).sum())
-    with evaluating(model):
-        own, other = losses(model, model.head(table, 2 * tokens // loader.world.size), loader, feeder, numbers)
-    return Validation(
-        step, len(numbers), float(own.sum()) / tokens, None if other is None else float(other.sum()) / tokens
-    )
+class Validator:
+    """Takes both losses on a fixed random part of a split."""
+
+    def __init__(self, reader: Reader, feeder: Feeder, most: int, shuffle: Shuffle) -> None:
+        self._reader, self._feeder, size = reader, feeder, len(reader.split)
+        with reader.world.together():
+            self._entries = reader.split.entries(np.sort(Order(size, 0, shuffle).at(np.arange(min(size, most)))))
+
+    def __call__(self, model: JointModel, table: Tensor, step: int) -> Validation:
+        tokens = int((self._entries["target"] - 1).sum())
+        with evaluating(model):
+            head = model.head(table, 2 * tokens // self._reader.world.size)
+            own, other = losses(model, head, self._reader, self._feeder, self._entries)
+        shuffled = None if other is None else float(other.sum()) / tokens
+        return Validation(step, len(self._entries), float(own.sum()) / tokens, shuffled)

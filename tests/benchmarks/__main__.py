@@ -13,8 +13,8 @@ import torch
 from tests.benchmarks.measure import DEVICE
 from tests.benchmarks.workload import SIZES
 
-SUITES = ["step", "head", "generation", "operations", "loader", "balance"]
-ON_REQUEST = ["network", "scaling", "prep", "encoding"]
+SUITES = ["step", "head", "generation", "operations", "loader", "balance", "ranks", "costs"]
+ON_REQUEST = ["network", "store", "scaling", "prep", "encoding"]
 
 
 def hardware():

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from semdec.data.plan import deal, step_samples
-from semdec.data.shards import INDEX
+from semdec.data.index import INDEX
+from semdec.data.order import Order
+from semdec.data.plan import plan_passes
 from semdec.models.flops import sample_flops
 from tests.benchmarks.workload import PROFILES, lengths
 
@@ -13,8 +14,11 @@ def excess(size, profile, ranks, steps=100):
     entries["source"], entries["target"] = lengths(profile, len(entries), np.random.default_rng(0))
     entries["y"] = np.minimum(512, entries["target"] * 3 // 4)
     costs = sample_flops(entries, size.config(infonce_weight=0.1), size.shape)
-    batches = (costs[step_samples(step, len(costs), 16 * ranks, 0)] for step in range(1, steps + 1))
-    return [max(batch[share].sum() for share in deal(batch, ranks)) * ranks / batch.sum() - 1 for batch in batches]
+    batches = (costs[Order(len(costs), 0).of_step(step, 16 * ranks)] for step in range(1, steps + 1))
+    plans = ((batch, plan_passes(batch, np.ones(len(batch), int), ranks, len(batch))) for batch in batches)
+    return [
+        np.add.reduceat(batch[plan.rows], plan.bounds[:, 0]).max() * ranks / batch.sum() - 1 for batch, plan in plans
+    ]
 
 
 def rows(size, folder):

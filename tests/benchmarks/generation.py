@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from semdec.config import Decoding
 from semdec.data.packed import Packed
-from semdec.models.head import TiedHead
-from semdec.models.sampling import sample
+from semdec.models.decoding import Vocabulary, decode
 from tests.benchmarks.measure import DEVICE, clock, in_turns, spread
 from tests.benchmarks.step import plain_twin
 from tests.benchmarks.workload import lengths, random_table
@@ -33,10 +33,10 @@ def semdec(size, a, b, real, table):
     model = size.model(size.config()).to(DEVICE).eval()
 
     def write(tokens, greedy):
-        head = TiedHead(table, model.output_proj.weight, PROMPTS * tokens)
+        head = model.head(table, PROMPTS * tokens)
         context = model.context(a, Packed.from_padded(b, real), PROMPTS)
-        limits = {"vocab_size": len(table), "max_new_tokens": tokens, "temperature": 0 if greedy else 1}
-        return sample(model, context, head, bos_id=0, eos_id=-1, **limits)
+        decoding, keys = Decoding(tokens, temperature=0 if greedy else 1), np.arange(PROMPTS)[:, None]
+        return [list(one.ids) for (one,) in decode(model, context, head, Vocabulary(0, -1, len(table)), decoding, keys)]
 
     return write
 

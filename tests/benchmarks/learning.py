@@ -9,6 +9,7 @@ import torch
 
 from semdec.cli import main
 from semdec.models.decoder import Decoder
+from semdec.models.dropout import Masks
 from semdec.models.head import TiedHead
 from semdec.training.loop import Job
 
@@ -33,7 +34,7 @@ def whitened():
         if not hasattr(self, "whitening"):
             variances, directions = torch.linalg.eigh(table.T.cov())
             self.whitening = directions * (variances.mean() / variances.clamp(min=1e-3 * variances.mean())).sqrt()
-        return TiedHead(table, self.whitening @ self.output_proj.weight, tokens, *options)
+        return TiedHead(table, self.whitening @ self.output_proj.weight, tokens, *options, gain=self.output_proj.gain)
 
     Decoder.head = head
 
@@ -49,6 +50,11 @@ def exact_ending():
     Job.step = step_exactly_at_the_end
 
 
+def torch_dropout():
+    """torch's own dropout, with single attention weights dropped, in place of the keyed masks."""
+    Masks.of = lambda *_: None
+
+
 if __name__ == "__main__":
-    {"unscaled": unscaled, "whitened": whitened, "exact_ending": exact_ending}[sys.argv[1]]()
+    {variant.__name__: variant for variant in (unscaled, whitened, exact_ending, torch_dropout)}[sys.argv[1]]()
     main(["train", *sys.argv[2:]])

@@ -1,9 +1,9 @@
 """The loader alone: stored features, a warm cache, batches of 64."""
 
 from semdec.data.manifest import Manifest
-from semdec.data.plan import step_samples
+from semdec.data.order import Order
 from semdec.data.shards import Split
-from semdec.training.feeding import make_loader
+from semdec.training.feeding import make_reader
 from semdec.world import World
 from tests.benchmarks import measure
 from tests.benchmarks.measure import DEVICE, clock, isolated
@@ -12,10 +12,11 @@ from tests.benchmarks.workload import write_shards
 
 def run(size, data, steps):
     split = Split(data, Manifest.read(data), "train")
-    loader = make_loader(split, size.config(), World(0, 1, DEVICE))
+    reader = make_reader(split, size.config(), World(0, 1, DEVICE))
     for _ in range(2):  # the first time warms the cache
         started = clock()
-        batches = loader.batches(step_samples(step, len(split), 64, 0) for step in range(1, steps + 1))
+        numbers = (Order(len(split), 0).of_step(step, 64) for step in range(1, steps + 1))
+        batches = reader.read_ahead((split.entries(some), None) for some in numbers)
         size = sum(int(batch.entries["size"].sum()) for batch in batches)
     return size / (clock() - started), measure.resident("VmHWM")
 

@@ -12,12 +12,12 @@ from semdec.config import Config, TrainConfig
 from semdec.data.feeder import Feeder
 from semdec.data.layout import Buckets, Spans
 from semdec.data.manifest import Manifest
-from semdec.data.plan import step_samples
+from semdec.data.order import Order
 from semdec.data.shards import Split
 from semdec.models.joint import JointModel
 from semdec.stopping import StopRequest
 from semdec.training.ds_config import PACKAGED
-from semdec.training.feeding import make_loader
+from semdec.training.feeding import make_reader
 from semdec.training.loop import Job
 from semdec.training.step import accumulate_gradient
 from semdec.world import World
@@ -55,13 +55,14 @@ def on_meta(config, pattern):
     """Feeding, forward and backward on the meta device. It has no values, so whatever would wait for a GPU raises."""
     train, manifest, meta = config.train, Manifest.read(config.data), torch.device("meta")
     split, world, shape = Split(config.data, manifest, "train"), World(0, 1, meta), manifest.encoder.shape
-    (batch,) = make_loader(split, config, world, pattern).batches([step_samples(2, len(split), train.batch_size, 0)])
+    entries = split.entries(Order(len(split), 0).of_step(2, train.batch_size))
+    batch = make_reader(split, config, world, pattern).read(entries, step=2)
     with meta:
         model = JointModel(config, shape, manifest.text.max_target_tokens).bfloat16()
         table, parameters = torch.empty(shape.table_rows, shape.table.width).bfloat16(), list(model.parameters())
     with Operations() as seen:
         head, feeder = model.head(table, batch.local_tokens), Feeder(meta, None)
-        accumulate_gradient(model, head, batch, 1, train, feeder, lambda x: torch.autograd.grad(x, parameters), world)
+        accumulate_gradient(model, head, batch, 1.0, feeder, lambda x: torch.autograd.grad(x, parameters), world)
     return seen
 
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from semdec.data.manifest import Manifest
-from semdec.data.plan import step_samples
-from semdec.data.shards import INDEX, Split
+from semdec.data.order import Order
+from semdec.data.shards import ENTRY, Split
 from semdec.models.flops import sample_flops, step_flops
 from semdec.stopping import StopRequest
 from semdec.training.ds_config import PACKAGED
@@ -52,7 +52,7 @@ def plain_twin(size, config):
 
 
 def padded_flops(size, config, count, source, target, y=0):
-    entry = np.zeros(1, INDEX)
+    entry = np.zeros(1, ENTRY)
     entry["source"], entry["target"], entry["y"] = source, target, y
     return count * sample_flops(entry, config, size.shape)[0]
 
@@ -68,7 +68,7 @@ def plain(size, config):
         if step % STEPS == 0:
             measure.reset_peak_memory()
             started, nll, aligned, all_tokens, flops = clock(), 0, 0, 0, 0
-        batch = [samples[number] for number in step_samples(step + 1, len(samples), train.batch_size, train.seed)]
+        batch = [samples[number] for number in Order(len(samples), train.seed).of_step(step + 1, train.batch_size)]
         (source, in_source), (target, in_target), (y, in_y) = (
             [tensor.to(DEVICE) for tensor in pad([sample[key] for sample in batch], torch.long)]
             for key in ("source.npy", "target.npy", "y.npy")
@@ -120,12 +120,12 @@ def semdec(size, config):
             if step == train.steps - STEPS + 1:
                 started = clock()
             job.step(step, StopRequest())
-        seconds, lines, split = clock() - started, metrics(Path(out))[-STEPS:], job.loader.split
+        seconds, lines, split = clock() - started, metrics(Path(out))[-STEPS:], job.reader.split
     ce = np.average(
         [line.get("ce") or line["ce_sampled"] for line in lines], weights=[line["tokens"] for line in lines]
     )
     loss = ce + train.infonce_weight * np.mean([line.get("infonce", 0) for line in lines])
-    batches = (split.entries(step_samples(line["step"], len(split), train.batch_size, train.seed)) for line in lines)
+    batches = (split.entries(Order(len(split), train.seed).of_step(line["step"], train.batch_size)) for line in lines)
     return Result(seconds, loss, sum(step_flops(batch, config, size.shape) for batch in batches), measure.peak_memory())
 
 
@@ -160,7 +160,7 @@ def rows(size, folder):
     for case in CASES:
         profile, batch_size, infonce_weight, _ = case
         data = isolated(write_shards, size, folder, profile, STEPS * batch_size)
-        tokens = (Split(data, Manifest.read(data), "train").indexes[0]["target"] - 1).sum()
+        tokens = (next(Split(data, Manifest.read(data), "train").indexes())["target"] - 1).sum()
         calls, tried = contenders(size, case, data)
         results = measure.in_turns(calls | {("peak", p): (measure.matmul_rates, p) for p in PRECISIONS}, tried)
         peaks = {precision: max(map(max, results.pop(("peak", precision)))) for precision in PRECISIONS}

@@ -28,7 +28,8 @@ class Size:
     @property
     def shape(self):
         a, b = Signal(256 // self.shrink, 1), Signal(2048 // self.shrink, 1)
-        return EncoderShape(a, b, table=b, table_rows=self.table_rows // self.shrink**2)
+        table = Signal(b.width, 2 ** round(np.log2(b.width) / 2))  # which leaves the head a gain of 1
+        return EncoderShape(a, b, table=table, table_rows=self.table_rows // self.shrink**2)
 
     def config(self, data="", out="", **train):
         """No dropout and a rate of 0, so that all contenders must get the same loss in any order of samples."""
@@ -43,7 +44,9 @@ class Size:
 
     def model(self, config):
         torch.manual_seed(config.train.seed)
-        return JointModel(config, self.shape, 2048)
+        model = JointModel(config, self.shape, 2048)
+        model.fold_gains()
+        return model
 
 
 SIZES = {"full": Size(1), "quick": Size(4), "tiny": Size(32)}
@@ -51,6 +54,7 @@ SIZES = {"full": Size(1), "quick": Size(4), "tiny": Size(32)}
 # The median, and the deviation of the logarithm, of source and target lengths. GSM8K's are with SmolLM2's tokenizer:
 # means of 60 and 126, and a batch's longest target is 1.95 (16 samples) or 2.37 (64) times its mean.
 PROFILES = {"GSM8K": ((56, 0.35), (115, 0.42)), "long": ((120, 0.5), (480, 0.95))}
+_SHORT = (4, 0.2), (4, 0.2)
 
 
 def lengths(profile, count, rng):
@@ -58,7 +62,7 @@ def lengths(profile, count, rng):
     z = np.array([NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)])
     return [
         rng.permutation((median * np.exp(spread * z)).round().clip(3, 2048).astype(int))
-        for median, spread in PROFILES[profile]
+        for median, spread in (PROFILES | {"short": _SHORT})[profile]
     ]
 
 

@@ -17,5 +17,5 @@ def cluster():
 def slurm(cluster):
     yield cluster
     cluster.network.set_link("up")
-    cluster.run("scancel", "--partition=all")
+    cluster.run("scancel", "--me")
     cluster.wait_until_idle()

@@ -15,11 +15,11 @@ class S3Server:
         self._ports = {
             f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer") for kind in ("", ".grpc")
         }
-        self._port, self._grpc_port = free_port(), free_port()
+        self.port, self._grpc_port = free_port(), free_port()
         user = {"name": "tests", "credentials": [{"accessKey": "dummy", "secretKey": "dummy"}], "actions": ["Admin"]}
         (folder / "users.json").write_text(json.dumps({"identities": [user]}))
         self.environment = {
-            "AWS_ENDPOINT_URL": f"http://{HOST}:{self._port}",
+            "AWS_ENDPOINT_URL": f"http://{HOST}:{self.port}",
             "AWS_ACCESS_KEY_ID": "dummy",
             "AWS_SECRET_ACCESS_KEY": "dummy",
             "AWS_DEFAULT_REGION": "us-east-1",
@@ -44,7 +44,7 @@ class S3Server:
 
     def start(self):
         filer = f"-filer={HOST}:{self._ports['filer.port']}.{self._ports['filer.port.grpc']}"
-        ports = f"-port={self._port}", f"-port.grpc={self._grpc_port}", "-port.iceberg=0"
+        ports = f"-port={self.port}", f"-port.grpc={self._grpc_port}", "-port.iceberg=0"
         self._gateway = self._weed("s3", filer, "-config=users.json", *ports)
         wait_until(self._listens, pause=0.2)
 
@@ -58,4 +58,4 @@ class S3Server:
 
     def _listens(self):
         with socket.socket() as probe:
-            return probe.connect_ex((HOST, self._port)) == 0
+            return probe.connect_ex((HOST, self.port)) == 0

@@ -62,7 +62,9 @@ class Slurm:
             "SelectTypeParameters": "CR_CPU",
             "GresTypes": "gpu",
             "NodeName": "node[1-2] CPUs=16 Gres=gpu:2",
-            "PartitionName": "all Nodes=ALL Default=YES",
+            "PreemptType": "preempt/partition_prio",
+            "PreemptMode": "REQUEUE",
+            "PartitionName": "all Nodes=ALL Default=YES GraceTime=120\nPartitionName=urgent Nodes=ALL PriorityTier=2",
         }
         (folder / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")

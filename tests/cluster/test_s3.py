@@ -7,9 +7,12 @@ import fsspec
 import pytest
 
 from semdec.data.manifest import Manifest
+from semdec.data.s3 import S3_OPTIONS, read_signed
+from tests.cluster.proxy import proxy
 from tests.cluster.s3 import S3Server
 from tests.ranks import free_port, logged_steps, train_on, training, wait_until
 from tests.support import AS_SHARDS, build, curve, prep, refusal, semdec, snapshot, train
+from tests.test_scale import hold_no_index
 
 pytestmark = pytest.mark.cluster
 
@@ -54,6 +57,23 @@ def test_training_survives_an_outage(server, stored, shards, tmp_path):
     assert codes == [0, 0], logs
     assert "warning: cannot reach" in logs[0]
     assert curve(tmp_path / "s3") == curve(train_on(2, shards, tmp_path / "disk", settings))
+
+
+def test_training_by_records_of_the_index_survives_throttling_and_dropped_connections(
+    server, stored, run, tmp_path, monkeypatch
+):
+    with proxy(server.port, latency=0.01, faults=0.1) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        with training(1, stored, tmp_path, prepare=hold_no_index) as job:
+            codes, logs = job.finish()
+    assert codes == [0], logs
+    assert curve(tmp_path) == curve(run)
+
+
+def test_signed_reads_give_the_bytes_themselves_and_leave_what_fails(stored, shards):
+    name, s3 = "train/000000.tar", fsspec.filesystem("s3", **S3_OPTIONS)
+    ranges = [(f"{stored}/{name}", 5, 700), (f"{stored}/none", 0, 9), (f"{stored}/{name}", 5, 10**9)]
+    assert read_signed(s3, ranges) == [(shards / name).read_bytes()[5:705], None, None]
 
 
 def test_damage_is_named_and_overwriting_mends_it(server, source, encoder, shards, tmp_path, capsys):

@@ -61,6 +61,23 @@ def test_usr1_saves_requeues_repeats_no_step_and_leaves_no_trace(slurm, shards, 
     assert curve(out) == curve(tmp_path / "whole")
 
 
+@pytest.mark.parametrize(
+    "script", [["--nodes=2", SCRIPT], ["--array=0", "launch/ablate.sbatch", "--vary=train.seed=0"]]
+)
+def test_a_preempted_job_saves_comes_back_and_finishes(slurm, shards, tmp_path, script):
+    job = slurm.submit(*script, *train_flags(shards, tmp_path, {"train.steps": 200, "train.save_every": 0}))
+    out = tmp_path if SCRIPT in script else tmp_path / "train.seed=0"
+    wait_until(lambda: logged_steps(out))
+    urgent = slurm.submit("--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
+    assert urgent.wait() == "COMPLETED"
+    so_far = metrics(out)
+    assert saved_steps(out) == [len(so_far)], job.log
+
+    assert (job.wait(), job["Restarts"]) == ("COMPLETED", "1"), job.log
+    assert "Stopped by SIGTERM" in job.log
+    assert (metrics(out)[: len(so_far)], logged_steps(out)) == (so_far, 200)
+
+
 def test_the_time_limit_warns_the_ranks(slurm, shards, tmp_path):
     job = slurm.submit("--time=3", SCRIPT, *train_flags(shards, tmp_path, ENDLESS))
     wait_until(lambda: job["Restarts"] != "0" and saved_steps(tmp_path), pause=0.5)

@@ -1,6 +1,7 @@
 """Stored features are the encoder's own, for Semantic-Lite-2's interface and for real hub models."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -13,7 +14,7 @@ from transformers import AutoModel, AutoTokenizer
 import semdec
 from semdec.data.manifest import Manifest
 from tests.oracle import read_split
-from tests.support import MINILM, build, make_rows, prep, refusal, save_tiny_encoder, train, write_jsonl
+from tests.support import MINILM, build, make_rows, metrics, prep, refusal, save_tiny_encoder, train, write_jsonl
 
 
 def assert_stored(stored, own):
@@ -58,6 +59,10 @@ def test_a_hub_models_features_are_those_of_each_problem_alone(tmp_path, name, p
         assert_stored(sample["a.npy"], a / a.norm())
         assert tokenizer.convert_ids_to_tokens(sample["target.npy"][[0, -1]].tolist()) == bos_and_eos
     assert torch.equal(load_file(out / "table.safetensors")["table"].float(), model.get_input_embeddings().weight)
+
+    with torch.enable_grad():
+        (first,) = metrics(train(out, tmp_path / "run", {"train.steps": 1, "train.batch_size": 2}))
+    assert abs(first["ce"] - math.log(len(model.get_input_embeddings().weight))) < 1
     info = Manifest.read(out).encoder
     assert len(info.revision) == 40
     assert 0.4 < info.shape.b.gain * b.square().mean().sqrt() < 2.5

@@ -1,5 +1,6 @@
 import weakref
 
+import numpy as np
 import torch
 
 from semdec.config import Config, TrainConfig
@@ -8,9 +9,8 @@ from semdec.data.feeder import Feeder
 from semdec.data.hub import load_encoder
 from semdec.data.manifest import Manifest
 from semdec.data.packed import map_tensors, moved
-from semdec.data.plan import step_samples
 from semdec.data.shards import Split
-from semdec.training.feeding import make_loader
+from semdec.training.feeding import make_reader
 from semdec.world import World
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -18,8 +18,7 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 
 def passes_of(shards):
     split, config = Split(shards, Manifest.read(shards), "train"), Config(train=TrainConfig(micro_tokens=1))
-    (batch,) = make_loader(split, config, World(0, 1, CPU)).batches([step_samples(1, len(split), 6, 0)])
-    return batch.passes
+    return make_reader(split, config, World(0, 1, CPU)).read(split.entries(np.arange(6))).passes
 
 
 def test_the_device_holds_the_pass_that_runs_and_the_next_with_all_their_indexes(shards, monkeypatch):

@@ -1,5 +1,6 @@
 """Builds that are interrupted, repeated, replaced or shared."""
 
+import os
 import random
 import shutil
 import signal
@@ -51,6 +52,35 @@ def test_workers_in_any_order_write_the_set_of_one(source, encoder, shards, tmp_
     assert snapshot(tmp_path) == snapshot(shards)
 
 
+def test_workers_that_start_together_survey_once_and_open_only_their_own_inputs(encoder, shards, tmp_path):
+    rows, out = make_rows(48), tmp_path / "out"
+    files = [write_jsonl(tmp_path / f"{start:02}.jsonl", rows[start : start + 4]) for start in range(0, 48, 4)]
+    flags = "--out", out, "--encoder", encoder, "--trust_remote_code", *AS_SHARDS, "--workers=3"
+    with Ranks(3, "build", *files, *flags, own={n: [f"--worker={n}"] for n in range(3)}, prepare=name_inputs) as job:
+        codes, logs = job.finish()
+    assert codes == [0] * 3, logs
+    assert sum("Another worker has read the input" in log for log in logs) == 2
+    assert 2 * len(files) <= sum(log.count("opens an input") for log in logs) <= 2 * len(files) + 2
+    assert snapshot(out) == snapshot(shards)
+
+
+def name_inputs():
+    from data_prep import corpus
+
+    read = corpus.read_input
+    corpus.read_input = lambda *args: print("opens an input", flush=True) or read(*args)
+
+
+def test_a_shared_survey_is_not_used_for_an_input_that_has_changed(source, encoder, tmp_path, capsys):
+    mine, out = shutil.copy(source, tmp_path / "rows.jsonl"), tmp_path / "out"
+    build(mine, out, encoder, *AS_SHARDS, "--workers=2")
+    before, second = mine.stat(), (*AS_SHARDS, "--workers=2", "--worker=1")
+    mine.write_text(mine.read_text().replace("Task 46", "Task 64"))
+    assert "other input rows" in refusal(capsys, build, mine, out, encoder, *second)
+    os.utime(mine, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "the input changed" in refusal(capsys, build, mine, out, encoder, *second)
+
+
 def test_an_unfinished_build_is_taken_up_only_with_its_own_rows_and_settings(source, encoder, shards, tmp_path, capsys):
     out, other = tmp_path / "out", write_jsonl(tmp_path / "other.jsonl", make_rows(48, seed=1))
     before = snapshot(build(source, out, encoder, *AS_SHARDS, "--workers=2"))
@@ -94,9 +124,9 @@ def test_a_build_removes_only_files_that_it_wrote(source, encoder, tmp_path, fir
 
 def test_a_users_tar_with_a_name_that_the_build_needs_is_not_replaced(source, encoder, tmp_path, capsys):
     build(source, tmp_path, encoder, *AS_SHARDS, "--workers=2")
-    (tmp_path / "train/000001.tar").write_text("mine")
-    assert "000001.tar is not from this build" in refusal(capsys, build, source, tmp_path, encoder, *AS_SHARDS)
-    assert (tmp_path / "train/000001.tar").read_text() == "mine"
+    (mine := tmp_path / f"train/{receipts(tmp_path):06}.tar").write_text("mine")
+    assert f"{mine} is not from this build" in refusal(capsys, build, source, tmp_path, encoder, *AS_SHARDS)
+    assert mine.read_text() == "mine"
 
 
 def test_a_crash_anywhere_in_the_swap_is_completed_by_the_next_build(encoder, shards, tmp_path, monkeypatch):

@@ -49,17 +49,6 @@ def test_one_long_sequence_does_not_pad_the_short_ones():
     assert len(Buckets.of(lengths, lengths).k_slots) == lengths.sum()
 
 
-def test_variable_length_dropout_drops_a_value_in_one_head_and_keeps_the_mean(monkeypatch):
-    monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
-    torch.manual_seed(0)
-    ones, lengths = torch.ones(500, 8, 4), np.ones(500, int)
-    out = attend_by(Spans.of(lengths, lengths))(ones, ones, ones, 0.2)
-    assert out.unique().tolist() == [0, 1.25]
-    assert (out.std(2) == 0).all()
-    assert out.std(1).mean() > 0.3
-    assert abs(out.mean() - 1) < 0.03
-
-
 def test_variable_length_attention_is_used_only_where_it_runs_and_is_right(monkeypatch, warnings):
     like = torch.empty(0, dtype=torch.bfloat16)
     assert not spans_work({8}, like)  # a CPU has no such kernel

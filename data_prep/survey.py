@@ -1,0 +1,124 @@
+"""A first read of the whole input, which finds bad rows before any long work. The workers of a build share one."""
+
+import fcntl
+import json
+import logging
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from data_prep.corpus import MOST_SHOWN, Corpus, row_hash
+from semdec.data.manifest import LEDGER
+from semdec.data.shards import Text, text_hash
+from semdec.data.storage import Location
+from semdec.errors import SemdecError
+from semdec.inputs.rows import Row, Usage
+from semdec.progress import progress
+
+log = logging.getLogger("semdec")
+
+_BPE_CHARACTERS = 20_000_000
+_EXAMPLES, _EXAMPLE_CHARACTERS = 256, 100_000
+
+
+@dataclass
+class Survey:
+    rows: int = 0
+    input_rows: list[int] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    hashes: np.ndarray = field(default_factory=lambda: np.empty(0, "<u8"))
+    """Of each row, to notice an input that changes."""
+    digest: str = ""
+    has_thinking: bool = False
+    solutions: list[str] = field(default_factory=list)
+    """The first of the training split, enough to train the Y-Encoder's BPE."""
+    examples: list[Text] = field(default_factory=list)
+    """A few hundred rows at even intervals, from which to estimate sizes."""
+
+
+def survey(corpus: Corpus) -> Survey:
+    found, characters, interval = Survey(input_rows=[0] * len(corpus)), 0, 1
+    hashes, problems, usages = array("Q"), {"train": array("Q"), "val": array("Q")}, set[Usage]()
+    corpus.announce()
+    for number, split, row in progress("Reading", "rows", items=_numbered_rows(corpus, found.counts)):
+        text = row.text
+        hashes.append(row_hash(split, row))
+        problems[split].append(text_hash(text.problem))
+        if row.usage and row.usage not in usages:
+            usages.add(row.usage)
+            if len(usages) <= MOST_SHOWN:
+                _show(row)
+        found.has_thinking |= bool(text.thinking)
+        if split == "train" and characters < _BPE_CHARACTERS:
+            found.solutions.append(text.solution)
+            characters += len(text.solution)
+        if found.rows % interval == 0:
+            found.examples.append(Text(*(part[:_EXAMPLE_CHARACTERS] for part in vars(text).values())))
+            if len(found.examples) == 2 * _EXAMPLES:
+                found.examples, interval = found.examples[::2], 2 * interval
+        found.rows += 1
+        found.input_rows[number] += 1
+    if not found.rows:
+        raise SemdecError(
+            f"none of the {found.counts['skipped']:,} rows has both a problem and a solution.",
+            "Check --columns.problem and --columns.solution.",
+        )
+    for role in ("problem", "solution", "messages"):
+        if (name := getattr(corpus.columns, role)) and not any((role, name) in usage.used for usage in usages):
+            raise SemdecError(
+                f"no file was read by --columns.{role} {name!r}.", "Check that name, or leave out the flag."
+            )
+    found.hashes, found.digest, in_order = np.asarray(hashes), xxh3_64_hexdigest(hashes), np.sort(hashes)
+    found.counts["repeated"] = int((in_order[1:] == in_order[:-1]).sum())
+    found.counts["in_both_splits"] = int(np.isin(problems["val"], problems["train"]).sum())
+    return found
+
+
+def shared_survey(corpus: Corpus, out: Location) -> Survey:
+    """The one that another worker has left in the build's folder, or else a new one, which is left there.
+
+    Where files can be locked, workers that start together wait for the first.
+    """
+    name = out / LEDGER / f"survey-{corpus.identity()}"
+    facts_file, hashes_file = Location(f"{name}.json"), Location(f"{name}.hashes")
+    with ExitStack() as cleanup:
+        if name.local:
+            name.local.parent.mkdir(parents=True, exist_ok=True)
+            lock = cleanup.enter_context(name.local.open("a"))
+            with suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        if not facts_file.is_file():
+            found = survey(corpus)
+            hashes_file.write_bytes(found.hashes.tobytes())
+            facts_file.write_bytes(json.dumps(vars(found) | {"hashes": None}, default=vars).encode())
+            return found
+    log.info("Another worker has read the input.")
+    found = Survey(**json.loads(facts_file.read_bytes()))
+    found.counts, found.examples = Counter(found.counts), [Text(**text) for text in found.examples]  # type: ignore[arg-type]
+    local = hashes_file.local
+    found.hashes = np.memmap(local, "<u8", "r") if local else np.frombuffer(hashes_file.read_bytes(), "<u8")
+    return found
+
+
+def remove_surveys(out: Location) -> None:
+    for name in (out / LEDGER).sizes():
+        if name.startswith("survey-"):
+            (out / LEDGER / name).unlink()
+
+
+def _numbered_rows(corpus: Corpus, counts: Counter[str]) -> Iterator[tuple[int, str, Row]]:
+    return ((number, *row) for number in range(len(corpus)) for row in corpus.rows_of(number, counts))
+
+
+def _show(row: Row) -> None:
+    """Quoted, so that line breaks show and escape codes stay text."""
+    assert row.usage
+    lines = ["Columns: " + ", ".join(f"{role} = {choice!r}" for role, choice in row.usage.used)]
+    lines += [f"Text columns left unused: {', '.join(map(repr, row.usage.unused[:20]))}"] * bool(row.usage.unused)
+    texts = (f"  {role:<10}{text[:200]!r}{'…' * (len(text) > 200)}" for role, text in vars(row.text).items() if text)
+    log.info("\n".join([*lines, f"First row ({row.where}):", *texts]))

@@ -1,0 +1,62 @@
+"""One rank's samples per second from S3, in batches of 64 small ones. Needs SeaweedFS's `weed` on the PATH."""
+
+import os
+from contextlib import closing
+
+import fsspec
+import torch
+
+from semdec.data import shards
+from semdec.data.manifest import Manifest
+from semdec.data.order import Order
+from semdec.data.stream import SampleStream
+from semdec.training.feeding import make_reader
+from semdec.world import World
+from tests.benchmarks.measure import clock, isolated
+from tests.benchmarks.workload import SIZES, write_shards
+from tests.cluster.proxy import proxy
+from tests.cluster.s3 import S3Server
+
+URL, STEPS = "s3://bucket/shards", 80
+# Latency, the share of each kind of fault, read_threads, and whether the index is too large to hold.
+CASES = [
+    (0, 0, 4, False),
+    (0.05, 0, 2, False),
+    (0.05, 0, 4, False),
+    (0.05, 0.005, 2, False),
+    (0.05, 0.005, 8, False),
+    (0.05, 0, 4, True),
+]
+
+
+def rate(endpoint, threads, is_large):
+    os.environ["AWS_ENDPOINT_URL"] = endpoint
+    shards._MOST_HELD *= not is_large
+    split = shards.Split(URL, Manifest.read(URL), "train")
+    reader, started = (
+        make_reader(split, SIZES["tiny"].config(read_threads=threads), World(0, 1, torch.device("cpu"))),
+        clock(),
+    )
+    with closing(SampleStream(reader, Order(len(split), 0), 64, range(1, STEPS + 1))) as stream:
+        for _ in range(STEPS):
+            stream.take()
+            stream.advance(wait=True)
+    return 64 * STEPS / (clock() - started)
+
+
+def rows(size, folder):
+    (folder / "store").mkdir()
+    data = write_shards(SIZES["tiny"], folder / "store", "GSM8K", 512, encode=False)
+    with S3Server(folder / "store") as server:
+        os.environ |= server.environment
+        fsspec.filesystem("s3").mkdir("bucket")
+        fsspec.filesystem("s3").put(f"{data}/", URL, recursive=True)
+        for latency, faults, threads, is_large in CASES:
+            with proxy(server.port, latency, faults) as endpoint:
+                yield {
+                    "Latency": f"{1000 * latency:.0f} ms",
+                    "Throttled or dropped": f"{2 * faults:.0%}",
+                    "Index": "read by record" if is_large else "held",
+                    "`read_threads`": threads,
+                    "Samples/s": f"{isolated(rate, endpoint, threads, is_large):,.0f}",
+                }

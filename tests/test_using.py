@@ -1,0 +1,186 @@
+"""Beams, samples, scores and embeddings of a trained model, and its BLEU."""
+
+import json
+import math
+import re
+import shutil
+from itertools import product
+
+import numpy as np
+import pytest
+import sacrebleu
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from semdec import SemdecError, load
+from semdec.config import Config, Decoding, ModelConfig, from_dict
+from semdec.data.layout import Buckets, DecoderLayout
+from semdec.data.manifest import EncoderShape, Signal
+from semdec.data.packed import Packed
+from semdec.models.decoder import Decoder
+from semdec.models.decoding import Vocabulary, decode
+from tests.oracle import plain_losses, plain_model, read_split
+from tests.support import build, make_rows, metrics, refusal, scores, semdec, snapshot, train, write_jsonl
+
+PROBLEMS = ["red fox", "green hen runs runs runs", "Task 7: add 1 and 2."]
+
+
+@pytest.fixture(scope="module")
+def plain_shards(tmp_path_factory, encoder):
+    """Without thinking."""
+    folder, rows = tmp_path_factory.mktemp("plain"), [row | {"thinking": ""} for row in make_rows(60)]
+    return build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", encoder, "--val_fraction=0.3")
+
+
+@pytest.fixture(scope="module", params=["tied", "copy"])
+def trained(tmp_path_factory, plain_shards, request):
+    settings = {"train.steps": 50, "train.lr": 0.01, "model.head": request.param}
+    return train(plain_shards, tmp_path_factory.mktemp("trained"), settings)
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return load(trained, trust_remote_code=True)
+
+
+def test_scores_and_embeddings_are_the_oracles(trained, plain_shards, model):
+    config = from_dict(Config, yaml.safe_load((trained / "config.yaml").read_text()))
+    plain = plain_model(config, json.loads((plain_shards / "manifest.json").read_text())["encoder"]["shape"])
+    plain.load_state_dict(load_file(trained / "model/model.safetensors"))
+    samples, table = read_split(plain_shards, "val"), load_file(plain_shards / "table.safetensors")["table"]
+    problems, solutions = ([s["text.json"][key] for s in samples] for key in ("problem", "solution"))
+
+    expected = [-plain_losses(plain, [s], table)["ce"].item() * (len(s["target.npy"]) - 1) for s in samples]
+    assert model.score(problems, solutions, batch_size=5) == pytest.approx(expected, abs=5e-3)
+    ours = model.embed_problems(problems, batch_size=5), model.embed_solutions(solutions, batch_size=5)
+    torch.testing.assert_close(ours, plain_losses(plain, samples, table)["pairs"], atol=1e-3, rtol=0)
+    assert (model.score([], []), model.embed_problems([]).shape) == ([], (0, 20))
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0.5}, {"beams": 4, "num_answers": 3}])
+def test_an_answers_log_probability_is_its_score(model, options):
+    answers = model.generate(PROBLEMS, **options)
+    problems = np.repeat(PROBLEMS, options.get("num_answers", 1)).tolist()
+    expected = model.score(problems, [answer.solution for answer in answers])
+    assert [answer.log_probability for answer in answers] == pytest.approx(expected, abs=1e-3)
+    assert answers == model.generate(PROBLEMS, batch_size=1, **options)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("width", "seed"), list(product([2, 3, 32], range(2))))
+def test_beam_search_is_the_plain_one_without_a_cache(width, seed):
+    torch.manual_seed(seed)
+    decoder = Decoder(ModelConfig(8, 2, 2, 8), EncoderShape(*[Signal(4, 2)] * 3, 5), 40).eval()
+    a, b, table = torch.randn(3, 4), torch.randn(3, 2, 4), torch.randn(5, 4)
+    head, steps = decoder.head(table, 0), {2: 36, 3: 9, 32: 4}[width]
+
+    def log_probability(problem, ids):
+        inputs, context = (
+            Packed.of([np.array([0, *ids[:-1]])]),
+            decoder.context(a[[problem]], Packed.from_padded(b[[problem]]), 1),
+        )
+        layout = DecoderLayout.of(decoder.config, inputs.lengths, context.memory.lengths, Buckets)
+        return -decoder.nll(inputs, torch.tensor(ids), context, head, layout).sum().item()
+
+    def plain(problem):
+        beams, ended = [()], []
+        while len(ended) < width and len(beams[0]) < steps:
+            longer = sorted(
+                ((*ids, token) for ids in beams for token in range(4)), key=lambda ids: -log_probability(problem, ids)
+            )
+            ended += [ids for ids in longer[:width] if ids[-1] == 1]
+            beams = [ids for ids in longer if ids[-1] != 1][:width]
+        return (sorted(ended, key=lambda ids: -log_probability(problem, ids) / len(ids)) + beams)[:width]
+
+    decoding = Decoding(steps, beams=width, num_answers=width)
+    found = decode(decoder, decoder.context(a, Packed.from_padded(b), 3), head, Vocabulary(0, 1, 4), decoding, None)
+    for problem, answers in enumerate(found):
+        assert [answer.ids for answer in answers] == plain(problem)
+        assert answers[-1].log_probability == pytest.approx(log_probability(problem, answers[-1].ids), abs=1e-4)
+
+
+def test_a_sample_depends_on_neither_the_batch_nor_the_other_problems_and_takes_one_encoding(model):
+    options, before = {"temperature": 1.5, "max_new_tokens": 12, "seed": 5}, model._encoder.model.backbone.passes
+    alone = model.generate(PROBLEMS[2], num_answers=10, **options)
+    assert model._encoder.model.backbone.passes - before == 1
+    assert len(set(alone)) > 5
+    assert model.generate(PROBLEMS, num_answers=10, batch_size=2, **options)[20:] == alone
+    assert model.generate([PROBLEMS[2], PROBLEMS[0], PROBLEMS[2]], **options)[::2] == alone[:2]
+
+
+@pytest.mark.parametrize("options", [{"beams": 3}, {"temperature": 1.0, "top_p": 0.9, "seed": 2}])
+def test_eval_writes_the_answers_of_generate_and_gives_sacrebleus_scores(trained, model, tmp_path, capsys, options):
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    found = scores(capsys, trained, *flags, "--num_answers=2", "--exact_match", "--samples", tmp_path / "a.jsonl")
+    rows = [json.loads(line) for line in (tmp_path / "a.jsonl").read_text().splitlines()]
+    written = [answer["solution"] for row in rows for answer in (row["generated"], *row["other_answers"])]
+    limit = 2 * max(row["tokens"] for row in rows)
+    expected = model.generate([row["problem"] for row in rows], num_answers=2, max_new_tokens=limit, **options)
+    assert written == [answer.solution for answer in expected]
+    assert found["any_match"] >= found["exact_match"]
+    for name, metric in (("bleu", sacrebleu.BLEU()), ("chrf", sacrebleu.CHRF())):
+        assert (
+            0
+            < found[name]
+            == pytest.approx(metric.corpus_score(written[::2], [[row["solution"] for row in rows]]).score)
+        )
+        assert found[f"{name}_signature"] == str(metric.get_signature())
+
+
+@pytest.mark.parametrize("trained", ["tied"], indirect=True)
+def test_compare_pairs_bleu_by_sample(trained, plain_shards, tmp_path, capsys):
+    worse = train(plain_shards, tmp_path / "worse", {"train.steps": 3})
+    ours, theirs = (scores(capsys, run, "--beams=2")["bleu"] for run in (trained, worse))
+    semdec(
+        "compare",
+        trained,
+        worse,
+        shutil.copytree(trained, tmp_path / "same"),
+        "--beams=2",
+        "--out",
+        tmp_path / "a.html",
+    )
+    lines = capsys.readouterr().out.splitlines()
+    cells = [
+        re.match(r"(\S+) \[(\S+), (\S+)\]", line[lines[0].index("BLEU against") :]).groups() for line in lines[2:4]
+    ]
+    (difference, low, high), same = np.array(cells, float)
+    assert low < difference == pytest.approx(theirs - ours, abs=0.06)
+    assert (high < 0, same.tolist()) == (True, [0, 0, 0])
+
+
+@pytest.mark.parametrize("trained", ["tied"], indirect=True)
+def test_what_cannot_be_done_gets_its_remedy(trained, model, plain_shards, tmp_path, capsys):
+    lacking = load(train(plain_shards, tmp_path, {"train.infonce_weight": 0, "train.steps": 1}), trust_remote_code=True)
+    for embed in (lacking.embed_problems, lacking.embed_solutions):
+        with pytest.raises(SemdecError, match="infonce_weight above 0"):
+            embed("fox")
+    with pytest.raises(SemdecError, match="3 problems and 1 solutions"):
+        model.score(PROBLEMS, "It is 3.")
+    with pytest.raises(SemdecError, match="solution 1 is past"):
+        model.score("fox", "@ " * 3000)
+    for flags in (["--beams=0"], ["--beams=33"], ["--beams=2", "--temperature=1"], ["--num_answers=2"]):
+        assert "beam" in refusal(capsys, semdec, "eval", trained, *flags)
+
+
+def test_the_best_weights_are_a_model_folder_to_share_and_to_start_from(overfitted_run, tmp_path, capsys):
+    copy, lowest = (
+        shutil.copytree(overfitted_run, tmp_path / "run"),
+        min(line["val_nll"] for line in metrics(overfitted_run, "val_nll")),
+    )
+    shared, shards = shutil.move(copy / "model-best", tmp_path / "shared"), overfitted_run.parent / "shards"
+    assert scores(capsys, shared)["nll"] == pytest.approx(lowest, rel=1e-5)
+    tuned = train(shards, tmp_path / "tuned", {"init_from": shared, "train.lr": 0, "train.steps": 1})
+    assert metrics(tuned, "val_nll")[0]["val_nll"] == pytest.approx(lowest, rel=1e-5)
+
+    semdec("train", "--config", copy / "config.yaml", "--out", copy)  # a run that lacks the folder gets it
+    assert snapshot(copy / "model-best")["model.safetensors"] == snapshot(shared)["model.safetensors"]
+
+
+def test_only_a_run_that_ends_worse_than_a_uniform_guess_says_so(shards, tmp_path, capsys):
+    for lr, is_worse in ((0.003, False), (3, True)):
+        (last,) = metrics(train(shards, tmp_path / str(lr), {"train.lr": lr}), "val_nll")
+        assert (last["val_nll"] > math.log(400), "worse than a uniform guess" in capsys.readouterr().err) == (
+            is_worse,
+        ) * 2
