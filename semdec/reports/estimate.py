@@ -22,8 +22,8 @@ _MOST_STEPS, _MOST_SAMPLES = 8, 1 << 15  # to plan
 _SHARE_OF_MATMUL_RATE = 0.75  # measured on a CPU at the default sizes
 _SHARE_OF_LINE_RATE = 0.94  # what TCP's headers leave
 _FP32_SHARE_OF_BF16_RATE = 1 / 15  # by the H100's and the A100's data sheets
-_SECONDS_PER_OPERATION = 10e-6  # for Python to dispatch one. Measured on a CPU
-_PLANNING_SECONDS_PER_SAMPLE = 0.15e-6  # of the global batch. The same
+_SECONDS_PER_OPERATION = 10e-6  # for Python to dispatch one. A guess for a GPU
+_PLANNING_SECONDS_PER_SAMPLE = 0.2e-6  # of the global batch. Measured
 _SECONDS_PER_HOP = 10e-6  # of a collective that runs as a tree. A guess
 
 
@@ -129,19 +129,19 @@ def _flops(passes: list[np.ndarray], config: Config, shape: EncoderShape, fp32_s
 def _fixed_memory(config: Config, shape: EncoderShape, size: int, item: int, ranks: int) -> int:
     rows, width = head_rows(config, shape), shape.table.width
     table = shape.table_rows * width + rows * (width * (rows < shape.table_rows) + config.model.d_model)  # and folded
-    logits = 2 * min(CHUNK_LOGITS, rows * config.train.micro_tokens)
     sharded = 4 * size // ranks  # weights, two moments and the gradient, all in fp32
     # The weights, and a pass's gradient in parts, joined, and twice on its way to the other ranks.
-    return item * (table + logits + 4 * size) + 4 * (sharded + size)
+    return item * (table + 4 * size) + 4 * (sharded + size)
 
 
 def _activations(entries: np.ndarray, config: Config, shape: EncoderShape) -> int:
-    """Roughly how many numbers a pass keeps for its backward pass."""
+    """Roughly how many numbers a pass holds: a chunk of logits, and what it keeps for its backward pass."""
     model, y = config.model, config.y_encoder
     target = 4 * shape.table.width + model.num_decoder_layers * (20 * model.d_model + 3 * model.dim_feedforward)
     source = (2 * shape.b.width + (4 * model.num_decoder_layers + 5) * model.d_model) * model.uses_b
     answer = 20 * y.hidden_dim * y.num_blocks * config.aligns
-    return sum(
+    logits = 2 * min(CHUNK_LOGITS, head_rows(config, shape) * int(entries["target"].sum()))
+    return logits + sum(
         width * int(entries[ids].sum()) for ids, width in (("target", target), ("source", source), ("y", answer))
     )
 

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import xxhash
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from semdec.config import Config, from_dict
 from semdec.data.manifest import EncoderShape, Manifest
 from semdec.data.order import Shuffle
 from semdec.errors import SemdecError, check_format, summary
-from semdec.files import write_atomically
+from semdec.saved.tensors import write_tensors
 
 log = logging.getLogger("semdec")
 
@@ -86,7 +85,7 @@ def saved_steps(run: Path) -> list[int]:
 def write_checkpoint(path: Path, header: Header, state: State) -> None:
     tensors, text = state.weights | state.moments, json.dumps(asdict(header))
     metadata = {"format_version": str(FORMAT_VERSION), "header": text, "checksum": _checksum(text, tensors)}
-    write_atomically(path, save(tensors, metadata))
+    write_tensors(path, tensors, metadata)
 
 
 def read_checkpoint(path: Path) -> tuple[Header, State]:

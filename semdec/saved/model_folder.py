@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import Tensor
 
 from semdec.config import Config, from_dict
@@ -25,6 +25,7 @@ from semdec.saved.checkpoint import (
     saved_steps,
 )
 from semdec.saved.model_card import model_card
+from semdec.saved.tensors import write_tensors
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -55,10 +56,10 @@ def write_model(
         **tokenizers.files(),
         "tokenizer_config.json": json.dumps(_tokenizer_config(tokenizers), indent=2),
         "README.md": model_card(info.config, info.encoder, info.fingerprint, info.step, validation),
-        WEIGHTS: save(folded, {"format": "pt"}),
         CONFIG: json.dumps({"model_type": "semdec", "format_version": FORMAT_VERSION, **asdict(info)}, indent=2),
     }
     folder.mkdir(exist_ok=True)
+    write_tensors(folder / WEIGHTS, folded, {"format": "pt"})
     for name, content in files.items():
         write_atomically(folder / name, content)
 

@@ -1,6 +1,7 @@
 """One rank's samples per second from S3, in batches of 64 small ones. Needs SeaweedFS's `weed` on the PATH."""
 
 import os
+import time
 from contextlib import closing
 
 import fsspec
@@ -24,7 +25,6 @@ CASES = [
     (0.05, 0, 2, False),
     (0.05, 0, 4, False),
     (0.05, 0.005, 2, False),
-    (0.05, 0.005, 8, False),
     (0.05, 0, 4, True),
 ]
 
@@ -33,15 +33,13 @@ def rate(endpoint, threads, is_large):
     os.environ["AWS_ENDPOINT_URL"] = endpoint
     shards._MOST_HELD *= not is_large
     split = shards.Split(URL, Manifest.read(URL), "train")
-    reader, started = (
-        make_reader(split, SIZES["tiny"].config(read_threads=threads), World(0, 1, torch.device("cpu"))),
-        clock(),
-    )
+    reader = make_reader(split, SIZES["tiny"].config(read_threads=threads), World(0, 1, torch.device("cpu")))
+    started, cpu = clock(), time.process_time()
     with closing(SampleStream(reader, Order(len(split), 0), 64, range(1, STEPS + 1))) as stream:
         for _ in range(STEPS):
             stream.take()
             stream.advance(wait=True)
-    return 64 * STEPS / (clock() - started)
+    return 64 * STEPS / (clock() - started), (time.process_time() - cpu) / (64 * STEPS)
 
 
 def rows(size, folder):
@@ -53,10 +51,12 @@ def rows(size, folder):
         fsspec.filesystem("s3").put(f"{data}/", URL, recursive=True)
         for latency, faults, threads, is_large in CASES:
             with proxy(server.port, latency, faults) as endpoint:
+                samples, cpu = isolated(rate, endpoint, threads, is_large)
                 yield {
                     "Latency": f"{1000 * latency:.0f} ms",
                     "Throttled or dropped": f"{2 * faults:.0%}",
                     "Index": "read by record" if is_large else "held",
                     "`read_threads`": threads,
-                    "Samples/s": f"{isolated(rate, endpoint, threads, is_large):,.0f}",
+                    "Samples/s": f"{samples:,.0f}",
+                    "The rank's CPU per sample": f"{1000 * cpu:.2f} ms",
                 }
