@@ -50,7 +50,7 @@ class RunFolder:
         header, damaged = newest_whole(self.path)
         if header:
             self._check_same_run(header, steps)
-            self._keep_model_after(header.progress.step)
+            self._keep_models_after(header.progress.step)
         elif (self.path / LATEST).exists():
             raise self._taken("a trained model, and no checkpoint to resume it from")
         for path in damaged:
@@ -78,13 +78,12 @@ class RunFolder:
         self._write_model(LATEST, progress.step, progress.latest, state, gains)
         if best and best.step != model_step(self.path / BEST):
             try:
-                theirs = (
-                    state if best.step == progress.step else read_checkpoint(checkpoint_path(self.path, best.step))[1]
-                )
+                if best.step != progress.step:
+                    _, state = read_checkpoint(checkpoint_path(self.path, best.step))
             except (DamagedCheckpoint, FileNotFoundError) as error:
                 log.warning(f"cannot write {self.path / BEST}: {summary(error)}.")
             else:
-                self._write_model(BEST, best.step, best, theirs, gains)
+                self._write_model(BEST, best.step, best, state, gains)
 
     def _save(self, header: Header, state: State, gains: dict[str, float]) -> None:
         write_checkpoint(checkpoint_path(self.path, header.progress.step), header, state)
@@ -115,13 +114,12 @@ class RunFolder:
         except OSError as error:  # Lustre, for one, may be mounted without locks
             log.warning(f"cannot lock {self.path} ({error.strerror}): see to it that no second job uses it.")
 
-    def _keep_model_after(self, step: int) -> None:
-        """Its checkpoint is lost or damaged, so it is the only copy of those weights."""
-        if (newer := model_step(self.path / LATEST)) > step:
-            kept = shutil.copytree(self.path / LATEST, self.path / f"model-step-{newer}", dirs_exist_ok=True)
-            log.warning(
-                f"model/ is from step {newer}, and the last whole checkpoint from {step}. It is kept as {kept}."
-            )
+    def _keep_models_after(self, step: int) -> None:
+        """Their checkpoints are lost or damaged, so they are the only copies of those weights."""
+        for name in (BEST, LATEST):
+            if (newer := model_step(self.path / name)) > step:
+                kept = shutil.copytree(self.path / name, self.path / f"model-step-{newer}", dirs_exist_ok=True)
+                log.warning(f"{name}/ is newer than the last whole checkpoint, of step {step}. It is kept as {kept}.")
 
     def _check_same_run(self, header: Header, steps: int) -> None:
         if header.fingerprint != self.manifest.fingerprint:

@@ -1,0 +1,75 @@
+"""MAWPS and ASDiv-A: a word problem in, a prefix equation over its numbers out.
+
+    python examples/equations.py split DIR mawps.jsonl asdiv-a.jsonl   # fold 0 is the test set
+    python examples/equations.py score MODEL FILE...                   # how often the equation's value is right
+
+In a row's `problem` and `solution`, number0, number1, ... stand for its `numbers`. It has an `answer` and a `fold`.
+"""
+
+import json
+import math
+import operator
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import semdec
+
+OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
+
+
+def split(folder: Path, files: list[Path]) -> None:
+    """NAME-test.jsonl is a file's fold 0, NAME-val.jsonl a tenth of the rest, and NAME-train.jsonl what is left."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        rows = read(file)
+        places = [
+            "test" if row["fold"] == 0 else "train" if crc32(row["problem"].encode()) % 10 else "val" for row in rows
+        ]
+        for name in ("train", "val", "test"):
+            part = (row for row, place in zip(rows, places, strict=True) if place == name)
+            (folder / f"{file.stem}-{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+
+
+def value(equation: str, numbers: list[float]) -> float:
+    """NaN if it is not one whole equation over these numbers."""
+
+    def term(words: Iterator[str]) -> float:
+        word = next(words)
+        if word in OPERATORS:
+            return OPERATORS[word](term(words), term(words))
+        return numbers[int(word.removeprefix("number"))] if word.startswith("number") else float(word)
+
+    words = iter(equation.split())
+    try:
+        result = term(words)
+    except (StopIteration, IndexError, ValueError, ZeroDivisionError, RecursionError):
+        return math.nan
+    return result if next(words, None) is None else math.nan
+
+
+def score(run: Path, files: list[Path]) -> None:
+    """An answer is the best of five beams that has a value."""
+    model = semdec.load(run)
+    for file in files:
+        rows, right = read(file), 0
+        answers = model.generate([row["problem"] for row in rows], beams=5, num_answers=5, max_new_tokens=48)
+        for at, row in enumerate(rows):
+            values = (value(answer.solution, row["numbers"]) for answer in answers[5 * at : 5 * at + 5])
+            found = next((number for number in values if not math.isnan(number)), math.nan)
+            right += math.isclose(found, row["answer"], abs_tol=0.01)
+        print(f"{file}: {right} of {len(rows)} ({right / len(rows):.1%})")
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["split" | "score" as command, place, *names] if names:
+            {"split": split, "score": score}[command](Path(place), [Path(name) for name in names])
+        case _:
+            sys.exit(__doc__)

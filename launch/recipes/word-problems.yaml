@@ -1,0 +1,18 @@
+# MAWPS and ASDiv-A, problem to equation, for shards made with FacebookAI/roberta-base. docs/results.md has its scores.
+# On a CPU without bf16 instructions, add --train.precision fp32.
+data: data/word-problems/shards
+out: runs/word-problems
+train:
+  epochs: 20
+  batch_size: 32
+  lr: 3.0e-4
+  warmup_steps: 100
+  infonce_weight: 0
+  sampled_rows: 256
+  precision: bf16
+  eval_every: 0
+model:
+  d_model: 256
+  nhead: 8
+  num_decoder_layers: 2
+  dim_feedforward: 512
