@@ -18,7 +18,6 @@ from semdec.data.shards import text_hash
 from semdec.data.tokens import Tokenized, Tokenizers
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.rows import Row
-from semdec.kernels import fast_kernels
 from semdec.models.decoder import Context
 from semdec.models.decoding import Hypothesis, Vocabulary, decode, sampling_keys
 from semdec.saved.model_folder import find_model, read_model
@@ -136,8 +135,7 @@ class TrainedModel:
 
     def _context(self, sources: list[np.ndarray]) -> Context:
         batch = Packed.of(sources)
-        with fast_kernels():
-            return self._model.context(*self._encoder(batch), len(batch), batch.values.to(self._device))
+        return self._model.context(*self._encoder(batch), len(batch), batch.values.to(self._device))
 
 
 def _listed(texts: Texts, kind: str = "problem") -> list[str]:

@@ -1,4 +1,4 @@
-# GSM8K on 2 CPU cores, for shards made with sentence-transformers/all-MiniLM-L6-v2. docs/results.md has its scores.
+# GSM8K on 2 CPU cores, for shards made with sentence-transformers/all-MiniLM-L6-v2.
 # To resume a run that began with the exact loss, add --train.sampled_rows 0.
 data: data/gsm8k
 out: runs/gsm8k-cpu
