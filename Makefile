@@ -11,7 +11,7 @@ OLDEST_VENV := .venv-oldest
 WHEEL_VENV := .venv-wheel
 SEAWEEDFS := .venv-seaweedfs
 
-.PHONY: install demo test test-cluster test-gpu bench lint test-oldest test-wheel
+.PHONY: install demo test test-quick test-cluster test-gpu bench lint test-oldest test-wheel
 
 install: $(INSTALLED)
 
@@ -32,6 +32,10 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(VENV)/bin/pytest
+
+# For everyday use: the models, and one rank's training against the oracle.
+test-quick: $(INSTALLED)
+	$(VENV)/bin/pytest tests/models tests/test_step.py -k 'not (compiled or bf16 or several_ranks)'
 
 # Needs root, micromamba, and the Debian packages that .ci/run installs.
 test-cluster: $(INSTALLED) $(SEAWEEDFS)/bin/weed

@@ -16,7 +16,7 @@ from data_prep.config import BuildConfig
 from data_prep.corpus import Corpus, row_hash
 from data_prep.ledger import Ledger, tar_name
 from data_prep.part import write_part
-from data_prep.recipe import Recipe, make_recipe
+from data_prep.preparer import Preparer, make_preparer
 from data_prep.replacement import discard, replacement_of, swap_in
 from data_prep.round_trip import check_targets
 from data_prep.survey import Survey, remove_surveys, shared_survey, survey
@@ -25,7 +25,8 @@ from semdec.data.shards import fingerprint
 from semdec.data.storage import Location
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row
-from semdec.progress import progress
+from semdec.progress_bar import progress_bar
+from semdec.schema import defining_settings
 
 log = logging.getLogger("semdec")
 
@@ -44,48 +45,48 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
     swap_in(home)
     home.check_is_ours()
     found = shared_survey(corpus, home.out) if config.workers > 1 and not home.finished() else survey(corpus)
-    request = {"rows": found.digest, **config.defining_settings()}
-    # Whether the set is finished is asked once: other workers may finish it at any moment.
-    finished = home.finished()
-    ledger = replacement_of(home) if finished and config.overwrite else home
-    theirs = ledger.plan() or {}
-    repeats = theirs.get("request") == request
-    if finished and not (repeats or config.overwrite):
-        raise _holds_another(config.out)
+    ledger = replacement_of(home) if home.finished() and config.overwrite else home
+    request = {"rows": found.digest, **defining_settings(config)}
+    begun = _same_build(ledger, {"request": request}, config)  # refuses what it can before the encoder loads
 
     log.info(f"Read {found.rows:,} rows. Loading the encoder.")
-    recipe = make_recipe(config, found, trust_remote_code, theirs["encoder"] if repeats else None)
-    check_targets(found.examples, recipe.tokenizers, recipe.info.name)
-    files = recipe.tokenizers.files() | {TABLE: save({"table": recipe.table.detach().contiguous()})}
+    preparer = make_preparer(config, found, trust_remote_code, begun["encoder"] if begun else None)
+    check_targets(found.examples, preparer.tokenizers, preparer.info.name)
+    files = preparer.tokenizers.files() | {TABLE: save({"table": preparer.table.detach().contiguous()})}
     checksums = {name: checksum(content) for name, content in files.items()}
-    row_bytes = recipe.row_bytes(found.examples)
+    row_bytes = preparer.row_bytes(found.examples)
     part_rows = max(1, round(config.shard_megabytes * 2**20 / row_bytes))
     parts = range(-(-found.rows // part_rows))
-    plan = {"request": request, "encoder": asdict(recipe.info), "checksums": checksums, "part_rows": part_rows}
-    if finished and not config.overwrite:
-        if theirs != plan:
-            raise _holds_another(config.out)
-        log.info(f"{config.out} is built already, from the same rows, settings and encoder.")
-        return True
-    _check_space(ledger.out, round(found.rows * row_bytes) + sum(map(len, files.values())), ledger is not home)
+    goal = {"request": request, "encoder": asdict(preparer.info), "checksums": checksums, "part_rows": part_rows}
+    if not ledger.finished():
+        _check_space(ledger.out, round(found.rows * row_bytes) + sum(map(len, files.values())), ledger is not home)
     if home.out.local:
         home.out.local.joinpath(LEDGER).mkdir(parents=True, exist_ok=True)
     home.lock(config.workers > 1, cleanup)
+    resumes = _same_build(ledger, goal, config)
+    if resumes and ledger.finished():
+        log.info(f"{config.out} is built already, from the same rows, settings and encoder.")
+        return True
     home.check_names_are_free(parts)
-    _claim(ledger, plan, config)
+    if resumes:
+        ledger.forget_lost_parts()
+        log.info(f"Resuming: {len(ledger.done()):,} parts are done.")
+    elif config.overwrite or ledger.goal() == {}:  # an empty goal is a clearing that was cut short
+        ledger.clear()
+    ledger.begin(goal)
 
     mine = set(np.array_split(parts, config.workers)[config.worker].tolist()) - ledger.done()
     if 0 in mine:  # so its receipt vouches for these too
         for name, content in files.items():
             (ledger.out / name).write_bytes(content)
     del files
-    _write_parts(ledger, corpus, found, recipe, part_rows, mine)
+    _write_parts(ledger, corpus, found, preparer, part_rows, mine)
 
     if left := len(set(parts) - ledger.done()):
         log.info(f"This worker is done. {left:,} of {len(parts):,} parts are left to the others.")
         return False
     try:
-        _finish(ledger, parts, found, recipe, checksums)
+        _finish(ledger, parts, found, preparer, checksums)
     except _NoRowLeft:
         if ledger is not home:
             discard(ledger)
@@ -99,28 +100,22 @@ class _NoRowLeft(SemdecError):
     pass
 
 
-def _holds_another(out: str) -> SemdecError:
-    return SemdecError(f"{out} holds another shard set.", "Pass another --out, or --overwrite to replace it.")
-
-
-def _claim(ledger: Ledger, plan: dict[str, Any], config: BuildConfig) -> None:
-    """Take up the build that is in the folder, or start one there."""
-    theirs = ledger.plan()  # another worker may have begun while the encoder loaded
-    if theirs != plan and ledger.finished():
-        raise SemdecError(f"another build has just finished a set in {config.out}.", "Pass another --out.")
-    if theirs and theirs != plan and not config.overwrite:
-        changed = [key for key, value in plan["request"].items() if theirs["request"].get(key) != value]
+def _same_build(ledger: Ledger, ours: dict[str, Any], config: BuildConfig) -> dict[str, Any] | None:
+    """The folder's goal, if it has all that `ours` has. None if the folder is free to start in, or else an error."""
+    # In this order, because a worker beside this one may begin and finish at any moment.
+    finished, theirs = ledger.finished(), ledger.goal() or {}
+    if all(theirs.get(key) == value for key, value in ours.items()):
+        return theirs
+    if finished:
+        raise SemdecError(f"{config.out} holds another shard set.", "Pass another --out, or --overwrite to replace it.")
+    if theirs and not config.overwrite:
+        changed = [key for key, value in ours["request"].items() if theirs["request"].get(key) != value]
         names = ", ".join("input rows" if key == "rows" else f"--{key}" for key in changed) or "encoder files"
         raise SemdecError(
             f"{config.out} holds an unfinished build with other {names}.",
             "Repeat its command to resume it, or pass --overwrite to start again.",
         )
-    if theirs == {} or (config.overwrite and theirs != plan):  # an empty plan is a clearing that was cut short
-        ledger.clear()
-    elif theirs == plan:
-        ledger.forget_lost_parts()
-        log.info(f"Resuming: {len(ledger.done()):,} parts are done.")
-    ledger.begin(plan)
+    return None
 
 
 def _check_space(out: Location, size: int, beside_old: bool) -> None:
@@ -138,7 +133,9 @@ def _check_space(out: Location, size: int, beside_old: bool) -> None:
         )
 
 
-def _write_parts(ledger: Ledger, corpus: Corpus, found: Survey, recipe: Recipe, part_rows: int, mine: set[int]) -> None:
+def _write_parts(
+    ledger: Ledger, corpus: Corpus, found: Survey, preparer: Preparer, part_rows: int, mine: set[int]
+) -> None:
     def checked(rows: Iterator[tuple[str, Row]], hashes: np.ndarray) -> Iterator[tuple[str, Row]]:
         for expected in hashes.tolist():
             if not (row := next(rows, None)) or row_hash(*row) != expected:
@@ -147,16 +144,16 @@ def _write_parts(ledger: Ledger, corpus: Corpus, found: Survey, recipe: Recipe, 
 
     at, total = min(mine, default=0) * part_rows, sum(min(part_rows, found.rows - part * part_rows) for part in mine)
     rows = corpus.rows_from(at, found.input_rows)
-    with progress("Writing", "rows", total) as bar:
+    with progress_bar("Writing", "rows", total) as bar:
         for part in sorted(mine):
             ledger.remove_partials(part)
             start, stop = part * part_rows, (part + 1) * part_rows
             its_rows, at = checked(islice(rows, start - at, None), found.hashes[start:stop]), stop
-            receipt = write_part(ledger, part, its_rows, recipe, bar.update)
+            receipt = write_part(ledger, part, its_rows, preparer, bar.update)
             ledger.record(part, receipt)
 
 
-def _finish(ledger: Ledger, parts: range, found: Survey, recipe: Recipe, checksums: dict[str, str]) -> None:
+def _finish(ledger: Ledger, parts: range, found: Survey, preparer: Preparer, checksums: dict[str, str]) -> None:
     """Two workers may both get here. They write the same manifest."""
     ledger.check_still_ours()
     receipts = [ledger.receipt(part) for part in parts]
@@ -171,6 +168,8 @@ def _finish(ledger: Ledger, parts: range, found: Survey, recipe: Recipe, checksu
             "Raise --max_source_tokens and --max_target_tokens, or pass --overlong cut. Add --overwrite.",
         )
     ledger.remove_partials()
-    text, counts = recipe.tokenizers.text, dict.fromkeys(_COUNTS, 0) | dict(sorted(totals.items()))
-    digest = fingerprint(ledger.out, shards, recipe.info, text)
-    Manifest(digest, recipe.info, text, recipe.features, recipe.b_dtype, counts, checksums, shards).write(ledger.out)
+    text, counts = preparer.tokenizers.text, dict.fromkeys(_COUNTS, 0) | dict(sorted(totals.items()))
+    digest = fingerprint(ledger.out, shards, preparer.info, text)
+    Manifest(digest, preparer.info, text, preparer.features, preparer.b_dtype, counts, checksums, shards).write(
+        ledger.out
+    )

@@ -8,9 +8,9 @@ from data_prep.config import BuildConfig
 from data_prep.report import decode_sample, describe, render, render_details
 from data_prep.round_trip import check_stored_targets
 from semdec import console
-from semdec.config import from_dict
 from semdec.console import Parser
 from semdec.errors import SemdecError
+from semdec.schema import from_flags
 
 
 def build(parser: Parser, args: list[str]) -> None:
@@ -25,7 +25,7 @@ def build(parser: Parser, args: list[str]) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Replace the shard set in --out.")
     parser.add_trust_flag()
     flags = parser.parse(args)
-    config, sources = from_dict(BuildConfig, flags), flags["sources"]
+    config, sources = from_flags(BuildConfig, flags), flags["sources"]
     if "--val" in args and len(sources) > 1 and set(args[args.index("--val") + 2 :][:1]) & set(sources):
         raise SemdecError(
             "several files follow --val, which takes one source: the others would be trained on.",

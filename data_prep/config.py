@@ -1,13 +1,17 @@
-"""A build's settings. Each field is a flag; its docstring is the flag's help."""
+"""A build's settings. Each field is a flag; its docstring is the flag's help.
+
+A build resumes only with the same rows and the same settings, but for those marked `MAY_CHANGE`.
+"""
 
 import os
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
 from semdec.config import DEFAULT_SHARDS, Pooling, check_range
 from semdec.data.manifest import BDtype, Features
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
+from semdec.schema import MAY_CHANGE
 
 DEFAULT_ENCODER = "ukung/semantic-lite-2"
 DEFAULT_VAL_FRACTION = 0.02
@@ -17,7 +21,7 @@ DEFAULT_VAL_FRACTION = 0.02
 class BuildConfig:
     """The shard set."""
 
-    out: str = DEFAULT_SHARDS
+    out: str = field(default=DEFAULT_SHARDS, metadata=MAY_CHANGE)
     """The folder to write, or a URL such as s3://bucket/shards."""
     encoder: str | None = None
     """A Hugging Face model's id or folder. By default ukung/semantic-lite-2."""
@@ -27,10 +31,10 @@ class BuildConfig:
     """How Data B is stored. By default fp16; int8 takes little over half the space."""
     pooling: Pooling | None = None
     """How Data B becomes Data A, for an encoder that does not pool by itself. By default its own kind, or mean."""
-    columns: Columns = field(default_factory=Columns)
-    val: str | None = None
+    columns: Columns = field(default_factory=Columns, metadata=MAY_CHANGE)
+    val: str | None = field(default=None, metadata=MAY_CHANGE)
     """A source of validation rows."""
-    val_fraction: float | None = None
+    val_fraction: float | None = field(default=None, metadata=MAY_CHANGE)
     """Without --val, the share of problems to hold out. By default 0.02."""
     like: str | None = None
     """Take the encoder, tokenizers and limits from this shard set, so that the new one suits its models."""
@@ -42,11 +46,11 @@ class BuildConfig:
     """What becomes of a row past either limit. It is counted both ways."""
     shard_megabytes: float = 512
     """The size to aim at for a tar, which is also the most that an interruption can cost."""
-    overwrite: bool = False
+    overwrite: bool = field(default=False, metadata=MAY_CHANGE)
     """Its flag is in cli.py, as a switch that takes no value."""
-    workers: int = 1
+    workers: int = field(default=1, metadata=MAY_CHANGE)
     """How many processes share this build. launch/prep.sbatch sets it."""
-    worker: int = 0
+    worker: int = field(default=0, metadata=MAY_CHANGE)
     """Which of them this one is, from 0."""
 
     def __post_init__(self) -> None:
@@ -62,8 +66,3 @@ class BuildConfig:
             raise SemdecError(f"--like and --out are both {self.out}.", "Pass another --out.")
         if self.val and self.val_fraction is not None:
             raise SemdecError("--val and --val_fraction both choose the validation rows.", "Pass one of them.")
-
-    def defining_settings(self) -> dict[str, Any]:
-        """What a resumed build must share with the one that it takes up, beside its rows."""
-        free = ("out", "columns", "val", "val_fraction", "overwrite", "workers", "worker")
-        return {name: value for name, value in asdict(self).items() if name not in free}

@@ -34,7 +34,7 @@ class Receipt:
 class Ledger:
     def __init__(self, out: Location) -> None:
         self.out, self._folder = out, out / LEDGER
-        self._plan_file = self._folder / "plan.json"
+        self._goal_file = self._folder / "plan.json"
         self._ours: dict[str, Any] | None = None
         self._locked = False
 
@@ -71,16 +71,16 @@ class Ledger:
     def finished(self) -> bool:
         return (self.out / MANIFEST).is_file()
 
-    def plan(self) -> dict[str, Any] | None:
-        return json.loads(self._plan_file.read_bytes()) if self._plan_file.is_file() else None
+    def goal(self) -> dict[str, Any] | None:
+        return json.loads(self._goal_file.read_bytes()) if self._goal_file.is_file() else None
 
-    def begin(self, plan: dict[str, Any]) -> None:
-        if self.plan() != plan:
-            self._plan_file.write_bytes(json.dumps(plan, indent=2).encode())
-        self._ours = plan
+    def begin(self, goal: dict[str, Any]) -> None:
+        if self.goal() != goal:
+            self._goal_file.write_bytes(json.dumps(goal, indent=2).encode())
+        self._ours = goal
 
     def check_still_ours(self) -> None:
-        if self.plan() != self._ours:
+        if self.goal() != self._ours:
             raise self._taken("has taken over")
 
     def own_files(self) -> list[str]:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from data_prep.ledger import Ledger, Receipt, tar_name
-from data_prep.recipe import Recipe
+from data_prep.preparer import Preparer
 from semdec.data.shards import Sample, ShardWriter, writing_shard
 from semdec.inputs.rows import Row
 
@@ -15,7 +15,7 @@ _WINDOW_ROWS, _WINDOW_CHARACTERS = 1024, 1 << 17
 
 
 def write_part(
-    ledger: Ledger, part: int, rows: Iterable[tuple[str, Row]], recipe: Recipe, advance: Callable[[int], object]
+    ledger: Ledger, part: int, rows: Iterable[tuple[str, Row]], preparer: Preparer, advance: Callable[[int], object]
 ) -> Receipt:
     """A thread writes each window while the next one is encoded."""
     counts, writers = Counter[str](), dict[str, ShardWriter]()
@@ -29,7 +29,7 @@ def write_part(
 
         writing = thread.submit(write, [])
         for window in _windows(rows):
-            samples = recipe.samples([row for _, row in window], counts)
+            samples = preparer.samples([row for _, row in window], counts)
             writing.result()
             writing = thread.submit(write, [(row[0], s) for row, s in zip(window, samples, strict=True) if s])
             advance(len(window))

@@ -18,7 +18,7 @@ from semdec.data.shards import Text, text_hash
 from semdec.data.storage import Location
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row, Usage
-from semdec.progress import progress
+from semdec.progress_bar import progress_bar
 
 log = logging.getLogger("semdec")
 
@@ -45,7 +45,7 @@ def survey(corpus: Corpus) -> Survey:
     found, characters, interval = Survey(input_rows=[0] * len(corpus)), 0, 1
     hashes, problems, usages = array("Q"), {"train": array("Q"), "val": array("Q")}, set[Usage]()
     corpus.announce()
-    for number, split, row in progress("Reading", "rows", items=_numbered_rows(corpus, found.counts)):
+    for number, split, row in progress_bar("Reading", "rows", items=_numbered_rows(corpus, found.counts)):
         text = row.text
         hashes.append(row_hash(split, row))
         problems[split].append(text_hash(text.problem))

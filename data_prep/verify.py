@@ -6,7 +6,7 @@ from semdec.data.index import index_name
 from semdec.data.manifest import MANIFEST, SPLITS, Manifest, damaged
 from semdec.data.shards import Split, content_hash, fingerprint, text_hash
 from semdec.data.storage import Location
-from semdec.progress import progress
+from semdec.progress_bar import progress_bar
 
 _SAMPLES_AT_ONCE = 64
 
@@ -17,7 +17,7 @@ def verify(folder: str) -> int:
     for name in manifest.checksums:
         manifest.read_file(folder, name)
     splits = [Split(folder, manifest, name) for name in SPLITS]
-    with progress("Checking", "samples", sum(map(len, splits))) as bar:
+    with progress_bar("Checking", "samples", sum(map(len, splits))) as bar:
         for split in splits:
             for start in range(0, len(split), _SAMPLES_AT_ONCE):
                 bar.update(_verify_samples(split, np.arange(start, min(len(split), start + _SAMPLES_AT_ONCE))))

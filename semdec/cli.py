@@ -13,10 +13,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from semdec import console
-from semdec.config import ClusterConfig, Config, Decoding, TrainConfig, check_range, from_dict
+from semdec.config import ClusterConfig, Config, Decoding, TrainConfig, check_range
 from semdec.console import Parser
 from semdec.errors import SemdecError
 from semdec.files import check_output, write_atomically
+from semdec.schema import from_flags
 from semdec.stopping import StopRequest, abrupt_exit_among_ranks
 
 log = logging.getLogger("semdec")
@@ -30,7 +31,7 @@ def train(parser: Parser, args: list[str]) -> None:
     parser.add_argument("--deepspeed_config", metavar="FILE", help="The same, as some launch scripts spell it.")
     parser.add_argument("--local_rank", type=int, help="Passed by the deepspeed launcher, and ignored.")
     flags = parser.parse(args)
-    config, ds_config = from_dict(Config, flags), flags["deepspeed_config"] or flags["deepspeed"]
+    config, ds_config = from_flags(Config, flags), flags["deepspeed_config"] or flags["deepspeed"]
 
     stop = StopRequest()
     with stop.on(signal.SIGUSR1):  # the scheduler's warning may come while the job still starts
@@ -46,7 +47,7 @@ def plan(parser: Parser, args: list[str]) -> None:
     parser.add_class_arguments(ClusterConfig, "cluster")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     flags = parser.parse(args)
-    config, cluster = from_dict(Config, flags), from_dict(ClusterConfig, flags["cluster"])
+    config, cluster = from_flags(Config, flags), from_flags(ClusterConfig, flags["cluster"])
 
     from semdec.reports.estimate import estimate, render
 
@@ -71,7 +72,7 @@ def ablate(parser: Parser, args: list[str]) -> None:
         from semdec.training.loop import train
 
         runs = variations(flags["vary"])
-        configs = [from_dict(Config, parser.parse([*args, *own, f"--out={out / name}"])) for name, own in runs.items()]
+        configs = [from_flags(Config, parser.parse([*args, *own, f"--out={out / name}"])) for name, own in runs.items()]
         for config in configs[flags["worker"] :: flags["workers"]]:
             log.info(f"\n{config.out}")
             if stopped_by := train(config, None, flags["trust_remote_code"], stop):
@@ -155,7 +156,7 @@ def generate(parser: Parser, args: list[str]) -> None:
     flags = parser.parse(args)
     decoding = _decoding(flags)
 
-    from semdec.generate import load
+    from semdec.generate import fitted_problems, load
     from semdec.inputs.columns import Columns
     from semdec.inputs.sources import read_problems
 
@@ -163,7 +164,7 @@ def generate(parser: Parser, args: list[str]) -> None:
     if not (problems := flags["problems"] + [row.text.problem for row in rows]):
         raise SemdecError("there is no problem to answer.", "Give some in quotes, or a --file with one on each line.")
     model = load(flags["run"], trust_remote_code=flags["trust_remote_code"], best=flags["best"])
-    answers = model.generate(flags["problems"] + [model._fitted(row) for row in rows], **asdict(decoding))
+    answers = model.generate(flags["problems"] + fitted_problems(model, rows), **asdict(decoding))
     for number, answer in enumerate(answers):
         problem = problems[number // decoding.num_answers]
         if flags["json"]:

@@ -1,14 +1,18 @@
-"""A run's settings. Each field is a flag and a key of `--config`; its docstring is the flag's help."""
+"""A run's settings. Each field is a flag and a key of `--config`; its docstring is the flag's help.
+
+A setting defines the run unless it is marked `MAY_CHANGE`. A run resumes only with the same ones, `ablate` varies
+them, and `compare` tells runs apart by them.
+"""
 
 import math
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from typing import Any, Literal, TypeVar, get_args
+from dataclasses import dataclass, field
+from typing import Literal
 
 from semdec.errors import SemdecError
+from semdec.schema import MAY_CHANGE
 
 Conditioning = Literal["both", "a_only", "b_only", "none"]
 Pooling = Literal["mean", "cls", "last"]
-T = TypeVar("T")
 
 DEFAULT_SHARDS = "data/shards"
 MAX_TARGET_TOKENS = 2048
@@ -105,14 +109,14 @@ class YEncoderConfig:
 class TrainConfig:
     """Optimization, logging and saving."""
 
-    steps: int | None = None
+    steps: int | None = field(default=None, metadata=MAY_CHANGE)
     """Length of the run in optimizer steps. Beats epochs."""
-    epochs: float = 3
+    epochs: float = field(default=3, metadata=MAY_CHANGE)
     """Length of the run in passes over the training split."""
     batch_size: int = 64
     """Samples per step, over all ranks."""
-    micro_tokens: int = 16384
-    """Source plus target tokens that a rank takes at once. Bounds memory, and does not change the result."""
+    micro_tokens: int = field(default=16384, metadata=MAY_CHANGE)
+    """Source plus target tokens in a micro-batch. Bounds memory, and does not change the result."""
     lr: float = 3e-4
     """Peak learning rate. It warms up, holds, and decays over the last fifth of the run."""
     warmup_steps: int = 50
@@ -127,23 +131,23 @@ class TrainConfig:
     """Seeds the initial weights, the order of samples and dropout."""
     sampled_rows: int = 0
     """Train with a sampled softmax over this many rows of the table. 0 is the exact loss, as in validation."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = field(default="auto", metadata=MAY_CHANGE)
     """What the models compute in. auto is bf16 where every rank has a GPU that can, and fp32 on a CPU."""
-    log_every: int = 1
+    log_every: int = field(default=1, metadata=MAY_CHANGE)
     """Steps between lines of metrics.jsonl."""
-    eval_every: int = 500
+    eval_every: int = field(default=500, metadata=MAY_CHANGE)
     """Steps between validations, which also end the run. 0 leaves only that last one."""
     eval_samples: int = 512
     """Validation samples to use during training."""
-    save_every: int = 500
+    save_every: int = field(default=500, metadata=MAY_CHANGE)
     """Steps between checkpoints, which also end the run. 0 leaves only that last one."""
-    keep_checkpoints: int = 3
+    keep_checkpoints: int = field(default=3, metadata=MAY_CHANGE)
     """How many recent checkpoints to keep beside the best one."""
-    read_threads: int = 2
+    read_threads: int = field(default=2, metadata=MAY_CHANGE)
     """Threads per rank that read batches ahead."""
-    compile: bool | None = None
+    compile: bool | None = field(default=None, metadata=MAY_CHANGE)
     """Fuse the head's softmax with torch.compile. By default on a GPU, and not on a CPU."""
-    timeout: float = 600
+    timeout: float = field(default=600, metadata=MAY_CHANGE)
     """Seconds that a rank waits for the others before it gives up."""
 
     def __post_init__(self) -> None:
@@ -239,16 +243,16 @@ class Decoding:
 class Config:
     """Folders."""
 
-    data: str = DEFAULT_SHARDS
+    data: str = field(default=DEFAULT_SHARDS, metadata=MAY_CHANGE)
     """The shard set from `semdec-prep build`: a folder, or a URL such as s3://bucket/shards."""
-    out: str = "runs/default"
+    out: str = field(default="runs/default", metadata=MAY_CHANGE)
     """The run's folder. If it holds a checkpoint, the run resumes."""
     init_from: str | None = None
     """Start from the weights of this run or model folder, with a new optimizer and schedule."""
     train: TrainConfig = field(default_factory=TrainConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     y_encoder: YEncoderConfig = field(default_factory=YEncoderConfig)
-    wandb: WandbConfig = field(default_factory=WandbConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig, metadata=MAY_CHANGE)
 
     def __post_init__(self) -> None:
         if "://" in self.out:
@@ -263,35 +267,3 @@ class Config:
     def aligns(self) -> bool:
         """Whether the run has a predictor, a Y-Encoder and InfoNCE."""
         return self.train.infonce_weight > 0 and self.model.conditioning != "none"
-
-    def defining_settings(self) -> dict[str, Any]:
-        """The settings that a resumed run must share with its checkpoint, by flag name."""
-        sections = {name: asdict(getattr(self, name)) for name in ("train", "model", "y_encoder")}
-        flags = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
-        return {"init_from": self.init_from} | {flag: v for flag, v in flags.items() if flag not in _FREE_ON_RESUME}
-
-
-_FREE_ON_RESUME = {
-    "train.steps",
-    "train.epochs",
-    "train.micro_tokens",
-    "train.precision",
-    "train.log_every",
-    "train.eval_every",
-    "train.save_every",
-    "train.keep_checkpoints",
-    "train.read_threads",
-    "train.compile",
-    "train.timeout",
-}
-
-
-def from_dict(cls: type[T], values: dict[str, Any]) -> T:
-    """The inverse of `asdict` for nested dataclasses. A missing key takes its default, so old files keep opening."""
-    kinds: dict[str, Any] = {f.name: f.type for f in fields(cls)}  # type: ignore[arg-type]
-
-    def built(kind: Any, value: Any) -> Any:
-        nested = next((k for k in (kind, *get_args(kind)) if isinstance(k, type) and is_dataclass(k)), None)
-        return from_dict(nested, value) if nested and value is not None else value
-
-    return cls(**{name: built(kinds[name], value) for name, value in values.items() if name in kinds})

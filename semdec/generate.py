@@ -18,9 +18,10 @@ from semdec.data.shards import text_hash
 from semdec.data.tokens import Tokenized, Tokenizers
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.rows import Row
+from semdec.models.aligner import Aligner
 from semdec.models.decoder import Context
-from semdec.models.decoding import Hypothesis, Vocabulary, decode, sampling_keys
-from semdec.saved.model_folder import find_model, read_model
+from semdec.models.decoding import Hypothesis, Vocabulary, answer_keys, decode
+from semdec.saved.model_folder import ModelFolder
 from semdec.world import local_device
 
 log = logging.getLogger("semdec")
@@ -46,8 +47,10 @@ class TrainedModel:
     """A decoder with its frozen encoder and tokenizer. Only `semdec.load` makes one."""
 
     def __init__(self, path: Path, trust_remote_code: bool, best: bool, device: torch.device) -> None:
-        self._model, info, self._tokenizers = read_model(path, best, device)
-        self._encoder = load_encoder(info.encoder, find_model(path), trust_remote_code, device)
+        folder = ModelFolder(path)
+        model, self._tokenizers = folder.load(best, device), folder.tokenizers
+        self._decoder, self._aligner = model.decoder, model.aligner
+        self._encoder = load_encoder(folder.info.encoder, folder.path, trust_remote_code, device)
         self._table, self._device = self._encoder.table.float(), device
 
     def generate(
@@ -67,12 +70,12 @@ class TrainedModel:
         Temperature 0 with one beam is greedy. The default limit is the model's longest target.
         """
         decoding, problems = Decoding(max_new_tokens, temperature, top_p, seed, beams, num_answers), _listed(problems)
-        sources, keys = self._sources(problems), sampling_keys([text_hash(problem) for problem in problems], decoding)
+        sources, keys = self._sources(problems), answer_keys([text_hash(problem) for problem in problems], decoding)
         length = min(max_new_tokens or self._tokenizers.text.max_target_tokens, _TYPICAL_ANSWER_TOKENS)
-        head, found = self._model.head(self._table, len(sources) * max(beams, num_answers) * length), []
+        head, found = self._decoder.head(self._table, len(sources) * max(beams, num_answers) * length), []
         for span in _spans(len(sources), batch_size):
             context = self._context(sources[span])
-            found += decode(self._model, context, head, vocabulary_of(self._tokenizers), decoding, keys[span])
+            found += decode(self._decoder, context, head, vocabulary_of(self._tokenizers), decoding, keys[span])
         return [read_answer(hypothesis, self._tokenizers) for some in found for hypothesis in some]
 
     def score(self, problems: Texts, solutions: Texts, *, batch_size: int = 32) -> list[float]:
@@ -88,54 +91,58 @@ class TrainedModel:
             if cut:
                 raise SemdecError(f"solution {number} is past the model's limit of {len(ids)} tokens.", "Shorten it.")
             targets.append(ids)
-        head, scores = self._model.head(self._table, sum(map(len, targets))), []
+        head, scores = self._decoder.head(self._table, sum(map(len, targets))), []
         for span in _spans(len(sources), batch_size):
             context, inputs = self._context(sources[span]), Packed.of([ids[:-1] for ids in targets[span]])
             labels = Packed.of([ids[1:] for ids in targets[span]]).values.long()
-            layout = DecoderLayout.of(self._model.config, inputs.lengths, context.memory.lengths, Buckets)
+            layout = DecoderLayout.of(self._decoder.config, inputs.lengths, context.memory.lengths, Buckets)
             inputs, labels, layout = moved((inputs, labels, layout), self._device)
-            scores += inputs.like(-self._model.nll(inputs, labels, context, head, layout)).sums().tolist()
+            scores += inputs.like(-self._decoder.nll(inputs, labels, context, head, layout)).sums().tolist()
         return scores
 
     def embed_problems(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
         """Unit vectors (N, E) on the CPU: where the predictor expects each problem's solution."""
-        vectors, sources = [self._no_vectors()], self._sources(_listed(texts))
+        aligner, sources = self._required_aligner(), self._sources(_listed(texts))
+        vectors = [torch.empty(0, aligner.config.embed_dim)]
         for span in _spans(len(sources), batch_size):
-            layout = PredictorLayout.of(self._model.config, np.array([len(ids) for ids in sources[span]]), Buckets)
-            vectors.append(self._model.predict(self._context(sources[span]), moved(layout, self._device)).cpu())
+            layout = PredictorLayout.of(self._decoder.config, np.array([len(ids) for ids in sources[span]]), Buckets)
+            vectors.append(aligner.predict(self._context(sources[span]), moved(layout, self._device)).cpu())
         return torch.cat(vectors)
 
     def embed_solutions(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
         """Unit vectors (N, E) on the CPU from the Y-Encoder, in the space of `embed_problems`."""
-        vectors, texts = [self._no_vectors()], _listed(texts, "solution")
+        aligner, texts = self._required_aligner(), _listed(texts, "solution")
+        vectors = [torch.empty(0, aligner.config.embed_dim)]
         solutions = _checked(texts, self._tokenizers.ys(texts), "solution")
         for span in _spans(len(solutions), batch_size):
             ids = Packed.of(solutions[span])
             ids, layout = moved((ids, YLayout.of(ids.lengths, Buckets)), self._device)
-            vectors.append(self._model.y_encoder.embed_packed(ids, layout).cpu())
+            vectors.append(aligner.y_encoder.embed_packed(ids, layout).cpu())
         return torch.cat(vectors)
 
-    def _no_vectors(self) -> Tensor:
-        if not self._model.aligns:
+    def _required_aligner(self) -> Aligner:
+        if not self._aligner:
             raise SemdecError(
                 "this model has no Y-Encoder and no predictor, so it has no embeddings.",
                 "Train one with --train.infonce_weight above 0, and a --model.conditioning other than none.",
             )
-        return torch.empty(0, self._model.y_encoder.embed_dim)
-
-    def _fitted(self, row: Row) -> str:
-        """A row's problem as a build would keep it: a long conversation loses its oldest turns."""
-        problem = self._tokenizers.latest(row.turns) if row.turns else row.text.problem
-        if problem != row.text.problem:
-            log.warning(f"{row.where} loses its oldest turns to the model's limit.")
-        return problem
+        return self._aligner
 
     def _sources(self, problems: list[str]) -> list[np.ndarray]:
         return _checked(problems, self._tokenizers.sources(problems), "problem")
 
     def _context(self, sources: list[np.ndarray]) -> Context:
         batch = Packed.of(sources)
-        return self._model.context(*self._encoder(batch), len(batch), batch.values.to(self._device))
+        return self._decoder.context(*self._encoder(batch), len(batch), batch.values.to(self._device))
+
+
+def fitted_problems(model: TrainedModel, rows: list[Row]) -> list[str]:
+    """As a build would keep them: a long conversation loses its oldest turns."""
+    problems = [model._tokenizers.latest(row.turns) if row.turns else row.text.problem for row in rows]
+    for row, problem in zip(rows, problems, strict=True):
+        if problem != row.text.problem:
+            log.warning(f"{row.where} loses its oldest turns to the model's limit.")
+    return problems
 
 
 def _listed(texts: Texts, kind: str = "problem") -> list[str]:

@@ -167,18 +167,19 @@ def plain_run(run, shards):
     """
     import yaml
 
-    from semdec.config import Config, from_dict
-    from semdec.data.candidates import CandidateSampler
+    from semdec.config import Config
+    from semdec.data.candidates import Proposal
     from semdec.data.manifest import Manifest
     from semdec.data.order import Order
     from semdec.models.joint import JointModel
+    from semdec.schema import from_flags
 
-    config = from_dict(Config, yaml.safe_load((run / "config.yaml").read_text()))
+    config = from_flags(Config, yaml.safe_load((run / "config.yaml").read_text()))
     train, shape = config.train, json.loads((shards / "manifest.json").read_text())["encoder"]["shape"]
     samples, table = read_split(shards, "train"), load_file(shards / "table.safetensors")["table"]
     model = plain_model(config, shape)
     torch.manual_seed(train.seed)
-    model.load_state_dict(JointModel(config, Manifest.read(shards).encoder.shape, 2048).state_dict())
+    model.load_state_dict(JointModel(config, Manifest.read(shards).encoder.shape, 2048).weights())
 
     gains = [shape[name]["gain"] for name in ("a", "b", "table")]
     gains.append(gains[2] / 8)  # the power of two nearest to the root of the tiny table's width
@@ -192,7 +193,7 @@ def plain_run(run, shards):
         candidates = None
         if train.sampled_rows:
             counts = torch.cat([torch.tensor(s["target.npy"][1:]) for s in samples]).bincount(minlength=len(table))
-            ids = CandidateSampler(counts.numpy(), train.sampled_rows, train.seed).draw(step, table.device).ids
+            ids = Proposal(counts.numpy(), train.sampled_rows, train.seed).draw(step, table.device).ids
             candidates = ids, plain_chances(samples, len(table), train.sampled_rows)[ids]
         losses = plain_losses(model, batch, table, gains, candidates)
         loss = losses["ce"] + train.infonce_weight * losses.get("infonce", 0)

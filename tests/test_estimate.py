@@ -1,8 +1,10 @@
 import json
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
@@ -12,10 +14,12 @@ from semdec.data.shards import Split
 from semdec.models.infonce import InfoNCE, infonce_flops
 from semdec.reports.estimate import operations
 from semdec.saved.checkpoint import checkpoint_path
+from semdec.training.engine import Engine
 from semdec.training.feeding import make_reader
+from semdec.training.job import Job
 from semdec.world import World
 from tests.benchmarks.operations import on_meta
-from tests.support import metrics, refusal, semdec, snapshot, train_flags
+from tests.support import metrics, refusal, semdec, snapshot, train, train_flags
 
 
 def plan(capsys, shards, *overrides):
@@ -36,25 +40,60 @@ def test_the_plan_has_the_sizes_of_the_real_run(shards, run, capsys):
     assert (found["communication_seconds"], found["scaling_efficiency"]) == (0, pytest.approx(1))
 
 
-def test_more_nodes_compute_sooner_and_a_slower_link_costs_in_proportion(shards, capsys):
+def test_more_nodes_compute_sooner_and_a_slower_link_costs_only_communication(shards, capsys):
+    """`tests/cluster/test_plan.py` checks the bytes against a real link's."""
     batch = {"train.batch_size": 400, "train.micro_tokens": 10**6}
     one = plan(capsys, shards, batch)
-    fast, slow = (plan(capsys, shards, batch, {"cluster.nodes": 4, "cluster.network_gbps": n}) for n in (100, 10))
-    assert fast["compute_seconds"] == pytest.approx(one["compute_seconds"] / 4, rel=0.05)
-    on_the_link = 8 * slow["sent_bytes_per_step"] * (1 / 10e9 - 1 / 100e9)
-    assert slow["communication_seconds"] - fast["communication_seconds"] == pytest.approx(on_the_link, rel=0.1)
-    assert slow["scaling_efficiency"] == pytest.approx(one["step_seconds"] / slow["step_seconds"] / 4)
+    fast, slow = (plan(capsys, shards, batch, {"cluster.nodes": 4, "cluster.network_gbps": n}) for n in (100, 0.1))
+    assert slow["compute_seconds"] == fast["compute_seconds"] == pytest.approx(one["compute_seconds"] / 4, rel=0.05)
+    assert 0.09e9 < 8 * slow["sent_bytes_per_step"] / slow["communication_seconds"] < 0.1e9
+    assert 0 < slow["scaling_efficiency"] < fast["scaling_efficiency"] < 1
 
 
-def test_the_plan_knows_sampled_rows_and_precision(shards, capsys):
+class Products(TorchDispatchMode):
+    """Counts the FLOPs of all matrix products but those inside the attention kernel."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        name = function.overloadpacket.__name__
+        if name in ("mm", "bmm", "_linear_pointwise", "addmm", "addmm_"):
+            self.flops += 2 * result.numel() * args[name.startswith("addmm")].shape[-1]
+        return result
+
+
+def test_the_plan_has_the_arithmetic_and_the_micro_batches_of_the_real_step(shards, tmp_path, capsys):
+    base = {"train.steps": 1, "train.batch_size": 72, "train.infonce_weight": 0, "model.d_model": 128}
+
+    def planned_and_counted(change):
+        def counted(*args, step=Job.step):
+            with products:
+                return step(*args)
+
+        products, watched = Products(), patch.object(Engine, "backward", autospec=True, side_effect=Engine.backward)
+        with patch.object(Job, "step", counted), watched as backward:
+            train(shards, tmp_path / str(change), base, change)
+        found = plan(capsys, shards, base, change, {"cluster.precision": "fp32", "cluster.tflops": 1})
+        assert found["passes"] == backward.call_count
+        return np.array([found["compute_seconds"] * 0.75e12, products.flops])  # it assumes 75% of the peak
+
+    usual = planned_and_counted({})
+    assert usual[1] < usual[0] < 1.15 * usual[1]  # the rest is attention
+    for change in (
+        {"train.sampled_rows": 50},
+        {"model.head": "untied"},
+        {"train.infonce_weight": 1, "train.micro_tokens": 900, "y_encoder.hidden_dim": 96},
+    ):
+        planned, counted = planned_and_counted(change) - usual
+        assert planned == pytest.approx(counted, rel=0.1), change
+
+
+def test_sampled_rows_and_bf16_need_less_memory(shards, capsys):
     exact, sampled = (plan(capsys, shards, {"train.sampled_rows": rows}) for rows in (0, 100))
-    tokens = exact["tokens_per_s"] * exact["step_seconds"]
-    saved = 2 * 300 * (tokens * (32 + 48) + 32 * 48)  # 300 rows fewer in the logits, their gradient and the fold
-    assert exact["compute_seconds"] - sampled["compute_seconds"] == pytest.approx(saved / (650e12 * 0.75))
-    assert sampled["memory_bytes"] < exact["memory_bytes"]
     fp32 = plan(capsys, shards, {"train.precision": "fp32"})
     assert fp32 == plan(capsys, shards, {"cluster.precision": "fp32"})
-    assert fp32["memory_bytes"] > exact["memory_bytes"]
+    assert fp32["memory_bytes"] > exact["memory_bytes"] > sampled["memory_bytes"]
 
 
 @pytest.mark.parametrize(

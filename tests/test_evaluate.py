@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from xxhash import xxh3_64_intdigest
 
-from semdec.config import Config, from_dict
+from semdec.config import Config
+from semdec.schema import from_flags
 from semdec.training.validation import other_problems
 from tests.oracle import plain_losses, plain_model, read_split
 from tests.support import build, metrics, refusal, scores, semdec, train
@@ -18,7 +19,7 @@ from tests.support import build, metrics, refusal, scores, semdec, train
 @pytest.mark.parametrize("head", ["tied", "untied", "copy"])
 def test_eval_gives_the_oracles_figures_from_the_saved_weights(shards, tmp_path, capsys, head):
     run = train(shards, tmp_path, {"model.head": head, "train.steps": 12})
-    config = from_dict(Config, yaml.safe_load((run / "config.yaml").read_text()))
+    config = from_flags(Config, yaml.safe_load((run / "config.yaml").read_text()))
     model = plain_model(config, json.loads((shards / "manifest.json").read_text())["encoder"]["shape"])
     model.load_state_dict(load_file(run / "model/model.safetensors"))
     samples, table = read_split(shards, "val"), load_file(shards / "table.safetensors")["table"]
@@ -81,7 +82,7 @@ def test_shards_that_do_not_suit_the_model_are_refused(run, source, encoder, tmp
 def test_a_set_without_validation_rows_trains_and_eval_says_why_it_cannot(source, encoder, tmp_path, capsys):
     run = train(build(source, tmp_path / "shards", encoder, "--val_fraction=0"), tmp_path / "run")
     assert "--val_fraction" in refusal(capsys, semdec, "eval", run)
-    assert "Leave out --best" in refusal(capsys, semdec, "eval", run, "--best")
+    assert "Leave out --best" in refusal(capsys, semdec, "generate", run, "fox", "--best")
 
 
 def test_shards_built_again_with_another_split_are_not_taken_for_the_runs_own(source, encoder, tmp_path, capsys):

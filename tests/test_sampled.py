@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from semdec.data import candidates
-from semdec.data.candidates import CandidateSampler, target_counts
+from semdec.data.candidates import Proposal, target_counts
 from semdec.data.manifest import Manifest
 from semdec.data.shards import Split
 from semdec.saved.checkpoint import checkpoint_path
@@ -26,7 +26,7 @@ SAMPLED = {"train.sampled_rows": 48}
 @given(st.lists(st.sampled_from([0, 0, 1, 5, 3000]), min_size=2, max_size=60), st.integers(0, 100))
 def test_each_row_is_drawn_as_often_as_its_chance_says(counts, percent):
     size = 1 + percent * (len(counts) - 2) // 100
-    sampler = CandidateSampler(np.array(counts), size, seed=0)
+    sampler = Proposal(np.array(counts), size, seed=0)
     chances = plain_chances([{"target.npy": np.append(0, np.repeat(range(len(counts)), counts))}], len(counts), size)
     draws = [sampler.draw(step, CPU) for step in range(200)]
 
@@ -38,7 +38,7 @@ def test_each_row_is_drawn_as_often_as_its_chance_says(counts, percent):
 
 def test_the_draw_changes_with_the_step_and_the_seed_and_is_fixed_for_good():
     def ids(seed, step):
-        return CandidateSampler(np.arange(1000), 3, seed).draw(step, CPU).ids.tolist()
+        return Proposal(np.arange(1000), 3, seed).draw(step, CPU).ids.tolist()
 
     assert [ids(0, 1), ids(0, 2), ids(1, 1)] == [[531, 791, 998], [271, 621, 860], [494, 764, 975]]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
-from semdec.saved.model_folder import read_model
+from semdec.saved.model_folder import ModelFolder
 from tests.ranks import logged_steps, training, wait_until
 from tests.support import DROPOUT, curve, metrics, snapshot, train
 
@@ -75,7 +75,9 @@ def assert_whole(out, before):
     assert [read_checkpoint(checkpoint_path(out, step))[0] for step in steps][-1].progress.best.step in steps
     assert [line["step"] for line in metrics(out)][: steps[-1]] == list(range(1, steps[-1] + 1))
     for name in ("model", "model-best"):
-        assert read_model(out / name, False, torch.device("cpu"))[1].step <= steps[-1]
+        folder = ModelFolder(out / name)
+        folder.load(False, torch.device("cpu"))
+        assert folder.info.step <= steps[-1]
 
 
 def test_no_fault_in_a_save_a_prune_or_a_resume_costs_the_run_or_changes_it(shards, tmp_path, pytestconfig):

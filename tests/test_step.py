@@ -35,7 +35,7 @@ def one_batch(shards, arm="both"):
     reader = make_reader(Split(shards, manifest, "train"), config, World(0, 1, torch.device("cpu")))
     batch = reader.read(reader.split.entries(Order(len(reader.split), 0).of_step(1, 16)))
     model = JointModel(config, manifest.encoder.shape, 256)
-    return config, model, batch, model.head(read_table(shards, manifest), 0)
+    return config, model, batch, model.decoder.head(read_table(shards, manifest), 0)
 
 
 @pytest.mark.parametrize("micro_tokens", [16384, 90])
@@ -100,7 +100,7 @@ def test_no_pass_reads_a_value_back_from_the_device(shards, pattern, head):
 
 def count_waits():
     """Print how often each step turns a tensor into Python's numbers, here or in DeepSpeed."""
-    from semdec.training.loop import Job
+    from semdec.training.job import Job
 
     class Reads(TorchFunctionMode):
         count = 0
@@ -134,18 +134,18 @@ def test_no_padding_reaches_a_linear_layer(shards):
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(lambda _, x, name=name: rows.update({name: x[0].shape[:-1].numel()}))
-    model(batch.passes[0], head, embed=True)
+    model(batch.micro_batches[0], head)
 
-    assert rows["proj_b"] == batch.entries["source"].sum()
-    assert rows["decoder.layers.1.linear1"] == batch.tokens + 16  # and a prefix for each sample
-    assert rows["y_encoder.blocks.1.linear1"] == batch.entries["y"].sum()
+    assert rows["decoder.proj_b"] == batch.entries["source"].sum()
+    assert rows["decoder.decoder.layers.1.linear1"] == batch.tokens + 16  # and a prefix for each sample
+    assert rows["aligner.y_encoder.blocks.1.linear1"] == batch.entries["y"].sum()
     assert batch.tokens < 0.7 * 16 * batch.entries["target"].max()
 
 
 @pytest.mark.parametrize("arm", ARMS)
 def test_the_reported_parameters_are_those_that_get_a_gradient(shards, arm):
     _, model, batch, head = one_batch(shards, arm)
-    nll, pairs = model(batch.passes[0], head, embed=model.aligns)
+    nll, pairs = model(batch.micro_batches[0], head)
     (nll.sum() + (0 if pairs is None else (pairs * torch.randn_like(pairs)).sum())).backward()
 
     def trained(name, parameter):
@@ -161,7 +161,7 @@ def test_the_reported_parameters_are_those_that_get_a_gradient(shards, arm):
 def test_the_flop_estimate_is_close_to_torchs_count(shards):
     config, model, batch, head = one_batch(shards)
     with FlopCounterMode(display=False) as counter:
-        sum(output.sum() for output in model(batch.passes[0], head, embed=True)).backward()
+        sum(output.sum() for output in model(batch.micro_batches[0], head)).backward()
     estimate = sample_flops(batch.entries, config, Manifest.read(shards).encoder.shape).sum()
     assert estimate == pytest.approx(counter.get_total_flops(), rel=0.25)
 

@@ -14,12 +14,13 @@ import yaml
 from safetensors.torch import load_file
 
 from semdec import SemdecError, load
-from semdec.config import Config, Decoding, ModelConfig, from_dict
+from semdec.config import Config, Decoding, ModelConfig
 from semdec.data.layout import Buckets, DecoderLayout
 from semdec.data.manifest import EncoderShape, Signal
 from semdec.data.packed import Packed
 from semdec.models.decoder import Decoder
 from semdec.models.decoding import Vocabulary, decode
+from semdec.schema import from_flags
 from tests.oracle import plain_losses, plain_model, read_split
 from tests.support import build, make_rows, metrics, refusal, scores, semdec, snapshot, train, write_jsonl
 
@@ -45,7 +46,7 @@ def model(trained):
 
 
 def test_scores_and_embeddings_are_the_oracles(trained, plain_shards, model):
-    config = from_dict(Config, yaml.safe_load((trained / "config.yaml").read_text()))
+    config = from_flags(Config, yaml.safe_load((trained / "config.yaml").read_text()))
     plain = plain_model(config, json.loads((plain_shards / "manifest.json").read_text())["encoder"]["shape"])
     plain.load_state_dict(load_file(trained / "model/model.safetensors"))
     samples, table = read_split(plain_shards, "val"), load_file(plain_shards / "table.safetensors")["table"]
@@ -101,9 +102,9 @@ def test_beam_search_is_the_plain_one_without_a_cache(width, seed):
 
 
 def test_a_sample_depends_on_neither_the_batch_nor_the_other_problems_and_takes_one_encoding(model):
-    options, before = {"temperature": 1.5, "max_new_tokens": 12, "seed": 5}, model._encoder.model.backbone.passes
+    options, before = {"temperature": 1.5, "max_new_tokens": 12, "seed": 5}, model._encoder.model.backbone.micro_batches
     alone = model.generate(PROBLEMS[2], num_answers=10, **options)
-    assert model._encoder.model.backbone.passes - before == 1
+    assert model._encoder.model.backbone.micro_batches - before == 1
     assert len(set(alone)) > 5
     assert model.generate(PROBLEMS, num_answers=10, batch_size=2, **options)[20:] == alone
     assert model.generate([PROBLEMS[2], PROBLEMS[0], PROBLEMS[2]], **options)[::2] == alone[:2]

@@ -1,1 +1,1 @@
-"""The shard format, the batch plan, the loader and the frozen encoder."""
+"""The shard format, the frozen encoder, and the way from a step's number to its micro-batches on the device."""

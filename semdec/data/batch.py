@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from semdec.config import Config
+from semdec.data.assignment import Assignment
 from semdec.data.int8 import dequantize
 from semdec.data.layout import DropoutKeys, Layout, Pattern
 from semdec.data.packed import Packed, map_tensors
-from semdec.data.plan import Plan
 from semdec.data.shards import Sample
 
 
@@ -39,19 +39,19 @@ class Batch:
     entries: np.ndarray
     """Index entries of the global batch."""
     shares: np.ndarray
-    """(ranks, n): each rank's positions in it, in the order of its passes, and then -1."""
+    """(ranks, n): each rank's positions in it, in the order of its micro-batches, and then -1."""
     tokens: int
     """Target tokens to predict, on all ranks."""
-    passes: list[MicroBatch]
+    micro_batches: list[MicroBatch]
     """This rank's share, on the host."""
 
     @staticmethod
-    def of(entries: np.ndarray, plan: Plan, passes: list[MicroBatch]) -> "Batch":
-        return Batch(entries, plan.shares(), int(entries["target"].sum()) - len(entries), passes)
+    def of(entries: np.ndarray, assignment: Assignment, micro_batches: list[MicroBatch]) -> "Batch":
+        return Batch(entries, assignment.shares(), int(entries["target"].sum()) - len(entries), micro_batches)
 
     @property
     def local_tokens(self) -> int:
-        return sum(len(micro.labels) for micro in self.passes)
+        return sum(len(micro.labels) for micro in self.micro_batches)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from semdec.data.packed import to_device
 from semdec.data.shards import Split
-from semdec.progress import progress
+from semdec.progress_bar import progress_bar
 from semdec.world import World
 
 # A larger corpus is counted on evenly spaced samples. The counts only steer the draw, which is unbiased for any.
@@ -33,7 +33,7 @@ class Candidates:
         return slots.masked_fill_(self.ids[slots] != labels, -1)
 
 
-class CandidateSampler:
+class Proposal:
     """Draws exactly `size` distinct rows, fewer than the table has. Frequent tokens are always among them."""
 
     def __init__(self, counts: np.ndarray, size: int, seed: int) -> None:
@@ -75,6 +75,6 @@ def target_counts(split: Split, world: World, threads: int) -> np.ndarray:
 
     counts = np.zeros(split.manifest.encoder.shape.table_rows, np.int64)
     with world.together(), ThreadPoolExecutor(threads) as pool:
-        for found in progress("Counting tokens", "reads", len(reads), pool.map(labels, reads)):
+        for found in progress_bar("Counting tokens", "reads", len(reads), pool.map(labels, reads)):
             np.add.at(counts, found, 1)
     return world.sum(torch.from_numpy(counts).to(world.device)).cpu().numpy()

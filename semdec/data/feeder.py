@@ -1,4 +1,4 @@
-"""From the host to the device, one pass ahead of the compute. So `micro_tokens` bounds the data that a GPU holds."""
+"""From the host to the device, one micro-batch ahead. So `micro_tokens` bounds the data that a GPU holds."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,21 +19,21 @@ class Feeder:
         self._staged: tuple[MicroBatch, MicroBatch] | None = None
 
     def stage(self, micro: MicroBatch) -> MicroBatch:
-        """Start to copy the pass that will be fed next, beside whatever the device computes."""
+        """Start to copy the micro-batch that will be fed next, beside whatever the device computes."""
         if not self._staged or self._staged[0] is not micro:
             self._staged = micro, self._uploaded(micro) if self._copies else moved(micro, self.device)
         return self._staged[1]
 
-    def feed(self, passes: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
+    def feed(self, micro_batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
         """Each of these on the device. One that comes twice is encoded once: its features wait on the host."""
-        last = {id(micro): at for at, micro in enumerate(passes)}
+        last = {id(micro): at for at, micro in enumerate(micro_batches)}
         waiting: dict[int, tuple[Tensor, Packed]] = {}
-        for at, micro in enumerate(passes):
+        for at, micro in enumerate(micro_batches):
             ready, self._staged = self.stage(micro), None
             if self._copies:  # the compute's stream waits, and the host does not
                 torch.cuda.current_stream(self.device).wait_stream(self._copies)
-            if at + 1 < len(passes):
-                self.stage(passes[at + 1])
+            if at + 1 < len(micro_batches):
+                self.stage(micro_batches[at + 1])
             if self.encoder:
                 a, b = (
                     moved(waiting.pop(id(micro)), self.device) if id(micro) in waiting else self.encoder(micro.source)
@@ -48,7 +48,7 @@ class Feeder:
 
         def upload(tensor: Tensor) -> Tensor:
             tensor = tensor.to(self.device, non_blocking=True)
-            tensor.record_stream(compute)  # or its memory could be reused while the pass still reads it
+            tensor.record_stream(compute)  # or its memory could be reused while the micro-batch still reads it
             return tensor
 
         with torch.cuda.stream(self._copies):

@@ -1,4 +1,4 @@
-"""The index beside each tar: where its samples are, and what planning a batch needs to know of them."""
+"""The index beside each tar: where its samples are, and what sharing out a batch needs to know of them."""
 
 import io
 from collections.abc import Iterator

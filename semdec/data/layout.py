@@ -1,4 +1,4 @@
-"""Every index that the models need for a pass. All follow from lengths, so a reading thread builds them ahead."""
+"""Every index that the models need for a micro-batch. All follow from lengths, so a reading thread builds them."""
 
 from dataclasses import dataclass
 

@@ -7,9 +7,10 @@ from typing import Literal
 
 from xxhash import xxh3_64_hexdigest
 
-from semdec.config import Pooling, from_dict
+from semdec.config import Pooling
 from semdec.data.storage import Location, Place
 from semdec.errors import SemdecError, check_format, summary
+from semdec.schema import from_dict
 
 FORMAT_VERSION = 1
 MANIFEST, TABLE = "manifest.json", "table.safetensors"
@@ -103,7 +104,8 @@ class Manifest:
         try:
             values = json.loads(path.read_bytes())
             check_format(values["format_version"], FORMAT_VERSION, path)
-            return from_dict(Manifest, values)
+            del values["format_version"]
+            return from_dict(Manifest, values, path)
         except (ValueError, KeyError, TypeError) as error:
             raise damaged(path, summary(error)) from error
 

@@ -1,4 +1,4 @@
-"""From the index entries of a whole batch to this rank's passes, on the host."""
+"""From the index entries of a whole batch to this rank's micro-batches, on the host."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load
 from torch import Tensor
 
+from semdec.data.assignment import Assignment
 from semdec.data.batch import Batch, Collator
 from semdec.data.manifest import TABLE, Manifest
-from semdec.data.plan import Plan
 from semdec.data.shards import Split
 from semdec.data.storage import Place
 from semdec.world import World
@@ -23,7 +23,7 @@ from semdec.world import World
 class Reader:
     split: Split
     world: World
-    plan: Callable[[np.ndarray], Plan]
+    assign: Callable[[np.ndarray], Assignment]
     collate: Collator
     threads: int
 
@@ -32,12 +32,12 @@ class Reader:
         if problems is not None:
             answers, entries = entries, entries.copy()
             entries["source"] = problems["source"]
-        plan, passes = self.plan(entries), []
-        for rows in plan.passes(self.world.rank):
+        assignment, micro_batches = self.assign(entries), []
+        for rows in assignment.micro_batches(self.world.rank):
             weight, rows = (1.0, rows) if len(rows) else (0.0, np.array([entries["size"].argmin()]))
             sides = [self.split.fetch(side[rows]) for side in ([entries] if problems is None else [problems, answers])]
-            passes.append(self.collate(rows, weight, sides[0], sides[-1], step))
-        return Batch.of(entries, plan, passes)
+            micro_batches.append(self.collate(rows, weight, sides[0], sides[-1], step))
+        return Batch.of(entries, assignment, micro_batches)
 
     def read_ahead(self, requests: Iterable[tuple[np.ndarray, np.ndarray | None]]) -> Iterator[Batch]:
         """A batch for each pair of `entries` and `problems`."""

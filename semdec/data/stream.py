@@ -1,7 +1,7 @@
 """The batches of a training run, read ahead of their steps, at a cost to each rank that hardly grows with the others.
 
 A batch goes through three stages. A thread looks up this rank's slice of its index entries. The ranks gather those.
-Then a thread plans the whole batch, and reads the samples that fall to this rank.
+Then a thread assigns the whole batch to the ranks, and reads the samples that fall to this rank.
 """
 
 import time

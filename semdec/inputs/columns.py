@@ -61,17 +61,7 @@ def choose(names: Iterable[str], columns: Columns) -> dict[str, str]:
     """Each role's choice of columns. Where no layout fits, some of them are `missing`."""
     has = set(map(plain, names))
     given = {role: name for role in ("problem", "solution") if (name := getattr(columns, role))}
-    has_given = any(any(paths_of(plain(name), has, "")) for name in given.values())
-    conversation = columns.messages or next((name for name in _CONVERSATIONS if name in has), None)
-    has_conversation = bool(conversation and any(paths_of(plain(conversation), has, "")))
-    is_standard = bool(has & set(_PAIRS[0]))
-    if given:
-        converses = has_conversation and not (has_given or is_standard) and (columns.messages or columns.among_others)
-    else:
-        converses = (
-            (has_conversation or not (columns.among_others and is_standard)) if columns.messages else not is_standard
-        )
-    if conversation and converses:
+    if conversation := _conversation(has, given, columns):
         chosen = {"messages": conversation}
     else:
         open_roles = {"problem", *["solution"] * columns.needs_solution} - given.keys()
@@ -86,6 +76,24 @@ def choose(names: Iterable[str], columns: Columns) -> dict[str, str]:
     found = next((name for name in usual if name in has - taken), None) if columns.needs_solution else None
     thinking = found if columns.thinking is None else columns.thinking
     return chosen | ({"thinking": thinking} if thinking else {})
+
+
+def _conversation(has: set[str], given: dict[str, str], columns: Columns) -> str | None:
+    """The column to read as a conversation, if any. `given` are the flags for the problem and the solution."""
+
+    def present(choice: str) -> bool:
+        return any(paths_of(plain(choice), has, ""))
+
+    name = columns.messages or next((name for name in _CONVERSATIONS if name in has), None)
+    is_standard = bool(has & set(_PAIRS[0]))
+    if not name:
+        return None
+    if given:  # they give way only in a file that they cannot be meant for
+        is_meant = is_standard or any(map(present, given.values()))
+        return name if present(name) and not is_meant and (columns.messages or columns.among_others) else None
+    if columns.messages:
+        return name if present(name) or not (columns.among_others and is_standard) else None
+    return None if is_standard else name
 
 
 def missing(chosen: dict[str, str], names: Iterable[str], where: str) -> dict[str, str]:

@@ -89,12 +89,7 @@ def _row(record: Mapping[str, Any], paths: dict[str, list[Path]], usage: Usage, 
     if "messages" in paths and not answer and columns.needs_solution:
         asked = []
 
-    beside = _joined(as_typed(*value) for value in values("thinking"))
-    if columns.thinking is None:
-        is_switch = beside.casefold() in _SWITCHES and dict(usage.used)["thinking"] != "thinking"
-        thinking = last.thinking or ("" if is_switch else beside)
-    else:
-        thinking = columns.thinking and (beside or last.thinking)
+    thinking = _thinking(last.thinking, _joined(as_typed(*value) for value in values("thinking")), usage, columns)
     question = max((at for at, turn in enumerate(asked) if turn.is_user), default=len(asked) - 1)
     parts = [*(turn.text for turn in asked[:question]), _joined(turn.text for turn in asked[question:])]
     solution = last.text if last.is_assistant and not last.calls_tool else ""
@@ -102,6 +97,14 @@ def _row(record: Mapping[str, Any], paths: dict[str, list[Path]], usage: Usage, 
     loss = "tool_answers" if last.calls_tool else "tool_history" if any(turn.calls_tool for turn in asked) else None
     kept = tuple(part.replace("\r\n", "\n").strip() for part in parts if part.strip())
     return Row(text, where, usage, kept if len(kept) > 1 else (), loss)
+
+
+def _thinking(in_answer: str, in_column: str, usage: Usage, columns: Columns) -> str:
+    """A column that a flag names comes before the answer's own thinking, and one that was only found comes after."""
+    if columns.thinking is not None:
+        return columns.thinking and (in_column or in_answer)
+    is_switch = in_column.casefold() in _SWITCHES and dict(usage.used)["thinking"] != "thinking"
+    return in_answer or ("" if is_switch else in_column)
 
 
 def _joined(texts: Iterable[str]) -> str:

@@ -17,21 +17,8 @@ from semdec.data.packed import Packed
 from semdec.models.attention import Attend, Attention, attend_by
 from semdec.models.copy import CopyHead
 from semdec.models.dropout import Masks
+from semdec.models.gains import NO_GAINS, Gains, ScaledLinear
 from semdec.models.head import Head, TiedHead, UntiedHead
-
-
-class ScaledLinear(nn.Linear):
-    """A linear layer whose input has a fixed gain, which makes up for the scale of whatever frozen signal it meets.
-
-    A gain, unlike other initial weights, also gives Adam's steps the same effect for every encoder.
-    """
-
-    def __init__(self, inputs: int, outputs: int, gain: float, bias: bool = True) -> None:
-        super().__init__(inputs, outputs, bias)
-        self.gain = gain
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.to(self.weight.dtype) * self.gain)
 
 
 class DecoderLayer(nn.Module):
@@ -74,18 +61,20 @@ class Context:
 
 
 class Decoder(nn.Module):
-    """Holds only what trains, and only what its arm uses. The frozen table is an argument."""
+    """Holds only what trains, and only what its conditioning uses. The frozen table is an argument."""
 
-    def __init__(self, config: ModelConfig, shape: EncoderShape, max_target_tokens: int) -> None:
+    def __init__(
+        self, config: ModelConfig, shape: EncoderShape, max_target_tokens: int, gains: Gains = NO_GAINS
+    ) -> None:
         super().__init__()
         self.config, self.d_model = config, config.d_model
         if config.uses_a:
-            self.proj_a = ScaledLinear(shape.a.width, config.d_model, shape.a.gain)
+            self.proj_a = ScaledLinear(shape.a.width, config.d_model, gains.proj_a)
         if config.uses_b:
-            self.proj_b = ScaledLinear(shape.b.width, config.d_model, shape.b.gain)
+            self.proj_b = ScaledLinear(shape.b.width, config.d_model, gains.proj_b)
         else:
             self.null_memory = nn.Parameter(0.02 * torch.randn(1, 1, config.d_model))
-        self.dec_embed_proj = ScaledLinear(shape.table.width, config.d_model, shape.table.gain, bias=False)
+        self.dec_embed_proj = ScaledLinear(shape.table.width, config.d_model, gains.dec_embed_proj, bias=False)
         self.pos_embed = nn.Embedding(max_target_tokens, config.d_model)
         nn.init.normal_(self.pos_embed.weight, std=0.02)
         layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.num_decoder_layers))
@@ -93,7 +82,7 @@ class Decoder(nn.Module):
         if config.head == "untied":
             self.lm_head = nn.Linear(config.d_model, shape.table_rows, bias=False)
         else:
-            self.output_proj = ScaledLinear(config.d_model, shape.table.width, shape.head_gain, bias=False)
+            self.output_proj = ScaledLinear(config.d_model, shape.table.width, gains.output_proj, bias=False)
         self.copy_head = CopyHead(config.d_model) if config.copies else None
 
     @property
@@ -101,7 +90,7 @@ class Decoder(nn.Module):
         return self.decoder["layers"]
 
     def context(self, a: Tensor | None, b: Packed | None, batch_size: int, source: Tensor | None = None) -> Context:
-        """Project Data A and Data B. One that this arm does not use may be None."""
+        """Project Data A and Data B. One that the conditioning does not use may be None."""
         prefix = self.proj_a(a) if self.config.uses_a else None
         if not self.config.uses_b:
             return Context(prefix, Packed.singles(self.null_memory[0].expand(batch_size, -1)))
@@ -149,27 +138,9 @@ class Decoder(nn.Module):
             x = layer(x, to_self, to_memory, layer.multihead_attn.keys_and_values(context.memory.values), *masks)
         return x if layout.without_prefix is None else x.index_select(0, layout.without_prefix)
 
-    def gains(self) -> dict[str, float]:
-        """The fixed gains, by the name of the weight that each can be folded into."""
-        return {f"{name}.weight": m.gain for name, m in self.named_children() if isinstance(m, ScaledLinear)}
-
-    def set_head_gain(self, gain: float) -> None:
-        """Before the weights of a checkpoint that was written with this one are loaded."""
-        if self.config.head != "untied":
-            self.output_proj.gain = gain
-
-    @torch.no_grad()
-    def fold_gains(self) -> None:
-        """Move the gains into the weights. The function stays the same, and the projections become plain ones."""
-        for module in self.children():
-            if isinstance(module, ScaledLinear):
-                module.weight *= module.gain
-                module.gain = 1.0
-
-    def trained_parameters(self) -> int:
-        """How many parameters get a gradient in this arm."""
-        idle = 0 if self.config.uses_b else sum(layer.multihead_attn.idle_with_one_key() for layer in self.layers)
-        return sum(p.numel() for p in self.parameters()) - idle
+    def idle_parameters(self) -> int:
+        """How many get no gradient, because the memory is one constant."""
+        return 0 if self.config.uses_b else sum(layer.multihead_attn.idle_with_one_key() for layer in self.layers)
 
 
 def prefixed(rows: Tensor, prefixes: Tensor | None, order: Tensor | None) -> Tensor:

@@ -16,7 +16,7 @@ from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Head
 from semdec.models.writer import Writer
 
-_SAMPLES_AT_ONCE = 8  # for each problem
+_ANSWERS_AT_ONCE = 8  # for each problem
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Hypothesis:
         return Hypothesis((*self.ids, token), self.log_probability + log_probability)
 
 
-def sampling_keys(problems: Sequence[int], decoding: Decoding) -> np.ndarray:
+def answer_keys(problems: Sequence[int], decoding: Decoding) -> np.ndarray:
     """(B, num_answers): each answer's seed, from the problems' hashes. A repeated problem gets its next answers."""
     seen, firsts = Counter[int](), []
     for problem in problems:
@@ -57,15 +57,15 @@ def decode(
         found = _search(Writer(decoder, context, head, decoding.beams), vocabulary, steps, problems, decoding.beams)
         return [ranked[: decoding.num_answers] for ranked in found]
     found = [[] for _ in range(problems)]
-    for start in range(0, decoding.num_answers, _SAMPLES_AT_ONCE):
-        some = keys[:, start : start + _SAMPLES_AT_ONCE]
-        rows = _sample(Writer(decoder, context, head, some.shape[1]), vocabulary, steps, decoding, some.ravel())
+    for start in range(0, decoding.num_answers, _ANSWERS_AT_ONCE):
+        some = keys[:, start : start + _ANSWERS_AT_ONCE]
+        rows = _write(Writer(decoder, context, head, some.shape[1]), vocabulary, steps, decoding, some.ravel())
         for row, hypothesis in enumerate(rows):
             found[row // some.shape[1]].append(hypothesis)
     return found
 
 
-def _sample(
+def _write(
     writer: Writer, vocabulary: Vocabulary, steps: int, decoding: Decoding, keys: np.ndarray
 ) -> list[Hypothesis]:
     written, active, latest = [Hypothesis()] * len(keys), list(range(len(keys))), [vocabulary.bos_id] * len(keys)

@@ -1,4 +1,4 @@
-"""Dropout whose masks follow from each token's key, and so are the same on any rank and in any pass."""
+"""Dropout whose masks follow from each token's key, and so are the same on any rank and in any micro-batch."""
 
 from functools import lru_cache
 from itertools import count

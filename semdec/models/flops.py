@@ -24,14 +24,14 @@ def head_rows(config: Config, shape: EncoderShape) -> int:
 def sample_flops(entries: np.ndarray, config: Config, shape: EncoderShape, folded: bool = False) -> np.ndarray:
     """Matrix-product FLOPs, forward and backward, for each index entry. The frozen encoder's are not counted.
 
-    A weight costs 6 per token, or 4 where one of its two gradients is not needed.
+    A weight costs 6 per token: 4 where one of its two gradients is not needed, and 8 where its output is made twice.
     """
     model = config.model
     d, table_width = model.d_model, shape.table.width
     target, memory = entries["target"] - 1.0, entries["source"].astype(float) if model.uses_b else 1.0
 
     head = 2 * head_rows(config, shape) * ((d if folded else table_width) + table_width)
-    head = 6 * shape.table_rows * d if model.head == "untied" else head + 6 * d * table_width
+    head = 8 * shape.table_rows * d if model.head == "untied" else head + 6 * d * table_width
     layer = 6 * (target * (6 * d + 2 * model.dim_feedforward) + memory * 2 * d) * d
     attention = 12 * d * target * (target / 2 + memory)
     flops = target * (head + 4 * d * table_width) + model.num_decoder_layers * (layer + attention)

@@ -90,7 +90,6 @@ class UntiedHead:
         return product(hidden, self.weight.detach())
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        """As `TiedHead.nll`, but a loss that is differentiated must give all tokens the same weight."""
         return _UntiedLoss.apply(hidden, self.weight, labels, self.compiled)
 
 
@@ -123,28 +122,30 @@ class _TiedLoss(torch.autograd.Function):
 
 
 class _UntiedLoss(torch.autograd.Function):
-    """Takes both gradients while a chunk's logits are at hand. The weight's is summed over tokens there and then."""
+    """The backward pass computes the logits again: the weight's gradient needs each token's own factor."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, compiled: bool) -> Tensor:
-        nll = torch.empty(len(labels), 1, dtype=torch.float32, device=weight.device)
-        grads = (torch.empty_like(hidden), torch.zeros_like(weight)) if ctx.needs_input_grad[0] else ()
+        margin, top, mass = hidden.new_empty(3, len(labels), 1, dtype=torch.float32)
         for rows in _chunks(len(labels), weight, _UNTIED_CPU_TOKENS):
             logits, slots = product(hidden[rows], weight), labels[rows, None]
             own = logits.gather(1, slots)
-            weights, top, mass = _softmax(compiled)(_without(logits, slots))
-            margin = top + mass.log() - own
-            nll[rows] = F.softplus(margin)
-            if grads:
-                error, scale = weights.scatter_(1, slots, -mass.to(weights.dtype)), margin.sigmoid() / mass
-                grads[0][rows] = product(error, weight.T) * scale
-                grads[1].addmm_(error.T, (hidden[rows] * scale).to(error.dtype))
-        ctx.save_for_backward(*grads)
-        return nll.view(-1)
+            _, top[rows], mass[rows] = _softmax(compiled)(_without(logits, slots))
+            margin[rows] = top[rows] + mass[rows].log() - own
+        ctx.save_for_backward(hidden, weight, labels, margin, top, mass)
+        return F.softplus(margin).view(-1)
 
     @staticmethod
     def backward(ctx: Any, grad_nll: Tensor) -> tuple[Tensor | None, ...]:
-        return *((grad * grad_nll[0]).to(grad.dtype) for grad in ctx.saved_tensors), None, None
+        hidden, weight, labels, margin, top, mass = ctx.saved_tensors
+        for_hidden, for_weight = torch.empty_like(hidden), torch.zeros_like(weight)
+        scale = grad_nll[:, None] * margin.sigmoid() / mass
+        for rows in _chunks(len(labels), weight, _UNTIED_CPU_TOKENS):
+            logits = product(hidden[rows], weight)
+            error = logits.sub_(top[rows]).exp_().scatter_(1, labels[rows, None], -mass[rows].to(logits.dtype))
+            for_hidden[rows] = product(error, weight.T) * scale[rows]
+            for_weight.addmm_(error.T, (hidden[rows] * scale[rows]).to(error.dtype))
+        return for_hidden, for_weight, None, None
 
 
 def _without(logits: Tensor, slots: Tensor) -> Tensor:

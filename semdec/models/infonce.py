@@ -20,14 +20,14 @@ _CHUNK_LOGITS = 1 << 23
 
 
 class InfoNCE:
-    """One step's. `note` each pass's embeddings, `solve`, and then add each pass's `stand_in` to its loss (GradCache).
+    """One step's. `note` each micro-batch's embeddings, `solve`, and then add each one's `term` to its loss.
 
     Embeddings are unit vectors (n, 2, E) in fp32: the predicted one, and the true one.
     """
 
     def __init__(self, batch: Batch, width: int, world: World) -> None:
         self._batch, self._world = batch, world
-        sizes = (len(micro.rows) if micro.weight else 0 for micro in batch.passes)
+        sizes = (len(micro.rows) if micro.weight else 0 for micro in batch.micro_batches)
         self._spans = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
         self._own = torch.zeros(batch.shares.shape[1], 2, width, device=world.device)
 
@@ -35,8 +35,8 @@ class InfoNCE:
         span = self._spans[index]
         self._own[span] = pairs.detach()[: span.stop - span.start]
 
-    def solve(self) -> Tensor:
-        """This rank's part of the loss. It is collective."""
+    def solve(self) -> None:
+        """Work out the loss of each of this rank's samples, and its gradient. It is collective."""
         rivals = self._world.all_gather(self._own).unbind(1)[::-1]  # each side is set against the other
         sums, own_logits = self._own.new_zeros(2, len(self._own), 2)
         for side, rows, logits, diagonal in self._chunks(rivals):
@@ -48,12 +48,13 @@ class InfoNCE:
             errors = (logits - sums[rows, side, None]).exp_().add_(logits.sub_(all_sums[:, 1 - side]).exp_())
             errors.diagonal(diagonal).sub_(2)
             self._gradient[rows, side] = errors @ rivals[side] / (count * TEMPERATURE)
-        return (sums - own_logits).sum() / count
+        self._losses = (sums - own_logits).sum(1) / count
 
-    def stand_in(self, index: int, pairs: Tensor) -> Tensor:
-        """It is not the loss, but has the loss's gradient with respect to this pass's embeddings."""
-        gradient = self._gradient[self._spans[index]]
-        return (pairs[: len(gradient)] * gradient).sum()
+    def term(self, index: int, pairs: Tensor) -> Tensor:
+        """This micro-batch's part of the loss. Its gradient with respect to `pairs` is that of the whole loss."""
+        span = self._spans[index]
+        stand_in = (pairs[: span.stop - span.start] * self._gradient[span]).sum()
+        return self._losses[span].sum() + (stand_in - stand_in.detach())
 
     def _chunks(self, rivals: tuple[Tensor, ...]) -> Iterator[tuple[int, slice, Tensor, int]]:
         """The side, some of this rank's samples, their logits against all, and the diagonal that has their own."""

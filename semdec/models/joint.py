@@ -1,52 +1,73 @@
-"""Everything that trains in one job: the decoder and, for InfoNCE, the predictor and the Y-Encoder."""
+"""Everything that trains in one job: the decoder and, for InfoNCE, the aligner."""
 
-import torch
-from torch import Tensor
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
 
 from semdec.config import Config
 from semdec.data.batch import MicroBatch
-from semdec.data.layout import PredictorLayout
 from semdec.data.manifest import EncoderShape
-from semdec.models.decoder import Context, Decoder, prefixed
+from semdec.models.aligner import Aligner
+from semdec.models.decoder import Context, Decoder
+from semdec.models.gains import NO_GAINS, Gains
 from semdec.models.head import Head
-from semdec.models.predictor import Predictor
-from semdec.models.y_encoder import YEncoder
 
 
-class JointModel(Decoder):
-    def __init__(self, config: Config, shape: EncoderShape, max_target_tokens: int) -> None:
-        super().__init__(config.model, shape, max_target_tokens)
-        self.aligns = config.aligns
-        if self.aligns:
-            y = config.y_encoder
-            self.predictor = Predictor(config.model.d_model, config.model.nhead, y.embed_dim)
-            self.y_encoder = YEncoder(
-                hidden_dim=y.hidden_dim,
-                embed_dim=y.embed_dim,
-                num_heads=y.num_heads,
-                num_blocks=y.num_blocks,
-                dropout=y.dropout,
-            )
+@dataclass(frozen=True)
+class ParameterGroup:
+    parameters: dict[str, nn.Parameter]
+    """By their stored names."""
+    lr_multiplier: float = 1.0
 
-    def forward(self, micro: MicroBatch, head: Head | None, embed: bool) -> tuple[Tensor | None, Tensor | None]:
-        """With a `head`, each target token's loss (N,). With `embed`, the predicted and true embeddings (B, 2, E)."""
-        context, layout = self.context_of(micro), micro.layout
-        nll = self.nll(micro.inputs, micro.labels, context, head, layout.decoder, micro.dropout) if head else None
-        if not embed:
-            return nll, None
-        assert layout.predictor is not None
-        assert layout.y_encoder is not None
-        actual = self.y_encoder.embed_packed(micro.y, layout.y_encoder, micro.dropout.y if micro.dropout else None)
-        return nll, torch.stack([self.predict(context, layout.predictor), actual], 1)
 
-    def context_of(self, micro: MicroBatch) -> Context:
-        return self.context(micro.a, micro.b, len(micro.inputs), micro.source.values)
+class JointModel(nn.Module):
+    def __init__(self, config: Config, shape: EncoderShape, max_target_tokens: int, gains: Gains = NO_GAINS) -> None:
+        super().__init__()
+        self.decoder = Decoder(config.model, shape, max_target_tokens, gains)
+        self.aligner = Aligner(config.model, config.y_encoder) if config.aligns else None
+
+    def forward(self, micro: MicroBatch, head: Head) -> tuple[Tensor, Tensor | None]:
+        """Each target token's loss (N,) and, if there is an aligner, its pairs of embeddings (B, 2, E)."""
+        context = self.context(micro)
+        nll = self.decoder.nll(micro.inputs, micro.labels, context, head, micro.layout.decoder, micro.dropout)
+        return nll, self.aligner(micro, context) if self.aligner else None
+
+    def nll(self, micro: MicroBatch, head: Head) -> Tensor:
+        """The first of those alone, without dropout."""
+        return self.decoder.nll(micro.inputs, micro.labels, self.context(micro), head, micro.layout.decoder)
+
+    def embeddings(self, micro: MicroBatch) -> Tensor:
+        """The second alone."""
+        assert self.aligner
+        return self.aligner(micro, self.context(micro))
+
+    def context(self, micro: MicroBatch) -> Context:
+        return self.decoder.context(micro.a, micro.b, len(micro.inputs), micro.source.values)
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """All parameters, by the names that checkpoints and model folders have for them."""
+        return {_stored_name(name): parameter for name, parameter in self.named_parameters()}
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Take these tensors as the parameters. There must be one for each, of its shape."""
+        names = {_stored_name(name): name for name, _ in self.named_parameters()}
+        self.load_state_dict({names.get(name, name): weight for name, weight in weights.items()}, assign=True)
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        """The Y-Encoder has a learning rate of its own, and all else has the run's."""
+        if not self.aligner:
+            return [ParameterGroup(self.weights())]
+        own = dict(self.aligner.y_encoder.named_parameters("y_encoder"))
+        others = {name: parameter for name, parameter in self.weights().items() if name not in own}
+        return [ParameterGroup(others), ParameterGroup(own, self.aligner.config.lr_multiplier)]
 
     def trained_parameters(self) -> int:
-        idle = self.predictor.attn.idle_with_one_key() + self.d_model if self.aligns and not self.config.uses_b else 0
-        return super().trained_parameters() - idle
+        """How many parameters get a gradient with this conditioning."""
+        idle = self.decoder.idle_parameters() + (self.aligner.idle_parameters() if self.aligner else 0)
+        return sum(parameter.numel() for parameter in self.parameters()) - idle
 
-    def predict(self, context: Context, layout: PredictorLayout) -> Tensor:
-        """The predictor sees this arm's inputs, through the projections that it shares with the decoder."""
-        both = prefixed(context.memory.values, context.prefix, layout.with_prefix)
-        return self.predictor(both if self.config.uses_b else context.prefix, len(context.memory), layout.to_features)
+
+def _stored_name(name: str) -> str:
+    """A parameter is stored under the name that it has within its part."""
+    return name.removeprefix("decoder.") if name.startswith("decoder.") else name.removeprefix("aligner.")

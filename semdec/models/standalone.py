@@ -14,6 +14,7 @@ from semdec.data.layout import Buckets, DecoderLayout
 from semdec.data.packed import Packed, moved
 from semdec.models.decoder import Context, Decoder, evaluating
 from semdec.models.decoding import Vocabulary, decode
+from semdec.models.gains import Gains
 
 
 class _Standalone(Decoder):
@@ -33,7 +34,7 @@ class _Standalone(Decoder):
         frozen = FrozenEncoder(encoder)
         shape = frozen.probe(tokenizer.vocab_size)
         super().__init__(config, shape, MAX_TARGET_TOKENS)
-        self.fold_gains()
+        self.load_state_dict(Gains.of(shape, shape.head_gain).fold(self.state_dict()))  # to start as a run does
         if self._conditioning == "none":  # never used or trained: they give both classes the same names
             self.proj_a = nn.Linear(shape.a.width, d_model).requires_grad_(False)  # type: ignore[assignment]
             self.proj_b = nn.Linear(shape.b.width, d_model).requires_grad_(False)  # type: ignore[assignment]
@@ -71,10 +72,8 @@ class _Standalone(Decoder):
             vocabulary, decoding = Vocabulary(self.bos_id, self.eos_id, size), Decoding(max_new_tokens, temperature)
             keys = torch.randint(2**62, (len(input_ids), 1), device="cpu").numpy()
             with evaluating(self):
-                context, head = (
-                    self._context(input_ids, attention_mask),
-                    self.head(self._table(), len(rows) * max_new_tokens),
-                )
+                context = self._context(input_ids, attention_mask)
+                head = self.head(self._table(), len(rows) * max_new_tokens)
                 rows = [answer.ids for (answer,) in decode(self, context, head, vocabulary, decoding, keys)]
         longest, pad = max(map(len, rows)), self.eos_id if self.pad_id is None else self.pad_id
         return input_ids.new_tensor([[self.bos_id, *row] + [pad] * (longest - len(row)) for row in rows])

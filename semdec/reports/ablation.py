@@ -7,7 +7,8 @@ from urllib.parse import quote
 from semdec.config import Config
 from semdec.data.manifest import Manifest
 from semdec.errors import SemdecError
-from semdec.saved.model_folder import model_step
+from semdec.saved.model_folder import LATEST, model_step
+from semdec.schema import defining_settings
 
 
 def variations(vary: list[str]) -> dict[str, list[str]]:
@@ -15,7 +16,7 @@ def variations(vary: list[str]) -> dict[str, list[str]]:
     choices = {}
     for argument in vary:
         setting, _, values = argument.partition("=")
-        if setting not in Config().defining_settings() or not values or setting in choices:
+        if setting not in defining_settings(Config()) or not values or setting in choices:
             raise SemdecError(
                 f"--vary {argument} does not name a new setting that defines a run, with its values.",
                 "Write it like --vary model.conditioning=both,none --vary train.seed=0,1,2.",
@@ -26,4 +27,4 @@ def variations(vary: list[str]) -> dict[str, list[str]]:
 
 def is_finished(config: Config) -> bool:
     steps = config.train.total_steps(sum(Manifest.read(config.data).shards["train"].values()))
-    return model_step(Path(config.out) / "model") == steps
+    return model_step(Path(config.out) / LATEST) == steps

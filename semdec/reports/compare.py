@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +20,7 @@ from semdec.reports.overlap import OVERLAPS, Overlap
 from semdec.reports.statistics import bootstrap, hit_rate, mean_over_seeds
 from semdec.saved.metrics import read_metrics
 from semdec.saved.model_folder import BEST, LATEST, ModelInfo
+from semdec.schema import defining_settings
 from semdec.training.step import learning_rate
 from semdec.world import World
 
@@ -31,8 +32,8 @@ _SHOWN_PROBLEMS = 4
 @dataclass
 class Arm:
     settings: dict[str, Any]
-    parameters: int
     name: str = ""
+    parameters: int = 0
     runs: dict[Path, list[dict[str, Any]]] = field(default_factory=dict)
     """With the lines of their metrics.jsonl."""
     answers: list[Answer] = field(default_factory=list)
@@ -45,11 +46,12 @@ class Arm:
     overlaps: dict[str, list[Overlap]] = field(default_factory=dict)
 
     def add(self, evaluation: Evaluation, decoding: Decoding | None) -> None:
+        self.parameters = evaluation.model.trained_parameters()
         own, other = evaluation.losses()
         self.nll.append(own)
         if other is not None:
             self.gap.append(other - own)
-        if evaluation.model.aligns:
+        if evaluation.model.aligner:
             self.retrieved.append(retrieval_ranks(*evaluation.embeddings(), evaluation.entries["solution"])[0] <= 10)
         answers = [
             first for first, *_ in evaluation.answers(decoding or Decoding(), None if decoding else _SHOWN_PROBLEMS)
@@ -124,39 +126,42 @@ class Comparison:
 def compare(
     runs: list[Path], data: str | None, best: bool, trust_remote_code: bool, decoding: Decoding | None, world: World
 ) -> Comparison:
-    def opened(run: Path) -> Evaluation:
-        return Evaluation(run, data, best, trust_remote_code, world)
-
-    first = opened(runs[0])
-    expected, tokens, texts = _samples(first), first.tokens, list(first.texts(_SHOWN_PROBLEMS))
-    solutions = first.entries["solution"]
-    del first  # one model at a time
+    waiting = deque(Evaluation(run, data, best, trust_remote_code, world) for run in runs)
+    _check_same_samples(waiting)
+    tokens, texts = waiting[0].tokens, list(waiting[0].texts(_SHOWN_PROBLEMS))
+    solutions = len(np.unique(waiting[0].entries["solution"]))
 
     arms, seen = dict[str, Arm](), Counter[tuple[str, int]]()
-    for run in runs:  # every refusal comes before any scoring
-        evaluation = opened(run)
-        if _samples(evaluation) != expected:
-            raise SemdecError(
-                f"{run} and {runs[0]} have different validation samples or tokens, so their losses do not compare.",
-                "If they share an encoder, score both on one shard set with --data.",
-            )
-        info = evaluation.info
-        settings: dict[str, Any] = info.config.defining_settings() | {"steps": info.step, "data": info.fingerprint[:8]}
+    while waiting:
+        evaluation = waiting.popleft()  # so that one model is in memory at a time
+        run, info = evaluation.run, evaluation.info
         metrics = list(read_metrics(run.parent if run.name in (LATEST, BEST) else run))
-        settings["schedule"] = _schedule(metrics, info)
+        settings = defining_settings(info.config)
+        settings |= {"steps": info.step, "data": info.fingerprint[:8], "schedule": _schedule(metrics, info)}
         seed = settings.pop("train.seed")
         # The same run on another cluster, or from int8 features, is no new seed, so it gets an arm of its own.
         seen[json.dumps(settings), seed] += 1
         settings["repeat"] = seen[json.dumps(settings), seed]
-        arms.setdefault(json.dumps(settings), Arm(settings, evaluation.model.trained_parameters())).runs[run] = metrics
+        arm = arms.setdefault(json.dumps(settings), Arm(settings))
+        arm.runs[run] = metrics
+        log.info(f"Scoring {run}.")
+        arm.add(evaluation, decoding)
 
     for arm in arms.values():
-        for run in arm.runs:
-            log.info(f"Scoring {run}.")
-            arm.add(opened(run), decoding)
         varied = [flag for flag, value in arm.settings.items() if any(a.settings[flag] != value for a in arms.values())]
         arm.name = " ".join(f"{flag}={arm.settings[flag]}" for flag in varied) or "all runs"
-    return Comparison(list(arms.values()), tokens, texts, len(np.unique(solutions)))
+    return Comparison(list(arms.values()), tokens, texts, solutions)
+
+
+def _check_same_samples(evaluations: Sequence[Evaluation]) -> None:
+    first, *others = evaluations
+    for other in others:
+        if not all(np.array_equal(first.entries[key], other.entries[key]) for key in ("problem", "solution", "target")):
+            raise SemdecError(
+                f"{other.run} and {first.run} have different validation samples or tokens, "
+                "so their losses do not compare.",
+                "If they share an encoder, score both on one shard set with --data.",
+            )
 
 
 def _schedule(metrics: list[dict[str, Any]], info: ModelInfo) -> str:
@@ -164,7 +169,3 @@ def _schedule(metrics: list[dict[str, Any]], info: ModelInfo) -> str:
     rates = ((line["step"], line["lr"]) for line in metrics if line["step"] <= info.step and "lr" in line)
     others = [step for step, lr in rates if lr != learning_rate(step, info.step, info.config.train)]
     return "straight" if not others else "unfinished" if others[-1] == info.step else f"extended-after-{others[-1]}"
-
-
-def _samples(evaluation: Evaluation) -> list[bytes]:
-    return [evaluation.entries[name].tobytes() for name in ("problem", "solution", "target")]

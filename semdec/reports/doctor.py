@@ -14,17 +14,18 @@ import torch
 from torch import Tensor
 
 from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
+from semdec.data.assignment import Assignment
 from semdec.data.batch import Batch, Collator
 from semdec.data.feeder import Feeder
 from semdec.data.layout import Buckets
 from semdec.data.manifest import EncoderShape, Signal
-from semdec.data.plan import Plan
 from semdec.data.shards import ENTRY, FEATURE, ID, Sample, Text
 from semdec.kernels import has_bf16
 from semdec.models.joint import JointModel
 from semdec.training.ds_config import PACKAGED, read_ds_config, with_precision
 from semdec.training.engine import Engine
-from semdec.training.step import FastPaths, accumulate_gradient
+from semdec.training.fast_paths import FastPaths
+from semdec.training.step import accumulate_gradient
 from semdec.world import World, unusable_gpu
 
 _SHAPE = EncoderShape(Signal(32, 1), Signal(96, 1), Signal(96, 1), table_rows=4096)
@@ -87,7 +88,7 @@ def _folder(world: World, out: Path) -> Finding:
 
 
 def _collective(world: World) -> Finding:
-    """The rate is what each rank sends in a ring, which `semdec plan` takes as --cluster.network_gbps."""
+    """The rate is what each rank sends in a ring, which `semdec assignment` takes as --cluster.network_gbps."""
     times, right = [], True
     for _ in range(4):
         values = torch.full((_COLLECTIVE_BYTES // 4,), world.rank % 7 + 1.0, device=world.device)
@@ -118,15 +119,15 @@ def _step(world: World, timeout: float) -> Finding:
         entries, rows = np.zeros(len(samples), ENTRY), np.arange(len(samples))
         entries["target"] = [len(sample.target) for sample in samples]
         entries["problem"] = entries["solution"] = rows
-        plan = Plan(rows, len(rows) // on.size * (np.arange(on.size)[:, None] + [0, 1]))
-        (rows,) = plan.passes(on.rank)
+        assignment = Assignment(rows, len(rows) // on.size * (np.arange(on.size)[:, None] + [0, 1]))
+        (rows,) = assignment.micro_batches(on.rank)
         mine = [samples[row] for row in rows]
-        batch = Batch.of(entries, plan, [Collator(config, fast.pattern, table.is_cuda)(rows, 1.0, mine, mine)])
-        head, feeder = model.head(table, batch.local_tokens, fast.compiled), Feeder(on.device, None)
-        return float(accumulate_gradient(model, head, batch, train.infonce_weight, feeder, backward, on)["loss"])
+        batch = Batch.of(entries, assignment, [Collator(config, fast.pattern, table.is_cuda)(rows, 1.0, mine, mine)])
+        head, feeder = model.decoder.head(table, batch.local_tokens, fast.compiled), Feeder(on.device, None)
+        return float(accumulate_gradient(model, head, batch, train, feeder, backward, on)["loss"])
 
     settings = with_precision(read_ds_config(PACKAGED, train, world), train, world)
-    with closing(Engine(model, config, settings, world)) as engine:
+    with closing(Engine(model.parameter_groups(), train, settings, world)) as engine:
         here = table.to(world.device, engine.dtype)
         found = loss(model, here, FastPaths.check(config, len(here), here, world), engine.backward, world)
         engine.step(lr=0)
@@ -134,7 +135,7 @@ def _step(world: World, timeout: float) -> Finding:
 
     def error() -> float:
         expected = loss(plain, table, FastPaths(Buckets, False), Tensor.backward, World(0, 1, torch.device("cpu")))
-        pairs = [(10 * means[f"exp_avg/{name}"], p.grad) for name, p in plain.named_parameters()]
+        pairs = [(10 * means[f"exp_avg/{name}"], p.grad) for name, p in plain.weights().items()]
         ours, theirs = (torch.cat([x.flatten() for x in side]) for side in zip(*pairs, strict=True))
         return float(np.max([abs(found / expected - 1), (ours - theirs).norm() / theirs.norm()]))
 

@@ -1,4 +1,4 @@
-"""`semdec plan`: what a run will cost, by arithmetic on the shards' index and the real batch plan."""
+"""`semdec plan`: what a run will cost, by arithmetic on some of its real batches."""
 
 import math
 from dataclasses import dataclass
@@ -16,20 +16,23 @@ from semdec.models.flops import alignment_flops, head_rows, step_flops
 from semdec.models.head import CHUNK_LOGITS
 from semdec.models.infonce import infonce_bytes, infonce_flops
 from semdec.models.joint import JointModel
-from semdec.training.feeding import plan_batch
+from semdec.training.feeding import assign_batch
 
-_MOST_STEPS, _MOST_SAMPLES = 8, 1 << 15  # to plan
+_MOST_STEPS, _MOST_SAMPLES = 8, 1 << 15  # that an estimate looks at
 _SHARE_OF_MATMUL_RATE = 0.75  # measured on a CPU at the default sizes
 _SHARE_OF_LINE_RATE = 0.94  # what TCP's headers leave
 _FP32_SHARE_OF_BF16_RATE = 1 / 15  # by the H100's and the A100's data sheets
 _SECONDS_PER_OPERATION = 10e-6  # for Python to dispatch one. A guess for a GPU
-_PLANNING_SECONDS_PER_SAMPLE = 0.2e-6  # of the global batch. Measured
+_ASSIGNING_SECONDS_PER_SAMPLE = 0.2e-6  # of the global batch. Measured
 _SECONDS_PER_HOP = 10e-6  # of a collective that runs as a tree. A guess
+
+Share = list[np.ndarray]
+"""One rank's part of a step: the index entries of each of its micro-batches."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Memory is one rank's. Times, passes and traffic are the means over some of the run's own steps."""
+    """Memory is one rank's. Times and traffic are the means over some of the run's own steps."""
 
     parameters: int
     memory_bytes: int
@@ -39,9 +42,10 @@ class Estimate:
     sent_bytes_per_step: float
     """By each rank, to its neighbour in the ring."""
     passes: float
+    """Micro-batches per rank and step."""
     compute_seconds: float
     host_seconds: float
-    """To launch the kernels and to plan a batch. The step takes the longer of this and computing."""
+    """To launch the kernels and to assign a batch. The step takes the longer of this and computing."""
     communication_seconds: float
     step_seconds: float
     tokens_per_s: float
@@ -64,17 +68,17 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
 
     first_steps = range(1, 1 + min(steps, _MOST_STEPS, math.ceil(_MOST_SAMPLES / train.batch_size)))
     batches = [split.entries(Order(len(split), train.seed).of_step(step, train.batch_size)) for step in first_steps]
-    plans, alone = ([_passes(batch, config, shape, count) for batch in batches] for count in (ranks, 1))
+    shared, alone = ([_shares(batch, config, shape, count) for batch in batches] for count in (ranks, 1))
     rate, fp32_share = cluster.tflops * 1e12 * _SHARE_OF_MATMUL_RATE, _FP32_SHARE_OF_BF16_RATE if item == 2 else 1
 
-    def computing_and_host(plans: list[list[list[np.ndarray]]]) -> tuple[float, float]:
-        flops = np.mean([max(_flops(share, config, shape, fp32_share) for share in plan) for plan in plans])
-        launches = np.mean([operations(config, len(plan[0])) for plan in plans]) * _SECONDS_PER_OPERATION
-        return float(flops) / rate, float(launches) + train.batch_size * _PLANNING_SECONDS_PER_SAMPLE
+    def computing_and_host(steps: list[list[Share]]) -> tuple[float, float]:
+        flops = np.mean([max(_flops(share, config, shape, fp32_share) for share in shares) for shares in steps])
+        launches = np.mean([operations(config, len(shares[0])) for shares in steps]) * _SECONDS_PER_OPERATION
+        return float(flops) / rate, float(launches) + train.batch_size * _ASSIGNING_SECONDS_PER_SAMPLE
 
-    # ZeRO-2 all-reduces the fp32 gradient after every pass, and gathers the new weights after the step.
-    passes, (compute, host) = float(np.mean([len(plan[0]) for plan in plans])), computing_and_host(plans)
-    own = max(sum(map(len, share)) for plan in plans for share in plan)
+    # ZeRO-2 all-reduces the fp32 gradient after every micro-batch, and gathers the new weights after the step.
+    passes, (compute, host) = float(np.mean([len(shares[0]) for shares in shared])), computing_and_host(shared)
+    own = max(sum(map(len, share)) for shares in shared for share in shares)
     gathered, held = infonce_bytes(own, train.batch_size, config.y_encoder.embed_dim) if config.aligns else (0, 0)
     sent = (size * (2 * 4 * passes + item) + gathered + batches[0].nbytes) * (ranks - 1) / ranks
     within = cluster.link_gbps if cluster.gpus_per_node > 1 else np.inf
@@ -87,7 +91,9 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
         parameters=model.trained_parameters(),
         memory_bytes=_fixed_memory(config, shape, size, item, ranks)
         + held
-        + max(item * _activations(entries, config, shape) for plan in plans for share in plan for entries in share),
+        + max(
+            item * _activations(entries, config, shape) for shares in shared for share in shares for entries in share
+        ),
         shard_bytes=sum(data.sizes().values()),
         run_folder_bytes=size * (12 * (train.keep_checkpoints + 2) + 8),  # with the best, and one being written
         read_bytes_per_s=float(np.mean([batch["size"].sum() for batch in batches])) / seconds,
@@ -104,24 +110,23 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     )
 
 
-def operations(config: Config, passes: int) -> int:
+def operations(config: Config, micro_batches: int) -> int:
     """About how many Python dispatches in a step on a GPU, fitted to counts on the meta device."""
     decoder, y_encoder = (
         140 + 150 * config.model.num_decoder_layers,
         (280 + 75 * config.y_encoder.num_blocks) * config.aligns,
     )
-    return 250 + passes * (decoder + y_encoder) + max(0, passes - 1) * y_encoder // 3
+    return 250 + micro_batches * (decoder + y_encoder) + max(0, micro_batches - 1) * y_encoder // 3
 
 
-def _passes(batch: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> list[list[np.ndarray]]:
-    """Index entries, by rank and pass."""
-    plan = plan_batch(batch, config, shape, ranks)
-    return [[batch[rows] for rows in plan.passes(rank)] for rank in range(ranks)]
+def _shares(batch: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> list[Share]:
+    assignment = assign_batch(batch, config, shape, ranks)
+    return [[batch[rows] for rows in assignment.micro_batches(rank)] for rank in range(ranks)]
 
 
-def _flops(passes: list[np.ndarray], config: Config, shape: EncoderShape, fp32_share: float) -> float:
-    """One rank's work. The embeddings of all its passes but the last take a second forward pass."""
-    entries, repeated = np.concatenate(passes), sum(alignment_flops(some, config).sum() / 3 for some in passes[:-1])
+def _flops(share: Share, config: Config, shape: EncoderShape, fp32_share: float) -> float:
+    """The embeddings of all micro-batches but the last take a second forward pass."""
+    entries, repeated = np.concatenate(share), sum(alignment_flops(some, config).sum() / 3 for some in share[:-1])
     infonce = infonce_flops(len(entries), config.train.batch_size, config.y_encoder.embed_dim) * config.aligns
     return step_flops(entries, config, shape) + repeated + infonce / fp32_share
 
@@ -130,12 +135,12 @@ def _fixed_memory(config: Config, shape: EncoderShape, size: int, item: int, ran
     rows, width = head_rows(config, shape), shape.table.width
     table = shape.table_rows * width + rows * (width * (rows < shape.table_rows) + config.model.d_model)  # and folded
     sharded = 4 * size // ranks  # weights, two moments and the gradient, all in fp32
-    # The weights, and a pass's gradient in parts, joined, and twice on its way to the other ranks.
+    # The weights, and a micro-batch's gradient in parts, joined, and twice on its way to the other ranks.
     return item * (table + 4 * size) + 4 * (sharded + size)
 
 
 def _activations(entries: np.ndarray, config: Config, shape: EncoderShape) -> int:
-    """Roughly how many numbers a pass holds: a chunk of logits, and what it keeps for its backward pass."""
+    """Roughly how many numbers a micro-batch holds: a chunk of logits, and what it keeps for its backward pass."""
     model, y = config.model, config.y_encoder
     target = 4 * shape.table.width + model.num_decoder_layers * (20 * model.d_model + 3 * model.dim_feedforward)
     source = (2 * shape.b.width + (4 * model.num_decoder_layers + 5) * model.d_model) * model.uses_b
@@ -153,7 +158,7 @@ def render(found: Estimate, cluster: ClusterConfig) -> str:
         "storage": f"{found.shard_bytes / 2**30:,.2f} GiB of shards, ~{found.run_folder_bytes / 2**30:,.2f} GiB of run",
         "reading, all ranks": f"~{found.read_bytes_per_s / 1e6:,.0f} MB/s",
         "step": f"~{found.step_seconds:.3g} s: {found.compute_seconds:.3g} computing in {found.passes:.3g} "
-        f"pass{'es' * (found.passes > 1)}, {found.communication_seconds:.3g} communicating",
+        f"micro-batch{'es' * (found.passes > 1)}, {found.communication_seconds:.3g} communicating",
         "speed": f"~{found.tokens_per_s:,.0f} target tokens/s",
         "scaling efficiency": f"~{found.scaling_efficiency:.0%}",
         "whole run": f"~{timedelta(seconds=round(found.steps * found.step_seconds))} for {found.steps:,} steps",
@@ -166,7 +171,7 @@ def render(found: Estimate, cluster: ClusterConfig) -> str:
         "Communication takes longer than computing: raise --train.batch_size, or use fewer GPUs.": (
             found.communication_seconds > found.compute_seconds
         ),
-        "Each pass sends the whole gradient: raise --train.micro_tokens if memory allows.": (
+        "Each micro-batch sends the whole gradient: raise --train.micro_tokens if memory allows.": (
             found.passes > 1 and cluster.ranks > 1
         ),
     }

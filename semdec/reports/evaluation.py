@@ -18,23 +18,28 @@ from semdec.data.shards import Split, Text
 from semdec.data.storage import Location
 from semdec.errors import DIVERGED, SemdecError
 from semdec.generate import Answer, read_answer, vocabulary_of
-from semdec.models.decoding import Hypothesis, decode, sampling_keys
+from semdec.models.decoding import Hypothesis, answer_keys, decode
 from semdec.models.head import Head
+from semdec.models.joint import JointModel
 from semdec.models.writer import likeliest
-from semdec.saved.model_folder import ModelInfo, check_suits, read_model
+from semdec.saved.model_folder import ModelFolder, ModelInfo
 from semdec.training.feeding import live_encoder, make_reader
 from semdec.training.validation import losses, per_sample
 from semdec.world import World
 
 
 class Evaluation:
-    """A run's model on a validation split. Every rank must call the same methods, and all get the results."""
+    """A run's model on a validation split. Every rank must call the same methods, and all get the results.
+
+    Making one checks that the two suit each other. The weights, the table and the encoder are read on first use.
+    """
 
     def __init__(self, run: Path, data: str | None, best: bool, trust_remote_code: bool, world: World) -> None:
-        self.model, self.info, self._tokenizers = read_model(run, best, world.device)
+        self._folder = ModelFolder(run)
+        self.run, self.info, self._tokenizers = run, self._folder.info, self._folder.tokenizers
         config = self.info.config
         data, manifest = (data, Manifest.read(data)) if data else (config.data, _own_manifest(run, self.info))
-        check_suits(data, manifest, self.info, self._tokenizers)
+        self._folder.check_suits(data, manifest)
         self.split = Split(data, manifest, "val")
         if not len(self.split):
             raise SemdecError(
@@ -43,15 +48,21 @@ class Evaluation:
         self.entries = self.split.entries(np.arange(len(self.split)))
         self.tokens = self.entries["target"] - 1
         self._reader = make_reader(self.split, config, world)
-        self._feeder = Feeder(world.device, live_encoder(data, manifest, config, trust_remote_code, world))
-        self._run, self._data = run, data
+        self._data, self._best, self._trust_remote_code, self._world = data, best, trust_remote_code, world
+
+    @cached_property
+    def model(self) -> JointModel:
+        return self._folder.load(self._best, self._world.device)
+
+    @cached_property
+    def _feeder(self) -> Feeder:
+        encoder = live_encoder(self._data, self.split.manifest, self.info.config, self._trust_remote_code, self._world)
+        return Feeder(self._world.device, encoder)
 
     @cached_property
     def _head(self) -> Head:
-        """Made on first use: it reads and folds the whole table, and `compare` also opens runs only to check them."""
-        world = self._reader.world
-        table = read_table(self._data, self.split.manifest).to(world.device, torch.float32)
-        return self.model.head(table, 3 * int(self.tokens.sum()) // world.size)
+        table = read_table(self._data, self.split.manifest).to(self._world.device, torch.float32)
+        return self.model.decoder.head(table, 3 * int(self.tokens.sum()) // self._world.size)
 
     def losses(self) -> tuple[np.ndarray, np.ndarray | None]:
         own, other = losses(self.model, self._head, self._reader, self._feeder, self.entries)
@@ -61,9 +72,9 @@ class Evaluation:
         """How often the likeliest next token is the right one."""
 
         def measure(micro: MicroBatch, _: np.ndarray) -> Tensor:
-            context = self.model.context_of(micro)
-            hidden = micro.inputs.like(self.model.hidden(micro.inputs, context, self._head.table, micro.layout.decoder))
-            return hidden.like(likeliest(self.model, context, self._head, hidden) == micro.labels).sums()
+            decoder, context = self.model.decoder, self.model.context(micro)
+            hidden = micro.inputs.like(decoder.hidden(micro.inputs, context, self._head.table, micro.layout.decoder))
+            return hidden.like(likeliest(decoder, context, self._head, hidden) == micro.labels).sums()
 
         return per_sample(self._reader, self._feeder, self.entries, measure, (), "Accuracy")
 
@@ -71,7 +82,7 @@ class Evaluation:
         """The predictor's and the Y-Encoder's, each (N, E)."""
 
         def measure(micro: MicroBatch, _: np.ndarray) -> Tensor:
-            return self.model(micro, None, embed=True)[1]
+            return self.model.embeddings(micro)
 
         pairs = per_sample(
             self._reader, self._feeder, self.entries, measure, (2, self.info.config.y_encoder.embed_dim), "Embeddings"
@@ -81,12 +92,12 @@ class Evaluation:
     def answers(self, decoding: Decoding, count: int | None = None) -> list[list[Answer]]:
         """To the first `count` problems. One that runs to twice the longest reference is cut."""
         limit, entries = min(2 * int(self.tokens.max()), self._tokenizers.text.max_target_tokens), self.entries[:count]
-        decoding, keys = replace(decoding, max_new_tokens=limit), sampling_keys(entries["problem"].tolist(), decoding)
+        decoding, keys = replace(decoding, max_new_tokens=limit), answer_keys(entries["problem"].tolist(), decoding)
 
         def write(micro: MicroBatch, places: np.ndarray) -> Tensor:
             """Each answer as its log-probability, its ids, and then -1."""
-            context, vocabulary = self.model.context_of(micro), vocabulary_of(self._tokenizers)
-            found = decode(self.model, context, self._head, vocabulary, decoding, keys[places])
+            context, vocabulary = self.model.context(micro), vocabulary_of(self._tokenizers)
+            found = decode(self.model.decoder, context, self._head, vocabulary, decoding, keys[places])
             rows = [[[h.log_probability, *h.ids] + [-1] * (limit - len(h.ids)) for h in some] for some in found]
             return torch.tensor(rows, device=micro.rows.device)
 
@@ -102,7 +113,7 @@ class Evaluation:
 
     def _finite(self, values: np.ndarray) -> np.ndarray:
         if not np.isfinite(values).all():
-            raise SemdecError(f"{self._run} has diverged: its loss is not finite.", DIVERGED)
+            raise SemdecError(f"{self.run} has diverged: its loss is not finite.", DIVERGED)
         return values
 
     def as_written(self, text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from semdec.config import Decoding
-from semdec.progress import progress
+from semdec.progress_bar import progress_bar
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.measures import effective_rank, final_answer, retrieval_ranks
 from semdec.reports.overlap import OVERLAPS, Overlap
@@ -38,7 +38,7 @@ def score(evaluation: Evaluation, decoding: Decoding | None, exact_match: bool) 
         per_token |= {"nll_shuffled": other, "nll_gap": other - own}
     columns = {"tokens": tokens.tolist()} | {name: (totals / tokens).tolist() for name, totals in per_token.items()}
 
-    if evaluation.model.aligns:
+    if evaluation.model.aligner:
         predicted, actual = evaluation.embeddings()
         ranks, candidates = retrieval_ranks(predicted, actual, evaluation.entries["solution"])
         columns["retrieval_rank"] = ranks.tolist()
@@ -78,7 +78,7 @@ def _score_answers(evaluation: Evaluation, decoding: Decoding, exact_match: bool
 
 
 def sample_lines(evaluation: Evaluation, scores: Scores) -> Iterator[str]:
-    for number, text in enumerate(progress("Writing", "samples", len(evaluation.tokens), evaluation.texts())):
+    for number, text in enumerate(progress_bar("Writing", "samples", len(evaluation.tokens), evaluation.texts())):
         values = {name: column[number] for name, column in scores.columns.items()}
         yield json.dumps({"sample": number, "problem": text.problem, "solution": text.solution, **values}) + "\n"
 

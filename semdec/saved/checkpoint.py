@@ -9,11 +9,13 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from semdec.config import Config, from_dict
+from semdec.config import Config
 from semdec.data.manifest import EncoderShape, Manifest
 from semdec.data.order import Shuffle
 from semdec.errors import SemdecError, check_format, summary
+from semdec.models.gains import Gains
 from semdec.saved.tensors import write_tensors
+from semdec.schema import from_dict
 
 log = logging.getLogger("semdec")
 
@@ -67,6 +69,10 @@ class Header:
     shuffle: Shuffle = "array"
     head_gain: float = 1.0
 
+    @property
+    def gains(self) -> Gains:
+        return Gains.of(self.shape, self.head_gain)
+
     @staticmethod
     def of_new_run(config: Config, manifest: Manifest) -> "Header":
         shape = manifest.encoder.shape
@@ -101,7 +107,7 @@ def read_checkpoint(path: Path) -> tuple[Header, State]:
         raise DamagedCheckpoint(f"{path} is damaged: {summary(error)}.", remedy) from error
     weights = {name: tensor for name, tensor in tensors.items() if "/" not in name}
     moments = {name: tensor for name, tensor in tensors.items() if "/" in name}
-    return from_dict(Header, json.loads(metadata["header"])), State(weights, moments)
+    return from_dict(Header, json.loads(metadata["header"]), path), State(weights, moments)
 
 
 def newest_whole(run: Path) -> tuple[Header | None, list[Path]]:

@@ -1,6 +1,8 @@
 """The `model/` folder: a trained model that opens without DeepSpeed and without the shards."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -9,15 +11,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from semdec.config import Config, from_dict
+from semdec.config import Config
 from semdec.data.manifest import EncoderInfo, Manifest, TextFormat
 from semdec.data.tokens import Tokenizers
 from semdec.errors import SemdecError, check_format, summary
 from semdec.files import write_atomically
 from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import (
-    Header,
-    State,
     Validation,
     checkpoint_path,
     newest_whole,
@@ -26,6 +26,7 @@ from semdec.saved.checkpoint import (
 )
 from semdec.saved.model_card import model_card
 from semdec.saved.tensors import write_tensors
+from semdec.schema import from_dict
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -43,15 +44,9 @@ class ModelInfo:
 
 
 def write_model(
-    folder: Path,
-    info: ModelInfo,
-    validation: Validation | None,
-    weights: dict[str, Tensor],
-    gains: dict[str, float],
-    tokenizers: Tokenizers,
+    folder: Path, info: ModelInfo, validation: Validation | None, weights: dict[str, Tensor], tokenizers: Tokenizers
 ) -> None:
-    """The gains are folded in, so that the weights are those of plain linear layers."""
-    folded = weights | {name: weights[name] * gain for name, gain in gains.items()}
+    """The weights have their gains folded in."""
     files: dict[str, bytes | str] = {
         **tokenizers.files(),
         "tokenizer_config.json": json.dumps(_tokenizer_config(tokenizers), indent=2),
@@ -59,7 +54,7 @@ def write_model(
         CONFIG: json.dumps({"model_type": "semdec", "format_version": FORMAT_VERSION, **asdict(info)}, indent=2),
     }
     folder.mkdir(exist_ok=True)
-    write_tensors(folder / WEIGHTS, folded, {"format": "pt"})
+    write_tensors(folder / WEIGHTS, weights, {"format": "pt"})
     for name, content in files.items():
         write_atomically(folder / name, content)
 
@@ -75,7 +70,7 @@ def _tokenizer_config(tokenizers: Tokenizers) -> dict[str, object]:
     }
 
 
-def find_model(path: Path) -> Path:
+def _find_model(path: Path) -> Path:
     """The model folder of a run's folder, or `path` if it is one itself."""
     for folder in (path / LATEST, path):
         if (folder / CONFIG).is_file():
@@ -91,49 +86,57 @@ def model_step(folder: Path) -> int:
         return 0
 
 
-def read_model(path: Path, best: bool, device: torch.device) -> tuple[JointModel, ModelInfo, Tokenizers]:
-    """With `best`, take the weights of the run's best checkpoint."""
-    folder = find_model(path)
-    try:
-        values = json.loads((folder / CONFIG).read_bytes())
-        check_format(values["format_version"], FORMAT_VERSION, folder)
-        info = from_dict(ModelInfo, values)
-        with torch.device("meta"):
-            model = JointModel(info.config, info.encoder.shape, info.text.max_target_tokens)
-        if best:
-            header, state = _best_checkpoint(folder.parent)
-            model.set_head_gain(header.head_gain)
-        else:
-            model.fold_gains()
-        model.load_state_dict(state.weights if best else load_file(folder / WEIGHTS), assign=True)
-    except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-        raise SemdecError(
-            f"{folder} is damaged, or is not a semdec model: {summary(error)}.",
-            "Run its training command again, which rewrites it from the last checkpoint.",
-        ) from error
-    return model.to(device).eval().requires_grad_(False), info, Tokenizers.read(folder, info.text)
+class ModelFolder:
+    """Opened by its own path or its run's. The weights are read only by `load`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = _find_model(path)
+        with self._damage_explained():
+            values = json.loads((self.path / CONFIG).read_bytes())
+            check_format(values["format_version"], FORMAT_VERSION, self.path)
+            values = {key: value for key, value in values.items() if key not in ("model_type", "format_version")}
+            self.info = from_dict(ModelInfo, values, self.path / CONFIG)
+        self.tokenizers = Tokenizers.read(self.path, self.info.text)
+
+    def load(self, best: bool, device: torch.device) -> JointModel:
+        """With `best`, take the weights of the run's best checkpoint."""
+        with self._damage_explained():
+            with torch.device("meta"):
+                model = JointModel(self.info.config, self.info.encoder.shape, self.info.text.max_target_tokens)
+            model.load_weights(_best_weights(self.path.parent) if best else load_file(self.path / WEIGHTS))
+        return model.to(device).eval().requires_grad_(False)
+
+    def check_suits(self, data: str, manifest: Manifest) -> None:
+        """Refuse shards whose ids or features mean something else to this model."""
+        info, ours, theirs = self.info, self.tokenizers, Tokenizers.of_shards(data, manifest)
+        mismatches = {
+            "another encoder": manifest.encoder.revision != info.encoder.revision,
+            "another --pooling": manifest.encoder.pooling != info.encoder.pooling,
+            "another tokenizer": theirs.main.get_vocab() != ours.main.get_vocab(),
+            "another BPE for the Y-Encoder": info.config.aligns and theirs.y.get_vocab() != ours.y.get_vocab(),
+            "a larger --max_target_tokens": manifest.text.max_target_tokens > info.text.max_target_tokens,
+        }
+        if found := [name for name, differs in mismatches.items() if differs]:
+            raise SemdecError(
+                f"{data} was built with {' and '.join(found)} than the model's shards.",
+                f"Build it with `--like {info.config.data}`.",
+            )
+
+    @contextmanager
+    def _damage_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+            raise SemdecError(
+                f"{self.path} is damaged, or is not a semdec model: {summary(error)}.",
+                "Run its training command again, which rewrites it from the last checkpoint.",
+            ) from error
 
 
-def check_suits(data: str, manifest: Manifest, info: ModelInfo, tokenizers: Tokenizers) -> None:
-    """Refuse shards whose ids or features mean something else to this model."""
-    theirs = Tokenizers.of_shards(data, manifest)
-    mismatches = {
-        "another encoder": manifest.encoder.revision != info.encoder.revision,
-        "another --pooling": manifest.encoder.pooling != info.encoder.pooling,
-        "another tokenizer": theirs.main.get_vocab() != tokenizers.main.get_vocab(),
-        "another BPE for the Y-Encoder": info.config.aligns and theirs.y.get_vocab() != tokenizers.y.get_vocab(),
-        "a larger --max_target_tokens": manifest.text.max_target_tokens > info.text.max_target_tokens,
-    }
-    if found := [name for name, differs in mismatches.items() if differs]:
-        raise SemdecError(
-            f"{data} was built with {' and '.join(found)} than the model's shards.",
-            f"Build it with `--like {info.config.data}`.",
-        )
-
-
-def _best_checkpoint(run: Path) -> tuple[Header, State]:
-    header, _ = newest_whole(run)
-    best = header.progress.best if header else None
+def _best_weights(run: Path) -> dict[str, Tensor]:
+    newest, _ = newest_whole(run)
+    best = newest.progress.best if newest else None
     if not best or best.step not in saved_steps(run):
         raise SemdecError(f"{run} has no checkpoint with a validation loss.", "Leave out --best.")
-    return read_checkpoint(checkpoint_path(run, best.step))
+    header, state = read_checkpoint(checkpoint_path(run, best.step))
+    return header.gains.fold(state.weights)

@@ -39,11 +39,11 @@ def read_ds_config(path: Path, train: TrainConfig, world: World) -> dict[str, An
     # The optimizer clips and skips. DeepSpeed would wait for the device three times to do so.
     settings["bf16"]["check_grad_overflow"] = False
     settings["zero_optimization"]["compute_grad_norm"] = False
-    settings["zero_optimization"].setdefault("overlap_comm", False)  # which waits for the device in every pass
+    settings["zero_optimization"].setdefault("overlap_comm", False)  # which waits for the device in every micro-batch
     settings.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     settings.setdefault("communication_data_type", "fp32")
-    settings.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the GPU before every pass
-    # The batch plan decides what a pass holds and when a step ends. DeepSpeed only needs these to add up.
+    settings.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the GPU before every micro-batch
+    # semdec decides what a micro-batch holds and when a step ends. DeepSpeed only needs these to add up.
     return settings | {
         "train_batch_size": world.size,
         "train_micro_batch_size_per_gpu": 1,
@@ -85,14 +85,16 @@ def _conflicts(settings: dict[str, Any], train: TrainConfig, ranks: int) -> Iter
         return f"sets {theirs}, but {ours}"
 
     batch_size = f"the run has --train.batch_size {train.batch_size}"
-    passes = settings.get("gradient_accumulation_steps", 1)
+    accumulated = settings.get("gradient_accumulation_steps", 1)
     if (total := settings.get("train_batch_size", train.batch_size)) != train.batch_size:
         yield conflict(f"train_batch_size {total}", batch_size)
     if micro := settings.get("train_micro_batch_size_per_gpu"):
-        if (total := micro * passes * ranks) != train.batch_size:
+        if (total := micro * accumulated * ranks) != train.batch_size:
             yield conflict(f"train_micro_batch_size_per_gpu {micro}, which makes a batch of {total}", batch_size)
-    elif passes != 1:
-        yield conflict(f"gradient_accumulation_steps {passes}", "the passes follow from --train.micro_tokens")
+    elif accumulated != 1:
+        yield conflict(
+            f"gradient_accumulation_steps {accumulated}", "the micro-batches follow from --train.micro_tokens"
+        )
     if (clip := settings.get("gradient_clipping", train.max_grad_norm)) != train.max_grad_norm:
         yield conflict(f"gradient_clipping {clip}", f"the run has --train.max_grad_norm {train.max_grad_norm}")
     if "optimizer" in settings:

@@ -9,7 +9,7 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from datetime import timedelta
 from typing import Any
@@ -17,22 +17,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from semdec.config import Config
+from semdec.config import TrainConfig
 from semdec.errors import SemdecError
+from semdec.models.joint import ParameterGroup
 from semdec.saved.checkpoint import State
 from semdec.training.optimizer import Flat, ShardedAdamW
 from semdec.world import World
 
 
 class Engine:
-    def __init__(self, model: nn.Module, config: Config, ds_config: dict[str, Any], world: World) -> None:
-        """Takes over the model's parameters, which move to the device and into the run's precision."""
-        parameters = dict(model.named_parameters())
-        self.world, self._flat = world, Flat(parameters, world.size)
-        self._parameters = [parameters[name] for name in self._flat.places]
+    def __init__(
+        self, groups: Sequence[ParameterGroup], train: TrainConfig, ds_config: dict[str, Any], world: World
+    ) -> None:
+        """Takes over these parameters, which move to the device and into the run's precision."""
+        self.world, self._flat = world, Flat(groups, world.size)
+        self._parameters = [parameter for group in groups for parameter in group.parameters.values()]
         weights = self._flat.join(p.detach() for p in self._parameters)
         self._vector = _Vector(weights.to(world.device, copy=True))
-        self._adam = ShardedAdamW(self._vector.weights, self._flat, config, world)
+        self._adam = ShardedAdamW(self._vector.weights, self._flat, train, world)
 
         with redirect_stdout(sys.stderr):  # where DeepSpeed logs, from its import on
             deepspeed = _import_deepspeed(world.device)
@@ -41,7 +43,7 @@ class Engine:
             except (ValueError, AssertionError) as error:
                 raise SemdecError(f"DeepSpeed refuses its config: {error}", "Correct the --deepspeed file.") from error
         # ZeRO makes a process group of its own, which would wait for 30 minutes.
-        self._engine.data_parallel_group.set_timeout(timedelta(seconds=config.train.timeout))
+        self._engine.data_parallel_group.set_timeout(timedelta(seconds=train.timeout))
         self._take_shard(self._adam.shard, weights)  # in bf16, DeepSpeed makes its fp32 weights from the rounded ones
         for parameter, view in zip(self._parameters, self._flat.split(self._vector.weights.data).values(), strict=True):
             parameter.data = view

@@ -5,27 +5,27 @@ from functools import partial
 import numpy as np
 
 from semdec.config import Config
+from semdec.data.assignment import Assignment, assign
 from semdec.data.batch import Collator
 from semdec.data.encoder import FrozenEncoder
 from semdec.data.hub import load_encoder
 from semdec.data.layout import Buckets, Pattern
 from semdec.data.manifest import EncoderShape, Manifest
-from semdec.data.plan import Plan, plan_passes
 from semdec.data.reader import Reader
 from semdec.data.shards import Split
 from semdec.models.flops import sample_flops
 from semdec.world import World
 
 
-def plan_batch(entries: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> Plan:
+def assign_batch(entries: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> Assignment:
     costs, tokens = sample_flops(entries, config, shape), entries["source"] + entries["target"]
-    return plan_passes(costs, tokens, ranks, config.train.micro_tokens)
+    return assign(costs, tokens, ranks, config.train.micro_tokens)
 
 
 def make_reader(split: Split, config: Config, world: World, pattern: type[Pattern] = Buckets) -> Reader:
-    plan = partial(plan_batch, config=config, shape=split.manifest.encoder.shape, ranks=world.size)
+    assign_entries = partial(assign_batch, config=config, shape=split.manifest.encoder.shape, ranks=world.size)
     collate = Collator(config, pattern, pins=world.device.type == "cuda")
-    return Reader(split, world, plan, collate, config.train.read_threads)
+    return Reader(split, world, assign_entries, collate, config.train.read_threads)
 
 
 def live_encoder(

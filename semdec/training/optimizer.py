@@ -1,13 +1,14 @@
 """AdamW on one rank's shard of all the weights, which lie end to end in one vector."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from semdec.config import Config
+from semdec.config import TrainConfig
+from semdec.models.joint import ParameterGroup
 from semdec.saved.checkpoint import MOMENTS
 from semdec.world import World
 
@@ -15,15 +16,19 @@ _ALIGNMENT = 64  # a weight that starts anywhere else misses the fast product ke
 
 
 class Flat:
-    """Where each parameter lies in the vector. The Y-Encoder's come last, and the ranks get equal shards."""
+    """Where each parameter lies in the vector, group after group. The ranks get equal shards."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], ranks: int) -> None:
+    def __init__(self, groups: Sequence[ParameterGroup], ranks: int) -> None:
         self.places: dict[str, tuple[int, torch.Size]] = {}
-        end = self.y_start = 0
-        for name in sorted(parameters, key=lambda name: name.startswith("y_encoder.")):
-            self.places[name] = end, parameters[name].shape
-            end += _round_up(parameters[name].numel(), _ALIGNMENT)
-            self.y_start = self.y_start if name.startswith("y_encoder.") else end
+        self.groups: list[tuple[int, int, float]] = []
+        """Each one's start, end and multiplier of the learning rate."""
+        end = 0
+        for group in groups:
+            start = end
+            for name, parameter in group.parameters.items():
+                self.places[name] = end, parameter.shape
+                end += _round_up(parameter.numel(), _ALIGNMENT)
+            self.groups.append((start, end, group.lr_multiplier))
         self.size = _round_up(end, _ALIGNMENT * ranks)
 
     def join(self, tensors: Iterable[Tensor]) -> Tensor:
@@ -45,12 +50,12 @@ class ShardedAdamW(torch.optim.Optimizer):
     ZeRO replaces the vector that it is given with this rank's fp32 shard of it.
     """
 
-    def __init__(self, vector: Tensor, flat: Flat, config: Config, world: World) -> None:
+    def __init__(self, vector: Tensor, flat: Flat, train: TrainConfig, world: World) -> None:
         super().__init__([vector], {"lr": 0.0})
-        self._train, self._world, size = config.train, world, flat.size // world.size
+        self._train, self._world, size = train, world, flat.size // world.size
         self.moments = {key: torch.zeros(size, device=world.device) for key in MOMENTS}
-        y_start = min(max(flat.y_start - world.rank * size, 0), size)
-        rates = (slice(0, y_start), 1.0), (slice(y_start, size), config.y_encoder.lr_multiplier)
+        first = world.rank * size
+        rates = [(slice(max(start - first, 0), min(end - first, size)), share) for start, end, share in flat.groups]
         self._rates = [(part, share) for part, share in rates if part.start < part.stop]
         self.updates = torch.zeros(len(self._rates), device=world.device)
         self.grad_norm = torch.zeros(())

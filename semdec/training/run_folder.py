@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import yaml
+from torch import Tensor
 
 from semdec.config import Config
 from semdec.data.manifest import Manifest
@@ -27,6 +28,7 @@ from semdec.saved.checkpoint import (
     write_checkpoint,
 )
 from semdec.saved.model_folder import BEST, LATEST, ModelInfo, model_step, write_model
+from semdec.schema import defining_settings
 
 log = logging.getLogger("semdec")
 
@@ -60,9 +62,9 @@ class RunFolder:
         write_atomically(self.path / "config.yaml", yaml.safe_dump(asdict(self.config), sort_keys=False))
         return header.progress.step if header else 0
 
-    def save(self, header: Header, state: State, gains: dict[str, float]) -> None:
+    def save(self, header: Header, state: State) -> None:
         """Start to write the checkpoint and the model folders, beside whatever the job does next."""
-        self._writing.append(self._writer.submit(self._save, header, state, gains))
+        self._writing.append(self._writer.submit(self._save, header, state))
 
     def save_failed(self) -> bool:
         return any(future.done() and future.exception() for future in self._writing)
@@ -72,10 +74,10 @@ class RunFolder:
         while self._writing:
             self._writing.pop(0).result()
 
-    def save_models(self, header: Header, state: State, gains: dict[str, float]) -> None:
+    def save_models(self, header: Header, state: State) -> None:
         """Bring both model folders to where this checkpoint says that they are."""
         progress, best = header.progress, header.progress.best
-        self._write_model(LATEST, progress.step, progress.latest, state, gains)
+        self._write_model(LATEST, progress.step, progress.latest, header.gains.fold(state.weights))
         if best and best.step != model_step(self.path / BEST):
             try:
                 if best.step != progress.step:
@@ -83,23 +85,21 @@ class RunFolder:
             except (DamagedCheckpoint, FileNotFoundError) as error:
                 log.warning(f"cannot write {self.path / BEST}: {summary(error)}.")
             else:
-                self._write_model(BEST, best.step, best, state, gains)
+                self._write_model(BEST, best.step, best, header.gains.fold(state.weights))
 
-    def _save(self, header: Header, state: State, gains: dict[str, float]) -> None:
+    def _save(self, header: Header, state: State) -> None:
         write_checkpoint(checkpoint_path(self.path, header.progress.step), header, state)
         self._prune(header.progress.best)
-        self.save_models(header, state, gains)
+        self.save_models(header, state)
 
     def _prune(self, best: Validation | None) -> None:
         for step in saved_steps(self.path)[: -self.config.train.keep_checkpoints]:
             if not best or step != best.step:
                 checkpoint_path(self.path, step).unlink()
 
-    def _write_model(
-        self, name: str, step: int, validation: Validation | None, state: State, gains: dict[str, float]
-    ) -> None:
+    def _write_model(self, name: str, step: int, validation: Validation | None, weights: dict[str, Tensor]) -> None:
         info = ModelInfo(self.config, self.manifest.encoder, self.manifest.text, self.manifest.fingerprint, step)
-        write_model(self.path / name, info, validation, state.weights, gains, self._tokenizers)
+        write_model(self.path / name, info, validation, weights, self._tokenizers)
 
     def _taken(self, by: str) -> SemdecError:
         return SemdecError(f"{self.path} holds {by}.", "Pass another --out.")
@@ -133,7 +133,7 @@ class RunFolder:
                 f"the features in {self.config.data} have other gains than those that {self.path} was trained on.",
                 f"Pass its own shards (last seen in {header.config.data}), or new ones built with --like them.",
             )
-        then, now = header.config.defining_settings(), self.config.defining_settings()
+        then, now = defining_settings(header.config), defining_settings(self.config)
         if changed := [f"--{flag} {then[flag]} (not {now[flag]})" for flag in now if then[flag] != now[flag]]:
             raise SemdecError(
                 f"{self.path} was trained with {', '.join(changed)}.",

@@ -1,49 +1,18 @@
-"""The gradient of one global batch, the same however the batch is split over ranks and passes."""
+"""The gradient of one global batch, the same however the batch is split over ranks and micro-batches."""
 
-import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from semdec.config import Config, TrainConfig
+from semdec.config import TrainConfig
 from semdec.data.batch import Batch
 from semdec.data.feeder import Feeder
-from semdec.data.layout import Buckets, Pattern, Spans
 from semdec.kernels import fast_kernels
-from semdec.models.attention import spans_work
-from semdec.models.head import Head, compiled_softmax_works
+from semdec.models.head import Head
 from semdec.models.infonce import InfoNCE
 from semdec.models.joint import JointModel
 from semdec.world import World
-
-log = logging.getLogger("semdec")
-
-
-@dataclass(frozen=True)
-class FastPaths:
-    """The fused and compiled paths that a run uses: those that suit its device, and give the right result on it."""
-
-    pattern: type[Pattern]
-    compiled: bool
-
-    @staticmethod
-    def check(config: Config, rows: int, like: Tensor, world: World) -> "FastPaths":
-        """For a softmax over this many rows, on the device and in the precision of `like`. All ranks agree."""
-
-        def everywhere(name: str, works: bool) -> bool:
-            if (failed := world.max(-1 if works else world.rank)) >= 0 and works:
-                log.warning(f"{name} does not work on rank {failed}. Using the plain one, which is slower.")
-            return failed < 0
-
-        model, y = config.model, config.y_encoder
-        head_widths = {model.d_model // model.nhead, *[y.hidden_dim // y.num_heads] * config.aligns}
-        spans = like.is_cuda and like.dtype == torch.bfloat16
-        spans = spans and everywhere("Variable-length attention", spans_work(head_widths, like))
-        compiled = like.is_cuda if config.train.compile is None else config.train.compile
-        compiled = compiled and everywhere("The compiled softmax", compiled_softmax_works(rows, like))
-        return FastPaths(Spans if spans else Buckets, compiled)
 
 
 def learning_rate(step: int, steps: int, train: TrainConfig) -> float:
@@ -55,37 +24,43 @@ def accumulate_gradient(
     model: JointModel,
     head: Head,
     batch: Batch,
-    infonce_weight: float,
+    train: TrainConfig,
     feeder: Feeder,
     backward: Callable[[Tensor], None],
     world: World,
 ) -> dict[str, Tensor]:
-    """Give `backward` this rank's parts of `ce + infonce_weight * infonce`, and return these losses of the whole batch.
+    """Give `backward` this rank's parts of the loss. Returns the whole batch's `loss`, and its terms unweighted.
 
-    InfoNCE needs every embedding of the batch before any backward pass can start. So all passes but the last
-    first run without a graph, for their embeddings alone, and later again in full. With one pass, nothing runs twice.
+    InfoNCE needs every embedding of the batch before any backward pass can start (GradCache). So all micro-batches but
+    the last first run without a graph, for their embeddings alone, and later again in full.
     """
-    infonce = InfoNCE(batch, model.y_encoder.embed_dim, world) if model.aligns else None
-    *earlier, last = range(len(batch.passes))
+    infonce = InfoNCE(batch, model.aligner.config.embed_dim, world) if model.aligner else None
+    *earlier, last = range(len(batch.micro_batches))
     embedded_first, in_full = (earlier, [last, *earlier]) if infonce else ([], [*earlier, last])
-    fed = feeder.feed([batch.passes[index] for index in (*embedded_first, *in_full)])
-    forward, losses = fast_kernels()(model.__call__), {"ce": torch.zeros((), device=world.device)}
+    fed = feeder.feed([batch.micro_batches[index] for index in (*embedded_first, *in_full)])
+    weights, totals = {"ce": 1.0, "infonce": train.infonce_weight}, dict[str, Tensor]()
 
     if infonce:
-        with torch.no_grad():
-            for index in embedded_first:
-                infonce.note(index, forward(next(fed), None, embed=True)[1])
+        for index in embedded_first:
+            micro = next(fed)
+            with torch.no_grad(), fast_kernels():
+                infonce.note(index, model.embeddings(micro))
 
     for index, micro in zip(in_full, fed, strict=True):
-        nll, pairs = forward(micro, head, embed=model.aligns)
-        loss = ce = nll.sum() * (micro.weight / batch.tokens)
+        with fast_kernels():
+            nll, pairs = model(micro, head)
+        terms = {"ce": nll.sum() * (micro.weight / batch.tokens)}
         if infonce:
             if index == last:
                 infonce.note(index, pairs)
-                losses["infonce"] = infonce.solve()
-            loss = ce + infonce_weight * infonce.stand_in(index, pairs)
-        backward(loss)
-        losses["ce"] += ce.detach()
+                infonce.solve()
+            terms["infonce"] = infonce.term(index, pairs)
+        backward(_weighted(terms, weights))
+        totals = {name: term.detach() + totals.get(name, 0) for name, term in terms.items()}
 
-    losses = dict(zip(losses, world.sum(torch.stack([*losses.values()])), strict=True))
-    return {"loss": losses["ce"] + infonce_weight * losses.get("infonce", 0), **losses}
+    totals = dict(zip(totals, world.sum(torch.stack([*totals.values()])), strict=True))
+    return {"loss": _weighted(totals, weights), **totals}
+
+
+def _weighted(terms: dict[str, Tensor], weights: dict[str, float]) -> Tensor:
+    return torch.stack([weights[name] * term for name, term in terms.items()]).sum()

@@ -7,6 +7,7 @@ import queue
 import secrets
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -18,9 +19,7 @@ from semdec.saved.checkpoint import Validation
 from semdec.saved.metrics import METRICS, read_metrics
 
 log = logging.getLogger("semdec")
-Figures = dict[str, float | None]
 
-_LOSSES = "loss", "ce", "ce_sampled", "infonce"
 _PROGRESS_SECONDS = 5
 _WANDB_CLOSING_SECONDS = 30
 
@@ -34,17 +33,16 @@ class Tracker:
         self._start, self._started = start, time.perf_counter()
         self._shown, self._tokens = self._started, 0.0
 
-    def step(self, step: int, figures: Figures) -> None:
+    def step(self, step: int, losses: dict[str, float], figures: dict[str, float]) -> None:
         if step % self._every == 0 or step == self._steps:
-            self._write(step, figures)
+            self._write(step, losses | figures)
         now = time.perf_counter()
-        self._tokens += figures["tokens"] or 0
+        self._tokens += figures["tokens"]
         if now - self._shown >= _PROGRESS_SECONDS or step in (self._start + 1, self._steps):
-            losses = "  ".join(f"{key} {figures[key]:.3f}" for key in _LOSSES if key in figures)
-            losses = "sampled " * ("ce_sampled" in figures) + losses
+            shown = "sampled " * ("ce_sampled" in losses) + "  ".join(f"{name} {x:.3f}" for name, x in losses.items())
             left = timedelta(seconds=round((now - self._started) / (step - self._start) * (self._steps - step)))
             log.info(
-                f"step {step}/{self._steps}  {losses}  {self._tokens / (now - self._shown):,.0f} tokens/s  {left} left"
+                f"step {step}/{self._steps}  {shown}  {self._tokens / (now - self._shown):,.0f} tokens/s  {left} left"
             )
             self._shown, self._tokens = now, 0
 
@@ -58,7 +56,7 @@ class Tracker:
             self._wandb.close(self._patience)
             self._wandb = None
 
-    def _write(self, step: int, figures: Figures) -> None:
+    def _write(self, step: int, figures: Mapping[str, float | None]) -> None:
         line = {"step": step} | {k: v if v is not None and math.isfinite(v) else None for k, v in figures.items()}
         try:
             with self._path.open("a") as file:

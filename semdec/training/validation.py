@@ -14,7 +14,7 @@ from semdec.kernels import fast_kernels
 from semdec.models.decoder import evaluating
 from semdec.models.head import Head
 from semdec.models.joint import JointModel
-from semdec.progress import progress
+from semdec.progress_bar import progress_bar
 from semdec.saved.checkpoint import Validation
 from semdec.world import World
 
@@ -36,15 +36,15 @@ def per_sample(
     label: str,
     problems: np.ndarray | None = None,
 ) -> np.ndarray:
-    """(N, *shape): a measure of each sample. It is given a pass and its places in `entries`. Ranks share the work."""
+    """(N, *shape): `measure` of each sample, which gets a micro-batch and its places in `entries`. It is collective."""
     world, size = reader.world, _ROWS_PER_RANK * reader.world.size
     found = torch.zeros(len(entries), *shape, device=world.device)
     spans = [slice(start, start + size) for start in range(0, len(entries), size)]
     batches = reader.read_ahead((entries[span], None if problems is None else problems[span]) for span in spans)
-    with world.together(), fast_kernels(), progress(label, "samples", len(entries)) as bar:
+    with world.together(), fast_kernels(), progress_bar(label, "samples", len(entries)) as bar:
         for batch, span in zip(batches, spans, strict=True):
-            passes = [micro for micro in batch.passes if micro.weight]
-            for on_host, micro in zip(passes, feeder.feed(passes), strict=True):
+            micro_batches = [micro for micro in batch.micro_batches if micro.weight]
+            for on_host, micro in zip(micro_batches, feeder.feed(micro_batches), strict=True):
                 found[span.start + micro.rows] = measure(micro, span.start + on_host.rows.numpy()).float()
             bar.update(len(batch.entries))
     return world.sum(found).cpu().double().numpy()
@@ -56,7 +56,7 @@ def losses(
     """Each sample's summed loss with its own problem, and with another one if there is any."""
 
     def nll(micro: MicroBatch, _: np.ndarray) -> Tensor:
-        return micro.inputs.like(model(micro, head, embed=False)[0]).sums()
+        return micro.inputs.like(model.nll(micro, head)).sums()
 
     own = per_sample(reader, feeder, entries, nll, (), "Loss")
     if (others := other_problems(entries["problem"])) is None:
@@ -67,7 +67,7 @@ def losses(
 def gives_finite_loss(model: JointModel, head: Head, batch: Batch, feeder: Feeder, world: World) -> bool:
     """Whether the weights, and all that they compute on this batch, are finite on every rank."""
     with evaluating(model), fast_kernels():
-        outputs = [x for micro in feeder.feed(batch.passes) for x in model(micro, head, embed=model.aligns)]
+        outputs = [x for micro in feeder.feed(batch.micro_batches) for x in model(micro, head)]
         finite = torch.stack([x.isfinite().all() for x in (*outputs, *model.parameters()) if x is not None])
     return not world.max(not finite.all())
 
@@ -83,7 +83,7 @@ class Validator:
     def __call__(self, model: JointModel, table: Tensor, step: int) -> Validation:
         tokens = int((self._entries["target"] - 1).sum())
         with evaluating(model):
-            head = model.head(table, 2 * tokens // self._reader.world.size)
+            head = model.decoder.head(table, 2 * tokens // self._reader.world.size)
             own, other = losses(model, head, self._reader, self._feeder, self._entries)
         shuffled = None if other is None else float(other.sum()) / tokens
         return Validation(step, len(self._entries), float(own.sum()) / tokens, shuffled)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from semdec.data.assignment import assign
 from semdec.data.index import INDEX
 from semdec.data.order import Order
-from semdec.data.plan import plan_passes
 from semdec.models.flops import sample_flops
 from tests.benchmarks.workload import PROFILES, lengths
 
@@ -15,7 +15,7 @@ def excess(size, profile, ranks, steps=100):
     entries["y"] = np.minimum(512, entries["target"] * 3 // 4)
     costs = sample_flops(entries, size.config(infonce_weight=0.1), size.shape)
     batches = (costs[Order(len(costs), 0).of_step(step, 16 * ranks)] for step in range(1, steps + 1))
-    plans = ((batch, plan_passes(batch, np.ones(len(batch), int), ranks, len(batch))) for batch in batches)
+    plans = ((batch, assign(batch, np.ones(len(batch), int), ranks, len(batch))) for batch in batches)
     return [
         np.add.reduceat(batch[plan.rows], plan.bounds[:, 0]).max() * ranks / batch.sum() - 1 for batch, plan in plans
     ]

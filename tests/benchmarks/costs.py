@@ -11,7 +11,7 @@ from semdec.config import ClusterConfig
 from semdec.reports.estimate import estimate
 from semdec.stopping import StopRequest
 from semdec.training.ds_config import PACKAGED
-from semdec.training.loop import Job
+from semdec.training.start import start_job
 from tests.benchmarks.measure import ON_GPU, clock, gib, isolated, peak_memory, reset_peak_memory
 from tests.benchmarks.workload import SIZES, write_shards
 
@@ -26,7 +26,7 @@ def running(config):
         return clock() - started
 
     with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:
-        job = Job(replace(config, out=out), PACKAGED, False, cleanup)
+        job = start_job(replace(config, out=out), PACKAGED, False, cleanup)
         yield job, step
 
 

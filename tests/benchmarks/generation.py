@@ -30,7 +30,7 @@ def plain(size, a, b, real, table):
 
 
 def semdec(size, a, b, real, table):
-    model = size.model(size.config()).to(DEVICE).eval()
+    model = size.model(size.config()).decoder.to(DEVICE).eval()
 
     def write(tokens, greedy):
         head = model.head(table, PROMPTS * tokens)

@@ -11,18 +11,16 @@ from semdec.cli import main
 from semdec.models.decoder import Decoder
 from semdec.models.dropout import Masks
 from semdec.models.head import TiedHead
-from semdec.training.loop import Job
+from semdec.training.job import Job
 
 
 def unscaled():
     """Inputs at the encoder's own scale, and positions at PyTorch's default of 1."""
     build = Decoder.__init__
 
-    def build_unscaled(self, *args):
-        build(self, *args)
+    def build_unscaled(self, config, shape, positions, gains):
+        build(self, config, shape, positions)
         torch.nn.init.normal_(self.pos_embed.weight)
-        for name in self.gains():
-            self.get_submodule(name.removesuffix(".weight")).gain = 1.0
 
     Decoder.__init__ = build_unscaled
 
@@ -44,7 +42,7 @@ def exact_ending():
     step = Job.step
 
     def step_exactly_at_the_end(self, number, stop):
-        self.sampler = self.sampler if number <= 0.95 * self.steps else None
+        self.proposal = self.proposal if number <= 0.95 * self.steps else None
         return step(self, number, stop)
 
     Job.step = step_exactly_at_the_end

@@ -62,7 +62,7 @@ def rows(size, folder):
             planned = estimate(config, ClusterConfig(2, 1, tflops, megabits / 1000, precision="fp32"))
             yield {
                 "Link": f"{megabits:,} Mbit/s",
-                "Run": ("Y-Encoder" if config.aligns else "decoder only") + f", {planned.passes:.1f} passes",
+                "Run": ("Y-Encoder" if config.aligns else "decoder only") + f", {planned.passes:.1f} micro-batches",
                 "Estimate": f"{planned.step_seconds:.1f} s, {planned.communication_seconds:.1f} of them on the link",
                 "Real step": f"{real:.1f} s",
                 "Error": f"{planned.step_seconds / real - 1:+.0%}",

@@ -18,7 +18,7 @@ from semdec.models.joint import JointModel
 from semdec.stopping import StopRequest
 from semdec.training.ds_config import PACKAGED
 from semdec.training.feeding import make_reader
-from semdec.training.loop import Job
+from semdec.training.start import start_job
 from semdec.training.step import accumulate_gradient
 from semdec.world import World
 from tests.benchmarks.measure import isolated
@@ -44,7 +44,7 @@ class Operations(TorchDispatchMode):
 def whole_step(config):
     """The second step of the real job."""
     with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:
-        job = Job(replace(config, out=out), PACKAGED, False, cleanup)
+        job = start_job(replace(config, out=out), PACKAGED, False, cleanup)
         job.step(1, StopRequest())
         with Operations() as seen:
             job.step(2, StopRequest())
@@ -61,8 +61,8 @@ def on_meta(config, pattern):
         model = JointModel(config, shape, manifest.text.max_target_tokens).bfloat16()
         table, parameters = torch.empty(shape.table_rows, shape.table.width).bfloat16(), list(model.parameters())
     with Operations() as seen:
-        head, feeder = model.head(table, batch.local_tokens), Feeder(meta, None)
-        accumulate_gradient(model, head, batch, 1.0, feeder, lambda x: torch.autograd.grad(x, parameters), world)
+        head, feeder = model.decoder.head(table, batch.local_tokens), Feeder(meta, None)
+        accumulate_gradient(model, head, batch, train, feeder, lambda x: torch.autograd.grad(x, parameters), world)
     return seen
 
 

@@ -24,8 +24,8 @@ from semdec.data.shards import Split
 from semdec.saved.checkpoint import MOMENTS, Header, Progress, State, checkpoint_path, write_checkpoint
 from semdec.stopping import StopRequest
 from semdec.training.ds_config import PACKAGED
-from semdec.training.feeding import plan_batch
-from semdec.training.loop import Job
+from semdec.training.feeding import assign_batch
+from semdec.training.start import start_job
 from tests.benchmarks.measure import gib, in_turns, resident, spread
 from tests.benchmarks.workload import SIZES, write_shards
 
@@ -45,7 +45,7 @@ def write_billion(folder, shards=100_000):
 
 
 def leave_checkpoint(config, step):
-    manifest, weights = Manifest.read(config.data), TINY.model(config).state_dict()
+    manifest, weights = Manifest.read(config.data), TINY.model(config).requires_grad_(False).weights()
     moments = {f"{key}/{name}": torch.zeros_like(x) for key in MOMENTS for name, x in weights.items()}
     header = replace(Header.of_new_run(config, manifest), progress=Progress(step))
     (Path(config.out) / "checkpoints").mkdir()
@@ -66,7 +66,7 @@ def play(data, ranks, infonce_weight, resumes, steps):
         reads, read = [], storage._read_range
         cleanup.enter_context(patch.object(storage, "_read_range", lambda *args: reads.append(0) or read(*args)))
         started = time.perf_counter()
-        job = Job(config, PACKAGED, False, cleanup)
+        job = start_job(config, PACKAGED, False, cleanup)
         job.step(job.progress.step + 1, StopRequest())
         first, cpu = time.perf_counter() - started, time.process_time()
         for _ in range(steps - 1):
@@ -78,7 +78,7 @@ def play(data, ranks, infonce_weight, resumes, steps):
 def planning_seconds(data, ranks):
     """To find a rank's slice of the entries, and to plan the whole batch."""
     split, order = Split(data, Manifest.read(data), "train"), Order(SAMPLES, 0)
-    plan = partial(plan_batch, split.entries(order.of_step(1, PER_RANK * ranks)), TINY.config(), TINY.shape, ranks)
+    plan = partial(assign_batch, split.entries(order.of_step(1, PER_RANK * ranks)), TINY.config(), TINY.shape, ranks)
     return np.median(repeat(lambda: (split.entries(order.of_step(2, PER_RANK)), plan().shares()), number=1, repeat=9))
 
 
@@ -96,6 +96,6 @@ def rows(size, folder):
             "To the end of the first step": f"{max(turn['first'] for turn in found):.1f} s",
             "CPU ms per step, all threads": spread(1000 * cpu, ".0f"),
             "Times 8 ranks'": spread(cpu / fewest, ".2f"),
-            "Finding and planning": f"{1000 * planning_seconds(data, ranks):.1f} ms",
+            "Looking up and assigning": f"{1000 * planning_seconds(data, ranks):.1f} ms",
             "Peak memory": gib(max(turn["memory"] for turn in found)),
         }

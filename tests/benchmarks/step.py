@@ -15,7 +15,7 @@ from semdec.data.shards import ENTRY, Split
 from semdec.models.flops import sample_flops, step_flops
 from semdec.stopping import StopRequest
 from semdec.training.ds_config import PACKAGED
-from semdec.training.loop import Job
+from semdec.training.start import start_job
 from tests.benchmarks import measure
 from tests.benchmarks.measure import DEVICE, DTYPES, ON_GPU, PRECISIONS, clock, isolated, spread
 from tests.benchmarks.workload import RandomEncoder, table_of, write_shards
@@ -47,7 +47,7 @@ class Result:
 def plain_twin(size, config):
     """The oracle's model, with the weights that semdec starts from."""
     model = plain_model(config, asdict(size.shape))
-    model.load_state_dict(size.model(config).state_dict())
+    model.load_state_dict(size.model(config).weights())
     return model.to(DEVICE)
 
 
@@ -114,13 +114,17 @@ def semdec(size, config):
     """The real job, from the shards on disk to the line in metrics.jsonl."""
     train = config.train
     with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:
-        job = Job(replace(config, out=out), PACKAGED, False, cleanup)
+        job = start_job(replace(config, out=out), PACKAGED, False, cleanup)
         measure.reset_peak_memory()
         for step in range(1, train.steps + 1):
             if step == train.steps - STEPS + 1:
                 started = clock()
             job.step(step, StopRequest())
-        seconds, lines, split = clock() - started, metrics(Path(out))[-STEPS:], job.reader.split
+        seconds, lines, split = (
+            clock() - started,
+            metrics(Path(out))[-STEPS:],
+            Split(config.data, Manifest.read(config.data), "train"),
+        )
     ce = np.average(
         [line.get("ce") or line["ce_sampled"] for line in lines], weights=[line["tokens"] for line in lines]
     )

@@ -14,6 +14,7 @@ from semdec.data.manifest import TABLE, EncoderInfo, EncoderShape, Manifest, Sig
 from semdec.data.shards import FEATURE, ID, Sample, Text, writing_shard
 from semdec.data.storage import Location
 from semdec.data.tokens import Tokenizers
+from semdec.models.gains import Gains
 from semdec.models.joint import JointModel
 from tests.benchmarks.measure import DEVICE, DTYPE
 from tests.oracle import pad
@@ -45,7 +46,7 @@ class Size:
     def model(self, config):
         torch.manual_seed(config.train.seed)
         model = JointModel(config, self.shape, 2048)
-        model.fold_gains()
+        model.load_weights(Gains.of(self.shape, self.shape.head_gain).fold(model.weights()))
         return model
 
 

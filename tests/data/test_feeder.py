@@ -18,7 +18,7 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 
 def passes_of(shards):
     split, config = Split(shards, Manifest.read(shards), "train"), Config(train=TrainConfig(micro_tokens=1))
-    return make_reader(split, config, World(0, 1, CPU)).read(split.entries(np.arange(6))).passes
+    return make_reader(split, config, World(0, 1, CPU)).read(split.entries(np.arange(6))).micro_batches
 
 
 def test_the_device_holds_the_pass_that_runs_and_the_next_with_all_their_indexes(shards, monkeypatch):
@@ -42,7 +42,7 @@ def test_the_device_holds_the_pass_that_runs_and_the_next_with_all_their_indexes
 def test_a_pass_that_is_fed_twice_is_encoded_once(live_shards):
     encoder = load_encoder(Manifest.read(live_shards).encoder, live_shards, True, CPU)
     first, second, *_ = passes_of(live_shards)
-    before = encoder.model.backbone.passes
+    before = encoder.model.backbone.micro_batches
     fed = list(Feeder(CPU, encoder).feed([first, second, first]))
-    assert encoder.model.backbone.passes - before == 2
+    assert encoder.model.backbone.micro_batches - before == 2
     assert torch.equal(fed[2].b.values, encoder(first.source)[1].values)

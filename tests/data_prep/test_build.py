@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from data_prep.recipe import train_y_tokenizer
+from data_prep.preparer import train_y_tokenizer
 from semdec.data.manifest import Manifest
 from semdec.data.tokens import Tokenizers
 from tests.oracle import read_split

@@ -27,7 +27,7 @@ def test_the_chunked_head_has_the_loss_and_gradients_of_full_logits(tokens, chun
     hidden, weight = torch.randn(tokens, 5, requires_grad=True), torch.randn(12, 5, requires_grad=True)
     ids, chances = torch.randperm(37)[: sampled or 37].sort().values, torch.rand(sampled or 37) ** bool(sampled)
     if kind == "untied":
-        weight, weights, sampled = (table @ weight).detach().requires_grad_(), weights[:1].expand(tokens), 0
+        weight, sampled = (table @ weight).detach().requires_grad_(), 0
         ours, logits = UntiedHead(table, weight), hidden.double() @ weight.double().T
     else:
         candidates = Candidates(ids, -chances.log()) if sampled else None

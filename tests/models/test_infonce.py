@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from semdec.data.assignment import assign
 from semdec.data.batch import Batch
-from semdec.data.plan import plan_passes
 from semdec.data.shards import ENTRY
 from semdec.models import infonce
 from semdec.world import World
@@ -26,12 +26,13 @@ def test_any_passes_and_chunks_give_the_loss_and_gradient_of_the_whole_matrix(te
 
     entries = np.zeros(len(texts), ENTRY)
     entries["problem"], entries["solution"] = np.array(texts).T
-    plan = plan_passes(1.0 + entries["problem"], np.ones(len(texts), int), 1, pass_size)
-    passes = [SimpleNamespace(rows=rows, weight=1) for rows in plan.passes(0)]
+    plan = assign(1.0 + entries["problem"], np.ones(len(texts), int), 1, pass_size)
+    passes = [SimpleNamespace(rows=rows, weight=1) for rows in plan.micro_batches(0)]
     ours = infonce.InfoNCE(Batch.of(entries, plan, passes), 5, World(0, 1, pairs.device))
     for index, micro in enumerate(passes):
         ours.note(index, pairs[micro.rows])
     with patch.object(infonce, "_CHUNK_LOGITS", chunk):
-        torch.testing.assert_close(ours.solve(), expected)
-    stand_in = sum(ours.stand_in(index, pairs[micro.rows]) for index, micro in enumerate(passes))
-    torch.testing.assert_close(*(torch.autograd.grad(loss, pairs) for loss in (stand_in, expected)))
+        ours.solve()
+    total = sum(ours.term(index, pairs[micro.rows]) for index, micro in enumerate(passes))
+    torch.testing.assert_close(total, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, pairs) for loss in (total, expected)))

@@ -52,9 +52,9 @@ def test_the_encoder_is_really_frozen(kind, parts):
 
 def test_the_backbone_runs_once_per_batch_and_builds_no_cache(parts, batch):
     model, backbone = small(SemanticConditionedDecoder, parts), parts[0].backbone
-    backbone.passes = 0
+    backbone.micro_batches = 0
     model(*batch, torch.zeros(6, 3, dtype=torch.long))
-    assert (backbone.passes, backbone.caches) == (1, 0)
+    assert (backbone.micro_batches, backbone.caches) == (1, 0)
 
 
 @pytest.mark.parametrize("pad", ["<s>", "</s>", None])

@@ -24,10 +24,10 @@ class Backbone(nn.Module):
         self.embedding = nn.Embedding(config.vocab_size, config.hidden_size)
         self.mix = nn.Linear(2 * config.hidden_size, config.hidden_size)
         self.dropout = nn.Dropout(0.5)
-        self.passes = self.caches = 0
+        self.micro_batches = self.caches = 0
 
     def forward(self, input_ids, attention_mask, use_cache=True):
-        self.passes += 1
+        self.micro_batches += 1
         self.caches += use_cache
         x = self.embedding(input_ids) * attention_mask[..., None]
         so_far = x.cumsum(1) / attention_mask.cumsum(1).clamp(min=1)[..., None]

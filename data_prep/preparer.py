@@ -1,19 +1,18 @@
 """What turns a row into a sample: the encoder, both tokenizers and the limits. New, or copied with `--like`."""
 
 import json
-import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
 from data_prep.config import DEFAULT_ENCODER, BuildConfig
 from data_prep.pooling import own_pooling
 from data_prep.survey import Survey
-from semdec.config import MAX_TARGET_TOKENS, Y_VOCAB_SIZE
+from data_prep.y_tokenizer import train_y_tokenizer
+from semdec.config import MAX_TARGET_TOKENS
 from semdec.data.encoder import FrozenEncoder
 from semdec.data.hub import Pretrained, special_ids
 from semdec.data.index import INDEX
@@ -28,13 +27,10 @@ from semdec.world import local_device
 
 _SOURCE_TOKENS_WITHOUT_A_LIMIT = 2048
 _NPY_HEADER = 128
-# Training a BPE takes time in the square of a word's length. A word is a run of letters, digits, spaces or others.
-_LONGEST_BPE_WORD = 10_000
-_WORD = re.compile(r"[^\W\d_]+|\d+|\s+|(?:[^\w\s]|_)+")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Preparer:
     info: EncoderInfo
     encoder: FrozenEncoder
     table: Tensor
@@ -98,10 +94,12 @@ class Recipe:
         ]
 
 
-def make_recipe(config: BuildConfig, survey: Survey, trust_remote_code: bool, begun: dict[str, Any] | None) -> Recipe:
+def make_preparer(
+    config: BuildConfig, survey: Survey, trust_remote_code: bool, begun: dict[str, Any] | None
+) -> Preparer:
     """A resumed build keeps the hub commit and the pooling that it has `begun` with."""
     if config.like:
-        return _copied_recipe(config.like, config, survey, trust_remote_code)
+        return _copied_preparer(config.like, config, survey, trust_remote_code)
     pretrained = Pretrained.find(
         config.encoder or DEFAULT_ENCODER, begun["revision"] if begun else None, trust_remote_code
     )
@@ -121,27 +119,10 @@ def make_recipe(config: BuildConfig, survey: Survey, trust_remote_code: bool, be
     tokenizers = Tokenizers(tokenizer.backend_tokenizer, train_y_tokenizer(survey.solutions), text)
     info = EncoderInfo(pretrained.name, pretrained.revision, encoder.pooling, encoder.probe(tokenizers.vocab_size))
     storage = config.features or "ab", config.b_dtype or "fp16"
-    return Recipe(info, encoder, encoder.table.to("cpu", dtype), tokenizers, *storage, config.overlong == "drop")
+    return Preparer(info, encoder, encoder.table.to("cpu", dtype), tokenizers, *storage, config.overlong == "drop")
 
 
-def train_y_tokenizer(solutions: list[str]) -> Tokenizer:
-    """A byte-level BPE with pad id 0. Few solutions give fewer than the full number of tokens."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=Y_VOCAB_SIZE, special_tokens=["<pad>"], initial_alphabet=alphabet, show_progress=False
-    )
-    tokenizer.train_from_iterator(map(_without_endless_words, solutions), trainer)
-    return tokenizer
-
-
-def _without_endless_words(text: str) -> str:
-    return _WORD.sub(lambda word: word[0][:_LONGEST_BPE_WORD], text) if len(text) > _LONGEST_BPE_WORD else text
-
-
-def _copied_recipe(folder: str, config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Recipe:
+def _copied_preparer(folder: str, config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Preparer:
     manifest = Manifest.read(folder)
     info, text = manifest.encoder, manifest.text
     theirs = {
@@ -159,7 +140,7 @@ def _copied_recipe(folder: str, config: BuildConfig, survey: Survey, trust_remot
         old.main, old.y, replace(text, marker=text.marker or (MARKER if survey.has_thinking else None))
     )
     storage = config.features or manifest.features, config.b_dtype or manifest.b_dtype
-    return Recipe(info, encoder, encoder.table.to("cpu", dtype), tokenizers, *storage, config.overlong == "drop")
+    return Preparer(info, encoder, encoder.table.to("cpu", dtype), tokenizers, *storage, config.overlong == "drop")
 
 
 def _source_limit(asked: int | None, encoder: FrozenEncoder, tokenizer: Any) -> int:

@@ -1,4 +1,4 @@
-"""Which rank computes which samples of a batch, and in which pass. Every rank works out the same answer."""
+"""Which rank computes which samples of a batch, and in which micro-batch. Every rank works out the same answer."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,15 +9,15 @@ _MOST_ROUNDS = 64  # past this many samples for each rank, they are dealt in bun
 
 
 @dataclass(frozen=True)
-class Plan:
-    """All ranks have the same number of passes, because ZeRO-2 reduces gradients in each. Some may be empty."""
+class Assignment:
+    """All ranks have the same number of micro-batches, because ZeRO-2 reduces gradients in each. Some may be empty."""
 
     rows: np.ndarray
-    """(B,): positions in the batch, rank after rank and pass after pass."""
+    """(B,): positions in the batch, rank after rank and micro-batch after micro-batch."""
     bounds: np.ndarray
-    """(ranks, passes + 1): where in `rows` each pass starts, and where the rank's last one ends."""
+    """(ranks, micro-batches + 1): where in `rows` each micro-batch starts, and where the rank's last one ends."""
 
-    def passes(self, rank: int) -> list[np.ndarray]:
+    def micro_batches(self, rank: int) -> list[np.ndarray]:
         return [self.rows[start:stop] for start, stop in pairwise(self.bounds[rank].tolist())]
 
     def shares(self) -> np.ndarray:
@@ -28,8 +28,8 @@ class Plan:
         return shares
 
 
-def plan_passes(costs: np.ndarray, tokens: np.ndarray, ranks: int, micro_tokens: int) -> Plan:
-    """Ranks get nearly equal costs. A pass holds at most `micro_tokens`, or else one sample. The last is a full one."""
+def assign(costs: np.ndarray, tokens: np.ndarray, ranks: int, micro_tokens: int) -> Assignment:
+    """Ranks get nearly equal costs. A micro-batch holds up to `micro_tokens`, or one sample. The last is full."""
     dearest_first = _descending(costs)
     owners = _deal(costs, dearest_first, ranks)
     rows = dearest_first[np.argsort(owners[dearest_first], kind="stable")]
@@ -38,7 +38,7 @@ def plan_passes(costs: np.ndarray, tokens: np.ndarray, ranks: int, micro_tokens:
     cuts = [np.append(0, ends[:-1])]
     while (cuts[-1] < ends).any():
         cuts.append(np.minimum(ends, np.searchsorted(totals, totals[cuts[-1]] + micro_tokens, side="right") - 1))
-    return Plan(rows[::-1].copy(), len(rows) - np.stack(cuts, 1)[::-1, ::-1])
+    return Assignment(rows[::-1].copy(), len(rows) - np.stack(cuts, 1)[::-1, ::-1])
 
 
 def _deal(costs: np.ndarray, dearest_first: np.ndarray, ranks: int) -> np.ndarray:

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from semdec.data.plan import plan_passes
+from semdec.data.assignment import assign
 
 TOKENS = st.lists(st.integers(1, 300), min_size=1, max_size=60).map(np.array)
 
@@ -12,8 +12,8 @@ TOKENS = st.lists(st.integers(1, 300), min_size=1, max_size=60).map(np.array)
 @given(TOKENS, st.sampled_from([1, 30]), st.integers(1, 9), st.integers(1, 900))
 def test_a_plan_holds_each_sample_once_in_equally_many_passes_that_fit(tokens, repeats, ranks, micro_tokens):
     tokens = np.tile(tokens, repeats)
-    plan = plan_passes(tokens**2.0, tokens, ranks, micro_tokens)
-    shares = [plan.passes(rank) for rank in range(ranks)]
+    plan = assign(tokens**2.0, tokens, ranks, micro_tokens)
+    shares = [plan.micro_batches(rank) for rank in range(ranks)]
     passes = [rows for share in shares for rows in share]
 
     assert len({len(share) for share in shares}) == 1
@@ -29,11 +29,11 @@ def test_ranks_get_the_loads_of_dealing_one_by_one_to_the_lightest(tokens, ranks
     loads = [0] * ranks
     for cost in sorted(tokens**2, reverse=True):
         heapq.heapreplace(loads, loads[0] + cost)
-    plan = plan_passes(tokens**2.0, tokens, ranks, 10**6)
-    assert sorted((tokens[plan.passes(rank)[0]] ** 2).sum() for rank in range(ranks)) == sorted(loads)
+    plan = assign(tokens**2.0, tokens, ranks, 10**6)
+    assert sorted((tokens[plan.micro_batches(rank)[0]] ** 2).sum() for rank in range(ranks)) == sorted(loads)
 
 
 def test_a_large_batch_on_few_ranks_is_still_even():
     costs = np.random.default_rng(0).lognormal(size=32768)
-    plan = plan_passes(costs, np.ones(len(costs), int), 8, 10**6)
-    assert max(costs[plan.passes(rank)[0]].sum() for rank in range(8)) < 1.005 * costs.sum() / 8
+    plan = assign(costs, np.ones(len(costs), int), 8, 10**6)
+    assert max(costs[plan.micro_batches(rank)[0]].sum() for rank in range(8)) < 1.005 * costs.sum() / 8

@@ -18,7 +18,7 @@ class _LogLines:
             log.info(text.strip())
 
 
-def progress(label: str, unit: str, total: int | None = None, items: Iterable | None = None) -> tqdm:
+def progress_bar(label: str, unit: str, total: int | None = None, items: Iterable | None = None) -> tqdm:
     """Iterate over it, or `update` it. Work that is soon done shows nothing, and neither do ranks other than 0."""
     style: dict[str, Any] = {"delay": 1}
     if not sys.stderr.isatty():
