@@ -97,7 +97,8 @@ class TrainedModel:
             labels = Packed.of([ids[1:] for ids in targets[span]]).values.long()
             layout = DecoderLayout.of(self._decoder.config, inputs.lengths, context.memory.lengths, Buckets)
             inputs, labels, layout = moved((inputs, labels, layout), self._device)
-            scores += inputs.like(-self._decoder.nll(inputs, labels, context, head, layout)).sums().tolist()
+            hidden = self._decoder.hidden(inputs, context, self._table, layout)
+            scores += inputs.like(-self._decoder.nll(hidden, labels, context, head, layout)).sums().tolist()
         return scores
 
     def embed_problems(self, texts: Texts, *, batch_size: int = 32) -> Tensor:

@@ -12,7 +12,7 @@ os.environ |= {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
 }
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.oracle")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

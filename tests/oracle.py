@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from tests.support import assert_same_curve, metrics
+
 
 class PlainDecoder(nn.Module):
     def __init__(self, a_width, b_width, table_width, width, heads, layers, feedforward, arm="both", positions=2048):
@@ -160,10 +162,11 @@ def plain_losses(model, samples, table, gains=(1, 1, 1, 1), candidates=None):
     return losses
 
 
-def plain_run(run, shards):
+def plain_run(run, shards, follows=False):
     """Repeat a run from its config.yaml. Returns the lines of its curve, the model and the optimizer.
 
     Only the initial weights, the order of the samples and the draw of sampled rows come from semdec.
+    If it `follows`, so do the weights after each step, which must all have a checkpoint.
     """
     import yaml
 
@@ -196,14 +199,19 @@ def plain_run(run, shards):
             ids = Proposal(counts.numpy(), train.sampled_rows, train.seed).draw(step, table.device).ids
             candidates = ids, plain_chances(samples, len(table), train.sampled_rows)[ids]
         losses = plain_losses(model, batch, table, gains, candidates)
-        loss = losses["ce"] + train.infonce_weight * losses.get("infonce", 0)
+        weights = {"ce": 1, "infonce": train.infonce_weight}
+        terms = {name: losses[name] for name in weights if name in losses}
+        loss = sum(weights[name] * term for name, term in terms.items())
         optimizer.zero_grad()
         loss.backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), train.max_grad_norm or torch.inf)
         for group in optimizer.param_groups:
             group["lr"] = train.lr * share * (config.y_encoder.lr_multiplier if group["slow"] else 1)
         optimizer.step()
-        figures = {"loss": loss, **{k: losses[k] for k in ("ce", "infonce") if k in losses}, "grad_norm": norm}
+        if follows:
+            saved = load_file(run / f"checkpoints/step-{step:08}.safetensors")
+            model.load_state_dict({name: weight for name, weight in saved.items() if "/" not in name})
+        figures = {"loss": loss, **terms, "grad_norm": norm}
         if candidates:
             figures["ce_sampled"] = figures.pop("ce")
         tokens = sum(len(sample["target.npy"]) - 1 for sample in batch)
@@ -211,3 +219,18 @@ def plain_run(run, shards):
             {"step": step, "tokens": tokens, "lr": train.lr * share, **{k: v.item() for k, v in figures.items()}}
         )
     return lines, model, optimizer
+
+
+# A large first step leaves no bias at 0 and no norm at 1, which would hide mistakes in the second.
+TWO_STEPS = {"train.steps": 2, "train.batch_size": 13, "train.lr": 0.02, "train.warmup_steps": 1}
+TWO_STEPS |= {"train.save_every": 1, "train.max_grad_norm": 0, "y_encoder.lr_multiplier": 1}
+
+
+def assert_plain_gradients(run, shards):
+    """For a run of `TWO_STEPS`. Adam's mean gives away the gradient of each."""
+    lines, model, _ = plain_run(run, shards, follows=True)
+    assert_same_curve(metrics(run), lines, 1e-5)
+    first, second = (load_file(path) for path in sorted((run / "checkpoints").iterdir()))
+    for name, parameter in model.named_parameters():
+        gradient = 10 * second[f"exp_avg/{name}"] - 9 * first[f"exp_avg/{name}"]
+        torch.testing.assert_close(gradient, parameter.grad, rtol=1e-4, atol=2e-6, msg=name)

@@ -5,8 +5,11 @@ import os
 import random
 import sys
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import pytest
+
+from semdec.config import Conditioning, ModelConfig
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -32,6 +35,13 @@ TINY = {
 }
 AS_SHARDS = "--val_fraction=0.25", "--shard_megabytes=0.03"  # the flags of the `shards` fixture
 TIMINGS = "tokens_per_s", "data_wait", "mfu"
+HEADS, CONDITIONINGS = get_args(get_type_hints(ModelConfig)["head"]), get_args(Conditioning)
+# Each has every gradient checked against the oracle, on one rank and on three.
+VARIANTS = [
+    *({"model.conditioning": kind} for kind in CONDITIONINGS),
+    *({"model.conditioning": kind, "train.infonce_weight": 0} for kind in ("both", "a_only", "b_only")),
+    *({"model.conditioning": kind, "model.head": head} for kind in ("both", "a_only") for head in HEADS[1:]),
+]
 DROPOUT = {"model.dropout": 0.2, "y_encoder.dropout": 0.2}
 
 

@@ -2,16 +2,13 @@
 
 import json
 import signal
-from itertools import product
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
-from semdec.saved.checkpoint import checkpoint_path, saved_steps
-from tests.oracle import plain_run
+from semdec.saved.checkpoint import saved_steps
+from tests.oracle import TWO_STEPS, assert_plain_gradients, plain_run
 from tests.ranks import Ranks, logged_steps, train_on, training, wait_until
-from tests.support import DROPOUT, assert_same_curve, curve, metrics, semdec, train
+from tests.support import DROPOUT, VARIANTS, assert_same_curve, curve, metrics, semdec, train
 
 LONG = {"train.steps": 40, "train.eval_every": 15}
 
@@ -45,23 +42,9 @@ def test_so_it_does_with_dropout(run, run_with_dropout, shards, tmp_path, ranks,
     assert metrics(tmp_path)[0]["infonce"] != pytest.approx(metrics(run)[0]["infonce"], rel=1e-2)
 
 
-@pytest.mark.parametrize(
-    ("arm", "infonce_weight", "head"),
-    [
-        *product(["both", "a_only", "b_only", "none"], [0, 0.5], ["tied"]),
-        *product(["both", "a_only"], [0.5], ["untied", "copy"]),
-    ],
-)
-def test_three_ranks_get_every_gradient_of_the_oracle(shards, tmp_path, arm, infonce_weight, head):
-    settings = {"model.conditioning": arm, "train.infonce_weight": infonce_weight, "train.micro_tokens": 120}
-    settings["model.head"] = head
-    train_on(3, shards, tmp_path, settings, {"train.steps": 1, "train.batch_size": 13, "train.max_grad_norm": 0})
-    lines, model, _ = plain_run(tmp_path, shards)
-
-    assert_same_curve(metrics(tmp_path), lines, 1e-5)
-    saved = load_file(checkpoint_path(tmp_path, 1))
-    for name, parameter in model.named_parameters():  # after one step, Adam's mean is a tenth of the gradient
-        torch.testing.assert_close(10 * saved[f"exp_avg/{name}"], parameter.grad, rtol=1e-4, atol=2e-6, msg=name)
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_three_ranks_get_every_gradient_of_the_oracle(shards, tmp_path, variant):
+    assert_plain_gradients(train_on(3, shards, tmp_path, TWO_STEPS, variant, {"train.micro_tokens": 120}), shards)
 
 
 # At the default sizes the vector of all weights is larger than a bucket, and DeepSpeed reduces it by another way.

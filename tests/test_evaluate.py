@@ -13,10 +13,10 @@ from semdec.config import Config
 from semdec.schema import from_flags
 from semdec.training.validation import other_problems
 from tests.oracle import plain_losses, plain_model, read_split
-from tests.support import build, metrics, refusal, scores, semdec, train
+from tests.support import HEADS, build, metrics, refusal, scores, semdec, train
 
 
-@pytest.mark.parametrize("head", ["tied", "untied", "copy"])
+@pytest.mark.parametrize("head", HEADS)
 def test_eval_gives_the_oracles_figures_from_the_saved_weights(shards, tmp_path, capsys, head):
     run = train(shards, tmp_path, {"model.head": head, "train.steps": 12})
     config = from_flags(Config, yaml.safe_load((run / "config.yaml").read_text()))

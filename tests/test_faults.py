@@ -87,7 +87,7 @@ def poison(steps):
         if isinstance(module, JointModel) and module.training:
             passes += 1
             if passes in steps and torch.distributed.get_rank() == torch.distributed.get_world_size() - 1:
-                return outputs[0] * np.nan, outputs[1]
+                return outputs._replace(token_losses={"ce": outputs.token_losses["ce"] * np.nan})
 
     return torch.nn.modules.module.register_module_forward_hook(hook)
 

@@ -58,8 +58,10 @@ def surface():
         yield f"{command} {' '.join(action.option_strings) or action.dest.upper()}{default}"
 
 
-def test_the_public_names_signatures_and_flags_are_the_pinned_ones():
-    assert sorted(surface()) == Path(__file__).with_name("public.txt").read_text().splitlines()
+def test_the_public_names_signatures_and_flags_are_the_pinned_ones(capsys):
+    found = sorted(surface())
+    capsys.readouterr()  # pages of help
+    assert found == Path(__file__).with_name("public.txt").read_text().splitlines()
 
 
 def paths(prefix, value):

@@ -136,6 +136,11 @@ def test_a_run_starts_from_anothers_weights_on_new_data_and_resumes_without_it(s
     assert logged_steps(train(new, out, start, {"train.steps": 2})) == 2
 
 
+def test_a_start_from_another_run_names_the_weights_that_it_leaves_out(shards, run, tmp_path, capsys):
+    train(shards, tmp_path, {"init_from": run, "train.steps": 1, "train.infonce_weight": 0, "model.head": "untied"})
+    assert "with new lm_head, without its output_proj, predictor, y_encoder." in capsys.readouterr().err
+
+
 def test_a_run_in_bf16_starts_from_the_unrounded_weights(shards, run, tmp_path):
     (tmp_path / "bf16.json").write_text('{"zero_optimization": {"stage": 2}, "bf16": {"enabled": true}}')
     start = {"init_from": run, "train.lr": 0, "train.steps": 1, "deepspeed": tmp_path / "bf16.json"}

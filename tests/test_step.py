@@ -22,11 +22,9 @@ from semdec.training.feeding import make_reader
 from semdec.training.step import learning_rate
 from semdec.world import World
 from tests.benchmarks.operations import Operations, on_meta
-from tests.oracle import plain_run
+from tests.oracle import TWO_STEPS, assert_plain_gradients, plain_run
 from tests.ranks import training
-from tests.support import DROPOUT, assert_same_curve, curve, metrics, train
-
-ARMS = ["both", "a_only", "b_only", "none"]
+from tests.support import CONDITIONINGS, DROPOUT, HEADS, VARIANTS, assert_same_curve, curve, metrics, train
 
 
 def one_batch(shards, arm="both"):
@@ -39,17 +37,9 @@ def one_batch(shards, arm="both"):
 
 
 @pytest.mark.parametrize("micro_tokens", [16384, 90])
-@pytest.mark.parametrize(("arm", "infonce_weight"), [*((arm, 0.5) for arm in ARMS), ("both", 0)])
-def test_the_loss_and_every_gradient_are_the_oracles(shards, tmp_path, arm, infonce_weight, micro_tokens):
-    settings = {"model.conditioning": arm, "train.infonce_weight": infonce_weight, "train.micro_tokens": micro_tokens}
-    train(shards, tmp_path, settings, {"train.steps": 1, "train.batch_size": 13, "train.max_grad_norm": 0})
-    lines, model, _ = plain_run(tmp_path, shards)
-
-    assert_same_curve(metrics(tmp_path), lines, 1e-5)
-    saved = load_file(checkpoint_path(tmp_path, 1))
-    assert {name for name in saved if "/" not in name} == set(model.state_dict())
-    for name, parameter in model.named_parameters():  # after one step, Adam's mean is a tenth of the gradient
-        torch.testing.assert_close(10 * saved[f"exp_avg/{name}"], parameter.grad, rtol=1e-4, atol=2e-6, msg=name)
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_the_loss_and_every_gradient_are_the_oracles(shards, tmp_path, variant, micro_tokens):
+    assert_plain_gradients(train(shards, tmp_path, TWO_STEPS, variant, {"train.micro_tokens": micro_tokens}), shards)
 
 
 def test_a_run_is_plain_adamw_with_two_rates_clipping_and_decay(shards, tmp_path):
@@ -88,7 +78,7 @@ def test_training_has_a_keyed_mask_wherever_torchs_layers_have_dropout_and_draws
 
 
 @pytest.mark.parametrize("pattern", [Buckets, Spans])
-@pytest.mark.parametrize("head", ["tied", "untied", "copy"])
+@pytest.mark.parametrize("head", HEADS)
 def test_no_pass_reads_a_value_back_from_the_device(shards, pattern, head):
     train = TrainConfig(batch_size=16, micro_tokens=400)
     config = Config(
@@ -142,11 +132,11 @@ def test_no_padding_reaches_a_linear_layer(shards):
     assert batch.tokens < 0.7 * 16 * batch.entries["target"].max()
 
 
-@pytest.mark.parametrize("arm", ARMS)
+@pytest.mark.parametrize("arm", CONDITIONINGS)
 def test_the_reported_parameters_are_those_that_get_a_gradient(shards, arm):
     _, model, batch, head = one_batch(shards, arm)
-    nll, pairs = model(batch.micro_batches[0], head)
-    (nll.sum() + (0 if pairs is None else (pairs * torch.randn_like(pairs)).sum())).backward()
+    token_losses, pairs = model(batch.micro_batches[0], head)
+    (token_losses["ce"].sum() + (0 if pairs is None else (pairs * torch.randn_like(pairs)).sum())).backward()
 
     def trained(name, parameter):
         if "in_proj" not in name:
@@ -161,7 +151,8 @@ def test_the_reported_parameters_are_those_that_get_a_gradient(shards, arm):
 def test_the_flop_estimate_is_close_to_torchs_count(shards):
     config, model, batch, head = one_batch(shards)
     with FlopCounterMode(display=False) as counter:
-        sum(output.sum() for output in model(batch.micro_batches[0], head)).backward()
+        token_losses, pairs = model(batch.micro_batches[0], head)
+        (token_losses["ce"].sum() + pairs.sum()).backward()
     estimate = sample_flops(batch.entries, config, Manifest.read(shards).encoder.shape).sum()
     assert estimate == pytest.approx(counter.get_total_flops(), rel=0.25)
 

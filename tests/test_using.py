@@ -82,7 +82,11 @@ def test_beam_search_is_the_plain_one_without_a_cache(width, seed):
             decoder.context(a[[problem]], Packed.from_padded(b[[problem]]), 1),
         )
         layout = DecoderLayout.of(decoder.config, inputs.lengths, context.memory.lengths, Buckets)
-        return -decoder.nll(inputs, torch.tensor(ids), context, head, layout).sum().item()
+        return (
+            -decoder.nll(decoder.hidden(inputs, context, head.table, layout), torch.tensor(ids), context, head, layout)
+            .sum()
+            .item()
+        )
 
     def plain(problem):
         beams, ended = [()], []

@@ -103,17 +103,8 @@ class Decoder(nn.Module):
             return UntiedHead(table, self.lm_head.weight, compiled)
         return TiedHead(table, self.output_proj.weight, tokens, compiled, candidates, self.output_proj.gain)
 
-    def nll(
-        self,
-        inputs: Packed,
-        labels: Tensor,
-        context: Context,
-        head: Head,
-        layout: DecoderLayout,
-        dropout: DropoutKeys | None = None,
-    ) -> Tensor:
-        """(N,): each label's loss."""
-        hidden = self.hidden(inputs, context, head.table, layout, dropout)
+    def nll(self, hidden: Tensor, labels: Tensor, context: Context, head: Head, layout: DecoderLayout) -> Tensor:
+        """(N,): each label's loss, from the result of `hidden`."""
         nll = head.nll(hidden, labels)
         if not self.copy_head:
             return nll

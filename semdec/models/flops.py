@@ -30,8 +30,8 @@ def sample_flops(entries: np.ndarray, config: Config, shape: EncoderShape, folde
     d, table_width = model.d_model, shape.table.width
     target, memory = entries["target"] - 1.0, entries["source"].astype(float) if model.uses_b else 1.0
 
-    head = 2 * head_rows(config, shape) * ((d if folded else table_width) + table_width)
-    head = 8 * shape.table_rows * d if model.head == "untied" else head + 6 * d * table_width
+    tied = 2 * head_rows(config, shape) * ((d if folded else table_width) + table_width) + 6 * d * table_width
+    head = {"tied": tied, "copy": tied, "untied": 8 * shape.table_rows * d}[model.head]
     layer = 6 * (target * (6 * d + 2 * model.dim_feedforward) + memory * 2 * d) * d
     attention = 12 * d * target * (target / 2 + memory)
     flops = target * (head + 4 * d * table_width) + model.num_decoder_layers * (layer + attention)

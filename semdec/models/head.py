@@ -63,13 +63,13 @@ class TiedHead:
         It is attention with the table as keys and values, and runs over tiles of it as flash attention does.
         """
         keys = self.rows if self.folded is None else self.folded
-        queries, slots, biases = rounded_up(queries), rounded_up(labels[:, None]), None
+        queries, slots, log_weights = rounded_up(queries), rounded_up(labels[:, None]), None
         if self.candidates:
-            slots, biases = self.candidates.slots(slots), self.candidates.log_weights.to(keys.dtype)
+            slots, log_weights = self.candidates.slots(slots), self.candidates.log_weights.to(keys.dtype)
         total: Tensor | None = None
         mean: Tensor | None = None
         for tile in _even_slices(len(keys), TILE[1] if keys.is_cpu else len(keys)):
-            logits = product(queries, keys[tile], None if biases is None else biases[tile])
+            logits = product(queries, keys[tile], None if log_weights is None else log_weights[tile])
             weights, top, mass = _softmax(self.compiled)(_without(logits, slots - tile.start))
             before, of_tile = total, top + mass.log()
             total = of_tile if before is None else torch.logaddexp(before, of_tile)

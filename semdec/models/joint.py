@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -21,24 +22,33 @@ class ParameterGroup:
     lr_multiplier: float = 1.0
 
 
+class Outputs(NamedTuple):
+    token_losses: dict[str, Tensor]
+    """By name, a value (N,) for each target token. A step minimizes their means."""
+    pairs: Tensor | None
+    """The aligner's embeddings (B, 2, E), if there is one."""
+
+
 class JointModel(nn.Module):
     def __init__(self, config: Config, shape: EncoderShape, max_target_tokens: int, gains: Gains = NO_GAINS) -> None:
         super().__init__()
         self.decoder = Decoder(config.model, shape, max_target_tokens, gains)
         self.aligner = Aligner(config.model, config.y_encoder) if config.aligns else None
 
-    def forward(self, micro: MicroBatch, head: Head) -> tuple[Tensor, Tensor | None]:
-        """Each target token's loss (N,) and, if there is an aligner, its pairs of embeddings (B, 2, E)."""
-        context = self.context(micro)
-        nll = self.decoder.nll(micro.inputs, micro.labels, context, head, micro.layout.decoder, micro.dropout)
-        return nll, self.aligner(micro, context) if self.aligner else None
+    def forward(self, micro: MicroBatch, head: Head) -> Outputs:
+        context, layout = self.context(micro), micro.layout.decoder
+        hidden = self.decoder.hidden(micro.inputs, context, head.table, layout, micro.dropout)
+        token_losses = {"ce": self.decoder.nll(hidden, micro.labels, context, head, layout)}
+        return Outputs(token_losses, self.aligner(micro, context) if self.aligner else None)
 
     def nll(self, micro: MicroBatch, head: Head) -> Tensor:
-        """The first of those alone, without dropout."""
-        return self.decoder.nll(micro.inputs, micro.labels, self.context(micro), head, micro.layout.decoder)
+        """Only the cross-entropy (N,), for validation."""
+        context, layout = self.context(micro), micro.layout.decoder
+        hidden = self.decoder.hidden(micro.inputs, context, head.table, layout)
+        return self.decoder.nll(hidden, micro.labels, context, head, layout)
 
     def embeddings(self, micro: MicroBatch) -> Tensor:
-        """The second alone."""
+        """Only the pairs."""
         assert self.aligner
         return self.aligner(micro, self.context(micro))
 

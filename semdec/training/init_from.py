@@ -31,6 +31,8 @@ def initial_weights(path: str, wanted: Collection[str], config: Config, manifest
     theirs = folder.load(best=False, device=torch.device("cpu")).weights()
     weights = {name: weight.data for name, weight in theirs.items() if name in wanted}
     weights["pos_embed.weight"] = weights["pos_embed.weight"][: manifest.text.max_target_tokens]
-    fresh = ", ".join(sorted({name.split(".")[0] for name in wanted if name not in weights}))
-    log.info(f"Starting from {path} at its step {info.step}" + (f", with new {fresh}." if fresh else "."))
+    changes = {"with new": set(wanted) - theirs.keys(), "without its": theirs.keys() - set(wanted)}
+    parts = {change: sorted({name.split(".")[0] for name in names}) for change, names in changes.items() if names}
+    notes = "".join(f", {change} {', '.join(names)}" for change, names in parts.items())
+    log.info(f"Starting from {path} at its step {info.step}{notes}.")
     return weights

@@ -48,8 +48,8 @@ def accumulate_gradient(
 
     for index, micro in zip(in_full, fed, strict=True):
         with fast_kernels():
-            nll, pairs = model(micro, head)
-        terms = {"ce": nll.sum() * (micro.weight / batch.tokens)}
+            token_losses, pairs = model(micro, head)
+        terms = {name: losses.sum() * (micro.weight / batch.tokens) for name, losses in token_losses.items()}
         if infonce:
             if index == last:
                 infonce.note(index, pairs)

@@ -67,7 +67,8 @@ def losses(
 def gives_finite_loss(model: JointModel, head: Head, batch: Batch, feeder: Feeder, world: World) -> bool:
     """Whether the weights, and all that they compute on this batch, are finite on every rank."""
     with evaluating(model), fast_kernels():
-        outputs = [x for micro in feeder.feed(batch.micro_batches) for x in model(micro, head)]
+        results = (model(micro, head) for micro in feeder.feed(batch.micro_batches))
+        outputs = [x for token_losses, pairs in results for x in (*token_losses.values(), pairs)]
         finite = torch.stack([x.isfinite().all() for x in (*outputs, *model.parameters()) if x is not None])
     return not world.max(not finite.all())
 
