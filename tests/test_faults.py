@@ -112,6 +112,13 @@ def test_a_non_finite_step_on_one_rank_is_skipped_on_all_and_counted(shards, tmp
     assert curve(train(shards, tmp_path / "one")) == expected
 
 
+def test_non_finite_steps_with_a_good_one_among_them_do_not_end_the_job(shards, tmp_path):
+    with poison({1, 2, 3, 4, 6, 7, 8, 9}):
+        train(shards, tmp_path, {"train.steps": 10, "train.save_every": 5})
+    assert saved_steps(tmp_path) == [5, 10]
+    assert read_checkpoint(checkpoint_path(tmp_path, 10))[0].progress.skipped == 8
+
+
 @pytest.mark.parametrize("bf16", [False, True])
 def test_a_run_of_non_finite_steps_ends_the_job_and_saves_none_of_them(shards, tmp_path, capsys, bf16):
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}, "bf16": {"enabled": bf16}}))

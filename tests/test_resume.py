@@ -1,15 +1,19 @@
 """Running the same command again."""
 
 import json
+import re
 import shutil
+from dataclasses import asdict
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from semdec.config import Config
 from semdec.saved.checkpoint import checkpoint_path, saved_steps
+from semdec.schema import defining_settings
 from tests.ranks import logged_steps, training, wait_until
-from tests.support import build, curve, make_rows, metrics, refusal, snapshot, train, write_jsonl
+from tests.support import ROOT, build, curve, make_rows, metrics, refusal, snapshot, train, write_jsonl
 
 
 @pytest.fixture
@@ -80,6 +84,14 @@ def test_a_run_with_no_whole_checkpoint_does_not_start_over(shards, copy, capsys
 def test_other_settings_are_refused_by_name(shards, run, copy, capsys, change, expected):
     assert expected in refusal(capsys, train, shards, copy, change)
     assert snapshot(copy) == snapshot(run)
+
+
+def test_the_settings_that_may_change_are_those_that_the_manual_lists():
+    sentence = re.search(r"These settings may change: ([^.]*)", (ROOT / "docs/training.md").read_text())[1]
+    listed = {f"train.{name}" for name in re.findall(r"`(\w+)`", sentence)}
+    sections = {name: values for name, values in asdict(Config()).items() if isinstance(values, dict)}
+    every = {f"{section}.{name}" for section, values in sections.items() for name in values}
+    assert every - defining_settings(Config()).keys() == listed | {"wandb.project"}
 
 
 def test_other_data_is_refused(encoder, run, copy, tmp_path, capsys):

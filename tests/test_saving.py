@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from semdec.files import write_atomically
 from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
 from semdec.saved.model_folder import ModelFolder
 from tests.ranks import logged_steps, training, wait_until
@@ -109,6 +110,15 @@ def test_no_fault_in_a_save_a_prune_or_a_resume_costs_the_run_or_changes_it(shar
     for name in ("model", "model-best"):
         assert snapshot(out / name)["model.safetensors"] == snapshot(whole / name)["model.safetensors"]
     assert not list(out.rglob("*.partial"))
+
+
+def test_a_file_is_synced_whole_before_it_takes_the_old_ones_place(tmp_path, monkeypatch):
+    """Only a power cut would show the difference."""
+    path, synced = tmp_path / "file", []
+    path.write_text("old")
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.pread(file, 9, 0), path.read_bytes())))
+    write_atomically(path, "new")
+    assert (synced, path.read_text()) == ([(b"new", b"old")], "new")
 
 
 def hold_saves(out, gate):

@@ -43,7 +43,7 @@ def test_the_loss_and_every_gradient_are_the_oracles(shards, tmp_path, variant, 
 
 
 def test_a_run_is_plain_adamw_with_two_rates_clipping_and_decay(shards, tmp_path):
-    train(shards, tmp_path, {"train.steps": 15, "train.weight_decay": 0.3})
+    train(shards, tmp_path, {"train.steps": 15, "train.weight_decay": 0.3, "train.seed": 5})
     lines, model, _ = plain_run(tmp_path, shards)
 
     assert max(line["grad_norm"] for line in lines) > 1
