@@ -53,7 +53,7 @@ class Parser(ArgumentParser):
                 self.error(f"unknown flag {flag}." + (f" Did you mean {close[0]}?" if close else ""))
             is_flag = flag in known or (previous in known and known[previous].nargs != 0)
             (configs if "--config" in (flag, previous) else flags if is_flag else positionals).append(arg)
-        values = self.parse_args(configs + flags + positionals).as_dict()
+        values = self.parse_args(configs + flags + positionals).clone(with_meta=False).as_dict()
         # A column's default gives way to a file's own layout, and the same name, once given, does not.
         given = {flag.partition("=")[0] for flag in flags}
         if "columns" in values:

@@ -84,6 +84,13 @@ def test_running_out_of_gpu_memory_names_the_flag_that_helps(shards, tmp_path, c
         assert "--train.micro_tokens 16384" in refusal(capsys, train, shards, tmp_path)
 
 
+def test_a_section_of_the_config_file_may_be_a_file_of_its_own(shards, tmp_path):
+    (tmp_path / "my.yaml").write_text("train: schedule.yaml")
+    (tmp_path / "schedule.yaml").write_text("weight_decay: 0.25")
+    run = train(shards, tmp_path / "run", {"config": tmp_path / "my.yaml", "train.steps": 1})
+    assert yaml.safe_load((run / "config.yaml").read_text())["train"]["weight_decay"] == 0.25
+
+
 def test_an_unknown_key_in_the_config_file_is_refused(tmp_path, capsys):
     (tmp_path / "my.yaml").write_text("train: {stepz: 5}")
     assert "stepz" in refusal(capsys, semdec, "train", "--config", tmp_path / "my.yaml")
