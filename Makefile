@@ -73,4 +73,4 @@ test-wheel:
 	$(WHEEL_VENV)/bin/python -m pip install --quiet --no-compile $$(grep '^torch==' constraints.txt) \
 		"$$(ls dist/*.whl)[semantic-lite,test]"
 	$(WHEEL_VENV)/bin/pytest -m 'not gpu' tests/test_installed.py tests/test_format1.py tests/test_generate.py \
-		tests/data/test_encoder.py
+		tests/frozen/test_encoder.py

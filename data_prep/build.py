@@ -20,13 +20,13 @@ from data_prep.preparer import Preparer, make_preparer
 from data_prep.replacement import discard, replacement_of, swap_in
 from data_prep.round_trip import check_targets
 from data_prep.survey import Survey, remove_surveys, shared_survey, survey
-from semdec.data.manifest import LEDGER, SPLITS, TABLE, Manifest, checksum
-from semdec.data.shards import fingerprint
-from semdec.data.storage import Location
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row
 from semdec.progress_bar import progress_bar
 from semdec.schema import defining_settings
+from semdec.shards.manifest import LEDGER, SPLITS, TABLE, Manifest, checksum
+from semdec.shards.split import fingerprint
+from semdec.shards.storage import Location
 
 log = logging.getLogger("semdec")
 
@@ -51,7 +51,7 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
 
     log.info(f"Read {found.rows:,} rows. Loading the encoder.")
     preparer = make_preparer(config, found, trust_remote_code, begun["encoder"] if begun else None)
-    check_targets(found.examples, preparer.tokenizers, preparer.info.name)
+    check_targets(found.examples, preparer.vocabulary, preparer.info.name)
     files = preparer.tokenizers.files() | {TABLE: save({"table": preparer.table.detach().contiguous()})}
     checksums = {name: checksum(content) for name, content in files.items()}
     row_bytes = preparer.row_bytes(found.examples)
@@ -168,7 +168,7 @@ def _finish(ledger: Ledger, parts: range, found: Survey, preparer: Preparer, che
             "Raise --max_source_tokens and --max_target_tokens, or pass --overlong cut. Add --overwrite.",
         )
     ledger.remove_partials()
-    text, counts = preparer.tokenizers.text, dict.fromkeys(_COUNTS, 0) | dict(sorted(totals.items()))
+    text, counts = preparer.text, dict.fromkeys(_COUNTS, 0) | dict(sorted(totals.items()))
     digest = fingerprint(ledger.out, shards, preparer.info, text)
     Manifest(digest, preparer.info, text, preparer.features, preparer.b_dtype, counts, checksums, shards).write(
         ledger.out

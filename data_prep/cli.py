@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from data_prep.config import BuildConfig
-from data_prep.report import decode_sample, describe, render, render_details
+from data_prep.report import describe, describe_sample, render, render_details
 from data_prep.round_trip import check_stored_targets
 from semdec import console
 from semdec.console import Parser
@@ -48,7 +48,7 @@ def inspect(parser: Parser, args: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_argument("--sample", type=int, default=0, help="Which sample to show.")
     flags = parser.parse(args)
-    facts = describe(flags["folder"]) | {"sample": decode_sample(flags["folder"], flags["sample"])}
+    facts = describe(flags["folder"]) | {"sample": describe_sample(flags["folder"], flags["sample"])}
     check_stored_targets(flags["folder"])
     print(json.dumps(facts) if flags["json"] else "\n\n".join(show(facts) for show in (render, render_details)))
 

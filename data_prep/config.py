@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from semdec.config import DEFAULT_SHARDS, Pooling, check_range
-from semdec.data.manifest import BDtype, Features
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
 from semdec.schema import MAY_CHANGE
+from semdec.shards.manifest import BDtype, Features
 
 DEFAULT_ENCODER = "ukung/semantic-lite-2"
 DEFAULT_VAL_FRACTION = 0.02

@@ -12,9 +12,9 @@ from pathlib import Path
 from xxhash import xxh3_64_hexdigest
 
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
-from semdec.data.shards import text_hash
 from semdec.inputs.rows import Row
 from semdec.inputs.sources import find_inputs, read_input
+from semdec.shards.samples import text_hash
 
 log = logging.getLogger("semdec")
 

@@ -11,11 +11,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from semdec.data.index import index_name
-from semdec.data.manifest import LEDGER, MANIFEST, SPLITS, TABLE, Manifest
-from semdec.data.storage import Location
-from semdec.data.tokens import TOKENIZER_FILES
 from semdec.errors import SemdecError, summary
+from semdec.frozen.tokens import TOKENIZER_FILES
+from semdec.shards.manifest import LEDGER, MANIFEST, SPLITS, TABLE, Manifest
+from semdec.shards.samples import index_name
+from semdec.shards.storage import Location
 
 _INDEX = re.compile(rf"({'|'.join(SPLITS)})/\d{{6,}}\.index\.npy")
 

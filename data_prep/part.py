@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 from data_prep.ledger import Ledger, Receipt, tar_name
 from data_prep.preparer import Preparer
-from semdec.data.shards import Sample, ShardWriter, writing_shard
 from semdec.inputs.rows import Row
+from semdec.shards.samples import Sample, ShardWriter, writing_shard
 
 # Rows are encoded in windows: long enough to find similar lengths in, and short enough to bound the memory.
 _WINDOW_ROWS, _WINDOW_CHARACTERS = 1024, 1 << 17

@@ -3,26 +3,26 @@
 import json
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from data_prep.config import DEFAULT_ENCODER, BuildConfig
-from data_prep.pooling import own_pooling
 from data_prep.survey import Survey
 from data_prep.y_tokenizer import train_y_tokenizer
 from semdec.config import MAX_TARGET_TOKENS
-from semdec.data.encoder import FrozenEncoder
-from semdec.data.hub import Pretrained, special_ids
-from semdec.data.index import INDEX
-from semdec.data.int8 import quantize
-from semdec.data.manifest import BDtype, EncoderInfo, Features, Manifest, TextFormat
-from semdec.data.packed import Packed
-from semdec.data.shards import FEATURE, Sample, Text, tar_bytes
-from semdec.data.tokens import MARKER, Tokenizers
 from semdec.errors import SemdecError
+from semdec.frozen.hub import Pretrained, own_pooling
+from semdec.frozen.source import FrozenEncoder, SourceTokenizer, measure_shape
+from semdec.frozen.tokens import Tokenizers
+from semdec.frozen.vocabulary import MARKER, Vocabulary, special_ids, table_of
 from semdec.inputs.rows import Row
+from semdec.packed import Packed
+from semdec.shards.int8 import quantize
+from semdec.shards.manifest import BDtype, EncoderInfo, Features, Manifest, TextFormat
+from semdec.shards.samples import FEATURE, INDEX, Sample, Text, tar_bytes
 from semdec.world import local_device
 
 _SOURCE_TOKENS_WITHOUT_A_LIMIT = 2048
@@ -32,12 +32,21 @@ _NPY_HEADER = 128
 @dataclass(frozen=True)
 class Preparer:
     info: EncoderInfo
+    text: TextFormat
     encoder: FrozenEncoder
     table: Tensor
     tokenizers: Tokenizers
     features: Features
     b_dtype: BDtype
     drops_overlong: bool
+
+    @cached_property
+    def source(self) -> SourceTokenizer:
+        return SourceTokenizer(self.tokenizers.main, self.text)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizers.main, self.text)
 
     def samples(self, rows: list[Row], counts: Counter[str]) -> list[Sample | None]:
         """Tokenize and encode. A row that is left out gives None, and `counts` learns what became of each."""
@@ -62,11 +71,11 @@ class Preparer:
     def _tokenized(self, rows: list[Row], counts: Counter[str]) -> list[Sample | None]:
         texts = [row.text for row in rows]
         solutions = [text.solution for text in texts]
-        sources = self.tokenizers.sources([text.problem for text in texts])
+        sources = self.source.sources([text.problem for text in texts])
         for at, row in enumerate(rows):
             if row.turns and sources[at][1]:
-                sources[at] = self.tokenizers.sources([self.tokenizers.latest(row.turns)])[0][0], True
-        targets = self.tokenizers.targets([text.thinking for text in texts], solutions)
+                sources[at] = self.source.sources([self.source.latest(row.turns)])[0][0], True
+        targets = self.vocabulary.targets([text.thinking for text in texts], solutions)
         samples: list[Sample | None] = []
         for text, source, target, y in zip(texts, sources, targets, self.tokenizers.ys(solutions), strict=True):
             too_long = source[1] or target[1]
@@ -116,10 +125,12 @@ def make_preparer(
         max_source_tokens=_source_limit(config.max_source_tokens, encoder, tokenizer),
         max_target_tokens=config.max_target_tokens or MAX_TARGET_TOKENS,
     )
-    tokenizers = Tokenizers(tokenizer.backend_tokenizer, train_y_tokenizer(survey.solutions), text)
-    info = EncoderInfo(pretrained.name, pretrained.revision, encoder.pooling, encoder.probe(tokenizers.vocab_size))
+    tokenizers = Tokenizers(tokenizer.backend_tokenizer, train_y_tokenizer(survey.solutions))
+    shape = measure_shape(encoder, table_of(encoder.model), tokenizers.main.get_vocab_size())
+    info = EncoderInfo(pretrained.name, pretrained.revision, encoder.pooling, shape)
     storage = config.features or "ab", config.b_dtype or "fp16"
-    return Preparer(info, encoder, encoder.table.to("cpu", dtype), tokenizers, *storage, config.overlong == "drop")
+    table = table_of(encoder.model).to("cpu", dtype)
+    return Preparer(info, text, encoder, table, tokenizers, *storage, config.overlong == "drop")
 
 
 def _copied_preparer(folder: str, config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Preparer:
@@ -135,12 +146,12 @@ def _copied_preparer(folder: str, config: BuildConfig, survey: Survey, trust_rem
         if (ours := getattr(config, flag)) not in (None, value):
             raise SemdecError(f"--{flag} is {ours}, but --like {folder} has {value}.", f"Leave out --{flag}.")
     encoder, dtype = Pretrained.recorded(info, folder, trust_remote_code).encoder(info.pooling, local_device())
-    old = Tokenizers.of_shards(folder, manifest)
-    tokenizers = Tokenizers(
-        old.main, old.y, replace(text, marker=text.marker or (MARKER if survey.has_thinking else None))
-    )
+    tokenizers = Tokenizers.of_shards(folder, manifest)
+    if survey.has_thinking and not text.marker:
+        text = replace(text, marker=MARKER)
     storage = config.features or manifest.features, config.b_dtype or manifest.b_dtype
-    return Preparer(info, encoder, encoder.table.to("cpu", dtype), tokenizers, *storage, config.overlong == "drop")
+    table = table_of(encoder.model).to("cpu", dtype)
+    return Preparer(info, text, encoder, table, tokenizers, *storage, config.overlong == "drop")
 
 
 def _source_limit(asked: int | None, encoder: FrozenEncoder, tokenizer: Any) -> int:

@@ -4,7 +4,7 @@ import json
 import shutil
 
 from data_prep.ledger import Ledger
-from semdec.data.manifest import MANIFEST
+from semdec.shards.manifest import MANIFEST
 
 _FOLDER, _TO_REMOVE = ".semdec-next", "to-remove.json"
 

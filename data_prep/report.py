@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from semdec.data.manifest import FORMAT_VERSION, SPLITS, Manifest
-from semdec.data.shards import Split
-from semdec.data.storage import Location
-from semdec.data.tokens import Tokenizers
 from semdec.errors import SemdecError
+from semdec.frozen.tokens import Tokenizers
+from semdec.shards.manifest import FORMAT_VERSION, SPLITS, Manifest
+from semdec.shards.split import Split
+from semdec.shards.storage import Location
 
 _BAR = 40
 _RARE_COUNTS = {
@@ -42,7 +42,7 @@ def _describe_split(split: Split, bins: dict[str, Counter[int]]) -> dict[str, in
     return {"samples": len(split), "shards": len(split.tars), **tokens}
 
 
-def decode_sample(folder: str, number: int) -> dict[str, Any]:
+def describe_sample(folder: str, number: int) -> dict[str, Any]:
     """A training sample's ids as text, control tokens and all. A set with no training split gives a validation one."""
     manifest = Manifest.read(folder)
     name = "train" if manifest.shards["train"] else "val"

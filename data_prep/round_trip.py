@@ -5,9 +5,11 @@ from collections import Counter
 
 import numpy as np
 
-from semdec.data.manifest import SPLITS, Manifest
-from semdec.data.shards import Split, Text
-from semdec.data.tokens import Tokenizers
+from semdec.frozen.tokens import Tokenizers
+from semdec.frozen.vocabulary import Vocabulary
+from semdec.shards.manifest import SPLITS, Manifest
+from semdec.shards.samples import Text
+from semdec.shards.split import Split
 
 log = logging.getLogger("semdec")
 
@@ -15,10 +17,10 @@ _LOSSLESS = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _STORED_SAMPLES, _CHARACTERS, _SHOWN = 128, 4096, 40
 
 
-def check_targets(texts: list[Text], tokenizers: Tokenizers, encoder: str) -> None:
+def check_targets(texts: list[Text], vocabulary: Vocabulary, encoder: str) -> None:
     """Warn if any of these targets comes back changed, and show the one that loses most."""
     targets = [part[:_CHARACTERS].strip() for text in texts for part in (text.thinking, text.solution) if part]
-    changed = [pair for pair in zip(targets, tokenizers.as_written(targets), strict=True) if pair[0] != pair[1].strip()]
+    changed = [pair for pair in zip(targets, vocabulary.as_written(targets), strict=True) if pair[0] != pair[1].strip()]
     if not changed:
         return
     lost = sum(_lost(*pair) for pair in changed) / sum(map(len, targets))
@@ -37,7 +39,8 @@ def check_stored_targets(folder: str) -> None:
     manifest = Manifest.read(folder)
     split = max((Split(folder, manifest, name) for name in SPLITS), key=len)
     samples = split.read(np.unique(np.arange(_STORED_SAMPLES) * len(split) // _STORED_SAMPLES))
-    check_targets([sample.text for sample in samples], Tokenizers.of_shards(folder, manifest), manifest.encoder.name)
+    vocabulary = Vocabulary(Tokenizers.of_shards(folder, manifest).main, manifest.text)
+    check_targets([sample.text for sample in samples], vocabulary, manifest.encoder.name)
 
 
 def _lost(target: str, written: str) -> int:

@@ -13,12 +13,12 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from data_prep.corpus import MOST_SHOWN, Corpus, row_hash
-from semdec.data.manifest import LEDGER
-from semdec.data.shards import Text, text_hash
-from semdec.data.storage import Location
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row, Usage
 from semdec.progress_bar import progress_bar
+from semdec.shards.manifest import LEDGER
+from semdec.shards.samples import Text, text_hash
+from semdec.shards.storage import Location
 
 log = logging.getLogger("semdec")
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from semdec.data.index import index_name
-from semdec.data.manifest import MANIFEST, SPLITS, Manifest, damaged
-from semdec.data.shards import Split, content_hash, fingerprint, text_hash
-from semdec.data.storage import Location
 from semdec.progress_bar import progress_bar
+from semdec.shards.manifest import MANIFEST, SPLITS, Manifest, damaged
+from semdec.shards.samples import content_hash, index_name, text_hash
+from semdec.shards.split import Split, fingerprint
+from semdec.shards.storage import Location
 
 _SAMPLES_AT_ONCE = 64
 

@@ -1,6 +1,7 @@
 """The one kind of error that users see without a traceback."""
 
 DIVERGED = "Try its checkpoint with the lowest validation loss (--best), or train again with a lower --train.lr."
+START_ANEW = "What was saved before is untouched. Start a new run with a lower --train.lr."
 
 
 class SemdecError(Exception):
@@ -10,9 +11,18 @@ class SemdecError(Exception):
         super().__init__(f"{cause}\n{remedy}".strip())
 
 
+def diverged(step: int) -> SemdecError:
+    return SemdecError(f"the run has diverged: after step {step}, its loss is not finite.", START_ANEW)
+
+
 def summary(error: BaseException) -> str:
     """The first line of another library's error, to quote in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def counted(count: int, noun: str) -> str:
+    """For a message: "1 step", or "2,000 steps"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def check_text(text: str, where: str) -> None:

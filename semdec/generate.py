@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +11,21 @@ import torch
 from torch import Tensor
 
 from semdec.config import Decoding
-from semdec.data.hub import load_encoder
-from semdec.data.layout import Buckets, DecoderLayout, PredictorLayout, YLayout
-from semdec.data.packed import Packed, moved
-from semdec.data.shards import text_hash
-from semdec.data.tokens import Tokenized, Tokenizers
 from semdec.errors import SemdecError, check_text
+from semdec.frozen.hub import load_encoder
+from semdec.frozen.source import SourceTokenizer
+from semdec.frozen.tokens import Tokenized
+from semdec.frozen.vocabulary import Vocabulary, table_of
 from semdec.inputs.rows import Row
-from semdec.models.aligner import Aligner
+from semdec.models.aligner import Aligner, PredictorLayout
+from semdec.models.attention import Buckets
 from semdec.models.decoder import Context
-from semdec.models.decoding import Hypothesis, Vocabulary, answer_keys, decode
+from semdec.models.decoding import Hypothesis, answer_keys, decode
+from semdec.models.joint import MicroBatch
+from semdec.models.y_encoder import YLayout
+from semdec.packed import Packed, moved
 from semdec.saved.model_folder import ModelFolder
+from semdec.shards.samples import text_hash
 from semdec.world import local_device
 
 log = logging.getLogger("semdec")
@@ -49,9 +53,11 @@ class TrainedModel:
     def __init__(self, path: Path, trust_remote_code: bool, best: bool, device: torch.device) -> None:
         folder = ModelFolder(path)
         model, self._tokenizers = folder.load(best, device), folder.tokenizers
-        self._decoder, self._aligner = model.decoder, model.aligner
+        self._model, self._decoder, self._config = model, model.decoder, folder.info.config
+        self._source = SourceTokenizer(folder.tokenizers.main, folder.info.text)
         self._encoder = load_encoder(folder.info.encoder, folder.path, trust_remote_code, device)
-        self._table, self._device = self._encoder.table.float(), device
+        self._vocabulary, self._table = folder.vocabulary, table_of(self._encoder.model).float()
+        self._device = device
 
     def generate(
         self,
@@ -71,12 +77,12 @@ class TrainedModel:
         """
         decoding, problems = Decoding(max_new_tokens, temperature, top_p, seed, beams, num_answers), _listed(problems)
         sources, keys = self._sources(problems), answer_keys([text_hash(problem) for problem in problems], decoding)
-        length = min(max_new_tokens or self._tokenizers.text.max_target_tokens, _TYPICAL_ANSWER_TOKENS)
+        length = min(max_new_tokens or self._vocabulary.max_tokens, _TYPICAL_ANSWER_TOKENS)
         head, found = self._decoder.head(self._table, len(sources) * max(beams, num_answers) * length), []
         for span in _spans(len(sources), batch_size):
             context = self._context(sources[span])
-            found += decode(self._decoder, context, head, vocabulary_of(self._tokenizers), decoding, keys[span])
-        return [read_answer(hypothesis, self._tokenizers) for some in found for hypothesis in some]
+            found += decode(self._decoder, context, head, self._vocabulary.ids, decoding, keys[span])
+        return [read_answer(hypothesis, self._vocabulary) for some in found for hypothesis in some]
 
     def score(self, problems: Texts, solutions: Texts, *, batch_size: int = 32) -> list[float]:
         """The log-probability, in nats, that each problem's whole answer is this solution, with no thinking."""
@@ -87,18 +93,16 @@ class TrainedModel:
                 "Give one of each for every pair.",
             )
         sources, targets = self._sources(problems), []
-        for number, (ids, cut) in enumerate(self._tokenizers.targets([""] * len(solutions), solutions), 1):
+        for number, (ids, cut) in enumerate(self._vocabulary.targets([""] * len(solutions), solutions), 1):
             if cut:
                 raise SemdecError(f"solution {number} is past the model's limit of {len(ids)} tokens.", "Shorten it.")
             targets.append(ids)
         head, scores = self._decoder.head(self._table, sum(map(len, targets))), []
         for span in _spans(len(sources), batch_size):
-            context, inputs = self._context(sources[span]), Packed.of([ids[:-1] for ids in targets[span]])
-            labels = Packed.of([ids[1:] for ids in targets[span]]).values.long()
-            layout = DecoderLayout.of(self._decoder.config, inputs.lengths, context.memory.lengths, Buckets)
-            inputs, labels, layout = moved((inputs, labels, layout), self._device)
-            hidden = self._decoder.hidden(inputs, context, self._table, layout)
-            scores += inputs.like(-self._decoder.nll(hidden, labels, context, head, layout)).sums().tolist()
+            micro = MicroBatch.of(self._config, Buckets, sources[span], targets[span])
+            a, b = self._encoder(micro.source)
+            micro = replace(moved(micro, self._device), a=a, b=b)
+            scores += micro.inputs.like(-self._model.nll(micro, head)).sums().tolist()
         return scores
 
     def embed_problems(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
@@ -122,15 +126,15 @@ class TrainedModel:
         return torch.cat(vectors)
 
     def _required_aligner(self) -> Aligner:
-        if not self._aligner:
+        if not self._model.aligner:
             raise SemdecError(
                 "this model has no Y-Encoder and no predictor, so it has no embeddings.",
                 "Train one with --train.infonce_weight above 0, and a --model.conditioning other than none.",
             )
-        return self._aligner
+        return self._model.aligner
 
     def _sources(self, problems: list[str]) -> list[np.ndarray]:
-        return _checked(problems, self._tokenizers.sources(problems), "problem")
+        return _checked(problems, self._source.sources(problems), "problem")
 
     def _context(self, sources: list[np.ndarray]) -> Context:
         batch = Packed.of(sources)
@@ -139,7 +143,7 @@ class TrainedModel:
 
 def fitted_problems(model: TrainedModel, rows: list[Row]) -> list[str]:
     """As a build would keep them: a long conversation loses its oldest turns."""
-    problems = [model._tokenizers.latest(row.turns) if row.turns else row.text.problem for row in rows]
+    problems = [model._source.latest(row.turns) if row.turns else row.text.problem for row in rows]
     for row, problem in zip(rows, problems, strict=True):
         if problem != row.text.problem:
             log.warning(f"{row.where} loses its oldest turns to the model's limit.")
@@ -168,15 +172,10 @@ def _spans(count: int, batch_size: int) -> Iterator[slice]:
     return (slice(start, start + batch_size) for start in range(0, count, batch_size))
 
 
-def vocabulary_of(tokenizers: Tokenizers) -> Vocabulary:
-    return Vocabulary(tokenizers.text.bos_id, tokenizers.text.eos_id, tokenizers.vocab_size)
-
-
-def read_answer(hypothesis: Hypothesis, tokenizers: Tokenizers) -> Answer:
-    ids, finished = list(hypothesis.ids), hypothesis.ids[-1] == tokenizers.text.eos_id
-    return Answer(
-        *tokenizers.read_target(ids[:-1] if finished else ids, finished), finished, hypothesis.log_probability
-    )
+def read_answer(hypothesis: Hypothesis, vocabulary: Vocabulary) -> Answer:
+    ids, finished = list(hypothesis.ids), hypothesis.ids[-1] == vocabulary.ids.eos
+    thinking, solution = vocabulary.read_target(ids[:-1] if finished else ids, finished)
+    return Answer(thinking, solution, finished, hypothesis.log_probability)
 
 
 def load(

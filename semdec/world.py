@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -90,7 +90,7 @@ class World:
         """Every rank's tensor of one shape, for rank 0. The others get none."""
         if self.size == 1:
             return [tensor]
-        parts = [torch.empty_like(tensor) for _ in range(self.size * self.is_main)]
+        parts = [torch.empty_like(tensor) for _ in range(self.size)] if self.is_main else []
         dist.gather(tensor, parts or None, dst=0)
         return parts
 
@@ -103,21 +103,25 @@ class World:
         return gathered
 
     def share(self, value: T, owner: int) -> T:
-        """The owner's value, on every rank. It travels as JSON, because torch's object collectives pickle."""
-        if self.size == 1:
-            return value
-        buffer = self._as_bytes(value if self.rank == owner else None)
-        dist.broadcast(buffer, src=owner)
-        return json.loads(bytes(buffer.tolist()))
+        """The owner's value, on every rank."""
+        return self._exchange(value, post=self.rank == owner, read=[owner])[0]
 
     def collect(self, value: T) -> list[T]:
         """Every rank's value, for rank 0. The others get none."""
-        return [json.loads(bytes(buffer.tolist())) for buffer in self.gather(self._as_bytes(value))]
+        return self._exchange(value, post=True, read=range(self.size) if self.is_main else [])
 
-    def _as_bytes(self, value: object) -> Tensor:
-        """Equally long on all ranks."""
-        payload = json.dumps(value).encode()
-        return torch.tensor(list(payload.ljust(self.max(len(payload)))), dtype=torch.uint8, device=self.device)
+    def _exchange(self, value: T, post: bool, read: Sequence[int]) -> list[T]:
+        """As JSON through the process group's store, because torch's object collectives pickle."""
+        if self.size == 1:
+            return [value]
+        store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        if post:
+            store.set(f"value/{self.rank}", json.dumps(value))
+            store.wait([f"value/{self.rank}"])  # `set` does not wait for the store's answer
+        dist.barrier()
+        values = [json.loads(store.get(f"value/{rank}")) for rank in read]
+        dist.barrier()  # before a value is replaced, or the rank that hosts the store exits
+        return values
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -170,12 +170,12 @@ def plain_run(run, shards, follows=False):
     """
     import yaml
 
+    from semdec.batches.order import Order
     from semdec.config import Config
-    from semdec.data.candidates import Proposal
-    from semdec.data.manifest import Manifest
-    from semdec.data.order import Order
     from semdec.models.joint import JointModel
     from semdec.schema import from_flags
+    from semdec.shards.manifest import Manifest
+    from semdec.training.proposal import Proposal
 
     config = from_flags(Config, yaml.safe_load((run / "config.yaml").read_text()))
     train, shape = config.train, json.loads((shards / "manifest.json").read_text())["encoder"]["shape"]

@@ -27,7 +27,7 @@ def stop_after(step, count, data, out, *overrides, rank=0, number=signal.SIGTERM
     assert saved_steps(out)[-1] == logged_steps(out)
 
 
-# Seven samples never divide evenly. At 60 tokens most samples run alone, and ranks short of work run filler passes.
+# Seven samples never divide evenly. At 60 tokens most samples run alone, and the ranks have unequal numbers of passes.
 @pytest.mark.parametrize(("ranks", "micro_tokens"), [(2, 16384), (2, 60), (3, 150), (4, 16384), (4, 60)])
 def test_any_number_of_ranks_and_passes_gives_the_curve_of_one_and_of_adamw(run, shards, tmp_path, ranks, micro_tokens):
     train_on(ranks, shards, tmp_path, {"train.micro_tokens": micro_tokens})

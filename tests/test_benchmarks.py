@@ -3,7 +3,7 @@
 import pytest
 
 from semdec.config import Config, TrainConfig
-from semdec.data.layout import Spans
+from semdec.models.attention import Spans
 from tests.benchmarks import balance, generation, operations, step
 from tests.benchmarks.measure import isolated
 from tests.benchmarks.workload import PROFILES, SIZES, write_shards

@@ -7,16 +7,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from semdec.batches.reader import Reader
 from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
-from semdec.data.layout import Spans
-from semdec.data.manifest import Manifest
-from semdec.data.shards import Split
-from semdec.models.infonce import InfoNCE, infonce_flops
+from semdec.models.attention import Spans
 from semdec.reports.estimate import operations
 from semdec.saved.checkpoint import checkpoint_path
+from semdec.shards.manifest import Manifest
+from semdec.shards.split import Split
+from semdec.training import loop
 from semdec.training.engine import Engine
-from semdec.training.feeding import make_reader
-from semdec.training.job import Job
+from semdec.training.infonce import InfoNCE, infonce_flops
 from semdec.world import World
 from tests.benchmarks.operations import on_meta
 from tests.support import metrics, refusal, semdec, snapshot, train, train_flags
@@ -67,12 +67,12 @@ def test_the_plan_has_the_arithmetic_and_the_micro_batches_of_the_real_step(shar
     base = {"train.steps": 1, "train.batch_size": 72, "train.infonce_weight": 0, "model.d_model": 128}
 
     def planned_and_counted(change):
-        def counted(*args, step=Job.step):
+        def counted(*args, step=loop.take_step):
             with products:
                 return step(*args)
 
         products, watched = Products(), patch.object(Engine, "backward", autospec=True, side_effect=Engine.backward)
-        with patch.object(Job, "step", counted), watched as backward:
+        with patch.object(loop, "take_step", counted), watched as backward:
             train(shards, tmp_path / str(change), base, change)
         found = plan(capsys, shards, base, change, {"cluster.precision": "fp32", "cluster.tflops": 1})
         assert found["passes"] == backward.call_count
@@ -111,7 +111,7 @@ def test_the_planned_launches_are_the_operations_that_a_step_dispatches(shards, 
 
 def test_the_plan_counts_infonces_arithmetic_as_torch_does(shards):
     split, world = Split(shards, Manifest.read(shards), "train"), World(0, 1, torch.device("cpu"))
-    infonce = InfoNCE(make_reader(split, Config(), world).read(split.entries(np.arange(30))), 20, world)
+    infonce = InfoNCE(Reader(split, Config(), world).read(split.entries(np.arange(30))), 20, world)
     with FlopCounterMode(display=False) as counter:
         infonce.solve()
     assert infonce_flops(30, 30, 20) == counter.get_total_flops()

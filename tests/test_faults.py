@@ -11,8 +11,11 @@ import numpy as np
 import pytest
 import torch
 
+from semdec.batches.order import Order
 from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
+from semdec.shards.manifest import Manifest
+from semdec.shards.split import Split
 from tests.ranks import logged_steps, train_on, training, wait_until
 from tests.support import DROPOUT, assert_same_curve, curve, metrics, refusal, snapshot, train
 
@@ -126,3 +129,14 @@ def test_a_run_of_non_finite_steps_ends_the_job_and_saves_none_of_them(shards, t
         error = refusal(capsys, train, shards, tmp_path, ENDLESS, {"deepspeed": tmp_path / "ds.json"})
     assert "not finite in 5 steps in a row, up to step 7" in error
     assert saved_steps(tmp_path) == [2]
+
+
+def test_the_steps_before_a_damaged_sample_are_saved(shards, tmp_path, capsys):
+    copy = shutil.copytree(shards, tmp_path / "copy")
+    split = Split(copy, Manifest.read(copy), "train")
+    (entry,) = split.entries(Order(len(split), 0).of_step(4, 7)[:1])
+    with (copy / "train" / split.tar_of(entry["number"])).open("r+b") as file:
+        file.seek(entry["offset"])
+        file.write(b"damage")
+    assert "is damaged" in refusal(capsys, train, copy, tmp_path / "run")
+    assert saved_steps(tmp_path / "run") == [3]

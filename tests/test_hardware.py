@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from semdec import SemdecError, kernels, world
 from semdec.kernels import fast_kernels
-from semdec.training import ds_config, fast_paths
+from semdec.training import ds_config, start
 from tests.benchmarks.operations import Operations
 from tests.ranks import Ranks, training
 from tests.support import BIN, assert_same_curve, curve, refusal, semdec, train, train_flags
@@ -84,7 +84,7 @@ def test_a_missing_compiler_costs_one_line_and_not_the_run(run, shards, tmp_path
 
 
 def compiles_only_on_rank_0():
-    fast_paths.compiled_softmax_works = lambda *_: os.environ["RANK"] == "0"
+    start.compiled_softmax_works = lambda *_: os.environ["RANK"] == "0"
 
 
 def test_a_path_that_fails_on_one_rank_is_given_up_on_all(run, shards, tmp_path):

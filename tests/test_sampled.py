@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from semdec.data import candidates
-from semdec.data.candidates import Proposal, target_counts
-from semdec.data.manifest import Manifest
-from semdec.data.shards import Split
 from semdec.saved.checkpoint import checkpoint_path
+from semdec.shards.manifest import Manifest
+from semdec.shards.split import Split
+from semdec.training import proposal
+from semdec.training.proposal import Proposal, target_counts
 from semdec.world import World
 from tests.oracle import plain_chances, plain_run, read_split
 from tests.ranks import train_on
@@ -51,7 +51,7 @@ def test_the_counts_are_of_all_labels_or_of_evenly_spaced_samples_however_they_a
 
     labels = np.concatenate([sample["target.npy"][1:] for sample in read_split(shards, "train")])
     assert counts(shards).tolist() == np.bincount(labels, minlength=400).tolist()
-    monkeypatch.setattr(candidates, "_COUNTED_TOKENS", len(labels) // 3)
+    monkeypatch.setattr(proposal, "_COUNTED_TOKENS", len(labels) // 3)
     assert counts(shards).sum() == pytest.approx(len(labels) / 3, rel=0.4)
     assert counts(shards).tolist() == counts(live_shards).tolist()
 

@@ -8,20 +8,22 @@ import sys
 import traceback
 from collections import Counter
 from functools import partial
-from itertools import cycle
+from itertools import count, cycle
 from pathlib import Path
 
+import pytest
 import torch
 
 from semdec.files import write_atomically
+from semdec.models.decoder import DecoderLayer
 from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
 from semdec.saved.model_folder import ModelFolder
 from tests.ranks import logged_steps, training, wait_until
-from tests.support import DROPOUT, curve, metrics, snapshot, train
+from tests.support import DROPOUT, assert_same_curve, curve, metrics, snapshot, train
 
 SETTINGS = DROPOUT | {"train.steps": 10**6, "train.save_every": 1, "train.keep_checkpoints": 2, "train.eval_every": 3}
 SETTINGS |= {"train.infonce_weight": 0, "train.batch_size": 2, "train.eval_samples": 2}
-PHASES = {"_prune": "prune", "_save": "save", "claim": "resume", "_resume": "resume", "_drop_lines_after": "resume"}
+PHASES = {"_prune": "prune", "_write_all": "save", "start_job": "resume"}
 FAULTS = [(kind, phase) for kind in ("kill", "short write", "full disk") for phase in ("save", "resume")]
 FAULTS += [("kill", "prune")]  # which writes nothing
 
@@ -146,3 +148,31 @@ def test_a_failed_save_stops_all_ranks_long_before_the_next_one(shards, tmp_path
     assert (codes, saved_steps(out)) == ([1, 1], [])
     assert all("No space left" in log for log in logs)
     assert logged_steps(out) < 80
+
+
+def signal_in(module_is_training, passes):
+    """Rank 1 gets SIGTERM in this one of the decoder's passes, counted in training or outside it."""
+    seen = count(1)
+
+    def hook(module, _):
+        is_counted = isinstance(module, DecoderLayer) and module.training == module_is_training
+        if is_counted and next(seen) == passes and os.environ["RANK"] == "1":
+            signal.raise_signal(signal.SIGTERM)
+
+    torch.nn.modules.module.register_module_forward_pre_hook(hook)
+
+
+@pytest.mark.parametrize("when", [(True, 3), (False, 1)], ids=["before it", "during it"])
+@pytest.mark.parametrize("steps", [3, 6])
+def test_a_signal_saves_without_a_due_validation_and_the_resumed_run_makes_up_for_it(shards, tmp_path, steps, when):
+    out, settings = tmp_path / "run", {"train.steps": steps, "train.eval_every": 3, "model.num_decoder_layers": 1}
+    with training(2, shards, out, settings, prepare=partial(signal_in, *when)) as job:
+        assert job.finish()[0] == [128 + signal.SIGTERM] * 2
+    assert (saved_steps(out), metrics(out, "val_nll")) == ([3], [])
+
+    with (out / "metrics.jsonl").open("a") as file:  # as if a later job had validated, and died before its save
+        file.write('{"step": 3, "val_nll": 1.0}\n')
+    whole = train(shards, tmp_path / "whole", settings)
+    assert_same_curve(curve(train(shards, out, settings)), curve(whole))
+    assert read_checkpoint(checkpoint_path(out, 3))[0].progress.best.step == 3
+    assert ModelFolder(out / "model-best").info.step == ModelFolder(whole / "model-best").info.step

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from semdec.data import shards as shard_format
-from semdec.data.manifest import Manifest
-from semdec.data.shards import Split
-from semdec.data.storage import Location
+from semdec.shards import split as split_module
+from semdec.shards.manifest import Manifest
+from semdec.shards.split import Split
+from semdec.shards.storage import Location
 from tests.benchmarks import ranks
 from tests.benchmarks.measure import isolated
 from tests.ranks import training
@@ -19,13 +19,13 @@ from tests.support import assert_same_curve, curve, semdec, train_flags
 
 
 def hold_no_index():
-    shard_format._MOST_HELD = 0
+    split_module._MOST_HELD = 0
 
 
 @pytest.mark.parametrize("numbers", [[], [5], [7, 3, 3, 4, 5, 30, 0], range(34)])
 def test_a_large_split_reads_nothing_to_open_and_finds_the_entries_of_a_small_one(shards, numbers):
     manifest, numbers = Manifest.read(shards), np.array(numbers, int)
-    with patch.object(shard_format, "_MOST_HELD", 0), patch.object(Location, "read_ranges", side_effect=AssertionError):
+    with patch.object(split_module, "_MOST_HELD", 0), patch.object(Location, "read_ranges", side_effect=AssertionError):
         large = Split(shards, manifest, "train")
     np.testing.assert_array_equal(large.entries(numbers), Split(shards, manifest, "train").entries(numbers))
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from semdec.config import Decoding
-from semdec.data.hashing import hashed
+from semdec.hashing import hashed
 from semdec.models.decoding import _draw
 from semdec.reports.measures import effective_rank, final_answer, retrieval_ranks
 from semdec.reports.statistics import hit_rate, mean_over_seeds, ratio

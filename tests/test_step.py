@@ -1,26 +1,34 @@
 """The fast path, through the real engine, against the plain oracle."""
 
+import json
+import os
+from contextlib import closing
 from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
+from semdec.batches.order import Order
+from semdec.batches.reader import Reader
 from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
-from semdec.data.layout import Buckets, Spans
-from semdec.data.manifest import Manifest
-from semdec.data.order import Order
-from semdec.data.reader import read_table
-from semdec.data.shards import Split
+from semdec.frozen.vocabulary import read_table
+from semdec.models.attention import Buckets, Spans
 from semdec.models.dropout import Masks
 from semdec.models.flops import sample_flops
-from semdec.models.joint import JointModel
+from semdec.models.joint import JointModel, ParameterGroup
 from semdec.saved.checkpoint import checkpoint_path
-from semdec.training.feeding import make_reader
-from semdec.training.step import learning_rate
-from semdec.world import World
+from semdec.shards.manifest import Manifest
+from semdec.shards.split import Split
+from semdec.training import loop
+from semdec.training.ds_config import PACKAGED, read_ds_config, with_precision
+from semdec.training.engine import Engine
+from semdec.training.optimizer import learning_rate
+from semdec.world import World, connected, find_world
 from tests.benchmarks.operations import Operations, on_meta
 from tests.oracle import TWO_STEPS, assert_plain_gradients, plain_run
 from tests.ranks import training
@@ -30,7 +38,7 @@ from tests.support import CONDITIONINGS, DROPOUT, HEADS, VARIANTS, assert_same_c
 def one_batch(shards, arm="both"):
     config = Config(model=ModelConfig(32, 4, 2, 40, 0.0, arm), y_encoder=YEncoderConfig(24, 20, 2, 2, 0.0))
     manifest = Manifest.read(shards)
-    reader = make_reader(Split(shards, manifest, "train"), config, World(0, 1, torch.device("cpu")))
+    reader = Reader(Split(shards, manifest, "train"), config, World(0, 1, torch.device("cpu")))
     batch = reader.read(reader.split.entries(Order(len(reader.split), 0).of_step(1, 16)))
     model = JointModel(config, manifest.encoder.shape, 256)
     return config, model, batch, model.decoder.head(read_table(shards, manifest), 0)
@@ -90,7 +98,6 @@ def test_no_pass_reads_a_value_back_from_the_device(shards, pattern, head):
 
 def count_waits():
     """Print how often each step turns a tensor into Python's numbers, here or in DeepSpeed."""
-    from semdec.training.job import Job
 
     class Reads(TorchFunctionMode):
         count = 0
@@ -99,13 +106,13 @@ def count_waits():
             self.count += function.__name__ in ("tolist", "numpy", "cpu")
             return function(*args, **(kwargs or {}))
 
-    def counted(*args, step=Job.step):
+    def counted(*args, step=loop.take_step):
         with Reads() as reads, Operations() as seen:
             result = step(*args)
         print(reads.count + seen.counts[torch.ops.aten._local_scalar_dense.default], flush=True)
         return result
 
-    Job.step = counted
+    loop.take_step = counted
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -114,8 +121,66 @@ def test_a_step_on_several_ranks_waits_for_the_device_once(shards, tmp_path, pre
     with training(2, shards, tmp_path, settings, prepare=count_waits) as job:
         codes, logs = job.finish()
     assert codes == [0, 0]
-    for log in logs:  # the first step also makes sure that all ranks have its batch
-        assert [int(line) for line in log.splitlines() if line.isdigit()][1:] == [1] * 5
+    for log in logs:
+        assert [int(line) for line in log.splitlines() if line.isdigit()] == [1] * 6
+
+
+def list_collectives():
+    """Print each step's collectives with their sizes, semdec's and DeepSpeed's, and its number of backward passes."""
+
+    class Collectives(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.namespace == "c10d":
+                sent.append([function.__name__, *(x.numel() for x in tree_leaves(args) if torch.is_tensor(x))])
+            return function(*args, **(kwargs or {}))
+
+    def listed(*args, step=loop.take_step):
+        sent.clear()
+        with Collectives(), patch.object(Engine, "backward", autospec=True, side_effect=Engine.backward) as backward:
+            result = step(*args)
+        print(json.dumps({"passes": backward.call_count, "sent": sent}), flush=True)
+        return result
+
+    sent, loop.take_step = [], listed
+
+
+def test_a_steps_collectives_do_not_depend_on_its_micro_batches(shards, tmp_path):
+    def steps(micro_tokens):
+        settings = {"train.batch_size": 17, "train.micro_tokens": micro_tokens}
+        with training(2, shards, tmp_path / str(micro_tokens), settings, prepare=list_collectives) as job:
+            codes, logs = job.finish()
+        assert codes == [0, 0], logs
+        return [[json.loads(line) for line in log.splitlines() if line.startswith("{")] for log in logs]
+
+    (whole, _), (cut, other_rank) = steps(10**6), steps(200)
+    assert {step["passes"] for step in whole} == {1}
+    assert min(step["passes"] for step in cut) >= 3
+    assert [step["passes"] for step in cut] != [step["passes"] for step in other_rank]
+    assert [step["sent"] for step in cut] == [step["sent"] for step in whole]
+    weights = sum(map(torch.numel, load_file(tmp_path / "200/model/model.safetensors").values()))
+    assert [name for name, size, *_ in whole[0]["sent"] if "allreduce" in name and size >= weights] == [
+        "allreduce_.default"
+    ]
+
+
+def test_a_rank_sums_its_micro_batches_in_fp32():
+    """In bf16, 1 + 2**-9 is 1."""
+    train, weights = TrainConfig(precision="bf16", max_grad_norm=0), torch.nn.Parameter(torch.zeros(1))
+    with patch.dict(os.environ), connected(world := find_world(), 60):
+        settings = with_precision(read_ds_config(PACKAGED, train, world), train, world)
+        with closing(Engine([ParameterGroup({"weights": weights})], train, settings, world)) as engine:
+            for gradient in (1, *[2**-9] * 512):
+                engine.backward(gradient * weights.sum())
+            assert engine.update(0, torch.zeros(())) == 2
+
+
+def test_deepspeeds_own_monitor_gets_the_runs_loss(shards, tmp_path):
+    monitor = {"enabled": True, "output_path": str(tmp_path), "job_name": "monitor"}
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}, "csv_monitor": monitor}))
+    train(shards, tmp_path / "run", {"deepspeed": tmp_path / "ds.json", "train.micro_tokens": 150})
+    (file,) = (tmp_path / "monitor").glob("*train_loss.csv")
+    logged = [float(line.split(",")[1]) for line in file.read_text().splitlines()[1:]]
+    assert logged == pytest.approx([line["loss"] for line in metrics(tmp_path / "run")])
 
 
 def test_no_padding_reaches_a_linear_layer(shards):

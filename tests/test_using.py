@@ -15,12 +15,13 @@ from safetensors.torch import load_file
 
 from semdec import SemdecError, load
 from semdec.config import Config, Decoding, ModelConfig
-from semdec.data.layout import Buckets, DecoderLayout
-from semdec.data.manifest import EncoderShape, Signal
-from semdec.data.packed import Packed
-from semdec.models.decoder import Decoder
-from semdec.models.decoding import Vocabulary, decode
+from semdec.frozen.vocabulary import TokenIds
+from semdec.models.attention import Buckets
+from semdec.models.decoder import Decoder, DecoderLayout
+from semdec.models.decoding import decode
+from semdec.packed import Packed
 from semdec.schema import from_flags
+from semdec.shards.manifest import EncoderShape, Signal
 from tests.oracle import plain_losses, plain_model, read_split
 from tests.support import build, make_rows, metrics, refusal, scores, semdec, snapshot, train, write_jsonl
 
@@ -99,7 +100,7 @@ def test_beam_search_is_the_plain_one_without_a_cache(width, seed):
         return (sorted(ended, key=lambda ids: -log_probability(problem, ids) / len(ids)) + beams)[:width]
 
     decoding = Decoding(steps, beams=width, num_answers=width)
-    found = decode(decoder, decoder.context(a, Packed.from_padded(b), 3), head, Vocabulary(0, 1, 4), decoding, None)
+    found = decode(decoder, decoder.context(a, Packed.from_padded(b), 3), head, TokenIds(0, 1, 4), decoding, None)
     for problem, answers in enumerate(found):
         assert [answer.ids for answer in answers] == plain(problem)
         assert answers[-1].log_probability == pytest.approx(log_probability(problem, answers[-1].ids), abs=1e-4)

@@ -9,10 +9,10 @@ from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
 
-from semdec.data.shards import Text
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.chat import Turn, is_conversation, read_turns
 from semdec.inputs.columns import Columns, Path, choose, missing, paths_of, plain, require
+from semdec.shards.samples import Text
 
 MAX_TEXT_CHARACTERS = 1_000_000
 _RECORDS_THAT_SHOW_THE_COLUMNS = 100

@@ -11,14 +11,14 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from semdec.data.manifest import LEDGER
-from semdec.data.shards import Text
 from semdec.errors import SemdecError, summary
 from semdec.inputs.columns import Columns, paths_of, require
 from semdec.inputs.csv_files import read_csv
 from semdec.inputs.json_files import read_json
 from semdec.inputs.rows import Row, as_typed, read_rows
 from semdec.inputs.text_files import COMPRESSIONS, READ_ERRORS, lines_of, open_bytes
+from semdec.shards.manifest import LEDGER
+from semdec.shards.samples import Text
 
 _NOT_DATA = "dataset_info.json", "dataset_infos.json"
 _DATA_SET = re.compile(r"(?P<name>[^:]+)(:(?P<config>[^:]+))??(:(?P<split>[^:]+))?")

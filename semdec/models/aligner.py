@@ -1,15 +1,28 @@
 """What InfoNCE aligns: the Y-Encoder's embedding of a solution, and a predictor's guess at it from the problem."""
 
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.config import ModelConfig, YEncoderConfig
-from semdec.data.batch import MicroBatch
-from semdec.data.layout import Pattern, PredictorLayout
-from semdec.models.attention import Attention, attend_by
-from semdec.models.decoder import Context, prefixed
+from semdec.models.attention import Attention, Pattern, attend_by
+from semdec.models.decoder import Context, prefix_order, prefixed
 from semdec.models.y_encoder import YEncoder
+
+
+@dataclass(frozen=True)
+class PredictorLayout:
+    with_prefix: Tensor | None
+    """As the decoder's, where the predictor sees both Data A and Data B."""
+    to_features: Pattern
+
+    @staticmethod
+    def of(model: ModelConfig, source: np.ndarray, pattern: type[Pattern]) -> "PredictorLayout":
+        to_features = pattern.of(np.ones_like(source), source * model.uses_b + model.uses_a)
+        return PredictorLayout(prefix_order(source) if model.uses_a and model.uses_b else None, to_features)
 
 
 class Predictor(nn.Module):
@@ -37,14 +50,6 @@ class Aligner(nn.Module):
             num_blocks=config.num_blocks,
             dropout=config.dropout,
         )
-
-    def forward(self, micro: MicroBatch, context: Context) -> Tensor:
-        """Unit vectors (B, 2, E): each sample's predicted embedding, and its true one."""
-        layout = micro.layout
-        assert layout.predictor is not None
-        assert layout.y_encoder is not None
-        actual = self.y_encoder.embed_packed(micro.y, layout.y_encoder, micro.dropout.y if micro.dropout else None)
-        return torch.stack([self.predict(context, layout.predictor), actual], 1)
 
     def predict(self, context: Context, layout: PredictorLayout) -> Tensor:
         """The predictor sees what the decoder does, through the decoder's projections."""

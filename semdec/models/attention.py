@@ -1,6 +1,7 @@
 """Multi-head attention over packed sequences. The projections see real tokens only."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -9,13 +10,66 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
-from semdec.data.layout import Buckets, Pattern, Spans
-from semdec.data.packed import moved
 from semdec.kernels import agrees
 from semdec.models.dropout import Masks
+from semdec.packed import moved, slots_of, starts_of
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Decides who sees whom. Takes queries, keys and values as (N, heads, D), and a dropout rate."""
+
+
+@dataclass(frozen=True)
+class Spans:
+    """For variable-length attention: each sequence of queries sees its own sequence of keys, with no padding."""
+
+    q_bounds: Tensor
+    k_bounds: Tensor
+    longest_q: int
+    longest_k: int
+    causal: bool
+
+    @staticmethod
+    def of(queries: np.ndarray, keys: np.ndarray, causal: bool = False) -> "Spans":
+        q_bounds, k_bounds = (torch.from_numpy(np.append(0, n.cumsum()).astype(np.int32)) for n in (queries, keys))
+        return Spans(q_bounds, k_bounds, int(queries.max()), int(keys.max()), causal)
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """The same for a kernel that takes padded batches. Sequences within a factor of two in length share one."""
+
+    q_slots: Tensor
+    """The packed row behind each slot of the padded batches, one batch after another."""
+    k_slots: Tensor
+    unpad: Tensor
+    """The slot of each packed query."""
+    q_shapes: tuple[tuple[int, ...], ...]
+    k_shapes: tuple[tuple[int, ...], ...]
+    masks: tuple[Tensor | None, ...]
+    causal: bool
+
+    @staticmethod
+    def of(queries: np.ndarray, keys: np.ndarray, causal: bool = False) -> "Buckets":
+        size_class, present = np.ceil(np.log2(np.maximum(queries, keys).clip(min=32))), queries > 0
+        groups = [present & (size_class == size) for size in np.unique(size_class[present])]
+        (q, q_real), (k, k_real) = (
+            zip(*(slots_of(starts_of(lengths)[group], lengths[group]) for group in groups), strict=True)
+            for lengths in (queries, keys)
+        )
+        rows, real = np.concatenate(q, None), np.flatnonzero(np.concatenate(q_real, None))
+        return Buckets(
+            q_slots=torch.from_numpy(rows),
+            k_slots=torch.from_numpy(np.concatenate(k, None)),
+            unpad=torch.from_numpy(real[rows[real].argsort()]),
+            q_shapes=tuple(slots.shape for slots in q),
+            k_shapes=tuple(slots.shape for slots in k),
+            # Padding is on the right, where the causal mask already hides it.
+            masks=tuple(None if causal or mask.all() else torch.from_numpy(mask[:, None, None]) for mask in k_real),
+            causal=causal,
+        )
+
+
+Pattern = Spans | Buckets
 
 
 class Attention(nn.Module):

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.data.layout import Buckets
-from semdec.models.attention import weight_on_equal_ids
+from semdec.models.attention import Buckets, weight_on_equal_ids
 
 _TINY = 1e-30
 

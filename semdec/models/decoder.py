@@ -5,20 +5,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.config import ModelConfig
-from semdec.data.candidates import Candidates
-from semdec.data.layout import DecoderLayout, DropoutKeys
-from semdec.data.manifest import EncoderShape
-from semdec.data.packed import Packed
-from semdec.models.attention import Attend, Attention, attend_by
+from semdec.models.attention import Attend, Attention, Buckets, Pattern, attend_by
 from semdec.models.copy import CopyHead
-from semdec.models.dropout import Masks
+from semdec.models.dropout import DropoutKeys, Masks
 from semdec.models.gains import NO_GAINS, Gains, ScaledLinear
-from semdec.models.head import Head, TiedHead, UntiedHead
+from semdec.models.head import Candidates, Head, TiedHead, UntiedHead
+from semdec.packed import Packed, positions_of, starts_of
+from semdec.shards.manifest import EncoderShape
 
 
 class DecoderLayer(nn.Module):
@@ -48,6 +47,31 @@ class DecoderLayer(nn.Module):
         x = self.norm1(x + drop(self.self_attn(x, to_self, masks=masks)))
         x = self.norm2(x + drop(self.multihead_attn(x, to_memory, memory, memory_masks)))
         return self.norm3(x + drop(self.linear2(drop(F.gelu(self.linear1(x))))))
+
+
+@dataclass(frozen=True)
+class DecoderLayout:
+    """The indexes for one micro-batch. They follow from its lengths, so a reading thread can make them."""
+
+    positions: Tensor
+    with_prefix: Tensor | None
+    """Orders the target's rows, followed by the prefixes, so that each sequence starts with its prefix."""
+    without_prefix: Tensor | None
+    to_self: Pattern
+    to_memory: Pattern
+    to_copy: Buckets | None
+
+    @staticmethod
+    def of(model: ModelConfig, inputs: np.ndarray, memory: np.ndarray, pattern: type[Pattern]) -> "DecoderLayout":
+        tokens = inputs + model.uses_a
+        return DecoderLayout(
+            positions=torch.from_numpy(positions_of(inputs)),
+            with_prefix=prefix_order(inputs) if model.uses_a else None,
+            without_prefix=torch.from_numpy(np.flatnonzero(positions_of(tokens))) if model.uses_a else None,
+            to_self=pattern.of(tokens, tokens, causal=True),
+            to_memory=pattern.of(tokens, memory),
+            to_copy=Buckets.of(inputs, memory) if model.copies else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -132,6 +156,12 @@ class Decoder(nn.Module):
     def idle_parameters(self) -> int:
         """How many get no gradient, because the memory is one constant."""
         return 0 if self.config.uses_b else sum(layer.multihead_attn.idle_with_one_key() for layer in self.layers)
+
+
+def prefix_order(lengths: np.ndarray) -> Tensor:
+    """The `order` that `prefixed` takes, for sequences of these lengths."""
+    rows = lengths.sum()
+    return torch.from_numpy(np.insert(np.arange(rows), starts_of(lengths), rows + np.arange(len(lengths))))
 
 
 def prefixed(rows: Tensor, prefixes: Tensor | None, order: Tensor | None) -> Tensor:

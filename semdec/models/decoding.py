@@ -10,21 +10,14 @@ import torch
 from torch import Tensor
 
 from semdec.config import Decoding
-from semdec.data.hashing import hashed
+from semdec.frozen.vocabulary import TokenIds
+from semdec.hashing import hashed
 from semdec.kernels import fast_kernels
 from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Head
 from semdec.models.writer import Writer
 
 _ANSWERS_AT_ONCE = 8  # for each problem
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    bos_id: int
-    eos_id: int
-    size: int
-    """Rows of the table from here on are unknown to the tokenizer, and are never written."""
 
 
 @dataclass(frozen=True)
@@ -48,36 +41,34 @@ def answer_keys(problems: Sequence[int], decoding: Decoding) -> np.ndarray:
 
 @fast_kernels()
 def decode(
-    decoder: Decoder, context: Context, head: Head, vocabulary: Vocabulary, decoding: Decoding, keys: np.ndarray
+    decoder: Decoder, context: Context, head: Head, ids: TokenIds, decoding: Decoding, keys: np.ndarray
 ) -> list[list[Hypothesis]]:
     """Each problem's answers. One ends at its EOS, at `max_new_tokens`, or at the decoder's last position."""
     positions, problems = decoder.pos_embed.num_embeddings, len(context.memory)
     steps = min(decoding.max_new_tokens or positions, positions)
     if decoding.beams > 1:
-        found = _search(Writer(decoder, context, head, decoding.beams), vocabulary, steps, problems, decoding.beams)
+        found = _search(Writer(decoder, context, head, decoding.beams), ids, steps, problems, decoding.beams)
         return [ranked[: decoding.num_answers] for ranked in found]
     found = [[] for _ in range(problems)]
     for start in range(0, decoding.num_answers, _ANSWERS_AT_ONCE):
         some = keys[:, start : start + _ANSWERS_AT_ONCE]
-        rows = _write(Writer(decoder, context, head, some.shape[1]), vocabulary, steps, decoding, some.ravel())
+        rows = _write(Writer(decoder, context, head, some.shape[1]), ids, steps, decoding, some.ravel())
         for row, hypothesis in enumerate(rows):
             found[row // some.shape[1]].append(hypothesis)
     return found
 
 
-def _write(
-    writer: Writer, vocabulary: Vocabulary, steps: int, decoding: Decoding, keys: np.ndarray
-) -> list[Hypothesis]:
-    written, active, latest = [Hypothesis()] * len(keys), list(range(len(keys))), [vocabulary.bos_id] * len(keys)
+def _write(writer: Writer, ids: TokenIds, steps: int, decoding: Decoding, keys: np.ndarray) -> list[Hypothesis]:
+    written, active, latest = [Hypothesis()] * len(keys), list(range(len(keys))), [ids.bos] * len(keys)
     for position in range(steps):
-        scores = writer.next(latest)[:, : vocabulary.size]
+        scores = writer.next(latest)[:, : ids.count]
         chosen = (
             _draw(scores, decoding, hashed(keys[active], position)) if decoding.temperature else scores.argmax(1, True)
         )
         latest = chosen[:, 0].tolist()
         for row, token, score in zip(active, latest, scores.gather(1, chosen)[:, 0].tolist(), strict=True):
             written[row] = written[row].then(token, score)
-        if not (going := [at for at, token in enumerate(latest) if token != vocabulary.eos_id]):
+        if not (going := [at for at, token in enumerate(latest) if token != ids.eos]):
             break
         if len(going) < len(active):  # or one answer that never ends would keep the whole batch computing
             active, latest = [active[at] for at in going], [latest[at] for at in going]
@@ -96,25 +87,25 @@ def _draw(scores: Tensor, decoding: Decoding, bits: np.ndarray) -> Tensor:
     return chosen if ids is None else ids.gather(1, chosen)
 
 
-def _search(writer: Writer, vocabulary: Vocabulary, steps: int, problems: int, width: int) -> list[list[Hypothesis]]:
+def _search(writer: Writer, ids: TokenIds, steps: int, problems: int, width: int) -> list[list[Hypothesis]]:
     """A problem's search ends when `width` answers have. They are ranked by their log-probability per token."""
     finished: list[list[Hypothesis]] = [[] for _ in range(problems)]
     beams = {problem: [Hypothesis(), *[Hypothesis((), -inf)] * (width - 1)] for problem in range(problems)}
     for _ in range(steps):
         rows = [beam for some in beams.values() for beam in some]
-        scores = writer.next([beam.ids[-1] if beam.ids else vocabulary.bos_id for beam in rows])[:, : vocabulary.size]
+        scores = writer.next([beam.ids[-1] if beam.ids else ids.bos for beam in rows])[:, : ids.count]
         best, tokens = (part.tolist() for part in scores.topk(min(width + 1, scores.shape[1])))  # one may be EOS
         parents = []
         for at, problem in enumerate(list(beams)):
             own = range(at * width, (at + 1) * width)
             options = [(row, token, score) for row in own for token, score in zip(tokens[row], best[row], strict=True)]
             options.sort(key=lambda option: -rows[option[0]].log_probability - option[2])
-            ended = (rows[row].then(*step) for row, *step in options[:width] if step[0] == vocabulary.eos_id)
+            ended = (rows[row].then(*step) for row, *step in options[:width] if step[0] == ids.eos)
             finished[problem] += [answer for answer in ended if answer.log_probability > -inf]
             if len(finished[problem]) >= width:
                 del beams[problem]
             else:
-                going = [option for option in options if option[1] != vocabulary.eos_id][:width]
+                going = [option for option in options if option[1] != ids.eos][:width]
                 beams[problem] = [rows[row].then(*step) for row, *step in going]
                 parents += [row for row, *_ in going]
         if not beams:

@@ -1,5 +1,6 @@
 """Dropout whose masks follow from each token's key, and so are the same on any rank and in any micro-batch."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
 
@@ -7,7 +8,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.data.layout import DROPOUT_KEYS
+from semdec.config import Config
+from semdec.hashing import hashed
+from semdec.packed import positions_of
+
+_KEYS = 1 << 16
+
+
+@dataclass(frozen=True)
+class DropoutKeys:
+    """What picks each token's masks: a hash of the seed, the step, its sample's place in the batch and its position."""
+
+    decoder: Tensor
+    memory: Tensor
+    y: Tensor
+
+    @staticmethod
+    def of(config: Config, step: int, rows: np.ndarray, entries: np.ndarray) -> "DropoutKeys":
+        """For the samples at these places in the step's batch, which have these index entries."""
+
+        def keys(part: int, lengths: np.ndarray) -> Tensor:
+            samples = np.repeat(hashed(config.train.seed, step, part, rows), lengths)
+            return torch.from_numpy((hashed(samples, positions_of(lengths)) % _KEYS).astype(np.int64))
+
+        model = config.model
+        inputs = entries["target"] - 1 + model.uses_a
+        memory = entries["source"] if model.uses_b else np.ones(len(entries), int)
+        return DropoutKeys(keys(0, inputs), keys(1, memory), keys(2, entries["y"]))
 
 
 class Masks:
@@ -28,7 +55,7 @@ class Masks:
 
 @lru_cache(maxsize=1024)
 def _bank(site: int, rate: float, width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """(DROPOUT_KEYS, width): overlapping windows on one ring of draws. It stays in cache, and every column is fair."""
-    kept = np.random.RandomState(site).permutation(DROPOUT_KEYS) >= rate * DROPOUT_KEYS
-    ring = np.resize(kept / (1 - rate), DROPOUT_KEYS + width - 1)
+    """(_KEYS, width): overlapping windows on one ring of draws. It stays in cache, and every column is fair."""
+    kept = np.random.RandomState(site).permutation(_KEYS) >= rate * _KEYS
+    ring = np.resize(kept / (1 - rate), _KEYS + width - 1)
     return torch.from_numpy(ring).to(device, dtype).unfold(0, width, 1)

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from semdec.config import Config
-from semdec.data.manifest import EncoderShape
 from semdec.models.head import folding_pays
+from semdec.shards.manifest import EncoderShape
 
 # Dense bf16 TFLOP/s by NVIDIA's data sheets. The first name that matches counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 
 from torch import Tensor, nn
 
-from semdec.data.manifest import EncoderShape
+from semdec.shards.manifest import EncoderShape
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ a sampled loss only has to estimate `others`.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -13,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from semdec.data.candidates import Candidates
 from semdec.kernels import agrees, fast_kernels, product, rounded_up
 
 CHUNK_LOGITS = 1 << 28  # held at once on a GPU: 2,048 tokens at 131,072 rows
@@ -25,6 +25,21 @@ _MASKED = -1e30  # finite, so that a tile with no other row gives no NaN
 def folding_pays(tokens: int, table_width: int, d_model: int) -> bool:
     """Whether folding `output_proj` into the table costs less than it saves on this many tokens."""
     return tokens * (table_width - d_model) > table_width * d_model
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The rows of the table that one step's sampled softmax is over."""
+
+    ids: Tensor
+    """(K,), ascending."""
+    log_weights: Tensor
+    """(K,): minus the logarithm of each one's chance of being drawn."""
+
+    def slots(self, labels: Tensor) -> Tensor:
+        """Each label's place among the candidates, or -1."""
+        slots = torch.searchsorted(self.ids, labels).clamp_(max=len(self.ids) - 1)
+        return slots.masked_fill_(self.ids[slots] != labels, -1)
 
 
 class TiedHead:

@@ -1,18 +1,56 @@
-"""Everything that trains in one job: the decoder and, for InfoNCE, the aligner."""
+"""Everything that trains in one job, which is the decoder and for InfoNCE the aligner, and what it takes in."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from semdec.config import Config
-from semdec.data.batch import MicroBatch
-from semdec.data.manifest import EncoderShape
-from semdec.models.aligner import Aligner
-from semdec.models.decoder import Context, Decoder
+from semdec.models.aligner import Aligner, PredictorLayout
+from semdec.models.attention import Pattern
+from semdec.models.decoder import Context, Decoder, DecoderLayout
+from semdec.models.dropout import DropoutKeys
 from semdec.models.gains import NO_GAINS, Gains
 from semdec.models.head import Head
+from semdec.models.y_encoder import YLayout
+from semdec.packed import Packed
+from semdec.shards.manifest import EncoderShape
+
+Ids = Sequence[np.ndarray]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """What one forward pass takes."""
+
+    source: Packed
+    inputs: Packed
+    """The targets without their EOS."""
+    labels: Tensor
+    """(N,): the targets without their BOS."""
+    decoder_layout: DecoderLayout
+    a: Tensor | None = None
+    b: Packed | None = None
+    y: Packed | None = None
+    """With the two layouts below, only for an aligner."""
+    y_layout: YLayout | None = None
+    predictor_layout: PredictorLayout | None = None
+    dropout: DropoutKeys | None = None
+
+    @staticmethod
+    def of(config: Config, pattern: type[Pattern], sources: Ids, targets: Ids, ys: Ids = ()) -> "MicroBatch":
+        """On the host, and as yet without features or dropout. `pattern` is the attention kernel's."""
+        source, inputs = Packed.of(sources), Packed.of([ids[:-1] for ids in targets])
+        labels = Packed.of([ids[1:] for ids in targets]).values.long()
+        memory = source.lengths if config.model.uses_b else np.ones_like(source.lengths)
+        micro = MicroBatch(source, inputs, labels, DecoderLayout.of(config.model, inputs.lengths, memory, pattern))
+        if not (ys and config.aligns):
+            return micro
+        y, predictor_layout = Packed.of(ys), PredictorLayout.of(config.model, source.lengths, pattern)
+        return replace(micro, y=y, y_layout=YLayout.of(y.lengths, pattern), predictor_layout=predictor_layout)
 
 
 @dataclass(frozen=True)
@@ -26,7 +64,7 @@ class Outputs(NamedTuple):
     token_losses: dict[str, Tensor]
     """By name, a value (N,) for each target token. A step minimizes their means."""
     pairs: Tensor | None
-    """The aligner's embeddings (B, 2, E), if there is one."""
+    """If there is an aligner, unit vectors (B, 2, E): each sample's predicted embedding, and its true one."""
 
 
 class JointModel(nn.Module):
@@ -36,21 +74,30 @@ class JointModel(nn.Module):
         self.aligner = Aligner(config.model, config.y_encoder) if config.aligns else None
 
     def forward(self, micro: MicroBatch, head: Head) -> Outputs:
-        context, layout = self.context(micro), micro.layout.decoder
-        hidden = self.decoder.hidden(micro.inputs, context, head.table, layout, micro.dropout)
-        token_losses = {"ce": self.decoder.nll(hidden, micro.labels, context, head, layout)}
-        return Outputs(token_losses, self.aligner(micro, context) if self.aligner else None)
+        context = self.context(micro)
+        token_losses = {"ce": self._nll(micro, context, head)}
+        return Outputs(token_losses, self._pairs(micro, context) if self.aligner else None)
 
     def nll(self, micro: MicroBatch, head: Head) -> Tensor:
-        """Only the cross-entropy (N,), for validation."""
-        context, layout = self.context(micro), micro.layout.decoder
-        hidden = self.decoder.hidden(micro.inputs, context, head.table, layout)
-        return self.decoder.nll(hidden, micro.labels, context, head, layout)
+        """Only the cross-entropy (N,)."""
+        return self._nll(micro, self.context(micro), head)
 
     def embeddings(self, micro: MicroBatch) -> Tensor:
         """Only the pairs."""
+        return self._pairs(micro, self.context(micro))
+
+    def _nll(self, micro: MicroBatch, context: Context, head: Head) -> Tensor:
+        hidden = self.decoder.hidden(micro.inputs, context, head.table, micro.decoder_layout, micro.dropout)
+        return self.decoder.nll(hidden, micro.labels, context, head, micro.decoder_layout)
+
+    def _pairs(self, micro: MicroBatch, context: Context) -> Tensor:
         assert self.aligner
-        return self.aligner(micro, self.context(micro))
+        assert micro.y
+        assert micro.y_layout
+        assert micro.predictor_layout
+        keys = micro.dropout.y if micro.dropout else None
+        actual = self.aligner.y_encoder.embed_packed(micro.y, micro.y_layout, keys)
+        return torch.stack([self.aligner.predict(context, micro.predictor_layout), actual], 1)
 
     def context(self, micro: MicroBatch) -> Context:
         return self.decoder.context(micro.a, micro.b, len(micro.inputs), micro.source.values)

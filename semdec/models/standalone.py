@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.config import MAX_TARGET_TOKENS, Conditioning, Decoding, ModelConfig
-from semdec.data.encoder import FrozenEncoder
-from semdec.data.hub import special_ids
-from semdec.data.layout import Buckets, DecoderLayout
-from semdec.data.packed import Packed, moved
-from semdec.models.decoder import Context, Decoder, evaluating
-from semdec.models.decoding import Vocabulary, decode
+from semdec.frozen.source import FrozenEncoder, measure_shape
+from semdec.frozen.vocabulary import TokenIds, special_ids, table_of
+from semdec.models.attention import Buckets
+from semdec.models.decoder import Context, Decoder, DecoderLayout, evaluating
+from semdec.models.decoding import decode
 from semdec.models.gains import Gains
+from semdec.packed import Packed, moved
 
 
 class _Standalone(Decoder):
@@ -32,7 +32,7 @@ class _Standalone(Decoder):
     ) -> None:
         config = ModelConfig(d_model, nhead, num_decoder_layers, dim_feedforward, dropout, self._conditioning)
         frozen = FrozenEncoder(encoder)
-        shape = frozen.probe(tokenizer.vocab_size)
+        shape = measure_shape(frozen, table_of(frozen.model), tokenizer.vocab_size)
         super().__init__(config, shape, MAX_TARGET_TOKENS)
         self.load_state_dict(Gains.of(shape, shape.head_gain).fold(self.state_dict()))  # to start as a run does
         if self._conditioning == "none":  # never used or trained: they give both classes the same names
@@ -69,17 +69,17 @@ class _Standalone(Decoder):
         size = len(self.tokenizer) if hasattr(self.tokenizer, "__len__") else self.vocab_size
         rows: list[tuple[int, ...]] = [()] * len(input_ids)
         if max_new_tokens > 0:
-            vocabulary, decoding = Vocabulary(self.bos_id, self.eos_id, size), Decoding(max_new_tokens, temperature)
+            ids, decoding = TokenIds(self.bos_id, self.eos_id, size), Decoding(max_new_tokens, temperature)
             keys = torch.randint(2**62, (len(input_ids), 1), device="cpu").numpy()
             with evaluating(self):
                 context = self._context(input_ids, attention_mask)
                 head = self.head(self._table(), len(rows) * max_new_tokens)
-                rows = [answer.ids for (answer,) in decode(self, context, head, vocabulary, decoding, keys)]
+                rows = [answer.ids for (answer,) in decode(self, context, head, ids, decoding, keys)]
         longest, pad = max(map(len, rows)), self.eos_id if self.pad_id is None else self.pad_id
         return input_ids.new_tensor([[self.bos_id, *row] + [pad] * (longest - len(row)) for row in rows])
 
     def _table(self) -> Tensor:
-        return self._frozen.table.to(self.output_proj.weight.dtype)
+        return table_of(self.encoder).to(self.output_proj.weight.dtype)
 
     def _context(self, input_ids: Tensor, attention_mask: Tensor) -> Context:
         if self._conditioning == "none":

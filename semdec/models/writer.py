@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from semdec.data.packed import Packed
 from semdec.errors import DIVERGED, SemdecError
 from semdec.models.decoder import Context, Decoder, DecoderLayer
 from semdec.models.head import Head
+from semdec.packed import Packed
 
 _FIRST_CAPACITY = 32
 

@@ -1,14 +1,31 @@
 """The Y-Encoder: a solution's tokens in, one unit vector out."""
 
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.config import Y_MAX_TOKENS, Y_VOCAB_SIZE, YEncoderConfig
-from semdec.data.layout import Buckets, YLayout
-from semdec.data.packed import Packed, moved
-from semdec.models.attention import Attend, Attention, attend_by
+from semdec.models.attention import Attend, Attention, Buckets, Pattern, attend_by
 from semdec.models.dropout import Masks
+from semdec.packed import Packed, moved, owners_of, positions_of
+
+
+@dataclass(frozen=True)
+class YLayout:
+    positions: Tensor
+    owners: Tensor
+    counts: Tensor
+    """(B, 1): what divides each sequence's sum."""
+    to_self: Pattern
+
+    @staticmethod
+    def of(lengths: np.ndarray, pattern: type[Pattern]) -> "YLayout":
+        arrays = positions_of(lengths), owners_of(lengths), lengths.clip(min=1)[:, None].astype(np.float32)
+        positions, owners, counts = map(torch.from_numpy, arrays)
+        return YLayout(positions, owners, counts, pattern.of(lengths, lengths))
 
 
 class TransformerBlock(nn.Module):

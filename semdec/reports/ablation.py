@@ -5,10 +5,10 @@ from pathlib import Path
 from urllib.parse import quote
 
 from semdec.config import Config
-from semdec.data.manifest import Manifest
 from semdec.errors import SemdecError
 from semdec.saved.model_folder import LATEST, model_step
 from semdec.schema import defining_settings
+from semdec.shards.manifest import Manifest
 
 
 def variations(vary: list[str]) -> dict[str, list[str]]:

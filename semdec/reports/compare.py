@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from semdec.config import Decoding
-from semdec.data.shards import Text
 from semdec.errors import SemdecError
 from semdec.generate import Answer
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.measures import retrieval_ranks
 from semdec.reports.overlap import OVERLAPS, Overlap
 from semdec.reports.statistics import bootstrap, hit_rate, mean_over_seeds
-from semdec.saved.metrics import read_metrics
 from semdec.saved.model_folder import BEST, LATEST, ModelInfo
 from semdec.schema import defining_settings
-from semdec.training.step import learning_rate
+from semdec.shards.samples import Text
+from semdec.training.optimizer import learning_rate
+from semdec.training.tracking import read_metrics
 from semdec.world import World
 
 log = logging.getLogger("semdec")

@@ -13,19 +13,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from semdec.batches.feeder import Feeder
+from semdec.batches.reader import make_batch
 from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
-from semdec.data.assignment import Assignment
-from semdec.data.batch import Batch, Collator
-from semdec.data.feeder import Feeder
-from semdec.data.layout import Buckets
-from semdec.data.manifest import EncoderShape, Signal
-from semdec.data.shards import ENTRY, FEATURE, ID, Sample, Text
 from semdec.kernels import has_bf16
+from semdec.models.attention import Buckets, Pattern
 from semdec.models.joint import JointModel
+from semdec.shards.manifest import EncoderShape, Signal
+from semdec.shards.samples import FEATURE, ID, Sample, Text
+from semdec.shards.split import ENTRY
 from semdec.training.ds_config import PACKAGED, read_ds_config, with_precision
 from semdec.training.engine import Engine
-from semdec.training.fast_paths import FastPaths
-from semdec.training.step import accumulate_gradient
+from semdec.training.start import fast_paths
+from semdec.training.step import Objective
 from semdec.world import World, unusable_gpu
 
 _SHAPE = EncoderShape(Signal(32, 1), Signal(96, 1), Signal(96, 1), table_rows=4096)
@@ -88,7 +88,7 @@ def _folder(world: World, out: Path) -> Finding:
 
 
 def _collective(world: World) -> Finding:
-    """The rate is what each rank sends in a ring, which `semdec assignment` takes as --cluster.network_gbps."""
+    """The rate is what each rank sends in a ring, which `semdec plan` takes as --cluster.network_gbps."""
     times, right = [], True
     for _ in range(4):
         values = torch.full((_COLLECTIVE_BYTES // 4,), world.rank % 7 + 1.0, device=world.device)
@@ -115,29 +115,30 @@ def _step(world: World, timeout: float) -> Finding:
     model.load_state_dict(plain.state_dict())
     table, samples = 0.1 * torch.randn(_SHAPE.table_rows, _SHAPE.table.width), _samples(train.batch_size)
 
-    def loss(model: JointModel, table: Tensor, fast: FastPaths, backward: Callable[[Tensor], Any], on: World) -> float:
-        entries, rows = np.zeros(len(samples), ENTRY), np.arange(len(samples))
-        entries["target"] = [len(sample.target) for sample in samples]
-        entries["problem"] = entries["solution"] = rows
-        assignment = Assignment(rows, len(rows) // on.size * (np.arange(on.size)[:, None] + [0, 1]))
-        (rows,) = assignment.micro_batches(on.rank)
-        mine = [samples[row] for row in rows]
-        batch = Batch.of(entries, assignment, [Collator(config, fast.pattern, table.is_cuda)(rows, 1.0, mine, mine)])
-        head, feeder = model.decoder.head(table, batch.local_tokens, fast.compiled), Feeder(on.device, None)
-        return float(accumulate_gradient(model, head, batch, train, feeder, backward, on)["loss"])
+    entries = np.zeros(len(samples), ENTRY)
+    entries["problem"] = entries["solution"] = np.arange(len(samples))
+    for ids in ("source", "target", "y"):
+        entries[ids] = [len(getattr(sample, ids)) for sample in samples]
+
+    def loss(objective: Objective, pattern: type[Pattern], backward: Callable[[Tensor], Any]) -> Tensor:
+        batch = make_batch(entries, lambda rows: [samples[i] for i in rows], config, _SHAPE, objective.world, pattern)
+        return objective.accumulate_gradient(batch, backward)["loss"]
 
     settings = with_precision(read_ds_config(PACKAGED, train, world), train, world)
     with closing(Engine(model.parameter_groups(), train, settings, world)) as engine:
         here = table.to(world.device, engine.dtype)
-        found = loss(model, here, FastPaths.check(config, len(here), here, world), engine.backward, world)
-        engine.step(lr=0)
+        pattern, compiled = fast_paths(config, len(here), here, world)
+        objective = Objective(model, here, Feeder(world.device, None), train, world, compiled=compiled)
+        found = loss(objective, pattern, engine.backward)
+        engine.update(0, found)
         means = engine.state().moments  # after one step, Adam's mean is a tenth of the gradient
 
     def error() -> float:
-        expected = loss(plain, table, FastPaths(Buckets, False), Tensor.backward, World(0, 1, torch.device("cpu")))
+        cpu = torch.device("cpu")
+        expected = loss(Objective(plain, table, Feeder(cpu, None), train, World(0, 1, cpu)), Buckets, Tensor.backward)
         pairs = [(10 * means[f"exp_avg/{name}"], p.grad) for name, p in plain.weights().items()]
         ours, theirs = (torch.cat([x.flatten() for x in side]) for side in zip(*pairs, strict=True))
-        return float(np.max([abs(found / expected - 1), (ours - theirs).norm() / theirs.norm()]))
+        return float(np.max([abs(float(found) / float(expected) - 1), (ours - theirs).norm() / theirs.norm()]))
 
     off, bf16 = world.on_main(error), engine.dtype == torch.bfloat16
     result = f"in {'bf16' if bf16 else 'fp32'}, its loss and gradient are within {off:.1e} of one CPU's in fp32"

@@ -7,16 +7,17 @@ from datetime import timedelta
 import numpy as np
 import torch
 
+from semdec.batches.assignment import assign_batch
+from semdec.batches.order import Order
 from semdec.config import ClusterConfig, Config
-from semdec.data.manifest import EncoderShape, Manifest
-from semdec.data.order import Order
-from semdec.data.shards import Split
-from semdec.data.storage import Location
+from semdec.errors import counted
 from semdec.models.flops import alignment_flops, head_rows, step_flops
 from semdec.models.head import CHUNK_LOGITS
-from semdec.models.infonce import infonce_bytes, infonce_flops
 from semdec.models.joint import JointModel
-from semdec.training.feeding import assign_batch
+from semdec.shards.manifest import EncoderShape, Manifest
+from semdec.shards.split import Split
+from semdec.shards.storage import Location
+from semdec.training.infonce import infonce_bytes, infonce_flops
 
 _MOST_STEPS, _MOST_SAMPLES = 8, 1 << 15  # that an estimate looks at
 _SHARE_OF_MATMUL_RATE = 0.75  # measured on a CPU at the default sizes
@@ -42,7 +43,7 @@ class Estimate:
     sent_bytes_per_step: float
     """By each rank, to its neighbour in the ring."""
     passes: float
-    """Micro-batches per rank and step."""
+    """Micro-batches per step, on the rank that has most."""
     compute_seconds: float
     host_seconds: float
     """To launch the kernels and to assign a batch. The step takes the longer of this and computing."""
@@ -73,17 +74,17 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
 
     def computing_and_host(steps: list[list[Share]]) -> tuple[float, float]:
         flops = np.mean([max(_flops(share, config, shape, fp32_share) for share in shares) for shares in steps])
-        launches = np.mean([operations(config, len(shares[0])) for shares in steps]) * _SECONDS_PER_OPERATION
+        launches = np.mean([operations(config, max(map(len, shares))) for shares in steps]) * _SECONDS_PER_OPERATION
         return float(flops) / rate, float(launches) + train.batch_size * _ASSIGNING_SECONDS_PER_SAMPLE
 
-    # ZeRO-2 all-reduces the fp32 gradient after every micro-batch, and gathers the new weights after the step.
-    passes, (compute, host) = float(np.mean([len(shares[0]) for shares in shared])), computing_and_host(shared)
+    # In each step, ZeRO-2 all-reduces the fp32 gradient and gathers the new weights.
+    compute, host = computing_and_host(shared)
     own = max(sum(map(len, share)) for shares in shared for share in shares)
     gathered, held = infonce_bytes(own, train.batch_size, config.y_encoder.embed_dim) if config.aligns else (0, 0)
-    sent = (size * (2 * 4 * passes + item) + gathered + batches[0].nbytes) * (ranks - 1) / ranks
+    sent = (size * (2 * 4 + item) + gathered + batches[0].nbytes) * (ranks - 1) / ranks
     within = cluster.link_gbps if cluster.gpus_per_node > 1 else np.inf
     between = cluster.network_gbps if cluster.nodes > 1 else np.inf
-    latency = (passes + 5 + 2 * config.aligns) * math.log2(ranks) * _SECONDS_PER_HOP
+    latency = (6 + 2 * config.aligns) * math.log2(ranks) * _SECONDS_PER_HOP
     communication = 8 * sent / (min(within, between) * 1e9 * _SHARE_OF_LINE_RATE) + latency
     seconds = max(compute, host) + communication
 
@@ -98,7 +99,7 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
         run_folder_bytes=size * (12 * (train.keep_checkpoints + 2) + 8),  # with the best, and one being written
         read_bytes_per_s=float(np.mean([batch["size"].sum() for batch in batches])) / seconds,
         sent_bytes_per_step=sent,
-        passes=passes,
+        passes=float(np.mean([max(map(len, shares)) for shares in shared])),
         compute_seconds=compute,
         host_seconds=host,
         communication_seconds=communication,
@@ -135,7 +136,7 @@ def _fixed_memory(config: Config, shape: EncoderShape, size: int, item: int, ran
     rows, width = head_rows(config, shape), shape.table.width
     table = shape.table_rows * width + rows * (width * (rows < shape.table_rows) + config.model.d_model)  # and folded
     sharded = 4 * size // ranks  # weights, two moments and the gradient, all in fp32
-    # The weights, and a micro-batch's gradient in parts, joined, and twice on its way to the other ranks.
+    # The weights, a micro-batch's gradient in parts, joined and in ZeRO's bucket, and the rank's sum in fp32.
     return item * (table + 4 * size) + 4 * (sharded + size)
 
 
@@ -152,16 +153,17 @@ def _activations(entries: np.ndarray, config: Config, shape: EncoderShape) -> in
 
 
 def render(found: Estimate, cluster: ClusterConfig) -> str:
+    duration = timedelta(seconds=round(found.steps * found.step_seconds))
     lines = {
         "trainable parameters": f"{found.parameters:,}",
         "memory per GPU": f"~{found.memory_bytes / 2**30:,.1f} GiB",
         "storage": f"{found.shard_bytes / 2**30:,.2f} GiB of shards, ~{found.run_folder_bytes / 2**30:,.2f} GiB of run",
         "reading, all ranks": f"~{found.read_bytes_per_s / 1e6:,.0f} MB/s",
         "step": f"~{found.step_seconds:.3g} s: {found.compute_seconds:.3g} computing in {found.passes:.3g} "
-        f"micro-batch{'es' * (found.passes > 1)}, {found.communication_seconds:.3g} communicating",
+        f"{'micro-batches' if found.passes > 1 else 'micro-batch'}, {found.communication_seconds:.3g} communicating",
         "speed": f"~{found.tokens_per_s:,.0f} target tokens/s",
         "scaling efficiency": f"~{found.scaling_efficiency:.0%}",
-        "whole run": f"~{timedelta(seconds=round(found.steps * found.step_seconds))} for {found.steps:,} steps",
+        "whole run": f"~{duration} for {counted(found.steps, 'step')}",
     }
     notes = {
         "The encoder runs in the job. Its time and memory come on top.": found.live_encoder,
@@ -170,9 +172,6 @@ def render(found: Estimate, cluster: ClusterConfig) -> str:
         ),
         "Communication takes longer than computing: raise --train.batch_size, or use fewer GPUs.": (
             found.communication_seconds > found.compute_seconds
-        ),
-        "Each micro-batch sends the whole gradient: raise --train.micro_tokens if memory allows.": (
-            found.passes > 1 and cluster.ranks > 1
         ),
     }
     title = f"Estimates for {cluster.nodes} x {cluster.gpus_per_node} ranks at {cluster.tflops:g} TFLOP/s each"

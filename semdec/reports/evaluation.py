@@ -2,28 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from semdec.batches.feeder import Feeder
+from semdec.batches.reader import Reader
 from semdec.config import Decoding
-from semdec.data.batch import MicroBatch
-from semdec.data.feeder import Feeder
-from semdec.data.manifest import MANIFEST, Manifest
-from semdec.data.reader import read_table
-from semdec.data.shards import Split, Text
-from semdec.data.storage import Location
 from semdec.errors import DIVERGED, SemdecError
-from semdec.generate import Answer, read_answer, vocabulary_of
+from semdec.frozen.vocabulary import read_table
+from semdec.generate import Answer, read_answer
 from semdec.models.decoding import Hypothesis, answer_keys, decode
 from semdec.models.head import Head
-from semdec.models.joint import JointModel
+from semdec.models.joint import JointModel, MicroBatch
 from semdec.models.writer import likeliest
 from semdec.saved.model_folder import ModelFolder, ModelInfo
-from semdec.training.feeding import live_encoder, make_reader
+from semdec.shards.manifest import MANIFEST, Manifest
+from semdec.shards.samples import Text
+from semdec.shards.split import Split
+from semdec.shards.storage import Location
 from semdec.training.validation import losses, per_sample
 from semdec.world import World
 
@@ -36,7 +36,7 @@ class Evaluation:
 
     def __init__(self, run: Path, data: str | None, best: bool, trust_remote_code: bool, world: World) -> None:
         self._folder = ModelFolder(run)
-        self.run, self.info, self._tokenizers = run, self._folder.info, self._folder.tokenizers
+        self.run, self.info, self._vocabulary = run, self._folder.info, self._folder.vocabulary
         config = self.info.config
         data, manifest = (data, Manifest.read(data)) if data else (config.data, _own_manifest(run, self.info))
         self._folder.check_suits(data, manifest)
@@ -47,7 +47,7 @@ class Evaluation:
             )
         self.entries = self.split.entries(np.arange(len(self.split)))
         self.tokens = self.entries["target"] - 1
-        self._reader = make_reader(self.split, config, world)
+        self._reader = Reader(self.split, config, world)
         self._data, self._best, self._trust_remote_code, self._world = data, best, trust_remote_code, world
 
     @cached_property
@@ -56,8 +56,7 @@ class Evaluation:
 
     @cached_property
     def _feeder(self) -> Feeder:
-        encoder = live_encoder(self._data, self.split.manifest, self.info.config, self._trust_remote_code, self._world)
-        return Feeder(self._world.device, encoder)
+        return Feeder.of(self._data, self.split.manifest, self.info.config, self._trust_remote_code, self._world.device)
 
     @cached_property
     def _head(self) -> Head:
@@ -65,7 +64,7 @@ class Evaluation:
         return self.model.decoder.head(table, 3 * int(self.tokens.sum()) // self._world.size)
 
     def losses(self) -> tuple[np.ndarray, np.ndarray | None]:
-        own, other = losses(self.model, self._head, self._reader, self._feeder, self.entries)
+        own, other = losses(partial(self.model.nll, head=self._head), self._reader, self._feeder, self.entries)
         return self._finite(own), None if other is None else self._finite(other)
 
     def correct_tokens(self) -> np.ndarray:
@@ -73,10 +72,10 @@ class Evaluation:
 
         def measure(micro: MicroBatch, _: np.ndarray) -> Tensor:
             decoder, context = self.model.decoder, self.model.context(micro)
-            hidden = micro.inputs.like(decoder.hidden(micro.inputs, context, self._head.table, micro.layout.decoder))
+            hidden = micro.inputs.like(decoder.hidden(micro.inputs, context, self._head.table, micro.decoder_layout))
             return hidden.like(likeliest(decoder, context, self._head, hidden) == micro.labels).sums()
 
-        return per_sample(self._reader, self._feeder, self.entries, measure, (), "Accuracy")
+        return per_sample(self._reader, self._feeder, self.entries, measure, "Accuracy")
 
     def embeddings(self) -> tuple[np.ndarray, np.ndarray]:
         """The predictor's and the Y-Encoder's, each (N, E)."""
@@ -84,28 +83,30 @@ class Evaluation:
         def measure(micro: MicroBatch, _: np.ndarray) -> Tensor:
             return self.model.embeddings(micro)
 
-        pairs = per_sample(
-            self._reader, self._feeder, self.entries, measure, (2, self.info.config.y_encoder.embed_dim), "Embeddings"
-        )
+        shape = 2, self.info.config.y_encoder.embed_dim
+        pairs = per_sample(self._reader, self._feeder, self.entries, measure, "Embeddings", shape)
         return self._finite(pairs)[:, 0], pairs[:, 1]
 
     def answers(self, decoding: Decoding, count: int | None = None) -> list[list[Answer]]:
         """To the first `count` problems. One that runs to twice the longest reference is cut."""
-        limit, entries = min(2 * int(self.tokens.max()), self._tokenizers.text.max_target_tokens), self.entries[:count]
+        limit, entries = min(2 * int(self.tokens.max()), self._vocabulary.max_tokens), self.entries[:count]
         decoding, keys = replace(decoding, max_new_tokens=limit), answer_keys(entries["problem"].tolist(), decoding)
+        scores = torch.zeros(len(entries), decoding.num_answers, dtype=torch.float32)
 
         def write(micro: MicroBatch, places: np.ndarray) -> Tensor:
-            """Each answer as its log-probability, its ids, and then -1."""
-            context, vocabulary = self.model.context(micro), vocabulary_of(self._tokenizers)
-            found = decode(self.model.decoder, context, self._head, vocabulary, decoding, keys[places])
-            rows = [[[h.log_probability, *h.ids] + [-1] * (limit - len(h.ids)) for h in some] for some in found]
-            return torch.tensor(rows, device=micro.rows.device)
+            """Each answer's ids, and then -1."""
+            context = self.model.context(micro)
+            found = decode(self.model.decoder, context, self._head, self._vocabulary.ids, decoding, keys[places])
+            scores[places] = torch.tensor([[answer.log_probability for answer in some] for some in found])
+            return torch.tensor([[[*a.ids] + [-1] * (limit - len(a.ids)) for a in some] for some in found])
 
-        def answer(row: np.ndarray) -> Answer:
-            return read_answer(Hypothesis(tuple(int(i) for i in row[1:] if i >= 0), float(row[0])), self._tokenizers)
+        def answer(ids: np.ndarray, score: float) -> Answer:
+            return read_answer(Hypothesis(tuple(ids[ids >= 0].tolist()), score), self._vocabulary)
 
-        found = per_sample(self._reader, self._feeder, entries, write, (decoding.num_answers, 1 + limit), "Answers")
-        return [[answer(row) for row in some] for some in found]
+        shape = decoding.num_answers, limit
+        all_ids = per_sample(self._reader, self._feeder, entries, write, "Answers", shape, torch.int32)
+        all_scores = self._world.sum(scores.to(self._world.device)).tolist()
+        return [list(map(answer, ids, its_scores)) for ids, its_scores in zip(all_ids, all_scores, strict=True)]
 
     def texts(self, count: int | None = None) -> Iterator[Text]:
         entries = self.entries[:count]
@@ -117,7 +118,7 @@ class Evaluation:
         return values
 
     def as_written(self, text: str) -> str:
-        return self._tokenizers.as_written([text])[0]
+        return self._vocabulary.as_written([text])[0]
 
 
 def _own_manifest(run: Path, info: ModelInfo) -> Manifest:

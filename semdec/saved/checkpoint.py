@@ -2,20 +2,22 @@
 
 import json
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
+import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from semdec.batches.order import Shuffle
 from semdec.config import Config
-from semdec.data.manifest import EncoderShape, Manifest
-from semdec.data.order import Shuffle
 from semdec.errors import SemdecError, check_format, summary
+from semdec.files import replacing
 from semdec.models.gains import Gains
-from semdec.saved.tensors import write_tensors
 from semdec.schema import from_dict
+from semdec.shards.manifest import EncoderShape, Manifest
 
 log = logging.getLogger("semdec")
 
@@ -55,6 +57,23 @@ class Progress:
     skipped_in_a_row: int = 0
     latest: Validation | None = None
     best: Validation | None = None
+
+    @property
+    def validated_step(self) -> int:
+        return self.latest.step if self.latest else 0
+
+    def after_step(self, learned: bool) -> "Progress":
+        if learned:
+            return replace(self, step=self.step + 1, skipped_in_a_row=0)
+        return replace(self, step=self.step + 1, skipped=self.skipped + 1, skipped_in_a_row=self.skipped_in_a_row + 1)
+
+    def after_validation(self, found: Validation) -> "Progress":
+        return replace(self, latest=found, best=self.best if self.best and self.best.nll <= found.nll else found)
+
+    def is_due(self, every: int, steps: int) -> bool:
+        """Whether it is time for something periodic, which also ends a run. A skipped step is not worth it."""
+        is_multiple = self.step > 0 and every > 0 and self.step % every == 0
+        return self.step == steps or (is_multiple and not self.skipped_in_a_row)
 
 
 @dataclass(frozen=True)
@@ -122,6 +141,25 @@ def newest_whole(run: Path) -> tuple[Header | None, list[Path]]:
             log.warning(f"{summary(error)}. Falling back to the checkpoint before it.")
             damaged.append(checkpoint_path(run, step))
     return None, damaged
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """A safetensors file of contiguous fp32 tensors, which appears whole or not at all.
+
+    It is written from a thread, beside training. The library's `save` copies every tensor while it holds the GIL, for
+    seconds, and its `save_file` hides a full disk in an error of its own.
+    """
+    assert all(tensor.dtype == torch.float32 for tensor in tensors.values())
+    names = sorted(tensors)
+    header: dict[str, object] = {"__metadata__": metadata}
+    for name, end in zip(names, accumulate(tensors[name].nbytes for name in names), strict=True):
+        header[name] = {"dtype": "F32", "shape": tensors[name].shape, "data_offsets": [end - tensors[name].nbytes, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(tensors[name].numpy().data)
 
 
 def _checksum(header: str, tensors: dict[str, Tensor]) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 import yaml
 
 from semdec.config import Config
-from semdec.data.manifest import EncoderInfo
 from semdec.saved.checkpoint import Validation
+from semdec.shards.manifest import EncoderInfo
 
 _CARD = """\
 ---

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from semdec.config import Config
-from semdec.data.manifest import EncoderInfo, Manifest, TextFormat
-from semdec.data.tokens import Tokenizers
 from semdec.errors import SemdecError, check_format, summary
 from semdec.files import write_atomically
+from semdec.frozen.tokens import Tokenizers
+from semdec.frozen.vocabulary import Vocabulary
 from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import (
     Validation,
@@ -23,10 +23,11 @@ from semdec.saved.checkpoint import (
     newest_whole,
     read_checkpoint,
     saved_steps,
+    write_tensors,
 )
 from semdec.saved.model_card import model_card
-from semdec.saved.tensors import write_tensors
 from semdec.schema import from_dict
+from semdec.shards.manifest import EncoderInfo, Manifest, TextFormat
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -49,7 +50,7 @@ def write_model(
     """The weights have their gains folded in."""
     files: dict[str, bytes | str] = {
         **tokenizers.files(),
-        "tokenizer_config.json": json.dumps(_tokenizer_config(tokenizers), indent=2),
+        "tokenizer_config.json": json.dumps(_tokenizer_config(tokenizers, info.text), indent=2),
         "README.md": model_card(info.config, info.encoder, info.fingerprint, info.step, validation),
         CONFIG: json.dumps({"model_type": "semdec", "format_version": FORMAT_VERSION, **asdict(info)}, indent=2),
     }
@@ -59,9 +60,9 @@ def write_model(
         write_atomically(folder / name, content)
 
 
-def _tokenizer_config(tokenizers: Tokenizers) -> dict[str, object]:
+def _tokenizer_config(tokenizers: Tokenizers, text: TextFormat) -> dict[str, object]:
     """What `AutoTokenizer` needs beside tokenizer.json. semdec itself does not read it."""
-    text, token = tokenizers.text, tokenizers.main.id_to_token
+    token = tokenizers.main.id_to_token
     return {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": token(text.bos_id),
@@ -96,7 +97,8 @@ class ModelFolder:
             check_format(values["format_version"], FORMAT_VERSION, self.path)
             values = {key: value for key, value in values.items() if key not in ("model_type", "format_version")}
             self.info = from_dict(ModelInfo, values, self.path / CONFIG)
-        self.tokenizers = Tokenizers.read(self.path, self.info.text)
+        self.tokenizers = Tokenizers.read(self.path)
+        self.vocabulary = Vocabulary(self.tokenizers.main, self.info.text)
 
     def load(self, best: bool, device: torch.device) -> JointModel:
         """With `best`, take the weights of the run's best checkpoint."""

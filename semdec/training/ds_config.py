@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ def read_ds_config(path: Path, train: TrainConfig, world: World) -> dict[str, An
                 f"{path} leaves its {' and '.join(deferred)} to the flags, which set the optimizer and the schedule."
             )
         settings = {name: value for name, value in settings.items() if name not in deferred}
-        if conflicts := list(_conflicts(settings, train, world.size)):
+        if conflicts := _conflicts(settings, train, world.size):
             raise SemdecError(
                 f"{path} {'; it '.join(conflicts)}.",
                 "Set zero_optimization.stage to 2, and remove anything else named here."
@@ -39,16 +38,15 @@ def read_ds_config(path: Path, train: TrainConfig, world: World) -> dict[str, An
     # The optimizer clips and skips. DeepSpeed would wait for the device three times to do so.
     settings["bf16"]["check_grad_overflow"] = False
     settings["zero_optimization"]["compute_grad_norm"] = False
-    settings["zero_optimization"].setdefault("overlap_comm", False)  # which waits for the device in every micro-batch
+    settings["zero_optimization"].setdefault("overlap_comm", False)  # it would wait for the device
     settings.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     settings.setdefault("communication_data_type", "fp32")
-    settings.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the GPU before every micro-batch
-    # semdec decides what a micro-batch holds and when a step ends. DeepSpeed only needs these to add up.
+    settings.setdefault("timers", {"throughput": {"enabled": False}})  # so would the timer
+    # DeepSpeed sees a step as one backward pass on each rank, and only needs these to add up.
     return settings | {
         "train_batch_size": world.size,
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
-        "managed_gradient_accumulation": False,
         "gradient_clipping": 0,
         "zero_allow_untested_optimizer": True,
     }
@@ -80,44 +78,53 @@ def _defers(block: str, settings: dict[str, Any] | None) -> bool:
     return is_ours and bool(params) and all(value == "auto" for value in params)
 
 
-def _conflicts(settings: dict[str, Any], train: TrainConfig, ranks: int) -> Iterator[str]:
-    def conflict(theirs: str, ours: str) -> str:
-        return f"sets {theirs}, but {ours}"
-
-    batch_size = f"the run has --train.batch_size {train.batch_size}"
+def _conflicts(settings: dict[str, Any], train: TrainConfig, ranks: int) -> list[str]:
+    total = settings.get("train_batch_size", train.batch_size)
+    micro = settings.get("train_micro_batch_size_per_gpu")
     accumulated = settings.get("gradient_accumulation_steps", 1)
-    if (total := settings.get("train_batch_size", train.batch_size)) != train.batch_size:
-        yield conflict(f"train_batch_size {total}", batch_size)
-    if micro := settings.get("train_micro_batch_size_per_gpu"):
-        if (total := micro * accumulated * ranks) != train.batch_size:
-            yield conflict(f"train_micro_batch_size_per_gpu {micro}, which makes a batch of {total}", batch_size)
-    elif accumulated != 1:
-        yield conflict(
-            f"gradient_accumulation_steps {accumulated}", "the micro-batches follow from --train.micro_tokens"
-        )
-    if (clip := settings.get("gradient_clipping", train.max_grad_norm)) != train.max_grad_norm:
-        yield conflict(f"gradient_clipping {clip}", f"the run has --train.max_grad_norm {train.max_grad_norm}")
-    if "optimizer" in settings:
-        yield conflict("an optimizer", f"the run has AdamW with --train.lr {train.lr}")
-    if "scheduler" in settings:
-        yield conflict("a scheduler", f"the run has its own, with --train.warmup_steps {train.warmup_steps}")
-    if settings.get("fp16", {}).get("enabled"):
-        yield conflict("fp16", "semdec trains in bf16 or fp32")
-    if train.precision != "auto" and settings["bf16"].get("enabled") == (train.precision == "fp32"):
-        yield conflict(
-            f"bf16.enabled {json.dumps(settings['bf16']['enabled'])}",
-            f"the run has --train.precision {train.precision}",
-        )
-    if settings.get("torch_autocast", {}).get("enabled"):
-        yield conflict("torch_autocast", "semdec casts the models itself, with --train.precision bf16")
+    product = micro * accumulated * ranks if micro else train.batch_size
+    clip = settings.get("gradient_clipping", train.max_grad_norm)
+    bf16 = settings["bf16"].get("enabled")
+    other_precision = train.precision != "auto" and bf16 == (train.precision == "fp32")
+    fp16, autocast = (settings.get(name, {}).get("enabled") for name in ("fp16", "torch_autocast"))
     zero = settings.get("zero_optimization", {})
-    offloads = [name for name, on in zero.items() if name.startswith("cpu_offload") and on]
-    offloads += [
-        name
-        for name in ("offload_optimizer", "offload_param")
-        if (zero.get(name) or {}).get("device", "none") != "none"
+    offloads = " and ".join(name for name, value in zero.items() if _offloads(name, value))
+
+    def flag(name: str) -> str:
+        return f"the run has --train.{name} {getattr(train, name)}"
+
+    # Whether it applies, what the file sets, and what stands against that.
+    table = [
+        (total != train.batch_size, f"train_batch_size {total}", flag("batch_size")),
+        (
+            product != train.batch_size,
+            f"train_micro_batch_size_per_gpu {micro}, which makes a batch of {product}",
+            flag("batch_size"),
+        ),
+        (
+            accumulated != 1 and not micro,
+            f"gradient_accumulation_steps {accumulated}",
+            "the micro-batches follow from --train.micro_tokens",
+        ),
+        (clip != train.max_grad_norm, f"gradient_clipping {clip}", flag("max_grad_norm")),
+        ("optimizer" in settings, "an optimizer", f"the run has its own, with --train.lr {train.lr}"),
+        (
+            "scheduler" in settings,
+            "a scheduler",
+            f"the run has its own, with --train.warmup_steps {train.warmup_steps}",
+        ),
+        (fp16, "fp16", "semdec trains in bf16 or fp32"),
+        (other_precision, f"bf16.enabled {json.dumps(bf16)}", flag("precision")),
+        (autocast, "torch_autocast", "semdec casts the models itself, with --train.precision bf16"),
+        (offloads, offloads, "semdec keeps its small state on the device, and does not offload"),
     ]
-    if offloads:
-        yield conflict(" and ".join(offloads), "semdec keeps its small state on the device, and does not offload")
+    conflicts = [f"sets {theirs}, but {ours}" for applies, theirs, ours in table if applies]
     if (stage := zero.get("stage", 0)) != 2:
-        yield f"asks for ZeRO stage {stage}"
+        conflicts.append(f"asks for ZeRO stage {stage}")
+    return conflicts
+
+
+def _offloads(name: str, value: Any) -> bool:
+    if name in ("offload_optimizer", "offload_param"):
+        return (value or {}).get("device", "none") != "none"
+    return name.startswith("cpu_offload") and bool(value)

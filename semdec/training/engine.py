@@ -1,7 +1,8 @@
 """DeepSpeed ZeRO-2 around the trainable heads: it reduces gradients, holds the fp32 shards and gathers the weights.
 
 DeepSpeed spends some twenty operations on each parameter in each step, which is more than the models do. So it is
-given a single one, a vector of which the models' parameters are views.
+given a single one, a vector of which the models' parameters are views. It also reduces the gradient in every backward
+pass. So a rank sums its micro-batches itself, and DeepSpeed sees one backward pass in each step.
 """
 
 import logging
@@ -48,15 +49,20 @@ class Engine:
         for parameter, view in zip(self._parameters, self._flat.split(self._vector.weights.data).values(), strict=True):
             parameter.data = view
         self.dtype: torch.dtype = self._vector.weights.dtype
+        self._gradient: Tensor | None = None
 
     def backward(self, loss: Tensor) -> None:
-        """Add this rank's part of the global loss to the step. Every rank must call this equally often."""
+        """Add the gradient of a part of the global loss to this rank's sum, in fp32. Nothing is sent."""
         # DeepSpeed averages over ranks, and the parts must add up.
-        gradients = torch.autograd.grad(loss * self.world.size, self._parameters)
-        self._engine.backward(self._engine(lambda: self._flat.join(gradients)))
+        gradient = self._flat.join(torch.autograd.grad(loss * self.world.size, self._parameters))
+        self._gradient = gradient if self._gradient is None else self._gradient.float().add_(gradient)
 
-    def step(self, lr: float) -> Tensor:
-        """Clip and update. Returns the gradient's norm. If that is not finite, all ranks have skipped the update."""
+    def update(self, lr: float, loss: Tensor) -> Tensor:
+        """Reduce, clip and update. Returns the gradient's norm. If that is not finite, all ranks skip the update.
+
+        In a bf16 run, ZeRO-2 takes each rank's sum in bf16, and adds those up in fp32. `loss` is for its monitors.
+        """
+        self._engine.backward(self._engine(loss, self._take_gradient))
         self._adam.param_groups[0]["lr"] = lr
         self._engine.step()
         return self._adam.grad_norm
@@ -85,6 +91,11 @@ class Engine:
         """Without this, DeepSpeed's hooks keep all its tensors alive."""
         self._engine.destroy()
 
+    def _take_gradient(self) -> Tensor:
+        gradient, self._gradient = self._gradient, None
+        assert gradient is not None
+        return gradient
+
     def _take_shard(self, shard: Tensor, vector: Tensor) -> None:
         shard.data.copy_(vector.chunk(self.world.size)[self.world.rank])
 
@@ -96,21 +107,21 @@ class _Vector(nn.Module):
         super().__init__()
         self.weights = nn.Parameter(weights)
 
-    def forward(self, gradient: Callable[[], Tensor]) -> Tensor:
-        return _WithGradient.apply(self.weights, gradient)
+    def forward(self, loss: Tensor, gradient: Callable[[], Tensor]) -> Tensor:
+        return _WithGradient.apply(self.weights, loss, gradient)
 
 
 class _WithGradient(torch.autograd.Function):
-    """The gradient is made on demand, because autograd copies one that anything else refers to."""
+    """The gradient is handed over on demand, because autograd copies one that anything else refers to."""
 
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, gradient: Callable[[], Tensor]) -> Tensor:
+    def forward(ctx: Any, weights: Tensor, loss: Tensor, gradient: Callable[[], Tensor]) -> Tensor:
         ctx.gradient = gradient
-        return weights.new_zeros(())
+        return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.gradient(), None
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.gradient(), None, None
 
 
 def _import_deepspeed(device: torch.device) -> Any:

@@ -1,4 +1,4 @@
-"""AdamW on one rank's shard of all the weights, which lie end to end in one vector."""
+"""The learning rate, and AdamW on one rank's shard of all the weights, which lie end to end in one vector."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +13,11 @@ from semdec.saved.checkpoint import MOMENTS
 from semdec.world import World
 
 _ALIGNMENT = 64  # a weight that starts anywhere else misses the fast product kernels
+
+
+def learning_rate(step: int, steps: int, train: TrainConfig) -> float:
+    """Warm up, hold, and decay linearly over the last fifth. Steps count from 1, and none has a rate of 0."""
+    return train.lr * min(step / max(1, train.warmup_steps), 1, (steps + 1 - step) / (steps // 5 + 1))
 
 
 class Flat:

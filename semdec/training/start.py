@@ -1,131 +1,190 @@
 """Putting a job together, for a new run or from its checkpoint."""
 
 import logging
+import os
+from collections.abc import Collection
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
+from semdec.batches.feeder import Feeder
+from semdec.batches.order import Order
+from semdec.batches.reader import Reader
+from semdec.batches.stream import BatchStream
 from semdec.config import Config, TrainConfig
-from semdec.data.candidates import Proposal, target_counts
-from semdec.data.feeder import Feeder
-from semdec.data.manifest import Manifest
-from semdec.data.order import Order
-from semdec.data.reader import read_table
-from semdec.data.shards import Split
-from semdec.data.stream import SampleStream
+from semdec.errors import SemdecError, counted
+from semdec.frozen.tokens import Tokenizers
+from semdec.frozen.vocabulary import read_table
+from semdec.models.attention import Buckets, Pattern, Spans, spans_work
 from semdec.models.flops import head_rows
+from semdec.models.head import compiled_softmax_works
 from semdec.models.joint import JointModel
-from semdec.saved.checkpoint import Header, checkpoint_path, read_checkpoint
+from semdec.saved.checkpoint import Header, Progress, State, checkpoint_path, read_checkpoint
+from semdec.saved.model_folder import ModelFolder
+from semdec.schema import defining_settings
+from semdec.shards.manifest import Manifest
+from semdec.shards.split import Split
 from semdec.training.ds_config import read_ds_config, with_precision
 from semdec.training.engine import Engine
-from semdec.training.fast_paths import FastPaths
-from semdec.training.feeding import live_encoder, make_reader
-from semdec.training.init_from import initial_weights
-from semdec.training.job import Job
-from semdec.training.memory import check_fits
-from semdec.training.run_folder import RunFolder
+from semdec.training.proposal import Proposal, target_counts
+from semdec.training.run_folder import claim
+from semdec.training.saver import Saver
+from semdec.training.step import Objective
 from semdec.training.tracking import Tracker
 from semdec.training.validation import Validator
 from semdec.world import World, connected, find_world
 
 log = logging.getLogger("semdec")
 
+_SIZES = "model.d_model", "model.nhead", "model.num_decoder_layers", "model.dim_feedforward"
+_Y_SIZES = "y_encoder.hidden_dim", "y_encoder.embed_dim", "y_encoder.num_heads", "y_encoder.num_blocks"
 
-def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: ExitStack) -> Job:
-    """This process's part in the run. It lasts until `cleanup` ends."""
+
+@dataclass(frozen=True)
+class Job:
+    """One process's part in a run."""
+
+    config: Config
+    world: World
+    steps: int
+    stream: BatchStream
+    objective: Objective
+    engine: Engine
+    validator: Validator
+    saver: Saver
+    tracker: Tracker | None
+    """Only rank 0 has one."""
+
+
+def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: ExitStack) -> tuple[Job, Progress]:
+    """The job, which lasts until `cleanup` ends, and how far its run has come."""
     # Whatever a rank can refuse by itself comes first, before it waits for the others.
     data, train = config.data, config.train
     manifest, world = Manifest.read(data), find_world()
     train_split, val_split = Split(data, manifest, "train"), Split(data, manifest, "val")
     train.check_ranks(world.size)
-    check_fits(config, manifest)
+    _check_fits(config, manifest)
     steps, ds_config = train.total_steps(len(train_split)), read_ds_config(ds_path, train, world)
-    feeder = Feeder(world.device, live_encoder(data, manifest, config, trust_remote_code, world))
-    table, folder = read_table(data, manifest), RunFolder(config, manifest)
+    feeder = Feeder.of(data, manifest, config, trust_remote_code, world.device)
+    table, tokenizers = read_table(data, manifest), Tokenizers.of_shards(data, manifest)
 
     log.info("Starting DeepSpeed." if world.size == 1 else f"Waiting for {world.size} ranks, and starting DeepSpeed.")
     cleanup.enter_context(connected(world, train.timeout))
     ds_config = with_precision(ds_config, train, world)
-    done = world.on_main(lambda: folder.claim(steps, cleanup))
-    header, model, engine = (
-        _resume(config, manifest, ds_config, world, folder, done)
-        if done
-        else _begin(config, manifest, ds_config, world)
-    )
-    cleanup.callback(engine.close)
+    done = world.on_main(lambda: claim(config, manifest, steps, cleanup))
+    with world.together():
+        header, model, state = _resume(config, manifest, done) if done else _begin(config, manifest)
+    engine = cleanup.enter_context(closing(Engine(model.parameter_groups(), train, ds_config, world)))
+    if state:
+        engine.load(state, updates=done - header.progress.skipped)
 
-    table, rows = table.to(world.device, engine.dtype), head_rows(config, manifest.encoder.shape)
+    table, rows = table.to(world.device, engine.dtype), head_rows(config, header.shape)
     proposal = None
     if rows < len(table):
         proposal = Proposal(target_counts(train_split, world, train.read_threads), rows, train.seed)
-    fast = FastPaths.check(config, rows, table, world)
-    reader, val_reader = (make_reader(split, config, world, fast.pattern) for split in (train_split, val_split))
-    validator = Validator(val_reader, feeder, train.eval_samples, header.shuffle) if val_split else None
-    order, remaining = Order(len(train_split), train.seed, header.shuffle), range(done + 1, steps + 1)
-    stream = cleanup.enter_context(closing(SampleStream(reader, order, train.batch_size, remaining)))
-    tracker = cleanup.enter_context(closing(Tracker(config, done, steps))) if world.is_main else None
+    pattern, compiled = fast_paths(config, rows, table, world)
+    objective = Objective(model, table, feeder, train, world, proposal, compiled)
 
-    job = Job(
-        config=config,
-        world=world,
-        steps=steps,
-        header=header,
-        model=model,
-        engine=engine,
-        table=table,
-        proposal=proposal,
-        fast=fast,
-        stream=stream,
-        feeder=feeder,
-        validator=validator,
-        folder=folder,
-        tracker=tracker,
-    )
-    _announce(job, len(train_split))
-    return job
+    saver = cleanup.enter_context(closing(Saver(header, manifest, tokenizers, objective, engine, steps)))
+    if state:  # the last job may have died before it wrote the model folders, or the checkpoint may be an older one
+        world.on_main(lambda: saver.write_models(header, state))
+    validator = Validator(Reader(val_split, config, world, pattern), objective, header.shuffle, steps)
+    reader, order = Reader(train_split, config, world, pattern), Order(len(train_split), train.seed, header.shuffle)
+    stream = cleanup.enter_context(closing(BatchStream(reader, feeder, order, range(done + 1, steps + 1))))
+    with world.together():
+        stream.check()
+    tracker = cleanup.enter_context(closing(Tracker(header, steps, world, engine.dtype))) if world.is_main else None
+
+    job = Job(config, world, steps, stream, objective, engine, validator, saver, tracker)
+    _announce(job, len(train_split), done)
+    return job, header.progress
 
 
-def _begin(
-    config: Config, manifest: Manifest, ds_config: dict[str, Any], world: World
-) -> tuple[Header, JointModel, Engine]:
+def fast_paths(config: Config, rows: int, like: Tensor, world: World) -> tuple[type[Pattern], bool]:
+    """The attention kernel, and whether to compile a softmax over this many rows.
+
+    A fast one is used only if it gives the right result on every rank, on the device and in the precision of `like`.
+    """
+
+    def everywhere(name: str, works: bool) -> bool:
+        if (failed := world.max(-1 if works else world.rank)) >= 0 and works:
+            log.warning(f"{name} does not work on rank {failed}. Using the plain one, which is slower.")
+        return failed < 0
+
+    head_widths = {config.model.d_model // config.model.nhead}
+    if config.aligns:
+        head_widths.add(config.y_encoder.hidden_dim // config.y_encoder.num_heads)
+    spans = like.is_cuda and like.dtype == torch.bfloat16
+    spans = spans and everywhere("Variable-length attention", spans_work(head_widths, like))
+    compiled = like.is_cuda if config.train.compile is None else config.train.compile
+    compiled = compiled and everywhere("The compiled softmax", compiled_softmax_works(rows, like))
+    return Spans if spans else Buckets, compiled
+
+
+def _begin(config: Config, manifest: Manifest) -> tuple[Header, JointModel, State | None]:
     header = Header.of_new_run(config, manifest)
     torch.manual_seed(config.train.seed)
     model = JointModel(config, header.shape, manifest.text.max_target_tokens, header.gains)
     if config.init_from:
-        with world.together():
-            theirs = initial_weights(config.init_from, model.weights().keys(), config, manifest)
-            model.load_weights(model.weights() | header.gains.unfold(theirs))
-    return header, model, Engine(model.parameter_groups(), config.train, ds_config, world)
+        theirs = _initial_weights(config.init_from, model.weights().keys(), config, manifest)
+        model.load_weights(model.weights() | header.gains.unfold(theirs))
+    return header, model, None
 
 
-def _resume(
-    config: Config, manifest: Manifest, ds_config: dict[str, Any], world: World, folder: RunFolder, step: int
-) -> tuple[Header, JointModel, Engine]:
-    with world.together():
-        header, state = read_checkpoint(checkpoint_path(folder.path, step))
-    # The last job may have died before it wrote the model folders, or the checkpoint may be an older one.
-    world.on_main(lambda: folder.save_models(header, state))
+def _resume(config: Config, manifest: Manifest, step: int) -> tuple[Header, JointModel, State | None]:
+    header, state = read_checkpoint(checkpoint_path(Path(config.out), step))
     model = JointModel(config, header.shape, manifest.text.max_target_tokens, header.gains)
-    engine = Engine(model.parameter_groups(), config.train, ds_config, world)
-    engine.load(state, updates=step - header.progress.skipped)
-    return header, model, engine
+    return replace(header, config=config), model, state
 
 
-def _announce(job: Job, samples: int) -> None:
-    train, ranks, features = job.config.train, job.world.size, "live" if job.feeder.encoder else "stored"
+def _initial_weights(path: str, wanted: Collection[str], config: Config, manifest: Manifest) -> dict[str, Tensor]:
+    """For `--init_from`: those of the `wanted` weights that the other run has, with its gains folded in."""
+    folder = ModelFolder(Path(path))
+    folder.check_suits(config.data, manifest)
+    info = folder.info
+    then, now = defining_settings(info.config), defining_settings(config)
+    sizes = [flag for flag in now if flag in _SIZES or (flag in _Y_SIZES and config.aligns and info.config.aligns)]
+    if changed := [f"--{flag} {then[flag]}" for flag in sizes if then[flag] != now[flag]]:
+        raise SemdecError(f"--init_from {path} has other sizes.", f"Pass {' '.join(changed)}.")
+    theirs = folder.load(best=False, device=torch.device("cpu")).weights()
+    weights = {name: weight.data for name, weight in theirs.items() if name in wanted}
+    weights["pos_embed.weight"] = weights["pos_embed.weight"][: manifest.text.max_target_tokens]
+    changes = {"with new": set(wanted) - theirs.keys(), "without its": theirs.keys() - set(wanted)}
+    parts = {change: sorted({name.split(".")[0] for name in names}) for change, names in changes.items() if names}
+    notes = "".join(f", {change} {', '.join(names)}" for change, names in parts.items())
+    log.info(f"Starting from {path} at its step {info.step}{notes}.")
+    return weights
+
+
+def _check_fits(config: Config, manifest: Manifest) -> None:
+    """The weights are made on the host, and copied once. If that cannot fit, nothing can."""
+    with torch.device("meta"):
+        model = JointModel(config, manifest.encoder.shape, manifest.text.max_target_tokens)
+    size, memory = sum(p.numel() for p in model.parameters()), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if 8 * size > memory:
+        raise SemdecError(
+            f"these sizes give {size:,} parameters, which do not fit in this machine's {memory / 2**30:,.0f} GiB.",
+            "Pass a smaller --model.d_model, or lower the other --model and --y_encoder sizes.",
+        )
+
+
+def _announce(job: Job, samples: int, done: int) -> None:
+    train, objective, dtype = job.config.train, job.objective, str(job.engine.dtype).removeprefix("torch.")
     log.info(
-        f"Training {job.model.trained_parameters():,} parameters with ZeRO-2 on {ranks} rank{'s' * (ranks > 1)} "
-        f"({job.world.device.type}, {str(job.engine.dtype).removeprefix('torch.')}, {features} features): "
-        f"{job.steps:,} steps of {train.batch_size} from {samples:,} samples."
+        f"Training {objective.model.trained_parameters():,} parameters with ZeRO-2 "
+        f"on {counted(job.world.size, 'rank')} "
+        f"({job.world.device.type}, {dtype}, {'live' if objective.feeder.encoder else 'stored'} features): "
+        f"{counted(job.steps, 'step')} of {train.batch_size} from {samples:,} samples."
     )
-    if job.proposal:
+    if objective.proposal:
         log.info(
-            f"The softmax is over {train.sampled_rows:,} of {len(job.table):,} rows, "
+            f"The softmax is over {train.sampled_rows:,} of {len(objective.table):,} rows, "
             "so the training loss is an estimate that reads low. Validation is exact."
         )
     if train.steps and train.epochs != TrainConfig.epochs:
         log.warning("train.steps beats train.epochs. To undo a --config file's steps, pass --train.steps null.")
-    if job.progress.step:
-        log.info(f"Resuming {job.config.out} after step {job.progress.step}.")
+    if done:
+        log.info(f"Resuming {job.config.out} after step {done}.")

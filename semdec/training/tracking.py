@@ -7,54 +7,89 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from semdec.batches.reader import Batch
 from semdec.config import Config
 from semdec.errors import summary
 from semdec.files import replacing, write_atomically
-from semdec.saved.checkpoint import Validation
-from semdec.saved.metrics import METRICS, read_metrics
+from semdec.models.flops import bf16_peak, head_rows, step_flops
+from semdec.saved.checkpoint import Header, Progress, Validation
+from semdec.world import World
 
 log = logging.getLogger("semdec")
 
+METRICS = "metrics.jsonl"
 _PROGRESS_SECONDS = 5
 _WANDB_CLOSING_SECONDS = 30
 
 
 class Tracker:
-    def __init__(self, config: Config, start: int, steps: int) -> None:
-        self._path, self._every, self._steps = Path(config.out) / METRICS, config.train.log_every, steps
-        self._drop_lines_after(start)
-        self._wandb = _Wandb(config) if config.wandb.project else None
-        self._patience = min(_WANDB_CLOSING_SECONDS, config.train.timeout / 2)  # the other ranks wait meanwhile
-        self._start, self._started = start, time.perf_counter()
-        self._shown, self._tokens = self._started, 0.0
+    def __init__(self, header: Header, steps: int, world: World, dtype: torch.dtype) -> None:
+        self._config, self._shape, self._steps, self._ranks = header.config, header.shape, steps, world.size
+        self._path = Path(header.config.out) / METRICS
+        self._drop_lines_after(header.progress)
+        self._wandb = _Wandb(header.config) if header.config.wandb.project else None
+        self._peak = bf16_peak(world.device) if dtype == torch.bfloat16 else None
+        self._start, self._started = header.progress.step, time.perf_counter()
+        self._shown, self._tokens, self._last_ce = self._started, 0, 0.0
 
-    def step(self, step: int, losses: dict[str, float], figures: dict[str, float]) -> None:
-        if step % self._every == 0 or step == self._steps:
-            self._write(step, losses | figures)
-        now = time.perf_counter()
-        self._tokens += figures["tokens"]
-        if now - self._shown >= _PROGRESS_SECONDS or step in (self._start + 1, self._steps):
-            shown = "sampled " * ("ce_sampled" in losses) + "  ".join(f"{name} {x:.3f}" for name, x in losses.items())
-            left = timedelta(seconds=round((now - self._started) / (step - self._start) * (self._steps - step)))
-            log.info(
-                f"step {step}/{self._steps}  {shown}  {self._tokens / (now - self._shown):,.0f} tokens/s  {left} left"
-            )
-            self._shown, self._tokens = now, 0
+    def step(
+        self, batch: Batch, losses: dict[str, float], norm: float, lr: float, seconds: float, waited: float
+    ) -> None:
+        config, step = self._config, batch.step
+        assert step
+        self._last_ce = losses["ce"]
+        if head_rows(config, self._shape) < self._shape.table_rows:
+            losses = {"ce_sampled" if name == "ce" else name: loss for name, loss in losses.items()}
+        if step % config.train.log_every == 0 or step == self._steps:
+            line = losses | {"grad_norm": norm, "lr": lr}
+            if config.aligns:
+                line["lr_y"] = lr * config.y_encoder.lr_multiplier
+            line |= {"tokens": batch.tokens, "tokens_per_s": batch.tokens / seconds, "data_wait": waited}
+            if self._peak:
+                flops = step_flops(batch.entries, config, self._shape, self._ranks)
+                line["mfu"] = flops / (seconds * self._peak * self._ranks)
+            self._write(step, line)
+        self._tokens += batch.tokens
+        self._show(step, losses)
 
     def validation(self, found: Validation) -> None:
         self._write(found.step, {"val_nll": found.nll, "val_nll_shuffled": found.nll_shuffled})
         other = "" if found.nll_shuffled is None else f", {found.nll_shuffled:.3f} with another problem"
         log.info(f"step {found.step}/{self._steps}  validation: {found.nll:.3f} nats per token{other}")
 
+    def warn_if_useless(self, progress: Progress) -> None:
+        loss = progress.latest.nll if progress.latest else self._last_ce
+        if loss > (uniform := math.log(self._shape.table_rows)):
+            log.warning(
+                f"the run ends at {loss:.2f} nats per token, which is worse than a uniform guess ({uniform:.2f}).\n"
+                "If its training loss is low, it has overfitted: use model-best/. If not, try another --train.lr."
+            )
+
     def close(self) -> None:
         if self._wandb:
-            self._wandb.close(self._patience)
+            # The other ranks wait meanwhile.
+            self._wandb.close(min(_WANDB_CLOSING_SECONDS, self._config.train.timeout / 2))
             self._wandb = None
+
+    def _show(self, step: int, losses: dict[str, float]) -> None:
+        now = time.perf_counter()
+        if now - self._shown < _PROGRESS_SECONDS and step not in (self._start + 1, self._steps):
+            return
+        shown = "  ".join(f"{name} {x:.3f}" for name, x in losses.items())
+        if "ce_sampled" in losses:
+            shown = f"sampled {shown}"
+        rate = self._tokens / (now - self._shown)
+        left = timedelta(seconds=round((now - self._started) / (step - self._start) * (self._steps - step)))
+        log.info(f"step {step}/{self._steps}  {shown}  {rate:,.0f} tokens/s  {left} left")
+        self._shown, self._tokens = now, 0
 
     def _write(self, step: int, figures: Mapping[str, float | None]) -> None:
         line = {"step": step} | {k: v if v is not None and math.isfinite(v) else None for k, v in figures.items()}
@@ -66,10 +101,31 @@ class Tracker:
         if self._wandb:
             self._wandb.lines.put(line)
 
-    def _drop_lines_after(self, step: int) -> None:
-        """Those steps will be run again. Damaged lines go too."""
+    def _drop_lines_after(self, saved: Progress) -> None:
+        """Those steps and validations will be run again. Damaged lines go too."""
         with replacing(self._path) as partial, partial.open("w") as file:
-            file.writelines(json.dumps(line) + "\n" for line in read_metrics(self._path.parent) if line["step"] <= step)
+            for line in read_metrics(self._path.parent):
+                if line["step"] <= (saved.validated_step if "val_nll" in line else saved.step):
+                    file.write(json.dumps(line) + "\n")
+
+
+def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
+    """The whole lines of a run's metrics.jsonl. A last one that a crash cut short is not worth a warning."""
+    if not (path := run / METRICS).is_file():
+        return
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            if not text.endswith(b"\n") or not text.strip():
+                continue
+            try:
+                line = json.loads(text)
+            except (ValueError, RecursionError):
+                line = None
+            has_step = isinstance(line, dict) and isinstance(line.get("step"), int)
+            if has_step and all(isinstance(value, int | float | None) for value in line.values()):
+                yield line
+            else:
+                log.warning(f"{path}, line {number} is damaged, and is passed over.")
 
 
 class _Wandb:

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.data.batch import Batch, MicroBatch
-from semdec.data.feeder import Feeder
-from semdec.data.order import Order, Shuffle
-from semdec.data.reader import Reader
+from semdec.batches.feeder import Feeder
+from semdec.batches.order import Order, Shuffle
+from semdec.batches.reader import Reader
 from semdec.kernels import fast_kernels
 from semdec.models.decoder import evaluating
-from semdec.models.head import Head
-from semdec.models.joint import JointModel
+from semdec.models.joint import MicroBatch
+from semdec.packed import to_device
 from semdec.progress_bar import progress_bar
-from semdec.saved.checkpoint import Validation
-from semdec.world import World
+from semdec.saved.checkpoint import Progress, Validation
+from semdec.stopping import StopRequest
+from semdec.training.step import Objective
 
 _ROWS_PER_RANK = 64
 
@@ -32,59 +32,65 @@ def per_sample(
     feeder: Feeder,
     entries: np.ndarray,
     measure: Callable[[MicroBatch, np.ndarray], Tensor],
-    shape: tuple[int, ...],
     label: str,
+    shape: tuple[int, ...] = (),
+    dtype: torch.dtype = torch.float32,
     problems: np.ndarray | None = None,
 ) -> np.ndarray:
     """(N, *shape): `measure` of each sample, which gets a micro-batch and its places in `entries`. It is collective."""
     world, size = reader.world, _ROWS_PER_RANK * reader.world.size
-    found = torch.zeros(len(entries), *shape, device=world.device)
+    found = torch.zeros(len(entries), *shape, dtype=dtype, device=world.device)
     spans = [slice(start, start + size) for start in range(0, len(entries), size)]
     batches = reader.read_ahead((entries[span], None if problems is None else problems[span]) for span in spans)
     with world.together(), fast_kernels(), progress_bar(label, "samples", len(entries)) as bar:
         for batch, span in zip(batches, spans, strict=True):
-            micro_batches = [micro for micro in batch.micro_batches if micro.weight]
-            for on_host, micro in zip(micro_batches, feeder.feed(micro_batches), strict=True):
-                found[span.start + micro.rows] = measure(micro, span.start + on_host.rows.numpy()).float()
+            for rows, micro in zip(batch.rows, feeder.feed(batch.micro_batches), strict=True):
+                places = span.start + rows
+                found[to_device(places, world.device)] = measure(micro, places).to(found)
             bar.update(len(batch.entries))
-    return world.sum(found).cpu().double().numpy()
+    return world.sum(found).cpu().numpy().astype(float if dtype.is_floating_point else int)
 
 
 def losses(
-    model: JointModel, head: Head, reader: Reader, feeder: Feeder, entries: np.ndarray
+    nll: Callable[[MicroBatch], Tensor], reader: Reader, feeder: Feeder, entries: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Each sample's summed loss with its own problem, and with another one if there is any."""
+    """Each sample's sum of its tokens' `nll`, with its own problem, and with another one if there is any."""
 
-    def nll(micro: MicroBatch, _: np.ndarray) -> Tensor:
-        return micro.inputs.like(model.nll(micro, head)).sums()
+    def measure(micro: MicroBatch, _: np.ndarray) -> Tensor:
+        return micro.inputs.like(nll(micro)).sums()
 
-    own = per_sample(reader, feeder, entries, nll, (), "Loss")
+    own = per_sample(reader, feeder, entries, measure, "Loss")
     if (others := other_problems(entries["problem"])) is None:
         return own, None
-    return own, per_sample(reader, feeder, entries, nll, (), "Loss with other problems", entries[others])
-
-
-def gives_finite_loss(model: JointModel, head: Head, batch: Batch, feeder: Feeder, world: World) -> bool:
-    """Whether the weights, and all that they compute on this batch, are finite on every rank."""
-    with evaluating(model), fast_kernels():
-        results = (model(micro, head) for micro in feeder.feed(batch.micro_batches))
-        outputs = [x for token_losses, pairs in results for x in (*token_losses.values(), pairs)]
-        finite = torch.stack([x.isfinite().all() for x in (*outputs, *model.parameters()) if x is not None])
-    return not world.max(not finite.all())
+    return own, per_sample(reader, feeder, entries, measure, "Loss with other problems", problems=entries[others])
 
 
 class Validator:
     """Takes both losses on a fixed random part of a split."""
 
-    def __init__(self, reader: Reader, feeder: Feeder, most: int, shuffle: Shuffle) -> None:
-        self._reader, self._feeder, size = reader, feeder, len(reader.split)
+    def __init__(self, reader: Reader, objective: Objective, shuffle: Shuffle, steps: int) -> None:
+        self._reader, self._objective, self._steps = reader, objective, steps
+        size = len(reader.split)
+        numbers = Order(size, 0, shuffle).at(np.arange(min(size, objective.train.eval_samples)))
         with reader.world.together():
-            self._entries = reader.split.entries(np.sort(Order(size, 0, shuffle).at(np.arange(min(size, most)))))
+            self._entries = reader.split.entries(np.sort(numbers))
 
-    def __call__(self, model: JointModel, table: Tensor, step: int) -> Validation:
-        tokens = int((self._entries["target"] - 1).sum())
+    def is_due(self, progress: Progress) -> bool:
+        if not len(self._entries) or progress.validated_step == progress.step:
+            return False
+        return progress.is_due(self._objective.train.eval_every, self._steps)
+
+    def run(self, step: int, stop: StopRequest) -> Validation | None:
+        """None, on all ranks, if a signal came to any. The time that is then left is for the save."""
+        model, world, tokens = self._objective.model, self._reader.world, int((self._entries["target"] - 1).sum())
+
+        def nll(micro: MicroBatch) -> Tensor:
+            return torch.zeros_like(micro.labels) if stop.signal else model.nll(micro, head)
+
         with evaluating(model):
-            head = model.decoder.head(table, 2 * tokens // self._reader.world.size)
-            own, other = losses(model, head, self._reader, self._feeder, self._entries)
+            head = model.decoder.head(self._objective.table, 2 * tokens // world.size)
+            own, other = losses(nll, self._reader, self._objective.feeder, self._entries)
+        if world.max(stop.signal):
+            return None
         shuffled = None if other is None else float(other.sum()) / tokens
         return Validation(step, len(self._entries), float(own.sum()) / tokens, shuffled)

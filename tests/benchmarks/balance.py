@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from semdec.data.assignment import assign
-from semdec.data.index import INDEX
-from semdec.data.order import Order
+from semdec.batches.assignment import assign
+from semdec.batches.order import Order
 from semdec.models.flops import sample_flops
+from semdec.shards.samples import INDEX
 from tests.benchmarks.workload import PROFILES, lengths
 
 

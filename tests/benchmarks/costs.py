@@ -1,7 +1,5 @@
 """What dropout, a save and a large batch cost, and `semdec plan`'s memory against a run's."""
 
-import tempfile
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -9,25 +7,14 @@ import torch
 
 from semdec.config import ClusterConfig
 from semdec.reports.estimate import estimate
-from semdec.stopping import StopRequest
-from semdec.training.ds_config import PACKAGED
-from semdec.training.start import start_job
 from tests.benchmarks.measure import ON_GPU, clock, gib, isolated, peak_memory, reset_peak_memory
-from tests.benchmarks.workload import SIZES, write_shards
+from tests.benchmarks.workload import SIZES, running, write_shards
 
 
-@contextmanager
-def running(config):
-    """The job, and a function that takes its next step and returns the seconds."""
-
-    def step():
-        started = clock()
-        job.step(job.progress.step + 1, StopRequest())
-        return clock() - started
-
-    with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:
-        job = start_job(replace(config, out=out), PACKAGED, False, cleanup)
-        yield job, step
+def seconds_of(action):
+    started = clock()
+    action()
+    return clock() - started
 
 
 def dropout_share(config):
@@ -39,7 +26,7 @@ def dropout_share(config):
     with running(replace(config, **parts)) as (_, step):
         step()
         with torch.profiler.profile() as profile:
-            seconds = step() + step()
+            seconds = seconds_of(step) + seconds_of(step)
     (found,) = (event for event in profile.key_averages() if event.key == "dropout")
     # The backward pass repeats the product and not the gather, so twice the forward's time is an upper bound.
     return 2e-6 * (found.device_time_total if ON_GPU else found.cpu_time_total) / seconds
@@ -48,15 +35,11 @@ def dropout_share(config):
 def save_seconds(config):
     """A usual step, the wait for a save, the step beside it, and the whole save if it is waited for."""
     with running(config) as (job, step):
-        usual, times = np.median([step() for _ in range(3)]), []
-        for then in (step, job.folder.wait):
-            started = clock()
-            job.save()
-            times.append(clock() - started)
-            then()
-            times.append(clock() - started - times[-1])
-            job.folder.wait()
-    return usual, *times[:2], times[3]
+        usual, progress = np.median([seconds_of(step) for _ in range(3)]), step()
+        waited, beside = seconds_of(lambda: job.saver.save(progress)), seconds_of(step)
+        job.saver.wait()
+        job.saver.save(progress)
+        return usual, waited, beside, seconds_of(job.saver.wait)
 
 
 def memory(config, steps=2):

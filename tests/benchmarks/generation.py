@@ -4,8 +4,9 @@ import numpy as np
 import torch
 
 from semdec.config import Decoding
-from semdec.data.packed import Packed
-from semdec.models.decoding import Vocabulary, decode
+from semdec.frozen.vocabulary import TokenIds
+from semdec.models.decoding import decode
+from semdec.packed import Packed
 from tests.benchmarks.measure import DEVICE, clock, in_turns, spread
 from tests.benchmarks.step import plain_twin
 from tests.benchmarks.workload import lengths, random_table
@@ -36,7 +37,7 @@ def semdec(size, a, b, real, table):
         head = model.head(table, PROMPTS * tokens)
         context = model.context(a, Packed.from_padded(b, real), PROMPTS)
         decoding, keys = Decoding(tokens, temperature=0 if greedy else 1), np.arange(PROMPTS)[:, None]
-        return [list(one.ids) for (one,) in decode(model, context, head, Vocabulary(0, -1, len(table)), decoding, keys)]
+        return [list(one.ids) for (one,) in decode(model, context, head, TokenIds(0, -1, len(table)), decoding, keys)]
 
     return write
 

@@ -4,6 +4,7 @@ Read the outcome in the log. A variant's `model/` does not know of the change to
 """
 
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -11,7 +12,7 @@ from semdec.cli import main
 from semdec.models.decoder import Decoder
 from semdec.models.dropout import Masks
 from semdec.models.head import TiedHead
-from semdec.training.job import Job
+from semdec.training import loop
 
 
 def unscaled():
@@ -38,14 +39,15 @@ def whitened():
 
 
 def exact_ending():
-    """The last twentieth of a sampled run's steps have the exact loss."""
-    step = Job.step
+    """The last twentieth of a sampled run's steps have the exact loss, which is still logged as sampled."""
+    take_step = loop.take_step
 
-    def step_exactly_at_the_end(self, number, stop):
-        self.proposal = self.proposal if number <= 0.95 * self.steps else None
-        return step(self, number, stop)
+    def exact_at_the_end(job, progress, stop):
+        if progress.step >= 0.95 * job.steps:
+            job = replace(job, objective=replace(job.objective, proposal=None))
+        return take_step(job, progress, stop)
 
-    Job.step = step_exactly_at_the_end
+    loop.take_step = exact_at_the_end
 
 
 def torch_dropout():

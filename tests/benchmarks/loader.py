@@ -1,9 +1,9 @@
 """The loader alone: stored features, a warm cache, batches of 64."""
 
-from semdec.data.manifest import Manifest
-from semdec.data.order import Order
-from semdec.data.shards import Split
-from semdec.training.feeding import make_reader
+from semdec.batches.order import Order
+from semdec.batches.reader import Reader
+from semdec.shards.manifest import Manifest
+from semdec.shards.split import Split
 from semdec.world import World
 from tests.benchmarks import measure
 from tests.benchmarks.measure import DEVICE, clock, isolated
@@ -12,7 +12,7 @@ from tests.benchmarks.workload import write_shards
 
 def run(size, data, steps):
     split = Split(data, Manifest.read(data), "train")
-    reader = make_reader(split, size.config(), World(0, 1, DEVICE))
+    reader = Reader(split, size.config(), World(0, 1, DEVICE))
     for _ in range(2):  # the first time warms the cache
         started = clock()
         numbers = (Order(len(split), 0).of_step(step, 64) for step in range(1, steps + 1))

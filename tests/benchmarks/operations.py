@@ -1,28 +1,23 @@
 """The operations that Python dispatches in a default step of 8 samples, which is one rank's share on 8 GPUs."""
 
-import tempfile
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from semdec.batches.feeder import Feeder
+from semdec.batches.order import Order
+from semdec.batches.reader import Reader
 from semdec.config import Config, TrainConfig
-from semdec.data.feeder import Feeder
-from semdec.data.layout import Buckets, Spans
-from semdec.data.manifest import Manifest
-from semdec.data.order import Order
-from semdec.data.shards import Split
+from semdec.models.attention import Buckets, Spans
 from semdec.models.joint import JointModel
-from semdec.stopping import StopRequest
-from semdec.training.ds_config import PACKAGED
-from semdec.training.feeding import make_reader
-from semdec.training.start import start_job
-from semdec.training.step import accumulate_gradient
+from semdec.shards.manifest import Manifest
+from semdec.shards.split import Split
+from semdec.training.step import Objective
 from semdec.world import World
 from tests.benchmarks.measure import isolated
-from tests.benchmarks.workload import write_shards
+from tests.benchmarks.workload import running, write_shards
 
 _NO_KERNEL = "empty", "new_empty", "_unsafe_view", "_record_function", "lift_fresh"
 
@@ -43,11 +38,10 @@ class Operations(TorchDispatchMode):
 
 def whole_step(config):
     """The second step of the real job."""
-    with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:
-        job = start_job(replace(config, out=out), PACKAGED, False, cleanup)
-        job.step(1, StopRequest())
+    with running(config) as (_, step):
+        step()
         with Operations() as seen:
-            job.step(2, StopRequest())
+            step()
     return seen.counts.total(), seen.kernels()
 
 
@@ -56,13 +50,13 @@ def on_meta(config, pattern):
     train, manifest, meta = config.train, Manifest.read(config.data), torch.device("meta")
     split, world, shape = Split(config.data, manifest, "train"), World(0, 1, meta), manifest.encoder.shape
     entries = split.entries(Order(len(split), 0).of_step(2, train.batch_size))
-    batch = make_reader(split, config, world, pattern).read(entries, step=2)
+    batch = Reader(split, config, world, pattern).read(entries, step=2)
     with meta:
         model = JointModel(config, shape, manifest.text.max_target_tokens).bfloat16()
         table, parameters = torch.empty(shape.table_rows, shape.table.width).bfloat16(), list(model.parameters())
     with Operations() as seen:
-        head, feeder = model.decoder.head(table, batch.local_tokens), Feeder(meta, None)
-        accumulate_gradient(model, head, batch, train, feeder, lambda x: torch.autograd.grad(x, parameters), world)
+        objective = Objective(model, table, Feeder(meta, None), train, world)
+        objective.accumulate_gradient(batch, lambda loss: torch.autograd.grad(loss, parameters))
     return seen
 
 

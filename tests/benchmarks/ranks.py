@@ -17,17 +17,14 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from semdec.data import storage
-from semdec.data.manifest import Manifest
-from semdec.data.order import Order
-from semdec.data.shards import Split
+from semdec.batches.assignment import assign_batch
+from semdec.batches.order import Order
 from semdec.saved.checkpoint import MOMENTS, Header, Progress, State, checkpoint_path, write_checkpoint
-from semdec.stopping import StopRequest
-from semdec.training.ds_config import PACKAGED
-from semdec.training.feeding import assign_batch
-from semdec.training.start import start_job
+from semdec.shards import storage
+from semdec.shards.manifest import Manifest
+from semdec.shards.split import Split
 from tests.benchmarks.measure import gib, in_turns, resident, spread
-from tests.benchmarks.workload import SIZES, write_shards
+from tests.benchmarks.workload import SIZES, running, write_shards
 
 TINY, PER_RANK, SAMPLES = SIZES["tiny"], 32, 10**9
 
@@ -53,11 +50,11 @@ def leave_checkpoint(config, step):
 
 
 def play(data, ranks, infonce_weight, resumes, steps):
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+    import torch.testing._internal.distributed.fake_pg
 
     os.environ.update(RANK="0", WORLD_SIZE=str(ranks), CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     torch.set_num_threads(1)
-    torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=torch.distributed.HashStore())
     with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:
         config = TINY.config(data, out, batch_size=PER_RANK * ranks, infonce_weight=infonce_weight)
         if resumes:
@@ -66,11 +63,11 @@ def play(data, ranks, infonce_weight, resumes, steps):
         reads, read = [], storage._read_range
         cleanup.enter_context(patch.object(storage, "_read_range", lambda *args: reads.append(0) or read(*args)))
         started = time.perf_counter()
-        job = start_job(config, PACKAGED, False, cleanup)
-        job.step(job.progress.step + 1, StopRequest())
+        _, step = cleanup.enter_context(running(config, keeps_out=True))
+        step()
         first, cpu = time.perf_counter() - started, time.process_time()
         for _ in range(steps - 1):
-            job.step(job.progress.step + 1, StopRequest())
+            step()
         cpu, memory = (time.process_time() - cpu) / (steps - 1), resident("VmHWM")
         return {"first": first, "cpu": cpu, "memory": memory, "reads": len(reads)}
 

@@ -20,7 +20,7 @@ def bleu_by_weight(model, source):
     problems, references = ([row[key] for row in read(source)] for key in ("problem", "solution"))
     answers = model.generate(problems, beams=BEAMS, num_answers=BEAMS, max_new_tokens=100)
     texts = [answer.solution or "." for answer in answers]
-    lengths = [len(ids) - 1 for ids, _ in model._tokenizers.targets([""] * len(texts), texts)]
+    lengths = [len(ids) - 1 for ids, _ in model._vocabulary.targets([""] * len(texts), texts)]
     per_token = np.divide([answer.log_probability for answer in answers], lengths).reshape(-1, BEAMS)
     cosines = (model.embed_solutions(texts).unflatten(0, (-1, BEAMS)) @ model.embed_problems(problems)[..., None])[
         ..., 0

@@ -1,24 +1,19 @@
 """Whole training steps."""
 
-import tempfile
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from semdec.data.manifest import Manifest
-from semdec.data.order import Order
-from semdec.data.shards import ENTRY, Split
+from semdec.batches.order import Order
 from semdec.models.flops import sample_flops, step_flops
-from semdec.stopping import StopRequest
-from semdec.training.ds_config import PACKAGED
-from semdec.training.start import start_job
+from semdec.shards.manifest import Manifest
+from semdec.shards.split import ENTRY, Split
 from tests.benchmarks import measure
 from tests.benchmarks.measure import DEVICE, DTYPES, ON_GPU, PRECISIONS, clock, isolated, spread
-from tests.benchmarks.workload import RandomEncoder, table_of, write_shards
+from tests.benchmarks.workload import RandomEncoder, running, table_of, write_shards
 from tests.oracle import pad, plain_model, read_split
 from tests.support import metrics
 
@@ -113,18 +108,14 @@ def trainer(size, config, micro_batch):
 def semdec(size, config):
     """The real job, from the shards on disk to the line in metrics.jsonl."""
     train = config.train
-    with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:
-        job = start_job(replace(config, out=out), PACKAGED, False, cleanup)
+    with running(config) as (job, step):
         measure.reset_peak_memory()
-        for step in range(1, train.steps + 1):
-            if step == train.steps - STEPS + 1:
+        for number in range(train.steps):
+            if number == train.steps - STEPS:
                 started = clock()
-            job.step(step, StopRequest())
-        seconds, lines, split = (
-            clock() - started,
-            metrics(Path(out))[-STEPS:],
-            Split(config.data, Manifest.read(config.data), "train"),
-        )
+            step()
+        seconds, lines = clock() - started, metrics(Path(job.config.out))[-STEPS:]
+    split = Split(config.data, Manifest.read(config.data), "train")
     ce = np.average(
         [line.get("ce") or line["ce_sampled"] for line in lines], weights=[line["tokens"] for line in lines]
     )

@@ -7,11 +7,12 @@ from contextlib import closing
 import fsspec
 import torch
 
-from semdec.data import shards
-from semdec.data.manifest import Manifest
-from semdec.data.order import Order
-from semdec.data.stream import SampleStream
-from semdec.training.feeding import make_reader
+from semdec.batches.feeder import Feeder
+from semdec.batches.order import Order
+from semdec.batches.reader import Reader
+from semdec.batches.stream import BatchStream
+from semdec.shards import split as split_module
+from semdec.shards.manifest import Manifest
 from semdec.world import World
 from tests.benchmarks.measure import clock, isolated
 from tests.benchmarks.workload import SIZES, write_shards
@@ -31,11 +32,14 @@ CASES = [
 
 def rate(endpoint, threads, is_large):
     os.environ["AWS_ENDPOINT_URL"] = endpoint
-    shards._MOST_HELD *= not is_large
-    split = shards.Split(URL, Manifest.read(URL), "train")
-    reader = make_reader(split, SIZES["tiny"].config(read_threads=threads), World(0, 1, torch.device("cpu")))
+    if is_large:
+        split_module._MOST_HELD = 0
+    split = split_module.Split(URL, Manifest.read(URL), "train")
+    reader = Reader(split, SIZES["tiny"].config(batch_size=64, read_threads=threads), World(0, 1, torch.device("cpu")))
     started, cpu = clock(), time.process_time()
-    with closing(SampleStream(reader, Order(len(split), 0), 64, range(1, STEPS + 1))) as stream:
+    with closing(
+        BatchStream(reader, Feeder(reader.world.device, None), Order(len(split), 0), range(1, STEPS + 1))
+    ) as stream:
         for _ in range(STEPS):
             stream.take()
             stream.advance(wait=True)

@@ -1,6 +1,8 @@
 """What the benchmarks train on: random ids of realistic lengths, and a random encoder of Semantic-Lite-2's size."""
 
-from dataclasses import dataclass
+import tempfile
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -10,12 +12,16 @@ from tokenizers import Tokenizer, models
 from torch import nn
 
 from semdec.config import Y_MAX_TOKENS, Y_VOCAB_SIZE, Config, ModelConfig, TrainConfig, YEncoderConfig
-from semdec.data.manifest import TABLE, EncoderInfo, EncoderShape, Manifest, Signal, TextFormat, checksum
-from semdec.data.shards import FEATURE, ID, Sample, Text, writing_shard
-from semdec.data.storage import Location
-from semdec.data.tokens import Tokenizers
+from semdec.frozen.tokens import Tokenizers
 from semdec.models.gains import Gains
 from semdec.models.joint import JointModel
+from semdec.shards.manifest import TABLE, EncoderInfo, EncoderShape, Manifest, Signal, TextFormat, checksum
+from semdec.shards.samples import FEATURE, ID, Sample, Text, writing_shard
+from semdec.shards.storage import Location
+from semdec.stopping import StopRequest
+from semdec.training.ds_config import PACKAGED
+from semdec.training.loop import take_step
+from semdec.training.start import start_job
 from tests.benchmarks.measure import DEVICE, DTYPE
 from tests.oracle import pad
 
@@ -126,9 +132,23 @@ def write_shards(size, folder, profile, count, encode=True):
             writer.add(Sample(Text(str(number), "", str(number)), source, target, y, a, b))
 
     text = TextFormat(0, 1, None, 2048, 2048)
-    for name, content in Tokenizers(Tokenizer(models.BPE()), Tokenizer(models.BPE()), text).files().items():
+    for name, content in Tokenizers(Tokenizer(models.BPE()), Tokenizer(models.BPE())).files().items():
         (out / name).write_bytes(content)
     checksums = {path.name: checksum(path.read_bytes()) for path in out.glob("*.*")}
     shards = {"train": {"000000.tar": count}, "val": {}}
     Manifest(out.name, EncoderInfo("random", "", "mean", shape), text, "ab", "fp16", {}, checksums, shards).write(out)
     return out
+
+
+@contextmanager
+def running(config, keeps_out=False):
+    """The real job and a function that takes its next step."""
+
+    def step():
+        nonlocal progress
+        progress, _ = take_step(job, progress, StopRequest())
+        return progress
+
+    with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:
+        job, progress = start_job(replace(config, out=config.out if keeps_out else out), PACKAGED, False, cleanup)
+        yield job, step

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from semdec.data.manifest import Manifest
+from semdec.shards.manifest import Manifest
 from tests.support import AS_SHARDS, build, make_rows, prep, refusal, write_jsonl
 
 pytestmark = pytest.mark.cluster

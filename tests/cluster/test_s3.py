@@ -6,8 +6,8 @@ import time
 import fsspec
 import pytest
 
-from semdec.data.manifest import Manifest
-from semdec.data.s3 import S3_OPTIONS, read_signed
+from semdec.shards.manifest import Manifest
+from semdec.shards.s3 import S3_OPTIONS, read_signed
 from tests.cluster.proxy import proxy
 from tests.cluster.s3 import S3Server
 from tests.ranks import free_port, logged_steps, train_on, training, wait_until

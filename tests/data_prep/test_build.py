@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from data_prep.preparer import train_y_tokenizer
-from semdec.data.manifest import Manifest
-from semdec.data.tokens import Tokenizers
+from data_prep.y_tokenizer import train_y_tokenizer
+from semdec.frozen.tokens import Tokenizers
+from semdec.shards.manifest import Manifest
 from tests.oracle import read_split
 from tests.support import AS_SHARDS, MINILM, build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl
 

@@ -9,8 +9,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from semdec.data.manifest import Manifest
-from semdec.data.storage import Location
+from semdec.shards.manifest import Manifest
+from semdec.shards.storage import Location
 from tests.oracle import read_split
 from tests.ranks import Ranks, wait_until
 from tests.support import AS_SHARDS, build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl

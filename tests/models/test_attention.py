@@ -6,9 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from semdec.data.layout import Buckets, Spans
 from semdec.models import attention
-from semdec.models.attention import attend_by, spans_work
+from semdec.models.attention import Buckets, Spans, attend_by, spans_work
 
 LENGTHS = st.lists(st.tuples(st.integers(1, 140), st.integers(1, 140)), min_size=1, max_size=7)
 

@@ -6,14 +6,13 @@ import torch
 
 from semdec import YEncoder
 from semdec.config import Config, TrainConfig
-from semdec.data.layout import DropoutKeys
-from semdec.models.dropout import Masks
+from semdec.models.dropout import DropoutKeys, Masks
 
-LENGTHS = np.full(8, 63)
+ENTRIES = np.rec.fromarrays(np.full((3, 8), 63), names="source,target,y")
 
 
 def masks(seed=0, step=1, first_row=0, part="y", rate=0.25):
-    keys = DropoutKeys.of(Config(train=TrainConfig(seed=seed)), step, first_row + np.arange(8), *[LENGTHS] * 3)
+    keys = DropoutKeys.of(Config(train=TrainConfig(seed=seed)), step, first_row + np.arange(8), ENTRIES)
     return Masks(getattr(keys, part)[:500], rate)
 
 

@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from semdec.data.candidates import Candidates
 from semdec.kernels import fast_kernels
 from semdec.models import head
-from semdec.models.head import TiedHead, UntiedHead
+from semdec.models.head import Candidates, TiedHead, UntiedHead
 from tests.oracle import plain_sampled_nll
 
 

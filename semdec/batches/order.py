@@ -1,0 +1,53 @@
+"""The order of the samples: an endless stream of epochs, each a seeded permutation of the whole split."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+
+from semdec.hashing import hashed
+
+Shuffle = Literal["feistel", "array"]
+"""How an epoch is permuted. `array` holds 8 bytes per sample, and is only for runs begun in checkpoint format 1."""
+
+_ROUNDS = 6
+
+
+@dataclass(frozen=True)
+class Order:
+    samples: int
+    seed: int
+    shuffle: Shuffle = "feistel"
+
+    def at(self, positions: np.ndarray) -> np.ndarray:
+        """The sample number at each of these positions of the stream."""
+        epochs, places = np.divmod(positions, self.samples)
+        if self.shuffle == "feistel":
+            return _feistel(places, self.samples, hashed(self.seed, epochs))
+        for epoch in np.unique(epochs).tolist():
+            places[epochs == epoch] = _array(self.samples, self.seed, epoch)[places[epochs == epoch]]
+        return places
+
+    def of_step(self, step: int, batch_size: int) -> np.ndarray:
+        """Steps count from 1."""
+        return self.at((step - 1) * batch_size + np.arange(batch_size))
+
+
+def _feistel(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+    """A Feistel network permutes a power of four. A number past `size` goes through it again (cycle walking)."""
+    bits = max(2, ((size - 1).bit_length() + 1) // 2)
+    numbers, walking, half = places.astype(np.uint64), np.arange(len(places)), (1 << bits) - 1
+    while len(walking):
+        left, right = numbers[walking] >> bits, numbers[walking] & half
+        for round_ in range(_ROUNDS):
+            left, right = right, left ^ hashed(keys[walking] + (right << 8 | round_)) & half
+        numbers[walking] = left << bits | right
+        walking = walking[numbers[walking] >= size]
+    return numbers.astype(np.int64)
+
+
+@lru_cache(maxsize=3)  # two epochs, and the validation split
+def _array(samples: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy promises that RandomState's stream never changes. It makes no such promise for Generator.
+    return np.random.RandomState([seed, epoch]).permutation(samples)

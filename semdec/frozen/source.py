@@ -1,0 +1,135 @@
+"""The source: what makes a problem's Data A and Data B. It is a tokenizer, a frozen encoder and a pooling."""
+
+import inspect
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from semdec.config import Pooling
+from semdec.errors import SemdecError
+from semdec.frozen.tokens import PlainTokenizer, Tokenized
+from semdec.kernels import fast_kernels
+from semdec.packed import Packed, slots_of, starts_of, to_device
+from semdec.shards.manifest import EncoderShape, Signal, TextFormat
+from semdec.shards.samples import ID
+
+_BATCH_SLOTS = {"cpu": 2048, "cuda": 32768}
+
+
+class SourceTokenizer:
+    def __init__(self, tokenizer: Tokenizer, text: TextFormat) -> None:
+        self._plain, self._max_tokens = PlainTokenizer(tokenizer, text), text.max_source_tokens
+
+    def sources(self, problems: Sequence[str]) -> list[Tokenized]:
+        """The encoder's input, with the special tokens that its tokenizer adds."""
+        before, after = self._plain.before, self._plain.after
+        room = self._max_tokens - len(before) - len(after)
+        return [(np.array(before + ids[:room] + after, ID), len(ids) > room) for ids in self._plain.ids(problems)]
+
+    def latest(self, turns: Sequence[str]) -> str:
+        """A conversation from its oldest turn on that lets it fit, or else its last turn alone."""
+
+        def fits(start: int) -> bool:
+            ((_, cut),) = self.sources(["\n\n".join(turns[start:])])
+            return not cut
+
+        return "\n\n".join(turns[bisect_left(range(len(turns) - 1), True, key=fits) :])
+
+
+class FrozenEncoder:
+    """One backbone pass gives both. Not an `nn.Module`, so no parent can train it, save it or switch on its dropout.
+
+    A model with `backbone.embedding` has Semantic-Lite-2's interface: it returns Data A itself.
+    For any other Hugging Face text model, Data A is Data B pooled and normalized.
+    """
+
+    def __init__(self, model: Any, pooling: Pooling | None = None) -> None:
+        if getattr(model.config, "is_encoder_decoder", False):
+            model = model.get_encoder()
+        self.model = model.requires_grad_(False).eval()
+        pools_itself = hasattr(getattr(model, "backbone", None), "embedding")
+        self.pooling: Pooling | None = None if pools_itself else pooling or "mean"
+        self._backbone = model.backbone if pools_itself else model
+        self._no_cache = {"use_cache": False} if _takes(self._backbone, "use_cache") else {}
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @torch.no_grad()
+    def padded(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Data A (B, A) and Data B (B, L, H) of a padded batch."""
+        outputs = []
+        with (
+            fast_kernels(),
+            self._backbone.register_forward_pre_hook(lambda _, a, kw: (a, kw | self._no_cache), with_kwargs=True),
+            self._backbone.register_forward_hook(lambda _, __, output: outputs.append(output)),
+        ):
+            result = self.model(input_ids=input_ids, attention_mask=attention_mask)
+        b = outputs[0].last_hidden_state
+        a = F.normalize(self._pool(b.float(), attention_mask), dim=-1) if self.pooling else result
+        return a, b
+
+    def __call__(self, source: Packed) -> tuple[Tensor, Packed]:
+        """Data A (B, A) and packed Data B in fp32, on the encoder's device, for ids on the host."""
+        device, starts = self.device, starts_of(source.lengths)
+        a_parts, b_parts, samples, rows = [], [], [], []
+        for group in _similar_lengths(source.lengths, _BATCH_SLOTS[device.type]):
+            slots, real = slots_of(starts[group], source.lengths[group])
+            ids, mask = to_device(source.values[slots].long(), device), to_device(real.astype(int), device)
+            try:
+                a, b = self.padded(ids, mask)
+            except torch.OutOfMemoryError as error:
+                raise SemdecError(
+                    f"the GPU ran out of memory in the encoder, on problems of up to {ids.shape[1]:,} tokens.",
+                    "Build the shards with a lower --max_source_tokens. In training, first lower --train.micro_tokens.",
+                ) from error
+            a_parts.append(a)
+            b_parts.append(b.flatten(0, 1)[to_device(np.flatnonzero(real), device)])
+            samples.append(group)
+            rows.append(slots[real])
+        a = torch.cat(a_parts)[to_device(np.concatenate(samples).argsort(), device)]
+        b = torch.cat(b_parts)[to_device(np.concatenate(rows).argsort(), device)]
+        return a.float(), source.like(b.float())
+
+    def _pool(self, b: Tensor, mask: Tensor) -> Tensor:
+        if self.pooling == "mean":
+            return b.masked_fill(mask[..., None] == 0, 0).sum(1) / mask.sum(1, keepdim=True)
+        position = (mask.long() if self.pooling == "cls" else mask.cumsum(1)).argmax(1)  # the first of equal maxima
+        return b[torch.arange(len(b), device=b.device), position]
+
+
+def measure_shape(encoder: FrozenEncoder, table: Tensor, tokens: int) -> EncoderShape:
+    """The widths and sizes of Data A, Data B and the table, from ids spread over the first `tokens` of its rows."""
+    known = table[:tokens]
+    ids = torch.linspace(0, len(known) - 1, 128, device=encoder.device).long().view(8, 16)
+    a, b = encoder.padded(ids, torch.ones_like(ids))
+    return EncoderShape(_measure(a), _measure(b), _measure(known[:: 1 + len(known) // 4096]), len(table))
+
+
+def _takes(module: nn.Module, argument: str) -> bool:
+    return argument in inspect.signature(module.forward).parameters
+
+
+def _measure(values: Tensor) -> Signal:
+    # A power of two, so that it folds into a weight without rounding and is the same on any device.
+    rms = float(values.float().square().mean().sqrt())
+    return Signal(values.shape[-1], 2.0 ** -round(math.log2(rms)))
+
+
+def _similar_lengths(lengths: np.ndarray, max_slots: int) -> Iterator[np.ndarray]:
+    """Groups of sequences that, once padded, fill at most `max_slots` and are at most a quarter padding."""
+    order = np.argsort(-lengths, kind="stable")
+    while len(order):
+        longest = lengths[order[0]]
+        group = order[: max(1, max_slots // longest)]
+        full = np.cumsum(lengths[group]) >= 0.75 * longest * np.arange(1, len(group) + 1)
+        yield group[full]
+        order = order[full.sum() :]

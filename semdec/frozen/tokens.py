@@ -1,0 +1,76 @@
+"""A user's text as token ids, and the tokenizer files that shard sets and model folders hold."""
+
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from semdec.config import Y_MAX_TOKENS
+from semdec.errors import SemdecError, summary
+from semdec.shards.manifest import Manifest, TextFormat
+from semdec.shards.samples import ID
+from semdec.shards.storage import Place
+
+TOKENIZER_FILES = ("tokenizer.json", "y_tokenizer.json")
+
+Tokenized = tuple[np.ndarray, bool]
+"""Ids, and whether a limit cut them."""
+
+
+class PlainTokenizer:
+    """Gives no control token for any text: "<|endoftext|>" in a user's text is text."""
+
+    def __init__(self, tokenizer: Tokenizer, text: TextFormat) -> None:
+        self._tokenizer = _without_extras(tokenizer)
+        probe = tokenizer.encode("a")
+        own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe) // 2]
+        self.before, self.after = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+        """The control tokens that its model expects around a text."""
+        # A Unigram model has "</s>" among its own pieces, and finds it in text all the same.
+        controls = {i: tokenizer.id_to_token(i) for i in (text.bos_id, text.eos_id, *self.before, *self.after)}
+        self._spelled = {i: list(chain(*_encode(tokenizer, list(token)))) for i, token in controls.items() if token}
+
+    def ids(self, texts: Sequence[str]) -> list[list[int]]:
+        spelled = self._spelled
+        return [
+            ids if spelled.keys().isdisjoint(ids) else [piece for i in ids for piece in spelled.get(i, [i])]
+            for ids in _encode(self._tokenizer, texts)
+        ]
+
+
+class Tokenizers:
+    """The pretrained model's, which serves both the source and the vocabulary, and the Y-Encoder's."""
+
+    def __init__(self, main: Tokenizer, y: Tokenizer) -> None:
+        self.main, self.y = _without_extras(main), _without_extras(y)
+
+    @staticmethod
+    def of_shards(folder: Place, manifest: Manifest) -> "Tokenizers":
+        return Tokenizers(*(Tokenizer.from_buffer(manifest.read_file(folder, name)) for name in TOKENIZER_FILES))
+
+    @staticmethod
+    def read(folder: Path) -> "Tokenizers":
+        try:
+            return Tokenizers(*(Tokenizer.from_buffer((folder / name).read_bytes()) for name in TOKENIZER_FILES))
+        except (ValueError, OSError) as error:
+            raise SemdecError(f"cannot read the tokenizers in {folder}: {summary(error)}.", "Copy it again.") from error
+
+    def files(self) -> dict[str, bytes]:
+        return {name: t.to_str().encode() for name, t in zip(TOKENIZER_FILES, (self.main, self.y), strict=True)}
+
+    def ys(self, solutions: Sequence[str]) -> list[Tokenized]:
+        """The Y-Encoder's input."""
+        return [(np.array(ids[:Y_MAX_TOKENS], ID), len(ids) > Y_MAX_TOKENS) for ids in _encode(self.y, solutions)]
+
+
+def _without_extras(tokenizer: Tokenizer) -> Tokenizer:
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def _encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]

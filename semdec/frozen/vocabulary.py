@@ -1,0 +1,89 @@
+"""The vocabulary: what the decoder writes with. It is a tokenizer, its special ids and a frozen table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from semdec.errors import SemdecError
+from semdec.frozen.tokens import PlainTokenizer, Tokenized
+from semdec.shards.manifest import TABLE, Manifest, TextFormat
+from semdec.shards.samples import ID
+from semdec.shards.storage import Place
+
+if TYPE_CHECKING:  # `semdec-prep inspect` reads targets without waiting for torch
+    from torch import Tensor
+
+# Plain words, because some tokenizers drop line breaks and none may get a new token: the table is frozen.
+# No token in it repeats: a one-layer decoder is bad at counting, and gets stuck in a marker like "====".
+MARKER = "\n[Solution]"
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    bos: int
+    eos: int
+    count: int
+    """Rows of the table from here on are unknown to the tokenizer, and are never written."""
+
+
+class Vocabulary:
+    """An answer as a target, and back."""
+
+    def __init__(self, tokenizer: Tokenizer, text: TextFormat) -> None:
+        self.ids = TokenIds(text.bos_id, text.eos_id, tokenizer.get_vocab_size())
+        self.max_tokens = text.max_target_tokens
+        self._tokenizer, self._plain = tokenizer, PlainTokenizer(tokenizer, text)
+        self._marker = self._plain.ids([text.marker or ""])[0]
+
+    def targets(self, thinkings: Sequence[str], solutions: Sequence[str]) -> list[Tokenized]:
+        """BOS, thinking, marker, solution, EOS. The end of the thinking is the first thing to be cut."""
+        room, targets = self.max_tokens - 2, []
+        for thinking, solution in zip(self._plain.ids(thinkings), self._plain.ids(solutions), strict=True):
+            kept = thinking[: max(0, room - len(solution) - len(self._marker))]
+            body = (kept + self._marker if kept else []) + solution[:room]
+            cut = len(kept) < len(thinking) or len(solution) > room
+            targets.append((np.array([self.ids.bos, *body, self.ids.eos], ID), cut))
+        return targets
+
+    def read_target(self, ids: list[int], finished: bool = True) -> tuple[str, str]:
+        """Thinking and solution, from a target without its BOS and EOS. One cut before its marker is all thinking."""
+        width = len(self._marker)
+        at = next((at for at in range(len(ids)) if width and ids[at : at + width] == self._marker), None)
+        if at is None:
+            thinking, solution = (ids, []) if width and not finished else ([], ids)
+        else:
+            thinking, solution = ids[:at], ids[at + width :]
+        return self._tokenizer.decode(thinking, False), self._tokenizer.decode(solution, False)
+
+    def as_written(self, texts: Sequence[str]) -> list[str]:
+        """What is left of each text after the tokenizer, which is all that the decoder could write of it."""
+        return self._tokenizer.decode_batch(self._plain.ids(texts), False)
+
+
+def special_ids(tokenizer: Any) -> tuple[int, int]:
+    """The ids that start and end a target: BOS and EOS, or what stands in for them. They may be equal."""
+
+    def first(*names: str) -> int:
+        for name in names:
+            if (found := getattr(tokenizer, f"{name}_token_id", None)) is not None:
+                return found
+        raise SemdecError("the encoder's tokenizer has no token that could end a text.", "Give it an `eos_token`.")
+
+    ends = "eos", "sep", "pad", "bos", "cls", "mask", "unk"
+    return first("bos", "cls", "pad", *ends), first(*ends)
+
+
+def table_of(model: Any) -> "Tensor":
+    """(V, H): a pretrained model's embedding table. Semantic-Lite-2 has it in a place of its own."""
+    embedding = getattr(getattr(model, "backbone", None), "embedding", None)
+    return (embedding or model.get_input_embeddings()).weight
+
+
+def read_table(folder: Place, manifest: Manifest) -> "Tensor":
+    """The same, as a shard set stores it."""
+    from safetensors.torch import load
+
+    return load(manifest.read_file(folder, TABLE))["table"]

@@ -1,0 +1,1 @@
+"""The shard format: WebDataset tars, each with an index for random access, and a manifest."""

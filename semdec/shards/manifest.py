@@ -1,0 +1,119 @@
+"""`manifest.json`: what a shard set holds and how it was made. It is written last, so it marks a finished set."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from xxhash import xxh3_64_hexdigest
+
+from semdec.config import Pooling
+from semdec.errors import SemdecError, check_format, summary
+from semdec.schema import from_dict
+from semdec.shards.storage import Location, Place
+
+FORMAT_VERSION = 1
+MANIFEST, TABLE = "manifest.json", "table.safetensors"
+LEDGER = ".semdec-build"
+SPLITS = ("train", "val")
+
+Features = Literal["ab", "none"]
+BDtype = Literal["fp16", "int8"]
+
+
+@dataclass(frozen=True)
+class Signal:
+    """One of the encoder's three outputs, as the decoder needs to know it."""
+
+    width: int
+    gain: float
+    """The power of two that brings its elements nearest to unit size."""
+
+
+@dataclass(frozen=True)
+class EncoderShape:
+    a: Signal
+    b: Signal
+    table: Signal
+    table_rows: int
+
+    @property
+    def head_gain(self) -> float:
+        """The power of two that brings the table's rows near a length of 1, so that the first logits are small."""
+        return self.table.gain / 2 ** round(math.log2(self.table.width) / 2)
+
+
+@dataclass(frozen=True)
+class EncoderInfo:
+    name: str
+    """A hub id, or a folder's absolute path."""
+    revision: str
+    """The hub's commit, or a hash of the folder's files."""
+    pooling: Pooling | None
+    """None for an encoder that makes Data A itself."""
+    shape: EncoderShape
+
+
+@dataclass(frozen=True)
+class TextFormat:
+    """How text becomes ids, beyond what the tokenizers say."""
+
+    bos_id: int
+    eos_id: int
+    marker: str | None
+    """Stands between thinking and solution. None if no row has thinking."""
+    max_source_tokens: int
+    max_target_tokens: int
+    """BOS and EOS included."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    fingerprint: str
+    encoder: EncoderInfo
+    text: TextFormat
+    features: Features
+    b_dtype: BDtype
+    counts: dict[str, int]
+    checksums: dict[str, str]
+    """Of the table and the tokenizers, by file name."""
+    shards: dict[str, dict[str, int]]
+    """For each split, the number of samples in each of its tars, by name and in order."""
+
+    def write(self, folder: Place) -> None:
+        values = {"format_version": FORMAT_VERSION, **asdict(self)}
+        (Location(folder) / MANIFEST).write_bytes(json.dumps(values, indent=2).encode())
+
+    def read_file(self, folder: Place, name: str) -> bytes:
+        """The table or a tokenizer, checked."""
+        path = Location(folder) / name
+        if not path.is_file():
+            raise damaged(folder, f"{path} is missing")
+        if checksum(content := path.read_bytes()) != self.checksums[name]:
+            raise damaged(path, "it does not match its checksum")
+        return content
+
+    @staticmethod
+    def read(folder: Place) -> "Manifest":
+        path = Location(folder) / MANIFEST
+        if not path.is_file():
+            raise SemdecError(
+                f"{folder} holds no finished shard set: it has no {MANIFEST}.",
+                f"Build one with `semdec-prep build YOUR_FILE.jsonl --out {folder}`, or name another folder.",
+            )
+        try:
+            values = json.loads(path.read_bytes())
+            check_format(values["format_version"], FORMAT_VERSION, path)
+            del values["format_version"]
+            return from_dict(Manifest, values, path)
+        except (ValueError, KeyError, TypeError) as error:
+            raise damaged(path, summary(error)) from error
+
+
+def checksum(content: bytes) -> str:
+    return xxh3_64_hexdigest(content)
+
+
+def damaged(path: Place, how: str) -> SemdecError:
+    remedy = "Copy the shard set again, or rebuild it with `semdec-prep build --overwrite`."
+    return SemdecError(f"{path} is damaged: {how}.", remedy)

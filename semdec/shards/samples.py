@@ -1,0 +1,117 @@
+"""A sample, as it lies in a tar, and its record in the index beside that tar."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from semdec.shards.storage import Location
+
+ID, FEATURE = np.dtype("<i4"), np.dtype("<f2")
+INDEX = np.dtype(
+    [
+        ("offset", "<u8"),  # where the sample's tar members start,
+        ("size", "<u8"),  # how many bytes they take,
+        ("checksum", "<u8"),  # and the hash of those bytes
+        ("source", "<i4"),  # lengths of the three id arrays
+        ("target", "<i4"),
+        ("y", "<i4"),
+        ("problem", "<u8"),  # hashes of two texts, which tell repeats apart without a read
+        ("solution", "<u8"),
+        ("content", "<u8"),  # hash of all texts and ids: the sample's part in the fingerprint
+    ]
+)
+_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class Text:
+    problem: str
+    thinking: str
+    solution: str
+
+
+@dataclass(frozen=True)
+class Sample:
+    text: Text
+    source: np.ndarray
+    target: np.ndarray
+    """BOS first, EOS last."""
+    y: np.ndarray
+    a: np.ndarray | None = None
+    b: np.ndarray | None = None
+    b_scale: np.ndarray | None = None
+    """Only where `b` is int8."""
+
+
+def index_name(tar: str) -> str:
+    return f"{tar.removesuffix('.tar')}.index.npy"
+
+
+def text_hash(text: str) -> int:
+    return xxh3_64_intdigest(text.encode())
+
+
+def content_hash(sample: Sample) -> int:
+    ids = (sample.source, sample.target, sample.y)
+    head = json.dumps([*vars(sample.text).values(), *map(len, ids)]).encode()
+    return xxh3_64_intdigest(head + b"".join(array.tobytes() for array in ids))
+
+
+def tar_bytes(members: Iterable[int]) -> int:
+    """The room that members of these sizes take in a tar."""
+    return sum(_BLOCK + size + -size % _BLOCK for size in members)
+
+
+class ShardWriter:
+    def __init__(self, file: BinaryIO, prefix: str) -> None:
+        from webdataset import TarWriter  # it imports torch, which a reader may not need
+
+        self.tar, self._prefix = TarWriter(file, mtime=0), prefix
+        self.entries: list[tuple[int, ...]] = []
+
+    def add(self, sample: Sample) -> None:
+        # TarWriter would keep an array's Fortran order, and `decode_sample` reads no headers.
+        arrays = {f"{k}.npy": np.ascontiguousarray(v) for k, v in vars(sample).items() if isinstance(v, np.ndarray)}
+        stream = self.tar.tarstream
+        offset = stream.offset
+        self.tar.write({"__key__": f"{self._prefix}-{len(self.entries):07}", "text.json": vars(sample.text), **arrays})
+        stream.members.clear()  # or it keeps every header
+        lengths = len(sample.source), len(sample.target), len(sample.y)
+        hashes = text_hash(sample.text.problem), text_hash(sample.text.solution), content_hash(sample)
+        self.entries.append((offset, stream.offset - offset, 0, *lengths, *hashes))
+
+
+@contextmanager
+def writing_shard(folder: Location, tar: str) -> Iterator[ShardWriter]:
+    """The tar and its index appear when the block ends well. The index is first, so a tar without one is not ours."""
+    with (folder / tar).writing() as path, path.open("w+b") as file:
+        writer = ShardWriter(file, prefix=tar.removesuffix(".tar"))
+        with writer.tar:
+            yield writer
+        index = np.array(writer.entries, INDEX)
+        file.seek(0)
+        index["checksum"] = [xxh3_64_intdigest(file.read(size)) for size in index["size"].tolist()]
+        with (folder / index_name(tar)).writing() as index_path, index_path.open("wb") as index_file:
+            np.save(index_file, index)
+
+
+def decode_sample(raw: bytes) -> Sample:
+    """`tarfile` and `np.load` copy, and take longer over the headers than the read takes. These bytes are checked."""
+    members, at, view = {}, 0, memoryview(raw)
+    while at < len(raw):
+        name, size = raw[at : at + 100].rstrip(b"\0").decode().split(".")[1], int(raw[at + 124 : at + 135], 8)
+        members[name] = view[at + _BLOCK : at + _BLOCK + size]
+        at += _BLOCK + size + -size % _BLOCK
+    text = Text(**json.loads(bytes(members.pop("text"))))
+    dtypes = {"a": FEATURE, "b": np.dtype("i1") if "b_scale" in members else FEATURE, "b_scale": FEATURE}
+    arrays = {
+        name: np.frombuffer(npy, dtypes.get(name, ID), offset=10 + int.from_bytes(npy[8:10], "little"))
+        for name, npy in members.items()
+    }
+    rows = {"b": len(arrays["source"]), "b_scale": 2}
+    return Sample(text, **{name: x.reshape(rows[name], -1) if name in rows else x for name, x in arrays.items()})

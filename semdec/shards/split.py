@@ -1,0 +1,116 @@
+"""Reading the samples of one split by their numbers."""
+
+import hashlib
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import astuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from semdec.errors import summary
+from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damaged
+from semdec.shards.samples import INDEX, Sample, decode_sample, index_name
+from semdec.shards.storage import Location, Place
+
+ENTRY = np.dtype([*INDEX.descr, ("number", "<i8")])
+"""An index record with its sample's number, which is all that it takes to read the sample."""
+_MOST_HELD = 1 << 20  # samples in a split whose index is kept in memory, at 60 bytes each
+_HEADER_BYTES = 256  # what `np.save` gives this type, at any length
+_FILES_AT_ONCE = 64
+
+
+class Split:
+    """The samples of one split by number, whatever tar they are in. Safe to share between threads.
+
+    Opening a large one reads nothing: each record of its index is read when it is needed.
+    """
+
+    def __init__(self, folder: Place, manifest: Manifest, name: str) -> None:
+        self.manifest, self.folder, self._counts = manifest, Location(folder) / name, manifest.shards[name]
+        self.tars, self._starts = list(self._counts), np.cumsum([0, *self._counts.values()])
+        self._held = np.concatenate([np.empty(0, INDEX), *self.indexes()]) if len(self) <= _MOST_HELD else None
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def indexes(self) -> Iterator[np.ndarray]:
+        return read_indexes(self.folder, self._counts)
+
+    def entries(self, numbers: np.ndarray) -> np.ndarray:
+        """The index entries of these samples. No tar is opened."""
+        entries, fields = np.empty(len(numbers), ENTRY), list(INDEX.names or ())
+        if self._held is None:
+            shards = self._shards(numbers)
+            entries[fields] = read_records(self.folder, self.tars, shards, numbers - self._starts[shards])
+        else:
+            entries[fields] = self._held[numbers]
+        entries["number"] = numbers
+        return entries
+
+    def tar_of(self, number: int) -> str:
+        return self.tars[int(self._shards(np.array(number)))]
+
+    def read(self, numbers: np.ndarray) -> list[Sample]:
+        return self.fetch(self.entries(numbers))
+
+    def fetch(self, entries: np.ndarray) -> list[Sample]:
+        """The samples of these entries, each checked against its own."""
+        tars = [self.tars[shard] for shard in self._shards(entries["number"]).tolist()]
+        records = entries[["offset", "size", "checksum", "source", "target", "y"]].tolist()
+        contents = self.folder.read_ranges([(tar, *record[:2]) for tar, record in zip(tars, records, strict=True)])
+        samples = []
+        for tar, (offset, _, checksum, *lengths), raw in zip(tars, records, contents, strict=True):
+            if xxh3_64_intdigest(raw) != checksum:
+                how = f"the sample at byte {offset:,} does not match its checksum in {index_name(tar)}"
+                raise damaged(self.folder / tar, how)
+            samples.append(sample := decode_sample(raw))
+            if [len(sample.source), len(sample.target), len(sample.y)] != lengths:
+                raise damaged(self.folder / index_name(tar), f"it has the wrong lengths for byte {offset:,}")
+        return samples
+
+    def _shards(self, numbers: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._starts, numbers, side="right") - 1
+
+
+def fingerprint(folder: Place, shards: dict[str, dict[str, int]], encoder: EncoderInfo, text: TextFormat) -> str:
+    """Names a set's content: texts, ids, settings and encoder revision, and not how any of it is stored."""
+    sizes = [sum(shards[split].values()) for split in SPLITS]
+    digest = hashlib.sha256(json.dumps([encoder.revision, encoder.pooling, *astuple(text), *sizes]).encode())
+    for split in SPLITS:
+        for index in read_indexes(Location(folder) / split, shards[split]):
+            digest.update(index["content"].tobytes())
+    return digest.hexdigest()
+
+
+def read_indexes(folder: Location, counts: dict[str, int]) -> Iterator[np.ndarray]:
+    """Each tar's whole index, checked against its count in the manifest and the size of the tar."""
+    sizes, tars = folder.sizes(), list(counts)
+    if missing := [name for name in (*tars, *map(index_name, tars)) if name not in sizes]:
+        raise damaged(folder, f"{folder / missing[0]} is missing")
+    for start in range(0, len(tars), _FILES_AT_ONCE):
+        ranges = [(name, 0, sizes[name]) for name in map(index_name, tars[start : start + _FILES_AT_ONCE])]
+        for tar, content in zip(tars[start:], folder.read_ranges(ranges), strict=False):
+            try:
+                index = np.load(io.BytesIO(content))
+            except (ValueError, EOFError) as error:
+                raise damaged(folder / index_name(tar), summary(error)) from error
+            if index.dtype != INDEX or len(index) != counts[tar] or not index["size"].all():
+                raise damaged(folder / index_name(tar), f"it does not list the manifest's {counts[tar]} samples")
+            if sizes[tar] < index[-1]["offset"] + index[-1]["size"]:
+                raise damaged(folder / tar, "it is cut short")
+            yield index
+
+
+def read_records(folder: Location, tars: list[str], shards: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The record at each of these places in these tars' indexes, with one read for each run of neighbours."""
+    firsts = np.flatnonzero((np.diff(places, prepend=-2) != 1) | (np.diff(shards, prepend=-1) != 0))
+    runs = zip(shards[firsts].tolist(), places[firsts].tolist(), np.diff(firsts, append=len(places)), strict=True)
+    size = INDEX.itemsize
+    ranges = [(index_name(tars[shard]), _HEADER_BYTES + place * size, int(n) * size) for shard, place, n in runs]
+    contents = folder.read_ranges(ranges)
+    for (name, _, wanted), content in zip(ranges, contents, strict=True):
+        if len(content) < wanted or not np.frombuffer(content, INDEX)["size"].all():
+            raise damaged(folder / name, "it does not list all of the manifest's samples")
+    return np.frombuffer(b"".join(contents), INDEX)

@@ -1,0 +1,104 @@
+"""Saving a run: its checkpoints and model folders, which a thread on rank 0 writes beside training."""
+
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from semdec.batches.reader import Batch
+from semdec.errors import diverged, summary
+from semdec.frozen.tokens import Tokenizers
+from semdec.saved.checkpoint import (
+    DamagedCheckpoint,
+    Header,
+    Progress,
+    State,
+    Validation,
+    checkpoint_path,
+    read_checkpoint,
+    saved_steps,
+    write_checkpoint,
+)
+from semdec.saved.model_folder import BEST, LATEST, ModelInfo, model_step, write_model
+from semdec.shards.manifest import Manifest
+from semdec.training.engine import Engine
+from semdec.training.step import Objective
+
+log = logging.getLogger("semdec")
+
+
+class Saver:
+    """All ranks make the same calls."""
+
+    def __init__(
+        self,
+        header: Header,
+        manifest: Manifest,
+        tokenizers: Tokenizers,
+        objective: Objective,
+        engine: Engine,
+        steps: int,
+    ) -> None:
+        self.header = header
+        """Of the newest checkpoint, or of a run that has none yet."""
+        self.learned_from: Batch | None = None
+        """The batch that made the newest weights."""
+        self._manifest, self._tokenizers, self._objective, self._engine = manifest, tokenizers, objective, engine
+        self._run, self._train, self._steps = Path(header.config.out), header.config.train, steps
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def is_due(self, progress: Progress) -> bool:
+        is_best = progress.best is not None and progress.best.step == progress.step
+        return is_best or progress.is_due(self._train.save_every, self._steps)
+
+    def save(self, progress: Progress) -> None:
+        """The ranks wait for the save before this one, and for the gather, but not for this one to be written."""
+        # No step has tried the newest weights yet, and diverged ones must not take the place of good ones.
+        if self.learned_from and not self._objective.is_finite(self.learned_from):
+            raise diverged(progress.step)
+        self.wait()
+        self.header, state = replace(self.header, progress=progress), self._engine.state()
+        if self._engine.world.is_main:
+            self._writing = self._writer.submit(self._write_all, self.header, state)
+
+    def wait(self) -> None:
+        """Until all is written. If that failed, all ranks raise the cause."""
+        with self._engine.world.together():
+            if self._writing:
+                self._writing.result()
+
+    def has_failed(self) -> bool:
+        """Only rank 0 can tell."""
+        return self._writing is not None and self._writing.done() and self._writing.exception() is not None
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def write_models(self, header: Header, state: State) -> None:
+        """Bring both model folders to where this checkpoint says that they are. For rank 0 alone."""
+        progress, best = header.progress, header.progress.best
+        self._write_model(LATEST, progress.step, progress.latest, state)
+        if best and best.step != model_step(self._run / BEST):
+            try:
+                if best.step != progress.step:
+                    _, state = read_checkpoint(checkpoint_path(self._run, best.step))
+            except (DamagedCheckpoint, FileNotFoundError) as error:
+                log.warning(f"cannot write {self._run / BEST}: {summary(error)}.")
+            else:
+                self._write_model(BEST, best.step, best, state)
+
+    def _write_all(self, header: Header, state: State) -> None:
+        write_checkpoint(checkpoint_path(self._run, header.progress.step), header, state)
+        self._prune(header.progress.best)
+        self.write_models(header, state)
+
+    def _prune(self, best: Validation | None) -> None:
+        for step in saved_steps(self._run)[: -self._train.keep_checkpoints]:
+            if not best or step != best.step:
+                checkpoint_path(self._run, step).unlink()
+
+    def _write_model(self, name: str, step: int, validation: Validation | None, state: State) -> None:
+        manifest = self._manifest
+        info = ModelInfo(self.header.config, manifest.encoder, manifest.text, manifest.fingerprint, step)
+        write_model(self._run / name, info, validation, self.header.gains.fold(state.weights), self._tokenizers)

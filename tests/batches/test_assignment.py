@@ -1,0 +1,42 @@
+import heapq
+from itertools import chain, pairwise
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from semdec.batches.assignment import assign
+
+TOKENS = st.lists(st.integers(1, 300), min_size=1, max_size=60).map(np.array)
+
+
+@given(TOKENS, st.sampled_from([1, 30]), st.integers(1, 9), st.integers(1, 900))
+def test_a_plan_holds_each_sample_once_in_passes_that_fit_and_are_not_empty(tokens, repeats, ranks, micro_tokens):
+    tokens = np.tile(tokens, repeats)
+    plan = assign(tokens**2.0, tokens, ranks, micro_tokens)
+    shares = [plan.micro_batches(rank) for rank in range(ranks)]
+    passes = [rows for share in shares for rows in share]
+
+    assert all(map(len, passes))
+    assert all(shares) or len(tokens) < ranks
+    assert sorted(np.concatenate(passes)) == list(range(len(tokens)))
+    assert all(len(rows) == 1 or tokens[rows].sum() <= micro_tokens for rows in passes)
+    for earlier, later in chain(*map(pairwise, shares)):
+        assert tokens[earlier[-1]] + tokens[later].sum() > micro_tokens
+    for share, padded in zip(shares, plan.shares(), strict=True):
+        assert padded.tolist() == [*chain(*share), *[-1] * len(padded)][: len(padded)]
+
+
+@given(TOKENS, st.integers(1, 9))
+def test_ranks_get_the_loads_of_dealing_one_by_one_to_the_lightest(tokens, ranks):
+    loads = [0] * ranks
+    for cost in sorted(tokens**2, reverse=True):
+        heapq.heapreplace(loads, loads[0] + cost)
+    plan = assign(tokens**2.0, tokens, ranks, 10**6)
+    assert sorted((tokens[list(chain(*plan.micro_batches(rank)))] ** 2).sum() for rank in range(ranks)) == sorted(loads)
+
+
+def test_a_large_batch_on_few_ranks_is_still_even():
+    costs = np.random.default_rng(0).lognormal(size=32768)
+    plan = assign(costs, np.ones(len(costs), int), 8, 10**6)
+    assert max(costs[plan.micro_batches(rank)[0]].sum() for rank in range(8)) < 1.005 * costs.sum() / 8

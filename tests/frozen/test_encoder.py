@@ -1,0 +1,179 @@
+"""Stored features are the encoder's own, for Semantic-Lite-2's interface and for real hub models."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from transformers import AutoModel, AutoTokenizer
+
+import semdec
+from semdec.shards.manifest import Manifest
+from tests.oracle import read_split
+from tests.support import MINILM, build, make_rows, metrics, prep, refusal, save_tiny_encoder, train, write_jsonl
+
+
+def assert_stored(stored, own):
+    torch.testing.assert_close(torch.tensor(stored).float(), own.float(), rtol=2e-3, atol=1e-4 * own.abs().max().item())
+
+
+@torch.no_grad()
+def test_semantic_lite_features_are_those_of_each_problem_alone(shards, encoder):
+    model = AutoModel.from_pretrained(encoder, trust_remote_code=True)
+    tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=True)
+    for sample in read_split(shards, "train"):
+        ids = tokenizer(sample["text.json"]["problem"], return_tensors="pt")["input_ids"]
+        assert sample["source.npy"].tolist() == ids[0].tolist()
+        assert_stored(sample["a.npy"], model(ids, torch.ones_like(ids))[0])
+        assert_stored(sample["b.npy"], model.backbone(ids, torch.ones_like(ids)).last_hidden_state[0])
+    assert torch.equal(load_file(shards / "table.safetensors")["table"], model.backbone.embedding.weight)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("name", "pooling", "bos_and_eos"),
+    [
+        (MINILM, "mean", ["[CLS]", "[SEP]"]),
+        (MINILM, "cls", ["[CLS]", "[SEP]"]),
+        ("distilbert/distilgpt2", "last", ["<|endoftext|>", "<|endoftext|>"]),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "mean", ["<|im_start|>", "<|im_end|>"]),
+        ("google-t5/t5-small", "mean", ["<pad>", "</s>"]),
+    ],
+)
+def test_a_hub_models_features_are_those_of_each_problem_alone(tmp_path, name, pooling, bos_and_eos):
+    source, out = write_jsonl(tmp_path / "rows.jsonl", make_rows(5)), tmp_path / "shards"
+    prep("build", source, "--out", out, "--encoder", name, "--pooling", pooling, "--val_fraction=0")
+    model, tokenizer = AutoModel.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
+    model = model.encoder if "t5" in name else model
+
+    samples = read_split(out, "train")
+    assert len({len(sample["source.npy"]) for sample in samples}) > 2
+    for sample in samples:
+        b = model(tokenizer(sample["text.json"]["problem"], return_tensors="pt")["input_ids"]).last_hidden_state[0]
+        a = {"mean": b.mean(0), "cls": b[0], "last": b[-1]}[pooling]
+        assert_stored(sample["b.npy"], b)
+        assert_stored(sample["a.npy"], a / a.norm())
+        assert tokenizer.convert_ids_to_tokens(sample["target.npy"][[0, -1]].tolist()) == bos_and_eos
+    assert torch.equal(load_file(out / "table.safetensors")["table"].float(), model.get_input_embeddings().weight)
+
+    with torch.enable_grad():
+        (first,) = metrics(train(out, tmp_path / "run", {"train.steps": 1, "train.batch_size": 2}))
+    assert abs(first["ce"] - math.log(len(model.get_input_embeddings().weight))) < 1
+    info = Manifest.read(out).encoder
+    assert len(info.revision) == 40
+    assert 0.4 < info.shape.b.gain * b.square().mean().sqrt() < 2.5
+    shutil.rmtree(out)
+
+
+@pytest.mark.parametrize(
+    ("settings", "pooling"),
+    [
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, "cls"),
+        ({"pooling_mode": "lasttoken"}, "last"),
+        ({"pooling_mode_max_tokens": True}, "mean"),
+    ],
+)
+def test_a_sentence_transformers_own_pooling_is_the_default(encoder, source, tmp_path, capsys, settings, pooling):
+    folder = tmp_path / "sentences"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(encoder / "tokenizer.json"), eos_token="</s>"
+    ).save_pretrained(folder)
+    transformers.GPT2Model(transformers.GPT2Config(vocab_size=500, n_embd=16, n_layer=1, n_head=2)).save_pretrained(
+        folder
+    )
+    earlier = build(source, tmp_path / "earlier", folder)
+    modules = [{"path": f"1_{kind}", "type": f"sentence_transformers.models.{kind}"} for kind in ("Pooling", "Dense")]
+    files = {"modules.json": modules, "1_Pooling/config.json": settings}
+    (folder / "1_Pooling").mkdir()
+    for name, content in (files | {"config_sentence_transformers.json": {"prompts": {"query": "query: "}}}).items():
+        (folder / name).write_text(json.dumps(content))
+
+    assert Manifest.read(build(source, tmp_path / "own", folder)).encoder.pooling == pooling
+    log = capsys.readouterr().err
+    assert "its Dense module, its prompt 'query: '" in log
+    assert ("its pooling (max)" in log) == (pooling == "mean")
+    assert Manifest.read(build(source, tmp_path / "told", folder, "--pooling=mean")).encoder.pooling == "mean"
+    assert Manifest.read(build(source, earlier, folder)).encoder.pooling == "mean"
+
+
+@pytest.fixture
+def broken_encoder(encoder, tmp_path):
+    """Its code leaves a trace and fails."""
+    folder = shutil.copytree(encoder, tmp_path / "broken")
+    with (folder / "modeling_tiny_lite.py").open("a") as code:
+        code.write(f"\nopen({str(tmp_path / 'ran')!r}, 'w').close()\nraise AttributeError('no rope_theta')\n")
+    return folder
+
+
+def test_remote_code_does_not_run_without_its_flag(broken_encoder, source, tmp_path, capsys):
+    error = refusal(capsys, prep, "build", source, "--out", tmp_path / "shards", "--encoder", broken_encoder)
+    assert "--trust_remote_code" in error
+    assert not (tmp_path / "ran").exists()
+    assert not (tmp_path / "shards").exists()
+
+
+def test_remote_code_that_fails_on_transformers_5_names_the_extra(broken_encoder, source, tmp_path, capsys):
+    error = refusal(capsys, build, source, tmp_path / "shards", broken_encoder)
+    assert (tmp_path / "ran").exists()
+    assert "no rope_theta" in error
+    assert ("[semantic-lite]" in error) == transformers.__version__.startswith("5")
+
+
+def test_remote_code_that_loads_and_then_fails_is_explained_too(encoder, source, tmp_path, capsys):
+    folder = shutil.copytree(encoder, tmp_path / "late")
+    with (folder / "modeling_tiny_lite.py").open("a") as code:
+        code.write("\nBackbone.forward = lambda self, **_: self.rope_theta\n")
+    error = refusal(capsys, build, source, tmp_path / "shards", folder)
+    assert "rope_theta" in error
+    assert ("[semantic-lite]" in error) == transformers.__version__.startswith("5")
+
+
+def test_a_problem_too_long_for_the_gpus_memory_names_the_limit(encoder, source, tmp_path, capsys):
+    def fail(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and inputs[0].shape[1] > 40:
+            raise torch.OutOfMemoryError
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(fail):
+        assert "--max_source_tokens" in refusal(capsys, build, source, tmp_path / "shards", encoder)
+
+
+def test_pickled_weights_are_not_loaded(encoder, source, tmp_path, capsys):
+    folder = shutil.copytree(encoder, tmp_path / "pickled")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert "safetensors" in refusal(capsys, build, source, tmp_path / "shards", folder)
+
+
+def test_a_feature_too_large_for_fp16_is_never_stored(encoder, source, tmp_path, capsys):
+    folder = shutil.copytree(encoder, tmp_path / "loud")
+    weights = load_file(folder / "model.safetensors")
+    weights["backbone.mix.bias"][3] = 1e5
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    assert "--features none" in refusal(capsys, build, source, tmp_path / "shards", folder)
+
+
+def test_a_live_encoder_that_has_changed_is_refused(source, tmp_path, capsys):
+    shards = build(source, tmp_path / "shards", save_tiny_encoder(tmp_path / "encoder"), "--features=none")
+    save_tiny_encoder(tmp_path / "encoder", seed=1)
+    assert "is not the one" in refusal(capsys, train, shards, tmp_path / "run", {"trust_remote_code": True})
+
+
+@pytest.mark.parametrize("special", [{"unk_token": "<pad>"}, {"eos_token": "</s>", "padding_side": "left"}])
+def test_odd_special_tokens_left_padding_spare_rows_and_a_short_limit_all_work(encoder, source, tmp_path, special):
+    folder, tokenizer = tmp_path / "odd", Tokenizer.from_file(str(encoder / "tokenizer.json"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    model = transformers.GPT2Model(
+        transformers.GPT2Config(vocab_size=500, n_positions=24, n_embd=16, n_layer=1, n_head=2)
+    )
+    model.eval().save_pretrained(folder)
+    shards = build(source, tmp_path / "shards", folder)
+
+    assert Manifest.read(shards).counts["cut_source"] > 0
+    for sample in read_split(shards, "train"):
+        ids = torch.tensor([tokenizer.encode(sample["text.json"]["problem"]).ids[:24]])
+        assert_stored(sample["b.npy"], model(ids).last_hidden_state[0])
+    assert len(semdec.load(train(shards, tmp_path / "run")).generate(["red " * 50, "hen"], max_new_tokens=3)) == 2
