@@ -3,7 +3,8 @@
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import islice
@@ -12,24 +13,25 @@ from typing import Any
 import numpy as np
 from safetensors.torch import save
 
+from data_prep.checks import check_targets
 from data_prep.config import BuildConfig
 from data_prep.corpus import Corpus, row_hash
-from data_prep.ledger import Ledger, tar_name
-from data_prep.part import write_part
+from data_prep.ledger import Ledger, Receipt, discard, replacement_of, swap_in, tar_name
 from data_prep.preparer import Preparer, make_preparer
-from data_prep.replacement import discard, replacement_of, swap_in
-from data_prep.round_trip import check_targets
 from data_prep.survey import Survey, remove_surveys, shared_survey, survey
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row
 from semdec.progress_bar import progress_bar
 from semdec.schema import defining_settings
 from semdec.shards.manifest import LEDGER, SPLITS, TABLE, Manifest, checksum
+from semdec.shards.samples import Sample, ShardWriter, writing_shard
 from semdec.shards.split import fingerprint
 from semdec.shards.storage import Location
 
 log = logging.getLogger("semdec")
 
+# Rows are encoded in windows: long enough to find similar lengths in, and short enough to bound the memory.
+_WINDOW_ROWS, _WINDOW_CHARACTERS = 1024, 1 << 17
 _COUNTS = ("kept", "skipped", "repeated", "dropped", "cut", "cut_source", "cut_target", "cut_y")
 
 
@@ -47,10 +49,11 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
     found = shared_survey(corpus, home.out) if config.workers > 1 and not home.finished() else survey(corpus)
     ledger = replacement_of(home) if home.finished() and config.overwrite else home
     request = {"rows": found.digest, **defining_settings(config)}
-    begun = _same_build(ledger, {"request": request}, config)  # refuses what it can before the encoder loads
+    earlier = ledger.goal() or {}
+    begun_with = earlier["encoder"] if earlier.get("request") == request else None
 
     log.info(f"Read {found.rows:,} rows. Loading the encoder.")
-    preparer = make_preparer(config, found, trust_remote_code, begun["encoder"] if begun else None)
+    preparer = make_preparer(config, found, trust_remote_code, begun_with)
     check_targets(found.examples, preparer.vocabulary, preparer.info.name)
     files = preparer.tokenizers.files() | {TABLE: save({"table": preparer.table.detach().contiguous()})}
     checksums = {name: checksum(content) for name, content in files.items()}
@@ -60,14 +63,13 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
     goal = {"request": request, "encoder": asdict(preparer.info), "checksums": checksums, "part_rows": part_rows}
     if not ledger.finished():
         _check_space(ledger.out, round(found.rows * row_bytes) + sum(map(len, files.values())), ledger is not home)
-    if home.out.local:
-        home.out.local.joinpath(LEDGER).mkdir(parents=True, exist_ok=True)
-    home.lock(config.workers > 1, cleanup)
-    resumes = _same_build(ledger, goal, config)
+    resumes = _resumes(ledger, goal, config)
     if resumes and ledger.finished():
         log.info(f"{config.out} is built already, from the same rows, settings and encoder.")
         return True
     home.check_names_are_free(parts)
+    if home.out.local:  # which marks the folder as a build's, also while only a replacement is written in it
+        home.out.local.joinpath(LEDGER).mkdir(parents=True, exist_ok=True)
     if resumes:
         ledger.forget_lost_parts()
         log.info(f"Resuming: {len(ledger.done()):,} parts are done.")
@@ -76,7 +78,7 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
     ledger.begin(goal)
 
     mine = set(np.array_split(parts, config.workers)[config.worker].tolist()) - ledger.done()
-    if 0 in mine:  # so its receipt vouches for these too
+    if 0 in mine:  # the table and the tokenizers go with part 0: once that is done, they are there
         for name, content in files.items():
             (ledger.out / name).write_bytes(content)
     del files
@@ -100,12 +102,12 @@ class _NoRowLeft(SemdecError):
     pass
 
 
-def _same_build(ledger: Ledger, ours: dict[str, Any], config: BuildConfig) -> dict[str, Any] | None:
-    """The folder's goal, if it has all that `ours` has. None if the folder is free to start in, or else an error."""
+def _resumes(ledger: Ledger, ours: dict[str, Any], config: BuildConfig) -> bool:
+    """Whether the folder has this goal already. If it has another, that is an error unless it may be overwritten."""
     # In this order, because a worker beside this one may begin and finish at any moment.
     finished, theirs = ledger.finished(), ledger.goal() or {}
-    if all(theirs.get(key) == value for key, value in ours.items()):
-        return theirs
+    if theirs == ours:
+        return True
     if finished:
         raise SemdecError(f"{config.out} holds another shard set.", "Pass another --out, or --overwrite to replace it.")
     if theirs and not config.overwrite:
@@ -115,7 +117,7 @@ def _same_build(ledger: Ledger, ours: dict[str, Any], config: BuildConfig) -> di
             f"{config.out} holds an unfinished build with other {names}.",
             "Repeat its command to resume it, or pass --overwrite to start again.",
         )
-    return None
+    return False
 
 
 def _check_space(out: Location, size: int, beside_old: bool) -> None:
@@ -124,13 +126,15 @@ def _check_space(out: Location, size: int, beside_old: bool) -> None:
         return
     disk = next(folder for folder in (out.local, *out.local.absolute().parents) if folder.exists())
     room = shutil.disk_usage(disk).free + sum(out.sizes().values())  # what is there is kept for a resume, or removed
-    if size > room:
-        raise SemdecError(
-            f"the set needs about {size / 2**20:,.0f} MiB, and {out} has room for {room / 2**20:,.0f}.",
-            "The disk cannot hold both sets, and the old one stays until the new one is whole. Remove it yourself.\n"
-            * beside_old
-            + "Pass an --out on a larger disk, or --b_dtype int8 for half the size, or --features none.",
-        )
+    if size <= room:
+        return
+    remedy = "Pass an --out on a larger disk, or --b_dtype int8 for half the size, or --features none."
+    if beside_old:
+        both = "The disk cannot hold both sets, and the old one stays until the new one is whole. Remove it yourself."
+        remedy = f"{both}\n{remedy}"
+    raise SemdecError(
+        f"the set needs about {size / 2**20:,.0f} MiB, and {out} has room for {room / 2**20:,.0f}.", remedy
+    )
 
 
 def _write_parts(
@@ -149,8 +153,45 @@ def _write_parts(
             ledger.remove_partials(part)
             start, stop = part * part_rows, (part + 1) * part_rows
             its_rows, at = checked(islice(rows, start - at, None), found.hashes[start:stop]), stop
-            receipt = write_part(ledger, part, its_rows, preparer, bar.update)
+            receipt = _write_part(ledger, part, its_rows, preparer, bar.update)
             ledger.record(part, receipt)
+
+
+def _write_part(
+    ledger: Ledger, part: int, rows: Iterable[tuple[str, Row]], preparer: Preparer, advance: Callable[[int], object]
+) -> Receipt:
+    """Consecutive rows in, a tar for each split out. A thread writes each window while the next one is encoded."""
+    counts, writers = Counter[str](), dict[str, ShardWriter]()
+    with ExitStack() as tars, ThreadPoolExecutor(1) as thread:
+
+        def write(samples: list[tuple[str, Sample]]) -> None:
+            for split, sample in samples:
+                if split not in writers:
+                    writers[split] = tars.enter_context(writing_shard(ledger.out / split, tar_name(part)))
+                writers[split].add(sample)
+
+        writing = thread.submit(write, [])
+        for window in _windows(rows):
+            samples = preparer.samples([row for _, row in window], counts)
+            writing.result()
+            writing = thread.submit(write, [(row[0], s) for row, s in zip(window, samples, strict=True) if s])
+            advance(len(window))
+        writing.result()
+        ledger.check_still_ours()
+    return Receipt(dict(counts), {split: len(writer.entries) for split, writer in writers.items()})
+
+
+def _windows(rows: Iterable[tuple[str, Row]]) -> Iterator[list[tuple[str, Row]]]:
+    window, characters = [], 0
+    for split, row in rows:
+        window.append((split, row))
+        text = row.text
+        characters += len(text.problem) + (len(text.thinking) + len(text.solution)) // 16
+        if len(window) == _WINDOW_ROWS or characters >= _WINDOW_CHARACTERS:
+            yield window
+            window, characters = [], 0
+    if window:
+        yield window
 
 
 def _finish(ledger: Ledger, parts: range, found: Survey, preparer: Preparer, checksums: dict[str, str]) -> None:

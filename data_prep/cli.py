@@ -4,9 +4,9 @@ import json
 import shlex
 from collections.abc import Sequence
 
+from data_prep.checks import check_stored_targets, check_whole
 from data_prep.config import BuildConfig
 from data_prep.report import describe, describe_sample, render, render_details
-from data_prep.round_trip import check_stored_targets
 from semdec import console
 from semdec.console import Parser
 from semdec.errors import SemdecError
@@ -37,7 +37,7 @@ def build(parser: Parser, args: list[str]) -> None:
     if not build(sources, config, flags["trust_remote_code"]):
         return
     facts = describe(config.out)
-    trust = " --trust_remote_code" * (flags["trust_remote_code"] and facts["features"] == "none")
+    trust = " --trust_remote_code" if flags["trust_remote_code"] and facts["features"] == "none" else ""
     print(render(facts))
     print(f"\nNext: semdec train --data {shlex.quote(config.out)}{trust}")
 
@@ -57,10 +57,7 @@ def verify(parser: Parser, args: list[str]) -> None:
     """Read a whole shard set and check it for damage."""
     parser.add_argument("folder", help="The shard set.")
     folder = parser.parse(args)["folder"]
-
-    from data_prep.verify import verify
-
-    print(f"{folder} is whole: {verify(folder):,} samples.")
+    print(f"{folder} is whole: {check_whole(folder):,} samples.")
 
 
 COMMANDS = {"build": build, "inspect": inspect, "verify": verify}

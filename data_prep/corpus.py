@@ -91,5 +91,5 @@ def _own_name(found: Path | str, among: list[Path | str]) -> str:
 
 
 def _some(inputs: list[Path | str]) -> str:
-    more = f" and {len(inputs) - MOST_SHOWN:,} more" * (len(inputs) > MOST_SHOWN)
+    more = f" and {len(inputs) - MOST_SHOWN:,} more" if len(inputs) > MOST_SHOWN else ""
     return ", ".join(map(str, inputs[:MOST_SHOWN])) + more

@@ -7,8 +7,10 @@ import fcntl
 import json
 import os
 import re
+import shutil
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from semdec.errors import SemdecError, summary
@@ -17,6 +19,7 @@ from semdec.shards.manifest import LEDGER, MANIFEST, SPLITS, TABLE, Manifest
 from semdec.shards.samples import index_name
 from semdec.shards.storage import Location
 
+_NEXT, _TO_REMOVE = ".semdec-next", "to-remove.json"
 _INDEX = re.compile(rf"({'|'.join(SPLITS)})/\d{{6,}}\.index\.npy")
 
 
@@ -36,20 +39,25 @@ class Ledger:
         self.out, self._folder = out, out / LEDGER
         self._goal_file = self._folder / "plan.json"
         self._ours: dict[str, Any] | None = None
-        self._locked = False
 
     def lock(self, shared: bool, cleanup: ExitStack) -> None:
-        """Keep other builds out of the folder, if it exists and its file system has locks. Workers share it."""
-        if self._locked or not (self.out.local and self.out.local.is_dir()):
+        """Keep other builds out of a local folder, if its file system has locks. Workers share it.
+
+        A new folder goes again if the build leaves nothing in it.
+        """
+        if not (out := self.out.local):
             return
-        cleanup.callback(os.close, folder := os.open(self.out.local, os.O_RDONLY))
+        for folder in reversed([out, *out.parents]):
+            if not folder.exists():
+                folder.mkdir(exist_ok=True)
+                cleanup.callback(_remove_if_empty, folder)
+        cleanup.callback(os.close, handle := os.open(out, os.O_RDONLY))
         try:
-            fcntl.flock(folder, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             raise self._taken("is writing to") from None
         except OSError:
             pass  # `check_still_ours` then notices, later
-        self._locked = True
 
     def check_is_ours(self) -> None:
         """Refuse a folder that holds anything but a shard set, finished or not."""
@@ -111,7 +119,9 @@ class Ledger:
     def remove_partials(self, part: int | None = None) -> None:
         """What killed workers left half written: of one part, or of all parts and the table."""
         number = "[0-9]" * 6 if part is None else f"{part:06}"
-        patterns = [f"{split}/.{number}.*.partial" for split in SPLITS] + [f".{TABLE}.*.partial"] * (part is None)
+        patterns = [f"{split}/.{number}.*.partial" for split in SPLITS]
+        if part is None:
+            patterns.append(f".{TABLE}.*.partial")
         for pattern in patterns:
             for path in self.out.local.glob(pattern) if self.out.local else ():
                 path.unlink(missing_ok=True)
@@ -139,3 +149,36 @@ class Ledger:
 
     def _receipt_file(self, part: int) -> Location:
         return self._folder / f"{part:06}.json"
+
+
+def replacement_of(old: Ledger) -> Ledger:
+    """`--overwrite` builds a set in a folder inside the old one, whose place it takes once it is whole."""
+    return Ledger(old.out / _NEXT)
+
+
+def swap_in(old: Ledger) -> None:
+    """If the replacement is whole, move it into place. After a crash at any point, another call completes that."""
+    new = replacement_of(old)
+    to_remove = new.out / _TO_REMOVE
+    if new.finished():
+        if not to_remove.is_file():
+            to_remove.write_bytes(json.dumps(old.own_files()).encode())
+        for name in json.loads(to_remove.read_bytes()):
+            (old.out / name).unlink()
+        to_remove.write_bytes(b"[]")
+        for name in (*sorted(new.out.sizes().keys() - {MANIFEST, _TO_REMOVE}), MANIFEST):
+            (new.out / name).move_to(old.out / name)
+    if to_remove.is_file():
+        discard(new)
+
+
+def discard(new: Ledger) -> None:
+    for name in new.out.sizes():
+        (new.out / name).unlink()
+    if new.out.local:
+        shutil.rmtree(new.out.local)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,18 +1,19 @@
 """What turns a row into a sample: the encoder, both tokenizers and the limits. New, or copied with `--like`."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
 from data_prep.config import DEFAULT_ENCODER, BuildConfig
 from data_prep.survey import Survey
-from data_prep.y_tokenizer import train_y_tokenizer
-from semdec.config import MAX_TARGET_TOKENS
+from semdec.config import MAX_TARGET_TOKENS, Y_VOCAB_SIZE
 from semdec.errors import SemdecError
 from semdec.frozen.hub import Pretrained, own_pooling
 from semdec.frozen.source import FrozenEncoder, SourceTokenizer, measure_shape
@@ -26,6 +27,9 @@ from semdec.shards.samples import FEATURE, INDEX, Sample, Text, tar_bytes
 from semdec.world import local_device
 
 _SOURCE_TOKENS_WITHOUT_A_LIMIT = 2048
+# Training a BPE takes time in the square of a word's length. A word is a run of letters, digits, spaces or others.
+_LONGEST_BPE_WORD = 10_000
+_WORD = re.compile(r"[^\W\d_]+|\d+|\s+|(?:[^\w\s]|_)+")
 _NPY_HEADER = 128
 
 
@@ -160,3 +164,20 @@ def _source_limit(asked: int | None, encoder: FrozenEncoder, tokenizer: Any) -> 
     if asked and limit and asked > limit:
         raise SemdecError(f"--max_source_tokens {asked} is past the encoder's positions.", f"Pass at most {limit}.")
     return asked or limit or _SOURCE_TOKENS_WITHOUT_A_LIMIT
+
+
+def train_y_tokenizer(solutions: list[str]) -> Tokenizer:
+    """A byte-level BPE with pad id 0. Few solutions give fewer than the full number of tokens."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=Y_VOCAB_SIZE, special_tokens=["<pad>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(map(_without_endless_words, solutions), trainer)
+    return tokenizer
+
+
+def _without_endless_words(text: str) -> str:
+    return _WORD.sub(lambda word: word[0][:_LONGEST_BPE_WORD], text) if len(text) > _LONGEST_BPE_WORD else text

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from semdec.errors import SemdecError
+from semdec.errors import SemdecError, counted
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import FORMAT_VERSION, SPLITS, Manifest
 from semdec.shards.split import Split
@@ -69,7 +69,7 @@ def render(facts: dict[str, Any]) -> str:
         f"the Y-Encoder reads only the start of {counts['cut_y']:,} solutions",
         **{
             name: f"{split['samples']:,} samples, {split['source_tokens']:,} source and {split['target_tokens']:,} "
-            f"target tokens, {split['shards']:,} shard{'s' * (split['shards'] != 1)}"
+            f"target tokens, {counted(split['shards'], 'shard')}"
             for name, split in facts["splits"].items()
         },
         "encoder": f"{encoder['name']} at {encoder['revision'][:12]}",

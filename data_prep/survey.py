@@ -119,6 +119,10 @@ def _show(row: Row) -> None:
     """Quoted, so that line breaks show and escape codes stay text."""
     assert row.usage
     lines = ["Columns: " + ", ".join(f"{role} = {choice!r}" for role, choice in row.usage.used)]
-    lines += [f"Text columns left unused: {', '.join(map(repr, row.usage.unused[:20]))}"] * bool(row.usage.unused)
-    texts = (f"  {role:<10}{text[:200]!r}{'…' * (len(text) > 200)}" for role, text in vars(row.text).items() if text)
-    log.info("\n".join([*lines, f"First row ({row.where}):", *texts]))
+    if row.usage.unused:
+        lines.append(f"Text columns left unused: {', '.join(map(repr, row.usage.unused[:20]))}")
+    lines.append(f"First row ({row.where}):")
+    for role, text in vars(row.text).items():
+        if text:
+            lines.append(f"  {role:<10}{text[:200]!r}{'…' if len(text) > 200 else ''}")
+    log.info("\n".join(lines))

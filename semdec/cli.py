@@ -68,7 +68,7 @@ def ablate(parser: Parser, args: list[str]) -> None:
 
     stop, out = StopRequest(), Path(flags["out"])
     with stop.on(signal.SIGUSR1):
-        from semdec.reports.ablation import is_finished, variations
+        from semdec.reports.compare import is_finished, variations
         from semdec.training.loop import train
 
         runs = variations(flags["vary"])
@@ -188,7 +188,8 @@ def doctor(parser: Parser, args: list[str]) -> None:
     world, failed = find_world(), []
     with connected(world, flags["timeout"]):
         for finding in examine(world, Path(flags["out"]), flags["timeout"]):
-            failed += [f"{finding.subject}: {finding.result.rstrip('.')}.\n{finding.remedy}"] * bool(finding.remedy)
+            if finding.remedy:
+                failed.append(f"{finding.subject}: {finding.result.rstrip('.')}.\n{finding.remedy}")
             if world.is_main:
                 print(finding, flush=True)
         failed = world.share(failed, owner=0)

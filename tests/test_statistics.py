@@ -5,8 +5,7 @@ import torch
 from semdec.config import Decoding
 from semdec.hashing import hashed
 from semdec.models.decoding import _draw
-from semdec.reports.measures import effective_rank, final_answer, retrieval_ranks
-from semdec.reports.statistics import hit_rate, mean_over_seeds, ratio
+from semdec.reports.measures import effective_rank, final_answer, hit_rate, mean_over_seeds, ratio, retrieval_ranks
 
 
 def test_an_interval_is_that_of_the_standard_error():

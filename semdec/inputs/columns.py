@@ -64,7 +64,8 @@ def choose(names: Iterable[str], columns: Columns) -> dict[str, str]:
     if conversation := _conversation(has, given, columns):
         chosen = {"messages": conversation}
     else:
-        open_roles = {"problem", *["solution"] * columns.needs_solution} - given.keys()
+        needed = {"problem", "solution"} if columns.needs_solution else {"problem"}
+        open_roles = needed - given.keys()
         layouts = [dict(zip(("problem", "solution"), pair, strict=True)) for pair in _PAIRS]
         layout = next((layout for layout in layouts if all(layout[role] in has for role in open_roles)), layouts[0])
         if layout["problem"] == "instruction" and "input" in has:
@@ -112,7 +113,8 @@ def require(names: Iterable[str], columns: Columns, where: str) -> dict[str, str
         more = [spelled[name] for name in ("context", "passage", "input") if name in spelled.keys() - {plain(problem)}]
         guesses["problem"] = "+".join([problem, *more] if plain(problem) == "instruction" else [*more, problem])
     roles = [role for role in ("problem", "thinking", "solution", "messages") if role in absent]
-    roles[1:1] = ["thinking"] * bool(guesses["thinking"] and "thinking" not in chosen and columns.thinking is None)
+    if guesses["thinking"] and "thinking" not in chosen and columns.thinking is None:
+        roles.insert(1, "thinking")
     flags = (f"--columns.{role} {shlex.quote(guesses.get(role) or 'NAME')}" for role in roles)
     has = ", ".join(ascii(name[:40])[1:-1] if not name.isprintable() else name[:40] for name in names[:20])
     raise SemdecError(

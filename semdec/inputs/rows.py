@@ -85,7 +85,8 @@ def _row(record: Mapping[str, Any], paths: dict[str, list[Path]], usage: Usage, 
     if "messages" in paths:
         asked = turns("messages", "user")
         asked, answer = (asked[:-1], asked[-1:]) if asked and asked[-1].is_assistant else (asked, [])
-    *asked, last = *asked, *(answer or [Turn("assistant", "")])
+    asked = asked + answer[:-1]  # only the last turn of an answer is written
+    last = answer[-1] if answer else Turn("assistant", "")
     if "messages" in paths and not answer and columns.needs_solution:
         asked = []
 

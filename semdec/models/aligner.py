@@ -21,7 +21,8 @@ class PredictorLayout:
 
     @staticmethod
     def of(model: ModelConfig, source: np.ndarray, pattern: type[Pattern]) -> "PredictorLayout":
-        to_features = pattern.of(np.ones_like(source), source * model.uses_b + model.uses_a)
+        features = source + model.uses_a if model.uses_b else np.ones_like(source)
+        to_features = pattern.of(np.ones_like(source), features)
         return PredictorLayout(prefix_order(source) if model.uses_a and model.uses_b else None, to_features)
 
 

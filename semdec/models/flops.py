@@ -35,20 +35,25 @@ def sample_flops(entries: np.ndarray, config: Config, shape: EncoderShape, folde
     layer = 6 * (target * (6 * d + 2 * model.dim_feedforward) + memory * 2 * d) * d
     attention = 12 * d * target * (target / 2 + memory)
     flops = target * (head + 4 * d * table_width) + model.num_decoder_layers * (layer + attention)
-    flops += model.copies * 6 * d * (d * (target + memory) + target * memory)
-    return flops + memory * 4 * d * shape.b.width * model.uses_b + alignment_flops(entries, config)
+    if model.copies:
+        flops += 6 * d * (d * (target + memory) + target * memory)
+    if model.uses_b:
+        flops += memory * 4 * d * shape.b.width
+    return flops + alignment_flops(entries, config)
 
 
 def alignment_flops(entries: np.ndarray, config: Config) -> np.ndarray:
     """The predictor's and the Y-Encoder's part of `sample_flops`."""
+    if not config.aligns:
+        return np.zeros(len(entries))
     y, tokens = config.y_encoder, entries["y"].astype(float)
-    predictor = 12.0 * entries["source"] * config.model.d_model**2 * config.model.uses_b
-    return config.aligns * (predictor + y.num_blocks * tokens * (72 * y.hidden_dim + 12 * tokens) * y.hidden_dim)
+    predictor = 12.0 * entries["source"] * config.model.d_model**2 if config.model.uses_b else 0
+    return predictor + y.num_blocks * tokens * (72 * y.hidden_dim + 12 * tokens) * y.hidden_dim
 
 
 def step_flops(entries: np.ndarray, config: Config, shape: EncoderShape, ranks: int = 1) -> float:
     """The FLOPs of a batch that these ranks share, each with its own folding of the head where that pays."""
     d, table_width = config.model.d_model, shape.table.width
     folded = config.model.head != "untied" and folding_pays(int((entries["target"] - 1).sum()) // ranks, table_width, d)
-    folding = 2 * head_rows(config, shape) * table_width * d * ranks * folded
+    folding = 2 * head_rows(config, shape) * table_width * d * ranks if folded else 0
     return float(sample_flops(entries, config, shape, folded).sum()) + folding

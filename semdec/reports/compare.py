@@ -1,5 +1,6 @@
-"""`semdec compare`: runs that differ only in their seed form an arm, and each arm is set against the first."""
+"""`semdec compare` and `ablate`: runs that differ only in their seed form an arm, and each is set against the first."""
 
+import itertools
 import json
 import logging
 from collections import Counter, deque
@@ -7,18 +8,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
-from semdec.config import Decoding
+from semdec.config import Config, Decoding
 from semdec.errors import SemdecError
 from semdec.generate import Answer
 from semdec.reports.evaluation import Evaluation
-from semdec.reports.measures import retrieval_ranks
-from semdec.reports.overlap import OVERLAPS, Overlap
-from semdec.reports.statistics import bootstrap, hit_rate, mean_over_seeds
-from semdec.saved.model_folder import BEST, LATEST, ModelInfo
+from semdec.reports.measures import OVERLAPS, Overlap, bootstrap, hit_rate, mean_over_seeds, retrieval_ranks
+from semdec.saved.model_folder import BEST, LATEST, ModelInfo, model_step
 from semdec.schema import defining_settings
+from semdec.shards.manifest import Manifest
 from semdec.shards.samples import Text
 from semdec.training.optimizer import learning_rate
 from semdec.training.tracking import read_metrics
@@ -106,7 +107,8 @@ class Comparison:
             )
 
     def caption(self) -> str:
-        chance = f" Recall by chance is {min(1, 10 / self.solutions):.1%}." * any(arm.retrieved for arm in self.arms)
+        retrieves = any(arm.retrieved for arm in self.arms)
+        chance = f" Recall by chance is {min(1, 10 / self.solutions):.1%}." if retrieves else ""
         signatures = (
             f" {OVERLAPS[name]}: {runs[0].metric.get_signature()}." for name, runs in self.arms[0].overlaps.items()
         )
@@ -169,3 +171,22 @@ def _schedule(metrics: list[dict[str, Any]], info: ModelInfo) -> str:
     rates = ((line["step"], line["lr"]) for line in metrics if line["step"] <= info.step and "lr" in line)
     others = [step for step, lr in rates if lr != learning_rate(step, info.step, info.config.train)]
     return "straight" if not others else "unfinished" if others[-1] == info.step else f"extended-after-{others[-1]}"
+
+
+def variations(vary: list[str]) -> dict[str, list[str]]:
+    """For `semdec ablate`: each run's folder name and its own flags, from `SETTING=VALUE,VALUE` arguments."""
+    choices = {}
+    for argument in vary:
+        setting, _, values = argument.partition("=")
+        if setting not in defining_settings(Config()) or not values or setting in choices:
+            raise SemdecError(
+                f"--vary {argument} does not name a new setting that defines a run, with its values.",
+                "Write it like --vary model.conditioning=both,none --vary train.seed=0,1,2.",
+            )
+        choices[setting] = [f"{setting}={value}" for value in values.split(",")]
+    return {quote(",".join(run), "=,"): [f"--{flag}" for flag in run] for run in itertools.product(*choices.values())}
+
+
+def is_finished(config: Config) -> bool:
+    steps = config.train.total_steps(sum(Manifest.read(config.data).shards["train"].values()))
+    return model_step(Path(config.out) / LATEST) == steps

@@ -84,7 +84,8 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     sent = (size * (2 * 4 + item) + gathered + batches[0].nbytes) * (ranks - 1) / ranks
     within = cluster.link_gbps if cluster.gpus_per_node > 1 else np.inf
     between = cluster.network_gbps if cluster.nodes > 1 else np.inf
-    latency = (6 + 2 * config.aligns) * math.log2(ranks) * _SECONDS_PER_HOP
+    collectives = 8 if config.aligns else 6
+    latency = collectives * math.log2(ranks) * _SECONDS_PER_HOP
     communication = 8 * sent / (min(within, between) * 1e9 * _SHARE_OF_LINE_RATE) + latency
     seconds = max(compute, host) + communication
 
@@ -113,10 +114,8 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
 
 def operations(config: Config, micro_batches: int) -> int:
     """About how many Python dispatches in a step on a GPU, fitted to counts on the meta device."""
-    decoder, y_encoder = (
-        140 + 150 * config.model.num_decoder_layers,
-        (280 + 75 * config.y_encoder.num_blocks) * config.aligns,
-    )
+    decoder = 140 + 150 * config.model.num_decoder_layers
+    y_encoder = 280 + 75 * config.y_encoder.num_blocks if config.aligns else 0
     return 250 + micro_batches * (decoder + y_encoder) + max(0, micro_batches - 1) * y_encoder // 3
 
 
@@ -128,13 +127,14 @@ def _shares(batch: np.ndarray, config: Config, shape: EncoderShape, ranks: int) 
 def _flops(share: Share, config: Config, shape: EncoderShape, fp32_share: float) -> float:
     """The embeddings of all micro-batches but the last take a second forward pass."""
     entries, repeated = np.concatenate(share), sum(alignment_flops(some, config).sum() / 3 for some in share[:-1])
-    infonce = infonce_flops(len(entries), config.train.batch_size, config.y_encoder.embed_dim) * config.aligns
+    infonce = infonce_flops(len(entries), config.train.batch_size, config.y_encoder.embed_dim) if config.aligns else 0
     return step_flops(entries, config, shape) + repeated + infonce / fp32_share
 
 
 def _fixed_memory(config: Config, shape: EncoderShape, size: int, item: int, ranks: int) -> int:
     rows, width = head_rows(config, shape), shape.table.width
-    table = shape.table_rows * width + rows * (width * (rows < shape.table_rows) + config.model.d_model)  # and folded
+    drawn = rows * width if rows < shape.table_rows else 0
+    table = shape.table_rows * width + drawn + rows * config.model.d_model  # whole, sampled and folded
     sharded = 4 * size // ranks  # weights, two moments and the gradient, all in fp32
     # The weights, a micro-batch's gradient in parts, joined and in ZeRO's bucket, and the rank's sum in fp32.
     return item * (table + 4 * size) + 4 * (sharded + size)
@@ -144,8 +144,8 @@ def _activations(entries: np.ndarray, config: Config, shape: EncoderShape) -> in
     """Roughly how many numbers a micro-batch holds: a chunk of logits, and what it keeps for its backward pass."""
     model, y = config.model, config.y_encoder
     target = 4 * shape.table.width + model.num_decoder_layers * (20 * model.d_model + 3 * model.dim_feedforward)
-    source = (2 * shape.b.width + (4 * model.num_decoder_layers + 5) * model.d_model) * model.uses_b
-    answer = 20 * y.hidden_dim * y.num_blocks * config.aligns
+    source = 2 * shape.b.width + (4 * model.num_decoder_layers + 5) * model.d_model if model.uses_b else 0
+    answer = 20 * y.hidden_dim * y.num_blocks if config.aligns else 0
     logits = 2 * min(CHUNK_LOGITS, head_rows(config, shape) * int(entries["target"].sum()))
     return logits + sum(
         width * int(entries[ids].sum()) for ids, width in (("target", target), ("source", source), ("y", answer))

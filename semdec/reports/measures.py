@@ -1,10 +1,17 @@
-"""How good a set of embeddings is, and what an answer comes to."""
+"""The measures of a model beside its loss, and their uncertainty over validation samples and seeds."""
 
 import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 
 import numpy as np
+from sacrebleu import BLEU, CHRF
 
+OVERLAPS = {"bleu": "BLEU", "chrf": "chrF"}
+"""Each one's key, and its label."""
+
+_RESAMPLES = 1000
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+|/\d+)?|\.\d+)")
 _SPELLINGS = (
     (r"\\ ?[dt]?frac ?{ ?(-? ?\d+) ?} ?{ ?(\d+) ?}", r"\1/\2"),
@@ -43,3 +50,69 @@ def final_answer(solution: str) -> str:
         number, slash, denominator = numbers[-1].replace(",", "").partition("/")
         return f"{Decimal(number).normalize():f}{slash}{denominator}"
     return " ".join(re.findall(r"\w+", solution.casefold()))
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """BLEU or chrF, from sacrebleu with its default settings, in a form that can be resampled."""
+
+    metric: BLEU | CHRF
+    counts: np.ndarray
+    """(N, k): each answer's n-gram counts, which add up over a corpus."""
+
+    @staticmethod
+    def of(name: str, answers: list[str], references: list[str]) -> "Overlap":
+        metric = BLEU(force=True) if name == "bleu" else CHRF()
+        # Private, but what sacrebleu's own significance tests are built on. A test holds it to `corpus_score`.
+        return Overlap(metric, np.array(metric._extract_corpus_statistics(answers, [references]), float))
+
+    def score(self, totals: np.ndarray) -> float:
+        return self.metric._compute_score_from_stats(totals.tolist()).score
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A figure, and the range that holds 95% of its bootstrap resamples."""
+
+    value: float
+    low: float
+    high: float
+
+    def __format__(self, style: str) -> str:
+        return f"{self.value:{style}} [{self.low:{style}}, {self.high:{style}}]"
+
+
+def ratio(totals: np.ndarray, counts: np.ndarray) -> Interval:
+    """`totals.sum() / counts.sum()`. Whole samples are resampled, since one sample's tokens are not independent."""
+    return mean_over_seeds([totals], counts)
+
+
+def hit_rate(runs: Sequence[np.ndarray]) -> Interval:
+    """The share of true samples. With none or all, every resample is alike, so the binomial's exact bound stands in."""
+    samples = len(runs[0])
+    found, bound = mean_over_seeds(runs, np.ones(samples)), 0.025 ** (1 / samples)
+    return {0.0: Interval(0.0, 0.0, 1 - bound), 1.0: Interval(1.0, bound, 1.0)}.get(found.value, found)
+
+
+def mean_over_seeds(runs: Sequence[np.ndarray], counts: np.ndarray, minus: Sequence[np.ndarray] = ()) -> Interval:
+    """The same for the mean of several runs, less that of some others. All of them get the same resampled samples."""
+    paired = ([np.stack([run, counts], 1) for run in group] for group in (runs, minus))
+    return bootstrap(lambda totals: totals[0] / totals[1], *paired)
+
+
+def bootstrap(
+    figure: Callable[[np.ndarray], float], runs: Sequence[np.ndarray], minus: Sequence[np.ndarray] = ()
+) -> Interval:
+    """The same for any figure of a run's totals, where each run is (samples, k) and adds up over its samples."""
+    rng, samples = np.random.RandomState(0), len(runs[0])
+    groups = [(sign, np.array(group, float)) for sign, group in ((1, runs), (-1, minus)) if len(group)]
+
+    def figures(weights: np.ndarray) -> list[list[float]]:
+        return [[sign * figure(totals) for totals in weights @ group] for sign, group in groups]
+
+    def resampled() -> float:
+        weights = np.bincount(rng.randint(samples, size=samples), minlength=samples)
+        return sum(rng.choice(seeds, len(seeds)).mean() for seeds in figures(weights))
+
+    low, high = np.quantile([resampled() for _ in range(_RESAMPLES)], [0.025, 0.975])
+    return Interval(float(sum(map(np.mean, figures(np.ones(samples))))), float(low), float(high))

@@ -10,9 +10,17 @@ import numpy as np
 from semdec.config import Decoding
 from semdec.progress_bar import progress_bar
 from semdec.reports.evaluation import Evaluation
-from semdec.reports.measures import effective_rank, final_answer, retrieval_ranks
-from semdec.reports.overlap import OVERLAPS, Overlap
-from semdec.reports.statistics import Interval, bootstrap, hit_rate, ratio
+from semdec.reports.measures import (
+    OVERLAPS,
+    Interval,
+    Overlap,
+    bootstrap,
+    effective_rank,
+    final_answer,
+    hit_rate,
+    ratio,
+    retrieval_ranks,
+)
 
 
 @dataclass(frozen=True)

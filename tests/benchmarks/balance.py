@@ -17,7 +17,7 @@ def excess(size, profile, ranks, steps=100):
     batches = (costs[Order(len(costs), 0).of_step(step, 16 * ranks)] for step in range(1, steps + 1))
     plans = ((batch, assign(batch, np.ones(len(batch), int), ranks, len(batch))) for batch in batches)
     return [
-        np.add.reduceat(batch[plan.rows], plan.bounds[:, 0]).max() * ranks / batch.sum() - 1 for batch, plan in plans
+        np.add.reduceat(batch[plan.rows], plan.bounds[:-1]).max() * ranks / batch.sum() - 1 for batch, plan in plans
     ]
 
 

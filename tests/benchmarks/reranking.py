@@ -9,8 +9,7 @@ import sys
 import numpy as np
 
 import semdec
-from semdec.reports.overlap import Overlap
-from semdec.reports.statistics import bootstrap
+from semdec.reports.measures import Overlap, bootstrap
 from tests.support import read
 
 BEAMS, WEIGHTS = 5, [0, 0.1, 0.3, 1, 3, 100]
