@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import Iterator
 from dataclasses import astuple
+from functools import cached_property
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -17,7 +18,6 @@ from semdec.shards.storage import Location, Place
 ENTRY = np.dtype([*INDEX.descr, ("number", "<i8")])
 """An index record with its sample's number, which is all that it takes to read the sample."""
 _MOST_HELD = 1 << 20  # samples in a split whose index is kept in memory, at 60 bytes each
-_HEADER_BYTES = 256  # what `np.save` gives this type, at any length
 _FILES_AT_ONCE = 64
 
 
@@ -43,7 +43,7 @@ class Split:
         entries, fields = np.empty(len(numbers), ENTRY), list(INDEX.names or ())
         if self._held is None:
             shards = self._shards(numbers)
-            entries[fields] = read_records(self.folder, self.tars, shards, numbers - self._starts[shards])
+            entries[fields] = self._read_records(shards, numbers - self._starts[shards])
         else:
             entries[fields] = self._held[numbers]
         entries["number"] = numbers
@@ -69,6 +69,32 @@ class Split:
             if [len(sample.source), len(sample.target), len(sample.y)] != lengths:
                 raise damaged(self.folder / index_name(tar), f"it has the wrong lengths for byte {offset:,}")
         return samples
+
+    def _read_records(self, shards: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """The record at each of these places in these tars' indexes, with one read for each run of neighbours."""
+        firsts = np.flatnonzero((np.diff(places, prepend=-2) != 1) | (np.diff(shards, prepend=-1) != 0))
+        runs = np.stack([shards[firsts], places[firsts], np.diff(firsts, append=len(places))], 1).tolist()
+        size = INDEX.itemsize
+        ranges = [(index_name(self.tars[shard]), self._header_bytes + at * size, n * size) for shard, at, n in runs]
+        contents = self.folder.read_ranges(ranges)
+        for (name, _, wanted), content in zip(ranges, contents, strict=True):
+            if len(content) < wanted or not np.frombuffer(content, INDEX)["size"].all():
+                raise damaged(self.folder / name, "it does not list all of the manifest's samples")
+        return np.frombuffer(b"".join(contents), INDEX)
+
+    @cached_property
+    def _header_bytes(self) -> int:
+        """Where the records start. NumPy pads a header to one size for any length, so one index tells for all."""
+        name = index_name(self.tars[0])
+        start = io.BytesIO(self.folder.read_ranges([(name, 0, 4096)])[0])
+        try:
+            np.lib.format.read_magic(start)
+            _, _, dtype = np.lib.format.read_array_header_1_0(start)
+        except ValueError as error:
+            raise damaged(self.folder / name, summary(error)) from error
+        if dtype != INDEX:
+            raise damaged(self.folder / name, "it is not an index of samples")
+        return start.tell()
 
     def _shards(self, numbers: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._starts, numbers, side="right") - 1
@@ -101,16 +127,3 @@ def read_indexes(folder: Location, counts: dict[str, int]) -> Iterator[np.ndarra
             if sizes[tar] < index[-1]["offset"] + index[-1]["size"]:
                 raise damaged(folder / tar, "it is cut short")
             yield index
-
-
-def read_records(folder: Location, tars: list[str], shards: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The record at each of these places in these tars' indexes, with one read for each run of neighbours."""
-    firsts = np.flatnonzero((np.diff(places, prepend=-2) != 1) | (np.diff(shards, prepend=-1) != 0))
-    runs = zip(shards[firsts].tolist(), places[firsts].tolist(), np.diff(firsts, append=len(places)), strict=True)
-    size = INDEX.itemsize
-    ranges = [(index_name(tars[shard]), _HEADER_BYTES + place * size, int(n) * size) for shard, place, n in runs]
-    contents = folder.read_ranges(ranges)
-    for (name, _, wanted), content in zip(ranges, contents, strict=True):
-        if len(content) < wanted or not np.frombuffer(content, INDEX)["size"].all():
-            raise damaged(folder / name, "it does not list all of the manifest's samples")
-    return np.frombuffer(b"".join(contents), INDEX)

@@ -4,6 +4,7 @@ import logging
 import os
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from operator import add
@@ -19,7 +20,9 @@ log = logging.getLogger("semdec")
 T = TypeVar("T")
 
 OUTAGE_SECONDS = 120
+_MOST_SIGNING_FAILURES = 8  # in a row, where the store's own client did get the bytes
 _has_answered: set[Any] = set()
+_signing_failures = Counter[Any]()
 
 
 class Location:
@@ -58,20 +61,7 @@ class Location:
         if self.local:
             return [_read_range(f"{self.url}/{name}", offset, size) for name, offset, size in ranges]
         wanted = [(f"{self.url.rstrip('/')}/{name}", offset, size) for name, offset, size in ranges]
-
-        def read(fs: Any) -> list[bytes]:
-            # The store's own client takes whatever the quick way leaves, because it retries and names the cause.
-            parts: list[Any] = read_signed(fs, wanted) if "s3" in fs.protocol else [None] * len(wanted)
-            if left := [at for at, part in enumerate(parts) if part is None]:
-                urls, starts, sizes = zip(*(wanted[at] for at in left), strict=True)
-                again = fs.cat_ranges(list(urls), list(starts), list(map(add, starts, sizes)), on_error="return")
-                for at, url, part in zip(left, urls, again, strict=True):
-                    if isinstance(part, Exception):
-                        raise FileNotFoundError(f"{url} is missing") if isinstance(part, FileNotFoundError) else part
-                    parts[at] = part
-            return parts
-
-        return self._remote(read) if ranges else []
+        return self._remote(lambda fs: _read_remote_ranges(fs, wanted)) if ranges else []
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
@@ -127,6 +117,26 @@ class Location:
 
 
 Place = str | Path | Location
+
+
+def _read_remote_ranges(fs: Any, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+    """The store's own client takes whatever signed reads leave, because it retries and names the cause."""
+    signs = "s3" in fs.protocol and _signing_failures[fs] < _MOST_SIGNING_FAILURES
+    parts: list[Any] = read_signed(fs, ranges) if signs else [None] * len(ranges)
+    if left := [at for at, part in enumerate(parts) if part is None]:
+        urls, starts, sizes = zip(*(ranges[at] for at in left), strict=True)
+        again = fs.cat_ranges(list(urls), list(starts), list(map(add, starts, sizes)), on_error="return")
+        for at, url, part in zip(left, urls, again, strict=True):
+            if isinstance(part, Exception):
+                raise FileNotFoundError(f"{url} is missing") if isinstance(part, FileNotFoundError) else part
+            parts[at] = part
+    if signs:  # a proxy, or a region that s3fs learns by redirect, can fail them all
+        _signing_failures[fs] = _signing_failures[fs] + 1 if len(left) == len(ranges) else 0
+        if _signing_failures[fs] == _MOST_SIGNING_FAILURES:
+            log.warning(
+                "signed reads fail on this store, so reading is slower. Check AWS_DEFAULT_REGION and any proxy."
+            )
+    return parts
 
 
 def _read_range(path: str, offset: int, size: int) -> bytes:

@@ -2,10 +2,13 @@
 
 import json
 import time
+from collections import Counter
+from unittest.mock import patch
 
 import fsspec
 import pytest
 
+from semdec.shards import storage
 from semdec.shards.manifest import Manifest
 from semdec.shards.s3 import S3_OPTIONS, read_signed
 from tests.cluster.proxy import proxy
@@ -74,6 +77,14 @@ def test_signed_reads_give_the_bytes_themselves_and_leave_what_fails(stored, sha
     name, s3 = "train/000000.tar", fsspec.filesystem("s3", **S3_OPTIONS)
     ranges = [(f"{stored}/{name}", 5, 700), (f"{stored}/none", 0, 9), (f"{stored}/{name}", 5, 10**9)]
     assert read_signed(s3, ranges) == [(shards / name).read_bytes()[5:705], None, None]
+
+
+def test_signing_is_given_up_with_one_warning_where_it_never_works(stored, shards, monkeypatch, warnings):
+    monkeypatch.setattr(storage, "_signing_failures", Counter())
+    with patch("semdec.shards.s3._link", side_effect=OSError) as sign:
+        found = {storage.Location(stored).read_ranges([("train/000000.tar", 5, 70)])[0] for _ in range(20)}
+    assert found == {(shards / "train/000000.tar").read_bytes()[5:75]}
+    assert (sign.call_count, ["AWS_DEFAULT_REGION" in line for line in warnings]) == (8, [True])
 
 
 def test_damage_is_named_and_overwriting_mends_it(server, source, encoder, shards, tmp_path, capsys):
