@@ -9,6 +9,7 @@ INSTALLED := $(VENV)/.semdec-installed
 PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 OLDEST_VENV := .venv-oldest
 WHEEL_VENV := .venv-wheel
+NEWEST_TORCH := 2.14.1
 SEAWEEDFS := .venv-seaweedfs
 
 .PHONY: install demo test test-quick test-cluster test-gpu bench lint test-oldest test-wheel
@@ -65,12 +66,13 @@ test-oldest:
 	$(OLDEST_VENV)/bin/uv pip install --quiet --python $(OLDEST_VENV) --resolution lowest-direct -e '.[test]'
 	$(OLDEST_VENV)/bin/pytest
 
-# The wheel, in an environment of its own. That has transformers 4, which Semantic-Lite-2's code needs.
+# The wheel, in an environment of its own. That has the torch that a plain install gives, which is a CUDA build of
+# several GB, and transformers 4, which Semantic-Lite-2's code needs.
 test-wheel:
 	rm -rf build dist
 	$(PYTHON) -m venv --clear $(WHEEL_VENV)
 	$(WHEEL_VENV)/bin/python -m pip wheel --quiet --no-deps --wheel-dir dist .
-	$(WHEEL_VENV)/bin/python -m pip install --quiet --no-compile $$(grep '^torch==' constraints.txt) \
+	$(WHEEL_VENV)/bin/python -m pip install --quiet --no-compile torch==$(NEWEST_TORCH) \
 		"$$(ls dist/*.whl)[semantic-lite,test]"
-	$(WHEEL_VENV)/bin/pytest -m 'not gpu' tests/test_installed.py tests/test_format1.py tests/test_generate.py \
-		tests/frozen/test_encoder.py
+	$(WHEEL_VENV)/bin/pytest -m 'not gpu' -k 'not (compiled or bf16_stays)' tests/test_installed.py tests/test_format1.py \
+		tests/test_generate.py tests/test_step.py tests/models tests/frozen/test_encoder.py

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -59,13 +59,16 @@ def _goes_to_onednn(x: Tensor, weight: Tensor) -> bool:
     return x.dtype == torch.bfloat16 or (x.dtype == torch.float32 and is_large and prefers_onednn())
 
 
+def without_cudnn_attention() -> AbstractContextManager[None]:
+    """It builds a plan for each new shape, and ours keep changing."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
 @contextmanager
 def fast_kernels() -> Iterator[None]:
     """Any model's forward pass inside this block gets the fastest kernels, and so does its backward pass."""
-    # cuDNN's attention builds a plan for each new shape, and ours keep changing.
-    attention = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     reroutes = not torch.cuda.is_initialized() and not torch.is_autocast_enabled("cpu")
-    with attention, _RerouteLinear() if reroutes else nullcontext():
+    with without_cudnn_attention(), _RerouteLinear() if reroutes else nullcontext():
         yield
 
 

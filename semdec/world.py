@@ -26,10 +26,16 @@ _GPU_FILES = Path("/dev")
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
 
 
+def has_gpu() -> bool:
+    """By CUDA's own check. DeepSpeed's launcher asks for NVML's, which passes with a driver too old for this torch."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "0"
+    return torch.cuda.is_available()
+
+
 def unusable_gpu() -> str | None:
     """Cause and remedy, if the machine or the allocation has a GPU that torch cannot use and nobody has hidden."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible in ("", "-1", "NoDevFiles") or torch.cuda.is_available():
+    if visible in ("", "-1", "NoDevFiles") or has_gpu():
         return None
     # A SLURM job without GPUs still sees the files of its node's.
     if not (
@@ -48,7 +54,7 @@ def unusable_gpu() -> str | None:
 def local_device(index: int = 0) -> torch.device:
     if not index and (trouble := unusable_gpu()):
         log.warning(trouble)
-    if not torch.cuda.is_available():
+    if not has_gpu():
         return torch.device("cpu")
     try:
         return torch.ones(1, device=torch.device("cuda", index)).device
@@ -166,7 +172,7 @@ def find_world() -> World:
     """This process's place in the job, from its environment. Nothing is connected yet."""
     env = os.environ
     env.update(rank_variables(env))
-    if torch.cuda.is_available():
+    if has_gpu():
         # Slurm may show each task only its own GPU. DeepSpeed picks its device by this variable too.
         env["LOCAL_RANK"] = str(int(env["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(int(env["LOCAL_RANK"]))

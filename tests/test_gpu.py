@@ -1,11 +1,15 @@
 """`make test-gpu`: the GPU's path against the oracle on the CPU. It needs no network."""
 
+import shutil
 import subprocess
 
 import pytest
 import torch
+from transformers import AutoModel
 
 import semdec
+from semdec.frozen.hub import Pretrained
+from semdec.frozen.vocabulary import table_of
 from semdec.kernels import has_bf16
 from semdec.saved.checkpoint import checkpoint_path
 from tests.oracle import plain_run
@@ -66,3 +70,18 @@ def test_two_gpus_follow_one(run, shards, tmp_path):
     launcher = [BIN / "deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "launch/train.py"]
     subprocess.run([*launcher, *train_flags(shards, tmp_path)], cwd=ROOT, check=True, timeout=300)
     assert_same_curve(curve(tmp_path), curve(run), BF16)
+
+
+def test_long_sequences_never_reach_cudnn(shards, tmp_path):
+    """Its attention builds a plan for each new shape."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train(shards, tmp_path, {"y_encoder.num_heads": 3, "train.compile": "false"})
+    assert not [event.key for event in profile.key_averages() if "cudnn" in event.key]
+
+
+def test_a_bf16_encoder_stays_so_only_where_the_gpu_has_bf16(encoder, tmp_path):
+    folder = shutil.copytree(encoder, tmp_path / "encoder")
+    AutoModel.from_pretrained(folder, trust_remote_code=True).bfloat16().save_pretrained(folder)
+    loaded, stored = Pretrained.find(str(folder), None, True).encoder(None, torch.device("cuda"))
+    computed = torch.bfloat16 if has_bf16(torch.device("cuda")) else torch.float32
+    assert (stored, table_of(loaded.model).dtype) == (torch.bfloat16, computed)

@@ -114,6 +114,14 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(
     assert ["update the driver" in line for line in warnings] == [True] * warned
 
 
+def test_a_gpu_is_not_looked_for_with_the_check_that_an_old_driver_passes(monkeypatch):
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # as DeepSpeed's launcher leaves it
+    with patch.multiple(torch.cuda, _is_compiled=lambda: True, device_count=lambda: 8):
+        monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 0, raising=False)
+        assert torch.cuda.is_available()
+        assert world.local_device().type == "cpu"
+
+
 def test_ranks_may_not_share_a_gpu_or_differ_in_having_one():
     store = torch.distributed.HashStore()
     for rank, gpu in ((0, "a"), (1, "b"), (0, "a")):  # a restarted rank claims its own again

@@ -15,6 +15,7 @@ from semdec.config import Pooling
 from semdec.errors import SemdecError, summary
 from semdec.frozen.source import FrozenEncoder
 from semdec.frozen.vocabulary import table_of
+from semdec.kernels import has_bf16
 from semdec.shards.manifest import EncoderInfo
 from semdec.shards.storage import Location, Place
 
@@ -71,7 +72,7 @@ class Pretrained:
             return json.loads(Path(path).read_bytes()) if path else None
 
     def encoder(self, pooling: Pooling | None, device: torch.device) -> tuple[FrozenEncoder, torch.dtype]:
-        """The encoder, and the precision of its weights on disk. A GPU computes in that, a CPU in fp32."""
+        """The encoder, and the precision of its weights on disk. Only a GPU that has it computes in that."""
         from transformers import AutoModel
 
         model, report = self._load(AutoModel, dtype="auto", use_safetensors=True, output_loading_info=True)
@@ -81,7 +82,8 @@ class Pretrained:
             )
         encoder = FrozenEncoder(model, pooling)
         dtype = table_of(encoder.model).dtype
-        encoder.model.to(device, torch.float32 if device.type == "cpu" else None)
+        keeps_dtype = device.type == "cuda" and (dtype != torch.bfloat16 or has_bf16(device))
+        encoder.model.to(device, None if keeps_dtype else torch.float32)
         with _explained(self.name, self.trust_remote_code):  # code for another transformers may load, and not run
             mask = torch.ones(2, 8, dtype=torch.long, device=device).tril(6)
             encoder.padded(mask, mask)
@@ -112,7 +114,7 @@ def own_pooling(pretrained: Pretrained) -> Pooling | None:
     pooling = _POOLINGS.get(modes[0]) if len(modes) == 1 else None
 
     prompts = (pretrained.settings("config_sentence_transformers.json") or {}).get("prompts") or {}
-    left_out = [f"its pooling ({' and '.join(modes)}), for which the mean stands in"] * (not pooling)
+    left_out = [] if pooling else [f"its pooling ({' and '.join(modes)}), for which the mean stands in"]
     left_out += [f"its {name} module" for name in sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"})]
     left_out += [f"its prompt {prompt!r}" for prompt in sorted(set(filter(None, prompts.values())))[:2]]
     if left_out:

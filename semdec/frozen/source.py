@@ -20,7 +20,7 @@ from semdec.packed import Packed, slots_of, starts_of, to_device
 from semdec.shards.manifest import EncoderShape, Signal, TextFormat
 from semdec.shards.samples import ID
 
-_BATCH_SLOTS = {"cpu": 2048, "cuda": 32768}
+_CPU_SLOTS, _GPU_SLOTS = 2048, 32768  # padded tokens in one pass
 
 
 class SourceTokenizer:
@@ -81,7 +81,7 @@ class FrozenEncoder:
         """Data A (B, A) and packed Data B in fp32, on the encoder's device, for ids on the host."""
         device, starts = self.device, starts_of(source.lengths)
         a_parts, b_parts, samples, rows = [], [], [], []
-        for group in _similar_lengths(source.lengths, _BATCH_SLOTS[device.type]):
+        for group in _similar_lengths(source.lengths, _CPU_SLOTS if device.type == "cpu" else _GPU_SLOTS):
             slots, real = slots_of(starts[group], source.lengths[group])
             ids, mask = to_device(source.values[slots].long(), device), to_device(real.astype(int), device)
             try:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
-from semdec.kernels import agrees
+from semdec.kernels import agrees, without_cudnn_attention
 from semdec.models.dropout import Masks
 from semdec.packed import moved, slots_of, starts_of
 
@@ -114,15 +114,19 @@ def attend_by(pattern: Pattern) -> Attend:
 def _attend_spans(spans: Spans, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     assert not dropout, "this kernel has no dropout of its own"
     bounds = spans.q_bounds, spans.k_bounds, spans.longest_q, spans.longest_k
-    return varlen_attn(q, k, v, *bounds, window_size=(-1, 0 if spans.causal else -1))  # type: ignore[return-value]
+    # With no window at all, torch 2.14 takes cuDNN past 128 queries, which builds a plan for each total of tokens.
+    # A window that no sequence fills keeps it on flash attention.
+    window = (-1, 0) if spans.causal else (max(spans.longest_q, spans.longest_k), -1)
+    return varlen_attn(q, k, v, *bounds, window_size=window)  # type: ignore[return-value]
 
 
 def _attend_buckets(buckets: Buckets, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     queries, keys, values = _pad_queries(q, buckets), _pad_keys(k, buckets), _pad_keys(v, buckets)
-    outputs = [
-        F.scaled_dot_product_attention(q, k, v, mask, dropout, buckets.causal).transpose(1, 2).flatten(0, 1)
-        for q, k, v, mask in zip(queries, keys, values, buckets.masks, strict=True)
-    ]
+    with without_cudnn_attention():
+        outputs = [
+            F.scaled_dot_product_attention(q, k, v, mask, dropout, buckets.causal).transpose(1, 2).flatten(0, 1)
+            for q, k, v, mask in zip(queries, keys, values, buckets.masks, strict=True)
+        ]
     return torch.cat(outputs).index_select(0, buckets.unpad).to(q.dtype)
 
 
@@ -155,13 +159,13 @@ def _pad(x: Tensor, slots: Tensor, shapes: tuple[tuple[int, ...], ...]) -> list[
 
 def spans_work(head_widths: set[int], like: Tensor) -> bool:
     """Whether variable-length attention, causal and across, has the padded kind's outputs and gradients."""
-    queries, keys = np.array([3, 40, 1]), np.array([17, 2, 5])
+    queries, keys = np.array([3, 140, 1]), np.array([130, 2, 5])  # torch has other kernels past 128 tokens
 
     def run(kind: type[Pattern], dtype: torch.dtype) -> list[Tensor]:
         results = []
         for width in head_widths:
-            for pattern, rows in ((kind.of(queries, queries, True), 44), (kind.of(queries, keys), 24)):
-                qkv = torch.randn(44, 3, 2, width, generator=torch.Generator().manual_seed(0))
+            for pattern, rows in ((kind.of(queries, queries, True), 144), (kind.of(queries, keys), 137)):
+                qkv = torch.randn(144, 3, 2, width, generator=torch.Generator().manual_seed(0))
                 qkv = qkv.to(like).to(dtype).requires_grad_()
                 out = attend_by(moved(pattern, like.device))(qkv[:, 0], qkv[:rows, 1], qkv[:rows, 2], 0.0)
                 results += [out.detach(), *torch.autograd.grad(out, qkv, out.detach())]

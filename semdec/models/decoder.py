@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from semdec.config import ModelConfig
 from semdec.models.attention import Attend, Attention, Buckets, Pattern, attend_by
-from semdec.models.copy import CopyHead
 from semdec.models.dropout import DropoutKeys, Masks
 from semdec.models.gains import NO_GAINS, Gains, ScaledLinear
-from semdec.models.head import Candidates, Head, TiedHead, UntiedHead
+from semdec.models.head import Candidates, CopyHead, Head, TiedHead, UntiedHead
 from semdec.packed import Packed, positions_of, starts_of
 from semdec.shards.manifest import EncoderShape
 
@@ -124,7 +123,7 @@ class Decoder(nn.Module):
     def head(self, table: Tensor, tokens: int, compiled: bool = False, candidates: Candidates | None = None) -> Head:
         """The output head for about this many tokens. Valid until the weights change."""
         if self.config.head == "untied":
-            return UntiedHead(table, self.lm_head.weight, compiled)
+            return UntiedHead(table, self.lm_head.weight)
         return TiedHead(table, self.output_proj.weight, tokens, compiled, candidates, self.output_proj.gain)
 
     def nll(self, hidden: Tensor, labels: Tensor, context: Context, head: Head, layout: DecoderLayout) -> Tensor:

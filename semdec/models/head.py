@@ -7,19 +7,23 @@ a sampled loss only has to estimate `others`.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from semdec.kernels import agrees, fast_kernels, product, rounded_up
+from semdec.models.attention import Buckets, weight_on_equal_ids
 
 CHUNK_LOGITS = 1 << 28  # held at once on a GPU: 2,048 tokens at 131,072 rows
 TILE = 2048, 1024  # tokens and rows of the table at once on a CPU, so that the logits stay in its cache
 _UNTIED_CPU_TOKENS = 256  # more only adds page faults
 _MASKED = -1e30  # finite, so that a tile with no other row gives no NaN
+_ROW_MULTIPLE = 8
+_TINY = 1e-30
 
 
 def folding_pays(tokens: int, table_width: int, d_model: int) -> bool:
@@ -59,13 +63,18 @@ class TiedHead:
     ) -> None:
         self.table, self.weight, self.compiled, self.candidates, self.gain = table, weight, compiled, candidates, gain
         self.rows = table.index_select(0, candidates.ids) if candidates else table
+        self.bias = candidates.log_weights.to(table.dtype) if candidates else None
+        self._count = len(self.rows)
+        if (missing := -self._count % _ROW_MULTIPLE) and _needs_whole_tiles(table):
+            bias = table.new_zeros(self._count) if self.bias is None else self.bias
+            self.rows, self.bias = F.pad(self.rows, (0, 0, 0, missing)), F.pad(bias, (0, missing), value=_MASKED)
         self.folded = product(self.rows, weight.detach().T) if folding_pays(tokens, *weight.shape) else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(N, V), for generation."""
         hidden = hidden * self.gain
-        queries, keys = (F.linear(hidden, self.weight), self.table) if self.folded is None else (hidden, self.folded)
-        return product(queries, keys)
+        queries, keys = (F.linear(hidden, self.weight), self.rows) if self.folded is None else (hidden, self.folded)
+        return product(queries, keys)[:, : self._count]
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Cross-entropy (N,) of hidden (N, d_model), in fp32, never holding (N, V)."""
@@ -78,13 +87,13 @@ class TiedHead:
         It is attention with the table as keys and values, and runs over tiles of it as flash attention does.
         """
         keys = self.rows if self.folded is None else self.folded
-        queries, slots, log_weights = rounded_up(queries), rounded_up(labels[:, None]), None
+        queries, slots = rounded_up(queries), rounded_up(labels[:, None])
         if self.candidates:
-            slots, log_weights = self.candidates.slots(slots), self.candidates.log_weights.to(keys.dtype)
+            slots = self.candidates.slots(slots)
         total: Tensor | None = None
         mean: Tensor | None = None
         for tile in _even_slices(len(keys), TILE[1] if keys.is_cpu else len(keys)):
-            logits = product(queries, keys[tile], None if log_weights is None else log_weights[tile])
+            logits = product(queries, keys[tile], None if self.bias is None else self.bias[tile])
             weights, top, mass = _softmax(self.compiled)(_without(logits, slots - tile.start))
             before, of_tile = total, top + mass.log()
             total = of_tile if before is None else torch.logaddexp(before, of_tile)
@@ -98,17 +107,49 @@ class TiedHead:
 class UntiedHead:
     """`hidden @ weight.T`, where `weight` (V, d_model) trains. The table is only what the decoder reads through."""
 
-    def __init__(self, table: Tensor, weight: Tensor, compiled: bool = False) -> None:
-        self.table, self.weight, self.compiled = table, weight, compiled
+    def __init__(self, table: Tensor, weight: Tensor) -> None:
+        self.table, self.weight = table, weight
 
     def logits(self, hidden: Tensor) -> Tensor:
         return product(hidden, self.weight.detach())
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return _UntiedLoss.apply(hidden, self.weight, labels, self.compiled)
+        """The backward pass computes each chunk's logits again."""
+        chunks = _chunks(len(labels), self.weight, _UNTIED_CPU_TOKENS)
+        recomputed = partial(checkpoint, self._nll, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([recomputed(hidden[rows], labels[rows]) for rows in chunks])
+
+    @fast_kernels()
+    def _nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(hidden, self.weight).float(), labels, reduction="none")
 
 
 Head = TiedHead | UntiedHead
+
+
+class CopyHead(nn.Module):
+    """Each token is either written through the table or copied from the problem, as a learned gate decides."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.query, self.key, self.gate = nn.Linear(width, width), nn.Linear(width, width, False), nn.Linear(width, 1)
+
+    def nll(
+        self, written_nll: Tensor, hidden: Tensor, labels: Tensor, memory: Tensor, source: Tensor, buckets: Buckets
+    ) -> Tensor:
+        """The mixture's loss (N,), from the table's own. `source` (M,) are the ids behind the memory's rows."""
+        copied = weight_on_equal_ids(buckets, self.query(hidden), self.key(memory), labels, source)
+        gate = self.gate(hidden)[:, 0].float()
+        # Where the label is not in the problem, a true log(0) would give a gradient of NaN.
+        log_copied = copied.clamp(min=_TINY).log().masked_fill(copied == 0, -torch.inf)
+        return -torch.logaddexp(F.logsigmoid(gate) - written_nll, F.logsigmoid(-gate) + log_copied)
+
+    def log_probabilities(self, logits: Tensor, hidden: Tensor, keys: Tensor, source: Tensor, real: Tensor) -> Tensor:
+        """The mixture (N, V), where each token has its own problem's keys (N, S, D), and ids and mask (N, S)."""
+        scores = (keys @ self.query(hidden)[..., None])[..., 0].float() / keys.shape[-1] ** 0.5
+        gate = self.gate(hidden).float().sigmoid()
+        copied = (1 - gate) * scores.masked_fill(~real, -torch.inf).softmax(1)
+        return (gate * logits.float().softmax(1)).scatter_add_(1, source.long(), copied).log_()
 
 
 class _TiedLoss(torch.autograd.Function):
@@ -136,31 +177,9 @@ class _TiedLoss(torch.autograd.Function):
         return (grad * grad_nll[:, None]).to(grad.dtype), None, None, None
 
 
-class _UntiedLoss(torch.autograd.Function):
-    """The backward pass computes the logits again: the weight's gradient needs each token's own factor."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, compiled: bool) -> Tensor:
-        margin, top, mass = hidden.new_empty(3, len(labels), 1, dtype=torch.float32)
-        for rows in _chunks(len(labels), weight, _UNTIED_CPU_TOKENS):
-            logits, slots = product(hidden[rows], weight), labels[rows, None]
-            own = logits.gather(1, slots)
-            _, top[rows], mass[rows] = _softmax(compiled)(_without(logits, slots))
-            margin[rows] = top[rows] + mass[rows].log() - own
-        ctx.save_for_backward(hidden, weight, labels, margin, top, mass)
-        return F.softplus(margin).view(-1)
-
-    @staticmethod
-    def backward(ctx: Any, grad_nll: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, labels, margin, top, mass = ctx.saved_tensors
-        for_hidden, for_weight = torch.empty_like(hidden), torch.zeros_like(weight)
-        scale = grad_nll[:, None] * margin.sigmoid() / mass
-        for rows in _chunks(len(labels), weight, _UNTIED_CPU_TOKENS):
-            logits = product(hidden[rows], weight)
-            error = logits.sub_(top[rows]).exp_().scatter_(1, labels[rows, None], -mass[rows].to(logits.dtype))
-            for_hidden[rows] = product(error, weight.T) * scale[rows]
-            for_weight.addmm_(error.T, (hidden[rows] * scale[rows]).to(error.dtype))
-        return for_hidden, for_weight, None, None
+def _needs_whole_tiles(table: Tensor) -> bool:
+    """A GPU's fast bf16 products take sizes in multiples of 8, which 30,522 and 50,257 rows are not."""
+    return not table.is_cpu and table.dtype == torch.bfloat16
 
 
 def _without(logits: Tensor, slots: Tensor) -> Tensor:
@@ -199,7 +218,7 @@ def compiled_softmax_works(rows: int, like: Tensor) -> bool:
     """Compile it now, for logits over this many rows: the compiler fits its kernel to the first shape that it sees."""
 
     def run(compiled: bool) -> tuple[Tensor, ...]:
-        columns = min(rows, TILE[1]) if like.is_cpu else rows
+        columns = min(rows, TILE[1]) if like.is_cpu else rows + -rows % _ROW_MULTIPLE
         logits = torch.arange(500.0 * columns, device=like.device).sin_().mul_(8).view(500, columns)
         return _softmax(compiled)(logits.to(like.dtype, copy=True))
 

@@ -107,7 +107,7 @@ def _conflicts(settings: dict[str, Any], train: TrainConfig, ranks: int) -> list
             "the micro-batches follow from --train.micro_tokens",
         ),
         (clip != train.max_grad_norm, f"gradient_clipping {clip}", flag("max_grad_norm")),
-        ("optimizer" in settings, "an optimizer", f"the run has its own, with --train.lr {train.lr}"),
+        ("optimizer" in settings, "an optimizer", f"the run has AdamW with --train.lr {train.lr}"),
         (
             "scheduler" in settings,
             "a scheduler",

@@ -120,6 +120,7 @@ def fast_paths(config: Config, rows: int, like: Tensor, world: World) -> tuple[t
     spans = like.is_cuda and like.dtype == torch.bfloat16
     spans = spans and everywhere("Variable-length attention", spans_work(head_widths, like))
     compiled = like.is_cuda if config.train.compile is None else config.train.compile
+    compiled = compiled and config.model.head != "untied"  # which has torch's own loss
     compiled = compiled and everywhere("The compiled softmax", compiled_softmax_works(rows, like))
     return Spans if spans else Buckets, compiled
 

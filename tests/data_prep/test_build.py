@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from data_prep.y_tokenizer import train_y_tokenizer
+from data_prep.preparer import train_y_tokenizer
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import Manifest
 from tests.oracle import read_split

@@ -16,10 +16,14 @@ def plain_varlen(q, k, v, q_bounds, k_bounds, longest_q, longest_k, *, window_si
     """What torch's documentation promises of `varlen_attn`, which runs only on a GPU."""
     assert (q_bounds.dtype, k_bounds.dtype) == (torch.int32, torch.int32)
     assert (q_bounds.diff().max(), k_bounds.diff().max()) == (longest_q, longest_k)
-    causal, outputs = {(-1, -1): False, (-1, 0): True}[window_size], []
+    assert window_size != (-1, -1), "on an H100, torch 2.14 would build cuDNN plans"
+    (left, right), outputs = (torch.inf if reach < 0 else reach for reach in window_size), []
     for mine, theirs in zip(pairwise(q_bounds.tolist()), pairwise(k_bounds.tolist()), strict=True):
         parts = (x[slice(*rows)].transpose(0, 1) for x, rows in ((q, mine), (k, theirs), (v, theirs)))
-        outputs.append(torch.nn.functional.scaled_dot_product_attention(*parts, is_causal=causal).transpose(0, 1))
+        # As in flash attention, the last query stands at the last key.
+        ahead = torch.arange(theirs[0] - theirs[1], 0) - torch.arange(mine[0] - mine[1], 0)[:, None]
+        seen = (-left <= ahead) & (ahead <= right)
+        outputs.append(torch.nn.functional.scaled_dot_product_attention(*parts, seen).transpose(0, 1))
     return torch.cat(outputs)
 
 
@@ -51,7 +55,9 @@ def test_one_long_sequence_does_not_pad_the_short_ones():
 def test_variable_length_attention_is_used_only_where_it_runs_and_is_right(monkeypatch, warnings):
     like = torch.empty(0, dtype=torch.bfloat16)
     assert not spans_work({8}, like)  # a CPU has no such kernel
-    monkeypatch.setattr(attention, "varlen_attn", lambda *args, window_size: plain_varlen(*args, window_size=(-1, -1)))
+    monkeypatch.setattr(
+        attention, "varlen_attn", lambda *args, window_size: plain_varlen(*args, window_size=(128, window_size[1]))
+    )
     assert not spans_work({8}, like)
     monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
     assert spans_work({8, 64}, like)

@@ -19,8 +19,9 @@ from tests.oracle import plain_sampled_nll
     st.sampled_from([0.1, 1.0, 30.0]),
     st.sampled_from(["tied", "folded", "untied"]),
     st.sampled_from([0, 1, 9, 36]),
+    st.booleans(),
 )
-def test_the_chunked_head_has_the_loss_and_gradients_of_full_logits(tokens, chunk, scale, kind, sampled):
+def test_the_chunked_head_has_the_loss_and_gradients_of_full_logits(tokens, chunk, scale, kind, sampled, padded):
     torch.manual_seed(tokens)
     table, labels, weights = scale * torch.randn(37, 12), torch.randint(37, (tokens,)), torch.rand(tokens)
     hidden, weight = torch.randn(tokens, 5, requires_grad=True), torch.randn(12, 5, requires_grad=True)
@@ -30,7 +31,9 @@ def test_the_chunked_head_has_the_loss_and_gradients_of_full_logits(tokens, chun
         ours, logits = UntiedHead(table, weight), hidden.double() @ weight.double().T
     else:
         candidates = Candidates(ids, -chances.log()) if sampled else None
-        ours = TiedHead(table, weight, 10**6 * (kind == "folded"), candidates=candidates)
+        with patch.object(head, "_needs_whole_tiles", lambda _: padded):  # as on a GPU in bf16
+            ours = TiedHead(table, weight, 10**6 * (kind == "folded"), candidates=candidates)
+        assert (len(ours.rows) % 8 == 0) == padded
         logits = hidden.double() @ weight.double().T @ table.double().T
         assert (ours.folded is not None) == (kind == "folded")
     with patch.multiple(head, _UNTIED_CPU_TOKENS=chunk, TILE=(chunk, 41 - 2 * chunk)):
