@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from itertools import islice
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from semdec.batches.feeder import Feeder
@@ -31,13 +32,18 @@ class BatchStream:
         self._to_look_up = ((step, self._pool.submit(self._look_up, step)) for step in steps)
         self._lookups = deque(islice(self._to_look_up, train.read_threads + 1))
         self._batches: deque[Future[Batch | None]] = deque()
+        self._arriving: list[tuple[int, Future[np.ndarray], Tensor]] = []
         self.waited = 0.0
         """Seconds that the last `advance` spent on reads that were not ready."""
         for _ in range(train.read_threads + 1):
             self._gather(wait=True)
+        if world.device.type == "cuda":
+            torch.cuda.synchronize(world.device)
+        self._start_reading()
 
     def take(self) -> Batch:
-        """The next step's batch. Call it only when `advance` or `check` has passed on all ranks."""
+        """The next step's batch. All ranks must have passed `advance`, and have waited for their devices since."""
+        self._start_reading()
         batch = self._batches.popleft().result()
         assert batch is not None
         return batch
@@ -79,12 +85,17 @@ class BatchStream:
             mine["found"] = True
             mine["entries"][0, : len(lookup.result())] = lookup.result()
         gathered = world.all_gather(to_device(mine.view(np.uint8), world.device))
-        self._batches.append(self._pool.submit(self._read, step, lookup, gathered))
+        self._arriving.append((step, lookup, gathered.to("cpu", non_blocking=True)))
+
+    def _start_reading(self) -> None:
+        """The entries have arrived from the device by now, so no thread has to wait for it."""
+        self._batches.extend(self._pool.submit(self._read, *arrived) for arrived in self._arriving)
+        self._arriving.clear()
 
     def _read(self, step: int, lookup: Future[np.ndarray], gathered: Tensor) -> Batch | None:
         """None if another rank could not look up its slice. That rank raises the cause."""
         lookup.result()
-        messages = gathered.cpu().numpy().view(self._message)
+        messages = gathered.numpy().view(self._message)
         if not messages["found"].all():
             return None
         return self._reader.read(messages["entries"].ravel()[: self._batch_size], step=step)
