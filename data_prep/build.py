@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
@@ -49,6 +48,8 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
     found = shared_survey(corpus, home.out) if config.workers > 1 and not home.finished() else survey(corpus)
     ledger = replacement_of(home) if home.finished() and config.overwrite else home
     request = {"rows": found.digest, **defining_settings(config)}
+    if config.layer is None:  # or a set that is older than this setting would not be known as finished
+        del request["layer"]
     earlier = ledger.goal() or {}
     begun_with = earlier["encoder"] if earlier.get("request") == request else None
 
@@ -60,7 +61,7 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
     row_bytes = preparer.row_bytes(found.examples)
     part_rows = max(1, round(config.shard_megabytes * 2**20 / row_bytes))
     parts = range(-(-found.rows // part_rows))
-    goal = {"request": request, "encoder": asdict(preparer.info), "checksums": checksums, "part_rows": part_rows}
+    goal = {"request": request, "encoder": preparer.info.stored(), "checksums": checksums, "part_rows": part_rows}
     if not ledger.finished():
         _check_space(ledger.out, round(found.rows * row_bytes) + sum(map(len, files.values())), ledger is not home)
     resumes = _resumes(ledger, goal, config)
@@ -111,7 +112,8 @@ def _resumes(ledger: Ledger, ours: dict[str, Any], config: BuildConfig) -> bool:
     if finished:
         raise SemdecError(f"{config.out} holds another shard set.", "Pass another --out, or --overwrite to replace it.")
     if theirs and not config.overwrite:
-        changed = [key for key, value in ours["request"].items() if theirs["request"].get(key) != value]
+        then, now = theirs["request"], ours["request"]
+        changed = [key for key in now | then if then.get(key) != now.get(key)]
         names = ", ".join("input rows" if key == "rows" else f"--{key}" for key in changed) or "encoder files"
         raise SemdecError(
             f"{config.out} holds an unfinished build with other {names}.",

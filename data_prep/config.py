@@ -31,6 +31,8 @@ class BuildConfig:
     """How Data B is stored. By default fp16; int8 takes little over half the space."""
     pooling: Pooling | None = None
     """How Data B becomes Data A, for an encoder that does not pool by itself. By default its own kind, or mean."""
+    layer: int | None = None
+    """Take Data B from this hidden state: 0 is the embeddings, and -1 the last layer. Data A does not change."""
     columns: Columns = field(default_factory=Columns, metadata=MAY_CHANGE)
     val: str | None = field(default=None, metadata=MAY_CHANGE)
     """A source of validation rows."""

@@ -117,7 +117,7 @@ def make_preparer(
         config.encoder or DEFAULT_ENCODER, begun["revision"] if begun else None, trust_remote_code
     )
     pooling = begun["pooling"] if begun else config.pooling or own_pooling(pretrained)
-    encoder, dtype = pretrained.encoder(config.pooling or pooling, local_device())
+    encoder, dtype = pretrained.encoder(config.pooling or pooling, local_device(), config.layer)
     if config.pooling and not encoder.pooling:
         raise SemdecError(f"{pretrained.name} makes Data A itself.", "Leave out --pooling.")
     tokenizer = pretrained.tokenizer()
@@ -131,7 +131,7 @@ def make_preparer(
     )
     tokenizers = Tokenizers(tokenizer.backend_tokenizer, train_y_tokenizer(survey.solutions))
     shape = measure_shape(encoder, table_of(encoder.model), tokenizers.main.get_vocab_size())
-    info = EncoderInfo(pretrained.name, pretrained.revision, encoder.pooling, shape)
+    info = EncoderInfo(pretrained.name, pretrained.revision, encoder.pooling, shape, encoder.layer)
     storage = config.features or "ab", config.b_dtype or "fp16"
     table = table_of(encoder.model).to("cpu", dtype)
     return Preparer(info, text, encoder, table, tokenizers, *storage, config.overlong == "drop")
@@ -143,13 +143,15 @@ def _copied_preparer(folder: str, config: BuildConfig, survey: Survey, trust_rem
     theirs = {
         "encoder": info.name,
         "pooling": info.pooling,
+        "layer": info.layer,
         "max_source_tokens": text.max_source_tokens,
         "max_target_tokens": text.max_target_tokens,
     }
     for flag, value in theirs.items():
         if (ours := getattr(config, flag)) not in (None, value):
             raise SemdecError(f"--{flag} is {ours}, but --like {folder} has {value}.", f"Leave out --{flag}.")
-    encoder, dtype = Pretrained.recorded(info, folder, trust_remote_code).encoder(info.pooling, local_device())
+    pretrained = Pretrained.recorded(info, folder, trust_remote_code)
+    encoder, dtype = pretrained.encoder(info.pooling, local_device(), info.layer)
     tokenizers = Tokenizers.of_shards(folder, manifest)
     if survey.has_thinking and not text.marker:
         text = replace(text, marker=MARKER)

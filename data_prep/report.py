@@ -8,7 +8,7 @@ import numpy as np
 
 from semdec.errors import SemdecError, counted
 from semdec.frozen.tokens import Tokenizers
-from semdec.shards.manifest import FORMAT_VERSION, SPLITS, Manifest
+from semdec.shards.manifest import SPLITS, Manifest
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
 
@@ -22,7 +22,7 @@ _RARE_COUNTS = {
 
 def describe(folder: str) -> dict[str, Any]:
     manifest = Manifest.read(folder)
-    facts = {"format_version": FORMAT_VERSION, **asdict(manifest)}
+    facts = {"format_version": manifest.encoder.format_version, **asdict(manifest)}
     del facts["shards"], facts["checksums"]
     splits = {name: Split(folder, manifest, name) for name in SPLITS}
     bins = {ids: Counter[int]() for ids in ("source", "target")}
@@ -59,6 +59,7 @@ def render(facts: dict[str, Any]) -> str:
     encoder, text, counts = facts["encoder"], facts["text"], facts["counts"]
     shape = encoder["shape"]
     features = f"stored in {facts['b_dtype']}" if facts["features"] == "ab" else "computed in training"
+    layer = "" if encoder["layer"] is None else f" from layer {encoder['layer']}"
     lines = {
         "rows": f"{counts['kept']:,} kept, {counts['skipped']:,} skipped (no problem or no solution), "
         f"{counts['cut']:,} cut, {counts['dropped']:,} dropped (too long)",
@@ -74,7 +75,7 @@ def render(facts: dict[str, Any]) -> str:
         },
         "encoder": f"{encoder['name']} at {encoder['revision'][:12]}",
         "features": f"{features}: A {shape['a']['width']}, "
-        f"B {shape['b']['width']} per token, table {shape['table_rows']:,} x {shape['table']['width']}",
+        f"B {shape['b']['width']} per token{layer}, table {shape['table_rows']:,} x {shape['table']['width']}",
         "size": f"{facts['bytes'] / 2**20:,.1f} MiB on disk",
         "fingerprint": facts["fingerprint"],
     }

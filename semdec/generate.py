@@ -55,7 +55,9 @@ class TrainedModel:
         model, self._tokenizers = folder.load(best, device), folder.tokenizers
         self._model, self._decoder, self._config = model, model.decoder, folder.info.config
         self._source = SourceTokenizer(folder.tokenizers.main, folder.info.text)
-        self._encoder = load_encoder(folder.info.encoder, folder.path, trust_remote_code, device)
+        self._encoder = load_encoder(
+            folder.info.encoder, folder.path, trust_remote_code, device, self._config.model.uses_a
+        )
         self._vocabulary, self._table = folder.vocabulary, table_of(self._encoder.model).float()
         self._device = device
 

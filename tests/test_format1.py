@@ -75,9 +75,9 @@ def test_a_model_whose_encoder_has_moved_says_where_to_put_it(capsys):
 
 @pytest.mark.parametrize("file", ["shards/manifest.json", "run/model/config.json"])
 def test_newer_shards_and_models_are_refused(file, capsys):
-    Path(file).write_text('{"format_version": 2}')
+    Path(file).write_text('{"format_version": 3}')
     error = refusal(capsys, semdec, "eval", "run")
-    assert "has format version 2" in error
+    assert "has format version 3" in error
     assert "Upgrade semdec" in error
 
 

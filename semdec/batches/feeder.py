@@ -26,7 +26,7 @@ class Feeder:
         """For this model on these shards. It loads the encoder only if the model needs it."""
         if manifest.features == "ab" or config.model.conditioning == "none":
             return Feeder(device, None)
-        return Feeder(device, load_encoder(manifest.encoder, data, trust_remote_code, device))
+        return Feeder(device, load_encoder(manifest.encoder, data, trust_remote_code, device, config.model.uses_a))
 
     def stage(self, micro: MicroBatch) -> MicroBatch:
         """Start to copy the micro-batch that will be fed next, beside whatever the device computes."""

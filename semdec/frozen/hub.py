@@ -71,7 +71,9 @@ class Pretrained:
                 return None
             return json.loads(Path(path).read_bytes()) if path else None
 
-    def encoder(self, pooling: Pooling | None, device: torch.device) -> tuple[FrozenEncoder, torch.dtype]:
+    def encoder(
+        self, pooling: Pooling | None, device: torch.device, layer: int | None = None
+    ) -> tuple[FrozenEncoder, torch.dtype]:
         """The encoder, and the precision of its weights on disk. Only a GPU that has it computes in that."""
         from transformers import AutoModel
 
@@ -87,6 +89,8 @@ class Pretrained:
         with _explained(self.name, self.trust_remote_code):  # code for another transformers may load, and not run
             mask = torch.ones(2, 8, dtype=torch.long, device=device).tril(6)
             encoder.padded(mask, mask)
+        if layer is not None:
+            encoder.take_b_from(layer)
         return encoder, dtype
 
     def _load(self, auto_class: Any, **options: Any) -> Any:
@@ -97,9 +101,14 @@ class Pretrained:
             )
 
 
-def load_encoder(info: EncoderInfo, home: Place, trust_remote_code: bool, device: torch.device) -> FrozenEncoder:
+def load_encoder(
+    info: EncoderInfo, home: Place, trust_remote_code: bool, device: torch.device, needs_a: bool = True
+) -> FrozenEncoder:
     """The encoder that the shard set or model folder `home` records."""
-    return Pretrained.recorded(info, home, trust_remote_code).encoder(info.pooling, device)[0]
+    encoder, _ = Pretrained.recorded(info, home, trust_remote_code).encoder(info.pooling, device, info.layer)
+    if not needs_a:
+        encoder.drop_later_layers()
+    return encoder
 
 
 def own_pooling(pretrained: Pretrained) -> Pooling | None:

@@ -1,9 +1,10 @@
-"""The source: what makes a problem's Data A and Data B. It is a tokenizer, a frozen encoder and a pooling."""
+"""The source: what makes a problem's Data A and Data B. It is a tokenizer, a frozen encoder, a layer and a pooling."""
 
 import inspect
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ class FrozenEncoder:
     """One backbone pass gives both. Not an `nn.Module`, so no parent can train it, save it or switch on its dropout.
 
     A model with `backbone.embedding` has Semantic-Lite-2's interface: it returns Data A itself.
-    For any other Hugging Face text model, Data A is Data B pooled and normalized.
+    For any other Hugging Face text model, Data A is the last hidden state, pooled and normalized.
     """
 
     def __init__(self, model: Any, pooling: Pooling | None = None) -> None:
@@ -57,7 +58,8 @@ class FrozenEncoder:
         pools_itself = hasattr(getattr(model, "backbone", None), "embedding")
         self.pooling: Pooling | None = None if pools_itself else pooling or "mean"
         self._backbone = model.backbone if pools_itself else model
-        self._no_cache = {"use_cache": False} if _takes(self._backbone, "use_cache") else {}
+        self._options = {"use_cache": False} if _takes(self._backbone, "use_cache") else {}
+        self.layer: int | None = None
 
     @property
     def device(self) -> torch.device:
@@ -66,16 +68,38 @@ class FrozenEncoder:
     @torch.no_grad()
     def padded(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
         """Data A (B, A) and Data B (B, L, H) of a padded batch."""
-        outputs = []
-        with (
-            fast_kernels(),
-            self._backbone.register_forward_pre_hook(lambda _, a, kw: (a, kw | self._no_cache), with_kwargs=True),
-            self._backbone.register_forward_hook(lambda _, __, output: outputs.append(output)),
-        ):
-            result = self.model(input_ids=input_ids, attention_mask=attention_mask)
-        b = outputs[0].last_hidden_state
-        a = F.normalize(self._pool(b.float(), attention_mask), dim=-1) if self.pooling else result
-        return a, b
+        result, output = self._run(input_ids, attention_mask)
+        last = output.last_hidden_state
+        a = F.normalize(self._pool(last.float(), attention_mask), dim=-1) if self.pooling else result
+        return a, last if self.layer is None else output.hidden_states[self.layer]
+
+    def take_b_from(self, layer: int) -> None:
+        """From transformers' `hidden_states[layer]`."""
+        if _takes(self._backbone, "output_hidden_states") or _takes(self._backbone, "kwargs"):
+            self._options["output_hidden_states"] = True
+        if not (count := len(self._hidden_states())):
+            raise SemdecError("the encoder does not give its hidden states.", "Leave out --layer.")
+        if not -count <= layer < count:
+            raise SemdecError(
+                f"--layer is {layer}, and the encoder has {count - 1} layers.",
+                f"Pass one from 0, which is the embeddings, to {count - 1}, or from -1 down to {-count}.",
+            )
+        self.layer = layer % count
+
+    def drop_later_layers(self) -> None:
+        """Stop computing after Data B, which spoils Data A. One more layer stays, since the last state gets a norm."""
+        if self.layer is None:
+            return
+        states = self._hidden_states()
+        lists = (m for m in self._backbone.modules() if isinstance(m, nn.ModuleList) and len(m) == len(states) - 1)
+        if (layers := next(lists, None)) is None:
+            return
+        later = list(layers[self.layer + 1 :])
+        del layers[self.layer + 1 :]
+        with suppress(Exception):  # a model's own code may count on all its layers
+            if torch.equal(self._hidden_states()[self.layer], states[self.layer]):
+                return
+        layers.extend(later)
 
     def __call__(self, source: Packed) -> tuple[Tensor, Packed]:
         """Data A (B, A) and packed Data B in fp32, on the encoder's device, for ids on the host."""
@@ -98,6 +122,20 @@ class FrozenEncoder:
         a = torch.cat(a_parts)[to_device(np.concatenate(samples).argsort(), device)]
         b = torch.cat(b_parts)[to_device(np.concatenate(rows).argsort(), device)]
         return a.float(), source.like(b.float())
+
+    def _run(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Any, Any]:
+        """The model's output, and its backbone's."""
+        outputs = []
+        with (
+            fast_kernels(),
+            self._backbone.register_forward_pre_hook(lambda _, a, kw: (a, kw | self._options), with_kwargs=True),
+            self._backbone.register_forward_hook(lambda _, __, output: outputs.append(output)),
+        ):
+            return self.model(input_ids=input_ids, attention_mask=attention_mask), outputs[0]
+
+    def _hidden_states(self) -> tuple[Tensor, ...]:
+        ids = torch.arange(1, 9, device=self.device)[None]
+        return getattr(self._run(ids, torch.ones_like(ids))[1], "hidden_states", None) or ()
 
     def _pool(self, b: Tensor, mask: Tensor) -> Tensor:
         if self.pooling == "mean":

@@ -29,7 +29,7 @@ from semdec.saved.model_card import model_card
 from semdec.schema import from_dict
 from semdec.shards.manifest import EncoderInfo, Manifest, TextFormat
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 LATEST, BEST = "model", "model-best"
 """The two model folders in a run's."""
@@ -48,11 +48,12 @@ def write_model(
     folder: Path, info: ModelInfo, validation: Validation | None, weights: dict[str, Tensor], tokenizers: Tokenizers
 ) -> None:
     """The weights have their gains folded in."""
+    version = {"model_type": "semdec", "format_version": info.encoder.format_version}
     files: dict[str, bytes | str] = {
         **tokenizers.files(),
         "tokenizer_config.json": json.dumps(_tokenizer_config(tokenizers, info.text), indent=2),
         "README.md": model_card(info.config, info.encoder, info.fingerprint, info.step, validation),
-        CONFIG: json.dumps({"model_type": "semdec", "format_version": FORMAT_VERSION, **asdict(info)}, indent=2),
+        CONFIG: json.dumps(version | asdict(info) | {"encoder": info.encoder.stored()}, indent=2),
     }
     folder.mkdir(exist_ok=True)
     write_tensors(folder / WEIGHTS, weights, {"format": "pt"})
@@ -114,6 +115,7 @@ class ModelFolder:
         mismatches = {
             "another encoder": manifest.encoder.revision != info.encoder.revision,
             "another --pooling": manifest.encoder.pooling != info.encoder.pooling,
+            "another --layer": manifest.encoder.layer != info.encoder.layer,
             "another tokenizer": theirs.main.get_vocab() != ours.main.get_vocab(),
             "another BPE for the Y-Encoder": info.config.aligns and theirs.y.get_vocab() != ours.y.get_vocab(),
             "a larger --max_target_tokens": manifest.text.max_target_tokens > info.text.max_target_tokens,

@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from xxhash import xxh3_64_hexdigest
 
@@ -12,7 +12,7 @@ from semdec.errors import SemdecError, check_format, summary
 from semdec.schema import from_dict
 from semdec.shards.storage import Location, Place
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, TABLE = "manifest.json", "table.safetensors"
 LEDGER = ".semdec-build"
 SPLITS = ("train", "val")
@@ -52,6 +52,17 @@ class EncoderInfo:
     pooling: Pooling | None
     """None for an encoder that makes Data A itself."""
     shape: EncoderShape
+    layer: int | None = None
+    """Which of the hidden states is Data B, from 0. None is the model's own output."""
+
+    @property
+    def format_version(self) -> int:
+        """Of a shard set or a model with this encoder. A reader of format 1 would take Data B from the last layer."""
+        return 1 if self.layer is None else 2
+
+    def stored(self) -> dict[str, Any]:
+        """Without a setting that is at its default, so that a set that does not use it stays as it was."""
+        return {name: value for name, value in asdict(self).items() if name != "layer" or value is not None}
 
 
 @dataclass(frozen=True)
@@ -81,7 +92,7 @@ class Manifest:
     """For each split, the number of samples in each of its tars, by name and in order."""
 
     def write(self, folder: Place) -> None:
-        values = {"format_version": FORMAT_VERSION, **asdict(self)}
+        values = {"format_version": self.encoder.format_version, **asdict(self), "encoder": self.encoder.stored()}
         (Location(folder) / MANIFEST).write_bytes(json.dumps(values, indent=2).encode())
 
     def read_file(self, folder: Place, name: str) -> bytes:

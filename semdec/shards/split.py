@@ -103,7 +103,8 @@ class Split:
 def fingerprint(folder: Place, shards: dict[str, dict[str, int]], encoder: EncoderInfo, text: TextFormat) -> str:
     """Names a set's content: texts, ids, settings and encoder revision, and not how any of it is stored."""
     sizes = [sum(shards[split].values()) for split in SPLITS]
-    digest = hashlib.sha256(json.dumps([encoder.revision, encoder.pooling, *astuple(text), *sizes]).encode())
+    layer = [] if encoder.layer is None else [encoder.layer]
+    digest = hashlib.sha256(json.dumps([encoder.revision, encoder.pooling, *astuple(text), *sizes, *layer]).encode())
     for split in SPLITS:
         for index in read_indexes(Location(folder) / split, shards[split]):
             digest.update(index["content"].tobytes())

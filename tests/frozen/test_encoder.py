@@ -12,9 +12,24 @@ from tokenizers import Tokenizer
 from transformers import AutoModel, AutoTokenizer
 
 import semdec
+from semdec.frozen.hub import load_encoder
+from semdec.packed import Packed
 from semdec.shards.manifest import Manifest
+from tests import support
 from tests.oracle import read_split
-from tests.support import MINILM, build, make_rows, metrics, prep, refusal, save_tiny_encoder, train, write_jsonl
+from tests.support import (
+    MINILM,
+    assert_same_curve,
+    build,
+    curve,
+    make_rows,
+    metrics,
+    prep,
+    refusal,
+    save_tiny_encoder,
+    train,
+    write_jsonl,
+)
 
 
 def assert_stored(stored, own):
@@ -67,6 +82,53 @@ def test_a_hub_models_features_are_those_of_each_problem_alone(tmp_path, name, p
     assert len(info.revision) == 40
     assert 0.4 < info.shape.b.gain * b.square().mean().sqrt() < 2.5
     shutil.rmtree(out)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("name", "layer", "index"), [(MINILM, 0, 0), ("google-t5/t5-small", -3, 4), ("distilbert/distilgpt2", 2, 2)]
+)
+def test_a_layer_gives_data_b_and_leaves_data_a(tmp_path, name, layer, index):
+    source, out = write_jsonl(tmp_path / "rows.jsonl", make_rows(3)), tmp_path / "shards"
+    prep("build", source, "--out", out, "--encoder", name, f"--layer={layer}", "--val_fraction=0")
+    model, info = AutoModel.from_pretrained(name), Manifest.read(out).encoder
+    model = model.encoder if "t5" in name else model
+    assert info.layer == index
+
+    shortened = load_encoder(info, out, False, torch.device("cpu"), needs_a=False)
+    assert shortened.model.num_parameters() < model.num_parameters()
+    for sample in read_split(out, "train"):
+        found = model(torch.tensor(sample["source.npy"]).long()[None], output_hidden_states=True)
+        mean = found.last_hidden_state[0].mean(0)
+        assert_stored(sample["a.npy"], mean / mean.norm())
+        assert_stored(sample["b.npy"], found.hidden_states[layer][0])
+        assert_stored(sample["b.npy"], shortened(Packed.of([sample["source.npy"]]))[1].values)
+    shutil.rmtree(out)
+
+
+def test_a_layer_stays_with_the_set_its_copies_and_its_models(encoder, source, tmp_path, capsys):
+    folder, config = tmp_path / "gpt2", transformers.GPT2Config(vocab_size=500, n_embd=16, n_layer=3, n_head=2)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(encoder / "tokenizer.json"), eos_token="</s>")
+    for part in (tokenizer, transformers.GPT2Model(config)):
+        part.save_pretrained(folder)
+    last = build(source, tmp_path / "last", folder, "--val_fraction=0.25")
+    stored = build(source, tmp_path / "stored", folder, "--val_fraction=0.25", "--layer=1")
+    live = build(source, tmp_path / "live", folder, "--val_fraction=0.25", "--like", stored, "--features=none")
+    manifests = [json.loads((shards / "manifest.json").read_text()) for shards in (last, stored, live)]
+    assert [(m["format_version"], "layer" in m["encoder"]) for m in manifests] == [(1, False), (2, True), (2, True)]
+    assert manifests[0]["fingerprint"] != manifests[1]["fingerprint"] == manifests[2]["fingerprint"]
+    assert "layer" not in (last / ".semdec-build/plan.json").read_text()
+
+    run, other = (train(s, tmp_path / f"{s.name}-run", {"model.conditioning": "b_only"}) for s in (stored, live))
+    assert_same_curve(curve(other), curve(run), 2e-3)
+    assert "another --layer" in refusal(capsys, support.semdec, "eval", run, "--data", last)
+    support.semdec("eval", run, "--samples", tmp_path / "rows.jsonl")
+    rows = map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines())
+    row = next(row for row, s in zip(rows, read_split(stored, "val"), strict=True) if not s["text.json"]["thinking"])
+    assert semdec.load(run).score(row["problem"], row["solution"]) == pytest.approx([-row["nll"] * row["tokens"]], 1e-4)
+
+    assert "to 3, or from -1 down to -4" in refusal(capsys, build, source, tmp_path / "far", folder, "--layer=4")
+    assert "Leave out --layer" in refusal(capsys, build, source, tmp_path / "none", encoder, "--layer=1")
 
 
 @pytest.mark.parametrize(
