@@ -28,8 +28,8 @@ demo: $(INSTALLED)
 	$(VENV)/bin/semdec-prep build data/demo/train.jsonl --val data/demo/val.jsonl --out data/demo/shards --overwrite \
 		--encoder sentence-transformers/all-MiniLM-L6-v2 --max_target_tokens 64
 	$(VENV)/bin/deepspeed --quiet --num_gpus 1 launch/train.py --deepspeed ds_configs/zero2.json \
-		--config launch/recipes/demo.yaml
-	$(VENV)/bin/python examples/word_problems.py score data/demo runs/demo
+		--config small --data data/demo/shards --out runs/demo-small --train.steps 200
+	$(VENV)/bin/python examples/word_problems.py score data/demo runs/demo-small
 
 test: $(INSTALLED)
 	$(VENV)/bin/pytest

@@ -199,7 +199,8 @@ def doctor(parser: Parser, args: list[str]) -> None:
 
 
 def _add_config_arguments(parser: Parser) -> None:
-    parser.add_argument("--config", action="config", help="A YAML file of these settings. Flags beat it.")
+    presets = "The preset small (a laptop) or base (GPUs), or a YAML file. Later ones beat it, and flags beat all."
+    parser.add_argument("--config", action="config", help=presets)
     parser.add_class_arguments(Config)
 
 

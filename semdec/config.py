@@ -60,12 +60,19 @@ class ModelConfig:
     """What the decoder sees of the problem: Data A as a prefix, Data B as memory, both, or nothing."""
     head: Literal["tied", "untied", "copy"] = "tied"
     """Write through the frozen table, through a trained matrix, or through the table and by copying from Data B."""
+    block: Literal["classic", "modern"] = "classic"
+    """The layers of nn.TransformerDecoder, or pre-norm ones with a head that knows the frequent tokens."""
 
     def __post_init__(self) -> None:
         check_range(self, "model.", "d_model nhead dim_feedforward", 1, _TOO_WIDE)
         check_range(self, "model.", "num_decoder_layers", 1, _TOO_DEEP)
         check_range(self, "model.", "dropout", 0, 1)
         _check_heads(self, "model.", "d_model", "nhead")
+        if self.block == "modern" and self.d_model // self.nhead % 2:
+            raise SemdecError(
+                f"a head has {self.d_model // self.nhead} channels, and --model.block modern rotates them in pairs.",
+                f"Pass a --model.d_model that is a multiple of {2 * self.nhead}.",
+            )
 
     @property
     def uses_a(self) -> bool:
@@ -78,6 +85,10 @@ class ModelConfig:
     @property
     def copies(self) -> bool:
         return self.head == "copy" and self.uses_b
+
+    @property
+    def has_prior(self) -> bool:
+        return self.block == "modern" and self.head != "untied"
 
 
 @dataclass(frozen=True)
@@ -114,15 +125,17 @@ class TrainConfig:
     epochs: float = field(default=3, metadata=MAY_CHANGE)
     """Length of the run in passes over the training split."""
     batch_size: int = 64
-    """Samples per step, over all ranks."""
+    """Samples per step, over all ranks. 0 chooses it from the data's lengths and the model's width."""
     micro_tokens: int = field(default=16384, metadata=MAY_CHANGE)
     """Source plus target tokens in a micro-batch. Bounds memory, and does not change the result."""
     lr: float = 3e-4
-    """Peak learning rate. It warms up, holds, and decays over the last fifth of the run."""
+    """Peak learning rate. It warms up, holds, and decays over the last fifth of the run (with Muon, nine tenths)."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """muon trains the decoder's matrices with Muon, and the rest with AdamW. It suits --model.block modern."""
     warmup_steps: int = 50
     """Steps of linear warm-up."""
     weight_decay: float = 0.01
-    """AdamW's weight decay."""
+    """Decoupled weight decay."""
     max_grad_norm: float = 1.0
     """Clip the global gradient norm to this. 0 turns clipping off."""
     infonce_weight: float = 0.1
@@ -131,8 +144,8 @@ class TrainConfig:
     """Seeds the initial weights, the order of samples and dropout."""
     sampled_rows: int = 0
     """Train with a sampled softmax over this many rows of the table. 0 is the exact loss, as in validation."""
-    precision: Literal["auto", "fp32", "bf16"] = field(default="auto", metadata=MAY_CHANGE)
-    """What the models compute in. auto is bf16 where every rank has a GPU that can, and fp32 on a CPU."""
+    precision: Literal["auto", "fastest", "fp32", "bf16"] = field(default="auto", metadata=MAY_CHANGE)
+    """What the models compute in. auto is bf16 where every rank has a GPU that can. fastest takes it on CPUs too."""
     log_every: int = field(default=1, metadata=MAY_CHANGE)
     """Steps between lines of metrics.jsonl."""
     eval_every: int = field(default=500, metadata=MAY_CHANGE)
@@ -151,11 +164,16 @@ class TrainConfig:
     """Seconds that a rank waits for the others before it gives up."""
 
     def __post_init__(self) -> None:
-        check_range(self, "train.", "steps batch_size micro_tokens log_every eval_samples keep_checkpoints", 1)
+        check_range(self, "train.", "steps micro_tokens log_every eval_samples keep_checkpoints", 1)
         check_range(self, "train.", "read_threads timeout", 1)
         check_range(self, "train.", "epochs lr warmup_steps weight_decay max_grad_norm infonce_weight", 0)
-        check_range(self, "train.", "eval_every save_every sampled_rows", 0)
+        check_range(self, "train.", "batch_size eval_every save_every sampled_rows", 0)
         check_range(self, "train.", "seed", 0, 2**32)
+
+    @property
+    def fixed_precision(self) -> str | None:
+        """None if the hardware decides."""
+        return self.precision if self.precision in ("fp32", "bf16") else None
 
     def check_ranks(self, ranks: int) -> None:
         if self.batch_size < ranks:

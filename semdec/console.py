@@ -9,6 +9,7 @@ import sys
 from argparse import SUPPRESS, Action
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jsonargparse import ArgumentParser, set_parsing_settings
@@ -17,6 +18,7 @@ from semdec.errors import SemdecError, summary
 
 set_parsing_settings(docstring_parse_attribute_docstrings=True)  # where each setting's help stands
 
+PRESETS = "small", "base"
 _PATHS = "data", "out", "init_from", "like", "val", "encoder", "samples", "file"
 _COLUMNS = {
     "problem": "The column that the encoder reads. Any column may be a path (a.b), or several joined (a+b).",
@@ -53,6 +55,7 @@ class Parser(ArgumentParser):
                 self.error(f"unknown flag {flag}." + (f" Did you mean {close[0]}?" if close else ""))
             is_flag = flag in known or (previous in known and known[previous].nargs != 0)
             (configs if "--config" in (flag, previous) else flags if is_flag else positionals).append(arg)
+        configs = [_with_preset(arg) for arg in configs]
         values = self.parse_args(configs + flags + positionals).clone(with_meta=False).as_dict()
         # A column's default gives way to a file's own layout, and the same name, once given, does not.
         given = {flag.partition("=")[0] for flag in flags}
@@ -68,6 +71,12 @@ class Parser(ArgumentParser):
         for flag in sections:
             found[flag].help = SUPPRESS
         return {flag: action for flag, action in found.items() if flag not in sections}
+
+
+def _with_preset(arg: str) -> str:
+    """A value of `--config`, with or without the flag, where a preset's name gives way to its file."""
+    value = arg.removeprefix("--config=")
+    return arg.removesuffix(value) + str(Path(__file__).parent / f"presets/{value}.yaml") if value in PRESETS else arg
 
 
 class _Format(logging.Formatter):

@@ -1,6 +1,7 @@
 """The plain version of everything: padded batches, torch's own layers, full logits, one process, stock AdamW."""
 
 import json
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -39,12 +40,71 @@ class PlainDecoder(nn.Module):
         x = self.decoder(x, memory, future, memory_key_padding_mask=hidden)
         x = x[:, -length:]
         logits = self.lm_head(x) if hasattr(self, "lm_head") else head_gain * self.output_proj(x) @ table.T
+        if hasattr(self, "prior"):
+            logits = logits + self.prior.logits(x)
         if not hasattr(self, "copy_head"):
             return written(logits).log() if written else logits
         scores = self.copy_head.query(x) @ self.copy_head.key(memory).mT / x.shape[-1] ** 0.5
         copied = scores.masked_fill(hidden[:, None], -torch.inf).softmax(-1) @ F.one_hot(source, len(table)).float()
         gate = self.copy_head.gate(x).sigmoid()
         return (gate * (written(logits) if written else logits.softmax(-1)) + (1 - gate) * copied).log()
+
+
+def standardized(x):
+    return (x - x.mean(-1, keepdim=True)) / (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
+
+
+class PlainModernLayer(nn.Module):
+    def __init__(self, width, heads, feedforward):
+        super().__init__()
+        self.self_attn, self.multihead_attn = (nn.MultiheadAttention(width, heads, bias=False) for _ in range(2))
+        self.linear1, self.linear2 = nn.Linear(width, feedforward, False), nn.Linear(feedforward, width, False)
+
+    def forward(self, x, memory, future, hidden):
+        x = x + self.attend(self.self_attn, standardized(x), standardized(x), future, rotary=True)
+        mask = 0 if hidden is None else torch.where(hidden, -torch.inf, 0)[:, None, None]
+        x = x + self.attend(self.multihead_attn, standardized(x), memory, mask, rotary=False)
+        return x + self.linear2(self.linear1(standardized(x)).relu() ** 2)
+
+    def attend(self, attention, x, memory, mask, rotary):
+        parts = zip((x, memory, memory), attention.in_proj_weight.chunk(3), strict=True)
+        q, k, v = ((rows @ w.T).unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for rows, w in parts)
+        q, k = (self.rotate(standardized(y)) if rotary else standardized(y) for y in (q, k))
+        weights = (q @ k.mT / q.shape[-1] ** 0.5 + mask).softmax(-1)
+        return attention.out_proj((weights @ v).transpose(1, 2).flatten(2))
+
+    def rotate(self, x):
+        pairs = x.shape[-1] // 2
+        angles = torch.outer(torch.arange(x.shape[2]), torch.tensor([0.001 ** (i / (pairs - 1)) for i in range(pairs)]))
+        even, odd, cos, sin = x[..., 0::2], x[..., 1::2], angles.cos(), angles.sin()
+        return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2)
+
+
+class PlainModernStack(nn.Module):
+    def __init__(self, width, heads, feedforward, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(PlainModernLayer(width, heads, feedforward) for _ in range(layers))
+
+    def forward(self, x, memory, future, memory_key_padding_mask):
+        for layer in self.layers:
+            x = layer(x, memory, future, memory_key_padding_mask)
+        return standardized(x)
+
+
+class PlainPrior(nn.Module):
+    def __init__(self, rows, width, corrected=2048):
+        super().__init__()
+        self.correction = nn.Embedding(1 + min(rows, corrected), width)
+        self.register_buffer("counts", torch.zeros(rows))
+
+    def corrections(self):
+        """(V, width)."""
+        counts, trained = self.counts.tolist(), self.correction.weight[1:]
+        frequent = sorted(range(len(counts)), key=lambda row: -counts[row])[: len(trained)]
+        return trained.new_zeros(len(counts), trained.shape[1]).index_put((torch.tensor(frequent),), trained)
+
+    def logits(self, x):
+        return x @ self.corrections().T / 4 + (self.counts + 0.3).log()
 
 
 class PlainYEncoder(nn.Module):
@@ -83,6 +143,10 @@ def plain_model(config, shape):
     m, y = config.model, config.y_encoder
     widths = (shape[name]["width"] for name in ("a", "b", "table"))
     model = PlainDecoder(*widths, m.d_model, m.nhead, m.num_decoder_layers, m.dim_feedforward, m.conditioning)
+    if m.block == "modern":
+        model.decoder = PlainModernStack(m.d_model, m.nhead, m.dim_feedforward, m.num_decoder_layers)
+        if m.head != "untied":
+            model.prior = PlainPrior(shape["table_rows"], m.d_model)
     if m.head == "untied":
         del model.output_proj
         model.lm_head = nn.Linear(m.d_model, shape["table_rows"], bias=False)
@@ -162,6 +226,32 @@ def plain_losses(model, samples, table, gains=(1, 1, 1, 1), candidates=None):
     return losses
 
 
+class PlainMuon:
+    """`torch.optim.Muon` in fp32, with each head's queries, keys and values as matrices of their own."""
+
+    def __init__(self, model, config):
+        projections = "proj_b.weight", "dec_embed_proj.weight", "output_proj.weight"
+        self.counts = {
+            parameter: 3 * config.model.nhead if "in_proj" in name else 1
+            for name, parameter in model.named_parameters()
+            if parameter.dim() == 2 and (name.startswith("decoder.") or name in projections)
+        }
+        self.matrices = [part for parameter, count in self.counts.items() for part in parameter.data.chunk(count)]
+        options = {"weight_decay": config.train.weight_decay, "adjust_lr_fn": "match_rms_adamw"}
+        self.optimizer = torch.optim.Muon(self.matrices, momentum=0.9, ns_steps=3, **options)
+
+    def step(self, lr):
+        """It takes these parameters' gradients away, so that AdamW passes them over."""
+        gradients = [part for parameter, count in self.counts.items() for part in parameter.grad.chunk(count)]
+        for matrix, gradient in zip(self.matrices, gradients, strict=True):
+            matrix.grad = gradient
+        for parameter in self.counts:
+            parameter.grad = None
+        self.optimizer.param_groups[0]["lr"] = lr
+        with patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+            self.optimizer.step()
+
+
 def plain_run(run, shards, follows=False):
     """Repeat a run from its config.yaml. Returns the lines of its curve, the model and the optimizer.
 
@@ -182,20 +272,22 @@ def plain_run(run, shards, follows=False):
     samples, table = read_split(shards, "train"), load_file(shards / "table.safetensors")["table"]
     model = plain_model(config, shape)
     torch.manual_seed(train.seed)
-    model.load_state_dict(JointModel(config, Manifest.read(shards).encoder.shape, 2048).weights())
+    counts = torch.cat([torch.tensor(s["target.npy"][1:]) for s in samples]).bincount(minlength=len(table))
+    constants = {"prior.counts": counts} if hasattr(model, "prior") else {}
+    model.load_state_dict(JointModel(config, Manifest.read(shards).encoder.shape, 2048).weights() | constants)
 
     gains = [shape[name]["gain"] for name in ("a", "b", "table")]
     gains.append(gains[2] / 8)  # the power of two nearest to the root of the tiny table's width
     groups = [{"params": [p], "slow": name.startswith("y_encoder")} for name, p in model.named_parameters()]
-    optimizer, lines = torch.optim.AdamW(groups, weight_decay=train.weight_decay), []
+    muon, lines = PlainMuon(model, config) if train.optimizer == "muon" else None, []
+    optimizer = torch.optim.AdamW(groups, weight_decay=train.weight_decay, betas=(0.8, 0.95) if muon else (0.9, 0.999))
     hold = [min(1, (step + 1) / train.warmup_steps) for step in range(train.steps)]
-    decay = torch.linspace(1, 0, train.steps // 5 + 2)[1:-1].tolist()
+    decay = torch.linspace(1, 0, (int(0.9 * train.steps) if muon else train.steps // 5) + 2)[1:-1].tolist()
     shares = map(min, hold, [1] * (train.steps - len(decay)) + decay)
     for step, share in enumerate(shares, 1):
         batch = [samples[number] for number in Order(len(samples), train.seed).of_step(step, train.batch_size)]
         candidates = None
         if train.sampled_rows:
-            counts = torch.cat([torch.tensor(s["target.npy"][1:]) for s in samples]).bincount(minlength=len(table))
             ids = Proposal(counts.numpy(), train.sampled_rows, train.seed).draw(step, table.device).ids
             candidates = ids, plain_chances(samples, len(table), train.sampled_rows)[ids]
         losses = plain_losses(model, batch, table, gains, candidates)
@@ -207,6 +299,8 @@ def plain_run(run, shards, follows=False):
         norm = nn.utils.clip_grad_norm_(model.parameters(), train.max_grad_norm or torch.inf)
         for group in optimizer.param_groups:
             group["lr"] = train.lr * share * (config.y_encoder.lr_multiplier if group["slow"] else 1)
+        if muon:
+            muon.step(train.lr * share)
         optimizer.step()
         if follows:
             saved = load_file(run / f"checkpoints/step-{step:08}.safetensors")

@@ -41,7 +41,11 @@ VARIANTS = [
     *({"model.conditioning": kind} for kind in CONDITIONINGS),
     *({"model.conditioning": kind, "train.infonce_weight": 0} for kind in ("both", "a_only", "b_only")),
     *({"model.conditioning": kind, "model.head": head} for kind in ("both", "a_only") for head in HEADS[1:]),
+    *({"model.block": "modern", "model.head": head} for head in HEADS),
+    {"model.block": "modern", "model.conditioning": "none"},
+    {"model.block": "modern", "model.conditioning": "b_only", "train.sampled_rows": 50},
 ]
+MODERN = {"model.block": "modern", "train.optimizer": "muon"}
 DROPOUT = {"model.dropout": 0.2, "y_encoder.dropout": 0.2}
 
 

@@ -1,11 +1,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
+from semdec.console import PRESETS
 from tests.support import ROOT, TINY, curve, flags, metrics, refusal, semdec, train, train_flags
 
 
@@ -28,7 +30,8 @@ def test_help_imports_neither_torch_nor_deepspeed(command):
         ({"y_encoder.num_heads": 5}, "Pass --y_encoder.num_heads 4"),
         ({"model.d_model": 1000000}, "do not fit in this machine"),
         ({"model.num_decoder_layers": 10**9}, "below 4096"),
-        ({"train.batch_size": 0}, "--train.batch_size is 0"),
+        ({"train.batch_size": -1}, "--train.batch_size is -1"),
+        ({"model.block": "modern", "model.nhead": 32}, "a multiple of 64"),
         ({"train.lr": "fast"}, "train.lr"),
         ({"train.lr": ".nan"}, "--train.lr is nan"),
         ({"model.conditioning": "all"}, "a_only"),
@@ -96,10 +99,22 @@ def test_an_unknown_key_in_the_config_file_is_refused(tmp_path, capsys):
     assert "stepz" in refusal(capsys, semdec, "train", "--config", tmp_path / "my.yaml")
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "launch/recipes").iterdir()), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "recipe", [*PRESETS, *sorted((ROOT / "launch/recipes").iterdir())], ids=lambda path: Path(path).stem
+)
 def test_every_recipe_is_a_valid_config(recipe, shards, capsys):
     semdec("plan", "--config", recipe, "--data", shards, "--json")
     assert json.loads(capsys.readouterr().out)["estimates"]["parameters"] > 0
+
+
+@pytest.mark.parametrize("spelling", [["--config", "small"], ["--config=small"]])
+def test_a_preset_trains_from_any_folder_and_gives_way_to_files_and_flags(shards, tmp_path, monkeypatch, spelling):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text("train: {lr: 0.001, steps: 9}")
+    semdec("train", "--train.steps=1", *spelling, "--config", "mine.yaml", "--data", shards)
+    found = yaml.safe_load((tmp_path / "runs/default/config.yaml").read_text())
+    assert found["model"]["block"] == "modern"
+    assert [found["train"][key] for key in ("optimizer", "lr", "steps", "batch_size")] == ["muon", 0.001, 1, 8]
 
 
 def test_blocks_that_are_all_auto_defer_to_the_flags(run, shards, tmp_path, capsys):

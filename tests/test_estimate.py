@@ -19,7 +19,7 @@ from semdec.training.engine import Engine
 from semdec.training.infonce import InfoNCE, infonce_flops
 from semdec.world import World
 from tests.benchmarks.operations import on_meta
-from tests.support import metrics, refusal, semdec, snapshot, train, train_flags
+from tests.support import MODERN, metrics, refusal, semdec, snapshot, train, train_flags
 
 
 def plan(capsys, shards, *overrides):
@@ -58,8 +58,8 @@ class Products(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         name = function.overloadpacket.__name__
-        if name in ("mm", "bmm", "_linear_pointwise", "addmm", "addmm_"):
-            self.flops += 2 * result.numel() * args[name.startswith("addmm")].shape[-1]
+        if name in ("mm", "bmm", "_linear_pointwise", "addmm", "addmm_", "baddbmm"):
+            self.flops += 2 * result.numel() * args["add" in name].shape[-1]
         return result
 
 
@@ -83,6 +83,7 @@ def test_the_plan_has_the_arithmetic_and_the_micro_batches_of_the_real_step(shar
     for change in (
         {"train.sampled_rows": 50},
         {"model.head": "untied"},
+        MODERN | {"model.d_model": 192},
         {"train.infonce_weight": 1, "train.micro_tokens": 900, "y_encoder.hidden_dim": 96},
     ):
         planned, counted = planned_and_counted(change) - usual

@@ -14,7 +14,7 @@ from semdec.kernels import has_bf16
 from semdec.saved.checkpoint import checkpoint_path
 from tests.oracle import plain_run
 from tests.ranks import free_port
-from tests.support import BIN, DROPOUT, ROOT, assert_same_curve, curve, metrics, train, train_flags
+from tests.support import BIN, DROPOUT, MODERN, ROOT, assert_same_curve, curve, metrics, train, train_flags
 
 pytestmark = pytest.mark.gpu
 BF16 = 5e-2
@@ -38,8 +38,9 @@ def test_the_fast_paths_run_and_follow_the_oracle(shards, tmp_path, capsys, comp
     assert_same_curve(metrics(tmp_path), plain_run(tmp_path, shards)[0], BF16)
 
 
-def test_fp32_equals_the_oracle(shards, tmp_path):
-    train(shards, tmp_path / "run", {"train.precision": "fp32", "train.micro_tokens": 150})
+@pytest.mark.parametrize("more", [{}, MODERN], ids=["classic", "modern"])
+def test_fp32_equals_the_oracle(shards, tmp_path, more):
+    train(shards, tmp_path / "run", {"train.precision": "fp32", "train.micro_tokens": 150}, more)
     assert_same_curve(metrics(tmp_path / "run"), plain_run(tmp_path / "run", shards)[0], 1e-3)
 
 

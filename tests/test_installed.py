@@ -20,6 +20,7 @@ def test_it_prepares_trains_scores_and_generates(source, encoder, tmp_path):
     assert "site-packages" in run("python", "-c", "import semdec; print(semdec.__file__)")
     run("semdec-prep", "build", source, "--out=shards", "--encoder", encoder, "--trust_remote_code", *AS_SHARDS)
     run("semdec", "train", *train_flags("shards", "alone"))
+    run("semdec", "plan", "--config", "small", "--data=shards")
     launcher = "--num_gpus=2", f"--master_port={free_port()}", "--module"
     run("deepspeed", *launcher, "semdec", "train", *train_flags("shards", "launched"))
     assert_same_curve(curve(tmp_path / "launched"), curve(tmp_path / "alone"))

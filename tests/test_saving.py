@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from semdec.files import write_atomically
-from semdec.models.decoder import DecoderLayer
+from semdec.models.layers import DecoderLayer
 from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
 from semdec.saved.model_folder import ModelFolder
 from tests.ranks import logged_steps, training, wait_until

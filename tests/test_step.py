@@ -32,7 +32,7 @@ from semdec.world import World, connected, find_world
 from tests.benchmarks.operations import Operations, on_meta
 from tests.oracle import TWO_STEPS, assert_plain_gradients, plain_run
 from tests.ranks import training
-from tests.support import CONDITIONINGS, DROPOUT, HEADS, VARIANTS, assert_same_curve, curve, metrics, train
+from tests.support import CONDITIONINGS, DROPOUT, HEADS, MODERN, VARIANTS, assert_same_curve, curve, metrics, train
 
 
 def one_batch(shards, arm="both"):
@@ -86,11 +86,14 @@ def test_training_has_a_keyed_mask_wherever_torchs_layers_have_dropout_and_draws
 
 
 @pytest.mark.parametrize("pattern", [Buckets, Spans])
-@pytest.mark.parametrize("head", HEADS)
-def test_no_pass_reads_a_value_back_from_the_device(shards, pattern, head):
+@pytest.mark.parametrize(("head", "block"), [*((head, "classic") for head in HEADS), ("copy", "modern")])
+def test_no_pass_reads_a_value_back_from_the_device(shards, pattern, head, block):
     train = TrainConfig(batch_size=16, micro_tokens=400)
     config = Config(
-        str(shards), train=train, model=ModelConfig(32, 4, 2, 40, head=head), y_encoder=YEncoderConfig(16, 20, 2, 2)
+        str(shards),
+        train=train,
+        model=ModelConfig(32, 4, 2, 40, head=head, block=block),
+        y_encoder=YEncoderConfig(16, 20, 2, 2),
     )
     names = {function.__name__ for function in on_meta(config, pattern).counts}
     assert ("_varlen_attn_backward.default" in names) == (pattern is Spans)
@@ -115,10 +118,10 @@ def count_waits():
     loop.take_step = counted
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_step_on_several_ranks_waits_for_the_device_once(shards, tmp_path, precision):
+@pytest.mark.parametrize(("precision", "more"), [("fp32", {}), ("bf16", {}), ("bf16", MODERN)])
+def test_a_step_on_several_ranks_waits_for_the_device_once(shards, tmp_path, precision, more):
     settings = {"train.precision": precision, "train.micro_tokens": 150, "train.sampled_rows": 64}
-    with training(2, shards, tmp_path, settings, prepare=count_waits) as job:
+    with training(2, shards, tmp_path, settings, more, prepare=count_waits) as job:
         codes, logs = job.finish()
     assert codes == [0, 0]
     for log in logs:

@@ -23,7 +23,7 @@ from semdec.packed import Packed
 from semdec.schema import from_flags
 from semdec.shards.manifest import EncoderShape, Signal
 from tests.oracle import plain_losses, plain_model, read_split
-from tests.support import build, make_rows, metrics, refusal, scores, semdec, snapshot, train, write_jsonl
+from tests.support import MODERN, build, make_rows, metrics, refusal, scores, semdec, snapshot, train, write_jsonl
 
 PROBLEMS = ["red fox", "green hen runs runs runs", "Task 7: add 1 and 2."]
 
@@ -35,9 +35,11 @@ def plain_shards(tmp_path_factory, encoder):
     return build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", encoder, "--val_fraction=0.3")
 
 
-@pytest.fixture(scope="module", params=["tied", "copy"])
+@pytest.fixture(
+    scope="module", params=[{"model.head": "tied"}, {"model.head": "copy"}, MODERN], ids=["tied", "copy", "modern"]
+)
 def trained(tmp_path_factory, plain_shards, request):
-    settings = {"train.steps": 50, "train.lr": 0.01, "model.head": request.param}
+    settings = {"train.steps": 50, "train.lr": 0.01} | request.param
     return train(plain_shards, tmp_path_factory.mktemp("trained"), settings)
 
 
@@ -70,10 +72,12 @@ def test_an_answers_log_probability_is_its_score(model, options):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("width", "seed"), list(product([2, 3, 32], range(2))))
-def test_beam_search_is_the_plain_one_without_a_cache(width, seed):
-    torch.manual_seed(seed)
-    decoder = Decoder(ModelConfig(8, 2, 2, 8), EncoderShape(*[Signal(4, 2)] * 3, 5), 40).eval()
+@pytest.mark.parametrize(("width", "block"), list(product([2, 3, 32], ["classic", "modern"])))
+def test_beam_search_is_the_plain_one_without_a_cache(width, block):
+    torch.manual_seed(0)
+    decoder = Decoder(ModelConfig(8, 2, 2, 8, block=block), EncoderShape(*[Signal(4, 2)] * 3, 5), 40).eval()
+    for parameter in decoder.layers.parameters():  # a modern layer starts as the identity
+        parameter += 0.2 * torch.randn_like(parameter)
     a, b, table = torch.randn(3, 4), torch.randn(3, 2, 4), torch.randn(5, 4)
     head, steps = decoder.head(table, 0), {2: 36, 3: 9, 32: 4}[width]
 

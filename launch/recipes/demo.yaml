@@ -1,4 +1,4 @@
-# `make demo`: a small decoder and Y-Encoder that learn three kinds of word problem in minutes on a CPU.
+# A small classic decoder and a Y-Encoder for the shards of `make demo`. They learn its problems in minutes on a CPU.
 data: data/demo/shards
 out: runs/demo
 train:

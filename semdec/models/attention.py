@@ -14,6 +14,8 @@ from semdec.kernels import agrees, without_cudnn_attention
 from semdec.models.dropout import Masks
 from semdec.packed import moved, slots_of, starts_of
 
+_ROTARY_BASE = 1000.0
+
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Decides who sees whom. Takes queries, keys and values as (N, heads, D), and a dropout rate."""
 
@@ -73,17 +75,20 @@ Pattern = Spans | Buckets
 
 
 class Attention(nn.Module):
-    """Has the parameters of `nn.MultiheadAttention`, under their names and with their initial scale."""
+    """Has the parameters of `nn.MultiheadAttention`, under their names and with their initial scale.
 
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
+    A `modern` one has no biases, normalizes its queries and keys, and starts with an output of zero.
+    """
+
+    def __init__(self, width: int, heads: int, dropout: float, modern: bool = False) -> None:
         super().__init__()
         if width % heads:
             raise ValueError(f"{heads} heads do not divide a width of {width}")
-        self.width, self.heads, self.dropout = width, heads, dropout
+        self.width, self.heads, self.dropout, self.modern = width, heads, dropout, modern
         self.in_proj_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(3 * width, width)))
-        self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
-        self.out_proj = nn.Linear(width, width)
-        nn.init.zeros_(self.out_proj.bias)
+        self.in_proj_bias = None if modern else nn.Parameter(torch.zeros(3 * width))
+        self.out_proj = nn.Linear(width, width, bias=not modern)
+        nn.init.zeros_(self.out_proj.weight if modern else self.out_proj.bias)
 
     def forward(self, x: Tensor, attend: Attend, memory: tuple[Tensor, ...] = (), masks: Masks | None = None) -> Tensor:
         """Attend from x (N, width) to itself, or to a `memory` that `keys_and_values` made.
@@ -99,12 +104,40 @@ class Attention(nn.Module):
 
     def idle_with_one_key(self) -> int:
         """A softmax over one key is constant, so the query and key projections get no gradient. Their size."""
-        return 2 * self.width * (self.width + 1)
+        return 2 * self.width * (self.width if self.modern else self.width + 1)
 
     def _project(self, x: Tensor, start: int, stop: int) -> tuple[Tensor, ...]:
-        weight, bias, rows = self.in_proj_weight, self.in_proj_bias, slice(start * self.width, stop * self.width)
-        projected = F.linear(x, weight, bias) if stop - start == 3 else F.linear(x, weight[rows], bias[rows])
-        return projected.unflatten(1, (stop - start, self.heads, -1)).unbind(1)
+        """Some of queries (0), keys (1) and values (2)."""
+        weight: Tensor = self.in_proj_weight
+        bias: Tensor | None = self.in_proj_bias
+        if stop - start < 3:
+            rows = slice(start * self.width, stop * self.width)
+            weight, bias = weight[rows], None if bias is None else bias[rows]
+        parts = F.linear(x, weight, bias).unflatten(1, (stop - start, self.heads, -1)).unbind(1)
+        return tuple(normed(part) if self.modern and kind < 2 else part for kind, part in enumerate(parts, start))
+
+
+def normed(x: Tensor) -> Tensor:
+    """With nothing to train. An RMS norm would do as well, and has no fused kernel on a CPU."""
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def rotations(positions: Tensor, width: int) -> Tensor:
+    """Rotary positions (Su et al., 2021): a complex turn (N, 1, width / 2) for each pair of a head's channels."""
+    angles = positions[..., None, None] * _ROTARY_BASE ** -torch.linspace(0, 1, width // 2, device=positions.device)
+    return torch.polar(torch.ones_like(angles), angles)
+
+
+def rotated(attend: Attend, turns: Tensor | None) -> Attend:
+    """The same with its queries and keys turned, if there are any `rotations`."""
+    if turns is None:
+        return attend
+
+    def turned(x: Tensor) -> Tensor:
+        pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+
+    return lambda q, k, v, dropout: attend(turned(q), turned(k), v, dropout)
 
 
 def attend_by(pattern: Pattern) -> Attend:

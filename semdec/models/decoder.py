@@ -11,41 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.config import ModelConfig
-from semdec.models.attention import Attend, Attention, Buckets, Pattern, attend_by
+from semdec.models.attention import Buckets, Pattern, attend_by, normed, rotated, rotations
 from semdec.models.dropout import DropoutKeys, Masks
 from semdec.models.gains import NO_GAINS, Gains, ScaledLinear
-from semdec.models.head import Candidates, CopyHead, Head, TiedHead, UntiedHead
+from semdec.models.head import Candidates, CopyHead, CorrectedHead, Head, TiedHead, TokenPrior, UntiedHead
+from semdec.models.layers import DecoderLayer, ModernLayer
 from semdec.packed import Packed, positions_of, starts_of
 from semdec.shards.manifest import EncoderShape
-
-
-class DecoderLayer(nn.Module):
-    """`nn.TransformerDecoderLayer` (post-norm, GELU) for packed tokens."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        width = config.d_model
-        self.self_attn = Attention(width, config.nhead, config.dropout)
-        self.multihead_attn = Attention(width, config.nhead, config.dropout)
-        self.linear1 = nn.Linear(width, config.dim_feedforward)
-        self.linear2 = nn.Linear(config.dim_feedforward, width)
-        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
-        self.dropout = nn.Dropout(config.dropout)
-
-    def forward(
-        self,
-        x: Tensor,
-        to_self: Attend,
-        to_memory: Attend,
-        memory: tuple[Tensor, ...],
-        masks: Masks | None = None,
-        memory_masks: Masks | None = None,
-    ) -> Tensor:
-        """Without masks, the dropout is torch's own."""
-        drop = masks or self.dropout
-        x = self.norm1(x + drop(self.self_attn(x, to_self, masks=masks)))
-        x = self.norm2(x + drop(self.multihead_attn(x, to_memory, memory, memory_masks)))
-        return self.norm3(x + drop(self.linear2(drop(F.gelu(self.linear1(x))))))
 
 
 @dataclass(frozen=True)
@@ -53,6 +25,8 @@ class DecoderLayout:
     """The indexes for one micro-batch. They follow from its lengths, so a reading thread can make them."""
 
     positions: Tensor
+    places: Tensor
+    """The same with the prefixes counted."""
     with_prefix: Tensor | None
     """Orders the target's rows, followed by the prefixes, so that each sequence starts with its prefix."""
     without_prefix: Tensor | None
@@ -65,6 +39,7 @@ class DecoderLayout:
         tokens = inputs + model.uses_a
         return DecoderLayout(
             positions=torch.from_numpy(positions_of(inputs)),
+            places=torch.from_numpy(positions_of(tokens)),
             with_prefix=prefix_order(inputs) if model.uses_a else None,
             without_prefix=torch.from_numpy(np.flatnonzero(positions_of(tokens))) if model.uses_a else None,
             to_self=pattern.of(tokens, tokens, causal=True),
@@ -100,12 +75,14 @@ class Decoder(nn.Module):
         self.dec_embed_proj = ScaledLinear(shape.table.width, config.d_model, gains.dec_embed_proj, bias=False)
         self.pos_embed = nn.Embedding(max_target_tokens, config.d_model)
         nn.init.normal_(self.pos_embed.weight, std=0.02)
-        layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.num_decoder_layers))
+        kind = ModernLayer if config.block == "modern" else DecoderLayer
+        layers = nn.ModuleList(kind(config) for _ in range(config.num_decoder_layers))
         self.decoder = nn.ModuleDict({"layers": layers})  # the names that nn.TransformerDecoder gives them
         if config.head == "untied":
             self.lm_head = nn.Linear(config.d_model, shape.table_rows, bias=False)
         else:
             self.output_proj = ScaledLinear(config.d_model, shape.table.width, gains.output_proj, bias=False)
+        self.prior = TokenPrior(shape.table_rows, config.d_model) if config.has_prior else None
         self.copy_head = CopyHead(config.d_model) if config.copies else None
 
     @property
@@ -124,6 +101,8 @@ class Decoder(nn.Module):
         """The output head for about this many tokens. Valid until the weights change."""
         if self.config.head == "untied":
             return UntiedHead(table, self.lm_head.weight)
+        if self.prior:
+            return CorrectedHead(table, self.output_proj.weight, self.output_proj.gain, self.prior, candidates)
         return TiedHead(table, self.output_proj.weight, tokens, compiled, candidates, self.output_proj.gain)
 
     def nll(self, hidden: Tensor, labels: Tensor, context: Context, head: Head, layout: DecoderLayout) -> Tensor:
@@ -138,6 +117,14 @@ class Decoder(nn.Module):
     def embed(self, ids: Tensor, positions: Tensor, table: Tensor) -> Tensor:
         return self.dec_embed_proj(F.embedding(ids, table)) + self.pos_embed(positions)
 
+    def turns(self, places: Tensor) -> Tensor | None:
+        """What self-attention is `rotated` by, for tokens at these places of their sequences."""
+        return rotations(places, self.d_model // self.config.nhead) if self.config.block == "modern" else None
+
+    def last_norm(self, x: Tensor) -> Tensor:
+        """A classic layer ends with a norm of its own."""
+        return normed(x) if self.config.block == "modern" else x
+
     def hidden(
         self, inputs: Packed, context: Context, table: Tensor, layout: DecoderLayout, dropout: DropoutKeys | None = None
     ) -> Tensor:
@@ -145,12 +132,26 @@ class Decoder(nn.Module):
         if (longest := inputs.lengths.max()) > (limit := self.pos_embed.num_embeddings):
             raise ValueError(f"a target has {longest} tokens and the decoder has {limit} positions: shorten it")
         x = prefixed(self.embed(inputs.values, layout.positions, table), context.prefix, layout.with_prefix)
-        to_self, to_memory = attend_by(layout.to_self), attend_by(layout.to_memory)
+        to_self = rotated(attend_by(layout.to_self), self.turns(layout.places))
+        to_memory = attend_by(layout.to_memory)
         keys = (dropout.decoder, dropout.memory) if dropout else ()
         masks = [Masks.of(part, self.config.dropout, self.training) for part in keys]
         for layer in self.layers:
             x = layer(x, to_self, to_memory, layer.multihead_attn.keys_and_values(context.memory.values), *masks)
-        return x if layout.without_prefix is None else x.index_select(0, layout.without_prefix)
+        return self.last_norm(x if layout.without_prefix is None else x.index_select(0, layout.without_prefix))
+
+    def matrices(self) -> dict[nn.Parameter, int]:
+        """The weights that suit Muon, each with the number of matrices that stand one above the other in it.
+
+        Each head's queries, keys and values count as matrices of their own, which are far cheaper to orthogonalize.
+        """
+        found: dict[nn.Parameter, int] = {}
+        for layer in self.layers:
+            found |= {layer.linear1.weight: 1, layer.linear2.weight: 1}
+            for attention in (layer.self_attn, layer.multihead_attn):
+                found |= {attention.in_proj_weight: 3 * attention.heads, attention.out_proj.weight: 1}
+        projections = (getattr(self, name, None) for name in ("proj_b", "dec_embed_proj", "output_proj"))
+        return found | {projection.weight: 1 for projection in projections if projection}
 
     def idle_parameters(self) -> int:
         """How many get no gradient, because the memory is one constant."""

@@ -31,6 +31,8 @@ def sample_flops(entries: np.ndarray, config: Config, shape: EncoderShape, folde
     target, memory = entries["target"] - 1.0, entries["source"].astype(float) if model.uses_b else 1.0
 
     tied = 2 * head_rows(config, shape) * ((d if folded else table_width) + table_width) + 6 * d * table_width
+    if model.has_prior:
+        tied = 6 * head_rows(config, shape) * d + 4 * d * table_width
     head = {"tied": tied, "copy": tied, "untied": 8 * shape.table_rows * d}[model.head]
     layer = 6 * (target * (6 * d + 2 * model.dim_feedforward) + memory * 2 * d) * d
     attention = 12 * d * target * (target / 2 + memory)
@@ -54,6 +56,10 @@ def alignment_flops(entries: np.ndarray, config: Config) -> np.ndarray:
 def step_flops(entries: np.ndarray, config: Config, shape: EncoderShape, ranks: int = 1) -> float:
     """The FLOPs of a batch that these ranks share, each with its own folding of the head where that pays."""
     d, table_width = config.model.d_model, shape.table.width
+    if config.model.has_prior:  # which is always folded, and with a gradient
+        return (
+            float(sample_flops(entries, config, shape).sum()) + 4 * head_rows(config, shape) * table_width * d * ranks
+        )
     folded = config.model.head != "untied" and folding_pays(int((entries["target"] - 1).sum()) // ranks, table_width, d)
     folding = 2 * head_rows(config, shape) * table_width * d * ranks if folded else 0
     return float(sample_flops(entries, config, shape, folded).sum()) + folding

@@ -7,7 +7,7 @@ a sampled loss only has to estimate `others`.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -20,7 +20,9 @@ from semdec.models.attention import Buckets, weight_on_equal_ids
 
 CHUNK_LOGITS = 1 << 28  # held at once on a GPU: 2,048 tokens at 131,072 rows
 TILE = 2048, 1024  # tokens and rows of the table at once on a CPU, so that the logits stay in its cache
-_UNTIED_CPU_TOKENS = 256  # more only adds page faults
+_CPU_LOGITS, _FEWEST_CPU_TOKENS = 1 << 24, 256  # in a chunk that autograd keeps. More only adds page faults
+CORRECTED_ROWS = 2048
+_CORRECTION_GAIN = 0.25  # which slows its learning. Stored weights do not include it
 _MASKED = -1e30  # finite, so that a tile with no other row gives no NaN
 _ROW_MULTIPLE = 8
 _TINY = 1e-30
@@ -62,19 +64,15 @@ class TiedHead:
         gain: float = 1.0,
     ) -> None:
         self.table, self.weight, self.compiled, self.candidates, self.gain = table, weight, compiled, candidates, gain
-        self.rows = table.index_select(0, candidates.ids) if candidates else table
-        self.bias = candidates.log_weights.to(table.dtype) if candidates else None
-        self._count = len(self.rows)
-        if (missing := -self._count % _ROW_MULTIPLE) and _needs_whole_tiles(table):
-            bias = table.new_zeros(self._count) if self.bias is None else self.bias
-            self.rows, self.bias = F.pad(self.rows, (0, 0, 0, missing)), F.pad(bias, (0, missing), value=_MASKED)
+        rows = table.index_select(0, candidates.ids) if candidates else table
+        self.rows, self.bias = _in_whole_tiles(rows, candidates.log_weights.to(table.dtype) if candidates else None)
         self.folded = product(self.rows, weight.detach().T) if folding_pays(tokens, *weight.shape) else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(N, V), for generation."""
         hidden = hidden * self.gain
         queries, keys = (F.linear(hidden, self.weight), self.rows) if self.folded is None else (hidden, self.folded)
-        return product(queries, keys)[:, : self._count]
+        return product(queries, keys)[:, : len(self.table)]
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Cross-entropy (N,) of hidden (N, d_model), in fp32, never holding (N, V)."""
@@ -104,6 +102,67 @@ class TiedHead:
         return total[: len(labels)], None if mean is None else mean[: len(labels)]
 
 
+class TokenPrior(nn.Module):
+    """What a modern decoder knows of tokens beside the table: their counts, and a correction for the frequent ones."""
+
+    counts: Tensor
+    slots: Tensor
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.correction = nn.Embedding(1 + min(rows, CORRECTED_ROWS), width, padding_idx=0)
+        nn.init.zeros_(self.correction.weight)
+        self.register_buffer("counts", torch.zeros(rows))
+        self.register_buffer("slots", torch.zeros(rows, dtype=torch.long), persistent=False)
+        self.register_load_state_dict_post_hook(lambda prior, _: prior.set_counts(prior.counts))
+
+    def set_counts(self, counts: Tensor) -> None:
+        """(V,): how often each row is a label. The most frequent get the slots from 1 on, and the others slot 0."""
+        places = counts.argsort(descending=True, stable=True).argsort() + 1
+        self.counts, self.slots = counts.float(), places.where(places < self.correction.num_embeddings, 0)
+
+
+class CorrectedHead:
+    """A tied head with a `TokenPrior`. Valid until the weights change.
+
+    A row's key is its projection plus its correction, and its bias is the logarithm of its count.
+    """
+
+    def __init__(
+        self, table: Tensor, weight: Tensor, gain: float, prior: TokenPrior, candidates: Candidates | None = None
+    ) -> None:
+        self.table, self._weight, self._gain, self._prior, self._candidates = table, weight, gain, prior, candidates
+        self._log_counts = (prior.counts + 0.3).log().to(table.dtype)
+        rows, slots, bias = table, prior.slots, self._log_counts
+        if candidates:
+            rows, slots, bias = (x.index_select(0, candidates.ids) for x in (rows, slots, bias))
+            bias = (bias + candidates.log_weights).to(table.dtype)
+        self._rows, self._bias = _in_whole_tiles(rows, bias)
+        self._slots = F.pad(slots, (0, len(self._rows) - len(slots)))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return product(hidden, self._fixed_keys, self._bias)[:, : len(self.table)]
+
+    def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        keys = self._keys(self._rows, self._slots) if torch.is_grad_enabled() else self._fixed_keys
+        own_keys = self._keys(self.table.index_select(0, labels), self._prior.slots[labels])
+        own = (hidden * own_keys).sum(1, dtype=torch.float32) + self._log_counts[labels]
+        columns = self._candidates.slots(labels) if self._candidates else labels
+        return F.softplus(_in_chunks(partial(self._others, keys), hidden, columns, keys) - own)
+
+    @fast_kernels()
+    def _others(self, keys: Tensor, hidden: Tensor, columns: Tensor) -> Tensor:
+        return _without(F.linear(hidden, keys, self._bias), columns[:, None]).float().logsumexp(1)
+
+    def _keys(self, rows: Tensor, slots: Tensor) -> Tensor:
+        return F.linear(rows, self._gain * self._weight.T) + _CORRECTION_GAIN * self._prior.correction(slots)
+
+    @cached_property
+    def _fixed_keys(self) -> Tensor:
+        with torch.no_grad(), fast_kernels():
+            return self._keys(self._rows, self._slots)
+
+
 class UntiedHead:
     """`hidden @ weight.T`, where `weight` (V, d_model) trains. The table is only what the decoder reads through."""
 
@@ -114,17 +173,14 @@ class UntiedHead:
         return product(hidden, self.weight.detach())
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        """The backward pass computes each chunk's logits again."""
-        chunks = _chunks(len(labels), self.weight, _UNTIED_CPU_TOKENS)
-        recomputed = partial(checkpoint, self._nll, use_reentrant=False, preserve_rng_state=False)
-        return torch.cat([recomputed(hidden[rows], labels[rows]) for rows in chunks])
+        return _in_chunks(self._nll, hidden, labels, self.weight)
 
     @fast_kernels()
     def _nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(F.linear(hidden, self.weight).float(), labels, reduction="none")
 
 
-Head = TiedHead | UntiedHead
+Head = TiedHead | CorrectedHead | UntiedHead
 
 
 class CopyHead(nn.Module):
@@ -177,6 +233,14 @@ class _TiedLoss(torch.autograd.Function):
         return (grad * grad_nll[:, None]).to(grad.dtype), None, None, None
 
 
+def _in_whole_tiles(rows: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """With rows added, where that is needed, which their bias masks."""
+    if not ((missing := -len(rows) % _ROW_MULTIPLE) and _needs_whole_tiles(rows)):
+        return rows, bias
+    bias = rows.new_zeros(len(rows)) if bias is None else bias
+    return F.pad(rows, (0, 0, 0, missing)), F.pad(bias, (0, missing), value=_MASKED)
+
+
 def _needs_whole_tiles(table: Tensor) -> bool:
     """A GPU's fast bf16 products take sizes in multiples of 8, which 30,522 and 50,257 rows are not."""
     return not table.is_cpu and table.dtype == torch.bfloat16
@@ -186,6 +250,15 @@ def _without(logits: Tensor, slots: Tensor) -> Tensor:
     """Mask each token's column in `slots` (N, 1), in place. A slot outside the logits masks nothing."""
     inside = slots.clamp(0, logits.shape[1] - 1)
     return logits.scatter_add_(1, inside, (inside == slots).to(logits.dtype) * _MASKED)
+
+
+def _in_chunks(loss: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, labels: Tensor, keys: Tensor) -> Tensor:
+    """`loss(hidden, labels)`. If its logits are too many to keep, the backward pass computes each chunk's again."""
+    chunks = list(_chunks(len(labels), keys, max(_FEWEST_CPU_TOKENS, _CPU_LOGITS // len(keys))))
+    if len(chunks) == 1:
+        return loss(hidden, labels)
+    recomputed = partial(checkpoint, loss, use_reentrant=False, preserve_rng_state=False)
+    return torch.cat([recomputed(hidden[rows], labels[rows]) for rows in chunks])
 
 
 def _chunks(tokens: int, rows: Tensor, on_cpu: int) -> Iterator[slice]:

@@ -1,7 +1,7 @@
 """Everything that trains in one job, which is the decoder and for InfoNCE the aligner, and what it takes in."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +58,8 @@ class ParameterGroup:
     parameters: dict[str, nn.Parameter]
     """By their stored names."""
     lr_multiplier: float = 1.0
+    matrices: dict[str, int] = field(default_factory=dict)
+    """Only in Muon's group: how many matrices stand one above the other in each parameter."""
 
 
 class Outputs(NamedTuple):
@@ -70,6 +72,7 @@ class Outputs(NamedTuple):
 class JointModel(nn.Module):
     def __init__(self, config: Config, shape: EncoderShape, max_target_tokens: int, gains: Gains = NO_GAINS) -> None:
         super().__init__()
+        self._uses_muon = config.train.optimizer == "muon"
         self.decoder = Decoder(config.model, shape, max_target_tokens, gains)
         self.aligner = Aligner(config.model, config.y_encoder) if config.aligns else None
 
@@ -106,18 +109,26 @@ class JointModel(nn.Module):
         """All parameters, by the names that checkpoints and model folders have for them."""
         return {_stored_name(name): parameter for name, parameter in self.named_parameters()}
 
+    def constants(self) -> dict[str, Tensor]:
+        """What is stored beside them, and does not train."""
+        return {"prior.counts": self.decoder.prior.counts} if self.decoder.prior else {}
+
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Take these tensors as the parameters. There must be one for each, of its shape."""
-        names = {_stored_name(name): name for name, _ in self.named_parameters()}
+        """Take these tensors as the parameters and constants. There must be one for each, of its shape."""
+        names = {_stored_name(name): name for name in self.state_dict()}
         self.load_state_dict({names.get(name, name): weight for name, weight in weights.items()}, assign=True)
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        """The Y-Encoder has a learning rate of its own, and all else has the run's."""
-        if not self.aligner:
-            return [ParameterGroup(self.weights())]
-        own = dict(self.aligner.y_encoder.named_parameters("y_encoder"))
-        others = {name: parameter for name, parameter in self.weights().items() if name not in own}
-        return [ParameterGroup(others), ParameterGroup(own, self.aligner.config.lr_multiplier)]
+        """The Y-Encoder has a learning rate of its own, and Muon's matrices a group of their own."""
+        rest, groups = self.weights(), []
+        if self._uses_muon:
+            suited = self.decoder.matrices()
+            matrices = {name: suited[parameter] for name, parameter in rest.items() if parameter in suited}
+            groups.append(ParameterGroup({name: rest.pop(name) for name in matrices}, matrices=matrices))
+        if self.aligner:
+            own = {name: rest.pop(name) for name, _ in self.aligner.y_encoder.named_parameters("y_encoder")}
+            groups.append(ParameterGroup(own, self.aligner.config.lr_multiplier))
+        return [ParameterGroup(rest), *groups]
 
     def trained_parameters(self) -> int:
         """How many parameters get a gradient with this conditioning."""

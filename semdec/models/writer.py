@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from semdec.errors import DIVERGED, SemdecError
-from semdec.models.decoder import Context, Decoder, DecoderLayer
+from semdec.models.attention import rotated
+from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Head
+from semdec.models.layers import Layer
 from semdec.packed import Packed
 
 _FIRST_CAPACITY = 32
@@ -41,9 +43,10 @@ class Writer:
             layer.keep(kept)
 
     def _advance(self, x: Tensor) -> Tensor:
+        turns = self._decoder.turns(self._problems.new_full((), self._layers[0].length))
         for layer in self._layers:
-            x = layer(x)
-        return x
+            x = layer(x, turns)
+        return self._decoder.last_norm(x)
 
 
 def likeliest(decoder: Decoder, context: Context, head: Head, hidden: Packed) -> Tensor:
@@ -55,7 +58,7 @@ def likeliest(decoder: Decoder, context: Context, head: Head, hidden: Packed) ->
 class _CachedLayer:
     """A decoder layer that takes one token per row and remembers the earlier ones."""
 
-    def __init__(self, layer: DecoderLayer, memory: Packed, problems: Tensor) -> None:
+    def __init__(self, layer: Layer, memory: Packed, problems: Tensor) -> None:
         self.layer, self.length = layer, 0
         padded = [memory.like(x).padded() for x in layer.multihead_attn.keys_and_values(memory.values)]
         self.memory = tuple(x.transpose(1, 2)[problems].contiguous() for x, _ in padded)
@@ -63,8 +66,8 @@ class _CachedLayer:
         batch, heads, _, width = self.memory[0].shape
         self.cache = memory.values.new_empty(2, batch, heads, _FIRST_CAPACITY, width)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.layer(x, self._to_self, self._to_memory, self.memory)
+    def __call__(self, x: Tensor, turns: Tensor | None) -> Tensor:
+        return self.layer(x, rotated(self._to_self, turns), self._to_memory, self.memory)
 
     def keep(self, rows: Tensor) -> None:
         if len(rows) < len(self.memory_mask):

@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 import numpy as np
 
+from semdec.batches.assignment import with_batch_size
 from semdec.config import Config, Decoding
 from semdec.errors import SemdecError
 from semdec.generate import Answer
@@ -21,6 +22,7 @@ from semdec.saved.model_folder import BEST, LATEST, ModelInfo, model_step
 from semdec.schema import defining_settings
 from semdec.shards.manifest import Manifest
 from semdec.shards.samples import Text
+from semdec.shards.split import Split
 from semdec.training.optimizer import learning_rate
 from semdec.training.tracking import read_metrics
 from semdec.world import World
@@ -188,5 +190,6 @@ def variations(vary: list[str]) -> dict[str, list[str]]:
 
 
 def is_finished(config: Config) -> bool:
-    steps = config.train.total_steps(sum(Manifest.read(config.data).shards["train"].values()))
+    split = Split(config.data, Manifest.read(config.data), "train")
+    steps = with_batch_size(config, split).train.total_steps(len(split))
     return model_step(Path(config.out) / LATEST) == steps

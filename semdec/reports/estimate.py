@@ -7,7 +7,7 @@ from datetime import timedelta
 import numpy as np
 import torch
 
-from semdec.batches.assignment import assign_batch
+from semdec.batches.assignment import assign_batch, with_batch_size
 from semdec.batches.order import Order
 from semdec.config import ClusterConfig, Config
 from semdec.errors import counted
@@ -18,6 +18,7 @@ from semdec.shards.manifest import EncoderShape, Manifest
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
 from semdec.training.infonce import infonce_bytes, infonce_flops
+from semdec.training.optimizer import muon_flops
 
 _MOST_STEPS, _MOST_SAMPLES = 8, 1 << 15  # that an estimate looks at
 _SHARE_OF_MATMUL_RATE = 0.75  # measured on a CPU at the default sizes
@@ -57,14 +58,16 @@ class Estimate:
 
 
 def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
-    train, data, ranks = config.train, Location(config.data), cluster.ranks
+    data, ranks = Location(config.data), cluster.ranks
     manifest = Manifest.read(data)
     split, shape = Split(data, manifest, "train"), manifest.encoder.shape
+    config = with_batch_size(config, split)
+    train = config.train
     train.check_ranks(ranks)
     steps = train.total_steps(len(split))
     with torch.device("meta"):
         model = JointModel(config, shape, manifest.text.max_target_tokens)
-    precision = cluster.precision if train.precision == "auto" else train.precision
+    precision = train.fixed_precision or cluster.precision
     size, item = sum(p.numel() for p in model.parameters()), 2 if precision == "bf16" else 4
 
     first_steps = range(1, 1 + min(steps, _MOST_STEPS, math.ceil(_MOST_SAMPLES / train.batch_size)))
@@ -73,14 +76,17 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     rate, fp32_share = cluster.tflops * 1e12 * _SHARE_OF_MATMUL_RATE, _FP32_SHARE_OF_BF16_RATE if item == 2 else 1
 
     def computing_and_host(steps: list[list[Share]]) -> tuple[float, float]:
+        optimizer = muon_flops(model.parameter_groups(), ranks=len(steps[0]))
         flops = np.mean([max(_flops(share, config, shape, fp32_share) for share in shares) for shares in steps])
         launches = np.mean([operations(config, max(map(len, shares))) for shares in steps]) * _SECONDS_PER_OPERATION
-        return float(flops) / rate, float(launches) + train.batch_size * _ASSIGNING_SECONDS_PER_SAMPLE
+        return float(flops + optimizer) / rate, float(launches) + train.batch_size * _ASSIGNING_SECONDS_PER_SAMPLE
 
     # In each step, ZeRO-2 all-reduces the fp32 gradient and gathers the new weights.
     compute, host = computing_and_host(shared)
     own = max(sum(map(len, share)) for shares in shared for share in shares)
     gathered, held = infonce_bytes(own, train.batch_size, config.y_encoder.embed_dim) if config.aligns else (0, 0)
+    if train.optimizer == "muon":  # which gathers its direction
+        gathered, held = gathered + 4 * size, held + 4 * size
     sent = (size * (2 * 4 + item) + gathered + batches[0].nbytes) * (ranks - 1) / ranks
     within = cluster.link_gbps if cluster.gpus_per_node > 1 else np.inf
     between = cluster.network_gbps if cluster.nodes > 1 else np.inf

@@ -55,9 +55,10 @@ def read_ds_config(path: Path, train: TrainConfig, world: World) -> dict[str, An
 def with_precision(settings: dict[str, Any], train: TrainConfig, world: World) -> dict[str, Any]:
     """Settle fp32 or bf16. All ranks call this and get one answer, whatever each one's device has."""
     all_have, on_gpu = not world.max(not has_bf16(world.device)), world.device.type == "cuda"
-    bf16 = (
-        settings["bf16"].get("enabled", all_have and on_gpu) if train.precision == "auto" else train.precision == "bf16"
-    )
+    if train.fixed_precision:
+        bf16 = train.precision == "bf16"
+    else:
+        bf16 = settings["bf16"].get("enabled", all_have and (on_gpu or train.precision == "fastest"))
     if bf16 and not all_have:
         if on_gpu:
             raise SemdecError("the run asks for bf16, and not every GPU has it.", "Pass --train.precision fp32.")
@@ -85,8 +86,9 @@ def _conflicts(settings: dict[str, Any], train: TrainConfig, ranks: int) -> list
     product = micro * accumulated * ranks if micro else train.batch_size
     clip = settings.get("gradient_clipping", train.max_grad_norm)
     bf16 = settings["bf16"].get("enabled")
-    other_precision = train.precision != "auto" and bf16 == (train.precision == "fp32")
+    other_precision = train.fixed_precision and bf16 == (train.precision == "fp32")
     fp16, autocast = (settings.get(name, {}).get("enabled") for name in ("fp16", "torch_autocast"))
+    optimizer = "Muon" if train.optimizer == "muon" else "AdamW"
     zero = settings.get("zero_optimization", {})
     offloads = " and ".join(name for name, value in zero.items() if _offloads(name, value))
 
@@ -107,7 +109,7 @@ def _conflicts(settings: dict[str, Any], train: TrainConfig, ranks: int) -> list
             "the micro-batches follow from --train.micro_tokens",
         ),
         (clip != train.max_grad_norm, f"gradient_clipping {clip}", flag("max_grad_norm")),
-        ("optimizer" in settings, "an optimizer", f"the run has AdamW with --train.lr {train.lr}"),
+        ("optimizer" in settings, "an optimizer", f"the run has {optimizer} with --train.lr {train.lr}"),
         (
             "scheduler" in settings,
             "a scheduler",

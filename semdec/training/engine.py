@@ -22,7 +22,7 @@ from semdec.config import TrainConfig
 from semdec.errors import SemdecError
 from semdec.models.joint import ParameterGroup
 from semdec.saved.checkpoint import State
-from semdec.training.optimizer import Flat, ShardedAdamW
+from semdec.training.optimizer import Flat, ShardedOptimizer
 from semdec.world import World
 
 
@@ -35,17 +35,19 @@ class Engine:
         self._parameters = [parameter for group in groups for parameter in group.parameters.values()]
         weights = self._flat.join(p.detach() for p in self._parameters)
         self._vector = _Vector(weights.to(world.device, copy=True))
-        self._adam = ShardedAdamW(self._vector.weights, self._flat, train, world)
+        self._optimizer = ShardedOptimizer(self._vector.weights, self._flat, train, world)
 
         with redirect_stdout(sys.stderr):  # where DeepSpeed logs, from its import on
             deepspeed = _import_deepspeed(world.device)
             try:
-                self._engine = deepspeed.initialize(model=self._vector, optimizer=self._adam, config=ds_config)[0]
+                self._engine = deepspeed.initialize(model=self._vector, optimizer=self._optimizer, config=ds_config)[0]
             except (ValueError, AssertionError) as error:
                 raise SemdecError(f"DeepSpeed refuses its config: {error}", "Correct the --deepspeed file.") from error
         # ZeRO makes a process group of its own, which would wait for 30 minutes.
         self._engine.data_parallel_group.set_timeout(timedelta(seconds=train.timeout))
-        self._take_shard(self._adam.shard, weights)  # in bf16, DeepSpeed makes its fp32 weights from the rounded ones
+        self._take_shard(
+            self._optimizer.shard, weights
+        )  # in bf16, DeepSpeed makes its fp32 weights from the rounded ones
         for parameter, view in zip(self._parameters, self._flat.split(self._vector.weights.data).values(), strict=True):
             parameter.data = view
         self.dtype: torch.dtype = self._vector.weights.dtype
@@ -63,9 +65,9 @@ class Engine:
         In a bf16 run, ZeRO-2 takes each rank's sum in bf16, and adds those up in fp32. `loss` is for its monitors.
         """
         self._engine.backward(self._engine(loss, self._take_gradient))
-        self._adam.param_groups[0]["lr"] = lr
+        self._optimizer.param_groups[0]["lr"] = lr
         self._engine.step()
-        return self._adam.grad_norm
+        return self._optimizer.grad_norm
 
     def state(self) -> State:
         """Whole fp32 tensors by parameter name. Every rank must call this; only rank 0 gets them."""
@@ -75,17 +77,17 @@ class Engine:
             views = self._flat.split(torch.cat(shards)) if shards else {}
             return {prefix + name: view.to("cpu", copy=True) for name, view in views.items()}
 
-        moments = (whole(shard, f"{key}/") for key, shard in self._adam.moments.items())
-        return State(whole(self._adam.shard), {name: x for moment in moments for name, x in moment.items()})
+        moments = (whole(shard, f"{key}/") for key, shard in self._optimizer.moments.items())
+        return State(whole(self._optimizer.shard), {name: x for moment in moments for name, x in moment.items()})
 
     def load(self, state: State, updates: int) -> None:
         """Take this rank's shard of a state that has had this many optimizer updates."""
         weights = self._flat.join(state.weights[name] for name in self._flat.places)
         self._vector.weights.data.copy_(weights)
-        self._take_shard(self._adam.shard, weights)
-        for key, shard in self._adam.moments.items():
+        self._take_shard(self._optimizer.shard, weights)
+        for key, shard in self._optimizer.moments.items():
             self._take_shard(shard, self._flat.join(state.moments[f"{key}/{name}"] for name in self._flat.places))
-        self._adam.updates.fill_(updates)
+        self._optimizer.updates.fill_(updates)
 
     def close(self) -> None:
         """Without this, DeepSpeed's hooks keep all its tensors alive."""

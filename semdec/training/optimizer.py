@@ -1,5 +1,6 @@
-"""The learning rate, and AdamW on one rank's shard of all the weights, which lie end to end in one vector."""
+"""The learning rate, and AdamW and Muon on one rank's shard of all the weights, which lie end to end in one vector."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,11 +14,15 @@ from semdec.saved.checkpoint import MOMENTS
 from semdec.world import World
 
 _ALIGNMENT = 64  # a weight that starts anywhere else misses the fast product kernels
+_BETAS = {"adamw": (0.9, 0.999), "muon": (0.8, 0.95)}  # AdamW's, alone and beside Muon
+# Muon's (Jordan et al., 2024). It usually takes five steps, which in a small decoder cost more than they teach.
+_MOMENTUM, _NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = 0.9, (3.4445, -4.7750, 2.0315), 3
 
 
 def learning_rate(step: int, steps: int, train: TrainConfig) -> float:
-    """Warm up, hold, and decay linearly over the last fifth. Steps count from 1, and none has a rate of 0."""
-    return train.lr * min(step / max(1, train.warmup_steps), 1, (steps + 1 - step) / (steps // 5 + 1))
+    """Warm up, hold, and decay linearly. Steps count from 1, and none has a rate of 0."""
+    decaying = steps * 9 // 10 if train.optimizer == "muon" else steps // 5
+    return train.lr * min(step / max(1, train.warmup_steps), 1, (steps + 1 - step) / (decaying + 1))
 
 
 class Flat:
@@ -25,15 +30,15 @@ class Flat:
 
     def __init__(self, groups: Sequence[ParameterGroup], ranks: int) -> None:
         self.places: dict[str, tuple[int, torch.Size]] = {}
-        self.groups: list[tuple[int, int, float]] = []
-        """Each one's start, end and multiplier of the learning rate."""
+        self.groups: list[tuple[int, int, ParameterGroup]] = []
+        """Each with its start and its end."""
         end = 0
         for group in groups:
             start = end
             for name, parameter in group.parameters.items():
                 self.places[name] = end, parameter.shape
                 end += _round_up(parameter.numel(), _ALIGNMENT)
-            self.groups.append((start, end, group.lr_multiplier))
+            self.groups.append((start, end, group))
         self.size = _round_up(end, _ALIGNMENT * ranks)
 
     def join(self, tensors: Iterable[Tensor]) -> Tensor:
@@ -49,7 +54,7 @@ class Flat:
         return {name: vector[start : start + shape.numel()].view(shape) for name, (start, shape) in self.places.items()}
 
 
-class ShardedAdamW(torch.optim.Optimizer):
+class ShardedOptimizer(torch.optim.Optimizer):
     """Clips by the global norm and skips a step that is not finite. Both are decided on the device, with no wait.
 
     ZeRO replaces the vector that it is given with this rank's fp32 shard of it.
@@ -57,12 +62,11 @@ class ShardedAdamW(torch.optim.Optimizer):
 
     def __init__(self, vector: Tensor, flat: Flat, train: TrainConfig, world: World) -> None:
         super().__init__([vector], {"lr": 0.0})
-        self._train, self._world, size = train, world, flat.size // world.size
+        self._vector, self._flat, self._train, self._world = vector, flat, train, world
+        size = flat.size // world.size
+        self._own = slice(world.rank * size, (world.rank + 1) * size)
         self.moments = {key: torch.zeros(size, device=world.device) for key in MOMENTS}
-        first = world.rank * size
-        rates = [(slice(max(start - first, 0), min(end - first, size)), share) for start, end, share in flat.groups]
-        self._rates = [(part, share) for part, share in rates if part.start < part.stop]
-        self.updates = torch.zeros(len(self._rates), device=world.device)
+        self.updates = torch.zeros(len(flat.groups), device=world.device)
         self.grad_norm = torch.zeros(())
 
     @property
@@ -78,21 +82,81 @@ class ShardedAdamW(torch.optim.Optimizer):
         self.grad_norm = self._world.sum(squares).sqrt_()
         excess = ((self.grad_norm + 1e-6) / clip).clamp_(min=1) if clip else None
         skip = (~self.grad_norm.isfinite()).float()
-        for (part, share), updates in zip(self._rates, self.updates, strict=True):
-            weights, grads, means, variances = ([x[part]] for x in (self.shard, grad, *self.moments.values()))
-            adamw(
-                *(weights, grads, means, variances, [], [updates]),
-                lr=self.param_groups[0]["lr"] * share,
-                weight_decay=self._train.weight_decay,
-                beta1=0.9,
-                beta2=0.999,
-                eps=1e-8,
-                amsgrad=False,
-                maximize=False,
-                fused=True,
-                grad_scale=excess,
-                found_inf=skip,
-            )
+        for (start, end, group), updates in zip(self._flat.groups, self.updates, strict=True):
+            part = slice(max(start - self._own.start, 0), max(end - self._own.start, 0))
+            lr = self.param_groups[0]["lr"] * group.lr_multiplier
+            if group.matrices:
+                self._muon(group.matrices, grad, part, lr, excess, skip)
+            elif len(grad[part]):
+                self._adamw(updates, grad, part, lr, excess, skip)
+
+    def _adamw(
+        self, updates: Tensor, grad: Tensor, part: slice, lr: float, excess: Tensor | None, skip: Tensor
+    ) -> None:
+        weights, grads, means, variances = ([x[part]] for x in (self.shard, grad, *self.moments.values()))
+        beta1, beta2 = _BETAS[self._train.optimizer]
+        adamw(
+            *(weights, grads, means, variances, [], [updates]),
+            lr=lr,
+            weight_decay=self._train.weight_decay,
+            beta1=beta1,
+            beta2=beta2,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+            fused=True,
+            grad_scale=excess,
+            found_inf=skip,
+        )
+
+    def _muon(
+        self, matrices: dict[str, int], grad: Tensor, part: slice, lr: float, excess: Tensor | None, skip: Tensor
+    ) -> None:
+        """Shards cut through matrices. So all ranks gather the direction, and each takes those that it touches."""
+        direction, momentum, goes = grad[part], self.moments["exp_avg"][part], 1 - skip
+        if excess is not None:
+            direction.div_(excess)
+        direction.nan_to_num_(0, 0, 0)  # a skipped step adds 0 times this
+        momentum.lerp_(direction, goes * (1 - _MOMENTUM))
+        direction.lerp_(momentum, _MOMENTUM)  # Nesterov's
+
+        whole, by_shape = self._world.all_gather(grad), defaultdict[torch.Size, list[Tensor]](list)
+        for name, count in matrices.items():
+            start, shape = self._flat.places[name]
+            if start < self._own.stop and self._own.start < start + shape.numel():
+                stack = whole[start : start + shape.numel()].view(count, -1, shape[1])
+                stack = stack.mT if stack.shape[1] > stack.shape[2] else stack
+                by_shape[stack.shape[1:]].append(stack)
+        for stacks in by_shape.values():
+            results = _orthogonalized(torch.cat(stacks).to(self._vector.dtype))
+            torch._foreach_copy_(stacks, results.split([len(stack) for stack in stacks]))
+
+        weights = self.shard[part].mul_(1 - goes * (lr * self._train.weight_decay))
+        weights.addcmul_(whole[self._own][part], goes, value=-lr)
+
+
+def _orthogonalized(x: Tensor) -> Tensor:
+    """Wide matrices (B, m, n), with their singular values brought near one value by Newton-Schulz steps.
+
+    That value gives their elements about the size of an update of Adam's, so that both take the same learning rate.
+    """
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x * (0.2 * x.shape[2] ** 0.5)
+
+
+def muon_flops(groups: Sequence[ParameterGroup], ranks: int) -> float:
+    """About what the busiest rank computes: its share of the matrices, or the largest weight."""
+    each = [0.0]
+    for group in groups:
+        for name, count in group.matrices.items():
+            rows, columns = group.parameters[name].shape
+            short, long = sorted([rows // count, columns])
+            each.append(_NEWTON_SCHULZ_STEPS * count * short**2 * (4 * long + 2 * short))
+    return max(sum(each) / ranks, *each)
 
 
 def _round_up(count: int, multiple: int) -> int:

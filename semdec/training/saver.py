@@ -60,6 +60,7 @@ class Saver:
         self.wait()
         self.header, state = replace(self.header, progress=progress), self._engine.state()
         if self._engine.world.is_main:
+            state.weights.update({name: x.cpu() for name, x in self._objective.model.constants().items()})
             self._writing = self._writer.submit(self._write_all, self.header, state)
 
     def wait(self) -> None:

@@ -5,11 +5,13 @@ import os
 from collections.abc import Collection
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from semdec.batches.assignment import with_batch_size
 from semdec.batches.feeder import Feeder
 from semdec.batches.order import Order
 from semdec.batches.reader import Reader
@@ -39,7 +41,7 @@ from semdec.world import World, connected, find_world
 
 log = logging.getLogger("semdec")
 
-_SIZES = "model.d_model", "model.nhead", "model.num_decoder_layers", "model.dim_feedforward"
+_SIZES = "model.d_model", "model.nhead", "model.num_decoder_layers", "model.dim_feedforward", "model.block"
 _Y_SIZES = "y_encoder.hidden_dim", "y_encoder.embed_dim", "y_encoder.num_heads", "y_encoder.num_blocks"
 
 
@@ -62,9 +64,11 @@ class Job:
 def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: ExitStack) -> tuple[Job, Progress]:
     """The job, which lasts until `cleanup` ends, and how far its run has come."""
     # Whatever a rank can refuse by itself comes first, before it waits for the others.
-    data, train = config.data, config.train
+    data = config.data
     manifest, world = Manifest.read(data), find_world()
     train_split, val_split = Split(data, manifest, "train"), Split(data, manifest, "val")
+    config = with_batch_size(config, train_split)
+    train = config.train
     train.check_ranks(world.size)
     _check_fits(config, manifest)
     steps, ds_config = train.total_steps(len(train_split)), read_ds_config(ds_path, train, world)
@@ -82,9 +86,12 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
         engine.load(state, updates=done - header.progress.skipped)
 
     table, rows = table.to(world.device, engine.dtype), head_rows(config, header.shape)
-    proposal = None
+    proposal, prior = None, model.to(world.device).decoder.prior
+    count_targets = cache(lambda: target_counts(train_split, world, train.read_threads))
     if rows < len(table):
-        proposal = Proposal(target_counts(train_split, world, train.read_threads), rows, train.seed)
+        proposal = Proposal(count_targets(), rows, train.seed)
+    if prior and not prior.counts.any():  # a run keeps the counts that its weights began with
+        prior.set_counts(torch.from_numpy(count_targets()).to(world.device))
     pattern, compiled = fast_paths(config, rows, table, world)
     objective = Objective(model, table, feeder, train, world, proposal, compiled)
 
@@ -120,7 +127,7 @@ def fast_paths(config: Config, rows: int, like: Tensor, world: World) -> tuple[t
     spans = like.is_cuda and like.dtype == torch.bfloat16
     spans = spans and everywhere("Variable-length attention", spans_work(head_widths, like))
     compiled = like.is_cuda if config.train.compile is None else config.train.compile
-    compiled = compiled and config.model.head != "untied"  # which has torch's own loss
+    compiled = compiled and config.model.head != "untied" and not config.model.has_prior  # their loss is torch's
     compiled = compiled and everywhere("The compiled softmax", compiled_softmax_works(rows, like))
     return Spans if spans else Buckets, compiled
 
@@ -130,14 +137,16 @@ def _begin(config: Config, manifest: Manifest) -> tuple[Header, JointModel, Stat
     torch.manual_seed(config.train.seed)
     model = JointModel(config, header.shape, manifest.text.max_target_tokens, header.gains)
     if config.init_from:
-        theirs = _initial_weights(config.init_from, model.weights().keys(), config, manifest)
-        model.load_weights(model.weights() | header.gains.unfold(theirs))
+        own = model.weights() | model.constants()
+        theirs = _initial_weights(config.init_from, own.keys(), config, manifest)
+        model.load_weights(own | header.gains.unfold(theirs))
     return header, model, None
 
 
 def _resume(config: Config, manifest: Manifest, step: int) -> tuple[Header, JointModel, State | None]:
     header, state = read_checkpoint(checkpoint_path(Path(config.out), step))
     model = JointModel(config, header.shape, manifest.text.max_target_tokens, header.gains)
+    model.load_weights(state.weights)
     return replace(header, config=config), model, state
 
 
@@ -150,7 +159,8 @@ def _initial_weights(path: str, wanted: Collection[str], config: Config, manifes
     sizes = [flag for flag in now if flag in _SIZES or (flag in _Y_SIZES and config.aligns and info.config.aligns)]
     if changed := [f"--{flag} {then[flag]}" for flag in sizes if then[flag] != now[flag]]:
         raise SemdecError(f"--init_from {path} has other sizes.", f"Pass {' '.join(changed)}.")
-    theirs = folder.load(best=False, device=torch.device("cpu")).weights()
+    model = folder.load(best=False, device=torch.device("cpu"))
+    theirs = model.weights() | model.constants()
     weights = {name: weight.data for name, weight in theirs.items() if name in wanted}
     weights["pos_embed.weight"] = weights["pos_embed.weight"][: manifest.text.max_target_tokens]
     changes = {"with new": set(wanted) - theirs.keys(), "without its": theirs.keys() - set(wanted)}
@@ -185,6 +195,8 @@ def _announce(job: Job, samples: int, done: int) -> None:
             f"The softmax is over {train.sampled_rows:,} of {len(objective.table):,} rows, "
             "so the training loss is an estimate that reads low. Validation is exact."
         )
+    if train.optimizer == "muon" and job.config.model.block == "classic":
+        log.warning("Muon has trained the classic block worse than AdamW does. Pass --model.block modern with it.")
     if train.steps and train.epochs != TrainConfig.epochs:
         log.warning("train.steps beats train.epochs. To undo a --config file's steps, pass --train.steps null.")
     if done:

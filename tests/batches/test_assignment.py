@@ -1,11 +1,14 @@
 import heapq
 from itertools import chain, pairwise
+from unittest.mock import MagicMock
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from semdec.batches.assignment import assign
+from semdec.batches.assignment import assign, with_batch_size
+from semdec.config import Config, ModelConfig, TrainConfig
 
 TOKENS = st.lists(st.integers(1, 300), min_size=1, max_size=60).map(np.array)
 
@@ -40,3 +43,11 @@ def test_a_large_batch_on_few_ranks_is_still_even():
     costs = np.random.default_rng(0).lognormal(size=32768)
     plan = assign(costs, np.ones(len(costs), int), 8, 10**6)
     assert max(costs[plan.micro_batches(rank)[0]].sum() for rank in range(8)) < 1.005 * costs.sum() / 8
+
+
+@pytest.mark.parametrize(("samples", "tokens", "expected"), [(10**6, 35, 102), (10**6, 10**4, 8), (2500, 35, 25)])
+def test_a_batch_size_of_0_follows_the_lengths_and_leaves_a_small_set_many_steps(samples, tokens, expected):
+    split = MagicMock(__len__=lambda _: samples, entries=lambda _: {"source": np.array([5]), "target": tokens - 5})
+    config = Config(train=TrainConfig(batch_size=0), model=ModelConfig(d_model=256))
+    assert with_batch_size(config, split).train.batch_size == expected
+    assert with_batch_size(Config(), split).train.batch_size == 64

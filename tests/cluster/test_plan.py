@@ -3,15 +3,15 @@ import json
 import pytest
 
 from tests.cluster.network import CARD
-from tests.support import semdec, train_flags
+from tests.support import MODERN, semdec, train_flags
 
 pytestmark = pytest.mark.cluster
 
 
-@pytest.mark.parametrize("micro_tokens", [16384, 150])
-def test_the_planned_traffic_is_what_crosses_the_cable(slurm, shards, tmp_path, capsys, micro_tokens):
+@pytest.mark.parametrize("settings", [{}, {"train.micro_tokens": 150}, MODERN], ids=str)
+def test_the_planned_traffic_is_what_crosses_the_cable(slurm, shards, tmp_path, capsys, settings):
     def bytes_sent(steps):
-        flags = train_flags(shards, tmp_path / str(steps), {"train.steps": steps, "train.micro_tokens": micro_tokens})
+        flags = train_flags(shards, tmp_path / str(steps), {"train.steps": steps}, settings)
         capsys.readouterr()
         semdec("plan", *flags, "--cluster.nodes=2", "--cluster.gpus_per_node=1", "--cluster.precision=fp32", "--json")
         planned = steps * json.loads(capsys.readouterr().out)["estimates"]["sent_bytes_per_step"]

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from semdec.kernels import fast_kernels
 from semdec.models import head
-from semdec.models.head import Candidates, TiedHead, UntiedHead
-from tests.oracle import plain_sampled_nll
+from semdec.models.head import Candidates, CorrectedHead, TiedHead, TokenPrior, UntiedHead
+from tests.oracle import PlainPrior, plain_sampled_nll
 
 
 @given(
@@ -36,7 +36,7 @@ def test_the_chunked_head_has_the_loss_and_gradients_of_full_logits(tokens, chun
         assert (len(ours.rows) % 8 == 0) == padded
         logits = hidden.double() @ weight.double().T @ table.double().T
         assert (ours.folded is not None) == (kind == "folded")
-    with patch.multiple(head, _UNTIED_CPU_TOKENS=chunk, TILE=(chunk, 41 - 2 * chunk)):
+    with patch.multiple(head, _CPU_LOGITS=1, _FEWEST_CPU_TOKENS=chunk, TILE=(chunk, 41 - 2 * chunk)):
         nll = ours.nll(hidden, labels)
     plain = (
         plain_sampled_nll(logits, labels, ids, chances)
@@ -50,6 +50,31 @@ def test_the_chunked_head_has_the_loss_and_gradients_of_full_logits(tokens, chun
     torch.testing.assert_close(*gradients, **tolerance)
     if not sampled:
         torch.testing.assert_close(ours.logits(hidden), logits.float(), **tolerance)
+
+
+@given(st.integers(1, 600), st.sampled_from([0, 1, 9, 36]), st.booleans())
+def test_the_corrected_head_has_the_loss_and_gradients_of_full_logits(tokens, sampled, padded):
+    torch.manual_seed(tokens)
+    table, labels, weights = torch.randn(37, 12), torch.randint(37, (tokens,)), torch.rand(tokens)
+    hidden, weight = torch.randn(tokens, 5, requires_grad=True), torch.randn(12, 5, requires_grad=True)
+    ids, chances = torch.randperm(37)[: sampled or 37].sort().values, torch.rand(sampled or 37) ** bool(sampled)
+    plain_prior = PlainPrior(37, 5, corrected=10)
+    plain_prior.counts, plain_prior.correction.weight.data[0] = torch.randint(6, (37,)).float(), 0
+    logits = 0.5 * hidden @ weight.T @ table.T + plain_prior.logits(hidden)
+    plain = plain_sampled_nll(logits, labels, ids, chances)
+
+    with patch.multiple(head, CORRECTED_ROWS=10, _CPU_LOGITS=1, _needs_whole_tiles=lambda _: padded):
+        prior = TokenPrior(37, 5)
+        prior.load_state_dict(plain_prior.state_dict())
+        ours = CorrectedHead(table, weight, 0.5, prior, Candidates(ids, -chances.log()) if sampled else None)
+        nll = ours.nll(hidden, labels)
+    results = (
+        (loss, torch.autograd.grad(loss @ weights, (hidden, weight, its.correction.weight)))
+        for loss, its in ((nll, prior), (plain, plain_prior))
+    )
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    if not sampled:
+        torch.testing.assert_close(ours.logits(hidden), logits, rtol=1e-3, atol=1e-4)
 
 
 def test_bf16_keeps_the_small_gradient_of_a_confident_token():

@@ -1,0 +1,68 @@
+"""The two kinds of decoder layer, for packed tokens. Without masks, their dropout is torch's own."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from semdec.config import ModelConfig
+from semdec.models.attention import Attend, Attention, normed
+from semdec.models.dropout import Masks
+
+
+class DecoderLayer(nn.Module):
+    """`nn.TransformerDecoderLayer` (post-norm, GELU)."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        width = config.d_model
+        self.self_attn = Attention(width, config.nhead, config.dropout)
+        self.multihead_attn = Attention(width, config.nhead, config.dropout)
+        self.linear1 = nn.Linear(width, config.dim_feedforward)
+        self.linear2 = nn.Linear(config.dim_feedforward, width)
+        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(
+        self,
+        x: Tensor,
+        to_self: Attend,
+        to_memory: Attend,
+        memory: tuple[Tensor, ...],
+        masks: Masks | None = None,
+        memory_masks: Masks | None = None,
+    ) -> Tensor:
+        drop = masks or self.dropout
+        x = self.norm1(x + drop(self.self_attn(x, to_self, masks=masks)))
+        x = self.norm2(x + drop(self.multihead_attn(x, to_memory, memory, memory_masks)))
+        return self.norm3(x + drop(self.linear2(drop(F.gelu(self.linear1(x))))))
+
+
+class ModernLayer(nn.Module):
+    """Pre-norm, with a squared ReLU and no biases. It starts as the identity. After modded-nanogpt."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        width = config.d_model
+        self.self_attn = Attention(width, config.nhead, config.dropout, modern=True)
+        self.multihead_attn = Attention(width, config.nhead, config.dropout, modern=True)
+        self.linear1 = nn.Linear(width, config.dim_feedforward, bias=False)
+        self.linear2 = nn.Linear(config.dim_feedforward, width, bias=False)
+        nn.init.zeros_(self.linear2.weight)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(
+        self,
+        x: Tensor,
+        to_self: Attend,
+        to_memory: Attend,
+        memory: tuple[Tensor, ...],
+        masks: Masks | None = None,
+        memory_masks: Masks | None = None,
+    ) -> Tensor:
+        drop = masks or self.dropout
+        x = x + drop(self.self_attn(normed(x), to_self, masks=masks))
+        x = x + drop(self.multihead_attn(normed(x), to_memory, memory, memory_masks))
+        hidden = F.relu(self.linear1(normed(x)))
+        return x + drop(self.linear2(hidden * hidden))
+
+
+Layer = DecoderLayer | ModernLayer

@@ -1,0 +1,17 @@
+# --config base: a decoder for GPUs. It is scaled from `small`, and its sizes and rates are UNTESTED there.
+# For embeddings, add --train.infonce_weight 0.1.
+train:
+  optimizer: muon
+  batch_size: 0  # about 14,000 source and target tokens, which suits one GPU. Raise it for several
+  lr: 2.0e-3
+  weight_decay: 0.05
+  infonce_weight: 0
+  sampled_rows: 8192
+  precision: fastest
+model:
+  block: modern
+  head: copy
+  d_model: 1024
+  nhead: 16
+  num_decoder_layers: 4
+  dim_feedforward: 3072
