@@ -15,7 +15,7 @@ from semdec.world import World
 
 _ALIGNMENT = 64  # a weight that starts anywhere else misses the fast product kernels
 _BETAS = {"adamw": (0.9, 0.999), "muon": (0.8, 0.95)}  # AdamW's, alone and beside Muon
-# Muon's (Jordan et al., 2024). It usually takes five steps, which in a small decoder cost more than they teach.
+# Muon's (Jordan et al., 2024). With the usual five steps, it takes over a fifth of a small decoder's time.
 _MOMENTUM, _NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = 0.9, (3.4445, -4.7750, 2.0315), 3
 
 
