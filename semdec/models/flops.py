@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from semdec.config import Config
-from semdec.models.head import folding_pays
+from semdec.models.head import CHUNK_LOGITS, folding_pays
 from semdec.shards.manifest import EncoderShape
 
 # Dense bf16 TFLOP/s by NVIDIA's data sheets. The first name that matches counts.
@@ -31,9 +31,10 @@ def sample_flops(entries: np.ndarray, config: Config, shape: EncoderShape, folde
     target, memory = entries["target"] - 1.0, entries["source"].astype(float) if model.uses_b else 1.0
 
     tied = 2 * head_rows(config, shape) * ((d if folded else table_width) + table_width) + 6 * d * table_width
+    trained = 8 if head_rows(config, shape) * config.train.micro_tokens > CHUNK_LOGITS else 6
     if model.has_prior:
-        tied = 6 * head_rows(config, shape) * d + 4 * d * table_width
-    head = {"tied": tied, "copy": tied, "untied": 8 * shape.table_rows * d}[model.head]
+        tied = trained * head_rows(config, shape) * d + 4 * d * table_width
+    head = {"tied": tied, "copy": tied, "untied": trained * shape.table_rows * d}[model.head]
     layer = 6 * (target * (6 * d + 2 * model.dim_feedforward) + memory * 2 * d) * d
     attention = 12 * d * target * (target / 2 + memory)
     flops = target * (head + 4 * d * table_width) + model.num_decoder_layers * (layer + attention)

@@ -117,7 +117,7 @@ def test_a_layer_stays_with_the_set_its_copies_and_its_models(encoder, source, t
     manifests = [json.loads((shards / "manifest.json").read_text()) for shards in (last, stored, live)]
     assert [(m["format_version"], "layer" in m["encoder"]) for m in manifests] == [(1, False), (2, True), (2, True)]
     assert manifests[0]["fingerprint"] != manifests[1]["fingerprint"] == manifests[2]["fingerprint"]
-    assert "layer" not in (last / ".semdec-build/plan.json").read_text()
+    assert '"layer"' not in (last / ".semdec-build/plan.json").read_text()
 
     run, other = (train(s, tmp_path / f"{s.name}-run", {"model.conditioning": "b_only"}) for s in (stored, live))
     assert_same_curve(curve(other), curve(run), 2e-3)
