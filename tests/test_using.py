@@ -35,12 +35,10 @@ def plain_shards(tmp_path_factory, encoder):
     return build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", encoder, "--val_fraction=0.3")
 
 
-@pytest.fixture(
-    scope="module", params=[{"model.head": "tied"}, {"model.head": "copy"}, MODERN], ids=["tied", "copy", "modern"]
-)
+@pytest.fixture(scope="module", params=["tied", "copy", "modern"])
 def trained(tmp_path_factory, plain_shards, request):
-    settings = {"train.steps": 50, "train.lr": 0.01} | request.param
-    return train(plain_shards, tmp_path_factory.mktemp("trained"), settings)
+    kind = MODERN if request.param == "modern" else {"model.head": request.param}
+    return train(plain_shards, tmp_path_factory.mktemp("trained"), {"train.steps": 50, "train.lr": 0.01}, kind)
 
 
 @pytest.fixture(scope="module")
