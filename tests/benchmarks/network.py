@@ -19,7 +19,7 @@ from tests.ranks import logged_steps, wait_until
 from tests.support import ROOT, metrics
 
 # Megabits per second, InfoNCE's weight, micro_tokens.
-CASES = [(4000, 0.1, 16384), (400, 0.1, 16384), (400, 0.1, 440), (100, 0, 16384)]
+CASES = [(4000, 0.1, 16384), (400, 0.1, 16384), (400, 0.1, 550), (100, 0, 16384)]
 
 
 def train_on_two_nodes(network, config):
