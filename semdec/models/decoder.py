@@ -37,11 +37,12 @@ class DecoderLayout:
     @staticmethod
     def of(model: ModelConfig, inputs: np.ndarray, memory: np.ndarray, pattern: type[Pattern]) -> "DecoderLayout":
         tokens = inputs + model.uses_a
+        places = positions_of(tokens)
         return DecoderLayout(
             positions=torch.from_numpy(positions_of(inputs)),
-            places=torch.from_numpy(positions_of(tokens)),
+            places=torch.from_numpy(places),
             with_prefix=prefix_order(inputs) if model.uses_a else None,
-            without_prefix=torch.from_numpy(np.flatnonzero(positions_of(tokens))) if model.uses_a else None,
+            without_prefix=torch.from_numpy(np.flatnonzero(places)) if model.uses_a else None,
             to_self=pattern.of(tokens, tokens, causal=True),
             to_memory=pattern.of(tokens, memory),
             to_copy=Buckets.of(inputs, memory) if model.copies else None,

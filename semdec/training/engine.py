@@ -45,9 +45,8 @@ class Engine:
                 raise SemdecError(f"DeepSpeed refuses its config: {error}", "Correct the --deepspeed file.") from error
         # ZeRO makes a process group of its own, which would wait for 30 minutes.
         self._engine.data_parallel_group.set_timeout(timedelta(seconds=train.timeout))
-        self._take_shard(
-            self._optimizer.shard, weights
-        )  # in bf16, DeepSpeed makes its fp32 weights from the rounded ones
+        # In bf16, DeepSpeed makes its fp32 weights from the rounded ones.
+        self._take_shard(self._optimizer.shard, weights)
         for parameter, view in zip(self._parameters, self._flat.split(self._vector.weights.data).values(), strict=True):
             parameter.data = view
         self.dtype: torch.dtype = self._vector.weights.dtype
