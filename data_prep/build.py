@@ -21,7 +21,7 @@ from data_prep.survey import Survey, remove_surveys, shared_survey, survey
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row
 from semdec.progress_bar import progress_bar
-from semdec.schema import defining_settings
+from semdec.schema import defining_settings, stored
 from semdec.shards.manifest import LEDGER, SPLITS, TABLE, Manifest, checksum
 from semdec.shards.samples import Sample, ShardWriter, writing_shard
 from semdec.shards.split import fingerprint
@@ -48,8 +48,6 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
     found = shared_survey(corpus, home.out) if config.workers > 1 and not home.finished() else survey(corpus)
     ledger = replacement_of(home) if home.finished() and config.overwrite else home
     request = {"rows": found.digest, **defining_settings(config)}
-    if config.layer is None:  # or a set that is older than this setting would not be known as finished
-        del request["layer"]
     earlier = ledger.goal() or {}
     begun_with = earlier["encoder"] if earlier.get("request") == request else None
 
@@ -61,7 +59,7 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
     row_bytes = preparer.row_bytes(found.examples)
     part_rows = max(1, round(config.shard_megabytes * 2**20 / row_bytes))
     parts = range(-(-found.rows // part_rows))
-    goal = {"request": request, "encoder": preparer.info.stored(), "checksums": checksums, "part_rows": part_rows}
+    goal = {"request": request, "encoder": stored(preparer.info), "checksums": checksums, "part_rows": part_rows}
     if not ledger.finished():
         _check_space(ledger.out, round(found.rows * row_bytes) + sum(map(len, files.values())), ledger is not home)
     resumes = _resumes(ledger, goal, config)

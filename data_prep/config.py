@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from semdec.config import DEFAULT_SHARDS, Pooling, check_range
-from semdec.errors import SemdecError
+from semdec.errors import SemdecError, check_text
 from semdec.inputs.columns import Columns
-from semdec.schema import MAY_CHANGE
+from semdec.schema import ADDED, MAY_CHANGE
 from semdec.shards.manifest import BDtype, Features
 
 DEFAULT_ENCODER = "ukung/semantic-lite-2"
@@ -31,8 +31,10 @@ class BuildConfig:
     """How Data B is stored. By default fp16; int8 takes little over half the space."""
     pooling: Pooling | None = None
     """How Data B becomes Data A, for an encoder that does not pool by itself. By default its own kind, or mean."""
-    layer: int | None = None
+    layer: int | None = field(default=None, metadata=ADDED)
     """Take Data B from this hidden state: 0 is the embeddings, and -1 the last layer. Data A does not change."""
+    prefix: str | None = field(default=None, metadata=ADDED)
+    """Text to put before every problem, here and wherever the model is used, such as 'query: ' for e5."""
     columns: Columns = field(default_factory=Columns, metadata=MAY_CHANGE)
     val: str | None = field(default=None, metadata=MAY_CHANGE)
     """A source of validation rows."""
@@ -57,6 +59,7 @@ class BuildConfig:
 
     def __post_init__(self) -> None:
         check_range(self, "", "max_source_tokens max_target_tokens", 3)
+        check_text(self.prefix or "", "--prefix")
         check_range(self, "", "shard_megabytes", 0)
         check_range(self, "", "workers", 1)
         check_range(self, "", "worker", 0, self.workers)

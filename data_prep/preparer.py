@@ -46,7 +46,7 @@ class Preparer:
 
     @cached_property
     def source(self) -> SourceTokenizer:
-        return SourceTokenizer(self.tokenizers.main, self.text)
+        return SourceTokenizer(self.tokenizers.main, self.text, self.info.prefix)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -131,7 +131,9 @@ def make_preparer(
     )
     tokenizers = Tokenizers(tokenizer.backend_tokenizer, train_y_tokenizer(survey.solutions))
     shape = measure_shape(encoder, table_of(encoder.model), tokenizers.main.get_vocab_size())
-    info = EncoderInfo(pretrained.name, pretrained.revision, encoder.pooling, shape, encoder.layer)
+    info = EncoderInfo(
+        pretrained.name, pretrained.revision, encoder.pooling, shape, encoder.layer, config.prefix or None
+    )
     storage = config.features or "ab", config.b_dtype or "fp16"
     table = table_of(encoder.model).to("cpu", dtype)
     return Preparer(info, text, encoder, table, tokenizers, *storage, config.overlong == "drop")
@@ -144,6 +146,7 @@ def _copied_preparer(folder: str, config: BuildConfig, survey: Survey, trust_rem
         "encoder": info.name,
         "pooling": info.pooling,
         "layer": info.layer,
+        "prefix": info.prefix,
         "max_source_tokens": text.max_source_tokens,
         "max_target_tokens": text.max_target_tokens,
     }

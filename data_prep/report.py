@@ -74,6 +74,7 @@ def render(facts: dict[str, Any]) -> str:
             for name, split in facts["splits"].items()
         },
         "encoder": f"{encoder['name']} at {encoder['revision'][:12]}",
+        **({"prefix": repr(encoder["prefix"])} if encoder["prefix"] else {}),
         "features": f"{features}: A {shape['a']['width']}, "
         f"B {shape['b']['width']} per token{layer}, table {shape['table_rows']:,} x {shape['table']['width']}",
         "size": f"{facts['bytes'] / 2**20:,.1f} MiB on disk",

@@ -54,7 +54,7 @@ class TrainedModel:
         folder = ModelFolder(path)
         model, self._tokenizers = folder.load(best, device), folder.tokenizers
         self._model, self._decoder, self._config = model, model.decoder, folder.info.config
-        self._source = SourceTokenizer(folder.tokenizers.main, folder.info.text)
+        self._source = SourceTokenizer(folder.tokenizers.main, folder.info.text, folder.info.encoder.prefix)
         self._encoder = load_encoder(
             folder.info.encoder, folder.path, trust_remote_code, device, self._config.model.uses_a
         )

@@ -1,6 +1,6 @@
 """Dataclasses of settings and of stored headers: making them from dicts, and telling which fields define a run."""
 
-from dataclasses import fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from semdec.errors import SemdecError
@@ -9,12 +9,30 @@ T = TypeVar("T")
 
 MAY_CHANGE = {"may_change": True}
 """The metadata of a setting that does not define its run or its build, and so may change on a resume."""
+ADDED = {"added": True}
+"""The metadata of a field that format 1 lacks. While it is None no record has it, so older records stay current."""
+
+
+def additions(record: Any) -> dict[str, Any]:
+    """The `ADDED` fields that are set."""
+    values = {field.name: getattr(record, field.name) for field in fields(record) if field.metadata.get("added")}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def stored(record: Any) -> dict[str, Any]:
+    """`asdict`, without the `ADDED` fields that are not set."""
+    values = {name: getattr(record, name) for name in _recorded(record)}
+    return {name: stored(value) if is_dataclass(value) else value for name, value in values.items()}
+
+
+def _recorded(record: Any) -> dict[str, Field]:
+    return {f.name: f for f in fields(record) if not f.metadata.get("added") or f.name in additions(record)}
 
 
 def defining_settings(settings: Any, prefix: str = "") -> dict[str, Any]:
-    """All the others, by the names of their flags."""
+    """Those that may not change, by the names of their flags."""
     found: dict[str, Any] = {}
-    for field in fields(settings):
+    for field in _recorded(settings).values():
         if not field.metadata.get("may_change"):
             name, value = prefix + field.name, getattr(settings, field.name)
             found |= defining_settings(value, f"{name}.") if is_dataclass(value) else {name: value}

@@ -25,14 +25,20 @@ _CPU_SLOTS, _GPU_SLOTS = 2048, 32768  # padded tokens in one pass
 
 
 class SourceTokenizer:
-    def __init__(self, tokenizer: Tokenizer, text: TextFormat) -> None:
-        self._plain, self._max_tokens = PlainTokenizer(tokenizer, text), text.max_source_tokens
+    def __init__(self, tokenizer: Tokenizer, text: TextFormat, prefix: str | None = None) -> None:
+        self._plain, self._prefix = PlainTokenizer(tokenizer, text), prefix or ""
+        self._room = text.max_source_tokens - len(self._plain.before) - len(self._plain.after)
+        if prefix and len(self._plain.ids([prefix])[0]) >= self._room:
+            raise SemdecError(
+                f"--prefix leaves no room for a problem in {text.max_source_tokens} tokens.",
+                "Shorten it, or raise --max_source_tokens.",
+            )
 
     def sources(self, problems: Sequence[str]) -> list[Tokenized]:
-        """The encoder's input, with the special tokens that its tokenizer adds."""
-        before, after = self._plain.before, self._plain.after
-        room = self._max_tokens - len(before) - len(after)
-        return [(np.array(before + ids[:room] + after, ID), len(ids) > room) for ids in self._plain.ids(problems)]
+        """The encoder's input, with the prefix and the special tokens that its tokenizer adds."""
+        before, after, room = self._plain.before, self._plain.after, self._room
+        found = self._plain.ids([self._prefix + problem for problem in problems])
+        return [(np.array(before + ids[:room] + after, ID), len(ids) > room) for ids in found]
 
     def latest(self, turns: Sequence[str]) -> str:
         """A conversation from its oldest turn on that lets it fit, or else its last turn alone."""

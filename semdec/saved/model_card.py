@@ -8,6 +8,7 @@ import yaml
 
 from semdec.config import Config
 from semdec.saved.checkpoint import Validation
+from semdec.schema import additions
 from semdec.shards.manifest import EncoderInfo
 
 _CARD = """\
@@ -40,7 +41,7 @@ If the encoder has Python code of its own, read that code and pass `trust_remote
 
 def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int, validation: Validation | None) -> str:
     hub = {} if Path(encoder.name).is_absolute() else {"base_model": encoder.name}
-    origin = {"encoder": encoder.name, "revision": encoder.revision, "pooling": encoder.pooling, "layer": encoder.layer}
+    origin = {"encoder": encoder.name, "revision": encoder.revision, "pooling": encoder.pooling, **additions(encoder)}
     sections = ("train", "model", "y_encoder") if config.aligns else ("train", "model")
     return _CARD.format(
         front_matter=yaml.safe_dump({"library_name": "semdec", "pipeline_tag": "text-generation", **hub}),

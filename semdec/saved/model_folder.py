@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -26,7 +26,7 @@ from semdec.saved.checkpoint import (
     write_tensors,
 )
 from semdec.saved.model_card import model_card
-from semdec.schema import from_dict
+from semdec.schema import from_dict, stored
 from semdec.shards.manifest import EncoderInfo, Manifest, TextFormat
 
 FORMAT_VERSION = 2
@@ -53,7 +53,7 @@ def write_model(
         **tokenizers.files(),
         "tokenizer_config.json": json.dumps(_tokenizer_config(tokenizers, info.text), indent=2),
         "README.md": model_card(info.config, info.encoder, info.fingerprint, info.step, validation),
-        CONFIG: json.dumps(version | asdict(info) | {"encoder": info.encoder.stored()}, indent=2),
+        CONFIG: json.dumps(version | stored(info), indent=2),
     }
     folder.mkdir(exist_ok=True)
     write_tensors(folder / WEIGHTS, weights, {"format": "pt"})
@@ -116,6 +116,7 @@ class ModelFolder:
             "another encoder": manifest.encoder.revision != info.encoder.revision,
             "another --pooling": manifest.encoder.pooling != info.encoder.pooling,
             "another --layer": manifest.encoder.layer != info.encoder.layer,
+            "another --prefix": manifest.encoder.prefix != info.encoder.prefix,
             "another tokenizer": theirs.main.get_vocab() != ours.main.get_vocab(),
             "another BPE for the Y-Encoder": info.config.aligns and theirs.y.get_vocab() != ours.y.get_vocab(),
             "a larger --max_target_tokens": manifest.text.max_target_tokens > info.text.max_target_tokens,

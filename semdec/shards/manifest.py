@@ -2,14 +2,14 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
 from xxhash import xxh3_64_hexdigest
 
 from semdec.config import Pooling
 from semdec.errors import SemdecError, check_format, summary
-from semdec.schema import from_dict
+from semdec.schema import ADDED, additions, from_dict, stored
 from semdec.shards.storage import Location, Place
 
 FORMAT_VERSION = 2
@@ -52,17 +52,15 @@ class EncoderInfo:
     pooling: Pooling | None
     """None for an encoder that makes Data A itself."""
     shape: EncoderShape
-    layer: int | None = None
+    layer: int | None = field(default=None, metadata=ADDED)
     """Which of the hidden states is Data B, from 0. None is the model's own output."""
+    prefix: str | None = field(default=None, metadata=ADDED)
+    """What the encoder reads before every problem."""
 
     @property
     def format_version(self) -> int:
-        """Of a shard set or a model with this encoder. A reader of format 1 would take Data B from the last layer."""
-        return 1 if self.layer is None else 2
-
-    def stored(self) -> dict[str, Any]:
-        """Without a setting that is at its default, so that a set that does not use it stays as it was."""
-        return {name: value for name, value in asdict(self).items() if name != "layer" or value is not None}
+        """Of a shard set or a model with this encoder. A reader of format 1 would make other features."""
+        return 2 if additions(self) else 1
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,7 @@ class Manifest:
     """For each split, the number of samples in each of its tars, by name and in order."""
 
     def write(self, folder: Place) -> None:
-        values = {"format_version": self.encoder.format_version, **asdict(self), "encoder": self.encoder.stored()}
+        values = {"format_version": self.encoder.format_version, **stored(self)}
         (Location(folder) / MANIFEST).write_bytes(json.dumps(values, indent=2).encode())
 
     def read_file(self, folder: Place, name: str) -> bytes:

@@ -11,6 +11,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from semdec.errors import summary
+from semdec.schema import additions
 from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damaged
 from semdec.shards.samples import INDEX, Sample, decode_sample, index_name
 from semdec.shards.storage import Location, Place
@@ -103,8 +104,8 @@ class Split:
 def fingerprint(folder: Place, shards: dict[str, dict[str, int]], encoder: EncoderInfo, text: TextFormat) -> str:
     """Names a set's content: texts, ids, settings and encoder revision, and not how any of it is stored."""
     sizes = [sum(shards[split].values()) for split in SPLITS]
-    layer = [] if encoder.layer is None else [encoder.layer]
-    digest = hashlib.sha256(json.dumps([encoder.revision, encoder.pooling, *astuple(text), *sizes, *layer]).encode())
+    added = additions(encoder).items()
+    digest = hashlib.sha256(json.dumps([encoder.revision, encoder.pooling, *astuple(text), *sizes, *added]).encode())
     for split in SPLITS:
         for index in read_indexes(Location(folder) / split, shards[split]):
             digest.update(index["content"].tobytes())

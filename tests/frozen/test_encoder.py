@@ -131,6 +131,36 @@ def test_a_layer_stays_with_the_set_its_copies_and_its_models(encoder, source, t
     assert "Leave out --layer" in refusal(capsys, build, source, tmp_path / "none", encoder, "--layer=1")
 
 
+@pytest.mark.parametrize("prefix", ["query: ", "[a] ", "12"])
+def test_a_prefix_is_stored_as_typed_and_gives_the_samples_of_prefixed_rows(encoder, tmp_path, prefix):
+    rows = make_rows(4)
+    by_hand = write_jsonl(tmp_path / "by-hand.jsonl", [row | {"problem": prefix + row["problem"]} for row in rows])
+    theirs = build(by_hand, tmp_path / "theirs", encoder, "--val_fraction=0")
+    source = write_jsonl(tmp_path / "rows.jsonl", rows)
+    ours = build(source, tmp_path / "ours", encoder, "--val_fraction=0", "--prefix", prefix)
+    manifest = json.loads((ours / "manifest.json").read_text())
+    assert (manifest["format_version"], manifest["encoder"]["prefix"]) == (2, prefix)
+    for row, own, other in zip(rows, read_split(ours, "train"), read_split(theirs, "train"), strict=True):
+        assert own["text.json"]["problem"] == row["problem"]
+        assert all((own[key] == other[key]).all() for key in ("source.npy", "a.npy", "b.npy"))
+
+
+def test_a_prefix_stays_with_the_sets_copies_and_its_models(encoder, source, shards, tmp_path, capsys):
+    first = build(source, tmp_path / "first", encoder, "--val_fraction=0.25", "--prefix=query: ")
+    copy = build(source, tmp_path / "copy", encoder, "--val_fraction=0.25", "--like", first)
+    assert Manifest.read(copy).fingerprint == Manifest.read(first).fingerprint
+    run = train(copy, tmp_path / "run")
+    support.semdec("eval", run, "--samples", tmp_path / "rows.jsonl")
+    rows = map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines())
+    row = next(row for row, s in zip(rows, read_split(copy, "val"), strict=True) if not s["text.json"]["thinking"])
+    score = semdec.load(run, trust_remote_code=True).score(row["problem"], row["solution"])
+    assert score == pytest.approx([-row["nll"] * row["tokens"]], 1e-4)
+
+    assert "another --prefix" in refusal(capsys, support.semdec, "eval", run, "--data", shards)
+    too_long = "--max_source_tokens=8", "--prefix", "query: " * 8
+    assert "no room for a problem" in refusal(capsys, build, source, tmp_path / "long", encoder, *too_long)
+
+
 @pytest.mark.parametrize(
     ("settings", "pooling"),
     [
