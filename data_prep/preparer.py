@@ -131,9 +131,8 @@ def make_preparer(
     )
     tokenizers = Tokenizers(tokenizer.backend_tokenizer, train_y_tokenizer(survey.solutions))
     shape = measure_shape(encoder, table_of(encoder.model), tokenizers.main.get_vocab_size())
-    info = EncoderInfo(
-        pretrained.name, pretrained.revision, encoder.pooling, shape, encoder.layer, config.prefix or None
-    )
+    prefix = config.prefix or None
+    info = EncoderInfo(pretrained.name, pretrained.revision, encoder.pooling, shape, encoder.layer, prefix)
     storage = config.features or "ab", config.b_dtype or "fp16"
     table = table_of(encoder.model).to("cpu", dtype)
     return Preparer(info, text, encoder, table, tokenizers, *storage, config.overlong == "drop")

@@ -28,9 +28,11 @@ def has_bf16(device: torch.device) -> bool:
 
 
 @cache
-def prefers_onednn() -> bool:
-    """torch gives fp32 products to MKL, which is slow on AMD's processors. Only those have SSE4a."""
-    return bool(torch.cpu.get_capabilities().get("sse4a")) and torch.backends.mkldnn.is_available()
+def prefers_onednn(few_rows: bool = False) -> bool:
+    """torch gives fp32 products to MKL, which is slow on AMD's processors (only they have SSE4a) and on few rows."""
+    return (
+        bool(torch.cpu.get_capabilities().get("avx2" if few_rows else "sse4a")) and torch.backends.mkldnn.is_available()
+    )
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -38,8 +40,6 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.dtype == torch.float32 and _goes_to_onednn(x, weight):
         # Private. The public ways into oneDNN copy their operands, which costs up to a fifth.
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    if x.is_cpu and len(x) <= _FEW_ROWS and bias is None:
-        return (weight @ x.T).T.contiguous()  # as in generation, where this way round is a fifth faster
     return F.linear(x, weight, bias)
 
 
@@ -55,8 +55,10 @@ def rounded_up(x: Tensor) -> Tensor:
 def _goes_to_onednn(x: Tensor, weight: Tensor) -> bool:
     if not x.is_cpu or x.dtype != weight.dtype:
         return False
-    is_large = max(x.numel() * len(weight), _FEW_ROWS * weight.numel()) >= _SMALLEST_ONEDNN_PRODUCT
-    return x.dtype == torch.bfloat16 or (x.dtype == torch.float32 and is_large and prefers_onednn())
+    if x.dtype != torch.float32:
+        return x.dtype == torch.bfloat16
+    rows = x.numel() // x.shape[-1]
+    return max(rows, _FEW_ROWS) * weight.numel() >= _SMALLEST_ONEDNN_PRODUCT and prefers_onednn(rows <= _FEW_ROWS)
 
 
 def without_cudnn_attention() -> AbstractContextManager[None]:

@@ -7,6 +7,7 @@ projections are plain linear layers. They are powers of two, so folding is exact
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.shards.manifest import EncoderShape
@@ -48,4 +49,5 @@ class ScaledLinear(nn.Linear):
         self.gain = gain
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.to(self.weight.dtype) * self.gain)
+        weight = self.weight if self.gain == 1 else self.weight * self.gain  # which is smaller than a batch of inputs
+        return F.linear(x.to(weight.dtype), weight, self.bias)
