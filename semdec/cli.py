@@ -152,6 +152,7 @@ def generate(parser: Parser, args: list[str]) -> None:
     parser.add_column_flags("problem", "messages")
     parser.add_argument("--max_new_tokens", type=int, help="Stop an answer here, if not at the model's own limit.")
     _add_decoding_arguments(parser)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="What the decoder computes in.")
     parser.add_argument("--json", action="store_true", help="Print a JSON object per answer.")
     flags = parser.parse(args)
     decoding = _decoding(flags)
@@ -163,7 +164,7 @@ def generate(parser: Parser, args: list[str]) -> None:
     rows = [*read_problems(flags["file"], Columns(**flags["columns"], needs_solution=False))] if flags["file"] else []
     if not (problems := flags["problems"] + [row.text.problem for row in rows]):
         raise SemdecError("there is no problem to answer.", "Give some in quotes, or a --file with one on each line.")
-    model = load(flags["run"], trust_remote_code=flags["trust_remote_code"], best=flags["best"])
+    model = load(flags["run"], **{name: flags[name] for name in ("trust_remote_code", "best", "precision")})
     answers = model.generate(flags["problems"] + fitted_problems(model, rows), **asdict(decoding))
     for number, answer in enumerate(answers):
         problem = problems[number // decoding.num_answers]

@@ -2,8 +2,10 @@
 
 import logging
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ from semdec.models.aligner import Aligner, PredictorLayout
 from semdec.models.attention import Buckets
 from semdec.models.decoder import Context
 from semdec.models.decoding import Hypothesis, answer_keys, decode
+from semdec.models.head import Head
 from semdec.models.joint import MicroBatch
 from semdec.models.y_encoder import YLayout
 from semdec.packed import Packed, moved
@@ -31,7 +34,7 @@ from semdec.world import local_device
 log = logging.getLogger("semdec")
 
 Texts = str | Sequence[str]
-_TYPICAL_ANSWER_TOKENS = 128
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -50,15 +53,19 @@ class Answer:
 class TrainedModel:
     """A decoder with its frozen encoder and tokenizer. Only `semdec.load` makes one."""
 
-    def __init__(self, path: Path, trust_remote_code: bool, best: bool, device: torch.device) -> None:
+    def __init__(
+        self, path: Path, trust_remote_code: bool, best: bool, device: torch.device, dtype: torch.dtype
+    ) -> None:
         folder = ModelFolder(path)
         model, self._tokenizers = folder.load(best, device), folder.tokenizers
+        for parameter in model.parameters():
+            parameter.data = parameter.to(dtype)
         self._model, self._decoder, self._config = model, model.decoder, folder.info.config
         self._source = SourceTokenizer(folder.tokenizers.main, folder.info.text, folder.info.encoder.prefix)
         self._encoder = load_encoder(
             folder.info.encoder, folder.path, trust_remote_code, device, self._config.model.uses_a
         )
-        self._vocabulary, self._table = folder.vocabulary, table_of(self._encoder.model).float()
+        self._vocabulary, self._table = folder.vocabulary, table_of(self._encoder.model).to(dtype)
         self._device = device
 
     def generate(
@@ -79,11 +86,10 @@ class TrainedModel:
         """
         decoding, problems = Decoding(max_new_tokens, temperature, top_p, seed, beams, num_answers), _listed(problems)
         sources, keys = self._sources(problems), answer_keys([text_hash(problem) for problem in problems], decoding)
-        length = min(max_new_tokens or self._vocabulary.max_tokens, _TYPICAL_ANSWER_TOKENS)
-        head, found = self._decoder.head(self._table, len(sources) * max(beams, num_answers) * length), []
+        found = []
         for span in _spans(len(sources), batch_size):
             context = self._context(sources[span])
-            found += decode(self._decoder, context, head, self._vocabulary.ids, decoding, keys[span])
+            found += decode(self._decoder, context, self._head, self._vocabulary.ids, decoding, keys[span])
         return [read_answer(hypothesis, self._vocabulary) for some in found for hypothesis in some]
 
     def score(self, problems: Texts, solutions: Texts, *, batch_size: int = 32) -> list[float]:
@@ -99,12 +105,12 @@ class TrainedModel:
             if cut:
                 raise SemdecError(f"solution {number} is past the model's limit of {len(ids)} tokens.", "Shorten it.")
             targets.append(ids)
-        head, scores = self._decoder.head(self._table, sum(map(len, targets))), []
+        scores = []
         for span in _spans(len(sources), batch_size):
             micro = MicroBatch.of(self._config, Buckets, sources[span], targets[span])
             a, b = self._encoder(micro.source)
             micro = replace(moved(micro, self._device), a=a, b=b)
-            scores += micro.inputs.like(-self._model.nll(micro, head)).sums().tolist()
+            scores += micro.inputs.like(-self._model.nll(micro, self._head)).sums().tolist()
         return scores
 
     def embed_problems(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
@@ -126,6 +132,11 @@ class TrainedModel:
             ids, layout = moved((ids, YLayout.of(ids.lengths, Buckets)), self._device)
             vectors.append(aligner.y_encoder.embed_packed(ids, layout).cpu())
         return torch.cat(vectors)
+
+    @cached_property
+    def _head(self) -> Head:
+        """Each token reads the whole table, so it is made as narrow as the decoder, once for all calls."""
+        return self._decoder.head(self._table, sys.maxsize)
 
     def _required_aligner(self) -> Aligner:
         if not self._model.aligner:
@@ -181,10 +192,19 @@ def read_answer(hypothesis: Hypothesis, vocabulary: Vocabulary) -> Answer:
 
 
 def load(
-    path: str | Path, *, trust_remote_code: bool = False, best: bool = False, device: str | torch.device | None = None
+    path: str | Path,
+    *,
+    trust_remote_code: bool = False,
+    best: bool = False,
+    device: str | torch.device | None = None,
+    precision: str = "fp32",
 ) -> TrainedModel:
     """Open a run's folder, or a copy of its `model/` or `model-best/`, on a GPU if there is one.
 
     `best` takes the run's checkpoint with the lowest validation loss in place of its latest weights.
+    `precision` is what the trained parts compute in: fp32, or bf16, which is faster on hardware that has it.
     """
-    return TrainedModel(Path(path), trust_remote_code, best, local_device() if device is None else torch.device(device))
+    if precision not in _DTYPES:
+        raise SemdecError(f"precision is {precision!r}.", "It must be 'fp32' or 'bf16'.")
+    device = local_device() if device is None else torch.device(device)
+    return TrainedModel(Path(path), trust_remote_code, best, device, _DTYPES[precision])
