@@ -21,7 +21,7 @@ METHODS = {
     semdec.YEncoder: ("__init__", "forward"),
     semdec.TrainedModel: ("generate", "score", "embed_problems", "embed_solutions"),
 }
-ADDED = {semdec.TrainedModel.generate: ("beams", "num_answers")}
+ADDED = {semdec.TrainedModel.generate: ("beams", "num_answers"), semdec.load: ("precision",)}
 """Keyword arguments that came after their function's line, and so have lines of their own."""
 
 
@@ -51,7 +51,7 @@ def surface():
     yield f"load{signature(semdec.load)}"
     yield from (f"{cls.__name__}.{m}{signature(getattr(cls, m))}" for cls, names in METHODS.items() for m in names)
     for function, names in ADDED.items():
-        yield from (f"{function.__qualname__}(*, {n}={function.__kwdefaults__[n]})" for n in names)
+        yield from (f"{function.__qualname__}(*, {n}={function.__kwdefaults__[n]!r})" for n in names)
     yield from (f"Answer.{field.name}" for field in dataclasses.fields(semdec.Answer))
     for command, action in arguments():
         default = "" if action.default in (None, SUPPRESS) else f" = {action.default}"
@@ -77,7 +77,8 @@ def test_the_keys_of_all_json_output_are_the_pinned_ones(run, shards, tmp_path, 
         program(*args, "--json")
         return capsys.readouterr().out
 
-    sampled = support.train(shards, tmp_path / "sampled", {"train.sampled_rows": 8, "train.steps": 1})
+    settings = {"train.sampled_rows": 8, "train.label_smoothing": 0.1, "model.block": "modern", "train.steps": 1}
+    sampled = support.train(shards, tmp_path / "sampled", settings)
     outputs = {
         "inspect": printed(support.prep, "inspect", shards),
         "plan": printed(support.semdec, "plan", "--data", shards),

@@ -69,6 +69,24 @@ def test_an_answers_log_probability_is_its_score(model, options):
     assert answers == model.generate(PROBLEMS, batch_size=1, **options)
 
 
+def test_bf16_answers_and_scores_are_near_those_of_fp32(trained, model, capsys):
+    rounded = load(trained, trust_remote_code=True, precision="bf16")
+    answers, theirs = (one.generate(PROBLEMS, beams=2, max_new_tokens=4) for one in (rounded, model))
+    assert [a.log_probability for a in answers] == pytest.approx([a.log_probability for a in theirs], abs=0.1)
+    solutions = ["It is 2. Yes. Yes."] * len(PROBLEMS)
+    exact = model.score(PROBLEMS, solutions)
+    assert exact != rounded.score(PROBLEMS, solutions) == pytest.approx(exact, abs=0.15)
+    torch.testing.assert_close(rounded.embed_problems(PROBLEMS), model.embed_problems(PROBLEMS), atol=0.03, rtol=0)
+
+    capsys.readouterr()
+    flags = "--beams=2", "--max_new_tokens=4", "--precision=bf16", "--json", "--trust_remote_code"
+    semdec("generate", trained, *PROBLEMS, *flags)
+    printed = [json.loads(line)["log_probability"] for line in capsys.readouterr().out.splitlines()]
+    assert printed == [answer.log_probability for answer in answers]
+    with pytest.raises(SemdecError, match="'fp32' or 'bf16'"):
+        load(trained, precision="fp16")
+
+
 @torch.no_grad()
 @pytest.mark.parametrize(("width", "block"), list(product([2, 3, 32], ["classic", "modern"])))
 def test_beam_search_is_the_plain_one_without_a_cache(width, block):
@@ -85,11 +103,8 @@ def test_beam_search_is_the_plain_one_without_a_cache(width, block):
             decoder.context(a[[problem]], Packed.from_padded(b[[problem]]), 1),
         )
         layout = DecoderLayout.of(decoder.config, inputs.lengths, context.memory.lengths, Buckets)
-        return (
-            -decoder.nll(decoder.hidden(inputs, context, head.table, layout), torch.tensor(ids), context, head, layout)
-            .sum()
-            .item()
-        )
+        hidden, labels = decoder.hidden(inputs, context, head.table, layout), torch.tensor(ids)
+        return -decoder.with_copies(head.nll(hidden, labels), hidden, labels, context, layout).sum().item()
 
     def plain(problem):
         beams, ended = [()], []

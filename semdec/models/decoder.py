@@ -60,7 +60,10 @@ class Context:
 
 
 class Decoder(nn.Module):
-    """Holds only what trains, and only what its conditioning uses. The frozen table is an argument."""
+    """Holds only what trains, and only what its conditioning uses. The frozen table is an argument.
+
+    The classic block has dropout within its layers. The modern one has it on what goes into them and comes out.
+    """
 
     def __init__(
         self, config: ModelConfig, shape: EncoderShape, max_target_tokens: int, gains: Gains = NO_GAINS
@@ -90,13 +93,21 @@ class Decoder(nn.Module):
     def layers(self) -> Any:
         return self.decoder["layers"]
 
-    def context(self, a: Tensor | None, b: Packed | None, batch_size: int, source: Tensor | None = None) -> Context:
+    def context(
+        self,
+        a: Tensor | None,
+        b: Packed | None,
+        batch_size: int,
+        source: Tensor | None = None,
+        dropout: DropoutKeys | None = None,
+    ) -> Context:
         """Project Data A and Data B. One that the conditioning does not use may be None."""
         prefix = self.proj_a(a) if self.config.uses_a else None
         if not self.config.uses_b:
             return Context(prefix, Packed.singles(self.null_memory[0].expand(batch_size, -1)))
         assert b is not None
-        return Context(prefix, b.like(self.proj_b(b.values)), source)
+        masks = self._masks(dropout.memory, "modern") if dropout else None
+        return Context(prefix, b.like(self.proj_b(masks(b.values) if masks else b.values)), source)
 
     def head(self, table: Tensor, tokens: int, compiled: bool = False, candidates: Candidates | None = None) -> Head:
         """The output head for about this many tokens. Valid until the weights change."""
@@ -106,17 +117,19 @@ class Decoder(nn.Module):
             return CorrectedHead(table, self.output_proj.weight, self.output_proj.gain, self.prior, candidates)
         return TiedHead(table, self.output_proj.weight, tokens, compiled, candidates, self.output_proj.gain)
 
-    def nll(self, hidden: Tensor, labels: Tensor, context: Context, head: Head, layout: DecoderLayout) -> Tensor:
-        """(N,): each label's loss, from the result of `hidden`."""
-        nll = head.nll(hidden, labels)
+    def with_copies(
+        self, nll: Tensor, hidden: Tensor, labels: Tensor, context: Context, layout: DecoderLayout
+    ) -> Tensor:
+        """(N,): each label's loss, from the head's loss `nll` for these hidden states."""
         if not self.copy_head:
             return nll
         assert context.source is not None
         assert layout.to_copy is not None
         return self.copy_head.nll(nll, hidden, labels, context.memory.values, context.source, layout.to_copy)
 
-    def embed(self, ids: Tensor, positions: Tensor, table: Tensor) -> Tensor:
-        return self.dec_embed_proj(F.embedding(ids, table)) + self.pos_embed(positions)
+    def embed(self, ids: Tensor, positions: Tensor, table: Tensor, masks: Masks | None = None) -> Tensor:
+        x = self.dec_embed_proj(F.embedding(ids, table))
+        return (masks(masks.tokens(x)) if masks else x) + self.pos_embed(positions)
 
     def turns(self, places: Tensor) -> Tensor | None:
         """What self-attention is `rotated` by, for tokens at these places of their sequences."""
@@ -132,14 +145,20 @@ class Decoder(nn.Module):
         """(N, d_model): the state that predicts the token after each input."""
         if (longest := inputs.lengths.max()) > (limit := self.pos_embed.num_embeddings):
             raise ValueError(f"a target has {longest} tokens and the decoder has {limit} positions: shorten it")
-        x = prefixed(self.embed(inputs.values, layout.positions, table), context.prefix, layout.with_prefix)
+        outer = self._masks(dropout.decoder, "modern") if dropout else None
+        inner = [self._masks(keys, "classic") for keys in (dropout.decoder, dropout.memory)] if dropout else []
+        x = prefixed(self.embed(inputs.values, layout.positions, table, outer), context.prefix, layout.with_prefix)
         to_self = rotated(attend_by(layout.to_self), self.turns(layout.places))
         to_memory = attend_by(layout.to_memory)
-        keys = (dropout.decoder, dropout.memory) if dropout else ()
-        masks = [Masks.of(part, self.config.dropout, self.training) for part in keys]
         for layer in self.layers:
-            x = layer(x, to_self, to_memory, layer.multihead_attn.keys_and_values(context.memory.values), *masks)
-        return self.last_norm(x if layout.without_prefix is None else x.index_select(0, layout.without_prefix))
+            memory = layer.multihead_attn.keys_and_values(context.memory.values)
+            x = layer(x, to_self, to_memory, memory, *filter(None, inner))
+        x = self.last_norm(x if layout.without_prefix is None else x.index_select(0, layout.without_prefix))
+        return outer(x) if outer else x
+
+    def _masks(self, keys: Tensor, block: str) -> Masks | None:
+        """For the sites of dropout that only this kind of block has."""
+        return Masks.of(keys, self.config.dropout, self.training and self.config.block == block)
 
     def matrices(self) -> dict[nn.Parameter, int]:
         """The weights that suit Muon, each with the number of matrices that stand one above the other in it.

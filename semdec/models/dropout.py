@@ -32,7 +32,7 @@ class DropoutKeys:
             return torch.from_numpy((hashed(samples, positions_of(lengths)) % _KEYS).astype(np.int64))
 
         model = config.model
-        inputs = entries["target"] - 1 + model.uses_a
+        inputs = entries["target"] - 1 + (model.uses_a and model.block == "classic")  # whose layers drop in the prefix
         memory = entries["source"] if model.uses_b else np.ones(len(entries), int)
         return DropoutKeys(keys(0, inputs), keys(1, memory), keys(2, entries["y"]))
 
@@ -51,6 +51,10 @@ class Masks:
         """Drop elements of (N, width), or whole heads of (N, heads, D)."""
         mask = _bank(next(self._sites), self._rate, x.shape[1], x.device, x.dtype).index_select(0, self._keys)
         return x * (mask if x.dim() == 2 else mask[:, :, None])
+
+    def tokens(self, x: Tensor) -> Tensor:
+        """Drop whole rows of (N, width), at half the rate."""
+        return x * _bank(next(self._sites), self._rate / 2, 1, x.device, x.dtype).index_select(0, self._keys)
 
 
 @lru_cache(maxsize=1024)

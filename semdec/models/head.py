@@ -144,15 +144,22 @@ class CorrectedHead:
         return product(hidden, self._fixed_keys, self._bias)[:, : len(self.table)]
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        return self.nll_and_smoothing(hidden, labels)[0]
+
+    def nll_and_smoothing(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The second is KL(the tokens' frequencies || the softmax), which label smoothing adds to the loss."""
         keys = self._keys(self._rows, self._slots) if torch.is_grad_enabled() else self._fixed_keys
         own_keys = self._keys(self.table.index_select(0, labels), self._prior.slots[labels])
         own = (hidden * own_keys).sum(1, dtype=torch.float32) + self._log_counts[labels]
         columns = self._candidates.slots(labels) if self._candidates else labels
-        return F.softplus(_in_chunks(partial(self._others, keys), hidden, columns, keys) - own)
+        nll = F.softplus(_in_chunks(partial(self._others, keys), hidden, columns, keys) - own)
+        assert self._bias is not None
+        mean_key = self._bias.softmax(0) @ keys
+        return nll, nll + own - hidden @ mean_key - self._bias.float().logsumexp(0)
 
     @fast_kernels()
     def _others(self, keys: Tensor, hidden: Tensor, columns: Tensor) -> Tensor:
-        return _without(F.linear(hidden, keys, self._bias), columns[:, None]).float().logsumexp(1)
+        return _LogSumExp.apply(_without(F.linear(hidden, keys, self._bias), columns[:, None]))
 
     def _keys(self, rows: Tensor, slots: Tensor) -> Tensor:
         return F.linear(rows, self._gain * self._weight.T) + _CORRECTION_GAIN * self._prior.correction(slots)
@@ -231,6 +238,21 @@ class _TiedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad_nll: Tensor) -> tuple[Tensor | None, ...]:
         (grad,) = ctx.saved_tensors
         return (grad * grad_nll[:, None]).to(grad.dtype), None, None, None
+
+
+class _LogSumExp(torch.autograd.Function):
+    """`logits.float().logsumexp(1)` in the memory of the logits, which it overwrites. torch's makes four copies."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        weights, top, mass = _softmax(False)(logits.detach())
+        ctx.save_for_backward(weights, mass)
+        return (top + mass.log()).view(-1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        weights, mass = ctx.saved_tensors
+        return weights.mul_(grad[:, None] / mass)
 
 
 def _in_whole_tiles(rows: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:

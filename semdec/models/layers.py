@@ -1,4 +1,4 @@
-"""The two kinds of decoder layer, for packed tokens. Without masks, their dropout is torch's own."""
+"""The two kinds of decoder layer, for packed tokens."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from semdec.models.dropout import Masks
 
 
 class DecoderLayer(nn.Module):
-    """`nn.TransformerDecoderLayer` (post-norm, GELU)."""
+    """`nn.TransformerDecoderLayer` (post-norm, GELU). Without masks, its dropout is torch's own."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -37,32 +37,22 @@ class DecoderLayer(nn.Module):
 
 
 class ModernLayer(nn.Module):
-    """Pre-norm, with a squared ReLU and no biases. It starts as the identity. After modded-nanogpt."""
+    """Pre-norm, with a squared ReLU, no biases and no dropout. It starts as the identity. After modded-nanogpt."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         width = config.d_model
-        self.self_attn = Attention(width, config.nhead, config.dropout, modern=True)
-        self.multihead_attn = Attention(width, config.nhead, config.dropout, modern=True)
+        self.self_attn = Attention(width, config.nhead, 0.0, modern=True)
+        self.multihead_attn = Attention(width, config.nhead, 0.0, modern=True)
         self.linear1 = nn.Linear(width, config.dim_feedforward, bias=False)
         self.linear2 = nn.Linear(config.dim_feedforward, width, bias=False)
         nn.init.zeros_(self.linear2.weight)
-        self.dropout = nn.Dropout(config.dropout)
 
-    def forward(
-        self,
-        x: Tensor,
-        to_self: Attend,
-        to_memory: Attend,
-        memory: tuple[Tensor, ...],
-        masks: Masks | None = None,
-        memory_masks: Masks | None = None,
-    ) -> Tensor:
-        drop = masks or self.dropout
-        x = x + drop(self.self_attn(normed(x), to_self, masks=masks))
-        x = x + drop(self.multihead_attn(normed(x), to_memory, memory, memory_masks))
+    def forward(self, x: Tensor, to_self: Attend, to_memory: Attend, memory: tuple[Tensor, ...]) -> Tensor:
+        x = x + self.self_attn(normed(x), to_self)
+        x = x + self.multihead_attn(normed(x), to_memory, memory)
         hidden = F.relu(self.linear1(normed(x)))
-        return x + drop(self.linear2(hidden * hidden))
+        return x + self.linear2(hidden * hidden)
 
 
 Layer = DecoderLayer | ModernLayer

@@ -25,6 +25,13 @@ def test_masks_have_their_rate_and_keep_the_mean(rate):
         assert (mask == 0).float().mean(axis).var() == pytest.approx(rate * (1 - rate) / mask.shape[axis], rel=0.3)
 
 
+def test_whole_tokens_are_dropped_at_half_the_rate():
+    mask = masks(rate=0.6).tokens(torch.ones(500, 7))
+    assert (mask == mask[:, :1]).all()
+    assert (mask == 0).float().mean() == pytest.approx(0.3, abs=0.06)
+    assert mask.max() == pytest.approx(1 / 0.7)
+
+
 def test_seed_step_sample_position_part_and_site_each_give_an_independent_mask():
     ones, same = torch.ones(500, 100), masks()
     found = [
