@@ -29,10 +29,9 @@ def has_bf16(device: torch.device) -> bool:
 
 @cache
 def prefers_onednn(few_rows: bool = False) -> bool:
-    """torch gives fp32 products to MKL, which is slow on AMD's processors (only they have SSE4a) and on few rows."""
-    return (
-        bool(torch.cpu.get_capabilities().get("avx2" if few_rows else "sse4a")) and torch.backends.mkldnn.is_available()
-    )
+    """torch's fp32 products are MKL's: slow on few rows, and without AVX-512 on AMD's CPUs (those with SSE4a)."""
+    needed = ["avx2"] if few_rows else ["sse4a", "avx512_f"]
+    return all(map(torch.cpu.get_capabilities().get, needed)) and torch.backends.mkldnn.is_available()
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
