@@ -136,8 +136,6 @@ class TrainConfig:
     """Steps of linear warm-up."""
     weight_decay: float = 0.01
     """Decoupled weight decay."""
-    label_smoothing: float = 0.0
-    """Share of each label that is spread over the tokens by their frequency. Needs --model.block modern."""
     max_grad_norm: float = 1.0
     """Clip the global gradient norm to this. 0 turns clipping off."""
     infonce_weight: float = 0.1
@@ -171,7 +169,6 @@ class TrainConfig:
         check_range(self, "train.", "epochs lr warmup_steps weight_decay max_grad_norm infonce_weight", 0)
         check_range(self, "train.", "batch_size eval_every save_every sampled_rows", 0)
         check_range(self, "train.", "seed", 0, 2**32)
-        check_range(self, "train.", "label_smoothing", 0, 1)
 
     @property
     def fixed_precision(self) -> str | None:
@@ -282,11 +279,6 @@ class Config:
             raise SemdecError(
                 "--train.sampled_rows samples the frozen table, which --model.head untied does not write through.",
                 "Pass --train.sampled_rows 0, or a tied or copy head.",
-            )
-        if self.train.label_smoothing and not self.model.has_prior:
-            raise SemdecError(
-                "--train.label_smoothing needs a head that knows how frequent each token is.",
-                "Pass --model.block modern and a tied or copy head, or --train.label_smoothing 0.",
             )
 
     @property

@@ -41,7 +41,7 @@ class PlainDecoder(nn.Module):
         x = x[:, -length:]
         logits = self.lm_head(x) if hasattr(self, "lm_head") else head_gain * self.output_proj(x) @ table.T
         if hasattr(self, "prior"):
-            logits = self.table_logits = logits + self.prior.logits(x)
+            logits = logits + self.prior.logits(x)
         if not hasattr(self, "copy_head"):
             return written(logits).log() if written else logits
         scores = self.copy_head.query(x) @ self.copy_head.key(memory).mT / x.shape[-1] ** 0.5
@@ -190,20 +190,6 @@ def plain_sampled_nll(logits, labels, ids, chances):
     return (logits + weights.log()).logsumexp(-1) - logits.gather(-1, labels[..., None])[..., 0]
 
 
-def plain_smoothing(logits, labels, counts, candidates):
-    """KL(frequencies || softmax) for (N, V). With candidates, both sides are estimates from those rows."""
-    frequencies = counts + 0.3
-    if not candidates:
-        return F.kl_div(
-            logits.log_softmax(1), (frequencies / frequencies.sum()).expand_as(logits), reduction="batchmean"
-        )
-    ids, chances = candidates
-    log_total = plain_sampled_nll(logits, labels, ids, chances)[:, None] + logits.gather(1, labels[:, None])
-    total = (frequencies[ids] / chances).sum()
-    log_ratios = (frequencies[ids] / total).log() - (logits[:, ids] - log_total)
-    return (log_ratios * frequencies[ids] / chances / total).sum(1).mean().float()
-
-
 def plain_chances(samples, rows, size):
     """`min(1, c * (count + 0.3) ** 0.75)`, with `c` found by bisection."""
     counts = torch.cat([torch.tensor(sample["target.npy"][1:]) for sample in samples]).bincount(minlength=rows)
@@ -230,8 +216,6 @@ def plain_losses(model, samples, table, gains=(1, 1, 1, 1), candidates=None):
     logits, labels = logits[real[:, 1:]], target[:, 1:][real[:, 1:]]
     ce = (F.nll_loss if candidates else F.cross_entropy)(logits, labels)
     losses = {"ce": ce, "accuracy": (logits.argmax(1) == labels).float().mean()}
-    if hasattr(model, "prior"):
-        losses["smoothing"] = plain_smoothing(model.table_logits[real[:, 1:]], labels, model.prior.counts, candidates)
     if hasattr(model, "y_encoder"):
         parts = [(model.proj_a(a)[:, None], b_real[:, :1])] if model.prefixed else []
         parts += [(model.proj_b(b), b_real)] if model.remembers else []
@@ -307,8 +291,8 @@ def plain_run(run, shards, follows=False):
             ids = Proposal(counts.numpy(), train.sampled_rows, train.seed).draw(step, table.device).ids
             candidates = ids, plain_chances(samples, len(table), train.sampled_rows)[ids]
         losses = plain_losses(model, batch, table, gains, candidates)
-        weights = {"ce": 1 - train.label_smoothing, "smoothing": train.label_smoothing, "infonce": train.infonce_weight}
-        terms = {name: losses[name] for name, weight in weights.items() if weight and name in losses}
+        weights = {"ce": 1, "infonce": train.infonce_weight}
+        terms = {name: losses[name] for name in weights if name in losses}
         loss = sum(weights[name] * term for name, term in terms.items())
         optimizer.zero_grad()
         loss.backward()

@@ -44,8 +44,6 @@ VARIANTS = [
     *({"model.block": "modern", "model.head": head} for head in HEADS),
     {"model.block": "modern", "model.conditioning": "none"},
     {"model.block": "modern", "model.conditioning": "b_only", "train.sampled_rows": 50},
-    {"model.block": "modern", "train.label_smoothing": 0.3},
-    {"model.block": "modern", "train.label_smoothing": 0.3, "model.head": "copy", "train.sampled_rows": 50},
 ]
 MODERN = {"model.block": "modern", "train.optimizer": "muon"}
 DROPOUT = {"model.dropout": 0.2, "y_encoder.dropout": 0.2}

@@ -37,8 +37,6 @@ def test_help_imports_neither_torch_nor_deepspeed(command):
         ({"model.conditioning": "all"}, "a_only"),
         ({"train.sampled_rows": -1}, "--train.sampled_rows is -1"),
         ({"train.sampled_rows": 9, "model.head": "untied"}, "Pass --train.sampled_rows 0"),
-        ({"train.label_smoothing": 0.1}, "Pass --model.block modern"),
-        ({"train.label_smoothing": 1, "model.block": "modern"}, "--train.label_smoothing is 1"),
         ({"train.precision": "fp16"}, "bf16"),
         ({"data": "no/shards"}, "semdec-prep build"),
         ({"deepspeed": "no.json"}, "no.json"),

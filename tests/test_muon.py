@@ -26,7 +26,6 @@ from tests.test_faults import poison
 # Orthogonalizing magnifies rounding in a gradient's weakest directions.
 TOLERANCE = 1e-3
 FULL = MODERN | DROPOUT | {"model.head": "copy", "train.sampled_rows": 64, "train.steps": 16, "train.weight_decay": 0.3}
-FULL |= {"train.label_smoothing": 0.1}
 
 
 @pytest.fixture(scope="module")

@@ -77,8 +77,7 @@ def test_the_keys_of_all_json_output_are_the_pinned_ones(run, shards, tmp_path, 
         program(*args, "--json")
         return capsys.readouterr().out
 
-    settings = {"train.sampled_rows": 8, "train.label_smoothing": 0.1, "model.block": "modern", "train.steps": 1}
-    sampled = support.train(shards, tmp_path / "sampled", settings)
+    sampled = support.train(shards, tmp_path / "sampled", {"train.sampled_rows": 8, "train.steps": 1})
     outputs = {
         "inspect": printed(support.prep, "inspect", shards),
         "plan": printed(support.semdec, "plan", "--data", shards),

@@ -104,7 +104,7 @@ def test_beam_search_is_the_plain_one_without_a_cache(width, block):
         )
         layout = DecoderLayout.of(decoder.config, inputs.lengths, context.memory.lengths, Buckets)
         hidden, labels = decoder.hidden(inputs, context, head.table, layout), torch.tensor(ids)
-        return -decoder.with_copies(head.nll(hidden, labels), hidden, labels, context, layout).sum().item()
+        return -decoder.nll(hidden, labels, context, head, layout).sum().item()
 
     def plain(problem):
         beams, ended = [()], []

@@ -117,10 +117,9 @@ class Decoder(nn.Module):
             return CorrectedHead(table, self.output_proj.weight, self.output_proj.gain, self.prior, candidates)
         return TiedHead(table, self.output_proj.weight, tokens, compiled, candidates, self.output_proj.gain)
 
-    def with_copies(
-        self, nll: Tensor, hidden: Tensor, labels: Tensor, context: Context, layout: DecoderLayout
-    ) -> Tensor:
-        """(N,): each label's loss, from the head's loss `nll` for these hidden states."""
+    def nll(self, hidden: Tensor, labels: Tensor, context: Context, head: Head, layout: DecoderLayout) -> Tensor:
+        """(N,): each label's loss, from the result of `hidden`."""
+        nll = head.nll(hidden, labels)
         if not self.copy_head:
             return nll
         assert context.source is not None

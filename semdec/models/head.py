@@ -144,18 +144,11 @@ class CorrectedHead:
         return product(hidden, self._fixed_keys, self._bias)[:, : len(self.table)]
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return self.nll_and_smoothing(hidden, labels)[0]
-
-    def nll_and_smoothing(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The second is KL(the tokens' frequencies || the softmax), which label smoothing adds to the loss."""
         keys = self._keys(self._rows, self._slots) if torch.is_grad_enabled() else self._fixed_keys
         own_keys = self._keys(self.table.index_select(0, labels), self._prior.slots[labels])
         own = (hidden * own_keys).sum(1, dtype=torch.float32) + self._log_counts[labels]
         columns = self._candidates.slots(labels) if self._candidates else labels
-        nll = F.softplus(_in_chunks(partial(self._others, keys), hidden, columns, keys) - own)
-        assert self._bias is not None
-        mean_key = self._bias.softmax(0) @ keys
-        return nll, nll + own - hidden @ mean_key - self._bias.float().logsumexp(0)
+        return F.softplus(_in_chunks(partial(self._others, keys), hidden, columns, keys) - own)
 
     @fast_kernels()
     def _others(self, keys: Tensor, hidden: Tensor, columns: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from semdec.models.attention import Pattern
 from semdec.models.decoder import Context, Decoder, DecoderLayout
 from semdec.models.dropout import DropoutKeys
 from semdec.models.gains import NO_GAINS, Gains
-from semdec.models.head import CorrectedHead, Head
+from semdec.models.head import Head
 from semdec.models.y_encoder import YLayout
 from semdec.packed import Packed
 from semdec.shards.manifest import EncoderShape
@@ -72,31 +72,26 @@ class Outputs(NamedTuple):
 class JointModel(nn.Module):
     def __init__(self, config: Config, shape: EncoderShape, max_target_tokens: int, gains: Gains = NO_GAINS) -> None:
         super().__init__()
-        self._uses_muon, self._smooths = config.train.optimizer == "muon", config.train.label_smoothing > 0
+        self._uses_muon = config.train.optimizer == "muon"
         self.decoder = Decoder(config.model, shape, max_target_tokens, gains)
         self.aligner = Aligner(config.model, config.y_encoder) if config.aligns else None
 
     def forward(self, micro: MicroBatch, head: Head) -> Outputs:
         context = self.context(micro)
-        return Outputs(self._token_losses(micro, context, head), self._pairs(micro, context) if self.aligner else None)
+        token_losses = {"ce": self._nll(micro, context, head)}
+        return Outputs(token_losses, self._pairs(micro, context) if self.aligner else None)
 
     def nll(self, micro: MicroBatch, head: Head) -> Tensor:
         """Only the cross-entropy (N,)."""
-        return self._token_losses(micro, self.context(micro), head)["ce"]
+        return self._nll(micro, self.context(micro), head)
 
     def embeddings(self, micro: MicroBatch) -> Tensor:
         """Only the pairs."""
         return self._pairs(micro, self.context(micro))
 
-    def _token_losses(self, micro: MicroBatch, context: Context, head: Head) -> dict[str, Tensor]:
+    def _nll(self, micro: MicroBatch, context: Context, head: Head) -> Tensor:
         hidden = self.decoder.hidden(micro.inputs, context, head.table, micro.decoder_layout, micro.dropout)
-        if self._smooths:
-            assert isinstance(head, CorrectedHead)
-            nll, smoothing = head.nll_and_smoothing(hidden, micro.labels)
-            more = {"smoothing": smoothing}
-        else:
-            nll, more = head.nll(hidden, micro.labels), {}
-        return {"ce": self.decoder.with_copies(nll, hidden, micro.labels, context, micro.decoder_layout), **more}
+        return self.decoder.nll(hidden, micro.labels, context, head, micro.decoder_layout)
 
     def _pairs(self, micro: MicroBatch, context: Context) -> Tensor:
         assert self.aligner

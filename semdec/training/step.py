@@ -78,6 +78,5 @@ class Objective:
         return self.model.decoder.head(self.table, batch.local_tokens, self.compiled, candidates)
 
     def _weighted(self, terms: dict[str, Tensor]) -> Tensor:
-        smoothing = self.train.label_smoothing
-        weights = {"ce": 1 - smoothing, "smoothing": smoothing, "infonce": self.train.infonce_weight}
+        weights = {"ce": 1.0, "infonce": self.train.infonce_weight}
         return torch.stack([weights[name] * term for name, term in terms.items()]).sum()
