@@ -25,15 +25,23 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 
 def split(folder: Path, files: list[Path]) -> None:
-    """NAME-test.jsonl is a file's fold 0, NAME-val.jsonl a tenth of the rest, and NAME-train.jsonl what is left."""
+    """NAME-test.jsonl is a file's fold 0, NAME-val.jsonl a tenth of the rest, and NAME-train.jsonl what is left.
+
+    NAME-test-unseen.jsonl is fold 0 without the problems that another fold of any file repeats.
+    """
     folder.mkdir(parents=True, exist_ok=True)
+    seen = {row["problem"] for file in files for row in read(file) if row["fold"] != 0}
     for file in files:
         rows = read(file)
         places = [
             "test" if row["fold"] == 0 else "train" if crc32(row["problem"].encode()) % 10 else "val" for row in rows
         ]
-        for name in ("train", "val", "test"):
-            part = (row for row, place in zip(rows, places, strict=True) if place == name)
+        parts = {
+            name: [row for row, place in zip(rows, places, strict=True) if place == name]
+            for name in ("train", "val", "test")
+        }
+        parts["test-unseen"] = [row for row in parts["test"] if row["problem"] not in seen]
+        for name, part in parts.items():
             (folder / f"{file.stem}-{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
 
 

@@ -1,12 +1,17 @@
 """The benchmark's contenders do the same work. Nothing here looks at a time."""
 
+import time
+
 import pytest
+import transformers
 
 from semdec.config import Config, TrainConfig
 from semdec.models.attention import Spans
 from tests.benchmarks import balance, generation, operations, step
 from tests.benchmarks.measure import isolated
+from tests.benchmarks.rivals import Rival
 from tests.benchmarks.workload import PROFILES, SIZES, write_shards
+from tests.support import make_rows
 
 TINY = SIZES["tiny"]
 
@@ -29,6 +34,20 @@ def test_a_gpus_default_pass_dispatches_few_operations(tmp_path):
 
 def test_both_contenders_write_the_same_greedy_tokens():
     assert generation.run(TINY, generation.plain)[1] == generation.run(TINY, generation.semdec)[1]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_rival_learns_and_answers_with_what_it_learned(tmp_path, encoder, lora):
+    config = transformers.GPT2Config(400, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    transformers.PreTrainedTokenizerFast.from_pretrained(encoder).save_pretrained(tmp_path)
+    rival, rows = Rival(tmp_path, "Say: ", lora, training_batch=4), make_rows(8)
+    rival.model.eval()
+    before = rival.loss(rows)
+    ((_, weights),) = rival.tune(rows, 1e-2, "fp32", time.monotonic(), [3])
+    rival.model.eval()
+    assert rival.with_weights(weights).loss(rows) == pytest.approx(rival.loss(rows), abs=1e-4)
+    assert rival.loss(rows) < before - 0.01
 
 
 @pytest.mark.parametrize("profile", PROFILES)

@@ -2,27 +2,17 @@
 
 import argparse
 import os
-import platform
-import re
 import tempfile
 from importlib import import_module
 from pathlib import Path
 
 import torch
 
-from tests.benchmarks.measure import DEVICE
+from tests.benchmarks.measure import DEVICE, hardware
 from tests.benchmarks.workload import SIZES
 
-SUITES = ["step", "head", "generation", "operations", "loader", "balance", "ranks", "costs"]
+SUITES = ["step", "preset", "head", "generation", "operations", "loader", "balance", "ranks", "costs"]
 ON_REQUEST = ["network", "store", "scaling", "prep", "encoding"]
-
-
-def hardware():
-    if DEVICE.type == "cuda":
-        return torch.cuda.get_device_name()
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
 
 
 def main():

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import platform
 import re
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -22,6 +23,14 @@ DTYPE = DTYPES["bf16" if ON_GPU else "fp32"]
 PRECISIONS = ["fp32"] * (not ON_GPU) + ["bf16"] * has_bf16(DEVICE)
 LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 1e-2, "sampled": 0.1}
 ROUNDS = 3
+
+
+def hardware():
+    if DEVICE.type == "cuda":
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
 
 
 def isolated(function, *args):

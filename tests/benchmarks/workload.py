@@ -61,7 +61,7 @@ SIZES = {"full": Size(1), "quick": Size(4), "tiny": Size(32)}
 # The median, and the deviation of the logarithm, of source and target lengths. GSM8K's are with SmolLM2's tokenizer:
 # means of 60 and 126, and a batch's longest target is 1.95 (16 samples) or 2.37 (64) times its mean.
 PROFILES = {"GSM8K": ((56, 0.35), (115, 0.42)), "long": ((120, 0.5), (480, 0.95))}
-_SHORT = (4, 0.2), (4, 0.2)
+_OTHERS = {"short": ((4, 0.2), (4, 0.2)), "Multi30k": ((20, 0.25), (21, 0.33))}  # with T5's tokenizer and prefix
 
 
 def lengths(profile, count, rng):
@@ -69,7 +69,7 @@ def lengths(profile, count, rng):
     z = np.array([NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)])
     return [
         rng.permutation((median * np.exp(spread * z)).round().clip(3, 2048).astype(int))
-        for median, spread in (PROFILES | {"short": _SHORT})[profile]
+        for median, spread in (PROFILES | _OTHERS)[profile]
     ]
 
 
