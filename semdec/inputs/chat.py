@@ -60,7 +60,7 @@ def _turn(message: dict[str, Any]) -> Turn:
     """A table gives every message the keys of all, so one that is null is not there."""
     role = (message.get("role") or message["from"]).casefold()
     content = _first(message, "content", "value", "parts", "text") or []
-    parts = [{"text": part} if isinstance(part, str) else part for part in _listed(content)]
+    parts = [_part(part) for part in _listed(content)]
     calls = [part for part in parts if part.get("type") in _CALLS or _first(part, *_CALLS)]
     thoughts = [part for part in parts if _is_reasoning(part) or message.get("channel") == "analysis"]
     text = _text([part for part in parts if part not in calls and part not in thoughts])
@@ -72,6 +72,14 @@ def _turn(message: dict[str, Any]) -> Turn:
     thinking = next((found for found in (tagged, in_parts, in_key) if found.strip()), "")
     calls_tool = bool(calls or _first(message, *_CALLS) not in (None, "[]")) or role == "function_call"
     return Turn(role, text, thinking, calls_tool)
+
+
+def _part(part: Any) -> dict[str, Any]:
+    """LLaMA-Factory keeps any part's content under `value`, an image's path too."""
+    if isinstance(part, str):
+        return {"text": part}
+    has_value = part.get("type") in ("text", "reasoning") and part.get("text") is None and "value" in part
+    return part | {"text": part["value"]} if has_value else part
 
 
 def _first(values: dict[str, Any], *keys: str) -> Any:

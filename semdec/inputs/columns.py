@@ -117,7 +117,11 @@ def require(names: Iterable[str], columns: Columns, where: str) -> dict[str, str
         roles.insert(1, "thinking")
     flags = (f"--columns.{role} {shlex.quote(guesses.get(role) or 'NAME')}" for role in roles)
     has = ", ".join(ascii(name[:40])[1:-1] if not name.isprintable() else name[:40] for name in names[:20])
+    remedy = f"Pass {' '.join(flags)}.\nA name may be a path (a.b), or several joined (a+b)."
+    if columns.among_others:
+        remedy += "\nFlags hold for all files. Build one with other columns by itself, with --like the others' set"
+        remedy += " (and --val_fraction 1, for validation)."
     raise SemdecError(
         f"{where} has no column {' or '.join(map(repr, absent.values()))} (it has: {has}).",
-        f"Pass {' '.join(flags)}.\nA name may be a path (a.b), or several joined (a+b).",
+        remedy,
     )

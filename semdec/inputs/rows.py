@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ def _row(record: Mapping[str, Any], paths: dict[str, list[Path]], usage: Usage, 
             if role == "messages" or is_conversation(value):
                 found += read_turns(value, place)
             else:
-                texts.append(as_typed(value, place))
+                texts.append(_as_lines(value, place) if role == "problem" else as_typed(value, place))
         return [*found, Turn(speaker, _joined(texts))] if texts else found
 
     asked, answer = turns("problem", "user"), turns("solution", "assistant")
@@ -90,13 +91,13 @@ def _row(record: Mapping[str, Any], paths: dict[str, list[Path]], usage: Usage, 
     if "messages" in paths and not answer and columns.needs_solution:
         asked = []
 
-    thinking = _thinking(last.thinking, _joined(as_typed(*value) for value in values("thinking")), usage, columns)
+    thinking = _thinking(last.thinking, _joined(_as_lines(*value) for value in values("thinking")), usage, columns)
     question = max((at for at, turn in enumerate(asked) if turn.is_user), default=len(asked) - 1)
     parts = [*(turn.text for turn in asked[:question]), _joined(turn.text for turn in asked[question:])]
     solution = last.text if last.is_assistant and not last.calls_tool else ""
     text = Text(*(as_typed(part, where) for part in (_joined(parts), thinking, solution)))
     loss = "tool_answers" if last.calls_tool else "tool_history" if any(turn.calls_tool for turn in asked) else None
-    kept = tuple(part.replace("\r\n", "\n").strip() for part in parts if part.strip())
+    kept = tuple(stripped(part.replace("\r\n", "\n")) for part in parts if part.strip())
     return Row(text, where, usage, kept if len(kept) > 1 else (), loss)
 
 
@@ -109,7 +110,7 @@ def _thinking(in_answer: str, in_column: str, usage: Usage, columns: Columns) ->
 
 
 def _joined(texts: Iterable[str]) -> str:
-    return "\n\n".join(text.strip() for text in texts if text.strip())
+    return "\n\n".join(stripped(text) for text in texts if text.strip())
 
 
 def _value(record: Mapping[str, Any], path: Path) -> Any:
@@ -157,6 +158,12 @@ def _holds_text(value: Any, depth: int = 3) -> bool:
     return isinstance(value, str) and not _NUMBER.fullmatch(value)
 
 
+def _as_lines(value: Any, where: str) -> str:
+    """A list of several texts, such as choices or steps, has one on each line."""
+    texts = [as_typed(item, where) for item in value] if isinstance(value, list) else []
+    return "\n".join(filter(None, texts)) if len(set(texts)) > 1 else as_typed(value, where)
+
+
 def as_typed(value: Any, where: str) -> str:
     """An absent or null value is empty, and a list of one text, however often repeated, is that text."""
     if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
@@ -177,4 +184,15 @@ def as_typed(value: Any, where: str) -> str:
     if len(text) > MAX_TEXT_CHARACTERS:
         raise SemdecError(f"{where} has {len(text):,} characters.", f"Shorten it to {MAX_TEXT_CHARACTERS:,}.")
     check_text(text, where)
-    return text.replace("\r\n", "\n").strip()
+    return stripped(text.replace("\r\n", "\n"))
+
+
+def stripped(text: str) -> str:
+    """Without the white space around it, but for a first line's indentation, which code needs.
+
+    That is a tab or four spaces, and before several lines two. One line with spaces after it too is only padded.
+    """
+    body = text.strip()
+    indent = text[: len(text) - len(text.lstrip())].rpartition("\n")[2]
+    least = 2 if "\n" in body else math.inf if text.endswith((" ", "\t")) else 4
+    return indent + body if body and not indent.strip(" \t") and len(indent.expandtabs(4)) >= least else body
