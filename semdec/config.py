@@ -5,12 +5,14 @@ them, and `compare` tells runs apart by them.
 """
 
 import math
+import reprlib
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from semdec.errors import SemdecError
 from semdec.schema import MAY_CHANGE
 
+N = TypeVar("N", int, float)
 Conditioning = Literal["both", "a_only", "b_only", "none"]
 Pooling = Literal["mean", "cls", "last"]
 
@@ -30,6 +32,16 @@ def check_range(section: object, prefix: str, names: str, low: float, below: flo
         if value is not None and not low <= value < below:
             limit = f"at least {low}" + (f" and below {below}" if below < math.inf else "")
             raise SemdecError(f"--{prefix}{name} is {value}.", f"Pass a value of {limit}.")
+
+
+def as_number(value: Any, kind: type[N], name: str) -> N:
+    """A number from Python, NumPy or torch as one of Python's."""
+    number = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(number, int | float) or (kind is int and number % 1):
+        raise SemdecError(
+            f"{name} is {reprlib.repr(value)}.", f"It must be {'an integer' if kind is int else 'a number'}."
+        )
+    return kind(number)
 
 
 def _check_heads(section: object, prefix: str, width_name: str, heads_name: str) -> None:
@@ -234,6 +246,12 @@ class Decoding:
     num_answers: int = 1
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if (name, value is None) != ("max_new_tokens", True):
+                number = (
+                    as_number(value, float, name) if name in ("temperature", "top_p") else as_number(value, int, name)
+                )
+                object.__setattr__(self, name, number)
         rules = {
             "max_new_tokens": (self.max_new_tokens is None or self.max_new_tokens >= 1, "at least 1"),
             "temperature": (

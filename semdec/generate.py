@@ -2,8 +2,9 @@
 
 import logging
 import math
+import reprlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.config import Decoding
+from semdec.config import Decoding, as_number
 from semdec.errors import SemdecError, check_text
 from semdec.frozen.hub import load_encoder
 from semdec.frozen.source import SourceTokenizer
 from semdec.frozen.tokens import Tokenized
 from semdec.frozen.vocabulary import Vocabulary, table_of
-from semdec.inputs.rows import Row
+from semdec.inputs.rows import Row, stripped
 from semdec.models.aligner import Aligner, PredictorLayout
 from semdec.models.attention import Buckets
 from semdec.models.decoder import Context
@@ -33,7 +34,7 @@ from semdec.world import local_device
 
 log = logging.getLogger("semdec")
 
-Texts = str | Sequence[str]
+Texts = str | Iterable[str]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -51,7 +52,7 @@ class Answer:
 
 
 class TrainedModel:
-    """A decoder with its frozen encoder and tokenizer. Only `semdec.load` makes one."""
+    """A decoder with its frozen encoder and tokenizer. Only `semdec.load` makes one. Threads may share it."""
 
     def __init__(
         self, path: Path, trust_remote_code: bool, best: bool, device: torch.device, dtype: torch.dtype
@@ -164,10 +165,17 @@ def fitted_problems(model: TrainedModel, rows: list[Row]) -> list[str]:
 
 
 def _listed(texts: Texts, kind: str = "problem") -> list[str]:
-    listed = [text.strip() for text in ([texts] if isinstance(texts, str) else texts)]
+    is_table = isinstance(texts, Mapping) or hasattr(texts, "columns")  # which would give its columns' names
+    if is_table or not np.iterable(texts):
+        raise SemdecError(
+            f"the {kind}s are a {type(texts).__name__}.", "Give a text, or a list or one column of texts."
+        )
+    listed = [texts] if isinstance(texts, str) else list(texts)
     for number, text in enumerate(listed, 1):
+        if not isinstance(text, str):
+            raise SemdecError(f"{kind} {number} is {reprlib.repr(text)}.", "Give a text, or leave it out.")
         check_text(text, f"{kind} {number}")
-    return listed
+    return [stripped(text) for text in listed]
 
 
 def _checked(texts: list[str], tokenized: list[Tokenized], kind: str) -> list[np.ndarray]:
@@ -180,7 +188,7 @@ def _checked(texts: list[str], tokenized: list[Tokenized], kind: str) -> list[np
 
 
 def _spans(count: int, batch_size: int) -> Iterator[slice]:
-    if batch_size < 1:
+    if (batch_size := as_number(batch_size, int, "batch_size")) < 1:
         raise SemdecError(f"batch_size is {batch_size}.", "It must be at least 1.")
     return (slice(start, start + batch_size) for start in range(0, count, batch_size))
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import threading
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from semdec.shards.manifest import EncoderShape, Signal, TextFormat
 from semdec.shards.samples import ID
 
 _CPU_SLOTS, _GPU_SLOTS = 2048, 32768  # padded tokens in one pass
+_ONE_AT_A_TIME = threading.Lock()  # each call hooks a model that threads may share, and its own code may keep state
 
 
 class SourceTokenizer:
@@ -133,6 +135,7 @@ class FrozenEncoder:
         """The model's output, and its backbone's."""
         outputs = []
         with (
+            _ONE_AT_A_TIME,
             fast_kernels(),
             self._backbone.register_forward_pre_hook(lambda _, a, kw: (a, kw | self._options), with_kwargs=True),
             self._backbone.register_forward_hook(lambda _, __, output: outputs.append(output)),

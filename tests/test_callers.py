@@ -1,0 +1,62 @@
+"""A loaded model, as programs call it: from threads, and with whatever holds their texts and numbers."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from semdec import SemdecError, load
+
+PROBLEMS = ["red fox", "green hen runs"]
+
+
+@pytest.fixture(scope="module")
+def model(run):
+    return load(run, trust_remote_code=True)
+
+
+def test_each_thread_gets_its_own_results(model):
+    def results(number):
+        problem = "fox " * (number % 3) + f"Task {number}"
+        (answer,) = model.generate(problem, beams=2, max_new_tokens=3)
+        return answer.log_probability, model.score(problem, "It is 2."), model.embed_problems(problem).tolist()
+
+    expected, interval = [results(number) for number in range(48)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            assert list(threads.map(results, range(48))) == expected
+    finally:
+        sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("kind", [tuple, iter, np.array, lambda texts: pd.Series(texts, index=[7, 3])])
+def test_any_sequence_of_texts_is_a_list(model, kind):
+    assert model.score(kind(PROBLEMS), kind(PROBLEMS)) == model.score(PROBLEMS, PROBLEMS)
+
+
+@pytest.mark.parametrize(
+    "problems",
+    [pd.DataFrame({"a": PROBLEMS}), {"a": "b"}, None, 3, b"fox", ["fox", None], [np.nan], [PROBLEMS]],
+    ids=repr,
+)
+def test_anything_else_is_refused(model, problems):
+    with pytest.raises(SemdecError, match="Give a text"):
+        model.generate(problems)
+
+
+@pytest.mark.parametrize("kind", [np.int64, np.uint8, torch.tensor, float])
+def test_any_integer_is_pythons(model, kind):
+    options = {"seed": 1, "max_new_tokens": 3, "num_answers": 2, "batch_size": 1, "temperature": 1}
+    theirs = {name: kind(value) for name, value in options.items()}
+    assert model.generate(PROBLEMS, **theirs) == model.generate(PROBLEMS, **options)
+
+
+@pytest.mark.parametrize("name", ["seed", "beams", "batch_size", "temperature"])
+@pytest.mark.parametrize("value", [None, "2", np.nan, [1]], ids=repr)
+def test_what_is_no_number_is_refused_by_name(model, name, value):
+    with pytest.raises(SemdecError, match=f"{name} is"):
+        model.generate(PROBLEMS, **{name: value})
