@@ -218,8 +218,8 @@ def _decoding(flags: dict[str, Any]) -> Decoding:
 
 
 def _add_run_arguments(parser: Parser, name: str = "run", nargs: str | None = None) -> None:
-    parser.add_argument(name, nargs=nargs, help="A run's folder, or a copy of its model/ or model-best/.")
-    parser.add_argument("--best", action="store_true", help="Take the checkpoint with the lowest validation loss.")
+    parser.add_argument(name, nargs=nargs, help="A run's folder, a checkpoint, or a copy of model/ or model-best/.")
+    parser.add_argument("--best", action="store_true", help="Take the weights with the lowest validation loss.")
     parser.add_trust_flag()
 
 

@@ -57,8 +57,8 @@ class TrainedModel:
     def __init__(
         self, path: Path, trust_remote_code: bool, best: bool, device: torch.device, dtype: torch.dtype
     ) -> None:
-        folder = ModelFolder(path)
-        model, self._tokenizers = folder.load(best, device), folder.tokenizers
+        folder = ModelFolder(path, best)
+        model, self._tokenizers = folder.load(device), folder.tokenizers
         for parameter in model.parameters():
             parameter.data = parameter.to(dtype)
         self._model, self._decoder, self._config = model, model.decoder, folder.info.config
@@ -207,9 +207,9 @@ def load(
     device: str | torch.device | None = None,
     precision: str = "fp32",
 ) -> TrainedModel:
-    """Open a run's folder, or a copy of its `model/` or `model-best/`, on a GPU if there is one.
+    """Open a run's folder, a checkpoint in it, or a copy of its `model/` or `model-best/`, on a GPU if there is one.
 
-    `best` takes the run's checkpoint with the lowest validation loss in place of its latest weights.
+    `best` takes the run's weights with the lowest validation loss in place of its latest.
     `precision` is what the trained parts compute in: fp32, or bf16, which is faster on hardware that has it.
     """
     if precision not in _DTYPES:

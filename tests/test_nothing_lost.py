@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from semdec.saved.checkpoint import checkpoint_path, saved_steps
+from semdec.saved.model_folder import ModelFolder
 from tests.ranks import training
 from tests.support import build, curve, metrics, refusal, scores, semdec, snapshot, train
 
@@ -38,7 +39,8 @@ def test_diverged_weights_never_replace_good_ones(shards, tmp_path, capsys):
 
 def test_a_diverged_model_gets_no_scores_and_gives_no_answers(run, copy, tmp_path, capsys):
     weights = load_file(copy / "model/model.safetensors")
-    save_file(weights | {"proj_a.bias": weights["proj_a.bias"] * torch.nan}, copy / "model/model.safetensors")
+    mark = {"run": ModelFolder(copy).info.run}
+    save_file(weights | {"proj_a.bias": weights["proj_a.bias"] * torch.nan}, copy / "model/model.safetensors", mark)
     assert f"{copy} has diverged" in refusal(capsys, semdec, "eval", copy, "--json")
     assert f"{copy} has diverged" in refusal(capsys, semdec, "compare", run, copy, "--out", tmp_path / "a.html")
     assert "diverged" in refusal(capsys, semdec, "generate", copy, "fox", "--trust_remote_code", "--temperature=1")

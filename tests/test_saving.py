@@ -79,7 +79,7 @@ def assert_whole(out, before):
     assert [line["step"] for line in metrics(out)][: steps[-1]] == list(range(1, steps[-1] + 1))
     for name in ("model", "model-best"):
         folder = ModelFolder(out / name)
-        folder.load(False, torch.device("cpu"))
+        folder.load(torch.device("cpu"))
         assert folder.info.step <= steps[-1]
 
 

@@ -18,7 +18,7 @@ from semdec.errors import SemdecError
 from semdec.generate import Answer
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.measures import OVERLAPS, Overlap, bootstrap, hit_rate, mean_over_seeds, retrieval_ranks
-from semdec.saved.model_folder import BEST, LATEST, ModelInfo, model_step
+from semdec.saved.model_folder import BEST, LATEST, ModelInfo, info_if_whole
 from semdec.schema import defining_settings
 from semdec.shards.manifest import Manifest
 from semdec.shards.samples import Text
@@ -142,6 +142,9 @@ def compare(
         metrics = list(read_metrics(run.parent if run.name in (LATEST, BEST) else run))
         settings = defining_settings(info.config)
         settings |= {"steps": info.step, "data": info.fingerprint[:8], "schedule": _schedule(metrics, info)}
+        if info.best or run.name == BEST:  # each seed has its best at a step of its own
+            length = info.config.train.steps or f"{info.config.train.epochs:g}-epochs"
+            settings |= {"steps": f"best-of-{length}", "schedule": "straight"}
         seed = settings.pop("train.seed")
         # The same run on another cluster, or from int8 features, is no new seed, so it gets an arm of its own.
         seen[json.dumps(settings), seed] += 1
@@ -192,4 +195,5 @@ def variations(vary: list[str]) -> dict[str, list[str]]:
 def is_finished(config: Config) -> bool:
     split = Split(config.data, Manifest.read(config.data), "train")
     steps = with_batch_size(config, split).train.total_steps(len(split))
-    return model_step(Path(config.out) / LATEST) == steps
+    info = info_if_whole(Path(config.out) / LATEST)
+    return info is not None and info.step == steps

@@ -35,10 +35,10 @@ class Evaluation:
     """
 
     def __init__(self, run: Path, data: str | None, best: bool, trust_remote_code: bool, world: World) -> None:
-        self._folder = ModelFolder(run)
+        self._folder = ModelFolder(run, best)
         self.run, self.info, self._vocabulary = run, self._folder.info, self._folder.vocabulary
         config = self.info.config
-        data, manifest = (data, Manifest.read(data)) if data else (config.data, _own_manifest(run, self.info))
+        data, manifest = (data, Manifest.read(data)) if data else _own_shards(run, self.info)
         self._folder.check_suits(data, manifest)
         self.split = Split(data, manifest, "val")
         if not len(self.split):
@@ -48,11 +48,11 @@ class Evaluation:
         self.entries = self.split.entries(np.arange(len(self.split)))
         self.tokens = self.entries["target"] - 1
         self._reader = Reader(self.split, config, world)
-        self._data, self._best, self._trust_remote_code, self._world = data, best, trust_remote_code, world
+        self._data, self._trust_remote_code, self._world = data, trust_remote_code, world
 
     @cached_property
     def model(self) -> JointModel:
-        return self._folder.load(self._best, self._world.device)
+        return self._folder.load(self._world.device)
 
     @cached_property
     def _feeder(self) -> Feeder:
@@ -121,9 +121,9 @@ class Evaluation:
         return self._vocabulary.as_written([text])[0]
 
 
-def _own_manifest(run: Path, info: ModelInfo) -> Manifest:
+def _own_shards(run: Path, info: ModelInfo) -> tuple[str, Manifest]:
     """A set that was built again in the same place may hold out samples that the run trained on."""
-    data = info.config.data
-    if (Location(data) / MANIFEST).is_file() and (manifest := Manifest.read(data)).fingerprint == info.fingerprint:
-        return manifest
+    for data in filter(None, (info.config.data, info.shards)):
+        if (Location(data) / MANIFEST).is_file() and (manifest := Manifest.read(data)).fingerprint == info.fingerprint:
+            return data, manifest
     raise SemdecError(f"the shards that {run} trained on are no longer in {data}.", "Name a shard set with --data.")

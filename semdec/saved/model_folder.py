@@ -1,15 +1,17 @@
 """The `model/` folder: a trained model that opens without DeepSpeed and without the shards."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
+from xxhash import xxh3_64_hexdigest
 
 from semdec.config import Config
 from semdec.errors import SemdecError, check_format, summary
@@ -18,6 +20,7 @@ from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import (
+    Header,
     Validation,
     checkpoint_path,
     newest_whole,
@@ -26,8 +29,10 @@ from semdec.saved.checkpoint import (
     write_tensors,
 )
 from semdec.saved.model_card import model_card
-from semdec.schema import from_dict, stored
+from semdec.schema import ADDED, defining_settings, from_dict, stored
 from semdec.shards.manifest import EncoderInfo, Manifest, TextFormat
+
+log = logging.getLogger("semdec")
 
 FORMAT_VERSION = 2
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -42,6 +47,20 @@ class ModelInfo:
     text: TextFormat
     fingerprint: str
     step: int
+    run: str | None = field(default=None, metadata=ADDED)
+    """Its `run_id`. The file of weights has it too, which tells that from any other."""
+    best: bool | None = field(default=None, metadata=ADDED)
+    """True if the step was chosen by its validation loss."""
+    shards: str | None = field(default=None, metadata=ADDED)
+    """`config.data`, as an absolute path or a URL."""
+
+    def is_of(self, run: "Header | ModelInfo") -> bool:
+        return run_id(self) == run_id(run)
+
+
+def run_id(run: Header | ModelInfo) -> str:
+    """A hash of the data and the settings that define a run."""
+    return xxh3_64_hexdigest(json.dumps([run.fingerprint, defining_settings(run.config)]).encode())
 
 
 def write_model(
@@ -56,7 +75,7 @@ def write_model(
         CONFIG: json.dumps(version | stored(info), indent=2),
     }
     folder.mkdir(exist_ok=True)
-    write_tensors(folder / WEIGHTS, weights, {"format": "pt"})
+    write_tensors(folder / WEIGHTS, weights, {"format": "pt", "run": info.run or ""})
     for name, content in files.items():
         write_atomically(folder / name, content)
 
@@ -72,42 +91,70 @@ def _tokenizer_config(tokenizers: Tokenizers, text: TextFormat) -> dict[str, obj
     }
 
 
-def _find_model(path: Path) -> Path:
-    """The model folder of a run's folder, or `path` if it is one itself."""
-    for folder in (path / LATEST, path):
-        if (folder / CONFIG).is_file():
-            return folder
-    raise SemdecError(f"{path} holds no trained model.", "Name the --out folder of a run that has saved once.")
+def read_info(folder: Path) -> ModelInfo:
+    with _damage_explained(folder):
+        values = json.loads((folder / CONFIG).read_bytes())
+        check_format(values["format_version"], FORMAT_VERSION, folder)
+        values = {key: value for key, value in values.items() if key not in ("model_type", "format_version")}
+        return from_dict(ModelInfo, values, folder / CONFIG)
 
 
-def model_step(folder: Path) -> int:
-    """The step of its weights, or 0 if that cannot be read."""
+def info_if_whole(folder: Path) -> ModelInfo | None:
     try:
-        return int(json.loads((folder / CONFIG).read_bytes())["step"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return 0
+        return read_info(folder)
+    except (OSError, SemdecError):
+        return None
 
 
 class ModelFolder:
-    """Opened by its own path or its run's. The weights are read only by `load`."""
+    """Opened by its own path, its run's, or a checkpoint's. The weights are read only by `load`.
 
-    def __init__(self, path: Path) -> None:
-        self.path = _find_model(path)
-        with self._damage_explained():
-            values = json.loads((self.path / CONFIG).read_bytes())
-            check_format(values["format_version"], FORMAT_VERSION, self.path)
-            values = {key: value for key, value in values.items() if key not in ("model_type", "format_version")}
-            self.info = from_dict(ModelInfo, values, self.path / CONFIG)
+    With `best`, they are those of the same run that have its lowest validation loss.
+    """
+
+    def __init__(self, path: Path, best: bool = False) -> None:
+        self._checkpoint = path if path.is_file() else None
+        self.path = _model_beside(path) if self._checkpoint else _model_in(path, best)
+        self.info = read_info(self.path)
+        if self._checkpoint:
+            header = read_checkpoint(path)[0]
+            self.info = replace(self.info, config=header.config, step=header.progress.step, best=None)
+        elif best and not self.info.best:
+            self._take_best(is_run=self.path != path)
         self.tokenizers = Tokenizers.read(self.path)
         self.vocabulary = Vocabulary(self.tokenizers.main, self.info.text)
 
-    def load(self, best: bool, device: torch.device) -> JointModel:
-        """With `best`, take the weights of the run's best checkpoint."""
-        with self._damage_explained():
+    def load(self, device: torch.device) -> JointModel:
+        with _damage_explained(self.path):
             with torch.device("meta"):
                 model = JointModel(self.info.config, self.info.encoder.shape, self.info.text.max_target_tokens)
-            model.load_weights(_best_weights(self.path.parent) if best else load_file(self.path / WEIGHTS))
+            model.load_weights(self._weights())
         return model.to(device).eval().requires_grad_(False)
+
+    def _weights(self) -> dict[str, Tensor]:
+        if self._checkpoint:
+            header, state = read_checkpoint(self._checkpoint)
+            return header.gains.fold(state.weights)
+        with safe_open(self.path / WEIGHTS, "pt") as file:
+            if self.info.run not in (None, (file.metadata() or {}).get("run")):
+                raise SemdecError(
+                    f"{self.path / WEIGHTS} is not the file that this model's run wrote.",
+                    "Run its training command again to restore it. To use a checkpoint, name that file itself.",
+                )
+        return load_file(self.path / WEIGHTS)
+
+    def _take_best(self, is_run: bool) -> None:
+        run = self.path.parent
+        newest, _ = newest_whole(run)
+        best = newest.progress.best if newest and self.info.is_of(newest) else None
+        if best and best.step in saved_steps(run):
+            self._checkpoint = checkpoint_path(run, best.step)
+        elif (info := info_if_whole(run / BEST)) and info.is_of(self.info):
+            self.path, self.info = run / BEST, info
+        elif is_run:
+            raise SemdecError(f"{run} has no weights with a validation loss.", "Leave out --best.")
+        else:
+            log.warning(f"{self.path} is not beside its run's best weights, so --best takes its own.")
 
     def check_suits(self, data: str, manifest: Manifest) -> None:
         """Refuse shards whose ids or features mean something else to this model."""
@@ -127,21 +174,37 @@ class ModelFolder:
                 f"Build it with `--like {info.config.data}`.",
             )
 
-    @contextmanager
-    def _damage_explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-            raise SemdecError(
-                f"{self.path} is damaged, or is not a semdec model: {summary(error)}.",
-                "Run its training command again, which rewrites it from the last checkpoint.",
-            ) from error
+
+def _model_in(path: Path, best: bool) -> Path:
+    """The model folder of a run's folder, or `path` if it is one itself."""
+    for folder in (path / LATEST, path, *[path / BEST] * best):
+        if (folder / CONFIG).is_file():
+            return folder
+    if (path / BEST / CONFIG).is_file():
+        raise SemdecError(f"{path} has no {LATEST}/.", f"Name {path / BEST}.")
+    raise SemdecError(f"{path} holds no trained model.", "Name the --out folder of a run that has saved once.")
 
 
-def _best_weights(run: Path) -> dict[str, Tensor]:
-    newest, _ = newest_whole(run)
-    best = newest.progress.best if newest else None
-    if not best or best.step not in saved_steps(run):
-        raise SemdecError(f"{run} has no checkpoint with a validation loss.", "Leave out --best.")
-    header, state = read_checkpoint(checkpoint_path(run, best.step))
-    return header.gains.fold(state.weights)
+def _model_beside(checkpoint: Path) -> Path:
+    """A checkpoint has no tokenizer and names no encoder. Any model of the same data has both."""
+    if checkpoint.name in (WEIGHTS, CONFIG):
+        raise SemdecError(f"{checkpoint} is only a part of a model.", f"Name its folder, {checkpoint.parent}.")
+    fingerprint, here = read_checkpoint(checkpoint)[0].fingerprint, checkpoint.absolute().parent
+    for folder in (here.parent / LATEST, here.parent / BEST, here / LATEST, here):
+        if (info := info_if_whole(folder)) and info.fingerprint == fingerprint:
+            return folder
+    raise SemdecError(
+        f"{checkpoint} has no model of its run beside it, from which to take the encoder and the tokenizers.",
+        f"Put it in its run's checkpoints/. If {LATEST}/ is gone, run the training command again.",
+    )
+
+
+@contextmanager
+def _damage_explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        raise SemdecError(
+            f"{folder} is damaged, or is not a semdec model: {summary(error)}.",
+            "Run its training command again, which rewrites it from its checkpoint.",
+        ) from error

@@ -2,18 +2,29 @@
 
 import fcntl
 import logging
-import shutil
+import os
 from contextlib import ExitStack
 from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 
+import torch
 import yaml
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from semdec.config import Config
 from semdec.errors import SemdecError
 from semdec.files import PARTIAL, write_atomically
-from semdec.saved.checkpoint import Header, newest_whole, saved_steps
-from semdec.saved.model_folder import BEST, LATEST, model_step
+from semdec.saved.checkpoint import (
+    DamagedCheckpoint,
+    Header,
+    checkpoint_path,
+    newest_whole,
+    read_checkpoint,
+    saved_steps,
+)
+from semdec.saved.model_folder import BEST, LATEST, WEIGHTS, info_if_whole
 from semdec.schema import defining_settings
 from semdec.shards.manifest import Manifest
 
@@ -33,9 +44,13 @@ def claim(config: Config, manifest: Manifest, steps: int, cleanup: ExitStack) ->
     header, damaged = newest_whole(run)
     if header:
         _check_same_run(header, config, manifest, steps)
-        _keep_models_after(run, header.progress.step)
-    elif (run / LATEST).exists():
-        raise SemdecError(f"{run} holds a trained model, and no checkpoint to resume it from.", "Pass another --out.")
+        for name in (BEST, LATEST):
+            _keep_if_only_copy(run / name, header)
+    elif trained := [name for name in (LATEST, BEST) if (run / name).exists()]:
+        raise SemdecError(
+            f"{run} holds a trained model, and no checkpoint to resume it from.",
+            f"Pass another --out, or move {' and '.join(f'{name}/' for name in trained)} away.",
+        )
     for path in damaged:
         path.rename(path.with_suffix(".damaged"))
     for path in (*run.glob(PARTIAL), *run.glob(f"*/{PARTIAL}")):
@@ -55,12 +70,32 @@ def _lock(run: Path, cleanup: ExitStack) -> None:
         log.warning(f"cannot lock {run} ({error.strerror}): see to it that no second job uses it.")
 
 
-def _keep_models_after(run: Path, step: int) -> None:
-    """Their checkpoints are lost or damaged, so they are the only copies of those weights."""
-    for name in (BEST, LATEST):
-        if (newer := model_step(run / name)) > step:
-            kept = shutil.copytree(run / name, run / f"model-step-{newer}", dirs_exist_ok=True)
-            log.warning(f"{name}/ is newer than the last whole checkpoint, of step {step}. It is kept as {kept}.")
+def _keep_if_only_copy(folder: Path, newest: Header) -> None:
+    """Move a model out of the run's way, unless a checkpoint has its weights or the run has gone on from them."""
+    run, info, progress = folder.parent, info_if_whole(folder), newest.progress
+    try:
+        weights = load_file(folder / WEIGHTS)
+    except (OSError, SafetensorError):
+        return
+    step = info.step if info else 0
+    if info and info.is_of(newest) and step < progress.step and not _weights_at(run, step):
+        return
+    for saved in dict.fromkeys([step, progress.step, progress.best.step if progress.best else step]):
+        theirs = _weights_at(run, saved)
+        if theirs.keys() == weights.keys() and all(torch.equal(theirs[name], weights[name]) for name in theirs):
+            return
+    names = (f"model-step-{step}" + f"-{number}" * (number > 1) for number in count(1))
+    kept = folder.rename(next(run / name for name in names if not (run / name).exists()))
+    log.warning(f"no whole checkpoint has the weights in {folder.name}/. It is kept as {kept}.")
+
+
+def _weights_at(run: Path, step: int) -> dict[str, torch.Tensor]:
+    """As a model has them. There are none if the checkpoint is gone or damaged."""
+    try:
+        header, state = read_checkpoint(checkpoint_path(run, step))
+    except (DamagedCheckpoint, FileNotFoundError):
+        return {}
+    return header.gains.fold(state.weights)
 
 
 def _check_same_run(header: Header, config: Config, manifest: Manifest, steps: int) -> None:
@@ -77,6 +112,8 @@ def _check_same_run(header: Header, config: Config, manifest: Manifest, steps: i
             f"Pass its own shards (last seen in {header.config.data}), or new ones built with --like them.",
         )
     then, now = defining_settings(header.config), defining_settings(config)
+    if then["init_from"] and now["init_from"] and len({os.path.realpath(s["init_from"]) for s in (then, now)}) == 1:
+        del now["init_from"]
     if changed := [f"--{flag} {then[flag]} (not {now[flag]})" for flag in now if then[flag] != now[flag]]:
         raise SemdecError(
             f"{run} was trained with {', '.join(changed)}.",

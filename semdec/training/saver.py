@@ -19,8 +19,9 @@ from semdec.saved.checkpoint import (
     saved_steps,
     write_checkpoint,
 )
-from semdec.saved.model_folder import BEST, LATEST, ModelInfo, model_step, write_model
+from semdec.saved.model_folder import BEST, LATEST, ModelInfo, info_if_whole, run_id, write_model
 from semdec.shards.manifest import Manifest
+from semdec.shards.storage import Location
 from semdec.training.engine import Engine
 from semdec.training.step import Objective
 
@@ -76,23 +77,27 @@ class Saver:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def write_models(self, header: Header, state: State) -> None:
+    def restore_models(self, header: Header, state: State) -> None:
         """Bring both model folders to where this checkpoint says that they are. For rank 0 alone."""
-        progress, best = header.progress, header.progress.best
-        self._write_model(LATEST, progress.step, progress.latest, state)
-        if best and best.step != model_step(self._run / BEST):
+        self._write_models(header.progress, state)
+        if (best := header.progress.best) and best.step != header.progress.step:
             try:
-                if best.step != progress.step:
-                    _, state = read_checkpoint(checkpoint_path(self._run, best.step))
+                _, state = read_checkpoint(checkpoint_path(self._run, best.step))
             except (DamagedCheckpoint, FileNotFoundError) as error:
-                log.warning(f"cannot write {self._run / BEST}: {summary(error)}.")
+                if not (there := info_if_whole(self._run / BEST)) or there.step != best.step:
+                    log.warning(f"cannot write {self._run / BEST}: {summary(error)}.")
             else:
                 self._write_model(BEST, best.step, best, state)
 
     def _write_all(self, header: Header, state: State) -> None:
         write_checkpoint(checkpoint_path(self._run, header.progress.step), header, state)
         self._prune(header.progress.best)
-        self.write_models(header, state)
+        self._write_models(header.progress, state)
+
+    def _write_models(self, progress: Progress, state: State) -> None:
+        self._write_model(LATEST, progress.step, progress.latest, state)
+        if progress.best and progress.best.step == progress.step:
+            self._write_model(BEST, progress.step, progress.best, state)
 
     def _prune(self, best: Validation | None) -> None:
         for step in saved_steps(self._run)[: -self._train.keep_checkpoints]:
@@ -100,6 +105,8 @@ class Saver:
                 checkpoint_path(self._run, step).unlink()
 
     def _write_model(self, name: str, step: int, validation: Validation | None, state: State) -> None:
-        manifest = self._manifest
-        info = ModelInfo(self.header.config, manifest.encoder, manifest.text, manifest.fingerprint, step)
+        manifest, config = self._manifest, self.header.config
+        shards = str(folder.absolute()) if (folder := Location(config.data).local) else config.data
+        info = ModelInfo(config, manifest.encoder, manifest.text, manifest.fingerprint, step)
+        info = replace(info, run=run_id(self.header), best=name == BEST or None, shards=shards)
         write_model(self._run / name, info, validation, self.header.gains.fold(state.weights), self._tokenizers)

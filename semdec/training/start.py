@@ -97,7 +97,7 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
 
     saver = cleanup.enter_context(closing(Saver(header, manifest, tokenizers, objective, engine, steps)))
     if state:  # the last job may have died before it wrote the model folders, or the checkpoint may be an older one
-        world.on_main(lambda: saver.write_models(header, state))
+        world.on_main(lambda: saver.restore_models(header, state))
     validator = Validator(Reader(val_split, config, world, pattern), objective, header.shuffle, steps)
     reader, order = Reader(train_split, config, world, pattern), Order(len(train_split), train.seed, header.shuffle)
     stream = cleanup.enter_context(closing(BatchStream(reader, feeder, order, range(done + 1, steps + 1))))
@@ -147,7 +147,7 @@ def _resume(config: Config, manifest: Manifest, step: int) -> tuple[Header, Join
     header, state = read_checkpoint(checkpoint_path(Path(config.out), step))
     model = JointModel(config, header.shape, manifest.text.max_target_tokens, header.gains)
     model.load_weights(state.weights)
-    return replace(header, config=config), model, state
+    return replace(header, config=replace(config, init_from=header.config.init_from)), model, state
 
 
 def _initial_weights(path: str, wanted: Collection[str], config: Config, manifest: Manifest) -> dict[str, Tensor]:
@@ -159,7 +159,7 @@ def _initial_weights(path: str, wanted: Collection[str], config: Config, manifes
     sizes = [flag for flag in now if flag in _SIZES or (flag in _Y_SIZES and config.aligns and info.config.aligns)]
     if changed := [f"--{flag} {then[flag]}" for flag in sizes if then[flag] != now[flag]]:
         raise SemdecError(f"--init_from {path} has other sizes.", f"Pass {' '.join(changed)}.")
-    model = folder.load(best=False, device=torch.device("cpu"))
+    model = folder.load(torch.device("cpu"))
     theirs = model.weights() | model.constants()
     weights = {name: weight.data for name, weight in theirs.items() if name in wanted}
     weights["pos_embed.weight"] = weights["pos_embed.weight"][: manifest.text.max_target_tokens]

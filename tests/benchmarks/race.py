@@ -26,7 +26,7 @@ import sacrebleu
 from matplotlib.figure import Figure
 
 import semdec
-from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
+from semdec.saved.checkpoint import checkpoint_path, saved_steps
 from tests.benchmarks.measure import hardware
 from tests.benchmarks.rivals import Rival
 
@@ -74,11 +74,7 @@ def semdec_writers(args, train_flags):
             return [answer.solution for answer in model.generate(problems, beams=beams, max_new_tokens=MAX_TOKENS)]
 
         for path in (checkpoint_path(run, step) for step in saved_steps(run)):
-            header, state = read_checkpoint(path)
-            model = semdec.load(run)
-            model._model.load_weights(header.gains.fold(state.weights))
-            model._model.requires_grad_(False)
-            yield path.stat().st_mtime - started, partial(answers, model)
+            yield path.stat().st_mtime - started, partial(answers, semdec.load(path))
 
 
 def scored(write, rows, beams):
