@@ -88,7 +88,9 @@ def evaluate(parser: Parser, args: list[str]) -> None:
     """Score a run on the validation split, with the right problems and with other ones."""
     _add_run_arguments(parser)
     parser.add_argument("--data", metavar="DIR", help="A shard set, if not the one that the run trained on.")
-    parser.add_argument("--exact_match", action="store_true", help="Also write answers, and check their final one.")
+    parser.add_argument(
+        "--exact_match", action="store_true", help="Also write answers, and check their final one and their whole text."
+    )
     _add_decoding_arguments(parser)
     parser.add_argument("--samples", metavar="FILE", help="Write each sample's results there as JSONL.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
@@ -105,7 +107,7 @@ def evaluate(parser: Parser, args: list[str]) -> None:
     world = find_world()
     with connected(world, TrainConfig.timeout):
         evaluation = Evaluation(Path(flags["run"]), flags["data"], flags["best"], flags["trust_remote_code"], world)
-        scores = score(evaluation, decoding if writes else None, flags["exact_match"])
+        scores = score(evaluation, decoding if writes else None, flags["exact_match"], flags["batch_size"])
     if world.is_main:
         print(scores.as_json() if flags["json"] else render(scores))
         if not (writes or flags["json"]):
@@ -165,7 +167,8 @@ def generate(parser: Parser, args: list[str]) -> None:
     if not (problems := flags["problems"] + [row.text.problem for row in rows]):
         raise SemdecError("there is no problem to answer.", "Give some in quotes, or a --file with one on each line.")
     model = load(flags["run"], **{name: flags[name] for name in ("trust_remote_code", "best", "precision")})
-    answers = model.generate(flags["problems"] + fitted_problems(model, rows), **asdict(decoding))
+    fitted = flags["problems"] + fitted_problems(model, rows)
+    answers = model.generate(fitted, batch_size=flags["batch_size"], **asdict(decoding))
     for number, answer in enumerate(answers):
         problem = problems[number // decoding.num_answers]
         if flags["json"]:
@@ -210,10 +213,12 @@ def _add_decoding_arguments(parser: Parser) -> None:
     parser.add_argument("--temperature", type=float, default=0.0, help="Above 0, tokens are sampled.")
     parser.add_argument("--top_p", type=float, default=1.0, help="Sample from the likeliest tokens with this share.")
     parser.add_argument("--seed", type=int, default=0, help="Seeds the sampling.")
+    parser.add_argument("--batch_size", type=int, default=32, help="Problems to answer at once. Bounds memory.")
     parser.add_argument("--num_answers", type=int, default=1, help="For each problem: samples, or the best beams.")
 
 
 def _decoding(flags: dict[str, Any]) -> Decoding:
+    check_range(SimpleNamespace(**flags), "", "batch_size", 1)
     return Decoding(**{name: flags[name] for name in vars(Decoding()) if flags.get(name) is not None})
 
 

@@ -61,7 +61,7 @@ class Arm:
         ]
         self.answers = self.answers or answers[:_SHOWN_PROBLEMS]
         if decoding:
-            texts = [answer.solution for answer in answers], [text.solution for text in evaluation.texts()]
+            texts = [answer.solution for answer in answers], evaluation.references()
             for name in OVERLAPS:
                 self.overlaps.setdefault(name, []).append(Overlap.of(name, *texts))
 
@@ -132,7 +132,7 @@ def compare(
 ) -> Comparison:
     waiting = deque(Evaluation(run, data, best, trust_remote_code, world) for run in runs)
     _check_same_samples(waiting)
-    tokens, texts = waiting[0].tokens, list(waiting[0].texts(_SHOWN_PROBLEMS))
+    tokens, texts = waiting[0].tokens, list(waiting[0].texts(waiting[0].first_rows[:_SHOWN_PROBLEMS]))
     solutions = len(np.unique(waiting[0].entries["solution"]))
 
     arms, seen = dict[str, Arm](), Counter[tuple[str, int]]()

@@ -47,6 +47,9 @@ class Evaluation:
             )
         self.entries = self.split.entries(np.arange(len(self.split)))
         self.tokens = self.entries["target"] - 1
+        _, first_rows, which = np.unique(self.entries["problem"], return_index=True, return_inverse=True)
+        self.first_rows, self.problem_of = np.sort(first_rows), first_rows.argsort().argsort()[which]
+        """Rows with the same problem are its references. These are each problem's first row, and each row's problem."""
         self._reader = Reader(self.split, config, world)
         self._data, self._trust_remote_code, self._world = data, trust_remote_code, world
 
@@ -87,9 +90,10 @@ class Evaluation:
         pairs = per_sample(self._reader, self._feeder, self.entries, measure, "Embeddings", shape)
         return self._finite(pairs)[:, 0], pairs[:, 1]
 
-    def answers(self, decoding: Decoding, count: int | None = None) -> list[list[Answer]]:
+    def answers(self, decoding: Decoding, count: int | None = None, batch_size: int = 32) -> list[list[Answer]]:
         """To the first `count` problems. One that runs to twice the longest reference is cut."""
-        limit, entries = min(2 * int(self.tokens.max()), self._vocabulary.max_tokens), self.entries[:count]
+        limit = min(2 * int(self.tokens.max()), self._vocabulary.max_tokens)
+        entries = self.entries[self.first_rows[:count]]
         decoding, keys = replace(decoding, max_new_tokens=limit), answer_keys(entries["problem"].tolist(), decoding)
         scores = torch.zeros(len(entries), decoding.num_answers, dtype=torch.float32)
 
@@ -104,12 +108,19 @@ class Evaluation:
             return read_answer(Hypothesis(tuple(ids[ids >= 0].tolist()), score), self._vocabulary)
 
         shape = decoding.num_answers, limit
-        all_ids = per_sample(self._reader, self._feeder, entries, write, "Answers", shape, torch.int32)
+        all_ids = per_sample(self._reader, self._feeder, entries, write, "Answers", shape, torch.int32, rows=batch_size)
         all_scores = self._world.sum(scores.to(self._world.device)).tolist()
         return [list(map(answer, ids, its_scores)) for ids, its_scores in zip(all_ids, all_scores, strict=True)]
 
-    def texts(self, count: int | None = None) -> Iterator[Text]:
-        entries = self.entries[:count]
+    def references(self) -> list[list[str]]:
+        """Each problem's distinct solutions."""
+        found: list[dict[str, None]] = [{} for _ in self.first_rows]
+        for problem, text in zip(self.problem_of, self.texts(), strict=True):
+            found[problem][text.solution] = None
+        return [list(solutions) for solutions in found]
+
+    def texts(self, rows: np.ndarray | slice = slice(None)) -> Iterator[Text]:
+        entries = self.entries[rows]
         return (s.text for start in range(0, len(entries), 64) for s in self.split.fetch(entries[start : start + 64]))
 
     def _finite(self, values: np.ndarray) -> np.ndarray:

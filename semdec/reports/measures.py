@@ -61,10 +61,21 @@ class Overlap:
     """(N, k): each answer's n-gram counts, which add up over a corpus."""
 
     @staticmethod
-    def of(name: str, answers: list[str], references: list[str]) -> "Overlap":
+    def of(name: str, answers: list[str], references: list[list[str]]) -> "Overlap":
+        """Each answer has its own list of references."""
         metric = BLEU(force=True) if name == "bleu" else CHRF()
         # Private, but what sacrebleu's own significance tests are built on. A test holds it to `corpus_score`.
-        return Overlap(metric, np.array(metric._extract_corpus_statistics(answers, [references]), float))
+        counts = [
+            metric._extract_corpus_statistics([answer], [[one] for one in some])[0]
+            for answer, some in zip(answers, references, strict=True)
+        ]
+        sizes = set(map(len, references))
+        metric.num_refs = sizes.pop() if len(sizes) == 1 else -1  # for its signature
+        return Overlap(metric, np.array(counts, float))
+
+    @property
+    def value(self) -> float:
+        return self.score(self.counts.sum(0))
 
     def score(self, totals: np.ndarray) -> float:
         return self.metric._compute_score_from_stats(totals.tolist()).score

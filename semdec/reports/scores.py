@@ -1,13 +1,14 @@
 """`semdec eval`: a model's scores with their intervals, as text, as JSON, and for each sample."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from semdec.config import Decoding
+from semdec.generate import Answer
 from semdec.progress_bar import progress_bar
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.measures import (
@@ -37,7 +38,7 @@ class Scores:
         return json.dumps(values | self.facts | {"intervals": {k: [v.low, v.high] for k, v in self.intervals.items()}})
 
 
-def score(evaluation: Evaluation, decoding: Decoding | None, exact_match: bool) -> Scores:
+def score(evaluation: Evaluation, decoding: Decoding | None, exact_match: bool, batch_size: int) -> Scores:
     """With a `decoding`, answers are written and scored too. `exact_match` needs one."""
     tokens, (own, other), correct = evaluation.tokens, evaluation.losses(), evaluation.correct_tokens()
     per_token, per_row = {"nll": own, "token_accuracy": correct}, dict[str, np.ndarray]()
@@ -56,33 +57,41 @@ def score(evaluation: Evaluation, decoding: Decoding | None, exact_match: bool) 
 
     intervals = {name: ratio(totals, tokens) for name, totals in per_token.items()}
     intervals |= {name: hit_rate([hits]) for name, hits in per_row.items()}
-    more = _score_answers(evaluation, decoding, exact_match) if decoding else Scores({}, {}, {})
+    more = _score_answers(evaluation, decoding, exact_match, batch_size) if decoding else Scores({}, {}, {})
     return Scores(intervals | more.intervals, facts | more.facts, columns | more.columns)
 
 
-def _score_answers(evaluation: Evaluation, decoding: Decoding, exact_match: bool) -> Scores:
-    """Each problem's first answer is the one that counts."""
-    answers, references = evaluation.answers(decoding), [text.solution for text in evaluation.texts()]
+def _score_answers(evaluation: Evaluation, decoding: Decoding, exact_match: bool, batch_size: int) -> Scores:
+    """Each problem counts once, with its first answer against all its references."""
+    answers, references = evaluation.answers(decoding, batch_size=batch_size), evaluation.references()
+    written = [[evaluation.as_written(reference) for reference in some] for some in references]
     columns: dict[str, list[Any]] = {"generated": [asdict(some[0]) for some in answers]}
-    facts: dict[str, Any] = {"unfinished_answers": sum(not some[0].finished for some in answers)}
+    facts: dict[str, Any] = {"problems": len(answers)}
+    facts["unfinished_answers"] = sum(not some[0].finished for some in answers)
     intervals = {}
     for name in OVERLAPS:
         overlap = Overlap.of(name, [some[0].solution for some in answers], references)
         intervals[name] = bootstrap(overlap.score, [overlap.counts])
         facts[f"{name}_signature"] = str(overlap.metric.get_signature())
+        facts[f"{name}_ceiling"] = Overlap.of(name, [some[0] for some in written], references).value
+    facts["tokenizer_changes"] = sum(ours != theirs for ours, theirs in zip(written, references, strict=True))
     if decoding.num_answers > 1:
         columns["other_answers"] = [[asdict(answer) for answer in some[1:]] for some in answers]
     if exact_match:
-        wanted = (final_answer(evaluation.as_written(reference)) for reference in references)
-        right = [
-            [a.finished and final_answer(a.solution) == w for a in some]
-            for some, w in zip(answers, wanted, strict=True)
-        ]
-        hits = {"exact_match": [some[0] for some in right]}
-        hits |= {"any_match": [any(some) for some in right]} if decoding.num_answers > 1 else {}
-        columns |= hits
-        intervals |= {name: hit_rate([np.array(found)]) for name, found in hits.items()}
-    return Scores(intervals, facts, columns)
+        final, whole = (_matches(answers, written, part) for part in (final_answer, str.strip))
+        hits = {"exact_match": final[:, 0], "whole_match": whole[:, 0]}
+        hits |= {"any_match": final.any(1)} if decoding.num_answers > 1 else {}
+        columns |= {name: found.tolist() for name, found in hits.items()}
+        intervals |= {name: hit_rate([found]) for name, found in hits.items()}
+    by_row = {name: [column[problem] for problem in evaluation.problem_of] for name, column in columns.items()}
+    return Scores(intervals, facts, by_row)
+
+
+def _matches(answers: list[list[Answer]], references: list[list[str]], part: Callable[[str], str]) -> np.ndarray:
+    """(problems, answers of each): whether this part of a finished answer is that of a reference."""
+    wanted = (set(map(part, some)) for some in references)
+    pairs = zip(answers, wanted, strict=True)
+    return np.array([[answer.finished and part(answer.solution) in right for answer in some] for some, right in pairs])
 
 
 def sample_lines(evaluation: Evaluation, scores: Scores) -> Iterator[str]:
@@ -100,6 +109,7 @@ def render(scores: Scores) -> str:
         "token_accuracy": "token accuracy",
         "exact_match": "exact final answer",
         "any_match": "  in any of the answers",
+        "whole_match": "exact whole text",
         "recall_at_1": "retrieval, recall at 1",
         "recall_at_10": "retrieval, recall at 10",
     }
@@ -114,6 +124,11 @@ def render(scores: Scores) -> str:
     if "predictor_directions" in facts:
         used = f"predictor {facts['predictor_directions']:.1f}, Y-Encoder {facts['y_encoder_directions']:.1f}"
         lines.append(f"  {'directions in use':<25}{used} (near 1 is collapse)")
+    if facts.get("problems", facts["samples"]) < facts["samples"]:
+        lines.append(f"Each of the {facts['problems']:,} distinct problems has one answer, against all its references.")
+    if facts.get("tokenizer_changes") and min(facts["bleu_ceiling"], facts["chrf_ceiling"]) < 99:
+        ceilings = " and ".join(f"{label} {facts[f'{name}_ceiling']:.1f}" for name, label in OVERLAPS.items())
+        lines.append(f"The tokenizer cannot write the references as they are, so a perfect model would get {ceilings}.")
     if unfinished := facts.get("unfinished_answers"):
         lines.append(f"{unfinished:,} answers reached the token limit, which makes them no exact match.")
     return "\n".join(lines)

@@ -18,8 +18,6 @@ from semdec.saved.checkpoint import Progress, Validation
 from semdec.stopping import StopRequest
 from semdec.training.step import Objective
 
-_ROWS_PER_RANK = 64
-
 
 def other_problems(problems: np.ndarray) -> np.ndarray | None:
     """For each row, a row with a different problem, given the problems' hashes. None if there is only one."""
@@ -36,16 +34,20 @@ def per_sample(
     shape: tuple[int, ...] = (),
     dtype: torch.dtype = torch.float32,
     problems: np.ndarray | None = None,
+    rows: int = 64,
 ) -> np.ndarray:
-    """(N, *shape): `measure` of each sample, which gets a micro-batch and its places in `entries`. It is collective."""
-    world, size = reader.world, _ROWS_PER_RANK * reader.world.size
+    """(N, *shape): `measure` of each sample, which gets a micro-batch and its places in `entries`. It is collective.
+
+    A rank takes about this many `rows` at once.
+    """
+    world, size = reader.world, rows * reader.world.size
     found = torch.zeros(len(entries), *shape, dtype=dtype, device=world.device)
     spans = [slice(start, start + size) for start in range(0, len(entries), size)]
     batches = reader.read_ahead((entries[span], None if problems is None else problems[span]) for span in spans)
     with world.together(), fast_kernels(), progress_bar(label, "samples", len(entries)) as bar:
         for batch, span in zip(batches, spans, strict=True):
-            for rows, micro in zip(batch.rows, feeder.feed(batch.micro_batches), strict=True):
-                places = span.start + rows
+            for own, micro in zip(batch.rows, feeder.feed(batch.micro_batches), strict=True):
+                places = span.start + own
                 found[to_device(places, world.device)] = measure(micro, places).to(found)
             bar.update(len(batch.entries))
     return world.sum(found).cpu().numpy().astype(float if dtype.is_floating_point else int)

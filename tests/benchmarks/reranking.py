@@ -26,12 +26,13 @@ def bleu_by_weight(model, source):
     ]
     firsts = BEAMS * np.arange(len(problems))
     chosen = {weight: firsts + (per_token + weight * cosines.numpy()).argmax(1) * bool(weight) for weight in WEIGHTS}
-    return {weight: Overlap.of("bleu", [texts[at] for at in rows], references) for weight, rows in chosen.items()}
+    each = [[reference] for reference in references]
+    return {weight: Overlap.of("bleu", [texts[at] for at in rows], each) for weight, rows in chosen.items()}
 
 
 if __name__ == "__main__":
     model = semdec.load(sys.argv[1])
-    val = {weight: found.score(found.counts.sum(0)) for weight, found in bleu_by_weight(model, sys.argv[2]).items()}
+    val = {weight: found.value for weight, found in bleu_by_weight(model, sys.argv[2]).items()}
     weight, test = max(WEIGHTS[1:], key=val.get), bleu_by_weight(model, sys.argv[3])
     print("Validation BLEU by weight:", {weight: round(bleu, 2) for weight, bleu in val.items()})
     print(f"Test BLEU, {weight} against 0: {bootstrap(test[0].score, [test[weight].counts], [test[0].counts]):+.2f}")

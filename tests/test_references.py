@@ -1,0 +1,42 @@
+"""What `semdec eval` holds an answer against."""
+
+import pytest
+
+from tests.support import MINILM, MODERN, build, scores, semdec, train, write_jsonl
+
+LEARNED = MODERN | {"train.steps": 60, "train.lr": 0.02, "train.batch_size": 2, "train.infonce_weight": 0}
+ANSWERS = {"red": "2 red hens run to the fox", "green": "a green fox runs to 3 hens"}
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory, encoder):
+    folder, rows = tmp_path_factory.mktemp("learned"), [{"problem": p, "solution": s} for p, s in ANSWERS.items()]
+    shards = build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", encoder, "--val_fraction=0")
+    return train(shards, folder / "run", LEARNED)
+
+
+def scored(capsys, run, encoder, folder, pairs):
+    source = write_jsonl(folder / "val.jsonl", [{"problem": p, "solution": s} for p, s in pairs])
+    shards = build(source, folder / "val", encoder, "--like", run.parent / "shards", "--val_fraction=1")
+    return scores(capsys, run, "--data", shards, "--exact_match", "--batch_size=1")
+
+
+def test_an_answer_that_is_any_of_its_references_is_perfect(learned, encoder, tmp_path, capsys):
+    pairs = [("green", "no such thing is so"), ("red", "It is 7."), *ANSWERS.items(), ("red", "So it is not.")]
+    found = scored(capsys, learned, encoder, tmp_path, pairs)
+    assert [found[key] for key in ("bleu", "chrf", "bleu_ceiling")] == pytest.approx([100] * 3)
+    assert [found[key] for key in ("samples", "problems", "exact_match", "whole_match")] == [5, 2, 1, 1]
+
+
+def test_the_same_number_is_an_exact_match_and_no_whole_one(learned, encoder, tmp_path, capsys):
+    found = scored(capsys, learned, encoder, tmp_path, [("red", "2 women sing"), ("green", ANSWERS["green"])])
+    assert (found["exact_match"], found["whole_match"]) == (1, 0.5)
+
+
+def test_a_tokenizer_that_caps_the_scores_is_named(run, tmp_path, capsys):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"problem": "Dogs", "solution": "Zwei Hunde laufen über die Straße."}])
+    lossy = train(build(source, tmp_path / "shards", MINILM, "--val", source), tmp_path / "run", {"train.steps": 1})
+    for model, is_capped in ((lossy, True), (run, False)):
+        capsys.readouterr()
+        semdec("eval", model, "--beams=1")
+        assert ("a perfect model would get BLEU" in capsys.readouterr().out) == is_capped
