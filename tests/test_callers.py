@@ -7,8 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from semdec import SemdecError, load
+from tests.support import refusal, semdec, train
 
 PROBLEMS = ["red fox", "green hen runs"]
 
@@ -60,3 +63,33 @@ def test_any_integer_is_pythons(model, kind):
 def test_what_is_no_number_is_refused_by_name(model, name, value):
     with pytest.raises(SemdecError, match=f"{name} is"):
         model.generate(PROBLEMS, **{name: value})
+
+
+class Limited(TorchDispatchMode):
+    """Notes the largest tensor. Past a limit it asks torch's allocator for more than there is."""
+
+    largest, limit = 0, np.inf
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.largest = max([self.largest, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))])
+        return torch.empty(2**60, dtype=torch.uint8) if self.largest > self.limit else result
+
+
+def test_beams_share_their_problems_memory(shards, tmp_path):
+    copies = load(train(shards, tmp_path, {"model.head": "copy", "train.steps": 1}), trust_remote_code=True)
+    largest = []
+    for beams in (1, 32):
+        with Limited() as seen:
+            copies.generate(["fox " * 400, *PROBLEMS], beams=beams, max_new_tokens=3)
+        largest.append(seen.largest)
+    assert largest[1] < 4 * largest[0]
+
+
+def test_running_out_of_memory_names_a_flag_that_helps(run, capsys):
+    args = "generate", run, *PROBLEMS * 16, "--beams=32", "--max_new_tokens=2", "--trust_remote_code"
+    with Limited() as seen:
+        seen.limit = 1_000_000
+        assert "lower --batch_size" in refusal(capsys, semdec, *args)
+        seen.largest = 0
+        semdec(*args, "--batch_size=4")

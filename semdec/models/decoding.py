@@ -1,7 +1,8 @@
 """Choosing an answer's tokens: greedily, by sampling, or by beam search."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import inf
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from semdec.config import Decoding
+from semdec.errors import SemdecError
 from semdec.frozen.vocabulary import TokenIds
 from semdec.hashing import hashed
 from semdec.kernels import fast_kernels
@@ -39,7 +41,19 @@ def answer_keys(problems: Sequence[int], decoding: Decoding) -> np.ndarray:
     return hashed(decoding.seed % 2**64, np.array(problems, np.uint64)[:, None], numbers)
 
 
+@contextmanager
+def _memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        remedy = "Pass a lower --batch_size (in Python, batch_size), or ask for fewer beams."
+        raise SemdecError("memory ran out while writing answers.", remedy) from error
+
+
 @fast_kernels()
+@_memory_explained()
 def decode(
     decoder: Decoder, context: Context, head: Head, ids: TokenIds, decoding: Decoding, keys: np.ndarray
 ) -> list[list[Hypothesis]]:

@@ -200,9 +200,9 @@ class CopyHead(nn.Module):
         log_copied = copied.clamp(min=_TINY).log().masked_fill(copied == 0, -torch.inf)
         return -torch.logaddexp(F.logsigmoid(gate) - written_nll, F.logsigmoid(-gate) + log_copied)
 
-    def log_probabilities(self, logits: Tensor, hidden: Tensor, keys: Tensor, source: Tensor, real: Tensor) -> Tensor:
-        """The mixture (N, V), where each token has its own problem's keys (N, S, D), and ids and mask (N, S)."""
-        scores = (keys @ self.query(hidden)[..., None])[..., 0].float() / keys.shape[-1] ** 0.5
+    def log_probabilities(self, logits: Tensor, hidden: Tensor, dots: Tensor, source: Tensor, real: Tensor) -> Tensor:
+        """The mixture (N, V), from each query's products with its problem's keys, and their ids and mask: all (N, S)."""
+        scores = dots.float() / hidden.shape[-1] ** 0.5
         gate = self.gate(hidden).float().sigmoid()
         copied = (1 - gate) * scores.masked_fill(~real, -torch.inf).softmax(1)
         return (gate * logits.float().softmax(1)).scatter_add_(1, source.long(), copied).log_()

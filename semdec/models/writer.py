@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,7 +12,7 @@ from semdec.models.attention import rotated
 from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Head
 from semdec.models.layers import Layer
-from semdec.packed import Packed
+from semdec.packed import Packed, owners_of, slots_of, starts_of, to_device
 
 _FIRST_CAPACITY = 32
 
@@ -21,29 +22,28 @@ class Writer:
 
     def __init__(self, decoder: Decoder, context: Context, head: Head, copies: int) -> None:
         self._decoder, self._table, self._score = decoder, head.table, _scorer(decoder, context, head)
-        self._problems = torch.arange(len(context.memory), device=head.table.device).repeat_interleave(copies)
-        self._position = self._problems.new_zeros(())
-        self._layers = [_CachedLayer(layer, context.memory, self._problems) for layer in decoder.layers]
+        self._rows = _Rows(np.repeat(np.arange(len(context.memory)), copies), head.table.device)
+        self._position = self._rows.owners.new_zeros(())
+        self._layers = [_CachedLayer(layer, context.memory, self._rows) for layer in decoder.layers]
         if context.prefix is not None:
-            self._advance(context.prefix[self._problems])
+            self._advance(context.prefix[self._rows.owners])
 
     def next(self, latest: list[int]) -> Tensor:
         """Each row's log-probabilities (N, V) after one more token."""
-        hidden = self._advance(self._decoder.embed(self._problems.new_tensor(latest), self._position, self._table))
+        hidden = self._advance(self._decoder.embed(self._position.new_tensor(latest), self._position, self._table))
         self._position = self._position + 1
         if not hidden.isfinite().all():
             raise SemdecError("the model has diverged: its output is not finite.", DIVERGED)
-        return self._score(hidden, self._problems)
+        return self._score(hidden, self._rows)
 
     def keep(self, rows: list[int]) -> None:
-        """Go on from these rows. If they are as many as before, each must replace a row of its own problem."""
-        kept = self._problems.new_tensor(rows)
-        self._problems = self._problems[kept]
+        """Go on from these rows, which stay in the order of their problems."""
+        self._rows, kept = _Rows(self._rows.on_host[rows], self._table.device), self._position.new_tensor(rows)
         for layer in self._layers:
-            layer.keep(kept)
+            layer.keep(kept, self._rows)
 
     def _advance(self, x: Tensor) -> Tensor:
-        turns = self._decoder.turns(self._problems.new_full((), self._layers[0].length))
+        turns = self._decoder.turns(self._position.new_full((), self._layers[0].length))
         for layer in self._layers:
             x = layer(x, turns)
         return self._decoder.last_norm(x)
@@ -51,29 +51,48 @@ class Writer:
 
 def likeliest(decoder: Decoder, context: Context, head: Head, hidden: Packed) -> Tensor:
     """(N,): the likeliest token after each hidden state."""
-    score, parts = _scorer(decoder, context, head), (x.split(128) for x in (hidden.values, hidden.owners()))
-    return torch.cat([score(*part).argmax(1) for part in zip(*parts, strict=True)])
+    score, owners, device = _scorer(decoder, context, head), owners_of(hidden.lengths), hidden.values.device
+    parts = (slice(start, start + 128) for start in range(0, len(owners), 128))
+    return torch.cat([score(hidden.values[part], _Rows(owners[part], device)).argmax(1) for part in parts])
+
+
+class _Rows:
+    """Which problem each row belongs to. A problem's rows attend together, so that its memory is held only once."""
+
+    def __init__(self, owners: np.ndarray, device: torch.device) -> None:
+        problems, counts = np.unique(owners, return_counts=True)
+        slots, real = slots_of(starts_of(counts), counts)
+        self.on_host, self.owners, self.problems = owners, to_device(owners, device), to_device(problems, device)
+        self._slots, self._real = to_device(slots, device), to_device(np.flatnonzero(real), device)
+
+    def by_problem(self, x: Tensor) -> Tensor:
+        """(N, ...) to (problems, most rows of one, ...)."""
+        return x[self._slots]
+
+    def by_row(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1)[self._real]
 
 
 class _CachedLayer:
     """A decoder layer that takes one token per row and remembers the earlier ones."""
 
-    def __init__(self, layer: Layer, memory: Packed, problems: Tensor) -> None:
-        self.layer, self.length = layer, 0
+    def __init__(self, layer: Layer, memory: Packed, rows: _Rows) -> None:
+        self.layer, self.length, self.rows = layer, 0, rows
         padded = [memory.like(x).padded() for x in layer.multihead_attn.keys_and_values(memory.values)]
-        self.memory = tuple(x.transpose(1, 2)[problems].contiguous() for x, _ in padded)
-        self.memory_mask = padded[0][1][problems, None, None]
-        batch, heads, _, width = self.memory[0].shape
-        self.cache = memory.values.new_empty(2, batch, heads, _FIRST_CAPACITY, width)
+        self.memory = tuple(x.transpose(1, 2).contiguous() for x, _ in padded)
+        self.memory_mask = padded[0][1][:, None, None]
+        _, heads, _, width = self.memory[0].shape
+        self.cache = memory.values.new_empty(2, len(rows.owners), heads, _FIRST_CAPACITY, width)
 
     def __call__(self, x: Tensor, turns: Tensor | None) -> Tensor:
         return self.layer(x, rotated(self._to_self, turns), self._to_memory, self.memory)
 
-    def keep(self, rows: Tensor) -> None:
-        if len(rows) < len(self.memory_mask):
-            self.memory, self.memory_mask = tuple(x[rows] for x in self.memory), self.memory_mask[rows]
-        self.cache[:, : len(rows), :, : self.length] = self.cache[:, rows, :, : self.length]
-        self.cache = self.cache[:, : len(rows)]
+    def keep(self, kept: Tensor, rows: _Rows) -> None:
+        if len(rows.problems) < len(self.rows.problems):
+            left = torch.searchsorted(self.rows.problems, rows.problems)
+            self.memory, self.memory_mask = tuple(x[left] for x in self.memory), self.memory_mask[left]
+        self.cache[:, : len(kept), :, : self.length] = self.cache[:, kept, :, : self.length]
+        self.cache, self.rows = self.cache[:, : len(kept)], rows
 
     def _to_self(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         if self.length == self.cache.shape[3]:
@@ -83,14 +102,20 @@ class _CachedLayer:
         return F.scaled_dot_product_attention(q[:, :, None], *self.cache[:, :, :, : self.length])[:, :, 0]
 
     def _to_memory(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        return F.scaled_dot_product_attention(q[:, :, None], k, v, self.memory_mask)[:, :, 0]
+        q = self.rows.by_problem(q).transpose(1, 2)
+        return self.rows.by_row(F.scaled_dot_product_attention(q, k, v, self.memory_mask).transpose(1, 2))
 
 
-def _scorer(decoder: Decoder, context: Context, head: Head) -> Callable[[Tensor, Tensor], Tensor]:
-    """A function from hidden states (N, D), and the problem (N,) that each belongs to, to log-probabilities."""
+def _scorer(decoder: Decoder, context: Context, head: Head) -> Callable[[Tensor, _Rows], Tensor]:
+    """A function from hidden states (N, D), and the problems that they belong to, to log-probabilities."""
     if not (copy := decoder.copy_head):
         return lambda hidden, _: head.logits(hidden).log_softmax(1, dtype=torch.float32)
     assert context.source is not None
     keys, real = context.memory.like(copy.key(context.memory.values)).padded()
     ids = context.memory.like(context.source).padded()[0]
-    return lambda hidden, own: copy.log_probabilities(head.logits(hidden), hidden, keys[own], ids[own], real[own])
+
+    def score(hidden: Tensor, rows: _Rows) -> Tensor:
+        dots = rows.by_row(rows.by_problem(copy.query(hidden)) @ keys[rows.problems].mT)
+        return copy.log_probabilities(head.logits(hidden), hidden, dots, ids[rows.owners], real[rows.owners])
+
+    return score
