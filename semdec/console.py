@@ -51,8 +51,8 @@ class Parser(ArgumentParser):
                 positionals += args[position:]
                 break
             if flag.startswith("--") and " " not in flag and flag not in known:
-                close = difflib.get_close_matches(flag, known, n=1)
-                self.error(f"unknown flag {flag}." + (f" Did you mean {close[0]}?" if close else ""))
+                close = _closest(flag, list(known))
+                self.error(f"unknown flag {flag}." + (f" Did you mean {close}?" if close else ""))
             is_flag = flag in known or (previous in known and known[previous].nargs != 0)
             (configs if "--config" in (flag, previous) else flags if is_flag else positionals).append(arg)
         configs = [_with_preset(arg) for arg in configs]
@@ -71,6 +71,17 @@ class Parser(ArgumentParser):
         for flag in sections:
             found[flag].help = SUPPRESS
         return {flag: action for flag, action in found.items() if flag not in sections}
+
+
+def _closest(flag: str, known: list[str]) -> str | None:
+    """A shared section, such as --train, does not make two flags alike."""
+
+    def name(of: str) -> str:
+        return of.lstrip("-").rpartition(".")[2]
+
+    names = difflib.get_close_matches(name(flag), set(map(name, known)), n=1)
+    alike = [other for other in known if name(other) in names or other.startswith(f"{flag}.")]
+    return next(iter(difflib.get_close_matches(flag, alike, cutoff=0)), None)
 
 
 def _with_preset(arg: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,6 +39,11 @@ def check_output(path: Path, suffix: str, start: bytes) -> None:
     """Refuse, before the work, a file that cannot be written, or that does not `start` like an earlier result."""
     if path.suffix != suffix or not path.parent.is_dir():
         raise SemdecError(f"cannot write {path}.", f"Name a {suffix} file in a folder that exists.")
+    try:
+        with tempfile.TemporaryFile(dir=path.parent) as trial:
+            trial.write(start)
+    except OSError as error:
+        raise SemdecError(f"cannot write {path}: {error.strerror}.", "Name a file in another folder.") from error
     if path.exists():
         with path.open("rb") as file:
             if file.read(len(start)) != start:

@@ -42,7 +42,7 @@ def abrupt_exit_among_ranks() -> Iterator[None]:
 
     @atexit.register  # before those of torch and wandb, so that it runs after them
     def leave() -> None:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if os.environ.get("WORLD_SIZE", "1") != "1":
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(status)

@@ -1,12 +1,11 @@
-"""The process group: finding the other ranks under any launcher, and the few collectives that semdec needs."""
+"""The process group: joining the other ranks, and the few collectives that semdec needs."""
 
 import atexit
 import json
 import logging
 import os
 import socket
-import subprocess
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -18,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from semdec.errors import SemdecError, summary
+from semdec.launchers import rank_variables
 
 log = logging.getLogger("semdec")
 T = TypeVar("T")
@@ -147,27 +147,6 @@ class World:
         return self.share(result, owner=0)  # type: ignore[return-value]
 
 
-def rank_variables(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables of torch.distributed that the launcher left unset. `deepspeed` and `torchrun` set them all."""
-    if "RANK" in env:
-        return {"LOCAL_RANK": env.get("LOCAL_RANK", "0")}
-    # Only srun's tasks have the step's variables. A lone process inside an allocation has just the job's.
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
-        return {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}
-    tasks = env["SLURM_STEP_NUM_TASKS"]
-    # A port of its own for each job, below the range that the kernel hands out.
-    port = 20000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 9000
-    hostnames = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
-    return {
-        "RANK": env["SLURM_PROCID"],
-        "WORLD_SIZE": tasks,
-        "LOCAL_RANK": env["SLURM_LOCALID"],
-        "LOCAL_WORLD_SIZE": str(int(tasks) // int(env["SLURM_STEP_NUM_NODES"])),
-        "MASTER_ADDR": env.get("MASTER_ADDR") or subprocess.check_output(hostnames, text=True).split()[0],
-        "MASTER_PORT": env.get("MASTER_PORT", str(port)),
-    }
-
-
 def find_world() -> World:
     """This process's place in the job, from its environment. Nothing is connected yet."""
     env = os.environ
@@ -230,6 +209,11 @@ def connected(world: World, timeout: float) -> Iterator[None]:
         # gloo raises plain RuntimeErrors, which name its source files.
         if not isinstance(error, dist.DistError) and "gloo" not in str(error):
             raise
+        if "EADDRINUSE" in str(error):
+            raise SemdecError(
+                f"port {os.environ['MASTER_PORT']} on {socket.gethostname()} is taken, perhaps by another job.",
+                "Give the launcher another --master_port, or set MASTER_PORT.",
+            ) from error
         raise SemdecError(
             f"rank {world.rank} lost contact with the other ranks: {summary(error)}.",
             f"One of them failed, a link is down, or one took over the timeout of {timeout:g} seconds. "

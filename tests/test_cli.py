@@ -25,6 +25,8 @@ def test_help_imports_neither_torch_nor_deepspeed(command):
     ("setting", "expected"),
     [
         ({"train.step": 3}, "Did you mean --train.steps?"),
+        ({"train.ema": 1}, "unknown flag --train.ema.\n"),
+        ({"lr": 1}, "Did you mean --train.lr?"),
         ({"wandb": "project"}, "Did you mean --wandb.project?"),
         ({"model.nhead": 5}, "--model.nhead 5 does not divide --model.d_model 32"),
         ({"y_encoder.num_heads": 5}, "Pass --y_encoder.num_heads 4"),

@@ -1,5 +1,6 @@
 """`semdec doctor`: whether a job will work on these ranks. Every rank runs every check, and rank 0 reports."""
 
+import os
 import socket
 import tempfile
 import time
@@ -31,6 +32,7 @@ from semdec.world import World, unusable_gpu
 _SHAPE = EncoderShape(Signal(32, 1), Signal(96, 1), Signal(96, 1), table_rows=4096)
 _POSITIONS, _SAMPLES_PER_RANK = 24, 2
 _COLLECTIVE_BYTES = 1 << 25
+_TRIAL_BYTES = 1 << 24
 _FOLDER_SECONDS = 5  # a network file system may take a moment to show a new file
 
 
@@ -72,6 +74,7 @@ def _folder(world: World, out: Path) -> Finding:
             folder = next(folder for folder in (out, *out.parents) if folder.exists())
             try:
                 mark = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix=".semdec-doctor-", dir=folder))
+                Path(mark.name).write_bytes(os.urandom(_TRIAL_BYTES))  # a full disk still takes an empty file
             except OSError as error:
                 return ["", f"rank 0 cannot write to {folder}: {error.strerror}"]
             return [str(folder / Path(mark.name).name), ""]
@@ -83,7 +86,9 @@ def _folder(world: World, out: Path) -> Finding:
         blind = [str(rank) for rank, sees in enumerate(world.collect(Path(mark).exists())) if not sees]
     if failure or blind:
         failure = failure or f"what rank 0 writes to {out} is not seen by rank {', '.join(blind)}"
-        return Finding("folder", failure, "Pass an --out that you can write to, on storage that all nodes share.")
+        return Finding(
+            "folder", failure, "Pass an --out that you can write to and that has room, on storage that all nodes share."
+        )
     return Finding("folder", f"rank 0 can write {out}, and all ranks see it")
 
 
