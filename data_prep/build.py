@@ -63,6 +63,8 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
     if not ledger.finished():
         _check_space(ledger.out, round(found.rows * row_bytes) + sum(map(len, files.values())), ledger is not home)
     resumes = _resumes(ledger, goal, config)
+    if ledger is home:
+        discard(replacement_of(home))  # what an --overwrite has abandoned
     if resumes and ledger.finished():
         log.info(f"{config.out} is built already, from the same rows, settings and encoder.")
         return True
@@ -198,6 +200,8 @@ def _finish(ledger: Ledger, parts: range, found: Survey, preparer: Preparer, che
     """Two workers may both get here. They write the same manifest."""
     ledger.check_still_ours()
     receipts = [ledger.receipt(part) for part in parts]
+    if not all(receipt.counts for receipt in receipts):
+        raise SemdecError(f"a receipt in {ledger.out / LEDGER} is damaged.", "Run the same command again.")
     shards = {
         split: {tar_name(part): count for part in parts if (count := receipts[part].samples.get(split))}
         for split in SPLITS

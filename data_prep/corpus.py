@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest
 
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
 from semdec.inputs.rows import Row
-from semdec.inputs.sources import find_inputs, read_input
+from semdec.inputs.sources import find_inputs, read_input, version_of
 from semdec.shards.samples import text_hash
 
 log = logging.getLogger("semdec")
@@ -40,9 +40,8 @@ class Corpus:
         return len(self._val_shares)
 
     def identity(self) -> str:
-        """Changes when an input's name, size or time does, or the way in which it is read."""
-        stats = (found.stat() if isinstance(found, Path) else None for found, _ in self._val_shares)
-        facts = [asdict(self.columns), self._val_shares, [stat and (stat.st_size, stat.st_mtime_ns) for stat in stats]]
+        """Changes when an input's name or content does, or the way in which it is read."""
+        facts = [asdict(self.columns), self._val_shares, [version_of(found) for found, _ in self._val_shares]]
         return xxh3_64_hexdigest(json.dumps(facts, default=str).encode())
 
     def announce(self) -> None:

@@ -80,7 +80,11 @@ class Ledger:
         return (self.out / MANIFEST).is_file()
 
     def goal(self) -> dict[str, Any] | None:
-        return json.loads(self._goal_file.read_bytes()) if self._goal_file.is_file() else None
+        """One that is damaged counts as empty, and the build starts again."""
+        try:
+            return dict(json.loads(self._goal_file.read_bytes())) if self._goal_file.is_file() else None
+        except (ValueError, TypeError):
+            return {}
 
     def begin(self, goal: dict[str, Any]) -> None:
         if self.goal() != goal:
@@ -127,11 +131,11 @@ class Ledger:
                 path.unlink(missing_ok=True)
 
     def forget_lost_parts(self) -> None:
-        """Withdraw each receipt whose files are gone."""
+        """Withdraw each receipt that is damaged, or whose files are gone."""
         done, there = self.done(), self.out.sizes()
         for part in done:
-            names = (tar_name(part), index_name(tar_name(part)))
-            if any(f"{split}/{name}" not in there for split in self.receipt(part).samples for name in names):
+            names, receipt = (tar_name(part), index_name(tar_name(part))), self.receipt(part)
+            if not receipt.counts or any(f"{split}/{name}" not in there for split in receipt.samples for name in names):
                 self._receipt_file(part).unlink()
 
     def done(self) -> set[int]:
@@ -142,7 +146,13 @@ class Ledger:
         self._receipt_file(part).write_bytes(json.dumps(asdict(receipt)).encode())
 
     def receipt(self, part: int) -> Receipt:
-        return Receipt(**json.loads(self._receipt_file(part).read_bytes()))
+        """One that is damaged has no counts."""
+        try:
+            return Receipt(
+                **{key: dict(value) for key, value in json.loads(self._receipt_file(part).read_bytes()).items()}
+            )
+        except (ValueError, TypeError, AttributeError):
+            return Receipt({}, {})
 
     def _taken(self, how: str) -> SemdecError:
         return SemdecError(f"another build {how} {self.out}.", "Let it finish, or pass another --out.")
@@ -176,7 +186,7 @@ def discard(new: Ledger) -> None:
     for name in new.out.sizes():
         (new.out / name).unlink()
     if new.out.local:
-        shutil.rmtree(new.out.local)
+        shutil.rmtree(new.out.local, ignore_errors=True)  # it may not be there
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -45,12 +45,21 @@ def find_inputs(source: str) -> list[Path | str]:
 
 def read_input(found: Path | str, columns: Columns) -> Iterator[Row]:
     if isinstance(found, str):
-        return _data_set(columns, **_DATA_SET.fullmatch(found).groupdict())  # type: ignore[union-attr]
+        named = _DATA_SET.fullmatch(found).groupdict()  # type: ignore[union-attr]
+        return _data_set_rows(_loaded(**named), columns, named["name"])
     if found.is_dir():
         return _saved_data_set(found, columns)
     if not (kind := _kind(found)):
         raise SemdecError(f"cannot tell what type of file {found} is.", f"Save it as one of: {', '.join(_READERS)}.")
     return _READERS[kind](found, columns)
+
+
+def version_of(found: Path | str) -> object:
+    """Changes with the input's content, and takes no reading of it."""
+    if isinstance(found, str):
+        return _loaded(**_DATA_SET.fullmatch(found).groupdict())._fingerprint  # type: ignore[union-attr]
+    stats = (file.stat() for file in (sorted(found.iterdir()) if found.is_dir() else [found]))
+    return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
 
 
 def read_problems(source: str, columns: Columns) -> Iterator[Row]:
@@ -113,17 +122,16 @@ def _saved_data_set(path: Path, columns: Columns) -> Iterator[Row]:
     return _data_set_rows(data, columns, str(path))
 
 
-def _data_set(columns: Columns, name: str, config: str | None, split: str | None) -> Iterator[Row]:
+def _loaded(name: str, config: str | None, split: str | None) -> Any:
     import datasets
 
     try:
-        data = datasets.load_dataset(name, config, split=split or "train")
+        return datasets.load_dataset(name, config, split=split or "train")
     except Exception as error:  # the hub, the network and the data set's own format each raise their own
         raise SemdecError(
             f"{name} is no file here, and does not load as a data set: {summary(error)}.",
             "Check the path, or name a hub data set as OWNER/NAME, OWNER/NAME:SPLIT or OWNER/NAME:CONFIG:SPLIT.",
         ) from error
-    return _data_set_rows(data, columns, name)
 
 
 def _data_set_rows(data: Any, columns: Columns, name: str) -> Iterator[Row]:

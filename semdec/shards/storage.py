@@ -1,7 +1,9 @@
 """The files of a shard set, on a disk or in an object store, through fsspec."""
 
+import errno
 import logging
 import os
+import shutil
 import tempfile
 import time
 from collections import Counter
@@ -44,8 +46,8 @@ class Location:
     def sizes(self) -> dict[str, int]:
         """Each file below this folder by its relative name, if the folder exists."""
         if self.local:
-            sizes = {}
-            for path in self.local.rglob("*"):
+            sizes, links = {}, (path for path in self.local.glob("*") if path.is_symlink() and path.is_dir())
+            for path in (path for top in (self.local, *links) for path in top.rglob("*")):
                 with suppress(FileNotFoundError):  # another worker has just renamed it
                     if S_ISREG((status := path.stat()).st_mode):
                         sizes[path.relative_to(self.local).as_posix()] = status.st_size
@@ -82,7 +84,14 @@ class Location:
     def move_to(self, target: "Location") -> None:
         if self.local and target.local:
             target.local.parent.mkdir(exist_ok=True)
-            self.local.replace(target.local)
+            try:
+                self.local.replace(target.local)
+            except OSError as error:
+                if error.errno != errno.EXDEV:  # a folder links to another file system
+                    raise
+                with target.writing() as copy:
+                    shutil.copyfile(self.local, copy)
+                self.unlink()
         else:
             self._remote(lambda fs: fs.cp_file(self.url, target.url))
             self.unlink()
