@@ -35,6 +35,8 @@ class BuildConfig:
     """Take Data B from this hidden state: 0 is the embeddings, and -1 the last layer. Data A does not change."""
     prefix: str | None = field(default=None, metadata=ADDED)
     """Text to put before every problem, here and wherever the model is used, such as 'query: ' for e5."""
+    language: str | None = field(default=None, metadata=ADDED)
+    """The problems' language, such as deu_Latn, for a tokenizer that marks it as NLLB's and mBART's do."""
     columns: Columns = field(default_factory=Columns, metadata=MAY_CHANGE)
     val: str | None = field(default=None, metadata=MAY_CHANGE)
     """A source of validation rows."""

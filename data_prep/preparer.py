@@ -1,6 +1,7 @@
 """What turns a row into a sample: the encoder, both tokenizers and the limits. New, or copied with `--like`."""
 
 import json
+import logging
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from semdec.errors import SemdecError
 from semdec.frozen.hub import Pretrained, own_pooling
 from semdec.frozen.source import FrozenEncoder, SourceTokenizer, measure_shape
 from semdec.frozen.tokens import Tokenizers
+from semdec.frozen.trials import learned_positions
 from semdec.frozen.vocabulary import MARKER, Vocabulary, special_ids, table_of
 from semdec.inputs.rows import Row
 from semdec.packed import Packed
@@ -25,6 +27,8 @@ from semdec.shards.int8 import quantize
 from semdec.shards.manifest import BDtype, EncoderInfo, Features, Manifest, TextFormat
 from semdec.shards.samples import FEATURE, INDEX, Sample, Text, tar_bytes
 from semdec.world import local_device
+
+log = logging.getLogger("semdec")
 
 _SOURCE_TOKENS_WITHOUT_A_LIMIT = 2048
 # Training a BPE takes time in the square of a word's length. A word is a run of letters, digits, spaces or others.
@@ -116,20 +120,20 @@ def make_preparer(
     pretrained = Pretrained.find(
         config.encoder or DEFAULT_ENCODER, begun["revision"] if begun else None, trust_remote_code
     )
-    pooling = begun["pooling"] if begun else config.pooling or own_pooling(pretrained)
+    pooling = begun["pooling"] if begun else config.pooling or own_pooling(pretrained, config.prefix)
     encoder, dtype = pretrained.encoder(config.pooling or pooling, local_device(), config.layer)
     if config.pooling and not encoder.pooling:
         raise SemdecError(f"{pretrained.name} makes Data A itself.", "Leave out --pooling.")
     tokenizer = pretrained.tokenizer()
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise SemdecError(f"{pretrained.name} has no fast tokenizer.", "Use an encoder that has a tokenizer.json.")
+    _set_language(tokenizer, config.language)
+    rows = len(table_of(encoder.model))
     text = TextFormat(
-        *special_ids(tokenizer),
+        *special_ids(tokenizer, rows),
         marker=MARKER if survey.has_thinking else None,
         max_source_tokens=_source_limit(config.max_source_tokens, encoder, tokenizer),
         max_target_tokens=config.max_target_tokens or MAX_TARGET_TOKENS,
     )
-    tokenizers = Tokenizers(tokenizer.backend_tokenizer, train_y_tokenizer(survey.solutions))
+    tokenizers = Tokenizers(_within_table(tokenizer.backend_tokenizer, rows), train_y_tokenizer(survey.solutions))
     shape = measure_shape(encoder, table_of(encoder.model), tokenizers.main.get_vocab_size())
     prefix = config.prefix or None
     info = EncoderInfo(pretrained.name, pretrained.revision, encoder.pooling, shape, encoder.layer, prefix)
@@ -152,6 +156,8 @@ def _copied_preparer(folder: str, config: BuildConfig, survey: Survey, trust_rem
     for flag, value in theirs.items():
         if (ours := getattr(config, flag)) not in (None, value):
             raise SemdecError(f"--{flag} is {ours}, but --like {folder} has {value}.", f"Leave out --{flag}.")
+    if config.language:
+        raise SemdecError(f"--like {folder} brings its tokenizer, with its language.", "Leave out --language.")
     pretrained = Pretrained.recorded(info, folder, trust_remote_code)
     encoder, dtype = pretrained.encoder(info.pooling, local_device(), info.layer)
     tokenizers = Tokenizers.of_shards(folder, manifest)
@@ -162,8 +168,35 @@ def _copied_preparer(folder: str, config: BuildConfig, survey: Survey, trust_rem
     return Preparer(info, text, encoder, table, tokenizers, *storage, config.overlong == "drop")
 
 
+def _set_language(tokenizer: Any, language: str | None) -> None:
+    if not getattr(tokenizer, "src_lang", None):
+        if language:
+            raise SemdecError("the encoder's tokenizer does not mark a text's language.", "Leave out --language.")
+        return
+    if language and language not in tokenizer.get_vocab():
+        raise SemdecError(f"the tokenizer has no language {language!r}.", f"Write it like {tokenizer.src_lang}.")
+    tokenizer.src_lang = language or tokenizer.src_lang
+    log.info(f"The tokenizer marks each problem as {tokenizer.src_lang}. --language chooses another.")
+
+
+def _within_table(tokenizer: Tokenizer, rows: int) -> Tokenizer:
+    """A token that was added to the tokenizer, and not to the table, is spelled in ordinary ones."""
+    if max(tokenizer.get_vocab().values()) < rows:
+        return tokenizer
+    parts = json.loads(tokenizer.to_str())
+    parts["added_tokens"] = [token for token in parts["added_tokens"] if token["id"] < rows]
+    tokenizer = Tokenizer.from_str(json.dumps(parts))
+    if (last := max(*tokenizer.get_vocab().values(), *tokenizer.encode("").ids, 0)) >= rows:
+        raise SemdecError(
+            f"the tokenizer has ids up to {last:,}, and the encoder's table has {rows:,} rows.",
+            "Save the model with the tokenizer that it was trained with.",
+        )
+    return tokenizer
+
+
 def _source_limit(asked: int | None, encoder: FrozenEncoder, tokenizer: Any) -> int:
-    stated = getattr(encoder.model.config, "max_position_embeddings", None), tokenizer.model_max_length
+    positions = getattr(encoder.model.config, "max_position_embeddings", None)
+    stated = positions, tokenizer.model_max_length, learned_positions(encoder)
     limit = min((n for n in stated if n and 0 < n < 10**9), default=None)  # a tokenizer without one says 1e30
     if asked and limit and asked > limit:
         raise SemdecError(f"--max_source_tokens {asked} is past the encoder's positions.", f"Pass at most {limit}.")

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import xxhash
 from semdec.config import Pooling
 from semdec.errors import SemdecError, summary
 from semdec.frozen.source import FrozenEncoder
+from semdec.frozen.trials import ignores_padding, needs_any, text_part
 from semdec.frozen.vocabulary import table_of
 from semdec.kernels import has_bf16
 from semdec.shards.manifest import EncoderInfo
@@ -35,7 +37,7 @@ class Pretrained:
     def find(name: str, commit: str | None, trust_remote_code: bool) -> "Pretrained":
         """A folder as it is now, or a hub model at this commit or else its latest."""
         if Path(name).is_dir():
-            return Pretrained(str(Path(name).resolve()), _hash_folder(Path(name)), trust_remote_code)
+            return Pretrained(str(Path(name).resolve()), _revisions(Path(name))[-1], trust_remote_code)
         from transformers.utils import cached_file
 
         with _explained(name):
@@ -48,7 +50,7 @@ class Pretrained:
             return Pretrained(info.name, info.revision, trust_remote_code)
         inside = Location(home) / "encoder"
         for folder in filter(None, (inside.local, Path(info.name))):
-            if _hash_folder(folder) == info.revision:
+            if info.revision in _revisions(folder):
                 return Pretrained(str(folder.resolve()), info.revision, trust_remote_code)
         raise SemdecError(
             f"the encoder in {info.name} is missing, or is not the one that the shards were built with.",
@@ -58,18 +60,33 @@ class Pretrained:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        return self._load(AutoTokenizer)
+        tokenizer = self._load(AutoTokenizer)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise SemdecError(f"{self.name} has no fast tokenizer.", "Use an encoder that has a tokenizer.json.")
+        # Without any files, transformers makes one that has hardly more than its special tokens.
+        if tokenizer.backend_tokenizer.get_vocab_size(False) <= len(tokenizer.all_special_ids) + 1:
+            raise SemdecError(
+                f"{self.name} has no tokenizer files.", "Save its tokenizer there with `save_pretrained`."
+            )
+        return tokenizer
 
     def settings(self, name: str) -> Any:
         """One of its JSON files, or None if it has no such file."""
-        from transformers.utils import cached_file
+        from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
 
-        with _explained(self.name):
-            try:
-                path = cached_file(self.name, name, revision=None if Path(self.name).is_absolute() else self.revision)
-            except OSError:
+        try:
+            if Path(self.name).is_absolute():
+                return json.loads(path.read_bytes()) if (path := Path(self.name, name)).exists() else None
+            if try_to_load_from_cache(self.name, name, revision=self.revision) is _CACHED_NO_EXIST:
                 return None
-            return json.loads(Path(path).read_bytes()) if path else None
+            return json.loads(Path(hf_hub_download(self.name, name, revision=self.revision)).read_bytes())
+        except Exception as error:  # the hub, the network and a damaged file each raise their own
+            if getattr(getattr(error, "response", None), "status_code", None) == 404:
+                return None
+            raise SemdecError(
+                f"cannot read {name} of {self.name}, which would say how it pools: {summary(error)}.",
+                "Try again with a network, or pass --pooling (most encoders have mean).",
+            ) from error
 
     def encoder(
         self, pooling: Pooling | None, device: torch.device, layer: int | None = None
@@ -77,21 +94,30 @@ class Pretrained:
         """The encoder, and the precision of its weights on disk. Only a GPU that has it computes in that."""
         from transformers import AutoModel
 
+        if _adapter_of(Path(self.name)) and not find_spec("peft"):
+            raise SemdecError(f"{self.name} holds an adapter.", "Install peft, or merge the adapter into its base.")
         model, report = self._load(AutoModel, dtype="auto", use_safetensors=True, output_loading_info=True)
-        if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
-            log.warning(
-                f"{self.name} has no weights for {len(missing)} tensors, such as {missing[0]}: they are random."
-            )
-        encoder = FrozenEncoder(model, pooling)
-        dtype = table_of(encoder.model).dtype
-        keeps_dtype = device.type == "cuda" and (dtype != torch.bfloat16 or has_bf16(device))
-        encoder.model.to(device, None if keeps_dtype else torch.float32)
+        dtypes = {weight: weight.dtype for weight in model.parameters()}
+        keeps_dtype = device.type == "cuda" and (torch.bfloat16 not in dtypes.values() or has_bf16(device))
+
+        def on_device(part: torch.nn.Module) -> FrozenEncoder:
+            encoder = FrozenEncoder(part, pooling)
+            encoder.model.to(device, None if keeps_dtype else torch.float32)
+            return encoder
+
         with _explained(self.name, self.trust_remote_code):  # code for another transformers may load, and not run
-            mask = torch.ones(2, 8, dtype=torch.long, device=device).tril(6)
-            encoder.padded(mask, mask)
+            encoder = text_part(model, on_device)
+        missing = {name: weight for name, weight in model.named_parameters() if name in report["missing_keys"]}
+        if needs_any(encoder, missing.values()):
+            unused = "".join(f", and has {name} unused" for name in sorted(report["unexpected_keys"])[:1])
+            raise SemdecError(
+                f"{self.name} has no weights for {len(missing)} tensors, such as {min(missing)}{unused}.",
+                "Save it with `save_pretrained` of the model itself, and not of a compiled or wrapped one.",
+            )
+        encoder.may_pad = ignores_padding(encoder)
         if layer is not None:
             encoder.take_b_from(layer)
-        return encoder, dtype
+        return encoder, dtypes[table_of(encoder.model)]
 
     def _load(self, auto_class: Any, **options: Any) -> Any:
         revision = None if Path(self.name).is_absolute() else self.revision
@@ -111,7 +137,7 @@ def load_encoder(
     return encoder
 
 
-def own_pooling(pretrained: Pretrained) -> Pooling | None:
+def own_pooling(pretrained: Pretrained, prefix: str | None) -> Pooling | None:
     """How a sentence-transformers model pools, or None for any other. Warns of what else it does to its vector."""
     modules = {m["type"].rpartition(".")[2]: m["path"] for m in pretrained.settings("modules.json") or []}
     if "Pooling" not in modules:
@@ -125,10 +151,26 @@ def own_pooling(pretrained: Pretrained) -> Pooling | None:
     prompts = (pretrained.settings("config_sentence_transformers.json") or {}).get("prompts") or {}
     left_out = [] if pooling else [f"its pooling ({' and '.join(modes)}), for which the mean stands in"]
     left_out += [f"its {name} module" for name in sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"})]
-    left_out += [f"its prompt {prompt!r}" for prompt in sorted(set(filter(None, prompts.values())))[:2]]
+    if not prefix:
+        left_out += [f"its prompt {text!r} (see --prefix)" for text in sorted(set(filter(None, prompts.values())))[:2]]
     if left_out:
         log.warning(f"Data A is not quite {pretrained.name}'s own vector. It leaves out {', '.join(left_out)}.")
     return pooling
+
+
+def _adapter_of(folder: Path) -> Path | None:
+    return path if folder.is_absolute() and (path := folder / "adapter_config.json").is_file() else None
+
+
+def _revisions(folder: Path) -> list[str]:
+    """A hash of the folder, and for an adapter a second that covers its base too. Sets of format 1 have the first."""
+    own = _hash_folder(folder)
+    if not (adapter := _adapter_of(folder.absolute())):
+        return [own]
+    with _explained(str(folder)):
+        base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
+    theirs = "" if (folder / "config.json").exists() else Pretrained.find(base, None, False).revision
+    return [own, xxhash.xxh3_128_hexdigest(adapter.read_bytes() + (own + theirs).encode())]
 
 
 def _hash_folder(folder: Path) -> str:
@@ -161,7 +203,14 @@ def _explained(name: str, runs_remote_code: bool = False) -> Iterator[None]:
                 "Read that code, then pass --trust_remote_code (in Python, trust_remote_code=True) to run it.",
             ) from error
         remedy = "Check its name, the network and your hub login, or name a folder with safetensors weights."
-        if runs_remote_code and not isinstance(error, OSError) and not transformers.__version__.startswith("4."):
+        if "tiktoken" in str(error) or "sentencepiece" in str(error).lower():
+            remedy = "For a tokenizer in a .model file, `pip install sentencepiece protobuf`."
+        elif "safetensors" in str(error) and isinstance(error, OSError):
+            remedy = (
+                "semdec unpickles nothing. If you trust its .bin file, convert it: load the model and its tokenizer\n"
+                "with transformers, and call `save_pretrained` of both on a new folder."
+            )
+        elif runs_remote_code and not isinstance(error, OSError) and not transformers.__version__.startswith("4."):
             remedy = (
                 "Its code may need transformers 4. Install semdec's extra [semantic-lite], or 'transformers==4.57.*'."
             )

@@ -68,6 +68,8 @@ class FrozenEncoder:
         self._backbone = model.backbone if pools_itself else model
         self._options = {"use_cache": False} if _takes(self._backbone, "use_cache") else {}
         self.layer: int | None = None
+        self.may_pad = True
+        """If not, only texts of one length share a pass."""
 
     @property
     def device(self) -> torch.device:
@@ -113,7 +115,8 @@ class FrozenEncoder:
         """Data A (B, A) and packed Data B in fp32, on the encoder's device, for ids on the host."""
         device, starts = self.device, starts_of(source.lengths)
         a_parts, b_parts, samples, rows = [], [], [], []
-        for group in _similar_lengths(source.lengths, _CPU_SLOTS if device.type == "cpu" else _GPU_SLOTS):
+        max_slots = _CPU_SLOTS if device.type == "cpu" else _GPU_SLOTS
+        for group in _similar_lengths(source.lengths, max_slots, 0.75 if self.may_pad else 1):
             slots, real = slots_of(starts[group], source.lengths[group])
             ids, mask = to_device(source.values[slots].long(), device), to_device(real.astype(int), device)
             try:
@@ -171,12 +174,12 @@ def _measure(values: Tensor) -> Signal:
     return Signal(values.shape[-1], 2.0 ** -round(math.log2(rms)))
 
 
-def _similar_lengths(lengths: np.ndarray, max_slots: int) -> Iterator[np.ndarray]:
-    """Groups of sequences that, once padded, fill at most `max_slots` and are at most a quarter padding."""
+def _similar_lengths(lengths: np.ndarray, max_slots: int, real_share: float) -> Iterator[np.ndarray]:
+    """Groups of sequences that, once padded, fill at most `max_slots`, of which at least this share is real."""
     order = np.argsort(-lengths, kind="stable")
     while len(order):
         longest = lengths[order[0]]
         group = order[: max(1, max_slots // longest)]
-        full = np.cumsum(lengths[group]) >= 0.75 * longest * np.arange(1, len(group) + 1)
+        full = np.cumsum(lengths[group]) >= real_share * longest * np.arange(1, len(group) + 1)
         yield group[full]
         order = order[full.sum() :]

@@ -63,12 +63,12 @@ class Vocabulary:
         return self._tokenizer.decode_batch(self._plain.ids(texts), False)
 
 
-def special_ids(tokenizer: Any) -> tuple[int, int]:
-    """The ids that start and end a target: BOS and EOS, or what stands in for them. They may be equal."""
+def special_ids(tokenizer: Any, rows: int) -> tuple[int, int]:
+    """The ids that start and end a target: BOS and EOS, or what stands in for them among the table's rows."""
 
     def first(*names: str) -> int:
         for name in names:
-            if (found := getattr(tokenizer, f"{name}_token_id", None)) is not None:
+            if (found := getattr(tokenizer, f"{name}_token_id", None)) is not None and found < rows:
                 return found
         raise SemdecError("the encoder's tokenizer has no token that could end a text.", "Give it an `eos_token`.")
 

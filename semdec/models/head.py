@@ -201,7 +201,7 @@ class CopyHead(nn.Module):
         return -torch.logaddexp(F.logsigmoid(gate) - written_nll, F.logsigmoid(-gate) + log_copied)
 
     def log_probabilities(self, logits: Tensor, hidden: Tensor, dots: Tensor, source: Tensor, real: Tensor) -> Tensor:
-        """The mixture (N, V), from each query's products with its problem's keys, and their ids and mask: all (N, S)."""
+        """The mixture (N, V), from each query's products (N, S) with its problem's keys, and their ids and mask."""
         scores = dots.float() / hidden.shape[-1] ** 0.5
         gate = self.gate(hidden).float().sigmoid()
         copied = (1 - gate) * scores.masked_fill(~real, -torch.inf).softmax(1)

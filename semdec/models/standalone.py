@@ -40,7 +40,7 @@ class _Standalone(Decoder):
             self.proj_b = nn.Linear(shape.b.width, d_model).requires_grad_(False)  # type: ignore[assignment]
         self._frozen, self.tokenizer = frozen, tokenizer
         self.vocab_size, self.hidden_size = tokenizer.vocab_size, shape.table.width
-        self.bos_id, self.eos_id = special_ids(tokenizer)
+        self.bos_id, self.eos_id = special_ids(tokenizer, shape.table_rows)
         self.pad_id = tokenizer.pad_token_id
         self.register_load_state_dict_pre_hook(_ignore_encoder_weights)
 

@@ -1,0 +1,77 @@
+"""Trying an encoder on a few ids, to learn what no list of architectures could say."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from semdec.frozen.source import FrozenEncoder
+from semdec.frozen.vocabulary import table_of
+from semdec.packed import Packed
+
+_IDS = np.array([5, 11, 7, 13, 6, 12, 9, 4, 10, 8, 14, 3])
+
+
+def text_part(model: Any, as_encoder: Callable[[nn.Module], FrozenEncoder]) -> FrozenEncoder:
+    """The outermost part of a model that turns ids alone into a vector for each token, such as CLIP's text tower.
+
+    A model with code of its own is taken whole, because that code may only be broken.
+    """
+    from transformers import PreTrainedModel
+
+    is_stock, errors = type(model).__module__.startswith("transformers."), []
+    for part in [m for m in model.modules() if isinstance(m, PreTrainedModel)] if is_stock else [model]:
+        try:
+            encoder = as_encoder(part)
+            table_of(encoder.model)
+            encoder(Packed.of([_IDS[:9], _IDS]))
+        except Exception as error:  # each model has its own way to ask for pixels, or for a decoder's ids
+            errors.append(error)
+        else:
+            return encoder
+    raise errors[0]
+
+
+@torch.no_grad()
+def needs_any(encoder: FrozenEncoder, weights: Collection[nn.Parameter]) -> bool:
+    """Whether its features depend on these weights. They are left as NaN, so no later use of one can pass."""
+    for weight in weights:
+        weight.fill_(torch.nan)
+    return bool(weights) and not _features(encoder, [_IDS]).isfinite().all()
+
+
+def ignores_padding(encoder: FrozenEncoder) -> bool:
+    """Whether a text has the same features alone as beside a longer one."""
+    alone, beside = _features(encoder, [_IDS[:9]]), _features(encoder, [_IDS[:9], _IDS])
+    tolerance = 1e-4 if table_of(encoder.model).dtype == torch.float32 else 3e-2
+    return bool((alone - beside).norm() <= tolerance * alone.norm())
+
+
+def learned_positions(encoder: FrozenEncoder) -> int | None:
+    """How many tokens its table of positions has room for, if it has one. RoBERTa's, for one, starts at row 2.
+
+    Running a text that is too long would tell too, but on a GPU that ends the process.
+    """
+    limits = []
+
+    class Lookups(TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function is F.embedding and len(args) > 1:
+                rows = args[0].flatten()
+                if len(rows) == len(_IDS) and (rows.diff() == 1).all():
+                    limits.append(len(args[1]) - int(rows[0]))
+            return function(*args, **(kwargs or {}))
+
+    with Lookups():
+        encoder(Packed.of([_IDS]))
+    return min(limits, default=None)
+
+
+def _features(encoder: FrozenEncoder, texts: list[np.ndarray]) -> Tensor:
+    """The first text's Data A and Data B, end to end."""
+    a, b = encoder(Packed.of(texts))
+    return torch.cat([a[0], b.values[: len(texts[0])].flatten()])
