@@ -81,10 +81,12 @@ class Ledger:
 
     def goal(self) -> dict[str, Any] | None:
         """One that is damaged counts as empty, and the build starts again."""
-        try:
-            return dict(json.loads(self._goal_file.read_bytes())) if self._goal_file.is_file() else None
-        except (ValueError, TypeError):
-            return {}
+        if not self._goal_file.is_file():
+            return None
+        with suppress(ValueError, TypeError):
+            if {"request", "encoder"} <= (goal := dict(json.loads(self._goal_file.read_bytes()))).keys():
+                return goal
+        return {}
 
     def begin(self, goal: dict[str, Any]) -> None:
         if self.goal() != goal:

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from semdec import SemdecError, load
-from tests.support import refusal, semdec, train
+from tests.support import TINY, refusal, semdec, train
 
 PROBLEMS = ["red fox", "green hen runs"]
 
@@ -78,12 +78,10 @@ class Limited(TorchDispatchMode):
 
 def test_beams_share_their_problems_memory(shards, tmp_path):
     copies = load(train(shards, tmp_path, {"model.head": "copy", "train.steps": 1}), trust_remote_code=True)
-    largest = []
-    for beams in (1, 32):
-        with Limited() as seen:
-            copies.generate(["fox " * 400, *PROBLEMS], beams=beams, max_new_tokens=3)
-        largest.append(seen.largest)
-    assert largest[1] < 4 * largest[0]
+    with Limited() as seen:
+        copies.generate(["fox " * 400, *PROBLEMS], beams=32, max_new_tokens=3)
+    keys_for_each_beam = 3 * 32 * 400 * TINY["model.d_model"]
+    assert seen.largest < keys_for_each_beam / 4
 
 
 def test_running_out_of_memory_names_a_flag_that_helps(run, capsys):

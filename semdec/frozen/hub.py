@@ -64,7 +64,7 @@ class Pretrained:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise SemdecError(f"{self.name} has no fast tokenizer.", "Use an encoder that has a tokenizer.json.")
         # Without any files, transformers makes one that has hardly more than its special tokens.
-        if tokenizer.backend_tokenizer.get_vocab_size(False) <= len(tokenizer.all_special_ids) + 1:
+        if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
             raise SemdecError(
                 f"{self.name} has no tokenizer files.", "Save its tokenizer there with `save_pretrained`."
             )
