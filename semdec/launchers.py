@@ -20,17 +20,19 @@ _MPI = [  # the same four from Open MPI's mpirun, and from MPICH's and Intel's
 def rank_variables(env: Mapping[str, str]) -> dict[str, str]:
     """The variables of torch.distributed. `deepspeed` and `torchrun` set them all, and other launchers their own."""
     found = _given(env) or _from_mpi(env) or _from_srun(env) or _ALONE
-    found = {name: env[name] for name in ("MASTER_ADDR", "MASTER_PORT") if env.get(name)} | found
-    needed = [*_ALONE, *["MASTER_ADDR", "MASTER_PORT"] * (found.get("WORLD_SIZE") != "1")]
-    remedy = "Set it for every rank, or launch with deepspeed, torchrun or srun."
-    for name in needed:
-        if name not in found:
-            raise SemdecError(f"this is rank {found['RANK']} of a job, and {name} is not set.", remedy)
-        if name != "MASTER_ADDR" and not found[name].isdecimal():
-            raise SemdecError(f"{name} is {found[name]!r}, which is no number.", remedy)
+    require(found, *_ALONE)
     if int(found["RANK"]) >= int(found["WORLD_SIZE"]):
         raise SemdecError(f"RANK is {found['RANK']}, and WORLD_SIZE is {found['WORLD_SIZE']}.", "Count ranks from 0.")
     return found
+
+
+def require(env: Mapping[str, str], *names: str) -> None:
+    remedy = "Set it for every rank, or launch with deepspeed, torchrun or srun."
+    for name in names:
+        if name not in env:
+            raise SemdecError(f"this is rank {env['RANK']} of a job, and {name} is not set.", remedy)
+        if name != "MASTER_ADDR" and not env[name].isdecimal():
+            raise SemdecError(f"{name} is {env[name]!r}, which is no number.", remedy)
 
 
 def _given(env: Mapping[str, str]) -> dict[str, str] | None:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from semdec.errors import SemdecError, summary
-from semdec.launchers import rank_variables
+from semdec.launchers import rank_variables, require
 
 log = logging.getLogger("semdec")
 T = TypeVar("T")
@@ -187,6 +187,8 @@ def connected(world: World, timeout: float) -> Iterator[None]:
     try:
         if not dist.is_initialized():
             patience = timedelta(seconds=timeout)
+            if world.size > 1:
+                require(os.environ, "MASTER_ADDR", "MASTER_PORT")
             # A lone process needs no port.
             store = dist.HashStore() if world.size == 1 else next(dist.rendezvous("env://", timeout=patience))[0]
             on_gpu = world.device.type == "cuda"

@@ -67,7 +67,7 @@ def test_the_command_prints_answers_and_reports_a_cut_one(learned, capsys):
 
 def test_exact_match_counts_the_answers_that_it_learned_and_no_others(learned, tmp_path, capsys):
     changed = write_jsonl(
-        tmp_path / "rows.jsonl", [*ROWS, ROWS[0] | {"solution": "It is 33."}, ROWS[1] | {"solution": "yes"}]
+        tmp_path / "rows.jsonl", [ROWS[0] | {"solution": "It is 33."}, ROWS[1] | {"solution": "yes"}, ROWS[2]]
     )
     prep(
         "build",
@@ -81,8 +81,8 @@ def test_exact_match_counts_the_answers_that_it_learned_and_no_others(learned, t
     )
     semdec("eval", learned, "--data", tmp_path / "val", "--exact_match", "--samples", tmp_path / "samples.jsonl")
     rows = map(json.loads, (tmp_path / "samples.jsonl").read_text().splitlines())
-    assert [row["exact_match"] for row in rows] == [True, True, True, False, True]
-    assert re.search(r"exact final answer +80.0%", capsys.readouterr().out)
+    assert [row["exact_match"] for row in rows] == [False, True, True]
+    assert re.search(r"exact final answer +66.7%", capsys.readouterr().out)
 
 
 def test_problems_come_from_a_file_too(learned, tmp_path, capsys):

@@ -1,7 +1,11 @@
 """What `semdec eval` holds an answer against."""
 
-import pytest
+from itertools import zip_longest
 
+import pytest
+import sacrebleu
+
+from semdec.reports.measures import Overlap
 from tests.support import MINILM, MODERN, build, scores, semdec, train, write_jsonl
 
 LEARNED = MODERN | {"train.steps": 60, "train.lr": 0.02, "train.batch_size": 2, "train.infonce_weight": 0}
@@ -26,6 +30,14 @@ def test_an_answer_that_is_any_of_its_references_is_perfect(learned, encoder, tm
     found = scored(capsys, learned, encoder, tmp_path, pairs)
     assert [found[key] for key in ("bleu", "chrf", "bleu_ceiling")] == pytest.approx([100] * 3)
     assert [found[key] for key in ("samples", "problems", "exact_match", "whole_match")] == [5, 2, 1, 1]
+
+
+@pytest.mark.parametrize(("name", "metric"), [("bleu", sacrebleu.BLEU()), ("chrf", sacrebleu.CHRF())])
+def test_uneven_numbers_of_references_give_sacrebleus_score(name, metric):
+    answers, references = ["a b c d e f", "g h i j"], [["a b c d x", "y b c d e f z"], ["g h i j k"]]
+    ours = Overlap.of(name, answers, references)
+    assert ours.value == pytest.approx(metric.corpus_score(answers, list(zip_longest(*references))).score)
+    assert str(ours.metric.get_signature()) == str(metric.get_signature())
 
 
 def test_the_same_number_is_an_exact_match_and_no_whole_one(learned, encoder, tmp_path, capsys):

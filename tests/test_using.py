@@ -4,7 +4,7 @@ import json
 import math
 import re
 import shutil
-from itertools import product, zip_longest
+from itertools import product
 
 import numpy as np
 import pytest
@@ -137,17 +137,13 @@ def test_eval_writes_the_answers_of_generate_and_gives_sacrebleus_scores(trained
     flags = [f"--{name}={value}" for name, value in options.items()]
     found = scores(capsys, trained, *flags, "--num_answers=2", "--exact_match", "--samples", tmp_path / "a.jsonl")
     rows = [json.loads(line) for line in (tmp_path / "a.jsonl").read_text().splitlines()]
-    limit, references = 2 * max(row["tokens"] for row in rows), {}
-    for row in rows:
-        references.setdefault(row["problem"], {})[row["solution"]] = None
-    assert found["problems"] == len(references) < len(rows)
-    rows = list({row["problem"]: row for row in rows}.values())
+    limit = 2 * max(row["tokens"] for row in rows)
     written = [answer["solution"] for row in rows for answer in (row["generated"], *row["other_answers"])]
     expected = model.generate([row["problem"] for row in rows], num_answers=2, max_new_tokens=limit, **options)
     assert written == [answer.solution for answer in expected]
     assert found["any_match"] >= found["exact_match"]
     for name, metric in (("bleu", sacrebleu.BLEU()), ("chrf", sacrebleu.CHRF())):
-        expected = metric.corpus_score(written[::2], list(zip_longest(*references.values()))).score
+        expected = metric.corpus_score(written[::2], [[row["solution"] for row in rows]]).score
         assert 0 < found[name] == pytest.approx(expected)
         assert found[f"{name}_signature"] == str(metric.get_signature())
 

@@ -81,7 +81,8 @@ class Pretrained:
                 return None
             return json.loads(Path(hf_hub_download(self.name, name, revision=self.revision)).read_bytes())
         except Exception as error:  # the hub, the network and a damaged file each raise their own
-            if getattr(getattr(error, "response", None), "status_code", None) == 404:
+            responses = (getattr(e, "response", None) for e in (error, error.__cause__))  # a mirror's is wrapped
+            if any(getattr(response, "status_code", None) == 404 for response in responses):
                 return None
             raise SemdecError(
                 f"cannot read {name} of {self.name}, which would say how it pools: {summary(error)}.",

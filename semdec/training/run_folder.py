@@ -44,7 +44,7 @@ def claim(config: Config, manifest: Manifest, steps: int, cleanup: ExitStack) ->
     header, damaged = newest_whole(run)
     if header:
         _check_same_run(header, config, manifest, steps)
-        for name in (BEST, LATEST):
+        for name in (LATEST, BEST):
             _keep_if_only_copy(run / name, header)
     elif trained := [name for name in (LATEST, BEST) if (run / name).exists()]:
         raise SemdecError(

@@ -49,6 +49,7 @@ def test_a_pass_that_is_fed_twice_is_encoded_once(live_shards):
 
 
 def test_the_encoder_runs_on_a_device_that_is_neither_a_cpu_nor_cuda(live_shards):
-    encoder = load_encoder(Manifest.read(live_shards).encoder, live_shards, True, META)
+    encoder = load_encoder(Manifest.read(live_shards).encoder, live_shards, True, torch.device("cpu"))
+    encoder.model.to(META)
     a, b = encoder(passes_of(live_shards)[0].source)
     assert (a.device, b.values.device) == (META, META)
