@@ -38,7 +38,7 @@ def test_both_contenders_write_the_same_greedy_tokens():
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_rival_learns_and_answers_with_what_it_learned(tmp_path, encoder, lora):
-    config = transformers.GPT2Config(400, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=1)
+    config = transformers.GPT2Config(vocab_size=400, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=1)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     transformers.PreTrainedTokenizerFast.from_pretrained(encoder).save_pretrained(tmp_path)
     rival, rows = Rival(tmp_path, "Say: ", lora, training_batch=4), make_rows(8)
