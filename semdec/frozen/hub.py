@@ -204,9 +204,10 @@ def _explained(name: str, runs_remote_code: bool = False) -> Iterator[None]:
                 "Read that code, then pass --trust_remote_code (in Python, trust_remote_code=True) to run it.",
             ) from error
         remedy = "Check its name, the network and your hub login, or name a folder with safetensors weights."
-        if "tiktoken" in str(error) or "sentencepiece" in str(error).lower():
-            remedy = "For a tokenizer in a .model file, `pip install sentencepiece protobuf`."
-        elif "safetensors" in str(error) and isinstance(error, OSError):
+        if "tiktoken` file" in str(error) or "sentencepiece" in str(error).lower():  # transformers tries both
+            cause = f"cannot read the tokenizer of {name}, which is in a .model file."
+            raise SemdecError(cause, "Run `pip install sentencepiece protobuf`.") from error
+        if "safetensors" in str(error) and isinstance(error, OSError):
             remedy = (
                 "semdec unpickles nothing. If you trust its .bin file, convert it: load the model and its tokenizer\n"
                 "with transformers, and call `save_pretrained` of both on a new folder."

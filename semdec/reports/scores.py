@@ -80,7 +80,7 @@ def _score_answers(evaluation: Evaluation, decoding: Decoding, exact_match: bool
     if exact_match:
         final, whole = (_matches(answers, written, part) for part in (final_answer, str.strip))
         hits = {"exact_match": final[:, 0], "whole_match": whole[:, 0]}
-        hits |= {"any_match": final.any(1)} if decoding.num_answers > 1 else {}
+        hits |= {"any_match": final.max(1)} if decoding.num_answers > 1 else {}
         columns |= {name: found.tolist() for name, found in hits.items()}
         intervals |= {name: hit_rate([found]) for name, found in hits.items()}
     by_row = {name: [column[problem] for problem in evaluation.problem_of] for name, column in columns.items()}
