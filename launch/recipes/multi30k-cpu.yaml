@@ -1,4 +1,4 @@
-# Multi30k, English to German, on 2 CPU cores, for shards made with google-t5/t5-small. docs/results.md has its scores.
+# Multi30k with the classic block and a Y-Encoder, for shards made with google-t5/t5-small. multi30k.yaml translates better.
 # On a CPU without bf16 instructions, add --train.precision fp32.
 data: data/multi30k
 out: runs/multi30k

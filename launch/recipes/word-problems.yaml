@@ -1,5 +1,5 @@
-# MAWPS and ASDiv-A, problem to equation, for shards made with FacebookAI/roberta-base. docs/results.md has its scores.
-# On a CPU without bf16 instructions, add --train.precision fp32.
+# MAWPS and ASDiv-A, problem to equation, for shards made with FacebookAI/roberta-base and --layer 8.
+# docs/results.md has its scores, in fp32.
 data: data/word-problems/shards
 out: runs/word-problems
 train:
@@ -9,7 +9,7 @@ train:
   warmup_steps: 100
   infonce_weight: 0
   sampled_rows: 256
-  precision: bf16
+  precision: fastest
   eval_every: 0
 model:
   d_model: 256

@@ -1,5 +1,6 @@
 # --config small: a decoder for a laptop, tuned on Multi30k for the time to a validation loss.
-# For more than about five epochs, add --model.dropout 0.1. For embeddings, add --train.infonce_weight 0.1.
+# For more than about five epochs, add --model.dropout 0.2 --train.weight_decay 0.3.
+# For embeddings, add --train.infonce_weight 0.1.
 train:
   optimizer: muon
   batch_size: 0  # about 3,600 source and target tokens
