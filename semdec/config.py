@@ -247,11 +247,10 @@ class Decoding:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if (name, value is None) != ("max_new_tokens", True):
-                number = (
-                    as_number(value, float, name) if name in ("temperature", "top_p") else as_number(value, int, name)
-                )
-                object.__setattr__(self, name, number)
+            if name in ("temperature", "top_p"):
+                object.__setattr__(self, name, as_number(value, float, name))
+            elif name != "max_new_tokens" or value is not None:
+                object.__setattr__(self, name, as_number(value, int, name))
         rules = {
             "max_new_tokens": (self.max_new_tokens is None or self.max_new_tokens >= 1, "at least 1"),
             "temperature": (

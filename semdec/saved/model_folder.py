@@ -114,10 +114,12 @@ class ModelFolder:
 
     def __init__(self, path: Path, best: bool = False) -> None:
         self._checkpoint = path if path.is_file() else None
-        self.path = _model_beside(path) if self._checkpoint else _model_in(path, best)
+        if self._checkpoint and path.name in (WEIGHTS, CONFIG):
+            raise SemdecError(f"{path} is only a part of a model.", f"Name its folder, {path.parent}.")
+        header = read_checkpoint(path)[0] if self._checkpoint else None
+        self.path = _model_beside(path, header.fingerprint) if header else _model_in(path, best)
         self.info = read_info(self.path)
-        if self._checkpoint:
-            header = read_checkpoint(path)[0]
+        if header:
             self.info = replace(self.info, config=header.config, step=header.progress.step, best=None)
         elif best and not self.info.best:
             self._take_best(is_run=self.path != path)
@@ -185,11 +187,9 @@ def _model_in(path: Path, best: bool) -> Path:
     raise SemdecError(f"{path} holds no trained model.", "Name the --out folder of a run that has saved once.")
 
 
-def _model_beside(checkpoint: Path) -> Path:
+def _model_beside(checkpoint: Path, fingerprint: str) -> Path:
     """A checkpoint has no tokenizer and names no encoder. Any model of the same data has both."""
-    if checkpoint.name in (WEIGHTS, CONFIG):
-        raise SemdecError(f"{checkpoint} is only a part of a model.", f"Name its folder, {checkpoint.parent}.")
-    fingerprint, here = read_checkpoint(checkpoint)[0].fingerprint, checkpoint.absolute().parent
+    here = checkpoint.absolute().parent
     for folder in (here.parent / LATEST, here.parent / BEST, here / LATEST, here):
         if (info := info_if_whole(folder)) and info.fingerprint == fingerprint:
             return folder
