@@ -81,7 +81,7 @@ def ablate(parser: Parser, args: list[str]) -> None:
         if left := sum(not is_finished(config) for config in configs):
             log.info(f"This worker is done. {left} of {len(configs)} runs are left to the others.")
         else:
-            _compare([out / name for name in runs], out / "report.html", None, False, flags["trust_remote_code"], None)
+            _compare([out / name for name in runs], out / "report.html", trust_remote_code=flags["trust_remote_code"])
 
 
 def evaluate(parser: Parser, args: list[str]) -> None:
@@ -122,16 +122,16 @@ def compare(parser: Parser, args: list[str]) -> None:
     parser.add_argument("--data", metavar="DIR", help="Score all on this shard set, and not each on its own.")
     parser.add_argument("--out", default="report.html", help="The page to write.")
     parser.add_argument("--beams", type=int, help="Also compare BLEU and chrF, with this many beams. 1 is greedy.")
+    _add_batch_size(parser)
     flags = parser.parse(args)
+    check_range(SimpleNamespace(**flags), "", "batch_size", 1)
     runs = [Path(run) for run in flags["runs"] if not run.endswith(".html")]  # `runs/*` takes in an ablation's page
     decoding = None if flags["beams"] is None else Decoding(beams=flags["beams"])
-    options = flags["data"], flags["best"], flags["trust_remote_code"], decoding
-    _compare(runs or [Path(flags["runs"][0])], Path(flags["out"]), *options)
+    options = {name: flags[name] for name in ("data", "best", "trust_remote_code", "batch_size")}
+    _compare(runs or [Path(flags["runs"][0])], Path(flags["out"]), decoding=decoding, **options)
 
 
-def _compare(
-    runs: list[Path], out: Path, data: str | None, best: bool, trust_remote_code: bool, decoding: Decoding | None
-) -> None:
+def _compare(runs: list[Path], out: Path, **options: Any) -> None:
     from semdec.reports.compare import compare
     from semdec.reports.page import SIGNATURE, page
     from semdec.world import connected, find_world
@@ -139,7 +139,7 @@ def _compare(
     check_output(out, ".html", SIGNATURE.encode())
     world = find_world()
     with connected(world, TrainConfig.timeout):
-        comparison = compare(runs, data, best, trust_remote_code, decoding, world)
+        comparison = compare(runs, world, **options)
     if world.is_main:
         print(comparison)
         write_atomically(out, page(comparison))
@@ -213,8 +213,12 @@ def _add_decoding_arguments(parser: Parser) -> None:
     parser.add_argument("--temperature", type=float, default=0.0, help="Above 0, tokens are sampled.")
     parser.add_argument("--top_p", type=float, default=1.0, help="Sample from the likeliest tokens with this share.")
     parser.add_argument("--seed", type=int, default=0, help="Seeds the sampling.")
-    parser.add_argument("--batch_size", type=int, default=32, help="Problems to answer at once. Bounds memory.")
+    _add_batch_size(parser)
     parser.add_argument("--num_answers", type=int, default=1, help="For each problem: samples, or the best beams.")
+
+
+def _add_batch_size(parser: Parser) -> None:
+    parser.add_argument("--batch_size", type=int, default=32, help="Problems to answer at once. Bounds memory.")
 
 
 def _decoding(flags: dict[str, Any]) -> Decoding:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 from unittest.mock import patch
 
@@ -161,3 +162,12 @@ def test_the_doctor_fails_on_a_gpu_that_torch_cannot_use(tmp_path, capsys, monke
     monkeypatch.setattr(world, "_GPU_FILES", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert "update the driver" in refusal(capsys, semdec, "doctor", "--out", tmp_path)
+
+
+def test_the_doctor_fails_where_only_a_small_file_fits(tmp_path, capsys):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, before[1]))
+    try:
+        assert "that has room" in refusal(capsys, semdec, "doctor", "--out", tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

@@ -108,6 +108,8 @@ class Pretrained:
 
         with _explained(self.name, self.trust_remote_code):  # code for another transformers may load, and not run
             encoder = text_part(model, on_device)
+        if type(encoder.model) is not type(model):
+            log.info(f"Of {self.name}, a {type(model).__name__}, the {type(encoder.model).__name__} reads the text.")
         missing = {name: weight for name, weight in model.named_parameters() if name in report["missing_keys"]}
         if needs_any(encoder, missing.values()):
             unused = "".join(f", and has {name} unused" for name in sorted(report["unexpected_keys"])[:1])

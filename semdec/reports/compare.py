@@ -48,7 +48,7 @@ class Arm:
     """For each run with a Y-Encoder, whether each sample's solution is among the predictor's first ten."""
     overlaps: dict[str, list[Overlap]] = field(default_factory=dict)
 
-    def add(self, evaluation: Evaluation, decoding: Decoding | None) -> None:
+    def add(self, evaluation: Evaluation, decoding: Decoding | None, batch_size: int) -> None:
         self.parameters = evaluation.model.trained_parameters()
         own, other = evaluation.losses()
         self.nll.append(own)
@@ -56,9 +56,8 @@ class Arm:
             self.gap.append(other - own)
         if evaluation.model.aligner:
             self.retrieved.append(retrieval_ranks(*evaluation.embeddings(), evaluation.entries["solution"])[0] <= 10)
-        answers = [
-            first for first, *_ in evaluation.answers(decoding or Decoding(), None if decoding else _SHOWN_PROBLEMS)
-        ]
+        count = None if decoding else _SHOWN_PROBLEMS
+        answers = [first for first, *_ in evaluation.answers(decoding or Decoding(), count, batch_size)]
         self.answers = self.answers or answers[:_SHOWN_PROBLEMS]
         if decoding:
             texts = [answer.solution for answer in answers], evaluation.references()
@@ -128,7 +127,13 @@ class Comparison:
 
 
 def compare(
-    runs: list[Path], data: str | None, best: bool, trust_remote_code: bool, decoding: Decoding | None, world: World
+    runs: list[Path],
+    world: World,
+    trust_remote_code: bool,
+    data: str | None = None,
+    best: bool = False,
+    decoding: Decoding | None = None,
+    batch_size: int = 32,
 ) -> Comparison:
     waiting = deque(Evaluation(run, data, best, trust_remote_code, world) for run in runs)
     _check_same_samples(waiting)
@@ -152,7 +157,7 @@ def compare(
         arm = arms.setdefault(json.dumps(settings), Arm(settings))
         arm.runs[run] = metrics
         log.info(f"Scoring {run}.")
-        arm.add(evaluation, decoding)
+        arm.add(evaluation, decoding, batch_size)
 
     for arm in arms.values():
         varied = [flag for flag, value in arm.settings.items() if any(a.settings[flag] != value for a in arms.values())]

@@ -129,6 +129,12 @@ def read_checkpoint(path: Path) -> tuple[Header, State]:
     return from_dict(Header, json.loads(metadata["header"]), path), State(weights, moments)
 
 
+def read_as_model(path: Path) -> dict[str, Tensor]:
+    """A checkpoint's weights as a model folder has them."""
+    header, state = read_checkpoint(path)
+    return header.gains.fold(state.weights)
+
+
 def newest_whole(run: Path) -> tuple[Header | None, list[Path]]:
     """That checkpoint's header, and the damaged ones after it. If all are damaged, that is an error."""
     steps, damaged = saved_steps(run), list[Path]()

@@ -24,6 +24,7 @@ from semdec.saved.checkpoint import (
     Validation,
     checkpoint_path,
     newest_whole,
+    read_as_model,
     read_checkpoint,
     saved_steps,
     write_tensors,
@@ -135,8 +136,7 @@ class ModelFolder:
 
     def _weights(self) -> dict[str, Tensor]:
         if self._checkpoint:
-            header, state = read_checkpoint(self._checkpoint)
-            return header.gains.fold(state.weights)
+            return read_as_model(self._checkpoint)
         with safe_open(self.path / WEIGHTS, "pt") as file:
             if self.info.run not in (None, (file.metadata() or {}).get("run")):
                 raise SemdecError(

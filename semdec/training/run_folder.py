@@ -21,7 +21,7 @@ from semdec.saved.checkpoint import (
     Header,
     checkpoint_path,
     newest_whole,
-    read_checkpoint,
+    read_as_model,
     saved_steps,
 )
 from semdec.saved.model_folder import BEST, LATEST, WEIGHTS, info_if_whole
@@ -90,12 +90,11 @@ def _keep_if_only_copy(folder: Path, newest: Header) -> None:
 
 
 def _weights_at(run: Path, step: int) -> dict[str, torch.Tensor]:
-    """As a model has them. There are none if the checkpoint is gone or damaged."""
+    """There are none if the checkpoint is gone or damaged."""
     try:
-        header, state = read_checkpoint(checkpoint_path(run, step))
+        return read_as_model(checkpoint_path(run, step))
     except (DamagedCheckpoint, FileNotFoundError):
         return {}
-    return header.gains.fold(state.weights)
 
 
 def _check_same_run(header: Header, config: Config, manifest: Manifest, steps: int) -> None:
