@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from safetensors.torch import save
 
+from data_prep.assembly import make_preparer
 from data_prep.checks import check_targets
 from data_prep.config import BuildConfig
 from data_prep.corpus import Corpus, row_hash
 from data_prep.ledger import Ledger, Receipt, discard, replacement_of, swap_in, tar_name
-from data_prep.preparer import Preparer, make_preparer
+from data_prep.preparer import Preparer
 from data_prep.survey import Survey, remove_surveys, shared_survey, survey
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row
@@ -51,12 +52,12 @@ def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup
     earlier = ledger.goal() or {}
     begun_with = earlier["encoder"] if earlier.get("request") == request else None
 
-    log.info(f"Read {found.rows:,} rows. Loading the encoder.")
+    log.info(f"Read {found.rows:,} rows. Loading the {'vocabulary' if found.features else 'encoder'}.")
     preparer = make_preparer(config, found, trust_remote_code, begun_with)
-    check_targets(found.examples, preparer.vocabulary, preparer.info.name)
+    check_targets(found.examples, preparer.vocabulary, preparer.info.vocabulary_name)
     files = preparer.tokenizers.files() | {TABLE: save({"table": preparer.table.detach().contiguous()})}
     checksums = {name: checksum(content) for name, content in files.items()}
-    row_bytes = preparer.row_bytes(found.examples)
+    row_bytes = preparer.row_bytes(found)
     part_rows = max(1, round(config.shard_megabytes * 2**20 / row_bytes))
     parts = range(-(-found.rows // part_rows))
     goal = {"request": request, "encoder": stored(preparer.info), "checksums": checksums, "part_rows": part_rows}
@@ -189,6 +190,7 @@ def _windows(rows: Iterable[tuple[str, Row]]) -> Iterator[list[tuple[str, Row]]]
         window.append((split, row))
         text = row.text
         characters += len(text.problem) + (len(text.thinking) + len(text.solution)) // 16
+        characters += sum(own.size for own in row.features.arrays().values()) // 16 if row.features else 0
         if len(window) == _WINDOW_ROWS or characters >= _WINDOW_CHARACTERS:
             yield window
             window, characters = [], 0

@@ -16,7 +16,7 @@ from semdec.shards.storage import Location
 log = logging.getLogger("semdec")
 
 _SAMPLES_AT_ONCE = 64
-_LOSSLESS = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LOSSLESS = "distilbert/distilgpt2"
 _STORED_SAMPLES, _CHARACTERS, _SHOWN = 128, 4096, 40
 
 
@@ -38,14 +38,14 @@ def check_whole(folder: str) -> int:
 def _verify_samples(split: Split, numbers: np.ndarray) -> int:
     recorded = split.entries(numbers)[["problem", "solution", "content"]].tolist()
     for number, sample, hashes in zip(numbers, split.read(numbers), recorded, strict=True):
-        if hashes != (text_hash(sample.text.problem), text_hash(sample.text.solution), content_hash(sample)):
+        if hashes != (sample.problem_hash, text_hash(sample.text.solution), content_hash(sample)):
             raise damaged(
                 split.folder / index_name(split.tar_of(number)), f"it has the wrong hashes for sample {number}"
             )
     return len(numbers)
 
 
-def check_targets(texts: list[Text], vocabulary: Vocabulary, encoder: str) -> None:
+def check_targets(texts: list[Text], vocabulary: Vocabulary, name: str) -> None:
     """Warn if any of these targets comes back changed, and show the one that loses most."""
     targets = [part[:_CHARACTERS].strip() for text in texts for part in (text.thinking, text.solution) if part]
     changed = [pair for pair in zip(targets, vocabulary.as_written(targets), strict=True) if pair[0] != pair[1].strip()]
@@ -57,9 +57,9 @@ def check_targets(texts: list[Text], vocabulary: Vocabulary, encoder: str) -> No
     start = max(0, min(differs - _SHOWN // 2, len(target) - _SHOWN))
     shown = slice(start, start + _SHOWN)
     log.warning(
-        f"the tokenizer of {encoder} cannot write {len(changed):,} of {len(targets):,} sampled targets as they are, "
+        f"the tokenizer of {name} cannot write {len(changed):,} of {len(targets):,} sampled targets as they are, "
         f"and loses {lost:.0%} of all characters: {target[shown]!r} becomes {written[shown]!r}.\n"
-        f"If that matters, build with a byte-level tokenizer, such as that of --encoder {_LOSSLESS}."
+        f"If that matters, build with a byte-level tokenizer, such as that of --vocabulary {_LOSSLESS}."
     )
 
 
@@ -68,7 +68,7 @@ def check_stored_targets(folder: str) -> None:
     split = max((Split(folder, manifest, name) for name in SPLITS), key=len)
     samples = split.read(np.unique(np.arange(_STORED_SAMPLES) * len(split) // _STORED_SAMPLES))
     vocabulary = Vocabulary(Tokenizers.of_shards(folder, manifest).main, manifest.text)
-    check_targets([sample.text for sample in samples], vocabulary, manifest.encoder.name)
+    check_targets([sample.text for sample in samples], vocabulary, manifest.encoder.vocabulary_name)
 
 
 def _lost(target: str, written: str) -> int:

@@ -18,10 +18,10 @@ def build(parser: Parser, args: list[str]) -> None:
     parser.add_argument(
         "sources",
         nargs="+",
-        help="JSONL, JSON, CSV, TSV or Parquet files, folders of them, or data sets as OWNER/NAME[[:CONFIG]:SPLIT].",
+        help="JSONL, JSON, CSV, TSV, Parquet or .txt files, folders, or data sets as OWNER/NAME[[:CONFIG]:SPLIT].",
     )
     parser.add_class_arguments(BuildConfig, skip={"overwrite", "columns"})
-    parser.add_column_flags("problem", "thinking", "solution", "messages")
+    parser.add_column_flags("problem", "thinking", "solution", "messages", "data_a", "data_b")
     parser.add_argument("--overwrite", action="store_true", help="Replace the shard set in --out.")
     parser.add_trust_flag()
     flags = parser.parse(args)

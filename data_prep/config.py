@@ -25,8 +25,10 @@ class BuildConfig:
     """The folder to write, or a URL such as s3://bucket/shards."""
     encoder: str | None = None
     """A Hugging Face model's id or folder. By default ukung/semantic-lite-2."""
+    vocabulary: str | None = field(default=None, metadata=ADDED)
+    """The model whose tokenizer and table the decoder writes with, if not the encoder."""
     features: Features | None = None
-    """`ab`, the default, stores Data A and Data B. With `none` the encoder runs in the training job."""
+    """What to store: Data A and B (the default), Data A alone, or none, so that the encoder runs in training."""
     b_dtype: BDtype | None = None
     """How Data B is stored. By default fp16; int8 takes little over half the space."""
     pooling: Pooling | None = None
@@ -71,5 +73,21 @@ class BuildConfig:
             check_range(self, "", "val_fraction", 0, 1)
         if self.like and os.path.realpath(self.like) == os.path.realpath(self.out):
             raise SemdecError(f"--like and --out are both {self.out}.", "Pass another --out.")
+        if self.columns.features:
+            self._check_own_features()
         if self.val and self.val_fraction is not None:
             raise SemdecError("--val and --val_fraction both choose the validation rows.", "Pass one of them.")
+
+    def _check_own_features(self) -> None:
+        columns = self.columns
+        unused = {name: getattr(self, name) is not None for name in ("layer", "prefix", "language")}
+        unused |= {"pooling": bool(self.pooling and columns.data_a), "encoder": bool(self.encoder and self.vocabulary)}
+        if flag := next((name for name, is_given in unused.items() if is_given), None):
+            raise SemdecError(f"--{flag} has no effect on features of your own.", "Leave it out.")
+        if self.features == "none" or (self.features == "ab" and not columns.data_b):
+            raise SemdecError(f"--features {self.features} needs an encoder, and these are your own.", "Leave it out.")
+        if not (self.vocabulary or self.encoder or self.like):
+            raise SemdecError(
+                "features of your own come with no tokenizer for the decoder to write with.",
+                "Pass a --vocabulary, such as distilbert/distilgpt2, which writes any text.",
+            )

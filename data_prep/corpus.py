@@ -60,9 +60,9 @@ class Corpus:
         for row in read_input(found, self.columns):
             if row.loss:
                 counts[row.loss] += 1
-            if row.text.problem and row.text.solution:
+            if (row.features if self.columns.features else row.text.problem) and row.text.solution:
                 # A hash of the problem decides, so that repeats never straddle the splits.
-                yield "val" if text_hash(row.text.problem) < val_share * 2**64 else "train", row
+                yield "val" if row.problem_hash < val_share * 2**64 else "train", row
             else:
                 counts["skipped"] += 1
 
@@ -75,7 +75,8 @@ class Corpus:
 
 
 def row_hash(split: str, row: Row) -> int:
-    return text_hash("\0".join([split, row.text.problem, row.text.thinking, row.text.solution]))
+    own = [str(row.features.digest)] if row.features else []
+    return text_hash("\0".join([split, row.text.problem, row.text.thinking, row.text.solution, *own]))
 
 
 def _identity(found: Path | str) -> Path | str:

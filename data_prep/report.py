@@ -22,7 +22,7 @@ _RARE_COUNTS = {
 
 def describe(folder: str) -> dict[str, Any]:
     manifest = Manifest.read(folder)
-    facts = {"format_version": manifest.encoder.format_version, **asdict(manifest)}
+    facts = {"format_version": manifest.format_version, **asdict(manifest)}
     del facts["shards"], facts["checksums"]
     splits = {name: Split(folder, manifest, name) for name in SPLITS}
     bins = {ids: Counter[int]() for ids in ("source", "target")}
@@ -50,16 +50,19 @@ def describe_sample(folder: str, number: int) -> dict[str, Any]:
     if not 0 <= number < len(split):
         raise SemdecError(f"the {name} split has no sample {number}.", f"Pass a --sample from 0 to {len(split) - 1}.")
     (sample,) = split.read(np.array([number]))
-    readers = {"source": tokenizers.main, "target": tokenizers.main, "y": tokenizers.y}
+    readers = {"source": tokenizers.source or tokenizers.main, "target": tokenizers.main, "y": tokenizers.y}
     texts = {ids: reader.decode(getattr(sample, ids).tolist(), False) for ids, reader in readers.items()}
+    if manifest.encoder.is_own:
+        texts["source"] = ""
     return {"split": name, "number": number, **texts}
 
 
 def render(facts: dict[str, Any]) -> str:
     encoder, text, counts = facts["encoder"], facts["text"], facts["counts"]
     shape = encoder["shape"]
-    features = f"stored in {facts['b_dtype']}" if facts["features"] == "ab" else "computed in training"
+    features = {"ab": f"stored in {facts['b_dtype']}", "a": "stored in fp16", "none": "computed in training"}
     layer = "" if encoder["layer"] is None else f" from layer {encoder['layer']}"
+    b = "" if facts["features"] == "a" else f", B {shape['b']['width']} per token{layer}"
     lines = {
         "rows": f"{counts['kept']:,} kept, {counts['skipped']:,} skipped (no problem or no solution), "
         f"{counts['cut']:,} cut, {counts['dropped']:,} dropped (too long)",
@@ -73,10 +76,11 @@ def render(facts: dict[str, Any]) -> str:
             f"target tokens, {counted(split['shards'], 'shard')}"
             for name, split in facts["splits"].items()
         },
-        "encoder": f"{encoder['name']} at {encoder['revision'][:12]}",
+        "encoder": _pinned(encoder) if encoder["name"] else "none: the features are your own",
+        **({"vocabulary": _pinned(encoder["vocabulary"])} if encoder["vocabulary"] else {}),
         **({"prefix": repr(encoder["prefix"])} if encoder["prefix"] else {}),
-        "features": f"{features}: A {shape['a']['width']}, "
-        f"B {shape['b']['width']} per token{layer}, table {shape['table_rows']:,} x {shape['table']['width']}",
+        "features": f"{features[facts['features']]}: A {shape['a']['width']}{b}, "
+        f"table {shape['table_rows']:,} x {shape['table']['width']}",
         "size": f"{facts['bytes'] / 2**20:,.1f} MiB on disk",
         "fingerprint": facts["fingerprint"],
     }
@@ -85,6 +89,10 @@ def render(facts: dict[str, Any]) -> str:
     if not counts["repeated"]:
         del lines["repeated"]
     return "\n".join(f"{name:<13}{line}" for name, line in lines.items())
+
+
+def _pinned(model: dict[str, Any]) -> str:
+    return f"{model['name']} at {model['revision'][:12]}"
 
 
 def render_details(facts: dict[str, Any]) -> str:
@@ -97,4 +105,4 @@ def render_details(facts: dict[str, Any]) -> str:
     lines.append(f"\n{sample['split']} sample {sample['number']}, as the models see it")
     labels = {"source": "encoder", "target": "decoder", "y": "Y-Encoder"}
     # Quoted, so that line breaks show and escape codes stay text.
-    return "\n".join([*lines, *(f"  {label:<11}{sample[ids]!r}" for ids, label in labels.items())])
+    return "\n".join([*lines, *(f"  {label:<11}{sample[ids]!r}" for ids, label in labels.items() if sample[ids])])

@@ -17,7 +17,7 @@ from semdec.errors import SemdecError
 from semdec.inputs.rows import Row, Usage
 from semdec.progress_bar import progress_bar
 from semdec.shards.manifest import LEDGER
-from semdec.shards.samples import Text, text_hash
+from semdec.shards.samples import Text
 from semdec.shards.storage import Location
 
 log = logging.getLogger("semdec")
@@ -39,6 +39,30 @@ class Survey:
     """The first of the training split, enough to train the Y-Encoder's BPE."""
     examples: list[Text] = field(default_factory=list)
     """A few hundred rows at even intervals, from which to estimate sizes."""
+    features: dict[str, "Tally"] = field(default_factory=dict)
+    """Of a user's own, by role."""
+
+
+@dataclass
+class Tally:
+    """Of all rows' Data A, or their Data B."""
+
+    width: int
+    vectors: int = 0
+    squares: float = 0.0
+
+    def add(self, array: np.ndarray, role: str, where: str) -> None:
+        if array.shape[-1] != self.width:
+            raise SemdecError(
+                f"{where} has a {role} of width {array.shape[-1]:,}, and the rows before it have {self.width:,}.",
+                "Make all rows' features with one model. Data B is (rows, width).",
+            )
+        self.vectors += array.size // self.width
+        self.squares += float(np.square(array).sum())
+
+    @property
+    def rms(self) -> float:
+        return (self.squares / (self.vectors * self.width)) ** 0.5
 
 
 def survey(corpus: Corpus) -> Survey:
@@ -48,11 +72,13 @@ def survey(corpus: Corpus) -> Survey:
     for number, split, row in progress_bar("Reading", "rows", items=_numbered_rows(corpus, found.counts)):
         text = row.text
         hashes.append(row_hash(split, row))
-        problems[split].append(text_hash(text.problem))
+        problems[split].append(row.problem_hash)
         if row.usage and row.usage not in usages:
             usages.add(row.usage)
             if len(usages) <= MOST_SHOWN:
                 _show(row)
+        for role, own in row.features.arrays().items() if row.features else ():
+            found.features.setdefault(role, Tally(own.shape[-1])).add(own, role, row.where)
         found.has_thinking |= bool(text.thinking)
         if split == "train" and characters < _BPE_CHARACTERS:
             found.solutions.append(text.solution)
@@ -66,7 +92,7 @@ def survey(corpus: Corpus) -> Survey:
     if not found.rows:
         raise SemdecError(
             f"none of the {found.counts['skipped']:,} rows has both a problem and a solution.",
-            "Check --columns.problem and --columns.solution.",
+            f"Check --columns.{next(iter(corpus.columns.features), 'problem')} and --columns.solution.",
         )
     for role in ("problem", "solution", "messages"):
         if (name := getattr(corpus.columns, role)) and not any((role, name) in usage.used for usage in usages):
@@ -100,6 +126,7 @@ def shared_survey(corpus: Corpus, out: Location) -> Survey:
     log.info("Another worker has read the input.")
     found = Survey(**json.loads(facts_file.read_bytes()))
     found.counts, found.examples = Counter(found.counts), [Text(**text) for text in found.examples]  # type: ignore[arg-type]
+    found.features = {role: Tally(**tally) for role, tally in found.features.items()}  # type: ignore[arg-type]
     local = hashes_file.local
     found.hashes = np.memmap(local, "<u8", "r") if local else np.frombuffer(hashes_file.read_bytes(), "<u8")
     return found
@@ -125,4 +152,7 @@ def _show(row: Row) -> None:
     for role, text in vars(row.text).items():
         if text:
             lines.append(f"  {role:<10}{text[:200]!r}{'…' if len(text) > 200 else ''}")
+    if row.features:
+        lines += [f"  {role:<10}an array of {own.shape}" for role, own in row.features.arrays().items()]
+        lines += ["The decoder is given the features, and not the problem's text."] * bool(row.text.problem)
     log.info("\n".join(lines))

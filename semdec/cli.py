@@ -68,7 +68,7 @@ def ablate(parser: Parser, args: list[str]) -> None:
 
     stop, out = StopRequest(), Path(flags["out"])
     with stop.on(signal.SIGUSR1):
-        from semdec.reports.compare import is_finished, variations
+        from semdec.reports.ablation import is_finished, variations
         from semdec.training.loop import train
 
         runs = variations(flags["vary"])
@@ -147,11 +147,11 @@ def _compare(runs: list[Path], out: Path, **options: Any) -> None:
 
 
 def generate(parser: Parser, args: list[str]) -> None:
-    """Write an answer to each problem."""
+    """Write an answer to each problem, or to each vector."""
     _add_run_arguments(parser)
     parser.add_argument("problems", nargs="*", default=[], help="The problems, each in quotes.")
-    parser.add_argument("--file", help="More of them: a text file with one on each line, or any source of a build.")
-    parser.add_column_flags("problem", "messages")
+    parser.add_argument("--file", help="More of them: a text file, a .npy file of Data A, or any source of a build.")
+    parser.add_column_flags("problem", "messages", "data_a", "data_b")
     parser.add_argument("--max_new_tokens", type=int, help="Stop an answer here, if not at the model's own limit.")
     _add_decoding_arguments(parser)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="What the decoder computes in.")
@@ -164,11 +164,18 @@ def generate(parser: Parser, args: list[str]) -> None:
     from semdec.inputs.sources import read_problems
 
     rows = [*read_problems(flags["file"], Columns(**flags["columns"], needs_solution=False))] if flags["file"] else []
-    if not (problems := flags["problems"] + [row.text.problem for row in rows]):
+    features = [row.features for row in rows if row.features]
+    if features and flags["problems"]:
+        raise SemdecError("there are both texts and features to answer.", "Give them in two commands.")
+    if not (problems := flags["problems"] + [row.text.problem or row.where for row in rows]):
         raise SemdecError("there is no problem to answer.", "Give some in quotes, or a --file with one on each line.")
     model = load(flags["run"], **{name: flags[name] for name in ("trust_remote_code", "best", "precision")})
-    fitted = flags["problems"] + fitted_problems(model, rows)
-    answers = model.generate(fitted, batch_size=flags["batch_size"], **asdict(decoding))
+    options = {"batch_size": flags["batch_size"], **asdict(decoding)}
+    if features:
+        a, b = ([row.arrays()[role] for row in features if role in row.arrays()] for role in ("data_a", "data_b"))
+        answers = model.decode(a or None, b or None, **options)
+    else:
+        answers = model.generate(flags["problems"] + fitted_problems(model, rows), **options)
     for number, answer in enumerate(answers):
         problem = problems[number // decoding.num_answers]
         if flags["json"]:

@@ -13,11 +13,12 @@ from semdec.errors import SemdecError
 from semdec.schema import MAY_CHANGE
 
 N = TypeVar("N", int, float)
-Conditioning = Literal["both", "a_only", "b_only", "none"]
+Conditioning = Literal["both", "a_only", "a_spread", "b_only", "none"]
 Pooling = Literal["mean", "cls", "last"]
 
 DEFAULT_SHARDS = "data/shards"
 MAX_TARGET_TOKENS = 2048
+SPREAD_TOKENS = 8
 Y_VOCAB_SIZE = 8192
 Y_MAX_TOKENS = 512
 _TOO_WIDE, _TOO_DEEP = 2**24, 2**12
@@ -69,7 +70,7 @@ class ModelConfig:
     dropout: float = 0.1
     """Dropout rate."""
     conditioning: Conditioning = "both"
-    """What the decoder sees of the problem: Data A as a prefix, Data B as memory, both, or nothing."""
+    """What the decoder sees: Data A as a prefix, Data B as memory, both, or nothing. a_spread makes memory of A too."""
     head: Literal["tied", "untied", "copy"] = "tied"
     """Write through the frozen table, through a trained matrix, or through the table and by copying from Data B."""
     block: Literal["classic", "modern"] = "classic"
@@ -88,11 +89,24 @@ class ModelConfig:
 
     @property
     def uses_a(self) -> bool:
-        return self.conditioning in ("both", "a_only")
+        return self.conditioning in ("both", "a_only", "a_spread")
 
     @property
     def uses_b(self) -> bool:
         return self.conditioning in ("both", "b_only")
+
+    @property
+    def spreads_a(self) -> bool:
+        return self.conditioning == "a_spread"
+
+    @property
+    def has_memory(self) -> bool:
+        """Of the problem. If not, the memory is one learned constant."""
+        return self.uses_b or self.spreads_a
+
+    def memory_lengths(self, source: Any) -> Any:
+        """For an array of the sources' lengths."""
+        return source if self.uses_b else 0 * source + (SPREAD_TOKENS if self.spreads_a else 1)
 
     @property
     def copies(self) -> bool:

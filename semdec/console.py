@@ -19,12 +19,14 @@ from semdec.errors import SemdecError, summary
 set_parsing_settings(docstring_parse_attribute_docstrings=True)  # where each setting's help stands
 
 PRESETS = "small", "base"
-_PATHS = "data", "out", "init_from", "like", "val", "encoder", "samples", "file"
+_PATHS = "data", "out", "init_from", "like", "val", "encoder", "vocabulary", "samples", "file"
 _COLUMNS = {
     "problem": "The column that the encoder reads. Any column may be a path (a.b), or several joined (a+b).",
     "thinking": "The reasoning that the decoder writes first. By default `thinking`, if there is one; '' for none.",
     "solution": "The answer that the decoder writes and the Y-Encoder embeds.",
     "messages": "A conversation, in place of the problem and the solution.",
+    "data_a": "Your own Data A, in place of an encoder's: a list of numbers, or the path of a .npy file.",
+    "data_b": "Your own Data B: the same, with a vector for each token or frame.",
 }
 
 Command = Callable[["Parser", list[str]], None]
@@ -39,7 +41,8 @@ class Parser(ArgumentParser):
 
     def add_column_flags(self, *roles: str) -> None:
         for role in roles:
-            self.add_argument(f"--columns.{role}", default=None if role == "thinking" else role, help=_COLUMNS[role])
+            default = role if role in ("problem", "solution", "messages") else None
+            self.add_argument(f"--columns.{role}", default=default, help=_COLUMNS[role])
 
     def parse(self, args: list[str]) -> dict[str, Any]:
         """Parse into nested dicts. Flags may stand anywhere among the positionals, and beat `--config`."""

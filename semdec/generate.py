@@ -1,25 +1,26 @@
-"""Using a trained model: writing answers, scoring them, and embedding problems and solutions."""
+"""Using a trained model: writing answers from texts or features, scoring them, and embedding texts."""
 
 import logging
 import math
-import reprlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.config import Decoding, as_number
-from semdec.errors import SemdecError, check_text
-from semdec.frozen.hub import load_encoder
-from semdec.frozen.source import SourceTokenizer
-from semdec.frozen.tokens import Tokenized
+from semdec.arguments import Origin, Texts, checked, listed, listed_features, spans
+from semdec.config import Decoding
+from semdec.errors import SemdecError
+from semdec.frozen.hub import Pretrained, load_encoder
+from semdec.frozen.source import FrozenEncoder, SourceTokenizer
 from semdec.frozen.vocabulary import Vocabulary, table_of
-from semdec.inputs.rows import Row, stripped
+from semdec.inputs.rows import Row
 from semdec.models.aligner import Aligner, PredictorLayout
 from semdec.models.attention import Buckets
 from semdec.models.decoder import Context
@@ -34,8 +35,8 @@ from semdec.world import local_device
 
 log = logging.getLogger("semdec")
 
-Texts = str | Iterable[str]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_LOADING = threading.Lock()  # transformers changes global state while it loads
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,14 @@ class TrainedModel:
         for parameter in model.parameters():
             parameter.data = parameter.to(dtype)
         self._model, self._decoder, self._config = model, model.decoder, folder.info.config
-        self._source = SourceTokenizer(folder.tokenizers.main, folder.info.text, folder.info.encoder.prefix)
-        self._encoder = load_encoder(
-            folder.info.encoder, folder.path, trust_remote_code, device, self._config.model.uses_a
-        )
-        self._vocabulary, self._table = folder.vocabulary, table_of(self._encoder.model).to(dtype)
-        self._device = device
+        self._folder, self._trust_remote_code, self._device = folder, trust_remote_code, device
+        self._source = SourceTokenizer(folder.tokenizers, folder.info.text, folder.info.encoder.prefix)
+        self._encoders: dict[bool, FrozenEncoder] = {}
+        if other := folder.info.encoder.vocabulary:
+            table = Pretrained.recorded(other, folder.path, trust_remote_code).table()
+        else:
+            table = table_of(self._encoder().model)
+        self._vocabulary, self._table = folder.vocabulary, table.to(device, dtype)
 
     def generate(
         self,
@@ -85,17 +88,68 @@ class TrainedModel:
 
         Temperature 0 with one beam is greedy. The default limit is the model's longest target.
         """
-        decoding, problems = Decoding(max_new_tokens, temperature, top_p, seed, beams, num_answers), _listed(problems)
-        sources, keys = self._sources(problems), answer_keys([text_hash(problem) for problem in problems], decoding)
-        found = []
-        for span in _spans(len(sources), batch_size):
-            context = self._context(sources[span])
-            found += decode(self._decoder, context, self._head, self._vocabulary.ids, decoding, keys[span])
-        return [read_answer(hypothesis, self._vocabulary) for some in found for hypothesis in some]
+        decoding, problems = Decoding(max_new_tokens, temperature, top_p, seed, beams, num_answers), listed(problems)
+        sources, hashes = self._sources(problems), [text_hash(problem) for problem in problems]
+        return self._write(lambda span: self._context(sources[span]), hashes, decoding, batch_size)
+
+    def encode(self, texts: Texts, *, batch_size: int = 32) -> tuple[Tensor, list[Tensor]]:
+        """Data A (N, A), and each text's Data B (L, H), in fp32 on the CPU, as the decoder is given them."""
+        texts = listed(texts)
+        sources, encoder = self._sources(texts), self._encoder(whole=True)
+        all_a, all_b = [torch.empty(0, self._folder.info.encoder.shape.a.width)], list[Tensor]()
+        for span in spans(len(sources), batch_size):
+            a, b = encoder(Packed.of(sources[span]))
+            all_a.append(a.cpu())
+            all_b += b.values.cpu().split(b.lengths.tolist())
+        for rows, ids, text in zip(all_b, sources, texts, strict=True):
+            vars(rows)["semdec_origin"] = Origin(ids, text_hash(text))
+        return torch.cat(all_a), all_b
+
+    def decode(
+        self,
+        a: Any,
+        b: Any = None,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        batch_size: int = 32,
+        beams: int = 1,
+        num_answers: int = 1,
+    ) -> list[Answer]:
+        """`generate` from features: Data A (N, A), and for a model that reads it each row's Data B (L, H).
+
+        They may be arrays, tensors or lists. `a` may be None where the build pooled it from a user's own Data B.
+        """
+        decoding, info = Decoding(max_new_tokens, temperature, top_p, seed, beams, num_answers), self._folder.info
+        model, limit = self._config.model, info.text.max_source_tokens
+        features, origins = listed_features(a, b, model, info.encoder)
+        if model.copies and not all(origins):
+            raise SemdecError(
+                "this model copies tokens of its problem, which only the tensors that `encode` gave can tell it.",
+                "Change those in place, or train with --model.head tied.",
+            )
+        if cut := sum(row.b is not None and len(row.b) > limit for row in features):
+            log.warning(f"{cut:,} of Data B are cut to the model's limit of {limit:,} rows.")
+
+        def context(span: slice) -> Context:
+            rows, a, b, ids = features[span], None, None, None
+            if model.uses_a:
+                a = torch.from_numpy(np.stack([row.data_a(info.encoder.pooling) for row in rows]))
+            if model.uses_b:
+                b = Packed.of([row.b[:limit] for row in rows if row.b is not None])
+            if model.copies:
+                ids = Packed.of([origin.ids for origin in origins[span] if origin]).values
+            a, b, ids = moved((a, b, ids), self._device)
+            return self._decoder.context(a, b, len(rows), ids)
+
+        hashes = [origin.hash if origin else row.digest for row, origin in zip(features, origins, strict=True)]
+        return self._write(context, hashes, decoding, batch_size)
 
     def score(self, problems: Texts, solutions: Texts, *, batch_size: int = 32) -> list[float]:
         """The log-probability, in nats, that each problem's whole answer is this solution, with no thinking."""
-        problems, solutions = _listed(problems), _listed(solutions, "solution")
+        problems, solutions = listed(problems), listed(solutions, "solution")
         if len(problems) != len(solutions):
             raise SemdecError(
                 f"there are {len(problems)} problems and {len(solutions)} solutions.",
@@ -107,32 +161,50 @@ class TrainedModel:
                 raise SemdecError(f"solution {number} is past the model's limit of {len(ids)} tokens.", "Shorten it.")
             targets.append(ids)
         scores = []
-        for span in _spans(len(sources), batch_size):
+        for span in spans(len(sources), batch_size):
             micro = MicroBatch.of(self._config, Buckets, sources[span], targets[span])
-            a, b = self._encoder(micro.source)
+            a, b = self._encoder()(micro.source)
             micro = replace(moved(micro, self._device), a=a, b=b)
             scores += micro.inputs.like(-self._model.nll(micro, self._head)).sums().tolist()
         return scores
 
     def embed_problems(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
         """Unit vectors (N, E) on the CPU: where the predictor expects each problem's solution."""
-        aligner, sources = self._required_aligner(), self._sources(_listed(texts))
+        aligner, sources = self._required_aligner(), self._sources(listed(texts))
         vectors = [torch.empty(0, aligner.config.embed_dim)]
-        for span in _spans(len(sources), batch_size):
+        for span in spans(len(sources), batch_size):
             layout = PredictorLayout.of(self._decoder.config, np.array([len(ids) for ids in sources[span]]), Buckets)
             vectors.append(aligner.predict(self._context(sources[span]), moved(layout, self._device)).cpu())
         return torch.cat(vectors)
 
     def embed_solutions(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
         """Unit vectors (N, E) on the CPU from the Y-Encoder, in the space of `embed_problems`."""
-        aligner, texts = self._required_aligner(), _listed(texts, "solution")
+        aligner, texts = self._required_aligner(), listed(texts, "solution")
         vectors = [torch.empty(0, aligner.config.embed_dim)]
-        solutions = _checked(texts, self._tokenizers.ys(texts), "solution")
-        for span in _spans(len(solutions), batch_size):
+        solutions = checked(texts, self._tokenizers.ys(texts), "solution")
+        for span in spans(len(solutions), batch_size):
             ids = Packed.of(solutions[span])
             ids, layout = moved((ids, YLayout.of(ids.lengths, Buckets)), self._device)
             vectors.append(aligner.y_encoder.embed_packed(ids, layout).cpu())
         return torch.cat(vectors)
+
+    def _write(
+        self, context: Callable[[slice], Context], hashes: list[int], decoding: Decoding, batch_size: int
+    ) -> list[Answer]:
+        keys, found = answer_keys(hashes, decoding), []
+        for span in spans(len(hashes), batch_size):
+            found += decode(self._decoder, context(span), self._head, self._vocabulary.ids, decoding, keys[span])
+        return [read_answer(hypothesis, self._vocabulary) for some in found for hypothesis in some]
+
+    def _encoder(self, whole: bool = False) -> FrozenEncoder:
+        """Loaded on first use. Unless it must be `whole`, it lacks the layers that the decoder does not need."""
+        info = self._folder.info.encoder
+        whole = whole or self._config.model.uses_a or info.layer is None
+        with _LOADING:
+            if whole not in self._encoders:
+                options = self._trust_remote_code, self._device, whole
+                self._encoders[whole] = load_encoder(info, self._folder.path, *options)
+        return self._encoders[whole]
 
     @cached_property
     def _head(self) -> Head:
@@ -148,11 +220,16 @@ class TrainedModel:
         return self._model.aligner
 
     def _sources(self, problems: list[str]) -> list[np.ndarray]:
-        return _checked(problems, self._source.sources(problems), "problem")
+        if self._folder.info.encoder.is_own:
+            raise SemdecError(
+                "this model was trained on features of your own, so it has no encoder to read a text with.",
+                "Give features to `decode`, or to `semdec generate` in a --file.",
+            )
+        return checked(problems, self._source.sources(problems), "problem")
 
     def _context(self, sources: list[np.ndarray]) -> Context:
         batch = Packed.of(sources)
-        return self._decoder.context(*self._encoder(batch), len(batch), batch.values.to(self._device))
+        return self._decoder.context(*self._encoder()(batch), len(batch), batch.values.to(self._device))
 
 
 def fitted_problems(model: TrainedModel, rows: list[Row]) -> list[str]:
@@ -162,35 +239,6 @@ def fitted_problems(model: TrainedModel, rows: list[Row]) -> list[str]:
         if problem != row.text.problem:
             log.warning(f"{row.where} loses its oldest turns to the model's limit.")
     return problems
-
-
-def _listed(texts: Texts, kind: str = "problem") -> list[str]:
-    is_table = isinstance(texts, Mapping) or hasattr(texts, "columns")  # which would give its columns' names
-    if is_table or not np.iterable(texts):
-        raise SemdecError(
-            f"the {kind}s are a {type(texts).__name__}.", "Give a text, or a list or one column of texts."
-        )
-    listed = [texts] if isinstance(texts, str) else list(texts)
-    for number, text in enumerate(listed, 1):
-        if not isinstance(text, str):
-            raise SemdecError(f"{kind} {number} is {reprlib.repr(text)}.", "Give a text, or leave it out.")
-        check_text(text, f"{kind} {number}")
-    return [stripped(text) for text in listed]
-
-
-def _checked(texts: list[str], tokenized: list[Tokenized], kind: str) -> list[np.ndarray]:
-    for number, (text, (ids, cut)) in enumerate(zip(texts, tokenized, strict=True), 1):
-        if not text or not len(ids):
-            raise SemdecError(f"{kind} {number} is empty.", "Leave it out.")
-        if cut:
-            log.warning(f"{kind} {number} is cut to the model's limit of {len(ids)} tokens.")
-    return [ids for ids, _ in tokenized]
-
-
-def _spans(count: int, batch_size: int) -> Iterator[slice]:
-    if (batch_size := as_number(batch_size, int, "batch_size")) < 1:
-        raise SemdecError(f"batch_size is {batch_size}.", "It must be at least 1.")
-    return (slice(start, start + batch_size) for start in range(0, count, batch_size))
 
 
 def read_answer(hypothesis: Hypothesis, vocabulary: Vocabulary) -> Answer:

@@ -16,11 +16,13 @@ from tests.support import assert_same_curve, metrics
 class PlainDecoder(nn.Module):
     def __init__(self, a_width, b_width, table_width, width, heads, layers, feedforward, arm="both", positions=2048):
         super().__init__()
-        self.prefixed, self.remembers = arm in ("both", "a_only"), arm in ("both", "b_only")
+        self.prefixed, self.remembers = arm in ("both", "a_only", "a_spread"), arm in ("both", "b_only")
         if self.prefixed:
             self.proj_a = nn.Linear(a_width, width)
         if self.remembers:
             self.proj_b = nn.Linear(b_width, width)
+        elif arm == "a_spread":
+            self.spread_a = nn.Linear(a_width, 8 * width)
         else:
             self.null_memory = nn.Parameter(torch.randn(1, 1, width))
         self.dec_embed_proj = nn.Linear(table_width, width, bias=False)
@@ -35,7 +37,12 @@ class PlainDecoder(nn.Module):
         x = self.dec_embed_proj(table[inputs] * table_gain) + self.pos_embed.weight[:length]
         if self.prefixed:
             x = torch.cat([self.proj_a(a)[:, None], x], 1)
-        memory, hidden = (self.proj_b(b), ~b_real) if self.remembers else (self.null_memory.repeat(count, 1, 1), None)
+        if self.remembers:
+            memory, hidden = self.proj_b(b), ~b_real
+        elif hasattr(self, "spread_a"):
+            memory, hidden = self.spread_a(a).view(count, 8, -1), None
+        else:
+            memory, hidden = self.null_memory.repeat(count, 1, 1), None
         future = nn.Transformer.generate_square_subsequent_mask(x.shape[1], device=x.device, dtype=x.dtype)
         x = self.decoder(x, memory, future, memory_key_padding_mask=hidden)
         x = x[:, -length:]
@@ -168,6 +175,11 @@ def read_split(shards, split):
     return list(webdataset.WebDataset(tars, shardshuffle=False).decode()) if tars else []
 
 
+def identity(sample):
+    """What tells repeats apart. A user's own features stand in for the problem."""
+    return sample["text.json"] | ({"problem": sample["a.npy"].tobytes()} if "digest.npy" in sample else {})
+
+
 def pad(arrays, dtype):
     tensors = [torch.tensor(array, dtype=dtype) for array in arrays]
     real = pad_sequence([torch.ones(len(tensor), dtype=torch.bool) for tensor in tensors], batch_first=True)
@@ -219,10 +231,12 @@ def plain_losses(model, samples, table, gains=(1, 1, 1, 1), candidates=None):
     if hasattr(model, "y_encoder"):
         parts = [(model.proj_a(a)[:, None], b_real[:, :1])] if model.prefixed else []
         parts += [(model.proj_b(b), b_real)] if model.remembers else []
+        if hasattr(model, "spread_a"):
+            parts += [(model.spread_a(a).view(len(a), 8, -1), b_real[:, :1].expand(-1, 8))]
         predicted = model.predictor(*(torch.cat(side, 1) for side in zip(*parts, strict=True)))
         actual = model.y_encoder(*pad([s["y.npy"] for s in samples], torch.long))
         losses["pairs"] = predicted, actual
-        losses["infonce"] = plain_infonce(predicted, actual, [s["text.json"] for s in samples])
+        losses["infonce"] = plain_infonce(predicted, actual, list(map(identity, samples)))
     return losses
 
 
@@ -230,9 +244,9 @@ class PlainMuon:
     """`torch.optim.Muon` in fp32, with each head's queries, keys and values as matrices of their own."""
 
     def __init__(self, model, config):
-        projections = "proj_b.weight", "dec_embed_proj.weight", "output_proj.weight"
+        projections = "proj_b.weight", "spread_a.weight", "dec_embed_proj.weight", "output_proj.weight"
         self.counts = {
-            parameter: 3 * config.model.nhead if "in_proj" in name else 1
+            parameter: 3 * config.model.nhead if "in_proj" in name else 8 if "spread" in name else 1
             for name, parameter in model.named_parameters()
             if parameter.dim() == 2 and (name.startswith("decoder.") or name in projections)
         }

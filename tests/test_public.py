@@ -19,7 +19,7 @@ METHODS = {
     semdec.SemanticConditionedDecoder: DECODER_METHODS,
     semdec.DecoderNoConditioning: DECODER_METHODS,
     semdec.YEncoder: ("__init__", "forward"),
-    semdec.TrainedModel: ("generate", "score", "embed_problems", "embed_solutions"),
+    semdec.TrainedModel: ("generate", "encode", "decode", "score", "embed_problems", "embed_solutions"),
 }
 ADDED = {semdec.TrainedModel.generate: ("beams", "num_answers"), semdec.load: ("precision",)}
 """Keyword arguments that came after their function's line, and so have lines of their own."""

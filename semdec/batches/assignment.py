@@ -1,16 +1,14 @@
-"""How many samples a batch has, and which rank computes which in which micro-batch. All ranks get the same answer."""
+"""Which rank computes which of a batch's samples, and in which micro-batch. All ranks get the same answer."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from semdec.config import Config
 from semdec.models.flops import sample_flops
 from semdec.shards.manifest import EncoderShape
-from semdec.shards.split import Split
 
 _MOST_ROUNDS = 64  # past this many samples for each rank, they are dealt in bundles
-_TOKENS_PER_CHANNEL, _MEASURED_SAMPLES, _SMALLEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 14, 256, 8, 100
 
 
 @dataclass(frozen=True)
@@ -39,19 +37,6 @@ class Assignment:
         shares = np.full((len(counts), counts.max()), -1)
         shares[np.arange(counts.max()) < counts[:, None]] = self.rows
         return shares
-
-
-def with_batch_size(config: Config, split: Split) -> Config:
-    """A batch size of 0 becomes that of a step with a fixed number of tokens, whatever the task's lengths are.
-
-    That number grows with the width, as Muon's own arithmetic does. A small set still gets many steps in an epoch.
-    """
-    if config.train.batch_size or not len(split):
-        return config
-    entries = split.entries(np.arange(_MEASURED_SAMPLES) * len(split) // _MEASURED_SAMPLES)
-    by_tokens = round(_TOKENS_PER_CHANNEL * config.model.d_model / (entries["source"] + entries["target"]).mean())
-    size = max(_SMALLEST_BATCH, min(by_tokens, len(split) // _FEWEST_STEPS_PER_EPOCH))
-    return replace(config, train=replace(config.train, batch_size=size))
 
 
 def assign_batch(entries: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> Assignment:

@@ -24,7 +24,7 @@ class Feeder:
     @staticmethod
     def of(data: str, manifest: Manifest, config: Config, trust_remote_code: bool, device: torch.device) -> "Feeder":
         """For this model on these shards. It loads the encoder only if the model needs it."""
-        if manifest.features == "ab" or config.model.conditioning == "none":
+        if manifest.features != "none" or config.model.conditioning == "none":
             return Feeder(device, None)
         return Feeder(device, load_encoder(manifest.encoder, data, trust_remote_code, device, config.model.uses_a))
 

@@ -102,8 +102,10 @@ def make_batch(
         samples = fetch(rows)
         sources, targets, ys = zip(*((sample.source, sample.target, sample.y) for sample in samples), strict=True)
         micro = MicroBatch.of(config, pattern, sources, targets, ys)
-        if samples[0].b is not None:
-            micro = _with_features(micro, samples, pins)
+        if samples[0].a is not None:
+            micro = replace(micro, a=torch.from_numpy(np.stack([sample.a for sample in samples])))  # type: ignore[misc]
+        if samples[0].b is not None and config.model.uses_b:
+            micro = _with_data_b(micro, samples, pins)
         if step:
             micro = replace(micro, dropout=DropoutKeys.of(config, step, rows, entries[rows]))
         micro_batches.append(map_tensors(Tensor.pin_memory, micro) if pins else micro)
@@ -111,13 +113,12 @@ def make_batch(
     return Batch(step, entries, tokens, assignment.shares(), micro_batches, own)
 
 
-def _with_features(micro: MicroBatch, samples: list[Sample], pins: bool) -> MicroBatch:
-    a = torch.from_numpy(np.stack([sample.a for sample in samples]))  # type: ignore[misc]
+def _with_data_b(micro: MicroBatch, samples: list[Sample], pins: bool) -> MicroBatch:
     parts = [_data_b(sample) for sample in samples]
     # Data B is nearly all of the bytes, so it is gathered straight into pinned memory.
     b = torch.empty(len(micro.source.values), parts[0].shape[1], dtype=torch.float16, pin_memory=pins)
     np.concatenate(parts, out=b.numpy())
-    return replace(micro, a=a, b=micro.source.like(b))
+    return replace(micro, b=micro.source.like(b))
 
 
 def _data_b(sample: Sample) -> np.ndarray:

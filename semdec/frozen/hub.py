@@ -2,8 +2,9 @@
 
 import json
 import logging
+import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 import xxhash
+from torch import Tensor
 
 from semdec.config import Pooling
 from semdec.errors import SemdecError, summary
@@ -18,7 +20,7 @@ from semdec.frozen.source import FrozenEncoder
 from semdec.frozen.trials import ignores_padding, needs_any, text_part
 from semdec.frozen.vocabulary import table_of
 from semdec.kernels import has_bf16
-from semdec.shards.manifest import EncoderInfo
+from semdec.shards.manifest import EncoderInfo, VocabularyInfo
 from semdec.shards.storage import Location, Place
 
 log = logging.getLogger("semdec")
@@ -44,16 +46,17 @@ class Pretrained:
             return Pretrained(name, commit or Path(cached_file(name, "config.json")).parent.name, trust_remote_code)
 
     @staticmethod
-    def recorded(info: EncoderInfo, home: Place, trust_remote_code: bool) -> "Pretrained":
-        """The encoder that the shard set or model folder `home` names. A folder may have moved into `home`."""
+    def recorded(info: EncoderInfo | VocabularyInfo, home: Place, trust_remote_code: bool) -> "Pretrained":
+        """The model that the shard set or model folder `home` names. A folder may have moved into `home`."""
         if not Path(info.name).is_absolute():
             return Pretrained(info.name, info.revision, trust_remote_code)
-        inside = Location(home) / "encoder"
+        role = "encoder" if isinstance(info, EncoderInfo) else "vocabulary"
+        inside = Location(home) / role
         for folder in filter(None, (inside.local, Path(info.name))):
             if info.revision in _revisions(folder):
                 return Pretrained(str(folder.resolve()), info.revision, trust_remote_code)
         raise SemdecError(
-            f"the encoder in {info.name} is missing, or is not the one that the shards were built with.",
+            f"the {role} in {info.name} is missing, or is not the one that the shards were built with.",
             "Put the original files there" + (f", or in {inside}." if inside.local else "."),
         )
 
@@ -122,6 +125,11 @@ class Pretrained:
             encoder.take_b_from(layer)
         return encoder, dtypes[table_of(encoder.model)]
 
+    def table(self) -> Tensor:
+        """On the host, in its precision on disk."""
+        encoder, dtype = self.encoder(None, torch.device("cpu"))
+        return table_of(encoder.model).detach().to(dtype)
+
     def _load(self, auto_class: Any, **options: Any) -> Any:
         revision = None if Path(self.name).is_absolute() else self.revision
         with _explained(self.name, self.trust_remote_code):
@@ -140,7 +148,7 @@ def load_encoder(
     return encoder
 
 
-def own_pooling(pretrained: Pretrained, prefix: str | None) -> Pooling | None:
+def own_pooling(pretrained: Pretrained) -> Pooling | None:
     """How a sentence-transformers model pools, or None for any other. Warns of what else it does to its vector."""
     modules = {m["type"].rpartition(".")[2]: m["path"] for m in pretrained.settings("modules.json") or []}
     if "Pooling" not in modules:
@@ -151,14 +159,21 @@ def own_pooling(pretrained: Pretrained, prefix: str | None) -> Pooling | None:
     modes = [key.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token") for key in keys]
     pooling = _POOLINGS.get(modes[0]) if len(modes) == 1 else None
 
-    prompts = (pretrained.settings("config_sentence_transformers.json") or {}).get("prompts") or {}
     left_out = [] if pooling else [f"its pooling ({' and '.join(modes)}), for which the mean stands in"]
     left_out += [f"its {name} module" for name in sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"})]
-    if not prefix:
-        left_out += [f"its prompt {text!r} (see --prefix)" for text in sorted(set(filter(None, prompts.values())))[:2]]
     if left_out:
         log.warning(f"Data A is not quite {pretrained.name}'s own vector. It leaves out {', '.join(left_out)}.")
     return pooling
+
+
+def suggest_prompts(pretrained: Pretrained) -> None:
+    """Those of a sentence-transformers model, with its default first."""
+    with suppress(SemdecError):  # offline, a build with --pooling goes on without them
+        settings = pretrained.settings("config_sentence_transformers.json") or {}
+        prompts = {name: text for name, text in (settings.get("prompts") or {}).items() if text}
+        names = sorted(prompts, key=lambda name: name != settings.get("default_prompt_name"))[:4]
+        if flags := [f"--prefix {shlex.quote(prompts[name])} for its prompt {name!r}" for name in names]:
+            log.warning(f"{pretrained.name} was trained with prompts, and gets none.\nPass {', or '.join(flags)}.")
 
 
 def _adapter_of(folder: Path) -> Path | None:

@@ -1,7 +1,6 @@
 """The source: what makes a problem's Data A and Data B. It is a tokenizer, a frozen encoder, a layer and a pooling."""
 
 import inspect
-import math
 import threading
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -11,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from semdec.config import Pooling
 from semdec.errors import SemdecError
-from semdec.frozen.tokens import PlainTokenizer, Tokenized
+from semdec.frozen.tokens import PlainTokenizer, Tokenized, Tokenizers
+from semdec.frozen.vocabulary import table_of
 from semdec.kernels import fast_kernels
 from semdec.packed import Packed, slots_of, starts_of, to_device
 from semdec.shards.manifest import EncoderShape, Signal, TextFormat
@@ -27,8 +26,10 @@ _ONE_AT_A_TIME = threading.Lock()  # each call hooks a model that threads may sh
 
 
 class SourceTokenizer:
-    def __init__(self, tokenizer: Tokenizer, text: TextFormat, prefix: str | None = None) -> None:
-        self._plain, self._prefix = PlainTokenizer(tokenizer, text), prefix or ""
+    def __init__(self, tokenizers: Tokenizers, text: TextFormat, prefix: str | None = None) -> None:
+        own = tokenizers.source
+        self._plain = PlainTokenizer(own, None) if own else PlainTokenizer(tokenizers.main, text)
+        self._prefix = prefix or ""
         self._room = text.max_source_tokens - len(self._plain.before) - len(self._plain.after)
         if prefix and len(self._plain.ids([prefix])[0]) >= self._room:
             raise SemdecError(
@@ -156,12 +157,18 @@ class FrozenEncoder:
         return b[torch.arange(len(b), device=b.device), position]
 
 
-def measure_shape(encoder: FrozenEncoder, table: Tensor, tokens: int) -> EncoderShape:
-    """The widths and sizes of Data A, Data B and the table, from ids spread over the first `tokens` of its rows."""
-    known = table[:tokens]
-    ids = torch.linspace(0, len(known) - 1, 128, device=encoder.device).long().view(8, 16)
+def measure_features(encoder: FrozenEncoder, tokens: int) -> tuple[Signal, Signal]:
+    """Data A and Data B, from ids spread over the first `tokens`."""
+    last = min(tokens, len(table_of(encoder.model))) - 1
+    ids = torch.linspace(0, last, 128, device=encoder.device).long().view(8, 16)
     a, b = encoder.padded(ids, torch.ones_like(ids))
-    return EncoderShape(_measure(a), _measure(b), _measure(known[:: 1 + len(known) // 4096]), len(table))
+    return _measure(a), _measure(b)
+
+
+def shape_of(a: Signal, b: Signal, table: Tensor, tokens: int) -> EncoderShape:
+    """Only the first `tokens` rows of the table are measured: the others may never have been trained."""
+    known = table[:tokens]
+    return EncoderShape(a, b, _measure(known[:: 1 + len(known) // 4096]), len(table))
 
 
 def _takes(module: nn.Module, argument: str) -> bool:
@@ -169,9 +176,7 @@ def _takes(module: nn.Module, argument: str) -> bool:
 
 
 def _measure(values: Tensor) -> Signal:
-    # A power of two, so that it folds into a weight without rounding and is the same on any device.
-    rms = float(values.float().square().mean().sqrt())
-    return Signal(values.shape[-1], 2.0 ** -round(math.log2(rms)))
+    return Signal.of(values.shape[-1], float(values.float().square().mean().sqrt()))
 
 
 def _similar_lengths(lengths: np.ndarray, max_slots: int, real_share: float) -> Iterator[np.ndarray]:

@@ -9,11 +9,11 @@ from tokenizers import Tokenizer
 
 from semdec.config import Y_MAX_TOKENS
 from semdec.errors import SemdecError, summary
-from semdec.shards.manifest import Manifest, TextFormat
+from semdec.shards.manifest import EncoderInfo, Manifest, TextFormat
 from semdec.shards.samples import ID
 from semdec.shards.storage import Place
 
-TOKENIZER_FILES = ("tokenizer.json", "y_tokenizer.json")
+TOKENIZER_FILES = "tokenizer.json", "y_tokenizer.json", "source_tokenizer.json"
 
 Tokenized = tuple[np.ndarray, bool]
 """Ids, and whether a limit cut them."""
@@ -22,14 +22,16 @@ Tokenized = tuple[np.ndarray, bool]
 class PlainTokenizer:
     """Gives no control token for any text: "<|endoftext|>" in a user's text is text."""
 
-    def __init__(self, tokenizer: Tokenizer, text: TextFormat) -> None:
+    def __init__(self, tokenizer: Tokenizer, text: TextFormat | None) -> None:
+        """`text` only if its ids are this tokenizer's."""
         self._tokenizer = _without_extras(tokenizer)
         probe = tokenizer.encode("a")
         own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe) // 2]
         self.before, self.after = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
         """The control tokens that its model expects around a text."""
         # A Unigram model has "</s>" among its own pieces, and finds it in text all the same.
-        controls = {i: tokenizer.id_to_token(i) for i in (text.bos_id, text.eos_id, *self.before, *self.after)}
+        ends = (text.bos_id, text.eos_id) if text else ()
+        controls = {i: tokenizer.id_to_token(i) for i in (*ends, *self.before, *self.after)}
         self._spelled = {i: list(chain(*_encode(tokenizer, list(token)))) for i, token in controls.items() if token}
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
@@ -41,28 +43,34 @@ class PlainTokenizer:
 
 
 class Tokenizers:
-    """The pretrained model's, which serves both the source and the vocabulary, and the Y-Encoder's."""
+    """The vocabulary's, the Y-Encoder's, and the encoder's where that is another model."""
 
-    def __init__(self, main: Tokenizer, y: Tokenizer) -> None:
-        self.main, self.y = _without_extras(main), _without_extras(y)
+    def __init__(self, main: Tokenizer, y: Tokenizer, source: Tokenizer | None = None) -> None:
+        self.main, self.y, self.source = _without_extras(main), _without_extras(y), source and _without_extras(source)
 
     @staticmethod
     def of_shards(folder: Place, manifest: Manifest) -> "Tokenizers":
-        return Tokenizers(*(Tokenizer.from_buffer(manifest.read_file(folder, name)) for name in TOKENIZER_FILES))
+        contents = (manifest.read_file(folder, name) for name in _files_of(manifest.encoder))
+        return Tokenizers(*map(Tokenizer.from_buffer, contents))
 
     @staticmethod
-    def read(folder: Path) -> "Tokenizers":
+    def read(folder: Path, encoder: EncoderInfo) -> "Tokenizers":
         try:
-            return Tokenizers(*(Tokenizer.from_buffer((folder / name).read_bytes()) for name in TOKENIZER_FILES))
+            return Tokenizers(*(Tokenizer.from_buffer((folder / name).read_bytes()) for name in _files_of(encoder)))
         except (ValueError, OSError) as error:
             raise SemdecError(f"cannot read the tokenizers in {folder}: {summary(error)}.", "Copy it again.") from error
 
     def files(self) -> dict[str, bytes]:
-        return {name: t.to_str().encode() for name, t in zip(TOKENIZER_FILES, (self.main, self.y), strict=True)}
+        named = zip(TOKENIZER_FILES, (self.main, self.y, self.source), strict=True)
+        return {name: tokenizer.to_str().encode() for name, tokenizer in named if tokenizer}
 
     def ys(self, solutions: Sequence[str]) -> list[Tokenized]:
         """The Y-Encoder's input."""
         return [(np.array(ids[:Y_MAX_TOKENS], ID), len(ids) > Y_MAX_TOKENS) for ids in _encode(self.y, solutions)]
+
+
+def _files_of(encoder: EncoderInfo) -> tuple[str, ...]:
+    return TOKENIZER_FILES if encoder.vocabulary and not encoder.is_own else TOKENIZER_FILES[:2]
 
 
 def _without_extras(tokenizer: Tokenizer) -> Tokenizer:

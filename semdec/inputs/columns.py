@@ -28,10 +28,17 @@ class Columns:
     """Empty for no thinking at all."""
     solution: str | None = None
     messages: str | None = None
+    data_a: str | None = None
+    data_b: str | None = None
     needs_solution: bool = True
     """False where problems are only to be answered."""
     among_others: bool = False
     """Whether the flags may be meant for other files, so that one with none of their columns is read by its own."""
+
+    @property
+    def features(self) -> dict[str, str]:
+        """The columns of a user's own features, by role. With any, a row needs no problem."""
+        return {role: name for role in ("data_a", "data_b") if (name := getattr(self, role))}
 
 
 def plain(name: str) -> str:
@@ -65,18 +72,21 @@ def choose(names: Iterable[str], columns: Columns) -> dict[str, str]:
         chosen = {"messages": conversation}
     else:
         needed = {"problem", "solution"} if columns.needs_solution else {"problem"}
+        needed -= {"problem"} if columns.features else set()
         open_roles = needed - given.keys()
         layouts = [dict(zip(("problem", "solution"), pair, strict=True)) for pair in _PAIRS]
         layout = next((layout for layout in layouts if all(layout[role] in has for role in open_roles)), layouts[0])
         if layout["problem"] == "instruction" and "input" in has:
             layout["problem"] += "+input"
         chosen = {"problem": layout["problem"]} | {role: layout[role] for role in open_roles} | given
+        if columns.features and "problem" not in given and "problem" not in has:
+            del chosen["problem"]
     # Beside columns that are called or named problem and solution, only `thinking` is taken unasked.
-    usual = _REASONING[:1] if given or chosen.get("problem") == "problem" else _REASONING
+    usual = _REASONING[:1] if given or chosen.get("problem", "problem") == "problem" else _REASONING
     taken = set(map(plain, chosen.values()))
     found = next((name for name in usual if name in has - taken), None) if columns.needs_solution else None
     thinking = found if columns.thinking is None else columns.thinking
-    return chosen | ({"thinking": thinking} if thinking else {})
+    return chosen | ({"thinking": thinking} if thinking else {}) | columns.features
 
 
 def _conversation(has: set[str], given: dict[str, str], columns: Columns) -> str | None:
@@ -112,7 +122,9 @@ def require(names: Iterable[str], columns: Columns, where: str) -> dict[str, str
     if problem := guesses["problem"]:  # or the hint would lose the text that the question is about
         more = [spelled[name] for name in ("context", "passage", "input") if name in spelled.keys() - {plain(problem)}]
         guesses["problem"] = "+".join([problem, *more] if plain(problem) == "instruction" else [*more, problem])
-    roles = [role for role in ("problem", "thinking", "solution", "messages") if role in absent]
+    if columns.features:
+        guesses["solution"] = guesses["solution"] or spelled.get("text")
+    roles = [role for role in ("problem", "thinking", "solution", "messages", *columns.features) if role in absent]
     if guesses["thinking"] and "thinking" not in chosen and columns.thinking is None:
         roles.insert(1, "thinking")
     flags = (f"--columns.{role} {shlex.quote(guesses.get(role) or 'NAME')}" for role in roles)

@@ -98,7 +98,7 @@ def _find_header(path: Path, columns: Columns) -> tuple[int, str, list[str]]:
                     chosen = choose(cells, columns)
                     found = chosen.keys() - missing(chosen, set(cells), str(path))
                     # A conversation counts for more than one of the two columns, and less than both.
-                    named = len(found & {"problem", "solution"}) + 1.5 * ("messages" in found)
+                    named = len(found & {"problem", "solution", *columns.features}) + 1.5 * ("messages" in found)
                     candidates.append(((-named, len(cells) == 1, reader.line_num), (reader.line_num, delimiter, cells)))
     if not candidates:
         raise SemdecError(f"{path} has no rows.", "Name a file with problems and solutions in it.")

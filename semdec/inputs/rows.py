@@ -3,9 +3,10 @@
 import ast
 import json
 import math
+import pathlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
@@ -13,7 +14,8 @@ from typing import Any
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.chat import Turn, is_conversation, read_turns
 from semdec.inputs.columns import Columns, Path, choose, missing, paths_of, plain, require
-from semdec.shards.samples import Text
+from semdec.inputs.features import OwnFeatures, read_cell
+from semdec.shards.samples import Text, text_hash
 
 MAX_TEXT_CHARACTERS = 1_000_000
 _RECORDS_THAT_SHOW_THE_COLUMNS = 100
@@ -43,6 +45,11 @@ class Row:
     """A conversation's problem in parts, of which the oldest may go. The last starts at the last question."""
     loss: str | None = None
     """The name of the count for what it could not keep."""
+    features: OwnFeatures | None = None
+
+    @property
+    def problem_hash(self) -> int:
+        return self.features.digest if self.features else text_hash(self.text.problem)
 
 
 def read_rows(records: Iterable[Record], columns: Columns, name: str, other_texts: Iterable[str] = ()) -> Iterator[Row]:
@@ -56,6 +63,7 @@ def read_rows(records: Iterable[Record], columns: Columns, name: str, other_text
         raise SemdecError(f"{name} has no rows.", "Name a file with problems and solutions in it.")
     usual = require({plain(key): key for _, record in first for key in record}.values(), columns, name)
     known: dict[tuple[str, ...], tuple[dict[str, list[Path]], Usage]] = {}
+    folder = file if (file := pathlib.Path(name)).is_dir() else file.parent if file.exists() else pathlib.Path()
     for where, record in chain(first, records):
         if (keys := tuple(record)) not in known:
             chosen = usual if missing(own := choose(keys, columns), keys, name) else own
@@ -64,7 +72,25 @@ def read_rows(records: Iterable[Record], columns: Columns, name: str, other_text
             unused = [key for key in keys if key.strip() and key not in read and _holds_text(record[key])]
             known[keys] = paths, Usage(tuple(chosen.items()), (*unused, *other_texts))
             _check_paths(chain(*paths.values()), [(where, record), *first])
-        yield _row(record, *known[keys], columns, where)
+        row = _row(record, *known[keys], columns, where)
+        yield replace(row, features=_features(record, known[keys][0], folder, where)) if columns.features else row
+
+
+def _features(
+    record: Mapping[str, Any], paths: dict[str, list[Path]], folder: pathlib.Path, where: str
+) -> OwnFeatures | None:
+    """None if a cell is empty."""
+    found = {}
+    for role, dimensions in (("data_a", 1), ("data_b", 2)):
+        if role not in paths:
+            continue
+        if len(paths[role]) > 1:
+            raise SemdecError(f"--columns.{role} joins several columns.", "Name one.")
+        if not paths[role]:
+            return None
+        (path,) = paths[role]
+        found[role] = read_cell(_unpacked(_value(record, path)), dimensions, folder, f"{where}, column {path[0]!r}")
+    return None if any(x is None for x in found.values()) else OwnFeatures(found.get("data_a"), found.get("data_b"))
 
 
 def _row(record: Mapping[str, Any], paths: dict[str, list[Path]], usage: Usage, columns: Columns, where: str) -> Row:

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 
 from semdec.errors import SemdecError, summary
-from semdec.inputs.columns import Columns, paths_of, require
+from semdec.inputs.columns import Columns, choose, missing, paths_of, plain, require
 from semdec.inputs.csv_files import read_csv
+from semdec.inputs.features import OwnFeatures, as_array, open_npy
 from semdec.inputs.json_files import read_json
 from semdec.inputs.rows import Row, as_typed, read_rows
 from semdec.inputs.text_files import COMPRESSIONS, READ_ERRORS, lines_of, open_bytes
@@ -34,13 +36,13 @@ def find_inputs(source: str) -> list[Path | str]:
         return [*files]
     if (
         not path.exists()
-        and not _kind(path)
+        and not (_kind(path) or _is_lines(path))
         and (named := _DATA_SET.fullmatch(source))
         and _is_repository(named["name"])
     ):
         return [source]
     cause = "holds no data files" if path.is_dir() else "does not exist"
-    raise SemdecError(f"{source} {cause}.", f"Name a file of one of these types: {', '.join(_READERS)}.")
+    raise SemdecError(f"{source} {cause}.", f"Name a file of one of these types: {_TYPES}.")
 
 
 def read_input(found: Path | str, columns: Columns) -> Iterator[Row]:
@@ -49,8 +51,10 @@ def read_input(found: Path | str, columns: Columns) -> Iterator[Row]:
         return _data_set_rows(_loaded(**named), columns, named["name"])
     if found.is_dir():
         return _saved_data_set(found, columns)
+    if _is_lines(found):
+        return _line_rows(found, columns)
     if not (kind := _kind(found)):
-        raise SemdecError(f"cannot tell what type of file {found} is.", f"Save it as one of: {', '.join(_READERS)}.")
+        raise SemdecError(f"cannot tell what type of file {found} is.", f"Save it as one of: {_TYPES}.")
     return _READERS[kind](found, columns)
 
 
@@ -63,16 +67,42 @@ def version_of(found: Path | str) -> object:
 
 
 def read_problems(source: str, columns: Columns) -> Iterator[Row]:
-    """The rows of any source, or the lines of a file of another type. Each must have a problem."""
-    if (path := Path(source)).exists() and not path.is_dir() and not _kind(path):
-        lines = ((f"{path}, line {number}", line) for number, line in enumerate(lines_of(path), 1) if line.strip())
-        yield from (Row(Text(as_typed(line, where), "", ""), where) for where, line in lines)
+    """The rows of any source or of a .npy file, or the lines of a file of another type. Each must have a problem."""
+    if Path(source).suffix.lower() == ".npy":
+        yield from _vectors(Path(source))
+        return
+    if (path := Path(source)).exists() and not path.is_dir() and not _kind(path) and not columns.features:
+        yield from _lines(path)
         return
     for found in find_inputs(source):
         for row in read_input(found, columns):
-            if not row.text.problem:
+            if not (row.features if columns.features else row.text.problem):
                 raise SemdecError(f"{row.where} has no problem.", "Give it one, or leave it out.")
             yield row
+
+
+def _vectors(path: Path) -> Iterator[Row]:
+    for number, vector in enumerate(np.atleast_2d(open_npy(path, "--file")), 1):
+        where = f"{path}, row {number}"
+        yield Row(Text("", "", ""), where, features=OwnFeatures(as_array(vector, 1, where), None))
+
+
+def _lines(path: Path) -> Iterator[Row]:
+    """Each line that is not empty, as a problem and as its solution."""
+    for number, line in enumerate(lines_of(path), 1):
+        if text := as_typed(line, where := f"{path}, line {number}"):
+            yield Row(Text(text, "", text), where)
+
+
+def _line_rows(path: Path, columns: Columns) -> Iterator[Row]:
+    first = next(_lines(path), None)
+    start = first.text.problem if first else ""
+    cells = re.split("[,;\t]", start.replace('"', ""))
+    if columns.features or start.startswith('{"') or not missing(choose(cells, columns), set(cells), str(path)):
+        raise SemdecError(
+            f"{path} has columns, and a .txt file is read as one text on each line.", "Name it .csv, .tsv or .jsonl."
+        )
+    return _lines(path)
 
 
 def _is_repository(name: str) -> bool:
@@ -84,13 +114,22 @@ def _files(path: Path) -> list[Path]:
         return [path]
     # Unlike Path.glob, this passes over hidden folders, such as .ipynb_checkpoints.
     names = glob.glob(f"{glob.escape(str(path))}/**" if path.is_dir() else str(path), recursive=True)
-    found = (file for file in map(Path, names) if _kind(file) and file.name not in _NOT_DATA)
+    takes = _is_lines if _is_lines(path) and not path.is_dir() else _kind  # a folder's .txt files may be its notes
+    found = (file for file in map(Path, names) if takes(file) and file.name not in _NOT_DATA)
     return sorted(file for file in found if file.is_file() and not (file.parent / LEDGER).exists())
 
 
+def _suffix(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
 def _kind(path: Path) -> str | None:
-    suffix = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
-    return suffix if suffix in _READERS else None
+    """Its suffix, if it is that of a file with columns."""
+    return _suffix(path) if _suffix(path) in _READERS else None
+
+
+def _is_lines(path: Path) -> bool:
+    return _suffix(path) == ".txt"
 
 
 def _parquet(path: Path, columns: Columns) -> Iterator[Row]:
@@ -100,9 +139,10 @@ def _parquet(path: Path, columns: Columns) -> Iterator[Row]:
             if packed := path.suffix.lower() in COMPRESSIONS and raw.read(4) != b"PAR1":
                 with open_bytes(path) as stream:
                     shutil.copyfileobj(stream, unpacked)
-            file = pyarrow.parquet.ParquetFile(unpacked if packed else raw)
+            # With a buffer, it reads a page at a time, and not a row group, which may be the whole file.
+            file = pyarrow.parquet.ParquetFile(unpacked if packed else raw, buffer_size=1 << 20, pre_buffer=False)
             yield from _arrow_rows(
-                file.schema_arrow, lambda some: file.iter_batches(1024, columns=some), columns, str(path)
+                file.schema_arrow, lambda some, rows: file.iter_batches(rows, columns=some), columns, str(path)
             )
     except (pyarrow.ArrowException, *READ_ERRORS) as error:
         raise SemdecError(f"cannot read {path}: {summary(error)}.", "Check that the file is whole.") from error
@@ -135,27 +175,40 @@ def _loaded(name: str, config: str | None, split: str | None) -> Any:
 
 
 def _data_set_rows(data: Any, columns: Columns, name: str) -> Iterator[Row]:
-    def batches(some: list[str]) -> Iterable[Any]:
-        return data.select_columns(some).with_format("arrow").iter(1024)
+    def batches(some: list[str], rows: int) -> Iterable[Any]:
+        return data.select_columns(some).with_format("arrow").iter(rows)
 
     return _arrow_rows(data.features.arrow_schema, batches, columns, name)
 
 
 def _arrow_rows(
-    schema: Any, batches: Callable[[list[str]], Iterable[Any]], columns: Columns, name: str
+    schema: Any, batches: Callable[[list[str], int], Iterable[Any]], columns: Columns, name: str
 ) -> Iterator[Row]:
     """Only the columns in use are read."""
     choices = require(schema.names, columns, name).values()
     used = sorted({path[0] for choice in choices for path in paths_of(choice, schema.names, name) if path})
     others = [field.name for field in schema if field.name not in used and "string" in str(field.type)]
 
-    def values(column: Any) -> list[Any]:
+    arrays = {plain(name) for name in columns.features.values()}
+
+    def values(batch: Any, name: str) -> Iterable[Any]:
+        column = batch[name]
+        if plain(name) in arrays:  # as Python's floats, they would take ten times the memory and the time
+            return _numpy_cells(column)
         is_single = column.type == pyarrow.float32()  # widened as it is, 0.1 would become 0.10000000149
         return (column.cast("string").cast("double") if is_single else column).to_pylist()
 
-    rows = (row for batch in batches(used) for row in zip(*(values(batch[column]) for column in used), strict=True))
+    some = batches(used, 16 if columns.data_b else 1024)
+    rows = (row for batch in some for row in zip(*(values(batch, column) for column in used), strict=True))
     records = ((f"{name}, row {number}", dict(zip(used, row, strict=True))) for number, row in enumerate(rows, 1))
     return read_rows(records, columns, name, others)
+
+
+def _numpy_cells(column: Any) -> Iterable[Any]:
+    column = column.combine_chunks() if isinstance(column, pyarrow.ChunkedArray) else column
+    if isinstance(column, pyarrow.FixedShapeTensorArray):
+        return column.to_numpy_ndarray()
+    return getattr(column, "storage", column).to_numpy(zero_copy_only=False)
 
 
 _READERS: dict[str, Callable[[Path, Columns], Iterator[Row]]] = {
@@ -166,3 +219,4 @@ _READERS: dict[str, Callable[[Path, Columns], Iterator[Row]]] = {
     ".tsv": read_csv,
     ".parquet": _parquet,
 }
+_TYPES = ", ".join([*_READERS, ".txt"])

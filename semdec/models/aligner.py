@@ -16,14 +16,14 @@ from semdec.models.y_encoder import YEncoder
 @dataclass(frozen=True)
 class PredictorLayout:
     with_prefix: Tensor | None
-    """As the decoder's, where the predictor sees both Data A and Data B."""
+    """As the decoder's, where the predictor sees both the prefix and the memory."""
     to_features: Pattern
 
     @staticmethod
     def of(model: ModelConfig, source: np.ndarray, pattern: type[Pattern]) -> "PredictorLayout":
-        features = source + model.uses_a if model.uses_b else np.ones_like(source)
-        to_features = pattern.of(np.ones_like(source), features)
-        return PredictorLayout(prefix_order(source) if model.uses_a and model.uses_b else None, to_features)
+        memory, sees_both = model.memory_lengths(source), model.uses_a and model.has_memory
+        to_features = pattern.of(np.ones_like(source), memory + sees_both)
+        return PredictorLayout(prefix_order(memory) if sees_both else None, to_features)
 
 
 class Predictor(nn.Module):
@@ -42,7 +42,7 @@ class Predictor(nn.Module):
 class Aligner(nn.Module):
     def __init__(self, model: ModelConfig, config: YEncoderConfig) -> None:
         super().__init__()
-        self.config, self._uses_b = config, model.uses_b
+        self.config, self._has_memory = config, model.has_memory
         self.predictor = Predictor(model.d_model, model.nhead, config.embed_dim)
         self.y_encoder = YEncoder(
             hidden_dim=config.hidden_dim,
@@ -55,8 +55,8 @@ class Aligner(nn.Module):
     def predict(self, context: Context, layout: PredictorLayout) -> Tensor:
         """The predictor sees what the decoder does, through the decoder's projections."""
         both = prefixed(context.memory.values, context.prefix, layout.with_prefix)
-        return self.predictor(both if self._uses_b else context.prefix, len(context.memory), layout.to_features)
+        return self.predictor(both if self._has_memory else context.prefix, len(context.memory), layout.to_features)
 
     def idle_parameters(self) -> int:
-        """With Data A alone there is one key, so the learned query gets no gradient either."""
-        return 0 if self._uses_b else self.predictor.attn.idle_with_one_key() + self.predictor.query.numel()
+        """With the prefix alone there is one key, so the learned query gets no gradient either."""
+        return 0 if self._has_memory else self.predictor.attn.idle_with_one_key() + self.predictor.query.numel()

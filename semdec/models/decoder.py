@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.config import ModelConfig
+from semdec.config import SPREAD_TOKENS, ModelConfig
 from semdec.models.attention import Buckets, Pattern, attend_by, normed, rotated, rotations
 from semdec.models.dropout import DropoutKeys, Masks
 from semdec.models.gains import NO_GAINS, Gains, ScaledLinear
@@ -74,6 +74,8 @@ class Decoder(nn.Module):
             self.proj_a = ScaledLinear(shape.a.width, config.d_model, gains.proj_a)
         if config.uses_b:
             self.proj_b = ScaledLinear(shape.b.width, config.d_model, gains.proj_b)
+        elif config.spreads_a:
+            self.spread_a = ScaledLinear(shape.a.width, SPREAD_TOKENS * config.d_model, gains.spread_a)
         else:
             self.null_memory = nn.Parameter(0.02 * torch.randn(1, 1, config.d_model))
         self.dec_embed_proj = ScaledLinear(shape.table.width, config.d_model, gains.dec_embed_proj, bias=False)
@@ -103,6 +105,8 @@ class Decoder(nn.Module):
     ) -> Context:
         """Project Data A and Data B. One that the conditioning does not use may be None."""
         prefix = self.proj_a(a) if self.config.uses_a else None
+        if self.config.spreads_a:
+            return Context(prefix, Packed.from_padded(self.spread_a(a).unflatten(1, (SPREAD_TOKENS, -1))))
         if not self.config.uses_b:
             return Context(prefix, Packed.singles(self.null_memory[0].expand(batch_size, -1)))
         assert b is not None
@@ -169,12 +173,13 @@ class Decoder(nn.Module):
             found |= {layer.linear1.weight: 1, layer.linear2.weight: 1}
             for attention in (layer.self_attn, layer.multihead_attn):
                 found |= {attention.in_proj_weight: 3 * attention.heads, attention.out_proj.weight: 1}
-        projections = (getattr(self, name, None) for name in ("proj_b", "dec_embed_proj", "output_proj"))
-        return found | {projection.weight: 1 for projection in projections if projection}
+        projections = {"proj_b": 1, "spread_a": SPREAD_TOKENS, "dec_embed_proj": 1, "output_proj": 1}
+        return found | {getattr(self, name).weight: count for name, count in projections.items() if hasattr(self, name)}
 
     def idle_parameters(self) -> int:
         """How many get no gradient, because the memory is one constant."""
-        return 0 if self.config.uses_b else sum(layer.multihead_attn.idle_with_one_key() for layer in self.layers)
+        idle = sum(layer.multihead_attn.idle_with_one_key() for layer in self.layers)
+        return 0 if self.config.has_memory else idle
 
 
 def prefix_order(lengths: np.ndarray) -> Tensor:

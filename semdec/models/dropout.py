@@ -33,8 +33,7 @@ class DropoutKeys:
 
         model = config.model
         inputs = entries["target"] - 1 + (model.uses_a and model.block == "classic")  # whose layers drop in the prefix
-        memory = entries["source"] if model.uses_b else np.ones(len(entries), int)
-        return DropoutKeys(keys(0, inputs), keys(1, memory), keys(2, entries["y"]))
+        return DropoutKeys(keys(0, inputs), keys(1, model.memory_lengths(entries["source"])), keys(2, entries["y"]))
 
 
 class Masks:

@@ -28,7 +28,7 @@ def sample_flops(entries: np.ndarray, config: Config, shape: EncoderShape, folde
     """
     model = config.model
     d, table_width = model.d_model, shape.table.width
-    target, memory = entries["target"] - 1.0, entries["source"].astype(float) if model.uses_b else 1.0
+    target, memory = entries["target"] - 1.0, model.memory_lengths(entries["source"]).astype(float)
 
     tied = 2 * head_rows(config, shape) * ((d if folded else table_width) + table_width) + 6 * d * table_width
     trained = 8 if head_rows(config, shape) * config.train.micro_tokens > CHUNK_LOGITS else 6
@@ -40,8 +40,8 @@ def sample_flops(entries: np.ndarray, config: Config, shape: EncoderShape, folde
     flops = target * (head + 4 * d * table_width) + model.num_decoder_layers * (layer + attention)
     if model.copies:
         flops += 6 * d * (d * (target + memory) + target * memory)
-    if model.uses_b:
-        flops += memory * 4 * d * shape.b.width
+    if model.has_memory:
+        flops += memory * 4 * d * (shape.b if model.uses_b else shape.a).width
     return flops + alignment_flops(entries, config)
 
 
@@ -49,8 +49,8 @@ def alignment_flops(entries: np.ndarray, config: Config) -> np.ndarray:
     """The predictor's and the Y-Encoder's part of `sample_flops`."""
     if not config.aligns:
         return np.zeros(len(entries))
-    y, tokens = config.y_encoder, entries["y"].astype(float)
-    predictor = 12.0 * entries["source"] * config.model.d_model**2 if config.model.uses_b else 0
+    model, y, tokens = config.model, config.y_encoder, entries["y"].astype(float)
+    predictor = 12.0 * model.memory_lengths(entries["source"]) * model.d_model**2 if model.has_memory else 0
     return predictor + y.num_blocks * tokens * (72 * y.hidden_dim + 12 * tokens) * y.hidden_dim
 
 

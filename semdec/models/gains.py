@@ -21,10 +21,11 @@ class Gains:
     proj_b: float = 1.0
     dec_embed_proj: float = 1.0
     output_proj: float = 1.0
+    spread_a: float = 1.0
 
     @staticmethod
     def of(shape: EncoderShape, head_gain: float) -> "Gains":
-        return Gains(shape.a.gain, shape.b.gain, shape.table.gain, head_gain)
+        return Gains(shape.a.gain, shape.b.gain, shape.table.gain, head_gain, shape.a.gain)
 
     def fold(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """From the weights of a model with these gains, those of the same function with none."""

@@ -45,7 +45,7 @@ class MicroBatch:
         """On the host, and as yet without features or dropout. `pattern` is the attention kernel's."""
         source, inputs = Packed.of(sources), Packed.of([ids[:-1] for ids in targets])
         labels = Packed.of([ids[1:] for ids in targets]).values.long()
-        memory = source.lengths if config.model.uses_b else np.ones_like(source.lengths)
+        memory = config.model.memory_lengths(source.lengths)
         micro = MicroBatch(source, inputs, labels, DecoderLayout.of(config.model, inputs.lengths, memory, pattern))
         if not (ys and config.aligns):
             return micro

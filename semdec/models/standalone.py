@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.config import MAX_TARGET_TOKENS, Conditioning, Decoding, ModelConfig
-from semdec.frozen.source import FrozenEncoder, measure_shape
+from semdec.frozen.source import FrozenEncoder, measure_features, shape_of
 from semdec.frozen.vocabulary import TokenIds, special_ids, table_of
 from semdec.models.attention import Buckets
 from semdec.models.decoder import Context, Decoder, DecoderLayout, evaluating
@@ -32,7 +32,7 @@ class _Standalone(Decoder):
     ) -> None:
         config = ModelConfig(d_model, nhead, num_decoder_layers, dim_feedforward, dropout, self._conditioning)
         frozen = FrozenEncoder(encoder)
-        shape = measure_shape(frozen, table_of(frozen.model), tokenizer.vocab_size)
+        shape = shape_of(*measure_features(frozen, tokenizer.vocab_size), table_of(frozen.model), tokenizer.vocab_size)
         super().__init__(config, shape, MAX_TARGET_TOKENS)
         self.load_state_dict(Gains.of(shape, shape.head_gain).fold(self.state_dict()))  # to start as a run does
         if self._conditioning == "none":  # never used or trained: they give both classes the same names

@@ -1,28 +1,25 @@
-"""`semdec compare` and `ablate`: runs that differ only in their seed form an arm, and each is set against the first."""
+"""`semdec compare`: runs that differ only in their seed form an arm, and each is set against the first."""
 
-import itertools
 import json
 import logging
+import math
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 
-from semdec.batches.assignment import with_batch_size
-from semdec.config import Config, Decoding
+from semdec.config import Decoding
 from semdec.errors import SemdecError
 from semdec.generate import Answer
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.measures import OVERLAPS, Overlap, bootstrap, hit_rate, mean_over_seeds, retrieval_ranks
-from semdec.saved.model_folder import BEST, LATEST, ModelInfo, info_if_whole
+from semdec.saved.model_folder import BEST, LATEST, ModelInfo
 from semdec.schema import defining_settings
-from semdec.shards.manifest import Manifest
-from semdec.shards.samples import Text
-from semdec.shards.split import Split
+from semdec.shards.manifest import EncoderInfo
+from semdec.shards.samples import Text, text_hash
 from semdec.training.optimizer import learning_rate
 from semdec.training.tracking import read_metrics
 from semdec.world import World
@@ -35,6 +32,8 @@ _SHOWN_PROBLEMS = 4
 @dataclass
 class Arm:
     settings: dict[str, Any]
+    data: str
+    """Where its first run had its shards."""
     name: str = ""
     parameters: int = 0
     runs: dict[Path, list[dict[str, Any]]] = field(default_factory=dict)
@@ -47,9 +46,13 @@ class Arm:
     retrieved: list[np.ndarray] = field(default_factory=list)
     """For each run with a Y-Encoder, whether each sample's solution is among the predictor's first ten."""
     overlaps: dict[str, list[Overlap]] = field(default_factory=dict)
+    tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
+    changed_targets: int = 0
 
     def add(self, evaluation: Evaluation, decoding: Decoding | None, batch_size: int) -> None:
-        self.parameters = evaluation.model.trained_parameters()
+        if not self.nll:
+            self.parameters, self.tokens = evaluation.model.trained_parameters(), evaluation.tokens
+            self.changed_targets = evaluation.changed_targets()
         own, other = evaluation.losses()
         self.nll.append(own)
         if other is not None:
@@ -68,10 +71,16 @@ class Arm:
 @dataclass(frozen=True)
 class Comparison:
     arms: list[Arm]
-    tokens: np.ndarray
+    sizes: np.ndarray
+    """Of each sample's thinking and solution, in bytes."""
     texts: list[Text]
     solutions: int
     """How many are distinct."""
+
+    @property
+    def per_token(self) -> bool:
+        """Whether losses compare per token. If not, they compare per byte."""
+        return all(np.array_equal(arm.tokens, self.arms[0].tokens) for arm in self.arms)
 
     def table(self) -> list[list[str]]:
         """With its header, and without the columns that no arm fills."""
@@ -81,20 +90,22 @@ class Comparison:
 
     def _row(self, number: int) -> dict[str, str]:
         def interval(runs: list[np.ndarray], minus: Sequence[np.ndarray] = ()) -> str:
-            return f"{mean_over_seeds(runs, self.tokens, minus):+.3f}"
+            return f"{mean_over_seeds(runs, units, minus):+.3f}"
 
-        arm = self.arms[number]
-        each = np.sum(arm.nll, axis=1) / self.tokens.sum()
+        arm, per_bit = self.arms[number], self.sizes * math.log(2)
+        units = arm.tokens if self.per_token else per_bit
+        each = np.sum(arm.nll, axis=1) / units.sum()
         return {
             "arm": arm.name,
             "seeds": str(len(each)),
             "parameters": f"{arm.parameters:,}",
-            "nats per token": f"{each.mean():.3f}",
+            "nats per token" if self.per_token else "bits per byte": f"{each.mean():.3f}",
             "seeds' range": f"{each.min():.3f} to {each.max():.3f}" if len(each) > 1 else "",
             "against the first": interval(arm.nll, self.arms[0].nll) if number > 0 else "",
             "against the one above": interval(arm.nll, self.arms[number - 1].nll) if number > 1 else "",
             "with another problem": interval(arm.gap) if arm.gap else "",
             "recall at 10": f"{hit_rate(arm.retrieved):.1%}" if arm.retrieved else "",
+            "bits per byte": f"{np.sum(arm.nll, axis=1).mean() / per_bit.sum():.3f}",
             **dict(self._overlap_cells(number)),
         }
 
@@ -114,10 +125,17 @@ class Comparison:
             f" {OVERLAPS[name]}: {runs[0].metric.get_signature()}." for name, runs in self.arms[0].overlaps.items()
         )
         return (
-            f"{len(self.tokens):,} validation samples. Differences are paired by sample, with 95% intervals over "
+            f"{len(self.sizes):,} validation samples. Differences are paired by sample, with 95% intervals over "
             'samples and seeds; with one seed they leave out the luck of training. "With another problem" is how '
             f"much higher the loss is with another problem's features.{chance}{''.join(signatures)}"
+            f"{'' if self.per_token else ' The arms have different tokens, so losses are in bits per byte.'}"
+            f"{''.join(self._lossy_vocabularies())}"
         )
+
+    def _lossy_vocabularies(self) -> Iterator[str]:
+        changed = {arm.settings["vocabulary"]: arm.changed_targets for arm in self.arms if arm.changed_targets}
+        for name, count in changed.items():
+            yield f" The targets in {name}'s tokens lose characters of {count:,} texts, which flatters bits per byte."
 
     def __str__(self) -> str:
         rows = self.table()
@@ -136,8 +154,9 @@ def compare(
     batch_size: int = 32,
 ) -> Comparison:
     waiting = deque(Evaluation(run, data, best, trust_remote_code, world) for run in runs)
-    _check_same_samples(waiting)
-    tokens, texts = waiting[0].tokens, list(waiting[0].texts(waiting[0].first_rows[:_SHOWN_PROBLEMS]))
+    _pair_by_text(waiting)
+    sizes = np.array([len((text.thinking + text.solution).encode()) for text in waiting[0].texts()])
+    texts = list(waiting[0].texts(waiting[0].first_rows[:_SHOWN_PROBLEMS]))
     solutions = len(np.unique(waiting[0].entries["solution"]))
 
     arms, seen = dict[str, Arm](), Counter[tuple[str, int]]()
@@ -145,8 +164,8 @@ def compare(
         evaluation = waiting.popleft()  # so that one model is in memory at a time
         run, info = evaluation.run, evaluation.info
         metrics = list(read_metrics(run.parent if run.name in (LATEST, BEST) else run))
-        settings = defining_settings(info.config)
-        settings |= {"steps": info.step, "data": info.fingerprint[:8], "schedule": _schedule(metrics, info)}
+        settings = _source_settings(info.encoder) | defining_settings(info.config)
+        settings |= {"steps": info.step, "data": info.fingerprint, "schedule": _schedule(metrics, info)}
         if info.best or run.name == BEST:  # each seed has its best at a step of its own
             length = info.config.train.steps or f"{info.config.train.epochs:g}-epochs"
             settings |= {"steps": f"best-of-{length}", "schedule": "straight"}
@@ -154,26 +173,69 @@ def compare(
         # The same run on another cluster, or from int8 features, is no new seed, so it gets an arm of its own.
         seen[json.dumps(settings), seed] += 1
         settings["repeat"] = seen[json.dumps(settings), seed]
-        arm = arms.setdefault(json.dumps(settings), Arm(settings))
+        arm = arms.setdefault(json.dumps(settings), Arm(settings, info.config.data))
         arm.runs[run] = metrics
         log.info(f"Scoring {run}.")
         arm.add(evaluation, decoding, batch_size)
 
-    for arm in arms.values():
-        varied = [flag for flag, value in arm.settings.items() if any(a.settings[flag] != value for a in arms.values())]
-        arm.name = " ".join(f"{flag}={arm.settings[flag]}" for flag in varied) or "all runs"
-    return Comparison(list(arms.values()), tokens, texts, solutions)
+    _name(list(arms.values()))
+    return Comparison(list(arms.values()), sizes, texts, solutions)
 
 
-def _check_same_samples(evaluations: Sequence[Evaluation]) -> None:
-    first, *others = evaluations
-    for other in others:
-        if not all(np.array_equal(first.entries[key], other.entries[key]) for key in ("problem", "solution", "target")):
+def _pair_by_text(evaluations: Sequence[Evaluation]) -> None:
+    """Put all runs' samples in the order of the first's. Where some have no problem's text, the answers must do."""
+    first, keys = evaluations[0], [_text_hashes(evaluation) for evaluation in evaluations]
+    if any(text_hash("") in own[0] for own in keys):
+        keys = [own[1:] for own in keys]
+    orders = [np.lexsort(own) for own in keys]
+    for other, own, order in zip(evaluations, keys, orders, strict=True):
+        if not np.array_equal(own[:, order], keys[0][:, orders[0]]):
             raise SemdecError(
-                f"{other.run} and {first.run} have different validation samples or tokens, "
-                "so their losses do not compare.",
-                "If they share an encoder, score both on one shard set with --data.",
+                f"{other.run} and {first.run} have different validation samples, so their losses do not compare.",
+                "Build both sets with the same --val. If they share an encoder, score both on one set with --data.",
             )
+        other.arrange(order[orders[0].argsort()])
+    # One text may have been given two vectors. Answers pair up only if all runs have the same problems.
+    if not all(np.array_equal(other.problem_of, first.problem_of) for other in evaluations):
+        for other in evaluations:
+            other.arrange(other.entries["number"], grouped=False)
+
+
+def _text_hashes(evaluation: Evaluation) -> np.ndarray:
+    """(3, N): of each problem, thinking and solution."""
+    return np.array([list(map(text_hash, vars(text).values())) for text in evaluation.texts()], np.uint64).T
+
+
+def _source_settings(encoder: EncoderInfo) -> dict[str, Any]:
+    """Those of a build that make a model another one."""
+    return {
+        "encoder": encoder.name or "own",
+        "layer": "last" if encoder.layer is None else encoder.layer,
+        "pooling": encoder.pooling or "own",
+        "prefix": repr(encoder.prefix or ""),
+        "vocabulary": encoder.vocabulary_name,
+    }
+
+
+def _name(arms: list[Arm]) -> None:
+    """By the settings that differ. The shard set is named only where no setting of its build tells it from another."""
+
+    def kinds(*flags: str) -> int:
+        return len({tuple(arm.settings[flag] for flag in flags) for arm in arms})
+
+    source = "encoder", "layer", "pooling", "prefix", "vocabulary"
+    follows = {
+        "data": kinds(*source, "data") == kinds(*source),
+        "vocabulary": all(arm.settings["vocabulary"] == arm.settings["encoder"] for arm in arms),
+    }
+    varied = [flag for flag in arms[0].settings if kinds(flag) > 1 and not follows.get(flag)]
+    was_rebuilt = len({(arm.data, arm.settings["data"]) for arm in arms}) > len({arm.data for arm in arms})
+    for arm in arms:
+        shown = arm.settings | {"data": f"{arm.data}@{arm.settings['data'][:8]}" if was_rebuilt else arm.data}
+        for flag in ("encoder", "vocabulary"):
+            if len({Path(other.settings[flag]).name for other in arms}) == kinds(flag):
+                shown[flag] = Path(shown[flag]).name
+        arm.name = " ".join(f"{flag}={shown[flag]}" for flag in varied) or "all runs"
 
 
 def _schedule(metrics: list[dict[str, Any]], info: ModelInfo) -> str:
@@ -181,24 +243,3 @@ def _schedule(metrics: list[dict[str, Any]], info: ModelInfo) -> str:
     rates = ((line["step"], line["lr"]) for line in metrics if line["step"] <= info.step and "lr" in line)
     others = [step for step, lr in rates if lr != learning_rate(step, info.step, info.config.train)]
     return "straight" if not others else "unfinished" if others[-1] == info.step else f"extended-after-{others[-1]}"
-
-
-def variations(vary: list[str]) -> dict[str, list[str]]:
-    """For `semdec ablate`: each run's folder name and its own flags, from `SETTING=VALUE,VALUE` arguments."""
-    choices = {}
-    for argument in vary:
-        setting, _, values = argument.partition("=")
-        if setting not in defining_settings(Config()) or not values or setting in choices:
-            raise SemdecError(
-                f"--vary {argument} does not name a new setting that defines a run, with its values.",
-                "Write it like --vary model.conditioning=both,none --vary train.seed=0,1,2.",
-            )
-        choices[setting] = [f"{setting}={value}" for value in values.split(",")]
-    return {quote(",".join(run), "=,"): [f"--{flag}" for flag in run] for run in itertools.product(*choices.values())}
-
-
-def is_finished(config: Config) -> bool:
-    split = Split(config.data, Manifest.read(config.data), "train")
-    steps = with_batch_size(config, split).train.total_steps(len(split))
-    info = info_if_whole(Path(config.out) / LATEST)
-    return info is not None and info.step == steps

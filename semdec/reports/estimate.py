@@ -7,7 +7,8 @@ from datetime import timedelta
 import numpy as np
 import torch
 
-from semdec.batches.assignment import assign_batch, with_batch_size
+from semdec.batches.assignment import assign_batch
+from semdec.batches.fitting import fitted
 from semdec.batches.order import Order
 from semdec.config import ClusterConfig, Config
 from semdec.errors import counted
@@ -61,7 +62,7 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     data, ranks = Location(config.data), cluster.ranks
     manifest = Manifest.read(data)
     split, shape = Split(data, manifest, "train"), manifest.encoder.shape
-    config = with_batch_size(config, split)
+    config = fitted(config, split)
     train = config.train
     train.check_ranks(ranks)
     steps = train.total_steps(len(split))

@@ -21,7 +21,7 @@ from semdec.models.joint import JointModel, MicroBatch
 from semdec.models.writer import likeliest
 from semdec.saved.model_folder import ModelFolder, ModelInfo
 from semdec.shards.manifest import MANIFEST, Manifest
-from semdec.shards.samples import Text
+from semdec.shards.samples import Sample, Text
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
 from semdec.training.validation import losses, per_sample
@@ -40,18 +40,25 @@ class Evaluation:
         config = self.info.config
         data, manifest = (data, Manifest.read(data)) if data else _own_shards(run, self.info)
         self._folder.check_suits(data, manifest)
+        if config.model.uses_b and manifest.features == "a":
+            raise SemdecError(f"{data} has Data A alone, and {run} reads Data B.", "Build it with --features ab.")
         self.split = Split(data, manifest, "val")
         if not len(self.split):
             raise SemdecError(
                 f"{data} has no validation rows.", "Build it with --val SOURCE or a larger --val_fraction."
             )
-        self.entries = self.split.entries(np.arange(len(self.split)))
-        self.tokens = self.entries["target"] - 1
-        _, first_rows, which = np.unique(self.entries["problem"], return_index=True, return_inverse=True)
-        self.first_rows, self.problem_of = np.sort(first_rows), first_rows.argsort().argsort()[which]
-        """Rows with the same problem are its references. These are each problem's first row, and each row's problem."""
+        self.arrange(np.arange(len(self.split)))
         self._reader = Reader(self.split, config, world)
         self._data, self._trust_remote_code, self._world = data, trust_remote_code, world
+
+    def arrange(self, numbers: np.ndarray, grouped: bool = True) -> None:
+        """Take the samples in this order. If they are `grouped`, rows with the same problem are its references."""
+        self.entries = self.split.entries(numbers)
+        self.tokens = self.entries["target"] - 1
+        problems = self.entries["problem"] if grouped else numbers
+        _, first_rows, which = np.unique(problems, return_index=True, return_inverse=True)
+        self.first_rows, self.problem_of = np.sort(first_rows), first_rows.argsort().argsort()[which]
+        """Each problem's first row, and each row's problem."""
 
     @cached_property
     def model(self) -> JointModel:
@@ -120,8 +127,15 @@ class Evaluation:
         return [list(solutions) for solutions in found]
 
     def texts(self, rows: np.ndarray | slice = slice(None)) -> Iterator[Text]:
-        entries = self.entries[rows]
-        return (s.text for start in range(0, len(entries), 64) for s in self.split.fetch(entries[start : start + 64]))
+        return (sample.text for sample in self._samples(self.entries[rows]))
+
+    def changed_targets(self) -> int:
+        """How many do not read back as their text, because the tokenizer or the limit lost something."""
+        pairs = ((self._vocabulary.read_target(s.target[1:-1].tolist()), s.text) for s in self._samples(self.entries))
+        return sum(written != (text.thinking, text.solution) for written, text in pairs)
+
+    def _samples(self, entries: np.ndarray) -> Iterator[Sample]:
+        return (s for start in range(0, len(entries), 64) for s in self.split.fetch(entries[start : start + 64]))
 
     def _finite(self, values: np.ndarray) -> np.ndarray:
         if not np.isfinite(values).all():

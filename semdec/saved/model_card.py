@@ -8,21 +8,23 @@ import yaml
 
 from semdec.config import Config
 from semdec.saved.checkpoint import Validation
-from semdec.schema import additions
+from semdec.schema import stored
 from semdec.shards.manifest import EncoderInfo
 
+_FROM_TEXT = "It writes answers from the features of a frozen text encoder, whose weights are not in this folder."
+_FROM_FEATURES = "It writes text from features that were made elsewhere. Their widths are below."
 _CARD = """\
 ---
 {front_matter}---
 
 # A semdec decoder
 
-It writes the answer to a problem from the features of a frozen text encoder, whose weights are not in this folder.
+{purpose}
 
 ```python
 import semdec
 
-print(semdec.load("path/to/this/folder").generate("A problem")[0])
+print(semdec.load("path/to/this/folder").{call}[0])
 ```
 
 If the encoder has Python code of its own, read that code and pass `trust_remote_code=True`.
@@ -40,11 +42,18 @@ If the encoder has Python code of its own, read that code and pass `trust_remote
 
 
 def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int, validation: Validation | None) -> str:
-    hub = {} if Path(encoder.name).is_absolute() else {"base_model": encoder.name}
-    origin = {"encoder": encoder.name, "revision": encoder.revision, "pooling": encoder.pooling, **additions(encoder)}
+    base = encoder.name or encoder.vocabulary_name
+    hub = {} if Path(base).is_absolute() else {"base_model": base}
+    origin = {key: value for key, value in stored(encoder).items() if key not in ("name", "shape") and value != ""}
+    origin = {**encoder.own_widths, **origin} if encoder.is_own else {"encoder": encoder.name, **origin}
+    purpose, call = _FROM_TEXT, 'generate("A problem")'
+    if encoder.is_own:
+        purpose, call = _FROM_FEATURES, "decode(a, b)" if config.model.uses_b else "decode(a)"
     sections = ("train", "model", "y_encoder") if config.aligns else ("train", "model")
     return _CARD.format(
         front_matter=yaml.safe_dump({"library_name": "semdec", "pipeline_tag": "text-generation", **hub}),
+        purpose=purpose,
+        call=call,
         scores=_scores(validation, step),
         origin=_block(origin | {"data_fingerprint": fingerprint}),
         settings=_block({name: asdict(getattr(config, name)) for name in sections}),

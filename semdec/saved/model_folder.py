@@ -124,7 +124,7 @@ class ModelFolder:
             self.info = replace(self.info, config=header.config, step=header.progress.step, best=None)
         elif best and not self.info.best:
             self._take_best(is_run=self.path != path)
-        self.tokenizers = Tokenizers.read(self.path)
+        self.tokenizers = Tokenizers.read(self.path, self.info.encoder)
         self.vocabulary = Vocabulary(self.tokenizers.main, self.info.text)
 
     def load(self, device: torch.device) -> JointModel:
@@ -161,8 +161,13 @@ class ModelFolder:
     def check_suits(self, data: str, manifest: Manifest) -> None:
         """Refuse shards whose ids or features mean something else to this model."""
         info, ours, theirs = self.info, self.tokenizers, Tokenizers.of_shards(data, manifest)
+        both = info.encoder, manifest.encoder
+        widths = {(encoder.shape.a.width, encoder.shape.b.width) for encoder in both}
+        vocabularies = {encoder.vocabulary and encoder.vocabulary.revision for encoder in both}
         mismatches = {
             "another encoder": manifest.encoder.revision != info.encoder.revision,
+            "features of other widths": info.encoder.is_own and len(widths) > 1,
+            "another --vocabulary": len(vocabularies) > 1,
             "another --pooling": manifest.encoder.pooling != info.encoder.pooling,
             "another --layer": manifest.encoder.layer != info.encoder.layer,
             "another --prefix": manifest.encoder.prefix != info.encoder.prefix,

@@ -17,7 +17,7 @@ MANIFEST, TABLE = "manifest.json", "table.safetensors"
 LEDGER = ".semdec-build"
 SPLITS = ("train", "val")
 
-Features = Literal["ab", "none"]
+Features = Literal["ab", "a", "none"]
 BDtype = Literal["fp16", "int8"]
 
 
@@ -29,11 +29,21 @@ class Signal:
     gain: float
     """The power of two that brings its elements nearest to unit size."""
 
+    @property
+    def usual_length(self) -> float:
+        return math.sqrt(self.width) / self.gain
+
+    @staticmethod
+    def of(width: int, rms: float) -> "Signal":
+        # A power of two, so that it folds into a weight without rounding and is the same on any device.
+        return Signal(width, 2.0 ** -round(math.log2(rms)))
+
 
 @dataclass(frozen=True)
 class EncoderShape:
     a: Signal
     b: Signal
+    """Of width 0 where a user has brought Data A alone."""
     table: Signal
     table_rows: int
 
@@ -44,18 +54,44 @@ class EncoderShape:
 
 
 @dataclass(frozen=True)
+class VocabularyInfo:
+    """A model other than the encoder, whose tokenizer and table the decoder writes with."""
+
+    name: str
+    revision: str
+    has_source_ids: bool
+    """Whether its ids mean what the encoder's do, so that a head can copy them."""
+
+
+@dataclass(frozen=True)
 class EncoderInfo:
     name: str
-    """A hub id, or a folder's absolute path."""
+    """A hub id, or a folder's absolute path. Empty where the user has brought the features."""
     revision: str
     """The hub's commit, or a hash of the folder's files."""
     pooling: Pooling | None
-    """None for an encoder that makes Data A itself."""
+    """None where Data A is not pooled from Data B: the encoder makes it itself, or the user has brought it."""
     shape: EncoderShape
     layer: int | None = field(default=None, metadata=ADDED)
     """Which of the hidden states is Data B, from 0. None is the model's own output."""
     prefix: str | None = field(default=None, metadata=ADDED)
     """What the encoder reads before every problem."""
+    vocabulary: VocabularyInfo | None = field(default=None, metadata=ADDED)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the features are the user's own, so that no encoder is known."""
+        return not self.name
+
+    @property
+    def own_widths(self) -> dict[str, int]:
+        """Of the features that the user has brought, by their columns' roles."""
+        widths = {"data_a": 0 if self.pooling else self.shape.a.width, "data_b": self.shape.b.width}
+        return {role: width for role, width in widths.items() if width and self.is_own}
+
+    @property
+    def vocabulary_name(self) -> str:
+        return (self.vocabulary or self).name
 
     @property
     def format_version(self) -> int:
@@ -89,8 +125,12 @@ class Manifest:
     shards: dict[str, dict[str, int]]
     """For each split, the number of samples in each of its tars, by name and in order."""
 
+    @property
+    def format_version(self) -> int:
+        return 2 if self.features == "a" else self.encoder.format_version
+
     def write(self, folder: Place) -> None:
-        values = {"format_version": self.encoder.format_version, **stored(self)}
+        values = {"format_version": self.format_version, **stored(self)}
         (Location(folder) / MANIFEST).write_bytes(json.dumps(values, indent=2).encode())
 
     def read_file(self, folder: Place, name: str) -> bytes:

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from semdec.shards.storage import Location
 
-ID, FEATURE = np.dtype("<i4"), np.dtype("<f2")
+ID, FEATURE, DIGEST = np.dtype("<i4"), np.dtype("<f2"), np.dtype("<u8")
 INDEX = np.dtype(
     [
         ("offset", "<u8"),  # where the sample's tar members start,
@@ -46,6 +46,12 @@ class Sample:
     b: np.ndarray | None = None
     b_scale: np.ndarray | None = None
     """Only where `b` is int8."""
+    digest: np.ndarray | None = None
+    """(1,): the hash of a user's own features. They are then the problem, and `source` is a zero for each row of B."""
+
+    @property
+    def problem_hash(self) -> int:
+        return text_hash(self.text.problem) if self.digest is None else int(self.digest[0])
 
 
 def index_name(tar: str) -> str:
@@ -59,7 +65,7 @@ def text_hash(text: str) -> int:
 def content_hash(sample: Sample) -> int:
     ids = (sample.source, sample.target, sample.y)
     head = json.dumps([*vars(sample.text).values(), *map(len, ids)]).encode()
-    return xxh3_64_intdigest(head + b"".join(array.tobytes() for array in ids))
+    return xxh3_64_intdigest(head + b"".join(array.tobytes() for array in (*ids, sample.digest) if array is not None))
 
 
 def tar_bytes(members: Iterable[int]) -> int:
@@ -82,7 +88,7 @@ class ShardWriter:
         self.tar.write({"__key__": f"{self._prefix}-{len(self.entries):07}", "text.json": vars(sample.text), **arrays})
         stream.members.clear()  # or it keeps every header
         lengths = len(sample.source), len(sample.target), len(sample.y)
-        hashes = text_hash(sample.text.problem), text_hash(sample.text.solution), content_hash(sample)
+        hashes = sample.problem_hash, text_hash(sample.text.solution), content_hash(sample)
         self.entries.append((offset, stream.offset - offset, 0, *lengths, *hashes))
 
 
@@ -108,7 +114,8 @@ def decode_sample(raw: bytes) -> Sample:
         members[name] = view[at + _BLOCK : at + _BLOCK + size]
         at += _BLOCK + size + -size % _BLOCK
     text = Text(**json.loads(bytes(members.pop("text"))))
-    dtypes = {"a": FEATURE, "b": np.dtype("i1") if "b_scale" in members else FEATURE, "b_scale": FEATURE}
+    b_dtype = np.dtype("i1") if "b_scale" in members else FEATURE
+    dtypes = {"a": FEATURE, "b": b_dtype, "b_scale": FEATURE, "digest": DIGEST}
     arrays = {
         name: np.frombuffer(npy, dtypes.get(name, ID), offset=10 + int.from_bytes(npy[8:10], "little"))
         for name, npy in members.items()

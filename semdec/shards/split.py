@@ -104,7 +104,7 @@ class Split:
 def fingerprint(folder: Place, shards: dict[str, dict[str, int]], encoder: EncoderInfo, text: TextFormat) -> str:
     """Names a set's content: texts, ids, settings and encoder revision, and not how any of it is stored."""
     sizes = [sum(shards[split].values()) for split in SPLITS]
-    added = additions(encoder).items()
+    added = [(k, v.revision if k == "vocabulary" else v) for k, v in additions(encoder).items()]
     digest = hashlib.sha256(json.dumps([encoder.revision, encoder.pooling, *astuple(text), *sizes, *added]).encode())
     for split in SPLITS:
         for index in read_indexes(Location(folder) / split, shards[split]):

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from semdec.batches.assignment import with_batch_size
 from semdec.batches.feeder import Feeder
+from semdec.batches.fitting import fitted
 from semdec.batches.order import Order
 from semdec.batches.reader import Reader
 from semdec.batches.stream import BatchStream
@@ -67,7 +67,11 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
     data = config.data
     manifest, world = Manifest.read(data), find_world()
     train_split, val_split = Split(data, manifest, "train"), Split(data, manifest, "val")
-    config = with_batch_size(config, train_split)
+    asked, config = config.model, fitted(config, train_split)
+    if config.model.conditioning != asked.conditioning:
+        log.info("The shards have Data A alone, so --model.conditioning is a_spread.")
+    if config.model.head != asked.head:
+        log.info("The problems have no ids of the vocabulary to copy, so --model.head is tied.")
     train = config.train
     train.check_ranks(world.size)
     _check_fits(config, manifest)

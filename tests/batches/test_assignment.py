@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from semdec.batches.assignment import assign, with_batch_size
+from semdec.batches.assignment import assign
+from semdec.batches.fitting import fitted
 from semdec.config import Config, ModelConfig, TrainConfig
 
 TOKENS = st.lists(st.integers(1, 300), min_size=1, max_size=60).map(np.array)
@@ -49,5 +50,5 @@ def test_a_large_batch_on_few_ranks_is_still_even():
 def test_a_batch_size_of_0_follows_the_lengths_and_leaves_a_small_set_many_steps(samples, tokens, expected):
     split = MagicMock(__len__=lambda _: samples, entries=lambda _: {"source": np.array([5]), "target": tokens - 5})
     config = Config(train=TrainConfig(batch_size=0), model=ModelConfig(d_model=256))
-    assert with_batch_size(config, split).train.batch_size == expected
-    assert with_batch_size(Config(), split).train.batch_size == 64
+    assert fitted(config, split).train.batch_size == expected
+    assert fitted(Config(), split).train.batch_size == 64

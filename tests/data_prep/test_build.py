@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from data_prep.preparer import train_y_tokenizer
+from data_prep.assembly import train_y_tokenizer
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import Manifest
 from tests.oracle import read_split
@@ -200,7 +200,7 @@ def test_the_build_and_inspect_warn_of_targets_that_the_tokenizer_cannot_write(t
         log = capsys.readouterr().err
         assert "cannot write 1 of 2 sampled targets" in log
         assert f"{solution!r} becomes {written!r}" in log
-        assert "--encoder HuggingFaceTB" in log
+        assert "--vocabulary distilbert" in log
 
 
 def test_an_endless_word_is_cut_for_the_bpe_and_not_in_the_shards(encoder, tmp_path):

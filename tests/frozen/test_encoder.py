@@ -181,12 +181,12 @@ def test_a_sentence_transformers_own_pooling_is_the_default(encoder, source, tmp
     modules = [{"path": f"1_{kind}", "type": f"sentence_transformers.models.{kind}"} for kind in ("Pooling", "Dense")]
     files = {"modules.json": modules, "1_Pooling/config.json": settings}
     (folder / "1_Pooling").mkdir()
-    for name, content in (files | {"config_sentence_transformers.json": {"prompts": {"query": "query: "}}}).items():
+    for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
 
     assert Manifest.read(build(source, tmp_path / "own", folder)).encoder.pooling == pooling
     log = capsys.readouterr().err
-    assert "its Dense module, its prompt 'query: '" in log
+    assert "its Dense module" in log
     assert ("its pooling (max)" in log) == (pooling == "mean")
     assert Manifest.read(build(source, tmp_path / "told", folder, "--pooling=mean")).encoder.pooling == "mean"
     assert Manifest.read(build(source, earlier, folder)).encoder.pooling == "mean"

@@ -14,17 +14,21 @@ from tests.support import MINILM, prep
 TEXT = st.text(st.characters(codec="utf-8"), max_size=30)
 
 
+def read(shards):
+    return Tokenizers.of_shards(shards, Manifest.read(shards))
+
+
 def sides(shards, **changes):
     """The source's tokenizer and the vocabulary."""
-    main, text = Tokenizers.read(shards).main, replace(Manifest.read(shards).text, **changes)
-    return SourceTokenizer(main, text), Vocabulary(main, text)
+    tokenizers, text = read(shards), replace(Manifest.read(shards).text, **changes)
+    return SourceTokenizer(tokenizers, text), Vocabulary(tokenizers.main, text)
 
 
 @given(thinking=TEXT, solution=TEXT.filter(bool), limit=st.integers(3, 120))
 def test_a_target_fits_its_limit_and_loses_its_thinking_first(shards, thinking, solution, limit):
     (_, vocabulary), (_, limited) = sides(shards), sides(shards, max_target_tokens=limit)
     ((whole, _),), ((ids, cut),) = (v.targets([thinking], [solution]) for v in (vocabulary, limited))
-    solution_ids = Tokenizers.read(shards).main.encode(solution).ids[: limit - 2]
+    solution_ids = read(shards).main.encode(solution).ids[: limit - 2]
 
     assert vocabulary.read_target(whole[1:-1].tolist()) == (thinking, solution)
     assert cut == (len(whole) > limit)
@@ -36,7 +40,7 @@ def test_a_target_fits_its_limit_and_loses_its_thinking_first(shards, thinking, 
 def test_a_control_token_in_a_users_text_is_text(shards):
     text, (tokenizer, vocabulary) = "<s> a </s> b <pad>", sides(shards)
     assert not {0, 1, 2} & {*tokenizer.sources([text])[0][0], *vocabulary.targets([text], [text])[0][0][1:-1]}
-    assert 0 not in Tokenizers.read(shards).ys([text])[0][0]
+    assert 0 not in read(shards).ys([text])[0][0]
 
 
 def test_the_marker_survives_a_lossy_tokenizer_and_a_cut_source_keeps_its_special_tokens(source, tmp_path):
@@ -45,7 +49,7 @@ def test_the_marker_survives_a_lossy_tokenizer_and_a_cut_source_keeps_its_specia
     ((target, _),) = vocabulary.targets(["First\n\nthink"], ["Then answer"])
     assert vocabulary.read_target(target[1:-1].tolist()) == ("first think", "then answer")
     ((ids, cut),) = tokenizer.sources(["one two three four"])
-    assert (Tokenizers.read(tmp_path).main.decode(ids, False), cut) == ("[CLS] one two three [SEP]", True)
+    assert (read(tmp_path).main.decode(ids, False), cut) == ("[CLS] one two three [SEP]", True)
 
 
 @pytest.mark.parametrize("name", [MINILM, "distilbert/distilgpt2", "google-t5/t5-small"])
@@ -53,7 +57,7 @@ def test_no_kind_of_tokenizer_finds_a_control_token_in_text(source, tmp_path, na
     prep("build", source, "--out", tmp_path, "--encoder", name, "--features=none")
     tokenizer, vocabulary = sides(tmp_path)
     controls = [vocabulary.ids.bos, vocabulary.ids.eos]
-    text = "a {} b{}c".format(*map(Tokenizers.read(tmp_path).main.id_to_token, controls))
+    text = "a {} b{}c".format(*map(read(tmp_path).main.id_to_token, controls))
     ((plain, _), (source, _)), ((target, _),) = tokenizer.sources(["a", text]), vocabulary.targets([text], [text])
     assert np.isin(source, controls).sum() == np.isin(plain, controls).sum()
     assert np.isin(target, controls).sum() == 2

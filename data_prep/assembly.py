@@ -1,0 +1,204 @@
+"""Putting a build's `Preparer` together: its source, its vocabulary and its limits. New, or copied with `--like`."""
+
+import json
+import logging
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch import Tensor
+
+from data_prep.config import DEFAULT_ENCODER, BuildConfig
+from data_prep.preparer import Preparer
+from data_prep.survey import Survey
+from semdec.config import MAX_TARGET_TOKENS, Y_VOCAB_SIZE, Pooling
+from semdec.errors import SemdecError
+from semdec.frozen.hub import Pretrained, load_encoder, own_pooling, suggest_prompts
+from semdec.frozen.source import FrozenEncoder, measure_features, shape_of
+from semdec.frozen.tokens import Tokenizers
+from semdec.frozen.trials import learned_positions
+from semdec.frozen.vocabulary import MARKER, read_table, special_ids, table_of
+from semdec.shards.manifest import EncoderInfo, Manifest, Signal, TextFormat, VocabularyInfo
+from semdec.shards.samples import FEATURE
+from semdec.world import local_device
+
+log = logging.getLogger("semdec")
+
+_SOURCE_TOKENS_WITHOUT_A_LIMIT = 2048
+# Training a BPE takes time in the square of a word's length. A word is a run of letters, digits, spaces or others.
+_LONGEST_BPE_WORD = 10_000
+_WORD = re.compile(r"[^\W\d_]+|\d+|\s+|(?:[^\w\s]|_)+")
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    pretrained: Pretrained
+    tokenizer: Tokenizer
+    ends: tuple[int, int]
+    table: Tensor
+
+    @staticmethod
+    def of(pretrained: Pretrained, tokenizer: Any, table: Tensor) -> "_Vocabulary":
+        ends = special_ids(tokenizer, len(table))
+        return _Vocabulary(pretrained, _within_table(tokenizer.backend_tokenizer, len(table)), ends, table)
+
+
+@dataclass(frozen=True)
+class _Source:
+    signals: tuple[Signal, Signal]
+    pooling: Pooling | None
+    max_tokens: int
+    encoder: FrozenEncoder | None = None
+    vocabulary: _Vocabulary | None = None
+    """The encoder's own."""
+
+
+def make_preparer(
+    config: BuildConfig, survey: Survey, trust_remote_code: bool, begun: dict[str, Any] | None
+) -> Preparer:
+    """A resumed build keeps the hub commits and the pooling that it has `begun` with."""
+    if config.like:
+        return _copied_preparer(config.like, config, survey, trust_remote_code)
+    source = _own_source(config, survey) if survey.features else _encoder_source(config, trust_remote_code, begun)
+    own = vocabulary = source.vocabulary
+    if name := config.vocabulary or (None if own else config.encoder):
+        commit = (begun.get("vocabulary") or begun)["revision"] if begun else None
+        other = Pretrained.find(name, commit, trust_remote_code)
+        if not own or other != own.pretrained:
+            vocabulary = _Vocabulary.of(other, other.tokenizer(), other.table())
+    assert vocabulary
+
+    shape = shape_of(*source.signals, vocabulary.table, vocabulary.tokenizer.get_vocab_size())
+    layer = source.encoder.layer if source.encoder else None
+    info = EncoderInfo("", "", source.pooling, shape, layer, config.prefix or None)
+    tokenizers = Tokenizers(vocabulary.tokenizer, train_y_tokenizer(survey.solutions))
+    if own:
+        info = replace(info, name=own.pretrained.name, revision=own.pretrained.revision)
+    if vocabulary is not own:
+        same_ids = own is not None and own.tokenizer.get_vocab() == vocabulary.tokenizer.get_vocab()
+        info = replace(info, vocabulary=VocabularyInfo(other.name, other.revision, same_ids))
+        tokenizers = Tokenizers(tokenizers.main, tokenizers.y, own.tokenizer if own else None)
+    marker, limit = MARKER if survey.has_thinking else None, config.max_target_tokens or MAX_TARGET_TOKENS
+    text = TextFormat(*vocabulary.ends, marker, source.max_tokens, limit)
+    storage = config.features or ("ab" if shape.b.width else "a"), config.b_dtype or "fp16"
+    return Preparer(info, text, source.encoder, vocabulary.table, tokenizers, *storage, config.overlong == "drop")
+
+
+def _encoder_source(config: BuildConfig, trust_remote_code: bool, begun: dict[str, Any] | None) -> _Source:
+    commit = begun["revision"] if begun else None
+    pretrained = Pretrained.find(config.encoder or DEFAULT_ENCODER, commit, trust_remote_code)
+    pooling = begun["pooling"] if begun else config.pooling or own_pooling(pretrained)
+    if config.prefix is None and not begun:
+        suggest_prompts(pretrained)
+    encoder, dtype = pretrained.encoder(config.pooling or pooling, local_device(), config.layer)
+    if config.pooling and not encoder.pooling:
+        raise SemdecError(f"{pretrained.name} makes Data A itself.", "Leave out --pooling.")
+    tokenizer = pretrained.tokenizer()
+    _set_language(tokenizer, config.language)
+    vocabulary = _Vocabulary.of(pretrained, tokenizer, table_of(encoder.model).to("cpu", dtype))
+    signals = measure_features(encoder, vocabulary.tokenizer.get_vocab_size())
+    limit = _source_limit(config.max_source_tokens, encoder, tokenizer)
+    return _Source(signals, encoder.pooling, limit, encoder, vocabulary)
+
+
+def _own_source(config: BuildConfig, survey: Survey) -> _Source:
+    signals = {}
+    for role, tally in survey.features.items():
+        if tally.rms < np.finfo(FEATURE).smallest_normal:
+            raise SemdecError(f"the values of {role} are near {tally.rms:.1g}, too small for fp16.", "Scale them up.")
+        signals[role] = Signal.of(tally.width, tally.rms)
+    a, b = signals.get("data_a") or signals["data_b"], signals.get("data_b", Signal(0, 1.0))
+    pooling = None if "data_a" in signals else config.pooling or "mean"
+    return _Source((a, b), pooling, config.max_source_tokens or _SOURCE_TOKENS_WITHOUT_A_LIMIT)
+
+
+def _copied_preparer(folder: str, config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Preparer:
+    manifest = Manifest.read(folder)
+    info, text = manifest.encoder, manifest.text
+    _check_like(folder, config, survey, info, text)
+    encoder = None
+    if not info.is_own:
+        encoder = load_encoder(info, folder, trust_remote_code, local_device())
+    table, tokenizers = read_table(folder, manifest), Tokenizers.of_shards(folder, manifest)
+    if survey.has_thinking and not text.marker:
+        text = replace(text, marker=MARKER)
+    storage = config.features or manifest.features, config.b_dtype or manifest.b_dtype
+    return Preparer(info, text, encoder, table, tokenizers, *storage, config.overlong == "drop")
+
+
+def _check_like(folder: str, config: BuildConfig, survey: Survey, info: EncoderInfo, text: TextFormat) -> None:
+    theirs = {
+        "encoder": info.name or info.vocabulary_name,
+        "vocabulary": info.vocabulary_name,
+        "pooling": info.pooling,
+        "layer": info.layer,
+        "prefix": info.prefix,
+        "max_source_tokens": text.max_source_tokens,
+        "max_target_tokens": text.max_target_tokens,
+    }
+    for flag, value in theirs.items():
+        if (ours := getattr(config, flag)) not in (None, value):
+            raise SemdecError(f"--{flag} is {ours}, but --like {folder} has {value}.", f"Leave out --{flag}.")
+    if config.language:
+        raise SemdecError(f"--like {folder} brings its tokenizer, with its language.", "Leave out --language.")
+    wanted = info.own_widths
+    if wanted != {role: tally.width for role, tally in survey.features.items()}:
+        flags = " and ".join(f"--columns.{role} of width {width}" for role, width in wanted.items())
+        raise SemdecError(
+            f"--like {folder} has features from {flags or info.name}, and these rows do not.",
+            "Give the rows in the same form, or leave out --like.",
+        )
+
+
+def _set_language(tokenizer: Any, language: str | None) -> None:
+    if not getattr(tokenizer, "src_lang", None):
+        if language:
+            raise SemdecError("the encoder's tokenizer does not mark a text's language.", "Leave out --language.")
+        return
+    if language and language not in tokenizer.get_vocab():
+        raise SemdecError(f"the tokenizer has no language {language!r}.", f"Write it like {tokenizer.src_lang}.")
+    tokenizer.src_lang = language or tokenizer.src_lang
+    log.info(f"The tokenizer marks each problem as {tokenizer.src_lang}. --language chooses another.")
+
+
+def _within_table(tokenizer: Tokenizer, rows: int) -> Tokenizer:
+    """A token that was added to the tokenizer, and not to the table, is spelled in ordinary ones."""
+    if max(tokenizer.get_vocab().values()) < rows:
+        return tokenizer
+    parts = json.loads(tokenizer.to_str())
+    parts["added_tokens"] = [token for token in parts["added_tokens"] if token["id"] < rows]
+    tokenizer = Tokenizer.from_str(json.dumps(parts))
+    if (last := max(*tokenizer.get_vocab().values(), *tokenizer.encode("").ids, 0)) >= rows:
+        raise SemdecError(
+            f"the tokenizer has ids up to {last:,}, and the encoder's table has {rows:,} rows.",
+            "Save the model with the tokenizer that it was trained with.",
+        )
+    return tokenizer
+
+
+def _source_limit(asked: int | None, encoder: FrozenEncoder, tokenizer: Any) -> int:
+    positions = getattr(encoder.model.config, "max_position_embeddings", None)
+    stated = positions, tokenizer.model_max_length, learned_positions(encoder)
+    limit = min((n for n in stated if n and 0 < n < 10**9), default=None)  # a tokenizer without one says 1e30
+    if asked and limit and asked > limit:
+        raise SemdecError(f"--max_source_tokens {asked} is past the encoder's positions.", f"Pass at most {limit}.")
+    return asked or limit or _SOURCE_TOKENS_WITHOUT_A_LIMIT
+
+
+def train_y_tokenizer(solutions: list[str]) -> Tokenizer:
+    """A byte-level BPE with pad id 0. Few solutions give fewer than the full number of tokens."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=Y_VOCAB_SIZE, special_tokens=["<pad>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(map(_without_endless_words, solutions), trainer)
+    return tokenizer
+
+
+def _without_endless_words(text: str) -> str:
+    return _WORD.sub(lambda word: word[0][:_LONGEST_BPE_WORD], text) if len(text) > _LONGEST_BPE_WORD else text

@@ -1,0 +1,42 @@
+"""The settings that follow from the shard set. A run records them as they come out here."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from semdec.config import Config, ModelConfig
+from semdec.errors import SemdecError
+from semdec.shards.manifest import Manifest
+from semdec.shards.split import Split
+
+_TOKENS_PER_CHANNEL, _MEASURED_SAMPLES, _SMALLEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 14, 256, 8, 100
+
+
+def fitted(config: Config, split: Split) -> Config:
+    config = replace(config, model=_fitted_model(config.model, split.manifest))
+    if config.train.batch_size or not len(split):
+        return config
+    return replace(config, train=replace(config.train, batch_size=_batch_size(config.model, split)))
+
+
+def _fitted_model(model: ModelConfig, manifest: Manifest) -> ModelConfig:
+    """Where there is no Data B, Data A makes the memory. Where there are no ids to copy, the head is tied."""
+    if manifest.features == "a" and model.conditioning == "b_only":
+        raise SemdecError(
+            "--model.conditioning b_only needs Data B, and the shard set has Data A alone.",
+            "Leave out that flag, or build the set with Data B.",
+        )
+    if manifest.features == "a" and model.conditioning == "both":
+        model = replace(model, conditioning="a_spread")
+    vocabulary = manifest.encoder.vocabulary
+    return replace(model, head="tied") if model.copies and vocabulary and not vocabulary.has_source_ids else model
+
+
+def _batch_size(model: ModelConfig, split: Split) -> int:
+    """That of a step with a fixed number of tokens, whatever the task's lengths are.
+
+    That number grows with the width, as Muon's own arithmetic does. A small set still gets many steps in an epoch.
+    """
+    entries = split.entries(np.arange(_MEASURED_SAMPLES) * len(split) // _MEASURED_SAMPLES)
+    by_tokens = round(_TOKENS_PER_CHANNEL * model.d_model / (entries["source"] + entries["target"]).mean())
+    return max(_SMALLEST_BATCH, min(by_tokens, len(split) // _FEWEST_STEPS_PER_EPOCH))
