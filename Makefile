@@ -10,6 +10,7 @@ PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 OLDEST_VENV := .venv-oldest
 WHEEL_VENV := .venv-wheel
 NEWEST_TORCH := 2.14.1
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 SEAWEEDFS := .venv-seaweedfs
 
 .PHONY: install demo test test-quick test-cluster test-gpu bench lint test-oldest test-wheel
@@ -32,7 +33,7 @@ demo: $(INSTALLED)
 	$(VENV)/bin/python examples/word_problems.py score data/demo runs/demo-small
 
 test: $(INSTALLED)
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest $(PARALLEL)
 
 # For everyday use: the models, and one rank's training against the oracle.
 test-quick: $(INSTALLED)
@@ -64,7 +65,7 @@ test-oldest:
 	$(PYTHON) -m venv --clear $(OLDEST_VENV)
 	$(OLDEST_VENV)/bin/python -m pip install --quiet uv
 	$(OLDEST_VENV)/bin/uv pip install --quiet --python $(OLDEST_VENV) --resolution lowest-direct -e '.[test]'
-	$(OLDEST_VENV)/bin/pytest
+	$(OLDEST_VENV)/bin/pytest $(PARALLEL)
 
 # The wheel, in an environment of its own. That has the torch that a plain install gives, which is a CUDA build of
 # several GB, and transformers 4, which Semantic-Lite-2's code needs.
@@ -74,5 +75,5 @@ test-wheel:
 	$(WHEEL_VENV)/bin/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 	$(WHEEL_VENV)/bin/python -m pip install --quiet --no-compile torch==$(NEWEST_TORCH) \
 		"$$(ls dist/*.whl)[semantic-lite,test]"
-	$(WHEEL_VENV)/bin/pytest -m 'not gpu' -k 'not (compiled or bf16_stays)' tests/test_installed.py tests/test_format1.py \
-		tests/test_generate.py tests/test_step.py tests/models tests/frozen/test_encoder.py
+	$(WHEEL_VENV)/bin/pytest $(PARALLEL) -m 'not gpu' -k 'not (compiled or bf16_stays)' tests/test_installed.py \
+		tests/test_format1.py tests/test_generate.py tests/test_step.py tests/models tests/frozen/test_encoder.py

@@ -4,9 +4,12 @@ import json
 import logging
 import re
 from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
@@ -20,8 +23,10 @@ from semdec.frozen.source import FrozenEncoder, measure_features, shape_of
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.trials import learned_positions
 from semdec.frozen.vocabulary import MARKER, read_table, special_ids, table_of
-from semdec.shards.manifest import EncoderInfo, Manifest, Signal, TextFormat, VocabularyInfo
+from semdec.saved.model_folder import ModelFolder
+from semdec.shards.manifest import LEDGER, MANIFEST, EncoderInfo, Manifest, Signal, TextFormat, VocabularyInfo
 from semdec.shards.samples import FEATURE
+from semdec.shards.storage import Location
 from semdec.world import local_device
 
 log = logging.getLogger("semdec")
@@ -60,7 +65,9 @@ def make_preparer(
 ) -> Preparer:
     """A resumed build keeps the hub commits and the pooling that it has `begun` with."""
     if config.like:
-        return _copied_preparer(config.like, config, survey, trust_remote_code)
+        folder = Location(config.like).local
+        is_shards = not folder or (folder / MANIFEST).exists() or (folder / LEDGER).exists()
+        return (_like_shards if is_shards else _like_model)(config.like, config, survey, trust_remote_code)
     source = _own_source(config, survey) if survey.features else _encoder_source(config, trust_remote_code, begun)
     own = vocabulary = source.vocabulary
     if name := config.vocabulary or (None if own else config.encoder):
@@ -86,7 +93,20 @@ def make_preparer(
     return Preparer(info, text, source.encoder, vocabulary.table, tokenizers, *storage, config.overlong == "drop")
 
 
+def _check_default_encoder() -> None:
+    """Before gigabytes are downloaded that could not run."""
+    is_here = Path(DEFAULT_ENCODER).is_dir() or try_to_load_from_cache(DEFAULT_ENCODER, "config.json")
+    if not is_here and not version("transformers").startswith("4."):
+        raise SemdecError(
+            f"the default encoder, {DEFAULT_ENCODER}, needs transformers 4, and this is {version('transformers')}.",
+            "Pass another --encoder, such as sentence-transformers/all-MiniLM-L6-v2.\n"
+            "Or run `pip install 'transformers==4.57.*'`, and pass --trust_remote_code.",
+        )
+
+
 def _encoder_source(config: BuildConfig, trust_remote_code: bool, begun: dict[str, Any] | None) -> _Source:
+    if config.encoder in (None, DEFAULT_ENCODER):
+        _check_default_encoder()
     commit = begun["revision"] if begun else None
     pretrained = Pretrained.find(config.encoder or DEFAULT_ENCODER, commit, trust_remote_code)
     pooling = begun["pooling"] if begun else config.pooling or own_pooling(pretrained)
@@ -114,21 +134,34 @@ def _own_source(config: BuildConfig, survey: Survey) -> _Source:
     return _Source((a, b), pooling, config.max_source_tokens or _SOURCE_TOKENS_WITHOUT_A_LIMIT)
 
 
-def _copied_preparer(folder: str, config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Preparer:
+def _like_shards(folder: str, config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Preparer:
     manifest = Manifest.read(folder)
-    info, text = manifest.encoder, manifest.text
-    _check_like(folder, config, survey, info, text)
-    encoder = None
-    if not info.is_own:
-        encoder = load_encoder(info, folder, trust_remote_code, local_device())
+    info, text = manifest.encoder, _text_like(folder, config, survey, manifest.encoder, manifest.text)
+    encoder = None if info.is_own else load_encoder(info, folder, trust_remote_code, local_device())
     table, tokenizers = read_table(folder, manifest), Tokenizers.of_shards(folder, manifest)
-    if survey.has_thinking and not text.marker:
-        text = replace(text, marker=MARKER)
     storage = config.features or manifest.features, config.b_dtype or manifest.b_dtype
     return Preparer(info, text, encoder, table, tokenizers, *storage, config.overlong == "drop")
 
 
-def _check_like(folder: str, config: BuildConfig, survey: Survey, info: EncoderInfo, text: TextFormat) -> None:
+def _like_model(name: str, config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Preparer:
+    """An encoder or a vocabulary that has moved into the model's folder is recorded where it is now."""
+    model = ModelFolder(Path(name))
+    info, encoder = model.info.encoder, None
+    text = _text_like(name, config, survey, info, model.info.text)
+    if not info.is_own:
+        pretrained = Pretrained.recorded(info, model.path, trust_remote_code)
+        encoder, dtype = pretrained.encoder(info.pooling, local_device(), info.layer)
+        info, table = replace(info, name=pretrained.name), table_of(encoder.model).to("cpu", dtype)
+    if info.vocabulary:
+        pretrained = Pretrained.recorded(info.vocabulary, model.path, trust_remote_code)
+        info, table = replace(info, vocabulary=replace(info.vocabulary, name=pretrained.name)), pretrained.table()
+    has_b = info.shape.b.width and not model.info.config.model.spreads_a
+    storage = config.features or ("ab" if has_b else "a"), config.b_dtype or "fp16"
+    return Preparer(info, text, encoder, table, model.tokenizers, *storage, config.overlong == "drop")
+
+
+def _text_like(folder: str, config: BuildConfig, survey: Survey, info: EncoderInfo, text: TextFormat) -> TextFormat:
+    """Theirs, with a marker if these rows need one. Flags and features that contradict theirs are refused."""
     theirs = {
         "encoder": info.name or info.vocabulary_name,
         "vocabulary": info.vocabulary_name,
@@ -150,6 +183,7 @@ def _check_like(folder: str, config: BuildConfig, survey: Survey, info: EncoderI
             f"--like {folder} has features from {flags or info.name}, and these rows do not.",
             "Give the rows in the same form, or leave out --like.",
         )
+    return replace(text, marker=MARKER) if survey.has_thinking and not text.marker else text
 
 
 def _set_language(tokenizer: Any, language: str | None) -> None:

@@ -66,7 +66,7 @@ def check_targets(texts: list[Text], vocabulary: Vocabulary, name: str) -> None:
 def check_stored_targets(folder: str) -> None:
     manifest = Manifest.read(folder)
     split = max((Split(folder, manifest, name) for name in SPLITS), key=len)
-    samples = split.read(np.unique(np.arange(_STORED_SAMPLES) * len(split) // _STORED_SAMPLES))
+    samples = split.read(np.unique(split.spaced(_STORED_SAMPLES)))
     vocabulary = Vocabulary(Tokenizers.of_shards(folder, manifest).main, manifest.text)
     check_targets([sample.text for sample in samples], vocabulary, manifest.encoder.vocabulary_name)
 

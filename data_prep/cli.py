@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Sequence
+from typing import Any
 
 from data_prep.checks import check_stored_targets, check_whole
 from data_prep.config import BuildConfig
@@ -15,10 +16,20 @@ from semdec.schema import from_flags
 
 def build(parser: Parser, args: list[str]) -> None:
     """Tokenize and encode rows of problems and solutions, and write them as shards."""
+    facts, flags = run_build(parser, args)
+    if facts:
+        trust = " --trust_remote_code" if flags["trust_remote_code"] and facts["features"] == "none" else ""
+        print(render(facts))
+        print(f"\nNext: semdec train --data {shlex.quote(flags['out'])}{trust}")
+
+
+def run_build(parser: Parser, args: list[str]) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    """The set's description if it is finished, and the flags."""
     parser.add_argument(
         "sources",
         nargs="+",
-        help="JSONL, JSON, CSV, TSV, Parquet or .txt files, folders, or data sets as OWNER/NAME[[:CONFIG]:SPLIT].",
+        help="JSONL, JSON, CSV, TSV, Parquet or .txt files, folders of them, line-aligned files as PROBLEMS+SOLUTIONS, "
+        "or data sets as OWNER/NAME[[:CONFIG]:SPLIT].",
     )
     parser.add_class_arguments(BuildConfig, skip={"overwrite", "columns"})
     parser.add_column_flags("problem", "thinking", "solution", "messages", "data_a", "data_b")
@@ -34,12 +45,7 @@ def build(parser: Parser, args: list[str]) -> None:
 
     from data_prep.build import build
 
-    if not build(sources, config, flags["trust_remote_code"]):
-        return
-    facts = describe(config.out)
-    trust = " --trust_remote_code" if flags["trust_remote_code"] and facts["features"] == "none" else ""
-    print(render(facts))
-    print(f"\nNext: semdec train --data {shlex.quote(config.out)}{trust}")
+    return describe(config.out) if build(sources, config, flags["trust_remote_code"]) else None, flags
 
 
 def inspect(parser: Parser, args: list[str]) -> None:

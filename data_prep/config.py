@@ -45,7 +45,7 @@ class BuildConfig:
     val_fraction: float | None = field(default=None, metadata=MAY_CHANGE)
     """Without --val, the share of problems to hold out. By default 0.02."""
     like: str | None = None
-    """Take the encoder, tokenizers and limits from this shard set, so that the new one suits its models."""
+    """Take the encoder, tokenizers and limits from this shard set or model, so that the new set suits it."""
     max_source_tokens: int | None = None
     """Cut problems to this length. By default the encoder's position limit, or 2048 if it has none."""
     max_target_tokens: int | None = None

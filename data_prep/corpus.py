@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest
 
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
 from semdec.inputs.rows import Row
-from semdec.inputs.sources import find_inputs, read_input, version_of
+from semdec.inputs.sources import Input, find_inputs, read_input, version_of
 from semdec.shards.samples import text_hash
 
 log = logging.getLogger("semdec")
@@ -79,17 +79,17 @@ def row_hash(split: str, row: Row) -> int:
     return text_hash("\0".join([split, row.text.problem, row.text.thinking, row.text.solution, *own]))
 
 
-def _identity(found: Path | str) -> Path | str:
+def _identity(found: Input) -> Input:
     return found.resolve() if isinstance(found, Path) else found
 
 
-def _own_name(found: Path | str, among: list[Path | str]) -> str:
+def _own_name(found: Input, among: list[Input]) -> str:
     """With its folder, unless the first and the last input are in that too."""
-    path = Path(found)
-    is_shared = all(path.parent in Path(other).parents for other in (among[0], among[-1]))
+    path = Path(str(found))
+    is_shared = all(path.parent in Path(str(other)).parents for other in (among[0], among[-1]))
     return (path.name if is_shared else "/".join(path.parts[-2:])).lower()
 
 
-def _some(inputs: list[Path | str]) -> str:
+def _some(inputs: list[Input]) -> str:
     more = f" and {len(inputs) - MOST_SHOWN:,} more" if len(inputs) > MOST_SHOWN else ""
     return ", ".join(map(str, inputs[:MOST_SHOWN])) + more

@@ -1,11 +1,13 @@
 """MAWPS and ASDiv-A: a word problem in, a prefix equation over its numbers out.
 
-    python examples/equations.py split DIR mawps.jsonl asdiv-a.jsonl   # fold 0 is the test set
-    python examples/equations.py score MODEL FILE...                   # how often the equation's value is right
+    python examples/equations.py split DIR SVAMP/data/cv_mawps SVAMP/data/cv_asdiv-a   # fold 0 is the test set
+    python examples/equations.py score MODEL FILE...                                   # how often the value is right
 
-In a row's `problem` and `solution`, number0, number1, ... stand for its `numbers`. It has an `answer` and a `fold`.
+SVAMP is a clone of github.com/arkilpatel/SVAMP. In a row's `problem` and `solution`, number0, number1, ... stand for
+its `numbers`. It has an `answer` and a `fold`.
 """
 
+import csv
 import json
 import math
 import operator
@@ -21,7 +23,17 @@ OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": opera
 
 
 def read(path: Path) -> list[dict[str, Any]]:
+    """A JSONL file of rows, or a folder of five folds, each with the rows that it holds out."""
+    if path.is_dir():
+        folds = ((path / f"fold{fold}/dev.csv").read_text(encoding="utf-8").splitlines() for fold in range(5))
+        return [as_row(record, fold) for fold, lines in enumerate(folds) for record in csv.DictReader(lines)]
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
+
+
+def as_row(record: dict[str, str], fold: int) -> dict[str, Any]:
+    texts = {"problem": record["Question"], "solution": record["Equation"]}
+    numbers = [float(number) for number in record["Numbers"].split()]
+    return texts | {"numbers": numbers, "answer": float(record["Answer"]), "fold": fold}
 
 
 def split(folder: Path, files: list[Path]) -> None:
@@ -42,7 +54,8 @@ def split(folder: Path, files: list[Path]) -> None:
         }
         parts["test-unseen"] = [row for row in parts["test"] if row["problem"] not in seen]
         for name, part in parts.items():
-            (folder / f"{file.stem}-{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+            lines = "".join(json.dumps(row) + "\n" for row in part)
+            (folder / f"{file.stem.removeprefix('cv_')}-{name}.jsonl").write_text(lines)
 
 
 def value(equation: str, numbers: list[float]) -> float:

@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 from semdec.errors import SemdecError
 
 if TYPE_CHECKING:
-    from semdec.generate import Answer, TrainedModel, load
+    from data_prep.api import build
+    from semdec.api import evaluate, train
+    from semdec.generate import TrainedModel, load
+    from semdec.models.decoding import Answer
     from semdec.models.standalone import DecoderNoConditioning, SemanticConditionedDecoder
     from semdec.models.y_encoder import YEncoder
 
@@ -17,17 +20,23 @@ __all__ = [
     "SemdecError",
     "TrainedModel",
     "YEncoder",
+    "build",
+    "evaluate",
     "load",
+    "train",
 ]
 
 # Imported on first use, so that `semdec --help` does not wait for torch.
 _HOMES = {
-    "Answer": "semdec.generate",
+    "Answer": "semdec.models.decoding",
     "DecoderNoConditioning": "semdec.models.standalone",
     "SemanticConditionedDecoder": "semdec.models.standalone",
     "TrainedModel": "semdec.generate",
     "YEncoder": "semdec.models.y_encoder",
+    "build": "data_prep.api",
+    "evaluate": "semdec.api",
     "load": "semdec.generate",
+    "train": "semdec.api",
 }
 
 

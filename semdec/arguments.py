@@ -14,6 +14,7 @@ from semdec.errors import SemdecError, check_text
 from semdec.frozen.tokens import Tokenized
 from semdec.inputs.features import OwnFeatures, as_array
 from semdec.inputs.rows import stripped
+from semdec.progress_bar import progress_bar
 from semdec.shards.manifest import EncoderInfo
 
 log = logging.getLogger("semdec")
@@ -56,10 +57,14 @@ def checked(texts: list[str], tokenized: list[Tokenized], kind: str) -> list[np.
     return [ids for ids, _ in tokenized]
 
 
-def spans(count: int, batch_size: int) -> Iterator[slice]:
+def spans(count: int, batch_size: int, label: str) -> Iterator[slice]:
+    """The batches of a call, whose progress shows if it is long."""
     if (batch_size := as_number(batch_size, int, "batch_size")) < 1:
         raise SemdecError(f"batch_size is {batch_size}.", "It must be at least 1.")
-    return (slice(start, start + batch_size) for start in range(0, count, batch_size))
+    with progress_bar(label, "rows", count) as bar:
+        for start in range(0, count, batch_size):
+            yield slice(start, start + batch_size)
+            bar.update(min(batch_size, count - start))
 
 
 def listed_features(

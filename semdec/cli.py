@@ -10,7 +10,7 @@ from dataclasses import asdict
 from itertools import dropwhile
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from semdec import console
 from semdec.config import ClusterConfig, Config, Decoding, TrainConfig, check_range
@@ -20,11 +20,20 @@ from semdec.files import check_output, write_atomically
 from semdec.schema import from_flags
 from semdec.stopping import StopRequest, abrupt_exit_among_ranks
 
+if TYPE_CHECKING:
+    from semdec.reports.scores import Scores
+
 log = logging.getLogger("semdec")
 
 
 def train(parser: Parser, args: list[str]) -> None:
     """Train a decoder on a shard set, or resume its run."""
+    if stopped_by := run_training(parser, args, StopRequest())[1]:
+        sys.exit(128 + stopped_by)
+
+
+def run_training(parser: Parser, args: list[str], stop: StopRequest) -> tuple[Config, int]:
+    """The settings, and the signal that stopped the run, or 0."""
     _add_config_arguments(parser)
     parser.add_trust_flag()
     parser.add_argument("--deepspeed", nargs="?", metavar="FILE", help="DeepSpeed settings, if not the usual ZeRO-2.")
@@ -33,12 +42,10 @@ def train(parser: Parser, args: list[str]) -> None:
     flags = parser.parse(args)
     config, ds_config = from_flags(Config, flags), flags["deepspeed_config"] or flags["deepspeed"]
 
-    stop = StopRequest()
     with stop.on(signal.SIGUSR1):  # the scheduler's warning may come while the job still starts
         from semdec.training.loop import train
 
-        if stopped_by := train(config, Path(ds_config) if ds_config else None, flags["trust_remote_code"], stop):
-            sys.exit(128 + stopped_by)
+        return config, train(config, Path(ds_config) if ds_config else None, flags["trust_remote_code"], stop)
 
 
 def plan(parser: Parser, args: list[str]) -> None:
@@ -86,6 +93,18 @@ def ablate(parser: Parser, args: list[str]) -> None:
 
 def evaluate(parser: Parser, args: list[str]) -> None:
     """Score a run on the validation split, with the right problems and with other ones."""
+    scores, flags, is_main = run_evaluation(parser, args)
+
+    from semdec.reports.scores import render
+
+    if is_main:
+        print(json.dumps(scores.as_dict()) if flags["json"] else render(scores))
+        if "bleu" not in scores.intervals and not flags["json"]:
+            log.info("For BLEU and chrF, add --beams 1 (greedy) or more.")
+
+
+def run_evaluation(parser: Parser, args: list[str]) -> tuple["Scores", dict[str, Any], bool]:
+    """The scores, the flags, and whether this is rank 0."""
     _add_run_arguments(parser)
     parser.add_argument("--data", metavar="DIR", help="A shard set, if not the one that the run trained on.")
     parser.add_argument(
@@ -101,19 +120,16 @@ def evaluate(parser: Parser, args: list[str]) -> None:
         check_output(Path(flags["samples"]), ".jsonl", b'{"sample": ')
 
     from semdec.reports.evaluation import Evaluation
-    from semdec.reports.scores import render, sample_lines, score
+    from semdec.reports.scores import sample_lines, score
     from semdec.world import connected, find_world
 
     world = find_world()
     with connected(world, TrainConfig.timeout):
         evaluation = Evaluation(Path(flags["run"]), flags["data"], flags["best"], flags["trust_remote_code"], world)
         scores = score(evaluation, decoding if writes else None, flags["exact_match"], flags["batch_size"])
-    if world.is_main:
-        print(scores.as_json() if flags["json"] else render(scores))
-        if not (writes or flags["json"]):
-            log.info("For BLEU and chrF, add --beams 1 (greedy) or more.")
-        if flags["samples"]:
-            write_atomically(Path(flags["samples"]), "".join(sample_lines(evaluation, scores)))
+    if world.is_main and flags["samples"]:
+        write_atomically(Path(flags["samples"]), "".join(sample_lines(evaluation, scores)))
+    return scores, flags, world.is_main
 
 
 def compare(parser: Parser, args: list[str]) -> None:
@@ -234,7 +250,7 @@ def _decoding(flags: dict[str, Any]) -> Decoding:
 
 
 def _add_run_arguments(parser: Parser, name: str = "run", nargs: str | None = None) -> None:
-    parser.add_argument(name, nargs=nargs, help="A run's folder, a checkpoint, or a copy of model/ or model-best/.")
+    parser.add_argument(name, nargs=nargs, help="A run's folder, a checkpoint, a copy of its model/, or a hub id.")
     parser.add_argument("--best", action="store_true", help="Take the weights with the lowest validation loss.")
     parser.add_trust_flag()
 

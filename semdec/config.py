@@ -5,18 +5,20 @@ them, and `compare` tells runs apart by them.
 """
 
 import math
+import re
 import reprlib
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from semdec.errors import SemdecError
-from semdec.schema import MAY_CHANGE
+from semdec.schema import ADDED, MAY_CHANGE
 
 N = TypeVar("N", int, float)
 Conditioning = Literal["both", "a_only", "a_spread", "b_only", "none"]
 Pooling = Literal["mean", "cls", "last"]
 
 DEFAULT_SHARDS = "data/shards"
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 MAX_TARGET_TOKENS = 2048
 SPREAD_TOKENS = 8
 Y_VOCAB_SIZE = 8192
@@ -178,6 +180,8 @@ class TrainConfig:
     """Steps between validations, which also end the run. 0 leaves only that last one."""
     eval_samples: int = 512
     """Validation samples to use during training."""
+    patience: int | None = field(default=None, metadata=ADDED | MAY_CHANGE)
+    """End the run after this many validations in a row without a new lowest loss."""
     save_every: int = field(default=500, metadata=MAY_CHANGE)
     """Steps between checkpoints, which also end the run. 0 leaves only that last one."""
     keep_checkpoints: int = field(default=3, metadata=MAY_CHANGE)
@@ -191,7 +195,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         check_range(self, "train.", "steps micro_tokens log_every eval_samples keep_checkpoints", 1)
-        check_range(self, "train.", "read_threads timeout", 1)
+        check_range(self, "train.", "read_threads timeout patience", 1)
         check_range(self, "train.", "epochs lr warmup_steps weight_decay max_grad_norm infonce_weight", 0)
         check_range(self, "train.", "batch_size eval_every save_every sampled_rows", 0)
         check_range(self, "train.", "seed", 0, 2**32)
@@ -294,10 +298,12 @@ class Config:
 
     data: str = field(default=DEFAULT_SHARDS, metadata=MAY_CHANGE)
     """The shard set from `semdec-prep build`: a folder, or a URL such as s3://bucket/shards."""
+    mix: list[str] | None = field(default=None, metadata=ADDED | MAY_CHANGE)
+    """Another shard set to train on, as DIR or DIR=SHARE of each batch. Repeat it for more."""
     out: str = field(default="runs/default", metadata=MAY_CHANGE)
     """The run's folder. If it holds a checkpoint, the run resumes."""
     init_from: str | None = None
-    """Start from the weights of this run or model folder, with a new optimizer and schedule."""
+    """Start from the weights of this run, model folder or hub id, with a new optimizer and schedule."""
     train: TrainConfig = field(default_factory=TrainConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     y_encoder: YEncoderConfig = field(default_factory=YEncoderConfig)

@@ -7,8 +7,8 @@ import os
 import signal
 import sys
 from argparse import SUPPRESS, Action
-from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,7 +18,10 @@ from semdec.errors import SemdecError, summary
 
 set_parsing_settings(docstring_parse_attribute_docstrings=True)  # where each setting's help stands
 
+log = logging.getLogger("semdec")
+
 PRESETS = "small", "base"
+_REPEATED = "--config", "--mix"
 _PATHS = "data", "out", "init_from", "like", "val", "encoder", "vocabulary", "samples", "file"
 _COLUMNS = {
     "problem": "The column that the encoder reads. Any column may be a path (a.b), or several joined (a+b).",
@@ -46,30 +49,47 @@ class Parser(ArgumentParser):
 
     def parse(self, args: list[str]) -> dict[str, Any]:
         """Parse into nested dicts. Flags may stand anywhere among the positionals, and beat `--config`."""
-        known = self._flags()
-        configs, flags, positionals = list[str](), list[str](), list[str]()
-        for position, (previous, arg) in enumerate(pairwise(["", *args])):
-            flag = arg.partition("=")[0]
-            if arg == "--":
-                positionals += args[position:]
-                break
-            if flag.startswith("--") and " " not in flag and flag not in known:
-                close = _closest(flag, list(known))
-                self.error(f"unknown flag {flag}." + (f" Did you mean {close}?" if close else ""))
-            is_flag = flag in known or (previous in known and known[previous].nargs != 0)
-            (configs if "--config" in (flag, previous) else flags if is_flag else positionals).append(arg)
-        configs = [_with_preset(arg) for arg in configs]
-        values = self.parse_args(configs + flags + positionals).clone(with_meta=False).as_dict()
+        flags, positionals = self._split(args)
+        given = {flag: [value for name, value in flags if name == flag] for flag, _ in flags}
+        configs = [f"--config={_preset_or_file(value or '')}" for value in given.get("--config", ())]
+        others = [flag if value is None else f"{flag}={value}" for flag, value in flags if flag not in _REPEATED]
+        values = self.parse_args(configs + others + positionals).clone(with_meta=False).as_dict()
         # A column's default gives way to a file's own layout, and the same name, once given, does not.
-        given = {flag.partition("=")[0] for flag in flags}
         if "columns" in values:
             values["columns"] = {role: name for role, name in values["columns"].items() if f"--columns.{role}" in given}
+        if "--mix" in given:
+            values["mix"] = given["--mix"]
+        if "mix" in values and len(set(given.get("--data", ()))) > 1:
+            log.warning(f"only the last --data counts, which is {values['data']}. To train on several, pass --mix.")
         # A shell leaves the ~ in --out=~/runs as it is, and so does YAML.
         return values | {name: os.path.expanduser(values[name]) for name in _PATHS if values.get(name)}
 
+    def _split(self, args: list[str]) -> tuple[list[tuple[str, str | None]], list[str]]:
+        """The flags, each with its value if it has one, and the positionals."""
+        known, left = self._flags(), args[::-1]
+        flags, positionals = list[tuple[str, str | None]](), list[str]()
+        while left and left[-1] != "--":
+            flag, has_value, value = (arg := left.pop()).partition("=")
+            if flag not in known:
+                if flag.startswith("--") and " " not in flag:
+                    close = _closest(flag, list(known))
+                    self.error(f"unknown flag {flag}." + (f" Did you mean {close}?" if close else ""))
+                positionals.append(arg)
+            elif has_value:
+                flags.append((flag, value))
+            elif known[flag].nargs != 0 and left and not _is_flag(left[-1]):
+                flags.append((flag, left.pop()))
+            elif known[flag].nargs in (0, "?"):
+                flags.append((flag, None))
+            else:
+                self.error(f"argument {flag}: expected one argument.")
+        return flags, positionals + left[::-1]
+
     def _flags(self) -> dict[str, Action]:
-        """Without the flag that jsonargparse adds for each section, such as --model, which is not ours to keep."""
+        """Without those that jsonargparse adds for a section or a list (--model, --mix+): they are not ours to keep."""
         found = self._option_string_actions
+        for flag in [flag for flag in found if flag.endswith("+")]:
+            found.pop(flag).option_strings = [flag.removesuffix("+")]
         sections = {flag.rpartition(".")[0] for flag in found} & found.keys()
         for flag in sections:
             found[flag].help = SUPPRESS
@@ -87,16 +107,37 @@ def _closest(flag: str, known: list[str]) -> str | None:
     return next(iter(difflib.get_close_matches(flag, alike, cutoff=0)), None)
 
 
-def _with_preset(arg: str) -> str:
-    """A value of `--config`, with or without the flag, where a preset's name gives way to its file."""
-    value = arg.removeprefix("--config=")
-    return arg.removesuffix(value) + str(Path(__file__).parent / f"presets/{value}.yaml") if value in PRESETS else arg
+def _is_flag(arg: str) -> bool:
+    return arg.startswith("--") and " " not in arg.partition("=")[0]
+
+
+def _preset_or_file(name: str) -> str:
+    return str(Path(__file__).parent / f"presets/{name}.yaml") if name in PRESETS else name
 
 
 class _Format(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         return prefix + record.getMessage().replace("\n", "\n" + " " * len(prefix))
+
+
+def stderr_handler() -> logging.Handler:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Format())
+    return handler
+
+
+@contextmanager
+def machine_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some space" if full else "Check the path and its permissions"
+        raise SemdecError(f"{error}.", f"{remedy}, then run the same command again.") from error
+    except MemoryError as error:
+        remedy = "Pass a smaller batch, or smaller sizes."
+        raise SemdecError(f"the machine ran out of memory: {summary(error)}.", remedy) from error
 
 
 def run(program: str, commands: Mapping[str, Command], argv: Sequence[str] | None) -> None:
@@ -109,25 +150,15 @@ def run(program: str, commands: Mapping[str, Command], argv: Sequence[str] | Non
 
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages, which spares a CPU most page faults
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Format())
-    log = logging.getLogger("semdec")
-    log.handlers, log.propagate = [handler], False
+    log.handlers, log.propagate = [stderr_handler()], False
     log.setLevel(logging.INFO)
     try:
         if name not in commands:
             raise SemdecError(f"{program} has no command {name!r}.", f"Choose one of: {', '.join(commands)}.")
-        commands[name](Parser(prog=f"{program} {name}", description=commands[name].__doc__), args)
+        with machine_errors_explained():
+            commands[name](Parser(prog=f"{program} {name}", description=commands[name].__doc__), args)
     except SemdecError as error:
         log.error(error)
-        sys.exit(1)
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        remedy = "Free some space" if full else "Check the path and its permissions"
-        log.error(f"{error}.\n{remedy}, then run the same command again.")
-        sys.exit(1)
-    except MemoryError as error:
-        log.error(f"the machine ran out of memory: {summary(error)}.\nPass a smaller batch, or smaller sizes.")
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -1,11 +1,10 @@
 """Using a trained model: writing answers from texts or features, scoring them, and embedding texts."""
 
 import logging
-import math
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,12 +18,12 @@ from semdec.config import Decoding
 from semdec.errors import SemdecError
 from semdec.frozen.hub import Pretrained, load_encoder
 from semdec.frozen.source import FrozenEncoder, SourceTokenizer
-from semdec.frozen.vocabulary import Vocabulary, table_of
+from semdec.frozen.vocabulary import table_of
 from semdec.inputs.rows import Row
 from semdec.models.aligner import Aligner, PredictorLayout
 from semdec.models.attention import Buckets
 from semdec.models.decoder import Context
-from semdec.models.decoding import Hypothesis, answer_keys, decode
+from semdec.models.decoding import Answer, answer_keys, decode, read_answer
 from semdec.models.head import Head
 from semdec.models.joint import MicroBatch
 from semdec.models.y_encoder import YLayout
@@ -37,19 +36,6 @@ log = logging.getLogger("semdec")
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _LOADING = threading.Lock()  # transformers changes global state while it loads
-
-
-@dataclass(frozen=True)
-class Answer:
-    thinking: str
-    solution: str
-    finished: bool
-    """False if the token limit ended it, and not its own EOS."""
-    log_probability: float = field(default=math.nan, compare=False)
-    """Of all its tokens with the EOS, in nats, whatever the temperature."""
-
-    def __str__(self) -> str:
-        return "\n\n".join(filter(None, (self.thinking, self.solution)))
 
 
 class TrainedModel:
@@ -97,7 +83,7 @@ class TrainedModel:
         texts = listed(texts)
         sources, encoder = self._sources(texts), self._encoder(whole=True)
         all_a, all_b = [torch.empty(0, self._folder.info.encoder.shape.a.width)], list[Tensor]()
-        for span in spans(len(sources), batch_size):
+        for span in spans(len(sources), batch_size, "Encoding"):
             a, b = encoder(Packed.of(sources[span]))
             all_a.append(a.cpu())
             all_b += b.values.cpu().split(b.lengths.tolist())
@@ -161,7 +147,7 @@ class TrainedModel:
                 raise SemdecError(f"solution {number} is past the model's limit of {len(ids)} tokens.", "Shorten it.")
             targets.append(ids)
         scores = []
-        for span in spans(len(sources), batch_size):
+        for span in spans(len(sources), batch_size, "Scoring"):
             micro = MicroBatch.of(self._config, Buckets, sources[span], targets[span])
             a, b = self._encoder()(micro.source)
             micro = replace(moved(micro, self._device), a=a, b=b)
@@ -172,7 +158,7 @@ class TrainedModel:
         """Unit vectors (N, E) on the CPU: where the predictor expects each problem's solution."""
         aligner, sources = self._required_aligner(), self._sources(listed(texts))
         vectors = [torch.empty(0, aligner.config.embed_dim)]
-        for span in spans(len(sources), batch_size):
+        for span in spans(len(sources), batch_size, "Embedding"):
             layout = PredictorLayout.of(self._decoder.config, np.array([len(ids) for ids in sources[span]]), Buckets)
             vectors.append(aligner.predict(self._context(sources[span]), moved(layout, self._device)).cpu())
         return torch.cat(vectors)
@@ -182,7 +168,7 @@ class TrainedModel:
         aligner, texts = self._required_aligner(), listed(texts, "solution")
         vectors = [torch.empty(0, aligner.config.embed_dim)]
         solutions = checked(texts, self._tokenizers.ys(texts), "solution")
-        for span in spans(len(solutions), batch_size):
+        for span in spans(len(solutions), batch_size, "Embedding"):
             ids = Packed.of(solutions[span])
             ids, layout = moved((ids, YLayout.of(ids.lengths, Buckets)), self._device)
             vectors.append(aligner.y_encoder.embed_packed(ids, layout).cpu())
@@ -192,7 +178,7 @@ class TrainedModel:
         self, context: Callable[[slice], Context], hashes: list[int], decoding: Decoding, batch_size: int
     ) -> list[Answer]:
         keys, found = answer_keys(hashes, decoding), []
-        for span in spans(len(hashes), batch_size):
+        for span in spans(len(hashes), batch_size, "Answering"):
             found += decode(self._decoder, context(span), self._head, self._vocabulary.ids, decoding, keys[span])
         return [read_answer(hypothesis, self._vocabulary) for some in found for hypothesis in some]
 
@@ -241,12 +227,6 @@ def fitted_problems(model: TrainedModel, rows: list[Row]) -> list[str]:
     return problems
 
 
-def read_answer(hypothesis: Hypothesis, vocabulary: Vocabulary) -> Answer:
-    ids, finished = list(hypothesis.ids), hypothesis.ids[-1] == vocabulary.ids.eos
-    thinking, solution = vocabulary.read_target(ids[:-1] if finished else ids, finished)
-    return Answer(thinking, solution, finished, hypothesis.log_probability)
-
-
 def load(
     path: str | Path,
     *,
@@ -255,7 +235,7 @@ def load(
     device: str | torch.device | None = None,
     precision: str = "fp32",
 ) -> TrainedModel:
-    """Open a run's folder, a checkpoint in it, or a copy of its `model/` or `model-best/`, on a GPU if there is one.
+    """Open a run's folder, a checkpoint in it, a copy of its `model/`, or a hub id, on a GPU if there is one.
 
     `best` takes the run's weights with the lowest validation loss in place of its latest.
     `precision` is what the trained parts compute in: fp32, or bf16, which is faster on hardware that has it.

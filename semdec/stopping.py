@@ -4,31 +4,36 @@ import atexit
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 
 class StopRequest:
     """Signals are only noted here: the loop acts on them between steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, second_interrupt: Any = signal.SIG_DFL) -> None:
+        self._second_interrupt = second_interrupt
         self.signal = 0
         """The highest signal so far, so that a cancellation (TERM) beats a request to requeue (USR1)."""
 
     @contextmanager
     def on(self, *signals: signal.Signals) -> Iterator[None]:
-        before = {number: signal.signal(number, self._note) for number in signals}
+        """Python gives signals only to its main thread."""
+        is_main = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, self._note) for number in signals if is_main}
         try:
             yield
         finally:
             for number, handler in before.items():
-                signal.signal(number, handler)
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.signal = max(self.signal, number)
         if number == signal.SIGINT:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
+            signal.signal(signal.SIGINT, self._second_interrupt)  # a second Ctrl-C does not wait
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 import logging
 import os
 import sys
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -9,6 +10,7 @@ os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OMP_NUM_THREADS": "1",  # the models are tiny, and idle threads spin
+    "WANDB_DATA_DIR": tempfile.gettempdir(),
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
 }

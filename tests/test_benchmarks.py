@@ -29,7 +29,9 @@ def test_all_contenders_compute_the_same_loss(tmp_path, infonce_weight):
 def test_a_gpus_default_pass_dispatches_few_operations(tmp_path):
     data = write_shards(TINY, tmp_path, "GSM8K", 16, encode=False)
     config = Config(str(data), train=TrainConfig(batch_size=8))
-    assert 500 < operations.on_meta(config, Spans).counts.total() < 1100
+    seen = operations.on_meta(config, Spans).counts
+    assert any("flash_attention_backward" in op.__name__ or "varlen_attn_backward" in op.__name__ for op in seen)
+    assert seen.total() < 1100
 
 
 def test_both_contenders_write_the_same_greedy_tokens():

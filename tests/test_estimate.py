@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from semdec.batches.reader import Reader
 from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
 from semdec.models.attention import Spans
+from semdec.models.joint import JointModel
 from semdec.reports.estimate import operations
 from semdec.saved.checkpoint import checkpoint_path
 from semdec.shards.manifest import Manifest
@@ -98,16 +99,20 @@ def test_sampled_rows_and_bf16_need_less_memory(shards, capsys):
 
 
 @pytest.mark.parametrize(
-    ("layers", "blocks", "weight", "micro_tokens"), [(1, 6, 1, 9999), (4, 1, 0, 9999), (2, 2, 1, 300)]
+    ("model", "weight", "micro_tokens"),
+    [
+        (ModelConfig(32, 4, 6, 40, 0, head="copy", block="modern"), 0, 9999),
+        (ModelConfig(32, 4, 3, 40, conditioning="a_spread", block="modern"), 1, 9999),
+        (ModelConfig(32, 4, 8, 40, head="untied"), 1, 200),
+    ],
 )
-def test_the_planned_launches_are_the_operations_that_a_step_dispatches(shards, layers, blocks, weight, micro_tokens):
+def test_the_planned_launches_hold_for_models_that_they_were_not_fitted_to(shards, model, weight, micro_tokens):
+    """They were fitted to the classic block with a tied head, and up to four layers."""
     train = TrainConfig(batch_size=8, infonce_weight=weight, micro_tokens=micro_tokens)
-    config = Config(
-        str(shards), train=train, model=ModelConfig(32, 4, layers, 40), y_encoder=YEncoderConfig(16, 20, 2, blocks)
-    )
-    seen = on_meta(config, Spans).counts
-    passes = seen[torch.ops.aten.softplus.default]  # the head's, once in each
-    assert operations(config, passes) - operations(config, 0) == pytest.approx(seen.total(), rel=0.15)
+    config = Config(str(shards), train=train, model=model, y_encoder=YEncoderConfig(16, 20, 2, 3))
+    with patch.object(JointModel, "forward", autospec=True, side_effect=JointModel.forward) as passes:
+        counted = on_meta(config, Spans).counts.total()
+    assert 1 / 1.5 < (operations(config, passes.call_count) - operations(config, 0)) / counted < 1.5
 
 
 def test_the_plan_counts_infonces_arithmetic_as_torch_does(shards):

@@ -8,8 +8,6 @@ from semdec import progress_bar
 @pytest.mark.parametrize(("level", "last"), [(logging.INFO, ["Reading: 3 of 3 rows, 00:00 left"]), (logging.ERROR, [])])
 def test_a_log_file_gets_whole_lines_from_rank_0_alone(level, last, monkeypatch, caplog, capsys):
     monkeypatch.setattr(progress_bar, "LINE_SECONDS", 0)
-    monkeypatch.setattr(progress_bar.log, "handlers", [caplog.handler])
     caplog.set_level(level, "semdec")
     assert list(progress_bar.progress_bar("Reading", "rows", 3, "abc")) == ["a", "b", "c"]
-    assert caplog.messages[-1:] == last
-    assert capsys.readouterr().err == ""
+    assert capsys.readouterr().err.splitlines()[-1:] == last

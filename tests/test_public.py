@@ -48,7 +48,7 @@ def arguments():
 
 def surface():
     yield from (f"semdec.{name}" for name in semdec.__all__)
-    yield f"load{signature(semdec.load)}"
+    yield from (f"{f.__name__}{signature(f)}" for f in (semdec.build, semdec.evaluate, semdec.load, semdec.train))
     yield from (f"{cls.__name__}.{m}{signature(getattr(cls, m))}" for cls, names in METHODS.items() for m in names)
     for function, names in ADDED.items():
         yield from (f"{function.__qualname__}(*, {n}={function.__kwdefaults__[n]!r})" for n in names)

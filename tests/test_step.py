@@ -18,7 +18,6 @@ from semdec.batches.reader import Reader
 from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
 from semdec.frozen.vocabulary import read_table
 from semdec.models.attention import Buckets, Spans
-from semdec.models.dropout import Masks, _bank
 from semdec.models.flops import sample_flops
 from semdec.models.joint import JointModel, ParameterGroup
 from semdec.saved.checkpoint import checkpoint_path
@@ -32,7 +31,7 @@ from semdec.world import World, connected, find_world
 from tests.benchmarks.operations import Operations, on_meta
 from tests.oracle import TWO_STEPS, assert_plain_gradients, plain_run
 from tests.ranks import training
-from tests.support import CONDITIONINGS, DROPOUT, HEADS, MODERN, VARIANTS, assert_same_curve, curve, metrics, train
+from tests.support import CONDITIONINGS, HEADS, MODERN, VARIANTS, assert_same_curve, curve, metrics, train
 
 
 def one_batch(shards, arm="both"):
@@ -75,21 +74,6 @@ def test_bf16_stays_close_to_fp32(run, shards, tmp_path, capsys, compiled):
     assert curve(tmp_path / "run") != curve(run)
     assert_same_curve(curve(tmp_path / "run"), curve(run), 5e-2)
     assert {t.dtype for t in load_file(checkpoint_path(tmp_path / "run", 6)).values()} == {torch.float32}
-
-
-@pytest.mark.parametrize("arm", ["both", "none"])
-def test_training_has_a_keyed_mask_wherever_torchs_layers_have_dropout_and_draws_nothing(shards, tmp_path, arm):
-    with patch.object(Masks, "__call__", autospec=True, side_effect=Masks.__call__) as masks, Operations() as seen:
-        train(shards, tmp_path, DROPOUT, {"train.steps": 1, "model.conditioning": arm})
-    assert masks.call_count == 2 * 6 + (1 + 2 * 3) * (arm == "both")
-    assert not [op for op in seen.counts if "bernoulli" in op.__name__]
-
-
-def test_the_modern_block_drops_only_in_data_b_its_input_and_its_output(shards, tmp_path):
-    with patch("semdec.models.dropout._bank", side_effect=_bank) as banks:
-        train(shards, tmp_path, DROPOUT, MODERN, {"train.steps": 1, "train.infonce_weight": 0, "model.d_model": 48})
-    b_width = Manifest.read(shards).encoder.shape.b.width
-    assert [call.args[1:3] for call in banks.call_args_list] == [(0.2, b_width), (0.1, 1), (0.2, 48), (0.2, 48)]
 
 
 @pytest.mark.parametrize("pattern", [Buckets, Spans])

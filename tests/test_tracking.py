@@ -4,6 +4,8 @@ import socket
 
 import pytest
 
+import semdec
+from tests.oracle import read_split
 from tests.ranks import train_on, training
 from tests.support import curve, metrics, train
 
@@ -31,6 +33,19 @@ def test_one_wandb_run_gets_every_step_from_rank_0_across_a_resume(shards, tmp_p
     assert [part.name for part in parts] == [f"run-{(tmp_path / 'wandb_id').read_text()}.wandb"] * 2
     for line in metrics(tmp_path):
         assert json.dumps(line["ce"]).encode() in parts[line["step"] > 2].read_bytes()
+    tables = [json.loads(path.read_text()) for path in tmp_path.glob("wandb/offline-run-*/files/media/table/answers*")]
+    assert [(table["columns"], len(table["data"])) for table in tables] == [(["problem", "reference", "answer"], 3)] * 2
+
+
+def test_a_validation_shows_the_answers_that_generate_gives(shards, tmp_path, capsys):
+    train(shards, tmp_path, {"train.micro_tokens": 90})
+    shown = re.findall(r"problem +(.*)\n  reference +(.*)\n  answer +(.*)", capsys.readouterr().err)
+    texts = [sample["text.json"] for sample in read_split(shards, "val")[:3]]
+    answers = semdec.load(tmp_path, trust_remote_code=True).generate([t["problem"] for t in texts], max_new_tokens=64)
+    assert len(shown) == 3
+    for cells, text, answer in zip(shown, texts, answers, strict=True):
+        expected = text["problem"], f"{text['thinking']}\n\n{text['solution']}".strip(), str(answer)
+        assert [cell.rstrip("…") for cell in cells] == [repr(part[:200]) for part in expected]
 
 
 @pytest.mark.parametrize("fault", ["refuses", "is silent"])

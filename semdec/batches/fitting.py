@@ -2,21 +2,19 @@
 
 from dataclasses import replace
 
-import numpy as np
-
+from semdec.batches.mixture import Mixture
 from semdec.config import Config, ModelConfig
 from semdec.errors import SemdecError
 from semdec.shards.manifest import Manifest
-from semdec.shards.split import Split
 
 _TOKENS_PER_CHANNEL, _MEASURED_SAMPLES, _SMALLEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 14, 256, 8, 100
 
 
-def fitted(config: Config, split: Split) -> Config:
-    config = replace(config, model=_fitted_model(config.model, split.manifest))
-    if config.train.batch_size or not len(split):
+def fitted(config: Config, data: Mixture) -> Config:
+    config = replace(config, model=_fitted_model(config.model, data.manifest))
+    if config.train.batch_size or not len(data):
         return config
-    return replace(config, train=replace(config.train, batch_size=_batch_size(config.model, split)))
+    return replace(config, train=replace(config.train, batch_size=_batch_size(config.model, data)))
 
 
 def _fitted_model(model: ModelConfig, manifest: Manifest) -> ModelConfig:
@@ -32,11 +30,11 @@ def _fitted_model(model: ModelConfig, manifest: Manifest) -> ModelConfig:
     return replace(model, head="tied") if model.copies and vocabulary and not vocabulary.has_source_ids else model
 
 
-def _batch_size(model: ModelConfig, split: Split) -> int:
+def _batch_size(model: ModelConfig, data: Mixture) -> int:
     """That of a step with a fixed number of tokens, whatever the task's lengths are.
 
     That number grows with the width, as Muon's own arithmetic does. A small set still gets many steps in an epoch.
     """
-    entries = split.entries(np.arange(_MEASURED_SAMPLES) * len(split) // _MEASURED_SAMPLES)
+    entries = data.entries(data.spaced(_MEASURED_SAMPLES))
     by_tokens = round(_TOKENS_PER_CHANNEL * model.d_model / (entries["source"] + entries["target"]).mean())
-    return max(_SMALLEST_BATCH, min(by_tokens, len(split) // _FEWEST_STEPS_PER_EPOCH))
+    return max(_SMALLEST_BATCH, min(by_tokens, len(data) // _FEWEST_STEPS_PER_EPOCH))

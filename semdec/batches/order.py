@@ -1,4 +1,4 @@
-"""The order of the samples: an endless stream of epochs, each a seeded permutation of the whole split."""
+"""The order of the samples: an endless stream of epochs, each a seeded permutation of a whole split."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,6 +12,7 @@ Shuffle = Literal["feistel", "array"]
 """How an epoch is permuted. `array` holds 8 bytes per sample, and is only for runs begun in checkpoint format 1."""
 
 _ROUNDS = 6
+_CYCLE, _GOLDEN_STRIDE = 1 << 16, 40503  # steps after which the sets' counts repeat, and 0.618 of that
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,33 @@ class Order:
     def of_step(self, step: int, batch_size: int) -> np.ndarray:
         """Steps count from 1."""
         return self.at((step - 1) * batch_size + np.arange(batch_size))
+
+
+class MixedOrder:
+    """Several streams in one. Each step has each stream's share of its samples, rounded up or down.
+
+    The shares lie end to end on a batch, and the lines between them move by a fraction of a sample from step to step.
+    """
+
+    def __init__(self, orders: list[Order], shares: np.ndarray, batch_size: int) -> None:
+        self._orders, self._batch_size = orders, batch_size
+        shifts = (np.arange(_CYCLE) * _GOLDEN_STRIDE % _CYCLE + 0.5) / _CYCLE
+        self._ends = (batch_size * shares.cumsum() + shifts[:, None]).astype(np.int64)
+        """(cycle, streams): where in each step a stream's samples end,"""
+        self._taken = np.diff(self._ends, prepend=0).cumsum(0)
+        """and how many it has given by then."""
+
+    def at(self, positions: np.ndarray) -> np.ndarray:
+        """Sample numbers, which count through the streams' splits."""
+        steps, slots = np.divmod(positions, self._batch_size)
+        cycles, steps = np.divmod(steps, _CYCLE)
+        owners = (self._ends[steps] <= slots[:, None]).sum(1)
+        numbers = cycles * self._taken[-1, owners] + self._taken[steps, owners] - self._ends[steps, owners] + slots
+        start = 0
+        for at, order in enumerate(self._orders):
+            numbers[owners == at] = start + order.at(numbers[owners == at])
+            start += order.samples
+        return numbers
 
 
 def _feistel(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from semdec.batches.assignment import assign_batch
+from semdec.batches.mixture import Mixture
 from semdec.config import Config
 from semdec.models.attention import Buckets, Pattern
 from semdec.models.dropout import DropoutKeys
@@ -45,7 +46,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Reader:
-    split: Split
+    split: Split | Mixture
     config: Config
     world: World
     pattern: type[Pattern] = Buckets

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from semdec.batches.feeder import Feeder
-from semdec.batches.order import Order
+from semdec.batches.order import MixedOrder, Order
 from semdec.batches.reader import Batch, Reader
 from semdec.packed import to_device
 from semdec.shards.split import ENTRY
@@ -23,7 +23,7 @@ from semdec.shards.split import ENTRY
 class BatchStream:
     """Making one and `advance` are collective. `advance` never waits for the device."""
 
-    def __init__(self, reader: Reader, feeder: Feeder, order: Order, steps: range) -> None:
+    def __init__(self, reader: Reader, feeder: Feeder, order: Order | MixedOrder, steps: range) -> None:
         train, world = reader.config.train, reader.world
         self._reader, self._feeder, self._order, self._batch_size = reader, feeder, order, train.batch_size
         self._slice_size, self._pool = -(-train.batch_size // world.size), reader.pool(2 * train.read_threads)

@@ -12,28 +12,35 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
+from semdec.config import HUB_ID
 from semdec.errors import SemdecError, summary
-from semdec.inputs.columns import Columns, choose, missing, paths_of, plain, require
+from semdec.inputs.columns import Columns, paths_of, plain, require
 from semdec.inputs.csv_files import read_csv
 from semdec.inputs.features import OwnFeatures, as_array, open_npy
 from semdec.inputs.json_files import read_json
-from semdec.inputs.rows import Row, as_typed, read_rows
-from semdec.inputs.text_files import COMPRESSIONS, READ_ERRORS, lines_of, open_bytes
+from semdec.inputs.line_files import Pair, each_line, read_lines, read_pair
+from semdec.inputs.rows import Row, read_rows
+from semdec.inputs.text_files import COMPRESSIONS, READ_ERRORS, open_bytes
 from semdec.shards.manifest import LEDGER
 from semdec.shards.samples import Text
 
 _NOT_DATA = "dataset_info.json", "dataset_infos.json"
 _DATA_SET = re.compile(r"(?P<name>[^:]+)(:(?P<config>[^:]+))??(:(?P<split>[^:]+))?")
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
-def find_inputs(source: str) -> list[Path | str]:
-    """The files of a file's name, a folder or a glob; or a data set, saved or named `OWNER/NAME[[:CONFIG]:SPLIT]`."""
+Input = Path | Pair | str
+"""A file or a saved data set, two line-aligned files, or a data set named `OWNER/NAME[[:CONFIG]:SPLIT]`."""
+
+
+def find_inputs(source: str) -> list[Input]:
+    """A folder or a glob gives its files."""
     path = Path(source)
     if (path / "dataset_dict.json").is_file() or all((path / f).is_file() for f in ("dataset_info.json", "state.json")):
         return [path]
     if files := _files(path):
         return [*files]
+    if pair := Pair.named(source):
+        return [pair]
     if (
         not path.exists()
         and not (_kind(path) or _is_lines(path))
@@ -45,21 +52,26 @@ def find_inputs(source: str) -> list[Path | str]:
     raise SemdecError(f"{source} {cause}.", f"Name a file of one of these types: {_TYPES}.")
 
 
-def read_input(found: Path | str, columns: Columns) -> Iterator[Row]:
+def read_input(found: Input, columns: Columns) -> Iterator[Row]:
+    if isinstance(found, Pair):
+        return read_pair(found)
     if isinstance(found, str):
         named = _DATA_SET.fullmatch(found).groupdict()  # type: ignore[union-attr]
         return _data_set_rows(_loaded(**named), columns, named["name"])
     if found.is_dir():
         return _saved_data_set(found, columns)
     if _is_lines(found):
-        return _line_rows(found, columns)
+        return read_lines(found, columns)
     if not (kind := _kind(found)):
-        raise SemdecError(f"cannot tell what type of file {found} is.", f"Save it as one of: {_TYPES}.")
+        remedy = f"Save it as one of: {_TYPES}.\nName two line-aligned files as PROBLEMS+SOLUTIONS."
+        raise SemdecError(f"cannot tell what type of file {found} is.", remedy)
     return _READERS[kind](found, columns)
 
 
-def version_of(found: Path | str) -> object:
+def version_of(found: Input) -> object:
     """Changes with the input's content, and takes no reading of it."""
+    if isinstance(found, Pair):
+        return version_of(found.problems), version_of(found.solutions)
     if isinstance(found, str):
         return _loaded(**_DATA_SET.fullmatch(found).groupdict())._fingerprint  # type: ignore[union-attr]
     stats = (file.stat() for file in (sorted(found.iterdir()) if found.is_dir() else [found]))
@@ -72,7 +84,7 @@ def read_problems(source: str, columns: Columns) -> Iterator[Row]:
         yield from _vectors(Path(source))
         return
     if (path := Path(source)).exists() and not path.is_dir() and not _kind(path) and not columns.features:
-        yield from _lines(path)
+        yield from each_line(path)
         return
     for found in find_inputs(source):
         for row in read_input(found, columns):
@@ -87,26 +99,8 @@ def _vectors(path: Path) -> Iterator[Row]:
         yield Row(Text("", "", ""), where, features=OwnFeatures(as_array(vector, 1, where), None))
 
 
-def _lines(path: Path) -> Iterator[Row]:
-    """Each line that is not empty, as a problem and as its solution."""
-    for number, line in enumerate(lines_of(path), 1):
-        if text := as_typed(line, where := f"{path}, line {number}"):
-            yield Row(Text(text, "", text), where)
-
-
-def _line_rows(path: Path, columns: Columns) -> Iterator[Row]:
-    first = next(_lines(path), None)
-    start = first.text.problem if first else ""
-    cells = re.split("[,;\t]", start.replace('"', ""))
-    if columns.features or start.startswith('{"') or not missing(choose(cells, columns), set(cells), str(path)):
-        raise SemdecError(
-            f"{path} has columns, and a .txt file is read as one text on each line.", "Name it .csv, .tsv or .jsonl."
-        )
-    return _lines(path)
-
-
 def _is_repository(name: str) -> bool:
-    return bool(_HUB_ID.fullmatch(name)) or Path(name).is_dir()
+    return bool(HUB_ID.fullmatch(name)) or Path(name).is_dir()
 
 
 def _files(path: Path) -> list[Path]:

@@ -30,9 +30,9 @@ def open_bytes(path: Path) -> Any:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
     try:
-        with io.TextIOWrapper(open_bytes(path), "utf-8-sig") as file:
+        with io.TextIOWrapper(open_bytes(path), "utf-8-sig", newline=newline) as file:
             yield file
     except UnicodeDecodeError as error:
         raise SemdecError(f"{path} is not UTF-8 text ({error.reason}).", "Save it again as UTF-8.") from None
@@ -40,8 +40,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise SemdecError(f"cannot read {path}: {summary(error)}.", "Check that the file is whole.") from error
 
 
-def lines_of(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
+def lines_of(path: Path, newline: str | None = None) -> Iterator[str]:
+    with open_text(path, newline) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_LINE_CHARACTERS:
                 raise SemdecError(f"{path}, line {number} has over {MAX_LINE_CHARACTERS:,} characters.", "Shorten it.")

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from math import inf
+from dataclasses import dataclass, field
+from math import inf, nan
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from semdec.config import Decoding
 from semdec.errors import SemdecError
-from semdec.frozen.vocabulary import TokenIds
+from semdec.frozen.vocabulary import TokenIds, Vocabulary
 from semdec.hashing import hashed
 from semdec.kernels import fast_kernels
 from semdec.models.decoder import Context, Decoder
@@ -29,6 +29,25 @@ class Hypothesis:
 
     def then(self, token: int, log_probability: float) -> "Hypothesis":
         return Hypothesis((*self.ids, token), self.log_probability + log_probability)
+
+
+@dataclass(frozen=True)
+class Answer:
+    thinking: str
+    solution: str
+    finished: bool
+    """False if the token limit ended it, and not its own EOS."""
+    log_probability: float = field(default=nan, compare=False)
+    """Of all its tokens with the EOS, in nats, whatever the temperature."""
+
+    def __str__(self) -> str:
+        return "\n\n".join(filter(None, (self.thinking, self.solution)))
+
+
+def read_answer(hypothesis: Hypothesis, vocabulary: Vocabulary) -> Answer:
+    ids, finished = list(hypothesis.ids), hypothesis.ids[-1] == vocabulary.ids.eos
+    thinking, solution = vocabulary.read_target(ids[:-1] if finished else ids, finished)
+    return Answer(thinking, solution, finished, hypothesis.log_probability)
 
 
 def answer_keys(problems: Sequence[int], decoding: Decoding) -> np.ndarray:

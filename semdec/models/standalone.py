@@ -42,7 +42,7 @@ class _Standalone(Decoder):
         self.vocab_size, self.hidden_size = tokenizer.vocab_size, shape.table.width
         self.bos_id, self.eos_id = special_ids(tokenizer, shape.table_rows)
         self.pad_id = tokenizer.pad_token_id
-        self.register_load_state_dict_pre_hook(_ignore_encoder_weights)
+        self.register_load_state_dict_pre_hook(_take_a_runs_weights)
 
     @property
     def encoder(self) -> nn.Module:
@@ -104,6 +104,14 @@ class DecoderNoConditioning(_Standalone):
     _conditioning = "none"
 
 
-def _ignore_encoder_weights(module: nn.Module, weights: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
-    for name in [name for name in weights if name.startswith(f"{prefix}encoder.")]:
+def _take_a_runs_weights(module: _Standalone, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """They may have other parts beside the decoder, and have as many positions as the run's longest target."""
+    others = tuple(f"{prefix}{part}." for part in ("encoder", "predictor", "y_encoder"))
+    for name in [name for name in weights if name.startswith(others)]:
         del weights[name]
+    for name, idle in module.named_parameters():
+        if module.config.conditioning == "none" and name.startswith(("proj_a.", "proj_b.")):
+            weights.setdefault(prefix + name, idle)
+    own, theirs = module.pos_embed, weights.get(f"{prefix}pos_embed.weight")
+    if theirs is not None and len(theirs) != own.num_embeddings and theirs.shape[1:] == own.weight.shape[1:]:
+        own.num_embeddings, own.weight.data, own.weight.grad = len(theirs), own.weight.new_empty(theirs.shape), None

@@ -5,12 +5,12 @@ from pathlib import Path
 from urllib.parse import quote
 
 from semdec.batches.fitting import fitted
+from semdec.batches.mixture import Mixture
 from semdec.config import Config
 from semdec.errors import SemdecError
+from semdec.saved.checkpoint import newest_whole
 from semdec.saved.model_folder import LATEST, info_if_whole
 from semdec.schema import defining_settings
-from semdec.shards.manifest import Manifest
-from semdec.shards.split import Split
 
 
 def variations(vary: list[str]) -> dict[str, list[str]]:
@@ -28,7 +28,10 @@ def variations(vary: list[str]) -> dict[str, list[str]]:
 
 
 def is_finished(config: Config) -> bool:
-    split = Split(config.data, Manifest.read(config.data), "train")
-    steps = fitted(config, split).train.total_steps(len(split))
-    info = info_if_whole(Path(config.out) / LATEST)
-    return info is not None and info.step == steps
+    data, run = Mixture(config), Path(config.out)
+    if not (info := info_if_whole(run / LATEST)):
+        return False
+    if info.step == fitted(config, data).train.total_steps(data.epoch):
+        return True
+    header = newest_whole(run)[0] if config.train.patience else None
+    return header is not None and header.progress.step == info.step and header.progress.has_stalled(config.train)

@@ -13,7 +13,7 @@ import numpy as np
 
 from semdec.config import Decoding
 from semdec.errors import SemdecError
-from semdec.generate import Answer
+from semdec.models.decoding import Answer
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.measures import OVERLAPS, Overlap, bootstrap, hit_rate, mean_over_seeds, retrieval_ranks
 from semdec.saved.model_folder import BEST, LATEST, ModelInfo
@@ -166,14 +166,17 @@ def compare(
         metrics = list(read_metrics(run.parent if run.name in (LATEST, BEST) else run))
         settings = _source_settings(info.encoder) | defining_settings(info.config)
         settings |= {"steps": info.step, "data": info.fingerprint, "schedule": _schedule(metrics, info)}
-        if info.best or run.name == BEST:  # each seed has its best at a step of its own
-            length = info.config.train.steps or f"{info.config.train.epochs:g}-epochs"
-            settings |= {"steps": f"best-of-{length}", "schedule": "straight"}
+        train, is_best = info.config.train, info.best or run.name == BEST
+        if is_best or train.patience:  # each seed has its best, or its end, at a step of its own
+            length = train.steps or f"{train.epochs:g}-epochs"
+            kind = "best" if is_best else f"patience-{train.patience}"
+            settings |= {"steps": f"{kind}-of-{length}", "schedule": "straight"}
         seed = settings.pop("train.seed")
         # The same run on another cluster, or from int8 features, is no new seed, so it gets an arm of its own.
         seen[json.dumps(settings), seed] += 1
         settings["repeat"] = seen[json.dumps(settings), seed]
-        arm = arms.setdefault(json.dumps(settings), Arm(settings, info.config.data))
+        folders = "+".join([info.config.data, *(info.config.mix or ())])
+        arm = arms.setdefault(json.dumps(settings), Arm(settings, folders))
         arm.runs[run] = metrics
         log.info(f"Scoring {run}.")
         arm.add(evaluation, decoding, batch_size)

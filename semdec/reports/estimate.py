@@ -9,14 +9,13 @@ import torch
 
 from semdec.batches.assignment import assign_batch
 from semdec.batches.fitting import fitted
-from semdec.batches.order import Order
+from semdec.batches.mixture import Mixture
 from semdec.config import ClusterConfig, Config
 from semdec.errors import counted
 from semdec.models.flops import alignment_flops, head_rows, step_flops
 from semdec.models.head import CHUNK_LOGITS
 from semdec.models.joint import JointModel
-from semdec.shards.manifest import EncoderShape, Manifest
-from semdec.shards.split import Split
+from semdec.shards.manifest import EncoderShape
 from semdec.shards.storage import Location
 from semdec.training.infonce import infonce_bytes, infonce_flops
 from semdec.training.optimizer import muon_flops
@@ -59,20 +58,19 @@ class Estimate:
 
 
 def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
-    data, ranks = Location(config.data), cluster.ranks
-    manifest = Manifest.read(data)
-    split, shape = Split(data, manifest, "train"), manifest.encoder.shape
-    config = fitted(config, split)
+    data, ranks = Mixture(config), cluster.ranks
+    manifest, shape, config = data.manifest, data.manifest.encoder.shape, fitted(config, data)
     train = config.train
     train.check_ranks(ranks)
-    steps = train.total_steps(len(split))
+    steps = train.total_steps(data.epoch)
     with torch.device("meta"):
         model = JointModel(config, shape, manifest.text.max_target_tokens)
     precision = train.fixed_precision or cluster.precision
     size, item = sum(p.numel() for p in model.parameters()), 2 if precision == "bf16" else 4
 
-    first_steps = range(1, 1 + min(steps, _MOST_STEPS, math.ceil(_MOST_SAMPLES / train.batch_size)))
-    batches = [split.entries(Order(len(split), train.seed).of_step(step, train.batch_size)) for step in first_steps]
+    first_steps = min(steps, _MOST_STEPS, math.ceil(_MOST_SAMPLES / train.batch_size))
+    numbers = data.order(train, "feistel").at(np.arange(first_steps * train.batch_size))
+    batches = np.split(data.entries(numbers), first_steps)
     shared, alone = ([_shares(batch, config, shape, count) for batch in batches] for count in (ranks, 1))
     rate, fp32_share = cluster.tflops * 1e12 * _SHARE_OF_MATMUL_RATE, _FP32_SHARE_OF_BF16_RATE if item == 2 else 1
 
@@ -103,7 +101,7 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
         + max(
             item * _activations(entries, config, shape) for shares in shared for share in shares for entries in share
         ),
-        shard_bytes=sum(data.sizes().values()),
+        shard_bytes=sum(sum(Location(folder).sizes().values()) for folder in data.folders),
         run_folder_bytes=size * (12 * (train.keep_checkpoints + 2) + 8),  # with the best, and one being written
         read_bytes_per_s=float(np.mean([batch["size"].sum() for batch in batches])) / seconds,
         sent_bytes_per_step=sent,

@@ -14,8 +14,7 @@ from semdec.batches.reader import Reader
 from semdec.config import Decoding
 from semdec.errors import DIVERGED, SemdecError
 from semdec.frozen.vocabulary import read_table
-from semdec.generate import Answer, read_answer
-from semdec.models.decoding import Hypothesis, answer_keys, decode
+from semdec.models.decoding import Answer, Hypothesis, answer_keys, decode, read_answer
 from semdec.models.head import Head
 from semdec.models.joint import JointModel, MicroBatch
 from semdec.models.writer import likeliest
@@ -148,7 +147,9 @@ class Evaluation:
 
 def _own_shards(run: Path, info: ModelInfo) -> tuple[str, Manifest]:
     """A set that was built again in the same place may hold out samples that the run trained on."""
+    own = info.fingerprint.partition("+")[0]
     for data in filter(None, (info.config.data, info.shards)):
-        if (Location(data) / MANIFEST).is_file() and (manifest := Manifest.read(data)).fingerprint == info.fingerprint:
+        if (Location(data) / MANIFEST).is_file() and (manifest := Manifest.read(data)).fingerprint == own:
             return data, manifest
-    raise SemdecError(f"the shards that {run} trained on are no longer in {data}.", "Name a shard set with --data.")
+    remedy = f"Name a shard set with --data. `semdec-prep build ROWS --like {run} --val_fraction 1` makes one."
+    raise SemdecError(f"the shards that {run} trained on are no longer in {data}.", remedy)

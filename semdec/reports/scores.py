@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from semdec.config import Decoding
-from semdec.generate import Answer
+from semdec.models.decoding import Answer
 from semdec.progress_bar import progress_bar
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.measures import (
@@ -31,11 +31,11 @@ class Scores:
     columns: dict[str, list[Any]]
     """A value for each sample."""
 
-    def as_json(self) -> str:
+    def as_dict(self) -> dict[str, Any]:
         values = {"nll_shuffled": None, "nll_gap": None} | {
             name: interval.value for name, interval in self.intervals.items()
         }
-        return json.dumps(values | self.facts | {"intervals": {k: [v.low, v.high] for k, v in self.intervals.items()}})
+        return values | self.facts | {"intervals": {k: [v.low, v.high] for k, v in self.intervals.items()}}
 
 
 def score(evaluation: Evaluation, decoding: Decoding | None, exact_match: bool, batch_size: int) -> Scores:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from semdec.batches.order import Shuffle
-from semdec.config import Config
+from semdec.config import Config, TrainConfig
 from semdec.errors import SemdecError, check_format, summary
 from semdec.files import replacing
 from semdec.models.gains import Gains
@@ -57,6 +57,8 @@ class Progress:
     skipped_in_a_row: int = 0
     latest: Validation | None = None
     best: Validation | None = None
+    since_best: int = 0
+    """Validations in a row without a new lowest loss."""
 
     @property
     def validated_step(self) -> int:
@@ -68,7 +70,12 @@ class Progress:
         return replace(self, step=self.step + 1, skipped=self.skipped + 1, skipped_in_a_row=self.skipped_in_a_row + 1)
 
     def after_validation(self, found: Validation) -> "Progress":
-        return replace(self, latest=found, best=self.best if self.best and self.best.nll <= found.nll else found)
+        if self.best and self.best.nll <= found.nll:
+            return replace(self, latest=found, since_best=self.since_best + 1)
+        return replace(self, latest=found, best=found, since_best=0)
+
+    def has_stalled(self, train: TrainConfig) -> bool:
+        return train.patience is not None and self.since_best >= train.patience
 
     def is_due(self, every: int, steps: int) -> bool:
         """Whether it is time for something periodic, which also ends a run. A skipped step is not worth it."""

@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
-from semdec.config import Config
+from semdec.config import HUB_ID, Config
 from semdec.errors import SemdecError, check_format, summary
 from semdec.files import write_atomically
+from semdec.frozen.suiting import differences
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.models.joint import JointModel
@@ -47,6 +48,7 @@ class ModelInfo:
     encoder: EncoderInfo
     text: TextFormat
     fingerprint: str
+    """Its shard set's. That of a mixture goes on after a "+"."""
     step: int
     run: str | None = field(default=None, metadata=ADDED)
     """Its `run_id`. The file of weights has it too, which tells that from any other."""
@@ -108,12 +110,14 @@ def info_if_whole(folder: Path) -> ModelInfo | None:
 
 
 class ModelFolder:
-    """Opened by its own path, its run's, or a checkpoint's. The weights are read only by `load`.
+    """Opened by its own path, its run's or a checkpoint's, or by a hub id. The weights are read only by `load`.
 
     With `best`, they are those of the same run that have its lowest validation loss.
     """
 
     def __init__(self, path: Path, best: bool = False) -> None:
+        if not path.exists() and HUB_ID.fullmatch(str(path)):
+            path = _fetched(path)
         self._checkpoint = path if path.is_file() else None
         if self._checkpoint and path.name in (WEIGHTS, CONFIG):
             raise SemdecError(f"{path} is only a part of a model.", f"Name its folder, {path.parent}.")
@@ -160,26 +164,31 @@ class ModelFolder:
 
     def check_suits(self, data: str, manifest: Manifest) -> None:
         """Refuse shards whose ids or features mean something else to this model."""
-        info, ours, theirs = self.info, self.tokenizers, Tokenizers.of_shards(data, manifest)
-        both = info.encoder, manifest.encoder
-        widths = {(encoder.shape.a.width, encoder.shape.b.width) for encoder in both}
-        vocabularies = {encoder.vocabulary and encoder.vocabulary.revision for encoder in both}
-        mismatches = {
-            "another encoder": manifest.encoder.revision != info.encoder.revision,
-            "features of other widths": info.encoder.is_own and len(widths) > 1,
-            "another --vocabulary": len(vocabularies) > 1,
-            "another --pooling": manifest.encoder.pooling != info.encoder.pooling,
-            "another --layer": manifest.encoder.layer != info.encoder.layer,
-            "another --prefix": manifest.encoder.prefix != info.encoder.prefix,
-            "another tokenizer": theirs.main.get_vocab() != ours.main.get_vocab(),
-            "another BPE for the Y-Encoder": info.config.aligns and theirs.y.get_vocab() != ours.y.get_vocab(),
-            "a larger --max_target_tokens": manifest.text.max_target_tokens > info.text.max_target_tokens,
-        }
-        if found := [name for name, differs in mismatches.items() if differs]:
+        info = self.info
+        if found := differences(info.encoder, info.text, self.tokenizers, info.config.aligns, data, manifest):
             raise SemdecError(
                 f"{data} was built with {' and '.join(found)} than the model's shards.",
-                f"Build it with `--like {info.config.data}`.",
+                f"Build it with `--like {self.path}`.",
             )
+
+
+def _fetched(name: Path) -> Path:
+    """A model on the hub. Its settings come first, so that no other kind of model is downloaded whole."""
+    from huggingface_hub import snapshot_download
+
+    def download(*patterns: str, commit: str | None = None) -> Path:
+        try:
+            return Path(snapshot_download(str(name), revision=commit, allow_patterns=list(patterns)))
+        except Exception as error:  # the hub and the network each raise their own
+            raise SemdecError(
+                f"{name} is no folder here, and does not load from the hub: {summary(error)}.",
+                "Name the --out folder of a run that has saved once, or check the network and your hub login.",
+            ) from error
+
+    folder = download(CONFIG)
+    if not (folder / CONFIG).is_file() or b'"semdec"' not in (folder / CONFIG).read_bytes():
+        raise SemdecError(f"{name} on the hub is not a semdec model.", "Upload the files of a run's model/.")
+    return download("*.json", WEIGHTS, "encoder/*", "vocabulary/*", commit=folder.name)
 
 
 def _model_in(path: Path, best: bool) -> Path:

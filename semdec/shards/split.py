@@ -50,6 +50,10 @@ class Split:
         entries["number"] = numbers
         return entries
 
+    def spaced(self, count: int) -> np.ndarray:
+        """The numbers of this many samples at even intervals."""
+        return np.arange(count) * len(self) // max(1, count)
+
     def tar_of(self, number: int) -> str:
         return self.tars[int(self._shards(np.array(number)))]
 

@@ -5,6 +5,7 @@ given a single one, a vector of which the models' parameters are views. It also 
 pass. So a rank sums its micro-batches itself, and DeepSpeed sees one backward pass in each step.
 """
 
+import atexit
 import logging
 import os
 import sys
@@ -123,6 +124,13 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
         return ctx.gradient(), None, None
+
+
+def end_process_group() -> None:
+    """Before the process ends. DeepSpeed must forget its own copy of the group too."""
+    atexit.unregister(torch.distributed.destroy_process_group)
+    deepspeed = sys.modules.get("deepspeed")
+    (deepspeed.comm if deepspeed and deepspeed.comm.is_initialized() else torch.distributed).destroy_process_group()
 
 
 def _import_deepspeed(device: torch.device) -> Any:

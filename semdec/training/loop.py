@@ -47,7 +47,7 @@ def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop:
             progress, alarm = validate(job, progress, stop)
             job.saver.save(progress)
 
-        while progress.step < job.steps and not alarm:
+        while progress.step < job.steps and not progress.has_stalled(job.config.train) and not alarm:
             progress, alarm = take_step(job, progress, stop)
             if job.validator.is_due(progress) and not alarm:
                 progress, alarm = validate(job, progress, stop)
@@ -82,14 +82,14 @@ def take_step(job: Job, progress: Progress, stop: StopRequest) -> tuple[Progress
 
 def validate(job: Job, progress: Progress, stop: StopRequest) -> tuple[Progress, Alarm]:
     """A signal cuts it short, and it is then left to the job that resumes the run."""
-    found = job.validator.run(progress.step, stop)
-    if not found:
+    report = job.validator.run(progress.step, stop)
+    if not report:
         return progress, Alarm(job.world.max(stop.signal))
     if job.tracker:
-        job.tracker.validation(found)
-    if not math.isfinite(found.nll):
+        job.tracker.validation(report)
+    if not math.isfinite(report.whole.nll):
         raise diverged(progress.step)
-    return progress.after_validation(found), Alarm()
+    return progress.after_validation(report.whole), Alarm()
 
 
 def _leave(job: Job, progress: Progress, alarm: Alarm) -> None:
@@ -102,7 +102,9 @@ def _leave(job: Job, progress: Progress, alarm: Alarm) -> None:
         with job.world.together():
             job.stream.check()
     else:
-        log.info(f"Finished at step {job.steps}. Next: semdec eval {job.config.out}")
+        if progress.best and progress.step < job.steps:
+            log.info(f"The validation loss has not fallen since step {progress.best.step}, which --best takes.")
+        log.info(f"Finished at step {progress.step}. Next: semdec eval {job.config.out}")
         if job.tracker:
             job.tracker.warn_if_useless(progress)
     with job.world.together():

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
+from semdec.batches.mixture import Mixture
 from semdec.models.head import Candidates
 from semdec.packed import to_device
 from semdec.progress_bar import progress_bar
@@ -43,21 +44,17 @@ def _chances(weights: np.ndarray, size: int) -> np.ndarray:
     return np.minimum(1, scales.max() * weights)
 
 
-def target_counts(split: Split, world: World, threads: int) -> np.ndarray:
+def target_counts(split: Split | Mixture, world: World, threads: int) -> np.ndarray:
     """(V,): how often each row of the table is a label. All ranks share the reading."""
-
-    def spaced(count: int) -> np.ndarray:
-        return np.arange(count) * len(split) // count
-
     sampled = min(len(split), _COUNTED_SAMPLES)
     with world.together():
-        tokens = int(split.entries(spaced(sampled)[world.rank :: world.size])["target"].sum())
+        tokens = int(split.entries(split.spaced(sampled)[world.rank :: world.size])["target"].sum())
     share = min(1.0, _COUNTED_TOKENS / int(world.sum(torch.tensor(tokens, device=world.device))))
-    mine = spaced(max(1, round(share * sampled)))[world.rank :: world.size]
+    mine = split.spaced(max(1, round(share * sampled)))[world.rank :: world.size]
     reads = [mine[start : start + _SAMPLES_PER_READ] for start in range(0, len(mine), _SAMPLES_PER_READ)]
 
     def labels(numbers: np.ndarray) -> np.ndarray:
-        return np.concatenate([sample.target[1:] for sample in split.read(numbers)])
+        return np.concatenate([sample.target[1:] for sample in split.fetch(split.entries(numbers))])
 
     counts = np.zeros(split.manifest.encoder.shape.table_rows, np.int64)
     with world.together(), ThreadPoolExecutor(threads) as pool:

@@ -99,7 +99,14 @@ def _weights_at(run: Path, step: int) -> dict[str, torch.Tensor]:
 
 def _check_same_run(header: Header, config: Config, manifest: Manifest, steps: int) -> None:
     run = config.out
-    if header.fingerprint != manifest.fingerprint:
+    (own, _, mixed), (given, _, mixed_now) = (of.fingerprint.partition("+") for of in (header, manifest))
+    if own == given and mixed != mixed_now:
+        flags = " ".join(f"--mix {argument}" for argument in header.config.mix or ()) or "no --mix"
+        raise SemdecError(
+            f"{run} was trained on another mixture, last seen as {flags}.",
+            f"Pass the same sets and shares to resume it, or another --out and --init_from {run}.",
+        )
+    if own != given:
         raise SemdecError(
             f"{run} was trained on other data: fingerprint {header.fingerprint[:12]}, "
             f"where --data {config.data} has {manifest.fingerprint[:12]}.",

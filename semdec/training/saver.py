@@ -51,7 +51,7 @@ class Saver:
 
     def is_due(self, progress: Progress) -> bool:
         is_best = progress.best is not None and progress.best.step == progress.step
-        return is_best or progress.is_due(self._train.save_every, self._steps)
+        return is_best or progress.has_stalled(self._train) or progress.is_due(self._train.save_every, self._steps)
 
     def save(self, progress: Progress) -> None:
         """The ranks wait for the save before this one, and for the gather, but not for this one to be written."""

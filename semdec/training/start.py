@@ -13,13 +13,13 @@ from torch import Tensor
 
 from semdec.batches.feeder import Feeder
 from semdec.batches.fitting import fitted
-from semdec.batches.order import Order
+from semdec.batches.mixture import Mixture
 from semdec.batches.reader import Reader
 from semdec.batches.stream import BatchStream
-from semdec.config import Config, TrainConfig
+from semdec.config import Config, ModelConfig, TrainConfig
 from semdec.errors import SemdecError, counted
 from semdec.frozen.tokens import Tokenizers
-from semdec.frozen.vocabulary import read_table
+from semdec.frozen.vocabulary import Vocabulary, read_table
 from semdec.models.attention import Buckets, Pattern, Spans, spans_work
 from semdec.models.flops import head_rows
 from semdec.models.head import compiled_softmax_works
@@ -28,7 +28,6 @@ from semdec.saved.checkpoint import Header, Progress, State, checkpoint_path, re
 from semdec.saved.model_folder import ModelFolder
 from semdec.schema import defining_settings
 from semdec.shards.manifest import Manifest
-from semdec.shards.split import Split
 from semdec.training.ds_config import read_ds_config, with_precision
 from semdec.training.engine import Engine
 from semdec.training.proposal import Proposal, target_counts
@@ -64,20 +63,14 @@ class Job:
 def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: ExitStack) -> tuple[Job, Progress]:
     """The job, which lasts until `cleanup` ends, and how far its run has come."""
     # Whatever a rank can refuse by itself comes first, before it waits for the others.
-    data = config.data
-    manifest, world = Manifest.read(data), find_world()
-    train_split, val_split = Split(data, manifest, "train"), Split(data, manifest, "val")
-    asked, config = config.model, fitted(config, train_split)
-    if config.model.conditioning != asked.conditioning:
-        log.info("The shards have Data A alone, so --model.conditioning is a_spread.")
-    if config.model.head != asked.head:
-        log.info("The problems have no ids of the vocabulary to copy, so --model.head is tied.")
-    train = config.train
+    data, world = Mixture(config), find_world()
+    asked, config = config, fitted(config, data)
+    manifest, train = data.manifest, config.train
     train.check_ranks(world.size)
     _check_fits(config, manifest)
-    steps, ds_config = train.total_steps(len(train_split)), read_ds_config(ds_path, train, world)
-    feeder = Feeder.of(data, manifest, config, trust_remote_code, world.device)
-    table, tokenizers = read_table(data, manifest), Tokenizers.of_shards(data, manifest)
+    steps, ds_config = train.total_steps(data.epoch), read_ds_config(ds_path, train, world)
+    feeder = Feeder.of(config.data, manifest, config, trust_remote_code, world.device)
+    table, tokenizers = read_table(config.data, manifest), Tokenizers.of_shards(config.data, manifest)
 
     log.info("Starting DeepSpeed." if world.size == 1 else f"Waiting for {world.size} ranks, and starting DeepSpeed.")
     cleanup.enter_context(connected(world, train.timeout))
@@ -91,7 +84,7 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
 
     table, rows = table.to(world.device, engine.dtype), head_rows(config, header.shape)
     proposal, prior = None, model.to(world.device).decoder.prior
-    count_targets = cache(lambda: target_counts(train_split, world, train.read_threads))
+    count_targets = cache(lambda: target_counts(data, world, train.read_threads))
     if rows < len(table):
         proposal = Proposal(count_targets(), rows, train.seed)
     if prior and not prior.counts.any():  # a run keeps the counts that its weights began with
@@ -102,15 +95,15 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
     saver = cleanup.enter_context(closing(Saver(header, manifest, tokenizers, objective, engine, steps)))
     if state:  # the last job may have died before it wrote the model folders, or the checkpoint may be an older one
         world.on_main(lambda: saver.restore_models(header, state))
-    validator = Validator(Reader(val_split, config, world, pattern), objective, header.shuffle, steps)
-    reader, order = Reader(train_split, config, world, pattern), Order(len(train_split), train.seed, header.shuffle)
+    reader, order = Reader(data, config, world, pattern), data.order(train, header.shuffle)
+    validator = Validator(reader, data, objective, Vocabulary(tokenizers.main, manifest.text), header.shuffle, steps)
     stream = cleanup.enter_context(closing(BatchStream(reader, feeder, order, range(done + 1, steps + 1))))
     with world.together():
         stream.check()
     tracker = cleanup.enter_context(closing(Tracker(header, steps, world, engine.dtype))) if world.is_main else None
 
     job = Job(config, world, steps, stream, objective, engine, validator, saver, tracker)
-    _announce(job, len(train_split), done)
+    _announce(job, asked.model, data, done)
     return job, header.progress
 
 
@@ -186,14 +179,21 @@ def _check_fits(config: Config, manifest: Manifest) -> None:
         )
 
 
-def _announce(job: Job, samples: int, done: int) -> None:
+def _announce(job: Job, asked: ModelConfig, data: Mixture, done: int) -> None:
     train, objective, dtype = job.config.train, job.objective, str(job.engine.dtype).removeprefix("torch.")
     log.info(
         f"Training {objective.model.trained_parameters():,} parameters with ZeRO-2 "
         f"on {counted(job.world.size, 'rank')} "
         f"({job.world.device.type}, {dtype}, {'live' if objective.feeder.encoder else 'stored'} features): "
-        f"{counted(job.steps, 'step')} of {train.batch_size} from {samples:,} samples."
+        f"{counted(job.steps, 'step')} of {train.batch_size} from {len(data):,} samples."
     )
+    if job.config.mix:
+        parts = (f"{share:.1%} from {folder}" for share, folder in zip(data.shares, data.folders, strict=True))
+        log.info(f"Each batch has {', '.join(parts)}.")
+    if job.config.model.conditioning != asked.conditioning:
+        log.info("The shards have Data A alone, so --model.conditioning is a_spread.")
+    if job.config.model.head != asked.head:
+        log.info("The problems have no ids of the vocabulary to copy, so --model.head is tied.")
     if objective.proposal:
         log.info(
             f"The softmax is over {train.sampled_rows:,} of {len(objective.table):,} rows, "

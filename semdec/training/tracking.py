@@ -19,14 +19,17 @@ from semdec.batches.reader import Batch
 from semdec.config import Config
 from semdec.errors import summary
 from semdec.files import replacing, write_atomically
+from semdec.models.decoding import Answer
 from semdec.models.flops import bf16_peak, head_rows, step_flops
-from semdec.saved.checkpoint import Header, Progress, Validation
+from semdec.saved.checkpoint import Header, Progress
+from semdec.training.validation import Report
 from semdec.world import World
 
 log = logging.getLogger("semdec")
 
 METRICS = "metrics.jsonl"
 _PROGRESS_SECONDS = 5
+_ANSWER_COLUMNS, _SHOWN_CHARACTERS = ["problem", "reference", "answer"], 200
 _WANDB_CLOSING_SECONDS = 30
 
 
@@ -60,10 +63,20 @@ class Tracker:
         self._tokens += batch.tokens
         self._show(step, losses)
 
-    def validation(self, found: Validation) -> None:
-        self._write(found.step, {"val_nll": found.nll, "val_nll_shuffled": found.nll_shuffled})
+    def validation(self, report: Report) -> None:
+        found, sets = report.whole, report.sets if self._config.mix else {}
+        each = {f"val_nll/{folder}": one.nll for folder, one in sets.items()}
+        self._write(found.step, {"val_nll": found.nll, "val_nll_shuffled": found.nll_shuffled, **each})
         other = "" if found.nll_shuffled is None else f", {found.nll_shuffled:.3f} with another problem"
         log.info(f"step {found.step}/{self._steps}  validation: {found.nll:.3f} nats per token{other}")
+        for folder, one in sets.items():
+            log.info(f"  {one.nll:.3f} on {folder}")
+        rows = [[t.problem, str(Answer(t.thinking, t.solution, True)), str(answer)] for t, answer in report.answers]
+        for row in rows:  # quoted, so that line breaks show and escape codes stay text
+            cells = (f"  {name:<11}{_clipped(text)}" for name, text in zip(_ANSWER_COLUMNS, row, strict=True) if text)
+            log.info("\n".join(cells))
+        if self._wandb and rows:
+            self._wandb.lines.put({"step": found.step, "answers": rows})
 
     def warn_if_useless(self, progress: Progress) -> None:
         loss = progress.latest.nll if progress.latest else self._last_ce
@@ -107,6 +120,10 @@ class Tracker:
             for line in read_metrics(self._path.parent):
                 if line["step"] <= (saved.validated_step if "val_nll" in line else saved.step):
                     file.write(json.dumps(line) + "\n")
+
+
+def _clipped(text: str) -> str:
+    return repr(text[:_SHOWN_CHARACTERS]) + "…" * (len(text) > _SHOWN_CHARACTERS)
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
@@ -161,6 +178,8 @@ class _Wandb:
             # wandb's own step may not go back, and a resumed run's does.
             run.define_metric("*", step_metric="step")
             for line in iter(self.lines.get, None):
+                if "answers" in line:
+                    line["answers"] = wandb.Table(columns=_ANSWER_COLUMNS, data=line["answers"])
                 run.log(line)
             run.finish()
         except Exception as error:

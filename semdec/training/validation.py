@@ -1,22 +1,35 @@
 """Validation loss with each answer's own problem, and with another one's. The gap is what the conditioning gives."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from semdec.batches.feeder import Feeder
+from semdec.batches.mixture import Mixture
 from semdec.batches.order import Order, Shuffle
 from semdec.batches.reader import Reader
+from semdec.config import Decoding
+from semdec.errors import SemdecError
+from semdec.frozen.vocabulary import Vocabulary
 from semdec.kernels import fast_kernels
 from semdec.models.decoder import evaluating
+from semdec.models.decoding import Answer, decode, read_answer
+from semdec.models.head import Head
 from semdec.models.joint import MicroBatch
 from semdec.packed import to_device
 from semdec.progress_bar import progress_bar
 from semdec.saved.checkpoint import Progress, Validation
+from semdec.shards.samples import Text
+from semdec.shards.split import Split
 from semdec.stopping import StopRequest
 from semdec.training.step import Objective
+from semdec.world import World
+
+_ANSWERS, _ANSWER_TOKENS = 3, 64
 
 
 def other_problems(problems: np.ndarray) -> np.ndarray | None:
@@ -67,32 +80,80 @@ def losses(
     return own, per_sample(reader, feeder, entries, measure, "Loss with other problems", problems=entries[others])
 
 
-class Validator:
-    """Takes both losses on a fixed random part of a split."""
+@dataclass(frozen=True)
+class Report:
+    whole: Validation
+    """Of a mixture, the mean of its sets by their shares."""
+    sets: dict[str, Validation]
+    answers: list[tuple[Text, Answer]]
+    """A few, and only on rank 0."""
 
-    def __init__(self, reader: Reader, objective: Objective, shuffle: Shuffle, steps: int) -> None:
-        self._reader, self._objective, self._steps = reader, objective, steps
-        size = len(reader.split)
-        numbers = Order(size, 0, shuffle).at(np.arange(min(size, objective.train.eval_samples)))
+
+class Validator:
+    """Takes both losses on a fixed random part of each set's validation split, and writes a few answers."""
+
+    def __init__(
+        self, reader: Reader, data: Mixture, objective: Objective, vocabulary: Vocabulary, shuffle: Shuffle, steps: int
+    ) -> None:
+        """`reader` is that of training."""
+        self._objective, self._vocabulary, self._steps, train = objective, vocabulary, steps, objective.train
+        self._sets: dict[str, tuple[Reader, np.ndarray, float]] = {}
         with reader.world.together():
-            self._entries = reader.split.entries(np.sort(numbers))
+            for folder, own, share in zip(data.folders, data.splits, data.shares, strict=True):
+                if size := len(split := Split(folder, own.manifest, "val")):
+                    numbers = Order(size, 0, shuffle).at(np.arange(min(size, train.eval_samples)))
+                    self._sets[folder] = replace(reader, split=split), split.entries(np.sort(numbers)), share
+        if train.patience and not (self._sets and train.eval_every):
+            raise SemdecError(
+                "--train.patience counts validations, and this run has none before its end.",
+                "Give it validation rows, and a --train.eval_every above 0.",
+            )
 
     def is_due(self, progress: Progress) -> bool:
-        if not len(self._entries) or progress.validated_step == progress.step:
+        if not self._sets or progress.validated_step == progress.step:
             return False
         return progress.is_due(self._objective.train.eval_every, self._steps)
 
-    def run(self, step: int, stop: StopRequest) -> Validation | None:
+    def run(self, step: int, stop: StopRequest) -> Report | None:
         """None, on all ranks, if a signal came to any. The time that is then left is for the save."""
-        model, world, tokens = self._objective.model, self._reader.world, int((self._entries["target"] - 1).sum())
+        model, world, found = self._objective.model, self._objective.world, dict[str, Validation]()
+        tokens = {folder: int((entries["target"] - 1).sum()) for folder, (_, entries, _) in self._sets.items()}
 
         def nll(micro: MicroBatch) -> Tensor:
             return torch.zeros_like(micro.labels) if stop.signal else model.nll(micro, head)
 
         with evaluating(model):
-            head = model.decoder.head(self._objective.table, 2 * tokens // world.size)
-            own, other = losses(nll, self._reader, self._objective.feeder, self._entries)
-        if world.max(stop.signal):
-            return None
-        shuffled = None if other is None else float(other.sum()) / tokens
-        return Validation(step, len(self._entries), float(own.sum()) / tokens, shuffled)
+            head = model.decoder.head(self._objective.table, 2 * sum(tokens.values()) // world.size)
+            for folder, (reader, entries, _) in self._sets.items():
+                own, other = losses(nll, reader, self._objective.feeder, entries)
+                shuffled = None if other is None else float(other.sum()) / tokens[folder]
+                found[folder] = Validation(step, len(entries), float(own.sum()) / tokens[folder], shuffled)
+            whole = _mean(list(found.values()), [share for *_, share in self._sets.values()])
+            with world.together():
+                answers = self._answers(head) if world.is_main and not stop.signal and math.isfinite(whole.nll) else []
+        return None if world.max(stop.signal) else Report(whole, found, answers)
+
+    def _answers(self, head: Head) -> list[tuple[Text, Answer]]:
+        model, found = self._objective.model, []
+        for reader, entries, _ in self._sets.values():
+            entries = entries[: -(-_ANSWERS // len(self._sets))]
+            batch = replace(reader, world=World(0, 1, reader.world.device)).read(entries)
+            decoding = Decoding(max_new_tokens=min(_ANSWER_TOKENS, 2 * int(entries["target"].max())))
+            written = dict[int, Answer]()
+            for rows, micro in zip(batch.rows, self._objective.feeder.feed(batch.micro_batches), strict=True):
+                some = decode(model.decoder, model.context(micro), head, self._vocabulary.ids, decoding, rows[:, None])
+                written |= {row: read_answer(one, self._vocabulary) for row, (one,) in zip(rows, some, strict=True)}
+            found += [(sample.text, written[row]) for row, sample in enumerate(reader.split.fetch(entries))]
+        return found
+
+
+def _mean(sets: list[Validation], shares: list[float]) -> Validation:
+    """A set that is not trained on counts only if no other has validation rows."""
+    weights = np.array(shares) if any(shares) else np.ones(len(sets))
+    weights, shuffled = weights / weights.sum(), [one.nll_shuffled for one in sets if one.nll_shuffled is not None]
+    return Validation(
+        step=sets[0].step,
+        samples=sum(one.samples for one in sets),
+        nll=float(weights @ [one.nll for one in sets]),
+        nll_shuffled=float(weights @ shuffled) if len(shuffled) == len(sets) else None,
+    )

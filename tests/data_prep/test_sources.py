@@ -220,3 +220,14 @@ def test_thinking_is_optional_unless_it_is_named(tmp_path):
 def test_a_missing_path_is_not_looked_for_on_the_hub(source):
     with pytest.raises(SemdecError, match="does not exist"):
         read(source)
+
+
+def test_two_line_aligned_files_are_problems_and_solutions(tmp_path):
+    english, german = tmp_path / "c++.en", tmp_path / "c++.de.gz"
+    english.write_bytes("\ufeffOne\r\n\r\nThree\rmore\u2028text\r\n\r\n\r\n".encode())
+    german.write_bytes(gzip.compress(b"Eins\nZwei\nDrei"))
+    pairs = [(row["problem"], row["solution"]) for row in read(f"{english}+{german}")]
+    assert pairs == [("One", "Eins"), ("", "Zwei"), ("Three\rmore\u2028text", "Drei")]
+    german.write_bytes(gzip.compress(b"Eins\nZwei\n"))
+    with pytest.raises(SemdecError, match=r"de.gz ends after 2 lines"):
+        read(f"{english}+{german}")

@@ -1,0 +1,25 @@
+"""Whether a shard set's ids and features mean the same as those of another set, or of a model."""
+
+from semdec.frozen.tokens import Tokenizers
+from semdec.shards.manifest import EncoderInfo, Manifest, TextFormat
+from semdec.shards.storage import Place
+
+
+def differences(
+    encoder: EncoderInfo, text: TextFormat, tokenizers: Tokenizers, aligns: bool, data: Place, manifest: Manifest
+) -> list[str]:
+    """What the set in `data` was built with that a model of the first four cannot take."""
+    other, theirs = manifest.encoder, Tokenizers.of_shards(data, manifest)
+    vocabularies = {info.vocabulary and info.vocabulary.revision for info in (encoder, other)}
+    checks = {
+        "another encoder": other.revision != encoder.revision,
+        "features of other widths": encoder.is_own and other.is_own and other.own_widths != encoder.own_widths,
+        "another --vocabulary": len(vocabularies) > 1,
+        "another --pooling": other.pooling != encoder.pooling,
+        "another --layer": other.layer != encoder.layer,
+        "another --prefix": other.prefix != encoder.prefix,
+        "another tokenizer": theirs.main.get_vocab() != tokenizers.main.get_vocab(),
+        "another BPE for the Y-Encoder": aligns and theirs.y.get_vocab() != tokenizers.y.get_vocab(),
+        "a larger --max_target_tokens": manifest.text.max_target_tokens > text.max_target_tokens,
+    }
+    return [name for name, differs in checks.items() if differs]

@@ -1,0 +1,61 @@
+"""Rows from files that have a text on each line: one file alone, or two whose lines belong together."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+
+from semdec.errors import SemdecError
+from semdec.inputs.columns import Columns, choose, missing
+from semdec.inputs.rows import Row, as_typed
+from semdec.inputs.text_files import lines_of
+from semdec.shards.samples import Text
+
+
+@dataclass(frozen=True)
+class Pair:
+    problems: Path
+    solutions: Path
+
+    @staticmethod
+    def named(source: str) -> "Pair | None":
+        """As `a+b`, where both are files. Their own names may have a + in them."""
+        splits = ((Path(source[: at.start()]), Path(source[at.end() :])) for at in re.finditer(r"\+", source))
+        return next((Pair(*files) for files in splits if all(map(Path.is_file, files))), None)
+
+    def __str__(self) -> str:
+        return f"{self.problems}+{self.solutions}"
+
+
+def each_line(path: Path) -> Iterator[Row]:
+    """Each that is not empty, as a problem and as its solution."""
+    for number, line in enumerate(lines_of(path), 1):
+        if text := as_typed(line, where := f"{path}, line {number}"):
+            yield Row(Text(text, "", text), where)
+
+
+def read_lines(path: Path, columns: Columns) -> Iterator[Row]:
+    """The same for a build, where a table that was saved as .txt must not pass for texts."""
+    start = next((row.text.problem for row in each_line(path)), "")
+    cells = re.split("[,;\t]", start.replace('"', ""))
+    if columns.features or start.startswith('{"') or not missing(choose(cells, columns), set(cells), str(path)):
+        raise SemdecError(
+            f"{path} has columns, and a .txt file is read as one text on each line.", "Name it .csv, .tsv or .jsonl."
+        )
+    return each_line(path)
+
+
+def read_pair(pair: Pair) -> Iterator[Row]:
+    """Empty lines count, since they keep the two aligned. Only at its end may one file have more of them."""
+    files = pair.problems, pair.solutions
+    for number, lines in enumerate(zip_longest(*(lines_of(file, "\n") for file in files)), 1):
+        places = [f"{file}, line {number}" for file in files]
+        problem, solution = map(as_typed, lines, places)
+        if None in lines and (problem or solution):
+            raise SemdecError(
+                f"{files[lines.index(None)]} ends after {number - 1:,} lines, and the other file of its pair goes on.",
+                "Give both a line for each row.",
+            )
+        if problem or solution:
+            yield Row(Text(problem, "", solution), places[0])
