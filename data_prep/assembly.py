@@ -124,14 +124,21 @@ def _encoder_source(config: BuildConfig, trust_remote_code: bool, begun: dict[st
 
 
 def _own_source(config: BuildConfig, survey: Survey) -> _Source:
-    signals = {}
-    for role, tally in survey.features.items():
-        if tally.rms < np.finfo(FEATURE).smallest_normal:
-            raise SemdecError(f"the values of {role} are near {tally.rms:.1g}, too small for fp16.", "Scale them up.")
-        signals[role] = Signal.of(tally.width, tally.rms)
-    a, b = signals.get("data_a") or signals["data_b"], signals.get("data_b", Signal(0, 1.0))
-    pooling = None if "data_a" in signals else config.pooling or "mean"
-    return _Source((a, b), pooling, config.max_source_tokens or _SOURCE_TOKENS_WITHOUT_A_LIMIT)
+    pooling = None if "data_a" in survey.features else config.pooling or "mean"
+    return _Source(_own_signals(survey, pooling), pooling, config.max_source_tokens or _SOURCE_TOKENS_WITHOUT_A_LIMIT)
+
+
+def _own_signals(survey: Survey, pooling: Pooling | None) -> tuple[Signal, Signal]:
+    def signal(name: str, width: int, rms: float) -> Signal:
+        if rms < np.finfo(FEATURE).smallest_normal:
+            raise SemdecError(f"the values of {name} are near {rms:.1g}, too small for fp16.", "Scale them up.")
+        return Signal.of(width, rms)
+
+    found = {role: signal(role, tally.width, tally.rms) for role, tally in survey.features.items()}
+    if pooling == "mean":  # which is smaller than what it is the mean of, and may be 0
+        b = survey.features["data_b"]
+        found["data_a"] = Signal.of(b.width, max(b.rms / 64, (b.squares_of_means / survey.rows / b.width) ** 0.5))
+    return found.get("data_a") or found["data_b"], found.get("data_b", Signal(0, 1.0))
 
 
 def _like_shards(folder: str, config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Preparer:
@@ -155,7 +162,7 @@ def _like_model(name: str, config: BuildConfig, survey: Survey, trust_remote_cod
     if info.vocabulary:
         pretrained = Pretrained.recorded(info.vocabulary, model.path, trust_remote_code)
         info, table = replace(info, vocabulary=replace(info.vocabulary, name=pretrained.name)), pretrained.table()
-    has_b = info.shape.b.width and not model.info.config.model.spreads_a
+    has_b = info.shape.b.width and model.info.config.model.conditioning not in ("a_only", "a_spread")
     storage = config.features or ("ab" if has_b else "a"), config.b_dtype or "fp16"
     return Preparer(info, text, encoder, table, model.tokenizers, *storage, config.overlong == "drop")
 
@@ -183,6 +190,8 @@ def _text_like(folder: str, config: BuildConfig, survey: Survey, info: EncoderIn
             f"--like {folder} has features from {flags or info.name}, and these rows do not.",
             "Give the rows in the same form, or leave out --like.",
         )
+    if wanted and not info.shape.is_near(*_own_signals(survey, info.pooling)):
+        log.warning(f"these features are on another scale than those of {folder}. Check that they are made alike.")
     return replace(text, marker=MARKER) if survey.has_thinking and not text.marker else text
 
 

@@ -50,6 +50,8 @@ class Tally:
     width: int
     vectors: int = 0
     squares: float = 0.0
+    squares_of_means: float = 0.0
+    """Of each row's mean vector."""
 
     def add(self, array: np.ndarray, role: str, where: str) -> None:
         if array.shape[-1] != self.width:
@@ -59,6 +61,7 @@ class Tally:
             )
         self.vectors += array.size // self.width
         self.squares += float(np.square(array).sum())
+        self.squares_of_means += float(np.square(np.atleast_2d(array).mean(0)).sum())
 
     @property
     def rms(self) -> float:

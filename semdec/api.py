@@ -56,8 +56,8 @@ def as_arguments(flags: Mapping[str, Any], *paths: Any) -> list[str]:
     """A command line. None leaves a flag out, and a list repeats it."""
     for path in paths:
         if not isinstance(path, str | os.PathLike):
-            raise SemdecError(f"a {type(path).__name__} is no path.", "Save it to a file, and give that file's name.")
-    return [*_flags(flags), *["--"] * bool(paths), *map(os.fspath, paths)]
+            raise SemdecError(f"a {type(path).__name__} is no path.", "Save it to a file, and give its name alone.")
+    return [*_flags(flags), *["--"] * bool(paths), *map(os.path.expanduser, paths)]
 
 
 def _flags(values: Mapping[str, Any], section: str = "") -> Iterator[str]:

@@ -3,7 +3,6 @@
 import logging
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
@@ -22,15 +21,11 @@ log = logging.getLogger("semdec")
 Texts = str | Iterable[str]
 _FAR = 2.5  # times the usual length, or that much shorter. A gain tells that length only to within a factor of 1.4
 
+Origin = tuple[list[int], int]
+"""The text behind a Data B that `encode` gave: its ids for a copy head, and its hash, which seeds its samples.
 
-@dataclass(frozen=True)
-class Origin:
-    """The text behind a Data B that `encode` gave. It stays with that tensor, as its attribute `semdec_origin`."""
-
-    ids: np.ndarray
-    """For a copy head."""
-    hash: int
-    """Seeds its samples."""
+It stays with that tensor as the attribute `semdec_origin`, in types that `torch.load` accepts.
+"""
 
 
 def listed(texts: Texts, kind: str = "problem") -> list[str]:

@@ -83,11 +83,16 @@ class ModelConfig:
         check_range(self, "model.", "num_decoder_layers", 1, _TOO_DEEP)
         check_range(self, "model.", "dropout", 0, 1)
         _check_heads(self, "model.", "d_model", "nhead")
-        if self.block == "modern" and self.d_model // self.nhead % 2:
+        if self.is_modern and self.d_model // self.nhead % 2:
             raise SemdecError(
                 f"a head has {self.d_model // self.nhead} channels, and --model.block modern rotates them in pairs.",
                 f"Pass a --model.d_model that is a multiple of {2 * self.nhead}.",
             )
+
+    @property
+    def is_modern(self) -> bool:
+        """Any block but the classic one has rotary positions, a last norm, a token prior, and dropout at its edges."""
+        return self.block != "classic"
 
     @property
     def uses_a(self) -> bool:
@@ -116,7 +121,7 @@ class ModelConfig:
 
     @property
     def has_prior(self) -> bool:
-        return self.block == "modern" and self.head != "untied"
+        return self.is_modern and self.head != "untied"
 
 
 @dataclass(frozen=True)
@@ -199,6 +204,8 @@ class TrainConfig:
         check_range(self, "train.", "epochs lr warmup_steps weight_decay max_grad_norm infonce_weight", 0)
         check_range(self, "train.", "batch_size eval_every save_every sampled_rows", 0)
         check_range(self, "train.", "seed", 0, 2**32)
+        if self.patience and not self.eval_every:
+            raise SemdecError("--train.patience counts validations, and --train.eval_every is 0.", "Raise that.")
 
     @property
     def fixed_precision(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import json
 import logging
 import os
 import signal
@@ -53,12 +54,12 @@ class Parser(ArgumentParser):
         given = {flag: [value for name, value in flags if name == flag] for flag, _ in flags}
         configs = [f"--config={_preset_or_file(value or '')}" for value in given.get("--config", ())]
         others = [flag if value is None else f"{flag}={value}" for flag, value in flags if flag not in _REPEATED]
+        if mix := given.get("--mix"):
+            others.append(f"--mix={'null' if mix[-1] == 'null' else json.dumps(mix)}")
         values = self.parse_args(configs + others + positionals).clone(with_meta=False).as_dict()
         # A column's default gives way to a file's own layout, and the same name, once given, does not.
         if "columns" in values:
             values["columns"] = {role: name for role, name in values["columns"].items() if f"--columns.{role}" in given}
-        if "--mix" in given:
-            values["mix"] = given["--mix"]
         if "mix" in values and len(set(given.get("--data", ()))) > 1:
             log.warning(f"only the last --data counts, which is {values['data']}. To train on several, pass --mix.")
         # A shell leaves the ~ in --out=~/runs as it is, and so does YAML.
@@ -77,9 +78,11 @@ class Parser(ArgumentParser):
                 positionals.append(arg)
             elif has_value:
                 flags.append((flag, value))
-            elif known[flag].nargs != 0 and left and not _is_flag(left[-1]):
+            elif known[flag].nargs == 0 or flag == "--print_config":
+                flags.append((flag, None))
+            elif left and not _is_flag(left[-1]):
                 flags.append((flag, left.pop()))
-            elif known[flag].nargs in (0, "?"):
+            elif known[flag].nargs == "?":
                 flags.append((flag, None))
             else:
                 self.error(f"argument {flag}: expected one argument.")

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.arguments import Origin, Texts, checked, listed, listed_features, spans
+from semdec.arguments import Texts, checked, listed, listed_features, spans
 from semdec.config import Decoding
 from semdec.errors import SemdecError
 from semdec.frozen.hub import Pretrained, load_encoder
@@ -88,7 +88,7 @@ class TrainedModel:
             all_a.append(a.cpu())
             all_b += b.values.cpu().split(b.lengths.tolist())
         for rows, ids, text in zip(all_b, sources, texts, strict=True):
-            vars(rows)["semdec_origin"] = Origin(ids, text_hash(text))
+            vars(rows)["semdec_origin"] = ids.tolist(), text_hash(text)
         return torch.cat(all_a), all_b
 
     def decode(
@@ -126,11 +126,11 @@ class TrainedModel:
             if model.uses_b:
                 b = Packed.of([row.b[:limit] for row in rows if row.b is not None])
             if model.copies:
-                ids = Packed.of([origin.ids for origin in origins[span] if origin]).values
+                ids = torch.tensor([token for origin in origins[span] if origin for token in origin[0]])
             a, b, ids = moved((a, b, ids), self._device)
             return self._decoder.context(a, b, len(rows), ids)
 
-        hashes = [origin.hash if origin else row.digest for row, origin in zip(features, origins, strict=True)]
+        hashes = [origin[1] if origin else row.digest for row, origin in zip(features, origins, strict=True)]
         return self._write(context, hashes, decoding, batch_size)
 
     def score(self, problems: Texts, solutions: Texts, *, batch_size: int = 32) -> list[float]:
@@ -243,4 +243,4 @@ def load(
     if precision not in _DTYPES:
         raise SemdecError(f"precision is {precision!r}.", "It must be 'fp32' or 'bf16'.")
     device = local_device() if device is None else torch.device(device)
-    return TrainedModel(Path(path), trust_remote_code, best, device, _DTYPES[precision])
+    return TrainedModel(Path(path).expanduser(), trust_remote_code, best, device, _DTYPES[precision])

@@ -150,8 +150,9 @@ def plain_model(config, shape):
     m, y = config.model, config.y_encoder
     widths = (shape[name]["width"] for name in ("a", "b", "table"))
     model = PlainDecoder(*widths, m.d_model, m.nhead, m.num_decoder_layers, m.dim_feedforward, m.conditioning)
-    if m.block == "modern":
-        model.decoder = PlainModernStack(m.d_model, m.nhead, m.dim_feedforward, m.num_decoder_layers)
+    if m.block != "classic":
+        stack = {"modern": PlainModernStack}[m.block]
+        model.decoder = stack(m.d_model, m.nhead, m.dim_feedforward, m.num_decoder_layers)
         if m.head != "untied":
             model.prior = PlainPrior(shape["table_rows"], m.d_model)
     if m.head == "untied":
@@ -293,7 +294,7 @@ def plain_run(run, shards, follows=False):
     gains = [shape[name]["gain"] for name in ("a", "b", "table")]
     gains.append(gains[2] / 8)  # the power of two nearest to the root of the tiny table's width
     groups = [{"params": [p], "slow": name.startswith("y_encoder")} for name, p in model.named_parameters()]
-    muon, lines = PlainMuon(model, config) if train.optimizer == "muon" else None, []
+    muon, lines = {"adamw": lambda *_: None, "muon": PlainMuon}[train.optimizer](model, config), []
     optimizer = torch.optim.AdamW(groups, weight_decay=train.weight_decay, betas=(0.8, 0.95) if muon else (0.9, 0.999))
     hold = [min(1, (step + 1) / train.warmup_steps) for step in range(train.steps)]
     decay = torch.linspace(1, 0, (int(0.9 * train.steps) if muon else train.steps // 5) + 2)[1:-1].tolist()

@@ -9,7 +9,7 @@ from typing import get_args, get_type_hints
 
 import pytest
 
-from semdec.config import Conditioning, ModelConfig
+from semdec.config import ModelConfig
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -35,13 +35,13 @@ TINY = {
 }
 AS_SHARDS = "--val_fraction=0.25", "--shard_megabytes=0.03"  # the flags of the `shards` fixture
 TIMINGS = "tokens_per_s", "data_wait", "mfu"
-HEADS, CONDITIONINGS = get_args(get_type_hints(ModelConfig)["head"]), get_args(Conditioning)
+HEADS, BLOCKS, CONDITIONINGS = (get_args(get_type_hints(ModelConfig)[key]) for key in ("head", "block", "conditioning"))
 # Each has every gradient checked against the oracle, on one rank and on three.
 VARIANTS = [
     *({"model.conditioning": kind} for kind in CONDITIONINGS),
     *({"model.conditioning": kind, "train.infonce_weight": 0} for kind in ("both", "a_only", "b_only")),
     *({"model.conditioning": kind, "model.head": head} for kind in ("both", "a_only") for head in HEADS[1:]),
-    *({"model.block": "modern", "model.head": head} for head in HEADS),
+    *({"model.block": block, "model.head": head} for block in BLOCKS[1:] for head in HEADS),
     {"model.block": "modern", "model.conditioning": "none"},
     {"model.block": "modern", "model.conditioning": "b_only", "train.sampled_rows": 50},
 ]

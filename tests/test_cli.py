@@ -173,3 +173,10 @@ def test_a_deepspeed_setting_that_contradicts_the_run_is_refused(shards, tmp_pat
     error = refusal(capsys, semdec, "train", *spelling, tmp_path / "ds.json", *train_flags(shards, tmp_path / "run"))
     assert next(iter(theirs)) in error
     assert ours in error
+
+
+def test_print_config_shows_the_settings_with_flags_over_files(capsys):
+    with pytest.raises(SystemExit):
+        semdec("train", "--print_config", "--mix", "a=0.2", "--train.lr", "1", "--config", "small", "--mix=7")
+    shown = yaml.safe_load(capsys.readouterr().out)
+    assert (shown["mix"], shown["train"]["lr"], shown["model"]["d_model"]) == (["a=0.2", "7"], 1, 256)

@@ -15,6 +15,7 @@ from semdec.shards.split import Split
 from semdec.world import World
 from tests import oracle
 from tests.benchmarks.operations import Operations
+from tests.support import BLOCKS
 
 
 def factors(width, rate=0.2):
@@ -46,8 +47,8 @@ def at_the_edges(plain):
     plain.decoder.register_forward_hook(lambda _, __, x: Scale()(x))
 
 
-@pytest.mark.parametrize(("block", "drop"), [("classic", as_torchs_layers_drop), ("modern", at_the_edges)])
-def test_masks_land_where_the_plain_model_has_them_and_nothing_is_drawn(shards, block, drop, monkeypatch):
+@pytest.mark.parametrize("block", BLOCKS)
+def test_masks_land_where_the_plain_model_has_them_and_nothing_is_drawn(shards, block, monkeypatch):
     config = Config(model=ModelConfig(32, 4, 2, 40, 0.2, block=block), y_encoder=YEncoderConfig(24, 20, 2, 2, 0.2))
     manifest = Manifest.read(shards)
     split, table = Split(shards, manifest, "train"), read_table(shards, manifest)
@@ -65,7 +66,7 @@ def test_masks_land_where_the_plain_model_has_them_and_nothing_is_drawn(shards, 
 
     plain = oracle.plain_model(config, stored(manifest.encoder.shape))
     plain.load_state_dict(model.weights() | model.constants())
-    drop(plain)
+    (as_torchs_layers_drop if block == "classic" else at_the_edges)(plain)
     for weight in (plain.y_encoder.token_embed.weight, plain.y_encoder.pos_embed):
         weight.data *= factors(24)
     for layer in plain.y_encoder.blocks:

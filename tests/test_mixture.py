@@ -120,4 +120,8 @@ def test_patience_ends_a_run_at_the_same_step_across_a_requeue(overfitted_run, t
         assert [line["val_nll"] for line in metrics(tmp_path / "train.seed=0", "val_nll")] == losses[:last]
     assert last < 12
     assert (tmp_path / "report.html").exists()
-    assert "has none" in refusal(capsys, train, shards, tmp_path / "never", settings, {"train.eval_every": 0})
+    early = tmp_path / f"train.seed=0/checkpoints/step-{last - 1:08}.safetensors"
+    capsys.readouterr()
+    semdec("compare", early, tmp_path / "train.seed=0", "--out", tmp_path / "page.html")
+    assert "repeat" not in capsys.readouterr().out
+    assert "eval_every is 0" in refusal(capsys, train, shards, tmp_path / "never", settings, {"train.eval_every": 0})

@@ -175,6 +175,20 @@ def test_what_cannot_work_with_own_features_is_refused(own, shards, encoder, tmp
     assert "these rows do not" in refusal(capsys, prep, "build", source, "--like", shards, "--out", out, A)
 
 
+def test_features_on_another_scale_do_not_pass_for_a_models_own(own, own_run, encoder, tmp_path, capsys, warnings):
+    scaled = save("jsonl", [row | {"a": row["a"] / 9} for row in own_rows()], tmp_path)
+    build(scaled, tmp_path / "1", encoder, A, B)
+    assert "another scale" in refusal(capsys, semdec, "eval", own_run, "--data", tmp_path / "1")
+    prep("build", scaled, "--like", own_run, "--trust_remote_code", "--out", tmp_path / "2", A, B)
+    assert "another scale" in warnings[-1]
+
+
+def test_a_pooled_data_a_has_a_gain_of_its_own(encoder, tmp_path):
+    rows = [{"b": np.random.default_rng(n).standard_normal((64, 10)), "solution": "It is."} for n in range(20)]
+    shape = manifest(build(save("jsonl", rows, tmp_path), tmp_path / "shards", encoder, B))["encoder"]["shape"]
+    assert (shape["a"]["gain"], shape["b"]["gain"]) == (8, 1)
+
+
 def test_a_row_without_features_is_counted_and_a_long_one_is_cut(encoder, tmp_path):
     rows = own_rows(12)
     source = save("parquet", [*rows, rows[0] | {"b": None}], tmp_path)

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from semdec.batches.mixture import Mixture
+from semdec.config import Config
 from semdec.saved.checkpoint import checkpoint_path
-from semdec.shards.manifest import Manifest
-from semdec.shards.split import Split
 from semdec.training import proposal
 from semdec.training.proposal import Proposal, target_counts
 from semdec.world import World
@@ -47,7 +47,7 @@ def test_the_counts_are_of_all_labels_or_of_evenly_spaced_samples_however_they_a
     shards, live_shards, monkeypatch
 ):
     def counts(folder):
-        return target_counts(Split(folder, Manifest.read(folder), "train"), World(0, 1, CPU), threads=2)
+        return target_counts(Mixture(Config(str(folder))), World(0, 1, CPU), threads=2)
 
     labels = np.concatenate([sample["target.npy"][1:] for sample in read_split(shards, "train")])
     assert counts(shards).tolist() == np.bincount(labels, minlength=400).tolist()

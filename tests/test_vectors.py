@@ -74,7 +74,7 @@ def test_a_text_file_has_a_row_on_each_line_and_is_read_only_where_it_is_named(t
     assert read(tmp_path / "texts.TXT.gz") == read(tmp_path / "*.TXT.gz") == expected
     write_jsonl(tmp_path / "rows.jsonl", make_rows(1))
     assert read(tmp_path) == make_rows(1)
-    for content in ("Problem\tSolution\n1\t2", '{"problem": "1"}'):
+    for content in ("Problem;Solution\n1;2", "Go.\tGeh.", '{"problem": "1"}'):
         (tmp_path / "table.txt").write_text(content)
         with pytest.raises(library.SemdecError, match="has columns"):
             read(tmp_path / "table.txt")
@@ -88,9 +88,10 @@ def test_generate_is_decode_of_encode(settings, shards, tmp_path):
     for sample, its_a, its_b in zip(samples, a, b, strict=True):
         torch.testing.assert_close(its_a.half(), torch.tensor(sample["a.npy"]), atol=2e-3, rtol=2e-3)
         torch.testing.assert_close(its_b.half(), torch.tensor(sample["b.npy"]), atol=2e-3, rtol=2e-3)
+    torch.save(model.encode(TEXTS), tmp_path / "features.pt")
     for options in ({}, {"beams": 3, "num_answers": 2}, {"temperature": 1, "seed": 3, "batch_size": 3}):
         expected = model.generate(TEXTS, max_new_tokens=9, **options)
-        found = model.decode(*model.encode(TEXTS), max_new_tokens=9, **options)
+        found = model.decode(*torch.load(tmp_path / "features.pt"), max_new_tokens=9, **options)
         assert found == expected
         assert [x.log_probability for x in found] == pytest.approx([x.log_probability for x in expected], abs=1e-4)
     if "model.head" in settings:

@@ -11,9 +11,11 @@ def differences(
     """What the set in `data` was built with that a model of the first four cannot take."""
     other, theirs = manifest.encoder, Tokenizers.of_shards(data, manifest)
     vocabularies = {info.vocabulary and info.vocabulary.revision for info in (encoder, other)}
+    are_own = encoder.is_own and other.is_own
     checks = {
         "another encoder": other.revision != encoder.revision,
-        "features of other widths": encoder.is_own and other.is_own and other.own_widths != encoder.own_widths,
+        "features of other widths": are_own and other.own_widths != encoder.own_widths,
+        "features of another scale": are_own and not encoder.shape.is_near(other.shape.a, other.shape.b),
         "another --vocabulary": len(vocabularies) > 1,
         "another --pooling": other.pooling != encoder.pooling,
         "another --layer": other.layer != encoder.layer,

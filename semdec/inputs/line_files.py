@@ -8,7 +8,7 @@ from pathlib import Path
 
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns, choose, missing
-from semdec.inputs.rows import Row, as_typed
+from semdec.inputs.rows import Row, Usage, as_typed
 from semdec.inputs.text_files import lines_of
 from semdec.shards.samples import Text
 
@@ -28,20 +28,26 @@ class Pair:
         return f"{self.problems}+{self.solutions}"
 
 
+def _usage(problem: str, solution: str) -> Usage:
+    return Usage((("problem", problem), ("solution", solution)), ())
+
+
 def each_line(path: Path) -> Iterator[Row]:
     """Each that is not empty, as a problem and as its solution."""
     for number, line in enumerate(lines_of(path), 1):
         if text := as_typed(line, where := f"{path}, line {number}"):
-            yield Row(Text(text, "", text), where)
+            yield Row(Text(text, "", text), where, _usage("each line", "the same line"))
 
 
 def read_lines(path: Path, columns: Columns) -> Iterator[Row]:
     """The same for a build, where a table that was saved as .txt must not pass for texts."""
     start = next((row.text.problem for row in each_line(path)), "")
-    cells = re.split("[,;\t]", start.replace('"', ""))
-    if columns.features or start.startswith('{"') or not missing(choose(cells, columns), set(cells), str(path)):
+    cells = re.split("[,;]", start.replace('"', ""))
+    has_header = not missing(choose(cells, columns), set(cells), str(path))
+    if columns.features or has_header or start.startswith('{"') or "\t" in start.strip():
         raise SemdecError(
-            f"{path} has columns, and a .txt file is read as one text on each line.", "Name it .csv, .tsv or .jsonl."
+            f"{path} has columns, and a .txt file is read as one text on each line.",
+            "Name it .jsonl, or .csv or .tsv with a header.",
         )
     return each_line(path)
 
@@ -58,4 +64,4 @@ def read_pair(pair: Pair) -> Iterator[Row]:
                 "Give both a line for each row.",
             )
         if problem or solution:
-            yield Row(Text(problem, "", solution), places[0])
+            yield Row(Text(problem, "", solution), places[0], _usage(*map(str, files)))

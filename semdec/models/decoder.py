@@ -15,7 +15,7 @@ from semdec.models.attention import Buckets, Pattern, attend_by, normed, rotated
 from semdec.models.dropout import DropoutKeys, Masks
 from semdec.models.gains import NO_GAINS, Gains, ScaledLinear
 from semdec.models.head import Candidates, CopyHead, CorrectedHead, Head, TiedHead, TokenPrior, UntiedHead
-from semdec.models.layers import DecoderLayer, ModernLayer
+from semdec.models.layers import LAYERS
 from semdec.packed import Packed, positions_of, starts_of
 from semdec.shards.manifest import EncoderShape
 
@@ -81,8 +81,7 @@ class Decoder(nn.Module):
         self.dec_embed_proj = ScaledLinear(shape.table.width, config.d_model, gains.dec_embed_proj, bias=False)
         self.pos_embed = nn.Embedding(max_target_tokens, config.d_model)
         nn.init.normal_(self.pos_embed.weight, std=0.02)
-        kind = ModernLayer if config.block == "modern" else DecoderLayer
-        layers = nn.ModuleList(kind(config) for _ in range(config.num_decoder_layers))
+        layers = nn.ModuleList(LAYERS[config.block](config) for _ in range(config.num_decoder_layers))
         self.decoder = nn.ModuleDict({"layers": layers})  # the names that nn.TransformerDecoder gives them
         if config.head == "untied":
             self.lm_head = nn.Linear(config.d_model, shape.table_rows, bias=False)
@@ -110,7 +109,7 @@ class Decoder(nn.Module):
         if not self.config.uses_b:
             return Context(prefix, Packed.singles(self.null_memory[0].expand(batch_size, -1)))
         assert b is not None
-        masks = self._masks(dropout.memory, "modern") if dropout else None
+        masks = self._masks(dropout.memory) if dropout and self.config.is_modern else None
         return Context(prefix, b.like(self.proj_b(masks(b.values) if masks else b.values)), source)
 
     def head(self, table: Tensor, tokens: int, compiled: bool = False, candidates: Candidates | None = None) -> Head:
@@ -136,11 +135,11 @@ class Decoder(nn.Module):
 
     def turns(self, places: Tensor) -> Tensor | None:
         """What self-attention is `rotated` by, for tokens at these places of their sequences."""
-        return rotations(places, self.d_model // self.config.nhead) if self.config.block == "modern" else None
+        return rotations(places, self.d_model // self.config.nhead) if self.config.is_modern else None
 
     def last_norm(self, x: Tensor) -> Tensor:
         """A classic layer ends with a norm of its own."""
-        return normed(x) if self.config.block == "modern" else x
+        return normed(x) if self.config.is_modern else x
 
     def hidden(
         self, inputs: Packed, context: Context, table: Tensor, layout: DecoderLayout, dropout: DropoutKeys | None = None
@@ -148,8 +147,8 @@ class Decoder(nn.Module):
         """(N, d_model): the state that predicts the token after each input."""
         if (longest := inputs.lengths.max()) > (limit := self.pos_embed.num_embeddings):
             raise ValueError(f"a target has {longest} tokens and the decoder has {limit} positions: shorten it")
-        outer = self._masks(dropout.decoder, "modern") if dropout else None
-        inner = [self._masks(keys, "classic") for keys in (dropout.decoder, dropout.memory)] if dropout else []
+        masks = [self._masks(keys) for keys in (dropout.decoder, dropout.memory)] if dropout else [None]
+        outer, inner = (masks[0], []) if self.config.is_modern else (None, masks)
         x = prefixed(self.embed(inputs.values, layout.positions, table, outer), context.prefix, layout.with_prefix)
         to_self = rotated(attend_by(layout.to_self), self.turns(layout.places))
         to_memory = attend_by(layout.to_memory)
@@ -159,20 +158,19 @@ class Decoder(nn.Module):
         x = self.last_norm(x if layout.without_prefix is None else x.index_select(0, layout.without_prefix))
         return outer(x) if outer else x
 
-    def _masks(self, keys: Tensor, block: str) -> Masks | None:
-        """For the sites of dropout that only this kind of block has."""
-        return Masks.of(keys, self.config.dropout, self.training and self.config.block == block)
+    def _masks(self, keys: Tensor) -> Masks | None:
+        return Masks.of(keys, self.config.dropout, self.training)
 
     def matrices(self) -> dict[nn.Parameter, int]:
         """The weights that suit Muon, each with the number of matrices that stand one above the other in it.
 
         Each head's queries, keys and values count as matrices of their own, which are far cheaper to orthogonalize.
         """
-        found: dict[nn.Parameter, int] = {}
+        found: dict[Any, int] = {}
         for layer in self.layers:
-            found |= {layer.linear1.weight: 1, layer.linear2.weight: 1}
+            found |= {linear.weight: 1 for linear in layer.modules() if isinstance(linear, nn.Linear)}
             for attention in (layer.self_attn, layer.multihead_attn):
-                found |= {attention.in_proj_weight: 3 * attention.heads, attention.out_proj.weight: 1}
+                found[attention.in_proj_weight] = 3 * attention.heads
         projections = {"proj_b": 1, "spread_a": SPREAD_TOKENS, "dec_embed_proj": 1, "output_proj": 1}
         return found | {getattr(self, name).weight: count for name, count in projections.items() if hasattr(self, name)}
 

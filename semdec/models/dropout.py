@@ -32,7 +32,7 @@ class DropoutKeys:
             return torch.from_numpy((hashed(samples, positions_of(lengths)) % _KEYS).astype(np.int64))
 
         model = config.model
-        inputs = entries["target"] - 1 + (model.uses_a and model.block == "classic")  # whose layers drop in the prefix
+        inputs = entries["target"] - 1 + (model.uses_a and not model.is_modern)  # whose layers drop in the prefix
         return DropoutKeys(keys(0, inputs), keys(1, model.memory_lengths(entries["source"])), keys(2, entries["y"]))
 
 

@@ -56,3 +56,5 @@ class ModernLayer(nn.Module):
 
 
 Layer = DecoderLayer | ModernLayer
+LAYERS: dict[str, type[Layer]] = {"classic": DecoderLayer, "modern": ModernLayer}
+"""By `ModelConfig.block`."""

@@ -163,11 +163,11 @@ def compare(
     while waiting:
         evaluation = waiting.popleft()  # so that one model is in memory at a time
         run, info = evaluation.run, evaluation.info
-        metrics = list(read_metrics(run.parent if run.name in (LATEST, BEST) else run))
+        metrics = list(read_metrics(_run_folder(run)))
         settings = _source_settings(info.encoder) | defining_settings(info.config)
         settings |= {"steps": info.step, "data": info.fingerprint, "schedule": _schedule(metrics, info)}
         train, is_best = info.config.train, info.best or run.name == BEST
-        if is_best or train.patience:  # each seed has its best, or its end, at a step of its own
+        if is_best or (train.patience and _has_ended(metrics, info)):  # each seed at a step of its own
             length = train.steps or f"{train.epochs:g}-epochs"
             kind = "best" if is_best else f"patience-{train.patience}"
             settings |= {"steps": f"{kind}-of-{length}", "schedule": "straight"}
@@ -239,6 +239,20 @@ def _name(arms: list[Arm]) -> None:
             if len({Path(other.settings[flag]).name for other in arms}) == kinds(flag):
                 shown[flag] = Path(shown[flag]).name
         arm.name = " ".join(f"{flag}={shown[flag]}" for flag in varied) or "all runs"
+
+
+def _run_folder(path: Path) -> Path:
+    """Of a checkpoint, of a model folder that is in its run, or the path itself."""
+    return path.parent.parent if path.is_file() else path.parent if path.name in (LATEST, BEST) else path
+
+
+def _has_ended(metrics: list[dict[str, Any]], info: ModelInfo) -> bool:
+    """At its full length, or by its patience."""
+    train = info.config.train
+    if info.step == train.steps or (not train.steps and metrics and _schedule(metrics, info) == "straight"):
+        return True
+    losses = [line["val_nll"] for line in metrics if line["step"] <= info.step and line.get("val_nll")]
+    return bool(losses) and len(losses) - 1 - int(np.argmin(losses)) >= (train.patience or math.inf)
 
 
 def _schedule(metrics: list[dict[str, Any]], info: ModelInfo) -> str:

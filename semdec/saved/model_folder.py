@@ -116,7 +116,7 @@ class ModelFolder:
     """
 
     def __init__(self, path: Path, best: bool = False) -> None:
-        if not path.exists() and HUB_ID.fullmatch(str(path)):
+        if HUB_ID.fullmatch(str(path)) and not path.parent.exists():  # or a typo in runs/ would fetch a stranger's
             path = _fetched(path)
         self._checkpoint = path if path.is_file() else None
         if self._checkpoint and path.name in (WEIGHTS, CONFIG):

@@ -47,6 +47,10 @@ class EncoderShape:
     table: Signal
     table_rows: int
 
+    def is_near(self, a: Signal, b: Signal) -> bool:
+        """Whether these have about the scale of its own Data A and Data B."""
+        return all(0.5 <= ours.gain / theirs.gain <= 2 for ours, theirs in ((self.a, a), (self.b, b)))
+
     @property
     def head_gain(self) -> float:
         """The power of two that brings the table's rows near a length of 1, so that the first logits are small."""

@@ -88,7 +88,7 @@ def _conflicts(settings: dict[str, Any], train: TrainConfig, ranks: int) -> list
     bf16 = settings["bf16"].get("enabled")
     other_precision = train.fixed_precision and bf16 == (train.precision == "fp32")
     fp16, autocast = (settings.get(name, {}).get("enabled") for name in ("fp16", "torch_autocast"))
-    optimizer = "Muon" if train.optimizer == "muon" else "AdamW"
+    optimizer = {"muon": "Muon", "adamw": "AdamW"}[train.optimizer]
     zero = settings.get("zero_optimization", {})
     offloads = " and ".join(name for name, value in zero.items() if _offloads(name, value))
 

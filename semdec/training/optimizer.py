@@ -15,13 +15,14 @@ from semdec.world import World
 
 _ALIGNMENT = 64  # a weight that starts anywhere else misses the fast product kernels
 _BETAS = {"adamw": (0.9, 0.999), "muon": (0.8, 0.95)}  # AdamW's, alone and beside Muon
+_DECAYING_TENTHS = {"adamw": 2, "muon": 9}  # of a run
 # Muon's (Jordan et al., 2024). With the usual five steps, it takes over a fifth of a small decoder's time.
 _MOMENTUM, _NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = 0.9, (3.4445, -4.7750, 2.0315), 3
 
 
 def learning_rate(step: int, steps: int, train: TrainConfig) -> float:
     """Warm up, hold, and decay linearly. Steps count from 1, and none has a rate of 0."""
-    decaying = steps * 9 // 10 if train.optimizer == "muon" else steps // 5
+    decaying = steps * _DECAYING_TENTHS[train.optimizer] // 10
     return train.lr * min(step / max(1, train.warmup_steps), 1, (steps + 1 - step) / (decaying + 1))
 
 
@@ -82,13 +83,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self.grad_norm = self._world.sum(squares).sqrt_()
         excess = ((self.grad_norm + 1e-6) / clip).clamp_(min=1) if clip else None
         skip = (~self.grad_norm.isfinite()).float()
+        update = {"adamw": self._adamw, "muon": self._adamw}[self._train.optimizer]  # for all but Muon's matrices
         for (start, end, group), updates in zip(self._flat.groups, self.updates, strict=True):
             part = slice(max(start - self._own.start, 0), max(end - self._own.start, 0))
             lr = self.param_groups[0]["lr"] * group.lr_multiplier
             if group.matrices:
                 self._muon(group.matrices, grad, part, lr, excess, skip)
             elif len(grad[part]):
-                self._adamw(updates, grad, part, lr, excess, skip)
+                update(updates, grad, part, lr, excess, skip)
 
     def _adamw(
         self, updates: Tensor, grad: Tensor, part: slice, lr: float, excess: Tensor | None, skip: Tensor

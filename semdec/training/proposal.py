@@ -12,7 +12,6 @@ from semdec.batches.mixture import Mixture
 from semdec.models.head import Candidates
 from semdec.packed import to_device
 from semdec.progress_bar import progress_bar
-from semdec.shards.split import Split
 from semdec.world import World
 
 # A larger corpus is counted on evenly spaced samples. The counts only steer the draw, which is unbiased for any.
@@ -44,19 +43,19 @@ def _chances(weights: np.ndarray, size: int) -> np.ndarray:
     return np.minimum(1, scales.max() * weights)
 
 
-def target_counts(split: Split | Mixture, world: World, threads: int) -> np.ndarray:
+def target_counts(data: Mixture, world: World, threads: int) -> np.ndarray:
     """(V,): how often each row of the table is a label. All ranks share the reading."""
-    sampled = min(len(split), _COUNTED_SAMPLES)
+    sampled = min(len(data), _COUNTED_SAMPLES)
     with world.together():
-        tokens = int(split.entries(split.spaced(sampled)[world.rank :: world.size])["target"].sum())
+        tokens = int(data.entries(data.spaced(sampled)[world.rank :: world.size])["target"].sum())
     share = min(1.0, _COUNTED_TOKENS / int(world.sum(torch.tensor(tokens, device=world.device))))
-    mine = split.spaced(max(1, round(share * sampled)))[world.rank :: world.size]
+    mine = data.spaced(max(1, round(share * sampled)))[world.rank :: world.size]
     reads = [mine[start : start + _SAMPLES_PER_READ] for start in range(0, len(mine), _SAMPLES_PER_READ)]
 
     def labels(numbers: np.ndarray) -> np.ndarray:
-        return np.concatenate([sample.target[1:] for sample in split.fetch(split.entries(numbers))])
+        return np.concatenate([sample.target[1:] for sample in data.fetch(data.entries(numbers))])
 
-    counts = np.zeros(split.manifest.encoder.shape.table_rows, np.int64)
+    counts = np.zeros(data.manifest.encoder.shape.table_rows, np.int64)
     with world.together(), ThreadPoolExecutor(threads) as pool:
         for found in progress_bar("Counting tokens", "reads", len(reads), pool.map(labels, reads)):
             np.add.at(counts, found, 1)

@@ -199,7 +199,7 @@ def _announce(job: Job, asked: ModelConfig, data: Mixture, done: int) -> None:
             f"The softmax is over {train.sampled_rows:,} of {len(objective.table):,} rows, "
             "so the training loss is an estimate that reads low. Validation is exact."
         )
-    if train.optimizer == "muon" and job.config.model.block == "classic":
+    if train.optimizer == "muon" and not job.config.model.is_modern:
         log.warning("Muon has trained the classic block worse than AdamW does. Pass --model.block modern with it.")
     if train.steps and train.epochs != TrainConfig.epochs:
         log.warning("train.steps beats train.epochs. To undo a --config file's steps, pass --train.steps null.")

@@ -103,11 +103,8 @@ class Validator:
                 if size := len(split := Split(folder, own.manifest, "val")):
                     numbers = Order(size, 0, shuffle).at(np.arange(min(size, train.eval_samples)))
                     self._sets[folder] = replace(reader, split=split), split.entries(np.sort(numbers)), share
-        if train.patience and not (self._sets and train.eval_every):
-            raise SemdecError(
-                "--train.patience counts validations, and this run has none before its end.",
-                "Give it validation rows, and a --train.eval_every above 0.",
-            )
+        if train.patience and not self._sets:
+            raise SemdecError("--train.patience needs validation rows.", "Build the shards with --val SOURCE.")
 
     def is_due(self, progress: Progress) -> bool:
         if not self._sets or progress.validated_step == progress.step:
