@@ -1,32 +1,25 @@
 """Finding the files and data sets that a source names, and reading their rows one at a time."""
 
 import glob
-import re
-import shutil
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 
 from semdec.config import HUB_ID
-from semdec.errors import SemdecError, summary
-from semdec.inputs.columns import Columns, paths_of, plain, require
+from semdec.errors import SemdecError
+from semdec.inputs.arrow_files import DATA_SET, load_data_set, read_data_set, read_parquet, read_saved_data_set
+from semdec.inputs.columns import Columns
 from semdec.inputs.csv_files import read_csv
 from semdec.inputs.features import OwnFeatures, as_array, open_npy
 from semdec.inputs.json_files import read_json
 from semdec.inputs.line_files import Pair, each_line, read_lines, read_pair
-from semdec.inputs.rows import Row, read_rows
-from semdec.inputs.text_files import COMPRESSIONS, READ_ERRORS, open_bytes
+from semdec.inputs.rows import Row
+from semdec.inputs.text_files import COMPRESSIONS
 from semdec.shards.manifest import LEDGER
 from semdec.shards.samples import Text
 
 _NOT_DATA = "dataset_info.json", "dataset_infos.json"
-_DATA_SET = re.compile(r"(?P<name>[^:]+)(:(?P<config>[^:]+))??(:(?P<split>[^:]+))?")
-
 
 Input = Path | Pair | str
 """A file or a saved data set, two line-aligned files, or a data set named `OWNER/NAME[[:CONFIG]:SPLIT]`."""
@@ -44,7 +37,7 @@ def find_inputs(source: str) -> list[Input]:
     if (
         not path.exists()
         and not (_kind(path) or _is_lines(path))
-        and (named := _DATA_SET.fullmatch(source))
+        and (named := DATA_SET.fullmatch(source))
         and _is_repository(named["name"])
     ):
         return [source]
@@ -56,10 +49,9 @@ def read_input(found: Input, columns: Columns) -> Iterator[Row]:
     if isinstance(found, Pair):
         return read_pair(found)
     if isinstance(found, str):
-        named = _DATA_SET.fullmatch(found).groupdict()  # type: ignore[union-attr]
-        return _data_set_rows(_loaded(**named), columns, named["name"])
+        return read_data_set(found, columns)
     if found.is_dir():
-        return _saved_data_set(found, columns)
+        return read_saved_data_set(found, columns)
     if _is_lines(found):
         return read_lines(found, columns)
     if not (kind := _kind(found)):
@@ -73,7 +65,7 @@ def version_of(found: Input) -> object:
     if isinstance(found, Pair):
         return version_of(found.problems), version_of(found.solutions)
     if isinstance(found, str):
-        return _loaded(**_DATA_SET.fullmatch(found).groupdict())._fingerprint  # type: ignore[union-attr]
+        return load_data_set(found)._fingerprint
     stats = (file.stat() for file in (sorted(found.iterdir()) if found.is_dir() else [found]))
     return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
 
@@ -126,91 +118,12 @@ def _is_lines(path: Path) -> bool:
     return _suffix(path) == ".txt"
 
 
-def _parquet(path: Path, columns: Columns) -> Iterator[Row]:
-    try:
-        with path.open("rb") as raw, tempfile.TemporaryFile() as unpacked:
-            # "x.parquet.gz" may only mean that its pages are compressed. If not, it is unpacked: a reader must seek.
-            if packed := path.suffix.lower() in COMPRESSIONS and raw.read(4) != b"PAR1":
-                with open_bytes(path) as stream:
-                    shutil.copyfileobj(stream, unpacked)
-            # With a buffer, it reads a page at a time, and not a row group, which may be the whole file.
-            file = pyarrow.parquet.ParquetFile(unpacked if packed else raw, buffer_size=1 << 20, pre_buffer=False)
-            yield from _arrow_rows(
-                file.schema_arrow, lambda some, rows: file.iter_batches(rows, columns=some), columns, str(path)
-            )
-    except (pyarrow.ArrowException, *READ_ERRORS) as error:
-        raise SemdecError(f"cannot read {path}: {summary(error)}.", "Check that the file is whole.") from error
-
-
-def _saved_data_set(path: Path, columns: Columns) -> Iterator[Row]:
-    import datasets
-
-    try:
-        data = datasets.load_from_disk(str(path))
-    except (OSError, ValueError, KeyError) as error:
-        raise SemdecError(f"cannot read {path}: {summary(error)}.", "Save the data set again.") from error
-    if isinstance(data, datasets.DatasetDict):
-        raise SemdecError(
-            f"{path} holds the splits {', '.join(data)}.", f"Name one, such as {path / next(iter(data))}."
-        )
-    return _data_set_rows(data, columns, str(path))
-
-
-def _loaded(name: str, config: str | None, split: str | None) -> Any:
-    import datasets
-
-    try:
-        return datasets.load_dataset(name, config, split=split or "train")
-    except Exception as error:  # the hub, the network and the data set's own format each raise their own
-        raise SemdecError(
-            f"{name} is no file here, and does not load as a data set: {summary(error)}.",
-            "Check the path, or name a hub data set as OWNER/NAME, OWNER/NAME:SPLIT or OWNER/NAME:CONFIG:SPLIT.",
-        ) from error
-
-
-def _data_set_rows(data: Any, columns: Columns, name: str) -> Iterator[Row]:
-    def batches(some: list[str], rows: int) -> Iterable[Any]:
-        return data.select_columns(some).with_format("arrow").iter(rows)
-
-    return _arrow_rows(data.features.arrow_schema, batches, columns, name)
-
-
-def _arrow_rows(
-    schema: Any, batches: Callable[[list[str], int], Iterable[Any]], columns: Columns, name: str
-) -> Iterator[Row]:
-    """Only the columns in use are read."""
-    choices = require(schema.names, columns, name).values()
-    used = sorted({path[0] for choice in choices for path in paths_of(choice, schema.names, name) if path})
-    others = [field.name for field in schema if field.name not in used and "string" in str(field.type)]
-
-    arrays = {plain(name) for name in columns.features.values()}
-
-    def values(batch: Any, name: str) -> Iterable[Any]:
-        column = batch[name]
-        if plain(name) in arrays:  # as Python's floats, they would take ten times the memory and the time
-            return _numpy_cells(column)
-        is_single = column.type == pyarrow.float32()  # widened as it is, 0.1 would become 0.10000000149
-        return (column.cast("string").cast("double") if is_single else column).to_pylist()
-
-    some = batches(used, 16 if columns.data_b else 1024)
-    rows = (row for batch in some for row in zip(*(values(batch, column) for column in used), strict=True))
-    records = ((f"{name}, row {number}", dict(zip(used, row, strict=True))) for number, row in enumerate(rows, 1))
-    return read_rows(records, columns, name, others)
-
-
-def _numpy_cells(column: Any) -> Iterable[Any]:
-    column = column.combine_chunks() if isinstance(column, pyarrow.ChunkedArray) else column
-    if isinstance(column, pyarrow.FixedShapeTensorArray):
-        return column.to_numpy_ndarray()
-    return getattr(column, "storage", column).to_numpy(zero_copy_only=False)
-
-
 _READERS: dict[str, Callable[[Path, Columns], Iterator[Row]]] = {
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".json": read_json,
     ".csv": read_csv,
     ".tsv": read_csv,
-    ".parquet": _parquet,
+    ".parquet": read_parquet,
 }
 _TYPES = ", ".join([*_READERS, ".txt"])

@@ -5,7 +5,7 @@
     python -m tests.benchmarks.race semdec DATA --model M --config small ... >> race.jsonl       # with train's flags
     python -m tests.benchmarks.race plot race.jsonl race.svg
 
-DATA is a folder with train.jsonl, val.jsonl and test.jsonl. A contender's clock starts before it loads the model, and
+DATA is data/task1/raw in Multi30k's repository. A contender's clock starts before it loads the model, and
 stops when it has trained. Copies of its weights from along the way are scored after that.
 """
 
@@ -26,6 +26,7 @@ import sacrebleu
 from matplotlib.figure import Figure
 
 import semdec
+from semdec.inputs.line_files import Pair, read_pair
 from semdec.saved.checkpoint import checkpoint_path, saved_steps
 from tests.benchmarks.measure import hardware
 from tests.benchmarks.rivals import Rival
@@ -34,8 +35,13 @@ BEAMS, MAX_TOKENS, LOSS_ROWS = 5, 100, 256
 NAMES = {"semdec": "semdec", "whole": "All weights tuned", "lora": "LoRA"}
 
 
-def read(path):
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+def files(args, split):
+    name = "test_2016_flickr" if split == "test" else split
+    return f"{args.data / name}.en.gz+{args.data / name}.de.gz"
+
+
+def read(args, split):
+    return [vars(row.text) for row in read_pair(Pair.named(files(args, split)))]
 
 
 def new_rival(args):
@@ -46,7 +52,7 @@ def rival_writers(args):
     """Seconds, each with a function from problems and a number of beams to answers."""
     started, rival = time.monotonic(), new_rival(args)
     moments = [60 * args.minutes * share for share in args.shares]
-    for seconds, weights in rival.tune(read(args.data / "train.jsonl"), args.lr[0], args.precision, started, moments):
+    for seconds, weights in rival.tune(read(args, "train"), args.lr[0], args.precision, started, moments):
         yield seconds, partial(rival.with_weights(weights).answers, max_new_tokens=MAX_TOKENS)
 
 
@@ -55,8 +61,8 @@ def losses_by_rate(args):
     losses = {}
     for lr in args.lr:
         rival = new_rival(args)
-        rival.tune(read(args.data / "train.jsonl"), lr, args.precision, time.monotonic(), [60 * args.minutes])
-        losses[lr] = rival.loss(read(args.data / "val.jsonl")[:LOSS_ROWS])
+        rival.tune(read(args, "train"), lr, args.precision, time.monotonic(), [60 * args.minutes])
+        losses[lr] = rival.loss(read(args, "val")[:LOSS_ROWS])
     return losses
 
 
@@ -64,7 +70,7 @@ def semdec_writers(args, train_flags):
     """The real commands. Each checkpoint counts from when its file was written."""
     with tempfile.TemporaryDirectory() as folder:
         shards, run, started = Path(folder, "shards"), Path(folder, "run"), time.time()
-        build = ["build", args.data / "train.jsonl", "--val", args.data / "val.jsonl", "--encoder", args.model]
+        build = ["build", files(args, "train"), "--val", files(args, "val"), "--encoder", args.model]
         build += ["--prefix", args.prefix, "--max_target_tokens", "128", "--out", shards]
         train = ["train", *train_flags, "--data", shards, "--out", run, "--train.precision", args.precision]
         subprocess.run([sys.executable, "-m", "data_prep", *build], check=True, stdout=sys.stderr)
@@ -90,11 +96,11 @@ def race(args, train_flags):
     writers = semdec_writers(args, train_flags) if args.contender == "semdec" else rival_writers(args)
     curve = []
     for seconds, write in writers:
-        curve.append({"minutes": seconds / 60, **scored(write, read(args.data / "val.jsonl"), beams=1)[0]})
+        curve.append({"minutes": seconds / 60, **scored(write, read(args, "val"), beams=1)[0]})
         print(curve[-1])
     result = {"contender": args.contender, "hardware": hardware(), "command": sys.argv[1:], "validation": curve}
     if args.test:
-        result["test"], result["answers"] = scored(write, read(args.data / "test.jsonl"), BEAMS)
+        result["test"], result["answers"] = scored(write, read(args, "test"), BEAMS)
     return result
 
 
@@ -112,7 +118,7 @@ def plot(results, out):
 
 def main():
     if sys.argv[1:2] == ["plot"]:
-        return plot(read(Path(sys.argv[2])), sys.argv[3])
+        return plot(map(json.loads, Path(sys.argv[2]).read_text().splitlines()), sys.argv[3])
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("contender", choices=NAMES)
     parser.add_argument("data", type=Path)
