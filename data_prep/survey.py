@@ -104,7 +104,7 @@ def survey(corpus: Corpus) -> Survey:
             )
     found.hashes, found.digest, in_order = np.asarray(hashes), xxh3_64_hexdigest(hashes), np.sort(hashes)
     found.counts["repeated"] = int((in_order[1:] == in_order[:-1]).sum())
-    found.counts["in_both_splits"] = int(np.isin(problems["val"], problems["train"]).sum())
+    found.counts["in_both_splits"] = int(np.isin(problems["val"], problems["train"], kind="sort").sum())
     return found
 
 

@@ -305,8 +305,6 @@ class Config:
 
     data: str = field(default=DEFAULT_SHARDS, metadata=MAY_CHANGE)
     """The shard set from `semdec-prep build`: a folder, or a URL such as s3://bucket/shards."""
-    mix: list[str] | None = field(default=None, metadata=ADDED | MAY_CHANGE)
-    """Another shard set to train on, as DIR or DIR=SHARE of each batch. Repeat it for more."""
     out: str = field(default="runs/default", metadata=MAY_CHANGE)
     """The run's folder. If it holds a checkpoint, the run resumes."""
     init_from: str | None = None
@@ -315,6 +313,8 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     y_encoder: YEncoderConfig = field(default_factory=YEncoderConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig, metadata=MAY_CHANGE)
+    mix: list[str] | None = field(default=None, metadata=ADDED | MAY_CHANGE)
+    """Another shard set to train on, as DIR or DIR=SHARE of each batch. Repeat it for more."""
 
     def __post_init__(self) -> None:
         if "://" in self.out:

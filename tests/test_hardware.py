@@ -80,7 +80,7 @@ def test_a_missing_compiler_costs_one_line_and_not_the_run(run, shards, tmp_path
     command = [BIN / "semdec", "train", *train_flags(shards, tmp_path / "run", {"train.compile": "true"})]
     log = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stderr
     assert log.count("warning: The compiled softmax does not work here") == 1
-    assert len(log.splitlines()) < 12
+    assert len([line for line in log.splitlines() if not line.startswith("  ")]) < 12  # without the answers
     assert curve(tmp_path / "run") == curve(run)
 
 

@@ -63,15 +63,18 @@ class Pretrained:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
+        folder = Path(self.name)  # without these files, transformers fails, or makes a tokenizer of special tokens
+        if folder.is_absolute() and not any(any(folder.glob(name)) for name in ("token*", "vocab*", "*.model")):
+            raise self._no_tokenizer()
         tokenizer = self._load(AutoTokenizer)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise SemdecError(f"{self.name} has no fast tokenizer.", "Use an encoder that has a tokenizer.json.")
-        # Without any files, transformers makes one that has hardly more than its special tokens.
         if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
-            raise SemdecError(
-                f"{self.name} has no tokenizer files.", "Save its tokenizer there with `save_pretrained`."
-            )
+            raise self._no_tokenizer()
         return tokenizer
+
+    def _no_tokenizer(self) -> SemdecError:
+        return SemdecError(f"{self.name} has no tokenizer files.", "Save its tokenizer there with `save_pretrained`.")
 
     def settings(self, name: str) -> Any:
         """One of its JSON files, or None if it has no such file."""

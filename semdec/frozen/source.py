@@ -67,7 +67,9 @@ class FrozenEncoder:
         pools_itself = hasattr(getattr(model, "backbone", None), "embedding")
         self.pooling: Pooling | None = None if pools_itself else pooling or "mean"
         self._backbone = model.backbone if pools_itself else model
-        self._options = {"use_cache": False} if _takes(self._backbone, "use_cache") else {}
+        self._options = {"use_cache": False} if takes(self._backbone, "use_cache") else {}
+        kinds = {parameter.kind for parameter in inspect.signature(model.forward).parameters.values()}
+        self._masks = takes(model, "attention_mask") or inspect.Parameter.VAR_KEYWORD in kinds
         self.layer: int | None = None
         self.may_pad = True
         """If not, only texts of one length share a pass."""
@@ -86,7 +88,7 @@ class FrozenEncoder:
 
     def take_b_from(self, layer: int) -> None:
         """From transformers' `hidden_states[layer]`."""
-        if _takes(self._backbone, "output_hidden_states") or _takes(self._backbone, "kwargs"):
+        if takes(self._backbone, "output_hidden_states") or takes(self._backbone, "kwargs"):
             self._options["output_hidden_states"] = True
         if not (count := len(self._hidden_states())):
             raise SemdecError("the encoder does not give its hidden states.", "Leave out --layer.")
@@ -137,14 +139,14 @@ class FrozenEncoder:
 
     def _run(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Any, Any]:
         """The model's output, and its backbone's."""
-        outputs = []
+        outputs, inputs = [], {"input_ids": input_ids} | ({"attention_mask": attention_mask} if self._masks else {})
         with (
             _ONE_AT_A_TIME,
             fast_kernels(),
             self._backbone.register_forward_pre_hook(lambda _, a, kw: (a, kw | self._options), with_kwargs=True),
             self._backbone.register_forward_hook(lambda _, __, output: outputs.append(output)),
         ):
-            return self.model(input_ids=input_ids, attention_mask=attention_mask), outputs[0]
+            return self.model(**inputs), outputs[0]
 
     def _hidden_states(self) -> tuple[Tensor, ...]:
         ids = torch.arange(1, 9, device=self.device)[None]
@@ -171,7 +173,7 @@ def shape_of(a: Signal, b: Signal, table: Tensor, tokens: int) -> EncoderShape:
     return EncoderShape(a, b, _measure(known[:: 1 + len(known) // 4096]), len(table))
 
 
-def _takes(module: nn.Module, argument: str) -> bool:
+def takes(module: nn.Module, argument: str) -> bool:
     return argument in inspect.signature(module.forward).parameters
 
 

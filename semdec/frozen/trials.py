@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from semdec.frozen.source import FrozenEncoder
+from semdec.frozen.source import FrozenEncoder, takes
 from semdec.frozen.vocabulary import table_of
 from semdec.packed import Packed
 
@@ -21,10 +21,8 @@ def text_part(model: Any, as_encoder: Callable[[nn.Module], FrozenEncoder]) -> F
 
     A model with code of its own is taken whole, because that code may only be broken.
     """
-    from transformers import PreTrainedModel
-
     is_stock, errors = type(model).__module__.startswith("transformers."), []
-    for part in [m for m in model.modules() if isinstance(m, PreTrainedModel)] if is_stock else [model]:
+    for part in [model, *(m for m in model.modules() if is_stock and m is not model and _reads_ids(m))]:
         try:
             encoder = as_encoder(part)
             table_of(encoder.model)
@@ -69,6 +67,10 @@ def learned_positions(encoder: FrozenEncoder) -> int | None:
     with Lookups():
         encoder(Packed.of([_IDS]))
     return min(limits, default=None)
+
+
+def _reads_ids(module: nn.Module) -> bool:
+    return hasattr(module, "config") and takes(module, "input_ids")
 
 
 def _features(encoder: FrozenEncoder, texts: list[np.ndarray]) -> Tensor:

@@ -79,6 +79,8 @@ def special_ids(tokenizer: Any, rows: int) -> tuple[int, int]:
 def table_of(model: Any) -> "Tensor":
     """(V, H): a pretrained model's embedding table. Semantic-Lite-2 has it in a place of its own."""
     embedding = getattr(getattr(model, "backbone", None), "embedding", None)
+    if not embedding and not hasattr(model, "get_input_embeddings"):  # a text tower in transformers 4
+        embedding = next(module for module in model.modules() if hasattr(module, "num_embeddings"))
     return (embedding or model.get_input_embeddings()).weight
 
 

@@ -126,7 +126,7 @@ class Validator:
                 shuffled = None if other is None else float(other.sum()) / tokens[folder]
                 found[folder] = Validation(step, len(entries), float(own.sum()) / tokens[folder], shuffled)
             whole = _mean(list(found.values()), [share for *_, share in self._sets.values()])
-            with world.together():
+            with world.together(), fast_kernels():
                 answers = self._answers(head) if world.is_main and not stop.signal and math.isfinite(whole.nll) else []
         return None if world.max(stop.signal) else Report(whole, found, answers)
 

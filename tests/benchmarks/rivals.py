@@ -12,6 +12,9 @@ from tests.benchmarks.measure import DEVICE
 
 BATCH, LORA_RANK = 32, 16
 
+_IS_OLD = hasattr(transformers.TrainingArguments, "group_by_length")  # transformers 4
+GROUPING = {"group_by_length": True} if _IS_OLD else {"train_sampling_strategy": "group_by_length"}
+
 
 class Rival:
     """An encoder-decoder such as T5, or a causal model, which gets the solution on the line after the problem."""
@@ -55,7 +58,7 @@ class Rival:
             arguments = transformers.TrainingArguments(
                 out,
                 per_device_train_batch_size=self.training_batch,
-                train_sampling_strategy="group_by_length",
+                **GROUPING,
                 num_train_epochs=10_000,
                 bf16=precision == "bf16",
                 use_cpu=DEVICE.type == "cpu",

@@ -11,6 +11,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from semdec.training.ds_config import PACKAGED
 from tests.benchmarks.measure import ON_GPU, clock, reset_peak_memory
+from tests.benchmarks.rivals import GROUPING
 from tests.oracle import pad
 from tests.ranks import free_port
 
@@ -56,8 +57,6 @@ def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__ = {}
-    is_old = hasattr(TrainingArguments, "group_by_length")  # transformers 4
-    grouping = {"group_by_length": True} if is_old else {"train_sampling_strategy": "group_by_length"}
     automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
     settings = json.loads(PACKAGED.read_text()) | dict.fromkeys(automatic, "auto")
     settings["zero_optimization"]["overlap_comm"] = True
@@ -68,7 +67,7 @@ def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
             deepspeed=settings,
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=batch_size // micro_batch,
-            **grouping,
+            **GROUPING,
             num_train_epochs=epochs,
             learning_rate=0,
             optim="adamw_torch_fused",

@@ -9,7 +9,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from semdec import SemdecError
@@ -143,7 +143,13 @@ def test_any_text_survives_csv_and_jsonl(tmp_path_factory, cells, delimiter):
     folder, rows = tmp_path_factory.getbasetemp(), [dict(zip(ROWS[0], row, strict=True)) for row in cells]
     (folder / "any.csv").write_bytes(as_csv(rows, delimiter).encode())
     (folder / "any.jsonl").write_bytes("\n".join(json.dumps(row, ensure_ascii=False) for row in rows).encode())
-    assert read(folder / "any.csv") == read(folder / "any.jsonl") == rows
+    assert read(folder / "any.jsonl") == rows
+    try:
+        found = read(folder / "any.csv")
+    except SemdecError as error:  # a cell of whole tab-separated lines can be read in two ways, and is refused
+        assume("one row, or several" not in str(error))
+        raise
+    assert found == rows
 
 
 @given(

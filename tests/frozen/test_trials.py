@@ -97,6 +97,7 @@ def test_an_adapter_is_applied_and_pinned_with_its_base(source, tokenizer, tmp_p
         semdec.load(run)
 
 
+@pytest.mark.skipif(T.__version__.startswith("4."), reason="there, this tokenizer is made from a sentencepiece file")
 def test_a_language_mark_is_shown_and_can_be_chosen(encoder, tmp_path, capsys):
     pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *map(chr, range(33, 127))]
     tokenizer = T.NllbTokenizer(vocab={piece: at for at, piece in enumerate(pieces)}, merges=[])
