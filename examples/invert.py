@@ -4,6 +4,7 @@ python examples/invert.py invent TEXTS COUNT > MORE   # more sentences to train 
 python examples/invert.py score RUN TEXTS             # encode these, search for each vector's text, and score that
 """
 
+import json
 import random
 import re
 import sys
@@ -12,7 +13,9 @@ from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from pathlib import Path
 
+import numpy as np
 import sacrebleu
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,12 +25,16 @@ FIRST_BEAMS, BEAMS, ROUNDS, STEP, DONORS = 32, 8, 4, 0.5, 16
 FOUND = 0.9999  # a cosine that only the text itself reaches
 
 
+def lines(file: str) -> list[str]:
+    return [line for line in Path(file).read_text(encoding="utf-8").splitlines() if line.strip()]
+
+
 def invent(texts: list[str], count: int) -> Iterator[str]:
     """Follow a sentence, and now and then go on from the same word in another.
 
     The encoder labels any text. With new ones, a decoder must read its vector, and cannot learn its rows by heart.
     """
-    rng, sentences, sequels = random.Random(0), [text.split() for text in texts if text.strip()], defaultdict(list)
+    rng, sentences, sequels = random.Random(0), [text.split() for text in texts], defaultdict(list)
     for words in sentences:
         for at, word in enumerate(words):
             sequels[word].append(words[at + 1 :])
@@ -37,6 +44,37 @@ def invent(texts: list[str], count: int) -> Iterator[str]:
             written.append(rest[0])
             rest = rng.choice(sequels[rest[0]]) if len(written) < 16 and rng.random() < 0.25 else rest[1:]
         yield " ".join(written)
+
+
+def mistakes(model: semdec.TrainedModel, vectors: Tensor, guesses: list[str]) -> tuple[list[Tensor], list[Tensor]]:
+    """A corrector's features, after vec2text: the vector, the guess's vector, the way between them, and its tokens.
+
+    Each row of Data B also has how far it points along that way, how long the way is, and its own position.
+    """
+    all_a, all_b = [], []
+    for vector, guess, tokens in zip(vectors, *model.encode(guesses), strict=True):
+        way, distance = F.normalize(vector - guess, dim=0), (1 - vector @ guess).clamp(min=0).sqrt()
+        rows = torch.cat([torch.stack([vector, guess, way]), F.normalize(tokens)])
+        along, angles = (rows @ way).clamp(-0.3, 0.3), torch.arange(len(rows))[:, None] * 1.6 ** -torch.arange(7.0)
+        marks = 3 * along[:, None], distance.expand(len(rows), 1), 0.15 * angles.sin(), 0.15 * angles.cos()
+        all_a.append(torch.cat([vector, way]))
+        all_b.append(torch.cat([rows, *marks], 1))
+    return all_a, all_b
+
+
+def guess(run: str, texts: list[str], folder: Path) -> None:
+    """The decoder knows these texts too well, so it gets their vectors with noise."""
+    model, generator = semdec.load(run), torch.Generator().manual_seed(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "rows.jsonl").open("w") as rows:
+        for start in range(0, len(texts), 512):
+            vectors = model.encode(texts[start : start + 512])[0]
+            noisy = F.normalize(vectors + 0.025 * torch.randn(vectors.shape, generator=generator))
+            guesses = [answer.solution or "a" for answer in model.decode(noisy, batch_size=256)]
+            for number, (a, b) in enumerate(zip(*mistakes(model, vectors, guesses), strict=True), start):
+                np.save(folder / f"{number}a.npy", a.half().numpy())
+                np.save(folder / f"{number}b.npy", b.half().numpy())
+                print(json.dumps({"a": f"{number}a.npy", "b": f"{number}b.npy", "solution": texts[number]}), file=rows)
 
 
 class Search:
@@ -67,7 +105,16 @@ class Search:
         self.add((rows[at // beams], text) for at, text in enumerate(texts))
         return texts[::beams]
 
-    def blends(self, row: int) -> Iterator[tuple[int, str]]:
+    def correct(self, corrector: semdec.TrainedModel) -> None:
+        rows = [*self.misses()]
+        features = mistakes(self.model, self.vectors[rows], [self.nearest(row)[0] for row in rows])
+        answers = corrector.decode(*features, beams=BEAMS, num_answers=BEAMS)
+        self.add((rows[at // BEAMS], answer.solution) for at, answer in enumerate(answers))
+
+    def blend(self) -> None:
+        self.add(blend for row in self.misses() for blend in self._blends(row))
+
+    def _blends(self, row: int) -> Iterator[tuple[int, str]]:
         """The nearest guess, with one phrase from a runner-up."""
         words, *others = (text.split() for text in self.nearest(row)[:DONORS])
         for other in others:
@@ -75,7 +122,7 @@ class Search:
                 yield row, " ".join(words[:start] + other[other_start:other_end] + words[end:])
 
 
-def score(run: str, texts: list[str]) -> None:
+def score(run: str, texts: list[str], corrector: str | None = None) -> None:
     model, rows = semdec.load(run), list(range(len(texts)))
     search = Search(model, model.encode(texts)[0])
 
@@ -96,15 +143,23 @@ def score(run: str, texts: list[str]) -> None:
         search.decode([*misses], aims[[*misses]], BEAMS)
     report("After aiming again")
     for _ in range(3):
-        search.add(blend for row in search.misses() for blend in search.blends(row))
+        search.blend()
     report("After blending")
+    if corrector:
+        second = semdec.load(corrector)
+        for _ in range(2):
+            search.correct(second)
+            search.blend()
+        report("After correcting")
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["invent", file, count]:
-            print(*invent(Path(file).read_text(encoding="utf-8").splitlines(), int(count)), sep="\n")
-        case ["score", run, file]:
-            score(run, Path(file).read_text(encoding="utf-8").splitlines())
+            print(*invent(lines(file), int(count)), sep="\n")
+        case ["guess", run, file, folder]:
+            guess(run, lines(file), Path(folder))
+        case ["score", run, file, *corrector] if len(corrector) < 2:
+            score(run, lines(file), *corrector)
         case _:
             sys.exit(__doc__)
