@@ -1,7 +1,8 @@
 """Text from one vector, through semdec's public interface alone. docs/features.md has the commands and the scores.
 
-python examples/invert.py invent TEXTS COUNT > MORE   # more sentences to train on, made from these
-python examples/invert.py score RUN TEXTS             # encode these, search for each vector's text, and score that
+python examples/invert.py invent TEXTS COUNT > MORE     # more sentences to train on, made from these
+python examples/invert.py guess RUN TEXTS DIR           # DIR/rows.jsonl, from which a corrector learns
+python examples/invert.py score RUN TEXTS [CORRECTOR]   # encode these, search for each vector's text, and score it
 """
 
 import json
