@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import sys
 from pathlib import Path
 from typing import get_args, get_type_hints
@@ -139,6 +140,15 @@ def refusal(capsys, command, *args):
     _, error = capsys.readouterr().err.split("error: ", 1)
     assert 2 <= len(error.splitlines()) <= 5
     return error
+
+
+def compared(capsys, *args):
+    """The columns of `compare`, by name, and its caption."""
+    capsys.readouterr()
+    semdec("compare", *args, "--trust_remote_code")
+    header, *lines, _, caption = capsys.readouterr().out.splitlines()
+    starts = {cell[0]: cell.start() for cell in re.finditer(r"\S+( \S+)*", header)}
+    return {name: [line[at:].split("  ")[0] for line in lines] for name, at in starts.items()}, caption
 
 
 def scores(capsys, *args):

@@ -18,6 +18,7 @@ from tests.support import (
     BIN,
     DROPOUT,
     assert_same_curve,
+    compared,
     curve,
     make_rows,
     prep,
@@ -211,6 +212,18 @@ def test_a_run_is_the_same_on_two_ranks_and_across_a_resume(own, own_run, tmp_pa
     (tmp_path / "checkpoints/step-00000006.safetensors").unlink()
     train_on(2, own, tmp_path, settings)
     assert_same_curve(curve(tmp_path), curve(own_run))
+
+
+def test_compare_pairs_runs_without_problems_by_their_answers(own, own_run, encoder, tmp_path, capsys):
+    held_out = {sample["a.npy"].tobytes() for sample in oracle.read_split(own, "val")}
+    val = save("jsonl", [row for row in own_rows() if row["a"].astype("f2").tobytes() in held_out][::-1], tmp_path)
+    flags = "--val", val, "--vocabulary", encoder, "--trust_remote_code", "--out", tmp_path / "shards", A
+    prep("build", own.parent / "rows.jsonl", *flags)
+    runs = own_run, train(tmp_path / "shards", tmp_path / "run")
+    columns, _ = compared(capsys, *runs, "--out", tmp_path / "page.html")
+    first, second = (scores(capsys, run)["nll"] for run in runs)
+    assert list(map(float, columns["nats per token"])) == pytest.approx([first, second], abs=6e-4)
+    assert float(columns["against the first"][1].split()[0]) == pytest.approx(second - first, abs=6e-4)
 
 
 def test_decode_and_the_command_write_what_eval_does(own, own_run, tmp_path, capsys):

@@ -18,6 +18,7 @@ from tests.support import (
     AS_SHARDS,
     MINILM,
     build,
+    compared,
     curve,
     make_rows,
     prep,
@@ -151,20 +152,11 @@ def test_a_models_own_prompts_are_suggested_by_name(source, bert, tmp_path, warn
     assert any("Pass --prefix 'query: ' for its prompt 'query', or --prefix 'passage: '" in w for w in warnings)
 
 
-def table(capsys, *args):
-    """The columns of `compare`, by name, and its caption."""
-    capsys.readouterr()
-    semdec("compare", *args, "--trust_remote_code")
-    header, *lines, _, caption = capsys.readouterr().out.splitlines()
-    starts = {cell[0]: cell.start() for cell in re.finditer(r"\S+( \S+)*", header)}
-    return {name: [line[at:].split("  ")[0] for line in lines] for name, at in starts.items()}, caption
-
-
 def test_compare_pairs_other_encoders_by_text_and_names_what_differs(run, borrowed, source, bert, tmp_path, capsys):
     rows = read(source)
     backwards = write_jsonl(tmp_path / "backwards.jsonl", rows[::-1])
     lossy = train(build(backwards, tmp_path / "shards", bert, "--layer=2", *AS_SHARDS), tmp_path / "run")
-    columns, caption = table(capsys, run, borrowed, lossy, "--out", tmp_path / "page.html")
+    columns, caption = compared(capsys, run, borrowed, lossy, "--out", tmp_path / "page.html")
 
     texts = [sample["text.json"] for sample in oracle.read_split(tmp_path / "shards", "val")]
     size = sum(len((text["thinking"] + text["solution"]).encode()) for text in texts)
@@ -181,7 +173,7 @@ def test_a_model_differs_from_itself_in_no_sample_whatever_the_order(run, shards
     backwards, copy = write_jsonl(tmp_path / "rows.jsonl", read(source)[::-1]), tmp_path / "copy"
     prep("build", backwards, "--like", shards, "--out", tmp_path / "shards", "--trust_remote_code", *AS_SHARDS)
     train(tmp_path / "shards", copy, {"init_from": run, "train.lr": 0, "train.steps": 1})
-    columns, _ = table(capsys, run, copy, "--beams=1", "--out", tmp_path / "page.html")
+    columns, _ = compared(capsys, run, copy, "--beams=1", "--out", tmp_path / "page.html")
     for name in ("against the first", "chrF against the first"):
         assert list(map(float, re.findall(r"[\d.]+", columns[name][1]))) == [0, 0, 0]
     assert f"data={tmp_path / 'shards'}" in columns["arm"][1]
