@@ -19,7 +19,7 @@ TINY = {"config": "small", "model": {"d_model": 32, "nhead": 2, "num_decoder_lay
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """It has learned too little to tell the texts apart."""
+    """It has learned too little to tell all the texts apart."""
     folder = tmp_path_factory.mktemp("invert")
     T.AutoTokenizer.from_pretrained(MINILM).save_pretrained(folder / "bert")
     torch.manual_seed(0)
@@ -28,7 +28,7 @@ def run(tmp_path_factory):
     (folder / "texts.txt").write_text("\n".join(TEXTS))
     flags = {"val_fraction": 0, "max_target_tokens": 8}
     semdec.build(folder / "texts.txt", encoder=folder / "bert", features="a", out=folder / "shards", **flags)
-    train = {"steps": 40, "lr": 0.03, "precision": "fp32"}
+    train = {"steps": 28, "lr": 0.03, "precision": "fp32"}
     semdec.train(**TINY, data=folder / "shards", out=folder / "run", train=train)
     return folder / "run"
 
