@@ -194,7 +194,9 @@ class TrainConfig:
     read_threads: int = field(default=2, metadata=MAY_CHANGE)
     """Threads per rank that read batches ahead."""
     compile: bool | None = field(default=None, metadata=MAY_CHANGE)
-    """Fuse the head's softmax with torch.compile. By default on a GPU, and not on a CPU."""
+    """Compile the whole loss with torch.compile. By default on a GPU, and not on a CPU."""
+    graphs: bool | None = field(default=None, metadata=ADDED | MAY_CHANGE)
+    """Replay the gradient and the update as CUDA graphs. By default on a GPU. A CPU has none."""
     timeout: float = field(default=600, metadata=MAY_CHANGE)
     """Seconds that a rank waits for the others before it gives up."""
 

@@ -4,7 +4,6 @@ import logging
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,14 +19,12 @@ from semdec.frozen.hub import Pretrained, load_encoder
 from semdec.frozen.source import FrozenEncoder, SourceTokenizer
 from semdec.frozen.vocabulary import table_of
 from semdec.inputs.rows import Row
-from semdec.models.aligner import Aligner, PredictorLayout
-from semdec.models.attention import Buckets
+from semdec.models.aligner import Aligner
 from semdec.models.decoder import Context
 from semdec.models.decoding import Answer, answer_keys, decode, read_answer
 from semdec.models.head import Head
-from semdec.models.joint import MicroBatch
-from semdec.models.y_encoder import YLayout
-from semdec.packed import Packed, moved
+from semdec.models.layout import Layout
+from semdec.packed import Packed, to_device
 from semdec.saved.model_folder import ModelFolder
 from semdec.shards.samples import text_hash
 from semdec.world import local_device
@@ -121,14 +118,14 @@ class TrainedModel:
 
         def context(span: slice) -> Context:
             rows, a, b, ids = features[span], None, None, None
+            layout = Layout.exact(np.ones(len(rows)), self._device)
             if model.uses_a:
-                a = torch.from_numpy(np.stack([row.data_a(info.encoder.pooling) for row in rows]))
+                a = to_device(np.stack([row.data_a(info.encoder.pooling) for row in rows]), self._device)
             if model.uses_b:
-                b = Packed.of([row.b[:limit] for row in rows if row.b is not None])
+                b, layout = self._packed([row.b[:limit] for row in rows if row.b is not None])
             if model.copies:
-                ids = torch.tensor([token for origin in origins[span] if origin for token in origin[0]])
-            a, b, ids = moved((a, b, ids), self._device)
-            return self._decoder.context(a, b, len(rows), ids)
+                ids, _ = self._packed([np.array(origin[0]) for origin in origins[span] if origin])
+            return self._decoder.context(a, b, layout, ids)
 
         hashes = [origin[1] if origin else row.digest for row, origin in zip(features, origins, strict=True)]
         return self._write(context, hashes, decoding, batch_size)
@@ -148,10 +145,10 @@ class TrainedModel:
             targets.append(ids)
         scores = []
         for span in spans(len(sources), batch_size, "Scoring"):
-            micro = MicroBatch.of(self._config, Buckets, sources[span], targets[span])
-            a, b = self._encoder()(micro.source)
-            micro = replace(moved(micro, self._device), a=a, b=b)
-            scores += micro.inputs.like(-self._model.nll(micro, self._head)).sums().tolist()
+            context, (inputs, layout) = self._context(sources[span]), self._packed([ids[:-1] for ids in targets[span]])
+            labels = self._packed([ids[1:] for ids in targets[span]])[0].long()
+            hidden = self._decoder.hidden(inputs, layout, context, self._table)
+            scores += layout.sums(-self._decoder.nll(hidden, labels, layout, context, self._head)).tolist()
         return scores
 
     def embed_problems(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
@@ -159,8 +156,7 @@ class TrainedModel:
         aligner, sources = self._required_aligner(), self._sources(listed(texts))
         vectors = [torch.empty(0, aligner.config.embed_dim)]
         for span in spans(len(sources), batch_size, "Embedding"):
-            layout = PredictorLayout.of(self._decoder.config, np.array([len(ids) for ids in sources[span]]), Buckets)
-            vectors.append(aligner.predict(self._context(sources[span]), moved(layout, self._device)).cpu())
+            vectors.append(aligner.predict(self._context(sources[span])).cpu())
         return torch.cat(vectors)
 
     def embed_solutions(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
@@ -169,9 +165,7 @@ class TrainedModel:
         vectors = [torch.empty(0, aligner.config.embed_dim)]
         solutions = checked(texts, self._tokenizers.ys(texts), "solution")
         for span in spans(len(solutions), batch_size, "Embedding"):
-            ids = Packed.of(solutions[span])
-            ids, layout = moved((ids, YLayout.of(ids.lengths, Buckets)), self._device)
-            vectors.append(aligner.y_encoder.embed_packed(ids, layout).cpu())
+            vectors.append(aligner.y_encoder.embed_packed(*self._packed(solutions[span])).cpu())
         return torch.cat(vectors)
 
     def _write(
@@ -214,8 +208,12 @@ class TrainedModel:
         return checked(problems, self._source.sources(problems), "problem")
 
     def _context(self, sources: list[np.ndarray]) -> Context:
-        batch = Packed.of(sources)
-        return self._decoder.context(*self._encoder()(batch), len(batch), batch.values.to(self._device))
+        (a, b), (ids, layout) = self._encoder()(Packed.of(sources)), self._packed(sources)
+        return self._decoder.context(a, b.values, layout, ids)
+
+    def _packed(self, arrays: list[np.ndarray]) -> tuple[Tensor, Layout]:
+        packed = Packed.of(arrays)
+        return to_device(packed.values, self._device), Layout.exact(packed.lengths, self._device)
 
 
 def fitted_problems(model: TrainedModel, rows: list[Row]) -> list[str]:

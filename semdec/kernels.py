@@ -1,7 +1,6 @@
 """Which of torch's kernels run on this machine. The hardware decides and never a timing, so a run repeats exactly."""
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
@@ -11,10 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-
-from semdec.errors import summary
-
-log = logging.getLogger("semdec")
 
 _SMALLEST_ONEDNN_PRODUCT = 1 << 26  # multiplications. Below this, building a kernel for the shape costs more
 _FEW_ROWS = 32  # a product with fewer takes as long as reading its weight does
@@ -47,12 +42,14 @@ def rounded_up(x: Tensor) -> Tensor:
 
     oneDNN builds a kernel for each new shape, which takes milliseconds and keeps a megabyte.
     """
+    if torch.compiler.is_compiling():
+        return x
     missing = -len(x) % max(64, 1 << max(0, len(x).bit_length() - 6))
     return torch.cat([x, x.new_zeros(missing, x.shape[1])]) if x.is_cpu and missing and len(x) > _FEW_ROWS else x
 
 
 def _goes_to_onednn(x: Tensor, weight: Tensor) -> bool:
-    if not x.is_cpu or x.dtype != weight.dtype:
+    if not x.is_cpu or x.dtype != weight.dtype or torch.compiler.is_compiling():
         return False
     if x.dtype != torch.float32:
         return x.dtype == torch.bfloat16
@@ -66,9 +63,12 @@ def without_cudnn_attention() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def fast_kernels() -> Iterator[None]:
-    """Any model's forward pass inside this block gets the fastest kernels, and so does its backward pass."""
-    reroutes = not torch.cuda.is_initialized() and not torch.is_autocast_enabled("cpu")
+def fast_kernels(reroute: bool = True) -> Iterator[None]:
+    """Any model's forward pass inside this block gets the fastest kernels, and so does its backward pass.
+
+    Compiled code chooses its own products, and is not to be rerouted.
+    """
+    reroutes = reroute and not torch.cuda.is_initialized() and not torch.is_autocast_enabled("cpu")
     with without_cudnn_attention(), _RerouteLinear() if reroutes else nullcontext():
         yield
 
@@ -103,17 +103,3 @@ class _Linear(torch.autograd.Function):
             product(padded.T, x.T) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )
-
-
-def agrees(name: str, fast: Callable[[], Sequence[Tensor]], plain: Callable[[], Sequence[Tensor]]) -> bool:
-    """Whether a fused or compiled path runs here and gives the plain one's results. If not, one line says why."""
-    try:
-        results = fast()
-        tolerance = 3e-2 if results[0].dtype == torch.bfloat16 else 1e-4
-        for ours, expected in zip(results, plain(), strict=True):
-            if not (ours.float() - expected.float()).norm() <= tolerance * expected.float().norm():
-                raise ArithmeticError("its result differs")
-    except Exception as error:  # a compiler or a kernel can raise anything
-        log.warning(f"{name} does not work here ({summary(error)[:200]}). Using the plain one, which is slower.")
-        return False
-    return True

@@ -4,20 +4,25 @@ import atexit
 import json
 import logging
 import os
+import re
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from semdec.errors import SemdecError, summary
+from semdec.graphs import outside_graphs
 from semdec.launchers import rank_variables, require
+from semdec.packed import Arriving, to_device
 
 log = logging.getLogger("semdec")
 T = TypeVar("T")
@@ -65,11 +70,12 @@ def local_device(index: int = 0) -> torch.device:
         ) from error
 
 
-@dataclass(frozen=True)
+@dataclass
 class World:
     rank: int
     size: int
     device: torch.device
+    _is_alone: bool = field(default=False, init=False)
 
     @property
     def is_main(self) -> bool:
@@ -78,19 +84,22 @@ class World:
     def sum(self, tensor: Tensor) -> Tensor:
         """Sum over ranks, in place."""
         if self.size > 1:
-            dist.all_reduce(tensor)
+            outside_graphs(lambda: self._is_alone or dist.all_reduce(tensor))
         return tensor
 
-    def highest(self, *values: int) -> Tensor:
-        """Each value's maximum over ranks. It stays on the device, so nothing waits for it."""
-        tensor = torch.tensor(values, dtype=torch.int32, pin_memory=self.device.type == "cuda")
-        tensor = tensor.to(self.device, non_blocking=True)
+    def highest(self, *values: int) -> Arriving:
+        """Each value's maximum over ranks."""
+        tensor = torch.tensor(values, dtype=torch.int32)
         if self.size > 1:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return tensor
+            dist.all_reduce(tensor := to_device(tensor, self.device), dist.ReduceOp.MAX)
+        return Arriving(tensor)
 
     def max(self, value: int) -> int:
-        return int(self.highest(value)) if self.size > 1 else value
+        return int(self.highest(value).get()[0])
+
+    def tell(self, values: np.ndarray) -> Arriving:
+        """Every rank's array of one shape, end to end."""
+        return Arriving(self.all_gather(to_device(values, self.device)) if self.size > 1 else torch.from_numpy(values))
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's tensor of one shape, for rank 0. The others get none."""
@@ -105,8 +114,23 @@ class World:
         if self.size == 1:
             return tensor
         gathered = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
-        _all_gather(gathered, tensor)
+        outside_graphs(partial(self._all_gather_into, gathered, tensor))
         return gathered
+
+    def _all_gather_into(self, gathered: Tensor, tensor: Tensor) -> None:
+        if self._is_alone:
+            gathered.view(self.size, *tensor.shape).copy_(tensor)
+        else:
+            _all_gather(gathered, tensor)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """`sum` and `all_gather` send nothing inside this block, so a rank can fail there without stranding others."""
+        self._is_alone = True
+        try:
+            yield
+        finally:
+            self._is_alone = False
 
     def share(self, value: T, owner: int) -> T:
         """The owner's value, on every rank."""
@@ -154,12 +178,13 @@ def find_world() -> World:
     if has_gpu():
         # Slurm may show each task only its own GPU. DeepSpeed picks its device by this variable too.
         env["LOCAL_RANK"] = str(int(env["LOCAL_RANK"]) % torch.cuda.device_count())
+        if "OMPI_COMM_WORLD_LOCAL_RANK" in env:  # which DeepSpeed requires to be the same
+            env["OMPI_COMM_WORLD_LOCAL_RANK"] = env["LOCAL_RANK"]
         torch.cuda.set_device(int(env["LOCAL_RANK"]))
     # Sharp attention gives denormal gradients, which slow a CPU's products. Threads started later inherit this.
     torch.set_flush_denormal(True)
     if "OMP_NUM_THREADS" not in env:
-        neighbours = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // neighbours)))
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // _ranks_on_this_node())))
     world = World(int(env["RANK"]), int(env["WORLD_SIZE"]), local_device(int(env["LOCAL_RANK"])))
     if not world.is_main:
         log.setLevel(logging.ERROR)
@@ -179,6 +204,14 @@ def claim_device(store: dist.Store, rank: int, gpu: str | None) -> None:
         )
     if gpu and (owner := int(store.compare_set(f"semdec-gpu/{host}/{gpu}", "", str(rank)))) != rank:
         raise SemdecError(f"ranks {owner} and {rank} have the same GPU on {host}.", "Start one rank for each GPU.")
+
+
+def _sees_only_its_own_gpu(world: World) -> bool:
+    return world.device.type == "cuda" and torch.cuda.device_count() == 1 and _ranks_on_this_node() > 1
+
+
+def _ranks_on_this_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 
 
 @contextmanager
@@ -215,6 +248,11 @@ def connected(world: World, timeout: float) -> Iterator[None]:
             raise SemdecError(
                 f"port {os.environ['MASTER_PORT']} on {socket.gethostname()} is taken, perhaps by another job.",
                 "Give the launcher another --master_port, or set MASTER_PORT.",
+            ) from error
+        if _sees_only_its_own_gpu(world) and re.search("invalid device ordinal|unhandled cuda error", str(error)):
+            raise SemdecError(
+                f"NCCL failed on rank {world.rank}, which sees only its own GPU of its node's: {summary(error)}.",
+                "Let every task see them all: in Slurm, ask with --gres in place of --gpus-per-task or --gpu-bind.",
             ) from error
         raise SemdecError(
             f"rank {world.rank} lost contact with the other ranks: {summary(error)}.",

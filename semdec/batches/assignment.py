@@ -1,9 +1,8 @@
 """Which rank computes which of a batch's samples, and in which micro-batch. All ranks get the same answer."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from semdec.batches.capacity import Capacity
 from semdec.config import Config
 from semdec.models.flops import sample_flops
 from semdec.shards.manifest import EncoderShape
@@ -11,46 +10,36 @@ from semdec.shards.manifest import EncoderShape
 _MOST_ROUNDS = 64  # past this many samples for each rank, they are dealt in bundles
 
 
-@dataclass(frozen=True)
-class Assignment:
-    rows: np.ndarray
-    """(B,): positions in the batch, rank after rank. Each rank's cheapest sample comes first."""
-    bounds: np.ndarray
-    """(ranks + 1,): where in `rows` each rank's share starts, and where the last one ends."""
-    tokens: np.ndarray
-    """(B,), by position in the batch."""
-    micro_tokens: int
-
-    def micro_batches(self, rank: int) -> list[np.ndarray]:
-        """Each holds up to `micro_tokens`, or one sample. The last is the fullest, because it is embedded only once."""
-        left, found = self.rows[self.bounds[rank] : self.bounds[rank + 1]], list[np.ndarray]()
-        while len(left):
-            totals_from_the_end = self.tokens[left[::-1][: self.micro_tokens]].cumsum()
-            count = max(1, int((totals_from_the_end <= self.micro_tokens).sum()))
-            found.append(left[-count:])
-            left = left[:-count]
-        return found[::-1]
-
-    def shares(self) -> np.ndarray:
-        """(ranks, the largest share): each rank's positions, and then -1."""
-        counts = np.diff(self.bounds)
-        shares = np.full((len(counts), counts.max()), -1)
-        shares[np.arange(counts.max()) < counts[:, None]] = self.rows
-        return shares
+def assign_batch(entries: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> np.ndarray:
+    return assign(sample_flops(entries, config, shape), ranks) if ranks > 1 else np.arange(len(entries))[None]
 
 
-def assign_batch(entries: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> Assignment:
-    costs, tokens = sample_flops(entries, config, shape), entries["source"] + entries["target"]
-    return assign(costs, tokens, ranks, config.train.micro_tokens)
+def assign(costs: np.ndarray, ranks: int) -> np.ndarray:
+    """(ranks, the largest share): each rank's positions in the batch, in their order, and then -1.
 
-
-def assign(costs: np.ndarray, tokens: np.ndarray, ranks: int, micro_tokens: int) -> Assignment:
-    """Ranks get nearly equal costs. Each gets a sample, if there are enough."""
-    dearest_first = _descending(costs)
-    owners = _deal(costs, dearest_first, ranks)
-    rows = dearest_first[np.argsort(owners[dearest_first], kind="stable")]
+    Ranks get nearly equal costs. Each gets a sample, if there are enough.
+    """
+    owners = _deal(costs, _descending(costs), ranks)
     counts = np.bincount(owners, minlength=ranks)
-    return Assignment(rows[::-1].copy(), np.append(0, counts[::-1].cumsum()), tokens, micro_tokens)
+    shares = np.full((ranks, counts.max()), -1)
+    shares[np.arange(counts.max()) < counts[:, None]] = np.argsort(owners, kind="stable")
+    return shares
+
+
+def micro_batches(share: np.ndarray, micro_tokens: int, capacity: Capacity | None) -> tuple[list[np.ndarray], bool]:
+    """The places of these entries in parts, each as full as it can be, and whether they are all within a capacity.
+
+    A part is within that, or without one has up to `micro_tokens`. A sample that is too long gets a part to itself.
+    """
+    parts, start, fits, tokens = [], 0, capacity is not None, share["source"] + share["target"]
+    while start < len(share):
+        if capacity:
+            count = capacity.holds(share[start:])
+        else:
+            count = int((tokens[start : start + micro_tokens].cumsum() <= micro_tokens).sum())
+        parts.append(np.arange(start, start + max(1, count)))
+        start, fits = start + max(1, count), fits and count > 0
+    return parts, fits
 
 
 def _deal(costs: np.ndarray, dearest_first: np.ndarray, ranks: int) -> np.ndarray:

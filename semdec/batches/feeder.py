@@ -1,16 +1,18 @@
-"""From the host to the device, one micro-batch ahead. So `micro_tokens` bounds the data that a GPU holds."""
+"""From the host to the device. A GPU holds one micro-batch and the copy of the next, so `micro_tokens` bounds that."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from semdec.batches.capacity import Capacity
+from semdec.batches.parcel import Parcel, table_bytes
 from semdec.config import Config
 from semdec.frozen.hub import load_encoder
 from semdec.frozen.source import FrozenEncoder
-from semdec.models.joint import MicroBatch
-from semdec.packed import Packed, map_tensors, moved
+from semdec.packed import Packed
 from semdec.shards.manifest import Manifest
 
 
@@ -18,8 +20,10 @@ class Feeder:
     def __init__(self, device: torch.device, encoder: FrozenEncoder | None) -> None:
         """`encoder` computes the features that the shards do not hold."""
         self.device, self.encoder = device, encoder
-        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._staged: tuple[MicroBatch, MicroBatch] | None = None
+        self._fixed: Parcel | None = None
+        if device.type == "cuda":
+            self._copies, self._taken = torch.cuda.Stream(device), torch.cuda.Event()
+            self._staged = torch.empty(0, dtype=torch.uint8, device=device)
 
     @staticmethod
     def of(data: str, manifest: Manifest, config: Config, trust_remote_code: bool, device: torch.device) -> "Feeder":
@@ -28,37 +32,54 @@ class Feeder:
             return Feeder(device, None)
         return Feeder(device, load_encoder(manifest.encoder, data, trust_remote_code, device, config.model.uses_a))
 
-    def stage(self, micro: MicroBatch) -> MicroBatch:
-        """Start to copy the micro-batch that will be fed next, beside whatever the device computes."""
-        if not self._staged or self._staged[0] is not micro:
-            self._staged = micro, self._uploaded(micro) if self._copies else moved(micro, self.device)
-        return self._staged[1]
+    def feed(self, parcels: Sequence[Parcel], capacity: Capacity | None = None) -> Iterator[Parcel]:
+        """Each of these on the device. With a `capacity`, each is the same object, and takes the place of the last.
 
-    def feed(self, micro_batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
-        """Each of these on the device. One that comes twice is encoded once: its features wait on the host."""
-        last = {id(micro): at for at, micro in enumerate(micro_batches)}
-        waiting: dict[int, tuple[Tensor, Packed]] = {}
-        for at, micro in enumerate(micro_batches):
-            ready, self._staged = self.stage(micro), None
-            if self._copies:  # the compute's stream waits, and the host does not
-                torch.cuda.current_stream(self.device).wait_stream(self._copies)
-            if at + 1 < len(micro_batches):
-                self.stage(micro_batches[at + 1])
-            if self.encoder:
-                features = waiting.pop(id(micro), None)
-                a, b = moved(features, self.device) if features else self.encoder(micro.source)
-                if last[id(micro)] > at:
-                    waiting[id(micro)] = map_tensors(lambda x: x.to("cpu", non_blocking=True), (a, b))
-                ready = replace(ready, a=a, b=b)
-            yield ready
+        One that comes twice is encoded once: its features wait on the host.
+        """
+        last = {id(parcel): at for at, parcel in enumerate(parcels)}
+        waiting: dict[int, tuple[Tensor, ...]] = {}
+        for at, parcel in enumerate(parcels):
+            features = waiting.pop(id(parcel), ()) or self._encoded(parcel)
+            if features and last[id(parcel)] > at:
+                waiting[id(parcel)] = tuple(x.to("cpu", non_blocking=True) for x in features)
+            yield self._in_place(parcel, features, capacity) if capacity else self._anew(parcel, features)
 
-    def _uploaded(self, micro: MicroBatch) -> MicroBatch:
+    def _encoded(self, parcel: Parcel) -> tuple[Tensor, ...]:
+        if not self.encoder:
+            return ()
+        assert isinstance(parcel.sizes, np.ndarray)
+        a, b = self.encoder(Packed(parcel.source(), parcel.sizes[:, 0]))
+        return a, b.values
+
+    def _anew(self, parcel: Parcel, features: tuple[Tensor, ...]) -> Parcel:
+        buffer = parcel.buffer
+        if self.device != buffer.device:
+            self._copy(parcel.buffer, buffer := torch.empty_like(buffer, device=self.device))
+        return replace(parcel, buffer=buffer, features=tuple(x.to(self.device, non_blocking=True) for x in features))
+
+    def _in_place(self, parcel: Parcel, features: tuple[Tensor, ...], capacity: Capacity) -> Parcel:
+        if not self._fixed:
+            buffer = torch.zeros(table_bytes(capacity.samples) + capacity.bytes, dtype=torch.uint8, device=self.device)
+            counts = capacity.samples, capacity.rows[0]
+            room = tuple(x.new_zeros(count, x.shape[1]) for x, count in zip(features, counts, strict=False))
+            self._fixed = Parcel(buffer, parcel.contents, capacity, room)
+        self._copy(parcel.buffer, self._fixed.buffer[: len(parcel.buffer)])
+        for there, x in zip(self._fixed.features, features, strict=True):
+            there.zero_()[: len(x)].copy_(x, non_blocking=True)
+        return self._fixed
+
+    def _copy(self, host: Tensor, there: Tensor) -> None:
+        """A GPU's goes through a second buffer on a stream of its own, so that it runs beside the pass before."""
+        if self.device.type != "cuda":
+            there.copy_(host)
+            return
         compute = torch.cuda.current_stream(self.device)
-
-        def upload(tensor: Tensor) -> Tensor:
-            tensor = tensor.to(self.device, non_blocking=True)
-            tensor.record_stream(compute)  # or its memory could be reused while the micro-batch still reads it
-            return tensor
-
         with torch.cuda.stream(self._copies):
-            return map_tensors(upload, micro)
+            self._copies.wait_event(self._taken)
+            if len(self._staged) < len(host):
+                self._staged = self._staged.new_empty(len(host) * 5 // 4)
+            staged = self._staged[: len(host)].copy_(host, non_blocking=True)
+        compute.wait_stream(self._copies)
+        there.copy_(staged)
+        self._taken.record(compute)

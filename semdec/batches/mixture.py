@@ -12,7 +12,7 @@ from semdec.errors import SemdecError
 from semdec.frozen.suiting import differences
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import Manifest
-from semdec.shards.samples import Sample
+from semdec.shards.samples import ARRAYS, Sample
 from semdec.shards.split import ENTRY, Split
 
 
@@ -26,6 +26,7 @@ class Mixture:
         self._starts = np.cumsum([0, *map(len, self.splits)])
         self.shares = _shares(self.folders, given, list(map(len, self.splits)))
         self.manifest = _joined(self.folders, [split.manifest for split in self.splits], given, config.aligns)
+        self.b_dtypes = frozenset(split.manifest.b_dtype for split in self.splits)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -45,11 +46,28 @@ class Mixture:
         return np.concatenate([at + s.spaced(n) for at, s, n in zip(self._starts, self.splits, counts, strict=False)])
 
     def entries(self, numbers: np.ndarray) -> np.ndarray:
+        if len(self.splits) == 1:
+            return self.splits[0].entries(numbers)
         entries = np.empty(len(numbers), ENTRY)
         for split, start, rows in self._by_set(numbers):
             entries[rows] = split.entries(numbers[rows] - start)
         entries["number"] = numbers
         return entries
+
+    def longest(self) -> np.ndarray:
+        """Empty unless all the sets know theirs."""
+        found = [split.longest() for split in self.splits if len(split)]
+        return np.concatenate(found) if all(map(len, found)) else np.empty(0, ENTRY)
+
+    def read_into(self, entries: np.ndarray, buffer: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        if len(self.splits) == 1:
+            return self.splits[0].read_into(entries, buffer, starts)
+        arrays = np.empty((len(entries), len(ARRAYS)), np.int64)
+        for split, start, rows in self._by_set(entries["number"]):
+            own = entries[rows]
+            own["number"] -= start
+            arrays[rows] = split.read_into(own, buffer, starts[rows])
+        return arrays
 
     def fetch(self, entries: np.ndarray) -> list[Sample]:
         found: dict[int, Sample] = {}

@@ -1,47 +1,45 @@
-"""From the index entries of a whole batch to this rank's micro-batches, on the host."""
+"""From the index entries of a whole batch to this rank's micro-batches, on the host. No sample is parsed."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from semdec.batches.assignment import assign_batch
+from semdec.batches.assignment import assign_batch, micro_batches
+from semdec.batches.capacity import Capacity, lengths_of
 from semdec.batches.mixture import Mixture
-from semdec.config import Config
-from semdec.models.attention import Buckets, Pattern
-from semdec.models.dropout import DropoutKeys
-from semdec.models.joint import MicroBatch
-from semdec.packed import map_tensors
-from semdec.shards.int8 import dequantize
-from semdec.shards.manifest import EncoderShape
-from semdec.shards.samples import Sample
+from semdec.batches.parcel import COLUMNS, Contents, Parcel, table_bytes
+from semdec.config import Y_MAX_TOKENS, Config
+from semdec.packed import starts_of
+from semdec.shards.samples import ARRAYS
 from semdec.shards.split import Split
 from semdec.world import World
+
+_MEASURED_SAMPLES = 8192
+_OF_THE_PROBLEM = [ARRAYS.index(name) for name in ("a", "b", "b_scale", "source")]
 
 
 @dataclass(frozen=True)
 class Batch:
-    step: int | None
-    """None outside training."""
+    step: int
+    """0 outside training."""
     entries: np.ndarray
     """Index entries of the global batch."""
     tokens: int
     """Target tokens to predict, on all ranks."""
     shares: np.ndarray
-    """(ranks, n): each rank's positions in the global batch, in the order of its micro-batches, and then -1."""
-    micro_batches: list[MicroBatch]
-    """This rank's share, on the host."""
+    """(ranks, n): each rank's positions in the global batch, and then -1."""
+    parcels: list[Parcel]
+    """This rank's micro-batches, on the host."""
     rows: list[np.ndarray]
     """For each of those, its samples' positions in the global batch."""
-
-    @property
-    def local_tokens(self) -> int:
-        return sum(len(micro.labels) for micro in self.micro_batches)
+    capacity: Capacity | None
+    """The reader's, if all of it is within that."""
 
 
 @dataclass(frozen=True)
@@ -49,24 +47,40 @@ class Reader:
     split: Split | Mixture
     config: Config
     world: World
-    pattern: type[Pattern] = Buckets
-    """Which attention kernel the layouts are for."""
+    capacity: Capacity | None = None
+    """Without one, `micro_tokens` alone bounds a micro-batch."""
 
-    def read(self, entries: np.ndarray, problems: np.ndarray | None = None, step: int | None = None) -> Batch:
-        """With the entries of other `problems`, the answers are paired with those. With a `step`, there is dropout."""
+    def with_capacity(self) -> "Reader":
+        """One that fits this data, these settings and this many ranks. It is collective."""
 
-        def samples(rows: np.ndarray) -> list[Sample]:
-            own = self.split.fetch(entries[rows])
-            if problems is None:
-                return own
-            others = self.split.fetch(problems[rows])
-            return [replace(other, target=mine.target, y=mine.y) for mine, other in zip(own, others, strict=True)]
+        def choose() -> dict:
+            train, split = self.config.train, self.split
+            entries = self._as_used(np.concatenate([split.entries(split.spaced(_MEASURED_SAMPLES)), split.longest()]))
+            text, is_known = split.manifest.text, len(entries) > _MEASURED_SAMPLES
+            limits = text.max_source_tokens, text.max_target_tokens - 1, Y_MAX_TOKENS
+            longest = lengths_of(entries).max(0) if is_known else np.array(limits)
+            return vars(Capacity.of(entries, longest, train.batch_size, train.micro_tokens, shares))
 
-        paired = entries.copy()
+        def shares(entries: np.ndarray) -> list[np.ndarray]:
+            return [entries[share[share >= 0]] for share in self._assigned(entries)]
+
+        return replace(self, capacity=Capacity(**self.world.on_main(choose)))
+
+    def read(self, entries: np.ndarray, problems: np.ndarray | None = None, step: int = 0) -> Batch:
+        """With the entries of other `problems`, the answers are paired with those."""
+        paired, capacity = self._as_used(entries), self.capacity
         if problems is not None:
             paired["source"] = problems["source"]
-        shape = self.split.manifest.encoder.shape
-        return make_batch(paired, samples, self.config, shape, self.world, self.pattern, step)
+        shares = self._assigned(paired)
+        mine = shares[self.world.rank, shares[self.world.rank] >= 0]
+        parts, fits = micro_batches(paired[mine], self.config.train.micro_tokens, capacity)
+        parcels = [self._parcel(entries, problems, paired, mine[slots], slots) for slots in parts]
+        if capacity and (room := capacity.share - shares.shape[1]):
+            shares, fits = np.hstack([shares, np.full((len(shares), max(0, room)), -1)]), fits and room > 0
+        tokens = int(entries["target"].sum()) - len(entries)
+        return Batch(
+            step, paired, tokens, shares, parcels, [mine[slots] for slots in parts], capacity if fits else None
+        )
 
     def read_ahead(self, requests: Iterable[tuple[np.ndarray, np.ndarray | None]]) -> Iterator[Batch]:
         """A batch for each pair of `entries` and `problems`."""
@@ -86,42 +100,33 @@ class Reader:
         if self.world.device.type == "cuda":
             torch.cuda.set_device(self.world.device)  # a new thread would pin its memory through GPU 0
 
+    def _as_used(self, entries: np.ndarray) -> np.ndarray:
+        used = entries.copy()
+        used["y"] *= self.config.aligns
+        return used
 
-def make_batch(
-    entries: np.ndarray,
-    fetch: Callable[[np.ndarray], list[Sample]],
-    config: Config,
-    shape: EncoderShape,
-    world: World,
-    pattern: type[Pattern],
-    step: int | None = None,
-) -> Batch:
-    """`fetch` gives the samples at some positions of the batch. It is asked only for this rank's."""
-    assignment, pins = assign_batch(entries, config, shape, world.size), world.device.type == "cuda"
-    own, micro_batches = assignment.micro_batches(world.rank), []
-    for rows in own:
-        samples = fetch(rows)
-        sources, targets, ys = zip(*((sample.source, sample.target, sample.y) for sample in samples), strict=True)
-        micro = MicroBatch.of(config, pattern, sources, targets, ys)
-        if samples[0].a is not None:
-            micro = replace(micro, a=torch.from_numpy(np.stack([sample.a for sample in samples])))  # type: ignore[misc]
-        if samples[0].b is not None and config.model.uses_b:
-            micro = _with_data_b(micro, samples, pins)
-        if step:
-            micro = replace(micro, dropout=DropoutKeys.of(config, step, rows, entries[rows]))
-        micro_batches.append(map_tensors(Tensor.pin_memory, micro) if pins else micro)
-    tokens = int(entries["target"].sum()) - len(entries)
-    return Batch(step, entries, tokens, assignment.shares(), micro_batches, own)
+    def _assigned(self, entries: np.ndarray) -> np.ndarray:
+        return assign_batch(entries, self.config, self.split.manifest.encoder.shape, self.world.size)
 
+    @cached_property
+    def _contents(self) -> Contents:
+        model, manifest = self.config.model, self.split.manifest
+        a_width = manifest.encoder.shape.a.width * (model.uses_a and manifest.features != "none")
+        b_width = manifest.encoder.shape.b.width * (model.uses_b and manifest.features == "ab")
+        return Contents(a_width, b_width, self.split.b_dtypes, self.config.aligns)
 
-def _with_data_b(micro: MicroBatch, samples: list[Sample], pins: bool) -> MicroBatch:
-    parts = [_data_b(sample) for sample in samples]
-    # Data B is nearly all of the bytes, so it is gathered straight into pinned memory.
-    b = torch.empty(len(micro.source.values), parts[0].shape[1], dtype=torch.float16, pin_memory=pins)
-    np.concatenate(parts, out=b.numpy())
-    return replace(micro, b=micro.source.like(b))
-
-
-def _data_b(sample: Sample) -> np.ndarray:
-    assert sample.b is not None
-    return sample.b if sample.b_scale is None else dequantize(sample.b, sample.b_scale).numpy()
+    def _parcel(
+        self, entries: np.ndarray, problems: np.ndarray | None, paired: np.ndarray, rows: np.ndarray, slots: np.ndarray
+    ) -> Parcel:
+        wanted = entries[rows] if problems is None else np.concatenate([entries[rows], problems[rows]])
+        sizes, count = wanted["size"].astype(np.int64), self.capacity.samples if self.capacity else len(rows)
+        pins = self.world.device.type == "cuda"
+        buffer = torch.empty(table_bytes(count) + int(sizes.sum()), dtype=torch.uint8, pin_memory=pins)
+        arrays = self.split.read_into(wanted, buffer.numpy(), table_bytes(count) + starts_of(sizes))
+        if problems is not None:
+            arrays[: len(rows), _OF_THE_PROBLEM] = arrays[len(rows) :, _OF_THE_PROBLEM]
+        lengths = lengths_of(paired[rows])
+        table = buffer.numpy()[: table_bytes(count)].view(np.int64).reshape(count, len(COLUMNS))
+        table[: len(rows)] = np.column_stack([arrays[: len(rows)], lengths, rows, slots])
+        table[len(rows) :] = *arrays[0], 0, 0, 0, 0, -1
+        return Parcel(buffer, self._contents, lengths)

@@ -10,68 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
-from semdec.kernels import agrees, without_cudnn_attention
+from semdec.kernels import without_cudnn_attention
 from semdec.models.dropout import Masks
-from semdec.packed import moved, slots_of, starts_of
+from semdec.models.layout import Layout
+from semdec.packed import to_device
 
 _ROTARY_BASE = 1000.0
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Decides who sees whom. Takes queries, keys and values as (N, heads, D), and a dropout rate."""
-
-
-@dataclass(frozen=True)
-class Spans:
-    """For variable-length attention: each sequence of queries sees its own sequence of keys, with no padding."""
-
-    q_bounds: Tensor
-    k_bounds: Tensor
-    longest_q: int
-    longest_k: int
-    causal: bool
-
-    @staticmethod
-    def of(queries: np.ndarray, keys: np.ndarray, causal: bool = False) -> "Spans":
-        q_bounds, k_bounds = (torch.from_numpy(np.append(0, n.cumsum()).astype(np.int32)) for n in (queries, keys))
-        return Spans(q_bounds, k_bounds, int(queries.max()), int(keys.max()), causal)
-
-
-@dataclass(frozen=True)
-class Buckets:
-    """The same for a kernel that takes padded batches. Sequences within a factor of two in length share one."""
-
-    q_slots: Tensor
-    """The packed row behind each slot of the padded batches, one batch after another."""
-    k_slots: Tensor
-    unpad: Tensor
-    """The slot of each packed query."""
-    q_shapes: tuple[tuple[int, ...], ...]
-    k_shapes: tuple[tuple[int, ...], ...]
-    masks: tuple[Tensor | None, ...]
-    causal: bool
-
-    @staticmethod
-    def of(queries: np.ndarray, keys: np.ndarray, causal: bool = False) -> "Buckets":
-        size_class, present = np.ceil(np.log2(np.maximum(queries, keys).clip(min=32))), queries > 0
-        groups = [present & (size_class == size) for size in np.unique(size_class[present])]
-        (q, q_real), (k, k_real) = (
-            zip(*(slots_of(starts_of(lengths)[group], lengths[group]) for group in groups), strict=True)
-            for lengths in (queries, keys)
-        )
-        rows, real = np.concatenate(q, None), np.flatnonzero(np.concatenate(q_real, None))
-        return Buckets(
-            q_slots=torch.from_numpy(rows),
-            k_slots=torch.from_numpy(np.concatenate(k, None)),
-            unpad=torch.from_numpy(real[rows[real].argsort()]),
-            q_shapes=tuple(slots.shape for slots in q),
-            k_shapes=tuple(slots.shape for slots in k),
-            # Padding is on the right, where the causal mask already hides it.
-            masks=tuple(None if causal or mask.all() else torch.from_numpy(mask[:, None, None]) for mask in k_real),
-            causal=causal,
-        )
-
-
-Pattern = Spans | Buckets
 
 
 class Attention(nn.Module):
@@ -123,9 +70,9 @@ def normed(x: Tensor) -> Tensor:
 
 
 def rotations(positions: Tensor, width: int) -> Tensor:
-    """Rotary positions (Su et al., 2021): a complex turn (N, 1, width / 2) for each pair of a head's channels."""
+    """Rotary positions (Su et al., 2021): a cosine and a sine (N, 1, width / 2, 2) for each pair of channels."""
     angles = positions[..., None, None] * _ROTARY_BASE ** -torch.linspace(0, 1, width // 2, device=positions.device)
-    return torch.polar(torch.ones_like(angles), angles)
+    return torch.stack([angles.cos(), angles.sin()], -1)
 
 
 def rotated(attend: Attend, turns: Tensor | None) -> Attend:
@@ -134,30 +81,89 @@ def rotated(attend: Attend, turns: Tensor | None) -> Attend:
         return attend
 
     def turned(x: Tensor) -> Tensor:
-        pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
-        return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+        pairs = x.float().unflatten(-1, (-1, 2))
+        if torch.compiler.is_compiling():  # it makes no code for complex numbers, which are otherwise the fastest way
+            (first, second), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+            pairs = torch.stack([first * cos - second * sin, first * sin + second * cos], -1)
+        else:
+            pairs = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+        return pairs.flatten(-2).to(x.dtype)
 
     return lambda q, k, v, dropout: attend(turned(q), turned(k), v, dropout)
 
 
-def attend_by(pattern: Pattern) -> Attend:
-    return partial(_attend_spans, pattern) if isinstance(pattern, Spans) else partial(_attend_buckets, pattern)
+def attend_within(queries: Layout, keys: Layout, like: Tensor, heads: int, causal: bool = False) -> Attend:
+    """Each sequence of queries sees its own sequence of keys. `like` (N, width) is what the queries are made from."""
+    if queries.on_host is None and has_flash_attention(like, like.shape[1] // heads):
+        return partial(_attend_packed, queries, keys, causal)
+    return partial(_attend_padded, Buckets.of(queries, keys, causal))
 
 
-def _attend_spans(spans: Spans, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+def has_flash_attention(like: Tensor, head_width: int) -> bool:
+    return like.is_cuda and like.dtype == torch.bfloat16 and head_width % 8 == 0 and head_width <= 256
+
+
+def _attend_packed(
+    queries: Layout, keys: Layout, causal: bool, q: Tensor, k: Tensor, v: Tensor, dropout: float
+) -> Tensor:
+    """The kernel writes nothing past the last sequence, forward or backward, so both its sides are masked."""
     assert not dropout, "this kernel has no dropout of its own"
-    bounds = spans.q_bounds, spans.k_bounds, spans.longest_q, spans.longest_k
-    # With no window at all, torch 2.14 takes cuDNN past 128 queries, which builds a plan for each total of tokens.
-    # A window that no sequence fills keeps it on flash attention.
-    window = (-1, 0) if spans.causal else (max(spans.longest_q, spans.longest_k), -1)
-    return varlen_attn(q, k, v, *bounds, window_size=window)  # type: ignore[return-value]
+    bounds = queries.bounds.int(), keys.bounds.int(), queries.longest, keys.longest
+    # With no window at all, torch 2.14 takes cuDNN past 128 queries. One that no sequence fills keeps flash attention.
+    window = (-1, 0) if causal else (max(queries.longest, keys.longest), -1)
+    attended = varlen_attn(queries.masked(q), keys.masked(k), keys.masked(v), *bounds, window_size=window)
+    return queries.masked(attended)  # type: ignore[arg-type]
 
 
-def _attend_buckets(buckets: Buckets, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-    queries, keys, values = _pad_queries(q, buckets), _pad_keys(k, buckets), _pad_keys(v, buckets)
+@dataclass(frozen=True)
+class Buckets:
+    """Queries and keys in a few padded batches, for a kernel that takes no packed ones."""
+
+    q_slots: list[Tensor]
+    """For each batch, the packed row behind each of its slots (n, L)."""
+    k_slots: list[Tensor]
+    masks: list[Tensor | None]
+    """Which keys count. None where that is just the earlier ones."""
+    unpad: Tensor
+    """The slot of each packed query, counted through all batches."""
+
+    @staticmethod
+    def of(queries: Layout, keys: Layout, causal: bool = False) -> "Buckets":
+        if queries.on_host is None and queries.rows * keys.rows < queries.count * queries.longest * keys.longest:
+            return Buckets._in_one_row(queries, keys, causal)
+        q_slots, k_slots, masks, firsts, taken = [], [], [], torch.zeros_like(queries.lengths), 0
+        for group, longest_q, longest_k in _groups(queries, keys):
+            (q, _), (k, real) = queries.slots(group, longest_q), keys.slots(group, longest_k)
+            q_slots.append(q)
+            k_slots.append(k)
+            masks.append(None if causal else real[:, None, None])  # padding is on the right
+            firsts[group] = taken + longest_q * torch.arange(len(q), device=q.device)
+            taken += q.numel()
+        return Buckets(q_slots, k_slots, masks, firsts[queries.owners] + queries.positions)
+
+    @staticmethod
+    def _in_one_row(queries: Layout, keys: Layout, causal: bool) -> "Buckets":
+        """All as one long sequence under a mask, which costs less where a rare sequence is far longer than the rest."""
+        q, k = (torch.arange(side.rows, device=side.owners.device) for side in (queries, keys))
+        sees = (queries.owners[:, None] == keys.owners) & keys.real
+        sees = sees & (queries.positions[:, None] >= keys.positions) if causal else sees
+        return Buckets([q[None]], [k[None]], [sees[None, None]], q)
+
+
+def _groups(queries: Layout, keys: Layout) -> list[tuple[Tensor | slice, int, int]]:
+    """Sequences that share a batch, and their longest queries and keys. Known lengths are within a factor of two."""
+    if (q := queries.on_host) is None or (k := keys.on_host) is None:
+        return [(slice(None), queries.longest, keys.longest)]
+    sizes = np.ceil(np.log2(np.maximum(q, k).clip(min=32)))
+    groups = (np.flatnonzero((q > 0) & (sizes == size)) for size in np.unique(sizes[q > 0]))
+    return [(to_device(some, queries.lengths.device), int(q[some].max()), int(k[some].max())) for some in groups]
+
+
+def _attend_padded(buckets: Buckets, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    queries, keys, values = _pad(q, buckets.q_slots), _pad(k, buckets.k_slots), _pad(v, buckets.k_slots)
     with without_cudnn_attention():
         outputs = [
-            F.scaled_dot_product_attention(q, k, v, mask, dropout, buckets.causal).transpose(1, 2).flatten(0, 1)
+            F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None).transpose(1, 2).flatten(0, 1)
             for q, k, v, mask in zip(queries, keys, values, buckets.masks, strict=True)
         ]
     return torch.cat(outputs).index_select(0, buckets.unpad).to(q.dtype)
@@ -165,43 +171,17 @@ def _attend_buckets(buckets: Buckets, q: Tensor, k: Tensor, v: Tensor, dropout: 
 
 def weight_on_equal_ids(buckets: Buckets, q: Tensor, k: Tensor, q_ids: Tensor, k_ids: Tensor) -> Tensor:
     """(N,) in fp32: how much of each query's attention, with one head, is on keys that have the query's id."""
-    queries = (_pad_queries(x, buckets) for x in (q[:, None], q_ids[:, None, None]))
-    keys = (_pad_keys(x, buckets) for x in (k[:, None], k_ids[:, None, None]))
+    queries = (_pad(x, buckets.q_slots) for x in (q[:, None], q_ids[:, None, None]))
+    keys = (_pad(x, buckets.k_slots) for x in (k[:, None], k_ids[:, None, None]))
     weights = []
     for q, q_ids, k, k_ids, mask in zip(*queries, *keys, buckets.masks, strict=True):
-        scores = (q @ k.mT).float() / q.shape[-1] ** 0.5
-        scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
+        scores = ((q @ k.mT).float() / q.shape[-1] ** 0.5).where(mask, -torch.inf)
         weights.append((scores.softmax(-1) * (q_ids == k_ids.mT)).sum(-1).flatten())
     return torch.cat(weights).index_select(0, buckets.unpad)
 
 
-def _pad_queries(x: Tensor, buckets: Buckets) -> list[Tensor]:
-    return _pad(x, buckets.q_slots, buckets.q_shapes)
-
-
-def _pad_keys(x: Tensor, buckets: Buckets) -> list[Tensor]:
-    return _pad(x, buckets.k_slots, buckets.k_shapes)
-
-
-def _pad(x: Tensor, slots: Tensor, shapes: tuple[tuple[int, ...], ...]) -> list[Tensor]:
-    """(N, heads, D) to one (B, heads, L, D) for each bucket."""
+def _pad(x: Tensor, slots: list[Tensor]) -> list[Tensor]:
+    """(N, heads, D) to one (n, heads, L, D) for each bucket."""
     x = x.float() if x.is_cpu and x.dtype == torch.bfloat16 else x  # in bf16 a CPU's attention is four times slower
-    parts = x.index_select(0, slots).split([batch * length for batch, length in shapes])
-    return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
-
-
-def spans_work(head_widths: set[int], like: Tensor) -> bool:
-    """Whether variable-length attention, causal and across, has the padded kind's outputs and gradients."""
-    queries, keys = np.array([3, 140, 1]), np.array([130, 2, 5])  # torch has other kernels past 128 tokens
-
-    def run(kind: type[Pattern], dtype: torch.dtype) -> list[Tensor]:
-        results = []
-        for width in head_widths:
-            for pattern, rows in ((kind.of(queries, queries, True), 144), (kind.of(queries, keys), 137)):
-                qkv = torch.randn(144, 3, 2, width, generator=torch.Generator().manual_seed(0))
-                qkv = qkv.to(like).to(dtype).requires_grad_()
-                out = attend_by(moved(pattern, like.device))(qkv[:, 0], qkv[:rows, 1], qkv[:rows, 2], 0.0)
-                results += [out.detach(), *torch.autograd.grad(out, qkv, out.detach())]
-        return results
-
-    return agrees("Variable-length attention", lambda: run(Spans, like.dtype), lambda: run(Buckets, torch.float32))
+    parts = x.index_select(0, torch.cat([some.flatten() for some in slots])).split([some.numel() for some in slots])
+    return [part.unflatten(0, some.shape).transpose(1, 2) for part, some in zip(parts, slots, strict=True)]

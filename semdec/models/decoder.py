@@ -5,48 +5,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.config import SPREAD_TOKENS, ModelConfig
-from semdec.models.attention import Buckets, Pattern, attend_by, normed, rotated, rotations
-from semdec.models.dropout import DropoutKeys, Masks
+from semdec.models.attention import Buckets, attend_within, normed, rotated, rotations
+from semdec.models.dropout import Dropout, Masks, Part
 from semdec.models.gains import NO_GAINS, Gains, ScaledLinear
-from semdec.models.head import Candidates, CopyHead, CorrectedHead, Head, TiedHead, TokenPrior, UntiedHead
+from semdec.models.head import Candidates, CopyHead, Head, TokenPrior
 from semdec.models.layers import LAYERS
-from semdec.packed import Packed, positions_of, starts_of
+from semdec.models.layout import Layout
 from semdec.shards.manifest import EncoderShape
-
-
-@dataclass(frozen=True)
-class DecoderLayout:
-    """The indexes for one micro-batch. They follow from its lengths, so a reading thread can make them."""
-
-    positions: Tensor
-    places: Tensor
-    """The same with the prefixes counted."""
-    with_prefix: Tensor | None
-    """Orders the target's rows, followed by the prefixes, so that each sequence starts with its prefix."""
-    without_prefix: Tensor | None
-    to_self: Pattern
-    to_memory: Pattern
-    to_copy: Buckets | None
-
-    @staticmethod
-    def of(model: ModelConfig, inputs: np.ndarray, memory: np.ndarray, pattern: type[Pattern]) -> "DecoderLayout":
-        tokens = inputs + model.uses_a
-        places = positions_of(tokens)
-        return DecoderLayout(
-            positions=torch.from_numpy(positions_of(inputs)),
-            places=torch.from_numpy(places),
-            with_prefix=prefix_order(inputs) if model.uses_a else None,
-            without_prefix=torch.from_numpy(np.flatnonzero(places)) if model.uses_a else None,
-            to_self=pattern.of(tokens, tokens, causal=True),
-            to_memory=pattern.of(tokens, memory),
-            to_copy=Buckets.of(inputs, memory) if model.copies else None,
-        )
 
 
 @dataclass(frozen=True)
@@ -54,7 +24,9 @@ class Context:
     """What the decoder knows of a batch of problems, at its own width."""
 
     prefix: Tensor | None
-    memory: Packed
+    memory: Tensor
+    layout: Layout
+    """The memory's."""
     source: Tensor | None = None
     """For a copy head: the id behind each row of the memory."""
 
@@ -97,37 +69,36 @@ class Decoder(nn.Module):
     def context(
         self,
         a: Tensor | None,
-        b: Packed | None,
-        batch_size: int,
+        b: Tensor | None,
+        layout: Layout,
         source: Tensor | None = None,
-        dropout: DropoutKeys | None = None,
+        dropout: Dropout | None = None,
     ) -> Context:
-        """Project Data A and Data B. One that the conditioning does not use may be None."""
+        """Project Data A, and Data B in this layout. One that the conditioning does not use may be None."""
         prefix = self.proj_a(a) if self.config.uses_a else None
         if self.config.spreads_a:
-            return Context(prefix, Packed.from_padded(self.spread_a(a).unflatten(1, (SPREAD_TOKENS, -1))))
+            return Context(prefix, self.spread_a(a).view(-1, self.d_model), layout.each(SPREAD_TOKENS))
         if not self.config.uses_b:
-            return Context(prefix, Packed.singles(self.null_memory[0].expand(batch_size, -1)))
+            return Context(prefix, self.null_memory[0].expand(layout.count, -1), layout.each(1))
         assert b is not None
-        masks = self._masks(dropout.memory) if dropout and self.config.is_modern else None
-        return Context(prefix, b.like(self.proj_b(masks(b.values) if masks else b.values)), source)
+        b = b.to(self.proj_b.weight.dtype)  # first, because dropout's scale could take fp16 past its range
+        masks = self._masks(dropout, Part.MEMORY, layout) if self.config.is_modern else None
+        return Context(prefix, self.proj_b(masks(b) if masks else b), layout, source)
 
-    def head(self, table: Tensor, tokens: int, compiled: bool = False, candidates: Candidates | None = None) -> Head:
+    def head(self, table: Tensor, tokens: int, candidates: Candidates | None = None) -> Head:
         """The output head for about this many tokens. Valid until the weights change."""
         if self.config.head == "untied":
-            return UntiedHead(table, self.lm_head.weight)
-        if self.prior:
-            return CorrectedHead(table, self.output_proj.weight, self.output_proj.gain, self.prior, candidates)
-        return TiedHead(table, self.output_proj.weight, tokens, compiled, candidates, self.output_proj.gain)
+            return Head(table, self.lm_head.weight, None, tokens)
+        return Head(table, self.output_proj.weight, self.output_proj.gain, tokens, self.prior, candidates)
 
-    def nll(self, hidden: Tensor, labels: Tensor, context: Context, head: Head, layout: DecoderLayout) -> Tensor:
-        """(N,): each label's loss, from the result of `hidden`."""
+    def nll(self, hidden: Tensor, labels: Tensor, layout: Layout, context: Context, head: Head) -> Tensor:
+        """(N,): each label's loss, from the result of `hidden`. Padding has none."""
         nll = head.nll(hidden, labels)
-        if not self.copy_head:
-            return nll
-        assert context.source is not None
-        assert layout.to_copy is not None
-        return self.copy_head.nll(nll, hidden, labels, context.memory.values, context.source, layout.to_copy)
+        if self.copy_head:
+            assert context.source is not None
+            buckets = Buckets.of(layout, context.layout)
+            nll = self.copy_head.nll(nll, hidden, labels, context.memory, context.source, buckets)
+        return layout.masked(nll)
 
     def embed(self, ids: Tensor, positions: Tensor, table: Tensor, masks: Masks | None = None) -> Tensor:
         x = self.dec_embed_proj(F.embedding(ids, table))
@@ -142,24 +113,27 @@ class Decoder(nn.Module):
         return normed(x) if self.config.is_modern else x
 
     def hidden(
-        self, inputs: Packed, context: Context, table: Tensor, layout: DecoderLayout, dropout: DropoutKeys | None = None
+        self, ids: Tensor, layout: Layout, context: Context, table: Tensor, dropout: Dropout | None = None
     ) -> Tensor:
-        """(N, d_model): the state that predicts the token after each input."""
-        if (longest := inputs.lengths.max()) > (limit := self.pos_embed.num_embeddings):
-            raise ValueError(f"a target has {longest} tokens and the decoder has {limit} positions: shorten it")
-        masks = [self._masks(keys) for keys in (dropout.decoder, dropout.memory)] if dropout else [None]
-        outer, inner = (masks[0], []) if self.config.is_modern else (None, masks)
-        x = prefixed(self.embed(inputs.values, layout.positions, table, outer), context.prefix, layout.with_prefix)
-        to_self = rotated(attend_by(layout.to_self), self.turns(layout.places))
-        to_memory = attend_by(layout.to_memory)
+        """(N, d_model): the state that predicts the token after each of these."""
+        if layout.longest > (limit := self.pos_embed.num_embeddings):
+            raise ValueError(f"a target has {layout.longest} tokens and the decoder has {limit} positions: shorten it")
+        outer = self._masks(dropout, Part.DECODER, layout) if self.config.is_modern else None
+        x, places = self.embed(ids, layout.positions, table, outer), layout
+        if context.prefix is not None:
+            x, places = layout.prefixed(x, context.prefix)
+        parts = [] if self.config.is_modern else [(Part.DECODER, places), (Part.MEMORY, context.layout)]
+        inner = [self._masks(dropout, *part) for part in parts]
+        to_self = attend_within(places, places, x, self.config.nhead, causal=True)
+        to_self = rotated(to_self, self.turns(places.positions))
+        to_memory = attend_within(places, context.layout, x, self.config.nhead)
         for layer in self.layers:
-            memory = layer.multihead_attn.keys_and_values(context.memory.values)
-            x = layer(x, to_self, to_memory, memory, *filter(None, inner))
-        x = self.last_norm(x if layout.without_prefix is None else x.index_select(0, layout.without_prefix))
+            x = layer(x, to_self, to_memory, layer.multihead_attn.keys_and_values(context.memory), *inner)
+        x = self.last_norm(x if context.prefix is None else layout.without_prefixes(x))
         return outer(x) if outer else x
 
-    def _masks(self, keys: Tensor) -> Masks | None:
-        return Masks.of(keys, self.config.dropout, self.training)
+    def _masks(self, dropout: Dropout | None, part: Part, layout: Layout) -> Masks | None:
+        return dropout.masks(part, layout, self.config.dropout) if dropout else None
 
     def matrices(self) -> dict[nn.Parameter, int]:
         """The weights that suit Muon, each with the number of matrices that stand one above the other in it.
@@ -178,17 +152,6 @@ class Decoder(nn.Module):
         """How many get no gradient, because the memory is one constant."""
         idle = sum(layer.multihead_attn.idle_with_one_key() for layer in self.layers)
         return 0 if self.config.has_memory else idle
-
-
-def prefix_order(lengths: np.ndarray) -> Tensor:
-    """The `order` that `prefixed` takes, for sequences of these lengths."""
-    rows = lengths.sum()
-    return torch.from_numpy(np.insert(np.arange(rows), starts_of(lengths), rows + np.arange(len(lengths))))
-
-
-def prefixed(rows: Tensor, prefixes: Tensor | None, order: Tensor | None) -> Tensor:
-    """Packed rows with each sequence's prefix in front of it, if there are prefixes."""
-    return rows if prefixes is None or order is None else torch.cat([rows, prefixes]).index_select(0, order)
 
 
 @contextmanager

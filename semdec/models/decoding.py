@@ -77,7 +77,7 @@ def decode(
     decoder: Decoder, context: Context, head: Head, ids: TokenIds, decoding: Decoding, keys: np.ndarray
 ) -> list[list[Hypothesis]]:
     """Each problem's answers. One ends at its EOS, at `max_new_tokens`, or at the decoder's last position."""
-    positions, problems = decoder.pos_embed.num_embeddings, len(context.memory)
+    positions, problems = decoder.pos_embed.num_embeddings, context.layout.count
     steps = min(decoding.max_new_tokens or positions, positions)
     if decoding.beams > 1:
         found = _search(Writer(decoder, context, head, decoding.beams), ids, steps, problems, decoding.beams)

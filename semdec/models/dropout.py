@@ -1,64 +1,82 @@
 """Dropout whose masks follow from each token's key, and so are the same on any rank and in any micro-batch."""
 
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import count
+from enum import IntEnum
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from semdec.config import Config
-from semdec.hashing import hashed
-from semdec.packed import positions_of
+from semdec.hashing import MULTIPLIERS, STEP
+from semdec.models.layout import Layout, windows
 
 _KEYS = 1 << 16
+_SITES_PER_LAYER = 5
+
+Rings = dict[float, Tensor]
+"""For each rate, a ring of scaled draws for each site. A mask is a window on one, so every column is fair."""
+
+
+class Part(IntEnum):
+    DECODER, MEMORY, Y = range(3)
+
+
+def rings_for(config: Config, b_width: int, like: Tensor) -> Rings:
+    model, y = config.model, config.y_encoder
+    rates = {model.dropout, model.dropout / 2 * model.is_modern, y.dropout * config.aligns} - {0}
+    sites = _SITES_PER_LAYER * max(model.num_decoder_layers, y.num_blocks * config.aligns) if rates else 0
+    around = np.arange(_KEYS + max(model.d_model, model.dim_feedforward, b_width, y.hidden_dim) - 1) % _KEYS
+    draws = np.array([np.random.RandomState(site).permutation(_KEYS)[around] for site in range(sites)])
+    return {rate: torch.from_numpy((draws >= rate * _KEYS) / (1 - rate)).to(like) for rate in rates}
 
 
 @dataclass(frozen=True)
-class DropoutKeys:
-    """What picks each token's masks: a hash of the seed, the step, its sample's place in the batch and its position."""
+class Dropout:
+    """A micro-batch's. A token's key is a hash of the seed, the step, its sample's place and its position."""
 
-    decoder: Tensor
-    memory: Tensor
-    y: Tensor
+    rings: Rings
+    seed_and_step: Tensor
+    places: Tensor
+    """(B,): in the global batch."""
 
-    @staticmethod
-    def of(config: Config, step: int, rows: np.ndarray, entries: np.ndarray) -> "DropoutKeys":
-        """For the samples at these places in the step's batch, which have these index entries."""
-
-        def keys(part: int, lengths: np.ndarray) -> Tensor:
-            samples = np.repeat(hashed(config.train.seed, step, part, rows), lengths)
-            return torch.from_numpy((hashed(samples, positions_of(lengths)) % _KEYS).astype(np.int64))
-
-        model = config.model
-        inputs = entries["target"] - 1 + (model.uses_a and not model.is_modern)  # whose layers drop in the prefix
-        return DropoutKeys(keys(0, inputs), keys(1, model.memory_lengths(entries["source"])), keys(2, entries["y"]))
+    def masks(self, part: Part, layout: Layout, rate: float) -> "Masks | None":
+        if not rate:
+            return None
+        samples = _hashed(*self.seed_and_step.unbind(), int(part), self.places)
+        return Masks(self.rings, _hashed(samples[layout.owners], layout.positions) & _KEYS - 1, rate)
 
 
 class Masks:
     """For one forward pass over some packed tokens. Each call is the next site of dropout, with masks of its own."""
 
-    def __init__(self, keys: Tensor, rate: float) -> None:
-        self._keys, self._rate, self._sites = keys, rate, count()
-
-    @staticmethod
-    def of(keys: Tensor | None, rate: float, training: bool) -> "Masks | None":
-        return Masks(keys, rate) if training and rate and keys is not None else None
+    def __init__(self, rings: Rings, keys: Tensor, rate: float) -> None:
+        self._rings, self._keys, self._rate, self._site = rings, keys, rate, -1
 
     def __call__(self, x: Tensor) -> Tensor:
         """Drop elements of (N, width), or whole heads of (N, heads, D)."""
-        mask = _bank(next(self._sites), self._rate, x.shape[1], x.device, x.dtype).index_select(0, self._keys)
+        mask = self._next(self._rate, x.shape[1])
         return x * (mask if x.dim() == 2 else mask[:, :, None])
 
     def tokens(self, x: Tensor) -> Tensor:
         """Drop whole rows of (N, width), at half the rate."""
-        return x * _bank(next(self._sites), self._rate / 2, 1, x.device, x.dtype).index_select(0, self._keys)
+        return x * self._next(self._rate / 2, 1)
+
+    def _next(self, rate: float, width: int) -> Tensor:
+        self._site += 1
+        return windows(self._rings[rate][self._site], self._keys, width)
 
 
-@lru_cache(maxsize=1024)
-def _bank(site: int, rate: float, width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """(_KEYS, width): overlapping windows on one ring of draws. It stays in cache, and every column is fair."""
-    kept = np.random.RandomState(site).permutation(_KEYS) >= rate * _KEYS
-    ring = np.resize(kept / (1 - rate), _KEYS + width - 1)
-    return torch.from_numpy(ring).to(device, dtype).unfold(0, width, 1)
+def _hashed(*parts: Tensor | int) -> Tensor:
+    """`semdec.hashing.hashed` on the device, which has only signed integers."""
+
+    def shifted(x: Tensor, bits: int) -> Tensor:
+        return x >> bits & (1 << 64 - bits) - 1
+
+    state = torch.zeros_like(parts[0])  # type: ignore[arg-type]
+    for part in parts:
+        state = state + part + (STEP - 2**64)
+        state = (state ^ shifted(state, 30)) * (MULTIPLIERS[0] - 2**64)
+        state = (state ^ shifted(state, 27)) * (MULTIPLIERS[1] - 2**64)
+        state = state ^ shifted(state, 31)
+    return state

@@ -5,9 +5,7 @@ the rest. Written so, a confident token's gradient is no difference of near-equa
 a sampled loss only has to estimate `others`.
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -15,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from semdec.kernels import agrees, fast_kernels, product, rounded_up
+from semdec.kernels import product, rounded_up
 from semdec.models.attention import Buckets, weight_on_equal_ids
 
 CHUNK_LOGITS = 1 << 28  # held at once on a GPU: 2,048 tokens at 131,072 rows
 TILE = 2048, 1024  # tokens and rows of the table at once on a CPU, so that the logits stay in its cache
-_CPU_LOGITS, _FEWEST_CPU_TOKENS = 1 << 24, 256  # in a chunk that autograd keeps. More only adds page faults
+_CPU_LOGITS, _FEWEST_CPU_TOKENS = 1 << 24, 256  # in a chunk of whole rows. More only adds page faults
 CORRECTED_ROWS = 2048
 _CORRECTION_GAIN = 0.25  # which slows its learning. Stored weights do not include it
 _MASKED = -1e30  # finite, so that a tile with no other row gives no NaN
@@ -42,64 +40,10 @@ class Candidates:
     log_weights: Tensor
     """(K,): minus the logarithm of each one's chance of being drawn."""
 
-    def slots(self, labels: Tensor) -> Tensor:
+    def columns(self, labels: Tensor) -> Tensor:
         """Each label's place among the candidates, or -1."""
-        slots = torch.searchsorted(self.ids, labels).clamp_(max=len(self.ids) - 1)
-        return slots.masked_fill_(self.ids[slots] != labels, -1)
-
-
-class TiedHead:
-    """`gain * hidden @ weight.T @ table.T` for about `tokens` tokens. Valid until `weight` (H, d_model) changes.
-
-    With `candidates`, the loss is a sampled softmax over those rows of the table, and there are no logits.
-    """
-
-    def __init__(
-        self,
-        table: Tensor,
-        weight: Tensor,
-        tokens: int,
-        compiled: bool = False,
-        candidates: Candidates | None = None,
-        gain: float = 1.0,
-    ) -> None:
-        self.table, self.weight, self.compiled, self.candidates, self.gain = table, weight, compiled, candidates, gain
-        rows = table.index_select(0, candidates.ids) if candidates else table
-        self.rows, self.bias = _in_whole_tiles(rows, candidates.log_weights.to(table.dtype) if candidates else None)
-        self.folded = product(self.rows, weight.detach().T) if folding_pays(tokens, *weight.shape) else None
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """(N, V), for generation."""
-        hidden = hidden * self.gain
-        queries, keys = (F.linear(hidden, self.weight), self.rows) if self.folded is None else (hidden, self.folded)
-        return product(queries, keys)[:, : len(self.table)]
-
-    def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        """Cross-entropy (N,) of hidden (N, d_model), in fp32, never holding (N, V)."""
-        hidden = hidden * self.gain
-        return _TiedLoss.apply(F.linear(hidden, self.weight), hidden.detach(), labels, self)
-
-    def others(self, queries: Tensor, labels: Tensor, with_mean: bool) -> tuple[Tensor, Tensor | None]:
-        """The log-sum-exp (N, 1) over all rows but the label's, and those rows' mean (N, H) under their softmax.
-
-        It is attention with the table as keys and values, and runs over tiles of it as flash attention does.
-        """
-        keys = self.rows if self.folded is None else self.folded
-        queries, slots = rounded_up(queries), rounded_up(labels[:, None])
-        if self.candidates:
-            slots = self.candidates.slots(slots)
-        total: Tensor | None = None
-        mean: Tensor | None = None
-        for tile in _even_slices(len(keys), TILE[1] if keys.is_cpu else len(keys)):
-            logits = product(queries, keys[tile], None if self.bias is None else self.bias[tile])
-            weights, top, mass = _softmax(self.compiled)(_without(logits, slots - tile.start))
-            before, of_tile = total, top + mass.log()
-            total = of_tile if before is None else torch.logaddexp(before, of_tile)
-            if with_mean:
-                part = product(weights, self.rows[tile].T).float().mul_((top - total).exp())
-                mean = part if mean is None or before is None else part.addcmul_(mean, (before - total).exp())
-        assert total is not None
-        return total[: len(labels)], None if mean is None else mean[: len(labels)]
+        columns = torch.searchsorted(self.ids, labels).clamp(max=len(self.ids) - 1)
+        return columns.masked_fill(self.ids[columns] != labels, -1)
 
 
 class TokenPrior(nn.Module):
@@ -121,66 +65,120 @@ class TokenPrior(nn.Module):
         places = counts.argsort(descending=True, stable=True).argsort() + 1
         self.counts, self.slots = counts.float(), places.where(places < self.correction.num_embeddings, 0)
 
+    def bias(self, ids: Tensor) -> Tensor:
+        return (self.counts[ids] + 0.3).log()
 
-class CorrectedHead:
-    """A tied head with a `TokenPrior`. Valid until the weights change.
+    def corrections(self, ids: Tensor) -> Tensor:
+        return _CORRECTION_GAIN * self.correction(self.slots[ids])
 
-    A row's key is its projection plus its correction, and its bias is the logarithm of its count.
+
+class Head:
+    """A token's logit is the product of its key with the hidden state, plus its bias. Valid until the weights change.
+
+    A key is the token's row of the table times `gain * weight`, plus the prior's correction. With no `gain` the head is
+    untied, and the keys are the rows of `weight`. With `candidates` the loss is over those, and there are no logits.
+
+    The keys are made once, for about `tokens` tokens. Where they need a gradient of their own they are a leaf, and
+    `gradients` hands on its sum over all micro-batches.
     """
 
     def __init__(
-        self, table: Tensor, weight: Tensor, gain: float, prior: TokenPrior, candidates: Candidates | None = None
+        self,
+        table: Tensor,
+        weight: Tensor,
+        gain: float | None,
+        tokens: int,
+        prior: TokenPrior | None = None,
+        candidates: Candidates | None = None,
     ) -> None:
         self.table, self._weight, self._gain, self._prior, self._candidates = table, weight, gain, prior, candidates
-        self._log_counts = (prior.counts + 0.3).log().to(table.dtype)
-        rows, slots, bias = table, prior.slots, self._log_counts
-        if candidates:
-            rows, slots, bias = (x.index_select(0, candidates.ids) for x in (rows, slots, bias))
-            bias = (bias + candidates.log_weights).to(table.dtype)
-        self._rows, self._bias = _in_whole_tiles(rows, bias)
-        self._slots = F.pad(slots, (0, len(self._rows) - len(slots)))
+        self._ids = candidates.ids if candidates else torch.arange(len(table), device=table.device)
+        rows = weight.detach() if gain is None else table.index_select(0, self._ids) if candidates else table
+        biases = [candidates.log_weights] if candidates else []
+        biases += [prior.bias(self._ids)] if prior else []
+        self._rows, self._bias = _in_whole_tiles(rows, torch.stack(biases).sum(0).to(table.dtype) if biases else None)
+
+        self._only_projects = gain is not None and not prior
+        self._is_folded = not self._only_projects or folding_pays(tokens, *weight.shape)
+        with torch.no_grad():
+            keys = product(self._rows, gain * weight.T) if gain and self._is_folded else self._rows
+            if prior:
+                keys[: len(rows)] += prior.corrections(self._ids)
+        trains = not self._only_projects and weight.requires_grad and torch.is_grad_enabled()
+        self.keys = keys.detach().requires_grad_(trains)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return product(hidden, self._fixed_keys, self._bias)[:, : len(self.table)]
+        """(N, V), for generation."""
+        queries = hidden if self._is_folded else self._projected(hidden)
+        return product(queries, self.keys, self._bias)[:, : len(self.table)]
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        keys = self._keys(self._rows, self._slots) if torch.is_grad_enabled() else self._fixed_keys
-        own_keys = self._keys(self.table.index_select(0, labels), self._prior.slots[labels])
-        own = (hidden * own_keys).sum(1, dtype=torch.float32) + self._log_counts[labels]
-        columns = self._candidates.slots(labels) if self._candidates else labels
-        return F.softplus(_in_chunks(partial(self._others, keys), hidden, columns, keys) - own)
+        """Cross-entropy (N,) of hidden (N, d_model), in fp32, never holding more than a chunk of the logits."""
+        columns = (self._candidates.columns(labels) if self._candidates else labels)[:, None]
+        if self._only_projects:
+            return F.softplus(self._projected_margins(hidden, labels, columns))
+        own_keys = F.embedding(labels, self._weight if self._gain is None else self.table)
+        own_bias = self._prior.bias(labels) if self._prior else 0
+        if self._prior and self._gain:
+            own_keys = F.linear(own_keys, self._gain * self._weight.T) + self._prior.corrections(labels)
+        return F.softplus(self._others(hidden, columns) - (hidden * own_keys).sum(1, dtype=torch.float32) - own_bias)
 
-    @fast_kernels()
-    def _others(self, keys: Tensor, hidden: Tensor, columns: Tensor) -> Tensor:
-        return _LogSumExp.apply(_without(F.linear(hidden, keys, self._bias), columns[:, None]))
+    @torch.no_grad()
+    def gradients(self, of_keys: Tensor) -> dict[Tensor, Tensor]:
+        """What a gradient of the keys adds to those of the weights."""
+        of_keys = of_keys[: len(self._ids)]
+        if not (self._prior and self._gain):
+            return {self._weight: of_keys}
+        correction, slots = self._prior.correction.weight, self._prior.slots[self._ids]
+        of_correction = torch.zeros_like(correction, dtype=of_keys.dtype).index_add_(0, slots, of_keys)
+        of_correction[0].zero_()
+        of_weight = product(self._rows[: len(slots)].T, of_keys.to(self._rows.dtype).T)
+        return {self._weight: self._gain * of_weight, correction: _CORRECTION_GAIN * of_correction}
 
-    def _keys(self, rows: Tensor, slots: Tensor) -> Tensor:
-        return F.linear(rows, self._gain * self._weight.T) + _CORRECTION_GAIN * self._prior.correction(slots)
+    def _others(self, hidden: Tensor, columns: Tensor) -> Tensor:
+        """If the logits are too many to keep, the backward pass computes each chunk's again."""
+        chunks = _slices(len(hidden), _chunk_tokens(self.keys, in_tiles=False))
+        parts = [(hidden[rows], self.keys, self._bias, columns[rows]) for rows in chunks]
+        if len(parts) == 1 or not torch.is_grad_enabled():
+            return torch.cat([_LogSumExp.apply(*part) for part in parts])
+        return torch.cat(
+            [checkpoint(_LogSumExp.apply, *part, use_reentrant=False, preserve_rng_state=False) for part in parts]
+        )
 
-    @cached_property
-    def _fixed_keys(self) -> Tensor:
-        with torch.no_grad(), fast_kernels():
-            return self._keys(self._rows, self._slots)
+    def _projected_margins(self, hidden: Tensor, labels: Tensor, columns: Tensor) -> Tensor:
+        """`others - own` where the keys need no gradient, since the table is frozen and the projection has its own.
 
+        That is the other rows' mean under their softmax, less the label's row. It is taken while the logits are at
+        hand, so they are neither kept nor computed again.
+        """
+        projected, margins = self._projected(hidden), []
+        queries = (hidden if self._is_folded else projected).detach()
+        for rows in _slices(len(labels), _chunk_tokens(self.keys, in_tiles=True)):
+            others, mean = self._attended(queries[rows], columns[rows], with_mean=projected.requires_grad)
+            own, own_rows = projected[rows].detach(), F.embedding(labels[rows], self.table).float()
+            margin = others - (own * own_rows).sum(1)
+            margins.append(margin if mean is None else margin + ((projected[rows] - own) * (mean - own_rows)).sum(1))
+        return torch.cat(margins)
 
-class UntiedHead:
-    """`hidden @ weight.T`, where `weight` (V, d_model) trains. The table is only what the decoder reads through."""
+    def _attended(self, queries: Tensor, columns: Tensor, with_mean: bool) -> tuple[Tensor, Tensor | None]:
+        """The other rows' log-sum-exp (N,) and mean (N, H): attention over the table, in tiles as flash attention's."""
+        count, queries, columns = len(queries), rounded_up(queries), rounded_up(columns)
+        total: Tensor | None = None
+        mean: Tensor | None = None
+        for tile in _slices(len(self.keys), TILE[1] if _takes_tiles(self.keys) else len(self.keys)):
+            bias = None if self._bias is None else self._bias[tile]
+            weights, top, mass = _softmax(queries, self.keys[tile], bias, columns - tile.start)
+            before, of_tile = total, top + mass.log()
+            total = of_tile if before is None else torch.logaddexp(before, of_tile)
+            if with_mean:
+                part = product(weights, self._rows[tile].T).float().mul_((top - total).exp())
+                mean = part if mean is None or before is None else part.addcmul_(mean, (before - total).exp())
+        assert total is not None
+        return total[:count, 0], None if mean is None else mean[:count]
 
-    def __init__(self, table: Tensor, weight: Tensor) -> None:
-        self.table, self.weight = table, weight
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return product(hidden, self.weight.detach())
-
-    def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return _in_chunks(self._nll, hidden, labels, self.weight)
-
-    @fast_kernels()
-    def _nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(F.linear(hidden, self.weight).float(), labels, reduction="none")
-
-
-Head = TiedHead | CorrectedHead | UntiedHead
+    def _projected(self, hidden: Tensor) -> Tensor:
+        assert self._gain
+        return F.linear(hidden * self._gain, self._weight)
 
 
 class CopyHead(nn.Module):
@@ -208,44 +206,38 @@ class CopyHead(nn.Module):
         return (gate * logits.float().softmax(1)).scatter_add_(1, source.long(), copied).log_()
 
 
-class _TiedLoss(torch.autograd.Function):
-    """The table is frozen, so the only gradient is that of `projected` (N, H).
-
-    It is taken while the logits are at hand, and they are neither kept nor computed again.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, projected: Tensor, hidden: Tensor, labels: Tensor, head: TiedHead) -> Tensor:
-        queries, nlls, grads = projected if head.folded is None else hidden, [], []
-        for rows in _chunks(len(labels), head.rows, TILE[0]):
-            others, mean = head.others(queries[rows], labels[rows], with_mean=ctx.needs_input_grad[0])
-            label_rows = head.table.index_select(0, labels[rows]).float()
-            margin = others - (projected[rows] * label_rows).sum(1, keepdim=True)
-            nlls.append(F.softplus(margin))
-            if mean is not None:
-                grads.append(mean.sub_(label_rows).mul_(margin.sigmoid()).to(projected.dtype))
-        ctx.save_for_backward(torch.cat(grads) if grads else None)
-        return torch.cat(nlls).view(-1)
-
-    @staticmethod
-    def backward(ctx: Any, grad_nll: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,) = ctx.saved_tensors
-        return (grad * grad_nll[:, None]).to(grad.dtype), None, None, None
-
-
 class _LogSumExp(torch.autograd.Function):
-    """`logits.float().logsumexp(1)` in the memory of the logits, which it overwrites. torch's makes four copies."""
+    """Of `_softmax`'s logits, in their own memory. torch's makes four copies."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor) -> Tensor:
-        weights, top, mass = _softmax(False)(logits.detach())
-        ctx.save_for_backward(weights, mass)
-        return (top + mass.log()).view(-1)
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, bias: Tensor | None, columns: Tensor) -> Tensor:
+        count, queries = len(queries), rounded_up(queries)
+        weights, top, mass = _softmax(queries, keys, bias, rounded_up(columns))
+        ctx.save_for_backward(queries, keys, weights, mass)
+        return (top + mass.log())[:count, 0].clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        weights, mass = ctx.saved_tensors
-        return weights.mul_(grad[:, None] / mass)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, weights, mass = ctx.saved_tensors
+        scale = rounded_up(grad[:, None]) / mass
+        of_queries = (product(weights, keys.T) * scale).to(queries.dtype)[: len(grad)]
+        return of_queries, product(weights.T, (queries * scale).to(queries.dtype).T), None, None
+
+
+def _softmax(queries: Tensor, keys: Tensor, bias: Tensor | None, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`exp(logits - top)`, and in fp32 each row's top and its sum of those, without its own one of `columns` (N, 1).
+
+    Only the compiler takes bf16 logits to fp32, because it needs no copy for that.
+    """
+    logits = product(queries, keys, bias)
+    if torch.compiler.is_compiling():
+        logits = logits.float().masked_fill(columns == torch.arange(len(keys), device=keys.device), _MASKED)
+    else:
+        inside = columns.clamp(0, len(keys) - 1)
+        logits.scatter_add_(1, inside, (inside == columns).to(logits.dtype) * _MASKED)
+    top = logits.amax(1, keepdim=True)
+    weights = logits.sub_(top).exp_()
+    return weights.to(queries.dtype), top.float(), weights.sum(1, keepdim=True).float()
 
 
 def _in_whole_tiles(rows: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -261,53 +253,17 @@ def _needs_whole_tiles(table: Tensor) -> bool:
     return not table.is_cpu and table.dtype == torch.bfloat16
 
 
-def _without(logits: Tensor, slots: Tensor) -> Tensor:
-    """Mask each token's column in `slots` (N, 1), in place. A slot outside the logits masks nothing."""
-    inside = slots.clamp(0, logits.shape[1] - 1)
-    return logits.scatter_add_(1, inside, (inside == slots).to(logits.dtype) * _MASKED)
+def _takes_tiles(keys: Tensor) -> bool:
+    return keys.is_cpu and not torch.compiler.is_compiling()
 
 
-def _in_chunks(loss: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, labels: Tensor, keys: Tensor) -> Tensor:
-    """`loss(hidden, labels)`. If its logits are too many to keep, the backward pass computes each chunk's again."""
-    chunks = list(_chunks(len(labels), keys, max(_FEWEST_CPU_TOKENS, _CPU_LOGITS // len(keys))))
-    if len(chunks) == 1:
-        return loss(hidden, labels)
-    recomputed = partial(checkpoint, loss, use_reentrant=False, preserve_rng_state=False)
-    return torch.cat([recomputed(hidden[rows], labels[rows]) for rows in chunks])
+def _chunk_tokens(keys: Tensor, in_tiles: bool) -> int:
+    if in_tiles and _takes_tiles(keys):
+        return TILE[0]
+    return max(_FEWEST_CPU_TOKENS, _CPU_LOGITS // len(keys)) if keys.is_cpu else max(1, CHUNK_LOGITS // len(keys))
 
 
-def _chunks(tokens: int, rows: Tensor, on_cpu: int) -> Iterator[slice]:
-    return _even_slices(tokens, on_cpu if rows.is_cpu else max(1, CHUNK_LOGITS // len(rows)))
-
-
-def _even_slices(count: int, most: int) -> Iterator[slice]:
+def _slices(count: int, most: int) -> list[slice]:
+    """Of nearly equal sizes."""
     size = -(-count // -(-count // most))
-    return (slice(start, start + size) for start in range(0, count, size))
-
-
-@cache
-def _softmax(compiled: bool) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]:
-    """Logits to `exp(logits - top)`, and in fp32 each row's top and its sum of those. It may overwrite the logits.
-
-    bf16 logits are never copied to fp32: each kernel widens them itself. One compilation serves any number of tokens.
-    """
-
-    def unnormalized(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        top = logits.amax(1, keepdim=True)
-        weights = (logits.float() if compiled else logits).sub_(top).exp_()
-        return weights.to(logits.dtype), top.float(), weights.sum(1, keepdim=True).float()
-
-    return torch.compile(unnormalized, dynamic=True, fullgraph=True) if compiled else unnormalized
-
-
-@torch.no_grad()
-@fast_kernels()
-def compiled_softmax_works(rows: int, like: Tensor) -> bool:
-    """Compile it now, for logits over this many rows: the compiler fits its kernel to the first shape that it sees."""
-
-    def run(compiled: bool) -> tuple[Tensor, ...]:
-        columns = min(rows, TILE[1]) if like.is_cpu else rows + -rows % _ROW_MULTIPLE
-        logits = torch.arange(500.0 * columns, device=like.device).sin_().mul_(8).view(500, columns)
-        return _softmax(compiled)(logits.to(like.dtype, copy=True))
-
-    return agrees("The compiled softmax", lambda: run(True), lambda: run(False))
+    return [slice(start, start + size) for start in range(0, count, size)]

@@ -1,56 +1,39 @@
 """Everything that trains in one job, which is the decoder and for InfoNCE the aligner, and what it takes in."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from semdec.config import Config
-from semdec.models.aligner import Aligner, PredictorLayout
-from semdec.models.attention import Pattern
-from semdec.models.decoder import Context, Decoder, DecoderLayout
-from semdec.models.dropout import DropoutKeys
+from semdec.models.aligner import Aligner
+from semdec.models.decoder import Context, Decoder
+from semdec.models.dropout import Dropout
 from semdec.models.gains import NO_GAINS, Gains
 from semdec.models.head import Head
-from semdec.models.y_encoder import YLayout
-from semdec.packed import Packed
+from semdec.models.layout import Layout
 from semdec.shards.manifest import EncoderShape
-
-Ids = Sequence[np.ndarray]
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """What one forward pass takes."""
+    """What one forward pass takes: packed ids and features, and their layouts."""
 
-    source: Packed
-    inputs: Packed
-    """The targets without their EOS."""
+    sources: Layout
+    source: Tensor
+    a: Tensor | None
+    b: Tensor | None
+    targets: Layout
+    inputs: Tensor
+    """The targets without their EOS,"""
     labels: Tensor
-    """(N,): the targets without their BOS."""
-    decoder_layout: DecoderLayout
-    a: Tensor | None = None
-    b: Packed | None = None
-    y: Packed | None = None
-    """With the two layouts below, only for an aligner."""
-    y_layout: YLayout | None = None
-    predictor_layout: PredictorLayout | None = None
-    dropout: DropoutKeys | None = None
-
-    @staticmethod
-    def of(config: Config, pattern: type[Pattern], sources: Ids, targets: Ids, ys: Ids = ()) -> "MicroBatch":
-        """On the host, and as yet without features or dropout. `pattern` is the attention kernel's."""
-        source, inputs = Packed.of(sources), Packed.of([ids[:-1] for ids in targets])
-        labels = Packed.of([ids[1:] for ids in targets]).values.long()
-        memory = config.model.memory_lengths(source.lengths)
-        micro = MicroBatch(source, inputs, labels, DecoderLayout.of(config.model, inputs.lengths, memory, pattern))
-        if not (ys and config.aligns):
-            return micro
-        y, predictor_layout = Packed.of(ys), PredictorLayout.of(config.model, source.lengths, pattern)
-        return replace(micro, y=y, y_layout=YLayout.of(y.lengths, pattern), predictor_layout=predictor_layout)
+    """and without their BOS."""
+    ys: Layout | None = None
+    y: Tensor | None = None
+    """Only for an aligner."""
+    dropout: Dropout | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +47,7 @@ class ParameterGroup:
 
 class Outputs(NamedTuple):
     token_losses: dict[str, Tensor]
-    """By name, a value (N,) for each target token. A step minimizes their means."""
+    """By name, a value (N,) for each target token. It is 0 for padding. A step minimizes their means."""
     pairs: Tensor | None
     """If there is an aligner, unit vectors (B, 2, E): each sample's predicted embedding, and its true one."""
 
@@ -90,20 +73,18 @@ class JointModel(nn.Module):
         return self._pairs(micro, self.context(micro))
 
     def _nll(self, micro: MicroBatch, context: Context, head: Head) -> Tensor:
-        hidden = self.decoder.hidden(micro.inputs, context, head.table, micro.decoder_layout, micro.dropout)
-        return self.decoder.nll(hidden, micro.labels, context, head, micro.decoder_layout)
+        hidden = self.decoder.hidden(micro.inputs, micro.targets, context, head.table, micro.dropout)
+        return self.decoder.nll(hidden, micro.labels, micro.targets, context, head)
 
     def _pairs(self, micro: MicroBatch, context: Context) -> Tensor:
         assert self.aligner
-        assert micro.y
-        assert micro.y_layout
-        assert micro.predictor_layout
-        keys = micro.dropout.y if micro.dropout else None
-        actual = self.aligner.y_encoder.embed_packed(micro.y, micro.y_layout, keys)
-        return torch.stack([self.aligner.predict(context, micro.predictor_layout), actual], 1)
+        assert micro.ys
+        assert micro.y is not None
+        actual = self.aligner.y_encoder.embed_packed(micro.y, micro.ys, micro.dropout)
+        return torch.stack([self.aligner.predict(context), actual], 1)
 
     def context(self, micro: MicroBatch) -> Context:
-        return self.decoder.context(micro.a, micro.b, len(micro.inputs), micro.source.values, micro.dropout)
+        return self.decoder.context(micro.a, micro.b, micro.sources, micro.source, micro.dropout)
 
     def weights(self) -> dict[str, nn.Parameter]:
         """All parameters, by the names that checkpoints and model folders have for them."""

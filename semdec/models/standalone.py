@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from semdec.config import MAX_TARGET_TOKENS, Conditioning, Decoding, ModelConfig
 from semdec.frozen.source import FrozenEncoder, measure_features, shape_of
 from semdec.frozen.vocabulary import TokenIds, special_ids, table_of
-from semdec.models.attention import Buckets
-from semdec.models.decoder import Context, Decoder, DecoderLayout, evaluating
+from semdec.models.decoder import Context, Decoder, evaluating
 from semdec.models.decoding import decode
 from semdec.models.gains import Gains
-from semdec.packed import Packed, moved
+from semdec.models.layout import unpadded
 
 
 class _Standalone(Decoder):
@@ -55,10 +54,8 @@ class _Standalone(Decoder):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, decoder_input_ids: Tensor) -> Tensor:
         """Logits (B, T, V) for `decoder_input_ids` (B, T), which start with BOS and are padded on the right."""
-        table, inputs = self._table(), Packed.from_padded(decoder_input_ids)
-        context = self._context(input_ids, attention_mask)
-        layout = DecoderLayout.of(self.config, inputs.lengths, context.memory.lengths, Buckets)
-        hidden = self.hidden(inputs, context, table, moved(layout, table.device))
+        table, context = self._table(), self._context(input_ids, attention_mask)
+        hidden = self.hidden(*unpadded(decoder_input_ids), context, table)
         return F.linear(self.output_proj(hidden), table).unflatten(0, decoder_input_ids.shape)
 
     def generate(
@@ -83,9 +80,9 @@ class _Standalone(Decoder):
 
     def _context(self, input_ids: Tensor, attention_mask: Tensor) -> Context:
         if self._conditioning == "none":
-            return self.context(None, None, len(input_ids))
+            return self.context(None, None, unpadded(input_ids)[1])
         a, b = self.encode(input_ids, attention_mask)
-        return self.context(a, Packed.from_padded(b, attention_mask), len(input_ids))
+        return self.context(a, *unpadded(b, attention_mask))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.encoder._apply(fn)

@@ -12,7 +12,8 @@ from semdec.models.attention import rotated
 from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Head
 from semdec.models.layers import Layer
-from semdec.packed import Packed, owners_of, slots_of, starts_of, to_device
+from semdec.models.layout import Layout
+from semdec.packed import slots_of, starts_of, to_device
 
 _FIRST_CAPACITY = 32
 
@@ -22,9 +23,9 @@ class Writer:
 
     def __init__(self, decoder: Decoder, context: Context, head: Head, copies: int) -> None:
         self._decoder, self._table, self._score = decoder, head.table, _scorer(decoder, context, head)
-        self._rows = _Rows(np.repeat(np.arange(len(context.memory)), copies), head.table.device)
+        self._rows = _Rows(np.repeat(np.arange(context.layout.count), copies), head.table.device)
         self._position = self._rows.owners.new_zeros(())
-        self._layers = [_CachedLayer(layer, context.memory, self._rows) for layer in decoder.layers]
+        self._layers = [_CachedLayer(layer, context, self._rows) for layer in decoder.layers]
         if context.prefix is not None:
             self._advance(context.prefix[self._rows.owners])
 
@@ -49,11 +50,11 @@ class Writer:
         return self._decoder.last_norm(x)
 
 
-def likeliest(decoder: Decoder, context: Context, head: Head, hidden: Packed) -> Tensor:
+def likeliest(decoder: Decoder, context: Context, head: Head, hidden: Tensor, layout: Layout) -> Tensor:
     """(N,): the likeliest token after each hidden state."""
-    score, owners, device = _scorer(decoder, context, head), owners_of(hidden.lengths), hidden.values.device
+    score, owners, device = _scorer(decoder, context, head), layout.owners.cpu().numpy(), hidden.device
     parts = (slice(start, start + 128) for start in range(0, len(owners), 128))
-    return torch.cat([score(hidden.values[part], _Rows(owners[part], device)).argmax(1) for part in parts])
+    return torch.cat([score(hidden[part], _Rows(owners[part], device)).argmax(1) for part in parts])
 
 
 class _Rows:
@@ -76,13 +77,13 @@ class _Rows:
 class _CachedLayer:
     """A decoder layer that takes one token per row and remembers the earlier ones."""
 
-    def __init__(self, layer: Layer, memory: Packed, rows: _Rows) -> None:
+    def __init__(self, layer: Layer, context: Context, rows: _Rows) -> None:
         self.layer, self.length, self.rows = layer, 0, rows
-        padded = [memory.like(x).padded() for x in layer.multihead_attn.keys_and_values(memory.values)]
+        padded = [context.layout.padded(x) for x in layer.multihead_attn.keys_and_values(context.memory)]
         self.memory = tuple(x.transpose(1, 2).contiguous() for x, _ in padded)
         self.memory_mask = padded[0][1][:, None, None]
         _, heads, _, width = self.memory[0].shape
-        self.cache = memory.values.new_empty(2, len(rows.owners), heads, _FIRST_CAPACITY, width)
+        self.cache = context.memory.new_empty(2, len(rows.owners), heads, _FIRST_CAPACITY, width)
 
     def __call__(self, x: Tensor, turns: Tensor | None) -> Tensor:
         return self.layer(x, rotated(self._to_self, turns), self._to_memory, self.memory)
@@ -111,8 +112,8 @@ def _scorer(decoder: Decoder, context: Context, head: Head) -> Callable[[Tensor,
     if not (copy := decoder.copy_head):
         return lambda hidden, _: head.logits(hidden).log_softmax(1, dtype=torch.float32)
     assert context.source is not None
-    keys, real = context.memory.like(copy.key(context.memory.values)).padded()
-    ids = context.memory.like(context.source).padded()[0]
+    keys, real = context.layout.padded(copy.key(context.memory))
+    ids = context.layout.padded(context.source)[0]
 
     def score(hidden: Tensor, rows: _Rows) -> Tensor:
         dots = rows.by_row(rows.by_problem(copy.query(hidden)) @ keys[rows.problems].mT)

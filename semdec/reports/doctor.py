@@ -4,33 +4,33 @@ import os
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from semdec.batches.feeder import Feeder
-from semdec.batches.reader import make_batch
+from semdec.batches.reader import Reader
 from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
 from semdec.kernels import has_bf16
-from semdec.models.attention import Buckets, Pattern
 from semdec.models.joint import JointModel
-from semdec.shards.manifest import EncoderShape, Signal
-from semdec.shards.samples import FEATURE, ID, Sample, Text
-from semdec.shards.split import ENTRY
+from semdec.shards.manifest import EncoderInfo, EncoderShape, Manifest, Signal, TextFormat
+from semdec.shards.samples import FEATURE, ID, Sample, Text, writing_shard
+from semdec.shards.split import Split
+from semdec.shards.storage import Location
 from semdec.training.ds_config import PACKAGED, read_ds_config, with_precision
 from semdec.training.engine import Engine
-from semdec.training.start import fast_paths
+from semdec.training.optimizer import Flat
+from semdec.training.proof import proven
+from semdec.training.route import EAGER, Route, keep_compiled_code
 from semdec.training.step import Objective
 from semdec.world import World, unusable_gpu
 
 _SHAPE = EncoderShape(Signal(32, 1), Signal(96, 1), Signal(96, 1), table_rows=4096)
-_POSITIONS, _SAMPLES_PER_RANK = 24, 2
+_POSITIONS, _SAMPLES_PER_RANK = 160, 2  # torch has other attention kernels past 128 tokens
 _COLLECTIVE_BYTES = 1 << 25
 _TRIAL_BYTES = 1 << 24
 _FOLDER_SECONDS = 5  # a network file system may take a moment to show a new file
@@ -53,7 +53,8 @@ def examine(world: World, out: Path, timeout: float) -> Iterator[Finding]:
     yield _folder(world, out)
     if world.size > 1:
         yield _collective(world)
-    yield _step(world, timeout)
+    with tempfile.TemporaryDirectory() as folder:
+        yield from _step(world, timeout, _made_up(folder, _SAMPLES_PER_RANK * world.size))
 
 
 def _ranks(world: World) -> Iterator[Finding]:
@@ -111,50 +112,50 @@ def _collective(world: World) -> Finding:
     return Finding("all-reduce", result)
 
 
-def _step(world: World, timeout: float) -> Finding:
-    """One step of a small model through DeepSpeed on all ranks, against plain autograd on one CPU in fp32."""
-    train = TrainConfig(batch_size=_SAMPLES_PER_RANK * world.size, max_grad_norm=0, timeout=timeout)
+def _step(world: World, timeout: float, split: Split) -> Iterator[Finding]:
+    """One step of a small model through DeepSpeed on all ranks, as a job takes it, against one CPU's in fp32."""
+    train = TrainConfig(batch_size=len(split), max_grad_norm=0, timeout=timeout)
     config = Config(train=train, model=ModelConfig(64, 1, 1, 64, 0), y_encoder=YEncoderConfig(64, 64, 1, 1, 0))
     torch.manual_seed(0)
     plain, model = (JointModel(config, _SHAPE, _POSITIONS) for _ in range(2))
     model.load_state_dict(plain.state_dict())
-    table, samples = 0.1 * torch.randn(_SHAPE.table_rows, _SHAPE.table.width), _samples(train.batch_size)
-
-    entries = np.zeros(len(samples), ENTRY)
-    entries["problem"] = entries["solution"] = np.arange(len(samples))
-    for ids in ("source", "target", "y"):
-        entries[ids] = [len(getattr(sample, ids)) for sample in samples]
-
-    def loss(objective: Objective, pattern: type[Pattern], backward: Callable[[Tensor], Any]) -> Tensor:
-        batch = make_batch(entries, lambda rows: [samples[i] for i in rows], config, _SHAPE, objective.world, pattern)
-        return objective.accumulate_gradient(batch, backward)["loss"]
+    table, entries = 0.1 * torch.randn(_SHAPE.table_rows, _SHAPE.table.width), split.entries(np.arange(len(split)))
 
     settings = with_precision(read_ds_config(PACKAGED, train, world), train, world)
     with closing(Engine(model.parameter_groups(), train, settings, world)) as engine:
-        here = table.to(world.device, engine.dtype)
-        pattern, compiled = fast_paths(config, len(here), here, world)
-        objective = Objective(model, here, Feeder(world.device, None), train, world, compiled=compiled)
-        found = loss(objective, pattern, engine.backward)
-        engine.update(0, found)
+        here, reader, route = table.to(world.device, engine.dtype), Reader(split, config, world), EAGER
+        objective = Objective(model, engine.flat, here, {}, Feeder(world.device, None), train, world)
+        if (asked := Route.asked(train, world.device)) is not EAGER:
+            keep_compiled_code()
+            reader = reader.with_capacity()
+            route = proven(asked, objective, engine, reader.read(entries))
+            remedy = "A job would run all the same, and slower. The warning above has the cause."
+            yield Finding("fast path", f"a step runs {route}", "" if route is asked else remedy)
+        gradient, losses = objective.gradient(reader.read(entries), route)
+        engine.update(gradient, 0, found := losses["loss"], route.run)
         means = engine.state().moments  # after one step, Adam's mean is a tenth of the gradient
 
     def error() -> float:
-        cpu = torch.device("cpu")
-        expected = loss(Objective(plain, table, Feeder(cpu, None), train, World(0, 1, cpu)), Buckets, Tensor.backward)
-        pairs = [(10 * means[f"exp_avg/{name}"], p.grad) for name, p in plain.weights().items()]
-        ours, theirs = (torch.cat([x.flatten() for x in side]) for side in zip(*pairs, strict=True))
-        return float(np.max([abs(float(found) / float(expected) - 1), (ours - theirs).norm() / theirs.norm()]))
+        one, flat = World(0, 1, torch.device("cpu")), Flat(plain.parameter_groups(), 1)
+        objective = Objective(plain, flat, table, {}, Feeder(one.device, None), train, one)
+        theirs, expected = objective.gradient(Reader(split, config, one).read(entries))
+        ours = flat.join(10 * means[f"exp_avg/{name}"] for name in flat.places)
+        return float(np.max([abs(float(found) / float(expected["loss"]) - 1), (ours - theirs).norm() / theirs.norm()]))
 
     off, bf16 = world.on_main(error), engine.dtype == torch.bfloat16
     result = f"in {'bf16' if bf16 else 'fp32'}, its loss and gradient are within {off:.1e} of one CPU's in fp32"
     remedy = "Run the doctor on each node alone to find a faulty one. If all fail, reinstall torch and DeepSpeed."
-    return Finding("step", result, "" if off <= (5e-2 if bf16 else 1e-3) else remedy)
+    yield Finding("step", result, "" if off <= (5e-2 if bf16 else 1e-3) else remedy)
 
 
-def _samples(count: int) -> list[Sample]:
-    rng, samples = np.random.default_rng(0), []
-    for _ in range(count):
-        source, target, y = (rng.integers(1, _SHAPE.table_rows, n, ID) for n in rng.integers(2, _POSITIONS, 3))
-        a, b = (rng.standard_normal(size).astype(FEATURE) for size in (_SHAPE.a.width, (len(source), _SHAPE.b.width)))
-        samples.append(Sample(Text("", "", ""), source, target, y, a, b))
-    return samples
+def _made_up(folder: str, count: int) -> Split:
+    """The same on every rank."""
+    rng = np.random.default_rng(0)
+    with writing_shard(Location(folder) / "train", "0.tar") as writer:
+        for number in range(count):
+            lengths = rng.integers(2, 24, 3) if number else [_POSITIONS] * 3
+            source, target, y = (rng.integers(1, _SHAPE.table_rows, length, ID) for length in lengths)
+            a, b = (rng.standard_normal(n).astype(FEATURE) for n in (_SHAPE.a.width, (len(source), _SHAPE.b.width)))
+            writer.add(Sample(Text(str(number), "", str(number)), source, target, y, a, b))
+    encoder, text = EncoderInfo("random", "", None, _SHAPE), TextFormat(0, 1, None, _POSITIONS, _POSITIONS)
+    return Split(folder, Manifest("", encoder, text, "ab", "fp16", {}, {}, {"train": {"0.tar": count}}), "train")

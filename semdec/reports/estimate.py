@@ -7,7 +7,7 @@ from datetime import timedelta
 import numpy as np
 import torch
 
-from semdec.batches.assignment import assign_batch
+from semdec.batches.assignment import assign_batch, micro_batches
 from semdec.batches.fitting import fitted
 from semdec.batches.mixture import Mixture
 from semdec.config import ClusterConfig, Config
@@ -18,7 +18,7 @@ from semdec.models.joint import JointModel
 from semdec.shards.manifest import EncoderShape
 from semdec.shards.storage import Location
 from semdec.training.infonce import infonce_bytes, infonce_flops
-from semdec.training.optimizer import muon_flops
+from semdec.training.optimizer import Flat, muon_flops, muon_reach
 
 _MOST_STEPS, _MOST_SAMPLES = 8, 1 << 15  # that an estimate looks at
 _SHARE_OF_MATMUL_RATE = 0.75  # measured on a CPU at the default sizes
@@ -47,7 +47,7 @@ class Estimate:
     """Micro-batches per step, on the rank that has most."""
     compute_seconds: float
     host_seconds: float
-    """To launch the kernels and to assign a batch. The step takes the longer of this and computing."""
+    """To assign a batch and, without graphs, to launch the kernels. A step takes the longer of this and computing."""
     communication_seconds: float
     step_seconds: float
     tokens_per_s: float
@@ -78,14 +78,16 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
         optimizer = muon_flops(model.parameter_groups(), ranks=len(steps[0]))
         flops = np.mean([max(_flops(share, config, shape, fp32_share) for share in shares) for shares in steps])
         launches = np.mean([operations(config, max(map(len, shares))) for shares in steps]) * _SECONDS_PER_OPERATION
+        launches = launches if train.graphs is False else 0
         return float(flops + optimizer) / rate, float(launches) + train.batch_size * _ASSIGNING_SECONDS_PER_SAMPLE
 
     # In each step, ZeRO-2 all-reduces the fp32 gradient and gathers the new weights.
     compute, host = computing_and_host(shared)
     own = max(sum(map(len, share)) for shares in shared for share in shares)
     gathered, held = infonce_bytes(own, train.batch_size, config.y_encoder.embed_dim) if config.aligns else (0, 0)
-    if train.optimizer == "muon":  # which gathers its direction
-        gathered, held = gathered + 4 * size, held + 4 * size
+    if train.optimizer == "muon":  # which gathers the edges of its direction's shards
+        edges = item * min(size, 2 * ranks * muon_reach(Flat(model.parameter_groups(), ranks), ranks))
+        gathered, held = gathered + edges, held + edges
     sent = (size * (2 * 4 + item) + gathered + batches[0].nbytes) * (ranks - 1) / ranks
     within = cluster.link_gbps if cluster.gpus_per_node > 1 else np.inf
     between = cluster.network_gbps if cluster.nodes > 1 else np.inf
@@ -125,13 +127,13 @@ def operations(config: Config, micro_batches: int) -> int:
 
 
 def _shares(batch: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> list[Share]:
-    assignment = assign_batch(batch, config, shape, ranks)
-    return [[batch[rows] for rows in assignment.micro_batches(rank)] for rank in range(ranks)]
+    shares = (batch[rows[rows >= 0]] for rows in assign_batch(batch, config, shape, ranks))
+    return [[share[rows] for rows in micro_batches(share, config.train.micro_tokens, None)[0]] for share in shares]
 
 
 def _flops(share: Share, config: Config, shape: EncoderShape, fp32_share: float) -> float:
-    """The embeddings of all micro-batches but the last take a second forward pass."""
-    entries, repeated = np.concatenate(share), sum(alignment_flops(some, config).sum() / 3 for some in share[:-1])
+    """The embeddings of all micro-batches but the first take a second forward pass."""
+    entries, repeated = np.concatenate(share), sum(alignment_flops(some, config).sum() / 3 for some in share[1:])
     infonce = infonce_flops(len(entries), config.train.batch_size, config.y_encoder.embed_dim) if config.aligns else 0
     return step_flops(entries, config, shape) + repeated + infonce / fp32_share
 

@@ -81,8 +81,8 @@ class Evaluation:
 
         def measure(micro: MicroBatch, _: np.ndarray) -> Tensor:
             decoder, context = self.model.decoder, self.model.context(micro)
-            hidden = micro.inputs.like(decoder.hidden(micro.inputs, context, self._head.table, micro.decoder_layout))
-            return hidden.like(likeliest(decoder, context, self._head, hidden) == micro.labels).sums()
+            hidden = decoder.hidden(micro.inputs, micro.targets, context, self._head.table)
+            return micro.targets.sums(likeliest(decoder, context, self._head, hidden, micro.targets) == micro.labels)
 
         return per_sample(self._reader, self._feeder, self.entries, measure, "Accuracy")
 

@@ -16,8 +16,7 @@ def quantize(b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.rint((b - centre) / step).astype(np.int8), np.stack([centre, step])
 
 
-def dequantize(b: np.ndarray, scale: np.ndarray) -> Tensor:
-    """In fp16. Through torch, because NumPy converts to fp16 slowly."""
-    centre, step = torch.tensor(scale).float()
+def dequantize(b: Tensor, centre: Tensor, step: Tensor) -> Tensor:
+    """In fp16."""
     largest = torch.finfo(torch.float16).max
-    return torch.addcmul(centre, torch.tensor(b), step).clamp_(-largest, largest).half()
+    return torch.addcmul(centre.float(), b, step).clamp_(-largest, largest).half()

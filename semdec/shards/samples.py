@@ -25,7 +25,9 @@ INDEX = np.dtype(
         ("content", "<u8"),  # hash of all texts and ids: the sample's part in the fingerprint
     ]
 )
-_BLOCK = 512
+ARRAYS = "a", "b", "b_scale", "source", "target", "y"
+_BLOCK, _NPY_HEADER = 512, 128
+_SIZE_DIGITS, _OCTAL = np.arange(124, 135), 8 ** np.arange(10, -1, -1)  # of a member's size, in its header
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,22 @@ def writing_shard(folder: Location, tar: str) -> Iterator[ShardWriter]:
         index["checksum"] = [xxh3_64_intdigest(file.read(size)) for size in index["size"].tolist()]
         with (folder / index_name(tar)).writing() as index_path, index_path.open("wb") as index_file:
             np.save(index_file, index)
+
+
+def find_arrays(buffer: np.ndarray, starts: np.ndarray, ends: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
+    """(N, 6): where the numbers of each of `ARRAYS` start, in the samples that lie between these bytes of the buffer.
+    And (N,): whether a sample's headers agree.
+
+    `sizes` (N, 7) are their bytes, with the digest's after `b_scale`, and -1 for what a set lacks, which then starts at
+    0. Members are in the order of their names, so only the text lies between the last two.
+    """
+    is_there, sizes = sizes >= 0, sizes + _NPY_HEADER
+    room = (_BLOCK + sizes + -sizes % _BLOCK) * is_there
+    headers = starts[:, None] + room.cumsum(1) - room
+    headers[:, -1] = ends - room[:, -1]
+    digits = buffer.take(headers[:, :, None] + _SIZE_DIGITS, mode="clip") - ord("0")
+    agree = ((digits @ _OCTAL == sizes) | ~is_there).all(1)
+    return ((headers + _BLOCK + _NPY_HEADER) * is_there)[:, [0, 1, 2, 4, 5, 6]], agree
 
 
 def decode_sample(raw: bytes) -> Sample:

@@ -13,13 +13,14 @@ from xxhash import xxh3_64_intdigest
 from semdec.errors import summary
 from semdec.schema import additions
 from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damaged
-from semdec.shards.samples import INDEX, Sample, decode_sample, index_name
+from semdec.shards.samples import INDEX, Sample, decode_sample, find_arrays, index_name
 from semdec.shards.storage import Location, Place
 
 ENTRY = np.dtype([*INDEX.descr, ("number", "<i8")])
 """An index record with its sample's number, which is all that it takes to read the sample."""
 _MOST_HELD = 1 << 20  # samples in a split whose index is kept in memory, at 60 bytes each
 _FILES_AT_ONCE = 64
+_LARGEST_SAMPLE, _LARGEST_TAR = 1 << 31, 1 << 60  # bytes
 
 
 class Split:
@@ -32,6 +33,7 @@ class Split:
         self.manifest, self.folder, self._counts = manifest, Location(folder) / name, manifest.shards[name]
         self.tars, self._starts = list(self._counts), np.cumsum([0, *self._counts.values()])
         self._held = np.concatenate([np.empty(0, INDEX), *self.indexes()]) if len(self) <= _MOST_HELD else None
+        self.b_dtypes = frozenset([manifest.b_dtype])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -41,14 +43,19 @@ class Split:
 
     def entries(self, numbers: np.ndarray) -> np.ndarray:
         """The index entries of these samples. No tar is opened."""
-        entries, fields = np.empty(len(numbers), ENTRY), list(INDEX.names or ())
         if self._held is None:
             shards = self._shards(numbers)
-            entries[fields] = self._read_records(shards, numbers - self._starts[shards])
+            records = self._read_records(shards, numbers - self._starts[shards])
         else:
-            entries[fields] = self._held[numbers]
-        entries["number"] = numbers
-        return entries
+            records = self._held.take(numbers)
+        parts = (x.view(np.uint8).reshape(len(x), x.itemsize) for x in (records, numbers.astype("<i8")))
+        return np.hstack(list(parts)).view(ENTRY)[:, 0]
+
+    def longest(self) -> np.ndarray:
+        """The entries with the longest source, target and Y tokens. Empty if the index is too large to hold."""
+        if self._held is None:
+            return np.empty(0, ENTRY)
+        return self.entries(np.array([self._held[ids].argmax() for ids in ("source", "target", "y")]))
 
     def spaced(self, count: int) -> np.ndarray:
         """The numbers of this many samples at even intervals."""
@@ -61,19 +68,37 @@ class Split:
         return self.fetch(self.entries(numbers))
 
     def fetch(self, entries: np.ndarray) -> list[Sample]:
-        """The samples of these entries, each checked against its own."""
-        tars = [self.tars[shard] for shard in self._shards(entries["number"]).tolist()]
-        records = entries[["offset", "size", "checksum", "source", "target", "y"]].tolist()
-        contents = self.folder.read_ranges([(tar, *record[:2]) for tar, record in zip(tars, records, strict=True)])
-        samples = []
-        for tar, (offset, _, checksum, *lengths), raw in zip(tars, records, contents, strict=True):
-            if xxh3_64_intdigest(raw) != checksum:
-                how = f"the sample at byte {offset:,} does not match its checksum in {index_name(tar)}"
-                raise damaged(self.folder / tar, how)
-            samples.append(sample := decode_sample(raw))
-            if [len(sample.source), len(sample.target), len(sample.y)] != lengths:
-                raise damaged(self.folder / index_name(tar), f"it has the wrong lengths for byte {offset:,}")
-        return samples
+        ends = entries["size"].astype(np.int64).cumsum()
+        buffer = np.empty(entries["size"].sum(), np.uint8)
+        self.read_into(entries, buffer, ends - entries["size"].astype(np.int64))
+        return [decode_sample(raw.tobytes()) for raw in np.split(buffer, ends)[:-1]]
+
+    def read_into(self, entries: np.ndarray, buffer: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Read these samples to these bytes of the buffer, and check them. Returns where each one's `ARRAYS` start."""
+        tars, offsets = [self.tars[shard] for shard in self._shards(entries["number"]).tolist()], entries["offset"]
+        ends, whole = starts + entries["size"].astype(np.int64), memoryview(buffer)  # type: ignore[arg-type]
+        parts = [whole[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        self.folder.read_into(list(zip(tars, offsets.tolist(), parts, strict=True)))
+        for at in np.flatnonzero(np.array(list(map(xxh3_64_intdigest, parts)), np.uint64) != entries["checksum"]):
+            how = f"the sample at byte {offsets[at]:,} does not match its checksum in {index_name(tars[at])}"
+            raise damaged(self.folder / tars[at], how)
+        arrays, agree = find_arrays(buffer, starts, ends, self._array_bytes(entries))
+        for at in np.flatnonzero(~agree):
+            raise damaged(self.folder / index_name(tars[at]), f"it has the wrong lengths for byte {offsets[at]:,}")
+        return arrays
+
+    def _array_bytes(self, entries: np.ndarray) -> np.ndarray:
+        manifest, sizes = self.manifest, np.full((len(entries), 7), -1)
+        shape, is_int8 = manifest.encoder.shape, manifest.b_dtype == "int8"
+        sizes[:, 4], sizes[:, 5], sizes[:, 6] = entries["source"], entries["target"], entries["y"]
+        if manifest.features != "none":
+            sizes[:, 0] = 2 * shape.a.width
+        if manifest.features == "ab":
+            sizes[:, 1], sizes[:, 2] = sizes[:, 4] * shape.b.width * (2 - is_int8), 4 * shape.b.width if is_int8 else -1
+        if manifest.encoder.is_own:
+            sizes[:, 3] = 8
+        sizes[:, 4:] *= 4
+        return sizes
 
     def _read_records(self, shards: np.ndarray, places: np.ndarray) -> np.ndarray:
         """The record at each of these places in these tars' indexes, with one read for each run of neighbours."""
@@ -83,7 +108,7 @@ class Split:
         ranges = [(index_name(self.tars[shard]), self._header_bytes + at * size, n * size) for shard, at, n in runs]
         contents = self.folder.read_ranges(ranges)
         for (name, _, wanted), content in zip(ranges, contents, strict=True):
-            if len(content) < wanted or not np.frombuffer(content, INDEX)["size"].all():
+            if len(content) < wanted or not _is_plausible(np.frombuffer(content, INDEX)):
                 raise damaged(self.folder / name, "it does not list all of the manifest's samples")
         return np.frombuffer(b"".join(contents), INDEX)
 
@@ -103,6 +128,13 @@ class Split:
 
     def _shards(self, numbers: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._starts, numbers, side="right") - 1
+
+
+def _is_plausible(index: np.ndarray) -> bool:
+    """Buffers are made and batches are planned by these numbers, before any checksum can vouch for them."""
+    sizes, lengths = index["size"], np.array([index["source"], index["target"], index["y"]])
+    in_range = (sizes > 0) & (sizes < _LARGEST_SAMPLE) & (index["offset"] < _LARGEST_TAR)
+    return bool((in_range & (lengths >= 0) & (lengths < sizes)).all())
 
 
 def fingerprint(folder: Place, shards: dict[str, dict[str, int]], encoder: EncoderInfo, text: TextFormat) -> str:
@@ -128,7 +160,7 @@ def read_indexes(folder: Location, counts: dict[str, int]) -> Iterator[np.ndarra
                 index = np.load(io.BytesIO(content))
             except (ValueError, EOFError) as error:
                 raise damaged(folder / index_name(tar), summary(error)) from error
-            if index.dtype != INDEX or len(index) != counts[tar] or not index["size"].all():
+            if index.dtype != INDEX or len(index) != counts[tar] or not _is_plausible(index):
                 raise damaged(folder / index_name(tar), f"it does not list the manifest's {counts[tar]} samples")
             if sizes[tar] < index[-1]["offset"] + index[-1]["size"]:
                 raise damaged(folder / tar, "it is cut short")

@@ -9,7 +9,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from operator import add
+from itertools import groupby
+from operator import add, itemgetter
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any, TypeVar
@@ -64,6 +65,18 @@ class Location:
             return [_read_range(f"{self.url}/{name}", offset, size) for name, offset, size in ranges]
         wanted = [(f"{self.url.rstrip('/')}/{name}", offset, size) for name, offset, size in ranges]
         return self._remote(lambda fs: _read_remote_ranges(fs, wanted)) if ranges else []
+
+    def read_into(self, ranges: Sequence[tuple[str, int, memoryview]]) -> None:
+        """The same into buffers, each as (name, offset, buffer). What lies past a file's end is left as it was."""
+        if not self.local:
+            contents = self.read_ranges([(name, offset, len(buffer)) for name, offset, buffer in ranges])
+            for (*_, buffer), content in zip(ranges, contents, strict=True):
+                buffer[: len(content)] = content
+            return
+        for name, its in groupby(sorted(ranges, key=itemgetter(0)), itemgetter(0)):
+            with open(f"{self.url}/{name}", "rb", buffering=0) as file:
+                for _, offset, buffer in its:
+                    os.preadv(file.fileno(), [buffer], offset)
 
     @contextmanager
     def writing(self) -> Iterator[Path]:

@@ -13,6 +13,7 @@ from semdec.world import World
 log = logging.getLogger("semdec")
 
 PACKAGED = Path(__file__).with_name("zero2.json")
+_BUCKET = 16_000_000  # elements, which each step allocates. DeepSpeed's own default is 500 million
 
 
 def read_ds_config(path: Path, train: TrainConfig, world: World) -> dict[str, Any]:
@@ -39,6 +40,7 @@ def read_ds_config(path: Path, train: TrainConfig, world: World) -> dict[str, An
     settings["bf16"]["check_grad_overflow"] = False
     settings["zero_optimization"]["compute_grad_norm"] = False
     settings["zero_optimization"].setdefault("overlap_comm", False)  # it would wait for the device
+    settings["zero_optimization"].setdefault("reduce_bucket_size", _BUCKET)
     settings.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     settings.setdefault("communication_data_type", "fp32")
     settings.setdefault("timers", {"throughput": {"enabled": False}})  # so would the timer

@@ -11,8 +11,8 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from semdec.config import TrainConfig
 from semdec.errors import SemdecError
+from semdec.graphs import Run
 from semdec.models.joint import ParameterGroup
 from semdec.saved.checkpoint import State
 from semdec.training.optimizer import Flat, ShardedOptimizer
@@ -32,11 +33,10 @@ class Engine:
         self, groups: Sequence[ParameterGroup], train: TrainConfig, ds_config: dict[str, Any], world: World
     ) -> None:
         """Takes over these parameters, which move to the device and into the run's precision."""
-        self.world, self._flat = world, Flat(groups, world.size)
-        self._parameters = [parameter for group in groups for parameter in group.parameters.values()]
-        weights = self._flat.join(p.detach() for p in self._parameters)
+        self.world, self.flat = world, Flat(groups, world.size)
+        weights = self.flat.join(p.detach() for p in self.flat.parameters)
         self._vector = _Vector(weights.to(world.device, copy=True))
-        self._optimizer = ShardedOptimizer(self._vector.weights, self._flat, train, world)
+        self._optimizer = ShardedOptimizer(self._vector.weights, self.flat, train, world)
 
         with redirect_stdout(sys.stderr):  # where DeepSpeed logs, from its import on
             deepspeed = _import_deepspeed(world.device)
@@ -48,33 +48,48 @@ class Engine:
         self._engine.data_parallel_group.set_timeout(timedelta(seconds=train.timeout))
         # In bf16, DeepSpeed makes its fp32 weights from the rounded ones.
         self._take_shard(self._optimizer.shard, weights)
-        for parameter, view in zip(self._parameters, self._flat.split(self._vector.weights.data).values(), strict=True):
+        for parameter, view in zip(
+            self.flat.parameters, self.flat.split(self._vector.weights.data).values(), strict=True
+        ):
             parameter.data = view
         self.dtype: torch.dtype = self._vector.weights.dtype
-        self._gradient: Tensor | None = None
 
-    def backward(self, loss: Tensor) -> None:
-        """Add the gradient of a part of the global loss to this rank's sum, in fp32. Nothing is sent."""
-        # DeepSpeed averages over ranks, and the parts must add up.
-        gradient = self._flat.join(torch.autograd.grad(loss * self.world.size, self._parameters))
-        self._gradient = gradient if self._gradient is None else self._gradient.float().add_(gradient)
-
-    def update(self, lr: float, loss: Tensor) -> Tensor:
+    def update(self, gradient: Tensor, lr: float, loss: Tensor, run: Run) -> Tensor:
         """Reduce, clip and update. Returns the gradient's norm. If that is not finite, all ranks skip the update.
 
         In a bf16 run, ZeRO-2 takes each rank's sum in bf16, and adds those up in fp32. `loss` is for its monitors.
+        It may overwrite the `gradient`.
         """
-        self._engine.backward(self._engine(loss, self._take_gradient))
-        self._optimizer.param_groups[0]["lr"] = lr
+        self._engine.backward(self._engine(loss, gradient))
+        self._optimizer.param_groups[0]["lr"], self._optimizer.run = lr, run
         self._engine.step()
         return self._optimizer.grad_norm
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """For a trial, after which all is as it was. Meanwhile no weight is 0, which would hide some gradients."""
+        weights = self._vector.weights.data
+        noise = torch.randn(len(weights), generator=torch.Generator().manual_seed(0)).mul_(0.02)
+        with _restored(weights):
+            weights.add_(noise.to(weights) * (weights == 0))
+            yield
+
+    def trial_update(self, gradient: Tensor, run: Run) -> Tensor:
+        """What an update with this gradient alone, at a rate of 1, would add to this rank's shard."""
+        optimizer, shard = self._optimizer, self._optimizer.shard
+        with _restored(shard.data, optimizer.updates, *optimizer.moments.values()) as (before, *_):
+            shard.grad = gradient.chunk(self.world.size)[self.world.rank].clone()
+            optimizer.param_groups[0]["lr"], optimizer.run = 1.0, run
+            optimizer.step()
+            shard.grad = None
+            return shard.data - before
 
     def state(self) -> State:
         """Whole fp32 tensors by parameter name. Every rank must call this; only rank 0 gets them."""
 
         def whole(shard: Tensor, prefix: str = "") -> dict[str, Tensor]:
             shards = self.world.gather(shard.detach())
-            views = self._flat.split(torch.cat(shards)) if shards else {}
+            views = self.flat.split(torch.cat(shards)) if shards else {}
             return {prefix + name: view.to("cpu", copy=True) for name, view in views.items()}
 
         moments = (whole(shard, f"{key}/") for key, shard in self._optimizer.moments.items())
@@ -82,21 +97,16 @@ class Engine:
 
     def load(self, state: State, updates: int) -> None:
         """Take this rank's shard of a state that has had this many optimizer updates."""
-        weights = self._flat.join(state.weights[name] for name in self._flat.places)
+        weights = self.flat.join(state.weights[name] for name in self.flat.places)
         self._vector.weights.data.copy_(weights)
         self._take_shard(self._optimizer.shard, weights)
         for key, shard in self._optimizer.moments.items():
-            self._take_shard(shard, self._flat.join(state.moments[f"{key}/{name}"] for name in self._flat.places))
+            self._take_shard(shard, self.flat.join(state.moments[f"{key}/{name}"] for name in self.flat.places))
         self._optimizer.updates.fill_(updates)
 
     def close(self) -> None:
         """Without this, DeepSpeed's hooks keep all its tensors alive."""
         self._engine.destroy()
-
-    def _take_gradient(self) -> Tensor:
-        gradient, self._gradient = self._gradient, None
-        assert gradient is not None
-        return gradient
 
     def _take_shard(self, shard: Tensor, vector: Tensor) -> None:
         shard.data.copy_(vector.chunk(self.world.size)[self.world.rank])
@@ -109,21 +119,30 @@ class _Vector(nn.Module):
         super().__init__()
         self.weights = nn.Parameter(weights)
 
-    def forward(self, loss: Tensor, gradient: Callable[[], Tensor]) -> Tensor:
+    def forward(self, loss: Tensor, gradient: Tensor) -> Tensor:
         return _WithGradient.apply(self.weights, loss, gradient)
 
 
 class _WithGradient(torch.autograd.Function):
-    """The gradient is handed over on demand, because autograd copies one that anything else refers to."""
+    """It hands over an alias, because autograd copies a gradient that anything else refers to."""
 
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, loss: Tensor, gradient: Callable[[], Tensor]) -> Tensor:
+    def forward(ctx: Any, weights: Tensor, loss: Tensor, gradient: Tensor) -> Tensor:
         ctx.gradient = gradient
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.gradient(), None, None
+        return ctx.gradient.detach(), None, None
+
+
+@contextmanager
+def _restored(*tensors: Tensor) -> Iterator[list[Tensor]]:
+    copies = [tensor.clone() for tensor in tensors]
+    try:
+        yield copies
+    finally:
+        torch._foreach_copy_(tensors, copies)
 
 
 def end_process_group() -> None:

@@ -4,6 +4,7 @@ import logging
 import math
 import signal
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ from pathlib import Path
 
 import torch
 
+from semdec.batches.reader import Batch
 from semdec.config import Config
 from semdec.errors import START_ANEW, SemdecError, diverged
+from semdec.packed import Arriving
 from semdec.saved.checkpoint import Progress
 from semdec.stopping import StopRequest
 from semdec.training.ds_config import PACKAGED
@@ -36,6 +39,21 @@ class Alarm:
         return self.signal > 0 or self.fault
 
 
+@dataclass(frozen=True)
+class Running:
+    """A step that the device has been given."""
+
+    batch: Batch
+    lr: float
+    started: float
+    waited: float
+    names: list[str]
+    numbers: Arriving
+    """The losses of these names, and then the gradient's norm."""
+    alarms: Arriving
+    """Over all ranks, the highest signal, and minus the fewest further steps that any is ready for."""
+
+
 def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop: StopRequest) -> int:
     """Train to the end and return 0, or until a signal comes and return its number."""
     with _out_of_memory_explained(config), ExitStack() as cleanup:
@@ -48,7 +66,7 @@ def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop:
             job.saver.save(progress)
 
         while progress.step < job.steps and not progress.has_stalled(job.config.train) and not alarm:
-            progress, alarm = take_step(job, progress, stop)
+            progress, alarm = take_steps(job, progress, stop, _next_pause(job, progress.step))
             if job.validator.is_due(progress) and not alarm:
                 progress, alarm = validate(job, progress, stop)
             if job.saver.is_due(progress) or alarm:
@@ -58,26 +76,46 @@ def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop:
         return alarm.signal
 
 
-def take_step(job: Job, progress: Progress, stop: StopRequest) -> tuple[Progress, Alarm]:
-    started, lr = time.perf_counter(), learning_rate(progress.step + 1, job.steps, job.config.train)
-    batch = job.stream.take()
-    losses = job.objective.accumulate_gradient(batch, job.engine.backward)
-    norm = job.engine.update(lr, losses["loss"])
-    has_next = job.stream.advance(wait=not stop.signal)  # while the device works
+def take_steps(job: Job, progress: Progress, stop: StopRequest, last: int) -> tuple[Progress, Alarm]:
+    """Up to step `last`, or until an alarm. On a GPU, a step's numbers are read while the next one runs."""
+    running, alarm, ready, ended = deque[Running](), Alarm(), 1, 0.0
+    while steps := max(len(running), min(ready, last - progress.step)):
+        running.extend([launch(job, stop) for _ in range(steps - len(running))])
+        step = running.popleft()
+        (*losses, grad_norm), (signal_number, unready) = step.numbers.get().tolist(), step.alarms.get().tolist()
+        alarm, ready = Alarm(signal_number, fault=not unready and not signal_number), -unready
 
-    # The step's one wait for the device. Only the rank that meets a signal or a fault knows of it until here.
-    alarms = job.world.highest(stop.signal, not has_next or job.saver.has_failed())
-    *values, grad_norm, signal_number, fault = torch.stack([*losses.values(), norm, *alarms]).tolist()
+        started, ended = max(step.started, ended), time.perf_counter()
+        if job.tracker:
+            named = dict(zip(step.names, losses, strict=True))
+            job.tracker.step(step.batch, named, grad_norm, step.lr, ended - started, step.waited)
+        progress = progress.after_step(learned=math.isfinite(grad_norm))
+        if progress.skipped_in_a_row:
+            _report_skipped(progress)
+        else:
+            job.saver.learned_from = step.batch
+    return progress, alarm
 
-    if job.tracker:
-        seconds = time.perf_counter() - started
-        job.tracker.step(batch, dict(zip(losses, values, strict=True)), grad_norm, lr, seconds, job.stream.waited)
-    progress = progress.after_step(learned=math.isfinite(grad_norm))
-    if progress.skipped_in_a_row:
-        _report_skipped(progress)
-    else:
-        job.saver.learned_from = batch
-    return progress, Alarm(int(signal_number), bool(fault))
+
+def launch(job: Job, stop: StopRequest) -> Running:
+    """Give the device the next step. Nothing here waits for it."""
+    started, batch = time.perf_counter(), job.stream.take()
+    lr = learning_rate(batch.step, job.steps, job.config.train)
+    gradient, losses = job.objective.gradient(batch, job.route)
+    norm = job.engine.update(gradient, lr, losses["loss"], job.route.run)
+    numbers = Arriving(torch.stack([*losses.values(), norm]))
+
+    # Only the rank that meets a signal or a fault knows of it until here.
+    ready = job.stream.advance(wait=not stop.signal)
+    signal_number = stop.signal
+    alarms = job.world.highest(signal_number, 0 if signal_number or job.saver.has_failed() else -ready)
+    return Running(batch, lr, started, job.stream.waited, list(losses), numbers, alarms)
+
+
+def _next_pause(job: Job, step: int) -> int:
+    """The first later step that a validation or a save may follow. They need its weights, so none may run ahead."""
+    periods = job.config.train.eval_every, job.config.train.save_every
+    return min([job.steps, *(step + period - step % period for period in periods if period)])
 
 
 def validate(job: Job, progress: Progress, stop: StopRequest) -> tuple[Progress, Alarm]:
@@ -100,7 +138,7 @@ def _leave(job: Job, progress: Progress, alarm: Alarm) -> None:
         log.info(f"Stopped by {name}, and saved step {progress.step}. The same command resumes.")
     elif alarm.fault:
         with job.world.together():
-            job.stream.check()
+            job.stream.peek()
     else:
         if progress.best and progress.step < job.steps:
             log.info(f"The validation loss has not fallen since step {progress.best.step}, which --best takes.")

@@ -1,5 +1,6 @@
 """The learning rate, and AdamW and Muon on one rank's shard of all the weights, which lie end to end in one vector."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from semdec.config import TrainConfig
+from semdec.graphs import Run
 from semdec.models.joint import ParameterGroup
 from semdec.saved.checkpoint import MOMENTS
 from semdec.world import World
@@ -33,6 +35,7 @@ class Flat:
         self.places: dict[str, tuple[int, torch.Size]] = {}
         self.groups: list[tuple[int, int, ParameterGroup]] = []
         """Each with its start and its end."""
+        self.parameters = [parameter for group in groups for parameter in group.parameters.values()]
         end = 0
         for group in groups:
             start = end
@@ -49,6 +52,12 @@ class Flat:
             gap = end - start - shape.numel()
             parts += [tensor.flatten(), tensor.new_zeros(gap)] if gap else [tensor.flatten()]
         return torch.cat(parts)
+
+    def view(self, vector: Tensor, parameter: Tensor) -> Tensor:
+        start, shape = next(
+            at for at, own in zip(self.places.values(), self.parameters, strict=True) if own is parameter
+        )
+        return vector[start : start + shape.numel()].view(shape)
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
         """Views of it, by name."""
@@ -68,32 +77,37 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._own = slice(world.rank * size, (world.rank + 1) * size)
         self.moments = {key: torch.zeros(size, device=world.device) for key in MOMENTS}
         self.updates = torch.zeros(len(flat.groups), device=world.device)
-        self.grad_norm = torch.zeros(())
+        self.grad_norm, self._lr = torch.zeros(()), torch.zeros((), device=world.device)
+        self.run: Run = operator.call
+        self._reach = muon_reach(flat, world.size)
 
     @property
     def shard(self) -> Tensor:
         return self.param_groups[0]["params"][0]
 
-    @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        grad, clip = self.shard.grad, self._train.max_grad_norm
-        assert grad is not None
+        self._lr.fill_(self.param_groups[0]["lr"])
+        self.grad_norm = self.run(self._update, self.shard.grad)
+
+    @torch.no_grad()
+    def _update(self, grad: Tensor) -> Tensor:
         # In two stages, because a CPU adds up one long norm in sequence, and loses digits.
         squares = torch.linalg.vector_norm(grad.view(-1, _ALIGNMENT), dim=1).square_().sum()
-        self.grad_norm = self._world.sum(squares).sqrt_()
-        excess = ((self.grad_norm + 1e-6) / clip).clamp_(min=1) if clip else None
-        skip = (~self.grad_norm.isfinite()).float()
+        norm, clip = self._world.sum(squares).sqrt_(), self._train.max_grad_norm
+        excess = ((norm + 1e-6) / clip).clamp_(min=1) if clip else None
+        skip = (~norm.isfinite()).float()
         update = {"adamw": self._adamw, "muon": self._adamw}[self._train.optimizer]  # for all but Muon's matrices
         for (start, end, group), updates in zip(self._flat.groups, self.updates, strict=True):
             part = slice(max(start - self._own.start, 0), max(end - self._own.start, 0))
-            lr = self.param_groups[0]["lr"] * group.lr_multiplier
+            lr = self._lr * group.lr_multiplier
             if group.matrices:
                 self._muon(group.matrices, grad, part, lr, excess, skip)
             elif len(grad[part]):
                 update(updates, grad, part, lr, excess, skip)
+        return norm
 
     def _adamw(
-        self, updates: Tensor, grad: Tensor, part: slice, lr: float, excess: Tensor | None, skip: Tensor
+        self, updates: Tensor, grad: Tensor, part: slice, lr: Tensor, excess: Tensor | None, skip: Tensor
     ) -> None:
         weights, grads, means, variances = ([x[part]] for x in (self.shard, grad, *self.moments.values()))
         beta1, beta2 = _BETAS[self._train.optimizer]
@@ -112,9 +126,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         )
 
     def _muon(
-        self, matrices: dict[str, int], grad: Tensor, part: slice, lr: float, excess: Tensor | None, skip: Tensor
+        self, matrices: dict[str, int], grad: Tensor, part: slice, lr: Tensor, excess: Tensor | None, skip: Tensor
     ) -> None:
-        """Shards cut through matrices. So all ranks gather the direction, and each takes those that it touches."""
+        """Shards cut through matrices. Each rank takes all of those that it touches, so its neighbours do too."""
         direction, momentum, goes = grad[part], self.moments["exp_avg"][part], 1 - skip
         if excess is not None:
             direction.div_(excess)
@@ -122,19 +136,30 @@ class ShardedOptimizer(torch.optim.Optimizer):
         momentum.lerp_(direction, goes * (1 - _MOMENTUM))
         direction.lerp_(momentum, _MOMENTUM)  # Nesterov's
 
-        whole, by_shape = self._world.all_gather(grad), defaultdict[torch.Size, list[Tensor]](list)
+        around, first = self._with_neighbours(grad.to(self._vector.dtype))
+        by_shape = defaultdict[torch.Size, list[Tensor]](list)
         for name, count in matrices.items():
             start, shape = self._flat.places[name]
             if start < self._own.stop and self._own.start < start + shape.numel():
-                stack = whole[start : start + shape.numel()].view(count, -1, shape[1])
+                stack = around[start - first :][: shape.numel()].view(count, -1, shape[1])
                 stack = stack.mT if stack.shape[1] > stack.shape[2] else stack
                 by_shape[stack.shape[1:]].append(stack)
         for stacks in by_shape.values():
-            results = _orthogonalized(torch.cat(stacks).to(self._vector.dtype))
+            results = _orthogonalized(torch.cat(stacks))
             torch._foreach_copy_(stacks, results.split([len(stack) for stack in stacks]))
 
         weights = self.shard[part].mul_(1 - goes * (lr * self._train.weight_decay))
-        weights.addcmul_(whole[self._own][part], goes, value=-lr)
+        weights.addcmul_(around[self._own.start - first :][: len(grad)][part], goes * -lr)
+
+    def _with_neighbours(self, own: Tensor) -> tuple[Tensor, int]:
+        """A stretch of the vector that holds this shard and every matrix that it touches, and where that starts."""
+        reach, rank, ranks = self._reach, self._world.rank, self._world.size
+        if not reach:
+            return own, self._own.start
+        if 2 * reach >= len(own):
+            return self._world.all_gather(own), 0
+        edges = self._world.all_gather(torch.cat([own[:reach], own[-reach:]])).view(ranks, 2, reach)
+        return torch.cat([edges[rank - 1, 1], own, edges[(rank + 1) % ranks, 0]]), self._own.start - reach
 
 
 def _orthogonalized(x: Tensor) -> Tensor:
@@ -148,6 +173,12 @@ def _orthogonalized(x: Tensor) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x * (0.2 * x.shape[2] ** 0.5)
+
+
+def muon_reach(flat: Flat, ranks: int) -> int:
+    """The size of the largest of Muon's weights that lies in more than one shard."""
+    size, places = flat.size // ranks, (flat.places[name] for *_, group in flat.groups for name in group.matrices)
+    return max((shape.numel() for start, shape in places if start % size + shape.numel() > size), default=0)
 
 
 def muon_flops(groups: Sequence[ParameterGroup], ranks: int) -> float:

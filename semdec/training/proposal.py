@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from semdec.batches.mixture import Mixture
 from semdec.models.head import Candidates
-from semdec.packed import to_device
 from semdec.progress_bar import progress_bar
 from semdec.world import World
 
@@ -22,18 +22,25 @@ _SAMPLES_PER_READ = 64
 class Proposal:
     """Draws exactly `size` distinct rows, fewer than the table has. Frequent tokens are always among them."""
 
-    def __init__(self, counts: np.ndarray, size: int, seed: int) -> None:
-        self.chances, self._seed = _chances((counts + 0.3) ** 0.75, size), seed
-        self._certain, self._rest = np.flatnonzero(self.chances == 1), np.flatnonzero(self.chances < 1)
-        self._ends, self._draws = self.chances[self._rest].cumsum(), size - len(self._certain)
+    def __init__(self, counts: np.ndarray, size: int, seed: int, device: torch.device) -> None:
+        chances, self._seed, self._rng = _chances((counts + 0.3) ** 0.75, size), seed, np.random.RandomState()
+        certain, rest = np.flatnonzero(chances == 1), np.flatnonzero(chances < 1)
+        teeth, log_weights = np.arange(size - len(certain), dtype=float), -np.log(chances).astype(np.float32)
+        self._certain, self._rest, self._ends, self._teeth, self._log_weights = (
+            torch.from_numpy(x).to(device) for x in (certain, rest, chances[rest].cumsum()[:-1], teeth, log_weights)
+        )
 
-    def draw(self, step: int, device: torch.device) -> Candidates:
+    def shift(self, step: int) -> float:
+        """All that is random in this step's draw."""
+        self._rng.seed([self._seed, step, 1])
+        return self._rng.random_sample()
+
+    def draw(self, shift: Tensor) -> Candidates:
         # Systematic sampling: lay the chances end to end, and take the rows under a randomly shifted comb.
         # Unlike a coin for each row, it gives every step the same shapes.
-        comb = np.arange(self._draws) + np.random.RandomState([self._seed, step, 1]).random_sample()
-        drawn = self._rest[np.searchsorted(self._ends[:-1], comb, side="right")]
-        ids = np.sort(np.concatenate([self._certain, drawn]))
-        return Candidates(to_device(ids, device), to_device(-np.log(self.chances[ids]).astype(np.float32), device))
+        drawn = self._rest[torch.searchsorted(self._ends, self._teeth + shift, right=True)]
+        ids = torch.cat([self._certain, drawn]).sort().values
+        return Candidates(ids, self._log_weights[ids])
 
 
 def _chances(weights: np.ndarray, size: int) -> np.ndarray:

@@ -20,9 +20,8 @@ from semdec.config import Config, ModelConfig, TrainConfig
 from semdec.errors import SemdecError, counted
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary, read_table
-from semdec.models.attention import Buckets, Pattern, Spans, spans_work
+from semdec.models.dropout import rings_for
 from semdec.models.flops import head_rows
-from semdec.models.head import compiled_softmax_works
 from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import Header, Progress, State, checkpoint_path, read_checkpoint
 from semdec.saved.model_folder import ModelFolder
@@ -30,7 +29,9 @@ from semdec.schema import defining_settings
 from semdec.shards.manifest import Manifest
 from semdec.training.ds_config import read_ds_config, with_precision
 from semdec.training.engine import Engine
+from semdec.training.proof import proven
 from semdec.training.proposal import Proposal, target_counts
+from semdec.training.route import EAGER, Route, keep_compiled_code
 from semdec.training.run_folder import claim
 from semdec.training.saver import Saver
 from semdec.training.step import Objective
@@ -53,6 +54,7 @@ class Job:
     steps: int
     stream: BatchStream
     objective: Objective
+    route: Route
     engine: Engine
     validator: Validator
     saver: Saver
@@ -68,6 +70,8 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
     manifest, train = data.manifest, config.train
     train.check_ranks(world.size)
     _check_fits(config, manifest)
+    if (route := Route.asked(train, world.device)).compiles:
+        keep_compiled_code()
     steps, ds_config = train.total_steps(data.epoch), read_ds_config(ds_path, train, world)
     feeder = Feeder.of(config.data, manifest, config, trust_remote_code, world.device)
     table, tokenizers = read_table(config.data, manifest), Tokenizers.of_shards(config.data, manifest)
@@ -86,47 +90,28 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
     proposal, prior = None, model.to(world.device).decoder.prior
     count_targets = cache(lambda: target_counts(data, world, train.read_threads))
     if rows < len(table):
-        proposal = Proposal(count_targets(), rows, train.seed)
+        proposal = Proposal(count_targets(), rows, train.seed, world.device)
     if prior and not prior.counts.any():  # a run keeps the counts that its weights began with
         prior.set_counts(torch.from_numpy(count_targets()).to(world.device))
-    pattern, compiled = fast_paths(config, rows, table, world)
-    objective = Objective(model, table, feeder, train, world, proposal, compiled)
+    rings = rings_for(config, header.shape.b.width, table)
+    objective = Objective(model, engine.flat, table, rings, feeder, train, world, proposal)
 
     saver = cleanup.enter_context(closing(Saver(header, manifest, tokenizers, objective, engine, steps)))
     if state:  # the last job may have died before it wrote the model folders, or the checkpoint may be an older one
         world.on_main(lambda: saver.restore_models(header, state))
-    reader, order = Reader(data, config, world, pattern), data.order(train, header.shuffle)
+    reader, order = Reader(data, config, world), data.order(train, header.shuffle)
     validator = Validator(reader, data, objective, Vocabulary(tokenizers.main, manifest.text), header.shuffle, steps)
-    stream = cleanup.enter_context(closing(BatchStream(reader, feeder, order, range(done + 1, steps + 1))))
+    reader = reader if route is EAGER or done == steps else reader.with_capacity()
+    lead = int(world.device.type == "cuda")  # a CPU is its own host
+    stream = cleanup.enter_context(closing(BatchStream(reader, order, range(done + 1, steps + 1), lead)))
     with world.together():
-        stream.check()
+        first = stream.peek()
+    route = proven(route, objective, engine, first) if first else EAGER
     tracker = cleanup.enter_context(closing(Tracker(header, steps, world, engine.dtype))) if world.is_main else None
 
-    job = Job(config, world, steps, stream, objective, engine, validator, saver, tracker)
+    job = Job(config, world, steps, stream, objective, route, engine, validator, saver, tracker)
     _announce(job, asked.model, data, done)
     return job, header.progress
-
-
-def fast_paths(config: Config, rows: int, like: Tensor, world: World) -> tuple[type[Pattern], bool]:
-    """The attention kernel, and whether to compile a softmax over this many rows.
-
-    A fast one is used only if it gives the right result on every rank, on the device and in the precision of `like`.
-    """
-
-    def everywhere(name: str, works: bool) -> bool:
-        if (failed := world.max(-1 if works else world.rank)) >= 0 and works:
-            log.warning(f"{name} does not work on rank {failed}. Using the plain one, which is slower.")
-        return failed < 0
-
-    head_widths = {config.model.d_model // config.model.nhead}
-    if config.aligns:
-        head_widths.add(config.y_encoder.hidden_dim // config.y_encoder.num_heads)
-    spans = like.is_cuda and like.dtype == torch.bfloat16
-    spans = spans and everywhere("Variable-length attention", spans_work(head_widths, like))
-    compiled = like.is_cuda if config.train.compile is None else config.train.compile
-    compiled = compiled and config.model.head != "untied" and not config.model.has_prior  # their loss is torch's
-    compiled = compiled and everywhere("The compiled softmax", compiled_softmax_works(rows, like))
-    return Spans if spans else Buckets, compiled
 
 
 def _begin(config: Config, manifest: Manifest) -> tuple[Header, JointModel, State | None]:

@@ -1,82 +1,155 @@
-"""The loss of one global batch and its gradient, the same however the batch is split over ranks and micro-batches."""
+"""The loss of one global batch and its gradient, the same however the batch is split over ranks and micro-batches.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+A step is a few functions of tensors alone, which never wait for the device. So each can be replayed as a CUDA graph.
+"""
 
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from semdec.batches.capacity import Capacity
 from semdec.batches.feeder import Feeder
+from semdec.batches.parcel import Parcel
 from semdec.batches.reader import Batch
 from semdec.config import TrainConfig
 from semdec.kernels import fast_kernels
 from semdec.models.decoder import evaluating
+from semdec.models.dropout import Rings
 from semdec.models.head import Head
 from semdec.models.joint import JointModel
-from semdec.training.infonce import InfoNCE
+from semdec.packed import to_device
+from semdec.training.infonce import InfoNCE, texts_of
+from semdec.training.optimizer import Flat
 from semdec.training.proposal import Proposal
+from semdec.training.route import EAGER, Route
 from semdec.world import World
+
+
+@dataclass
+class _Step:
+    route: Route
+    seed_and_step: Tensor
+    tokens: Tensor
+    """To predict, on all ranks."""
+    head: Head
+    infonce: InfoNCE | None
+    losses: dict[str, Tensor] = field(default_factory=dict)
+    gradients: list[Tensor] = field(default_factory=list)
+    """Of the weights' vector and, if they have one, of the head's keys."""
 
 
 @dataclass(frozen=True)
 class Objective:
     model: JointModel
+    flat: Flat
     table: Tensor
+    rings: Rings
     feeder: Feeder
     train: TrainConfig
     world: World
     proposal: Proposal | None = None
     """Draws the rows of a sampled softmax."""
-    compiled: bool = False
 
-    def accumulate_gradient(self, batch: Batch, backward: Callable[[Tensor], None]) -> dict[str, Tensor]:
-        """Give `backward` this rank's parts of the loss. Returns the whole batch's `loss`, and its terms unweighted.
+    def gradient(self, batch: Batch, route: Route = EAGER) -> tuple[Tensor, dict[str, Tensor]]:
+        """This rank's part of the gradient, times the ranks, over which DeepSpeed averages. And the whole batch's
+        `loss`, with its terms unweighted.
 
         InfoNCE needs every embedding of the batch before any backward pass can start (GradCache). So all micro-batches
-        but the last first run without a graph, for their embeddings alone, and later again in full.
+        but the first are run for their embeddings alone, and later again in full.
         """
-        model, head = self.model, self._head(batch)
-        infonce = InfoNCE(batch, model.aligner.config.embed_dim, self.world) if model.aligner else None
-        *earlier, last = range(len(batch.micro_batches))
-        embedded_first, in_full = (earlier, [last, *earlier]) if infonce else ([], [*earlier, last])
-        fed = self.feeder.feed([batch.micro_batches[index] for index in (*embedded_first, *in_full)])
-
-        if infonce:
-            for index in embedded_first:
-                micro = next(fed)
-                with torch.no_grad(), fast_kernels():
-                    infonce.note(index, model.embeddings(micro))
-
-        totals = dict[str, Tensor]()
-        for index, micro in zip(in_full, fed, strict=True):
-            with fast_kernels():
-                token_losses, pairs = model(micro, head)
-            terms = {name: losses.sum() * (1 / batch.tokens) for name, losses in token_losses.items()}
-            if infonce:
-                if index == last:
-                    infonce.note(index, pairs)
-                    infonce.solve()
-                terms["infonce"] = infonce.term(index, pairs)
-            backward(self._weighted(terms))
-            totals = {name: term.detach() + totals.get(name, 0) for name, term in terms.items()}
-
-        totals = dict(zip(totals, self.world.sum(torch.stack([*totals.values()])), strict=True))
-        return {"loss": self._weighted(totals), **totals}
+        route = route if batch.capacity else EAGER
+        embedded = batch.parcels[1:] if self.model.aligner else []
+        capacity = None if route is EAGER else batch.capacity
+        fed = self.feeder.feed([*embedded, *batch.parcels], capacity)
+        step = route.run(self._begin, route, *self._inputs(batch), capacity or batch.tokens // self.world.size)
+        for _ in embedded:
+            route.run(self._embed, step, next(fed))
+        route.run(self._first_pass, step, next(fed))
+        for parcel in fed:
+            route.run(self._further_pass, step, parcel)
+        return route.run(self._end, step)
 
     def is_finite(self, batch: Batch) -> bool:
         """Whether the weights, and all that they compute on this batch, are finite on every rank."""
-        head, results = self._head(batch), list[Tensor | None](self.model.parameters())
+        results = list[Tensor | None](self.model.parameters())
         with evaluating(self.model), fast_kernels():
-            for micro in self.feeder.feed(batch.micro_batches):
-                token_losses, pairs = self.model(micro, head)
+            head = self._begin(EAGER, *self._inputs(batch), batch.tokens // self.world.size).head
+            for parcel in self.feeder.feed(batch.parcels):
+                token_losses, pairs = self.model(parcel.unpack(), head)
                 results += [*token_losses.values(), pairs]
         finite = torch.stack([x.isfinite().all() for x in results if x is not None])
         return not self.world.max(not finite.all())
 
-    def _head(self, batch: Batch) -> Head:
-        candidates = self.proposal.draw(batch.step, self.world.device) if self.proposal and batch.step else None
-        return self.model.decoder.head(self.table, batch.local_tokens, self.compiled, candidates)
+    def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        shift = self.proposal.shift(batch.step) if self.proposal else 0
+        numbers = to_device(np.array([self.train.seed, batch.step, batch.tokens, shift], float), self.world.device)
+        texts = to_device(texts_of(batch), self.world.device) if self.model.aligner else None
+        return numbers, texts
+
+    def _begin(self, route: Route, numbers: Tensor, texts: Tensor | None, size: int | Capacity) -> _Step:
+        tokens = size.passes * size.rows[1] if isinstance(size, Capacity) else size
+        head = self.model.decoder.head(self.table, tokens, self.proposal.draw(numbers[3]) if self.proposal else None)
+        aligner = self.model.aligner
+        infonce = InfoNCE(texts, aligner.config.embed_dim, self.world) if aligner and texts is not None else None
+        return _Step(route, numbers[:2].long(), numbers[2].float(), head, infonce)
+
+    @torch.no_grad()
+    def _embed(self, step: _Step, parcel: Parcel) -> None:
+        assert step.infonce
+        with fast_kernels(reroute=step.route is EAGER):
+            pairs = step.route.compiled(_embeddings)(self.model, parcel, self.rings, step.seed_and_step)
+        step.infonce.note(parcel.column("slot"), pairs)
+
+    def _first_pass(self, step: _Step, parcel: Parcel) -> None:
+        step.losses, pairs = self._forward(step, parcel)
+        terms = dict(step.losses)
+        if step.infonce:
+            step.infonce.note(parcel.column("slot"), pairs)
+            step.losses["infonce"] = step.infonce.solve(step.route.compiled)
+        step.gradients = [x.float() for x in self._backward(step, parcel, terms, pairs)]
+        step.losses = {name: loss.detach().clone() for name, loss in step.losses.items()}
+
+    def _further_pass(self, step: _Step, parcel: Parcel) -> None:
+        terms, pairs = self._forward(step, parcel)
+        for total, part in zip(step.gradients, self._backward(step, parcel, terms, pairs), strict=True):
+            total.add_(part)
+        for name, term in terms.items():
+            step.losses[name].add_(term.detach())
+
+    def _forward(self, step: _Step, parcel: Parcel) -> tuple[dict[str, Tensor], Any]:
+        with fast_kernels(reroute=step.route is EAGER):
+            losses = step.route.compiled(_losses)
+            return losses(self.model, parcel, self.rings, step.seed_and_step, step.head, step.tokens)
+
+    def _backward(self, step: _Step, parcel: Parcel, terms: dict[str, Tensor], pairs: Tensor) -> list[Tensor]:
+        if step.infonce:
+            terms = terms | {"infonce": step.infonce.term(parcel.column("slot"), pairs)}
+        weights, keys = self.flat.parameters, [step.head.keys] * step.head.keys.requires_grad
+        found = torch.autograd.grad(self._weighted(terms) * self.world.size, [*weights, *keys])
+        return [self.flat.join(found[: len(weights)]), *found[len(weights) :]]
+
+    def _end(self, step: _Step) -> tuple[Tensor, dict[str, Tensor]]:
+        gradient, *of_keys = step.gradients
+        for weight, part in step.head.gradients(*of_keys).items() if of_keys else ():
+            self.flat.view(gradient, weight).add_(part)
+        losses = dict(zip(step.losses, self.world.sum(torch.stack([*step.losses.values()])), strict=True))
+        return gradient, {"loss": self._weighted(losses), **losses}
 
     def _weighted(self, terms: dict[str, Tensor]) -> Tensor:
         weights = {"ce": 1.0, "infonce": self.train.infonce_weight}
         return torch.stack([weights[name] * term for name, term in terms.items()]).sum()
+
+
+def _losses(
+    model: JointModel, parcel: Parcel, rings: Rings, seed_and_step: Tensor, head: Head, tokens: Tensor
+) -> tuple[dict[str, Tensor], Tensor | None]:
+    """From a micro-batch's bytes, its part of each mean over the batch's tokens, and its embeddings."""
+    token_losses, pairs = model(parcel.unpack(rings, seed_and_step), head)
+    return {name: losses.sum() / tokens for name, losses in token_losses.items()}, pairs
+
+
+def _embeddings(model: JointModel, parcel: Parcel, rings: Rings, seed_and_step: Tensor) -> Tensor:
+    return model.embeddings(parcel.unpack(rings, seed_and_step))

@@ -59,9 +59,9 @@ def per_sample(
     batches = reader.read_ahead((entries[span], None if problems is None else problems[span]) for span in spans)
     with world.together(), fast_kernels(), progress_bar(label, "samples", len(entries)) as bar:
         for batch, span in zip(batches, spans, strict=True):
-            for own, micro in zip(batch.rows, feeder.feed(batch.micro_batches), strict=True):
+            for own, parcel in zip(batch.rows, feeder.feed(batch.parcels), strict=True):
                 places = span.start + own
-                found[to_device(places, world.device)] = measure(micro, places).to(found)
+                found[to_device(places, world.device)] = measure(parcel.unpack(), places).to(found)
             bar.update(len(batch.entries))
     return world.sum(found).cpu().numpy().astype(float if dtype.is_floating_point else int)
 
@@ -72,7 +72,7 @@ def losses(
     """Each sample's sum of its tokens' `nll`, with its own problem, and with another one if there is any."""
 
     def measure(micro: MicroBatch, _: np.ndarray) -> Tensor:
-        return micro.inputs.like(nll(micro)).sums()
+        return micro.targets.sums(nll(micro))
 
     own = per_sample(reader, feeder, entries, measure, "Loss")
     if (others := other_problems(entries["problem"])) is None:
@@ -137,8 +137,9 @@ class Validator:
             batch = replace(reader, world=World(0, 1, reader.world.device)).read(entries)
             decoding = Decoding(max_new_tokens=min(_ANSWER_TOKENS, 2 * int(entries["target"].max())))
             written = dict[int, Answer]()
-            for rows, micro in zip(batch.rows, self._objective.feeder.feed(batch.micro_batches), strict=True):
-                some = decode(model.decoder, model.context(micro), head, self._vocabulary.ids, decoding, rows[:, None])
+            for rows, parcel in zip(batch.rows, self._objective.feeder.feed(batch.parcels), strict=True):
+                context = model.context(parcel.unpack())
+                some = decode(model.decoder, context, head, self._vocabulary.ids, decoding, rows[:, None])
                 written |= {row: read_answer(one, self._vocabulary) for row, (one,) in zip(rows, some, strict=True)}
             found += [(sample.text, written[row]) for row, sample in enumerate(reader.split.fetch(entries))]
         return found

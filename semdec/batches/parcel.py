@@ -1,0 +1,94 @@
+"""A micro-batch as it travels: one buffer with a table and its samples' bytes, which the device unpacks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from semdec.batches.capacity import Capacity
+from semdec.models.dropout import Dropout, Rings
+from semdec.models.joint import MicroBatch
+from semdec.models.layout import Layout, windows
+from semdec.shards.int8 import dequantize
+from semdec.shards.samples import ARRAYS
+
+LENGTHS = "source_length", "target_length", "y_length"
+COLUMNS = *ARRAYS, *LENGTHS, "place", "slot"
+"""Of the table, in int64: the byte at which each of a sample's arrays starts, its lengths, with the target's one
+short, and its position in the global batch and in its rank's share. A row that no sample takes has lengths of 0."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a run takes from its samples. A width is 0 for features that are not stored or not used."""
+
+    a_width: int
+    b_width: int
+    b_dtypes: frozenset[str]
+    y: bool
+
+
+@dataclass(frozen=True)
+class Parcel:
+    buffer: Tensor
+    """Bytes: the table, and then the samples as they lie in their tars."""
+    contents: Contents
+    sizes: np.ndarray | Capacity
+    """The table's (B, 3) lengths, to unpack it at its exact sizes. Or else the fixed ones."""
+    features: tuple[Tensor, ...] = ()
+    """Data A and Data B from a live encoder."""
+
+    def unpack(self, rings: Rings | None = None, seed_and_step: Tensor | None = None) -> MicroBatch:
+        """With these two, it has dropout."""
+        sources, targets = self._layout("source"), self._layout("target")
+        ys = self._layout("y") if self.contents.y else None
+        a, b = self.features or (self._data_a(), self._data_b(sources))
+        return MicroBatch(
+            *(sources, self._ids("source", sources), a, b),
+            *(targets, self._ids("target", targets), self._ids("target", targets, skip=1)),
+            *(ys, self._ids("y", ys) if ys else None),
+            dropout=Dropout(rings, seed_and_step, self.column("place"))
+            if rings and seed_and_step is not None
+            else None,
+        )
+
+    def source(self) -> Tensor:
+        return self._ids("source", self._layout("source"))
+
+    def column(self, name: str) -> Tensor:
+        count = self.sizes.samples if isinstance(self.sizes, Capacity) else len(self.sizes)
+        return self.buffer[: table_bytes(count)].view(torch.int64)[COLUMNS.index(name) :: len(COLUMNS)]
+
+    def _layout(self, ids: str) -> Layout:
+        lengths, kind = self.column(f"{ids}_length"), LENGTHS.index(f"{ids}_length")
+        if isinstance(self.sizes, Capacity):
+            return Layout.of(lengths, self.sizes.rows[kind], self.sizes.longest[kind])
+        on_host = self.sizes[:, kind]
+        return Layout.of(lengths, int(on_host.sum()), int(on_host.max()), on_host)
+
+    def _ids(self, name: str, layout: Layout, skip: int = 0) -> Tensor:
+        return self.buffer.view(torch.int32)[self.column(name)[layout.owners] // 4 + layout.positions + skip].long()
+
+    def _data_a(self) -> Tensor | None:
+        return self._halves(self.column("a"), self.contents.a_width) if self.contents.a_width else None
+
+    def _data_b(self, layout: Layout) -> Tensor | None:
+        if not (width := self.contents.b_width):
+            return None
+        starts, before = self.column("b")[layout.owners], layout.positions * width
+        if "int8" not in self.contents.b_dtypes:
+            return self._halves(starts + 2 * before, width)
+        scales = self.column("b_scale")[layout.owners]
+        b = windows(self.buffer.view(torch.int8), starts + before, width)
+        b = dequantize(b, self._halves(scales, width), self._halves(scales + 2 * width, width))
+        if "fp16" not in self.contents.b_dtypes:
+            return b
+        return b.where(scales[:, None] > 0, self._halves((starts + 2 * before) * (scales == 0), width))
+
+    def _halves(self, starts: Tensor, width: int) -> Tensor:
+        return windows(self.buffer.view(torch.float16), starts // 2, width)
+
+
+def table_bytes(samples: int) -> int:
+    return 8 * len(COLUMNS) * samples

@@ -1,0 +1,68 @@
+"""The check at the start of a job: a fast route must give the eager one's results here, or the job takes another."""
+
+import gc
+import logging
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from semdec.batches.reader import Batch
+from semdec.errors import summary
+from semdec.graphs import Graphs
+from semdec.training.engine import Engine
+from semdec.training.route import EAGER, Route
+from semdec.training.step import Objective
+
+log = logging.getLogger("semdec")
+
+_TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 0.1}
+_SMALLEST_NORM = 0.1  # that an error is held against. A model that knows its batch has a gradient of mere rounding
+
+
+def proven(route: Route, objective: Objective, engine: Engine, batch: Batch) -> Route:
+    """This route if it works on every rank, or else a slower one. It is collective, and changes nothing in the run."""
+    if route is EAGER:
+        return route
+    log.info(f"Checking a step {route}." + " The first compilation can take minutes." * route.compiles)
+    world, failure = objective.world, ""
+    try:
+        with world.alone(), engine.rehearsing():
+            _check(route, objective, engine, batch)
+    except torch.OutOfMemoryError:
+        failure = "the GPU ran out of memory"
+    except Exception as error:  # a compiler or a kernel can raise anything
+        failure = summary(getattr(error, "inner_exception", error))[:200]
+    if (rank := world.max(world.rank if failure else -1)) < 0:
+        return route
+    # Graphs need no compiler, and bring most of the gain.
+    slower = Route(replays=True) if route.compiles and route.replays else EAGER
+    cause = world.share(failure, rank)
+    log.warning(f"a step {route} does not work on rank {rank}: {cause}. Going on {slower}, which is slower.")
+    route.graphs = None
+    gc.collect()  # of their memory
+    return proven(slower, objective, engine, batch)
+
+
+def _check(route: Route, objective: Objective, engine: Engine, batch: Batch) -> None:
+    """The first micro-batch is taken twice, which reaches all that a step can run."""
+    if not batch.capacity:
+        raise ValueError("the first batch has a sample that is far longer than the others")
+    batch = replace(batch, parcels=batch.parcels[:1] * 2)
+
+    def results(way: Route, applied: Tensor | None = None) -> dict[str, Tensor]:
+        gradient, losses = objective.gradient(batch, way)
+        found = {"gradient": gradient / objective.world.size, "loss": torch.stack([*losses.values()])}
+        return found | {"update": engine.trial_update(found["gradient"] if applied is None else applied, way.run)}
+
+    if route.compiles:
+        torch.compiler.reset()  # or the jobs of an ablation would use up the recompilations that it allows
+    found = results(route)
+    if route.replays:
+        route.graphs = Graphs()
+        found = results(route)
+    expected = results(EAGER, found["gradient"])  # last, to show too that an eager step has room beside the graphs
+    for name, ours in found.items():
+        error = float((ours - expected[name]).norm() / expected[name].norm().clamp(min=_SMALLEST_NORM))
+        if not error <= _TOLERANCES[engine.dtype]:
+            raise ArithmeticError(f"its {name} differs from the eager one by {error:.1%}")
