@@ -10,6 +10,9 @@ os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OMP_NUM_THREADS": "1",  # the models are tiny, and idle threads spin
+    "TORCHINDUCTOR_CACHE_DIR": os.environ.get(
+        "TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/semdec-{os.getuid()}"
+    ),
     "WANDB_DATA_DIR": tempfile.gettempdir(),
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",

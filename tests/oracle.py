@@ -303,7 +303,8 @@ def plain_run(run, shards, follows=False):
         batch = [samples[number] for number in Order(len(samples), train.seed).of_step(step, train.batch_size)]
         candidates = None
         if train.sampled_rows:
-            ids = Proposal(counts.numpy(), train.sampled_rows, train.seed).draw(step, table.device).ids
+            proposal = Proposal(counts.numpy(), train.sampled_rows, train.seed, table.device)
+            ids = proposal.draw(torch.tensor(proposal.shift(step), dtype=torch.float64)).ids
             candidates = ids, plain_chances(samples, len(table), train.sampled_rows)[ids]
         losses = plain_losses(model, batch, table, gains, candidates)
         weights = {"ce": 1, "infonce": train.infonce_weight}

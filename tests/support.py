@@ -4,9 +4,11 @@ import json
 import os
 import random
 import re
+import signal
 import sys
 from pathlib import Path
 from typing import get_args, get_type_hints
+from unittest.mock import patch
 
 import pytest
 
@@ -129,6 +131,18 @@ def train(data, out, *overrides):
     """Train in this process, through the real engine."""
     semdec("train", *train_flags(data, out, *overrides))
     return out
+
+
+def signalled_in(step, number):
+    """While this step is launched, the process gets the signal."""
+    from semdec.training import loop
+
+    def launch(job, stop, real=loop.launch):
+        if job.stream.peek().step == step:
+            signal.raise_signal(number)
+        return real(job, stop)
+
+    return patch.object(loop, "launch", launch)
 
 
 def refusal(capsys, command, *args):

@@ -1,16 +1,15 @@
 """The benchmark's contenders do the same work. Nothing here looks at a time."""
 
 import time
+from dataclasses import replace
 
 import pytest
 import transformers
 
-from semdec.config import Config, TrainConfig
-from semdec.models.attention import Spans
-from tests.benchmarks import balance, generation, operations, step
+from tests.benchmarks import balance, generation, operations, padding, step
 from tests.benchmarks.measure import isolated
 from tests.benchmarks.rivals import Rival
-from tests.benchmarks.workload import PROFILES, SIZES, write_shards
+from tests.benchmarks.workload import PROFILES, SIZES, preset, write_shards
 from tests.support import make_rows
 
 TINY = SIZES["tiny"]
@@ -26,12 +25,21 @@ def test_all_contenders_compute_the_same_loss(tmp_path, infonce_weight):
         assert isolated(step.trainer, TINY, config, 2).loss == pytest.approx(ours, rel=1e-5)
 
 
-def test_a_gpus_default_pass_dispatches_few_operations(tmp_path):
-    data = write_shards(TINY, tmp_path, "GSM8K", 16, encode=False)
-    config = Config(str(data), train=TrainConfig(batch_size=8))
-    seen = operations.on_meta(config, Spans).counts
-    assert any("flash_attention_backward" in op.__name__ or "varlen_attn_backward" in op.__name__ for op in seen)
-    assert seen.total() < 1100
+@pytest.mark.parametrize("name", ["small", None])
+def test_a_replayed_step_launches_under_a_hundred_kernels(tmp_path, name):
+    config = preset(name, write_shards(TINY, tmp_path, "short", 16, encode=False), steps=3, batch_size=8, graphs=True)
+    assert (
+        10
+        < sum(operations.launches(replace(config, model=TINY.config().model, y_encoder=TINY.config().y_encoder)))
+        < 100
+    )
+
+
+@pytest.mark.parametrize("profile", ["Multi30k", "GSM8K"])
+def test_one_rank_pads_little_and_seldom_takes_a_further_micro_batch(tmp_path, profile):
+    share, further = padding.padding(preset(None, write_shards(TINY, tmp_path, profile, 1000, encode=False)), 1)
+    assert 0 < share < 0.15
+    assert further < 0.1
 
 
 def test_both_contenders_write_the_same_greedy_tokens():

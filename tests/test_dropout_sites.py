@@ -8,13 +8,14 @@ from torch import nn
 from semdec.batches.reader import Reader
 from semdec.config import Config, ModelConfig, YEncoderConfig
 from semdec.frozen.vocabulary import read_table
+from semdec.models.dropout import Masks, rings_for
 from semdec.models.joint import JointModel
 from semdec.schema import stored
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
 from semdec.world import World
 from tests import oracle
-from tests.benchmarks.operations import Operations
+from tests.counting import Operations
 from tests.support import BLOCKS
 
 
@@ -59,9 +60,10 @@ def test_masks_land_where_the_plain_model_has_them_and_nothing_is_drawn(shards, 
         parameter.data += 0.1 * torch.randn_like(parameter)
     if model.decoder.prior:
         model.decoder.prior.set_counts(torch.arange(len(table)))
-    monkeypatch.setattr("semdec.models.dropout._bank", lambda _, rate, n, *__: factors(n, rate).expand(1 << 16, n))
+    monkeypatch.setattr(Masks, "_next", lambda _, rate, width: factors(width, rate)[None])
     with Operations() as seen:
-        losses, pairs = model(batch.micro_batches[0], model.decoder.head(table, 0))
+        micro = batch.parcels[0].unpack(rings_for(config, manifest.encoder.shape.b.width, table), torch.tensor([0, 1]))
+        losses, pairs = model(micro, model.decoder.head(table, 0))
     assert not [op for op in seen.counts if "bernoulli" in op.__name__]
 
     plain = oracle.plain_model(config, stored(manifest.encoder.shape))

@@ -4,22 +4,16 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from semdec.batches.reader import Reader
-from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
-from semdec.models.attention import Spans
-from semdec.models.joint import JointModel
-from semdec.reports.estimate import operations
+from semdec.config import Config
 from semdec.saved.checkpoint import checkpoint_path
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
-from semdec.training import loop
-from semdec.training.engine import Engine
-from semdec.training.infonce import InfoNCE, infonce_flops
+from semdec.training.infonce import InfoNCE, infonce_flops, texts_of
 from semdec.world import World
-from tests.benchmarks.operations import on_meta
+from tests.counting import Products
 from tests.support import MODERN, metrics, refusal, semdec, snapshot, train, train_flags
 
 
@@ -51,29 +45,14 @@ def test_more_nodes_compute_sooner_and_a_slower_link_costs_only_communication(sh
     assert 0 < slow["scaling_efficiency"] < fast["scaling_efficiency"] < 1
 
 
-class Products(TorchDispatchMode):
-    """Counts the FLOPs of all matrix products but those inside the attention kernel."""
-
-    flops = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        name = function.overloadpacket.__name__
-        if name in ("mm", "bmm", "_linear_pointwise", "addmm", "addmm_", "baddbmm"):
-            self.flops += 2 * result.numel() * args["add" in name].shape[-1]
-        return result
-
-
 def test_the_plan_has_the_arithmetic_and_the_micro_batches_of_the_real_step(shards, tmp_path, capsys):
     base = {"train.steps": 1, "train.batch_size": 72, "train.infonce_weight": 0, "model.d_model": 128}
 
     def planned_and_counted(change):
-        def counted(*args, step=loop.take_step):
-            with products:
-                return step(*args)
-
-        products, watched = Products(), patch.object(Engine, "backward", autospec=True, side_effect=Engine.backward)
-        with patch.object(loop, "take_step", counted), watched as backward:
+        with (
+            Products.in_steps() as products,
+            patch.object(torch.autograd, "grad", wraps=torch.autograd.grad) as backward,
+        ):
             train(shards, tmp_path / str(change), base, change)
         found = plan(capsys, shards, base, change, {"cluster.precision": "fp32", "cluster.tflops": 1})
         assert found["passes"] == backward.call_count
@@ -98,28 +77,13 @@ def test_sampled_rows_and_bf16_need_less_memory(shards, capsys):
     assert fp32["memory_bytes"] > exact["memory_bytes"] > sampled["memory_bytes"]
 
 
-@pytest.mark.parametrize(
-    ("model", "weight", "micro_tokens"),
-    [
-        (ModelConfig(32, 4, 6, 40, 0, head="copy", block="modern"), 0, 9999),
-        (ModelConfig(32, 4, 3, 40, conditioning="a_spread", block="modern"), 1, 9999),
-        (ModelConfig(32, 4, 8, 40, head="untied"), 1, 200),
-    ],
-)
-def test_the_planned_launches_hold_for_models_that_they_were_not_fitted_to(shards, model, weight, micro_tokens):
-    """They were fitted to the classic block with a tied head, and up to four layers."""
-    train = TrainConfig(batch_size=8, infonce_weight=weight, micro_tokens=micro_tokens)
-    config = Config(str(shards), train=train, model=model, y_encoder=YEncoderConfig(16, 20, 2, 3))
-    with patch.object(JointModel, "forward", autospec=True, side_effect=JointModel.forward) as passes:
-        counted = on_meta(config, Spans).counts.total()
-    assert 1 / 1.5 < (operations(config, passes.call_count) - operations(config, 0)) / counted < 1.5
-
-
 def test_the_plan_counts_infonces_arithmetic_as_torch_does(shards):
     split, world = Split(shards, Manifest.read(shards), "train"), World(0, 1, torch.device("cpu"))
-    infonce = InfoNCE(Reader(split, Config(), world).read(split.entries(np.arange(30))), 20, world)
+    infonce = InfoNCE(
+        torch.from_numpy(texts_of(Reader(split, Config(), world).read(split.entries(np.arange(30))))), 20, world
+    )
     with FlopCounterMode(display=False) as counter:
-        infonce.solve()
+        infonce.solve(lambda function: function)
     assert infonce_flops(30, 30, 20) == counter.get_total_flops()
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,12 +13,34 @@ from semdec.frozen.hub import Pretrained
 from semdec.frozen.vocabulary import table_of
 from semdec.kernels import has_bf16
 from semdec.saved.checkpoint import checkpoint_path
-from tests.oracle import plain_run
+from semdec.training import loop
+from tests.oracle import plain_run, read_split
 from tests.ranks import free_port
-from tests.support import BIN, DROPOUT, MODERN, ROOT, assert_same_curve, curve, metrics, train, train_flags
+from tests.support import (
+    BIN,
+    DROPOUT,
+    MODERN,
+    ROOT,
+    assert_same_curve,
+    build,
+    curve,
+    flags,
+    make_rows,
+    metrics,
+    train,
+    train_flags,
+    write_jsonl,
+)
+from tests.support import semdec as command
 
 pytestmark = pytest.mark.gpu
 BF16 = 5e-2
+FLASH = {"y_encoder.num_heads": 3}  # flash attention takes heads whose width is a multiple of 8
+ROUTES = {
+    "compiled": {},
+    "graphs": {"train.compile": "false"},
+    "eager": {"train.compile": "false", "train.graphs": "false"},
+}
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -26,16 +49,51 @@ def _needs_a_gpu():
         pytest.exit("torch sees no GPU.", returncode=1)
 
 
-@pytest.mark.parametrize("compiled", ["true", "false"])
-@pytest.mark.parametrize("micro_tokens", [16384, 150])
-@pytest.mark.parametrize("sampled_rows", [0, 64])
-def test_the_fast_paths_run_and_follow_the_oracle(shards, tmp_path, capsys, compiled, micro_tokens, sampled_rows):
-    settings = {"train.compile": compiled, "train.micro_tokens": micro_tokens, "train.sampled_rows": sampled_rows}
-    train(shards, tmp_path, settings, {"y_encoder.num_heads": 3})  # flash attention takes heads in multiples of 8
+@pytest.fixture(scope="session")
+def long_shards(tmp_path_factory, encoder):
+    """Past 128 tokens, torch has other attention kernels."""
+    folder, rows = tmp_path_factory.mktemp("long"), make_rows(48)
+    for row in rows[::3]:
+        row |= {"problem": "red fox " * 90 + row["problem"], "solution": "So hen runs. " * 50 + row["solution"]}
+    shards = build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", encoder, "--val_fraction=0.25")
+    assert all(
+        max(len(s[f"{ids}.npy"]) for s in read_split(shards, "train")) > 128 for ids in ("source", "target", "y")
+    )
+    return shards
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("micro_tokens", "sampled_rows"), [(16384, 0), (1200, 64)])
+def test_each_route_follows_the_oracle(long_shards, tmp_path, capsys, route, micro_tokens, sampled_rows):
+    settings = {"train.micro_tokens": micro_tokens, "train.sampled_rows": sampled_rows}
+    train(long_shards, tmp_path, settings, ROUTES[route], FLASH)
     log = capsys.readouterr().err
     assert ("cuda, bfloat16" if has_bf16(torch.device("cuda")) else "cuda, float32") in log
-    assert "does not work here" not in log
-    assert_same_curve(metrics(tmp_path), plain_run(tmp_path, shards)[0], BF16)
+    assert "does not work" not in log
+    assert_same_curve(metrics(tmp_path), plain_run(tmp_path, long_shards)[0], BF16)
+
+
+@pytest.mark.parametrize("route", ["compiled", "graphs"])
+@pytest.mark.parametrize("preset", ["small", "base"])
+def test_a_preset_with_dropout_follows_its_eager_curve(long_shards, tmp_path, capsys, preset, route):
+    settings = {"config": preset, "data": long_shards, "train.steps": 4, "train.batch_size": 7, "model.dropout": 0.1}
+    settings |= {"train.sampled_rows": 64, "train.eval_samples": 2}
+    for name in (route, "eager"):
+        command("train", *flags(settings | ROUTES[name] | {"out": tmp_path / name}))
+    assert "does not work" not in capsys.readouterr().err
+    assert_same_curve(curve(tmp_path / route), curve(tmp_path / "eager"), BF16)
+
+
+def test_launching_a_step_never_waits_for_the_gpu(long_shards, tmp_path):
+    def launch(job, stop, real=loop.launch):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return real(job, stop)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    with patch.object(loop, "launch", launch):
+        assert len(metrics(train(long_shards, tmp_path, ROUTES["graphs"], FLASH, MODERN, DROPOUT))) == 6
 
 
 @pytest.mark.parametrize("more", [{}, MODERN], ids=["classic", "modern"])
@@ -73,10 +131,11 @@ def test_two_gpus_follow_one(run, shards, tmp_path):
     assert_same_curve(curve(tmp_path), curve(run), BF16)
 
 
-def test_long_sequences_never_reach_cudnn(shards, tmp_path):
+@pytest.mark.parametrize("route", ["graphs", "eager"])
+def test_long_sequences_never_reach_cudnn(long_shards, tmp_path, route):
     """Its attention builds a plan for each new shape."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        train(shards, tmp_path, {"y_encoder.num_heads": 3, "train.compile": "false"})
+        train(long_shards, tmp_path, FLASH, ROUTES[route])
     assert not [event.key for event in profile.key_averages() if "cudnn" in event.key]
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import resource
-import subprocess
 from unittest.mock import patch
 
 import pytest
@@ -14,10 +13,10 @@ from hypothesis import strategies as st
 
 from semdec import SemdecError, kernels, world
 from semdec.kernels import fast_kernels
-from semdec.training import ds_config, start
-from tests.benchmarks.operations import Operations
+from semdec.training import ds_config
+from tests.counting import Operations
 from tests.ranks import Ranks, training
-from tests.support import BIN, assert_same_curve, curve, refusal, semdec, train, train_flags
+from tests.support import assert_same_curve, curve, refusal, semdec, train
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 
@@ -75,25 +74,6 @@ def test_a_deepspeed_file_that_contradicts_the_precision_is_refused(shards, tmp_
     assert "bf16.enabled true, but the run has --train.precision fp32" in error
 
 
-def test_a_missing_compiler_costs_one_line_and_not_the_run(run, shards, tmp_path):
-    env = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    command = [BIN / "semdec", "train", *train_flags(shards, tmp_path / "run", {"train.compile": "true"})]
-    log = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stderr
-    assert log.count("warning: The compiled softmax does not work here") == 1
-    assert len([line for line in log.splitlines() if not line.startswith("  ")]) < 12  # without the answers
-    assert curve(tmp_path / "run") == curve(run)
-
-
-def compiles_only_on_rank_0():
-    start.compiled_softmax_works = lambda *_: os.environ["RANK"] == "0"
-
-
-def test_a_path_that_fails_on_one_rank_is_given_up_on_all(run, shards, tmp_path):
-    with training(2, shards, tmp_path, {"train.compile": "true"}, prepare=compiles_only_on_rank_0) as job:
-        assert "warning: The compiled softmax does not work on rank 1" in job.finish()[1][0]
-    assert_same_curve(curve(tmp_path), curve(run))
-
-
 @pytest.mark.parametrize(
     ("env", "has_file", "warned"),
     [
@@ -121,6 +101,34 @@ def test_a_gpu_is_not_looked_for_with_the_check_that_an_old_driver_passes(monkey
         monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 0, raising=False)
         assert torch.cuda.is_available()
         assert world.local_device().type == "cpu"
+
+
+def test_under_open_mpi_a_rank_that_sees_one_gpu_takes_it_and_deepspeed_finds_no_contradiction():
+    env = {
+        f"OMPI_COMM_WORLD_{name}": n
+        for name, n in {"RANK": "3", "SIZE": "4", "LOCAL_RANK": "3", "LOCAL_SIZE": "4"}.items()
+    }
+    with (
+        patch.dict(os.environ, env),
+        patch.multiple(world, has_gpu=lambda: True, local_device=lambda index: torch.device("cuda", index)),
+        patch.multiple(torch.cuda, device_count=lambda: 1, set_device=lambda _: None),
+        patch.object(world.log, "setLevel"),
+    ):
+        found = world.find_world()
+        assert (found.device.index, os.environ["LOCAL_RANK"], os.environ["OMPI_COMM_WORLD_LOCAL_RANK"]) == (0, "0", "0")
+        with (
+            patch.object(torch.distributed, "is_initialized"),
+            pytest.raises(SemdecError, match="--gres"),
+            world.connected(found, 1),
+        ):
+            raise torch.distributed.DistBackendError("NCCL error: Cuda failure 101 'invalid device ordinal'")
+
+
+def test_a_deepspeed_file_without_a_bucket_size_does_not_cost_gigabytes_in_each_step(shards, tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}}))
+    with patch.object(torch, "empty", wraps=torch.empty) as empty:
+        train(shards, tmp_path / "run", {"deepspeed": tmp_path / "ds.json", "train.steps": 1})
+    assert 10**6 < max(call.args[0] for call in empty.call_args_list if call.args and type(call.args[0]) is int) < 10**8
 
 
 def test_ranks_may_not_share_a_gpu_or_differ_in_having_one():

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from semdec.batches.order import MixedOrder, Order
-from semdec.training import loop
 from tests.oracle import read_split
 from tests.ranks import train_on
 from tests.support import (
@@ -23,6 +22,7 @@ from tests.support import (
     refusal,
     scores,
     semdec,
+    signalled_in,
     train,
     train_flags,
     write_jsonl,
@@ -101,20 +101,13 @@ def test_unsuited_sets_and_bad_shares_are_refused(shards, more, live_shards, enc
     assert "pass --mix" in capsys.readouterr().err
 
 
-def test_patience_ends_a_run_at_the_same_step_across_a_requeue(overfitted_run, tmp_path, monkeypatch, capsys):
+def test_patience_ends_a_run_at_the_same_step_across_a_requeue(overfitted_run, tmp_path, capsys):
     losses = [line["val_nll"] for line in metrics(overfitted_run, "val_nll")]
     last = next(step for step in range(1, 13) if step - 1 - np.argmin(losses[:step]) == 3)
     shards, settings = overfitted_run.parent / "shards", {"train.steps": 12, "train.eval_every": 1, "train.patience": 3}
 
-    def take_step(job, progress, stop, real=loop.take_step):
-        if progress.step == last - 2:
-            signal.raise_signal(signal.SIGUSR1)
-        return real(job, progress, stop)
-
-    with monkeypatch.context() as patched:
-        patched.setattr(loop, "take_step", take_step)
-        with pytest.raises(SystemExit):
-            train(shards, tmp_path / "train.seed=0", settings)
+    with signalled_in(last - 1, signal.SIGUSR1), pytest.raises(SystemExit):
+        train(shards, tmp_path / "train.seed=0", settings)
     for _ in range(2):
         semdec("ablate", *train_flags(shards, tmp_path, settings), "--vary=train.seed=0")
         assert [line["val_nll"] for line in metrics(tmp_path / "train.seed=0", "val_nll")] == losses[:last]

@@ -19,10 +19,9 @@ from transformers import AutoModel, AutoTokenizer
 
 import semdec
 from semdec import progress_bar
-from semdec.training import loop
 from semdec.training.engine import end_process_group
 from tests import support
-from tests.support import AS_SHARDS, BIN, ROOT, TINY, curve, prep, refusal, scores
+from tests.support import AS_SHARDS, BIN, ROOT, TINY, curve, prep, refusal, scores, signalled_in
 
 
 def process_state():
@@ -65,14 +64,8 @@ def test_bad_input_raises_and_does_not_exit(shards, source, tmp_path):
             call()
 
 
-def test_an_interrupt_saves_the_run_and_the_same_call_resumes(shards, run, tmp_path, monkeypatch):
-    def take_step(job, progress, stop, real=loop.take_step):
-        if progress.step == 2:
-            signal.raise_signal(signal.SIGINT)
-        return real(job, progress, stop)
-
-    monkeypatch.setattr(loop, "take_step", take_step)
-    with pytest.raises(KeyboardInterrupt):
+def test_an_interrupt_saves_the_run_and_the_same_call_resumes(shards, run, tmp_path):
+    with signalled_in(3, signal.SIGINT), pytest.raises(KeyboardInterrupt):
         semdec.train(data=shards, out=tmp_path, **TINY)
     semdec.train(data=shards, out=tmp_path, **TINY)
     assert curve(tmp_path) == curve(run)

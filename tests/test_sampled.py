@@ -23,12 +23,16 @@ CPU = torch.device("cpu")
 SAMPLED = {"train.sampled_rows": 48}
 
 
+def drawn(sampler, step):
+    return sampler.draw(torch.tensor(sampler.shift(step), dtype=torch.float64))
+
+
 @given(st.lists(st.sampled_from([0, 0, 1, 5, 3000]), min_size=2, max_size=60), st.integers(0, 100))
 def test_each_row_is_drawn_as_often_as_its_chance_says(counts, percent):
     size = 1 + percent * (len(counts) - 2) // 100
-    sampler = Proposal(np.array(counts), size, seed=0)
+    sampler = Proposal(np.array(counts), size, 0, CPU)
     chances = plain_chances([{"target.npy": np.append(0, np.repeat(range(len(counts)), counts))}], len(counts), size)
-    draws = [sampler.draw(step, CPU) for step in range(200)]
+    draws = [drawn(sampler, step) for step in range(200)]
 
     assert all(len(draw.ids) == size and (draw.ids.diff() > 0).all() for draw in draws)
     torch.testing.assert_close(draws[0].log_weights, -chances[draws[0].ids].log().float())
@@ -38,7 +42,7 @@ def test_each_row_is_drawn_as_often_as_its_chance_says(counts, percent):
 
 def test_the_draw_changes_with_the_step_and_the_seed_and_is_fixed_for_good():
     def ids(seed, step):
-        return Proposal(np.arange(1000), 3, seed).draw(step, CPU).ids.tolist()
+        return drawn(Proposal(np.arange(1000), 3, seed, CPU), step).ids.tolist()
 
     assert [ids(0, 1), ids(0, 2), ids(1, 1)] == [[531, 791, 998], [271, 621, 860], [494, 764, 975]]
 

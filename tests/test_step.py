@@ -1,8 +1,6 @@
 """The fast path, through the real engine, against the plain oracle."""
 
 import json
-import os
-from contextlib import closing
 from unittest.mock import patch
 
 import pytest
@@ -13,25 +11,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
+from semdec import kernels
 from semdec.batches.order import Order
 from semdec.batches.reader import Reader
 from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
 from semdec.frozen.vocabulary import read_table
-from semdec.models.attention import Buckets, Spans
 from semdec.models.flops import sample_flops
-from semdec.models.joint import JointModel, ParameterGroup
+from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import checkpoint_path
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
 from semdec.training import loop
-from semdec.training.ds_config import PACKAGED, read_ds_config, with_precision
-from semdec.training.engine import Engine
 from semdec.training.optimizer import learning_rate
-from semdec.world import World, connected, find_world
-from tests.benchmarks.operations import Operations, on_meta
+from semdec.training.step import Objective
+from semdec.world import World
+from tests.counting import Operations, Products
 from tests.oracle import TWO_STEPS, assert_plain_gradients, plain_run
 from tests.ranks import training
-from tests.support import CONDITIONINGS, HEADS, MODERN, VARIANTS, assert_same_curve, curve, metrics, train
+from tests.support import CONDITIONINGS, MODERN, VARIANTS, assert_same_curve, curve, metrics, train
 
 
 def one_batch(shards, arm="both"):
@@ -66,32 +63,15 @@ def test_live_features_give_the_curve_of_stored_ones(run, live_shards, tmp_path)
     assert_same_curve(curve(tmp_path), curve(run), 2e-3)
 
 
-@pytest.mark.parametrize("compiled", ["false", "true"])
-def test_bf16_stays_close_to_fp32(run, shards, tmp_path, capsys, compiled):
-    settings = {"train.precision": "bf16", "train.micro_tokens": 200, "train.compile": compiled}
-    train(shards, tmp_path / "run", settings)
-    assert "does not work" not in capsys.readouterr().err
-    assert curve(tmp_path / "run") != curve(run)
-    assert_same_curve(curve(tmp_path / "run"), curve(run), 5e-2)
-    assert {t.dtype for t in load_file(checkpoint_path(tmp_path / "run", 6)).values()} == {torch.float32}
-
-
-@pytest.mark.parametrize("pattern", [Buckets, Spans])
-@pytest.mark.parametrize(("head", "block"), [*((head, "classic") for head in HEADS), ("copy", "modern")])
-def test_no_pass_reads_a_value_back_from_the_device(shards, pattern, head, block):
-    train = TrainConfig(batch_size=16, micro_tokens=400)
-    config = Config(
-        str(shards),
-        train=train,
-        model=ModelConfig(32, 4, 2, 40, head=head, block=block),
-        y_encoder=YEncoderConfig(16, 20, 2, 2),
-    )
-    names = {function.__name__ for function in on_meta(config, pattern).counts}
-    assert ("_varlen_attn_backward.default" in names) == (pattern is Spans)
+def test_bf16_stays_close_to_fp32(run, shards, tmp_path):
+    train(shards, tmp_path, {"train.precision": "bf16", "train.micro_tokens": 200})
+    assert curve(tmp_path) != curve(run)
+    assert_same_curve(curve(tmp_path), curve(run), 5e-2)
+    assert {t.dtype for t in load_file(checkpoint_path(tmp_path, 6)).values()} == {torch.float32}
 
 
 def count_waits():
-    """Print how often each step turns a tensor into Python's numbers, here or in DeepSpeed."""
+    """Print how often each step turns a tensor into Python's numbers while it is launched, here or in DeepSpeed."""
 
     class Reads(TorchFunctionMode):
         count = 0
@@ -100,23 +80,23 @@ def count_waits():
             self.count += function.__name__ in ("tolist", "numpy", "cpu")
             return function(*args, **(kwargs or {}))
 
-    def counted(*args, step=loop.take_step):
+    def counted(*args, step=loop.launch):
         with Reads() as reads, Operations() as seen:
             result = step(*args)
         print(reads.count + seen.counts[torch.ops.aten._local_scalar_dense.default], flush=True)
         return result
 
-    loop.take_step = counted
+    loop.launch = counted
 
 
 @pytest.mark.parametrize(("precision", "more"), [("fp32", {}), ("bf16", {}), ("bf16", MODERN)])
-def test_a_step_on_several_ranks_waits_for_the_device_once(shards, tmp_path, precision, more):
+def test_launching_a_step_on_several_ranks_never_waits_for_the_device(shards, tmp_path, precision, more):
     settings = {"train.precision": precision, "train.micro_tokens": 150, "train.sampled_rows": 64}
     with training(2, shards, tmp_path, settings, more, prepare=count_waits) as job:
         codes, logs = job.finish()
     assert codes == [0, 0]
     for log in logs:
-        assert [int(line) for line in log.splitlines() if line.isdigit()] == [1] * 6
+        assert [int(line) for line in log.splitlines() if line.isdigit()] == [0] * 6
 
 
 def list_collectives():
@@ -128,14 +108,14 @@ def list_collectives():
                 sent.append([function.__name__, *(x.numel() for x in tree_leaves(args) if torch.is_tensor(x))])
             return function(*args, **(kwargs or {}))
 
-    def listed(*args, step=loop.take_step):
+    def listed(*args, step=loop.launch):
         sent.clear()
-        with Collectives(), patch.object(Engine, "backward", autospec=True, side_effect=Engine.backward) as backward:
+        with Collectives(), patch.object(torch.autograd, "grad", wraps=torch.autograd.grad) as backward:
             result = step(*args)
         print(json.dumps({"passes": backward.call_count, "sent": sent}), flush=True)
         return result
 
-    sent, loop.take_step = [], listed
+    sent, loop.launch = [], listed
 
 
 def test_a_steps_collectives_do_not_depend_on_its_micro_batches(shards, tmp_path):
@@ -157,15 +137,52 @@ def test_a_steps_collectives_do_not_depend_on_its_micro_batches(shards, tmp_path
     ]
 
 
-def test_a_rank_sums_its_micro_batches_in_fp32():
+def test_a_rank_sums_its_micro_batches_in_fp32(shards, tmp_path):
     """In bf16, 1 + 2**-9 is 1."""
-    train, weights = TrainConfig(precision="bf16", max_grad_norm=0), torch.nn.Parameter(torch.zeros(1))
-    with patch.dict(os.environ), connected(world := find_world(), 60):
-        settings = with_precision(read_ds_config(PACKAGED, train, world), train, world)
-        with closing(Engine([ParameterGroup({"weights": weights})], train, settings, world)) as engine:
-            for gradient in (1, *[2**-9] * 512):
-                engine.backward(gradient * weights.sum())
-            assert engine.update(0, torch.zeros(())) == 2
+    parts = iter([1, *[2**-9] * 32])
+
+    def backward(self, *_):
+        return [torch.eye(1, self.flat.size, dtype=torch.bfloat16)[0] * next(parts)]
+
+    with patch.object(Objective, "_backward", backward):
+        train(
+            shards,
+            tmp_path,
+            {
+                "train.precision": "bf16",
+                "train.steps": 1,
+                "train.batch_size": 33,
+                "train.micro_tokens": 1,
+                "train.infonce_weight": 0,
+            },
+        )
+    assert metrics(tmp_path)[0]["grad_norm"] == 1 + 2**-4
+
+
+@pytest.mark.parametrize("variant", [{"train.sampled_rows": 0}, MODERN, MODERN | {"train.sampled_rows": 50}], ids=str)
+def test_micro_batches_add_no_arithmetic_since_the_table_is_folded_once(shards, tmp_path, variant):
+    def flops(micro_tokens):
+        settings = {"train.steps": 1, "train.infonce_weight": 0, "train.micro_tokens": micro_tokens}
+        with patch.object(kernels, "_FEW_ROWS", 10**6), Products.in_steps() as products:  # which pads nothing
+            train(shards, tmp_path / str(micro_tokens), settings, variant)
+        return products.flops
+
+    assert flops(1) == flops(10**6) > 0
+
+
+def test_muon_sends_little_more_than_adamw(shards, tmp_path):
+    def gathered(optimizer):
+        settings = MODERN | {
+            "train.optimizer": optimizer,
+            "train.steps": 1,
+            "train.infonce_weight": 0,
+            "model.num_decoder_layers": 12,
+        }
+        with training(3, shards, tmp_path / optimizer, settings, prepare=list_collectives) as job:
+            (step,) = (json.loads(line) for line in job.finish()[1][0].splitlines() if line.startswith("{"))
+        return sum(size for _, size, *_ in step["sent"])
+
+    assert 1 < gathered("muon") / gathered("adamw") < 1.1
 
 
 def test_deepspeeds_own_monitor_gets_the_runs_loss(shards, tmp_path):
@@ -183,7 +200,7 @@ def test_no_padding_reaches_a_linear_layer(shards):
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(lambda _, x, name=name: rows.update({name: x[0].shape[:-1].numel()}))
-    model(batch.micro_batches[0], head)
+    model(batch.parcels[0].unpack(), head)
 
     assert rows["decoder.proj_b"] == batch.entries["source"].sum()
     assert rows["decoder.decoder.layers.1.linear1"] == batch.tokens + 16  # and a prefix for each sample
@@ -194,7 +211,7 @@ def test_no_padding_reaches_a_linear_layer(shards):
 @pytest.mark.parametrize("arm", CONDITIONINGS)
 def test_the_reported_parameters_are_those_that_get_a_gradient(shards, arm):
     _, model, batch, head = one_batch(shards, arm)
-    token_losses, pairs = model(batch.micro_batches[0], head)
+    token_losses, pairs = model(batch.parcels[0].unpack(), head)
     (token_losses["ce"].sum() + (0 if pairs is None else (pairs * torch.randn_like(pairs)).sum())).backward()
 
     def trained(name, parameter):
@@ -210,7 +227,7 @@ def test_the_reported_parameters_are_those_that_get_a_gradient(shards, arm):
 def test_the_flop_estimate_is_close_to_torchs_count(shards):
     config, model, batch, head = one_batch(shards)
     with FlopCounterMode(display=False) as counter:
-        token_losses, pairs = model(batch.micro_batches[0], head)
+        token_losses, pairs = model(batch.parcels[0].unpack(), head)
         (token_losses["ce"].sum() + pairs.sum()).backward()
     estimate = sample_flops(batch.entries, config, Manifest.read(shards).encoder.shape).sum()
     assert estimate == pytest.approx(counter.get_total_flops(), rel=0.25)

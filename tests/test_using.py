@@ -16,10 +16,9 @@ from safetensors.torch import load_file
 from semdec import SemdecError, load
 from semdec.config import Config, Decoding, ModelConfig
 from semdec.frozen.vocabulary import TokenIds
-from semdec.models.attention import Buckets
-from semdec.models.decoder import Decoder, DecoderLayout
+from semdec.models.decoder import Decoder
 from semdec.models.decoding import decode
-from semdec.packed import Packed
+from semdec.models.layout import unpadded
 from semdec.schema import from_flags
 from semdec.shards.manifest import EncoderShape, Signal
 from tests.oracle import plain_losses, plain_model, read_split
@@ -98,13 +97,15 @@ def test_beam_search_is_the_plain_one_without_a_cache(width, block):
     head, steps = decoder.head(table, 0), {2: 36, 3: 9, 32: 4}[width]
 
     def log_probability(problem, ids):
-        inputs, context = (
-            Packed.of([np.array([0, *ids[:-1]])]),
-            decoder.context(a[[problem]], Packed.from_padded(b[[problem]]), 1),
+        context, (inputs, layout) = (
+            decoder.context(a[[problem]], *unpadded(b[[problem]])),
+            unpadded(torch.tensor([[0, *ids[:-1]]])),
         )
-        layout = DecoderLayout.of(decoder.config, inputs.lengths, context.memory.lengths, Buckets)
-        hidden, labels = decoder.hidden(inputs, context, head.table, layout), torch.tensor(ids)
-        return -decoder.nll(hidden, labels, context, head, layout).sum().item()
+        return (
+            -decoder.nll(decoder.hidden(inputs, layout, context, table), torch.tensor(ids), layout, context, head)
+            .sum()
+            .item()
+        )
 
     def plain(problem):
         beams, ended = [()], []
@@ -117,7 +118,7 @@ def test_beam_search_is_the_plain_one_without_a_cache(width, block):
         return (sorted(ended, key=lambda ids: -log_probability(problem, ids) / len(ids)) + beams)[:width]
 
     decoding = Decoding(steps, beams=width, num_answers=width)
-    found = decode(decoder, decoder.context(a, Packed.from_padded(b), 3), head, TokenIds(0, 1, 4), decoding, None)
+    found = decode(decoder, decoder.context(a, *unpadded(b)), head, TokenIds(0, 1, 4), decoding, None)
     for problem, answers in enumerate(found):
         assert [answer.ids for answer in answers] == plain(problem)
         assert answers[-1].log_probability == pytest.approx(log_probability(problem, answers[-1].ids), abs=1e-4)

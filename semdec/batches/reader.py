@@ -82,6 +82,13 @@ class Reader:
             step, paired, tokens, shares, parcels, [mine[slots] for slots in parts], capacity if fits else None
         )
 
+    def within_capacity(self, batch: Batch) -> Batch:
+        """For a trial: the same, with its smallest sample in place of any that is past the capacity."""
+        if batch.capacity or not self.capacity:
+            return batch
+        fits, numbers = [self.capacity.holds(one) for one in batch.entries[:, None]], batch.entries["number"]
+        return self.read(self.split.entries(np.where(fits, numbers, numbers[batch.entries["size"].argmin()])))
+
     def read_ahead(self, requests: Iterable[tuple[np.ndarray, np.ndarray | None]]) -> Iterator[Batch]:
         """A batch for each pair of `entries` and `problems`."""
         threads = self.config.train.read_threads

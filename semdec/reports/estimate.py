@@ -24,7 +24,6 @@ _MOST_STEPS, _MOST_SAMPLES = 8, 1 << 15  # that an estimate looks at
 _SHARE_OF_MATMUL_RATE = 0.75  # measured on a CPU at the default sizes
 _SHARE_OF_LINE_RATE = 0.94  # what TCP's headers leave
 _FP32_SHARE_OF_BF16_RATE = 1 / 15  # by the H100's and the A100's data sheets
-_SECONDS_PER_OPERATION = 10e-6  # for Python to dispatch one. A guess for a GPU
 _ASSIGNING_SECONDS_PER_SAMPLE = 0.2e-6  # of the global batch. Measured
 _SECONDS_PER_HOP = 10e-6  # of a collective that runs as a tree. A guess
 
@@ -47,7 +46,7 @@ class Estimate:
     """Micro-batches per step, on the rank that has most."""
     compute_seconds: float
     host_seconds: float
-    """To assign a batch and, without graphs, to launch the kernels. A step takes the longer of this and computing."""
+    """To assign a batch to the ranks. A step takes the longer of this and computing."""
     communication_seconds: float
     step_seconds: float
     tokens_per_s: float
@@ -74,15 +73,13 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     shared, alone = ([_shares(batch, config, shape, count) for batch in batches] for count in (ranks, 1))
     rate, fp32_share = cluster.tflops * 1e12 * _SHARE_OF_MATMUL_RATE, _FP32_SHARE_OF_BF16_RATE if item == 2 else 1
 
-    def computing_and_host(steps: list[list[Share]]) -> tuple[float, float]:
+    def computing(steps: list[list[Share]]) -> float:
         optimizer = muon_flops(model.parameter_groups(), ranks=len(steps[0]))
         flops = np.mean([max(_flops(share, config, shape, fp32_share) for share in shares) for shares in steps])
-        launches = np.mean([operations(config, max(map(len, shares))) for shares in steps]) * _SECONDS_PER_OPERATION
-        launches = launches if train.graphs is False else 0
-        return float(flops + optimizer) / rate, float(launches) + train.batch_size * _ASSIGNING_SECONDS_PER_SAMPLE
+        return float(flops + optimizer) / rate
 
     # In each step, ZeRO-2 all-reduces the fp32 gradient and gathers the new weights.
-    compute, host = computing_and_host(shared)
+    compute, host = computing(shared), train.batch_size * _ASSIGNING_SECONDS_PER_SAMPLE
     own = max(sum(map(len, share)) for shares in shared for share in shares)
     gathered, held = infonce_bytes(own, train.batch_size, config.y_encoder.embed_dim) if config.aligns else (0, 0)
     if train.optimizer == "muon":  # which gathers the edges of its direction's shards
@@ -113,17 +110,10 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
         communication_seconds=communication,
         step_seconds=seconds,
         tokens_per_s=float(np.mean([(batch["target"] - 1).sum() for batch in batches])) / seconds,
-        scaling_efficiency=max(computing_and_host(alone)) / (seconds * ranks),
+        scaling_efficiency=max(computing(alone), host) / (seconds * ranks),
         steps=steps,
         live_encoder=manifest.features == "none",
     )
-
-
-def operations(config: Config, micro_batches: int) -> int:
-    """About how many Python dispatches in a step on a GPU, fitted to counts on the meta device."""
-    decoder = 140 + 150 * config.model.num_decoder_layers
-    y_encoder = 280 + 75 * config.y_encoder.num_blocks if config.aligns else 0
-    return 250 + micro_batches * (decoder + y_encoder) + max(0, micro_batches - 1) * y_encoder // 3
 
 
 def _shares(batch: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> list[Share]:

@@ -47,7 +47,7 @@ def proven(route: Route, objective: Objective, engine: Engine, batch: Batch) -> 
 def _check(route: Route, objective: Objective, engine: Engine, batch: Batch) -> None:
     """The first micro-batch is taken twice, which reaches all that a step can run."""
     if not batch.capacity:
-        raise ValueError("the first batch has a sample that is far longer than the others")
+        raise ValueError("the first batch does not fit the fixed sizes")
     batch = replace(batch, parcels=batch.parcels[:1] * 2)
 
     def results(way: Route, applied: Tensor | None = None) -> dict[str, Tensor]:

@@ -106,7 +106,8 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
     stream = cleanup.enter_context(closing(BatchStream(reader, order, range(done + 1, steps + 1), lead)))
     with world.together():
         first = stream.peek()
-    route = proven(route, objective, engine, first) if first else EAGER
+        trial = reader.within_capacity(first) if first else None
+    route = proven(route, objective, engine, trial) if trial else EAGER
     tracker = cleanup.enter_context(closing(Tracker(header, steps, world, engine.dtype))) if world.is_main else None
 
     job = Job(config, world, steps, stream, objective, route, engine, validator, saver, tracker)

@@ -1,5 +1,5 @@
 import heapq
-from itertools import chain, pairwise
+from itertools import pairwise
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -7,28 +7,50 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from semdec.batches.assignment import assign
+from semdec.batches.assignment import assign, micro_batches
+from semdec.batches.capacity import Capacity, lengths_of
 from semdec.batches.fitting import fitted
 from semdec.config import Config, ModelConfig, TrainConfig
+from semdec.shards.split import ENTRY
 
 TOKENS = st.lists(st.integers(1, 300), min_size=1, max_size=60).map(np.array)
 
 
-@given(TOKENS, st.sampled_from([1, 30]), st.integers(1, 9), st.integers(1, 900))
-def test_a_plan_holds_each_sample_once_in_passes_that_fit_and_are_not_empty(tokens, repeats, ranks, micro_tokens):
-    tokens = np.tile(tokens, repeats)
-    plan = assign(tokens**2.0, tokens, ranks, micro_tokens)
-    shares = [plan.micro_batches(rank) for rank in range(ranks)]
-    passes = [rows for share in shares for rows in share]
+def entries_of(tokens):
+    entries = np.zeros(len(tokens), ENTRY)
+    entries["source"], entries["target"], entries["y"], entries["size"] = tokens, tokens[::-1] + 1, 3, 512 * tokens
+    return entries
 
-    assert all(map(len, passes))
-    assert all(shares) or len(tokens) < ranks
-    assert sorted(np.concatenate(passes)) == list(range(len(tokens)))
-    assert all(len(rows) == 1 or tokens[rows].sum() <= micro_tokens for rows in passes)
-    for earlier, later in chain(*map(pairwise, shares)):
-        assert tokens[earlier[-1]] + tokens[later].sum() > micro_tokens
-    for share, padded in zip(shares, plan.shares(), strict=True):
-        assert padded.tolist() == [*chain(*share), *[-1] * len(padded)][: len(padded)]
+
+@given(TOKENS, st.sampled_from([1, 30]), st.integers(1, 9))
+def test_each_sample_goes_to_one_rank_and_no_rank_is_left_out(tokens, repeats, ranks):
+    shares = assign(np.tile(tokens, repeats) ** 2.0, ranks)
+    assert sorted(shares[shares >= 0]) == list(range(repeats * len(tokens)))
+    assert (shares[:, 0] >= 0).sum() == min(ranks, repeats * len(tokens))
+
+
+@given(TOKENS, st.integers(1, 900))
+def test_micro_batches_are_as_full_as_micro_tokens_allows(tokens, micro_tokens):
+    parts, _ = micro_batches(entries := entries_of(tokens), micro_tokens, None)
+    tokens = entries["source"] + entries["target"]
+    assert np.concatenate(parts).tolist() == list(range(len(tokens)))
+    assert all(len(rows) == 1 or 0 < tokens[rows].sum() <= micro_tokens for rows in parts)
+    assert all(tokens[earlier].sum() + tokens[later[0]] > micro_tokens for earlier, later in pairwise(parts))
+
+
+@given(TOKENS, TOKENS, st.integers(1, 3000))
+def test_any_share_is_cut_to_a_capacity_or_said_not_to_fit(known, tokens, micro_tokens):
+    capacity = Capacity.of(entries_of(known), np.array([250, 250, 3]), 8192, micro_tokens, lambda batch: [batch[:9]])
+    parts, fits = micro_batches(entries := entries_of(tokens), micro_tokens, capacity)
+    assert np.concatenate(parts).tolist() == list(range(len(tokens)))
+    assert fits == all(
+        len(part) <= capacity.samples
+        and part["size"].sum() <= capacity.bytes
+        and (lengths_of(part).sum(0) <= capacity.rows).all()
+        and (lengths_of(part) <= capacity.longest).all()
+        for part in (entries[rows] for rows in parts)
+    )
+    assert fits or known.max() < tokens.max() or tokens.max() > min(250, micro_tokens)
 
 
 @given(TOKENS, st.integers(1, 9))
@@ -36,14 +58,12 @@ def test_ranks_get_the_loads_of_dealing_one_by_one_to_the_lightest(tokens, ranks
     loads = [0] * ranks
     for cost in sorted(tokens**2, reverse=True):
         heapq.heapreplace(loads, loads[0] + cost)
-    plan = assign(tokens**2.0, tokens, ranks, 10**6)
-    assert sorted((tokens[list(chain(*plan.micro_batches(rank)))] ** 2).sum() for rank in range(ranks)) == sorted(loads)
+    assert sorted((tokens[rows[rows >= 0]] ** 2).sum() for rows in assign(tokens**2.0, ranks)) == sorted(loads)
 
 
 def test_a_large_batch_on_few_ranks_is_still_even():
     costs = np.random.default_rng(0).lognormal(size=32768)
-    plan = assign(costs, np.ones(len(costs), int), 8, 10**6)
-    assert max(costs[plan.micro_batches(rank)[0]].sum() for rank in range(8)) < 1.005 * costs.sum() / 8
+    assert max(costs[rows[rows >= 0]].sum() for rows in assign(costs, 8)) < 1.005 * costs.sum() / 8
 
 
 @pytest.mark.parametrize(("samples", "tokens", "expected"), [(10**6, 35, 102), (10**6, 10**4, 8), (2500, 35, 25)])

@@ -11,7 +11,7 @@ import torch
 from tests.benchmarks.measure import DEVICE, hardware
 from tests.benchmarks.workload import SIZES
 
-SUITES = ["step", "preset", "head", "generation", "operations", "loader", "balance", "ranks", "costs"]
+SUITES = ["step", "preset", "head", "generation", "operations", "padding", "loader", "balance", "ranks", "costs"]
 ON_REQUEST = ["network", "store", "scaling", "prep", "encoding"]
 
 

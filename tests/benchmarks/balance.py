@@ -15,10 +15,7 @@ def excess(size, profile, ranks, steps=100):
     entries["y"] = np.minimum(512, entries["target"] * 3 // 4)
     costs = sample_flops(entries, size.config(infonce_weight=0.1), size.shape)
     batches = (costs[Order(len(costs), 0).of_step(step, 16 * ranks)] for step in range(1, steps + 1))
-    plans = ((batch, assign(batch, np.ones(len(batch), int), ranks, len(batch))) for batch in batches)
-    return [
-        np.add.reduceat(batch[plan.rows], plan.bounds[:-1]).max() * ranks / batch.sum() - 1 for batch, plan in plans
-    ]
+    return [np.append(batch, 0)[assign(batch, ranks)].sum(1).max() * ranks / batch.sum() - 1 for batch in batches]
 
 
 def rows(size, folder):

@@ -23,7 +23,7 @@ def dropout_share(config):
 
     Masks.__call__ = torch.profiler.record_function("dropout")(Masks.__call__)
     parts = {name: replace(getattr(config, name), dropout=0.1) for name in ("model", "y_encoder")}
-    with running(replace(config, **parts)) as (_, step):
+    with running(replace(config, **parts, train=replace(config.train, compile=False, graphs=False))) as (_, step):
         step()
         with torch.profiler.profile() as profile:
             seconds = seconds_of(step) + seconds_of(step)
@@ -48,8 +48,7 @@ def memory(config, steps=2):
 
     before = reset_peak_memory()
     with running(config) as (_, step):
-        for _ in range(steps):
-            step()
+        step(steps)
         return peak_memory() - before
 
 

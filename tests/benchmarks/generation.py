@@ -6,7 +6,7 @@ import torch
 from semdec.config import Decoding
 from semdec.frozen.vocabulary import TokenIds
 from semdec.models.decoding import decode
-from semdec.packed import Packed
+from semdec.models.layout import unpadded
 from tests.benchmarks.measure import DEVICE, clock, in_turns, spread
 from tests.benchmarks.step import plain_twin
 from tests.benchmarks.workload import lengths, random_table
@@ -35,7 +35,7 @@ def semdec(size, a, b, real, table):
 
     def write(tokens, greedy):
         head = model.head(table, PROMPTS * tokens)
-        context = model.context(a, Packed.from_padded(b, real), PROMPTS)
+        context = model.context(a, *unpadded(b, real))
         decoding, keys = Decoding(tokens, temperature=0 if greedy else 1), np.arange(PROMPTS)[:, None]
         return [list(one.ids) for (one,) in decode(model, context, head, TokenIds(0, -1, len(table)), decoding, keys)]
 

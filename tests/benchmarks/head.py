@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from semdec.models.head import TiedHead
+from semdec.models.head import Head
 from tests.benchmarks import measure
 from tests.benchmarks.measure import DEVICE, DTYPES, ON_GPU, PRECISIONS, clock, spread
 from tests.benchmarks.workload import random_table
@@ -34,8 +34,11 @@ def cut_cross_entropy(hidden, weight, table, labels):
     return linear_cross_entropy(F.linear(hidden, weight), table, labels)
 
 
+_nll = torch.compile(Head.nll, fullgraph=True, dynamic=False, disable=not ON_GPU)
+
+
 def semdec(hidden, weight, table, labels):
-    return TiedHead(table, weight, len(labels), compiled=ON_GPU).nll(hidden, labels).mean()
+    return _nll(Head(table, weight, 1.0, len(labels)), hidden, labels).mean()
 
 
 def contenders():

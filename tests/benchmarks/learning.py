@@ -6,7 +6,7 @@ import torch
 
 from semdec.cli import main
 from semdec.models.decoder import Decoder
-from semdec.models.dropout import Masks
+from semdec.models.dropout import Dropout
 
 
 def unscaled():
@@ -22,7 +22,7 @@ def unscaled():
 
 def torch_dropout():
     """torch's own dropout, with single attention weights dropped, in place of the keyed masks."""
-    Masks.of = lambda *_: None
+    Dropout.masks = lambda *_: None
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
-"""The loader alone: stored features, a warm cache, batches of 64."""
+"""The loader alone, in one thread: stored features, a warm cache, batches of 96."""
+
+import numpy as np
 
 from semdec.batches.order import Order
 from semdec.batches.reader import Reader
@@ -6,29 +8,32 @@ from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
 from semdec.world import World
 from tests.benchmarks import measure
-from tests.benchmarks.measure import DEVICE, clock, isolated
+from tests.benchmarks.measure import DEVICE, clock, isolated, spread
+from tests.benchmarks.preset import T5_SMALL
 from tests.benchmarks.workload import write_shards
 
+BATCH = 96
 
-def run(size, data, steps):
+
+def run(size, data):
     split = Split(data, Manifest.read(data), "train")
-    reader = Reader(split, size.config(), World(0, 1, DEVICE))
+    reader, steps = Reader(split, size.config(), World(0, 1, DEVICE)), len(split) // BATCH
+    batches = np.split(Order(len(split), 0).at(np.arange(steps * BATCH)), steps)
     for _ in range(2):  # the first time warms the cache
         started = clock()
-        numbers = (Order(len(split), 0).of_step(step, 64) for step in range(1, steps + 1))
-        batches = reader.read_ahead((split.entries(some), None) for some in numbers)
-        size = sum(int(batch.entries["size"].sum()) for batch in batches)
-    return size / (clock() - started), measure.resident("VmHWM")
+        read = sum(int(reader.read(split.entries(some), step=1).entries["size"].sum()) for some in batches)
+        seconds = clock() - started
+    return seconds / steps / BATCH, read / seconds, measure.resident("VmHWM")
 
 
 def rows(size, folder):
-    steps = 256 // min(size.shrink, 16)
-    for samples in (steps * 64 // 10, steps * 64):
-        data = isolated(write_shards, size, folder, "GSM8K", samples, False)
-        speed, memory = isolated(run, size, data, steps)
+    for sizes, profile, samples in ((T5_SMALL, "Multi30k", 20_000), (size, "GSM8K", 1000), (size, "GSM8K", 10_000)):
+        (own := folder / f"loader-{profile}").mkdir(exist_ok=True)
+        data = isolated(write_shards, sizes, own, profile, samples, False)
+        seconds, speed, memory = np.transpose(measure.in_turns({"": (run, sizes, data)})[""])
         yield {
-            "Samples": f"{samples:,}",
-            "On disk": measure.gib((data / "train/000000.tar").stat().st_size),
-            "GB/s": f"{speed / 1e9:.2f}",
-            "Peak memory of the process": measure.gib(memory),
+            "Samples": f"{samples:,} of {np.median(seconds * speed) / 1000:,.0f} KB",
+            "Microseconds for each": spread(1e6 * seconds, ".1f"),
+            "GB/s": spread(speed / 1e9, ".2f"),
+            "Peak memory of the process": measure.gib(memory.max()),
         }

@@ -60,14 +60,15 @@ def play(data, ranks, infonce_weight, resumes, steps):
         if resumes:
             leave_checkpoint(config, SAMPLES // config.train.batch_size * 3 // 2)
         cleanup.enter_context(patch.object(torch.distributed.ProcessGroup, "set_timeout"))  # the fake one has none
-        reads, read = [], storage._read_range
-        cleanup.enter_context(patch.object(storage, "_read_range", lambda *args: reads.append(0) or read(*args)))
+        reads, read = [], storage.Location.read_into
+        cleanup.enter_context(
+            patch.object(storage.Location, "read_into", lambda *args: reads.extend([0] * len(args[1])) or read(*args))
+        )
         started = time.perf_counter()
         _, step = cleanup.enter_context(running(config, keeps_out=True))
         step()
         first, cpu = time.perf_counter() - started, time.process_time()
-        for _ in range(steps - 1):
-            step()
+        step(steps - 1)
         cpu, memory = (time.process_time() - cpu) / (steps - 1), resident("VmHWM")
         return {"first": first, "cpu": cpu, "memory": memory, "reads": len(reads)}
 
@@ -76,7 +77,7 @@ def planning_seconds(data, ranks):
     """To find a rank's slice of the entries, and to plan the whole batch."""
     split, order = Split(data, Manifest.read(data), "train"), Order(SAMPLES, 0)
     plan = partial(assign_batch, split.entries(order.of_step(1, PER_RANK * ranks)), TINY.config(), TINY.shape, ranks)
-    return np.median(repeat(lambda: (split.entries(order.of_step(2, PER_RANK)), plan().shares()), number=1, repeat=9))
+    return np.median(repeat(lambda: (split.entries(order.of_step(2, PER_RANK)), plan()), number=1, repeat=9))
 
 
 def rows(size, folder):

@@ -110,10 +110,9 @@ def semdec(size, config):
     train = config.train
     with running(config) as (job, step):
         measure.reset_peak_memory()
-        for number in range(train.steps):
-            if number == train.steps - STEPS:
-                started = clock()
-            step()
+        step(train.steps - STEPS)
+        started = clock()
+        step(STEPS)
         seconds, lines = clock() - started, metrics(Path(job.config.out))[-STEPS:]
     split = Split(config.data, Manifest.read(config.data), "train")
     ce = np.average(

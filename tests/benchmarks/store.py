@@ -7,7 +7,6 @@ from contextlib import closing
 import fsspec
 import torch
 
-from semdec.batches.feeder import Feeder
 from semdec.batches.order import Order
 from semdec.batches.reader import Reader
 from semdec.batches.stream import BatchStream
@@ -37,9 +36,7 @@ def rate(endpoint, threads, is_large):
     split = split_module.Split(URL, Manifest.read(URL), "train")
     reader = Reader(split, SIZES["tiny"].config(batch_size=64, read_threads=threads), World(0, 1, torch.device("cpu")))
     started, cpu = clock(), time.process_time()
-    with closing(
-        BatchStream(reader, Feeder(reader.world.device, None), Order(len(split), 0), range(1, STEPS + 1))
-    ) as stream:
+    with closing(BatchStream(reader, Order(len(split), 0), range(1, STEPS + 1), lead=0)) as stream:
         for _ in range(STEPS):
             stream.take()
             stream.advance(wait=True)

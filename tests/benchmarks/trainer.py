@@ -1,4 +1,4 @@
-"""The best alternative: the Hugging Face Trainer with ZeRO-2, stored features and length grouping."""
+"""The best alternative: the Hugging Face Trainer with ZeRO-2, stored features and length grouping. A GPU compiles."""
 
 import json
 import os
@@ -20,14 +20,19 @@ class WithLoss(torch.nn.Module):
     def __init__(self, decoder, table):
         super().__init__()
         self.decoder, self.table = decoder, table
+        # Here, because the Trainer's own option would compile the bookkeeping below too.
+        self.summed_nll = torch.compile(self.summed_nll, dynamic=True, disable=not ON_GPU)
         self.reset()
 
     def reset(self):
         self.nll, self.shapes = 0, []
 
-    def forward(self, a, b, in_source, input_ids, labels, num_items_in_batch=None, **_):
+    def summed_nll(self, a, b, in_source, input_ids, labels):
         logits = self.decoder(a, b, in_source, input_ids, self.table)
-        nll = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+        return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+
+    def forward(self, a, b, in_source, input_ids, labels, num_items_in_batch=None, **_):
+        nll = self.summed_nll(a, b, in_source, input_ids, labels)
         self.nll += nll.detach()
         self.shapes.append((*in_source.shape, labels.shape[1] + 1))
         return {"loss": nll / num_items_in_batch}

@@ -7,6 +7,7 @@ from statistics import NormalDist
 
 import numpy as np
 import torch
+import yaml
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from torch import nn
@@ -15,15 +16,17 @@ from semdec.config import Y_MAX_TOKENS, Y_VOCAB_SIZE, Config, ModelConfig, Train
 from semdec.frozen.tokens import Tokenizers
 from semdec.models.gains import Gains
 from semdec.models.joint import JointModel
+from semdec.schema import from_flags
 from semdec.shards.manifest import TABLE, EncoderInfo, EncoderShape, Manifest, Signal, TextFormat, checksum
 from semdec.shards.samples import FEATURE, ID, Sample, Text, writing_shard
 from semdec.shards.storage import Location
 from semdec.stopping import StopRequest
 from semdec.training.ds_config import PACKAGED
-from semdec.training.loop import take_step
+from semdec.training.loop import take_steps
 from semdec.training.start import start_job
 from tests.benchmarks.measure import DEVICE, DTYPE
 from tests.oracle import pad
+from tests.support import ROOT
 
 
 @dataclass(frozen=True)
@@ -140,13 +143,19 @@ def write_shards(size, folder, profile, count, encode=True):
     return out
 
 
+def preset(name, data, **train):
+    """`--config NAME`, or with None the default model."""
+    settings = yaml.safe_load((ROOT / f"semdec/presets/{name}.yaml").read_text()) if name else {}
+    return from_flags(Config, settings | {"data": str(data), "train": settings.get("train", {}) | train})
+
+
 @contextmanager
 def running(config, keeps_out=False):
-    """The real job and a function that takes its next step."""
+    """The real job and a function that takes its next steps."""
 
-    def step():
+    def step(count=1):
         nonlocal progress
-        progress, _ = take_step(job, progress, StopRequest())
+        progress, _ = take_steps(job, progress, StopRequest(), progress.step + count)
         return progress
 
     with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:

@@ -1,39 +1,39 @@
-from itertools import pairwise
-from unittest.mock import patch
+from contextlib import nullcontext
 
 import numpy as np
 import torch
-from hypothesis import given
+import torch.nn.functional as F
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from semdec.models import attention
-from semdec.models.attention import Buckets, Spans, attend_by, spans_work
+from semdec.models.attention import Buckets, attend_within
+from semdec.models.layout import Layout
+from tests.as_on_a_gpu import packed_attention
 
 LENGTHS = st.lists(st.tuples(st.integers(1, 140), st.integers(1, 140)), min_size=1, max_size=7)
+CPU = torch.device("cpu")
 
 
-def plain_varlen(q, k, v, q_bounds, k_bounds, longest_q, longest_k, *, window_size):
-    """What torch's documentation promises of `varlen_attn`, which runs only on a GPU."""
-    assert (q_bounds.dtype, k_bounds.dtype) == (torch.int32, torch.int32)
-    assert (q_bounds.diff().max(), k_bounds.diff().max()) == (longest_q, longest_k)
-    assert window_size != (-1, -1), "on an H100, torch 2.14 would build cuDNN plans"
-    (left, right), outputs = (torch.inf if reach < 0 else reach for reach in window_size), []
-    for mine, theirs in zip(pairwise(q_bounds.tolist()), pairwise(k_bounds.tolist()), strict=True):
-        parts = (x[slice(*rows)].transpose(0, 1) for x, rows in ((q, mine), (k, theirs), (v, theirs)))
-        # As in flash attention, the last query stands at the last key.
-        ahead = torch.arange(theirs[0] - theirs[1], 0) - torch.arange(mine[0] - mine[1], 0)[:, None]
-        seen = (-left <= ahead) & (ahead <= right)
-        outputs.append(torch.nn.functional.scaled_dot_product_attention(*parts, seen).transpose(0, 1))
-    return torch.cat(outputs)
+def layout_of(lengths, way, spare):
+    if way == "exact":
+        return Layout.exact(lengths, CPU)
+    return Layout.of(F.pad(torch.tensor(lengths), (0, spare)), int(lengths.sum()) + spare, int(lengths.max()) + spare)
 
 
-@given(LENGTHS, st.booleans(), st.sampled_from([Buckets, Spans]))
-def test_each_sequence_attends_as_if_it_were_alone(lengths, causal, pattern):
+@settings(max_examples=100)
+@given(LENGTHS, st.booleans(), st.sampled_from(["exact", "fixed", "packed"]), st.sampled_from([0, 1, 40]))
+def test_each_sequence_attends_as_if_it_were_alone(lengths, causal, way, spare):
     torch.manual_seed(0)
     q_lengths, k_lengths = np.array(lengths).T[[0, 0] if causal else [0, 1]]
     q, k, v = (torch.randn(n.sum(), 2, 4, requires_grad=True) for n in (q_lengths, k_lengths, k_lengths))
-    with patch.object(attention, "varlen_attn", plain_varlen):
-        ours = attend_by(pattern.of(q_lengths, k_lengths, causal))(q, k, v, 0.0)
+    queries, keys = (layout_of(n, way, spare) for n in (q_lengths, k_lengths))
+    padded = [
+        F.pad(x, (0, 0, 0, 0, 0, side.rows - len(x)), value=7) for x, side in ((q, queries), (k, keys), (v, keys))
+    ]
+    with packed_attention() if way == "packed" else nullcontext():
+        ours = attend_within(queries, keys, q.flatten(1), 2, causal)(*padded, 0.0)
+    assert ours.isfinite().all()
+    ours = ours[: len(q)]
 
     alone = []
     for q_i, k_i, v_i in zip(q.split([*q_lengths]), k.split([*k_lengths]), v.split([*k_lengths]), strict=True):
@@ -48,17 +48,5 @@ def test_each_sequence_attends_as_if_it_were_alone(lengths, causal, pattern):
 
 
 def test_one_long_sequence_does_not_pad_the_short_ones():
-    lengths = np.array([2000] + [20] * 100)
-    assert len(Buckets.of(lengths, lengths).k_slots) == lengths.sum()
-
-
-def test_variable_length_attention_is_used_only_where_it_runs_and_is_right(monkeypatch, warnings):
-    like = torch.empty(0, dtype=torch.bfloat16)
-    assert not spans_work({8}, like)  # a CPU has no such kernel
-    monkeypatch.setattr(
-        attention, "varlen_attn", lambda *args, window_size: plain_varlen(*args, window_size=(128, window_size[1]))
-    )
-    assert not spans_work({8}, like)
-    monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
-    assert spans_work({8, 64}, like)
-    assert [("\n" in line, "its result differs" in line) for line in warnings] == [(False, False), (False, True)]
+    layout = Layout.exact(np.array([2000] + [20] * 100), CPU)
+    assert sum(slots.numel() for slots in Buckets.of(layout, layout).k_slots) == layout.rows

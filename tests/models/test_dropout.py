@@ -1,19 +1,42 @@
+from functools import cache
 from itertools import combinations
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from semdec import YEncoder
-from semdec.config import Config, TrainConfig
-from semdec.models.dropout import DropoutKeys, Masks
+from semdec.config import Config, ModelConfig
+from semdec.hashing import hashed
+from semdec.models import dropout
+from semdec.models.decoder import Decoder
+from semdec.models.dropout import Dropout, Part, rings_for
+from semdec.models.layout import Layout, unpadded
+from semdec.shards.manifest import EncoderShape, Signal
 
-ENTRIES = np.rec.fromarrays(np.full((3, 8), 63), names="source,target,y")
+
+@cache
+def rings(rate):
+    return rings_for(Config(model=ModelConfig(dropout=rate, block="modern")), 1, torch.ones(1))
 
 
-def masks(seed=0, step=1, first_row=0, part="y", rate=0.25):
-    keys = DropoutKeys.of(Config(train=TrainConfig(seed=seed)), step, first_row + np.arange(8), ENTRIES)
-    return Masks(getattr(keys, part)[:500], rate)
+def masks(seed=0, step=1, first_row=0, part=Part.Y, rate=0.25):
+    keyed = Dropout(rings(rate), torch.tensor([seed, step]), first_row + torch.arange(10))
+    return keyed.masks(part, Layout.exact(np.full(10, 50), torch.device("cpu")), rate)
+
+
+@given(st.lists(st.integers(0, 2**63 - 1), min_size=1, max_size=4))
+def test_the_device_hashes_as_the_host_does(parts):
+    """Runs that began with the host's masks go on with the same ones."""
+    assert dropout._hashed(*torch.tensor(parts)).numpy().view(np.uint64) == hashed(*parts)[0]
+
+
+def test_dropout_does_not_take_large_fp16_features_past_their_range():
+    decoder = Decoder(ModelConfig(8, 2, 1, 8, 0.5, block="modern"), EncoderShape(*[Signal(4, 1)] * 3, 5), 9)
+    b, keyed = torch.full((1, 9, 4), 60000).half(), Dropout(rings(0.5), torch.tensor([0, 1]), torch.arange(1))
+    assert decoder.context(torch.ones(1, 4), *unpadded(b), dropout=keyed).memory.isfinite().all()
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
@@ -35,7 +58,7 @@ def test_whole_tokens_are_dropped_at_half_the_rate():
 def test_seed_step_sample_position_part_and_site_each_give_an_independent_mask():
     ones, same = torch.ones(500, 100), masks()
     found = [
-        other(ones) for other in (same, same, masks(seed=1), masks(step=2), masks(first_row=8), masks(part="memory"))
+        other(ones) for other in (same, same, masks(seed=1), masks(step=2), masks(first_row=8), masks(part=Part.MEMORY))
     ]
     assert torch.equal(found[0], masks()(ones))
     for first, second in combinations([*found, found[0].roll(1, 0), found[0].roll(1, 1)], 2):
