@@ -94,7 +94,7 @@ def test_a_step_with_a_sample_past_the_fixed_sizes_runs_eagerly_even_if_it_is_th
 ):
     monkeypatch.setattr(capacity, "_USUAL", 0.5)
     long = Order(24, 0).of_step(1, 4)[0]
-    rows = [{"problem": f"Task {n}.", "solution": "It is. " * (40 if n == long else 2)} for n in range(24)]
+    rows = [{"problem": f"Task {n}.", "solution": f"{n} is. " * (40 if n == long else 2)} for n in range(24)]
     shards = build(write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "shards", encoder, "--val_fraction=0")
     settings = {"train.micro_tokens": 60, "train.batch_size": 4, "train.steps": 8}
     with patch.object(Objective, "gradient", autospec=True, side_effect=Objective.gradient) as gradient:

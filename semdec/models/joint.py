@@ -77,8 +77,8 @@ class JointModel(nn.Module):
         return self.decoder.nll(hidden, micro.labels, micro.targets, context, head)
 
     def _pairs(self, micro: MicroBatch, context: Context) -> Tensor:
-        assert self.aligner
-        assert micro.ys
+        assert self.aligner is not None
+        assert micro.ys is not None
         assert micro.y is not None
         actual = self.aligner.y_encoder.embed_packed(micro.y, micro.ys, micro.dropout)
         return torch.stack([self.aligner.predict(context), actual], 1)
