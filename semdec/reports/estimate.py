@@ -164,7 +164,7 @@ def render(found: Estimate, cluster: ClusterConfig) -> str:
     }
     notes = {
         "The encoder runs in the job. Its time and memory come on top.": found.live_encoder,
-        f"The GPU waits for Python, which takes ~{found.host_seconds:.3g} s per step: give each more samples.": (
+        f"The GPU waits ~{found.host_seconds:.3g} s per step for the batch to be assigned: use fewer GPUs.": (
             found.host_seconds > found.compute_seconds
         ),
         "Communication takes longer than computing: raise --train.batch_size, or use fewer GPUs.": (

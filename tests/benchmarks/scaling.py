@@ -23,7 +23,7 @@ def rows(size, folder):
             "Batch": f"{config.train.batch_size:,}",
             "Gbit/s per node": f"{gigabits:,}" * (nodes > 1),
             "Computing": f"{1000 * found.compute_seconds:.0f} ms",
-            "Python": f"{1000 * found.host_seconds:.0f} ms",
+            "Assigning": f"{1000 * found.host_seconds:.0f} ms",
             "Communicating": f"{1000 * found.communication_seconds:.0f} ms",
             "Efficiency": f"{found.scaling_efficiency:.0%}",
             "Reading": f"{found.read_bytes_per_s / 1e9:.0f} GB/s",
