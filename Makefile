@@ -13,7 +13,7 @@ NEWEST_TORCH := 2.14.1
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 SEAWEEDFS := .venv-seaweedfs
 
-.PHONY: install demo test test-quick test-cluster test-gpu bench lint test-oldest test-wheel
+.PHONY: install demo test test-quick test-compiler test-cluster test-gpu bench lint test-oldest test-wheel
 
 install: $(INSTALLED)
 
@@ -38,6 +38,9 @@ test: $(INSTALLED)
 # For everyday use: the models, and one rank's training against the oracle.
 test-quick: $(INSTALLED)
 	$(VENV)/bin/pytest tests/models tests/test_step.py -k 'not (compiled or bf16 or several_ranks)'
+
+test-compiler: $(INSTALLED)
+	$(VENV)/bin/pytest -m compiler
 
 # Needs root, micromamba, and the Debian packages that .ci/run installs.
 test-cluster: $(INSTALLED) $(SEAWEEDFS)/bin/weed

@@ -179,7 +179,10 @@ def test_a_route_that_fails_on_one_rank_is_given_up_on_all(run, shards, tmp_path
 
 @pytest.mark.parametrize(
     ("settings", "backend"),
-    [(DROPOUT | {"train.micro_tokens": 400}, "eager"), (EVERYTHING | {"train.infonce_weight": 0}, "inductor")],
+    [
+        (DROPOUT | {"train.micro_tokens": 400}, "eager"),
+        pytest.param(EVERYTHING | {"train.infonce_weight": 0}, "inductor", marks=pytest.mark.compiler),
+    ],
     ids=["default", "everything"],
 )
 def test_the_whole_loss_is_compiled_once_and_follows_the_eager_curve(shards, tmp_path, warnings, settings, backend):
@@ -199,6 +202,7 @@ def test_the_whole_loss_is_compiled_once_and_follows_the_eager_curve(shards, tmp
     assert_same_curve(curve(tmp_path / "compiled"), curve(train(shards, tmp_path / "eager", settings)))
 
 
+@pytest.mark.compiler
 def test_a_missing_compiler_costs_one_line_and_not_the_run(shards, tmp_path):
     env, small = (
         os.environ | {"CXX": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path)},
