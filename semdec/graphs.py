@@ -25,6 +25,7 @@ class Graphs:
 
     def __init__(self) -> None:
         self._pool, self._capture = torch.cuda.graph_pool_handle(), ExitStack()
+        self._stream = torch.cuda.Stream()  # one, as a backward pass runs on its forward's, maybe in a later graph
         self._known: dict[str, tuple[list[Callable[[], Any]], list[Any], Any]] = {}
         self._parts: list[Callable[[], Any]] = []
 
@@ -55,7 +56,7 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         self._parts.append(graph.replay)
         # By default, a capture would fail if a reading thread pinned memory meanwhile.
-        self._capture.enter_context(torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"))
+        self._capture.enter_context(torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"))
 
 
 def outside_graphs(action: Callable[[], Any]) -> None:

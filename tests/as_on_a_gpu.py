@@ -51,7 +51,7 @@ class Graph(TorchDispatchMode):
 
 
 @contextmanager
-def capture(graph, pool, capture_error_mode):
+def capture(graph, pool, stream, capture_error_mode):
     with graph:
         yield
     for tensor, before in reversed(graph.overwritten):
@@ -97,7 +97,7 @@ def as_on_a_gpu(packed=True, replays=True):
     """Until the result is closed. As `prepare` for `Ranks`, it lasts as long as the process."""
     changes = ExitStack()
     for change in (
-        patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture, graph_pool_handle=tuple),
+        patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture, graph_pool_handle=tuple, Stream=tuple),
         patch.object(Route, "asked", lambda *_: Route(replays=replays)),
         patch.object(start, "BatchStream", lambda *args: BatchStream(*args[:-1], lead=1)),
         *[packed_attention()] * packed,

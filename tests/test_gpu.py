@@ -125,9 +125,11 @@ def test_greedy_answers_are_those_of_a_cpu(run):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_gpus_follow_one(run, shards, tmp_path):
+@pytest.mark.parametrize("route", ROUTES)
+def test_two_gpus_follow_one(run, shards, tmp_path, capfd, route):
     launcher = [BIN / "deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "launch/train.py"]
-    subprocess.run([*launcher, *train_flags(shards, tmp_path)], cwd=ROOT, check=True, timeout=300)
+    subprocess.run([*launcher, *train_flags(shards, tmp_path, ROUTES[route])], cwd=ROOT, check=True, timeout=900)
+    assert "does not work" not in capfd.readouterr().err
     assert_same_curve(curve(tmp_path), curve(run), BF16)
 
 
