@@ -56,7 +56,9 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         self._parts.append(graph.replay)
         # By default, a capture would fail if a reading thread pinned memory meanwhile.
-        self._capture.enter_context(torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"))
+        self._capture.enter_context(
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        )
 
 
 def outside_graphs(action: Callable[[], Any]) -> None:
