@@ -78,7 +78,7 @@ class Engine:
         """What an update with this gradient alone, at a rate of 1, would add to this rank's shard."""
         optimizer, shard = self._optimizer, self._optimizer.shard
         with _restored(shard.data, optimizer.updates, *optimizer.moments.values()) as (before, *_):
-            shard.grad = gradient.chunk(self.world.size)[self.world.rank].clone()
+            shard.grad = gradient.chunk(self.world.size)[self.world.rank].to(shard, copy=True)
             optimizer.param_groups[0]["lr"], optimizer.run = 1.0, run
             optimizer.step()
             shard.grad = None

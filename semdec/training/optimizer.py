@@ -136,7 +136,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         momentum.lerp_(direction, goes * (1 - _MOMENTUM))
         direction.lerp_(momentum, _MOMENTUM)  # Nesterov's
 
-        around, first = self._with_neighbours(grad.to(self._vector.dtype))
+        around, first = self._with_neighbours(grad)
         by_shape = defaultdict[torch.Size, list[Tensor]](list)
         for name, count in matrices.items():
             start, shape = self._flat.places[name]
@@ -145,7 +145,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 stack = stack.mT if stack.shape[1] > stack.shape[2] else stack
                 by_shape[stack.shape[1:]].append(stack)
         for stacks in by_shape.values():
-            results = _orthogonalized(torch.cat(stacks))
+            results = _orthogonalized(torch.cat(stacks).to(self._vector.dtype))
             torch._foreach_copy_(stacks, results.split([len(stack) for stack in stacks]))
 
         weights = self.shard[part].mul_(1 - goes * (lr * self._train.weight_decay))
@@ -156,6 +156,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         reach, rank, ranks = self._reach, self._world.rank, self._world.size
         if not reach:
             return own, self._own.start
+        own = own.to(self._vector.dtype)
         if 2 * reach >= len(own):
             return self._world.all_gather(own), 0
         edges = self._world.all_gather(torch.cat([own[:reach], own[-reach:]])).view(ranks, 2, reach)

@@ -109,11 +109,14 @@ class Objective:
         if step.infonce:
             step.infonce.note(parcel.column("slot"), pairs)
             step.losses["infonce"] = step.infonce.solve(step.route.compiled)
-        step.gradients = [x.float() for x in self._backward(step, parcel, terms, pairs)]
+        step.gradients = self._backward(step, parcel, terms, pairs)
+        if step.route is not EAGER:  # a graph cannot know whether more passes will add to them
+            step.gradients = [x.float() for x in step.gradients]
         step.losses = {name: loss.detach().clone() for name, loss in step.losses.items()}
 
     def _further_pass(self, step: _Step, parcel: Parcel) -> None:
         terms, pairs = self._forward(step, parcel)
+        step.gradients = [x.float() for x in step.gradients]
         for total, part in zip(step.gradients, self._backward(step, parcel, terms, pairs), strict=True):
             total.add_(part)
         for name, term in terms.items():
