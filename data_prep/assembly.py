@@ -168,7 +168,7 @@ def _like_model(name: str, config: BuildConfig, survey: Survey, trust_remote_cod
 
 
 def _text_like(folder: str, config: BuildConfig, survey: Survey, info: EncoderInfo, text: TextFormat) -> TextFormat:
-    """Theirs, with a marker if these rows need one. Flags and features that contradict theirs are refused."""
+    """Theirs, but for a marker that these rows need and a given target limit. What else differs is refused."""
     theirs = {
         "encoder": info.name or info.vocabulary_name,
         "vocabulary": info.vocabulary_name,
@@ -176,7 +176,6 @@ def _text_like(folder: str, config: BuildConfig, survey: Survey, info: EncoderIn
         "layer": info.layer,
         "prefix": info.prefix,
         "max_source_tokens": text.max_source_tokens,
-        "max_target_tokens": text.max_target_tokens,
     }
     for flag, value in theirs.items():
         if (ours := getattr(config, flag)) not in (None, value):
@@ -192,6 +191,7 @@ def _text_like(folder: str, config: BuildConfig, survey: Survey, info: EncoderIn
         )
     if wanted and not info.shape.is_near(*_own_signals(survey, info.pooling)):
         log.warning(f"these features are on another scale than those of {folder}. Check that they are made alike.")
+    text = replace(text, max_target_tokens=config.max_target_tokens or text.max_target_tokens)
     return replace(text, marker=MARKER) if survey.has_thinking and not text.marker else text
 
 

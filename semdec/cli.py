@@ -178,26 +178,34 @@ def generate(parser: Parser, args: list[str]) -> None:
     from semdec.generate import fitted_problems, load
     from semdec.inputs.columns import Columns
     from semdec.inputs.sources import read_problems
+    from semdec.models.decoding import Answer
 
     rows = [*read_problems(flags["file"], Columns(**flags["columns"], needs_solution=False))] if flags["file"] else []
     features = [row.features for row in rows if row.features]
     if features and flags["problems"]:
         raise SemdecError("there are both texts and features to answer.", "Give them in two commands.")
-    if not (problems := flags["problems"] + [row.text.problem or row.where for row in rows]):
+    problems = flags["problems"] + [row.where if row.features else row.text.problem for row in rows]
+    is_blank = [False] * len(flags["problems"]) + [not row.features and not row.text.problem for row in rows]
+    if all(is_blank):
         raise SemdecError("there is no problem to answer.", "Give some in quotes, or a --file with one on each line.")
     model = load(flags["run"], **{name: flags[name] for name in ("trust_remote_code", "best", "precision")})
-    options = {"batch_size": flags["batch_size"], **asdict(decoding)}
+    options = {"batch_size": flags["batch_size"], **asdict(decoding), "seed": flags["seed"]}
     if features:
         a, b = ([row.arrays()[role] for row in features if role in row.arrays()] for role in ("data_a", "data_b"))
         answers = model.decode(a or None, b or None, **options)
     else:
-        answers = model.generate(flags["problems"] + fitted_problems(model, rows), **options)
-    for number, answer in enumerate(answers):
-        problem = problems[number // decoding.num_answers]
-        if flags["json"]:
-            print(json.dumps({"problem": problem, **asdict(answer)}))
-        else:
-            print(f"> {problem}\n{answer}\n" if len(answers) > 1 else answer)
+        answers = model.generate(
+            flags["problems"] + fitted_problems(model, [row for row in rows if row.text.problem]), **options
+        )
+    written = iter(answers)
+    for problem, blank in zip(problems, is_blank, strict=True):
+        for _ in range(decoding.num_answers):
+            answer = Answer("", "", True, 0.0) if blank else next(written)  # the output lines up with the file
+            if flags["json"]:
+                print(json.dumps({"problem": problem, **asdict(answer)}))
+            else:
+                is_alone = len(problems) == decoding.num_answers == 1
+                print(console.printable(str(answer) if is_alone else f"> {problem}\n{answer}\n"))
     if unfinished := sum(not answer.finished for answer in answers):
         log.warning(f"{unfinished} of {len(answers)} answers reached the token limit before their end.")
 
@@ -235,7 +243,7 @@ def _add_decoding_arguments(parser: Parser) -> None:
     parser.add_argument("--beams", type=int, help="Write answers by beam search, with this many beams. 1 is greedy.")
     parser.add_argument("--temperature", type=float, default=0.0, help="Above 0, tokens are sampled.")
     parser.add_argument("--top_p", type=float, default=1.0, help="Sample from the likeliest tokens with this share.")
-    parser.add_argument("--seed", type=int, default=0, help="Seeds the sampling.")
+    parser.add_argument("--seed", type=int, help="Seeds the sampling. Without it eval takes 0, and generate any.")
     _add_batch_size(parser)
     parser.add_argument("--num_answers", type=int, default=1, help="For each problem: samples, or the best beams.")
 

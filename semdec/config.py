@@ -294,6 +294,8 @@ class Decoding:
                 raise SemdecError(f"{name} is {getattr(self, name)}.", f"It must be {rule}.")
         if self.beams > 1 and self.temperature:
             raise SemdecError("beam search does not sample.", "Give either beams or a temperature.")
+        if self.top_p < 1 and not self.temperature:
+            raise SemdecError("top_p limits sampling, and there is no temperature.", "Give one, such as 1.")
         if self.num_answers > self.beams and not self.temperature:
             raise SemdecError(
                 f"num_answers is {self.num_answers}, and beams is {self.beams}.",

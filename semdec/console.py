@@ -5,6 +5,7 @@ import errno
 import json
 import logging
 import os
+import re
 import signal
 import sys
 from argparse import SUPPRESS, Action
@@ -56,7 +57,11 @@ class Parser(ArgumentParser):
         others = [flag if value is None else f"{flag}={value}" for flag, value in flags if flag not in _REPEATED]
         if mix := given.get("--mix"):
             others.append(f"--mix={'null' if mix[-1] == 'null' else json.dumps(mix)}")
-        values = self.parse_args(configs + others + positionals).clone(with_meta=False).as_dict()
+        parsed = self.parse_args(configs + others + positionals).clone(with_meta=False)
+        for flag, value in flags:  # jsonargparse reads an optional text as YAML, where "### Question: " is a comment
+            if getattr(action := self._flags()[flag], "_typehint", None) == str | None:
+                parsed[action.dest] = None if value == "null" else value
+        values = parsed.as_dict()
         # A column's default gives way to a file's own layout, and the same name, once given, does not.
         if "columns" in values:
             values["columns"] = {role: name for role, name in values["columns"].items() if f"--columns.{role}" in given}
@@ -118,10 +123,15 @@ def _preset_or_file(name: str) -> str:
     return str(Path(__file__).parent / f"presets/{name}.yaml") if name in PRESETS else name
 
 
+def printable(text: str) -> str:
+    """With its control characters spelled out, so that a user's text cannot drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
 class _Format(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        return prefix + record.getMessage().replace("\n", "\n" + " " * len(prefix))
+        return prefix + printable(record.getMessage()).replace("\n", "\n" + " " * len(prefix))
 
 
 def stderr_handler() -> logging.Handler:

@@ -1,6 +1,7 @@
 """Using a trained model: writing answers from texts or features, scoring them, and embedding texts."""
 
 import logging
+import secrets
 import sys
 import threading
 from collections.abc import Callable
@@ -62,7 +63,7 @@ class TrainedModel:
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
-        seed: int = 0,
+        seed: int | None = None,
         batch_size: int = 32,
         beams: int = 1,
         num_answers: int = 1,
@@ -70,8 +71,10 @@ class TrainedModel:
         """`num_answers` for the first problem, then as many for the next: samples, or the best beams in order.
 
         Temperature 0 with one beam is greedy. The default limit is the model's longest target.
+        Without a `seed`, each call draws new samples.
         """
-        decoding, problems = Decoding(max_new_tokens, temperature, top_p, seed, beams, num_answers), listed(problems)
+        decoding = Decoding(max_new_tokens, temperature, top_p, _or_random(seed), beams, num_answers)
+        problems = listed(problems)
         sources, hashes = self._sources(problems), [text_hash(problem) for problem in problems]
         return self._write(lambda span: self._context(sources[span]), hashes, decoding, batch_size)
 
@@ -96,7 +99,7 @@ class TrainedModel:
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
-        seed: int = 0,
+        seed: int | None = None,
         batch_size: int = 32,
         beams: int = 1,
         num_answers: int = 1,
@@ -105,7 +108,8 @@ class TrainedModel:
 
         They may be arrays, tensors or lists. `a` may be None where the build pooled it from a user's own Data B.
         """
-        decoding, info = Decoding(max_new_tokens, temperature, top_p, seed, beams, num_answers), self._folder.info
+        decoding = Decoding(max_new_tokens, temperature, top_p, _or_random(seed), beams, num_answers)
+        info = self._folder.info
         model, limit = self._config.model, info.text.max_source_tokens
         features, origins = listed_features(a, b, model, info.encoder)
         if model.copies and not all(origins):
@@ -214,6 +218,10 @@ class TrainedModel:
     def _packed(self, arrays: list[np.ndarray]) -> tuple[Tensor, Layout]:
         packed = Packed.of(arrays)
         return to_device(packed.values, self._device), Layout.exact(packed.lengths, self._device)
+
+
+def _or_random(seed: int | None) -> int:
+    return secrets.randbits(63) if seed is None else seed
 
 
 def fitted_problems(model: TrainedModel, rows: list[Row]) -> list[str]:

@@ -81,3 +81,23 @@ def test_paths_mean_the_same_however_they_are_spelled_and_from_any_folder(run, s
         train(shards.name, tmp_path / "tuned", {"init_from": spelling, "train.steps": steps})
     monkeypatch.chdir(tmp_path)
     assert scores(capsys, "tuned")["nll"] == pytest.approx(losses(tmp_path / "tuned")[2], rel=1e-5)
+
+
+def test_a_run_that_patience_ends_gives_its_best_weights_until_it_goes_on(data, tmp_path, capsys):
+    run = train(data, tmp_path / "run", AS_OVERFITTED, {"train.patience": 2})
+    best, last = min(losses(run).items(), key=lambda pair: pair[1]), max(losses(run).items())
+    assert best[0] == last[0] - 2
+    for path in (run, shutil.copytree(run / "model", tmp_path / "shared")):
+        assert scores(capsys, path)["nll"] == pytest.approx(best[1], rel=1e-5)
+    train(data, run, AS_OVERFITTED)
+    assert scores(capsys, run)["nll"] == pytest.approx(losses(run)[12], rel=1e-5)
+    assert not list(run.glob("model-step-*"))
+
+
+def test_a_seed_that_patience_ends_and_one_that_runs_out_are_one_arm(data, tmp_path, capsys):
+    ended = train(data, tmp_path / "0", AS_OVERFITTED, {"train.patience": 2})
+    whole = train(data, tmp_path / "1", {"train.steps": 12, "train.seed": 1, "train.patience": 2})
+    assert max(losses(ended)) < max(losses(whole))
+    capsys.readouterr()
+    semdec("compare", ended, whole, "--out", tmp_path / "a.html")
+    assert capsys.readouterr().out.splitlines()[1].split()[:3] == ["all", "runs", "2"]

@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -58,8 +59,16 @@ def test_any_integer_is_pythons(model, kind):
     assert model.generate(PROBLEMS, **theirs) == model.generate(PROBLEMS, **options)
 
 
-@pytest.mark.parametrize("name", ["seed", "beams", "batch_size", "temperature"])
-@pytest.mark.parametrize("value", [None, "2", np.nan, [1]], ids=repr)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *product(["seed", "beams", "batch_size", "temperature"], ["2", np.nan, [1]]),
+        ("beams", None),
+        ("batch_size", None),
+        ("temperature", None),
+    ],
+    ids=repr,
+)
 def test_what_is_no_number_is_refused_by_name(model, name, value):
     with pytest.raises(SemdecError, match=f"{name} is"):
         model.generate(PROBLEMS, **{name: value})

@@ -7,7 +7,8 @@ import pytest
 import torch
 import yaml
 
-from semdec.console import PRESETS
+from data_prep.config import BuildConfig
+from semdec.console import PRESETS, Parser
 from tests.support import ROOT, TINY, curve, flags, metrics, refusal, semdec, train, train_flags
 
 
@@ -180,3 +181,15 @@ def test_print_config_shows_the_settings_with_flags_over_files(capsys):
         semdec("train", "--print_config", "--mix", "a=0.2", "--train.lr", "1", "--config", "small", "--mix=7")
     shown = yaml.safe_load(capsys.readouterr().out)
     assert (shown["mix"], shown["train"]["lr"], shown["model"]["d_model"]) == (["a=0.2", "7"], 1, 256)
+
+
+@pytest.mark.parametrize("text", ["### Question: ", "#", "a: b", "[x]", "{a}", "1", "true", "~", " ", "a #b\n"])
+def test_a_text_flag_stays_text(text):
+    parser = Parser()
+    parser.add_class_arguments(BuildConfig, skip={"overwrite", "columns"})
+    assert parser.parse(["--prefix", text])["prefix"] == text
+
+
+def test_each_recipe_has_a_folder_of_its_own():
+    folders = [yaml.safe_load(path.read_text()).get("out") for path in (ROOT / "launch/recipes").glob("*.yaml")]
+    assert len(set(folders)) == len(folders) > 1

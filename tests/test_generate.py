@@ -8,7 +8,7 @@ from unittest.mock import ANY
 import pytest
 
 from semdec import SemdecError, load
-from tests.support import HEADS, build, prep, refusal, semdec, train, write_jsonl
+from tests.support import HEADS, build, prep, refusal, scores, semdec, train, write_jsonl
 
 ROWS = [
     {"problem": "red fox", "thinking": "So 1 plus 2.", "solution": "It is 3."},
@@ -47,6 +47,8 @@ def test_sampling_follows_its_seed(learned):
     model = load(learned, trust_remote_code=True)
     first, again, other = (model.generate(PROBLEMS, temperature=3, seed=s, max_new_tokens=9) for s in (1, 1, 2))
     assert first == again != other
+    unseeded = [model.generate(PROBLEMS, temperature=99, num_answers=4, max_new_tokens=9) for _ in range(2)]
+    assert unseeded[0] != unseeded[1]
 
 
 def test_the_command_prints_answers_and_reports_a_cut_one(learned, capsys):
@@ -85,8 +87,30 @@ def test_exact_match_counts_the_answers_that_it_learned_and_no_others(learned, t
     assert re.search(r"exact final answer +66.7%", capsys.readouterr().out)
 
 
+@pytest.mark.parametrize("learned", ["tied"], indirect=True)
+def test_eval_lets_a_model_think_before_a_bare_answer(learned, tmp_path, capsys):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"problem": PROBLEMS[2], "solution": "4"}])
+    prep("build", rows, "--like", learned, "--out", tmp_path / "val", "--val_fraction=1", "--trust_remote_code")
+    assert scores(capsys, learned, "--data", tmp_path / "val", "--exact_match")["exact_match"] == 1
+
+
+@pytest.mark.parametrize("learned", ["tied"], indirect=True)
+def test_answers_line_up_with_a_file_that_has_blank_lines(learned, tmp_path, capsys):
+    (tmp_path / "gaps.txt").write_text(f"\n{PROBLEMS[0]}\n \n{PROBLEMS[1]}\n\n")
+    semdec("generate", learned, PROBLEMS[2], "--file", tmp_path / "gaps.txt", "--trust_remote_code", "--json")
+    solutions = [json.loads(line)["solution"] for line in capsys.readouterr().out.splitlines()]
+    assert solutions == ["It is 4. Yes.", "", "It is 3.", "", "Yes.", ""]
+
+
+@pytest.mark.parametrize("learned", ["tied"], indirect=True)
+def test_escape_codes_are_printed_as_text(learned, capsys):
+    semdec("generate", learned, "red \x1b[2J", "fox\x9b", "--trust_remote_code", "--max_new_tokens=1")
+    assert re.findall("> (.*)", capsys.readouterr().out) == [r"red \x1b[2J", r"fox\x9b"]
+    assert r"\x1b[2J holds no" in refusal(capsys, semdec, "generate", "\x1b[2J", "fox")
+
+
 def test_problems_come_from_a_file_too(learned, tmp_path, capsys):
-    (tmp_path / "problems.txt").write_bytes(("\ufeff" + "\r\n\r\n".join(PROBLEMS)).encode())
+    (tmp_path / "problems.txt").write_bytes(("\ufeff" + "\r\n".join(PROBLEMS)).encode())
     (tmp_path / "problems.csv").write_text("\n".join(["Week 1", "id;Prompt", *(f"1;{p}" for p in PROBLEMS)]))
     nested = write_jsonl(tmp_path / "nested.jsonl", [{"q": {"en": p}} for p in PROBLEMS])
     chats = write_jsonl(tmp_path / "chats.jsonl", [{"messages": [{"role": "user", "content": p}]} for p in PROBLEMS])
@@ -106,6 +130,7 @@ def test_problems_come_from_a_file_too(learned, tmp_path, capsys):
         (["caf\udce9"], "half of a character"),
         (["fox", "--temperature=1e-50"], "fit in fp32"),
         (["fox", "--temperature=1e50"], "fit in fp32"),
+        (["fox", "--top_p=0.9"], "no temperature"),
         (["fox", f"--seed={10**22}"], "64 bits"),
         (["--file", b"caf\xe9"], "not UTF-8"),
         (["--file", b'{"problem": "\\ud83d"}'], "half of a character"),

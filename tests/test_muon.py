@@ -73,11 +73,29 @@ def test_bf16_stays_close_to_fp32(muon_run, shards, tmp_path):
     assert [line["loss"] for line in metrics(tmp_path)] == pytest.approx([x["loss"] for x in metrics(muon_run)], 5e-2)
 
 
-def test_a_start_from_another_run_keeps_its_token_counts_and_needs_its_block(
+def test_a_start_from_another_run_counts_its_own_tokens_and_needs_its_block(
     muon_run, shards, encoder, tmp_path, capsys
 ):
     new = build(write_jsonl(tmp_path / "new.jsonl", make_rows(9, seed=2)), tmp_path / "new", encoder, "--like", shards)
     start = {"init_from": muon_run, "train.steps": 1, "train.lr": 0}
     assert "Pass --model.block modern" in refusal(capsys, train, new, tmp_path / "classic", start)
     ours, theirs = train(new, tmp_path / "run", FULL, start), muon_run
-    torch.testing.assert_close(*(load_file(run / "model/model.safetensors") for run in (ours, theirs)), rtol=0, atol=0)
+    scratch = train(new, tmp_path / "scratch", FULL, {"train.steps": 1})
+    ours, theirs, scratch = (load_file(run / "model/model.safetensors") for run in (ours, theirs, scratch))
+    assert ours["prior.counts"].equal(scratch["prior.counts"])
+    assert not ours["prior.counts"].equal(theirs["prior.counts"])
+    for weights in (ours, theirs):  # from slots to tokens
+        slots = 1 + weights.pop("prior.counts").argsort(descending=True, stable=True).argsort()
+        weights["prior.correction.weight"] = weights["prior.correction.weight"][slots]
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_a_start_from_another_run_takes_longer_targets(encoder, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", make_rows(9))
+    short = build(rows, tmp_path / "short", encoder, "--max_target_tokens=8")
+    long = build(rows, tmp_path / "long", encoder, "--like", short, "--max_target_tokens=99")
+    old = train(short, tmp_path / "old", {"train.steps": 1})
+    new = train(long, tmp_path / "new", {"init_from": old, "train.steps": 1, "train.lr": 0})
+    old, new = (load_file(run / "model/model.safetensors")["pos_embed.weight"] for run in (old, new))
+    assert len(new) == 99
+    assert new[:8].equal(old)

@@ -232,20 +232,19 @@ def test_decode_and_the_command_write_what_eval_does(own, own_run, tmp_path, cap
     expected = [line["generated"]["solution"] for line in lines]
     samples = oracle.read_split(own, "val")
     a, b = np.stack([s["a.npy"] for s in samples]), [torch.tensor(s["b.npy"]) for s in samples]
-    limit = 2 * max(len(s["target.npy"]) - 1 for s in samples)
-    answers = library.load(own_run, trust_remote_code=True).decode(a, b, temperature=1, max_new_tokens=limit)
+    answers = library.load(own_run, trust_remote_code=True).decode(a, b, temperature=1, seed=0)
     assert [answer.solution for answer in answers] == expected
     assert len(set(expected)) > 1
 
     file = write_jsonl(tmp_path / "new.jsonl", [{"a": x.tolist(), "b": y.tolist()} for x, y in zip(a, b, strict=True)])
-    options = "--temperature=1", f"--max_new_tokens={limit}", "--json", "--trust_remote_code"
+    options = "--temperature=1", "--seed=0", "--json", "--trust_remote_code"
     semdec("generate", own_run, "--file", file, A, B, *options)
     assert [json.loads(line)["solution"] for line in capsys.readouterr().out.splitlines()] == expected
 
 
 def test_vectors_decode_alike_in_every_form(vector_run, tmp_path, capsys):
     model, a = library.load(vector_run, trust_remote_code=True), np.stack([row["a"] for row in own_rows(3)])
-    options = {"temperature": 1, "max_new_tokens": 8}
+    options = {"temperature": 1, "seed": 0, "max_new_tokens": 8}
     expected = model.decode(a, **options)
     for form in (a.tolist(), torch.tensor(a, requires_grad=True), list(a), a.astype(float)):
         assert model.decode(form, **options) == expected
@@ -254,7 +253,7 @@ def test_vectors_decode_alike_in_every_form(vector_run, tmp_path, capsys):
 
     np.save(tmp_path / "vectors.npy", a)
     capsys.readouterr()
-    flags = "--temperature=1", "--max_new_tokens=8", "--json", "--trust_remote_code"
+    flags = "--temperature=1", "--seed=0", "--max_new_tokens=8", "--json", "--trust_remote_code"
     semdec("generate", vector_run, "--file", tmp_path / "vectors.npy", *flags)
     assert [json.loads(line)["solution"] for line in capsys.readouterr().out.splitlines()] == [
         x.solution for x in expected

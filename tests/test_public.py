@@ -1,4 +1,4 @@
-"""What users' programs may rely on. A line of public*.txt is never changed or removed, and a new one is for good."""
+"""What users' programs may rely on. A line of public*.txt changes only with an upgrade step in CHANGELOG.md."""
 
 import dataclasses
 import inspect

@@ -40,6 +40,22 @@ def test_uneven_numbers_of_references_give_sacrebleus_score(name, metric):
     assert str(ours.metric.get_signature()) == str(metric.get_signature())
 
 
+@pytest.mark.parametrize(
+    ("text", "tokenizer"),
+    [
+        ("两只狗在雪地里玩。", "zh"),
+        ("犬が雪の中で遊ぶ。", "char"),
+        ("สุนัขเล่นในหิมะ", "char"),
+        ("The sign for a dog is 犬.", "13a"),
+    ],
+)
+def test_bleu_splits_the_references_as_their_script_needs(text, tokenizer):
+    perfect, near = (Overlap.of("bleu", [answer], [[text]]) for answer in (text, text[:-2]))
+    assert perfect.value == pytest.approx(100)
+    assert near.value == pytest.approx(sacrebleu.corpus_bleu([text[:-2]], [[text]], tokenize=tokenizer).score)
+    assert f"tok:{tokenizer}" in str(perfect.metric.get_signature())
+
+
 def test_the_same_number_is_an_exact_match_and_no_whole_one(learned, encoder, tmp_path, capsys):
     found = scored(capsys, learned, encoder, tmp_path, [("red", "2 women sing"), ("green", ANSWERS["green"])])
     assert (found["exact_match"], found["whole_match"]) == (1, 0.5)

@@ -39,6 +39,10 @@ def test_collapsed_embeddings_rank_last_and_use_one_direction():
         ("it costs $ 3. 50.", "3.5"),
         ("#### -4", "-4"),
         ("# # # # - 4", "-4"),
+        ("\u22128", "-8"),
+        ("-€40", "-40"),
+        ("- $ 40", "-40"),
+        ("10\u20134", "4"),
         ("10-4", "4"),
         ("10 - 4", "4"),
         ("100", "100"),
@@ -51,6 +55,12 @@ def test_collapsed_embeddings_rank_last_and_use_one_direction():
 )
 def test_the_final_answer_is_the_last_number_or_else_the_words(solution, expected):
     assert final_answer(solution) == expected
+
+
+def test_marks_and_symbols_tell_answers_apart_and_sentence_punctuation_does_not():
+    answers = ["कल", "कला", "कलि", "น้ำ", "นำ", *"<>+=✓✗?!", "x", "-x", "C", "C#", "a*b", "a/b"]
+    assert len(set(map(final_answer, answers))) == len(answers)
+    assert len(set(map(final_answer, ["a<é", "A < É.", "“a <e\u0301”", "a<é。"]))) == 1
 
 
 def test_top_p_draws_from_the_fewest_tokens_that_reach_it():

@@ -37,6 +37,17 @@ def test_one_wandb_run_gets_every_step_from_rank_0_across_a_resume(shards, tmp_p
     assert [(table["columns"], len(table["data"])) for table in tables] == [(["problem", "reference", "answer"], 3)] * 2
 
 
+def test_the_callers_own_wandb_run_goes_on(shards, tmp_path):
+    import wandb
+
+    with wandb.init(project="own", dir=tmp_path, mode="offline") as own:
+        train(shards, tmp_path / "run", WANDB, {"train.steps": 1})
+        own.log({"after": 1})
+        assert wandb.run is own
+    wandb.teardown()
+    assert len(list(tmp_path.glob("run/wandb/offline-run-*"))) == 1
+
+
 def test_a_validation_shows_the_answers_that_generate_gives(shards, tmp_path, capsys):
     train(shards, tmp_path, {"train.micro_tokens": 90})
     shown = re.findall(r"problem +(.*)\n  reference +(.*)\n  answer +(.*)", capsys.readouterr().err)

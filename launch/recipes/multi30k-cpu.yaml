@@ -1,7 +1,7 @@
 # Multi30k with the classic block and a Y-Encoder, for shards made with google-t5/t5-small. multi30k.yaml translates better.
 # On a CPU without bf16 instructions, add --train.precision fp32.
 data: data/multi30k
-out: runs/multi30k
+out: runs/multi30k-cpu
 train:
   steps: 2700
   batch_size: 96

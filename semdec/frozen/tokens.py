@@ -32,6 +32,7 @@ class PlainTokenizer:
         # A Unigram model has "</s>" among its own pieces, and finds it in text all the same.
         ends = (text.bos_id, text.eos_id) if text else ()
         controls = {i: tokenizer.id_to_token(i) for i in (*ends, *self.before, *self.after)}
+        self.controls = frozenset(controls)
         self._spelled = {i: list(chain(*_encode(tokenizer, list(token)))) for i, token in controls.items() if token}
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:

@@ -27,15 +27,18 @@ class TokenIds:
     eos: int
     count: int
     """Rows of the table from here on are unknown to the tokenizer, and are never written."""
+    controls: tuple[int, ...] = ()
+    """Nor are these, which a copy head finds around its source."""
 
 
 class Vocabulary:
     """An answer as a target, and back."""
 
     def __init__(self, tokenizer: Tokenizer, text: TextFormat) -> None:
-        self.ids = TokenIds(text.bos_id, text.eos_id, tokenizer.get_vocab_size())
         self.max_tokens = text.max_target_tokens
         self._tokenizer, self._plain = tokenizer, PlainTokenizer(tokenizer, text)
+        controls = tuple(self._plain.controls - {text.eos_id})
+        self.ids = TokenIds(text.bos_id, text.eos_id, tokenizer.get_vocab_size(), controls)
         self._marker = self._plain.ids([text.marker or ""])[0]
 
     def targets(self, thinkings: Sequence[str], solutions: Sequence[str]) -> list[Tokenized]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns, choose, missing
-from semdec.inputs.rows import Row, Usage, as_typed
-from semdec.inputs.text_files import lines_of
+from semdec.inputs.rows import MAX_TEXT_CHARACTERS, Row, Usage, as_typed
+from semdec.inputs.text_files import lines_of, open_text
 from semdec.shards.samples import Text
 
 
@@ -33,15 +33,15 @@ def _usage(problem: str, solution: str) -> Usage:
 
 
 def each_line(path: Path) -> Iterator[Row]:
-    """Each that is not empty, as a problem and as its solution."""
+    """As a problem and as its solution."""
     for number, line in enumerate(lines_of(path), 1):
-        if text := as_typed(line, where := f"{path}, line {number}"):
-            yield Row(Text(text, "", text), where, _usage("each line", "the same line"))
+        text = as_typed(line, where := f"{path}, line {number}")
+        yield Row(Text(text, "", text), where, _usage("each line", "the same line"))
 
 
 def read_lines(path: Path, columns: Columns) -> Iterator[Row]:
     """The same for a build, where a table that was saved as .txt must not pass for texts."""
-    start = next((row.text.problem for row in each_line(path)), "")
+    start = next((row.text.problem for row in each_line(path) if row.text.problem), "")
     cells = re.split("[,;]", start.replace('"', ""))
     has_header = not missing(choose(cells, columns), set(cells), str(path))
     if columns.features or has_header or start.startswith('{"') or "\t" in start.strip():
@@ -49,13 +49,13 @@ def read_lines(path: Path, columns: Columns) -> Iterator[Row]:
             f"{path} has columns, and a .txt file is read as one text on each line.",
             "Name it .jsonl, or .csv or .tsv with a header.",
         )
-    return each_line(path)
+    return (row for row in each_line(path) if row.text.problem)
 
 
 def read_pair(pair: Pair) -> Iterator[Row]:
     """Empty lines count, since they keep the two aligned. Only at its end may one file have more of them."""
-    files = pair.problems, pair.solutions
-    for number, lines in enumerate(zip_longest(*(lines_of(file, "\n") for file in files)), 1):
+    files, lone_blanks = (pair.problems, pair.solutions), dict[Path, str]()
+    for number, lines in enumerate(zip_longest(*map(_aligned_lines, files)), 1):
         places = [f"{file}, line {number}" for file in files]
         problem, solution = map(as_typed, lines, places)
         if None in lines and (problem or solution):
@@ -63,5 +63,24 @@ def read_pair(pair: Pair) -> Iterator[Row]:
                 f"{files[lines.index(None)]} ends after {number - 1:,} lines, and the other file of its pair goes on.",
                 "Give both a line for each row.",
             )
+        if bool(problem) != bool(solution):
+            lone_blanks.setdefault(files[bool(problem)], places[bool(problem)])
+        if len(lone_blanks) == 2:
+            raise SemdecError(
+                f"{' and '.join(lone_blanks.values())} are blank on one side only, so lines may be shifted.",
+                "If they are, delete the stray blank lines. If not, delete such rows from both files.",
+            )
         if problem or solution:
             yield Row(Text(problem, "", solution), places[0], _usage(*map(str, files)))
+
+
+def _aligned_lines(path: Path) -> Iterator[str]:
+    """A CR ends a line only in a file with no LF, since a stray one would shift all that follows."""
+    with open_text(path, newline="") as file:
+        start = file.read(2 * MAX_TEXT_CHARACTERS).strip()
+    if re.match(r'{\s*"[^"]*"\s*:', start) and path.suffix.lower() != ".txt":
+        raise SemdecError(
+            f"{path} is JSON, and each file of a pair has a plain text on each line.",
+            "Put both texts of a row in one JSONL file. If the JSON itself is the text, name the file .txt.",
+        )
+    return lines_of(path, "\r" if "\r" in start and "\n" not in start else "\n")

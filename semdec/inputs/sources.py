@@ -71,7 +71,7 @@ def version_of(found: Input) -> object:
 
 
 def read_problems(source: str, columns: Columns) -> Iterator[Row]:
-    """The rows of any source or of a .npy file, or the lines of a file of another type. Each must have a problem."""
+    """The rows of any source or of a .npy file, or the lines of a file of another type. Only a line may be blank."""
     if Path(source).suffix.lower() == ".npy":
         yield from _vectors(Path(source))
         return

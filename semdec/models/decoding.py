@@ -30,6 +30,10 @@ class Hypothesis:
     def then(self, token: int, log_probability: float) -> "Hypothesis":
         return Hypothesis((*self.ids, token), self.log_probability + log_probability)
 
+    @property
+    def per_token(self) -> float:
+        return self.log_probability / len(self.ids)
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -80,12 +84,12 @@ def decode(
     positions, problems = decoder.pos_embed.num_embeddings, context.layout.count
     steps = min(decoding.max_new_tokens or positions, positions)
     if decoding.beams > 1:
-        found = _search(Writer(decoder, context, head, decoding.beams), ids, steps, problems, decoding.beams)
+        found = _search(Writer(decoder, context, head, decoding.beams, ids), ids, steps, problems, decoding.beams)
         return [ranked[: decoding.num_answers] for ranked in found]
     found = [[] for _ in range(problems)]
     for start in range(0, decoding.num_answers, _ANSWERS_AT_ONCE):
         some = keys[:, start : start + _ANSWERS_AT_ONCE]
-        rows = _write(Writer(decoder, context, head, some.shape[1]), ids, steps, decoding, some.ravel())
+        rows = _write(Writer(decoder, context, head, some.shape[1], ids), ids, steps, decoding, some.ravel())
         for row, hypothesis in enumerate(rows):
             found[row // some.shape[1]].append(hypothesis)
     return found
@@ -94,7 +98,7 @@ def decode(
 def _write(writer: Writer, ids: TokenIds, steps: int, decoding: Decoding, keys: np.ndarray) -> list[Hypothesis]:
     written, active, latest = [Hypothesis()] * len(keys), list(range(len(keys))), [ids.bos] * len(keys)
     for position in range(steps):
-        scores = writer.next(latest)[:, : ids.count]
+        scores = writer.next(latest)
         chosen = (
             _draw(scores, decoding, hashed(keys[active], position)) if decoding.temperature else scores.argmax(1, True)
         )
@@ -121,12 +125,12 @@ def _draw(scores: Tensor, decoding: Decoding, bits: np.ndarray) -> Tensor:
 
 
 def _search(writer: Writer, ids: TokenIds, steps: int, problems: int, width: int) -> list[list[Hypothesis]]:
-    """A problem's search ends when `width` answers have. They are ranked by their log-probability per token."""
+    """Answers are ranked by their log-probability per token. A search ends when `width` of them lead all its beams."""
     finished: list[list[Hypothesis]] = [[] for _ in range(problems)]
     beams = {problem: [Hypothesis(), *[Hypothesis((), -inf)] * (width - 1)] for problem in range(problems)}
     for _ in range(steps):
         rows = [beam for some in beams.values() for beam in some]
-        scores = writer.next([beam.ids[-1] if beam.ids else ids.bos for beam in rows])[:, : ids.count]
+        scores = writer.next([beam.ids[-1] if beam.ids else ids.bos for beam in rows])
         best, tokens = (part.tolist() for part in scores.topk(min(width + 1, scores.shape[1])))  # one may be EOS
         parents = []
         for at, problem in enumerate(list(beams)):
@@ -134,15 +138,15 @@ def _search(writer: Writer, ids: TokenIds, steps: int, problems: int, width: int
             options = [(row, token, score) for row in own for token, score in zip(tokens[row], best[row], strict=True)]
             options.sort(key=lambda option: -rows[option[0]].log_probability - option[2])
             ended = (rows[row].then(*step) for row, *step in options[:width] if step[0] == ids.eos)
-            finished[problem] += [answer for answer in ended if answer.log_probability > -inf]
-            if len(finished[problem]) >= width:
+            answers = finished[problem] + [answer for answer in ended if answer.log_probability > -inf]
+            finished[problem] = answers = sorted(answers, key=lambda answer: -answer.per_token)[:width]
+            going = [option for option in options if option[1] != ids.eos][:width]
+            beams[problem] = [rows[row].then(*step) for row, *step in going]
+            if len(answers) == width and answers[-1].per_token >= beams[problem][0].per_token:
                 del beams[problem]
             else:
-                going = [option for option in options if option[1] != ids.eos][:width]
-                beams[problem] = [rows[row].then(*step) for row, *step in going]
                 parents += [row for row, *_ in going]
         if not beams:
             break
         writer.keep(parents)
-    ranked = (sorted(some, key=lambda answer: -answer.log_probability / len(answer.ids)) for some in finished)
-    return [some + beams.get(problem, []) for problem, some in enumerate(ranked)]
+    return [some + beams.get(problem, []) for problem, some in enumerate(finished)]

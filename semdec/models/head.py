@@ -65,6 +65,14 @@ class TokenPrior(nn.Module):
         places = counts.argsort(descending=True, stable=True).argsort() + 1
         self.counts, self.slots = counts.float(), places.where(places < self.correction.num_embeddings, 0)
 
+    @torch.no_grad()
+    def recount(self, counts: Tensor) -> None:
+        """For other data. A token that stays frequent takes its correction along to its new slot."""
+        weight, before = self.correction.weight, self.slots
+        self.set_counts(counts)
+        frequent = self.slots > 0
+        weight[self.slots[frequent]] = weight[before[frequent]]
+
     def bias(self, ids: Tensor) -> Tensor:
         return (self.counts[ids] + 0.3).log()
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from semdec.errors import DIVERGED, SemdecError
+from semdec.frozen.vocabulary import TokenIds
 from semdec.models.attention import rotated
 from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Head
@@ -21,21 +22,22 @@ _FIRST_CAPACITY = 32
 class Writer:
     """It has `copies` rows for each problem of the context, side by side."""
 
-    def __init__(self, decoder: Decoder, context: Context, head: Head, copies: int) -> None:
+    def __init__(self, decoder: Decoder, context: Context, head: Head, copies: int, ids: TokenIds) -> None:
         self._decoder, self._table, self._score = decoder, head.table, _scorer(decoder, context, head)
         self._rows = _Rows(np.repeat(np.arange(context.layout.count), copies), head.table.device)
         self._position = self._rows.owners.new_zeros(())
+        self._count, self._controls = ids.count, self._position.new_tensor(ids.controls)
         self._layers = [_CachedLayer(layer, context, self._rows) for layer in decoder.layers]
         if context.prefix is not None:
             self._advance(context.prefix[self._rows.owners])
 
     def next(self, latest: list[int]) -> Tensor:
-        """Each row's log-probabilities (N, V) after one more token."""
+        """Each row's log-probabilities (N, V) after one more token. No control token has any."""
         hidden = self._advance(self._decoder.embed(self._position.new_tensor(latest), self._position, self._table))
         self._position = self._position + 1
         if not hidden.isfinite().all():
             raise SemdecError("the model has diverged: its output is not finite.", DIVERGED)
-        return self._score(hidden, self._rows)
+        return self._score(hidden, self._rows).index_fill_(1, self._controls, -torch.inf)[:, : self._count]
 
     def keep(self, rows: list[int]) -> None:
         """Go on from these rows, which stay in the order of their problems."""

@@ -34,4 +34,4 @@ def is_finished(config: Config) -> bool:
     if info.step == fitted(config, data).train.total_steps(data.epoch):
         return True
     header = newest_whole(run)[0] if config.train.patience else None
-    return header is not None and header.progress.step == info.step and header.progress.has_stalled(config.train)
+    return header is not None and header.progress.has_stalled(config.train) and bool(info.best)

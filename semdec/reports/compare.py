@@ -169,7 +169,7 @@ def compare(
         train, is_best = info.config.train, info.best or run.name == BEST
         if is_best or (train.patience and _has_ended(metrics, info)):  # each seed at a step of its own
             length = train.steps or f"{train.epochs:g}-epochs"
-            kind = "best" if is_best else f"patience-{train.patience}"
+            kind = f"patience-{train.patience}" if train.patience and run.name != BEST else "best"
             settings |= {"steps": f"{kind}-of-{length}", "schedule": "straight"}
         seed = settings.pop("train.seed")
         # The same run on another cluster, or from int8 features, is no new seed, so it gets an arm of its own.

@@ -1,7 +1,6 @@
 """A trained model on a validation split: the raw measures of each sample."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -97,10 +96,9 @@ class Evaluation:
         return self._finite(pairs)[:, 0], pairs[:, 1]
 
     def answers(self, decoding: Decoding, count: int | None = None, batch_size: int = 32) -> list[list[Answer]]:
-        """To the first `count` problems. One that runs to twice the longest reference is cut."""
-        limit = min(2 * int(self.tokens.max()), self._vocabulary.max_tokens)
-        entries = self.entries[self.first_rows[:count]]
-        decoding, keys = replace(decoding, max_new_tokens=limit), answer_keys(entries["problem"].tolist(), decoding)
+        """To the first `count` problems. They may run to the model's own limit, as in `generate`."""
+        limit, entries = self._vocabulary.max_tokens, self.entries[self.first_rows[:count]]
+        keys = answer_keys(entries["problem"].tolist(), decoding)
         scores = torch.zeros(len(entries), decoding.num_answers, dtype=torch.float32)
 
         def write(micro: MicroBatch, places: np.ndarray) -> Tensor:

@@ -1,9 +1,11 @@
 """The measures of a model beside its loss, and their uncertainty over validation samples and seeds."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import chain
 
 import numpy as np
 from sacrebleu import BLEU, CHRF
@@ -13,7 +15,12 @@ OVERLAPS = {"bleu": "BLEU", "chrf": "chrF"}
 
 _RESAMPLES = 1000
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+|/\d+)?|\.\d+)")
+_SENTENCE_MARKS = frozenset(".,;:!?¡¿…'\"\u2018\u2019“”„«»。、\uff0c\uff01\uff1f\uff1a\uff1b،؛؟।")
+# Scripts that put no spaces between words. The second has kana, Thai, Lao, Tibetan, Myanmar and Khmer.
+_HAN, _UNSPACED = re.compile("[\u3400-\u9fff]"), re.compile("[\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff]")
 _SPELLINGS = (
+    ("[\u2010-\u2013\u2212\ufe63\uff0d]", "-"),
+    (r"- ?[$€£¥₹] ?(?=\d)", "-"),
     (r"\\ ?[dt]?frac ?{ ?(-? ?\d+) ?} ?{ ?(\d+) ?}", r"\1/\2"),
     # A lossy tokenizer writes "1, 250", "3. 5", "- 4" and "3 / 4".
     (r"(?<=\d), (?=\d{3}(?!\d))", ","),
@@ -43,18 +50,29 @@ def effective_rank(vectors: np.ndarray) -> float:
 
 
 def final_answer(solution: str) -> str:
-    """The last number or fraction, or else the words in lower case."""
+    """The last number or fraction, or else the words and symbols in lower case."""
     for pattern, replacement in _SPELLINGS:
         solution = re.sub(pattern, replacement, solution)
     if numbers := _NUMBER.findall(solution):
         number, slash, denominator = numbers[-1].replace(",", "").partition("/")
         return f"{Decimal(number).normalize():f}{slash}{denominator}"
-    return " ".join(re.findall(r"\w+", solution.casefold()))
+    text = unicodedata.normalize("NFC", solution.casefold())
+    parts = "".join(c if unicodedata.category(c)[0] in "LMN" else f" {c} " for c in text).split()
+    return " ".join([part for part in parts if part not in _SENTENCE_MARKS] or parts)
+
+
+def bleu_tokenizer(references: list[list[str]]) -> str:
+    """sacrebleu's default splits at spaces, which Chinese, Japanese and Thai do not have."""
+    text = "".join(chain(*references))
+    han, others = (sum(1 for _ in script.finditer(text)) for script in (_HAN, _UNSPACED))
+    if 10 * (han + others) <= len(text):
+        return "13a"
+    return "zh" if han > 10 * others else "char"
 
 
 @dataclass(frozen=True)
 class Overlap:
-    """BLEU or chrF, from sacrebleu with its default settings, in a form that can be resampled."""
+    """BLEU or chrF, from sacrebleu, in a form that can be resampled."""
 
     metric: BLEU | CHRF
     counts: np.ndarray
@@ -63,7 +81,7 @@ class Overlap:
     @staticmethod
     def of(name: str, answers: list[str], references: list[list[str]]) -> "Overlap":
         """Each answer has its own list of references."""
-        metric = BLEU(force=True) if name == "bleu" else CHRF()
+        metric = BLEU(force=True, tokenize=bleu_tokenizer(references)) if name == "bleu" else CHRF()
         # Private, but what sacrebleu's own significance tests are built on. A test holds it to `corpus_score`.
         counts = [
             metric._extract_corpus_statistics([answer], [[one] for one in some])[0]

@@ -141,7 +141,9 @@ def _leave(job: Job, progress: Progress, alarm: Alarm) -> None:
             job.stream.peek()
     else:
         if progress.best and progress.step < job.steps:
-            log.info(f"The validation loss has not fallen since step {progress.best.step}, which --best takes.")
+            log.info(
+                f"The validation loss has not fallen since step {progress.best.step}, whose weights are the result."
+            )
         log.info(f"Finished at step {progress.step}. Next: semdec eval {job.config.out}")
         if job.tracker:
             job.tracker.warn_if_useless(progress)

@@ -81,13 +81,7 @@ class Saver:
         """Bring both model folders to where this checkpoint says that they are. For rank 0 alone."""
         self._write_models(header.progress, state)
         if (best := header.progress.best) and best.step != header.progress.step:
-            try:
-                _, state = read_checkpoint(checkpoint_path(self._run, best.step))
-            except (DamagedCheckpoint, FileNotFoundError) as error:
-                if not (there := info_if_whole(self._run / BEST)) or there.step != best.step:
-                    log.warning(f"cannot write {self._run / BEST}: {summary(error)}.")
-            else:
-                self._write_model(BEST, best.step, best, state)
+            self._write_best(BEST, best)
 
     def _write_all(self, header: Header, state: State) -> None:
         write_checkpoint(checkpoint_path(self._run, header.progress.step), header, state)
@@ -97,16 +91,29 @@ class Saver:
     def _write_models(self, progress: Progress, state: State) -> None:
         self._write_model(LATEST, progress.step, progress.latest, state)
         if progress.best and progress.best.step == progress.step:
-            self._write_model(BEST, progress.step, progress.best, state)
+            self._write_model(BEST, progress.step, progress.best, state, is_best=True)
+        elif progress.best and progress.has_stalled(self._train):  # the result of early stopping is its best step
+            self._write_best(LATEST, progress.best)
+
+    def _write_best(self, name: str, best: Validation) -> None:
+        try:
+            _, state = read_checkpoint(checkpoint_path(self._run, best.step))
+        except (DamagedCheckpoint, FileNotFoundError) as error:
+            if not (there := info_if_whole(self._run / name)) or there.step != best.step:
+                log.warning(f"cannot write the best weights to {self._run / name}: {summary(error)}.")
+        else:
+            self._write_model(name, best.step, best, state, is_best=True)
 
     def _prune(self, best: Validation | None) -> None:
         for step in saved_steps(self._run)[: -self._train.keep_checkpoints]:
             if not best or step != best.step:
                 checkpoint_path(self._run, step).unlink()
 
-    def _write_model(self, name: str, step: int, validation: Validation | None, state: State) -> None:
+    def _write_model(
+        self, name: str, step: int, validation: Validation | None, state: State, is_best: bool = False
+    ) -> None:
         manifest, config = self._manifest, self.header.config
         shards = str(folder.absolute()) if (folder := Location(config.data).local) else config.data
         info = ModelInfo(config, manifest.encoder, manifest.text, manifest.fingerprint, step)
-        info = replace(info, run=run_id(self.header), best=name == BEST or None, shards=shards)
+        info = replace(info, run=run_id(self.header), best=is_best or None, shards=shards)
         write_model(self._run / name, info, validation, self.header.gains.fold(state.weights), self._tokenizers)

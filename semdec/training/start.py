@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Collection
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cache
@@ -82,17 +81,16 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
     done = world.on_main(lambda: claim(config, manifest, steps, cleanup))
     with world.together():
         header, model, state = _resume(config, manifest, done) if done else _begin(config, manifest)
+    count_targets = cache(lambda: target_counts(data, world, train.read_threads))
+    if model.decoder.prior and not state:
+        model.decoder.prior.recount(torch.from_numpy(count_targets()))
     engine = cleanup.enter_context(closing(Engine(model.parameter_groups(), train, ds_config, world)))
     if state:
         engine.load(state, updates=done - header.progress.skipped)
 
     table, rows = table.to(world.device, engine.dtype), head_rows(config, header.shape)
-    proposal, prior = None, model.to(world.device).decoder.prior
-    count_targets = cache(lambda: target_counts(data, world, train.read_threads))
-    if rows < len(table):
-        proposal = Proposal(count_targets(), rows, train.seed, world.device)
-    if prior and not prior.counts.any():  # a run keeps the counts that its weights began with
-        prior.set_counts(torch.from_numpy(count_targets()).to(world.device))
+    model.to(world.device)
+    proposal = Proposal(count_targets(), rows, train.seed, world.device) if rows < len(table) else None
     rings = rings_for(config, header.shape.b.width, table)
     objective = Objective(model, engine.flat, table, rings, feeder, train, world, proposal)
 
@@ -121,7 +119,7 @@ def _begin(config: Config, manifest: Manifest) -> tuple[Header, JointModel, Stat
     model = JointModel(config, header.shape, manifest.text.max_target_tokens, header.gains)
     if config.init_from:
         own = model.weights() | model.constants()
-        theirs = _initial_weights(config.init_from, own.keys(), config, manifest)
+        theirs = _initial_weights(config.init_from, own, config, manifest)
         model.load_weights(own | header.gains.unfold(theirs))
     return header, model, None
 
@@ -133,11 +131,11 @@ def _resume(config: Config, manifest: Manifest, step: int) -> tuple[Header, Join
     return replace(header, config=replace(config, init_from=header.config.init_from)), model, state
 
 
-def _initial_weights(path: str, wanted: Collection[str], config: Config, manifest: Manifest) -> dict[str, Tensor]:
+def _initial_weights(path: str, wanted: dict[str, Tensor], config: Config, manifest: Manifest) -> dict[str, Tensor]:
     """For `--init_from`: those of the `wanted` weights that the other run has, with its gains folded in."""
     folder = ModelFolder(Path(path))
-    folder.check_suits(config.data, manifest)
-    info = folder.info
+    info, limit = folder.info, manifest.text.max_target_tokens
+    folder.check_suits(config.data, replace(manifest, text=info.text))  # its targets may be longer
     then, now = defining_settings(info.config), defining_settings(config)
     sizes = [flag for flag in now if flag in _SIZES or (flag in _Y_SIZES and config.aligns and info.config.aligns)]
     if changed := [f"--{flag} {then[flag]}" for flag in sizes if then[flag] != now[flag]]:
@@ -145,7 +143,8 @@ def _initial_weights(path: str, wanted: Collection[str], config: Config, manifes
     model = folder.load(torch.device("cpu"))
     theirs = model.weights() | model.constants()
     weights = {name: weight.data for name, weight in theirs.items() if name in wanted}
-    weights["pos_embed.weight"] = weights["pos_embed.weight"][: manifest.text.max_target_tokens]
+    positions = weights["pos_embed.weight"][:limit]
+    weights["pos_embed.weight"] = torch.cat([positions, wanted["pos_embed.weight"].data[len(positions) :]])
     changes = {"with new": set(wanted) - theirs.keys(), "without its": theirs.keys() - set(wanted)}
     parts = {change: sorted({name.split(".")[0] for name in names}) for change, names in changes.items() if names}
     notes = "".join(f", {change} {', '.join(names)}" for change, names in parts.items())

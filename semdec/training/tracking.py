@@ -171,6 +171,7 @@ class _Wandb:
                 name=Path(config.out).resolve().name,
                 id=run_id,
                 resume="allow",
+                reinit="create_new",  # beside any run of the caller's own
                 dir=config.out,
                 config=asdict(config),
                 settings=wandb.Settings(console="off", quiet=True),

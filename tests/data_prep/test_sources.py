@@ -237,3 +237,26 @@ def test_two_line_aligned_files_are_problems_and_solutions(tmp_path):
     german.write_bytes(gzip.compress(b"Eins\nZwei\n"))
     with pytest.raises(SemdecError, match=r"de.gz ends after 2 lines"):
         read(f"{english}+{german}")
+
+
+@pytest.mark.parametrize("end", ["\r", "\n", "\r\n"])
+@pytest.mark.parametrize("count", [1, 3])
+def test_line_aligned_files_may_have_any_line_ends(tmp_path, end, count):
+    for name in "ab":
+        (tmp_path / name).write_bytes("".join(f"{name}{n}{end}" for n in range(count)).encode())
+    pairs = [(row["problem"], row["solution"]) for row in read(f"{tmp_path}/a+{tmp_path}/b")]
+    assert pairs == [(f"a{n}", f"b{n}") for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        ("One\n\nTwo\nThree\n", "Eins\nZwei\nDrei\n\n", "a, line 2 and .*b, line 4 are blank"),
+        ('{"text": "One"}\n', '{"text": "Eins"}\n', "a is JSON"),
+    ],
+)
+def test_files_that_would_pair_the_wrong_texts_are_refused(tmp_path, first, second, cause):
+    (tmp_path / "a").write_text(first)
+    (tmp_path / "b").write_text(second)
+    with pytest.raises(SemdecError, match=cause):
+        read(f"{tmp_path}/a+{tmp_path}/b")
