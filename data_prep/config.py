@@ -75,6 +75,8 @@ class BuildConfig:
             raise SemdecError(f"--like and --out are both {self.out}.", "Pass another --out.")
         if self.columns.features:
             self._check_own_features()
+        if self.layer is not None and self.features == "a":
+            raise SemdecError("--layer chooses Data B, which --features a does not store.", "Leave out --layer.")
         if self.val and self.val_fraction is not None:
             raise SemdecError("--val and --val_fraction both choose the validation rows.", "Pass one of them.")
 

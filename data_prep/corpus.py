@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import islice
@@ -12,13 +12,14 @@ from pathlib import Path
 from xxhash import xxh3_64_hexdigest
 
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
+from semdec.errors import SemdecError
 from semdec.inputs.rows import Row
 from semdec.inputs.sources import Input, find_inputs, read_input, version_of
 from semdec.shards.samples import text_hash
 
 log = logging.getLogger("semdec")
 
-_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])")
+_SPLIT_WORDS = {"train": {"train", "training"}, "test": {"test"}, "val": {"val", "valid", "validation", "dev", "eval"}}
 MOST_SHOWN = 8
 
 
@@ -32,6 +33,19 @@ class Corpus:
         # A pattern such as *.jsonl takes in the validation file too. If there is no other, it was meant.
         held_out = set(map(_identity, val))
         train = [found for found in train if _identity(found) not in held_out] or train
+        named = _by_split(train)
+        self._left_out = []
+        if fraction < 1 and (named["val"] or named["test"]) and (named["train"] or named[None]):
+            if not named["train"]:
+                raise SemdecError(
+                    f"{_some(named['val'] + named['test'])} may be held-out data, and no file is named for training.",
+                    "Name only the training files. To train on this one too, put `train` in its name.",
+                )
+            takes_val = not val and config.val_fraction is None
+            self._left_out = named["test"] + ([] if takes_val else named["val"])
+            val = named["val"] if takes_val else val
+            held_out = {*named["val"], *named["test"]}
+            train = [found for found in train if found not in held_out]
         self._val_shares = [*((found, 0 if val else fraction) for found in train), *((found, 1) for found in val)]
         self.columns = replace(config.columns, among_others=len(self._val_shares) > 1)
 
@@ -48,11 +62,10 @@ class Corpus:
         train, val = (
             [found for found, share in self._val_shares if (share == 1) == is_val] for is_val in (False, True)
         )
-        for label, inputs in (("Reading", train), ("Reading for validation", val)):
+        lists = {"Reading": train, "Reading for validation": val, "Leaving out as held-out data": self._left_out}
+        for label, inputs in lists.items():
             if inputs:
                 log.info(f"{label}: {_some(inputs)}")
-        if suspects := [found for found in train if _HELD_OUT.search(_own_name(found, train))]:
-            log.warning(f"{_some(suspects)} will be trained on.\nIf that is not meant, name only the training files.")
 
     def rows_of(self, number: int, counts: Counter[str]) -> Iterator[tuple[str, Row]]:
         """One input's rows, each with its split. `counts` learns of those that lose something or are left out."""
@@ -81,6 +94,16 @@ def row_hash(split: str, row: Row) -> int:
 
 def _identity(found: Input) -> Input:
     return found.resolve() if isinstance(found, Path) else found
+
+
+def _by_split(inputs: list[Input]) -> dict[str | None, list[Input]]:
+    """By the split that each one's name tells, if any. Its folder tells only where the name does not."""
+    named = defaultdict[str | None, list[Input]](list)
+    for found in inputs:
+        parts = (set(re.findall("[a-z]+", part)) for part in reversed(_own_name(found, inputs).split("/")))
+        splits = (split for words in parts for split, its in _SPLIT_WORDS.items() if words & its)
+        named[next(splits, None)].append(found)
+    return named
 
 
 def _own_name(found: Input, among: list[Input]) -> str:

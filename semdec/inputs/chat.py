@@ -106,8 +106,9 @@ def _split_thinking(answer: str) -> tuple[str, str]:
     """Some chat templates put `<think>` in the prompt. A block that never closes leaves no solution."""
     opening = next((tag for tag in _TAGS if answer.lstrip().startswith(tag)), None)
     before, closed, after = answer.partition(_TAGS[opening or "<think>"])
-    if not closed:
+    is_mentioned = "<think>" in before or (before.endswith(tuple(" `'\"(")) and not after.startswith("\n"))
+    if not closed or (not opening and is_mentioned):
         return ("", "") if opening else ("", answer)
     if after.lstrip().startswith("<|begin_of_solution|>"):
         after = after.strip().removeprefix("<|begin_of_solution|>").removesuffix("<|end_of_solution|>")
-    return before.replace(opening or "<think>", "", 1), after
+    return before.lstrip().removeprefix(opening or ""), after

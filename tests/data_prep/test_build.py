@@ -7,6 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from data_prep.assembly import train_y_tokenizer
+from data_prep.config import BuildConfig
+from data_prep.corpus import Corpus
+from semdec.errors import SemdecError
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import Manifest
 from tests.oracle import read_split
@@ -139,17 +142,47 @@ def test_the_build_shows_what_it_reads_and_keeps_the_validation_file_out_of_trai
     prep("build", *files, "--val", files[2], "--out", tmp_path / "out", "--encoder", encoder, "--trust_remote_code")
     summary, log = capsys.readouterr()
     assert (texts(tmp_path / "out", "train"), texts(tmp_path / "out", "val")) == (
-        rows["test"] + rows["train"],
+        rows["train"],
         rows["val"],
     )
     assert "1 validation rows have a problem that is also trained on" in summary
     shown = log.partition("Loading the encoder")[0]
-    assert f"Reading: {files[0]}, {files[1]}\nReading for validation: {files[2]}\n" in shown
-    assert f"warning: {files[0]} will be trained on" in shown
+    assert f"Reading: {files[1]}\nReading for validation: {files[2]}\n" in shown
+    assert f"Leaving out as held-out data: {files[0]}" in shown
     assert "problem = 'problem'" in shown
     assert "Text columns left unused: 'topic'\n" in shown
-    assert repr(rows["test"][0]["solution"]) in shown
+    assert repr(rows["train"][0]["solution"]) in shown
     assert "cannot write" not in log
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "expected"),
+    [
+        ("train test", {}, {"train": "train"}),
+        ("Train-0 more dev test", {}, {"Train-0": "train", "more": "train", "dev": "val"}),
+        ("train/0 validation/0 test/0", {}, {"train/0": "train", "validation/0": "val"}),
+        ("train val", {"val_fraction": 0}, {"train": "train"}),
+        ("train test", {"val_fraction": 1}, {"train": "val", "test": "val"}),
+        ("train unit-test-train", {}, {"train": "train", "unit-test-train": "train"}),
+        ("latest contest", {}, {"latest": "train", "contest": "train"}),
+        ("test", {}, {"test": "train"}),
+        ("data test", {}, None),
+    ],
+)
+def test_files_go_to_the_splits_that_their_names_tell(tmp_path, names, options, expected):
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"problem": "p", "solution": name}])
+    if not expected:
+        with pytest.raises(SemdecError, match="may be held-out data"):
+            Corpus([str(tmp_path)], BuildConfig(**options))
+        return
+    corpus = Corpus([str(tmp_path)], BuildConfig(**options))
+    assert {row.text.solution: split for split, row in corpus.rows_from(0, [1] * len(corpus))} == expected
+
+
+def test_a_layer_that_would_not_be_stored_is_refused(source, tmp_path, capsys):
+    assert "Leave out --layer" in refusal(capsys, prep, "build", source, "--out", tmp_path, "--layer=1", "--features=a")
 
 
 def test_flags_may_be_meant_for_some_of_the_files_but_not_for_none(encoder, tmp_path, capsys):

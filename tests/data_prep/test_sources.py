@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from semdec import SemdecError
 from tests.support import read, write_jsonl
 
+MENTIONS = "Close it with </think> first.", "End with `</think>`.", "Write <think>so</think>, then answer."
 ROWS = [
     {"problem": 'Say "é", then; stop', "thinking": "line one\nline two", "solution": "007"},
     {"problem": "NA", "thinking": "", "solution": "None"},
@@ -101,6 +102,8 @@ def test_a_conversation_gives_the_clean_rows_in_any_type_of_file(tmp_path):
             ("P\n\nA\n\nQ", "", "B"),
         ),
         (chat(("user", [{"type": "text", "text": "P"}]), ("assistant", "A"), reasoning_content="T"), ("P", "T", "A")),
+        *((chat(("user", "P"), ("assistant", text)), ("P", "", text)) for text in MENTIONS),
+        (chat(("user", "P"), ("assistant", "T. </think>\n\nA")), ("P", "T.", "A")),
         (chat(("user", "P"), ("assistant", "<think>never ends")), ("P", "", "")),
         (chat(("user", "P")), ("", "", "")),
         (None, ("", "", "")),
