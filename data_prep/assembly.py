@@ -164,7 +164,10 @@ def _like_model(name: str, config: BuildConfig, survey: Survey, trust_remote_cod
         info, table = replace(info, vocabulary=replace(info.vocabulary, name=pretrained.name)), pretrained.table()
     has_b = info.shape.b.width and model.info.config.model.conditioning not in ("a_only", "a_spread")
     storage = config.features or ("ab" if has_b else "a"), config.b_dtype or "fp16"
-    return Preparer(info, text, encoder, table, model.tokenizers, *storage, config.overlong == "drop")
+    tokenizers = model.tokenizers
+    if not tokenizers.y.get_vocab_size():  # the model has no Y-Encoder
+        tokenizers = Tokenizers(tokenizers.main, train_y_tokenizer(survey.solutions), tokenizers.source)
+    return Preparer(info, text, encoder, table, tokenizers, *storage, config.overlong == "drop")
 
 
 def _text_like(folder: str, config: BuildConfig, survey: Survey, info: EncoderInfo, text: TextFormat) -> TextFormat:
@@ -231,13 +234,17 @@ def _source_limit(asked: int | None, encoder: FrozenEncoder, tokenizer: Any) -> 
 
 
 def train_y_tokenizer(solutions: list[str]) -> Tokenizer:
-    """A byte-level BPE with pad id 0. Few solutions give fewer than the full number of tokens."""
+    """A byte-level BPE with pad id 0. It goes into shared models, so what occurs only once gets no token."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=Y_VOCAB_SIZE, special_tokens=["<pad>"], initial_alphabet=alphabet, show_progress=False
+        vocab_size=Y_VOCAB_SIZE,
+        special_tokens=["<pad>"],
+        initial_alphabet=alphabet,
+        min_frequency=2,
+        show_progress=False,
     )
     tokenizer.train_from_iterator(map(_without_endless_words, solutions), trainer)
     return tokenizer

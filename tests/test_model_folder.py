@@ -4,6 +4,7 @@ import json
 import shutil
 import textwrap
 
+import pytest
 import yaml
 from huggingface_hub import ModelCard
 from transformers import AutoTokenizer
@@ -34,3 +35,15 @@ def test_the_card_gives_the_runs_origin_settings_and_scores_also_after_a_resume(
     (tmp_path / "checkpoints").mkdir()
     shutil.copy(checkpoint_path(run, 6), tmp_path / "checkpoints")
     assert (train(shards, tmp_path, {"train.save_every": 2}) / "model/README.md").read_text() == card
+
+
+@pytest.mark.parametrize("infonce_weight", [0, 0.1])
+def test_a_model_holds_only_the_words_that_its_y_encoder_needs(encoder, tmp_path, infonce_weight):
+    rows = [row | {"solution": "a quokka"} for row in make_rows(9)] + [{"problem": "p", "solution": "a xylographer"}]
+    source = write_jsonl(tmp_path / "rows.jsonl", rows)
+    shards = build(source, tmp_path / "shards", encoder, "--val_fraction=0")
+    run = train(shards, tmp_path / "run", {"train.steps": 1, "train.infonce_weight": infonce_weight})
+    shared = b"".join(path.read_bytes() for path in (run / "model").iterdir())
+    assert (b"xylographer" in shared, b"quokka" in shared) == (False, bool(infonce_weight))
+    again = build(source, tmp_path / "again", encoder, "--like", run, "--val_fraction=0")
+    train(again, run, {"train.steps": 2, "train.infonce_weight": infonce_weight})

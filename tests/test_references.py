@@ -68,3 +68,12 @@ def test_a_tokenizer_that_caps_the_scores_is_named(run, tmp_path, capsys):
         capsys.readouterr()
         semdec("eval", model, "--beams=1")
         assert ("a perfect model would get BLEU" in capsys.readouterr().out) == is_capped
+
+
+def test_a_cut_target_teaches_no_end_and_lowers_the_ceiling(encoder, tmp_path, capsys):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"problem": "red", "solution": "It is 7. So it is not 3. Yes."}])
+    shards = build(rows, tmp_path / "shards", encoder, "--val", rows, "--max_target_tokens=5")
+    run = train(shards, tmp_path / "run", {"train.steps": 40, "train.batch_size": 1, "train.lr": 0.01})
+    found = scores(capsys, run, "--beams=1")
+    assert found["unfinished_answers"] == 1
+    assert found["chrf_ceiling"] < 60

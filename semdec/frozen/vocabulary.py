@@ -42,13 +42,16 @@ class Vocabulary:
         self._marker = self._plain.ids([text.marker or ""])[0]
 
     def targets(self, thinkings: Sequence[str], solutions: Sequence[str]) -> list[Tokenized]:
-        """BOS, thinking, marker, solution, EOS. The end of the thinking is the first thing to be cut."""
+        """BOS, thinking, marker, solution, EOS. The end of the thinking is the first thing to be cut.
+
+        A solution that is cut has no EOS, which would teach the decoder to stop in mid-sentence.
+        """
         room, targets = self.max_tokens - 2, []
         for thinking, solution in zip(self._plain.ids(thinkings), self._plain.ids(solutions), strict=True):
             kept = thinking[: max(0, room - len(solution) - len(self._marker))]
-            body = (kept + self._marker if kept else []) + solution[:room]
+            body = (kept + self._marker if kept else []) + [*solution, self.ids.eos][: room + 1]
             cut = len(kept) < len(thinking) or len(solution) > room
-            targets.append((np.array([self.ids.bos, *body, self.ids.eos], ID), cut))
+            targets.append((np.array([self.ids.bos, *body], ID), cut))
         return targets
 
     def read_target(self, ids: list[int], finished: bool = True) -> tuple[str, str]:
@@ -61,9 +64,10 @@ class Vocabulary:
             thinking, solution = ids[:at], ids[at + width :]
         return self._tokenizer.decode(thinking, False), self._tokenizer.decode(solution, False)
 
-    def as_written(self, texts: Sequence[str]) -> list[str]:
-        """What is left of each text after the tokenizer, which is all that the decoder could write of it."""
-        return self._tokenizer.decode_batch(self._plain.ids(texts), False)
+    def as_written(self, texts: Sequence[str], cut: bool = False) -> list[str]:
+        """What is left of each text after the tokenizer and, if `cut`, the limit: all that a decoder could write."""
+        limit = self.max_tokens - 1 if cut else None
+        return self._tokenizer.decode_batch([ids[:limit] for ids in self._plain.ids(texts)], False)
 
 
 def special_ids(tokenizer: Any, rows: int) -> tuple[int, int]:

@@ -139,8 +139,8 @@ class Evaluation:
             raise SemdecError(f"{self.run} has diverged: its loss is not finite.", DIVERGED)
         return values
 
-    def as_written(self, text: str) -> str:
-        return self._vocabulary.as_written([text])[0]
+    def as_written(self, text: str, cut: bool = False) -> str:
+        return self._vocabulary.as_written([text], cut)[0]
 
 
 def _own_shards(run: Path, info: ModelInfo) -> tuple[str, Manifest]:

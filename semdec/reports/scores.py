@@ -68,12 +68,12 @@ def _score_answers(evaluation: Evaluation, decoding: Decoding, exact_match: bool
     columns: dict[str, list[Any]] = {"generated": [asdict(some[0]) for some in answers]}
     facts: dict[str, Any] = {"problems": len(answers)}
     facts["unfinished_answers"] = sum(not some[0].finished for some in answers)
-    intervals = {}
+    intervals, perfect = {}, [evaluation.as_written(some[0], cut=True) for some in references]
     for name in OVERLAPS:
         overlap = Overlap.of(name, [some[0].solution for some in answers], references)
         intervals[name] = bootstrap(overlap.score, [overlap.counts])
         facts[f"{name}_signature"] = str(overlap.metric.get_signature())
-        facts[f"{name}_ceiling"] = Overlap.of(name, [some[0] for some in written], references).value
+        facts[f"{name}_ceiling"] = Overlap.of(name, perfect, references).value
     facts["tokenizer_changes"] = sum(ours != theirs for ours, theirs in zip(written, references, strict=True))
     if decoding.num_answers > 1:
         columns["other_answers"] = [[asdict(answer) for answer in some[1:]] for some in answers]
@@ -126,9 +126,11 @@ def render(scores: Scores) -> str:
         lines.append(f"  {'directions in use':<25}{used} (near 1 is collapse)")
     if facts.get("problems", facts["samples"]) < facts["samples"]:
         lines.append(f"Each of the {facts['problems']:,} distinct problems has one answer, against all its references.")
-    if facts.get("tokenizer_changes") and min(facts["bleu_ceiling"], facts["chrf_ceiling"]) < 99:
+    if facts.get("chrf_ceiling", 100) < 99 or (facts.get("tokenizer_changes") and facts["bleu_ceiling"] < 99):
         ceilings = " and ".join(f"{label} {facts[f'{name}_ceiling']:.1f}" for name, label in OVERLAPS.items())
-        lines.append(f"The tokenizer cannot write the references as they are, so a perfect model would get {ceilings}.")
+        lines.append(
+            f"The tokenizer or the token limit changes the references, so a perfect model would get {ceilings}."
+        )
     if unfinished := facts.get("unfinished_answers"):
         lines.append(f"{unfinished:,} answers reached the token limit, which makes them no exact match.")
     return "\n".join(lines)

@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
@@ -71,6 +73,8 @@ def write_model(
 ) -> None:
     """The weights have their gains folded in."""
     version = {"model_type": "semdec", "format_version": info.encoder.format_version}
+    if not info.config.aligns:  # the Y-Encoder's tokens are words of the user's data
+        tokenizers = Tokenizers(tokenizers.main, Tokenizer(BPE()), tokenizers.source)
     files: dict[str, bytes | str] = {
         **tokenizers.files(),
         "tokenizer_config.json": json.dumps(_tokenizer_config(tokenizers, info.text), indent=2),

@@ -28,13 +28,13 @@ def sides(shards, **changes):
 def test_a_target_fits_its_limit_and_loses_its_thinking_first(shards, thinking, solution, limit):
     (_, vocabulary), (_, limited) = sides(shards), sides(shards, max_target_tokens=limit)
     ((whole, _),), ((ids, cut),) = (v.targets([thinking], [solution]) for v in (vocabulary, limited))
-    solution_ids = read(shards).main.encode(solution).ids[: limit - 2]
+    solution_ids = [*read(shards).main.encode(solution).ids, 1][: limit - 1]
 
     assert vocabulary.read_target(whole[1:-1].tolist()) == (thinking, solution)
     assert cut == (len(whole) > limit)
     assert len(ids) <= limit
     assert ids[0] == 0
-    assert ids[-len(solution_ids) - 1 :].tolist() == [*solution_ids, 1]
+    assert ids[-len(solution_ids) :].tolist() == solution_ids
 
 
 def test_a_control_token_in_a_users_text_is_text(shards):
