@@ -66,6 +66,9 @@ class Corpus:
         for label, inputs in lists.items():
             if inputs:
                 log.info(f"{label}: {_some(inputs)}")
+        named = _by_split(train)
+        if suspects := named["val"] + named["test"]:  # which are then all that there is
+            log.warning(f"{_some(suspects)} will be trained on.\nIf that is not meant, name only the training files.")
 
     def rows_of(self, number: int, counts: Counter[str]) -> Iterator[tuple[str, Row]]:
         """One input's rows, each with its split. `counts` learns of those that lose something or are left out."""

@@ -44,7 +44,7 @@ class Vocabulary:
     def targets(self, thinkings: Sequence[str], solutions: Sequence[str]) -> list[Tokenized]:
         """BOS, thinking, marker, solution, EOS. The end of the thinking is the first thing to be cut.
 
-        A solution that is cut has no EOS, which would teach the decoder to stop in mid-sentence.
+        A solution that is cut has no EOS, or the decoder would learn to stop in mid-sentence.
         """
         room, targets = self.max_tokens - 2, []
         for thinking, solution in zip(self._plain.ids(thinkings), self._plain.ids(solutions), strict=True):

@@ -181,6 +181,11 @@ def test_files_go_to_the_splits_that_their_names_tell(tmp_path, names, options, 
     assert {row.text.solution: split for split, row in corpus.rows_from(0, [1] * len(corpus))} == expected
 
 
+def test_training_on_a_test_file_alone_gets_a_warning(encoder, tmp_path, capsys):
+    build(write_jsonl(tmp_path / "test.jsonl", make_rows(3)), tmp_path / "out", encoder)
+    assert "test.jsonl will be trained on" in capsys.readouterr().err
+
+
 def test_a_layer_that_would_not_be_stored_is_refused(source, tmp_path, capsys):
     assert "Leave out --layer" in refusal(capsys, prep, "build", source, "--out", tmp_path, "--layer=1", "--features=a")
 
