@@ -8,25 +8,24 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
 from data_prep.config import DEFAULT_ENCODER, BuildConfig
+from data_prep.like import Like
 from data_prep.preparer import Preparer
 from data_prep.survey import Survey
 from semdec.config import MAX_TARGET_TOKENS, Y_VOCAB_SIZE, Pooling
 from semdec.errors import SemdecError
-from semdec.frozen.hub import Pretrained, load_encoder, own_pooling, suggest_prompts
+from semdec.frozen.hub import Pretrained, load_encoder, suggest_prompts
 from semdec.frozen.source import FrozenEncoder, measure_features, shape_of
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.trials import learned_positions
 from semdec.frozen.vocabulary import MARKER, read_table, special_ids, table_of
 from semdec.saved.model_folder import ModelFolder
-from semdec.shards.manifest import LEDGER, MANIFEST, EncoderInfo, Manifest, Signal, TextFormat, VocabularyInfo
-from semdec.shards.samples import FEATURE
-from semdec.shards.storage import Location
+from semdec.shards.manifest import BDtype, EncoderInfo, Manifest, Signal, TextFormat, VocabularyInfo
 from semdec.world import local_device
 
 log = logging.getLogger("semdec")
@@ -58,16 +57,18 @@ class _Source:
     encoder: FrozenEncoder | None = None
     vocabulary: _Vocabulary | None = None
     """The encoder's own."""
+    prefix: str | None = None
 
 
 def make_preparer(
-    config: BuildConfig, survey: Survey, trust_remote_code: bool, begun: dict[str, Any] | None
+    config: BuildConfig, like: Like | None, survey: Survey, trust_remote_code: bool, begun: dict[str, Any] | None
 ) -> Preparer:
     """A resumed build keeps the hub commits and the pooling that it has `begun` with."""
-    if config.like:
-        folder = Location(config.like).local
-        is_shards = not folder or (folder / MANIFEST).exists() or (folder / LEDGER).exists()
-        return (_like_shards if is_shards else _like_model)(config.like, config, survey, trust_remote_code)
+    if like:
+        text = _text_like(like.name, config, survey, like.encoder, like.text)
+        if isinstance(like.source, Manifest):
+            return _like_shards(like.name, like.source, text, config, trust_remote_code)
+        return _like_model(like.source, text, config, survey, trust_remote_code)
     source = _own_source(config, survey) if survey.features else _encoder_source(config, trust_remote_code, begun)
     own = vocabulary = source.vocabulary
     if name := config.vocabulary or (None if own else config.encoder):
@@ -79,7 +80,9 @@ def make_preparer(
 
     shape = shape_of(*source.signals, vocabulary.table, vocabulary.tokenizer.get_vocab_size())
     layer = source.encoder.layer if source.encoder else None
-    info = EncoderInfo("", "", source.pooling, shape, layer, config.prefix or None)
+    info = EncoderInfo(
+        "", "", source.pooling, shape, layer, source.prefix or None, dtype="fp32" if survey.in_fp32 else None
+    )
     tokenizers = Tokenizers(vocabulary.tokenizer, train_y_tokenizer(survey.solutions))
     if own:
         info = replace(info, name=own.pretrained.name, revision=own.pretrained.revision)
@@ -89,8 +92,14 @@ def make_preparer(
         tokenizers = Tokenizers(tokenizers.main, tokenizers.y, own.tokenizer if own else None)
     marker, limit = MARKER if survey.has_thinking else None, config.max_target_tokens or MAX_TARGET_TOKENS
     text = TextFormat(*vocabulary.ends, marker, source.max_tokens, limit)
-    storage = config.features or ("ab" if shape.b.width else "a"), config.b_dtype or "fp16"
+    storage = config.features or ("ab" if shape.b.width else "a"), _b_dtype(config.b_dtype, info)
     return Preparer(info, text, source.encoder, vocabulary.table, tokenizers, *storage, config.overlong == "drop")
+
+
+def _b_dtype(asked: BDtype | None, info: EncoderInfo) -> BDtype:
+    if asked == "fp16" and info.dtype:
+        raise SemdecError("fp16 would lose the differences between these features.", "Leave out --b_dtype.")
+    return asked or info.dtype or "fp16"
 
 
 def _check_default_encoder() -> None:
@@ -109,18 +118,38 @@ def _encoder_source(config: BuildConfig, trust_remote_code: bool, begun: dict[st
         _check_default_encoder()
     commit = begun["revision"] if begun else None
     pretrained = Pretrained.find(config.encoder or DEFAULT_ENCODER, commit, trust_remote_code)
-    pooling = begun["pooling"] if begun else config.pooling or own_pooling(pretrained)
-    if config.prefix is None and not begun:
-        suggest_prompts(pretrained)
-    encoder, dtype = pretrained.encoder(config.pooling or pooling, local_device(), config.layer)
+    if not begun:
+        pretrained.check_reads_text()
+    pooling = begun["pooling"] if begun else config.pooling
+    is_sentences = pooling == "sentence-transformers" or (
+        not begun and not pooling and pretrained.has_sentence_modules()
+    )
+    # Also for sentence-transformers, which would fill in missing weights.
+    encoder, dtype = pretrained.encoder(
+        None if is_sentences else pooling, torch.device("cpu") if is_sentences else local_device()
+    )
     if config.pooling and not encoder.pooling:
         raise SemdecError(f"{pretrained.name} makes Data A itself.", "Leave out --pooling.")
-    tokenizer = pretrained.tokenizer()
+    tokenizer, prefix = pretrained.tokenizer(), config.prefix
     _set_language(tokenizer, config.language)
     vocabulary = _Vocabulary.of(pretrained, tokenizer, table_of(encoder.model).to("cpu", dtype))
-    signals = measure_features(encoder, vocabulary.tokenizer.get_vocab_size())
     limit = _source_limit(config.max_source_tokens, encoder, tokenizer)
-    return _Source(signals, encoder.pooling, limit, encoder, vocabulary)
+    if is_sentences and config.language:
+        raise SemdecError(
+            "sentence-transformers chooses this model's language.", "Pass a --pooling too, to do without it."
+        )
+    if is_sentences and not encoder.pooling:  # its own code makes Data A
+        encoder, _ = pretrained.encoder(None, local_device())
+    elif is_sentences:
+        encoder = pretrained.sentence_encoder(prefix, local_device())
+        prefix, limit = encoder.prefix, config.max_source_tokens or min(limit, encoder.max_tokens or limit)
+        if not prefix and config.prefix is None:
+            suggest_prompts(pretrained)
+    # Whether the last of `hidden_states` has its final norm depends on the release of transformers.
+    if config.layer is not None and not encoder.take_b_from(config.layer) and not (begun and "layer" in begun):
+        encoder.layer = None
+    signals = measure_features(encoder, vocabulary.tokenizer.get_vocab_size())
+    return _Source(signals, encoder.pooling, limit, encoder, vocabulary, prefix)
 
 
 def _own_source(config: BuildConfig, survey: Survey) -> _Source:
@@ -129,41 +158,37 @@ def _own_source(config: BuildConfig, survey: Survey) -> _Source:
 
 
 def _own_signals(survey: Survey, pooling: Pooling | None) -> tuple[Signal, Signal]:
-    def signal(name: str, width: int, rms: float) -> Signal:
-        if rms < np.finfo(FEATURE).smallest_normal:
-            raise SemdecError(f"the values of {name} are near {rms:.1g}, too small for fp16.", "Scale them up.")
-        return Signal.of(width, rms)
-
-    found = {role: signal(role, tally.width, tally.rms) for role, tally in survey.features.items()}
+    found = {role: Signal.of(summary.width, summary.rms) for role, summary in survey.features.items()}
     if pooling == "mean":  # which is smaller than what it is the mean of, and may be 0
         b = survey.features["data_b"]
-        found["data_a"] = Signal.of(b.width, max(b.rms / 64, (b.squares_of_means / survey.rows / b.width) ** 0.5))
+        found["data_a"] = Signal.of(b.width, max(b.rms / 64, b.rms_of_means))
     return found.get("data_a") or found["data_b"], found.get("data_b", Signal(0, 1.0))
 
 
-def _like_shards(folder: str, config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Preparer:
-    manifest = Manifest.read(folder)
-    info, text = manifest.encoder, _text_like(folder, config, survey, manifest.encoder, manifest.text)
+def _like_shards(
+    folder: str, manifest: Manifest, text: TextFormat, config: BuildConfig, trust_remote_code: bool
+) -> Preparer:
+    info = manifest.encoder
     encoder = None if info.is_own else load_encoder(info, folder, trust_remote_code, local_device())
     table, tokenizers = read_table(folder, manifest), Tokenizers.of_shards(folder, manifest)
-    storage = config.features or manifest.features, config.b_dtype or manifest.b_dtype
+    storage = config.features or manifest.features, _b_dtype(config.b_dtype or manifest.b_dtype, info)
     return Preparer(info, text, encoder, table, tokenizers, *storage, config.overlong == "drop")
 
 
-def _like_model(name: str, config: BuildConfig, survey: Survey, trust_remote_code: bool) -> Preparer:
+def _like_model(
+    model: ModelFolder, text: TextFormat, config: BuildConfig, survey: Survey, trust_remote_code: bool
+) -> Preparer:
     """An encoder or a vocabulary that has moved into the model's folder is recorded where it is now."""
-    model = ModelFolder(Path(name))
     info, encoder = model.info.encoder, None
-    text = _text_like(name, config, survey, info, model.info.text)
     if not info.is_own:
         pretrained = Pretrained.recorded(info, model.path, trust_remote_code)
-        encoder, dtype = pretrained.encoder(info.pooling, local_device(), info.layer)
-        info, table = replace(info, name=pretrained.name), table_of(encoder.model).to("cpu", dtype)
+        encoder = load_encoder(info, model.path, trust_remote_code, local_device())
+        info, table = replace(info, name=pretrained.name), pretrained.table()
     if info.vocabulary:
         pretrained = Pretrained.recorded(info.vocabulary, model.path, trust_remote_code)
         info, table = replace(info, vocabulary=replace(info.vocabulary, name=pretrained.name)), pretrained.table()
     has_b = info.shape.b.width and model.info.config.model.conditioning not in ("a_only", "a_spread")
-    storage = config.features or ("ab" if has_b else "a"), config.b_dtype or "fp16"
+    storage = config.features or ("ab" if has_b else "a"), _b_dtype(config.b_dtype, info)
     tokenizers = model.tokenizers
     if not tokenizers.y.get_vocab_size():  # the model has no Y-Encoder
         tokenizers = Tokenizers(tokenizers.main, train_y_tokenizer(survey.solutions), tokenizers.source)
@@ -193,7 +218,14 @@ def _text_like(folder: str, config: BuildConfig, survey: Survey, info: EncoderIn
             "Give the rows in the same form, or leave out --like.",
         )
     if wanted and not info.shape.is_near(*_own_signals(survey, info.pooling)):
-        log.warning(f"these features are on another scale than those of {folder}. Check that they are made alike.")
+        raise SemdecError(
+            f"these features are on another scale than those of --like {folder}.",
+            "Make them with the same model, and normalize them in the same way. Or leave out --like.",
+        )
+    if not info.dtype and any(summary.overflows_fp16 for summary in survey.features.values()):
+        raise SemdecError(
+            f"some features are past fp16, in which --like {folder} has its own.", "Leave out those rows."
+        )
     text = replace(text, max_target_tokens=config.max_target_tokens or text.max_target_tokens)
     return replace(text, marker=MARKER) if survey.has_thinking and not text.marker else text
 

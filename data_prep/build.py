@@ -13,10 +13,11 @@ import numpy as np
 from safetensors.torch import save
 
 from data_prep.assembly import make_preparer
-from data_prep.checks import check_targets
+from data_prep.checks import check_targets, check_writable
 from data_prep.config import BuildConfig
 from data_prep.corpus import Corpus, row_hash
 from data_prep.ledger import Ledger, Receipt, discard, replacement_of, swap_in, tar_name
+from data_prep.like import Like
 from data_prep.preparer import Preparer
 from data_prep.survey import Survey, remove_surveys, shared_survey, survey
 from semdec.errors import SemdecError
@@ -38,32 +39,37 @@ _COUNTS = ("kept", "skipped", "repeated", "dropped", "cut", "cut_source", "cut_t
 def build(sources: list[str], config: BuildConfig, trust_remote_code: bool) -> bool:
     """Write this worker's parts that are not there yet. Returns whether the whole set is finished."""
     with ExitStack() as cleanup:
-        return _build(Corpus(sources, config), config, trust_remote_code, cleanup)
+        like = Like(config.like) if config.like else None
+        return _build(Corpus(sources, config, like, cleanup), config, like, trust_remote_code, cleanup)
 
 
-def _build(corpus: Corpus, config: BuildConfig, trust_remote_code: bool, cleanup: ExitStack) -> bool:
+def _build(corpus: Corpus, config: BuildConfig, like: Like | None, trust_remote_code: bool, cleanup: ExitStack) -> bool:
     home = Ledger(Location(config.out))
     home.lock(config.workers > 1, cleanup)
     swap_in(home)
     home.check_is_ours()
-    found = shared_survey(corpus, home.out) if config.workers > 1 and not home.finished() else survey(corpus)
+    was_fp16 = home.finished() and not config.overwrite and not Manifest.read(home.out).encoder.dtype
+    is_shared, may_widen = config.workers > 1 and not home.finished(), not like and not was_fp16
+    found = shared_survey(corpus, may_widen, home.out) if is_shared else survey(corpus, may_widen)
     ledger = replacement_of(home) if home.finished() and config.overwrite else home
     request = {"rows": found.digest, **defining_settings(config)}
     earlier = ledger.goal() or {}
     begun_with = earlier["encoder"] if earlier.get("request") == request else None
 
     log.info(f"Read {found.rows:,} rows. Loading the {'vocabulary' if found.features else 'encoder'}.")
-    preparer = make_preparer(config, found, trust_remote_code, begun_with)
-    check_targets(found.examples, preparer.vocabulary, preparer.info.vocabulary_name)
+    preparer = make_preparer(config, like, found, trust_remote_code, begun_with)
     files = preparer.tokenizers.files() | {TABLE: save({"table": preparer.table.detach().contiguous()})}
     checksums = {name: checksum(content) for name, content in files.items()}
     row_bytes = preparer.row_bytes(found)
     part_rows = max(1, round(config.shard_megabytes * 2**20 / row_bytes))
     parts = range(-(-found.rows // part_rows))
     goal = {"request": request, "encoder": stored(preparer.info), "checksums": checksums, "part_rows": part_rows}
-    if not ledger.finished():
-        _check_space(ledger.out, round(found.rows * row_bytes) + sum(map(len, files.values())), ledger is not home)
     resumes = _resumes(ledger, goal, config)
+    if not ledger.finished():
+        if found.solutions:  # which a set for validation alone lacks
+            check_writable(found.examples, preparer.vocabulary, preparer.info.vocabulary_name, like is not None)
+        check_targets(found.examples, preparer.vocabulary, preparer.info.vocabulary_name)
+        _check_space(ledger.out, round(found.rows * row_bytes) + sum(map(len, files.values())), ledger is not home)
     if ledger is home:
         discard(replacement_of(home))  # what an --overwrite has abandoned
     if resumes and ledger.finished():
@@ -108,7 +114,7 @@ def _resumes(ledger: Ledger, ours: dict[str, Any], config: BuildConfig) -> bool:
     """Whether the folder has this goal already. If it has another, that is an error unless it may be overwritten."""
     # In this order, because a worker beside this one may begin and finish at any moment.
     finished, theirs = ledger.finished(), ledger.goal() or {}
-    if theirs == ours:
+    if theirs == ours or (finished and theirs and _given(theirs) == _given(ours)):
         return True
     if finished:
         raise SemdecError(f"{config.out} holds another shard set.", "Pass another --out, or --overwrite to replace it.")
@@ -121,6 +127,12 @@ def _resumes(ledger: Ledger, ours: dict[str, Any], config: BuildConfig) -> bool:
             "Repeat its command to resume it, or pass --overwrite to start again.",
         )
     return False
+
+
+def _given(goal: dict[str, Any]) -> list[Any]:
+    """What of it the user has chosen. The rest is worked out, which another release may do differently."""
+    derived = {"shape"} | ({"y_tokenizer.json"} if not goal["request"].get("like") else set())
+    return [goal["request"], {key: x for key, x in (goal["encoder"] | goal["checksums"]).items() if key not in derived}]
 
 
 def _check_space(out: Location, size: int, beside_old: bool) -> None:
@@ -175,7 +187,7 @@ def _write_part(
 
         writing = thread.submit(write, [])
         for window in _windows(rows):
-            samples = preparer.samples([row for _, row in window], counts)
+            samples = preparer.samples([row for _, row in window], [split for split, _ in window], counts)
             writing.result()
             writing = thread.submit(write, [(row[0], s) for row, s in zip(window, samples, strict=True) if s])
             advance(len(window))

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 
+from semdec.errors import SemdecError
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.progress_bar import progress_bar
@@ -17,6 +18,7 @@ log = logging.getLogger("semdec")
 
 _SAMPLES_AT_ONCE = 64
 _LOSSLESS = "distilbert/distilgpt2"
+_MOST_UNWRITABLE = 0.02  # of the rows. Fewer are left out of training, and counted
 _STORED_SAMPLES, _CHARACTERS, _SHOWN = 128, 4096, 40
 
 
@@ -43,6 +45,20 @@ def _verify_samples(split: Split, numbers: np.ndarray) -> int:
                 split.folder / index_name(split.tar_of(number)), f"it has the wrong hashes for sample {number}"
             )
     return len(numbers)
+
+
+def check_writable(texts: list[Text], vocabulary: Vocabulary, name: str, is_inherited: bool) -> None:
+    """Refuse a vocabulary that has no tokens for many of these targets."""
+    targets = vocabulary.targets([text.thinking for text in texts], [text.solution for text in texts])
+    lost = [(text, ids) for text, (ids, _) in zip(texts, targets, strict=True) if vocabulary.has_unknown(ids)]
+    if len(lost) > _MOST_UNWRITABLE * len(texts):
+        text, ids = min(lost, key=lambda pair: len(pair[1]))
+        was, written = (text.thinking + text.solution)[-80:], "".join(vocabulary.read_target(ids[1:-1].tolist()))[-80:]
+        raise SemdecError(
+            f"the tokenizer of {name} has no tokens for parts of {len(lost):,} of {len(texts):,} sampled targets: "
+            f"{was!r} becomes {written!r}.",
+            f"Pass --vocabulary {_LOSSLESS}, which writes any text{', and leave out --like' * is_inherited}.",
+        )
 
 
 def check_targets(texts: list[Text], vocabulary: Vocabulary, name: str) -> None:

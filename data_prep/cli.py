@@ -29,7 +29,7 @@ def run_build(parser: Parser, args: list[str]) -> tuple[dict[str, Any] | None, d
         "sources",
         nargs="+",
         help="JSONL, JSON, CSV, TSV, Parquet or .txt files, folders of them, line-aligned files as PROBLEMS+SOLUTIONS, "
-        "or data sets as OWNER/NAME[[:CONFIG]:SPLIT].",
+        "vectors as MATRIX.npy+TEXTS, - for standard input, or data sets as OWNER/NAME[[:CONFIG]:SPLIT].",
     )
     parser.add_class_arguments(BuildConfig, skip={"overwrite", "columns"})
     parser.add_column_flags("problem", "thinking", "solution", "messages", "data_a", "data_b")

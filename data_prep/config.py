@@ -7,11 +7,11 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal
 
-from semdec.config import DEFAULT_SHARDS, Pooling, check_range
+from semdec.config import DEFAULT_SHARDS, check_range
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.columns import Columns
 from semdec.schema import ADDED, MAY_CHANGE
-from semdec.shards.manifest import BDtype, Features
+from semdec.shards.manifest import Features
 
 DEFAULT_ENCODER = "ukung/semantic-lite-2"
 DEFAULT_VAL_FRACTION = 0.02
@@ -29,10 +29,10 @@ class BuildConfig:
     """The model whose tokenizer and table the decoder writes with, if not the encoder."""
     features: Features | None = None
     """What to store: Data A and B (the default), Data A alone, or none, so that the encoder runs in training."""
-    b_dtype: BDtype | None = None
-    """How Data B is stored. By default fp16; int8 takes little over half the space."""
-    pooling: Pooling | None = None
-    """How Data B becomes Data A, for an encoder that does not pool by itself. By default its own kind, or mean."""
+    b_dtype: Literal["fp16", "int8"] | None = None
+    """How Data B is stored. By default fp16, or fp32 if yours need it; int8 takes little over half the space."""
+    pooling: Literal["mean", "cls", "last"] | None = None
+    """How Data B becomes Data A. By default as sentence-transformers does, or mean."""
     layer: int | None = field(default=None, metadata=ADDED)
     """Take Data B from this hidden state: 0 is the embeddings, and -1 the last layer. Data A does not change."""
     prefix: str | None = field(default=None, metadata=ADDED)
@@ -73,7 +73,7 @@ class BuildConfig:
             check_range(self, "", "val_fraction", 0, 1)
         if self.like and os.path.realpath(self.like) == os.path.realpath(self.out):
             raise SemdecError(f"--like and --out are both {self.out}.", "Pass another --out.")
-        if self.columns.features:
+        if self.columns.has_features:
             self._check_own_features()
         if self.layer is not None and self.features == "a":
             raise SemdecError("--layer chooses Data B, which --features a does not store.", "Leave out --layer.")
@@ -83,9 +83,14 @@ class BuildConfig:
     def _check_own_features(self) -> None:
         columns = self.columns
         unused = {name: getattr(self, name) is not None for name in ("layer", "prefix", "language")}
-        unused |= {"pooling": bool(self.pooling and columns.data_a), "encoder": bool(self.encoder and self.vocabulary)}
+        unused |= {
+            "pooling": bool(self.pooling and (columns.data_a or columns.matrix)),
+            "encoder": bool(self.encoder and self.vocabulary),
+        }
         if flag := next((name for name, is_given in unused.items() if is_given), None):
             raise SemdecError(f"--{flag} has no effect on features of your own.", "Leave it out.")
+        if columns.matrix and columns.data_b:
+            raise SemdecError("a matrix gives Data A alone.", "For both, name a .npy file in each row's cells.")
         if self.features == "none" or (self.features == "ab" and not columns.data_b):
             raise SemdecError(f"--features {self.features} needs an encoder, and these are your own.", "Leave it out.")
         if not (self.vocabulary or self.encoder or self.like):

@@ -5,16 +5,20 @@ import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
+from data_prep.like import Like
 from semdec.errors import SemdecError
+from semdec.inputs.pipes import spooled
 from semdec.inputs.rows import Row
-from semdec.inputs.sources import Input, find_inputs, read_input, version_of
+from semdec.inputs.sources import Input, find_inputs, has_matrix, read_input, version_of
 from semdec.shards.samples import text_hash
 
 log = logging.getLogger("semdec")
@@ -26,10 +30,10 @@ MOST_SHOWN = 8
 class Corpus:
     """The rows that have a problem and a solution. Each reading streams them from the sources again."""
 
-    def __init__(self, sources: list[str], config: BuildConfig) -> None:
+    def __init__(self, sources: list[str], config: BuildConfig, like: Like | None, cleanup: ExitStack) -> None:
         fraction = DEFAULT_VAL_FRACTION if config.val_fraction is None else config.val_fraction
-        train = [found for source in sources for found in find_inputs(source)]
-        val = find_inputs(config.val) if config.val else []
+        train = [found for source in sources for found in find_inputs(spooled(source, config.columns, cleanup))]
+        val = find_inputs(spooled(config.val, config.columns, cleanup)) if config.val else []
         # A pattern such as *.jsonl takes in the validation file too. If there is no other, it was meant.
         held_out = set(map(_identity, val))
         train = [found for found in train if _identity(found) not in held_out] or train
@@ -47,7 +51,14 @@ class Corpus:
             held_out = {*named["val"], *named["test"]}
             train = [found for found in train if found not in held_out]
         self._val_shares = [*((found, 0 if val else fraction) for found in train), *((found, 1) for found in val)]
-        self.columns = replace(config.columns, among_others=len(self._val_shares) > 1)
+        matrices = [has_matrix(found) for found, _ in self._val_shares]
+        if any(matrices) and not all(matrices) and not config.columns.data_a:
+            raise SemdecError(
+                "some sources have no matrix.", "Give each as MATRIX.npy+TEXTS, or name a --columns.data_a."
+            )
+        columns = replace(config.columns, among_others=len(matrices) > 1, matrix=any(matrices))
+        self.columns = replace(config, columns=replace(columns, in_fp32=bool(like and like.encoder.dtype))).columns
+        self._inherited = like.problems() if like and 0 < fraction < 1 else {}
 
     def __len__(self) -> int:
         """The number of inputs."""
@@ -56,7 +67,8 @@ class Corpus:
     def identity(self) -> str:
         """Changes when an input's name or content does, or the way in which it is read."""
         facts = [asdict(self.columns), self._val_shares, [version_of(found) for found, _ in self._val_shares]]
-        return xxh3_64_hexdigest(json.dumps(facts, default=str).encode())
+        inherited = b"".join(problems.tobytes() for problems in self._inherited.values())
+        return xxh3_64_hexdigest(json.dumps(facts, default=str).encode() + inherited)
 
     def announce(self) -> None:
         train, val = (
@@ -74,13 +86,19 @@ class Corpus:
         """One input's rows, each with its split. `counts` learns of those that lose something or are left out."""
         found, val_share = self._val_shares[number]
         for row in read_input(found, self.columns):
-            if row.loss:
-                counts[row.loss] += 1
-            if (row.features if self.columns.features else row.text.problem) and row.text.solution:
-                # A hash of the problem decides, so that repeats never straddle the splits.
-                yield "val" if row.problem_hash < val_share * 2**64 else "train", row
+            if row.note:
+                counts[row.note] += 1
+            if (row.features if self.columns.has_features else row.text.problem) and row.text.solution:
+                yield "val" if val_share == 1 else self._split(row.problem_hash, val_share), row
             else:
                 counts["skipped"] += 1
+
+    def _split(self, problem: int, val_share: float) -> str:
+        """The one that it has in the `--like` set. Or else its hash decides, so that repeats stay together."""
+        for split, known in self._inherited.items():
+            if (at := known.searchsorted(np.uint64(problem))) < len(known) and known[at] == problem:
+                return split
+        return "val" if problem < val_share * 2**64 else "train"
 
     def rows_from(self, start: int, input_rows: list[int]) -> Iterator[tuple[str, Row]]:
         """All rows from this one on. Given how many each input has, the inputs before it are not opened."""

@@ -2,8 +2,10 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 
 import numpy as np
 from torch import Tensor
@@ -36,15 +38,15 @@ class Preparer:
 
     @cached_property
     def source(self) -> SourceTokenizer:
-        return SourceTokenizer(self.tokenizers, self.text, self.info.prefix)
+        return SourceTokenizer(self.tokenizers, self.text, self.info, lambda: self.encoder)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizers.main, self.text)
 
-    def samples(self, rows: list[Row], counts: Counter[str]) -> list[Sample | None]:
+    def samples(self, rows: list[Row], splits: list[str], counts: Counter[str]) -> list[Sample | None]:
         """Tokenize and encode. A row that is left out gives None, and `counts` learns what became of each."""
-        samples = self._tokenized(rows, counts)
+        samples = self._tokenized(rows, counts, splits)
         if not self.encoder:
             return [sample and self._with_own(sample, row) for sample, row in zip(samples, rows, strict=True)]
         kept = [sample for sample in samples if sample]
@@ -56,23 +58,34 @@ class Preparer:
     def row_bytes(self, survey: Survey) -> float:
         """The mean size of a stored row, judged by the survey's examples without encoding them."""
         shape, examples, total = self.info.shape, survey.examples, 0
-        own_b = round(tally.vectors / survey.rows) if (tally := survey.features.get("data_b")) else 0
+        each, own_b = self.info.stored_as.itemsize, self._own_length(survey)
         for sample in filter(None, self._tokenized([Row(text, "") for text in examples], Counter())):
             arrays, b = [ids.nbytes for ids in (sample.source, sample.target, sample.y)], own_b or len(sample.source)
-            arrays += [DIGEST.itemsize] * self.info.is_own + [2 * shape.a.width] * (self.features != "none")
+            arrays += [DIGEST.itemsize] * self.info.is_own + [each * shape.a.width] * (self.features != "none")
             if self.features == "ab":
-                arrays += [b * shape.b.width, 4 * shape.b.width] if self.b_dtype == "int8" else [2 * b * shape.b.width]
+                width = shape.b.width
+                arrays += [b * width, 2 * each * width] if self.b_dtype == "int8" else [each * b * width]
             total += tar_bytes([len(json.dumps(vars(sample.text))), *(_NPY_HEADER + size for size in arrays)])
         return total / len(examples) + INDEX.itemsize
 
-    def _tokenized(self, rows: list[Row], counts: Counter[str]) -> list[Sample | None]:
+    def _own_length(self, survey: Survey) -> int:
+        """The mean number of vectors that a row keeps of a user's own Data B."""
+        lengths, limit = own.lengths if (own := survey.features.get("data_b")) else [], self.text.max_source_tokens
+        kept = (rows * min(length, limit) for length, rows in lengths if length <= limit or not self.drops_overlong)
+        return round(sum(kept) / survey.rows)
+
+    def _tokenized(self, rows: list[Row], counts: Counter[str], splits: Sequence[str] = ()) -> list[Sample | None]:
         texts = [row.text for row in rows]
         solutions, sources = [text.solution for text in texts], self._sources(rows)
         targets = self.vocabulary.targets([text.thinking for text in texts], solutions)
         samples: list[Sample | None] = []
-        for text, source, target, y in zip(texts, sources, targets, self.tokenizers.ys(solutions), strict=True):
+        for text, source, target, y, split in zip_longest(
+            texts, sources, targets, self.tokenizers.ys(solutions), splits
+        ):
             too_long = source[1] or target[1]
             fate = "skipped" if not len(source[0]) else "dropped" if too_long and self.drops_overlong else "kept"
+            if fate == "kept" and split == "train" and self.vocabulary.has_unknown(target[0]):
+                fate = "unwritable"
             counts[fate] += 1
             if fate == "kept":
                 cuts = {"cut": too_long, "cut_source": source[1], "cut_target": target[1], "cut_y": y[1]}
@@ -98,10 +111,11 @@ class Preparer:
         return self._with_features(sample, a, None if b is None else b[: len(sample.source)])
 
     def _with_features(self, sample: Sample, a: np.ndarray, b: np.ndarray | None) -> Sample:
+        dtype = self.info.stored_as
         if b is None or self.features == "a":
-            return replace(sample, a=a.astype(FEATURE))
-        b, scale = quantize(b) if self.b_dtype == "int8" else (b.astype(FEATURE, copy=False), None)
-        return replace(sample, a=a.astype(FEATURE), b=b, b_scale=scale)
+            return replace(sample, a=a.astype(dtype))
+        b, scale = quantize(b, dtype) if self.b_dtype == "int8" else (b.astype(dtype, copy=False), None)
+        return replace(sample, a=a.astype(dtype), b=b, b_scale=scale)
 
     def _encoded(self, samples: list[Sample], encoder: FrozenEncoder) -> list[Sample]:
         a, b = encoder(Packed.of([sample.source for sample in samples]))

@@ -16,6 +16,8 @@ _BAR = 40
 _RARE_COUNTS = {
     "tool_answers": ("tool calls", "{:,} of the skipped rows answer with a tool call"),
     "tool_history": ("tool history", "{:,} conversations lost the tool calls of earlier turns, and keep the results"),
+    "more_references": ("references", "{:,} rows are further solutions from a list"),
+    "unwritable": ("unwritable", "{:,} training rows are left out: the vocabulary has no token for a part of each"),
     "in_both_splits": ("overlap", "{:,} validation rows have a problem that is also trained on"),
 }
 
@@ -60,7 +62,11 @@ def describe_sample(folder: str, number: int) -> dict[str, Any]:
 def render(facts: dict[str, Any]) -> str:
     encoder, text, counts = facts["encoder"], facts["text"], facts["counts"]
     shape = encoder["shape"]
-    features = {"ab": f"stored in {facts['b_dtype']}", "a": "stored in fp16", "none": "computed in training"}
+    features = {
+        "ab": f"stored in {facts['b_dtype']}",
+        "a": f"stored in {encoder['dtype'] or 'fp16'}",
+        "none": "computed in training",
+    }
     layer = "" if encoder["layer"] is None else f" from layer {encoder['layer']}"
     b = "" if facts["features"] == "a" else f", B {shape['b']['width']} per token{layer}"
     lines = {

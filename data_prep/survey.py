@@ -3,16 +3,18 @@
 import fcntl
 import json
 import logging
+import os
 from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from data_prep.corpus import MOST_SHOWN, Corpus, row_hash
+from data_prep.tally import Summary, Tally
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row, Usage
 from semdec.progress_bar import progress_bar
@@ -39,49 +41,39 @@ class Survey:
     """The first of the training split, enough to train the Y-Encoder's BPE."""
     examples: list[Text] = field(default_factory=list)
     """A few hundred rows at even intervals, from which to estimate sizes."""
-    features: dict[str, "Tally"] = field(default_factory=dict)
+    features: dict[str, Summary] = field(default_factory=dict)
     """Of a user's own, by role."""
+    in_fp32: bool = False
+    files: dict[str, list[int]] = field(default_factory=dict)
+    """The version of each that a cell names."""
 
 
-@dataclass
-class Tally:
-    """Of all rows' Data A, or their Data B."""
-
-    width: int
-    vectors: int = 0
-    squares: float = 0.0
-    squares_of_means: float = 0.0
-    """Of each row's mean vector."""
-
-    def add(self, array: np.ndarray, role: str, where: str) -> None:
-        if array.shape[-1] != self.width:
-            raise SemdecError(
-                f"{where} has a {role} of width {array.shape[-1]:,}, and the rows before it have {self.width:,}.",
-                "Make all rows' features with one model. Data B is (rows, width).",
-            )
-        self.vectors += array.size // self.width
-        self.squares += float(np.square(array).sum())
-        self.squares_of_means += float(np.square(np.atleast_2d(array).mean(0)).sum())
-
-    @property
-    def rms(self) -> float:
-        return (self.squares / (self.vectors * self.width)) ** 0.5
-
-
-def survey(corpus: Corpus) -> Survey:
-    found, characters, interval = Survey(input_rows=[0] * len(corpus)), 0, 1
-    hashes, problems, usages = array("Q"), {"train": array("Q"), "val": array("Q")}, set[Usage]()
+def survey(corpus: Corpus, may_widen: bool) -> Survey:
+    """If it `may_widen` them, features that fp16 would blur are read again in fp32, since they name their rows."""
     corpus.announce()
+    found = _read(corpus)
+    if may_widen and not found.in_fp32 and any(summary.blurs_in_fp16 for summary in found.features.values()):
+        log.info("fp16 would lose the differences between these features, so they are stored in fp32.")
+        corpus.columns = replace(corpus.columns, in_fp32=True)
+        return _read(corpus, shows=False)
+    return found
+
+
+def _read(corpus: Corpus, shows: bool = True) -> Survey:
+    found, characters, interval = Survey(input_rows=[0] * len(corpus), in_fp32=corpus.columns.in_fp32), 0, 1
+    tallies: dict[str, Tally] = {}
+    hashes, problems, usages = array("Q"), {"train": array("Q"), "val": array("Q")}, set[Usage]()
     for number, split, row in progress_bar("Reading", "rows", items=_numbered_rows(corpus, found.counts)):
         text = row.text
         hashes.append(row_hash(split, row))
         problems[split].append(row.problem_hash)
         if row.usage and row.usage not in usages:
             usages.add(row.usage)
-            if len(usages) <= MOST_SHOWN:
+            if shows and len(usages) <= MOST_SHOWN:
                 _show(row)
         for role, own in row.features.arrays().items() if row.features else ():
-            found.features.setdefault(role, Tally(own.shape[-1])).add(own, role, row.where)
+            tallies.setdefault(role, Tally(role)).add(own, row.where)
+        found.files |= {name: _version(name) for name in row.features.files} if row.features else {}
         found.has_thinking |= bool(text.thinking)
         if split == "train" and characters < _BPE_CHARACTERS:
             found.solutions.append(text.solution)
@@ -102,13 +94,14 @@ def survey(corpus: Corpus) -> Survey:
             raise SemdecError(
                 f"no file was read by --columns.{role} {name!r}.", "Check that name, or leave out the flag."
             )
+    found.features = {role: tally.summary() for role, tally in tallies.items()}
     found.hashes, found.digest, in_order = np.asarray(hashes), xxh3_64_hexdigest(hashes), np.sort(hashes)
     found.counts["repeated"] = int((in_order[1:] == in_order[:-1]).sum())
     found.counts["in_both_splits"] = int(np.isin(problems["val"], problems["train"], kind="sort").sum())
     return found
 
 
-def shared_survey(corpus: Corpus, out: Location) -> Survey:
+def shared_survey(corpus: Corpus, may_widen: bool, out: Location) -> Survey:
     """The one that another worker has left in the build's folder, or else a new one, which is left there.
 
     Where files can be locked, workers that start together wait for the first.
@@ -121,15 +114,16 @@ def shared_survey(corpus: Corpus, out: Location) -> Survey:
             lock = cleanup.enter_context(name.local.open("a"))
             with suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
-        if not facts_file.is_file():
-            found = survey(corpus)
+        found = Survey(**json.loads(facts_file.read_bytes())) if facts_file.is_file() else None
+        if not found or any(_version(name) != version for name, version in found.files.items()):
+            found = survey(corpus, may_widen)
             hashes_file.write_bytes(found.hashes.tobytes())
             facts_file.write_bytes(json.dumps(vars(found) | {"hashes": None}, default=vars).encode())
             return found
     log.info("Another worker has read the input.")
-    found = Survey(**json.loads(facts_file.read_bytes()))
+    corpus.columns = replace(corpus.columns, in_fp32=found.in_fp32)
     found.counts, found.examples = Counter(found.counts), [Text(**text) for text in found.examples]  # type: ignore[arg-type]
-    found.features = {role: Tally(**tally) for role, tally in found.features.items()}  # type: ignore[arg-type]
+    found.features = {role: Summary(**summary) for role, summary in found.features.items()}  # type: ignore[arg-type]
     local = hashes_file.local
     found.hashes = np.memmap(local, "<u8", "r") if local else np.frombuffer(hashes_file.read_bytes(), "<u8")
     return found
@@ -139,6 +133,12 @@ def remove_surveys(out: Location) -> None:
     for name in (out / LEDGER).sizes():
         if name.startswith("survey-"):
             (out / LEDGER / name).unlink()
+
+
+def _version(name: str) -> list[int]:
+    with suppress(OSError):
+        return [(stat := os.stat(name)).st_size, stat.st_mtime_ns]
+    return []
 
 
 def _numbered_rows(corpus: Corpus, counts: Counter[str]) -> Iterator[tuple[int, str, Row]]:

@@ -14,6 +14,7 @@ from semdec.frozen.tokens import Tokenized
 from semdec.inputs.features import OwnFeatures, as_array
 from semdec.inputs.rows import stripped
 from semdec.progress_bar import progress_bar
+from semdec.shards.channels import SAME_LENGTH
 from semdec.shards.manifest import EncoderInfo
 
 log = logging.getLogger("semdec")
@@ -63,9 +64,12 @@ def spans(count: int, batch_size: int, label: str) -> Iterator[slice]:
 
 
 def listed_features(
-    a: Any, b: Any, model: ModelConfig, encoder: EncoderInfo
+    a: Any, b: Any, model: ModelConfig, encoder: EncoderInfo, lengths: tuple[float, float]
 ) -> tuple[list[OwnFeatures], list[Origin | None]]:
-    """Each row's, with its origin if it has one. They have the widths and the parts that this model needs."""
+    """Each row's, with its origin if it has one. They have the widths and the parts that this model needs.
+
+    `lengths` are those that all its training vectors had, or 0.
+    """
     pools = encoder.is_own and encoder.pooling and b is not None
     if b is None and model.uses_b:
         raise SemdecError(
@@ -81,12 +85,16 @@ def listed_features(
         raise SemdecError(f"there are {len(all_a)} of Data A and {len(all_b)} of Data B.", "Give as many of each.")
     vectors = _arrays(all_a, 1, "Data A", encoder.shape.a.width)
     matrices = _arrays(all_b, 2, "Data B", encoder.shape.b.width)
+    is_normalized = encoder.pooling and not encoder.is_own
+    if a_length := 1.0 if is_normalized else lengths[0]:
+        vectors = [_at_length(x, a_length) for x in vectors]
+    if lengths[1] and encoder.is_own:
+        matrices = [_at_length(x, lengths[1]) for x in matrices]
     if model.uses_a:
-        is_normalized = encoder.pooling and not encoder.is_own
-        _check_scale(vectors, "Data A", 1.0 if is_normalized else encoder.shape.a.usual_length)
+        _check_scale(vectors, "Data A", a_length or encoder.shape.a.usual_length)
     if model.uses_b and encoder.is_own:  # an encoder's gain is from made-up ids, and says less about its Data B
         _check_scale(matrices, "Data B", encoder.shape.b.usual_length)
-    features = [OwnFeatures(*pair) for pair in zip_longest(vectors, matrices)]
+    features = [OwnFeatures(a, b, encoder.stored_as) for a, b in zip_longest(vectors, matrices)]
     return features, [getattr(x, "semdec_origin", None) for x in all_b or all_a]
 
 
@@ -113,8 +121,15 @@ def _arrays(rows: list[Any], dimensions: int, name: str, width: int) -> list[np.
     return arrays
 
 
+def _at_length(x: np.ndarray, length: float) -> np.ndarray:
+    """One that is near it stays as it is, since a large offset would turn a small correction into a large one."""
+    ratios = np.linalg.norm(x.astype(float), axis=-1, keepdims=True) / length
+    is_off = (ratios > SAME_LENGTH) | ((ratios > 0) & (ratios < 1 / SAME_LENGTH))
+    return x / np.where(is_off, ratios, 1).astype(np.float32)
+
+
 def _check_scale(arrays: list[np.ndarray], name: str, usual: float) -> None:
-    lengths = [float(np.sqrt(np.square(array).sum(-1).mean())) for array in arrays]
+    lengths = [float(np.sqrt(np.square(array, dtype=float).sum(-1).mean())) for array in arrays]
     if far := [number for number, length in enumerate(lengths) if not usual / _FAR <= length <= usual * _FAR]:
         log.warning(
             f"{len(far):,} of {len(arrays):,} are far from the trained scale, and may decode to noise: {name} "

@@ -6,6 +6,7 @@ import logging
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import dropwhile
 from pathlib import Path
@@ -39,10 +40,11 @@ def run_training(parser: Parser, args: list[str], stop: StopRequest) -> tuple[Co
     parser.add_argument("--deepspeed", nargs="?", metavar="FILE", help="DeepSpeed settings, if not the usual ZeRO-2.")
     parser.add_argument("--deepspeed_config", metavar="FILE", help="The same, as some launch scripts spell it.")
     parser.add_argument("--local_rank", type=int, help="Passed by the deepspeed launcher, and ignored.")
-    flags = parser.parse(args)
-    config, ds_config = from_flags(Config, flags), flags["deepspeed_config"] or flags["deepspeed"]
 
     with stop.on(signal.SIGUSR1):  # the scheduler's warning may come while the job still starts
+        flags = _run_flags(parser, args)
+        config, ds_config = from_flags(Config, flags), flags["deepspeed_config"] or flags["deepspeed"]
+
         from semdec.training.loop import train
 
         return config, train(config, Path(ds_config) if ds_config else None, flags["trust_remote_code"], stop)
@@ -53,7 +55,7 @@ def plan(parser: Parser, args: list[str]) -> None:
     _add_config_arguments(parser)
     parser.add_class_arguments(ClusterConfig, "cluster")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    flags = parser.parse(args)
+    flags = _run_flags(parser, args)
     config, cluster = from_flags(Config, flags), from_flags(ClusterConfig, flags["cluster"])
 
     from semdec.reports.estimate import estimate, render
@@ -79,7 +81,9 @@ def ablate(parser: Parser, args: list[str]) -> None:
         from semdec.training.loop import train
 
         runs = variations(flags["vary"])
-        configs = [from_flags(Config, parser.parse([*args, *own, f"--out={out / name}"])) for name, own in runs.items()]
+        configs = [
+            from_flags(Config, _run_flags(parser, [*args, *own, f"--out={out / name}"])) for name, own in runs.items()
+        ]
         for config in configs[flags["worker"] :: flags["workers"]]:
             log.info(f"\n{config.out}")
             if stopped_by := train(config, None, flags["trust_remote_code"], stop):
@@ -135,7 +139,9 @@ def run_evaluation(parser: Parser, args: list[str]) -> tuple["Scores", dict[str,
 def compare(parser: Parser, args: list[str]) -> None:
     """Set runs against the first of them, with their seeds grouped, in a table and a page."""
     _add_run_arguments(parser, "runs", nargs="+")
-    parser.add_argument("--data", metavar="DIR", help="Score all on this shard set, and not each on its own.")
+    parser.add_argument(
+        "--data", action="append", metavar="DIR", help="A shard set for all, or one for each run in turn."
+    )
     parser.add_argument("--out", default="report.html", help="The page to write.")
     parser.add_argument("--beams", type=int, help="Also compare BLEU and chrF, with this many beams. 1 is greedy.")
     _add_batch_size(parser)
@@ -166,7 +172,7 @@ def generate(parser: Parser, args: list[str]) -> None:
     """Write an answer to each problem, or to each vector."""
     _add_run_arguments(parser)
     parser.add_argument("problems", nargs="*", default=[], help="The problems, each in quotes.")
-    parser.add_argument("--file", help="More of them: a text file, a .npy file of Data A, or any source of a build.")
+    parser.add_argument("--file", help="More of them: a text file, a .npy file of Data A, any source of a build, or -.")
     parser.add_column_flags("problem", "messages", "data_a", "data_b")
     parser.add_argument("--max_new_tokens", type=int, help="Stop an answer here, if not at the model's own limit.")
     _add_decoding_arguments(parser)
@@ -177,10 +183,13 @@ def generate(parser: Parser, args: list[str]) -> None:
 
     from semdec.generate import fitted_problems, load
     from semdec.inputs.columns import Columns
+    from semdec.inputs.pipes import spooled
     from semdec.inputs.sources import read_problems
     from semdec.models.decoding import Answer
 
-    rows = [*read_problems(flags["file"], Columns(**flags["columns"], needs_solution=False))] if flags["file"] else []
+    with ExitStack() as cleanup:
+        columns = Columns(**flags["columns"], needs_solution=False)
+        rows = [*read_problems(spooled(flags["file"], columns, cleanup), columns)] if flags["file"] else []
     features = [row.features for row in rows if row.features]
     if features and flags["problems"]:
         raise SemdecError("there are both texts and features to answer.", "Give them in two commands.")
@@ -231,6 +240,21 @@ def doctor(parser: Parser, args: list[str]) -> None:
     if failed:
         raise SemdecError(failed[0])
     log.info("A job will work on these ranks.")
+
+
+def _run_flags(parser: Parser, args: list[str]) -> dict[str, Any]:
+    """With `--init_from`, the model's settings default to that run's, and on a resume to the run's own."""
+    if not (flags := parser.parse(args))["init_from"]:
+        return flags
+
+    from semdec.saved.checkpoint import newest_whole
+    from semdec.saved.model_folder import ModelFolder
+
+    own, _ = newest_whole(Path(flags["out"]))
+    theirs = asdict(own.config if own else ModelFolder(Path(flags["init_from"])).info.config)
+    defaults = {f"{part}.{name}": value for part in ("model", "y_encoder") for name, value in theirs[part].items()}
+    parser.set_defaults(defaults | {"train.infonce_weight": theirs["train"]["infonce_weight"]})
+    return parser.parse(args)
 
 
 def _add_config_arguments(parser: Parser) -> None:

@@ -10,12 +10,12 @@ import reprlib
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from semdec.errors import SemdecError
+from semdec.errors import SemdecError, counted
 from semdec.schema import ADDED, MAY_CHANGE
 
 N = TypeVar("N", int, float)
 Conditioning = Literal["both", "a_only", "a_spread", "b_only", "none"]
-Pooling = Literal["mean", "cls", "last"]
+Pooling = Literal["mean", "cls", "last", "sentence-transformers"]
 
 DEFAULT_SHARDS = "data/shards"
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -166,7 +166,7 @@ class TrainConfig:
     optimizer: Literal["adamw", "muon"] = "adamw"
     """muon trains the decoder's matrices with Muon, and the rest with AdamW. It suits --model.block modern."""
     warmup_steps: int = 50
-    """Steps of linear warm-up."""
+    """Steps of linear warm-up, which takes at most a third of the run."""
     weight_decay: float = 0.01
     """Decoupled weight decay."""
     max_grad_norm: float = 1.0
@@ -219,6 +219,15 @@ class TrainConfig:
             raise SemdecError(
                 f"--train.batch_size {self.batch_size} counts samples over all ranks, and there are {ranks} ranks.",
                 f"Pass --train.batch_size {ranks} or more, or use fewer ranks.",
+            )
+
+    def check_patience(self, steps: int) -> None:
+        if self.patience and (validations := (steps - 1) // self.eval_every) <= self.patience:
+            every = (steps - 1) // (2 * self.patience + 2)
+            raise SemdecError(
+                f"--train.patience {self.patience} could never end this run: in its {counted(steps, 'step')}, "
+                f"it has {counted(validations, 'validation')} before the last.",
+                f"Pass --train.eval_every {every} or less." if every else "Leave it out, or train for longer.",
             )
 
     def total_steps(self, samples: int) -> int:

@@ -24,13 +24,18 @@ log = logging.getLogger("semdec")
 
 PRESETS = "small", "base"
 _REPEATED = "--config", "--mix"
+_ONCE = {
+    "--data": "To train on several sets, pass the others as --mix. To score several, run one command for each.",
+    "--val": "Name a folder, or a glob in quotes.",
+    "--file": "Name a folder, or a glob in quotes.",
+}
 _PATHS = "data", "out", "init_from", "like", "val", "encoder", "vocabulary", "samples", "file"
 _COLUMNS = {
     "problem": "The column that the encoder reads. Any column may be a path (a.b), or several joined (a+b).",
     "thinking": "The reasoning that the decoder writes first. By default `thinking`, if there is one; '' for none.",
     "solution": "The answer that the decoder writes and the Y-Encoder embeds.",
     "messages": "A conversation, in place of the problem and the solution.",
-    "data_a": "Your own Data A, in place of an encoder's: a list of numbers, or the path of a .npy file.",
+    "data_a": "Your own Data A: a list of numbers, a .npy file's path, or numbered columns as e*.",
     "data_b": "Your own Data B: the same, with a vector for each token or frame.",
 }
 
@@ -65,10 +70,11 @@ class Parser(ArgumentParser):
         # A column's default gives way to a file's own layout, and the same name, once given, does not.
         if "columns" in values:
             values["columns"] = {role: name for role, name in values["columns"].items() if f"--columns.{role}" in given}
-        if "mix" in values and len(set(given.get("--data", ()))) > 1:
-            log.warning(f"only the last --data counts, which is {values['data']}. To train on several, pass --mix.")
+        for flag, remedy in _ONCE.items():
+            if len(set(given.get(flag, ()))) > 1 and not isinstance(values[flag[2:]], list):
+                raise SemdecError(f"{flag} is given twice, and takes one.", remedy)
         # A shell leaves the ~ in --out=~/runs as it is, and so does YAML.
-        return values | {name: os.path.expanduser(values[name]) for name in _PATHS if values.get(name)}
+        return values | {name: os.path.expanduser(values[name]) for name in _PATHS if isinstance(values.get(name), str)}
 
     def _split(self, args: list[str]) -> tuple[list[tuple[str, str | None]], list[str]]:
         """The flags, each with its value if it has one, and the positionals."""

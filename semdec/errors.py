@@ -1,5 +1,7 @@
 """The one kind of error that users see without a traceback."""
 
+import shlex
+
 DIVERGED = "Try its checkpoint with the lowest validation loss (--best), or train again with a lower --train.lr."
 START_ANEW = "What was saved before is untouched. Start a new run with a lower --train.lr."
 
@@ -18,6 +20,11 @@ def diverged(step: int) -> SemdecError:
 def summary(error: BaseException) -> str:
     """The first line of another library's error, to quote in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def quoted(path: object) -> str:
+    """For a command that a message suggests."""
+    return shlex.quote(str(path))
 
 
 def counted(count: int, noun: str) -> str:

@@ -13,6 +13,10 @@ PARTIAL = ".*.partial"
 """The pattern of what a crash can leave behind."""
 
 
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "semdec"
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` when the block ends well."""

@@ -48,7 +48,7 @@ class TrainedModel:
             parameter.data = parameter.to(dtype)
         self._model, self._decoder, self._config = model, model.decoder, folder.info.config
         self._folder, self._trust_remote_code, self._device = folder, trust_remote_code, device
-        self._source = SourceTokenizer(folder.tokenizers, folder.info.text, folder.info.encoder.prefix)
+        self._source = SourceTokenizer(folder.tokenizers, folder.info.text, folder.info.encoder, self._encoder)
         self._encoders: dict[bool, FrozenEncoder] = {}
         if other := folder.info.encoder.vocabulary:
             table = Pretrained.recorded(other, folder.path, trust_remote_code).table()
@@ -111,7 +111,7 @@ class TrainedModel:
         decoding = Decoding(max_new_tokens, temperature, top_p, _or_random(seed), beams, num_answers)
         info = self._folder.info
         model, limit = self._config.model, info.text.max_source_tokens
-        features, origins = listed_features(a, b, model, info.encoder)
+        features, origins = listed_features(a, b, model, info.encoder, (self._length("a"), self._length("b")))
         if model.copies and not all(origins):
             raise SemdecError(
                 "this model copies tokens of its problem, which only the tensors that `encode` gave can tell it.",
@@ -171,6 +171,9 @@ class TrainedModel:
         for span in spans(len(solutions), batch_size, "Embedding"):
             vectors.append(aligner.y_encoder.embed_packed(*self._packed(solutions[span])).cpu())
         return torch.cat(vectors)
+
+    def _length(self, side: str) -> float:
+        return float(standard.length) if (standard := getattr(self._decoder, f"standard_{side}", None)) else 0.0
 
     def _write(
         self, context: Callable[[slice], Context], hashes: list[int], decoding: Decoding, batch_size: int

@@ -6,8 +6,11 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+from semdec.files import user_cache
+
 os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "HF_HOME": os.environ.get("HF_HOME") or f"{user_cache().parent}/huggingface",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OMP_NUM_THREADS": "1",  # the models are tiny, and idle threads spin
     "TORCHINDUCTOR_CACHE_DIR": os.environ.get(
@@ -16,6 +19,7 @@ os.environ |= {
     "WANDB_DATA_DIR": tempfile.gettempdir(),
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
+    "XDG_CACHE_HOME": f"{tempfile.gettempdir()}/semdec-tests-{os.getuid()}",
 }
 pytest.register_assert_rewrite("tests.support", "tests.oracle")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

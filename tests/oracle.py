@@ -1,6 +1,7 @@
 """The plain version of everything: padded batches, torch's own layers, full logits, one process, stock AdamW."""
 
 import json
+import statistics
 from unittest.mock import patch
 
 import torch
@@ -213,11 +214,34 @@ def plain_chances(samples, rows, size):
     return (high * weights).clamp(max=1)
 
 
-def plain_losses(model, samples, table, gains=(1, 1, 1, 1), candidates=None):
+def plain_standard(vectors):
+    """Each channel's centre and scale."""
+    channels = torch.stack(vectors).float().T.tolist()
+    centres = list(map(statistics.median, channels))
+    deviations = [[abs(x - centre) for x in xs if x != centre] for xs, centre in zip(channels, centres, strict=True)]
+    scales = [1.4826 * statistics.median_low(some or [0]) for some in deviations]
+    usual = statistics.median(filter(None, scales))
+    floors = [min(usual, max(usual / 1000, max(some) / 8)) if some else usual for some in deviations]
+    return torch.tensor(centres), torch.tensor(list(map(max, scales, floors)))
+
+
+def plain_standards(samples):
+    """Of a set of at most 251 samples, from up to 16 rows of each one's Data B."""
+    all_b = [torch.tensor(s["b.npy"]) for s in samples]
+    rows = [b[at] for b in all_b for at in {n * len(b) // 16 for n in range(16)}]
+    return plain_standard([torch.tensor(s["a.npy"]) for s in samples]), plain_standard(rows)
+
+
+def plain_weights(folder):
+    """A model folder's, which need no standards."""
+    return {name: x for name, x in load_file(folder / "model.safetensors").items() if not name.startswith("standard_")}
+
+
+def plain_losses(model, samples, table, gains=((0, 1), (0, 1), 1, 1), candidates=None):
     """With the ids and the chances of `candidates`, "ce" is the sampled one."""
-    a = pad([s["a.npy"] for s in samples], torch.float32)[0] * gains[0]
+    a = pad([s["a.npy"] for s in samples], torch.float32)[0]
     b, b_real = pad([s["b.npy"] for s in samples], torch.float32)
-    b = b * gains[1]
+    a, b = ((x - centre) / scale for x, (centre, scale) in zip((a, b), gains, strict=False))
     target, real = pad([s["target.npy"] for s in samples], torch.long)
 
     def written(logits):
@@ -291,12 +315,12 @@ def plain_run(run, shards, follows=False):
     constants = {"prior.counts": counts} if hasattr(model, "prior") else {}
     model.load_state_dict(JointModel(config, Manifest.read(shards).encoder.shape, 2048).weights() | constants)
 
-    gains = [shape[name]["gain"] for name in ("a", "b", "table")]
+    gains = [*plain_standards(samples), shape["table"]["gain"]]
     gains.append(gains[2] / 8)  # the power of two nearest to the root of the tiny table's width
     groups = [{"params": [p], "slow": name.startswith("y_encoder")} for name, p in model.named_parameters()]
     muon, lines = {"adamw": lambda *_: None, "muon": PlainMuon}[train.optimizer](model, config), []
     optimizer = torch.optim.AdamW(groups, weight_decay=train.weight_decay, betas=(0.8, 0.95) if muon else (0.9, 0.999))
-    hold = [min(1, (step + 1) / train.warmup_steps) for step in range(train.steps)]
+    hold = [min(1, (step + 1) / max(1, min(train.warmup_steps, train.steps // 3))) for step in range(train.steps)]
     decay = torch.linspace(1, 0, (int(0.9 * train.steps) if muon else train.steps // 5) + 2)[1:-1].tolist()
     shares = map(min, hold, [1] * (train.steps - len(decay)) + decay)
     for step, share in enumerate(shares, 1):
@@ -320,7 +344,7 @@ def plain_run(run, shards, follows=False):
         optimizer.step()
         if follows:
             saved = load_file(run / f"checkpoints/step-{step:08}.safetensors")
-            model.load_state_dict({name: weight for name, weight in saved.items() if "/" not in name})
+            model.load_state_dict({name: weight for name, weight in saved.items() if name in model.state_dict()})
         figures = {"loss": loss, **terms, "grad_norm": norm}
         if candidates:
             figures["ce_sampled"] = figures.pop("ce")

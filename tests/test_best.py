@@ -94,9 +94,16 @@ def test_a_run_that_patience_ends_gives_its_best_weights_until_it_goes_on(data, 
     assert not list(run.glob("model-step-*"))
 
 
+def test_a_patience_that_could_never_end_the_run_is_refused(data, tmp_path, capsys):
+    settings = {"train.steps": 12, "train.patience": 2, "train.eval_every": 4}
+    assert "Pass --train.eval_every 1 or less" in refusal(capsys, train, data, tmp_path, settings)
+
+
 def test_a_seed_that_patience_ends_and_one_that_runs_out_are_one_arm(data, tmp_path, capsys):
     ended = train(data, tmp_path / "0", AS_OVERFITTED, {"train.patience": 2})
-    whole = train(data, tmp_path / "1", {"train.steps": 12, "train.seed": 1, "train.patience": 2})
+    whole = train(
+        data, tmp_path / "1", {"train.steps": 12, "train.seed": 1, "train.patience": 2, "train.eval_every": 3}
+    )
     assert max(losses(ended)) < max(losses(whole))
     capsys.readouterr()
     semdec("compare", ended, whole, "--out", tmp_path / "a.html")

@@ -67,7 +67,7 @@ def test_masks_land_where_the_plain_model_has_them_and_nothing_is_drawn(shards, 
     assert not [op for op in seen.counts if "bernoulli" in op.__name__]
 
     plain = oracle.plain_model(config, stored(manifest.encoder.shape))
-    plain.load_state_dict(model.weights() | model.constants())
+    plain.load_state_dict({k: x for k, x in (model.weights() | model.constants()).items() if "standard" not in k})
     (as_torchs_layers_drop if block == "classic" else at_the_edges)(plain)
     for weight in (plain.y_encoder.token_embed.weight, plain.y_encoder.pos_embed):
         weight.data *= factors(24)

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 from semdec.config import Config
 from semdec.schema import from_flags
 from semdec.training.validation import other_problems
-from tests.oracle import plain_losses, plain_model, read_split
+from tests.oracle import plain_losses, plain_model, plain_weights, read_split
 from tests.support import HEADS, build, metrics, refusal, scores, semdec, train
 
 
@@ -21,7 +21,7 @@ def test_eval_gives_the_oracles_figures_from_the_saved_weights(shards, tmp_path,
     run = train(shards, tmp_path, {"model.head": head, "train.steps": 12})
     config = from_flags(Config, yaml.safe_load((run / "config.yaml").read_text()))
     model = plain_model(config, json.loads((shards / "manifest.json").read_text())["encoder"]["shape"])
-    model.load_state_dict(load_file(run / "model/model.safetensors"))
+    model.load_state_dict(plain_weights(run / "model"))
     samples, table = read_split(shards, "val"), load_file(shards / "table.safetensors")["table"]
     others = other_problems(np.array([xxh3_64_intdigest(s["text.json"]["problem"].encode()) for s in samples], "u8"))
     swapped = [samples[j] | {"target.npy": s["target.npy"]} for s, j in zip(samples, others, strict=True)]
@@ -88,7 +88,7 @@ def test_a_set_without_validation_rows_trains_and_eval_says_why_it_cannot(source
 def test_shards_built_again_with_another_split_are_not_taken_for_the_runs_own(source, encoder, tmp_path, capsys):
     run = train(build(source, tmp_path / "shards", encoder), tmp_path / "run", {"train.infonce_weight": 0})
     build(source, tmp_path / "shards", encoder, "--overwrite", "--val_fraction=0.5")
-    assert "no longer in" in refusal(capsys, semdec, "eval", run)
+    assert "no longer where" in refusal(capsys, semdec, "eval", run)
 
 
 def test_a_missing_or_damaged_model_is_refused(run, tmp_path, capsys):

@@ -75,15 +75,15 @@ def test_a_model_whose_encoder_has_moved_says_where_to_put_it(capsys):
 
 @pytest.mark.parametrize("file", ["shards/manifest.json", "run/model/config.json"])
 def test_newer_shards_and_models_are_refused(file, capsys):
-    Path(file).write_text('{"format_version": 3}')
+    Path(file).write_text('{"format_version": 4}')
     error = refusal(capsys, semdec, "eval", "run")
-    assert "has format version 3" in error
+    assert "has format version 4" in error
     assert "Upgrade semdec" in error
 
 
 def test_a_newer_checkpoint_is_refused_and_not_taken_for_damage(capsys):
     with safe_open(STORED / CHECKPOINT, "pt") as file:
-        metadata = file.metadata() | {"format_version": "3"}
+        metadata = file.metadata() | {"format_version": "4"}
     save_file(load_file(STORED / CHECKPOINT), newer := CHECKPOINT.with_name("step-00000091.safetensors"), metadata)
     assert "Upgrade semdec" in refusal(capsys, semdec, "train", "--config", "run/config.yaml")
     assert newer.exists()

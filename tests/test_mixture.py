@@ -97,8 +97,7 @@ def test_unsuited_sets_and_bad_shares_are_refused(shards, more, live_shards, enc
     ):
         flags = [*train_flags(shards, tmp_path / "run"), *(arg for one in mix for arg in ("--mix", one))]
         assert cause in refusal(capsys, semdec, "train", *flags)
-    semdec("plan", "--data", more, "--data", shards)
-    assert "pass --mix" in capsys.readouterr().err
+    assert "as --mix" in refusal(capsys, semdec, "plan", "--data", more, "--data", shards)
 
 
 def test_patience_ends_a_run_at_the_same_step_across_a_requeue(overfitted_run, tmp_path, capsys):

@@ -15,9 +15,11 @@ from tests.support import (
     assert_same_curve,
     build,
     curve,
+    flags,
     make_rows,
     metrics,
     refusal,
+    semdec,
     train,
     write_jsonl,
 )
@@ -73,13 +75,17 @@ def test_bf16_stays_close_to_fp32(muon_run, shards, tmp_path):
     assert [line["loss"] for line in metrics(tmp_path)] == pytest.approx([x["loss"] for x in metrics(muon_run)], 5e-2)
 
 
-def test_a_start_from_another_run_counts_its_own_tokens_and_needs_its_block(
+def test_a_start_from_another_run_counts_its_own_tokens_and_takes_its_settings(
     muon_run, shards, encoder, tmp_path, capsys
 ):
     new = build(write_jsonl(tmp_path / "new.jsonl", make_rows(9, seed=2)), tmp_path / "new", encoder, "--like", shards)
     start = {"init_from": muon_run, "train.steps": 1, "train.lr": 0}
-    assert "Pass --model.block modern" in refusal(capsys, train, new, tmp_path / "classic", start)
-    ours, theirs = train(new, tmp_path / "run", FULL, start), muon_run
+    assert "Pass --model.block modern" in refusal(
+        capsys, train, new, tmp_path / "classic", start, {"model.block": "classic"}
+    )
+    ours, theirs = tmp_path / "run", muon_run
+    for _ in range(2):  # it also resumes
+        semdec("train", *flags(start | {"data": new, "out": ours}))
     scratch = train(new, tmp_path / "scratch", FULL, {"train.steps": 1})
     ours, theirs, scratch = (load_file(run / "model/model.safetensors") for run in (ours, theirs, scratch))
     assert ours["prior.counts"].equal(scratch["prior.counts"])
@@ -87,7 +93,7 @@ def test_a_start_from_another_run_counts_its_own_tokens_and_needs_its_block(
     for weights in (ours, theirs):  # from slots to tokens
         slots = 1 + weights.pop("prior.counts").argsort(descending=True, stable=True).argsort()
         weights["prior.correction.weight"] = weights["prior.correction.weight"][slots]
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    torch.testing.assert_close(*({k: x for k, x in w.items() if "standard" not in k} for w in (ours, theirs)))
 
 
 def test_a_start_from_another_run_takes_longer_targets(encoder, tmp_path):

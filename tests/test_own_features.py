@@ -143,12 +143,11 @@ def test_workers_and_like_give_the_same_set_and_one_changed_number_gives_another
         ("b", [1.0] * 10, "shape (10,)"),
         ("a", [1.0] * 5 + [float("nan")], "NaN"),
         ("a", [1.0] * 5 + [None], "NaN"),
-        ("a", [1.0] * 5 + [7e4], "past fp16"),
-        ("a", [1.0] * 5 + [1e300], "past fp16"),
+        ("a", [1.0] * 5 + [1e300], "holds inf"),
         ("a", ["one"] * 6, "no number"),
         ("a", "gone.npy", "No such file"),
         ("a", "pickled.npy", "cannot read"),
-        ("a", "[1. 2. ... 6.]", "holds the text"),
+        ("a", "[1. 2. ... 6.]", "was shortened"),
     ],
 )
 def test_a_bad_cell_is_refused_with_its_place(key, value, cause, tmp_path, capsys):
@@ -167,8 +166,6 @@ def test_a_bad_cell_is_refused_with_its_place(key, value, cause, tmp_path, capsy
 
 def test_what_cannot_work_with_own_features_is_refused(own, shards, encoder, tmp_path, capsys):
     source, out = own.parent / "rows.jsonl", tmp_path / "out"
-    tiny = save("jsonl", [row | {"a": row["a"] * 1e-8} for row in own_rows(5)], tmp_path)
-    assert "too small for fp16" in refusal(capsys, build, tiny, out, encoder, A)
     assert "Pass a --vocabulary" in refusal(capsys, prep, "build", source, A)
     assert "--layer has no effect" in refusal(capsys, build, source, out, encoder, A, "--layer=1")
     assert "needs an encoder" in refusal(capsys, build, source, out, encoder, A, "--features=none")
@@ -176,12 +173,11 @@ def test_what_cannot_work_with_own_features_is_refused(own, shards, encoder, tmp
     assert "these rows do not" in refusal(capsys, prep, "build", source, "--like", shards, "--out", out, A)
 
 
-def test_features_on_another_scale_do_not_pass_for_a_models_own(own, own_run, encoder, tmp_path, capsys, warnings):
+def test_features_on_another_scale_do_not_pass_for_a_models_own(own, own_run, encoder, tmp_path, capsys):
     scaled = save("jsonl", [row | {"a": row["a"] / 9} for row in own_rows()], tmp_path)
     build(scaled, tmp_path / "1", encoder, A, B)
     assert "another scale" in refusal(capsys, semdec, "eval", own_run, "--data", tmp_path / "1")
-    prep("build", scaled, "--like", own_run, "--trust_remote_code", "--out", tmp_path / "2", A, B)
-    assert "another scale" in warnings[-1]
+    assert "another scale" in refusal(capsys, prep, "build", scaled, "--like", own_run, "--out", tmp_path / "2", A, B)
 
 
 def test_a_pooled_data_a_has_a_gain_of_its_own(encoder, tmp_path):
@@ -216,9 +212,12 @@ def test_a_run_is_the_same_on_two_ranks_and_across_a_resume(own, own_run, tmp_pa
 
 def test_compare_pairs_runs_without_problems_by_their_answers(own, own_run, encoder, tmp_path, capsys):
     held_out = {sample["a.npy"].tobytes() for sample in oracle.read_split(own, "val")}
-    val = save("jsonl", [row for row in own_rows() if row["a"].astype("f2").tobytes() in held_out][::-1], tmp_path)
-    flags = "--val", val, "--vocabulary", encoder, "--trust_remote_code", "--out", tmp_path / "shards", A
-    prep("build", own.parent / "rows.jsonl", *flags)
+    rows = [row for row in own_rows() if row["a"].astype("f2").tobytes() in held_out]
+    for name, val in (("backwards", rows[::-1]), ("shards", rows)):
+        flags = "--val", save("jsonl", val, tmp_path), "--vocabulary", encoder, "--trust_remote_code", A
+        prep("build", own.parent / "rows.jsonl", *flags, "--out", tmp_path / name)
+    other = train(tmp_path / "backwards", tmp_path / "other")
+    assert "do not pair up" in refusal(capsys, compared, capsys, own_run, other, "--out", tmp_path / "page.html")
     runs = own_run, train(tmp_path / "shards", tmp_path / "run")
     columns, _ = compared(capsys, *runs, "--out", tmp_path / "page.html")
     first, second = (scores(capsys, run)["nll"] for run in runs)

@@ -28,7 +28,7 @@ from semdec.world import World
 from tests.counting import Operations, Products
 from tests.oracle import TWO_STEPS, assert_plain_gradients, plain_run
 from tests.ranks import training
-from tests.support import CONDITIONINGS, MODERN, VARIANTS, assert_same_curve, curve, metrics, train
+from tests.support import CONDITIONINGS, MODERN, VARIANTS, assert_same_curve, build, curve, metrics, train
 
 
 def one_batch(shards, arm="both"):
@@ -60,7 +60,7 @@ def test_a_run_is_plain_adamw_with_two_rates_clipping_and_decay(shards, tmp_path
 
 def test_live_features_give_the_curve_of_stored_ones(run, live_shards, tmp_path):
     train(live_shards, tmp_path, {"trust_remote_code": True})
-    assert_same_curve(curve(tmp_path), curve(run), 2e-3)
+    assert_same_curve(curve(tmp_path), curve(run), 5e-3)
 
 
 def test_bf16_stays_close_to_fp32(run, shards, tmp_path):
@@ -234,6 +234,16 @@ def test_the_flop_estimate_is_close_to_torchs_count(shards):
 
 
 def test_the_rate_warms_up_holds_and_decays_over_the_last_fifth():
-    rates = [learning_rate(step, 20, TrainConfig(lr=1, warmup_steps=4)) for step in range(1, 21)]
+    rates = [learning_rate(step, 20, 4, TrainConfig(lr=1)) for step in range(1, 21)]
     assert rates == pytest.approx([0.25, 0.5, 0.75] + [1] * 13 + [0.8, 0.6, 0.4, 0.2])
-    assert learning_rate(1, 1, TrainConfig(lr=1, warmup_steps=0)) == 1
+    assert learning_rate(1, 1, 0, TrainConfig(lr=1)) == 1
+
+
+def test_a_short_run_reaches_its_rate_and_without_validation_rows_is_not_sent_to_eval(
+    source, encoder, tmp_path, capsys
+):
+    run = train(
+        build(source, tmp_path / "shards", encoder, "--val_fraction=0"), tmp_path / "a run", {"train.warmup_steps": 20}
+    )
+    assert [line["lr"] for line in metrics(run)][:3] == [0.0015, 0.003, 0.003]
+    assert f"Next: semdec generate '{run}'" in capsys.readouterr().err

@@ -22,7 +22,7 @@ from semdec.models.decoding import _search, answer_keys, decode
 from semdec.models.layout import unpadded
 from semdec.schema import from_flags
 from semdec.shards.manifest import EncoderShape, Signal
-from tests.oracle import plain_losses, plain_model, read_split
+from tests.oracle import plain_losses, plain_model, plain_weights, read_split
 from tests.support import MODERN, build, make_rows, metrics, refusal, scores, semdec, snapshot, train, write_jsonl
 
 PROBLEMS = ["red fox", "green hen runs runs runs", "Task 7: add 1 and 2."]
@@ -49,7 +49,7 @@ def model(trained):
 def test_scores_and_embeddings_are_the_oracles(trained, plain_shards, model):
     config = from_flags(Config, yaml.safe_load((trained / "config.yaml").read_text()))
     plain = plain_model(config, json.loads((plain_shards / "manifest.json").read_text())["encoder"]["shape"])
-    plain.load_state_dict(load_file(trained / "model/model.safetensors"))
+    plain.load_state_dict(plain_weights(trained / "model"))
     samples, table = read_split(plain_shards, "val"), load_file(plain_shards / "table.safetensors")["table"]
     problems, solutions = ([s["text.json"][key] for s in samples] for key in ("problem", "solution"))
 

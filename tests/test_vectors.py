@@ -142,16 +142,6 @@ def test_decoding_needs_no_encoder_beside_a_vocabulary(borrowed):
         moved.rename(encoder)
 
 
-def test_a_models_own_prompts_are_suggested_by_name(source, bert, tmp_path, warnings):
-    folder = shutil.copytree(bert, tmp_path / "prompted")
-    prompts = {"prompts": {"document": "", "passage": "passage: ", "query": "query: "}, "default_prompt_name": "query"}
-    (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
-    build(source, tmp_path / "with", folder, "--prefix=query: ")
-    assert not any("--prefix" in warning for warning in warnings)
-    build(source, tmp_path / "without", folder)
-    assert any("Pass --prefix 'query: ' for its prompt 'query', or --prefix 'passage: '" in w for w in warnings)
-
-
 def test_compare_pairs_other_encoders_by_text_and_names_what_differs(run, borrowed, source, bert, tmp_path, capsys):
     rows = read(source)
     backwards = write_jsonl(tmp_path / "backwards.jsonl", rows[::-1])

@@ -1,5 +1,6 @@
 """The shard sets that a run trains on, as one: `--data`, and each `--mix`."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,12 +9,14 @@ import numpy as np
 
 from semdec.batches.order import MixedOrder, Order, Shuffle
 from semdec.config import Config, TrainConfig
-from semdec.errors import SemdecError
+from semdec.errors import SemdecError, counted, quoted
 from semdec.frozen.suiting import differences
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import Manifest
 from semdec.shards.samples import ARRAYS, Sample
 from semdec.shards.split import ENTRY, Split
+
+log = logging.getLogger("semdec")
 
 
 class Mixture:
@@ -36,8 +39,22 @@ class Mixture:
         """How many samples it takes to pass over `--data` once."""
         return round(len(self.splits[0]) / self.shares[0]) if len(self.splits[0]) else 0
 
-    def order(self, train: TrainConfig, shuffle: Shuffle) -> Order | MixedOrder:
-        orders = [Order(len(split), train.seed, shuffle) for split in self.splits]
+    def held_out_elsewhere(self) -> list[list[int]]:
+        """For each set, its training samples whose problem another set validates on and does not train on."""
+        if len(self.splits) == 1:
+            return [[]]
+        problems = problems_held_out(self.splits)
+        found = [split.where(lambda index: np.isin(index["problem"], problems)).tolist() for split in self.splits]
+        for folder, split, numbers in zip(self.folders, self.splits, found, strict=True):
+            if numbers and len(numbers) == len(split):
+                raise SemdecError(f"all of {folder} is validation data of another set.", "Leave out one of them.")
+            if numbers:
+                log.info(f"Not training on {counted(len(numbers), 'row')} of {folder} that another set validates on.")
+        return found
+
+    def order(self, train: TrainConfig, shuffle: Shuffle, without: Sequence[list[int]] = ()) -> Order | MixedOrder:
+        pairs = zip(self.splits, without or [[] for _ in self.splits], strict=True)
+        orders = [Order(len(split), train.seed, shuffle, np.array(numbers, int)) for split, numbers in pairs]
         return MixedOrder(orders, self.shares, train.batch_size) if len(orders) > 1 else orders[0]
 
     def spaced(self, count: int) -> np.ndarray:
@@ -82,6 +99,16 @@ class Mixture:
         return [(self.splits[at], self._starts[at], np.flatnonzero(owners == at)) for at in np.unique(owners)]
 
 
+def problems_held_out(training: list[Split]) -> np.ndarray:
+    """Those that a mixture of these leaves out: any set validates on them, and does not itself train on them."""
+    found = [np.empty(0, "<u8")]
+    for split in training if len(training) > 1 else ():
+        problems = Split(split.home, split.manifest, "val").problems()
+        repeated = split.entries(split.where(lambda index, val=problems: np.isin(index["problem"], val)))  # type: ignore[misc]
+        found.append(np.setdiff1d(problems, repeated["problem"]))
+    return np.concatenate(found)
+
+
 def _folder_and_share(argument: str) -> tuple[str, float | None]:
     """A folder's own name may end in "=2020"."""
     argument = os.path.expanduser(argument)
@@ -115,10 +142,11 @@ def _joined(folders: list[str], manifests: list[Manifest], given: Sequence[float
     tokenizers, fingerprint = Tokenizers.of_shards(folders[0], first), first.fingerprint
     for folder, other, share in zip(folders[1:], manifests[1:], given[1:], strict=True):
         found = differences(first.encoder, first.text, tokenizers, aligns, folder, other)
+        found += ["another type of features"] * (other.encoder.dtype != first.encoder.dtype)
         if found := found + ["other --features"] * (other.features != first.features):
             raise SemdecError(
                 f"--mix {folder} was built with {' and '.join(found)} than --data {folders[0]}.",
-                f"Build it with `--like {folders[0]}`.",
+                f"Build it with `--like {quoted(folders[0])}`.",
             )
         fingerprint += f"+{other.fingerprint[:16]}" + (f"={share}" if share else "")
     marker = next((manifest.text.marker for manifest in manifests if manifest.text.marker), None)

@@ -1,6 +1,6 @@
 """The order of the samples: an endless stream of epochs, each a seeded permutation of a whole split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
@@ -20,15 +20,19 @@ class Order:
     samples: int
     seed: int
     shuffle: Shuffle = "feistel"
+    without: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    """The ascending numbers of samples that it never gives."""
 
     def at(self, positions: np.ndarray) -> np.ndarray:
         """The sample number at each of these positions of the stream."""
-        epochs, places = np.divmod(positions, self.samples)
+        size = self.samples - len(self.without)
+        epochs, places = np.divmod(positions, size)
         if self.shuffle == "feistel":
-            return _feistel(places, self.samples, hashed(self.seed, epochs))
-        for epoch in np.unique(epochs).tolist():
-            places[epochs == epoch] = _array(self.samples, self.seed, epoch)[places[epochs == epoch]]
-        return places
+            places = _feistel(places, size, hashed(self.seed, epochs))
+        else:
+            for epoch in np.unique(epochs).tolist():
+                places[epochs == epoch] = _array(size, self.seed, epoch)[places[epochs == epoch]]
+        return places + np.searchsorted(self.without - np.arange(len(self.without)), places, side="right")
 
     def of_step(self, step: int, batch_size: int) -> np.ndarray:
         """Steps count from 1."""

@@ -26,6 +26,7 @@ class Contents:
     a_width: int
     b_width: int
     b_dtypes: frozenset[str]
+    floats: torch.dtype
     y: bool
 
 
@@ -71,23 +72,23 @@ class Parcel:
         return self.buffer.view(torch.int32)[self.column(name)[layout.owners] // 4 + layout.positions + skip].long()
 
     def _data_a(self) -> Tensor | None:
-        return self._halves(self.column("a"), self.contents.a_width) if self.contents.a_width else None
+        return self._floats(self.column("a"), self.contents.a_width) if self.contents.a_width else None
 
     def _data_b(self, layout: Layout) -> Tensor | None:
         if not (width := self.contents.b_width):
             return None
-        starts, before = self.column("b")[layout.owners], layout.positions * width
+        starts, before, each = self.column("b")[layout.owners], layout.positions * width, self.contents.floats.itemsize
         if "int8" not in self.contents.b_dtypes:
-            return self._halves(starts + 2 * before, width)
+            return self._floats(starts + each * before, width)
         scales = self.column("b_scale")[layout.owners]
         b = windows(self.buffer.view(torch.int8), starts + before, width)
-        b = dequantize(b, self._halves(scales, width), self._halves(scales + 2 * width, width))
-        if "fp16" not in self.contents.b_dtypes:
+        b = dequantize(b, self._floats(scales, width), self._floats(scales + each * width, width))
+        if len(self.contents.b_dtypes) == 1:
             return b
-        return b.where(scales[:, None] > 0, self._halves((starts + 2 * before) * (scales == 0), width))
+        return b.where(scales[:, None] > 0, self._floats((starts + each * before) * (scales == 0), width))
 
-    def _halves(self, starts: Tensor, width: int) -> Tensor:
-        return windows(self.buffer.view(torch.float16), starts // 2, width)
+    def _floats(self, starts: Tensor, width: int) -> Tensor:
+        return windows(self.buffer.view(self.contents.floats), starts // self.contents.floats.itemsize, width)
 
 
 def table_bytes(samples: int) -> int:

@@ -120,7 +120,8 @@ class Reader:
         model, manifest = self.config.model, self.split.manifest
         a_width = manifest.encoder.shape.a.width * (model.uses_a and manifest.features != "none")
         b_width = manifest.encoder.shape.b.width * (model.uses_b and manifest.features == "ab")
-        return Contents(a_width, b_width, self.split.b_dtypes, self.config.aligns)
+        floats = torch.float32 if manifest.encoder.dtype else torch.float16
+        return Contents(a_width, b_width, self.split.b_dtypes, floats, self.config.aligns)
 
     def _parcel(
         self, entries: np.ndarray, problems: np.ndarray | None, paired: np.ndarray, rows: np.ndarray, slots: np.ndarray

@@ -2,20 +2,21 @@
 
 import json
 import logging
-import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from semdec.config import Pooling
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, quoted, summary
+from semdec.frozen.revisions import adapter_of, folder_revisions
+from semdec.frozen.sentences import SentenceEncoder
 from semdec.frozen.source import FrozenEncoder
 from semdec.frozen.trials import ignores_padding, needs_any, text_part
 from semdec.frozen.vocabulary import table_of
@@ -25,8 +26,7 @@ from semdec.shards.storage import Location, Place
 
 log = logging.getLogger("semdec")
 
-# Data A is normalized, so dividing by the root of the length is the same as the mean.
-_POOLINGS: dict[str, Pooling] = {"cls": "cls", "mean": "mean", "mean_sqrt_len": "mean", "lasttoken": "last"}
+_WITHOUT_WEIGHTS = "Transformer", "Pooling", "Normalize", "Dropout"  # of sentence-transformers' modules
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,18 @@ class Pretrained:
 
     @staticmethod
     def find(name: str, commit: str | None, trust_remote_code: bool) -> "Pretrained":
-        """A folder as it is now, or a hub model at this commit or else its latest."""
+        """A folder as it is now, or a hub model at this revision or else its latest."""
         if Path(name).is_dir():
-            return Pretrained(str(Path(name).resolve()), _revisions(Path(name))[-1], trust_remote_code)
-        from transformers.utils import cached_file
-
-        with _explained(name):
-            return Pretrained(name, commit or Path(cached_file(name, "config.json")).parent.name, trust_remote_code)
+            name, revisions = str(Path(name).resolve()), folder_revisions(Path(name), _latest)
+            if commit and commit.partition("+")[0] in revisions:
+                return Pretrained(name, commit, trust_remote_code)
+            found = Pretrained(name, revisions[-1], trust_remote_code)
+        elif commit:
+            return Pretrained(name, commit, trust_remote_code)
+        else:
+            found = Pretrained(name, _latest(name), trust_remote_code)
+        commits = [_latest(*file) for file in sorted(dict(found._foreign_code().values()).items())]
+        return replace(found, revision="+".join([found.revision, *commits]))
 
     @staticmethod
     def recorded(info: EncoderInfo | VocabularyInfo, home: Place, trust_remote_code: bool) -> "Pretrained":
@@ -53,11 +58,12 @@ class Pretrained:
         role = "encoder" if isinstance(info, EncoderInfo) else "vocabulary"
         inside = Location(home) / role
         for folder in filter(None, (inside.local, Path(info.name))):
-            if info.revision in _revisions(folder):
+            if info.revision.partition("+")[0] in folder_revisions(folder, _latest):
                 return Pretrained(str(folder.resolve()), info.revision, trust_remote_code)
+        is_elsewhere = inside.local and inside.local.resolve() != Path(info.name)
         raise SemdecError(
             f"the {role} in {info.name} is missing, or is not the one that the shards were built with.",
-            "Put the original files there" + (f", or in {inside}." if inside.local else "."),
+            "Put the original files there" + (f", or in {inside}." if is_elsewhere else "."),
         )
 
     def tokenizer(self) -> Any:
@@ -78,38 +84,63 @@ class Pretrained:
 
     def settings(self, name: str) -> Any:
         """One of its JSON files, or None if it has no such file."""
-        from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
-
         try:
-            if Path(self.name).is_absolute():
-                return json.loads(path.read_bytes()) if (path := Path(self.name, name)).exists() else None
-            if try_to_load_from_cache(self.name, name, revision=self.revision) is _CACHED_NO_EXIST:
-                return None
-            return json.loads(Path(hf_hub_download(self.name, name, revision=self.revision)).read_bytes())
+            return json.loads(path.read_bytes()) if (path := self._file(name)) else None
         except Exception as error:  # the hub, the network and a damaged file each raise their own
-            responses = (getattr(e, "response", None) for e in (error, error.__cause__))  # a mirror's is wrapped
-            if any(getattr(response, "status_code", None) == 404 for response in responses):
-                return None
             raise SemdecError(
                 f"cannot read {name} of {self.name}, which would say how it pools: {summary(error)}.",
                 "Try again with a network, or pass --pooling (most encoders have mean).",
             ) from error
 
-    def encoder(
-        self, pooling: Pooling | None, device: torch.device, layer: int | None = None
-    ) -> tuple[FrozenEncoder, torch.dtype]:
-        """The encoder, and the precision of its weights on disk. Only a GPU that has it computes in that."""
+    def check_reads_text(self) -> None:
+        """Whisper's decoder, for one, takes ids too, and would be given the name of a sound's file."""
+        import transformers
+
+        config = self._load(transformers.AutoConfig) if not adapter_of(Path(self.name)) else None
+        kind = transformers.MODEL_MAPPING.get(type(config), None)
+        reads = getattr(kind, "main_input_name", "input_ids")
+        if reads != "input_ids" and not getattr(config, "text_config", None):
+            raise SemdecError(
+                f"{self.name} reads {'pictures' if 'pixel' in reads else 'sound'} ({reads}), and no text.",
+                "Save its features as .npy files, and name those in a --columns.data_b, with a --vocabulary.",
+            )
+
+    def has_sentence_modules(self) -> bool:
+        return any(module["type"].endswith(".Pooling") for module in self.settings("modules.json") or [])
+
+    def sentence_encoder(self, prefix: str | None, device: torch.device) -> SentenceEncoder:
+        """As `encoder`, through sentence-transformers."""
+        from sentence_transformers import SentenceTransformer
+
+        self._check_modules()
+        options = {"dtype": "auto", "use_safetensors": True} | self._pinned("AutoModel")
+        with _explained(self.name, self.trust_remote_code):
+            model = SentenceTransformer(
+                self.name,
+                device="cpu",
+                revision=self._commit,
+                trust_remote_code=self.trust_remote_code,
+                model_kwargs=options,
+                config_kwargs=self._pinned("AutoConfig"),
+                processor_kwargs=self._pinned("AutoTokenizer"),
+            )
+            encoder = SentenceEncoder(model.to(device, _computing_dtype(model, device)), prefix)
+            encoder.may_pad = ignores_padding(encoder)
+        return encoder
+
+    def encoder(self, pooling: Pooling | None, device: torch.device) -> tuple[FrozenEncoder, torch.dtype]:
+        """The encoder, and the precision of its weights on disk."""
         from transformers import AutoModel
 
-        if _adapter_of(Path(self.name)) and not find_spec("peft"):
+        if adapter_of(Path(self.name)) and not find_spec("peft"):
             raise SemdecError(f"{self.name} holds an adapter.", "Install peft, or merge the adapter into its base.")
         model, report = self._load(AutoModel, dtype="auto", use_safetensors=True, output_loading_info=True)
         dtypes = {weight: weight.dtype for weight in model.parameters()}
-        keeps_dtype = device.type == "cuda" and (torch.bfloat16 not in dtypes.values() or has_bf16(device))
+        computing = _computing_dtype(model, device)
 
         def on_device(part: torch.nn.Module) -> FrozenEncoder:
             encoder = FrozenEncoder(part, pooling)
-            encoder.model.to(device, None if keeps_dtype else torch.float32)
+            encoder.model.to(device, computing)
             return encoder
 
         with _explained(self.name, self.trust_remote_code):  # code for another transformers may load, and not run
@@ -124,8 +155,6 @@ class Pretrained:
                 "Save it with `save_pretrained` of the model itself, and not of a compiled or wrapped one.",
             )
         encoder.may_pad = ignores_padding(encoder)
-        if layer is not None:
-            encoder.take_b_from(layer)
         return encoder, dtypes[table_of(encoder.model)]
 
     def table(self) -> Tensor:
@@ -133,74 +162,114 @@ class Pretrained:
         encoder, dtype = self.encoder(None, torch.device("cpu"))
         return table_of(encoder.model).detach().to(dtype)
 
+    @property
+    def _commit(self) -> str | None:
+        return None if Path(self.name).is_absolute() else self.revision.partition("+")[0]
+
     def _load(self, auto_class: Any, **options: Any) -> Any:
-        revision = None if Path(self.name).is_absolute() else self.revision
+        from transformers import AutoConfig
+
+        options |= {"revision": self._commit, "trust_remote_code": self.trust_remote_code}
+        if "+" in self.revision and auto_class is not AutoConfig:  # which may have its code in yet another place
+            options["config"] = self._load(AutoConfig)
         with _explained(self.name, self.trust_remote_code):
-            return auto_class.from_pretrained(
-                self.name, revision=revision, trust_remote_code=self.trust_remote_code, **options
+            return auto_class.from_pretrained(self.name, **options, **self._pinned(auto_class.__name__))
+
+    def _file(self, name: str) -> Path | None:
+        from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+
+        if not self._commit:
+            return path if (path := Path(self.name, name)).exists() else None
+        if try_to_load_from_cache(self.name, name, revision=self._commit) is _CACHED_NO_EXIST:
+            return None
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self._commit))
+        except Exception as error:  # the hub and the network each raise their own
+            responses = (getattr(e, "response", None) for e in (error, error.__cause__))  # a mirror's is wrapped
+            if any(getattr(response, "status_code", None) == 404 for response in responses):
+                return None
+            raise
+
+    def _foreign_code(self) -> dict[str, tuple[str, str]]:
+        """For each of transformers' classes whose code would come from another repository: that, and the file."""
+        found = {}
+        for name in ("config.json", "tokenizer_config.json") if self.trust_remote_code else ():
+            named = (self.settings(name) or {}).get("auto_map") or {}
+            for kind, places in (named if isinstance(named, dict) else {"AutoTokenizer": named}).items():
+                repository, _, module = next(filter(None, np.ravel(places))).rpartition("--")
+                if repository and kind in ("AutoConfig", "AutoModel", "AutoTokenizer"):
+                    found[kind] = repository, f"{module.rpartition('.')[0]}.py"
+        return found
+
+    def _pinned(self, kind: str) -> dict[str, str]:
+        """The option that keeps this class's code at its recorded commit."""
+        if not (commits := self.revision.split("+")[1:]) or kind not in (code := self._foreign_code()):
+            return {}
+        return {"code_revision": commits[sorted(dict(code.values())).index(code[kind][0])]}
+
+    def _check_modules(self) -> None:
+        """sentence-transformers would unpickle a module's weights, and some releases import whatever a folder names."""
+        for module in self.settings("modules.json"):
+            path, (package, _, kind) = module["path"], module["type"].rpartition(".")
+            activation = (
+                (self.settings(f"{path}/config.json") or {}).get("activation_function") if kind == "Dense" else ""
             )
+            if not package.startswith("sentence_transformers.") or not (activation or "torch.nn.").startswith(
+                "torch.nn."
+            ):
+                if not self.trust_remote_code:
+                    raise _untrusted(self.name)
+            elif kind not in _WITHOUT_WEIGHTS:
+                with _explained(self.name):
+                    if not self._file(f"{path}/model.safetensors"):
+                        raise SemdecError(
+                            f"the {kind} module of {self.name} has no safetensors, and semdec unpickles nothing.",
+                            "If you trust it, load it with sentence-transformers and `save` it to a new folder.",
+                        )
 
 
 def load_encoder(
     info: EncoderInfo, home: Place, trust_remote_code: bool, device: torch.device, needs_a: bool = True
 ) -> FrozenEncoder:
     """The encoder that the shard set or model folder `home` records."""
-    encoder, _ = Pretrained.recorded(info, home, trust_remote_code).encoder(info.pooling, device, info.layer)
+    pretrained = Pretrained.recorded(info, home, trust_remote_code)
+    if info.pooling == "sentence-transformers":
+        encoder: FrozenEncoder = pretrained.sentence_encoder(info.prefix or "", device)
+    else:
+        encoder, _ = pretrained.encoder(info.pooling, device)
+    if info.layer is not None:
+        encoder.take_b_from(info.layer)
     if not needs_a:
         encoder.drop_later_layers()
     return encoder
 
 
-def own_pooling(pretrained: Pretrained) -> Pooling | None:
-    """How a sentence-transformers model pools, or None for any other. Warns of what else it does to its vector."""
-    modules = {m["type"].rpartition(".")[2]: m["path"] for m in pretrained.settings("modules.json") or []}
-    if "Pooling" not in modules:
-        return None
-    settings = pretrained.settings(f"{modules['Pooling']}/config.json") or {}
-    named = settings.get("pooling_mode") or [key for key, on in settings.items() if key.startswith("pooling_") and on]
-    keys = [named] if isinstance(named, str) else named
-    modes = [key.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token") for key in keys]
-    pooling = _POOLINGS.get(modes[0]) if len(modes) == 1 else None
-
-    left_out = [] if pooling else [f"its pooling ({' and '.join(modes)}), for which the mean stands in"]
-    left_out += [f"its {name} module" for name in sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"})]
-    if left_out:
-        log.warning(f"Data A is not quite {pretrained.name}'s own vector. It leaves out {', '.join(left_out)}.")
-    return pooling
-
-
 def suggest_prompts(pretrained: Pretrained) -> None:
-    """Those of a sentence-transformers model, with its default first."""
-    with suppress(SemdecError):  # offline, a build with --pooling goes on without them
-        settings = pretrained.settings("config_sentence_transformers.json") or {}
-        prompts = {name: text for name, text in (settings.get("prompts") or {}).items() if text}
-        names = sorted(prompts, key=lambda name: name != settings.get("default_prompt_name"))[:4]
-        if flags := [f"--prefix {shlex.quote(prompts[name])} for its prompt {name!r}" for name in names]:
-            log.warning(f"{pretrained.name} was trained with prompts, and gets none.\nPass {', or '.join(flags)}.")
+    """Those of a sentence-transformers model that has no default one."""
+    prompts = (pretrained.settings("config_sentence_transformers.json") or {}).get("prompts") or {}
+    if flags := [f"--prefix {quoted(text)} for its prompt {name!r}" for name, text in prompts.items() if text][:4]:
+        log.info(f"{pretrained.name} has prompts, and gets none unless you pass {', or '.join(flags)}.")
 
 
-def _adapter_of(folder: Path) -> Path | None:
-    return path if folder.is_absolute() and (path := folder / "adapter_config.json").is_file() else None
+def _computing_dtype(model: torch.nn.Module, device: torch.device) -> torch.dtype | None:
+    """None for that of its weights on disk. Only a GPU that has it computes in that."""
+    has_it = device.type == "cuda" and (has_bf16(device) or all(p.dtype != torch.bfloat16 for p in model.parameters()))
+    return None if has_it else torch.float32
 
 
-def _revisions(folder: Path) -> list[str]:
-    """A hash of the folder, and for an adapter a second that covers its base too. Sets of format 1 have the first."""
-    own = _hash_folder(folder)
-    if not (adapter := _adapter_of(folder.absolute())):
-        return [own]
-    with _explained(str(folder)):
-        base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
-    theirs = "" if (folder / "config.json").exists() else Pretrained.find(base, None, False).revision
-    return [own, xxhash.xxh3_128_hexdigest(adapter.read_bytes() + (own + theirs).encode())]
+def _latest(name: str, file: str = "config.json") -> str:
+    """A hub repository's commit."""
+    from transformers.utils import cached_file
+
+    with _explained(name):
+        return Path(cached_file(name, file)).parents[file.count("/")].name
 
 
-def _hash_folder(folder: Path) -> str:
-    digest = xxhash.xxh3_128()
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.py"), *folder.glob("config.json")]):
-        with path.open("rb") as file:
-            while chunk := file.read(1 << 24):
-                digest.update(chunk)
-    return digest.hexdigest()
+def _untrusted(name: str) -> SemdecError:
+    return SemdecError(
+        f"the encoder {name} comes with Python code of its own.",
+        "Read that code, then pass --trust_remote_code (in Python, trust_remote_code=True) to run it.",
+    )
 
 
 @contextmanager
@@ -217,12 +286,11 @@ def _explained(name: str, runs_remote_code: bool = False) -> Iterator[None]:
         enable_progress_bars()  # the hub's, which went off with those of transformers
     try:
         yield
+    except SemdecError:
+        raise
     except Exception as error:  # a model's own code can raise anything
         if "trust_remote_code" in str(error) and not runs_remote_code:
-            raise SemdecError(
-                f"the encoder {name} comes with Python code of its own.",
-                "Read that code, then pass --trust_remote_code (in Python, trust_remote_code=True) to run it.",
-            ) from error
+            raise _untrusted(name) from error
         remedy = "Check its name, the network and your hub login, or name a folder with safetensors weights."
         if "tiktoken` file" in str(error) or "sentencepiece" in str(error).lower():  # transformers tries both
             cause = f"cannot read the tokenizer of {name}, which is in a .model file."

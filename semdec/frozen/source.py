@@ -3,7 +3,7 @@
 import inspect
 import threading
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.config import Pooling
-from semdec.errors import SemdecError
+from semdec.errors import SemdecError, summary
 from semdec.frozen.tokens import PlainTokenizer, Tokenized, Tokenizers
 from semdec.frozen.vocabulary import table_of
 from semdec.kernels import fast_kernels
 from semdec.packed import Packed, slots_of, starts_of, to_device
-from semdec.shards.manifest import EncoderShape, Signal, TextFormat
+from semdec.shards.manifest import EncoderInfo, EncoderShape, Signal, TextFormat
 from semdec.shards.samples import ID
 
 _CPU_SLOTS, _GPU_SLOTS = 2048, 32768  # padded tokens in one pass
@@ -26,8 +26,10 @@ _ONE_AT_A_TIME = threading.Lock()  # each call hooks a model that threads may sh
 
 
 class SourceTokenizer:
-    def __init__(self, tokenizers: Tokenizers, text: TextFormat, prefix: str | None = None) -> None:
-        own = tokenizers.source
+    def __init__(self, tokenizers: Tokenizers, text: TextFormat, info: EncoderInfo, encoder: Callable[[], Any]) -> None:
+        """It asks for the `encoder` only if that does its own tokenizing."""
+        own, prefix, self._limit = tokenizers.source, info.prefix, text.max_source_tokens
+        self._encoder = encoder if info.pooling == "sentence-transformers" else None
         self._plain = PlainTokenizer(own, None) if own else PlainTokenizer(tokenizers.main, text)
         self._prefix = prefix or ""
         self._room = text.max_source_tokens - len(self._plain.before) - len(self._plain.after)
@@ -39,6 +41,8 @@ class SourceTokenizer:
 
     def sources(self, problems: Sequence[str]) -> list[Tokenized]:
         """The encoder's input, with the prefix and the special tokens that its tokenizer adds."""
+        if self._encoder:
+            return self._encoder().sources(problems, self._limit)
         before, after, room = self._plain.before, self._plain.after, self._room
         found = self._plain.ids([self._prefix + problem for problem in problems])
         return [(np.array(before + ids[:room] + after, ID), len(ids) > room) for ids in found]
@@ -82,12 +86,16 @@ class FrozenEncoder:
     def padded(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
         """Data A (B, A) and Data B (B, L, H) of a padded batch."""
         result, output = self._run(input_ids, attention_mask)
-        last = output.last_hidden_state
-        a = F.normalize(self._pool(last.float(), attention_mask), dim=-1) if self.pooling else result
-        return a, last if self.layer is None else output.hidden_states[self.layer]
+        b = output.last_hidden_state if self.layer is None else output.hidden_states[self.layer]
+        if shortened := {b.shape[1], output.last_hidden_state.shape[1]} - {input_ids.shape[1]}:
+            raise SemdecError(
+                f"the encoder gives {min(shortened)} vectors for {input_ids.shape[1]} tokens, and not one for each.",
+                "Pass another --layer or --encoder, or bring its features as your own.",
+            )
+        return self._data_a(result, output.last_hidden_state, attention_mask), b
 
-    def take_b_from(self, layer: int) -> None:
-        """From transformers' `hidden_states[layer]`."""
+    def take_b_from(self, layer: int) -> int:
+        """From transformers' `hidden_states[layer]`. Returns how many layers come after it."""
         if takes(self._backbone, "output_hidden_states") or takes(self._backbone, "kwargs"):
             self._options["output_hidden_states"] = True
         if not (count := len(self._hidden_states())):
@@ -98,6 +106,7 @@ class FrozenEncoder:
                 f"Pass one from 0, which is the embeddings, to {count - 1}, or from -1 down to {-count}.",
             )
         self.layer = layer % count
+        return count - 1 - self.layer
 
     def drop_later_layers(self) -> None:
         """Stop computing after Data B, which spoils Data A. One more layer stays, since the last state gets a norm."""
@@ -129,6 +138,11 @@ class FrozenEncoder:
                     f"the GPU ran out of memory in the encoder, on problems of up to {ids.shape[1]:,} tokens.",
                     "Build the shards with a lower --max_source_tokens. In training, first lower --train.micro_tokens.",
                 ) from error
+            except (RuntimeError, IndexError) as error:
+                raise SemdecError(
+                    f"the encoder fails on a problem of {ids.shape[1]:,} tokens: {summary(error)}.",
+                    "Build with --overwrite, and with a --prefix if that is short, or a lower --max_source_tokens.",
+                ) from error
             a_parts.append(a)
             b_parts.append(b.flatten(0, 1)[to_device(np.flatnonzero(real), device)])
             samples.append(group)
@@ -139,14 +153,19 @@ class FrozenEncoder:
 
     def _run(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Any, Any]:
         """The model's output, and its backbone's."""
-        outputs, inputs = [], {"input_ids": input_ids} | ({"attention_mask": attention_mask} if self._masks else {})
+        with _ONE_AT_A_TIME, fast_kernels():
+            return self._forward({"input_ids": input_ids} | ({"attention_mask": attention_mask} if self._masks else {}))
+
+    def _forward(self, inputs: dict[str, Tensor]) -> tuple[Any, Any]:
+        outputs = []
         with (
-            _ONE_AT_A_TIME,
-            fast_kernels(),
             self._backbone.register_forward_pre_hook(lambda _, a, kw: (a, kw | self._options), with_kwargs=True),
             self._backbone.register_forward_hook(lambda _, __, output: outputs.append(output)),
         ):
             return self.model(**inputs), outputs[0]
+
+    def _data_a(self, result: Tensor, last: Tensor, mask: Tensor) -> Tensor:
+        return F.normalize(self._pool(last.float(), mask), dim=-1) if self.pooling else result
 
     def _hidden_states(self) -> tuple[Tensor, ...]:
         ids = torch.arange(1, 9, device=self.device)[None]

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from semdec.errors import SemdecError
 from semdec.frozen.source import FrozenEncoder, takes
 from semdec.frozen.vocabulary import table_of
 from semdec.packed import Packed
@@ -28,7 +29,7 @@ def text_part(model: Any, as_encoder: Callable[[nn.Module], FrozenEncoder]) -> F
             table_of(encoder.model)
             encoder(Packed.of([_IDS[:9], _IDS]))
         except Exception as error:  # each model has its own way to ask for pixels, or for a decoder's ids
-            errors.append(error)
+            errors.append(error.__cause__ or error if isinstance(error, SemdecError) else error)
         else:
             return encoder
     raise errors[0]

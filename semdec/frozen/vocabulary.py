@@ -1,7 +1,9 @@
 """The vocabulary: what the decoder writes with. It is a tokenizer, its special ids and a frozen table."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,6 +55,15 @@ class Vocabulary:
             cut = len(kept) < len(thinking) or len(solution) > room
             targets.append((np.array([self.ids.bos, *body], ID), cut))
         return targets
+
+    def has_unknown(self, target: np.ndarray) -> bool:
+        """Whether it has the token, such as [UNK], that stands for whatever the tokenizer cannot write."""
+        return self._unknown is not None and self._unknown in target[1:-1]
+
+    @cached_property
+    def _unknown(self) -> int | None:
+        model = json.loads(self._tokenizer.to_str())["model"]
+        return self._tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
     def read_target(self, ids: list[int], finished: bool = True) -> tuple[str, str]:
         """Thinking and solution, from a target without its BOS and EOS. One cut before its marker is all thinking."""

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, quoted, summary
 from semdec.inputs.columns import Columns, paths_of, plain, require
 from semdec.inputs.rows import Row, read_rows
 from semdec.inputs.text_files import COMPRESSIONS, READ_ERRORS, open_bytes
@@ -43,7 +43,7 @@ def read_saved_data_set(path: Path, columns: Columns) -> Iterator[Row]:
         raise SemdecError(f"cannot read {path}: {summary(error)}.", "Save the data set again.") from error
     if isinstance(data, datasets.DatasetDict):
         raise SemdecError(
-            f"{path} holds the splits {', '.join(data)}.", f"Name one, such as {path / next(iter(data))}."
+            f"{path} holds the splits {', '.join(data)}.", f"Name one, such as {quoted(path / next(iter(data)))}."
         )
     return _data_set_rows(data, columns, str(path))
 
@@ -79,11 +79,13 @@ def _arrow_rows(
     choices = require(schema.names, columns, name).values()
     used = sorted({path[0] for choice in choices for path in paths_of(choice, schema.names, name) if path})
     others = [field.name for field in schema if field.name not in used and "string" in str(field.type)]
-    arrays = {plain(name) for name in columns.features.values()}
+    arrays = {plain(path[0]) for name in columns.features.values() for path in paths_of(name, used, name) if path}
 
     def values(batch: Any, name: str) -> Iterable[Any]:
         column = batch[name]
-        if plain(name) in arrays:  # as Python's floats, they would take ten times the memory and the time
+        if plain(name) in arrays and not pyarrow.types.is_struct(
+            column.type
+        ):  # as Python's floats, they would take ten times the memory and the time
             return _numpy_cells(column)
         is_single = column.type == pyarrow.float32()  # widened as it is, 0.1 would become 0.10000000149
         return (column.cast("string").cast("double") if is_single else column).to_pylist()

@@ -1,10 +1,16 @@
 """Which columns hold the problem, the thinking and the solution: those that the flags name, or a known layout's."""
 
+import re
 import shlex
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
 
 from semdec.errors import SemdecError
+from semdec.shards.samples import FEATURE, WIDE_FEATURE
 
 Path = tuple[str, ...]
 """A column as the file spells it, and then keys inside its values."""
@@ -34,10 +40,23 @@ class Columns:
     """False where problems are only to be answered."""
     among_others: bool = False
     """Whether the flags may be meant for other files, so that one with none of their columns is read by its own."""
+    matrix: bool = False
+    """Whether Data A comes from a .npy file beside the texts."""
+    in_fp32: bool = False
+    """Whether features will be stored so, which tells more rows apart."""
+
+    @property
+    def stored_as(self) -> np.dtype:
+        return WIDE_FEATURE if self.in_fp32 else FEATURE
+
+    @property
+    def has_features(self) -> bool:
+        """If so, a row needs no problem."""
+        return self.matrix or bool(self.features)
 
     @property
     def features(self) -> dict[str, str]:
-        """The columns of a user's own features, by role. With any, a row needs no problem."""
+        """The columns of a user's own features, by role."""
         return {role: name for role in ("data_a", "data_b") if (name := getattr(self, role))}
 
 
@@ -46,11 +65,17 @@ def plain(name: str) -> str:
 
 
 def paths_of(choice: str, names: Iterable[str], where: str) -> list[Path | None]:
-    """What `a+b.c` means among these columns, with None for a part that is missing. A real column's name wins."""
+    """What `a+b.c` means among these columns, with None for a part that is missing. A real column's name wins.
+
+    `e*` is e0, e1 and so on, in the order of their numbers.
+    """
     names = list(names)
+    alike = defaultdict[str, list[str]](list)
+    for name in names:
+        alike[plain(name)].append(name)
 
     def column(wanted: str) -> str | None:
-        matches = [n for n in names if n == wanted] or [n for n in names if plain(n) == plain(wanted)]
+        matches = [n for n in alike[plain(wanted)] if n == wanted] or alike[plain(wanted)]
         if len(matches) > 1:
             raise SemdecError(f"{where} has {len(matches)} columns called {wanted!r}.", "Rename all but one of them.")
         return matches[0] if matches else None
@@ -60,8 +85,14 @@ def paths_of(choice: str, names: Iterable[str], where: str) -> list[Path | None]
         splits = ((column(".".join(keys[:length])), keys[length:]) for length in range(len(keys), 0, -1))
         return next(((name, *inner) for name, inner in splits if name is not None), None)
 
-    whole = column(choice)
-    return [(whole,)] if whole is not None else [path(part) for part in choice.split("+")]
+    def numbered(part: str) -> list[Path | None]:
+        found = (re.fullmatch(rf"{re.escape(plain(part[:-1]))}(\d+)", plain(name)) for name in names)
+        return [(column(match[0]) or "",) for match in sorted(filter(None, found), key=lambda m: int(m[1]))] or [None]
+
+    if (whole := column(choice)) is not None:
+        return [(whole,)]
+    parts = (numbered(part) if part.endswith("*") and not path(part) else [path(part)] for part in choice.split("+"))
+    return list(chain(*parts))
 
 
 def choose(names: Iterable[str], columns: Columns) -> dict[str, str]:
@@ -72,14 +103,14 @@ def choose(names: Iterable[str], columns: Columns) -> dict[str, str]:
         chosen = {"messages": conversation}
     else:
         needed = {"problem", "solution"} if columns.needs_solution else {"problem"}
-        needed -= {"problem"} if columns.features else set()
+        needed -= {"problem"} if columns.has_features else set()
         open_roles = needed - given.keys()
         layouts = [dict(zip(("problem", "solution"), pair, strict=True)) for pair in _PAIRS]
         layout = next((layout for layout in layouts if all(layout[role] in has for role in open_roles)), layouts[0])
         if layout["problem"] == "instruction" and "input" in has:
             layout["problem"] += "+input"
         chosen = {"problem": layout["problem"]} | {role: layout[role] for role in open_roles} | given
-        if columns.features and "problem" not in given and "problem" not in has:
+        if columns.has_features and "problem" not in given and "problem" not in has:
             del chosen["problem"]
     # Beside columns that are called or named problem and solution, only `thinking` is taken unasked.
     usual = _REASONING[:1] if given or chosen.get("problem", "problem") == "problem" else _REASONING
@@ -112,7 +143,7 @@ def missing(chosen: dict[str, str], names: Iterable[str], where: str) -> dict[st
     return {role: choice for role, choice in chosen.items() if None in paths_of(choice, names, where)}
 
 
-def require(names: Iterable[str], columns: Columns, where: str) -> dict[str, str]:
+def require(names: Iterable[str], columns: Columns, where: str, hint: str = "") -> dict[str, str]:
     """The choice, or an error with the flags that would likely do."""
     names = list(names)
     if not (absent := missing(chosen := choose(names, columns), names, where)):
@@ -122,14 +153,14 @@ def require(names: Iterable[str], columns: Columns, where: str) -> dict[str, str
     if problem := guesses["problem"]:  # or the hint would lose the text that the question is about
         more = [spelled[name] for name in ("context", "passage", "input") if name in spelled.keys() - {plain(problem)}]
         guesses["problem"] = "+".join([problem, *more] if plain(problem) == "instruction" else [*more, problem])
-    if columns.features:
+    if columns.has_features:
         guesses["solution"] = guesses["solution"] or spelled.get("text")
     roles = [role for role in ("problem", "thinking", "solution", "messages", *columns.features) if role in absent]
     if guesses["thinking"] and "thinking" not in chosen and columns.thinking is None:
         roles.insert(1, "thinking")
     flags = (f"--columns.{role} {shlex.quote(guesses.get(role) or 'NAME')}" for role in roles)
     has = ", ".join(ascii(name[:40])[1:-1] if not name.isprintable() else name[:40] for name in names[:20])
-    remedy = f"Pass {' '.join(flags)}.\nA name may be a path (a.b), or several joined (a+b)."
+    remedy = f"Pass {' '.join(flags)}.\nA name may be a path (a.b), or several joined (a+b).{hint}"
     if columns.among_others:
         remedy += "\nFlags hold for all files. Build one with other columns by itself, with --like the others' set"
         remedy += " (and --val_fraction 1, for validation)."

@@ -4,15 +4,16 @@ import csv
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from semdec.errors import SemdecError
-from semdec.inputs.columns import Columns, choose, missing, paths_of, require
+from semdec.inputs.columns import USUAL_NAMES, Columns, choose, missing, paths_of, plain, require
 from semdec.inputs.rows import Record, Row, read_rows
 from semdec.inputs.text_files import MAX_LINE_CHARACTERS, lines_of
 
 _HEADER_WITHIN_ROWS = 50
+_BY_NUMBER = "\nIf the file has no header, give columns by number, as in --columns.problem 1 --columns.solution 2."
 _REMEDY = "Put a text in double quotes if it holds a separator or a line break, and double the quotes inside it."
 
 
@@ -22,8 +23,8 @@ def read_csv(path: Path, columns: Columns) -> Iterator[Row]:
 
 def _records(path: Path, columns: Columns) -> Iterator[Record]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    header_line, delimiter, header = _find_header(path, columns)
-    needed = (choice for role, choice in require(header, columns, str(path)).items() if role != "thinking")
+    header_line, delimiter, header = _numbered(path, columns) or _find_header(path, columns)
+    needed = (choice for role, choice in require(header, columns, str(path), _BY_NUMBER).items() if role != "thinking")
     fewest = 1 + max(header.index(p[0]) for choice in needed for p in paths_of(choice, header, str(path)) if p)
 
     def fits(cells: list[str]) -> bool:
@@ -35,7 +36,9 @@ def _records(path: Path, columns: Columns) -> Iterator[Record]:
     try:
         for cells in reader:
             where, line = f"{path}, line {header_line + line}", reader.line_num + 1
-            if _trimmed(cells) in ([], header):  # files joined with `cat` repeat the header
+            if not _trimmed(cells) or (
+                header_line and _trimmed(cells) == header
+            ):  # files joined with `cat` repeat the header
                 continue
             if not fits(cells):
                 raise SemdecError(f"{where} has {len(cells)} cells, and the header has {len(header)}.", _REMEDY)
@@ -47,7 +50,7 @@ def _records(path: Path, columns: Columns) -> Iterator[Record]:
 def _has_plain_quotes(path: Path, header_line: int, fits: Callable[[list[str]], bool]) -> bool:
     """Whether a TSV's quotation marks are part of its text. A spreadsheet's only enclose cells that need them."""
     lines, taken, signs, merged = lines_of(path), list[str](), Counter[str](), 0
-    if list(islice(lines, header_line))[-1].startswith('"'):
+    if header_line and list(islice(lines, header_line))[-1].startswith('"'):
         return False
     reader = csv.reader((taken.append(line) or line for line in lines), delimiter="\t", strict=True)  # type: ignore[func-returns-value]
     try:
@@ -82,6 +85,28 @@ def _sign(raw: str, cell: str) -> str:
 def _trimmed(cells: list[str]) -> list[str]:
     """Without the empty cells at the end."""
     return cells[: max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)]
+
+
+def _numbered(path: Path, columns: Columns) -> tuple[int, str, list[str]] | None:
+    """The same as `_find_header` for a file with none, whose columns the flags give by their numbers from 1."""
+    given = [columns.problem, columns.thinking, columns.solution, columns.messages, *columns.features.values()]
+    parts = [part for choice in given if choice for part in choice.split("+")]
+    if not parts or not all(part.isdecimal() for part in parts):
+        return None
+    tables = {}
+    for delimiter in "\t,;":
+        with suppress(csv.Error):
+            rows = islice(csv.reader(lines_of(path), delimiter=delimiter), _HEADER_WITHIN_ROWS)
+            tables[delimiter] = list(filter(_trimmed, rows)) or [[]]
+    fitting = [key for key, rows in tables.items() if min(map(len, rows)) >= max(map(int, parts))]
+    if not fitting:
+        return None
+    first = tables[fitting[0]][0]
+    if [cell for cell in first if cell] == list(map(str, range(sum(map(bool, first))))):  # pandas' own header
+        return None
+    if set(map(plain, first)) & {"text", *USUAL_NAMES, *chain(*USUAL_NAMES.values())}:
+        raise SemdecError(f"{path} starts with a header, and its columns are given by number.", "Give their names.")
+    return 0, fitting[0], [str(number) for number in range(1, len(first) + 1)]
 
 
 def _find_header(path: Path, columns: Columns) -> tuple[int, str, list[str]]:

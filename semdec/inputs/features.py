@@ -1,5 +1,6 @@
 """Features that a user has made elsewhere: from a cell, a file or an argument to checked arrays."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +13,10 @@ from semdec.config import Pooling
 from semdec.errors import SemdecError, summary
 from semdec.shards.samples import FEATURE
 
-_LARGEST = float(np.finfo(FEATURE).max)
+_LARGEST = 1e30
 _SHAPES = {1: "one vector", 2: "one or more vectors of one width, as (rows, width)"}
+_WRAPPERS = re.compile(r"np\.\w+\(([^()\[\]]*)\)|^(?:array|tensor)\((.*?)(?:,\s*[a-z_]+=.*)?\)$", re.DOTALL)
+_INNERMOST = re.compile(r"[\[{(]([^\[\]{}()]*)[\]})]")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,9 @@ class OwnFeatures:
 
     a: np.ndarray | None
     b: np.ndarray | None
+    stored_as: np.dtype = FEATURE
+    files: tuple[str, ...] = ()
+    """That its cells name."""
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Those that are there, by their columns' roles."""
@@ -36,19 +42,57 @@ class OwnFeatures:
 
     @cached_property
     def digest(self) -> int:
-        """Of the bytes in fp16, which are the same from a file of any type."""
-        return xxh3_64_intdigest(b"".join(x.astype(FEATURE).tobytes() for x in self.arrays().values()))
+        """Of the bytes as they are stored, which are the same from a file of any type."""
+        with np.errstate(over="ignore"):
+            return xxh3_64_intdigest(b"".join(x.astype(self.stored_as).tobytes() for x in self.arrays().values()))
 
 
-def read_cell(value: Any, dimensions: int, folder: Path, where: str) -> np.ndarray | None:
-    """Numbers, or the path of a .npy file from `folder`. None if the cell is empty."""
-    if value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and value != value):
+def names_a_file(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower().endswith(".npy")
+
+
+def read_cells(values: list[Any], dimensions: int, folder: Path, where: str) -> np.ndarray | None:
+    """One array from these cells, end to end. None if they are empty, or all zero as a failed request leaves them."""
+    if all(map(_is_empty, values)):
         return None
-    if not isinstance(value, str):
-        return as_array(value, dimensions, where)
-    if not value.lower().endswith(".npy"):
-        raise SemdecError(f"{where} holds the text {value[:40]!r}.", "Give a list of numbers, or a .npy file's path.")
-    return as_array(open_npy(folder / value, where), dimensions, f"{where} ({value})")
+    if len(values) > 1 and not any(map(_holds_many, values)):  # a column for each number
+        array = as_array([None if _is_empty(value) else value for value in values], dimensions, where)
+    else:
+        array = np.concatenate([_read_cell(value, dimensions, folder, where) for value in values], axis=-1)
+    return array if array.any() else None
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip(" \t\n[]{}").lower() in ("", "nan", "null", "none")
+    return not len(value) if isinstance(value, list | np.ndarray) else value is None or value != value
+
+
+def _holds_many(value: Any) -> bool:
+    return isinstance(value, list | np.ndarray) or (isinstance(value, str) and ("[" in value or names_a_file(value)))
+
+
+def _read_cell(value: Any, dimensions: int, folder: Path, where: str) -> np.ndarray:
+    if names_a_file(value):
+        return as_array(open_npy(folder / value.strip(), where), dimensions, f"{where} ({value})")
+    return as_array(_spelled(value.strip(), where) if isinstance(value, str) else value, dimensions, where)
+
+
+def _spelled(text: str, where: str) -> list[Any]:
+    """The numbers of a vector or a matrix, as JSON, Python, NumPy, torch or Postgres writes them."""
+    if "..." in text:
+        raise SemdecError(
+            f"{where} was shortened with '...' when it was printed, and has lost numbers.",
+            "Save the vectors again, as `vector.tolist()` or in a Parquet or .npy file.",
+        )
+    plain = _WRAPPERS.sub(r"\1\2", text)
+    rows = [row.split(",") if "," in row else row.split() for row in _INNERMOST.findall(plain) or [plain]]
+    around = re.sub(r"[\s,]", "", _INNERMOST.sub("_", plain))
+    if around == "_" or (not _INNERMOST.search(plain) and len(rows[0]) > 1 and plain[0] in "+-.0123456789"):
+        return rows[0]
+    if re.fullmatch(r"[\[{(]{1,2}_+[\]})]{1,2}", around):
+        return rows
+    raise SemdecError(f"{where} holds the text {text[:40]!r}.", "Give a list of numbers, or a .npy file's path.")
 
 
 def open_npy(path: Path, where: str) -> np.ndarray:
@@ -65,8 +109,17 @@ def open_npy(path: Path, where: str) -> np.ndarray:
 def as_array(value: Any, dimensions: int, where: str) -> np.ndarray:
     """In fp32, from a tensor, an array or lists. A batch of one, as a model returns it, is that one."""
     remedy = f"It must be {_SHAPES[dimensions]}."
+    if isinstance(value, bytes):
+        raise SemdecError(
+            f"{where} holds bytes, which do not say what type of numbers they are.",
+            'Convert each cell, such as with `numpy.frombuffer(cell, "float32").tolist()`.',
+        )
     if hasattr(value, "detach"):
-        value = value.detach().cpu().float()
+        value = value.detach().cpu().float().numpy()
+    if (
+        dtype := value.dtype.str[1:] if isinstance(value, np.ndarray) else ""
+    ) == "V2":  # how `numpy.save` leaves bfloat16
+        raise _bit_patterns(where)
     try:
         while getattr(value, "dtype", None) == object:  # noqa: E721 (how Arrow gives lists of lists)
             value = [item.tolist() if isinstance(item, np.ndarray) and item.dtype == object else item for item in value]
@@ -80,5 +133,23 @@ def as_array(value: Any, dimensions: int, where: str) -> np.ndarray:
     if np.isnan(largest := np.abs(array).max()):
         raise SemdecError(f"{where} holds NaN.", "Make its features again, or leave it out.")
     if largest > _LARGEST:
-        raise SemdecError(f"{where} holds {largest:g}, which is past fp16's {_LARGEST:g}.", "Scale all features down.")
+        raise SemdecError(f"{where} holds {largest:g}.", "Make its features again, or leave it out.")
+    if 0x2800 <= largest <= 0xFFFF and _are_bits(array, dtype in ("u2", "i2")):
+        raise _bit_patterns(where)
     return array
+
+
+def _are_bits(array: np.ndarray, has_16_bits: bool) -> bool:
+    """Whether these are whole numbers that all spell a float of an ordinary size."""
+    if (array % 1).any():
+        return False
+    signs, sizes = np.divmod(array % 0x10000, 0x8000)
+    is_ordinary = (sizes == 0) | ((sizes >= 0x2800) & (sizes < 0x4800))
+    return bool(is_ordinary.all() and (has_16_bits or (array.size >= 16 and signs.any() and not signs.all())))
+
+
+def _bit_patterns(where: str) -> SemdecError:
+    return SemdecError(
+        f"{where} holds the bit patterns of bfloat16 numbers, and not the numbers.",
+        'Save `tensor.float()`, or convert them: `(bits.view("uint16").astype("uint32") << 16).view("float32")`.',
+    )

@@ -3,9 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from semdec.errors import SemdecError
 from semdec.inputs.columns import USUAL_NAMES, Columns, choose, missing, plain
@@ -20,8 +23,27 @@ def read_json(path: Path, columns: Columns) -> Iterator[Row]:
     return read_rows(_records(path, columns), columns, str(path))
 
 
+def starts_as_json(path: Path) -> bool:
+    with open_text(path) as file:
+        return bool(re.match(r'\s*(\[\s*)?{\s*"[^"]*"\s*:', file.read(1 << 16)))
+
+
+def _decoder(columns: Columns) -> json.JSONDecoder:
+    """It packs features as each object ends. As Python's objects, their numbers take nine times the room."""
+    names = {plain(part) for name in columns.features.values() for part in (name, name.rpartition(".")[2])}
+
+    def packed(record: dict[str, Any]) -> dict[str, Any]:
+        for key, value in record.items():
+            if isinstance(value, list) and plain(key) in names:
+                with suppress(ValueError, TypeError), np.errstate(over="ignore"):  # which its row then explains
+                    record[key] = np.array(value, np.float32)
+        return record
+
+    return json.JSONDecoder(parse_int=str, parse_float=str, object_hook=packed) if names else JSON
+
+
 def _records(path: Path, columns: Columns) -> Iterator[Record]:
-    values = _by_line(path) if _starts_with_a_whole_object(path) else _of_document(path)
+    values = (_by_line if _starts_with_a_whole_object(path) else _of_document)(path, _decoder(columns))
     first = list(islice(values, 2))
     for where, value in chain(first, values):
         if len(first) == 1 and isinstance(value, dict):
@@ -42,28 +64,28 @@ def _starts_with_a_whole_object(path: Path) -> bool:
         return False
 
 
-def _by_line(path: Path) -> Iterator[tuple[str, Any]]:
+def _by_line(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(lines_of(path), 1):
-        yield from _values(line.rstrip(), path, number)
+        yield from _values(line.rstrip(), path, number, decoder)
 
 
-def _of_document(path: Path) -> Iterator[tuple[str, Any]]:
+def _of_document(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:
     with open_text(path) as file:
         text = file.read(MAX_JSON_CHARACTERS + 1)
     if len(text) > MAX_JSON_CHARACTERS:
         raise SemdecError(
             f"{path} is one piece of JSON of over 1 GiB.", "Convert it to JSONL, one object on each line."
         )
-    yield from _values(text, path, 1)
+    yield from _values(text, path, 1, decoder)
 
 
-def _values(text: str, path: Path, first_line: int) -> Iterator[tuple[str, Any]]:
+def _values(text: str, path: Path, first_line: int, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:
     """One value after another, as `jq` writes them."""
     line, start, end = first_line, 0, 0
     while (at := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, start = line + text.count("\n", start, at), at
         try:
-            value, end = JSON.raw_decode(text, at)
+            value, end = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
             raise SemdecError(
                 f"{path}, line {first_line + error.lineno - 1} is not JSON: {error.msg}.",

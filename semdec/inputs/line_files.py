@@ -8,6 +8,7 @@ from pathlib import Path
 
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns, choose, missing
+from semdec.inputs.json_files import starts_as_json
 from semdec.inputs.rows import MAX_TEXT_CHARACTERS, Row, Usage, as_typed
 from semdec.inputs.text_files import lines_of, open_text
 from semdec.shards.samples import Text
@@ -41,15 +42,29 @@ def each_line(path: Path) -> Iterator[Row]:
 
 def read_lines(path: Path, columns: Columns) -> Iterator[Row]:
     """The same for a build, where a table that was saved as .txt must not pass for texts."""
-    start = next((row.text.problem for row in each_line(path) if row.text.problem), "")
-    cells = re.split("[,;]", start.replace('"', ""))
-    has_header = not missing(choose(cells, columns), set(cells), str(path))
-    if columns.features or has_header or start.startswith('{"') or "\t" in start.strip():
+    if columns.has_features or has_header(path, columns) or starts_as_json(path) or "\t" in _first_line(path):
         raise SemdecError(
             f"{path} has columns, and a .txt file is read as one text on each line.",
-            "Name it .jsonl, or .csv or .tsv with a header.",
+            "Name it .jsonl, .csv or .tsv.",
         )
     return (row for row in each_line(path) if row.text.problem)
+
+
+def has_header(path: Path, columns: Columns) -> bool:
+    """Whether its first line has the names of all the columns that are needed, and of more than one."""
+    cells = re.split("[,;\t]", _first_line(path).replace('"', ""))
+    return len(cells) > 1 and not missing(choose(cells, columns), set(cells), str(path))
+
+
+def _first_line(path: Path) -> str:
+    return next(filter(None, map(str.strip, lines_of(path))), "")
+
+
+def solution_lines(path: Path) -> Iterator[Row]:
+    """For a matrix beside them. Empty lines count."""
+    for number, line in enumerate(_aligned_lines(path), 1):
+        where = f"{path}, line {number}"
+        yield Row(Text("", "", as_typed(line, where)), where, Usage((("solution", "each line"),), ()))
 
 
 def read_pair(pair: Pair) -> Iterator[Row]:
@@ -78,7 +93,7 @@ def _aligned_lines(path: Path) -> Iterator[str]:
     """A CR ends a line only in a file with no LF, since a stray one would shift all that follows."""
     with open_text(path, newline="") as file:
         start = file.read(2 * MAX_TEXT_CHARACTERS).strip()
-    if re.match(r'{\s*"[^"]*"\s*:', start) and path.suffix.lower() != ".txt":
+    if starts_as_json(path) and path.suffix.lower() != ".txt":
         raise SemdecError(
             f"{path} is JSON, and each file of a pair has a plain text on each line.",
             "Put both texts of a row in one JSONL file. If the JSON itself is the text, name the file .txt.",

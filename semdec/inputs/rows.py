@@ -14,7 +14,7 @@ from typing import Any
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.chat import Turn, is_conversation, read_turns
 from semdec.inputs.columns import Columns, Path, choose, missing, paths_of, plain, require
-from semdec.inputs.features import OwnFeatures, read_cell
+from semdec.inputs.features import OwnFeatures, names_a_file, read_cells
 from semdec.shards.samples import Text, text_hash
 
 MAX_TEXT_CHARACTERS = 1_000_000
@@ -43,8 +43,8 @@ class Row:
     usage: Usage | None = None
     turns: tuple[str, ...] = ()
     """A conversation's problem in parts, of which the oldest may go. The last starts at the last question."""
-    loss: str | None = None
-    """The name of the count for what it could not keep."""
+    note: str | None = None
+    """The name of a count that it adds to."""
     features: OwnFeatures | None = None
 
     @property
@@ -72,28 +72,44 @@ def read_rows(records: Iterable[Record], columns: Columns, name: str, other_text
             unused = [key for key in keys if key.strip() and key not in read and _holds_text(record[key])]
             known[keys] = paths, Usage(tuple(chosen.items()), (*unused, *other_texts))
             _check_paths(chain(*paths.values()), [(where, record), *first])
-        row = _row(record, *known[keys], columns, where)
-        yield replace(row, features=_features(record, known[keys][0], folder, where)) if columns.features else row
+        paths, usage = known[keys]
+        features = _features(record, paths, folder, columns, where) if columns.features else None
+        for number, solution in enumerate(_references(record, paths, where)):
+            row = replace(_row(record, paths, usage, columns, where, solution), features=features)
+            yield replace(row, note="more_references") if number else row
+
+
+def _references(record: Mapping[str, Any], paths: dict[str, list[Path]], where: str) -> list[str] | list[None]:
+    """The texts of a solution that is a list of several."""
+    value, *joined = [_value(record, path) for path in paths.get("solution", [])] or [None]
+    if joined or not isinstance(value, list) or not all(isinstance(item, str | None) for item in value):
+        return [None]
+    texts = list(filter(None, dict.fromkeys(as_typed(item, where) for item in value)))
+    return texts if len(texts) > 1 else [None]
 
 
 def _features(
-    record: Mapping[str, Any], paths: dict[str, list[Path]], folder: pathlib.Path, where: str
+    record: Mapping[str, Any], paths: dict[str, list[Path]], folder: pathlib.Path, columns: Columns, where: str
 ) -> OwnFeatures | None:
     """None if a cell is empty."""
-    found = {}
-    for role, dimensions in (("data_a", 1), ("data_b", 2)):
-        if role not in paths:
-            continue
-        if len(paths[role]) > 1:
-            raise SemdecError(f"--columns.{role} joins several columns.", "Name one.")
-        if not paths[role]:
-            return None
-        (path,) = paths[role]
-        found[role] = read_cell(_unpacked(_value(record, path)), dimensions, folder, f"{where}, column {path[0]!r}")
-    return None if any(x is None for x in found.values()) else OwnFeatures(found.get("data_a"), found.get("data_b"))
+    found, files = {}, []
+    for role, name in columns.features.items():
+        cells = [_value(record, path) for path in paths[role]]
+        found[role] = read_cells(cells, 1 if role == "data_a" else 2, folder, f"{where}, column {name[:40]!r}")
+        files += [str(folder / cell.strip()) for cell in cells if names_a_file(cell)]
+    if any(array is None for array in found.values()):
+        return None
+    return OwnFeatures(found.get("data_a"), found.get("data_b"), columns.stored_as, tuple(files))
 
 
-def _row(record: Mapping[str, Any], paths: dict[str, list[Path]], usage: Usage, columns: Columns, where: str) -> Row:
+def _row(
+    record: Mapping[str, Any],
+    paths: dict[str, list[Path]],
+    usage: Usage,
+    columns: Columns,
+    where: str,
+    reference: str | None,
+) -> Row:
     def values(role: str) -> list[tuple[Any, str]]:
         return [(_value(record, path), f"{where}, column {'.'.join(path)!r}") for path in paths.get(role, [])]
 
@@ -108,7 +124,8 @@ def _row(record: Mapping[str, Any], paths: dict[str, list[Path]], usage: Usage, 
                 texts.append(_as_lines(value, place) if role == "problem" else as_typed(value, place))
         return [*found, Turn(speaker, _joined(texts))] if texts else found
 
-    asked, answer = turns("problem", "user"), turns("solution", "assistant")
+    asked = turns("problem", "user")
+    answer = [Turn("assistant", reference)] if reference else turns("solution", "assistant")
     if "messages" in paths:
         asked = turns("messages", "user")
         asked, answer = (asked[:-1], asked[-1:]) if asked and asked[-1].is_assistant else (asked, [])
@@ -122,9 +139,9 @@ def _row(record: Mapping[str, Any], paths: dict[str, list[Path]], usage: Usage, 
     parts = [*(turn.text for turn in asked[:question]), _joined(turn.text for turn in asked[question:])]
     solution = last.text if last.is_assistant and not last.calls_tool else ""
     text = Text(*(as_typed(part, where) for part in (_joined(parts), thinking, solution)))
-    loss = "tool_answers" if last.calls_tool else "tool_history" if any(turn.calls_tool for turn in asked) else None
+    note = "tool_answers" if last.calls_tool else "tool_history" if any(turn.calls_tool for turn in asked) else None
     kept = tuple(stripped(part.replace("\r\n", "\n")) for part in parts if part.strip())
-    return Row(text, where, usage, kept if len(kept) > 1 else (), loss)
+    return Row(text, where, usage, kept if len(kept) > 1 else (), note)
 
 
 def _thinking(in_answer: str, in_column: str, usage: Usage, columns: Columns) -> str:

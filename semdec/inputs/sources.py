@@ -2,27 +2,25 @@
 
 import glob
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from semdec.config import HUB_ID
 from semdec.errors import SemdecError
 from semdec.inputs.arrow_files import DATA_SET, load_data_set, read_data_set, read_parquet, read_saved_data_set
 from semdec.inputs.columns import Columns
 from semdec.inputs.csv_files import read_csv
-from semdec.inputs.features import OwnFeatures, as_array, open_npy
-from semdec.inputs.json_files import read_json
-from semdec.inputs.line_files import Pair, each_line, read_lines, read_pair
+from semdec.inputs.json_files import read_json, starts_as_json
+from semdec.inputs.line_files import Pair, each_line, read_lines, read_pair, solution_lines
+from semdec.inputs.matrix_files import is_matrix, read_vectors, with_vectors
 from semdec.inputs.rows import Row
 from semdec.inputs.text_files import COMPRESSIONS
 from semdec.shards.manifest import LEDGER
-from semdec.shards.samples import Text
 
 _NOT_DATA = "dataset_info.json", "dataset_infos.json"
 
 Input = Path | Pair | str
-"""A file or a saved data set, two line-aligned files, or a data set named `OWNER/NAME[[:CONFIG]:SPLIT]`."""
+"""A file or a saved data set, two aligned files, or a data set named `OWNER/NAME[[:CONFIG]:SPLIT]`."""
 
 
 def find_inputs(source: str) -> list[Input]:
@@ -33,7 +31,7 @@ def find_inputs(source: str) -> list[Input]:
     if files := _files(path):
         return [*files]
     if pair := Pair.named(source):
-        return [pair]
+        return [Pair(pair.solutions, pair.problems) if is_matrix(pair.solutions) else pair]
     if (
         not path.exists()
         and not (_kind(path) or _is_lines(path))
@@ -45,7 +43,18 @@ def find_inputs(source: str) -> list[Input]:
     raise SemdecError(f"{source} {cause}.", f"Name a file of one of these types: {_TYPES}.")
 
 
+def has_matrix(found: Input) -> bool:
+    return isinstance(found, Pair) and is_matrix(found.problems)
+
+
 def read_input(found: Input, columns: Columns) -> Iterator[Row]:
+    if isinstance(found, Pair) and has_matrix(found):
+        texts, own = found.solutions, replace(columns, matrix=True, data_a=None)
+        if not _kind(texts) and (columns.solution and not columns.among_others):
+            raise SemdecError(f"{texts} is read as one text on each line.", "Name it .jsonl, .csv or .tsv.")
+        return with_vectors(
+            found.problems, read_input(texts, own) if _kind(texts) else solution_lines(texts), texts, own
+        )
     if isinstance(found, Pair):
         return read_pair(found)
     if isinstance(found, str):
@@ -55,7 +64,7 @@ def read_input(found: Input, columns: Columns) -> Iterator[Row]:
     if _is_lines(found):
         return read_lines(found, columns)
     if not (kind := _kind(found)):
-        remedy = f"Save it as one of: {_TYPES}.\nName two line-aligned files as PROBLEMS+SOLUTIONS."
+        remedy = f"Save it as one of: {_TYPES}.\nName two aligned files as PROBLEMS+SOLUTIONS or MATRIX.npy+TEXTS."
         raise SemdecError(f"cannot tell what type of file {found} is.", remedy)
     return _READERS[kind](found, columns)
 
@@ -72,23 +81,22 @@ def version_of(found: Input) -> object:
 
 def read_problems(source: str, columns: Columns) -> Iterator[Row]:
     """The rows of any source or of a .npy file, or the lines of a file of another type. Only a line may be blank."""
-    if Path(source).suffix.lower() == ".npy":
-        yield from _vectors(Path(source))
-        return
-    if (path := Path(source)).exists() and not path.is_dir() and not _kind(path) and not columns.features:
+    if is_matrix(path := Path(source)) and not Pair.named(source):
+        yield from read_vectors(path)
+    elif path.is_file() and not _kind(path) and not _is_lines(path) and starts_as_json(path):
+        yield from _with_problems(read_json(path, columns), columns)
+    elif path.is_file() and not _kind(path) and not columns.features:
         yield from each_line(path)
-        return
-    for found in find_inputs(source):
-        for row in read_input(found, columns):
-            if not (row.features if columns.features else row.text.problem):
-                raise SemdecError(f"{row.where} has no problem.", "Give it one, or leave it out.")
-            yield row
+    else:
+        for found in find_inputs(source):
+            yield from _with_problems(read_input(found, columns), replace(columns, matrix=has_matrix(found)))
 
 
-def _vectors(path: Path) -> Iterator[Row]:
-    for number, vector in enumerate(np.atleast_2d(open_npy(path, "--file")), 1):
-        where = f"{path}, row {number}"
-        yield Row(Text("", "", ""), where, features=OwnFeatures(as_array(vector, 1, where), None))
+def _with_problems(rows: Iterator[Row], columns: Columns) -> Iterator[Row]:
+    for row in rows:
+        if not (row.features if columns.has_features else row.text.problem):
+            raise SemdecError(f"{row.where} has no problem.", "Give it one, or leave it out.")
+        yield row
 
 
 def _is_repository(name: str) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from semdec.config import SPREAD_TOKENS, ModelConfig
 from semdec.models.attention import Buckets, attend_within, normed, rotated, rotations
 from semdec.models.dropout import Dropout, Masks, Part
-from semdec.models.gains import NO_GAINS, Gains, ScaledLinear
+from semdec.models.gains import NO_GAINS, Gains, ScaledLinear, Standard
 from semdec.models.head import Candidates, CopyHead, Head, TokenPrior
 from semdec.models.layers import LAYERS
 from semdec.models.layout import Layout
@@ -43,14 +43,14 @@ class Decoder(nn.Module):
         super().__init__()
         self.config, self.d_model = config, config.d_model
         if config.uses_a:
-            self.proj_a = ScaledLinear(shape.a.width, config.d_model, gains.proj_a)
+            self.standard_a, self.proj_a = Standard(shape.a.width), nn.Linear(shape.a.width, config.d_model)
         if config.uses_b:
-            self.proj_b = ScaledLinear(shape.b.width, config.d_model, gains.proj_b)
+            self.standard_b, self.proj_b = Standard(shape.b.width), nn.Linear(shape.b.width, config.d_model)
         elif config.spreads_a:
-            self.spread_a = ScaledLinear(shape.a.width, SPREAD_TOKENS * config.d_model, gains.spread_a)
+            self.spread_a = nn.Linear(shape.a.width, SPREAD_TOKENS * config.d_model)
         else:
             self.null_memory = nn.Parameter(0.02 * torch.randn(1, 1, config.d_model))
-        self.dec_embed_proj = ScaledLinear(shape.table.width, config.d_model, gains.dec_embed_proj, bias=False)
+        self.dec_embed_proj = ScaledLinear(shape.table.width, config.d_model, gains.dec_embed_proj)
         self.pos_embed = nn.Embedding(max_target_tokens, config.d_model)
         nn.init.normal_(self.pos_embed.weight, std=0.02)
         layers = nn.ModuleList(LAYERS[config.block](config) for _ in range(config.num_decoder_layers))
@@ -58,7 +58,7 @@ class Decoder(nn.Module):
         if config.head == "untied":
             self.lm_head = nn.Linear(config.d_model, shape.table_rows, bias=False)
         else:
-            self.output_proj = ScaledLinear(config.d_model, shape.table.width, gains.output_proj, bias=False)
+            self.output_proj = ScaledLinear(config.d_model, shape.table.width, gains.output_proj)
         self.prior = TokenPrior(shape.table_rows, config.d_model) if config.has_prior else None
         self.copy_head = CopyHead(config.d_model) if config.copies else None
 
@@ -75,13 +75,13 @@ class Decoder(nn.Module):
         dropout: Dropout | None = None,
     ) -> Context:
         """Project Data A, and Data B in this layout. One that the conditioning does not use may be None."""
+        a = self.standard_a(a).to(self.proj_a.weight.dtype) if self.config.uses_a else None
         prefix = self.proj_a(a) if self.config.uses_a else None
         if self.config.spreads_a:
             return Context(prefix, self.spread_a(a).view(-1, self.d_model), layout.each(SPREAD_TOKENS))
         if not self.config.uses_b:
             return Context(prefix, self.null_memory[0].expand(layout.count, -1), layout.each(1))
-        assert b is not None
-        b = b.to(self.proj_b.weight.dtype)  # first, because dropout's scale could take fp16 past its range
+        b = self.standard_b(b).to(self.proj_b.weight.dtype)
         masks = self._masks(dropout, Part.MEMORY, layout) if self.config.is_modern else None
         return Context(prefix, self.proj_b(masks(b) if masks else b), layout, source)
 

@@ -92,7 +92,8 @@ class JointModel(nn.Module):
 
     def constants(self) -> dict[str, Tensor]:
         """What is stored beside them, and does not train."""
-        return {"prior.counts": self.decoder.prior.counts} if self.decoder.prior else {}
+        buffers = dict(self.decoder.named_buffers())
+        return {name: buffers[name] for name in self.decoder.state_dict() if name in buffers}
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Take these tensors as the parameters and constants. There must be one for each, of its shape."""

@@ -12,7 +12,7 @@ from semdec.frozen.source import FrozenEncoder, measure_features, shape_of
 from semdec.frozen.vocabulary import TokenIds, special_ids, table_of
 from semdec.models.decoder import Context, Decoder, evaluating
 from semdec.models.decoding import decode
-from semdec.models.gains import Gains
+from semdec.models.gains import Gains, with_standards
 from semdec.models.layout import unpadded
 
 
@@ -33,10 +33,13 @@ class _Standalone(Decoder):
         frozen = FrozenEncoder(encoder)
         shape = shape_of(*measure_features(frozen, tokenizer.vocab_size), table_of(frozen.model), tokenizer.vocab_size)
         super().__init__(config, shape, MAX_TARGET_TOKENS)
-        self.load_state_dict(Gains.of(shape, shape.head_gain).fold(self.state_dict()))  # to start as a run does
+        # It starts on the scale that a run does, and has plain weights alone.
+        self.standard_a = self.standard_b = nn.Identity()  # type: ignore[assignment]
+        weights = with_standards(self.state_dict(), shape.a.gain, shape.b.gain)
+        self.load_state_dict(Gains(shape.table.gain, shape.head_gain).fold(weights), strict=False)
         if self._conditioning == "none":  # never used or trained: they give both classes the same names
-            self.proj_a = nn.Linear(shape.a.width, d_model).requires_grad_(False)  # type: ignore[assignment]
-            self.proj_b = nn.Linear(shape.b.width, d_model).requires_grad_(False)  # type: ignore[assignment]
+            self.proj_a = nn.Linear(shape.a.width, d_model).requires_grad_(False)
+            self.proj_b = nn.Linear(shape.b.width, d_model).requires_grad_(False)
         self._frozen, self.tokenizer = frozen, tokenizer
         self.vocab_size, self.hidden_size = tokenizer.vocab_size, shape.table.width
         self.bos_id, self.eos_id = special_ids(tokenizer, shape.table_rows)
@@ -103,7 +106,7 @@ class DecoderNoConditioning(_Standalone):
 
 def _take_a_runs_weights(module: _Standalone, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """They may have other parts beside the decoder, and have as many positions as the run's longest target."""
-    others = tuple(f"{prefix}{part}." for part in ("encoder", "predictor", "y_encoder"))
+    others = tuple(f"{prefix}{part}." for part in ("encoder", "predictor", "y_encoder", "standard_a", "standard_b"))
     for name in [name for name in weights if name.startswith(others)]:
         del weights[name]
     for name, idle in module.named_parameters():

@@ -3,9 +3,11 @@
 import json
 import logging
 import math
+import os
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +22,13 @@ from semdec.saved.model_folder import BEST, LATEST, ModelInfo
 from semdec.schema import defining_settings
 from semdec.shards.manifest import EncoderInfo
 from semdec.shards.samples import Text, text_hash
-from semdec.training.optimizer import learning_rate
+from semdec.training.optimizer import learning_rate, warmup_steps
 from semdec.training.tracking import read_metrics
 from semdec.world import World
 
 log = logging.getLogger("semdec")
 
-_SHOWN_PROBLEMS = 4
+_SHOWN_PROBLEMS, _SHOWN_TOKENS = 4, 256
 
 
 @dataclass
@@ -60,7 +62,7 @@ class Arm:
         if evaluation.model.aligner:
             self.retrieved.append(retrieval_ranks(*evaluation.embeddings(), evaluation.entries["solution"])[0] <= 10)
         count = None if decoding else _SHOWN_PROBLEMS
-        answers = [first for first, *_ in evaluation.answers(decoding or Decoding(), count, batch_size)]
+        answers = [first for first, *_ in evaluation.answers(decoding or Decoding(_SHOWN_TOKENS), count, batch_size)]
         self.answers = self.answers or answers[:_SHOWN_PROBLEMS]
         if decoding:
             texts = [answer.solution for answer in answers], evaluation.references()
@@ -76,6 +78,8 @@ class Comparison:
     texts: list[Text]
     solutions: int
     """How many are distinct."""
+    cut: int
+    """Targets that all arms have cut alike."""
 
     @property
     def per_token(self) -> bool:
@@ -105,7 +109,7 @@ class Comparison:
             "against the one above": interval(arm.nll, self.arms[number - 1].nll) if number > 1 else "",
             "with another problem": interval(arm.gap) if arm.gap else "",
             "recall at 10": f"{hit_rate(arm.retrieved):.1%}" if arm.retrieved else "",
-            "bits per byte": f"{np.sum(arm.nll, axis=1).mean() / per_bit.sum():.3f}",
+            "bits per byte": "" if self.cut else f"{np.sum(arm.nll, axis=1).mean() / per_bit.sum():.3f}",
             **dict(self._overlap_cells(number)),
         }
 
@@ -121,6 +125,9 @@ class Comparison:
     def caption(self) -> str:
         retrieves = any(arm.retrieved for arm in self.arms)
         chance = f" Recall by chance is {min(1, 10 / self.solutions):.1%}." if retrieves else ""
+        losses = (
+            f" All arms have the same {self.cut:,} targets cut." if self.cut else "".join(self._lossy_vocabularies())
+        )
         signatures = (
             f" {OVERLAPS[name]}: {runs[0].metric.get_signature()}." for name, runs in self.arms[0].overlaps.items()
         )
@@ -129,7 +136,7 @@ class Comparison:
             'samples and seeds; with one seed they leave out the luck of training. "With another problem" is how '
             f"much higher the loss is with another problem's features.{chance}{''.join(signatures)}"
             f"{'' if self.per_token else ' The arms have different tokens, so losses are in bits per byte.'}"
-            f"{''.join(self._lossy_vocabularies())}"
+            f"{losses}"
         )
 
     def _lossy_vocabularies(self) -> Iterator[str]:
@@ -148,13 +155,19 @@ def compare(
     runs: list[Path],
     world: World,
     trust_remote_code: bool,
-    data: str | None = None,
+    data: list[str] | None = None,
     best: bool = False,
     decoding: Decoding | None = None,
     batch_size: int = 32,
 ) -> Comparison:
-    waiting = deque(Evaluation(run, data, best, trust_remote_code, world) for run in runs)
-    _pair_by_text(waiting)
+    if data and len(data) not in (1, len(runs)):
+        raise SemdecError(f"there are {len(runs)} runs and {len(data)} --data.", "Give one for all, or one for each.")
+    sets = cycle([os.path.expanduser(folder) for folder in data] if data else [None])
+    waiting = deque(Evaluation(run, next(sets), best, trust_remote_code, world) for run in runs)
+    if data and len(data) == 1:
+        _check_one_source(waiting)
+    _pair(waiting)
+    cut = _check_cuts(waiting)
     sizes = np.array([len((text.thinking + text.solution).encode()) for text in waiting[0].texts()])
     texts = list(waiting[0].texts(waiting[0].first_rows[:_SHOWN_PROBLEMS]))
     solutions = len(np.unique(waiting[0].entries["solution"]))
@@ -175,27 +188,65 @@ def compare(
         # The same run on another cluster, or from int8 features, is no new seed, so it gets an arm of its own.
         seen[json.dumps(settings), seed] += 1
         settings["repeat"] = seen[json.dumps(settings), seed]
-        folders = "+".join([info.config.data, *(info.config.mix or ())])
+        folders = "+".join([info.config.data if data else evaluation.data, *(info.config.mix or ())])
         arm = arms.setdefault(json.dumps(settings), Arm(settings, folders))
         arm.runs[run] = metrics
         log.info(f"Scoring {run}.")
         arm.add(evaluation, decoding, batch_size)
 
     _name(list(arms.values()))
-    return Comparison(list(arms.values()), sizes, texts, solutions)
+    return Comparison(list(arms.values()), sizes, texts, solutions, cut)
 
 
-def _pair_by_text(evaluations: Sequence[Evaluation]) -> None:
-    """Put all runs' samples in the order of the first's. Where some have no problem's text, the answers must do."""
+def _check_one_source(evaluations: Sequence[Evaluation]) -> None:
+    """A set records its encoder, but nothing tells whose features a user has brought."""
+    first = evaluations[0]
+    for other in evaluations if first.info.encoder.is_own else ():
+        if other.info.fingerprint.partition("+")[0] != first.info.fingerprint.partition("+")[0]:
+            raise SemdecError(
+                f"{other.run} and {first.run} were trained on different features, and one --data may not suit both.",
+                "Give a --data for each run, in their order. If one model made all the features, repeat the same one.",
+            )
+
+
+def _check_cuts(evaluations: Sequence[Evaluation]) -> int:
+    """How many targets are cut. A run that predicts less of them than another must not win by that."""
+    first, cuts = evaluations[0], [evaluation.cut_targets() for evaluation in evaluations]
+    for other, cut in zip(evaluations, cuts, strict=True):
+        if (cut | cuts[0]).any() and not (np.array_equal(cut, cuts[0]) and np.array_equal(other.tokens, first.tokens)):
+            raise SemdecError(
+                f"{(other if cut.sum() > cuts[0].sum() else first).run} has validation targets that are cut, "
+                f"so {first.run} and {other.run} predict different texts.",
+                "Build its shards with a --max_target_tokens that keeps them whole, and train it again.",
+            )
+    return int(cuts[0].sum())
+
+
+def _pair(evaluations: Sequence[Evaluation]) -> None:
+    """Put all runs' samples in the order of the first's: by their features if those are the same, or else by text.
+
+    Where some have no problem's text, the answers must do. Rows that share one pair up only in the same order.
+    """
     first, keys = evaluations[0], [_text_hashes(evaluation) for evaluation in evaluations]
     if any(text_hash("") in own[0] for own in keys):
         keys = [own[1:] for own in keys]
+    problems = [evaluation.entries["problem"] for evaluation in evaluations]
+    if all(np.array_equal(np.sort(own), np.sort(problems[0])) for own in problems):
+        keys = [np.vstack(pair) for pair in zip(keys, problems, strict=True)]
     orders = [np.lexsort(own) for own in keys]
     for other, own, order in zip(evaluations, keys, orders, strict=True):
         if not np.array_equal(own[:, order], keys[0][:, orders[0]]):
             raise SemdecError(
                 f"{other.run} and {first.run} have different validation samples, so their losses do not compare.",
                 "Build both sets with the same --val. If they share an encoder, score both on one set with --data.",
+            )
+        is_ambiguous = (
+            np.unique(np.vstack([own, other.entries["problem"]]), axis=1).shape[1] > np.unique(own, axis=1).shape[1]
+        )
+        if is_ambiguous and not np.array_equal(own, keys[0]):
+            raise SemdecError(
+                f"{other.run} and {first.run} have different features, and their texts repeat, so rows do not pair up.",
+                "Build both sets with a --val that has the same rows in the same order.",
             )
         other.arrange(order[orders[0].argsort()])
     # One text may have been given two vectors. Answers pair up only if all runs have the same problems.
@@ -258,5 +309,6 @@ def _has_ended(metrics: list[dict[str, Any]], info: ModelInfo) -> bool:
 def _schedule(metrics: list[dict[str, Any]], info: ModelInfo) -> str:
     """An extended or unfinished run had other rates than one that was set to this length from the start."""
     rates = ((line["step"], line["lr"]) for line in metrics if line["step"] <= info.step and "lr" in line)
-    others = [step for step, lr in rates if lr != learning_rate(step, info.step, info.config.train)]
+    warmup = warmup_steps(train := info.config.train, info.step)
+    others = [step for step, lr in rates if lr != learning_rate(step, info.step, warmup, train)]
     return "straight" if not others else "unfinished" if others[-1] == info.step else f"extended-after-{others[-1]}"

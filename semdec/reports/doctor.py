@@ -124,7 +124,7 @@ def _step(world: World, timeout: float, split: Split) -> Iterator[Finding]:
     settings = with_precision(read_ds_config(PACKAGED, train, world), train, world)
     with closing(Engine(model.parameter_groups(), train, settings, world)) as engine:
         here, reader, route = table.to(world.device, engine.dtype), Reader(split, config, world), EAGER
-        objective = Objective(model, engine.flat, here, {}, Feeder(world.device, None), train, world)
+        objective = Objective(model.to(world.device), engine.flat, here, {}, Feeder(world.device, None), train, world)
         if (asked := Route.asked(train, world.device)) is not EAGER:
             keep_compiled_code()
             reader = reader.with_capacity()

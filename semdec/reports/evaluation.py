@@ -11,17 +11,17 @@ from torch import Tensor
 from semdec.batches.feeder import Feeder
 from semdec.batches.reader import Reader
 from semdec.config import Decoding
-from semdec.errors import DIVERGED, SemdecError
-from semdec.frozen.vocabulary import read_table
+from semdec.errors import DIVERGED, SemdecError, quoted
+from semdec.frozen.vocabulary import Vocabulary, read_table
 from semdec.models.decoding import Answer, Hypothesis, answer_keys, decode, read_answer
 from semdec.models.head import Head
 from semdec.models.joint import JointModel, MicroBatch
 from semdec.models.writer import likeliest
-from semdec.saved.model_folder import ModelFolder, ModelInfo
-from semdec.shards.manifest import MANIFEST, Manifest
+from semdec.reports.repeats import seen_in
+from semdec.saved.model_folder import ModelFolder
+from semdec.shards.manifest import Manifest
 from semdec.shards.samples import Sample, Text
 from semdec.shards.split import Split
-from semdec.shards.storage import Location
 from semdec.training.validation import losses, per_sample
 from semdec.world import World
 
@@ -36,7 +36,7 @@ class Evaluation:
         self._folder = ModelFolder(run, best)
         self.run, self.info, self._vocabulary = run, self._folder.info, self._folder.vocabulary
         config = self.info.config
-        data, manifest = (data, Manifest.read(data)) if data else _own_shards(run, self.info)
+        data, manifest = (data, Manifest.read(data)) if data else _own_shards(run, self._folder)
         self._folder.check_suits(data, manifest)
         if config.model.uses_b and manifest.features == "a":
             raise SemdecError(f"{data} has Data A alone, and {run} reads Data B.", "Build it with --features ab.")
@@ -47,7 +47,7 @@ class Evaluation:
             )
         self.arrange(np.arange(len(self.split)))
         self._reader = Reader(self.split, config, world)
-        self._data, self._trust_remote_code, self._world = data, trust_remote_code, world
+        self.data, self._trust_remote_code, self._world = data, trust_remote_code, world
 
     def arrange(self, numbers: np.ndarray, grouped: bool = True) -> None:
         """Take the samples in this order. If they are `grouped`, rows with the same problem are its references."""
@@ -64,11 +64,11 @@ class Evaluation:
 
     @cached_property
     def _feeder(self) -> Feeder:
-        return Feeder.of(self._data, self.split.manifest, self.info.config, self._trust_remote_code, self._world.device)
+        return Feeder.of(self.data, self.split.manifest, self.info.config, self._trust_remote_code, self._world.device)
 
     @cached_property
     def _head(self) -> Head:
-        table = read_table(self._data, self.split.manifest).to(self._world.device, torch.float32)
+        table = read_table(self.data, self.split.manifest).to(self._world.device, torch.float32)
         return self.model.decoder.head(table, 3 * int(self.tokens.sum()) // self._world.size)
 
     def losses(self) -> tuple[np.ndarray, np.ndarray | None]:
@@ -126,6 +126,21 @@ class Evaluation:
     def texts(self, rows: np.ndarray | slice = slice(None)) -> Iterator[Text]:
         return (sample.text for sample in self._samples(self.entries[rows]))
 
+    def seen(self) -> np.ndarray | None:
+        """Whether the run has trained on each sample's problem. None if its shards are not at hand."""
+
+        def numbers() -> list[int] | None:
+            splits = [Split(folder, manifest, "train") for folder, manifest in self._folder.shard_sets().items()]
+            return seen_in(splits, self.split, self.entries).tolist() if splits else None
+
+        found = self._world.on_main(numbers)
+        return None if found is None else np.isin(self.problem_of, self.problem_of[found])
+
+    def cut_targets(self) -> np.ndarray:
+        """Whether the set's limit has cut each one."""
+        vocabulary = Vocabulary(self._folder.tokenizers.main, self.split.manifest.text)
+        return np.array([vocabulary.targets([text.thinking], [text.solution])[0][1] for text in self.texts()])
+
     def changed_targets(self) -> int:
         """How many do not read back as their text, because the tokenizer or the limit lost something."""
         pairs = ((self._vocabulary.read_target(s.target[1:-1].tolist()), s.text) for s in self._samples(self.entries))
@@ -143,11 +158,9 @@ class Evaluation:
         return self._vocabulary.as_written([text], cut)[0]
 
 
-def _own_shards(run: Path, info: ModelInfo) -> tuple[str, Manifest]:
+def _own_shards(run: Path, folder: ModelFolder) -> tuple[str, Manifest]:
     """A set that was built again in the same place may hold out samples that the run trained on."""
-    own = info.fingerprint.partition("+")[0]
-    for data in filter(None, (info.config.data, info.shards)):
-        if (Location(data) / MANIFEST).is_file() and (manifest := Manifest.read(data)).fingerprint == own:
-            return data, manifest
-    remedy = f"Name a shard set with --data. `semdec-prep build ROWS --like {run} --val_fraction 1` makes one."
-    raise SemdecError(f"the shards that {run} trained on are no longer in {data}.", remedy)
+    if sets := folder.shard_sets():
+        return next(iter(sets.items()))
+    remedy = f"Name a shard set with --data. `semdec-prep build ROWS --like {quoted(run)} --val_fraction 1` makes one."
+    raise SemdecError(f"the shards that {run} trained on are no longer where it had them.", remedy)

@@ -95,6 +95,9 @@ class Overlap:
     def value(self) -> float:
         return self.score(self.counts.sum(0))
 
+    def interval(self, counts: np.ndarray) -> "Interval":
+        return bootstrap(self.score, [counts])
+
     def score(self, totals: np.ndarray) -> float:
         return self.metric._compute_score_from_stats(totals.tolist()).score
 

@@ -15,13 +15,15 @@ from semdec.reports.measures import (
     OVERLAPS,
     Interval,
     Overlap,
-    bootstrap,
     effective_rank,
     final_answer,
     hit_rate,
     ratio,
     retrieval_ranks,
 )
+
+Measure = Callable[[np.ndarray], Interval]
+"""A score over the samples that a mask keeps."""
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,15 @@ class Scores:
     facts: dict[str, Any]
     columns: dict[str, list[Any]]
     """A value for each sample."""
+    unseen: "Scores | None" = None
+    """Without the samples that the run has trained on, if there are both kinds."""
 
     def as_dict(self) -> dict[str, Any]:
-        values = {"nll_shuffled": None, "nll_gap": None} | {
-            name: interval.value for name, interval in self.intervals.items()
-        }
-        return values | self.facts | {"intervals": {k: [v.low, v.high] for k, v in self.intervals.items()}}
+        values = {"nll_shuffled": None, "nll_gap": None} | {name: x.value for name, x in self.intervals.items()}
+        intervals = {name: [x.low, x.high] for name, x in self.intervals.items()}
+        return (
+            values | self.facts | {"intervals": intervals} | ({"unseen": self.unseen.as_dict()} if self.unseen else {})
+        )
 
 
 def score(evaluation: Evaluation, decoding: Decoding | None, exact_match: bool, batch_size: int) -> Scores:
@@ -55,23 +60,45 @@ def score(evaluation: Evaluation, decoding: Decoding | None, exact_match: bool, 
         facts |= {f"chance_at_{k}": min(1, k / candidates) for k in (1, 10)}
         facts |= {"predictor_directions": effective_rank(predicted), "y_encoder_directions": effective_rank(actual)}
 
-    intervals = {name: ratio(totals, tokens) for name, totals in per_token.items()}
-    intervals |= {name: hit_rate([hits]) for name, hits in per_row.items()}
-    more = _score_answers(evaluation, decoding, exact_match, batch_size) if decoding else Scores({}, {}, {})
-    return Scores(intervals | more.intervals, facts | more.facts, columns | more.columns)
+    measures = {name: _over(ratio, totals, tokens) for name, totals in per_token.items()}
+    measures |= {name: _over(_hit_rate, hits) for name, hits in per_row.items()}
+    if decoding:
+        parts = _score_answers(evaluation, decoding, exact_match, batch_size)
+        measures, facts, columns = (ours | more for ours, more in zip((measures, facts, columns), parts, strict=True))
+
+    def over(rows: np.ndarray) -> dict[str, Interval]:
+        return {name: measure(rows) for name, measure in measures.items()}
+
+    seen, unseen = evaluation.seen(), None
+    facts["seen_in_training"] = None if seen is None else int(seen.sum())
+    if seen is not None and seen.any():
+        columns["seen_in_training"] = seen.tolist()
+        unseen = None if seen.all() else Scores(over(~seen), {"samples": int((~seen).sum())}, {})
+    return Scores(over(np.ones(len(tokens), bool)), facts, columns, unseen)
 
 
-def _score_answers(evaluation: Evaluation, decoding: Decoding, exact_match: bool, batch_size: int) -> Scores:
-    """Each problem counts once, with its first answer against all its references."""
+def _over(figure: Callable[..., Interval], *values: np.ndarray, of_rows: np.ndarray | slice = slice(None)) -> Measure:
+    """The values may be those of only some rows."""
+    return lambda kept: figure(*(x[kept[of_rows]] for x in values))
+
+
+def _hit_rate(hits: np.ndarray) -> Interval:
+    return hit_rate([hits])
+
+
+def _score_answers(
+    evaluation: Evaluation, decoding: Decoding, exact_match: bool, batch_size: int
+) -> tuple[dict[str, Measure], dict[str, Any], dict[str, list[Any]]]:
+    """Measures, facts and columns. Each problem counts once, with its first answer against all its references."""
     answers, references = evaluation.answers(decoding, batch_size=batch_size), evaluation.references()
     written = [[evaluation.as_written(reference) for reference in some] for some in references]
     columns: dict[str, list[Any]] = {"generated": [asdict(some[0]) for some in answers]}
     facts: dict[str, Any] = {"problems": len(answers)}
     facts["unfinished_answers"] = sum(not some[0].finished for some in answers)
-    intervals, perfect = {}, [evaluation.as_written(some[0], cut=True) for some in references]
+    measures, perfect = {}, [evaluation.as_written(some[0], cut=True) for some in references]
     for name in OVERLAPS:
         overlap = Overlap.of(name, [some[0].solution for some in answers], references)
-        intervals[name] = bootstrap(overlap.score, [overlap.counts])
+        measures[name] = _over(overlap.interval, overlap.counts, of_rows=evaluation.first_rows)
         facts[f"{name}_signature"] = str(overlap.metric.get_signature())
         facts[f"{name}_ceiling"] = Overlap.of(name, perfect, references).value
     facts["tokenizer_changes"] = sum(ours != theirs for ours, theirs in zip(written, references, strict=True))
@@ -82,9 +109,9 @@ def _score_answers(evaluation: Evaluation, decoding: Decoding, exact_match: bool
         hits = {"exact_match": final[:, 0], "whole_match": whole[:, 0]}
         hits |= {"any_match": final.max(1)} if decoding.num_answers > 1 else {}
         columns |= {name: found.tolist() for name, found in hits.items()}
-        intervals |= {name: hit_rate([found]) for name, found in hits.items()}
+        measures |= {name: _over(_hit_rate, found, of_rows=evaluation.first_rows) for name, found in hits.items()}
     by_row = {name: [column[problem] for problem in evaluation.problem_of] for name, column in columns.items()}
-    return Scores(intervals, facts, by_row)
+    return measures, facts, by_row
 
 
 def _matches(answers: list[list[Answer]], references: list[list[str]], part: Callable[[str], str]) -> np.ndarray:
@@ -124,6 +151,13 @@ def render(scores: Scores) -> str:
     if "predictor_directions" in facts:
         used = f"predictor {facts['predictor_directions']:.1f}, Y-Encoder {facts['y_encoder_directions']:.1f}"
         lines.append(f"  {'directions in use':<25}{used} (near 1 is collapse)")
+    if scores.unseen:
+        lines.append(f"Without the {facts['seen_in_training']:,} samples that the run has trained on:")
+        for name, label in (labels | OVERLAPS).items():
+            if found := scores.unseen.intervals.get(name):
+                lines.append(f"  {label:<25}{found:{'.4f' if 'nll' in name else '.1f' if name in OVERLAPS else '.1%'}}")
+    elif facts["seen_in_training"]:
+        lines.append("The run has trained on all of these samples, so the scores say nothing of new ones.")
     if facts.get("problems", facts["samples"]) < facts["samples"]:
         lines.append(f"Each of the {facts['problems']:,} distinct problems has one answer, against all its references.")
     if facts.get("chrf_ceiling", 100) < 99 or (facts.get("tokenizer_changes") and facts["bleu_ceiling"] < 99):

@@ -15,13 +15,13 @@ from semdec.batches.order import Shuffle
 from semdec.config import Config, TrainConfig
 from semdec.errors import SemdecError, check_format, summary
 from semdec.files import replacing
-from semdec.models.gains import Gains
+from semdec.models.gains import Gains, with_standards
 from semdec.schema import from_dict
 from semdec.shards.manifest import EncoderShape, Manifest
 
 log = logging.getLogger("semdec")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -85,7 +85,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Header:
-    """A run keeps the `shuffle` and the `head_gain` that it began with. Their defaults are what format 1 had."""
+    """A run keeps the last three as it began with them. Their defaults are what format 1 had."""
 
     progress: Progress
     config: Config
@@ -94,15 +94,16 @@ class Header:
     """The weights are stored without its gains, and mean something else with others."""
     shuffle: Shuffle = "array"
     head_gain: float = 1.0
+    shortens_warmup: bool = False
 
     @property
     def gains(self) -> Gains:
-        return Gains.of(self.shape, self.head_gain)
+        return Gains(self.shape.table.gain, self.head_gain)
 
     @staticmethod
     def of_new_run(config: Config, manifest: Manifest) -> "Header":
         shape = manifest.encoder.shape
-        return Header(Progress(), config, manifest.fingerprint, shape, "feistel", shape.head_gain)
+        return Header(Progress(), config, manifest.fingerprint, shape, "feistel", shape.head_gain, shortens_warmup=True)
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -133,7 +134,8 @@ def read_checkpoint(path: Path) -> tuple[Header, State]:
         raise DamagedCheckpoint(f"{path} is damaged: {summary(error)}.", remedy) from error
     weights = {name: tensor for name, tensor in tensors.items() if "/" not in name}
     moments = {name: tensor for name, tensor in tensors.items() if "/" in name}
-    return from_dict(Header, json.loads(metadata["header"]), path), State(weights, moments)
+    header = from_dict(Header, json.loads(metadata["header"]), path)
+    return header, State(with_standards(weights, header.shape.a.gain, header.shape.b.gain), moments)
 
 
 def read_as_model(path: Path) -> dict[str, Tensor]:

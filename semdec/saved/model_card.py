@@ -2,7 +2,6 @@
 
 import textwrap
 from dataclasses import asdict
-from pathlib import Path
 
 import yaml
 
@@ -43,7 +42,7 @@ If the encoder has Python code of its own, read that code and pass `trust_remote
 
 def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int, validation: Validation | None) -> str:
     base = encoder.name or encoder.vocabulary_name
-    hub = {} if Path(base).is_absolute() else {"base_model": base}
+    hub = {} if base.startswith("./") else {"base_model": base}
     origin = {key: value for key, value in stored(encoder).items() if key not in ("name", "shape") and value != ""}
     origin = {**encoder.own_widths, **origin} if encoder.is_own else {"encoder": encoder.name, **origin}
     purpose, call = _FROM_TEXT, 'generate("A problem")'

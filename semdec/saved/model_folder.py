@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,12 +16,13 @@ from tokenizers.models import BPE
 from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
-from semdec.config import HUB_ID, Config
-from semdec.errors import SemdecError, check_format, summary
+from semdec.config import HUB_ID, Config, WandbConfig
+from semdec.errors import SemdecError, check_format, quoted, summary
 from semdec.files import write_atomically
 from semdec.frozen.suiting import differences
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
+from semdec.models.gains import NO_GAINS, with_standards
 from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import (
     Header,
@@ -33,12 +35,14 @@ from semdec.saved.checkpoint import (
     write_tensors,
 )
 from semdec.saved.model_card import model_card
+from semdec.saved.places import recall, without_folders
 from semdec.schema import ADDED, defining_settings, from_dict, stored
-from semdec.shards.manifest import EncoderInfo, Manifest, TextFormat
+from semdec.shards.manifest import MANIFEST, EncoderInfo, Manifest, TextFormat
+from semdec.shards.storage import Location
 
 log = logging.getLogger("semdec")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 LATEST, BEST = "model", "model-best"
 """The two model folders in a run's."""
@@ -57,10 +61,10 @@ class ModelInfo:
     best: bool | None = field(default=None, metadata=ADDED)
     """True if the step was chosen by its validation loss."""
     shards: str | None = field(default=None, metadata=ADDED)
-    """`config.data`, as an absolute path or a URL."""
+    """Only in format 2: `config.data`, as an absolute path or a URL."""
 
     def is_of(self, run: "Header | ModelInfo") -> bool:
-        return run_id(self) == run_id(run)
+        return (self.run or run_id(self)) == (getattr(run, "run", None) or run_id(run))
 
 
 def run_id(run: Header | ModelInfo) -> str:
@@ -71,8 +75,9 @@ def run_id(run: Header | ModelInfo) -> str:
 def write_model(
     folder: Path, info: ModelInfo, validation: Validation | None, weights: dict[str, Tensor], tokenizers: Tokenizers
 ) -> None:
-    """The weights have their gains folded in."""
-    version = {"model_type": "semdec", "format_version": info.encoder.format_version}
+    """The weights have their gains and standards folded in."""
+    info = _for_sharing(info)
+    version = {"model_type": "semdec", "format_version": FORMAT_VERSION}
     if not info.config.aligns:  # the Y-Encoder's tokens are words of the user's data
         tokenizers = Tokenizers(tokenizers.main, Tokenizer(BPE()), tokenizers.source)
     files: dict[str, bytes | str] = {
@@ -85,6 +90,22 @@ def write_model(
     write_tensors(folder / WEIGHTS, weights, {"format": "pt", "run": info.run or ""})
     for name, content in files.items():
         write_atomically(folder / name, content)
+
+
+def _for_sharing(info: ModelInfo) -> ModelInfo:
+    """Without what tells of the machine or its user. A local model is named by the place where a copy may lie."""
+    config = info.config
+    paths = {name: without_folders(path) for name in ("data", "out", "init_from") if (path := getattr(config, name))}
+    mix = config.mix and list(map(without_folders, config.mix))
+    encoder = _renamed(info.encoder, lambda role, name, _: f"./{role}" if Path(name).is_absolute() else name)
+    return replace(info, config=replace(config, **paths, mix=mix, wandb=WandbConfig()), encoder=encoder)  # type: ignore[arg-type]
+
+
+def _renamed(encoder: EncoderInfo, rename: Callable[[str, str, str], str]) -> EncoderInfo:
+    """`rename` takes a model's role, its name and its revision."""
+    if other := encoder.vocabulary:
+        other = replace(other, name=rename("vocabulary", other.name, other.revision))
+    return replace(encoder, name=rename("encoder", encoder.name, encoder.revision), vocabulary=other)
 
 
 def _tokenizer_config(tokenizers: Tokenizers, text: TextFormat) -> dict[str, object]:
@@ -132,14 +153,34 @@ class ModelFolder:
             self.info = replace(self.info, config=header.config, step=header.progress.step, best=None)
         elif best and not self.info.best:
             self._take_best(is_run=self.path != path)
+        self.info = replace(self.info, encoder=_renamed(self.info.encoder, self._located))
         self.tokenizers = Tokenizers.read(self.path, self.info.encoder)
         self.vocabulary = Vocabulary(self.tokenizers.main, self.info.text)
+
+    def shard_sets(self) -> dict[str, Manifest]:
+        """Those that it was trained on, `--data` first. It is empty if that one is gone, or was built anew."""
+        info, found = self.info, dict[str, tuple[str, Manifest]]()
+        remembered = [place for places in recall(self.path.parent, info.fingerprint) for place in places]
+        places = [place for place in (info.config.data, *remembered, info.shards) if place]
+        manifests = ((place, Manifest.read(place)) for place in places if (Location(place) / MANIFEST).is_file())
+        wanted = [part.partition("=")[0] for part in info.fingerprint.split("+")]
+        for place, manifest in manifests:
+            found = {part: (place, manifest) for part in wanted if manifest.fingerprint.startswith(part)} | found
+            if len(found) == len(set(wanted)):
+                break
+        return dict(found[part] for part in wanted if part in found) if wanted[0] in found else {}
+
+    def _located(self, role: str, name: str, revision: str) -> str:
+        if name != f"./{role}":
+            return name
+        places = [place for places in recall(self.path.parent, revision) for place in places]
+        return next(filter(os.path.isdir, places), places[0] if places else str(self.path.resolve() / role))
 
     def load(self, device: torch.device) -> JointModel:
         with _damage_explained(self.path):
             with torch.device("meta"):
                 model = JointModel(self.info.config, self.info.encoder.shape, self.info.text.max_target_tokens)
-            model.load_weights(self._weights())
+            model.load_weights(NO_GAINS.unfold(self._weights()))
         return model.to(device).eval().requires_grad_(False)
 
     def _weights(self) -> dict[str, Tensor]:
@@ -151,7 +192,7 @@ class ModelFolder:
                     f"{self.path / WEIGHTS} is not the file that this model's run wrote.",
                     "Run its training command again to restore it. To use a checkpoint, name that file itself.",
                 )
-        return load_file(self.path / WEIGHTS)
+        return with_standards(load_file(self.path / WEIGHTS))
 
     def _take_best(self, is_run: bool) -> None:
         run = self.path.parent
@@ -172,7 +213,7 @@ class ModelFolder:
         if found := differences(info.encoder, info.text, self.tokenizers, info.config.aligns, data, manifest):
             raise SemdecError(
                 f"{data} was built with {' and '.join(found)} than the model's shards.",
-                f"Build it with `--like {self.path}`.",
+                f"Build it with `--like {quoted(self.path)}`.",
             )
 
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 
-def quantize(b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(L, H) to int8 (L, H), and fp16 (2, H): the centres and the steps."""
-    centre = ((b.max(0) + b.min(0)) / 2).astype("<f2")
-    step = np.nextafter((np.abs(b - centre).max(0) / 127).astype("<f2"), np.float16(np.inf))  # rounded up
+def quantize(b: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """(L, H) to int8 (L, H), and (2, H) of this float type: the centres and the steps."""
+    centre = ((b.max(0) + b.min(0)) / 2).astype(dtype)
+    step = np.nextafter((np.abs(b - centre).max(0) / 127).astype(dtype), dtype.type(np.inf))  # rounded up
     return np.rint((b - centre) / step).astype(np.int8), np.stack([centre, step])
 
 
 def dequantize(b: Tensor, centre: Tensor, step: Tensor) -> Tensor:
-    """In fp16."""
-    largest = torch.finfo(torch.float16).max
-    return torch.addcmul(centre.float(), b, step).clamp_(-largest, largest).half()
+    """In the type of the centres."""
+    largest = torch.finfo(centre.dtype).max
+    return torch.addcmul(centre.float(), b, step).clamp_(-largest, largest).to(centre.dtype)

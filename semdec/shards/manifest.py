@@ -5,20 +5,22 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from semdec.config import Pooling
-from semdec.errors import SemdecError, check_format, summary
+from semdec.errors import SemdecError, check_format, quoted, summary
 from semdec.schema import ADDED, additions, from_dict, stored
+from semdec.shards.samples import FEATURE, WIDE_FEATURE
 from semdec.shards.storage import Location, Place
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, TABLE = "manifest.json", "table.safetensors"
 LEDGER = ".semdec-build"
 SPLITS = ("train", "val")
 
 Features = Literal["ab", "a", "none"]
-BDtype = Literal["fp16", "int8"]
+BDtype = Literal["fp16", "fp32", "int8"]
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class EncoderInfo:
     name: str
     """A hub id, or a folder's absolute path. Empty where the user has brought the features."""
     revision: str
-    """The hub's commit, or a hash of the folder's files."""
+    """The hub's commit, or a hash of the folder's files. The commits of code from other repositories follow a "+"."""
     pooling: Pooling | None
     """None where Data A is not pooled from Data B: the encoder makes it itself, or the user has brought it."""
     shape: EncoderShape
@@ -81,6 +83,12 @@ class EncoderInfo:
     prefix: str | None = field(default=None, metadata=ADDED)
     """What the encoder reads before every problem."""
     vocabulary: VocabularyInfo | None = field(default=None, metadata=ADDED)
+    dtype: Literal["fp32"] | None = field(default=None, metadata=ADDED)
+    """Of a user's own features, if fp16 would lose their differences."""
+
+    @property
+    def stored_as(self) -> np.dtype:
+        return WIDE_FEATURE if self.dtype else FEATURE
 
     @property
     def is_own(self) -> bool:
@@ -96,11 +104,6 @@ class EncoderInfo:
     @property
     def vocabulary_name(self) -> str:
         return (self.vocabulary or self).name
-
-    @property
-    def format_version(self) -> int:
-        """Of a shard set or a model with this encoder. A reader of format 1 would make other features."""
-        return 2 if additions(self) else 1
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,10 @@ class Manifest:
 
     @property
     def format_version(self) -> int:
-        return 2 if self.features == "a" else self.encoder.format_version
+        """The lowest whose readers would make the same features."""
+        if self.encoder.dtype or self.encoder.pooling == "sentence-transformers":
+            return 3
+        return 2 if self.features == "a" or additions(self.encoder) else 1
 
     def write(self, folder: Place) -> None:
         values = {"format_version": self.format_version, **stored(self)}
@@ -152,7 +158,7 @@ class Manifest:
         if not path.is_file():
             raise SemdecError(
                 f"{folder} holds no finished shard set: it has no {MANIFEST}.",
-                f"Build one with `semdec-prep build YOUR_FILE.jsonl --out {folder}`, or name another folder.",
+                f"Build one with `semdec-prep build YOUR_FILE.jsonl --out {quoted(folder)}`, or name another folder.",
             )
         try:
             values = json.loads(path.read_bytes())

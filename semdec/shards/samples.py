@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from semdec.shards.storage import Location
 
-ID, FEATURE, DIGEST = np.dtype("<i4"), np.dtype("<f2"), np.dtype("<u8")
+ID, FEATURE, WIDE_FEATURE, DIGEST = map(np.dtype, ["<i4", "<f2", "<f4", "<u8"])
 INDEX = np.dtype(
     [
         ("offset", "<u8"),  # where the sample's tar members start,
@@ -26,7 +26,7 @@ INDEX = np.dtype(
     ]
 )
 ARRAYS = "a", "b", "b_scale", "source", "target", "y"
-_BLOCK, _NPY_HEADER = 512, 128
+_BLOCK, _NPY_HEADER, _NPY_TYPE = 512, 128, slice(21, 24)
 _SIZE_DIGITS, _OCTAL = np.arange(124, 135), 8 ** np.arange(10, -1, -1)  # of a member's size, in its header
 
 
@@ -132,11 +132,8 @@ def decode_sample(raw: bytes) -> Sample:
         members[name] = view[at + _BLOCK : at + _BLOCK + size]
         at += _BLOCK + size + -size % _BLOCK
     text = Text(**json.loads(bytes(members.pop("text"))))
-    b_dtype = np.dtype("i1") if "b_scale" in members else FEATURE
-    dtypes = {"a": FEATURE, "b": b_dtype, "b_scale": FEATURE, "digest": DIGEST}
     arrays = {
-        name: np.frombuffer(npy, dtypes.get(name, ID), offset=10 + int.from_bytes(npy[8:10], "little"))
-        for name, npy in members.items()
+        name: np.frombuffer(npy, str(npy[_NPY_TYPE], "ascii"), offset=_NPY_HEADER) for name, npy in members.items()
     }
     rows = {"b": len(arrays["source"]), "b_scale": 2}
     return Sample(text, **{name: x.reshape(rows[name], -1) if name in rows else x for name, x in arrays.items()})

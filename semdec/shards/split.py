@@ -3,7 +3,7 @@
 import hashlib
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import astuple
 from functools import cached_property
 
@@ -31,6 +31,7 @@ class Split:
 
     def __init__(self, folder: Place, manifest: Manifest, name: str) -> None:
         self.manifest, self.folder, self._counts = manifest, Location(folder) / name, manifest.shards[name]
+        self.home = folder
         self.tars, self._starts = list(self._counts), np.cumsum([0, *self._counts.values()])
         self._held = np.concatenate([np.empty(0, INDEX), *self.indexes()]) if len(self) <= _MOST_HELD else None
         self.b_dtypes = frozenset([manifest.b_dtype])
@@ -50,6 +51,17 @@ class Split:
             records = self._held.take(numbers)
         parts = (x.view(np.uint8).reshape(len(x), x.itemsize) for x in (records, numbers.astype("<i8")))
         return np.hstack(list(parts)).view(ENTRY)[:, 0]
+
+    def problems(self) -> np.ndarray:
+        """Their hashes, in order of size and each once."""
+        return np.unique(np.concatenate([np.empty(0, "<u8"), *(index["problem"].copy() for index in self.indexes())]))
+
+    def where(self, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """The numbers of the samples whose index records pass this test."""
+        found = (
+            start + np.flatnonzero(test(index)) for start, index in zip(self._starts, self.indexes(), strict=False)
+        )
+        return np.concatenate([np.empty(0, int), *found])
 
     def longest(self) -> np.ndarray:
         """The entries with the longest source, target and Y tokens. Empty if the index is too large to hold."""
@@ -89,12 +101,13 @@ class Split:
 
     def _array_bytes(self, entries: np.ndarray) -> np.ndarray:
         manifest, sizes = self.manifest, np.full((len(entries), 7), -1)
-        shape, is_int8 = manifest.encoder.shape, manifest.b_dtype == "int8"
+        shape, each = manifest.encoder.shape, manifest.encoder.stored_as.itemsize
         sizes[:, 4], sizes[:, 5], sizes[:, 6] = entries["source"], entries["target"], entries["y"]
         if manifest.features != "none":
-            sizes[:, 0] = 2 * shape.a.width
+            sizes[:, 0] = each * shape.a.width
         if manifest.features == "ab":
-            sizes[:, 1], sizes[:, 2] = sizes[:, 4] * shape.b.width * (2 - is_int8), 4 * shape.b.width if is_int8 else -1
+            sizes[:, 1] = sizes[:, 4] * shape.b.width * (1 if manifest.b_dtype == "int8" else each)
+            sizes[:, 2] = 2 * each * shape.b.width if manifest.b_dtype == "int8" else -1
         if manifest.encoder.is_own:
             sizes[:, 3] = 8
         sizes[:, 4:] *= 4

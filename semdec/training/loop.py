@@ -14,7 +14,7 @@ import torch
 
 from semdec.batches.reader import Batch
 from semdec.config import Config
-from semdec.errors import START_ANEW, SemdecError, diverged
+from semdec.errors import START_ANEW, SemdecError, diverged, quoted
 from semdec.packed import Arriving
 from semdec.saved.checkpoint import Progress
 from semdec.stopping import StopRequest
@@ -100,7 +100,7 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last: int) -> tu
 def launch(job: Job, stop: StopRequest) -> Running:
     """Give the device the next step. Nothing here waits for it."""
     started, batch = time.perf_counter(), job.stream.take()
-    lr = learning_rate(batch.step, job.steps, job.config.train)
+    lr = learning_rate(batch.step, job.steps, job.warmup_steps, job.config.train)
     gradient, losses = job.objective.gradient(batch, job.route)
     norm = job.engine.update(gradient, lr, losses["loss"], job.route.run)
     numbers = Arriving(torch.stack([*losses.values(), norm]))
@@ -144,7 +144,12 @@ def _leave(job: Job, progress: Progress, alarm: Alarm) -> None:
             log.info(
                 f"The validation loss has not fallen since step {progress.best.step}, whose weights are the result."
             )
-        log.info(f"Finished at step {progress.step}. Next: semdec eval {job.config.out}")
+        then = (
+            "Next: semdec eval"
+            if job.validator.has_rows
+            else "The shards have no validation rows. Next: semdec generate"
+        )
+        log.info(f"Finished at step {progress.step}. {then} {quoted(job.config.out)}")
         if job.tracker:
             job.tracker.warn_if_useless(progress)
     with job.world.together():

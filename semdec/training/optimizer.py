@@ -22,10 +22,15 @@ _DECAYING_TENTHS = {"adamw": 2, "muon": 9}  # of a run
 _MOMENTUM, _NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = 0.9, (3.4445, -4.7750, 2.0315), 3
 
 
-def learning_rate(step: int, steps: int, train: TrainConfig) -> float:
+def warmup_steps(train: TrainConfig, steps: int) -> int:
+    """At most a third of the run, or a short one would never reach its rate."""
+    return min(train.warmup_steps, steps // 3)
+
+
+def learning_rate(step: int, steps: int, warmup: int, train: TrainConfig) -> float:
     """Warm up, hold, and decay linearly. Steps count from 1, and none has a rate of 0."""
     decaying = steps * _DECAYING_TENTHS[train.optimizer] // 10
-    return train.lr * min(step / max(1, train.warmup_steps), 1, (steps + 1 - step) / (decaying + 1))
+    return train.lr * min(step / max(1, warmup), 1, (steps + 1 - step) / (decaying + 1))
 
 
 class Flat:

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from semdec.config import TrainConfig
+from semdec.files import user_cache
 from semdec.graphs import Graphs
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ def keep_compiled_code() -> None:
     """
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "semdec/compiled"
+    folder = user_cache() / "compiled"
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from semdec.config import Config
-from semdec.errors import SemdecError
+from semdec.errors import SemdecError, quoted
 from semdec.files import PARTIAL, write_atomically
 from semdec.saved.checkpoint import (
     DamagedCheckpoint,
@@ -74,7 +74,7 @@ def _keep_if_only_copy(folder: Path, newest: Header) -> None:
     """Move a model out of the run's way, unless a checkpoint has its weights or the run has gone on from them."""
     run, info, progress = folder.parent, info_if_whole(folder), newest.progress
     try:
-        weights = load_file(folder / WEIGHTS)
+        weights = _trained(load_file(folder / WEIGHTS))
     except (OSError, SafetensorError):
         return
     step = info.step if info else 0
@@ -82,29 +82,38 @@ def _keep_if_only_copy(folder: Path, newest: Header) -> None:
         return
     for saved in dict.fromkeys([step, progress.step, progress.best.step if progress.best else step]):
         theirs = _weights_at(run, saved)
-        if theirs.keys() == weights.keys() and all(torch.equal(theirs[name], weights[name]) for name in theirs):
+        if theirs.keys() == weights.keys() and all(_is_same(theirs[name], weights[name]) for name in theirs):
             return
     names = (f"model-step-{step}" + f"-{number}" * (number > 1) for number in count(1))
     kept = folder.rename(next(run / name for name in names if not (run / name).exists()))
     log.warning(f"no whole checkpoint has the weights in {folder.name}/. It is kept as {kept}.")
 
 
+def _is_same(x: torch.Tensor, y: torch.Tensor) -> bool:
+    """But for the last digit, which folding on another machine may change."""
+    return x.shape == y.shape and torch.allclose(x, y, rtol=2e-7, atol=0)
+
+
 def _weights_at(run: Path, step: int) -> dict[str, torch.Tensor]:
     """There are none if the checkpoint is gone or damaged."""
     try:
-        return read_as_model(checkpoint_path(run, step))
+        return _trained(read_as_model(checkpoint_path(run, step)))
     except (DamagedCheckpoint, FileNotFoundError):
         return {}
+
+
+def _trained(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: weight for name, weight in weights.items() if not name.startswith("standard_")}
 
 
 def _check_same_run(header: Header, config: Config, manifest: Manifest, steps: int) -> None:
     run = config.out
     (own, _, mixed), (given, _, mixed_now) = (of.fingerprint.partition("+") for of in (header, manifest))
     if own == given and mixed != mixed_now:
-        flags = " ".join(f"--mix {argument}" for argument in header.config.mix or ()) or "no --mix"
+        flags = " ".join(f"--mix {quoted(argument)}" for argument in header.config.mix or ()) or "no --mix"
         raise SemdecError(
             f"{run} was trained on another mixture, last seen as {flags}.",
-            f"Pass the same sets and shares to resume it, or another --out and --init_from {run}.",
+            f"Pass the same sets and shares to resume it, or another --out and --init_from {quoted(run)}.",
         )
     if own != given:
         raise SemdecError(

@@ -20,12 +20,21 @@ from semdec.saved.checkpoint import (
     write_checkpoint,
 )
 from semdec.saved.model_folder import BEST, LATEST, ModelInfo, info_if_whole, run_id, write_model
+from semdec.saved.places import remember
 from semdec.shards.manifest import Manifest
 from semdec.shards.storage import Location
 from semdec.training.engine import Engine
 from semdec.training.step import Objective
 
 log = logging.getLogger("semdec")
+
+
+def remember_places(run: Path, manifest: Manifest, folders: list[str]) -> None:
+    """Of the shard sets, and of the models that they have from folders."""
+    remember(run, manifest.fingerprint, [str(own.absolute()) if (own := Location(f).local) else f for f in folders])
+    for model in (manifest.encoder, manifest.encoder.vocabulary):
+        if model and Path(model.name).is_absolute():
+            remember(run, model.revision, [model.name])
 
 
 class Saver:
@@ -113,7 +122,6 @@ class Saver:
         self, name: str, step: int, validation: Validation | None, state: State, is_best: bool = False
     ) -> None:
         manifest, config = self._manifest, self.header.config
-        shards = str(folder.absolute()) if (folder := Location(config.data).local) else config.data
         info = ModelInfo(config, manifest.encoder, manifest.text, manifest.fingerprint, step)
-        info = replace(info, run=run_id(self.header), best=is_best or None, shards=shards)
+        info = replace(info, run=run_id(self.header), best=is_best or None)
         write_model(self._run / name, info, validation, self.header.gains.fold(state.weights), self._tokenizers)

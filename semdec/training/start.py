@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from semdec.batches.feeder import Feeder
 from semdec.batches.fitting import fitted
@@ -21,18 +20,21 @@ from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary, read_table
 from semdec.models.dropout import rings_for
 from semdec.models.flops import head_rows
+from semdec.models.gains import NO_GAINS
 from semdec.models.joint import JointModel
-from semdec.saved.checkpoint import Header, Progress, State, checkpoint_path, read_checkpoint
+from semdec.saved.checkpoint import Header, Progress, State, checkpoint_path, read_checkpoint, saved_steps
 from semdec.saved.model_folder import ModelFolder
 from semdec.schema import defining_settings
 from semdec.shards.manifest import Manifest
 from semdec.training.ds_config import read_ds_config, with_precision
 from semdec.training.engine import Engine
+from semdec.training.optimizer import warmup_steps
 from semdec.training.proof import proven
 from semdec.training.proposal import Proposal, target_counts
 from semdec.training.route import EAGER, Route, keep_compiled_code
 from semdec.training.run_folder import claim
-from semdec.training.saver import Saver
+from semdec.training.saver import Saver, remember_places
+from semdec.training.standards import measure_standards
 from semdec.training.step import Objective
 from semdec.training.tracking import Tracker
 from semdec.training.validation import Validator
@@ -51,6 +53,7 @@ class Job:
     config: Config
     world: World
     steps: int
+    warmup_steps: int
     stream: BatchStream
     objective: Objective
     route: Route
@@ -72,18 +75,27 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
     if (route := Route.asked(train, world.device)).compiles:
         keep_compiled_code()
     steps, ds_config = train.total_steps(data.epoch), read_ds_config(ds_path, train, world)
+    if not saved_steps(Path(config.out)):
+        train.check_patience(steps)
     feeder = Feeder.of(config.data, manifest, config, trust_remote_code, world.device)
     table, tokenizers = read_table(config.data, manifest), Tokenizers.of_shards(config.data, manifest)
 
     log.info("Starting DeepSpeed." if world.size == 1 else f"Waiting for {world.size} ranks, and starting DeepSpeed.")
     cleanup.enter_context(connected(world, train.timeout))
     ds_config = with_precision(ds_config, train, world)
+    held_out = world.on_main(data.held_out_elsewhere)
     done = world.on_main(lambda: claim(config, manifest, steps, cleanup))
+    world.on_main(lambda: remember_places(Path(config.out), manifest, data.folders))
     with world.together():
         header, model, state = _resume(config, manifest, done) if done else _begin(config, manifest)
-    count_targets = cache(lambda: target_counts(data, world, train.read_threads))
-    if model.decoder.prior and not state:
-        model.decoder.prior.recount(torch.from_numpy(count_targets()))
+    reader, count_targets = Reader(data, config, world), cache(lambda: target_counts(data, world, train.read_threads))
+    if not state:
+        measure_standards(model.decoder, reader, feeder)
+        with world.together():
+            if config.init_from:
+                _take_weights(config.init_from, model, header, manifest)
+        if model.decoder.prior:
+            model.decoder.prior.recount(torch.from_numpy(count_targets()))
     engine = cleanup.enter_context(closing(Engine(model.parameter_groups(), train, ds_config, world)))
     if state:
         engine.load(state, updates=done - header.progress.skipped)
@@ -97,7 +109,7 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
     saver = cleanup.enter_context(closing(Saver(header, manifest, tokenizers, objective, engine, steps)))
     if state:  # the last job may have died before it wrote the model folders, or the checkpoint may be an older one
         world.on_main(lambda: saver.restore_models(header, state))
-    reader, order = Reader(data, config, world), data.order(train, header.shuffle)
+    order = data.order(train, header.shuffle, held_out)
     validator = Validator(reader, data, objective, Vocabulary(tokenizers.main, manifest.text), header.shuffle, steps)
     reader = reader if route is EAGER or done == steps else reader.with_capacity()
     lead = int(world.device.type == "cuda")  # a CPU is its own host
@@ -108,7 +120,8 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
     route = proven(route, objective, engine, trial) if trial else EAGER
     tracker = cleanup.enter_context(closing(Tracker(header, steps, world, engine.dtype))) if world.is_main else None
 
-    job = Job(config, world, steps, stream, objective, route, engine, validator, saver, tracker)
+    warmup = warmup_steps(train, steps) if header.shortens_warmup else train.warmup_steps
+    job = Job(config, world, steps, warmup, stream, objective, route, engine, validator, saver, tracker)
     _announce(job, asked.model, data, done)
     return job, header.progress
 
@@ -116,12 +129,7 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
 def _begin(config: Config, manifest: Manifest) -> tuple[Header, JointModel, State | None]:
     header = Header.of_new_run(config, manifest)
     torch.manual_seed(config.train.seed)
-    model = JointModel(config, header.shape, manifest.text.max_target_tokens, header.gains)
-    if config.init_from:
-        own = model.weights() | model.constants()
-        theirs = _initial_weights(config.init_from, own, config, manifest)
-        model.load_weights(own | header.gains.unfold(theirs))
-    return header, model, None
+    return header, JointModel(config, header.shape, manifest.text.max_target_tokens, header.gains), None
 
 
 def _resume(config: Config, manifest: Manifest, step: int) -> tuple[Header, JointModel, State | None]:
@@ -131,25 +139,27 @@ def _resume(config: Config, manifest: Manifest, step: int) -> tuple[Header, Join
     return replace(header, config=replace(config, init_from=header.config.init_from)), model, state
 
 
-def _initial_weights(path: str, wanted: dict[str, Tensor], config: Config, manifest: Manifest) -> dict[str, Tensor]:
-    """For `--init_from`: those of the `wanted` weights that the other run has, with its gains folded in."""
-    folder = ModelFolder(Path(path))
+def _take_weights(path: str, model: JointModel, header: Header, manifest: Manifest) -> None:
+    """For `--init_from`: those that the other run has too. They give its function under this run's standards."""
+    folder, config, wanted = ModelFolder(Path(path)), header.config, model.weights() | model.constants()
     info, limit = folder.info, manifest.text.max_target_tokens
     folder.check_suits(config.data, replace(manifest, text=info.text))  # its targets may be longer
     then, now = defining_settings(info.config), defining_settings(config)
     sizes = [flag for flag in now if flag in _SIZES or (flag in _Y_SIZES and config.aligns and info.config.aligns)]
     if changed := [f"--{flag} {then[flag]}" for flag in sizes if then[flag] != now[flag]]:
         raise SemdecError(f"--init_from {path} has other sizes.", f"Pass {' '.join(changed)}.")
-    model = folder.load(torch.device("cpu"))
-    theirs = model.weights() | model.constants()
+    other = folder.load(torch.device("cpu"))
+    theirs = NO_GAINS.fold(other.weights() | other.constants())
+    theirs |= {name: x for name, x in wanted.items() if name.startswith("standard_")}
     weights = {name: weight.data for name, weight in theirs.items() if name in wanted}
     positions = weights["pos_embed.weight"][:limit]
     weights["pos_embed.weight"] = torch.cat([positions, wanted["pos_embed.weight"].data[len(positions) :]])
-    changes = {"with new": set(wanted) - theirs.keys(), "without its": theirs.keys() - set(wanted)}
+    model.load_weights(wanted | header.gains.unfold(weights))
+    new, old = model.weights().keys(), other.weights().keys()
+    changes = {"with new": new - old, "without its": old - new}
     parts = {change: sorted({name.split(".")[0] for name in names}) for change, names in changes.items() if names}
     notes = "".join(f", {change} {', '.join(names)}" for change, names in parts.items())
     log.info(f"Starting from {path} at its step {info.step}{notes}.")
-    return weights
 
 
 def _check_fits(config: Config, manifest: Manifest) -> None:

@@ -103,6 +103,7 @@ class Validator:
                 if size := len(split := Split(folder, own.manifest, "val")):
                     numbers = Order(size, 0, shuffle).at(np.arange(min(size, train.eval_samples)))
                     self._sets[folder] = replace(reader, split=split), split.entries(np.sort(numbers)), share
+        self.has_rows = data.folders[0] in self._sets
         if train.patience and not self._sets:
             raise SemdecError("--train.patience needs validation rows.", "Build the shards with --val SOURCE.")
 

@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from torch import nn
 
+from semdec.batches.feeder import Feeder
+from semdec.batches.reader import Reader
 from semdec.config import Y_MAX_TOKENS, Y_VOCAB_SIZE, Config, ModelConfig, TrainConfig, YEncoderConfig
 from semdec.frozen.tokens import Tokenizers
 from semdec.models.gains import Gains
@@ -19,11 +21,14 @@ from semdec.models.joint import JointModel
 from semdec.schema import from_flags
 from semdec.shards.manifest import TABLE, EncoderInfo, EncoderShape, Manifest, Signal, TextFormat, checksum
 from semdec.shards.samples import FEATURE, ID, Sample, Text, writing_shard
+from semdec.shards.split import Split
 from semdec.shards.storage import Location
 from semdec.stopping import StopRequest
 from semdec.training.ds_config import PACKAGED
 from semdec.training.loop import take_steps
+from semdec.training.standards import measure_standards
 from semdec.training.start import start_job
+from semdec.world import World
 from tests.benchmarks.measure import DEVICE, DTYPE
 from tests.oracle import pad
 from tests.support import ROOT
@@ -53,9 +58,13 @@ class Size:
         )
 
     def model(self, config):
+        """With the weights that a run starts from, as its model folder would have them."""
         torch.manual_seed(config.train.seed)
         model = JointModel(config, self.shape, 2048)
-        model.load_weights(Gains.of(self.shape, self.shape.head_gain).fold(model.weights()))
+        if config.data:
+            cpu, split = torch.device("cpu"), Split(config.data, Manifest.read(config.data), "train")
+            measure_standards(model.decoder, Reader(split, config, World(0, 1, cpu)), Feeder(cpu, None))
+        model.load_weights(Gains(self.shape.table.gain, self.shape.head_gain).fold(model.weights() | model.constants()))
         return model
 
 

@@ -175,9 +175,9 @@ def test_files_go_to_the_splits_that_their_names_tell(tmp_path, names, options, 
         write_jsonl(tmp_path / f"{name}.jsonl", [{"problem": "p", "solution": name}])
     if not expected:
         with pytest.raises(SemdecError, match="may be held-out data"):
-            Corpus([str(tmp_path)], BuildConfig(**options))
+            Corpus([str(tmp_path)], BuildConfig(**options), None, None)
         return
-    corpus = Corpus([str(tmp_path)], BuildConfig(**options))
+    corpus = Corpus([str(tmp_path)], BuildConfig(**options), None, None)
     assert {row.text.solution: split for split, row in corpus.rows_from(0, [1] * len(corpus))} == expected
 
 
@@ -230,8 +230,22 @@ def test_a_long_conversation_keeps_its_last_question_and_tool_calls_are_counted(
     assert "1 of the skipped rows answer with a tool call" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("solution", "written"), [("Männer", "manner"), ("🙂", "[UNK]")])
-def test_the_build_and_inspect_warn_of_targets_that_the_tokenizer_cannot_write(tmp_path, capsys, solution, written):
+def test_no_unknown_token_is_trained_on(tmp_path, capsys):
+    rows = [{"problem": f"p {n}", "solution": "fine" if n else "a 🙂"} for n in range(60)]
+    source = write_jsonl(tmp_path / "rows.jsonl", rows)
+    shards = build(source, tmp_path / "shards", MINILM, "--val", source, "--features=none")
+    assert [len(texts(shards, "train")), len(texts(shards, "val")), Manifest.read(shards).counts["unwritable"]] == [
+        59,
+        60,
+        1,
+    ]
+    error = refusal(capsys, build, write_jsonl(source, rows[:9]), tmp_path / "few", MINILM)
+    assert "'a 🙂' becomes 'a [UNK]'" in error
+    assert "--vocabulary distilbert" in error
+
+
+def test_the_build_and_inspect_warn_of_targets_that_the_tokenizer_changes(tmp_path, capsys):
+    solution, written = "Männer", "manner"
     source = write_jsonl(tmp_path / "rows.jsonl", [{"problem": "P", "solution": text} for text in ("fine", solution)])
     for command in (("build", source, "--out", tmp_path / "out", "--encoder", MINILM), ("inspect", tmp_path / "out")):
         prep(*command)

@@ -183,7 +183,7 @@ BAD = {
     "other.jsonl": (b'{"question": "q", "answer": "a"}', "Pass --columns.problem question --columns.solution answer"),
     "other.csv": (b"Title\nquestion;solution\nq;a\n", r"no column 'problem' \(it has: question, solution\)"),
     "broken.jsonl": (JSONL.encode() + b"\n{oops\n", "line 5 is not JSON"),
-    "list.jsonl": (b'{"problem": "p", "solution": ["s", "t"]}', "line 1, column 'solution' holds a list"),
+    "list.jsonl": (b'{"problem": "p", "solution": [["s"], "t"]}', "line 1, column 'solution' holds a list"),
     "deep.json": (b"[" * 100_000 + b"]" * 100_000, "nested too deeply"),
     "deep.jsonl": (JSONL.encode() + b'{"a":' * 100_000 + b"1" + b"}" * 100_000, "line 4 is nested too deeply"),
     "splits.json": (json.dumps({"train": ROWS, "test": ROWS}).encode(), "several lists of rows: 'train', 'test'"),

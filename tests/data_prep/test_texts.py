@@ -42,14 +42,13 @@ def test_an_indented_target_is_stored_whole(tmp_path, encoder):
     assert written == "    y = x\n    return y"
 
 
-def test_choices_and_steps_are_lines_and_several_solutions_are_refused(tmp_path):
+def test_choices_and_steps_are_lines_and_several_solutions_are_references(tmp_path):
     source = write_jsonl(
         tmp_path / "a.jsonl", [{"q": "Which?", "options": ["A", "B", "A"], "steps": [1, 2], "key": "B"}]
     )
     rows = read(source, problem="q+options", thinking="steps", solution="key")
     assert rows == [{"problem": "Which?\n\nA\nB\nA", "thinking": "1\n2", "solution": "B"}]
-    with pytest.raises(SemdecError, match="a list of 2 texts"):
-        read(source, problem="q", solution="options")
+    assert [row["solution"] for row in read(source, problem="q", solution="options")] == ["A", "B"]
 
 
 def test_a_parts_value_is_its_text_unless_it_is_an_image(tmp_path):

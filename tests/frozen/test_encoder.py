@@ -161,37 +161,6 @@ def test_a_prefix_stays_with_the_sets_copies_and_its_models(encoder, source, sha
     assert "no room for a problem" in refusal(capsys, build, source, tmp_path / "long", encoder, *too_long)
 
 
-@pytest.mark.parametrize(
-    ("settings", "pooling"),
-    [
-        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, "cls"),
-        ({"pooling_mode": "lasttoken"}, "last"),
-        ({"pooling_mode_max_tokens": True}, "mean"),
-    ],
-)
-def test_a_sentence_transformers_own_pooling_is_the_default(encoder, source, tmp_path, capsys, settings, pooling):
-    folder = tmp_path / "sentences"
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(encoder / "tokenizer.json"), eos_token="</s>"
-    ).save_pretrained(folder)
-    transformers.GPT2Model(transformers.GPT2Config(vocab_size=500, n_embd=16, n_layer=1, n_head=2)).save_pretrained(
-        folder
-    )
-    earlier = build(source, tmp_path / "earlier", folder)
-    modules = [{"path": f"1_{kind}", "type": f"sentence_transformers.models.{kind}"} for kind in ("Pooling", "Dense")]
-    files = {"modules.json": modules, "1_Pooling/config.json": settings}
-    (folder / "1_Pooling").mkdir()
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content))
-
-    assert Manifest.read(build(source, tmp_path / "own", folder)).encoder.pooling == pooling
-    log = capsys.readouterr().err
-    assert "its Dense module" in log
-    assert ("its pooling (max)" in log) == (pooling == "mean")
-    assert Manifest.read(build(source, tmp_path / "told", folder, "--pooling=mean")).encoder.pooling == "mean"
-    assert Manifest.read(build(source, earlier, folder)).encoder.pooling == "mean"
-
-
 @pytest.fixture
 def broken_encoder(encoder, tmp_path):
     """Its code leaves a trace and fails."""

@@ -21,7 +21,7 @@ def read(shards):
 def sides(shards, **changes):
     """The source's tokenizer and the vocabulary."""
     tokenizers, text = read(shards), replace(Manifest.read(shards).text, **changes)
-    return SourceTokenizer(tokenizers, text), Vocabulary(tokenizers.main, text)
+    return SourceTokenizer(tokenizers, text, Manifest.read(shards).encoder, None), Vocabulary(tokenizers.main, text)
 
 
 @given(thinking=TEXT, solution=TEXT.filter(bool), limit=st.integers(3, 120))

@@ -1,6 +1,7 @@
 """Odd encoders give the features that they give for each text alone, or are refused with the cause."""
 
 import os
+import shutil
 import subprocess
 from unittest.mock import patch
 
@@ -14,7 +15,7 @@ import semdec
 from semdec.shards.manifest import Manifest
 from tests.frozen.test_encoder import assert_stored
 from tests.oracle import read_split
-from tests.support import BIN, MINILM, build, make_rows, refusal, train, write_jsonl
+from tests.support import BIN, MINILM, build, refusal, train, write_jsonl
 
 SMALL = {"vocab_size": 320, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 TOWERS = {"text_config": SMALL | {"max_position_embeddings": 40}, "vision_config": SMALL | {"image_size": 32}}
@@ -101,8 +102,13 @@ def test_an_adapter_is_applied_and_pinned_with_its_base(source, tokenizer, tmp_p
 def test_a_language_mark_is_shown_and_can_be_chosen(encoder, tmp_path, capsys):
     pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *map(chr, range(33, 127))]
     tokenizer = T.NllbTokenizer(vocab={piece: at for at, piece in enumerate(pieces)}, merges=[])
-    folder, source = saved(tmp_path / "model", bert(), tokenizer), write_jsonl(tmp_path / "a.jsonl", make_rows(2))
-    shards = build(source, tmp_path / "shards", folder, "--language=deu_Latn", "--val_fraction=0")
+    folder, source = (
+        saved(tmp_path / "model", bert(), tokenizer),
+        write_jsonl(tmp_path / "a.jsonl", [{"problem": "p", "solution": "s"}]),
+    )
+    shards = build(
+        source, tmp_path / "shards", folder, "--language=deu_Latn", "--val_fraction=0", "--vocabulary", encoder
+    )
     assert "as deu_Latn" in capsys.readouterr().err
     assert read_split(shards, "train")[0]["source.npy"][0] == tokenizer.convert_tokens_to_ids("deu_Latn")
     for model, remedy in ((folder, "like eng_Latn"), (encoder, "Leave out --language")):
@@ -116,3 +122,49 @@ def test_offline_a_pooling_file_that_was_never_fetched_is_not_a_missing_one(sour
     env = os.environ | {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
     command = [BIN / "semdec-prep", "build", source, "--out", tmp_path / "shards", "--encoder", MINILM]
     assert "pass --pooling" in subprocess.run(command, env=env, capture_output=True, text=True).stderr
+
+
+def test_an_encoder_of_sound_or_pictures_is_refused(source, tokenizer, tmp_path, capsys):
+    for kind, config in (("sound", T.WhisperConfig()), ("pictures", T.ViTConfig())):
+        folder = saved(tmp_path / kind, config, tokenizer)
+        assert f"reads {kind}" in refusal(capsys, build, source, tmp_path / "shards", folder)
+
+
+def test_the_last_layer_is_the_models_own_output(source, tokenizer, tmp_path):
+    ids = dict.fromkeys(["pad_token_id", "eos_token_id", "bos_token_id", "cls_token_id", "sep_token_id"], 2)
+    model = T.ModernBertModel(T.ModernBertConfig(**SMALL, **ids)).eval()
+    shards = build(source, tmp_path / "shards", saved(tmp_path / "model", model, tokenizer), "--layer=-1")
+    assert_features_of(model, shards)
+    assert Manifest.read(shards).encoder.layer is None
+
+
+def test_an_encoder_that_shortens_or_cannot_take_a_text_is_explained(tokenizer, tmp_path, capsys):
+    config = T.FunnelConfig(vocab_size=320, block_sizes=[1, 1, 1], d_model=16, n_head=2, d_head=8, d_inner=16)
+    base, whole = (
+        saved(tmp_path / kind.__name__, kind(config), tokenizer) for kind in (T.FunnelBaseModel, T.FunnelModel)
+    )
+    command = build, write_jsonl(tmp_path / "a.jsonl", [{"problem": "hen", "solution": "s"}]), tmp_path / "shards"
+    assert "not one for each" in refusal(capsys, *command, base)
+    assert "not one for each" in refusal(capsys, *command, whole, "--layer=2")
+    assert "--prefix" in refusal(capsys, *command, whole)
+    build(*command[1:], whole, "--prefix=1 2 3 4 5 6 ", "--overwrite")
+
+
+def test_code_from_another_repository_stays_at_its_commit(encoder, source, tmp_path):
+    def publish(commit, more=""):
+        (repository / "snapshots" / commit).mkdir(parents=True)
+        (repository / "snapshots" / commit / code.name).write_text(code.read_text() + more)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(commit)
+
+    folder, repository = shutil.copytree(encoder, tmp_path / "model"), tmp_path / "hub/models--someone--code"
+    code = (folder / "modeling_tiny_lite.py").rename(tmp_path / "modeling_tiny_lite.py")
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"modeling_tiny_lite.', '"someone/code--modeling_tiny_lite.'))
+    env = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    command = [BIN / "semdec-prep", "build", source, "--trust_remote_code", "--out"]
+    publish("a" * 40)
+    subprocess.run([*command, tmp_path / "first", "--encoder", folder], env=env, check=True)
+    publish("b" * 40, "\nraise SystemExit('the new code ran')\n")
+    subprocess.run([*command, tmp_path / "second", "--like", tmp_path / "first"], env=env, check=True)
+    assert Manifest.read(tmp_path / "second").encoder.revision.endswith("+" + "a" * 40)

@@ -12,7 +12,7 @@ from tests.support import assert_same_curve, build, curve, train
 @given(st.integers(1, 40), st.lists(st.sampled_from([0, 1e-7, 0.01, 1, 167, 65504]), min_size=1, max_size=6))
 def test_a_channels_error_follows_its_own_range_whatever_is_beside_it(tokens, sizes):
     b = (np.random.default_rng(tokens).normal(size=(tokens, len(sizes))).clip(-1, 1) * sizes).astype(np.float32)
-    values, scale = map(torch.from_numpy, quantize(b))
+    values, scale = map(torch.from_numpy, quantize(b, np.dtype("<f2")))
     error = np.abs(dequantize(values, *scale).float().numpy() - b).max(0)
     assert (error <= np.ptp(b, axis=0) / 500 + np.abs(b).max(0) / 2000 + 1e-7).all()
 

@@ -1,0 +1,58 @@
+"""An encoder that is a sentence-transformers model. That library tokenizes its problems and makes its Data A."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from semdec.frozen.source import FrozenEncoder
+from semdec.frozen.tokens import Tokenized
+from semdec.shards.samples import ID
+
+_TOKENIZING = threading.Lock()  # its limit is a setting of the model, which threads may share
+
+
+class SentenceEncoder(FrozenEncoder):
+    """Data A is the vector of `SentenceTransformer.encode`, normalized. Data B is that of the model inside."""
+
+    def __init__(self, sentences: Any, prefix: str | None) -> None:
+        """With no `prefix`, it has the model's default prompt, if there is one."""
+        super().__init__(sentences[0].auto_model)
+        self._called = sentences[0].auto_model
+        self.pooling, self._sentences = "sentence-transformers", sentences.requires_grad_(False).eval()
+        self.prefix: str = sentences.prompts.get(sentences.default_prompt_name, "") if prefix is None else prefix
+        self.max_tokens: int | None = sentences.max_seq_length
+        example = sentences.preprocess(["a"], prompt=self.prefix)
+        self._constants = {key: example[key] for key in ("modality", "prompt_length") if key in example}
+
+    def sources(self, problems: Sequence[str], limit: int) -> list[Tokenized]:
+        found = self._ids(problems, limit)
+        full = [at for at, ids in enumerate(found) if len(ids) >= limit]
+        longer = zip(full, self._ids([problems[at] for at in full], limit + 1), strict=True)
+        cut = {at for at, ids in longer if len(ids) > limit}
+        return [(ids, at in cut) for at, ids in enumerate(found)]
+
+    def _ids(self, problems: Sequence[str], limit: int) -> list[np.ndarray]:
+        if not problems:
+            return []
+        with _TOKENIZING:
+            self._sentences.max_seq_length = limit
+            batch = self._sentences.preprocess(list(problems), prompt=self.prefix)
+        pairs = zip(batch["input_ids"].numpy(), batch["attention_mask"].bool().numpy(), strict=True)
+        return [ids[real].astype(ID) for ids, real in pairs]
+
+    def _forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Any]:
+        # It calls the model's `forward` itself, which passes over hooks.
+        outputs, forward = [], self._called.forward
+        self._called.forward = lambda **kwargs: outputs.append(forward(**kwargs | self._options)) or outputs[0]  # type: ignore[func-returns-value]
+        try:
+            vectors = self._sentences(inputs | self._constants)["sentence_embedding"]
+        finally:
+            del self._called.forward
+        return F.normalize(vectors[:, : self._sentences.truncate_dim].float(), dim=-1), outputs[0]
+
+    def _data_a(self, result: Tensor, last: Tensor, mask: Tensor) -> Tensor:
+        return result
