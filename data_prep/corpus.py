@@ -20,6 +20,7 @@ from semdec.inputs.pipes import spooled
 from semdec.inputs.rows import Row
 from semdec.inputs.sources import Input, find_inputs, has_matrix, read_input, version_of
 from semdec.shards.samples import text_hash
+from semdec.shards.split import among
 
 log = logging.getLogger("semdec")
 
@@ -96,7 +97,7 @@ class Corpus:
     def _split(self, problem: int, val_share: float) -> str:
         """The one that it has in the `--like` set. Or else its hash decides, so that repeats stay together."""
         for split, known in self._inherited.items():
-            if (at := known.searchsorted(np.uint64(problem))) < len(known) and known[at] == problem:
+            if among(np.array(problem, np.uint64), known):
                 return split
         return "val" if problem < val_share * 2**64 else "train"
 

@@ -20,6 +20,6 @@ class Like:
 
     def problems(self) -> dict[str, np.ndarray]:
         """The hashes of each split's. A model has those of its shards, if they can be found."""
-        sets = {self.name: self.source} if isinstance(self.source, Manifest) else self.source.shard_sets()
+        sets = {self.name: self.source} if isinstance(self.source, Manifest) else self.source.shard_sets_at_hand()
         found = {name: [Split(folder, own, name).problems() for folder, own in sets.items()] for name in SPLITS}
         return {name: np.unique(np.concatenate(parts)) for name, parts in found.items() if parts}

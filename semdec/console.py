@@ -66,6 +66,8 @@ class Parser(ArgumentParser):
         for flag, value in flags:  # jsonargparse reads an optional text as YAML, where "### Question: " is a comment
             if getattr(action := self._flags()[flag], "_typehint", None) == str | None:
                 parsed[action.dest] = None if value == "null" else value
+        if "--train.epochs" in given and "--train.steps" not in given:  # which a --config file's would beat
+            parsed["train.steps"] = None
         values = parsed.as_dict()
         # A column's default gives way to a file's own layout, and the same name, once given, does not.
         if "columns" in values:

@@ -75,6 +75,13 @@ def run(tmp_path_factory, shards):
 
 
 @pytest.fixture(scope="session")
+def brief_run(tmp_path_factory, source, encoder):
+    """One whose answers have a low limit, since an untrained model writes up to it."""
+    folder = tmp_path_factory.mktemp("brief")
+    return support.train(support.build(source, folder / "shards", encoder, *support.AS_BRIEF), folder / "run")
+
+
+@pytest.fixture(scope="session")
 def overfitted_run(tmp_path_factory, source, encoder):
     """Its validation text is unlike its training text, so its best step is an early one."""
     folder = tmp_path_factory.mktemp("overfitted")

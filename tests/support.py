@@ -37,6 +37,7 @@ TINY = {
     "train.infonce_weight": 0.5,
 }
 AS_SHARDS = "--val_fraction=0.25", "--shard_megabytes=0.03"  # the flags of the `shards` fixture
+AS_BRIEF = "--val_fraction=0.25", "--max_target_tokens=80"
 TIMINGS = "tokens_per_s", "data_wait", "mfu"
 HEADS, BLOCKS, CONDITIONINGS = (get_args(get_type_hints(ModelConfig)[key]) for key in ("head", "block", "conditioning"))
 # Each has every gradient checked against the oracle, on one rank and on three.

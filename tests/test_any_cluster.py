@@ -69,10 +69,10 @@ def test_live_features_on_two_ranks_give_the_curve_of_one(live_shards, tmp_path)
     assert_same_curve(curve(tmp_path / "two"), curve(tmp_path / "one"))
 
 
-def test_eval_gives_one_result_on_any_number_of_ranks(run, capsys):
+def test_eval_gives_one_result_on_any_number_of_ranks(brief_run, capsys):
     capsys.readouterr()
-    semdec("eval", run, "--json", "--exact_match")
-    with Ranks(3, "eval", run, "--json", "--exact_match") as job:
+    semdec("eval", brief_run, "--json", "--exact_match")
+    with Ranks(3, "eval", brief_run, "--json", "--exact_match") as job:
         codes, logs = job.finish()
     assert codes == [0] * 3
     three, one = json.loads(logs[0]), json.loads(capsys.readouterr().out)

@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import yaml
 
 from data_prep.config import BuildConfig
 from semdec.console import PRESETS, Parser
+from tests.oracle import read_split
 from tests.support import ROOT, TINY, curve, flags, metrics, refusal, semdec, train, train_flags
 
 
@@ -80,6 +82,8 @@ def test_a_config_file_may_use_a_tilde_and_its_steps_do_not_beat_epochs_in_silen
     semdec("train", "--data", shards, "--config", tmp_path / "my.yaml", *flags(TINY), "--train.epochs=9")
     assert len(metrics(tmp_path / "run")) == 6
     assert "warning: train.steps beats train.epochs" in capsys.readouterr().err
+    semdec("train", "--config", tmp_path / "run/config.yaml", "--train.epochs=1.5")
+    assert len(metrics(tmp_path / "run")) == math.ceil(1.5 * len(read_split(shards, "train")) / 7) > 6
 
 
 def test_running_out_of_gpu_memory_names_the_flag_that_helps(shards, tmp_path, capsys):

@@ -132,7 +132,8 @@ def test_just_the_steps_before_a_damaged_sample_are_taken_and_saved(fast, shards
     with (copy / "train" / split.tar_of(entry["number"])).open("r+b") as file:
         file.seek(entry["offset"])
         file.write(b"damage")
-    assert "is damaged" in refusal(capsys, partial(fast, replays=False), copy, tmp_path / "run")
+    with patch("semdec.training.standards._SAMPLES", 1):  # as in a set so large that its start does not meet it
+        assert "is damaged" in refusal(capsys, partial(fast, replays=False), copy, tmp_path / "run")
     assert saved_steps(tmp_path / "run") == [step - 1]
 
 

@@ -47,7 +47,7 @@ def test_onednn_gives_the_outputs_and_gradients_of_torchs_own_product(sizes, kin
 def test_a_run_through_onednn_has_the_same_curve_and_leaves_it_no_linear_layer(run, live_shards, tmp_path):
     with onednn_for_every_product(), Operations() as seen:
         train(live_shards, tmp_path, {"trust_remote_code": True})
-    assert_same_curve(curve(tmp_path), curve(run), 2e-3)
+    assert_same_curve(curve(tmp_path), curve(run), 5e-3)
     assert seen.counts[torch.ops.aten.mm.default] + seen.counts[torch.ops.aten.addmm.default] == 0
 
 

@@ -31,11 +31,14 @@ def process_state():
     return handlers, logs, dist.is_initialized(), os.environ.get("RANK"), torch.get_rng_state().tolist()
 
 
-def test_calls_from_any_thread_give_the_commands_results_and_leave_nothing(source, encoder, run, tmp_path, capsys):
-    expected = scores(capsys, run, "--beams=2")
+def test_calls_from_any_thread_give_the_commands_results_and_leave_nothing(
+    source, encoder, brief_run, tmp_path, capsys
+):
+    expected = scores(capsys, run := brief_run, "--beams=2")
     end_process_group()  # which a command keeps until its process ends
     before = process_state()
-    facts = semdec.build(source, out=tmp_path / "shards", encoder=encoder, trust_remote_code=True, val_fraction=0.25)
+    limits = {"val_fraction": 0.25, "max_target_tokens": 80}
+    facts = semdec.build(source, out=tmp_path / "shards", encoder=encoder, trust_remote_code=True, **limits)
     assert facts["counts"]["kept"] == 48
 
     def train(name):
@@ -89,14 +92,15 @@ def test_the_example_notebook_runs(tmp_path, monkeypatch):
     assert float(notebook.cells[-1].outputs[-1].text) > 0.5
 
 
-def test_a_models_folder_alone_is_enough_to_score_it_and_tune_it(source, encoder, run, tmp_path, capsys):
+def test_a_models_folder_alone_is_enough_to_score_it_and_tune_it(source, encoder, run, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
     shards = support.build(source, tmp_path / "shards", shutil.copytree(encoder, tmp_path / "encoder"), *AS_SHARDS)
     model = (support.train(shards, tmp_path / "run") / "model").rename(tmp_path / "shared")
     (tmp_path / "encoder").rename(model / "encoder")
     shutil.rmtree(shards)
     assert f"--like {model}" in refusal(capsys, support.semdec, "eval", model)
     prep("build", source, "--like", model, "--out", tmp_path / "new", "--trust_remote_code", *AS_SHARDS)
-    assert scores(capsys, model, "--data", tmp_path / "new") == scores(capsys, run)
+    assert scores(capsys, model, "--data", tmp_path / "new") == scores(capsys, run) | {"seen_in_training": None}
     tuned = support.train(tmp_path / "new", tmp_path / "tuned", {"init_from": model, "train.lr": 0})
     answers = [semdec.load(one, trust_remote_code=True).generate("fox", max_new_tokens=5) for one in (tuned, run)]
     assert answers[0] == answers[1]

@@ -61,10 +61,14 @@ def test_the_same_number_is_an_exact_match_and_no_whole_one(learned, encoder, tm
     assert (found["exact_match"], found["whole_match"]) == (1, 0.5)
 
 
-def test_a_tokenizer_that_caps_the_scores_is_named(run, tmp_path, capsys):
+def test_a_tokenizer_that_caps_the_scores_is_named(brief_run, tmp_path, capsys):
     source = write_jsonl(tmp_path / "a.jsonl", [{"problem": "Dogs", "solution": "Zwei Hunde laufen über die Straße."}])
-    lossy = train(build(source, tmp_path / "shards", MINILM, "--val", source), tmp_path / "run", {"train.steps": 1})
-    for model, is_capped in ((lossy, True), (run, False)):
+    lossy = train(
+        build(source, tmp_path / "shards", MINILM, "--val", source, "--max_target_tokens=40"),
+        tmp_path / "run",
+        {"train.steps": 1},
+    )
+    for model, is_capped in ((lossy, True), (brief_run, False)):
         capsys.readouterr()
         semdec("eval", model, "--beams=1")
         assert ("a perfect model would get BLEU" in capsys.readouterr().out) == is_capped

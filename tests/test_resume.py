@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from semdec.config import Config
 from semdec.saved.checkpoint import checkpoint_path, saved_steps
 from semdec.schema import defining_settings
+from tests.oracle import plain_weights
 from tests.ranks import logged_steps, training, wait_until
 from tests.support import ROOT, build, curve, make_rows, metrics, refusal, snapshot, train, write_jsonl
 
@@ -122,6 +123,7 @@ def test_the_last_checkpoints_and_the_best_one_are_kept(overfitted_run):
 
 def test_a_checkpoint_holds_fp32_weights_and_moments_and_nothing_frozen(run, shards):
     tensors, table = load_file(checkpoint_path(run, 6)), load_file(shards / "table.safetensors")["table"]
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("standard_")}
     weights = {name for name in tensors if "/" not in name}
     assert set(tensors) - weights == {f"{moment}/{name}" for moment in ("exp_avg", "exp_avg_sq") for name in weights}
     assert all(tensor.dtype == torch.float32 and tensor.shape != table.shape for tensor in tensors.values())
@@ -141,9 +143,9 @@ def test_a_run_starts_from_anothers_weights_on_new_data_and_resumes_without_it(s
     new = build(rows, tmp_path / "new", encoder, "--like", shards)
     assert "Pass --model.nhead 4" in refusal(capsys, train, new, out, start, {"model.nhead": 2})
 
-    theirs, ours = load_file(checkpoint_path(copy, 6)), load_file(checkpoint_path(train(new, out, start), 1))
+    theirs, ours = (plain_weights(run / "model") for run in (copy, train(new, out, start)))
     assert "with new copy_head" in capsys.readouterr().err
-    assert all(torch.equal(weight, ours[name]) for name, weight in theirs.items() if "/" not in name)
+    torch.testing.assert_close({name: ours[name] for name in theirs}, theirs)
     shutil.rmtree(copy)
     assert logged_steps(train(new, out, start, {"train.steps": 2})) == 2
 

@@ -32,7 +32,13 @@ PROBLEMS = ["red fox", "green hen runs runs runs", "Task 7: add 1 and 2."]
 def plain_shards(tmp_path_factory, encoder):
     """Without thinking."""
     folder, rows = tmp_path_factory.mktemp("plain"), [row | {"thinking": ""} for row in make_rows(60)]
-    return build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", encoder, "--val_fraction=0.3")
+    return build(
+        write_jsonl(folder / "rows.jsonl", rows),
+        folder / "shards",
+        encoder,
+        "--val_fraction=0.3",
+        "--max_target_tokens=100",
+    )
 
 
 @pytest.fixture(scope="module", params=["tied", "copy", "modern"])
@@ -49,6 +55,7 @@ def model(trained):
 def test_scores_and_embeddings_are_the_oracles(trained, plain_shards, model):
     config = from_flags(Config, yaml.safe_load((trained / "config.yaml").read_text()))
     plain = plain_model(config, json.loads((plain_shards / "manifest.json").read_text())["encoder"]["shape"])
+    plain.pos_embed = torch.nn.Embedding(100, config.model.d_model)
     plain.load_state_dict(plain_weights(trained / "model"))
     samples, table = read_split(plain_shards, "val"), load_file(plain_shards / "table.safetensors")["table"]
     problems, solutions = ([s["text.json"][key] for s in samples] for key in ("problem", "solution"))
@@ -176,9 +183,8 @@ def test_eval_writes_the_answers_of_generate_and_gives_sacrebleus_scores(trained
     flags = [f"--{name}={value}" for name, value in options.items()]
     found = scores(capsys, trained, *flags, "--num_answers=2", "--exact_match", "--samples", tmp_path / "a.jsonl")
     rows = [json.loads(line) for line in (tmp_path / "a.jsonl").read_text().splitlines()]
-    limit = 2 * max(row["tokens"] for row in rows)
     written = [answer["solution"] for row in rows for answer in (row["generated"], *row["other_answers"])]
-    expected = model.generate([row["problem"] for row in rows], num_answers=2, max_new_tokens=limit, **options)
+    expected = model.generate([row["problem"] for row in rows], num_answers=2, **options)
     assert written == [answer.solution for answer in expected]
     assert found["any_match"] >= found["exact_match"]
     for name, metric in (("bleu", sacrebleu.BLEU()), ("chrf", sacrebleu.CHRF())):

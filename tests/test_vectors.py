@@ -159,7 +159,8 @@ def test_compare_pairs_other_encoders_by_text_and_names_what_differs(run, borrow
     assert f"bert's tokens lose characters of {len(texts)} texts" in caption
 
 
-def test_a_model_differs_from_itself_in_no_sample_whatever_the_order(run, shards, source, tmp_path, capsys):
+def test_a_model_differs_from_itself_in_no_sample_whatever_the_order(brief_run, source, tmp_path, capsys):
+    run, shards = brief_run, brief_run.parent / "shards"
     backwards, copy = write_jsonl(tmp_path / "rows.jsonl", read(source)[::-1]), tmp_path / "copy"
     prep("build", backwards, "--like", shards, "--out", tmp_path / "shards", "--trust_remote_code", *AS_SHARDS)
     train(tmp_path / "shards", copy, {"init_from": run, "train.lr": 0, "train.steps": 1})

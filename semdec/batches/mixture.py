@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from semdec.frozen.suiting import differences
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import Manifest
 from semdec.shards.samples import ARRAYS, Sample
-from semdec.shards.split import ENTRY, Split
+from semdec.shards.split import ENTRY, Split, among
 
 log = logging.getLogger("semdec")
 
@@ -41,10 +42,9 @@ class Mixture:
 
     def held_out_elsewhere(self) -> list[list[int]]:
         """For each set, its training samples whose problem another set validates on and does not train on."""
-        if len(self.splits) == 1:
-            return [[]]
-        problems = problems_held_out(self.splits)
-        found = [split.where(lambda index: np.isin(index["problem"], problems)).tolist() for split in self.splits]
+        if not len(problems := problems_held_out(self.splits)):
+            return []
+        found = [split.where(partial(_has_one_of, problems)).tolist() for split in self.splits]
         for folder, split, numbers in zip(self.folders, self.splits, found, strict=True):
             if numbers and len(numbers) == len(split):
                 raise SemdecError(f"all of {folder} is validation data of another set.", "Leave out one of them.")
@@ -104,9 +104,13 @@ def problems_held_out(training: list[Split]) -> np.ndarray:
     found = [np.empty(0, "<u8")]
     for split in training if len(training) > 1 else ():
         problems = Split(split.home, split.manifest, "val").problems()
-        repeated = split.entries(split.where(lambda index, val=problems: np.isin(index["problem"], val)))  # type: ignore[misc]
+        repeated = split.entries(split.where(partial(_has_one_of, problems)))
         found.append(np.setdiff1d(problems, repeated["problem"]))
-    return np.concatenate(found)
+    return np.unique(np.concatenate(found))
+
+
+def _has_one_of(problems: np.ndarray, index: np.ndarray) -> np.ndarray:
+    return among(index["problem"], problems)
 
 
 def _folder_and_share(argument: str) -> tuple[str, float | None]:

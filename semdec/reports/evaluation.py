@@ -1,6 +1,7 @@
 """A trained model on a validation split: the raw measures of each sample."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -130,8 +131,11 @@ class Evaluation:
         """Whether the run has trained on each sample's problem. None if its shards are not at hand."""
 
         def numbers() -> list[int] | None:
-            splits = [Split(folder, manifest, "train") for folder, manifest in self._folder.shard_sets().items()]
-            return seen_in(splits, self.split, self.entries).tolist() if splits else None
+            with suppress(SemdecError):  # their training split may have been deleted
+                if sets := self._folder.shard_sets_at_hand():
+                    training = [Split(folder, manifest, "train") for folder, manifest in sets.items()]
+                    return seen_in(training, self.split, self.entries).tolist()
+            return None
 
         found = self._world.on_main(numbers)
         return None if found is None else np.isin(self.problem_of, self.problem_of[found])

@@ -1,43 +1,44 @@
 """Which validation samples a run has trained on: by their problem, or by their answer and nearly their features."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from operator import itemgetter
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from semdec.batches.mixture import problems_held_out
 from semdec.progress_bar import progress_bar
 from semdec.shards.channels import centre_and_scale
 from semdec.shards.samples import Sample
-from semdec.shards.split import Split
+from semdec.shards.split import Split, among
 
-_AT_ONCE = 64
+_AT_ONCE, _MOST_BYTES = 64, 1 << 30
 _NEAR = 0.05  # of a channel's scale. Rounding to bf16 moves a usual embedding by a tenth of that
+_DIRECTIONS = 32  # random ones, along which a distance is measured
 
 
 def seen_in(training: list[Split], val: Split, entries: np.ndarray) -> np.ndarray:
     """Places in these entries. Only training samples with the solution and the length of one of them are read."""
     held_out = problems_held_out(training)
 
-    def trained(split: Split, field: Callable[[np.ndarray], np.ndarray], wanted: np.ndarray) -> np.ndarray:
-        return split.where(lambda index: np.isin(field(index), wanted) & ~np.isin(index["problem"], held_out))
+    def sharing(field: Callable[[np.ndarray], np.ndarray], some: np.ndarray) -> list[np.ndarray]:
+        wanted = np.unique(field(some))
 
-    same = [split.entries(trained(split, itemgetter("problem"), entries["problem"]))["problem"] for split in training]
-    seen = np.isin(entries["problem"], np.concatenate(same))
-    left, keys = np.flatnonzero(~seen), _keys(entries)
-    twins = [trained(split, _keys, keys[left]) for split in training]
-    if any(map(len, twins)):
-        ours, places = [_features(sample) for sample in _samples(val, entries["number"][left])], defaultdict(list)
-        for at, key in enumerate(keys[left].tolist()):
-            places[key].append(at)
-        # Ids must be equal.
-        scale = centre_and_scale(np.stack(ours))[1] if val.manifest.encoder.is_own else 1e-9
-        groups = {key: np.stack([ours[at] for at in some]) for key, some in places.items()}
-        for split, numbers in zip(training, twins, strict=True):
-            for key, sample in zip(_keys(split.entries(numbers)).tolist(), _samples(split, numbers), strict=True):
-                distances = np.square((groups[key] - _features(sample)) / scale).mean(1)
-                seen[left[places[key]]] |= distances < _NEAR**2
+        def test(index: np.ndarray) -> np.ndarray:
+            return among(field(index), wanted) & ~among(index["problem"], held_out)
+
+        return [split.entries(split.where(test)) for split in training]
+
+    seen = np.isin(entries["problem"], np.concatenate(sharing(itemgetter("problem"), entries))["problem"])
+    left = np.flatnonzero(~seen)
+    twins = sharing(_keys, entries[left])
+    if 0 < np.concatenate(twins)["size"].sum() <= _MOST_BYTES:
+        point = _as_points(val)
+        ours, keys = np.stack([point(sample) for sample in _samples(val, entries[left])]), _keys(entries[left])
+        groups = {key: np.flatnonzero(keys == key) for key in np.unique(_keys(np.concatenate(twins))).tolist()}
+        for split, some in zip(training, twins, strict=True):
+            for key, sample in zip(_keys(some).tolist(), _samples(split, some), strict=True):
+                seen[left[groups[key]]] |= np.square(ours[groups[key]] - point(sample)).mean(1) < _NEAR**2
     return np.flatnonzero(seen)
 
 
@@ -45,13 +46,16 @@ def _keys(entries: np.ndarray) -> np.ndarray:
     return entries["solution"] + entries["source"].astype(np.uint64)
 
 
-def _features(sample: Sample) -> np.ndarray:
-    """A user's own Data A, or the ids that an encoder makes it from."""
-    return sample.source.astype(float) if sample.digest is None else np.asarray(sample.a, np.float32)
+def _as_points(val: Split) -> Callable[[Sample], np.ndarray]:
+    """They are near where a user's own Data A is, or where an encoder is given the same ids."""
+    if not val.manifest.encoder.is_own:
+        return lambda sample: np.array([xxh3_64_intdigest(sample.source.tobytes()) >> 12], float)
+    vectors = np.array([sample.a for sample in _samples(val, val.entries(val.spaced(min(len(val), 256))))], float)
+    _, scale = centre_and_scale(vectors)
+    directions = np.random.RandomState(0).normal(size=(len(scale), _DIRECTIONS)) / (scale[:, None] * len(scale) ** 0.5)
+    return lambda sample: sample.a @ directions
 
 
-def _samples(split: Split, numbers: np.ndarray) -> Iterator[Sample]:
-    parts = np.array_split(numbers, 1 + len(numbers) // _AT_ONCE)
-    return (
-        sample for part in progress_bar("Finding repeats", "reads", len(parts), parts) for sample in split.read(part)
-    )
+def _samples(split: Split, entries: np.ndarray) -> Iterator[Sample]:
+    parts = [entries[start : start + _AT_ONCE] for start in range(0, len(entries), _AT_ONCE)]
+    return (s for part in progress_bar("Finding repeats", "reads", len(parts), parts) for s in split.fetch(part))

@@ -1,10 +1,9 @@
 """The `model/` folder: a trained model that opens without DeepSpeed and without the shards."""
 
 import json
-import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -35,12 +34,10 @@ from semdec.saved.checkpoint import (
     write_tensors,
 )
 from semdec.saved.model_card import model_card
-from semdec.saved.places import recall, without_folders
+from semdec.saved.places import recall, shards_key, without_folders
 from semdec.schema import ADDED, defining_settings, from_dict, stored
 from semdec.shards.manifest import MANIFEST, EncoderInfo, Manifest, TextFormat
 from semdec.shards.storage import Location
-
-log = logging.getLogger("semdec")
 
 FORMAT_VERSION = 3
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -157,11 +154,20 @@ class ModelFolder:
         self.tokenizers = Tokenizers.read(self.path, self.info.encoder)
         self.vocabulary = Vocabulary(self.tokenizers.main, self.info.text)
 
-    def shard_sets(self) -> dict[str, Manifest]:
+    def shard_sets_at_hand(self) -> dict[str, Manifest]:
+        """For a use that can do without them: it asks no object store, and a fault leaves it empty."""
+        with suppress(SemdecError, OSError):
+            return self.shard_sets(in_stores=False)
+        return {}
+
+    def shard_sets(self, in_stores: bool = True) -> dict[str, Manifest]:
         """Those that it was trained on, `--data` first. It is empty if that one is gone, or was built anew."""
         info, found = self.info, dict[str, tuple[str, Manifest]]()
-        remembered = [place for places in recall(self.path.parent, info.fingerprint) for place in places]
-        places = [place for place in (info.config.data, *remembered, info.shards) if place]
+        known = filter(
+            None,
+            [info.config.data, *recall(self.path.parent, shards_key(info.config.data, info.fingerprint)), info.shards],
+        )
+        places = [place for place in known if in_stores or "://" not in place]
         manifests = ((place, Manifest.read(place)) for place in places if (Location(place) / MANIFEST).is_file())
         wanted = [part.partition("=")[0] for part in info.fingerprint.split("+")]
         for place, manifest in manifests:
@@ -173,7 +179,7 @@ class ModelFolder:
     def _located(self, role: str, name: str, revision: str) -> str:
         if name != f"./{role}":
             return name
-        places = [place for places in recall(self.path.parent, revision) for place in places]
+        places = recall(self.path.parent, revision)
         return next(filter(os.path.isdir, places), places[0] if places else str(self.path.resolve() / role))
 
     def load(self, device: torch.device) -> JointModel:
@@ -202,10 +208,9 @@ class ModelFolder:
             self._checkpoint = checkpoint_path(run, best.step)
         elif (info := info_if_whole(run / BEST)) and info.is_of(self.info):
             self.path, self.info = run / BEST, info
-        elif is_run:
-            raise SemdecError(f"{run} has no weights with a validation loss.", "Leave out --best.")
         else:
-            log.warning(f"{self.path} is not beside its run's best weights, so --best takes its own.")
+            cause = f"{run} has no weights" if is_run else f"{self.path} is not beside its run's weights"
+            raise SemdecError(f"{cause} with a validation loss.", "Leave out --best.")
 
     def check_suits(self, data: str, manifest: Manifest) -> None:
         """Refuse shards whose ids or features mean something else to this model."""

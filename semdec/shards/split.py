@@ -143,6 +143,11 @@ class Split:
         return np.searchsorted(self._starts, numbers, side="right") - 1
 
 
+def among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    """`np.isin`, which would sort the second again for each tar."""
+    return ascending.searchsorted(values, "right") > ascending.searchsorted(values)
+
+
 def _is_plausible(index: np.ndarray) -> bool:
     """Buffers are made and batches are planned by these numbers, before any checksum can vouch for them."""
     sizes, lengths = index["size"], np.array([index["source"], index["target"], index["y"]])

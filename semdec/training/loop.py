@@ -144,12 +144,11 @@ def _leave(job: Job, progress: Progress, alarm: Alarm) -> None:
             log.info(
                 f"The validation loss has not fallen since step {progress.best.step}, whose weights are the result."
             )
-        then = (
-            "Next: semdec eval"
-            if job.validator.has_rows
-            else "The shards have no validation rows. Next: semdec generate"
-        )
-        log.info(f"Finished at step {progress.step}. {then} {quoted(job.config.out)}")
+        run = quoted(job.config.out)
+        then = f"Next: semdec eval {run}"
+        if not job.validator.has_rows:
+            then = f"The shards have no validation rows to score it on. Next: semdec generate {run} --file FILE"
+        log.info(f"Finished at step {progress.step}. {then}")
         if job.tracker:
             job.tracker.warn_if_useless(progress)
     with job.world.together():

@@ -20,7 +20,7 @@ from semdec.saved.checkpoint import (
     write_checkpoint,
 )
 from semdec.saved.model_folder import BEST, LATEST, ModelInfo, info_if_whole, run_id, write_model
-from semdec.saved.places import remember
+from semdec.saved.places import remember, shards_key
 from semdec.shards.manifest import Manifest
 from semdec.shards.storage import Location
 from semdec.training.engine import Engine
@@ -31,7 +31,8 @@ log = logging.getLogger("semdec")
 
 def remember_places(run: Path, manifest: Manifest, folders: list[str]) -> None:
     """Of the shard sets, and of the models that they have from folders."""
-    remember(run, manifest.fingerprint, [str(own.absolute()) if (own := Location(f).local) else f for f in folders])
+    places = [str(own.absolute()) if (own := Location(folder).local) else folder for folder in folders]
+    remember(run, shards_key(folders[0], manifest.fingerprint), places)
     for model in (manifest.encoder, manifest.encoder.vocabulary):
         if model and Path(model.name).is_absolute():
             remember(run, model.revision, [model.name])

@@ -72,7 +72,7 @@ def test_layers_start_apart_and_positions_do_not_drown_the_tokens(parts, batch):
     first, second = model.decoder.layers
     assert not torch.equal(first.linear1.weight, second.linear1.weight)
     assert not torch.equal(first.self_attn.in_proj_weight, second.self_attn.in_proj_weight)
-    a, b = model.encode(*batch)
+    a, b = (x.float() for x in model.encode(*batch))
     tokens = model.dec_embed_proj(parts[0].backbone.embedding.weight)
     for projected in (tokens, model.proj_a(a), model.proj_b(b[batch[1].bool()])):
         assert 0.3 < projected.std() < 1.1
