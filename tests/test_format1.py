@@ -66,6 +66,16 @@ def test_a_checkpoint_of_format_2_resumes_with_its_order_and_its_dropout():
     assert_same_curve(curve(Path("new")), curve(STORED.with_name("format2")))
 
 
+def test_format_3_keeps_its_fp32_features_its_standards_and_its_short_warm_up(capsys, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stored := STORED.with_name("format3"), "new"))
+    prep("verify", "shards")
+    assert scores(capsys, "run")["nll"] == pytest.approx(metrics(stored / "run", "val_nll")[0]["val_nll"], rel=1e-3)
+    shutil.rmtree("run/model")
+    semdec("train", "--config", "run/config.yaml")
+    assert "after step 1" in capsys.readouterr().err
+    assert_same_curve(curve(Path("run")), curve(stored / "run"))
+
+
 def test_a_model_whose_encoder_has_moved_says_where_to_put_it(capsys):
     assert "or in untied/encoder" in refusal(capsys, semdec, "generate", "untied", "a problem")
     shutil.copytree("encoder", "untied/encoder")

@@ -144,7 +144,7 @@ def test_workers_and_like_give_the_same_set_and_one_changed_number_gives_another
         ("a", [1.0] * 5 + [float("nan")], "NaN"),
         ("a", [1.0] * 5 + [None], "NaN"),
         ("a", [1.0] * 5 + [1e300], "holds inf"),
-        ("a", ["one"] * 6, "no number"),
+        ("a", ["one"] * 6, "holds 'one', which is no number"),
         ("a", "gone.npy", "No such file"),
         ("a", "pickled.npy", "cannot read"),
         ("a", "[1. 2. ... 6.]", "was shortened"),

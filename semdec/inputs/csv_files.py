@@ -52,6 +52,11 @@ def _has_plain_quotes(path: Path, header_line: int, fits: Callable[[list[str]], 
     lines, taken, signs, merged = lines_of(path), list[str](), Counter[str](), 0
     if header_line and list(islice(lines, header_line))[-1].startswith('"'):
         return False
+    starts = (
+        line.startswith('"') and '"\t"' in line for line in islice(lines_of(path), _HEADER_WITHIN_ROWS) if line.strip()
+    )
+    if not header_line and all(starts):
+        return False
     reader = csv.reader((taken.append(line) or line for line in lines), delimiter="\t", strict=True)  # type: ignore[func-returns-value]
     try:
         for cells in reader:

@@ -125,8 +125,10 @@ def as_array(value: Any, dimensions: int, where: str) -> np.ndarray:
             value = [item.tolist() if isinstance(item, np.ndarray) and item.dtype == object else item for item in value]
         with np.errstate(over="ignore"):
             array = np.asarray(value).astype(np.float32, casting="unsafe" if isinstance(value, list) else "same_kind")
-    except (ValueError, TypeError, OverflowError, RuntimeError):
-        raise SemdecError(f"{where} has rows of different widths, or something that is no number.", remedy) from None
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
+        text = re.search(r"string to float: (?:np\.str_\()?('.{0,40}')", str(error))
+        cause = f"holds {text[1]}, which is" if text else "has rows of different widths, or something that is"
+        raise SemdecError(f"{where} {cause} no number.", remedy) from None
     array = array[0] if array.ndim == dimensions + 1 and len(array) == 1 else array
     if array.ndim != dimensions or not array.size:
         raise SemdecError(f"{where} has the shape {array.shape}.", remedy)

@@ -155,6 +155,8 @@ def test_columns_by_number_take_every_row_of_a_file_with_no_header(tmp_path, sep
     with pytest.raises(SemdecError, match="by number"):
         read(path)
     assert [(row["problem"], row["solution"]) for row in read(path, problem="1", solution="2")] == pairs
+    path.write_text("".join(f'"{a}"{separator}"{b}"\n' for a, b in pairs))
+    assert [(row["problem"], row["solution"]) for row in read(path, problem="1", solution="2")] == pairs
     path.write_text(separator.join("012") + "\n" + separator.join("abc"))  # as pandas names them
     assert read(path, problem="1", solution="2") == [{"problem": "b", "thinking": "", "solution": "c"}]
 
