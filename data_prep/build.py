@@ -48,6 +48,8 @@ def _build(corpus: Corpus, config: BuildConfig, like: Like | None, trust_remote_
     home.lock(config.workers > 1, cleanup)
     swap_in(home)
     home.check_is_ours()
+    if not config.overwrite and (begun := home.goal()) and not begun.get("inherits_splits"):
+        corpus.inherited = {}
     was_fp16 = home.finished() and not config.overwrite and not Manifest.read(home.out).encoder.dtype
     is_shared, may_widen = config.workers > 1 and not home.finished(), not like and not was_fp16
     found = shared_survey(corpus, may_widen, home.out) if is_shared else survey(corpus, may_widen)
@@ -64,6 +66,7 @@ def _build(corpus: Corpus, config: BuildConfig, like: Like | None, trust_remote_
     part_rows = max(1, round(config.shard_megabytes * 2**20 / row_bytes))
     parts = range(-(-found.rows // part_rows))
     goal = {"request": request, "encoder": stored(preparer.info), "checksums": checksums, "part_rows": part_rows}
+    goal |= {"inherits_splits": True} if corpus.inherited else {}
     resumes = _resumes(ledger, goal, config)
     if not ledger.finished():
         if found.solutions:  # which a set for validation alone lacks

@@ -59,7 +59,8 @@ class Corpus:
             )
         columns = replace(config.columns, among_others=len(matrices) > 1, matrix=any(matrices))
         self.columns = replace(config, columns=replace(columns, in_fp32=bool(like and like.encoder.dtype))).columns
-        self._inherited = like.problems() if like and 0 < fraction < 1 else {}
+        self.inherited = like.problems() if like and 0 < fraction < 1 else {}
+        """The problems of each of its splits."""
 
     def __len__(self) -> int:
         """The number of inputs."""
@@ -68,7 +69,7 @@ class Corpus:
     def identity(self) -> str:
         """Changes when an input's name or content does, or the way in which it is read."""
         facts = [asdict(self.columns), self._val_shares, [version_of(found) for found, _ in self._val_shares]]
-        inherited = b"".join(problems.tobytes() for problems in self._inherited.values())
+        inherited = b"".join(problems.tobytes() for problems in self.inherited.values())
         return xxh3_64_hexdigest(json.dumps(facts, default=str).encode() + inherited)
 
     def announce(self) -> None:
@@ -90,13 +91,17 @@ class Corpus:
             if row.note:
                 counts[row.note] += 1
             if (row.features if self.columns.has_features else row.text.problem) and row.text.solution:
-                yield "val" if val_share == 1 else self._split(row.problem_hash, val_share), row
+                split = "val" if val_share == 1 else self._split(row.problem_hash, val_share)
+                if split == "val" and not val_share:  # other files are the validation split
+                    counts["held_out"] += 1
+                else:
+                    yield split, row
             else:
                 counts["skipped"] += 1
 
     def _split(self, problem: int, val_share: float) -> str:
         """The one that it has in the `--like` set. Or else its hash decides, so that repeats stay together."""
-        for split, known in self._inherited.items():
+        for split, known in self.inherited.items():
             if among(np.array(problem, np.uint64), known):
                 return split
         return "val" if problem < val_share * 2**64 else "train"

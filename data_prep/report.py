@@ -17,6 +17,7 @@ _RARE_COUNTS = {
     "tool_answers": ("tool calls", "{:,} of the skipped rows answer with a tool call"),
     "tool_history": ("tool history", "{:,} conversations lost the tool calls of earlier turns, and keep the results"),
     "more_references": ("references", "{:,} rows are further solutions from a list"),
+    "held_out": ("held out", "{:,} rows are left out, because the --like set validates on them"),
     "unwritable": ("unwritable", "{:,} training rows are left out: the vocabulary has no token for a part of each"),
     "in_both_splits": ("overlap", "{:,} validation rows have a problem that is also trained on"),
 }

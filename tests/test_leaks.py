@@ -37,6 +37,15 @@ def test_like_keeps_each_known_problem_in_its_split(first, encoder, tmp_path, of
         assert set() < problems(first, split) <= problems(grown, split)
 
 
+def test_like_beside_val_files_leaves_out_what_was_held_out(first, encoder, tmp_path):
+    val = write_jsonl(tmp_path / "val.jsonl", SUMS[50:])
+    grown = build(
+        write_jsonl(tmp_path / "a.jsonl", SUMS[:50]), tmp_path / "grown", encoder, "--like", first, "--val", val
+    )
+    assert problems(grown, "val") == {row["problem"] for row in SUMS[50:]}
+    assert problems(grown, "train") == {row["problem"] for row in SUMS[:50]} - problems(first, "val")
+
+
 def test_a_mixture_never_trains_on_what_it_validates_on(first, encoder, tmp_path, monkeypatch, capsys):
     rows = write_jsonl(tmp_path / "rows.jsonl", SUMS)
     grown, trained = build(rows, tmp_path / "grown", encoder, "--like", first, "--val_fraction=0"), set()
@@ -52,6 +61,12 @@ def test_a_mixture_never_trains_on_what_it_validates_on(first, encoder, tmp_path
     assert trained == {row["problem"] for row in SUMS} - problems(first, "val")
     assert scores(capsys, run)["seen_in_training"] == 0
     assert_same_curve(curve(train_on(2, first, tmp_path / "two", settings)), curve(run))
+
+    config = run / "model/config.json"  # as a run that began in format 2
+    config.write_text(config.read_text().replace('"guarded": true', '"guarded": false'))
+    assert scores(capsys, run)["seen_in_training"] == len(problems(first, "val"))
+    shutil.rmtree(grown)
+    assert scores(capsys, run)["seen_in_training"] is None
 
 
 @given(st.sets(st.integers(0, 19), max_size=19), st.integers(0, 3))

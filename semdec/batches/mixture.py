@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from semdec.batches.order import MixedOrder, Order, Shuffle
+from semdec.batches.order import MixedOrder, Order, Shuffle, skipping
 from semdec.config import Config, TrainConfig
 from semdec.errors import SemdecError, counted, quoted
 from semdec.frozen.suiting import differences
@@ -24,12 +24,13 @@ class Mixture:
     """Reads as a `Split` does. A sample's number counts through the training splits, one after another."""
 
     def __init__(self, config: Config) -> None:
-        named = [(config.data, None), *map(_folder_and_share, config.mix or ())]
+        named = [(config.data, None), *map(folder_and_share, config.mix or ())]
         self.folders, given = [folder for folder, _ in named], [share for _, share in named]
         self.splits = [Split(folder, Manifest.read(folder), "train") for folder in self.folders]
         self._starts = np.cumsum([0, *map(len, self.splits)])
         self.shares = _shares(self.folders, given, list(map(len, self.splits)))
         self.manifest = _joined(self.folders, [split.manifest for split in self.splits], given, config.aligns)
+        self._without = [np.empty(0, int) for _ in self.splits]
         self.b_dtypes = frozenset(split.manifest.b_dtype for split in self.splits)
 
     def __len__(self) -> int:
@@ -42,8 +43,7 @@ class Mixture:
 
     def held_out_elsewhere(self) -> list[list[int]]:
         """For each set, its training samples whose problem another set validates on and does not train on."""
-        if not len(problems := problems_held_out(self.splits)):
-            return []
+        problems = problems_held_out(self.splits)
         found = [split.where(partial(_has_one_of, problems)).tolist() for split in self.splits]
         for folder, split, numbers in zip(self.folders, self.splits, found, strict=True):
             if numbers and len(numbers) == len(split):
@@ -52,15 +52,23 @@ class Mixture:
                 log.info(f"Not training on {counted(len(numbers), 'row')} of {folder} that another set validates on.")
         return found
 
-    def order(self, train: TrainConfig, shuffle: Shuffle, without: Sequence[list[int]] = ()) -> Order | MixedOrder:
-        pairs = zip(self.splits, without or [[] for _ in self.splits], strict=True)
-        orders = [Order(len(split), train.seed, shuffle, np.array(numbers, int)) for split, numbers in pairs]
+    def leave_out(self, numbers: list[list[int]]) -> None:
+        """From `order` and `spaced`. The sets' shares and the length of an epoch stay."""
+        self._without = [np.array(some, int) for some in numbers]
+
+    def order(self, train: TrainConfig, shuffle: Shuffle) -> Order | MixedOrder:
+        pairs = zip(self.splits, self._without, strict=True)
+        orders = [Order(len(split), train.seed, shuffle, without) for split, without in pairs]
         return MixedOrder(orders, self.shares, train.batch_size) if len(orders) > 1 else orders[0]
 
     def spaced(self, count: int) -> np.ndarray:
         """The numbers of this many samples, from each set by its share."""
         counts = np.diff(np.rint(count * self.shares.cumsum()).astype(int), prepend=0)
-        return np.concatenate([at + s.spaced(n) for at, s, n in zip(self._starts, self.splits, counts, strict=False)])
+        parts = (
+            start + skipping(np.arange(own) * (len(split) - len(without)) // max(1, own), without)
+            for start, split, without, own in zip(self._starts, self.splits, self._without, counts, strict=False)
+        )
+        return np.concatenate(list(parts))
 
     def entries(self, numbers: np.ndarray) -> np.ndarray:
         if len(self.splits) == 1:
@@ -113,7 +121,7 @@ def _has_one_of(problems: np.ndarray, index: np.ndarray) -> np.ndarray:
     return among(index["problem"], problems)
 
 
-def _folder_and_share(argument: str) -> tuple[str, float | None]:
+def folder_and_share(argument: str) -> tuple[str, float | None]:
     """A folder's own name may end in "=2020"."""
     argument = os.path.expanduser(argument)
     folder, _, share = argument.rpartition("=")

@@ -32,7 +32,7 @@ class Order:
         else:
             for epoch in np.unique(epochs).tolist():
                 places[epochs == epoch] = _array(size, self.seed, epoch)[places[epochs == epoch]]
-        return places + np.searchsorted(self.without - np.arange(len(self.without)), places, side="right")
+        return skipping(places, self.without)
 
     def of_step(self, step: int, batch_size: int) -> np.ndarray:
         """Steps count from 1."""
@@ -64,6 +64,11 @@ class MixedOrder:
             numbers[owners == at] = start + order.at(numbers[owners == at])
             start += order.samples
         return numbers
+
+
+def skipping(places: np.ndarray, without: np.ndarray) -> np.ndarray:
+    """The numbers at these places of 0, 1, 2 and so on, if those ascending ones are left out."""
+    return places + np.searchsorted(without - np.arange(len(without)), places, side="right")
 
 
 def _feistel(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:

@@ -104,14 +104,15 @@ def _numbered(path: Path, columns: Columns) -> tuple[int, str, list[str]] | None
             rows = islice(csv.reader(lines_of(path), delimiter=delimiter), _HEADER_WITHIN_ROWS)
             tables[delimiter] = list(filter(_trimmed, rows)) or [[]]
     fitting = [key for key, rows in tables.items() if min(map(len, rows)) >= max(map(int, parts))]
-    if not fitting:
+    if not fitting or any(set(parts) <= set(map(plain, rows[0])) for rows in tables.values()):  # which are then names
         return None
-    first = tables[fitting[0]][0]
-    if [cell for cell in first if cell] == list(map(str, range(sum(map(bool, first))))):  # pandas' own header
-        return None
-    if set(map(plain, first)) & {"text", *USUAL_NAMES, *chain(*USUAL_NAMES.values())}:
+    even = ["\t"] if "\t" in fitting else [key for key in fitting if len(set(map(len, tables[key]))) == 1] or fitting
+    if len(even) > 1:
+        raise SemdecError(f"{path} could be split at its commas or at its semicolons.", "Give it a header.")
+    first, usual = tables[even[0]][0], {"text", "vector", *USUAL_NAMES, *chain(*USUAL_NAMES.values())}
+    if all(plain(first[int(part) - 1]) in usual for part in parts):
         raise SemdecError(f"{path} starts with a header, and its columns are given by number.", "Give their names.")
-    return 0, fitting[0], [str(number) for number in range(1, len(first) + 1)]
+    return 0, even[0], [str(number) for number in range(1, len(first) + 1)]
 
 
 def _find_header(path: Path, columns: Columns) -> tuple[int, str, list[str]]:

@@ -85,7 +85,7 @@ def _spelled(text: str, where: str) -> list[Any]:
             f"{where} was shortened with '...' when it was printed, and has lost numbers.",
             "Save the vectors again, as `vector.tolist()` or in a Parquet or .npy file.",
         )
-    plain = _WRAPPERS.sub(r"\1\2", text)
+    plain = re.sub("['\"]", "", _WRAPPERS.sub(r"\1\2", text))
     rows = [row.split(",") if "," in row else row.split() for row in _INNERMOST.findall(plain) or [plain]]
     around = re.sub(r"[\s,]", "", _INNERMOST.sub("_", plain))
     if around == "_" or (not _INNERMOST.search(plain) and len(rows[0]) > 1 and plain[0] in "+-.0123456789"):

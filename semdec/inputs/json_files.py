@@ -12,7 +12,7 @@ import numpy as np
 
 from semdec.errors import SemdecError
 from semdec.inputs.columns import USUAL_NAMES, Columns, choose, missing, plain
-from semdec.inputs.rows import JSON, Record, Row, read_rows
+from semdec.inputs.rows import JSON, Numeral, Record, Row, read_rows
 from semdec.inputs.text_files import MAX_LINE_CHARACTERS, lines_of, open_text
 
 MAX_JSON_CHARACTERS = 1 << 30
@@ -39,7 +39,7 @@ def _decoder(columns: Columns) -> json.JSONDecoder:
                     record[key] = np.array(value, np.float32)
         return record
 
-    return json.JSONDecoder(parse_int=str, parse_float=str, object_hook=packed) if names else JSON
+    return json.JSONDecoder(parse_int=Numeral, parse_float=Numeral, object_hook=packed) if names else JSON
 
 
 def _records(path: Path, columns: Columns) -> Iterator[Record]:

@@ -11,6 +11,8 @@ from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.chat import Turn, is_conversation, read_turns
 from semdec.inputs.columns import Columns, Path, choose, missing, paths_of, plain, require
@@ -21,8 +23,13 @@ MAX_TEXT_CHARACTERS = 1_000_000
 _RECORDS_THAT_SHOW_THE_COLUMNS = 100
 _SWITCHES = {"on", "off", "true", "false", "low", "medium", "high"}  # what a column called `reasoning` may hold instead
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?")
-# Numbers stay as they were typed: 1.50 is not 1.5.
-JSON = json.JSONDecoder(parse_int=str, parse_float=str)
+
+
+class Numeral(str):
+    """A number of JSON's as it was typed: 1.50 is not 1.5."""
+
+
+JSON = json.JSONDecoder(parse_int=Numeral, parse_float=Numeral)
 
 Record = tuple[str, Mapping[str, Any]]
 """With its place in the file, for errors."""
@@ -82,7 +89,7 @@ def read_rows(records: Iterable[Record], columns: Columns, name: str, other_text
 def _references(record: Mapping[str, Any], paths: dict[str, list[Path]], where: str) -> list[str] | list[None]:
     """The texts of a solution that is a list of several."""
     value, *joined = [_value(record, path) for path in paths.get("solution", [])] or [None]
-    if joined or not isinstance(value, list) or not all(isinstance(item, str | None) for item in value):
+    if joined or not isinstance(value, list) or not all(item is None or type(item) is str for item in value):
         return [None]
     texts = list(filter(None, dict.fromkeys(as_typed(item, where) for item in value)))
     return texts if len(texts) > 1 else [None]
@@ -165,7 +172,7 @@ def _value(record: Mapping[str, Any], path: Path) -> Any:
 
 def _inner(value: Any, key: str) -> Any:
     """A key of an object, a place in a list, or a key of each object in a list. None if it is not there."""
-    if isinstance(value, list):
+    if isinstance(value, list | np.ndarray):
         if key.isdecimal():
             return value[int(key)] if int(key) < len(value) else None
         return [inner for item in value if isinstance(item, dict) and (inner := _inner(item, key)) is not None] or None

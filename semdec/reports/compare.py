@@ -309,6 +309,6 @@ def _has_ended(metrics: list[dict[str, Any]], info: ModelInfo) -> bool:
 def _schedule(metrics: list[dict[str, Any]], info: ModelInfo) -> str:
     """An extended or unfinished run had other rates than one that was set to this length from the start."""
     rates = ((line["step"], line["lr"]) for line in metrics if line["step"] <= info.step and "lr" in line)
-    warmup = warmup_steps(train := info.config.train, info.step)
+    warmup = warmup_steps(train := info.config.train, info.step, info.guarded)
     others = [step for step, lr in rates if lr != learning_rate(step, info.step, warmup, train)]
     return "straight" if not others else "unfinished" if others[-1] == info.step else f"extended-after-{others[-1]}"

@@ -134,7 +134,7 @@ class Evaluation:
             with suppress(SemdecError):  # their training split may have been deleted
                 if sets := self._folder.shard_sets_at_hand():
                     training = [Split(folder, manifest, "train") for folder, manifest in sets.items()]
-                    return seen_in(training, self.split, self.entries).tolist()
+                    return seen_in(training, self.split, self.entries, self.info.guarded).tolist()
             return None
 
         found = self._world.on_main(numbers)

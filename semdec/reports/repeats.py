@@ -17,9 +17,9 @@ _NEAR = 0.05  # of a channel's scale. Rounding to bf16 moves a usual embedding b
 _DIRECTIONS = 32  # random ones, along which a distance is measured
 
 
-def seen_in(training: list[Split], val: Split, entries: np.ndarray) -> np.ndarray:
+def seen_in(training: list[Split], val: Split, entries: np.ndarray, guarded: bool) -> np.ndarray:
     """Places in these entries. Only training samples with the solution and the length of one of them are read."""
-    held_out = problems_held_out(training)
+    held_out = problems_held_out(training if guarded else [])
 
     def sharing(field: Callable[[np.ndarray], np.ndarray], some: np.ndarray) -> list[np.ndarray]:
         wanted = np.unique(field(some))
@@ -33,7 +33,7 @@ def seen_in(training: list[Split], val: Split, entries: np.ndarray) -> np.ndarra
     left = np.flatnonzero(~seen)
     twins = sharing(_keys, entries[left])
     if 0 < np.concatenate(twins)["size"].sum() <= _MOST_BYTES:
-        point = _as_points(val)
+        point = _as_points(max(training, key=len))
         ours, keys = np.stack([point(sample) for sample in _samples(val, entries[left])]), _keys(entries[left])
         groups = {key: np.flatnonzero(keys == key) for key in np.unique(_keys(np.concatenate(twins))).tolist()}
         for split, some in zip(training, twins, strict=True):
@@ -46,11 +46,12 @@ def _keys(entries: np.ndarray) -> np.ndarray:
     return entries["solution"] + entries["source"].astype(np.uint64)
 
 
-def _as_points(val: Split) -> Callable[[Sample], np.ndarray]:
+def _as_points(split: Split) -> Callable[[Sample], np.ndarray]:
     """They are near where a user's own Data A is, or where an encoder is given the same ids."""
-    if not val.manifest.encoder.is_own:
+    if not split.manifest.encoder.is_own:
         return lambda sample: np.array([xxh3_64_intdigest(sample.source.tobytes()) >> 12], float)
-    vectors = np.array([sample.a for sample in _samples(val, val.entries(val.spaced(min(len(val), 256))))], float)
+    entries = split.entries(split.spaced(min(len(split), 256)))
+    vectors = np.array([sample.a for sample in _samples(split, entries)], float)
     _, scale = centre_and_scale(vectors)
     directions = np.random.RandomState(0).normal(size=(len(scale), _DIRECTIONS)) / (scale[:, None] * len(scale) ** 0.5)
     return lambda sample: sample.a @ directions

@@ -94,7 +94,8 @@ class Header:
     """The weights are stored without its gains, and mean something else with others."""
     shuffle: Shuffle = "array"
     head_gain: float = 1.0
-    shortens_warmup: bool = False
+    guarded: bool = False
+    """Whether it shortens a long warm-up, and leaves out of a mixture what any of its sets holds out."""
 
     @property
     def gains(self) -> Gains:
@@ -103,7 +104,7 @@ class Header:
     @staticmethod
     def of_new_run(config: Config, manifest: Manifest) -> "Header":
         shape = manifest.encoder.shape
-        return Header(Progress(), config, manifest.fingerprint, shape, "feistel", shape.head_gain, shortens_warmup=True)
+        return Header(Progress(), config, manifest.fingerprint, shape, "feistel", shape.head_gain, guarded=True)
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

@@ -15,6 +15,7 @@ from tokenizers.models import BPE
 from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
+from semdec.batches.mixture import folder_and_share
 from semdec.config import HUB_ID, Config, WandbConfig
 from semdec.errors import SemdecError, check_format, quoted, summary
 from semdec.files import write_atomically
@@ -59,6 +60,8 @@ class ModelInfo:
     """True if the step was chosen by its validation loss."""
     shards: str | None = field(default=None, metadata=ADDED)
     """Only in format 2: `config.data`, as an absolute path or a URL."""
+    guarded: bool = False
+    """As in a checkpoint's header."""
 
     def is_of(self, run: "Header | ModelInfo") -> bool:
         return (self.run or run_id(self)) == (getattr(run, "run", None) or run_id(run))
@@ -147,7 +150,9 @@ class ModelFolder:
         self.path = _model_beside(path, header.fingerprint) if header else _model_in(path, best)
         self.info = read_info(self.path)
         if header:
-            self.info = replace(self.info, config=header.config, step=header.progress.step, best=None)
+            self.info = replace(
+                self.info, config=header.config, step=header.progress.step, best=None, guarded=header.guarded
+            )
         elif best and not self.info.best:
             self._take_best(is_run=self.path != path)
         self.info = replace(self.info, encoder=_renamed(self.info.encoder, self._located))
@@ -155,9 +160,10 @@ class ModelFolder:
         self.vocabulary = Vocabulary(self.tokenizers.main, self.info.text)
 
     def shard_sets_at_hand(self) -> dict[str, Manifest]:
-        """For a use that can do without them: it asks no object store, and a fault leaves it empty."""
+        """This asks no object store, and is empty unless it finds them all."""
         with suppress(SemdecError, OSError):
-            return self.shard_sets(in_stores=False)
+            if len(sets := self.shard_sets(in_stores=False)) == len(self._fingerprints()):
+                return sets
         return {}
 
     def shard_sets(self, in_stores: bool = True) -> dict[str, Manifest]:
@@ -167,14 +173,19 @@ class ModelFolder:
             None,
             [info.config.data, *recall(self.path.parent, shards_key(info.config.data, info.fingerprint)), info.shards],
         )
-        places = [place for place in known if in_stores or "://" not in place]
+        mixed = (folder_and_share(argument)[0] for argument in info.config.mix or ())
+        places = [place for place in (*known, *mixed) if in_stores or "://" not in place]
         manifests = ((place, Manifest.read(place)) for place in places if (Location(place) / MANIFEST).is_file())
-        wanted = [part.partition("=")[0] for part in info.fingerprint.split("+")]
+        wanted = self._fingerprints()
         for place, manifest in manifests:
             found = {part: (place, manifest) for part in wanted if manifest.fingerprint.startswith(part)} | found
-            if len(found) == len(set(wanted)):
+            if len(found) == len(wanted):
                 break
         return dict(found[part] for part in wanted if part in found) if wanted[0] in found else {}
+
+    def _fingerprints(self) -> list[str]:
+        """The start of each set's."""
+        return list(dict.fromkeys(part[:16] for part in self.info.fingerprint.split("+")))
 
     def _located(self, role: str, name: str, revision: str) -> str:
         if name != f"./{role}":

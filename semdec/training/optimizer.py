@@ -22,9 +22,9 @@ _DECAYING_TENTHS = {"adamw": 2, "muon": 9}  # of a run
 _MOMENTUM, _NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = 0.9, (3.4445, -4.7750, 2.0315), 3
 
 
-def warmup_steps(train: TrainConfig, steps: int) -> int:
+def warmup_steps(train: TrainConfig, steps: int, guarded: bool) -> int:
     """At most a third of the run, or a short one would never reach its rate."""
-    return min(train.warmup_steps, steps // 3)
+    return min(train.warmup_steps, steps // 3) if guarded else train.warmup_steps
 
 
 def learning_rate(step: int, steps: int, warmup: int, train: TrainConfig) -> float:

@@ -124,5 +124,5 @@ class Saver:
     ) -> None:
         manifest, config = self._manifest, self.header.config
         info = ModelInfo(config, manifest.encoder, manifest.text, manifest.fingerprint, step)
-        info = replace(info, run=run_id(self.header), best=is_best or None)
+        info = replace(info, run=run_id(self.header), best=is_best or None, guarded=self.header.guarded)
         write_model(self._run / name, info, validation, self.header.gains.fold(state.weights), self._tokenizers)

@@ -83,11 +83,12 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
     log.info("Starting DeepSpeed." if world.size == 1 else f"Waiting for {world.size} ranks, and starting DeepSpeed.")
     cleanup.enter_context(connected(world, train.timeout))
     ds_config = with_precision(ds_config, train, world)
-    held_out = world.on_main(data.held_out_elsewhere)
     done = world.on_main(lambda: claim(config, manifest, steps, cleanup))
     world.on_main(lambda: remember_places(Path(config.out), manifest, data.folders))
     with world.together():
         header, model, state = _resume(config, manifest, done) if done else _begin(config, manifest)
+    if header.guarded and config.mix:
+        data.leave_out(world.on_main(data.held_out_elsewhere))
     reader, count_targets = Reader(data, config, world), cache(lambda: target_counts(data, world, train.read_threads))
     if not state:
         measure_standards(model.decoder, reader, feeder)
@@ -109,7 +110,7 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
     saver = cleanup.enter_context(closing(Saver(header, manifest, tokenizers, objective, engine, steps)))
     if state:  # the last job may have died before it wrote the model folders, or the checkpoint may be an older one
         world.on_main(lambda: saver.restore_models(header, state))
-    order = data.order(train, header.shuffle, held_out)
+    order = data.order(train, header.shuffle)
     validator = Validator(reader, data, objective, Vocabulary(tokenizers.main, manifest.text), header.shuffle, steps)
     reader = reader if route is EAGER or done == steps else reader.with_capacity()
     lead = int(world.device.type == "cuda")  # a CPU is its own host
@@ -120,7 +121,7 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
     route = proven(route, objective, engine, trial) if trial else EAGER
     tracker = cleanup.enter_context(closing(Tracker(header, steps, world, engine.dtype))) if world.is_main else None
 
-    warmup = warmup_steps(train, steps) if header.shortens_warmup else train.warmup_steps
+    warmup = warmup_steps(train, steps, header.guarded)
     job = Job(config, world, steps, warmup, stream, objective, route, engine, validator, saver, tracker)
     _announce(job, asked.model, data, done)
     return job, header.progress

@@ -27,6 +27,7 @@ SPELLINGS = {
     "tensor": lambda v: repr(torch.tensor(v, dtype=torch.float64, requires_grad=True)),
     "tuple": lambda v: repr(tuple(v.tolist())),
     "postgres": lambda v: "{" + ",".join(map(str, v)) + "}",
+    "quoted": lambda v: repr(list(map(str, v))),
     "bare": lambda v: " ".join(map(str, v)),
     "batch of one": lambda v: str(v[None]),
 }
@@ -157,8 +158,16 @@ def test_columns_by_number_take_every_row_of_a_file_with_no_header(tmp_path, sep
     assert [(row["problem"], row["solution"]) for row in read(path, problem="1", solution="2")] == pairs
     path.write_text("".join(f'"{a}"{separator}"{b}"\n' for a, b in pairs))
     assert [(row["problem"], row["solution"]) for row in read(path, problem="1", solution="2")] == pairs
-    path.write_text(separator.join("012") + "\n" + separator.join("abc"))  # as pandas names them
+    path.write_text(separator.join("x12") + "\n" + separator.join("abc"))  # which are names
     assert read(path, problem="1", solution="2") == [{"problem": "b", "thinking": "", "solution": "c"}]
+
+
+def test_a_separator_in_doubt_and_a_list_of_numbers_as_a_solution_are_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("Yes, please;Ja, bitte\nNo, thanks;Nein, danke")
+    with pytest.raises(SemdecError, match="commas or at its semicolons"):
+        read(tmp_path / "a.csv", problem="1", solution="2")
+    with pytest.raises(SemdecError, match="a list of 3"):
+        read(write_jsonl(tmp_path / "a.jsonl", [{"problem": "Sort", "solution": [1, 2, 2, 3]}]))
 
 
 @pytest.mark.parametrize(
