@@ -79,4 +79,5 @@ test-wheel:
 	$(WHEEL_VENV)/bin/python -m pip install --quiet --no-compile torch==$(NEWEST_TORCH) \
 		"$$(ls dist/*.whl)[semantic-lite,test]"
 	$(WHEEL_VENV)/bin/pytest $(PARALLEL) -m 'not gpu' -k 'not (compiled or bf16_stays)' tests/test_installed.py \
-		tests/test_format1.py tests/test_generate.py tests/test_step.py tests/models tests/frozen/test_encoder.py
+		tests/test_format1.py tests/test_generate.py tests/test_step.py tests/models tests/frozen/test_encoder.py \
+		tests/frozen/test_sentences.py

@@ -8,7 +8,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from semdec.frozen.source import FrozenEncoder
+from semdec.frozen.source import FrozenEncoder, takes
 from semdec.frozen.tokens import Tokenized
 from semdec.shards.samples import ID
 
@@ -21,7 +21,8 @@ class SentenceEncoder(FrozenEncoder):
     def __init__(self, sentences: Any, prefix: str | None) -> None:
         """With no `prefix`, it has the model's default prompt, if there is one."""
         super().__init__(sentences[0].auto_model)
-        self._called = sentences[0].auto_model
+        self._backbone = sentences[0].auto_model  # whose encoder, in T5, is `model`
+        self._options = {name: value for name, value in self._options.items() if takes(self._backbone, name)}
         self.pooling, self._sentences = "sentence-transformers", sentences.requires_grad_(False).eval()
         self.prefix: str = sentences.prompts.get(sentences.default_prompt_name, "") if prefix is None else prefix
         self.max_tokens: int | None = sentences.max_seq_length
@@ -46,12 +47,12 @@ class SentenceEncoder(FrozenEncoder):
 
     def _forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Any]:
         # It calls the model's `forward` itself, which passes over hooks.
-        outputs, forward = [], self._called.forward
-        self._called.forward = lambda **kwargs: outputs.append(forward(**kwargs | self._options)) or outputs[0]  # type: ignore[func-returns-value]
+        outputs, forward = [], self._backbone.forward
+        self._backbone.forward = lambda **kwargs: outputs.append(forward(**kwargs | self._options)) or outputs[0]  # type: ignore[func-returns-value]
         try:
             vectors = self._sentences(inputs | self._constants)["sentence_embedding"]
         finally:
-            del self._called.forward
+            del self._backbone.forward
         return F.normalize(vectors[:, : self._sentences.truncate_dim].float(), dim=-1), outputs[0]
 
     def _data_a(self, result: Tensor, last: Tensor, mask: Tensor) -> Tensor:

@@ -197,7 +197,7 @@ def takes(module: nn.Module, argument: str) -> bool:
 
 
 def _measure(values: Tensor) -> Signal:
-    return Signal.of(values.shape[-1], float(values.float().square().mean().sqrt()))
+    return Signal.of(values.shape[-1], float(values.float().square().mean().sqrt()) or 1)
 
 
 def _similar_lengths(lengths: np.ndarray, max_slots: int, real_share: float) -> Iterator[np.ndarray]:

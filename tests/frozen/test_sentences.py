@@ -14,6 +14,7 @@ import semdec
 from data_prep import assembly
 from semdec.shards.manifest import Manifest
 from tests.frozen.test_encoder import assert_stored
+from tests.frozen.test_trials import SMALL, T5
 from tests.oracle import read_split
 from tests.support import MINILM, build, prep, refusal, scores, train, write_jsonl
 
@@ -25,7 +26,7 @@ CHANGES = {
     "last token": {POOLING: {"pooling_mode": "lasttoken"}},
     "default prompt, not pooled": {
         POOLING: {"include_prompt": False},
-        MODEL: {"prompts": {"q": "Task: "}, "default_prompt_name": "q"},
+        MODEL: {"prompts": {"q": "Task: " * 12}, "default_prompt_name": "q"},
     },
     "matryoshka": {MODEL: {"truncate_dim": 6}},
     "lower case": {BERT: {"do_lower_case": True}},
@@ -42,7 +43,8 @@ def rows(tmp_path):
 def save(folder, encoder, changes):
     torch.manual_seed(0)
     sizes = {"vocab_size": 320, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    for part in (T.PreTrainedTokenizerFast.from_pretrained(encoder), T.BertModel(T.BertConfig(**sizes))):
+    tokenizer = T.PreTrainedTokenizerFast.from_pretrained(encoder, model_input_names=["input_ids", "attention_mask"])
+    for part in (tokenizer, T.BertModel(T.BertConfig(**sizes))):
         part.save_pretrained(folder)
     files = {POOLING: {"embedding_dimension": 16, "pooling_mode": "mean"}, BERT: {"max_seq_length": 99}}
     files |= {name: files.get(name, {}) | change for name, change in changes.items()}
@@ -71,6 +73,25 @@ def test_each_setting_of_the_library_counts(encoder, rows, tmp_path, name):
     assert Manifest.read(shards).counts["cut_source"] == (name == "short")
     model = semdec.load(train(shards, tmp_path / "run", {"train.steps": 1}))
     np.testing.assert_allclose(model.encode(PROBLEMS)[0], own, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["t5", "chat"])
+def test_t5_and_a_causal_model_with_a_chat_template(encoder, rows, tmp_path, kind):
+    folder = save(tmp_path / "model", encoder, CHANGES["last token"])
+    if kind == "t5":
+        T.T5EncoderModel(T.T5Config(**T5)).save_pretrained(folder)
+    else:
+        T.LlamaModel(T.LlamaConfig(**SMALL)).save_pretrained(folder)
+        template = "{% for m in messages %}<s>So: {{ m['content'] }}</s>{% endfor %}"
+        T.AutoTokenizer.from_pretrained(
+            encoder, trust_remote_code=True, chat_template=template, padding_side="left"
+        ).save_pretrained(folder)
+        method = {"method": "forward", "method_output_name": "last_hidden_state"}
+        methods = {"text": method, "message": method}
+        (folder / BERT).write_text(json.dumps({"modality_config": methods, "module_output_name": "token_embeddings"}))
+    shards = build(rows, tmp_path / "shards", folder, "--val_fraction=0", "--layer=0")
+    assert_own_vectors(shards, folder, PROBLEMS)
+    assert (read_split(shards, "train")[0]["source.npy"][0] == 0) == (kind == "chat")
 
 
 def test_minilm_reads_as_far_as_it_does_for_an_index(tmp_path):
