@@ -86,7 +86,10 @@ class Ranks:
 
 
 def training(count, data, out, *overrides, **options):
-    return Ranks(count, "train", *train_flags(data, out, *overrides), **options)
+    """`data` may be a list, with a shard set for each rank."""
+    sets = data if isinstance(data, list) else [data] * count
+    own = {rank: train_flags(mine, out, *overrides) for rank, mine in enumerate(sets)}
+    return Ranks(count, "train", own=own, **options)
 
 
 def train_on(count, data, out, *overrides):

@@ -53,7 +53,8 @@ def test_a_resume_rewrites_a_damaged_best_model(overfitted_run, data, copy, name
 
 def test_another_runs_model_keeps_its_own_weights_and_is_never_overwritten(overfitted_run, data, copy, other, capsys):
     guest = shutil.copytree(other / "model", copy / "guest")
-    assert scores(capsys, guest, "--best")["nll"] == pytest.approx(losses(other)[12], rel=1e-5)
+    assert "is not beside its run's weights" in refusal(capsys, semdec, "eval", guest, "--best")
+    assert scores(capsys, guest)["nll"] == pytest.approx(losses(other)[12], rel=1e-5)
     for name in ("model", "model-best"):
         shutil.copytree(other / name, copy / name, dirs_exist_ok=True)
     train(data, copy, AS_OVERFITTED)

@@ -59,7 +59,7 @@ def test_damage_that_one_rank_reads_stops_all_with_the_files_name(shards, tmp_pa
     copy = shutil.copytree(shards, tmp_path / "copy")
     for tar in (copy / split).glob("*.tar"):
         tar.write_bytes(bytes(tar.stat().st_size))
-    with training(3, shards, tmp_path / "run", own={1: ["--data", copy]}) as job:
+    with training(3, [shards, copy, shards], tmp_path / "run") as job:
         codes, logs = job.finish()
     assert codes == [1, 1, 1]
     assert all(f"{copy / split}/0000" in log and "is damaged" in log and "Traceback" not in log for log in logs), logs

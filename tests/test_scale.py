@@ -40,9 +40,7 @@ def test_ranks_that_each_look_up_a_slice_of_the_index_give_the_curve_of_one(run,
 def test_a_damaged_index_that_one_rank_meets_late_stops_all_with_its_name(shards, tmp_path, damage):
     index = shutil.copytree(shards, tmp_path / "copy") / "train/000001.index.npy"
     index.write_bytes(damage(index.read_bytes()))
-    with training(
-        2, shards, tmp_path / "run", {"train.steps": 40}, own={1: ["--data", tmp_path / "copy"]}, prepare=hold_no_index
-    ) as job:
+    with training(2, [shards, tmp_path / "copy"], tmp_path / "run", {"train.steps": 40}, prepare=hold_no_index) as job:
         codes, logs = job.finish()
     assert codes == [1, 1]
     assert all(index.name in log and "is damaged" in log and "Traceback" not in log for log in logs), logs

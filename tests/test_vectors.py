@@ -53,7 +53,8 @@ def bert(tmp_path_factory):
 def borrowed(tmp_path_factory, source, bert, encoder):
     """A run on `bert`'s features, in the vocabulary of `encoder`."""
     folder = tmp_path_factory.mktemp("borrowed")
-    shutil.copytree(bert, folder / "bert")
+    config = shutil.copytree(bert, folder / "bert") / "config.json"
+    config.write_text(config.read_text() + "\n")  # or `bert` would stand in for it, as the same revision
     shards = build(source, folder / "shards", folder / "bert", "--vocabulary", encoder, *AS_SHARDS)
     return train(shards, folder / "run", {"model.head": "copy"})
 
