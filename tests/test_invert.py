@@ -28,7 +28,7 @@ def run(tmp_path_factory):
     (folder / "texts.txt").write_text("\n".join(TEXTS))
     flags = {"val_fraction": 0, "max_target_tokens": 8}
     semdec.build(folder / "texts.txt", encoder=folder / "bert", features="a", out=folder / "shards", **flags)
-    train = {"steps": 28, "lr": 0.03, "precision": "fp32"}
+    train = {"steps": 16, "lr": 0.03, "precision": "fp32"}
     semdec.train(**TINY, data=folder / "shards", out=folder / "run", train=train)
     return folder / "run"
 

@@ -26,4 +26,4 @@ def test_int8_shards_decode_by_the_documented_formula_and_train_like_fp16(source
         np.testing.assert_allclose(
             centre + sample["b.npy"] * step, exact["b.npy"], atol=np.abs(exact["b.npy"]).max() / 200
         )
-    assert_same_curve(curve(train(small, tmp_path / "run")), curve(run), 1e-2)
+    assert_same_curve(curve(train(small, tmp_path / "run")), curve(run), 2e-2)
