@@ -37,7 +37,7 @@ test: $(INSTALLED)
 
 # For everyday use: the models, and one rank's training against the oracle.
 test-quick: $(INSTALLED)
-	$(VENV)/bin/pytest tests/models tests/test_step.py -k 'not (compiled or bf16 or several_ranks)'
+	$(VENV)/bin/pytest tests/models tests/training/test_step.py -k 'not (compiled or bf16 or several_ranks)'
 
 test-compiler: $(INSTALLED)
 	$(VENV)/bin/pytest -m compiler
@@ -52,9 +52,9 @@ $(SEAWEEDFS)/bin/weed:
 test-gpu: $(INSTALLED)
 	$(VENV)/bin/pytest -m gpu
 
-# For example: make bench ARGS="--size quick", or ARGS="head loader".
+# For example: make bench ARGS="--size quick", or ARGS="preset loader".
 bench: $(INSTALLED)
-	$(VENV)/bin/python -m tests.benchmarks $(ARGS)
+	$(VENV)/bin/python -m benchmarks $(ARGS)
 
 lint: $(INSTALLED)
 	$(PIP) -c $(VENV)/constraints.txt -e '.[lint]'
@@ -79,5 +79,5 @@ test-wheel:
 	$(WHEEL_VENV)/bin/python -m pip install --quiet --no-compile torch==$(NEWEST_TORCH) \
 		"$$(ls dist/*.whl)[semantic-lite,test]"
 	$(WHEEL_VENV)/bin/pytest $(PARALLEL) -m 'not gpu' -k 'not (compiled or bf16_stays)' tests/test_installed.py \
-		tests/test_format1.py tests/test_generate.py tests/test_step.py tests/models tests/frozen/test_encoder.py \
-		tests/frozen/test_sentences.py
+		tests/saved/test_formats.py tests/inference/test_generate.py tests/inference/test_standalone.py \
+		tests/training/test_step.py tests/models tests/frozen/test_encoder.py tests/frozen/test_sentences.py

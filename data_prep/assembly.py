@@ -17,7 +17,7 @@ from data_prep.config import DEFAULT_ENCODER, BuildConfig
 from data_prep.like import Like
 from data_prep.preparer import Preparer
 from data_prep.survey import Survey
-from semdec.config import MAX_TARGET_TOKENS, Y_VOCAB_SIZE, Pooling
+from semdec.cluster.world import local_device
 from semdec.errors import SemdecError
 from semdec.frozen.hub import Pretrained, load_encoder, suggest_prompts
 from semdec.frozen.source import FrozenEncoder, measure_features, shape_of
@@ -25,8 +25,8 @@ from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.trials import learned_positions
 from semdec.frozen.vocabulary import MARKER, read_table, special_ids, table_of
 from semdec.saved.model_folder import ModelFolder
+from semdec.settings.run import MAX_TARGET_TOKENS, Y_VOCAB_SIZE, Pooling
 from semdec.shards.manifest import BDtype, EncoderInfo, Manifest, Signal, TextFormat, VocabularyInfo
-from semdec.world import local_device
 
 log = logging.getLogger("semdec")
 

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import islice
@@ -19,15 +19,17 @@ from data_prep.corpus import Corpus, row_hash
 from data_prep.ledger import Ledger, Receipt, discard, replacement_of, swap_in, tar_name
 from data_prep.like import Like
 from data_prep.preparer import Preparer
+from data_prep.report import describe
 from data_prep.survey import Survey, remove_surveys, shared_survey, survey
 from semdec.errors import SemdecError
+from semdec.inputs.memory import InMemory
 from semdec.inputs.rows import Row
-from semdec.progress_bar import progress_bar
-from semdec.schema import defining_settings, stored
+from semdec.settings.schema import defining_settings, stored
 from semdec.shards.manifest import LEDGER, SPLITS, TABLE, Manifest, checksum
 from semdec.shards.samples import Sample, ShardWriter, writing_shard
 from semdec.shards.split import fingerprint
 from semdec.shards.storage import Location
+from semdec.terminal import progress_bar
 
 log = logging.getLogger("semdec")
 
@@ -36,11 +38,12 @@ _WINDOW_ROWS, _WINDOW_CHARACTERS = 1024, 1 << 17
 _COUNTS = ("kept", "skipped", "repeated", "dropped", "cut", "cut_source", "cut_target", "cut_y")
 
 
-def build(sources: list[str], config: BuildConfig, trust_remote_code: bool) -> bool:
-    """Write this worker's parts that are not there yet. Returns whether the whole set is finished."""
+def build(sources: Sequence[str | InMemory], config: BuildConfig, trust_remote_code: bool) -> dict[str, Any] | None:
+    """Write this worker's parts that are not there yet. Returns the set's description if that finishes it."""
     with ExitStack() as cleanup:
         like = Like(config.like) if config.like else None
-        return _build(Corpus(sources, config, like, cleanup), config, like, trust_remote_code, cleanup)
+        is_finished = _build(Corpus(sources, config, like, cleanup), config, like, trust_remote_code, cleanup)
+    return describe(config.out) if is_finished else None
 
 
 def _build(corpus: Corpus, config: BuildConfig, like: Like | None, trust_remote_code: bool, cleanup: ExitStack) -> bool:

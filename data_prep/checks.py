@@ -8,11 +8,11 @@ import numpy as np
 from semdec.errors import SemdecError
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
-from semdec.progress_bar import progress_bar
 from semdec.shards.manifest import MANIFEST, SPLITS, Manifest, damaged
-from semdec.shards.samples import Text, content_hash, index_name, text_hash
+from semdec.shards.samples import Text, content_hash, text_hash
 from semdec.shards.split import Split, fingerprint
 from semdec.shards.storage import Location
+from semdec.terminal import progress_bar
 
 log = logging.getLogger("semdec")
 
@@ -41,9 +41,7 @@ def _verify_samples(split: Split, numbers: np.ndarray) -> int:
     recorded = split.entries(numbers)[["problem", "solution", "content"]].tolist()
     for number, sample, hashes in zip(numbers, split.read(numbers), recorded, strict=True):
         if hashes != (sample.problem_hash, text_hash(sample.text.solution), content_hash(sample)):
-            raise damaged(
-                split.folder / index_name(split.tar_of(number)), f"it has the wrong hashes for sample {number}"
-            )
+            raise damaged(split.file_of(number, index=True), f"it has the wrong hashes for sample {number}")
     return len(numbers)
 
 

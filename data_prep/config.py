@@ -7,10 +7,11 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal
 
-from semdec.config import DEFAULT_SHARDS, check_range
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.columns import Columns
-from semdec.schema import ADDED, MAY_CHANGE
+from semdec.inputs.memory import InMemory
+from semdec.settings.run import DEFAULT_SHARDS, check_range
+from semdec.settings.schema import ADDED, MAY_CHANGE
 from semdec.shards.manifest import Features
 
 DEFAULT_ENCODER = "ukung/semantic-lite-2"
@@ -19,8 +20,6 @@ DEFAULT_VAL_FRACTION = 0.02
 
 @dataclass(frozen=True)
 class BuildConfig:
-    """The shard set."""
-
     out: str = field(default=DEFAULT_SHARDS, metadata=MAY_CHANGE)
     """The folder to write, or a URL such as s3://bucket/shards."""
     encoder: str | None = None
@@ -40,7 +39,7 @@ class BuildConfig:
     language: str | None = field(default=None, metadata=ADDED)
     """The problems' language, such as deu_Latn, for a tokenizer that marks it as NLLB's and mBART's do."""
     columns: Columns = field(default_factory=Columns, metadata=MAY_CHANGE)
-    val: str | None = field(default=None, metadata=MAY_CHANGE)
+    val: str | InMemory | None = field(default=None, metadata=MAY_CHANGE)
     """A source of validation rows."""
     val_fraction: float | None = field(default=None, metadata=MAY_CHANGE)
     """Without --val, the share of problems to hold out. By default 0.02."""
@@ -55,7 +54,7 @@ class BuildConfig:
     shard_megabytes: float = 512
     """The size to aim at for a tar, which is also the most that an interruption can cost."""
     overwrite: bool = field(default=False, metadata=MAY_CHANGE)
-    """Its flag is in cli.py, as a switch that takes no value."""
+    """Replace the shard set in --out."""
     workers: int = field(default=1, metadata=MAY_CHANGE)
     """How many processes share this build. launch/prep.sbatch sets it."""
     worker: int = field(default=0, metadata=MAY_CHANGE)

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from itertools import islice
@@ -16,6 +16,7 @@ from xxhash import xxh3_64_hexdigest
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
 from data_prep.like import Like
 from semdec.errors import SemdecError
+from semdec.inputs.memory import InMemory
 from semdec.inputs.pipes import spooled
 from semdec.inputs.rows import Row
 from semdec.inputs.sources import Input, find_inputs, has_matrix, read_input, version_of
@@ -31,10 +32,14 @@ MOST_SHOWN = 8
 class Corpus:
     """The rows that have a problem and a solution. Each reading streams them from the sources again."""
 
-    def __init__(self, sources: list[str], config: BuildConfig, like: Like | None, cleanup: ExitStack) -> None:
+    def __init__(
+        self, sources: Sequence[str | InMemory], config: BuildConfig, like: Like | None, cleanup: ExitStack
+    ) -> None:
+        def inputs(source: str | InMemory) -> list[Input]:
+            return find_inputs(spooled(source, config.columns, cleanup)) if isinstance(source, str) else [source]
+
         fraction = DEFAULT_VAL_FRACTION if config.val_fraction is None else config.val_fraction
-        train = [found for source in sources for found in find_inputs(spooled(source, config.columns, cleanup))]
-        val = find_inputs(spooled(config.val, config.columns, cleanup)) if config.val else []
+        train, val = [found for source in sources for found in inputs(source)], inputs(config.val) if config.val else []
         # A pattern such as *.jsonl takes in the validation file too. If there is no other, it was meant.
         held_out = set(map(_identity, val))
         train = [found for found in train if _identity(found) not in held_out] or train
@@ -129,7 +134,7 @@ def _by_split(inputs: list[Input]) -> dict[str | None, list[Input]]:
     for found in inputs:
         parts = (set(re.findall("[a-z]+", part)) for part in reversed(_own_name(found, inputs).split("/")))
         splits = (split for words in parts for split, its in _SPLIT_WORDS.items() if words & its)
-        named[next(splits, None)].append(found)
+        named["train" if isinstance(found, InMemory) else next(splits, None)].append(found)
     return named
 
 

@@ -11,12 +11,12 @@ import numpy as np
 from torch import Tensor
 
 from data_prep.survey import Survey
+from semdec.device.packed import Packed
 from semdec.errors import SemdecError
 from semdec.frozen.source import FrozenEncoder, SourceTokenizer
 from semdec.frozen.tokens import Tokenized, Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.inputs.rows import Row
-from semdec.packed import Packed
 from semdec.shards.int8 import quantize
 from semdec.shards.manifest import BDtype, EncoderInfo, Features, TextFormat
 from semdec.shards.samples import DIGEST, FEATURE, ID, INDEX, Sample, tar_bytes

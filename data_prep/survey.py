@@ -17,10 +17,10 @@ from data_prep.corpus import MOST_SHOWN, Corpus, row_hash
 from data_prep.tally import Summary, Tally
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row, Usage
-from semdec.progress_bar import progress_bar
 from semdec.shards.manifest import LEDGER
 from semdec.shards.samples import Text
 from semdec.shards.storage import Location
+from semdec.terminal import progress_bar
 
 log = logging.getLogger("semdec")
 

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 from semdec.errors import SemdecError
 
 if TYPE_CHECKING:
-    from data_prep.api import build
-    from semdec.api import evaluate, train
-    from semdec.generate import TrainedModel, load
-    from semdec.models.decoding import Answer
-    from semdec.models.standalone import DecoderNoConditioning, SemanticConditionedDecoder
+    from semdec.api import build, compare, evaluate, train
+    from semdec.inference.decoding import Answer
+    from semdec.inference.model import TrainedModel, load
+    from semdec.inference.standalone import DecoderNoConditioning, SemanticConditionedDecoder
     from semdec.models.y_encoder import YEncoder
 
 __all__ = [
@@ -21,6 +20,7 @@ __all__ = [
     "TrainedModel",
     "YEncoder",
     "build",
+    "compare",
     "evaluate",
     "load",
     "train",
@@ -28,14 +28,15 @@ __all__ = [
 
 # Imported on first use, so that `semdec --help` does not wait for torch.
 _HOMES = {
-    "Answer": "semdec.models.decoding",
-    "DecoderNoConditioning": "semdec.models.standalone",
-    "SemanticConditionedDecoder": "semdec.models.standalone",
-    "TrainedModel": "semdec.generate",
+    "Answer": "semdec.inference.decoding",
+    "DecoderNoConditioning": "semdec.inference.standalone",
+    "SemanticConditionedDecoder": "semdec.inference.standalone",
+    "TrainedModel": "semdec.inference.model",
     "YEncoder": "semdec.models.y_encoder",
-    "build": "data_prep.api",
+    "build": "semdec.api",
+    "compare": "semdec.api",
     "evaluate": "semdec.api",
-    "load": "semdec.generate",
+    "load": "semdec.inference.model",
     "train": "semdec.api",
 }
 

@@ -1,4 +1,4 @@
-"""The commands as functions, for a notebook or a script. Their keyword arguments are the flags."""
+"""Building, training and scoring from Python. The arguments are the commands' flags, and None leaves one out."""
 
 import gc
 import json
@@ -6,77 +6,173 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
-from semdec import cli
-from semdec.console import Parser, machine_errors_explained, stderr_handler
-from semdec.errors import SemdecError
-from semdec.stopping import StopRequest
+from data_prep import build as building
+from data_prep.config import BuildConfig
+from semdec.cluster.stopping import StopRequest
+from semdec.errors import SemdecError, machine_errors_explained
+from semdec.inputs.memory import InMemory
+from semdec.reports import compare as comparing
+from semdec.reports import scores
+from semdec.settings.flags import check_known, converted, flags_of, flattened, from_values
+from semdec.settings.run import Config
+from semdec.settings.using import CompareConfig, EvalConfig
+from semdec.terminal import stderr_handler
+from semdec.training import loop
+from semdec.training.configure import deepspeed_file, layered, run_config
 from semdec.training.engine import end_process_group
 from semdec.training.tracking import read_metrics
 
 log = logging.getLogger("semdec")
 
+Place = str | os.PathLike[str]
+Section = Mapping[str, Any]
+
 _ONE_AT_A_TIME = threading.Lock()  # a process has one process group
 _RANK_VARIABLES = "RANK", "LOCAL_RANK", "WORLD_SIZE"
 
 
-def train(**flags: Any) -> dict[str, Any]:
+def build(
+    *sources: Any,
+    out: Place | None = None,
+    encoder: Place | None = None,
+    vocabulary: Place | None = None,
+    features: Literal["ab", "a", "none"] | None = None,
+    b_dtype: Literal["fp16", "int8"] | None = None,
+    pooling: Literal["mean", "cls", "last"] | None = None,
+    layer: int | None = None,
+    prefix: str | None = None,
+    language: str | None = None,
+    columns: Mapping[str, str | int | None] | None = None,
+    val: Any = None,
+    val_fraction: float | None = None,
+    like: Place | None = None,
+    max_source_tokens: int | None = None,
+    max_target_tokens: int | None = None,
+    overlong: Literal["cut", "drop"] | None = None,
+    shard_megabytes: float | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+    worker: int | None = None,
+    trust_remote_code: bool = False,
+) -> dict[str, Any] | None:
+    """`semdec-prep build`. A source, and `val`, is a path, a `datasets.Dataset`, a DataFrame or a list of dicts.
+
+    Returns what `semdec-prep inspect --json` prints but its sample, or None if other workers have parts left.
+    """
+    values = _given(locals() | {"val": None if val is None else _source(val, "val")}, BuildConfig)
+    if not sources:
+        raise SemdecError("there is nothing to build from.", "Give a path, a Dataset, a DataFrame or a list of dicts.")
+    found = [_source(source, f"source {number}") for number, source in enumerate(sources, 1)]
+    with _as_a_call():
+        return building.build(found, from_values(BuildConfig, values), _trusts(trust_remote_code))
+
+
+def train(
+    *,
+    config: Place | Sequence[Place] | None = None,
+    data: Place | None = None,
+    out: Place | None = None,
+    init_from: Place | None = None,
+    mix: Place | Sequence[Place] | None = None,
+    train: Section | None = None,
+    model: Section | None = None,
+    y_encoder: Section | None = None,
+    wandb: Section | None = None,
+    deepspeed: Place | None = None,
+    trust_remote_code: bool = False,
+    callback: Callable[[dict[str, Any]], Any] | None = None,
+) -> dict[str, Any]:
     """`semdec train`. A section's flags are a dict: `train(config="small", train={"steps": 100})`.
 
+    `callback` gets each new line of metrics.jsonl, on rank 0, and ends the run by returning True.
     Returns the run's `out`, its last `step` and `val_nll`, and its `metrics`, a dict for each line of metrics.jsonl.
     An interrupt saves the run, and the same call resumes it.
     """
-    with as_a_call():
-        stop = StopRequest(second_interrupt=signal.default_int_handler)
-        config, stopped_by = cli.run_training(Parser(prog="semdec train"), as_arguments(flags), stop)
+    given = _given(locals(), Config, "config", "deepspeed")
+    with _as_a_call(), (stop := StopRequest(signal.default_int_handler)).on(signal.SIGUSR1):
+        settings = run_config(values := layered(given, others=["deepspeed"]))
+        stopped_by = loop.train(settings, deepspeed_file(values), _trusts(trust_remote_code), stop, callback)
         if stopped_by == signal.SIGINT:
             raise KeyboardInterrupt
         if stopped_by:
             raise SemdecError(f"{signal.Signals(stopped_by).name} stopped the run.", "The same call resumes it.")
-        metrics = list(read_metrics(Path(config.out)))
+        metrics = list(read_metrics(Path(settings.out)))
     latest = {name: value for line in metrics for name, value in line.items()}
-    return {"out": config.out, "step": latest.get("step"), "val_nll": latest.get("val_nll"), "metrics": metrics}
+    return {"out": settings.out, "step": latest.get("step"), "val_nll": latest.get("val_nll"), "metrics": metrics}
 
 
-def evaluate(run: str | Path, **flags: Any) -> dict[str, Any]:
+def evaluate(
+    run: Place,
+    *,
+    data: Place | None = None,
+    best: bool = False,
+    exact_match: bool = False,
+    beams: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    num_answers: int | None = None,
+    batch_size: int | None = None,
+    samples: Place | None = None,
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
     """`semdec eval`. Returns what its `--json` prints."""
-    with as_a_call():
-        scores, *_ = cli.run_evaluation(Parser(prog="semdec eval"), as_arguments(flags, run))
-    return json.loads(json.dumps(scores.as_dict()))  # without NumPy's types
+    settings = from_values(EvalConfig, _given(locals(), EvalConfig))
+    with _as_a_call():
+        found = scores.evaluate(_path(run), settings, _trusts(trust_remote_code))
+    return json.loads(json.dumps(found.as_dict()))  # without NumPy's types
 
 
-def as_arguments(flags: Mapping[str, Any], *paths: Any) -> list[str]:
-    """A command line. None leaves a flag out, and a list repeats it."""
-    for path in paths:
-        if not isinstance(path, str | os.PathLike):
-            raise SemdecError(f"a {type(path).__name__} is no path.", "Save it to a file, and give its name alone.")
-    return [*_flags(flags), *["--"] * bool(paths), *map(os.path.expanduser, paths)]
+def compare(
+    *runs: Place | Sequence[Place],
+    data: Place | Sequence[Place] | None = None,
+    best: bool = False,
+    beams: int | None = None,
+    batch_size: int | None = None,
+    out: Place | None = None,
+    trust_remote_code: bool = False,
+) -> list[dict[str, Any]]:
+    """`semdec compare`. Returns the figures of each row of its table, and writes its page only if given an `out`."""
+    settings = from_values(CompareConfig, {"out": None} | _given(locals(), CompareConfig))
+    paths = [_path(run) for some in runs for run in (some if isinstance(some, list | tuple) else [some])]
+    with _as_a_call():
+        return comparing.compare(paths, settings, _trusts(trust_remote_code)).as_dicts()
 
 
-def _flags(values: Mapping[str, Any], section: str = "") -> Iterator[str]:
-    for key, value in values.items():
-        name = section + key
-        if isinstance(value, Mapping):
-            yield from _flags(value, f"{name}.")
-        elif isinstance(value, bool) and "." not in name:  # a switch
-            yield from [f"--{name}"] * value
-        elif isinstance(value, list | tuple):
-            if len(value) > 1 and name not in ("config", "mix"):
-                raise SemdecError(f"{name} is a list.", "Give one value. Only `config` and `mix` take several.")
-            yield from (f"--{name}={item}" for item in value)
-        elif value is not None:
-            yield f"--{name}={value}"
+def _given(arguments: dict[str, Any], cls: type, *others: str) -> dict[str, Any]:
+    """Those that are these settings and are not None, by their flags' names."""
+    known = [*flags_of(cls), *others]
+    own = {name: arguments[name] for name in {flag.partition(".")[0] for flag in known}}
+    values = {name: value for name, value in flattened(own).items() if value is not None}
+    check_known(values, known)
+    return values
+
+
+def _source(source: Any, name: str) -> str | InMemory:
+    return os.path.expanduser(source) if isinstance(source, str | os.PathLike) else InMemory.of(source, name)
+
+
+def _path(run: Any) -> Path:
+    if not isinstance(run, str | os.PathLike):
+        raise SemdecError(f"a {type(run).__name__} is no run.", 'Give its folder, which `train` returns as ["out"].')
+    return Path(run).expanduser()
+
+
+def _trusts(trust_remote_code: Any) -> bool:
+    """The text "false" is true to Python."""
+    return converted("trust_remote_code", bool, trust_remote_code or False)
 
 
 @contextmanager
-def as_a_call() -> Iterator[None]:
+def _as_a_call() -> Iterator[None]:
     """Log as a command does, and leave the process as it was. A group of several ranks stays, for the next call."""
     with _ONE_AT_A_TIME, ExitStack() as cleanup, machine_errors_explained():
         cleanup.callback(log.setLevel, log.level)

@@ -1,6 +1,9 @@
 """The one kind of error that users see without a traceback."""
 
+import errno
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 DIVERGED = "Try its checkpoint with the lowest validation loss (--best), or train again with a lower --train.lr."
 START_ANEW = "What was saved before is untouched. Start a new run with a lower --train.lr."
@@ -11,6 +14,19 @@ class SemdecError(Exception):
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause}\n{remedy}".strip())
+
+
+@contextmanager
+def machine_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some space" if full else "Check the path and its permissions"
+        raise SemdecError(f"{error}.", f"{remedy}, then run the same command again.") from error
+    except MemoryError as error:
+        remedy = "Pass a smaller batch, or smaller sizes."
+        raise SemdecError(f"the machine ran out of memory: {summary(error)}.", remedy) from error
 
 
 def diverged(step: int) -> SemdecError:

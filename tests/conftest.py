@@ -21,7 +21,7 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     "XDG_CACHE_HOME": f"{tempfile.gettempdir()}/semdec-tests-{os.getuid()}",
 }
-pytest.register_assert_rewrite("tests.support", "tests.oracle")
+pytest.register_assert_rewrite("tests.support", "tests.oracle.step")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

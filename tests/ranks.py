@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tests.support import metrics, train_flags
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tests.preload"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.preload"])
 
 
 def free_port():
@@ -58,7 +58,7 @@ class Ranks:
         for rank in range(count):
             mine = env | {"RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"}
             flags = [str(arg) for arg in (*args, *(own or {}).get(rank, ()))]
-            self.processes.append(_FORKS.Process(target=_rank, args=(mine, self._log(rank), flags, prepare)))
+            self.processes.append(FORKS.Process(target=_rank, args=(mine, self._log(rank), flags, prepare)))
             self.processes[-1].start()
 
     def __enter__(self):

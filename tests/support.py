@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import pytest
 
-from semdec.config import ModelConfig
+from semdec.settings.run import ModelConfig
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -98,6 +98,15 @@ def save_tiny_encoder(folder, seed=0):
 
 def flags(settings):
     return [f"--{name}" if value is True else f"--{name}={value}" for name, value in settings.items()]
+
+
+def sections(*settings):
+    """As the keyword arguments of `semdec.train`."""
+    found = {}
+    for name, value in (item for some in settings for item in some.items()):
+        section, _, key = name.rpartition(".")
+        (found.setdefault(section, {}) if section else found)[key] = value
+    return found
 
 
 def prep(*args):

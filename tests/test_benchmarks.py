@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import transformers
 
-from tests.benchmarks import balance, generation, operations, padding, step
-from tests.benchmarks.measure import isolated
-from tests.benchmarks.rivals import Rival
-from tests.benchmarks.workload import PROFILES, SIZES, preset, write_shards
+from benchmarks import generation, operations, padding, step
+from benchmarks.measure import isolated
+from benchmarks.rivals import Rival
+from benchmarks.workload import SIZES, preset, write_shards
 from tests.support import make_rows
 
 TINY = SIZES["tiny"]
@@ -56,11 +56,6 @@ def test_a_rival_learns_and_answers_with_what_it_learned(tmp_path, encoder, lora
     before = rival.loss(rows)
     ((_, weights),) = rival.tune(rows, 1e-2, "fp32", time.monotonic(), [3])
     rival.model.eval()
-    assert rival.with_weights(weights).loss(rows) == pytest.approx(rival.loss(rows), abs=1e-4)
+    untuned = Rival(tmp_path, "Say: ", lora, training_batch=4)
+    assert untuned.with_weights(weights).loss(rows) == pytest.approx(rival.loss(rows), abs=1e-4)
     assert rival.loss(rows) < before - 0.01
-
-
-@pytest.mark.parametrize("profile", PROFILES)
-@pytest.mark.parametrize("ranks", [8, 64, 256])
-def test_the_slowest_rank_is_planned_within_five_percent_of_the_mean(profile, ranks):
-    assert max(balance.excess(SIZES["full"], profile, ranks, steps=10)) < 0.05

@@ -3,15 +3,15 @@
 import dataclasses
 import inspect
 import json
-from argparse import SUPPRESS
+import re
 from pathlib import Path
 
 import pytest
 
 import data_prep.cli
 import semdec
-import semdec.cli
-from semdec.console import Parser
+import semdec.cli.commands
+from semdec.cli.parser import Parser
 from tests import support
 
 DECODER_METHODS = "__init__", "encode", "forward", "generate"
@@ -19,43 +19,45 @@ METHODS = {
     semdec.SemanticConditionedDecoder: DECODER_METHODS,
     semdec.DecoderNoConditioning: DECODER_METHODS,
     semdec.YEncoder: ("__init__", "forward"),
-    semdec.TrainedModel: ("generate", "encode", "decode", "score", "embed_problems", "embed_solutions"),
+    semdec.TrainedModel: (
+        "generate",
+        "encode",
+        "decode",
+        "score",
+        "score_features",
+        "embed_problems",
+        "embed_solutions",
+    ),
 }
-ADDED = {semdec.TrainedModel.generate: ("beams", "num_answers"), semdec.load: ("precision",)}
-"""Keyword arguments that came after their function's line, and so have lines of their own."""
 
 
 def signature(function):
-    found = inspect.signature(function)
-    bare = [
-        p.replace(annotation=p.empty)
-        for p in found.parameters.values()
-        if p.name not in ("self", *ADDED.get(function, ()))
-    ]
-    return inspect.Signature(bare)
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"])
 
 
 def arguments():
     """Each command with each of its arguments, from the parser as it is when the help is printed."""
-    for program, cli in (("semdec", semdec.cli), ("semdec-prep", data_prep.cli)):
+    for program, cli in (("semdec", semdec.cli.commands), ("semdec-prep", data_prep.cli)):
         for name, command in cli.COMMANDS.items():
-            parser = Parser()
+            parser = Parser("", None)
             with pytest.raises(SystemExit):
                 command(parser, ["--help"])
-            ours = (a for a in parser._actions if a.help != SUPPRESS and not a.dest.startswith(("help", "print_")))
-            yield from ((f"{program} {name}", action) for action in ours)
+            yield from ((f"{program} {name}", action) for action in parser._actions if action.dest != "help")
 
 
 def surface():
+    """A flag belongs to it if the user docs show it."""
+    functions = semdec.build, semdec.compare, semdec.evaluate, semdec.load, semdec.train
     yield from (f"semdec.{name}" for name in semdec.__all__)
-    yield from (f"{f.__name__}{signature(f)}" for f in (semdec.build, semdec.evaluate, semdec.load, semdec.train))
+    yield from (f"{function.__name__}{signature(function)}" for function in functions)
     yield from (f"{cls.__name__}.{m}{signature(getattr(cls, m))}" for cls, names in METHODS.items() for m in names)
-    for function, names in ADDED.items():
-        yield from (f"{function.__qualname__}(*, {n}={function.__kwdefaults__[n]!r})" for n in names)
     yield from (f"Answer.{field.name}" for field in dataclasses.fields(semdec.Answer))
+    docs = "".join(page.read_text() for page in (support.ROOT / "README.md", *support.ROOT.glob("docs/*.md")))
+    shown = set(re.findall(r"--[\w.]*\w", docs))
     for command, action in arguments():
-        default = "" if action.default in (None, SUPPRESS) else f" = {action.default}"
-        yield f"{command} {' '.join(action.option_strings) or action.dest.upper()}{default}"
+        default = "".join(re.findall(r" \(default: .*\)$", action.help))
+        yield from (f"{command} {flag}{default}" for flag in shown.intersection(action.option_strings))
 
 
 def test_the_public_names_signatures_and_flags_are_the_pinned_ones(capsys):

@@ -1,5 +1,6 @@
-# Multi30k's English from all-MiniLM-L6-v2's vector, in half an hour on 2 CPU cores. It goes after --config small.
+# Multi30k's English from all-MiniLM-L6-v2's vector, in half an hour on 2 CPU cores.
 # docs/features.md has the commands and the scores.
+config: small
 data: data/invert
 out: runs/invert
 train:

@@ -3,15 +3,13 @@
 import numpy as np
 
 from semdec.batches.capacity import Capacity
-from semdec.config import Config
-from semdec.models.flops import sample_flops
-from semdec.shards.manifest import EncoderShape
+from semdec.models.flops import Flops
 
 _MOST_ROUNDS = 64  # past this many samples for each rank, they are dealt in bundles
 
 
-def assign_batch(entries: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> np.ndarray:
-    return assign(sample_flops(entries, config, shape), ranks) if ranks > 1 else np.arange(len(entries))[None]
+def assign_batch(entries: np.ndarray, flops: Flops, ranks: int) -> np.ndarray:
+    return assign(flops.of_samples(entries), ranks) if ranks > 1 else np.arange(len(entries))[None]
 
 
 def assign(costs: np.ndarray, ranks: int) -> np.ndarray:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from semdec.batches.capacity import Capacity
 from semdec.batches.parcel import Parcel, table_bytes
-from semdec.config import Config
+from semdec.device.packed import Packed
 from semdec.frozen.hub import load_encoder
 from semdec.frozen.source import FrozenEncoder
-from semdec.packed import Packed
+from semdec.settings.run import ModelConfig
 from semdec.shards.manifest import Manifest
 
 
@@ -26,11 +26,13 @@ class Feeder:
             self._staged = torch.empty(0, dtype=torch.uint8, device=device)
 
     @staticmethod
-    def of(data: str, manifest: Manifest, config: Config, trust_remote_code: bool, device: torch.device) -> "Feeder":
+    def of(
+        data: str, manifest: Manifest, model: ModelConfig, trust_remote_code: bool, device: torch.device
+    ) -> "Feeder":
         """For this model on these shards. It loads the encoder only if the model needs it."""
-        if manifest.features != "none" or config.model.conditioning == "none":
+        if manifest.features != "none" or model.conditioning == "none":
             return Feeder(device, None)
-        return Feeder(device, load_encoder(manifest.encoder, data, trust_remote_code, device, config.model.uses_a))
+        return Feeder(device, load_encoder(manifest.encoder, data, trust_remote_code, device, model.uses_a))
 
     def feed(self, parcels: Sequence[Parcel], capacity: Capacity | None = None) -> Iterator[Parcel]:
         """Each of these on the device. With a `capacity`, each is the same object, and takes the place of the last.

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from semdec.batches.mixture import Mixture
-from semdec.config import Config, ModelConfig
 from semdec.errors import SemdecError
+from semdec.settings.run import Config, ModelConfig
 from semdec.shards.manifest import Manifest
 
 _TOKENS_PER_CHANNEL, _MEASURED_SAMPLES, _SMALLEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 14, 256, 8, 100
@@ -12,7 +12,7 @@ _TOKENS_PER_CHANNEL, _MEASURED_SAMPLES, _SMALLEST_BATCH, _FEWEST_STEPS_PER_EPOCH
 
 def fitted(config: Config, data: Mixture) -> Config:
     config = replace(config, model=_fitted_model(config.model, data.manifest))
-    if config.train.batch_size or not len(data):
+    if config.train.batch_size or not len(data.train):
         return config
     return replace(config, train=replace(config.train, batch_size=_batch_size(config.model, data)))
 
@@ -35,6 +35,6 @@ def _batch_size(model: ModelConfig, data: Mixture) -> int:
 
     That number grows with the width, as Muon's own arithmetic does. A small set still gets many steps in an epoch.
     """
-    entries = data.entries(data.spaced(_MEASURED_SAMPLES))
+    entries = data.train.entries(data.spaced(_MEASURED_SAMPLES))
     by_tokens = round(_TOKENS_PER_CHANNEL * model.d_model / (entries["source"] + entries["target"]).mean())
-    return max(_SMALLEST_BATCH, min(by_tokens, len(data) // _FEWEST_STEPS_PER_EPOCH))
+    return max(_SMALLEST_BATCH, min(by_tokens, len(data.train) // _FEWEST_STEPS_PER_EPOCH))

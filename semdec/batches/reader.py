@@ -1,24 +1,21 @@
 """From the index entries of a whole batch to this rank's micro-batches, on the host. No sample is parsed."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
 
 import numpy as np
 import torch
 
 from semdec.batches.assignment import assign_batch, micro_batches
 from semdec.batches.capacity import Capacity, lengths_of
-from semdec.batches.mixture import Mixture
 from semdec.batches.parcel import COLUMNS, Contents, Parcel, table_bytes
-from semdec.config import Y_MAX_TOKENS, Config
-from semdec.packed import starts_of
+from semdec.cluster.world import World
+from semdec.device.packed import starts_of
+from semdec.models.flops import Flops
+from semdec.settings.run import Y_MAX_TOKENS, ModelConfig, TrainConfig, YEncoderConfig
 from semdec.shards.samples import ARRAYS
 from semdec.shards.split import Split
-from semdec.world import World
 
 _MEASURED_SAMPLES = 8192
 _OF_THE_PROBLEM = [ARRAYS.index(name) for name in ("a", "b", "b_scale", "source")]
@@ -44,18 +41,20 @@ class Batch:
 
 @dataclass(frozen=True)
 class Reader:
-    split: Split | Mixture
-    config: Config
+    split: Split
+    model: ModelConfig
+    y: YEncoderConfig | None
+    train: TrainConfig
     world: World
     capacity: Capacity | None = None
     """Without one, `micro_tokens` alone bounds a micro-batch."""
 
-    def with_capacity(self) -> "Reader":
-        """One that fits this data, these settings and this many ranks. It is collective."""
+    def with_capacity(self, spaced: Callable[[int], np.ndarray]) -> "Reader":
+        """One that fits this many ranks, and samples like those whose numbers are `spaced`. It is collective."""
 
         def choose() -> dict:
-            train, split = self.config.train, self.split
-            entries = self._as_used(np.concatenate([split.entries(split.spaced(_MEASURED_SAMPLES)), split.longest()]))
+            train, split = self.train, self.split
+            entries = self._as_used(np.concatenate([split.entries(spaced(_MEASURED_SAMPLES)), split.longest()]))
             text, is_known = split.manifest.text, len(entries) > _MEASURED_SAMPLES
             limits = text.max_source_tokens, text.max_target_tokens - 1, Y_MAX_TOKENS
             longest = lengths_of(entries).max(0) if is_known else np.array(limits)
@@ -73,7 +72,7 @@ class Reader:
             paired["source"] = problems["source"]
         shares = self._assigned(paired)
         mine = shares[self.world.rank, shares[self.world.rank] >= 0]
-        parts, fits = micro_batches(paired[mine], self.config.train.micro_tokens, capacity)
+        parts, fits = micro_batches(paired[mine], self.train.micro_tokens, capacity)
         parcels = [self._parcel(entries, problems, paired, mine[slots], slots) for slots in parts]
         if capacity and (room := capacity.share - shares.shape[1]):
             shares, fits = np.hstack([shares, np.full((len(shares), max(0, room)), -1)]), fits and room > 0
@@ -89,39 +88,22 @@ class Reader:
         fits, numbers = [self.capacity.holds(one) for one in batch.entries[:, None]], batch.entries["number"]
         return self.read(self.split.entries(np.where(fits, numbers, numbers[batch.entries["size"].argmin()])))
 
-    def read_ahead(self, requests: Iterable[tuple[np.ndarray, np.ndarray | None]]) -> Iterator[Batch]:
-        """A batch for each pair of `entries` and `problems`."""
-        threads = self.config.train.read_threads
-        with self.pool(threads) as pool:
-            reads = (pool.submit(self.read, *request) for request in requests)
-            ahead = deque(islice(reads, threads))
-            while ahead:
-                batch = ahead.popleft().result()
-                ahead.extend(islice(reads, 1))
-                yield batch
-
-    def pool(self, threads: int) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(threads, initializer=self._start_thread)
-
-    def _start_thread(self) -> None:
-        if self.world.device.type == "cuda":
-            torch.cuda.set_device(self.world.device)  # a new thread would pin its memory through GPU 0
-
     def _as_used(self, entries: np.ndarray) -> np.ndarray:
         used = entries.copy()
-        used["y"] *= self.config.aligns
+        used["y"] *= bool(self.y)
         return used
 
     def _assigned(self, entries: np.ndarray) -> np.ndarray:
-        return assign_batch(entries, self.config, self.split.manifest.encoder.shape, self.world.size)
+        flops = Flops(self.model, self.y, self.train, self.split.manifest.encoder.shape)
+        return assign_batch(entries, flops, self.world.size)
 
     @cached_property
     def _contents(self) -> Contents:
-        model, manifest = self.config.model, self.split.manifest
+        model, manifest = self.model, self.split.manifest
         a_width = manifest.encoder.shape.a.width * (model.uses_a and manifest.features != "none")
         b_width = manifest.encoder.shape.b.width * (model.uses_b and manifest.features == "ab")
         floats = torch.float32 if manifest.encoder.dtype else torch.float16
-        return Contents(a_width, b_width, self.split.b_dtypes, floats, self.config.aligns)
+        return Contents(a_width, b_width, self.split.b_dtypes, floats, bool(self.y))
 
     def _parcel(
         self, entries: np.ndarray, problems: np.ndarray | None, paired: np.ndarray, rows: np.ndarray, slots: np.ndarray

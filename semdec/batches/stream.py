@@ -7,14 +7,15 @@ Then a thread assigns the whole batch to the ranks, and reads the samples that f
 import time
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
+import torch
 
 from semdec.batches.order import MixedOrder, Order
 from semdec.batches.reader import Batch, Reader
-from semdec.packed import Arriving
+from semdec.device.packed import Arriving
 from semdec.shards.split import ENTRY
 
 _SHUFFLED_AT_ONCE = 8192  # samples. For fewer, the order takes nearly as long
@@ -25,9 +26,10 @@ class BatchStream:
 
     def __init__(self, reader: Reader, order: Order | MixedOrder, steps: range, lead: int) -> None:
         """`lead` is how many steps the host may start while it has not heard of the one before."""
-        train, world = reader.config.train, reader.world
+        train, world = reader.train, reader.world
         self._reader, self._order, self._batch_size, self.lead = reader, order, train.batch_size, lead
-        self._slice_size, self._pool = -(-train.batch_size // world.size), reader.pool(2 * train.read_threads)
+        self._slice_size = -(-train.batch_size // world.size)
+        self._pool = ThreadPoolExecutor(2 * train.read_threads, initializer=_start_thread, initargs=(world.device,))
         self._message = np.dtype([("found", bool), ("entries", ENTRY, (self._slice_size,))])
         """What each rank tells the others of a batch."""
         self._to_look_up = ((step, self._pool.submit(reader.split.entries, own)) for step, own in self._numbers(steps))
@@ -92,6 +94,11 @@ class BatchStream:
         if not messages["found"].all():
             return None
         return self._reader.read(messages["entries"].ravel()[: self._batch_size], step=step)
+
+
+def _start_thread(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # a new thread would pin its memory through GPU 0
 
 
 def _is_whole(batch: Future[Batch | None]) -> bool:

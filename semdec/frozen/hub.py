@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.config import Pooling
+from semdec.device.kernels import has_bf16
 from semdec.errors import SemdecError, quoted, summary
 from semdec.frozen.revisions import adapter_of, folder_revisions
 from semdec.frozen.sentences import SentenceEncoder
 from semdec.frozen.source import FrozenEncoder
 from semdec.frozen.trials import ignores_padding, needs_any, text_part
 from semdec.frozen.vocabulary import table_of
-from semdec.kernels import has_bf16
+from semdec.settings.run import Pooling
 from semdec.shards.manifest import EncoderInfo, VocabularyInfo
 from semdec.shards.storage import Location, Place
 

@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.config import Pooling
+from semdec.device.kernels import fast_kernels
+from semdec.device.packed import Packed, slots_of, starts_of, to_device
 from semdec.errors import SemdecError, summary
 from semdec.frozen.tokens import PlainTokenizer, Tokenized, Tokenizers
 from semdec.frozen.vocabulary import table_of
-from semdec.kernels import fast_kernels
-from semdec.packed import Packed, slots_of, starts_of, to_device
+from semdec.settings.run import Pooling
 from semdec.shards.manifest import EncoderInfo, EncoderShape, Signal, TextFormat
 from semdec.shards.samples import ID
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from semdec.config import Y_MAX_TOKENS
 from semdec.errors import SemdecError, summary
+from semdec.settings.run import Y_MAX_TOKENS
 from semdec.shards.manifest import EncoderInfo, Manifest, TextFormat
 from semdec.shards.samples import ID
 from semdec.shards.storage import Place

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from semdec.device.packed import Packed
 from semdec.errors import SemdecError
 from semdec.frozen.source import FrozenEncoder, takes
 from semdec.frozen.vocabulary import table_of
-from semdec.packed import Packed
 
 _IDS = np.array([5, 11, 7, 13, 6, 12, 9, 4, 10, 8, 14, 3])
 

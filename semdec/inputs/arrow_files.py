@@ -45,11 +45,11 @@ def read_saved_data_set(path: Path, columns: Columns) -> Iterator[Row]:
         raise SemdecError(
             f"{path} holds the splits {', '.join(data)}.", f"Name one, such as {quoted(path / next(iter(data)))}."
         )
-    return _data_set_rows(data, columns, str(path))
+    return data_set_rows(data, columns, str(path))
 
 
 def read_data_set(source: str, columns: Columns) -> Iterator[Row]:
-    return _data_set_rows(load_data_set(source), columns, source.partition(":")[0])
+    return data_set_rows(load_data_set(source), columns, source.partition(":")[0])
 
 
 def load_data_set(source: str) -> Any:
@@ -65,7 +65,7 @@ def load_data_set(source: str) -> Any:
         ) from error
 
 
-def _data_set_rows(data: Any, columns: Columns, name: str) -> Iterator[Row]:
+def data_set_rows(data: Any, columns: Columns, name: str) -> Iterator[Row]:
     def batches(some: list[str], rows: int) -> Iterable[Any]:
         return data.select_columns(some).with_format("arrow").iter(rows)
 

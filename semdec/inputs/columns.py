@@ -4,12 +4,13 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 import numpy as np
 
 from semdec.errors import SemdecError
+from semdec.settings.flags import NO_FLAG
 from semdec.shards.samples import FEATURE, WIDE_FEATURE
 
 Path = tuple[str, ...]
@@ -30,19 +31,24 @@ class Columns:
     """What the flags say. A role that is None is left to the file's layout."""
 
     problem: str | None = None
+    """The column that the encoder reads. Any column may be a path (a.b), or several joined (a+b)."""
     thinking: str | None = None
-    """Empty for no thinking at all."""
+    """The reasoning that the decoder writes first. By default `thinking`, if there is one; '' for none."""
     solution: str | None = None
+    """The answer that the decoder writes and the Y-Encoder embeds."""
     messages: str | None = None
+    """A conversation, in place of the problem and the solution."""
     data_a: str | None = None
+    """Your own Data A: a list of numbers, a .npy file's path, or numbered columns as e*."""
     data_b: str | None = None
-    needs_solution: bool = True
+    """Your own Data B: the same, with a vector for each token or frame."""
+    needs_solution: bool = field(default=True, metadata=NO_FLAG)
     """False where problems are only to be answered."""
-    among_others: bool = False
+    among_others: bool = field(default=False, metadata=NO_FLAG)
     """Whether the flags may be meant for other files, so that one with none of their columns is read by its own."""
-    matrix: bool = False
+    matrix: bool = field(default=False, metadata=NO_FLAG)
     """Whether Data A comes from a .npy file beside the texts."""
-    in_fp32: bool = False
+    in_fp32: bool = field(default=False, metadata=NO_FLAG)
     """Whether features will be stored so, which tells more rows apart."""
 
     @property

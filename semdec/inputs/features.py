@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from semdec.config import Pooling
 from semdec.errors import SemdecError, summary
+from semdec.settings.run import Pooling
 from semdec.shards.samples import FEATURE
 
 _LARGEST = 1e30

@@ -216,6 +216,7 @@ def _as_lines(value: Any, where: str) -> str:
 
 def as_typed(value: Any, where: str) -> str:
     """An absent or null value is empty, and a list of one text, however often repeated, is that text."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
         if len(texts := {as_typed(item, where) for item in value} - {""}) > 1:
             raise SemdecError(f"{where} holds a list of {len(texts)} texts.", "Add .0 to its name to take the first.")

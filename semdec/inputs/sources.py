@@ -5,22 +5,30 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from semdec.config import HUB_ID
 from semdec.errors import SemdecError
-from semdec.inputs.arrow_files import DATA_SET, load_data_set, read_data_set, read_parquet, read_saved_data_set
+from semdec.inputs.arrow_files import (
+    DATA_SET,
+    data_set_rows,
+    load_data_set,
+    read_data_set,
+    read_parquet,
+    read_saved_data_set,
+)
 from semdec.inputs.columns import Columns
 from semdec.inputs.csv_files import read_csv
 from semdec.inputs.json_files import read_json, starts_as_json
 from semdec.inputs.line_files import Pair, each_line, read_lines, read_pair, solution_lines
 from semdec.inputs.matrix_files import is_matrix, read_vectors, with_vectors
-from semdec.inputs.rows import Row
+from semdec.inputs.memory import InMemory
+from semdec.inputs.rows import Row, read_rows
 from semdec.inputs.text_files import COMPRESSIONS
+from semdec.settings.run import HUB_ID
 from semdec.shards.manifest import LEDGER
 
 _NOT_DATA = "dataset_info.json", "dataset_infos.json"
 
-Input = Path | Pair | str
-"""A file or a saved data set, two aligned files, or a data set named `OWNER/NAME[[:CONFIG]:SPLIT]`."""
+Input = Path | Pair | InMemory | str
+"""A file or a saved data set, two aligned files, a program's rows, or a data set as `OWNER/NAME[[:CONFIG]:SPLIT]`."""
 
 
 def find_inputs(source: str) -> list[Input]:
@@ -57,6 +65,10 @@ def read_input(found: Input, columns: Columns) -> Iterator[Row]:
         )
     if isinstance(found, Pair):
         return read_pair(found)
+    if isinstance(found, InMemory) and found.is_arrow:
+        return data_set_rows(found.rows, columns, found.name)
+    if isinstance(found, InMemory):
+        return read_rows(found.records(), columns, found.name)
     if isinstance(found, str):
         return read_data_set(found, columns)
     if found.is_dir():
@@ -73,6 +85,8 @@ def version_of(found: Input) -> object:
     """Changes with the input's content, and takes no reading of it."""
     if isinstance(found, Pair):
         return version_of(found.problems), version_of(found.solutions)
+    if isinstance(found, InMemory):
+        return found.version
     if isinstance(found, str):
         return load_data_set(found)._fingerprint
     stats = (file.stat() for file in (sorted(found.iterdir()) if found.is_dir() else [found]))

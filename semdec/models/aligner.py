@@ -4,18 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.config import ModelConfig, YEncoderConfig
 from semdec.models.attention import Attention, attend_within
 from semdec.models.decoder import Context
 from semdec.models.layout import Layout
 from semdec.models.y_encoder import YEncoder
+from semdec.settings.run import ModelConfig, YEncoderConfig
 
 
 class Predictor(nn.Module):
     def __init__(self, width: int, heads: int, embed_dim: int) -> None:
         super().__init__()
         self.query = nn.Parameter(0.02 * torch.randn(1, width))
-        self.attn = Attention(width, heads, dropout=0.0)
+        self.attn = Attention(width, heads)
         self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, embed_dim))
 
     def forward(self, features: Tensor, layout: Layout) -> Tensor:

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
-from semdec.kernels import without_cudnn_attention
+from semdec.device.kernels import without_cudnn_attention
+from semdec.device.packed import to_device
 from semdec.models.dropout import Masks
 from semdec.models.layout import Layout
-from semdec.packed import to_device
 
 _ROTARY_BASE = 1000.0
 
-Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
-"""Decides who sees whom. Takes queries, keys and values as (N, heads, D), and a dropout rate."""
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Decides who sees whom. Takes queries, keys and values as (N, heads, D)."""
 
 
 class Attention(nn.Module):
@@ -27,11 +27,11 @@ class Attention(nn.Module):
     A `modern` one has no biases, normalizes its queries and keys, and starts with an output of zero.
     """
 
-    def __init__(self, width: int, heads: int, dropout: float, modern: bool = False) -> None:
+    def __init__(self, width: int, heads: int, modern: bool = False) -> None:
         super().__init__()
         if width % heads:
             raise ValueError(f"{heads} heads do not divide a width of {width}")
-        self.width, self.heads, self.dropout, self.modern = width, heads, dropout, modern
+        self.width, self.heads, self.modern = width, heads, modern
         self.in_proj_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(3 * width, width)))
         self.in_proj_bias = None if modern else nn.Parameter(torch.zeros(3 * width))
         self.out_proj = nn.Linear(width, width, bias=not modern)
@@ -43,8 +43,7 @@ class Attention(nn.Module):
         Fused kernels take no mask on their weights. So `masks` drop a key's value in one head, for all queries at once.
         """
         q, k, v = (*self._project(x, 0, 1), *memory) if memory else self._project(x, 0, 3)
-        attended = attend(q, k, masks(v), 0.0) if masks else attend(q, k, v, self.dropout if self.training else 0.0)
-        return self.out_proj(attended.flatten(1))
+        return self.out_proj(attend(q, k, masks(v) if masks else v).flatten(1))
 
     def keys_and_values(self, memory: Tensor) -> tuple[Tensor, ...]:
         return self._project(memory, 1, 3)
@@ -89,7 +88,7 @@ def rotated(attend: Attend, turns: Tensor | None) -> Attend:
             pairs = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
         return pairs.flatten(-2).to(x.dtype)
 
-    return lambda q, k, v, dropout: attend(turned(q), turned(k), v, dropout)
+    return lambda q, k, v: attend(turned(q), turned(k), v)
 
 
 def attend_within(queries: Layout, keys: Layout, like: Tensor, heads: int, causal: bool = False) -> Attend:
@@ -103,11 +102,8 @@ def has_flash_attention(like: Tensor, head_width: int) -> bool:
     return like.is_cuda and like.dtype == torch.bfloat16 and head_width % 8 == 0 and head_width <= 256
 
 
-def _attend_packed(
-    queries: Layout, keys: Layout, causal: bool, q: Tensor, k: Tensor, v: Tensor, dropout: float
-) -> Tensor:
+def _attend_packed(queries: Layout, keys: Layout, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The kernel writes nothing past the last sequence, forward or backward, so both its sides are masked."""
-    assert not dropout, "this kernel has no dropout of its own"
     bounds = queries.bounds.int(), keys.bounds.int(), queries.longest, keys.longest
     # With no window at all, torch 2.14 takes cuDNN past 128 queries. One that no sequence fills keeps flash attention.
     window = (-1, 0) if causal else (max(queries.longest, keys.longest), -1)
@@ -159,11 +155,11 @@ def _groups(queries: Layout, keys: Layout) -> list[tuple[Tensor | slice, int, in
     return [(to_device(some, queries.lengths.device), int(q[some].max()), int(k[some].max())) for some in groups]
 
 
-def _attend_padded(buckets: Buckets, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+def _attend_padded(buckets: Buckets, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     queries, keys, values = _pad(q, buckets.q_slots), _pad(k, buckets.k_slots), _pad(v, buckets.k_slots)
     with without_cudnn_attention():
         outputs = [
-            F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None).transpose(1, 2).flatten(0, 1)
+            F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2).flatten(0, 1)
             for q, k, v, mask in zip(queries, keys, values, buckets.masks, strict=True)
         ]
     return torch.cat(outputs).index_select(0, buckets.unpad).to(q.dtype)

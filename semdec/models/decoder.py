@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.config import SPREAD_TOKENS, ModelConfig
 from semdec.models.attention import Buckets, attend_within, normed, rotated, rotations
 from semdec.models.dropout import Dropout, Masks, Part
 from semdec.models.gains import NO_GAINS, Gains, ScaledLinear, Standard
 from semdec.models.head import Candidates, CopyHead, Head, TokenPrior
 from semdec.models.layers import LAYERS
 from semdec.models.layout import Layout
+from semdec.settings.run import SPREAD_TOKENS, ModelConfig
 from semdec.shards.manifest import EncoderShape
 
 

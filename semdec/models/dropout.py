@@ -1,13 +1,14 @@
 """Dropout whose masks follow from each token's key, and so are the same on any rank and in any micro-batch."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.config import Config
 from semdec.hashing import MULTIPLIERS, STEP
 from semdec.models.layout import Layout, windows
 
@@ -22,13 +23,17 @@ class Part(IntEnum):
     DECODER, MEMORY, Y = range(3)
 
 
-def rings_for(config: Config, b_width: int, like: Tensor) -> Rings:
-    model, y = config.model, config.y_encoder
-    rates = {model.dropout, model.dropout / 2 * model.is_modern, y.dropout * config.aligns} - {0}
-    sites = _SITES_PER_LAYER * max(model.num_decoder_layers, y.num_blocks * config.aligns) if rates else 0
-    around = np.arange(_KEYS + max(model.d_model, model.dim_feedforward, b_width, y.hidden_dim) - 1) % _KEYS
-    draws = np.array([np.random.RandomState(site).permutation(_KEYS)[around] for site in range(sites)])
-    return {rate: torch.from_numpy((draws >= rate * _KEYS) / (1 - rate)).to(like) for rate in rates}
+def rings_for(rates: Collection[float], layers: int, width: int, like: Tensor) -> Rings:
+    """For masks of up to this width, in up to this many layers."""
+    return {
+        rate: torch.from_numpy((_draws(layers, width) >= rate * _KEYS) / (1 - rate)).to(like) for rate in rates if rate
+    }
+
+
+@lru_cache(maxsize=2)
+def _draws(layers: int, width: int) -> np.ndarray:
+    around, sites = np.arange(_KEYS + width - 1) % _KEYS, range(_SITES_PER_LAYER * layers)
+    return np.array([np.random.RandomState(site).permutation(_KEYS)[around] for site in sites], np.uint16)
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,11 @@ class Dropout:
     seed_and_step: Tensor
     places: Tensor
     """(B,): in the global batch."""
+
+    @staticmethod
+    def drawn(rings: Rings, samples: int, device: torch.device) -> "Dropout":
+        """For a module outside a run: its seed comes from torch's generator."""
+        return Dropout(rings, torch.randint(2**62, (2,), device=device), torch.arange(samples, device=device))
 
     def masks(self, part: Part, layout: Layout, rate: float) -> "Masks | None":
         if not rate:
@@ -65,6 +75,10 @@ class Masks:
     def _next(self, rate: float, width: int) -> Tensor:
         self._site += 1
         return windows(self._rings[rate][self._site], self._keys, width)
+
+
+def unmasked(x: Tensor) -> Tensor:
+    return x
 
 
 def _hashed(*parts: Tensor | int) -> Tensor:

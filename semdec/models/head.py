@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from semdec.kernels import product, rounded_up
+from semdec.device.kernels import product, rounded_up
 from semdec.models.attention import Buckets, weight_on_equal_ids
 
 CHUNK_LOGITS = 1 << 28  # held at once on a GPU: 2,048 tokens at 131,072 rows
@@ -58,7 +58,10 @@ class TokenPrior(nn.Module):
         nn.init.zeros_(self.correction.weight)
         self.register_buffer("counts", torch.zeros(rows))
         self.register_buffer("slots", torch.zeros(rows, dtype=torch.long), persistent=False)
-        self.register_load_state_dict_post_hook(lambda prior, _: prior.set_counts(prior.counts))
+        self.register_load_state_dict_post_hook(TokenPrior._loaded)
+
+    def _loaded(self, _: object) -> None:
+        self.set_counts(self.counts)
 
     def set_counts(self, counts: Tensor) -> None:
         """(V,): how often each row is a label. The most frequent get the slots from 1 on, and the others slot 0."""

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from semdec.config import Config
 from semdec.models.aligner import Aligner
 from semdec.models.decoder import Context, Decoder
-from semdec.models.dropout import Dropout
+from semdec.models.dropout import Dropout, Rings, rings_for
 from semdec.models.gains import NO_GAINS, Gains
 from semdec.models.head import Head
 from semdec.models.layout import Layout
+from semdec.settings.run import ModelConfig, YEncoderConfig
 from semdec.shards.manifest import EncoderShape
 
 
@@ -53,11 +53,26 @@ class Outputs(NamedTuple):
 
 
 class JointModel(nn.Module):
-    def __init__(self, config: Config, shape: EncoderShape, max_target_tokens: int, gains: Gains = NO_GAINS) -> None:
+    def __init__(
+        self,
+        model: ModelConfig,
+        y: YEncoderConfig | None,
+        shape: EncoderShape,
+        max_target_tokens: int,
+        gains: Gains = NO_GAINS,
+    ) -> None:
         super().__init__()
-        self._uses_muon = config.train.optimizer == "muon"
-        self.decoder = Decoder(config.model, shape, max_target_tokens, gains)
-        self.aligner = Aligner(config.model, config.y_encoder) if config.aligns else None
+        self.decoder, self._b_width = Decoder(model, shape, max_target_tokens, gains), shape.b.width
+        self.aligner = Aligner(model, y) if y else None
+
+    def rings(self, like: Tensor) -> Rings:
+        """For all of its dropout."""
+        model = self.decoder.config
+        rates, layers = {model.dropout, model.dropout / 2 * model.is_modern}, model.num_decoder_layers
+        width = max(model.d_model, model.dim_feedforward, self._b_width)
+        if y := self.aligner and self.aligner.config:
+            rates, layers, width = rates | {y.dropout}, max(layers, y.num_blocks), max(width, y.hidden_dim)
+        return rings_for(rates, layers, width, like)
 
     def forward(self, micro: MicroBatch, head: Head) -> Outputs:
         context = self.context(micro)
@@ -100,10 +115,10 @@ class JointModel(nn.Module):
         names = {_stored_name(name): name for name in self.state_dict()}
         self.load_state_dict({names.get(name, name): weight for name, weight in weights.items()}, assign=True)
 
-    def parameter_groups(self) -> list[ParameterGroup]:
+    def parameter_groups(self, optimizer: str) -> list[ParameterGroup]:
         """The Y-Encoder has a learning rate of its own, and Muon's matrices a group of their own."""
         rest, groups = self.weights(), []
-        if self._uses_muon:
+        if optimizer == "muon":
             suited = self.decoder.matrices()
             matrices = {name: suited[parameter] for name, parameter in rest.items() if parameter in suited}
             groups.append(ParameterGroup({name: rest.pop(name) for name in matrices}, matrices=matrices))

@@ -3,23 +3,22 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.config import ModelConfig
 from semdec.models.attention import Attend, Attention, normed
-from semdec.models.dropout import Masks
+from semdec.models.dropout import Masks, unmasked
+from semdec.settings.run import ModelConfig
 
 
 class DecoderLayer(nn.Module):
-    """`nn.TransformerDecoderLayer` (post-norm, GELU). Without masks, its dropout is torch's own."""
+    """`nn.TransformerDecoderLayer` (post-norm, GELU)."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         width = config.d_model
-        self.self_attn = Attention(width, config.nhead, config.dropout)
-        self.multihead_attn = Attention(width, config.nhead, config.dropout)
+        self.self_attn = Attention(width, config.nhead)
+        self.multihead_attn = Attention(width, config.nhead)
         self.linear1 = nn.Linear(width, config.dim_feedforward)
         self.linear2 = nn.Linear(config.dim_feedforward, width)
         self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
-        self.dropout = nn.Dropout(config.dropout)
 
     def forward(
         self,
@@ -30,7 +29,7 @@ class DecoderLayer(nn.Module):
         masks: Masks | None = None,
         memory_masks: Masks | None = None,
     ) -> Tensor:
-        drop = masks or self.dropout
+        drop = masks or unmasked
         x = self.norm1(x + drop(self.self_attn(x, to_self, masks=masks)))
         x = self.norm2(x + drop(self.multihead_attn(x, to_memory, memory, memory_masks)))
         return self.norm3(x + drop(self.linear2(drop(F.gelu(self.linear1(x))))))
@@ -42,8 +41,8 @@ class ModernLayer(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         width = config.d_model
-        self.self_attn = Attention(width, config.nhead, 0.0, modern=True)
-        self.multihead_attn = Attention(width, config.nhead, 0.0, modern=True)
+        self.self_attn = Attention(width, config.nhead, modern=True)
+        self.multihead_attn = Attention(width, config.nhead, modern=True)
         self.linear1 = nn.Linear(width, config.dim_feedforward, bias=False)
         self.linear2 = nn.Linear(config.dim_feedforward, width, bias=False)
         nn.init.zeros_(self.linear2.weight)

@@ -4,24 +4,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.config import Y_MAX_TOKENS, Y_VOCAB_SIZE, YEncoderConfig
 from semdec.models.attention import Attend, Attention, attend_within
-from semdec.models.dropout import Dropout, Masks, Part
+from semdec.models.dropout import Dropout, Masks, Part, rings_for, unmasked
 from semdec.models.layout import Layout, unpadded
+from semdec.settings.run import Y_MAX_TOKENS, Y_VOCAB_SIZE, YEncoderConfig
 
 
 class TransformerBlock(nn.Module):
     """Pre-norm and bidirectional, for packed tokens."""
 
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.self_attn = Attention(width, heads, dropout)
+        self.self_attn = Attention(width, heads)
         self.linear1, self.linear2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-        self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, attend: Attend, masks: Masks | None) -> Tensor:
-        drop = masks or self.dropout
+        drop = masks or unmasked
         x = x + drop(self.self_attn(self.norm1(x), attend, masks=masks))
         return x + drop(self.linear2(F.gelu(self.linear1(self.norm2(x)))))
 
@@ -40,24 +39,25 @@ class YEncoder(nn.Module):
         dropout: float = YEncoderConfig.dropout,
     ) -> None:
         super().__init__()
-        self.hidden_dim, self.embed_dim, self._heads = hidden_dim, embed_dim, num_heads
+        self.hidden_dim, self.embed_dim, self._heads, self._rate = hidden_dim, embed_dim, num_heads, dropout
         self.token_embed = nn.Embedding(vocab_size, hidden_dim, padding_idx=0)
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, max_seq_len, hidden_dim))
-        self.embed_dropout = nn.Dropout(dropout)
-        self.blocks = nn.ModuleList(TransformerBlock(hidden_dim, num_heads, dropout) for _ in range(num_blocks))
+        self.blocks = nn.ModuleList(TransformerBlock(hidden_dim, num_heads) for _ in range(num_blocks))
         self.norm = nn.LayerNorm(hidden_dim)
         self.proj = nn.Linear(hidden_dim, embed_dim)
 
     def forward(self, token_ids: Tensor, padding_mask: Tensor | None = None) -> Tensor:
         """Unit vectors (B, embed_dim) for ids (B, L). `padding_mask` is true at the real tokens."""
-        return self.embed_packed(*unpadded(token_ids, padding_mask)).to(self.pos_embed.dtype)
+        rings = rings_for([self._rate * self.training], len(self.blocks), self.hidden_dim, self.pos_embed)
+        dropout = Dropout.drawn(rings, len(token_ids), token_ids.device) if rings else None
+        return self.embed_packed(*unpadded(token_ids, padding_mask), dropout).to(self.pos_embed.dtype)
 
     def embed_packed(self, ids: Tensor, layout: Layout, dropout: Dropout | None = None) -> Tensor:
         """The same in fp32, for training. Not public."""
         if layout.longest > (limit := self.pos_embed.shape[1]):
             raise ValueError(f"a text has {layout.longest} tokens and the Y-Encoder has {limit} positions: shorten it")
-        masks = dropout.masks(Part.Y, layout, self.embed_dropout.p) if dropout else None
-        x = (masks or self.embed_dropout)(self.token_embed(ids) + F.embedding(layout.positions, self.pos_embed[0]))
+        masks = dropout.masks(Part.Y, layout, self._rate) if dropout else None
+        x = (masks or unmasked)(self.token_embed(ids) + F.embedding(layout.positions, self.pos_embed[0]))
         attend = attend_within(layout, layout, x, self._heads)
         for block in self.blocks:
             x = block(x, attend, masks)

@@ -3,173 +3,58 @@
 import json
 import logging
 import math
-import os
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from semdec.config import Decoding
+from semdec.cluster.world import World, connected, find_world
 from semdec.errors import SemdecError
-from semdec.models.decoding import Answer
+from semdec.files import check_output, write_atomically
+from semdec.reports.comparison import SHOWN_PROBLEMS, Arm, Comparison
 from semdec.reports.evaluation import Evaluation
-from semdec.reports.measures import OVERLAPS, Overlap, bootstrap, hit_rate, mean_over_seeds, retrieval_ranks
+from semdec.reports.page import SIGNATURE, page
 from semdec.saved.model_folder import BEST, LATEST, ModelInfo
-from semdec.schema import defining_settings
+from semdec.settings.run import TrainConfig
+from semdec.settings.schema import defining_settings
+from semdec.settings.using import CompareConfig
 from semdec.shards.manifest import EncoderInfo
-from semdec.shards.samples import Text, text_hash
+from semdec.shards.samples import text_hash
 from semdec.training.optimizer import learning_rate, warmup_steps
 from semdec.training.tracking import read_metrics
-from semdec.world import World
 
 log = logging.getLogger("semdec")
 
-_SHOWN_PROBLEMS, _SHOWN_TOKENS = 4, 256
+
+def compare(runs: list[Path], settings: CompareConfig, trust_remote_code: bool) -> Comparison:
+    """Every rank calls it, and gets the same. Rank 0 writes the page."""
+    if not (runs := [run for run in runs if run.suffix != ".html"]):  # `runs/*` takes in an ablation's page
+        raise SemdecError("there is no run to compare.", "Name the --out folders of some runs.")
+    if settings.out:
+        check_output(Path(settings.out), ".html", SIGNATURE.encode())
+    with connected(world := find_world(), TrainConfig.timeout):
+        comparison = _compare(runs, settings, trust_remote_code, world)
+    if world.is_main and settings.out:
+        write_atomically(Path(settings.out), page(comparison))
+        log.info(f"Wrote {settings.out}.")
+    return comparison
 
 
-@dataclass
-class Arm:
-    settings: dict[str, Any]
-    data: str
-    """Where its first run had its shards."""
-    name: str = ""
-    parameters: int = 0
-    runs: dict[Path, list[dict[str, Any]]] = field(default_factory=dict)
-    """With the lines of their metrics.jsonl."""
-    answers: list[Answer] = field(default_factory=list)
-    """Of its first run."""
-    nll: list[np.ndarray] = field(default_factory=list)
-    """For each run, each sample's summed loss."""
-    gap: list[np.ndarray] = field(default_factory=list)
-    retrieved: list[np.ndarray] = field(default_factory=list)
-    """For each run with a Y-Encoder, whether each sample's solution is among the predictor's first ten."""
-    overlaps: dict[str, list[Overlap]] = field(default_factory=dict)
-    tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
-    changed_targets: int = 0
-
-    def add(self, evaluation: Evaluation, decoding: Decoding | None, batch_size: int) -> None:
-        if not self.nll:
-            self.parameters, self.tokens = evaluation.model.trained_parameters(), evaluation.tokens
-            self.changed_targets = evaluation.changed_targets()
-        own, other = evaluation.losses()
-        self.nll.append(own)
-        if other is not None:
-            self.gap.append(other - own)
-        if evaluation.model.aligner:
-            self.retrieved.append(retrieval_ranks(*evaluation.embeddings(), evaluation.entries["solution"])[0] <= 10)
-        count = None if decoding else _SHOWN_PROBLEMS
-        answers = [first for first, *_ in evaluation.answers(decoding or Decoding(_SHOWN_TOKENS), count, batch_size)]
-        self.answers = self.answers or answers[:_SHOWN_PROBLEMS]
-        if decoding:
-            texts = [answer.solution for answer in answers], evaluation.references()
-            for name in OVERLAPS:
-                self.overlaps.setdefault(name, []).append(Overlap.of(name, *texts))
-
-
-@dataclass(frozen=True)
-class Comparison:
-    arms: list[Arm]
-    sizes: np.ndarray
-    """Of each sample's thinking and solution, in bytes."""
-    texts: list[Text]
-    solutions: int
-    """How many are distinct."""
-    cut: int
-    """Targets that all arms have cut alike."""
-
-    @property
-    def per_token(self) -> bool:
-        """Whether losses compare per token. If not, they compare per byte."""
-        return all(np.array_equal(arm.tokens, self.arms[0].tokens) for arm in self.arms)
-
-    def table(self) -> list[list[str]]:
-        """With its header, and without the columns that no arm fills."""
-        rows = [self._row(number) for number in range(len(self.arms))]
-        header = [name for name in rows[0] if any(row[name] for row in rows)]
-        return [header, *([row[name] for name in header] for row in rows)]
-
-    def _row(self, number: int) -> dict[str, str]:
-        def interval(runs: list[np.ndarray], minus: Sequence[np.ndarray] = ()) -> str:
-            return f"{mean_over_seeds(runs, units, minus):+.3f}"
-
-        arm, per_bit = self.arms[number], self.sizes * math.log(2)
-        units = arm.tokens if self.per_token else per_bit
-        each = np.sum(arm.nll, axis=1) / units.sum()
-        return {
-            "arm": arm.name,
-            "seeds": str(len(each)),
-            "parameters": f"{arm.parameters:,}",
-            "nats per token" if self.per_token else "bits per byte": f"{each.mean():.3f}",
-            "seeds' range": f"{each.min():.3f} to {each.max():.3f}" if len(each) > 1 else "",
-            "against the first": interval(arm.nll, self.arms[0].nll) if number > 0 else "",
-            "against the one above": interval(arm.nll, self.arms[number - 1].nll) if number > 1 else "",
-            "with another problem": interval(arm.gap) if arm.gap else "",
-            "recall at 10": f"{hit_rate(arm.retrieved):.1%}" if arm.retrieved else "",
-            "bits per byte": "" if self.cut else f"{np.sum(arm.nll, axis=1).mean() / per_bit.sum():.3f}",
-            **dict(self._overlap_cells(number)),
-        }
-
-    def _overlap_cells(self, number: int) -> Iterator[tuple[str, str]]:
-        for name, runs in self.arms[number].overlaps.items():
-            ours, firsts = ([run.counts for run in some] for some in (runs, self.arms[0].overlaps[name]))
-            yield OVERLAPS[name], f"{bootstrap(runs[0].score, ours):.1f}"
-            yield (
-                f"{OVERLAPS[name]} against the first",
-                f"{bootstrap(runs[0].score, ours, firsts):+.1f}" if number else "",
-            )
-
-    def caption(self) -> str:
-        retrieves = any(arm.retrieved for arm in self.arms)
-        chance = f" Recall by chance is {min(1, 10 / self.solutions):.1%}." if retrieves else ""
-        losses = (
-            f" All arms have the same {self.cut:,} targets cut." if self.cut else "".join(self._lossy_vocabularies())
-        )
-        signatures = (
-            f" {OVERLAPS[name]}: {runs[0].metric.get_signature()}." for name, runs in self.arms[0].overlaps.items()
-        )
-        return (
-            f"{len(self.sizes):,} validation samples. Differences are paired by sample, with 95% intervals over "
-            'samples and seeds; with one seed they leave out the luck of training. "With another problem" is how '
-            f"much higher the loss is with another problem's features.{chance}{''.join(signatures)}"
-            f"{'' if self.per_token else ' The arms have different tokens, so losses are in bits per byte.'}"
-            f"{losses}"
-        )
-
-    def _lossy_vocabularies(self) -> Iterator[str]:
-        changed = {arm.settings["vocabulary"]: arm.changed_targets for arm in self.arms if arm.changed_targets}
-        for name, count in changed.items():
-            yield f" The targets in {name}'s tokens lose characters of {count:,} texts, which flatters bits per byte."
-
-    def __str__(self) -> str:
-        rows = self.table()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows)
-        return "\n".join([*lines, "", self.caption()])
-
-
-def compare(
-    runs: list[Path],
-    world: World,
-    trust_remote_code: bool,
-    data: list[str] | None = None,
-    best: bool = False,
-    decoding: Decoding | None = None,
-    batch_size: int = 32,
-) -> Comparison:
+def _compare(runs: list[Path], options: CompareConfig, trust_remote_code: bool, world: World) -> Comparison:
+    data, decoding = options.data, options.decoding() if options.beams else None
     if data and len(data) not in (1, len(runs)):
         raise SemdecError(f"there are {len(runs)} runs and {len(data)} --data.", "Give one for all, or one for each.")
-    sets = cycle([os.path.expanduser(folder) for folder in data] if data else [None])
-    waiting = deque(Evaluation(run, next(sets), best, trust_remote_code, world) for run in runs)
+    sets = cycle(data or [None])
+    waiting = deque(Evaluation(run, next(sets), options.best, trust_remote_code, world) for run in runs)
     if data and len(data) == 1:
         _check_one_source(waiting)
     _pair(waiting)
     cut = _check_cuts(waiting)
     sizes = np.array([len((text.thinking + text.solution).encode()) for text in waiting[0].texts()])
-    texts = list(waiting[0].texts(waiting[0].first_rows[:_SHOWN_PROBLEMS]))
+    texts = list(waiting[0].texts(waiting[0].first_rows[:SHOWN_PROBLEMS]))
     solutions = len(np.unique(waiting[0].entries["solution"]))
 
     arms, seen = dict[str, Arm](), Counter[tuple[str, int]]()
@@ -192,7 +77,7 @@ def compare(
         arm = arms.setdefault(json.dumps(settings), Arm(settings, folders))
         arm.runs[run] = metrics
         log.info(f"Scoring {run}.")
-        arm.add(evaluation, decoding, batch_size)
+        arm.add(evaluation, decoding, options.batch_size)
 
     _name(list(arms.values()))
     return Comparison(list(arms.values()), sizes, texts, solutions, cut)

@@ -14,20 +14,20 @@ import torch
 
 from semdec.batches.feeder import Feeder
 from semdec.batches.reader import Reader
-from semdec.config import Config, ModelConfig, TrainConfig, YEncoderConfig
-from semdec.kernels import has_bf16
+from semdec.cluster.world import World, unusable_gpu
+from semdec.device.kernels import has_bf16
 from semdec.models.joint import JointModel
+from semdec.settings.run import ModelConfig, TrainConfig, YEncoderConfig
 from semdec.shards.manifest import EncoderInfo, EncoderShape, Manifest, Signal, TextFormat
 from semdec.shards.samples import FEATURE, ID, Sample, Text, writing_shard
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
-from semdec.training.ds_config import PACKAGED, read_ds_config, with_precision
+from semdec.training.ds_config import read_ds_config, with_precision
 from semdec.training.engine import Engine
 from semdec.training.optimizer import Flat
 from semdec.training.proof import proven
 from semdec.training.route import EAGER, Route, keep_compiled_code
 from semdec.training.step import Objective
-from semdec.world import World, unusable_gpu
 
 _SHAPE = EncoderShape(Signal(32, 1), Signal(96, 1), Signal(96, 1), table_rows=4096)
 _POSITIONS, _SAMPLES_PER_RANK = 160, 2  # torch has other attention kernels past 128 tokens
@@ -115,19 +115,19 @@ def _collective(world: World) -> Finding:
 def _step(world: World, timeout: float, split: Split) -> Iterator[Finding]:
     """One step of a small model through DeepSpeed on all ranks, as a job takes it, against one CPU's in fp32."""
     train = TrainConfig(batch_size=len(split), max_grad_norm=0, timeout=timeout)
-    config = Config(train=train, model=ModelConfig(64, 1, 1, 64, 0), y_encoder=YEncoderConfig(64, 64, 1, 1, 0))
+    sizes = ModelConfig(64, 1, 1, 64, 0), YEncoderConfig(64, 64, 1, 1, 0)
     torch.manual_seed(0)
-    plain, model = (JointModel(config, _SHAPE, _POSITIONS) for _ in range(2))
+    plain, model = (JointModel(*sizes, _SHAPE, _POSITIONS) for _ in range(2))
     model.load_state_dict(plain.state_dict())
     table, entries = 0.1 * torch.randn(_SHAPE.table_rows, _SHAPE.table.width), split.entries(np.arange(len(split)))
 
-    settings = with_precision(read_ds_config(PACKAGED, train, world), train, world)
-    with closing(Engine(model.parameter_groups(), train, settings, world)) as engine:
-        here, reader, route = table.to(world.device, engine.dtype), Reader(split, config, world), EAGER
+    settings = with_precision(read_ds_config(None, train, world), train, world)
+    with closing(Engine(model.parameter_groups(train.optimizer), train, settings, world)) as engine:
+        here, reader, route = table.to(world.device, engine.dtype), Reader(split, *sizes, train, world), EAGER
         objective = Objective(model.to(world.device), engine.flat, here, {}, Feeder(world.device, None), train, world)
         if (asked := Route.asked(train, world.device)) is not EAGER:
             keep_compiled_code()
-            reader = reader.with_capacity()
+            reader = reader.with_capacity(split.spaced)
             route = proven(asked, objective, engine, reader.read(entries))
             remedy = "A job would run all the same, and slower. The warning above has the cause."
             yield Finding("fast path", f"a step runs {route}", "" if route is asked else remedy)
@@ -136,9 +136,9 @@ def _step(world: World, timeout: float, split: Split) -> Iterator[Finding]:
         means = engine.state().moments  # after one step, Adam's mean is a tenth of the gradient
 
     def error() -> float:
-        one, flat = World(0, 1, torch.device("cpu")), Flat(plain.parameter_groups(), 1)
+        one, flat = World(0, 1, torch.device("cpu")), Flat(plain.parameter_groups(train.optimizer), 1)
         objective = Objective(plain, flat, table, {}, Feeder(one.device, None), train, one)
-        theirs, expected = objective.gradient(Reader(split, config, one).read(entries))
+        theirs, expected = objective.gradient(Reader(split, *sizes, train, one).read(entries))
         ours = flat.join(10 * means[f"exp_avg/{name}"] for name in flat.places)
         return float(np.max([abs(float(found) / float(expected["loss"]) - 1), (ours - theirs).norm() / theirs.norm()]))
 

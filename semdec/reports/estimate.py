@@ -10,12 +10,12 @@ import torch
 from semdec.batches.assignment import assign_batch, micro_batches
 from semdec.batches.fitting import fitted
 from semdec.batches.mixture import Mixture
-from semdec.config import ClusterConfig, Config
 from semdec.errors import counted
-from semdec.models.flops import alignment_flops, head_rows, step_flops
+from semdec.models.flops import Flops
 from semdec.models.head import CHUNK_LOGITS
 from semdec.models.joint import JointModel
-from semdec.shards.manifest import EncoderShape
+from semdec.settings.run import Config
+from semdec.settings.using import ClusterConfig
 from semdec.shards.storage import Location
 from semdec.training.infonce import infonce_bytes, infonce_flops
 from semdec.training.optimizer import Flat, muon_flops, muon_reach
@@ -24,7 +24,6 @@ _MOST_STEPS, _MOST_SAMPLES = 8, 1 << 15  # that an estimate looks at
 _SHARE_OF_MATMUL_RATE = 0.75  # measured on a CPU at the default sizes
 _SHARE_OF_LINE_RATE = 0.94  # what TCP's headers leave
 _FP32_SHARE_OF_BF16_RATE = 1 / 15  # by the H100's and the A100's data sheets
-_ASSIGNING_SECONDS_PER_SAMPLE = 0.2e-6  # of the global batch. Measured
 _SECONDS_PER_HOP = 10e-6  # of a collective that runs as a tree. A guess
 
 Share = list[np.ndarray]
@@ -45,8 +44,6 @@ class Estimate:
     passes: float
     """Micro-batches per step, on the rank that has most."""
     compute_seconds: float
-    host_seconds: float
-    """To assign a batch to the ranks. A step takes the longer of this and computing."""
     communication_seconds: float
     step_seconds: float
     tokens_per_s: float
@@ -57,33 +54,33 @@ class Estimate:
 
 
 def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
-    data, ranks = Mixture(config), cluster.ranks
+    data, ranks = Mixture(config.data, config.mix, config.aligns), cluster.ranks
     manifest, shape, config = data.manifest, data.manifest.encoder.shape, fitted(config, data)
-    train = config.train
+    train, flops = config.train, Flops(config.model, config.aligner, config.train, shape)
     train.check_ranks(ranks)
     steps = train.total_steps(data.epoch)
     with torch.device("meta"):
-        model = JointModel(config, shape, manifest.text.max_target_tokens)
-    precision = train.fixed_precision or cluster.precision
+        model = JointModel(config.model, config.aligner, shape, manifest.text.max_target_tokens)
+    groups, precision = model.parameter_groups(train.optimizer), train.fixed_precision or cluster.precision
     size, item = sum(p.numel() for p in model.parameters()), 2 if precision == "bf16" else 4
 
     first_steps = min(steps, _MOST_STEPS, math.ceil(_MOST_SAMPLES / train.batch_size))
-    numbers = data.order(train, "feistel").at(np.arange(first_steps * train.batch_size))
-    batches = np.split(data.entries(numbers), first_steps)
-    shared, alone = ([_shares(batch, config, shape, count) for batch in batches] for count in (ranks, 1))
+    numbers = data.order(train.seed, train.batch_size).at(np.arange(first_steps * train.batch_size))
+    batches = np.split(data.train.entries(numbers), first_steps)
+    shared, alone = ([_shares(batch, flops, count) for batch in batches] for count in (ranks, 1))
     rate, fp32_share = cluster.tflops * 1e12 * _SHARE_OF_MATMUL_RATE, _FP32_SHARE_OF_BF16_RATE if item == 2 else 1
 
     def computing(steps: list[list[Share]]) -> float:
-        optimizer = muon_flops(model.parameter_groups(), ranks=len(steps[0]))
-        flops = np.mean([max(_flops(share, config, shape, fp32_share) for share in shares) for shares in steps])
-        return float(flops + optimizer) / rate
+        optimizer = muon_flops(groups, ranks=len(steps[0]))
+        busiest = np.mean([max(_flops(share, flops, fp32_share) for share in shares) for shares in steps])
+        return float(busiest + optimizer) / rate
 
     # In each step, ZeRO-2 all-reduces the fp32 gradient and gathers the new weights.
-    compute, host = computing(shared), train.batch_size * _ASSIGNING_SECONDS_PER_SAMPLE
+    compute = computing(shared)
     own = max(sum(map(len, share)) for shares in shared for share in shares)
     gathered, held = infonce_bytes(own, train.batch_size, config.y_encoder.embed_dim) if config.aligns else (0, 0)
     if train.optimizer == "muon":  # which gathers the edges of its direction's shards
-        edges = item * min(size, 2 * ranks * muon_reach(Flat(model.parameter_groups(), ranks), ranks))
+        edges = item * min(size, 2 * ranks * muon_reach(Flat(groups, ranks), ranks))
         gathered, held = gathered + edges, held + edges
     sent = (size * (2 * 4 + item) + gathered + batches[0].nbytes) * (ranks - 1) / ranks
     within = cluster.link_gbps if cluster.gpus_per_node > 1 else np.inf
@@ -91,59 +88,57 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     collectives = 8 if config.aligns else 6
     latency = collectives * math.log2(ranks) * _SECONDS_PER_HOP
     communication = 8 * sent / (min(within, between) * 1e9 * _SHARE_OF_LINE_RATE) + latency
-    seconds = max(compute, host) + communication
+    seconds = compute + communication
 
     return Estimate(
         parameters=model.trained_parameters(),
-        memory_bytes=_fixed_memory(config, shape, size, item, ranks)
+        memory_bytes=_fixed_memory(flops, size, item, ranks)
         + held
-        + max(
-            item * _activations(entries, config, shape) for shares in shared for share in shares for entries in share
-        ),
+        + max(item * _activations(entries, flops) for shares in shared for share in shares for entries in share),
         shard_bytes=sum(sum(Location(folder).sizes().values()) for folder in data.folders),
         run_folder_bytes=size * (12 * (train.keep_checkpoints + 2) + 8),  # with the best, and one being written
         read_bytes_per_s=float(np.mean([batch["size"].sum() for batch in batches])) / seconds,
         sent_bytes_per_step=sent,
         passes=float(np.mean([max(map(len, shares)) for shares in shared])),
         compute_seconds=compute,
-        host_seconds=host,
         communication_seconds=communication,
         step_seconds=seconds,
         tokens_per_s=float(np.mean([(batch["target"] - 1).sum() for batch in batches])) / seconds,
-        scaling_efficiency=max(computing(alone), host) / (seconds * ranks),
+        scaling_efficiency=computing(alone) / (seconds * ranks),
         steps=steps,
         live_encoder=manifest.features == "none",
     )
 
 
-def _shares(batch: np.ndarray, config: Config, shape: EncoderShape, ranks: int) -> list[Share]:
-    shares = (batch[rows[rows >= 0]] for rows in assign_batch(batch, config, shape, ranks))
-    return [[share[rows] for rows in micro_batches(share, config.train.micro_tokens, None)[0]] for share in shares]
+def _shares(batch: np.ndarray, flops: Flops, ranks: int) -> list[Share]:
+    shares = (batch[rows[rows >= 0]] for rows in assign_batch(batch, flops, ranks))
+    return [[share[rows] for rows in micro_batches(share, flops.train.micro_tokens, None)[0]] for share in shares]
 
 
-def _flops(share: Share, config: Config, shape: EncoderShape, fp32_share: float) -> float:
+def _flops(share: Share, flops: Flops, fp32_share: float) -> float:
     """The embeddings of all micro-batches but the first take a second forward pass."""
-    entries, repeated = np.concatenate(share), sum(alignment_flops(some, config).sum() / 3 for some in share[1:])
-    infonce = infonce_flops(len(entries), config.train.batch_size, config.y_encoder.embed_dim) if config.aligns else 0
-    return step_flops(entries, config, shape) + repeated + infonce / fp32_share
+    entries, repeated = np.concatenate(share), sum(flops.of_alignment(some).sum() / 3 for some in share[1:])
+    infonce = infonce_flops(len(entries), flops.train.batch_size, flops.y.embed_dim) if flops.y else 0
+    return flops.of_step(entries) + repeated + infonce / fp32_share
 
 
-def _fixed_memory(config: Config, shape: EncoderShape, size: int, item: int, ranks: int) -> int:
-    rows, width = head_rows(config, shape), shape.table.width
+def _fixed_memory(run: Flops, size: int, item: int, ranks: int) -> int:
+    shape = run.shape
+    rows, width = run.train.head_rows(shape.table_rows), shape.table.width
     drawn = rows * width if rows < shape.table_rows else 0
-    table = shape.table_rows * width + drawn + rows * config.model.d_model  # whole, sampled and folded
+    table = shape.table_rows * width + drawn + rows * run.model.d_model  # whole, sampled and folded
     sharded = 4 * size // ranks  # weights, two moments and the gradient, all in fp32
     # The weights, a micro-batch's gradient in parts, joined and in ZeRO's bucket, and the rank's sum in fp32.
     return item * (table + 4 * size) + 4 * (sharded + size)
 
 
-def _activations(entries: np.ndarray, config: Config, shape: EncoderShape) -> int:
+def _activations(entries: np.ndarray, run: Flops) -> int:
     """Roughly how many numbers a micro-batch holds: a chunk of logits, and what it keeps for its backward pass."""
-    model, y = config.model, config.y_encoder
+    model, y, shape = run.model, run.y, run.shape
     target = 4 * shape.table.width + model.num_decoder_layers * (20 * model.d_model + 3 * model.dim_feedforward)
     source = 2 * shape.b.width + (4 * model.num_decoder_layers + 5) * model.d_model if model.uses_b else 0
-    answer = 20 * y.hidden_dim * y.num_blocks if config.aligns else 0
-    logits = 2 * min(CHUNK_LOGITS, head_rows(config, shape) * int(entries["target"].sum()))
+    answer = 20 * y.hidden_dim * y.num_blocks if y else 0
+    logits = 2 * min(CHUNK_LOGITS, run.train.head_rows(shape.table_rows) * int(entries["target"].sum()))
     return logits + sum(
         width * int(entries[ids].sum()) for ids, width in (("target", target), ("source", source), ("y", answer))
     )
@@ -164,9 +159,6 @@ def render(found: Estimate, cluster: ClusterConfig) -> str:
     }
     notes = {
         "The encoder runs in the job. Its time and memory come on top.": found.live_encoder,
-        f"The GPU waits ~{found.host_seconds:.3g} s per step for the batch to be assigned: use fewer GPUs.": (
-            found.host_seconds > found.compute_seconds
-        ),
         "Communication takes longer than computing: raise --train.batch_size, or use fewer GPUs.": (
             found.communication_seconds > found.compute_seconds
         ),

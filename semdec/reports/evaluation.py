@@ -11,20 +11,20 @@ from torch import Tensor
 
 from semdec.batches.feeder import Feeder
 from semdec.batches.reader import Reader
-from semdec.config import Decoding
+from semdec.cluster.world import World
 from semdec.errors import DIVERGED, SemdecError, quoted
 from semdec.frozen.vocabulary import Vocabulary, read_table
-from semdec.models.decoding import Answer, Hypothesis, answer_keys, decode, read_answer
+from semdec.inference.decoding import Answer, Hypothesis, answer_keys, decode, read_answer
+from semdec.inference.writer import likeliest
 from semdec.models.head import Head
 from semdec.models.joint import JointModel, MicroBatch
-from semdec.models.writer import likeliest
 from semdec.reports.repeats import seen_in
 from semdec.saved.model_folder import ModelFolder
+from semdec.settings.using import Decoding
 from semdec.shards.manifest import Manifest
 from semdec.shards.samples import Sample, Text
 from semdec.shards.split import Split
 from semdec.training.validation import losses, per_sample
-from semdec.world import World
 
 
 class Evaluation:
@@ -47,7 +47,7 @@ class Evaluation:
                 f"{data} has no validation rows.", "Build it with --val SOURCE or a larger --val_fraction."
             )
         self.arrange(np.arange(len(self.split)))
-        self._reader = Reader(self.split, config, world)
+        self._reader = Reader(self.split, config.model, config.aligner, config.train, world)
         self.data, self._trust_remote_code, self._world = data, trust_remote_code, world
 
     def arrange(self, numbers: np.ndarray, grouped: bool = True) -> None:
@@ -65,7 +65,8 @@ class Evaluation:
 
     @cached_property
     def _feeder(self) -> Feeder:
-        return Feeder.of(self.data, self.split.manifest, self.info.config, self._trust_remote_code, self._world.device)
+        model, device = self.info.config.model, self._world.device
+        return Feeder.of(self.data, self.split.manifest, model, self._trust_remote_code, device)
 
     @cached_property
     def _head(self) -> Head:
@@ -133,8 +134,7 @@ class Evaluation:
         def numbers() -> list[int] | None:
             with suppress(SemdecError):  # their training split may have been deleted
                 if sets := self._folder.shard_sets_at_hand():
-                    training = [Split(folder, manifest, "train") for folder, manifest in sets.items()]
-                    return seen_in(training, self.split, self.entries, self.info.guarded).tolist()
+                    return seen_in(list(sets.items()), self.split, self.entries, self.info.guarded).tolist()
             return None
 
         found = self._world.on_main(numbers)

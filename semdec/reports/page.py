@@ -4,11 +4,9 @@ import io
 from html import escape
 from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
 
-from semdec.reports.compare import Comparison
+from semdec.reports.comparison import Comparison
 
 _CURVES = {
     "ce": "Training loss per token",
@@ -59,6 +57,9 @@ def page(comparison: Comparison) -> str:
 
 def _curves(comparison: Comparison) -> str:
     """SVG, with a line for each run and a colour for each arm."""
+    import matplotlib  # which takes half a second
+    from matplotlib.figure import Figure
+
     metrics = {run: lines for arm in comparison.arms for run, lines in arm.runs.items()}
     points = {(run, key): _points(lines, key) for run, lines in metrics.items() for key in _CURVES}
     keys = [key for key in _CURVES if key == "val_nll" or any(p.size for (_, k), p in points.items() if k == key)]

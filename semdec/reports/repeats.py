@@ -1,44 +1,41 @@
 """Which validation samples a run has trained on: by their problem, or by their answer and nearly their features."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from semdec.batches.mixture import problems_held_out
-from semdec.progress_bar import progress_bar
 from semdec.shards.channels import centre_and_scale
 from semdec.shards.samples import Sample
-from semdec.shards.split import Split, among
+from semdec.shards.split import ShardSet, Split, among
+from semdec.terminal import progress_bar
 
 _AT_ONCE, _MOST_BYTES = 64, 1 << 30
 _NEAR = 0.05  # of a channel's scale. Rounding to bf16 moves a usual embedding by a tenth of that
 _DIRECTIONS = 32  # random ones, along which a distance is measured
 
 
-def seen_in(training: list[Split], val: Split, entries: np.ndarray, guarded: bool) -> np.ndarray:
+def seen_in(sets: Sequence[ShardSet], val: Split, entries: np.ndarray, guarded: bool) -> np.ndarray:
     """Places in these entries. Only training samples with the solution and the length of one of them are read."""
-    held_out = problems_held_out(training if guarded else [])
+    train, held_out = Split(*sets[0], "train", more=sets[1:]), problems_held_out(sets if guarded else [])
 
-    def sharing(field: Callable[[np.ndarray], np.ndarray], some: np.ndarray) -> list[np.ndarray]:
+    def sharing(field: Callable[[np.ndarray], np.ndarray], some: np.ndarray) -> np.ndarray:
         wanted = np.unique(field(some))
+        return train.entries(
+            train.where(lambda index: among(field(index), wanted) & ~among(index["problem"], held_out))
+        )
 
-        def test(index: np.ndarray) -> np.ndarray:
-            return among(field(index), wanted) & ~among(index["problem"], held_out)
-
-        return [split.entries(split.where(test)) for split in training]
-
-    seen = np.isin(entries["problem"], np.concatenate(sharing(itemgetter("problem"), entries))["problem"])
+    seen = np.isin(entries["problem"], sharing(itemgetter("problem"), entries)["problem"])
     left = np.flatnonzero(~seen)
     twins = sharing(_keys, entries[left])
-    if 0 < np.concatenate(twins)["size"].sum() <= _MOST_BYTES:
-        point = _as_points(max(training, key=len))
+    if 0 < twins["size"].sum() <= _MOST_BYTES:
+        point = _as_points(train)
         ours, keys = np.stack([point(sample) for sample in _samples(val, entries[left])]), _keys(entries[left])
-        groups = {key: np.flatnonzero(keys == key) for key in np.unique(_keys(np.concatenate(twins))).tolist()}
-        for split, some in zip(training, twins, strict=True):
-            for key, sample in zip(_keys(some).tolist(), _samples(split, some), strict=True):
-                seen[left[groups[key]]] |= np.square(ours[groups[key]] - point(sample)).mean(1) < _NEAR**2
+        groups = {key: np.flatnonzero(keys == key) for key in np.unique(_keys(twins)).tolist()}
+        for key, sample in zip(_keys(twins).tolist(), _samples(train, twins), strict=True):
+            seen[left[groups[key]]] |= np.square(ours[groups[key]] - point(sample)).mean(1) < _NEAR**2
     return np.flatnonzero(seen)
 
 

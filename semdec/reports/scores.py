@@ -3,13 +3,14 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from semdec.config import Decoding
-from semdec.models.decoding import Answer
-from semdec.progress_bar import progress_bar
+from semdec.cluster.world import connected, find_world
+from semdec.files import check_output, write_atomically
+from semdec.inference.decoding import Answer
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.measures import (
     OVERLAPS,
@@ -21,6 +22,9 @@ from semdec.reports.measures import (
     ratio,
     retrieval_ranks,
 )
+from semdec.settings.run import TrainConfig
+from semdec.settings.using import EvalConfig
+from semdec.terminal import progress_bar
 
 Measure = Callable[[np.ndarray], Interval]
 """A score over the samples that a mask keeps."""
@@ -43,8 +47,19 @@ class Scores:
         )
 
 
-def score(evaluation: Evaluation, decoding: Decoding | None, exact_match: bool, batch_size: int) -> Scores:
-    """With a `decoding`, answers are written and scored too. `exact_match` needs one."""
+def evaluate(run: Path, settings: EvalConfig, trust_remote_code: bool) -> Scores:
+    """Every rank calls it, and gets the same."""
+    if settings.samples:
+        check_output(Path(settings.samples), ".jsonl", b'{"sample": ')
+    with connected(world := find_world(), TrainConfig.timeout):
+        evaluation = Evaluation(run, settings.data, settings.best, trust_remote_code, world)
+        scores = _score(evaluation, settings)
+    if world.is_main and settings.samples:
+        write_atomically(Path(settings.samples), "".join(_sample_lines(evaluation, scores)))
+    return scores
+
+
+def _score(evaluation: Evaluation, settings: EvalConfig) -> Scores:
     tokens, (own, other), correct = evaluation.tokens, evaluation.losses(), evaluation.correct_tokens()
     per_token, per_row = {"nll": own, "token_accuracy": correct}, dict[str, np.ndarray]()
     facts: dict[str, Any] = {"samples": len(tokens), "tokens": int(tokens.sum())}
@@ -62,9 +77,9 @@ def score(evaluation: Evaluation, decoding: Decoding | None, exact_match: bool, 
 
     measures = {name: _over(ratio, totals, tokens) for name, totals in per_token.items()}
     measures |= {name: _over(_hit_rate, hits) for name, hits in per_row.items()}
-    if decoding:
-        parts = _score_answers(evaluation, decoding, exact_match, batch_size)
-        measures, facts, columns = (ours | more for ours, more in zip((measures, facts, columns), parts, strict=True))
+    if settings.writes_answers:
+        more = _score_answers(evaluation, settings)
+        measures, facts, columns = measures | more[0], facts | more[1], columns | more[2]
 
     def over(rows: np.ndarray) -> dict[str, Interval]:
         return {name: measure(rows) for name, measure in measures.items()}
@@ -87,10 +102,10 @@ def _hit_rate(hits: np.ndarray) -> Interval:
 
 
 def _score_answers(
-    evaluation: Evaluation, decoding: Decoding, exact_match: bool, batch_size: int
+    evaluation: Evaluation, settings: EvalConfig
 ) -> tuple[dict[str, Measure], dict[str, Any], dict[str, list[Any]]]:
     """Measures, facts and columns. Each problem counts once, with its first answer against all its references."""
-    answers, references = evaluation.answers(decoding, batch_size=batch_size), evaluation.references()
+    answers, references = evaluation.answers(settings.decoding(), None, settings.batch_size), evaluation.references()
     written = [[evaluation.as_written(reference) for reference in some] for some in references]
     columns: dict[str, list[Any]] = {"generated": [asdict(some[0]) for some in answers]}
     facts: dict[str, Any] = {"problems": len(answers)}
@@ -102,12 +117,12 @@ def _score_answers(
         facts[f"{name}_signature"] = str(overlap.metric.get_signature())
         facts[f"{name}_ceiling"] = Overlap.of(name, perfect, references).value
     facts["tokenizer_changes"] = sum(ours != theirs for ours, theirs in zip(written, references, strict=True))
-    if decoding.num_answers > 1:
+    if settings.num_answers > 1:
         columns["other_answers"] = [[asdict(answer) for answer in some[1:]] for some in answers]
-    if exact_match:
+    if settings.exact_match:
         final, whole = (_matches(answers, written, part) for part in (final_answer, str.strip))
         hits = {"exact_match": final[:, 0], "whole_match": whole[:, 0]}
-        hits |= {"any_match": final.max(1)} if decoding.num_answers > 1 else {}
+        hits |= {"any_match": final.max(1)} if settings.num_answers > 1 else {}
         columns |= {name: found.tolist() for name, found in hits.items()}
         measures |= {name: _over(_hit_rate, found, of_rows=evaluation.first_rows) for name, found in hits.items()}
     by_row = {name: [column[problem] for problem in evaluation.problem_of] for name, column in columns.items()}
@@ -121,7 +136,7 @@ def _matches(answers: list[list[Answer]], references: list[list[str]], part: Cal
     return np.array([[answer.finished and part(answer.solution) in right for answer in some] for some, right in pairs])
 
 
-def sample_lines(evaluation: Evaluation, scores: Scores) -> Iterator[str]:
+def _sample_lines(evaluation: Evaluation, scores: Scores) -> Iterator[str]:
     for number, text in enumerate(progress_bar("Writing", "samples", len(evaluation.tokens), evaluation.texts())):
         values = {name: column[number] for name, column in scores.columns.items()}
         yield json.dumps({"sample": number, "problem": text.problem, "solution": text.solution, **values}) + "\n"

@@ -12,11 +12,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from semdec.batches.order import Shuffle
-from semdec.config import Config, TrainConfig
 from semdec.errors import SemdecError, check_format, summary
 from semdec.files import replacing
 from semdec.models.gains import Gains, with_standards
-from semdec.schema import from_dict
+from semdec.settings.run import Config, TrainConfig
+from semdec.settings.schema import from_dict
 from semdec.shards.manifest import EncoderShape, Manifest
 
 log = logging.getLogger("semdec")

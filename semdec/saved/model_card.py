@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 import yaml
 
-from semdec.config import Config
 from semdec.saved.checkpoint import Validation
-from semdec.schema import stored
+from semdec.settings.run import Config
+from semdec.settings.schema import stored
 from semdec.shards.manifest import EncoderInfo
 
 _FROM_TEXT = "It writes answers from the features of a frozen text encoder, whose weights are not in this folder."

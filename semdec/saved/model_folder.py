@@ -16,7 +16,6 @@ from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
 from semdec.batches.mixture import folder_and_share
-from semdec.config import HUB_ID, Config, WandbConfig
 from semdec.errors import SemdecError, check_format, quoted, summary
 from semdec.files import write_atomically
 from semdec.frozen.suiting import differences
@@ -36,7 +35,8 @@ from semdec.saved.checkpoint import (
 )
 from semdec.saved.model_card import model_card
 from semdec.saved.places import recall, shards_key, without_folders
-from semdec.schema import ADDED, defining_settings, from_dict, stored
+from semdec.settings.run import HUB_ID, Config, WandbConfig
+from semdec.settings.schema import ADDED, defining_settings, from_dict, stored
 from semdec.shards.manifest import MANIFEST, EncoderInfo, Manifest, TextFormat
 from semdec.shards.storage import Location
 
@@ -140,9 +140,11 @@ class ModelFolder:
     With `best`, they are those of the same run that have its lowest validation loss.
     """
 
-    def __init__(self, path: Path, best: bool = False) -> None:
+    def __init__(self, path: Path, best: bool = False, revision: str | None = None) -> None:
         if HUB_ID.fullmatch(str(path)) and not path.parent.exists():  # or a typo in runs/ would fetch a stranger's
-            path = _fetched(path)
+            path = _fetched(path, revision)
+        elif revision:
+            raise SemdecError(f"{path} is no hub id, so it has no revisions.", "Leave out `revision`.")
         self._checkpoint = path if path.is_file() else None
         if self._checkpoint and path.name in (WEIGHTS, CONFIG):
             raise SemdecError(f"{path} is only a part of a model.", f"Name its folder, {path.parent}.")
@@ -194,9 +196,10 @@ class ModelFolder:
         return next(filter(os.path.isdir, places), places[0] if places else str(self.path.resolve() / role))
 
     def load(self, device: torch.device) -> JointModel:
+        config, shape = self.info.config, self.info.encoder.shape
         with _damage_explained(self.path):
             with torch.device("meta"):
-                model = JointModel(self.info.config, self.info.encoder.shape, self.info.text.max_target_tokens)
+                model = JointModel(config.model, config.aligner, shape, self.info.text.max_target_tokens)
             model.load_weights(NO_GAINS.unfold(self._weights()))
         return model.to(device).eval().requires_grad_(False)
 
@@ -233,11 +236,11 @@ class ModelFolder:
             )
 
 
-def _fetched(name: Path) -> Path:
+def _fetched(name: Path, revision: str | None) -> Path:
     """A model on the hub. Its settings come first, so that no other kind of model is downloaded whole."""
     from huggingface_hub import snapshot_download
 
-    def download(*patterns: str, commit: str | None = None) -> Path:
+    def download(*patterns: str, commit: str | None) -> Path:
         try:
             return Path(snapshot_download(str(name), revision=commit, allow_patterns=list(patterns)))
         except Exception as error:  # the hub and the network each raise their own
@@ -246,7 +249,7 @@ def _fetched(name: Path) -> Path:
                 "Name the --out folder of a run that has saved once, or check the network and your hub login.",
             ) from error
 
-    folder = download(CONFIG)
+    folder = download(CONFIG, commit=revision)
     if not (folder / CONFIG).is_file() or b'"semdec"' not in (folder / CONFIG).read_bytes():
         raise SemdecError(f"{name} on the hub is not a semdec model.", "Upload the files of a run's model/.")
     return download("*.json", WEIGHTS, "encoder/*", "vocabulary/*", commit=folder.name)

@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from semdec.config import Pooling
 from semdec.errors import SemdecError, check_format, quoted, summary
-from semdec.schema import ADDED, additions, from_dict, stored
+from semdec.settings.run import Pooling
+from semdec.settings.schema import ADDED, additions, from_dict, stored
 from semdec.shards.samples import FEATURE, WIDE_FEATURE
 from semdec.shards.storage import Location, Place
 

@@ -3,21 +3,23 @@
 import hashlib
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from semdec.errors import summary
-from semdec.schema import additions
+from semdec.settings.schema import additions
 from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damaged
 from semdec.shards.samples import INDEX, Sample, decode_sample, find_arrays, index_name
 from semdec.shards.storage import Location, Place
 
 ENTRY = np.dtype([*INDEX.descr, ("number", "<i8")])
 """An index record with its sample's number, which is all that it takes to read the sample."""
+ShardSet = tuple[Place, Manifest]
 _MOST_HELD = 1 << 20  # samples in a split whose index is kept in memory, at 60 bytes each
 _FILES_AT_ONCE = 64
 _LARGEST_SAMPLE, _LARGEST_TAR = 1 << 31, 1 << 60  # bytes
@@ -29,26 +31,27 @@ class Split:
     Opening a large one reads nothing: each record of its index is read when it is needed.
     """
 
-    def __init__(self, folder: Place, manifest: Manifest, name: str) -> None:
-        self.manifest, self.folder, self._counts = manifest, Location(folder) / name, manifest.shards[name]
-        self.home = folder
-        self.tars, self._starts = list(self._counts), np.cumsum([0, *self._counts.values()])
+    def __init__(self, folder: Place, manifest: Manifest, name: str, more: Sequence[ShardSet] = ()) -> None:
+        """The numbers count on through that split of `more` sets, which must suit the same model."""
+        self.manifest, sets = manifest, [(folder, manifest), *more]
+        self._folders = [(Location(place) / name, own.shards[name]) for place, own in sets]
+        self.tars = [tar for _, counts in self._folders for tar in counts]
+        self._starts = np.cumsum([0, *(count for _, counts in self._folders for count in counts.values())])
+        self._set_of = np.repeat(np.arange(len(sets)), [len(counts) for _, counts in self._folders])
+        """For each tar."""
+        self._b_dtypes = np.array([own.b_dtype for _, own in sets])
+        self.b_dtypes = frozenset(self._b_dtypes.tolist())
         self._held = np.concatenate([np.empty(0, INDEX), *self.indexes()]) if len(self) <= _MOST_HELD else None
-        self.b_dtypes = frozenset([manifest.b_dtype])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def indexes(self) -> Iterator[np.ndarray]:
-        return read_indexes(self.folder, self._counts)
+        return (index for folder, counts in self._folders for index in read_indexes(folder, counts))
 
     def entries(self, numbers: np.ndarray) -> np.ndarray:
         """The index entries of these samples. No tar is opened."""
-        if self._held is None:
-            shards = self._shards(numbers)
-            records = self._read_records(shards, numbers - self._starts[shards])
-        else:
-            records = self._held.take(numbers)
+        records = self._read_records(numbers) if self._held is None else self._held.take(numbers)
         parts = (x.view(np.uint8).reshape(len(x), x.itemsize) for x in (records, numbers.astype("<i8")))
         return np.hstack(list(parts)).view(ENTRY)[:, 0]
 
@@ -73,8 +76,10 @@ class Split:
         """The numbers of this many samples at even intervals."""
         return np.arange(count) * len(self) // max(1, count)
 
-    def tar_of(self, number: int) -> str:
-        return self.tars[int(self._shards(np.array(number)))]
+    def file_of(self, number: int, index: bool = False) -> Location:
+        """This sample's tar, or that tar's index."""
+        shard = int(self._shards(np.array(number)))
+        return self._folders[self._set_of[shard]][0] / (index_name(self.tars[shard]) if index else self.tars[shard])
 
     def read(self, numbers: np.ndarray) -> list[Sample]:
         return self.fetch(self.entries(numbers))
@@ -87,56 +92,73 @@ class Split:
 
     def read_into(self, entries: np.ndarray, buffer: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Read these samples to these bytes of the buffer, and check them. Returns where each one's `ARRAYS` start."""
-        tars, offsets = [self.tars[shard] for shard in self._shards(entries["number"]).tolist()], entries["offset"]
-        ends, whole = starts + entries["size"].astype(np.int64), memoryview(buffer)  # type: ignore[arg-type]
-        parts = [whole[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-        self.folder.read_into(list(zip(tars, offsets.tolist(), parts, strict=True)))
+        numbers, offsets = entries["number"], entries["offset"]
+        ends, shards = starts + entries["size"].astype(np.int64), self._shards(numbers)
+        parts = self._read(shards, str, offsets, buffer, starts, ends)
         for at in np.flatnonzero(np.array(list(map(xxh3_64_intdigest, parts)), np.uint64) != entries["checksum"]):
-            how = f"the sample at byte {offsets[at]:,} does not match its checksum in {index_name(tars[at])}"
-            raise damaged(self.folder / tars[at], how)
-        arrays, agree = find_arrays(buffer, starts, ends, self._array_bytes(entries))
+            index = index_name(self.tars[shards[at]])
+            how = f"the sample at byte {offsets[at]:,} does not match its checksum in {index}"
+            raise damaged(self.file_of(numbers[at]), how)
+        is_int8 = self._b_dtypes[self._set_of[shards]] == "int8"
+        arrays, agree = find_arrays(buffer, starts, ends, self._array_bytes(entries, is_int8))
         for at in np.flatnonzero(~agree):
-            raise damaged(self.folder / index_name(tars[at]), f"it has the wrong lengths for byte {offsets[at]:,}")
+            raise damaged(self.file_of(numbers[at], index=True), f"it has the wrong lengths for byte {offsets[at]:,}")
         return arrays
 
-    def _array_bytes(self, entries: np.ndarray) -> np.ndarray:
+    def _read(
+        self,
+        shards: np.ndarray,
+        file: Callable[[str], str],
+        offsets: np.ndarray,
+        buffer: np.ndarray,
+        starts: np.ndarray,
+        ends: np.ndarray,
+    ) -> list[memoryview]:
+        """These parts of a buffer, each filled from an offset in a `file` that is named after its tar."""
+        whole = buffer.data
+        parts = [whole[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        ranges = list(zip((file(self.tars[shard]) for shard in shards.tolist()), offsets.tolist(), parts, strict=True))
+        for at, (folder, _) in enumerate(self._folders):
+            folder.read_into(list(compress(ranges, (self._set_of[shards] == at).tolist())))
+        return parts
+
+    def _array_bytes(self, entries: np.ndarray, is_int8: np.ndarray) -> np.ndarray:
         manifest, sizes = self.manifest, np.full((len(entries), 7), -1)
         shape, each = manifest.encoder.shape, manifest.encoder.stored_as.itemsize
         sizes[:, 4], sizes[:, 5], sizes[:, 6] = entries["source"], entries["target"], entries["y"]
         if manifest.features != "none":
             sizes[:, 0] = each * shape.a.width
         if manifest.features == "ab":
-            sizes[:, 1] = sizes[:, 4] * shape.b.width * (1 if manifest.b_dtype == "int8" else each)
-            sizes[:, 2] = 2 * each * shape.b.width if manifest.b_dtype == "int8" else -1
+            sizes[:, 1] = sizes[:, 4] * shape.b.width * np.where(is_int8, 1, each)
+            sizes[:, 2] = np.where(is_int8, 2 * each * shape.b.width, -1)
         if manifest.encoder.is_own:
             sizes[:, 3] = 8
         sizes[:, 4:] *= 4
         return sizes
 
-    def _read_records(self, shards: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """The record at each of these places in these tars' indexes, with one read for each run of neighbours."""
-        firsts = np.flatnonzero((np.diff(places, prepend=-2) != 1) | (np.diff(shards, prepend=-1) != 0))
-        runs = np.stack([shards[firsts], places[firsts], np.diff(firsts, append=len(places))], 1).tolist()
-        size = INDEX.itemsize
-        ranges = [(index_name(self.tars[shard]), self._header_bytes + at * size, n * size) for shard, at, n in runs]
-        contents = self.folder.read_ranges(ranges)
-        for (name, _, wanted), content in zip(ranges, contents, strict=True):
-            if len(content) < wanted or not _is_plausible(np.frombuffer(content, INDEX)):
-                raise damaged(self.folder / name, "it does not list all of the manifest's samples")
-        return np.frombuffer(b"".join(contents), INDEX)
+    def _read_records(self, numbers: np.ndarray) -> np.ndarray:
+        """From the tars' indexes, with one read for each run of neighbours."""
+        shards, records, size = self._shards(numbers), np.zeros(len(numbers), INDEX), INDEX.itemsize
+        firsts = np.flatnonzero((np.diff(numbers, prepend=-2) != 1) | (np.diff(shards, prepend=-1) != 0))
+        offsets = self._header_bytes + size * (numbers - self._starts[shards])[firsts]
+        ends = np.append(firsts, len(numbers))[1:]
+        self._read(shards[firsts], index_name, offsets, records.view(np.uint8), size * firsts, size * ends)
+        for number in numbers[~_is_plausible(records)]:
+            raise damaged(self.file_of(number, index=True), "it does not list all of the manifest's samples")
+        return records
 
     @cached_property
     def _header_bytes(self) -> int:
         """Where the records start. NumPy pads a header to one size for any length, so one index tells for all."""
-        name = index_name(self.tars[0])
-        start = io.BytesIO(self.folder.read_ranges([(name, 0, 4096)])[0])
+        name, folder = index_name(self.tars[0]), self._folders[self._set_of[0]][0]
+        start = io.BytesIO(folder.read_ranges([(name, 0, 4096)])[0])
         try:
             np.lib.format.read_magic(start)
             _, _, dtype = np.lib.format.read_array_header_1_0(start)
         except ValueError as error:
-            raise damaged(self.folder / name, summary(error)) from error
+            raise damaged(folder / name, summary(error)) from error
         if dtype != INDEX:
-            raise damaged(self.folder / name, "it is not an index of samples")
+            raise damaged(folder / name, "it is not an index of samples")
         return start.tell()
 
     def _shards(self, numbers: np.ndarray) -> np.ndarray:
@@ -148,11 +170,11 @@ def among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
     return ascending.searchsorted(values, "right") > ascending.searchsorted(values)
 
 
-def _is_plausible(index: np.ndarray) -> bool:
+def _is_plausible(index: np.ndarray) -> np.ndarray:
     """Buffers are made and batches are planned by these numbers, before any checksum can vouch for them."""
     sizes, lengths = index["size"], np.array([index["source"], index["target"], index["y"]])
     in_range = (sizes > 0) & (sizes < _LARGEST_SAMPLE) & (index["offset"] < _LARGEST_TAR)
-    return bool((in_range & (lengths >= 0) & (lengths < sizes)).all())
+    return (in_range & (lengths >= 0) & (lengths < sizes)).all(0) & (index["target"] > 0)
 
 
 def fingerprint(folder: Place, shards: dict[str, dict[str, int]], encoder: EncoderInfo, text: TextFormat) -> str:
@@ -178,7 +200,7 @@ def read_indexes(folder: Location, counts: dict[str, int]) -> Iterator[np.ndarra
                 index = np.load(io.BytesIO(content))
             except (ValueError, EOFError) as error:
                 raise damaged(folder / index_name(tar), summary(error)) from error
-            if index.dtype != INDEX or len(index) != counts[tar] or not _is_plausible(index):
+            if index.dtype != INDEX or len(index) != counts[tar] or not _is_plausible(index).all():
                 raise damaged(folder / index_name(tar), f"it does not list the manifest's {counts[tar]} samples")
             if sizes[tar] < index[-1]["offset"] + index[-1]["size"]:
                 raise damaged(folder / tar, "it is cut short")

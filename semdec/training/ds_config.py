@@ -5,20 +5,19 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from semdec.config import TrainConfig
+from semdec.cluster.world import World
+from semdec.device.kernels import has_bf16
 from semdec.errors import SemdecError, summary
-from semdec.kernels import has_bf16
-from semdec.world import World
+from semdec.settings.run import TrainConfig
 
 log = logging.getLogger("semdec")
 
-PACKAGED = Path(__file__).with_name("zero2.json")
 _BUCKET = 16_000_000  # elements, which each step allocates. DeepSpeed's own default is 500 million
 
 
-def read_ds_config(path: Path, train: TrainConfig, world: World) -> dict[str, Any]:
+def read_ds_config(path: Path | None, train: TrainConfig, world: World) -> dict[str, Any]:
     try:
-        written = json.loads(path.read_bytes())
+        written = json.loads(path.read_bytes()) if path else {"zero_optimization": {"stage": 2}}
         settings = _without_auto(written)
         settings["bf16"] = settings.pop("bfloat16", None) or settings.get("bf16", {})
         if deferred := [block for block in ("optimizer", "scheduler") if _defers(block, written.get(block))]:
@@ -34,12 +33,16 @@ def read_ds_config(path: Path, train: TrainConfig, world: World) -> dict[str, An
                 else "Remove that from the file.",
             )
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise SemdecError(f"{path} is not a DeepSpeed config: {summary(error)}.", f"See {PACKAGED}.") from error
+        raise SemdecError(
+            f"{path} is not a DeepSpeed config: {summary(error)}.",
+            "Start from ds_configs/zero2.json, or leave out --deepspeed.",
+        ) from error
 
     # The optimizer clips and skips. DeepSpeed would wait for the device three times to do so.
     settings["bf16"]["check_grad_overflow"] = False
     settings["zero_optimization"]["compute_grad_norm"] = False
     settings["zero_optimization"].setdefault("overlap_comm", False)  # it would wait for the device
+    settings["zero_optimization"].setdefault("reduce_scatter", False)  # the same all-reduce, with more Python
     settings["zero_optimization"].setdefault("reduce_bucket_size", _BUCKET)
     settings.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     settings.setdefault("communication_data_type", "fp32")
@@ -82,6 +85,7 @@ def _defers(block: str, settings: dict[str, Any] | None) -> bool:
 
 
 def _conflicts(settings: dict[str, Any], train: TrainConfig, ranks: int) -> list[str]:
+    """What the file asks for and the run would not do. semdec overrides these keys, which must not pass in silence."""
     total = settings.get("train_batch_size", train.batch_size)
     micro = settings.get("train_micro_batch_size_per_gpu")
     accumulated = settings.get("gradient_accumulation_steps", 1)

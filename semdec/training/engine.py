@@ -19,13 +19,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from semdec.config import TrainConfig
+from semdec.cluster.world import World
+from semdec.device.graphs import Run
 from semdec.errors import SemdecError
-from semdec.graphs import Run
 from semdec.models.joint import ParameterGroup
 from semdec.saved.checkpoint import State
+from semdec.settings.run import TrainConfig
 from semdec.training.optimizer import Flat, ShardedOptimizer
-from semdec.world import World
 
 
 class Engine:

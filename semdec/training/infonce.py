@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from semdec.batches.reader import Batch
-from semdec.world import World
+from semdec.cluster.world import World
 
 TEMPERATURE = 0.07
 _CHUNK_LOGITS = 1 << 23

@@ -13,14 +13,14 @@ from pathlib import Path
 import torch
 
 from semdec.batches.reader import Batch
-from semdec.config import Config
+from semdec.cluster.stopping import StopRequest
+from semdec.device.packed import Arriving
 from semdec.errors import START_ANEW, SemdecError, diverged, quoted
-from semdec.packed import Arriving
 from semdec.saved.checkpoint import Progress
-from semdec.stopping import StopRequest
-from semdec.training.ds_config import PACKAGED
+from semdec.settings.run import Config
 from semdec.training.optimizer import learning_rate
 from semdec.training.start import Job, start_job
+from semdec.training.tracking import Callback
 
 log = logging.getLogger("semdec")
 
@@ -34,9 +34,10 @@ class Alarm:
     signal: int = 0
     fault: bool = False
     """Some rank could not read the next batch, or a save has failed."""
+    callback: bool = False
 
     def __bool__(self) -> bool:
-        return self.signal > 0 or self.fault
+        return self.signal > 0 or self.fault or self.callback
 
 
 @dataclass(frozen=True)
@@ -54,21 +55,25 @@ class Running:
     """Over all ranks, the highest signal, and minus the fewest further steps that any is ready for."""
 
 
-def train(config: Config, ds_config: Path | None, trust_remote_code: bool, stop: StopRequest) -> int:
+def train(
+    config: Config, ds_config: Path | None, trust_remote_code: bool, stop: StopRequest, callback: Callback | None = None
+) -> int:
     """Train to the end and return 0, or until a signal comes and return its number."""
-    with _out_of_memory_explained(config), ExitStack() as cleanup:
-        job, progress = start_job(config, ds_config or PACKAGED, trust_remote_code, cleanup)
+    with _out_of_memory_explained(config.train.micro_tokens), ExitStack() as cleanup:
+        job, progress = start_job(config, ds_config, trust_remote_code, cleanup, callback)
         cleanup.enter_context(stop.on(signal.SIGTERM, signal.SIGINT))  # until here, there was nothing to save
 
         alarm = Alarm()
         if job.validator.is_due(progress):  # the last job was stopped before it got to this one
             progress, alarm = validate(job, progress, stop)
+            alarm = alarm or _callbacks_answer(job)
             job.saver.save(progress)
 
         while progress.step < job.steps and not progress.has_stalled(job.config.train) and not alarm:
             progress, alarm = take_steps(job, progress, stop, _next_pause(job, progress.step))
             if job.validator.is_due(progress) and not alarm:
                 progress, alarm = validate(job, progress, stop)
+            alarm = alarm or _callbacks_answer(job)
             if job.saver.is_due(progress) or alarm:
                 job.saver.save(progress)
 
@@ -113,9 +118,14 @@ def launch(job: Job, stop: StopRequest) -> Running:
 
 
 def _next_pause(job: Job, step: int) -> int:
-    """The first later step that a validation or a save may follow. They need its weights, so none may run ahead."""
-    periods = job.config.train.eval_every, job.config.train.save_every
+    """The first later step that a validation, a save or a callback's end may follow. No step may run ahead of those."""
+    train = job.config.train
+    periods = train.eval_every, train.save_every, train.log_every * job.calls_back
     return min([job.steps, *(step + period - step % period for period in periods if period)])
+
+
+def _callbacks_answer(job: Job) -> Alarm:
+    return Alarm(callback=job.calls_back and bool(job.world.max(bool(job.tracker and job.tracker.is_told_to_end))))
 
 
 def validate(job: Job, progress: Progress, stop: StopRequest) -> tuple[Progress, Alarm]:
@@ -139,6 +149,8 @@ def _leave(job: Job, progress: Progress, alarm: Alarm) -> None:
     elif alarm.fault:
         with job.world.together():
             job.stream.peek()
+    elif alarm.callback and progress.step < job.steps:
+        log.info(f"Ended by the callback, and saved step {progress.step}. The same call resumes.")
     else:
         if progress.best and progress.step < job.steps:
             log.info(
@@ -154,6 +166,8 @@ def _leave(job: Job, progress: Progress, alarm: Alarm) -> None:
     with job.world.together():
         if job.tracker:
             job.tracker.close()
+    if job.tracker and job.tracker.callbacks_error:
+        raise job.tracker.callbacks_error
 
 
 def _report_skipped(progress: Progress) -> None:
@@ -164,11 +178,11 @@ def _report_skipped(progress: Progress) -> None:
 
 
 @contextmanager
-def _out_of_memory_explained(config: Config) -> Iterator[None]:
+def _out_of_memory_explained(micro_tokens: int) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise SemdecError(
-            f"the GPU ran out of memory with --train.micro_tokens {config.train.micro_tokens}.",
+            f"the GPU ran out of memory with --train.micro_tokens {micro_tokens}.",
             "Run the same command with a lower one, which does not change the result.",
         ) from error

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from semdec.config import TrainConfig
-from semdec.graphs import Run
+from semdec.cluster.world import World
+from semdec.device.graphs import Run
 from semdec.models.joint import ParameterGroup
 from semdec.saved.checkpoint import MOMENTS
-from semdec.world import World
+from semdec.settings.run import TrainConfig
 
 _ALIGNMENT = 64  # a weight that starts anywhere else misses the fast product kernels
 _BETAS = {"adamw": (0.9, 0.999), "muon": (0.8, 0.95)}  # AdamW's, alone and beside Muon

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from semdec.batches.reader import Batch
+from semdec.device.graphs import Graphs
 from semdec.errors import summary
-from semdec.graphs import Graphs
 from semdec.training.engine import Engine
 from semdec.training.route import EAGER, Route
 from semdec.training.step import Objective

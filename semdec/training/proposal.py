@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from semdec.batches.mixture import Mixture
+from semdec.cluster.world import World
 from semdec.models.head import Candidates
-from semdec.progress_bar import progress_bar
-from semdec.world import World
+from semdec.terminal import progress_bar
 
 # A larger corpus is counted on evenly spaced samples. The counts only steer the draw, which is unbiased for any.
 _COUNTED_SAMPLES, _COUNTED_TOKENS = 1 << 15, 1 << 20
@@ -52,15 +52,15 @@ def _chances(weights: np.ndarray, size: int) -> np.ndarray:
 
 def target_counts(data: Mixture, world: World, threads: int) -> np.ndarray:
     """(V,): how often each row of the table is a label. All ranks share the reading."""
-    sampled = min(len(data), _COUNTED_SAMPLES)
+    sampled = min(len(data.train), _COUNTED_SAMPLES)
     with world.together():
-        tokens = int(data.entries(data.spaced(sampled)[world.rank :: world.size])["target"].sum())
+        tokens = int(data.train.entries(data.spaced(sampled)[world.rank :: world.size])["target"].sum())
     share = min(1.0, _COUNTED_TOKENS / int(world.sum(torch.tensor(tokens, device=world.device))))
     mine = data.spaced(max(1, round(share * sampled)))[world.rank :: world.size]
     reads = [mine[start : start + _SAMPLES_PER_READ] for start in range(0, len(mine), _SAMPLES_PER_READ)]
 
     def labels(numbers: np.ndarray) -> np.ndarray:
-        return np.concatenate([sample.target[1:] for sample in data.fetch(data.entries(numbers))])
+        return np.concatenate([sample.target[1:] for sample in data.train.fetch(data.train.entries(numbers))])
 
     counts = np.zeros(data.manifest.encoder.shape.table_rows, np.int64)
     with world.together(), ThreadPoolExecutor(threads) as pool:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from semdec.config import TrainConfig
+from semdec.device.graphs import Graphs
 from semdec.files import user_cache
-from semdec.graphs import Graphs
+from semdec.settings.run import TrainConfig
 
 T = TypeVar("T")
 

@@ -13,7 +13,6 @@ import yaml
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from semdec.config import Config
 from semdec.errors import SemdecError, quoted
 from semdec.files import PARTIAL, write_atomically
 from semdec.saved.checkpoint import (
@@ -25,7 +24,8 @@ from semdec.saved.checkpoint import (
     saved_steps,
 )
 from semdec.saved.model_folder import BEST, LATEST, WEIGHTS, info_if_whole
-from semdec.schema import defining_settings
+from semdec.settings.run import Config
+from semdec.settings.schema import defining_settings
 from semdec.shards.manifest import Manifest
 
 log = logging.getLogger("semdec")

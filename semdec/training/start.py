@@ -14,17 +14,16 @@ from semdec.batches.fitting import fitted
 from semdec.batches.mixture import Mixture
 from semdec.batches.reader import Reader
 from semdec.batches.stream import BatchStream
-from semdec.config import Config, ModelConfig, TrainConfig
+from semdec.cluster.world import World, connected, find_world
 from semdec.errors import SemdecError, counted
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary, read_table
-from semdec.models.dropout import rings_for
-from semdec.models.flops import head_rows
 from semdec.models.gains import NO_GAINS
 from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import Header, Progress, State, checkpoint_path, read_checkpoint, saved_steps
 from semdec.saved.model_folder import ModelFolder
-from semdec.schema import defining_settings
+from semdec.settings.run import Config, ModelConfig, TrainConfig
+from semdec.settings.schema import defining_settings
 from semdec.shards.manifest import Manifest
 from semdec.training.ds_config import read_ds_config, with_precision
 from semdec.training.engine import Engine
@@ -36,9 +35,8 @@ from semdec.training.run_folder import claim
 from semdec.training.saver import Saver, remember_places
 from semdec.training.standards import measure_standards
 from semdec.training.step import Objective
-from semdec.training.tracking import Tracker
+from semdec.training.tracking import Callback, Tracker
 from semdec.training.validation import Validator
-from semdec.world import World, connected, find_world
 
 log = logging.getLogger("semdec")
 
@@ -62,12 +60,16 @@ class Job:
     saver: Saver
     tracker: Tracker | None
     """Only rank 0 has one."""
+    calls_back: bool
+    """Whether a caller hears of each logged line, and may end the run there."""
 
 
-def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: ExitStack) -> tuple[Job, Progress]:
+def start_job(
+    config: Config, ds_path: Path | None, trust_remote_code: bool, cleanup: ExitStack, callback: Callback | None = None
+) -> tuple[Job, Progress]:
     """The job, which lasts until `cleanup` ends, and how far its run has come."""
     # Whatever a rank can refuse by itself comes first, before it waits for the others.
-    data, world = Mixture(config), find_world()
+    data, world = Mixture(config.data, config.mix, config.aligns), find_world()
     asked, config = config, fitted(config, data)
     manifest, train = data.manifest, config.train
     train.check_ranks(world.size)
@@ -77,7 +79,7 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
     steps, ds_config = train.total_steps(data.epoch), read_ds_config(ds_path, train, world)
     if not saved_steps(Path(config.out)):
         train.check_patience(steps)
-    feeder = Feeder.of(config.data, manifest, config, trust_remote_code, world.device)
+    feeder = Feeder.of(config.data, manifest, config.model, trust_remote_code, world.device)
     table, tokenizers = read_table(config.data, manifest), Tokenizers.of_shards(config.data, manifest)
 
     log.info("Starting DeepSpeed." if world.size == 1 else f"Waiting for {world.size} ranks, and starting DeepSpeed.")
@@ -89,40 +91,42 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
         header, model, state = _resume(config, manifest, done) if done else _begin(config, manifest)
     if header.guarded and config.mix:
         data.leave_out(world.on_main(data.held_out_elsewhere))
-    reader, count_targets = Reader(data, config, world), cache(lambda: target_counts(data, world, train.read_threads))
+    reader = Reader(data.train, config.model, config.aligner, train, world)
+    count_targets = cache(lambda: target_counts(data, world, train.read_threads))
     if not state:
-        measure_standards(model.decoder, reader, feeder)
+        measure_standards(model.decoder, reader, feeder, data.spaced)
         with world.together():
             if config.init_from:
                 _take_weights(config.init_from, model, header, manifest)
         if model.decoder.prior:
             model.decoder.prior.recount(torch.from_numpy(count_targets()))
-    engine = cleanup.enter_context(closing(Engine(model.parameter_groups(), train, ds_config, world)))
+    engine = cleanup.enter_context(closing(Engine(model.parameter_groups(train.optimizer), train, ds_config, world)))
     if state:
         engine.load(state, updates=done - header.progress.skipped)
 
-    table, rows = table.to(world.device, engine.dtype), head_rows(config, header.shape)
+    table, rows = table.to(world.device, engine.dtype), train.head_rows(len(table))
     model.to(world.device)
     proposal = Proposal(count_targets(), rows, train.seed, world.device) if rows < len(table) else None
-    rings = rings_for(config, header.shape.b.width, table)
-    objective = Objective(model, engine.flat, table, rings, feeder, train, world, proposal)
+    objective = Objective(model, engine.flat, table, model.rings(table), feeder, train, world, proposal)
 
     saver = cleanup.enter_context(closing(Saver(header, manifest, tokenizers, objective, engine, steps)))
     if state:  # the last job may have died before it wrote the model folders, or the checkpoint may be an older one
         world.on_main(lambda: saver.restore_models(header, state))
-    order = data.order(train, header.shuffle)
+    order = data.order(train.seed, train.batch_size, header.shuffle)
     validator = Validator(reader, data, objective, Vocabulary(tokenizers.main, manifest.text), header.shuffle, steps)
-    reader = reader if route is EAGER or done == steps else reader.with_capacity()
+    reader = reader if route is EAGER or done == steps else reader.with_capacity(data.spaced)
     lead = int(world.device.type == "cuda")  # a CPU is its own host
     stream = cleanup.enter_context(closing(BatchStream(reader, order, range(done + 1, steps + 1), lead)))
     with world.together():
         first = stream.peek()
         trial = reader.within_capacity(first) if first else None
     route = proven(route, objective, engine, trial) if trial else EAGER
-    tracker = cleanup.enter_context(closing(Tracker(header, steps, world, engine.dtype))) if world.is_main else None
+    tracker = None
+    if world.is_main:
+        tracker = cleanup.enter_context(closing(Tracker(header, steps, world, engine.dtype, callback)))
 
-    warmup = warmup_steps(train, steps, header.guarded)
-    job = Job(config, world, steps, warmup, stream, objective, route, engine, validator, saver, tracker)
+    warmup, calls_back = warmup_steps(train, steps, header.guarded), bool(world.max(callback is not None))
+    job = Job(config, world, steps, warmup, stream, objective, route, engine, validator, saver, tracker, calls_back)
     _announce(job, asked.model, data, done)
     return job, header.progress
 
@@ -130,14 +134,18 @@ def start_job(config: Config, ds_path: Path, trust_remote_code: bool, cleanup: E
 def _begin(config: Config, manifest: Manifest) -> tuple[Header, JointModel, State | None]:
     header = Header.of_new_run(config, manifest)
     torch.manual_seed(config.train.seed)
-    return header, JointModel(config, header.shape, manifest.text.max_target_tokens, header.gains), None
+    return header, _model(config, header, manifest), None
 
 
 def _resume(config: Config, manifest: Manifest, step: int) -> tuple[Header, JointModel, State | None]:
     header, state = read_checkpoint(checkpoint_path(Path(config.out), step))
-    model = JointModel(config, header.shape, manifest.text.max_target_tokens, header.gains)
+    model = _model(config, header, manifest)
     model.load_weights(state.weights)
     return replace(header, config=replace(config, init_from=header.config.init_from)), model, state
+
+
+def _model(config: Config, header: Header, manifest: Manifest) -> JointModel:
+    return JointModel(config.model, config.aligner, header.shape, manifest.text.max_target_tokens, header.gains)
 
 
 def _take_weights(path: str, model: JointModel, header: Header, manifest: Manifest) -> None:
@@ -166,7 +174,7 @@ def _take_weights(path: str, model: JointModel, header: Header, manifest: Manife
 def _check_fits(config: Config, manifest: Manifest) -> None:
     """The weights are made on the host, and copied once. If that cannot fit, nothing can."""
     with torch.device("meta"):
-        model = JointModel(config, manifest.encoder.shape, manifest.text.max_target_tokens)
+        model = JointModel(config.model, config.aligner, manifest.encoder.shape, manifest.text.max_target_tokens)
     size, memory = sum(p.numel() for p in model.parameters()), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if 8 * size > memory:
         raise SemdecError(
@@ -181,7 +189,7 @@ def _announce(job: Job, asked: ModelConfig, data: Mixture, done: int) -> None:
         f"Training {objective.model.trained_parameters():,} parameters with ZeRO-2 "
         f"on {counted(job.world.size, 'rank')} "
         f"({job.world.device.type}, {dtype}, {'live' if objective.feeder.encoder else 'stored'} features): "
-        f"{counted(job.steps, 'step')} of {train.batch_size} from {len(data):,} samples."
+        f"{counted(job.steps, 'step')} of {train.batch_size} from {len(data.train):,} samples."
     )
     if job.config.mix:
         parts = (f"{share:.1%} from {folder}" for share, folder in zip(data.shares, data.folders, strict=True))

@@ -14,18 +14,18 @@ from semdec.batches.capacity import Capacity
 from semdec.batches.feeder import Feeder
 from semdec.batches.parcel import Parcel
 from semdec.batches.reader import Batch
-from semdec.config import TrainConfig
-from semdec.kernels import fast_kernels
+from semdec.cluster.world import World
+from semdec.device.kernels import fast_kernels
+from semdec.device.packed import to_device
 from semdec.models.decoder import evaluating
 from semdec.models.dropout import Rings
 from semdec.models.head import Head
 from semdec.models.joint import JointModel
-from semdec.packed import to_device
+from semdec.settings.run import TrainConfig
 from semdec.training.infonce import InfoNCE, texts_of
 from semdec.training.optimizer import Flat
 from semdec.training.proposal import Proposal
 from semdec.training.route import EAGER, Route
-from semdec.world import World
 
 
 @dataclass

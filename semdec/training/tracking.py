@@ -7,23 +7,24 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from semdec.batches.reader import Batch
-from semdec.config import Config
+from semdec.cluster.world import World
 from semdec.errors import summary
 from semdec.files import replacing, write_atomically
-from semdec.models.decoding import Answer
-from semdec.models.flops import bf16_peak, head_rows, step_flops
+from semdec.inference.decoding import Answer
+from semdec.models.flops import Flops, bf16_peak
 from semdec.saved.checkpoint import Header, Progress
+from semdec.settings.run import Config
 from semdec.training.validation import Report
-from semdec.world import World
 
 log = logging.getLogger("semdec")
 
@@ -32,10 +33,16 @@ _PROGRESS_SECONDS = 5
 _ANSWER_COLUMNS, _SHOWN_CHARACTERS = ["problem", "reference", "answer"], 200
 _WANDB_CLOSING_SECONDS = 30
 
+Callback = Callable[[dict[str, Any]], Any]
+
 
 class Tracker:
-    def __init__(self, header: Header, steps: int, world: World, dtype: torch.dtype) -> None:
-        self._config, self._shape, self._steps, self._ranks = header.config, header.shape, steps, world.size
+    def __init__(self, header: Header, steps: int, world: World, dtype: torch.dtype, callback: Callback | None) -> None:
+        config, self._rows = header.config, header.shape.table_rows
+        self._config, self._steps, self._ranks, self._callback = config, steps, world.size, callback
+        self._flops = Flops(config.model, config.aligner, config.train, header.shape)
+        self.is_told_to_end = False
+        self.callbacks_error: Exception | None = None
         self._path = Path(header.config.out) / METRICS
         self._drop_lines_after(header.progress)
         self._wandb = _Wandb(header.config) if header.config.wandb.project else None
@@ -49,7 +56,7 @@ class Tracker:
         config, step = self._config, batch.step
         assert step
         self._last_ce = losses["ce"]
-        if head_rows(config, self._shape) < self._shape.table_rows:
+        if config.train.head_rows(self._rows) < self._rows:
             losses = {"ce_sampled" if name == "ce" else name: loss for name, loss in losses.items()}
         if step % config.train.log_every == 0 or step == self._steps:
             line = losses | {"grad_norm": norm, "lr": lr}
@@ -57,8 +64,7 @@ class Tracker:
                 line["lr_y"] = lr * config.y_encoder.lr_multiplier
             line |= {"tokens": batch.tokens, "tokens_per_s": batch.tokens / seconds, "data_wait": waited}
             if self._peak:
-                flops = step_flops(batch.entries, config, self._shape, self._ranks)
-                line["mfu"] = flops / (seconds * self._peak * self._ranks)
+                line["mfu"] = self._flops.of_step(batch.entries, self._ranks) / (seconds * self._peak * self._ranks)
             self._write(step, line)
         self._tokens += batch.tokens
         self._show(step, losses)
@@ -80,7 +86,7 @@ class Tracker:
 
     def warn_if_useless(self, progress: Progress) -> None:
         loss = progress.latest.nll if progress.latest else self._last_ce
-        if loss > (uniform := math.log(self._shape.table_rows)):
+        if loss > (uniform := math.log(self._rows)):
             log.warning(
                 f"the run ends at {loss:.2f} nats per token, which is worse than a uniform guess ({uniform:.2f}).\n"
                 "If its training loss is low, it has overfitted: use model-best/. If not, try another --train.lr."
@@ -113,6 +119,12 @@ class Tracker:
             raise OSError(error.errno, error.strerror, str(self._path)) from error
         if self._wandb:
             self._wandb.lines.put(line)
+        if self._callback and not self.callbacks_error:
+            try:
+                answer = self._callback(dict(line))
+                self.is_told_to_end |= answer is True or answer is np.True_  # and not, say, what `file.write` returns
+            except Exception as error:  # which waits until the run is saved
+                self.is_told_to_end, self.callbacks_error = True, error
 
     def _drop_lines_after(self, saved: Progress) -> None:
         """Those steps and validations will be run again. Damaged lines go too."""

@@ -12,22 +12,22 @@ from semdec.batches.feeder import Feeder
 from semdec.batches.mixture import Mixture
 from semdec.batches.order import Order, Shuffle
 from semdec.batches.reader import Reader
-from semdec.config import Decoding
+from semdec.cluster.stopping import StopRequest
+from semdec.cluster.world import World
+from semdec.device.kernels import fast_kernels
+from semdec.device.packed import to_device
 from semdec.errors import SemdecError
 from semdec.frozen.vocabulary import Vocabulary
-from semdec.kernels import fast_kernels
+from semdec.inference.decoding import Answer, decode, read_answer
 from semdec.models.decoder import evaluating
-from semdec.models.decoding import Answer, decode, read_answer
 from semdec.models.head import Head
 from semdec.models.joint import MicroBatch
-from semdec.packed import to_device
-from semdec.progress_bar import progress_bar
 from semdec.saved.checkpoint import Progress, Validation
+from semdec.settings.using import Decoding
 from semdec.shards.samples import Text
 from semdec.shards.split import Split
-from semdec.stopping import StopRequest
+from semdec.terminal import progress_bar
 from semdec.training.step import Objective
-from semdec.world import World
 
 _ANSWERS, _ANSWER_TOKENS = 3, 64
 
@@ -56,9 +56,9 @@ def per_sample(
     world, size = reader.world, rows * reader.world.size
     found = torch.zeros(len(entries), *shape, dtype=dtype, device=world.device)
     spans = [slice(start, start + size) for start in range(0, len(entries), size)]
-    batches = reader.read_ahead((entries[span], None if problems is None else problems[span]) for span in spans)
     with world.together(), fast_kernels(), progress_bar(label, "samples", len(entries)) as bar:
-        for batch, span in zip(batches, spans, strict=True):
+        for span in spans:
+            batch = reader.read(entries[span], None if problems is None else problems[span])
             for own, parcel in zip(batch.rows, feeder.feed(batch.parcels), strict=True):
                 places = span.start + own
                 found[to_device(places, world.device)] = measure(parcel.unpack(), places).to(found)
@@ -99,8 +99,8 @@ class Validator:
         self._objective, self._vocabulary, self._steps, train = objective, vocabulary, steps, objective.train
         self._sets: dict[str, tuple[Reader, np.ndarray, float]] = {}
         with reader.world.together():
-            for folder, own, share in zip(data.folders, data.splits, data.shares, strict=True):
-                if size := len(split := Split(folder, own.manifest, "val")):
+            for (folder, manifest), share in zip(data.sets, data.shares, strict=True):
+                if size := len(split := Split(folder, manifest, "val")):
                     numbers = Order(size, 0, shuffle).at(np.arange(min(size, train.eval_samples)))
                     self._sets[folder] = replace(reader, split=split), split.entries(np.sort(numbers)), share
         self.has_rows = data.folders[0] in self._sets

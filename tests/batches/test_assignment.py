@@ -7,10 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.workload import PROFILES, SIZES, lengths
 from semdec.batches.assignment import assign, micro_batches
 from semdec.batches.capacity import Capacity, lengths_of
 from semdec.batches.fitting import fitted
-from semdec.config import Config, ModelConfig, TrainConfig
+from semdec.models.flops import Flops
+from semdec.settings.run import Config, ModelConfig, TrainConfig
 from semdec.shards.split import ENTRY
 
 TOKENS = st.lists(st.integers(1, 300), min_size=1, max_size=60).map(np.array)
@@ -66,9 +68,20 @@ def test_a_large_batch_on_few_ranks_is_still_even():
     assert max(costs[rows[rows >= 0]].sum() for rows in assign(costs, 8)) < 1.005 * costs.sum() / 8
 
 
+@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize("ranks", [8, 64, 256])
+def test_the_slowest_rank_is_planned_within_five_percent_of_the_mean(profile, ranks):
+    rng, entries, config = np.random.default_rng(0), np.zeros(20_000, ENTRY), Config()
+    entries["source"], entries["target"] = lengths(profile, len(entries), rng)
+    entries["y"] = np.minimum(512, entries["target"] * 3 // 4)
+    costs = Flops(config.model, config.aligner, config.train, SIZES["full"].shape).of_samples(entries)
+    for batch in rng.choice(costs, (10, 16 * ranks)):
+        assert np.append(batch, 0)[assign(batch, ranks)].sum(1).max() < 1.05 * batch.sum() / ranks
+
+
 @pytest.mark.parametrize(("samples", "tokens", "expected"), [(10**6, 35, 102), (10**6, 10**4, 8), (2500, 35, 25)])
 def test_a_batch_size_of_0_follows_the_lengths_and_leaves_a_small_set_many_steps(samples, tokens, expected):
     split = MagicMock(__len__=lambda _: samples, entries=lambda _: {"source": np.array([5]), "target": tokens - 5})
-    config = Config(train=TrainConfig(batch_size=0), model=ModelConfig(d_model=256))
-    assert fitted(config, split).train.batch_size == expected
-    assert fitted(Config(), split).train.batch_size == 64
+    data, config = MagicMock(train=split), Config(train=TrainConfig(batch_size=0), model=ModelConfig(d_model=256))
+    assert fitted(config, data).train.batch_size == expected
+    assert fitted(Config(), data).train.batch_size == 64

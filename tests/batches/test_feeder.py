@@ -5,19 +5,23 @@ import torch
 
 from semdec.batches.feeder import Feeder
 from semdec.batches.reader import Reader
-from semdec.config import Config, TrainConfig
+from semdec.cluster.world import World
+from semdec.device.packed import Packed
 from semdec.frozen.hub import load_encoder
-from semdec.packed import Packed
+from semdec.settings.run import Config, TrainConfig
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
-from semdec.world import World
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
 
 def passes_of(shards):
     split, config = Split(shards, Manifest.read(shards), "train"), Config(train=TrainConfig(micro_tokens=1))
-    return Reader(split, config, World(0, 1, CPU)).read(split.entries(np.arange(6))).parcels
+    return (
+        Reader(split, config.model, config.aligner, config.train, World(0, 1, CPU))
+        .read(split.entries(np.arange(6)))
+        .parcels
+    )
 
 
 def test_a_micro_batch_reaches_the_device_only_when_its_turn_comes(shards):

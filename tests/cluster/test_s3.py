@@ -11,11 +11,11 @@ import pytest
 from semdec.shards import storage
 from semdec.shards.manifest import Manifest
 from semdec.shards.s3 import S3_OPTIONS, read_signed
+from tests.batches.test_scale import hold_no_index
 from tests.cluster.proxy import proxy
 from tests.cluster.s3 import S3Server
 from tests.ranks import free_port, logged_steps, train_on, training, wait_until
 from tests.support import AS_SHARDS, build, curve, prep, refusal, semdec, snapshot, train
-from tests.test_scale import hold_no_index
 
 pytestmark = pytest.mark.cluster
 

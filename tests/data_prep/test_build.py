@@ -12,7 +12,7 @@ from data_prep.corpus import Corpus
 from semdec.errors import SemdecError
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import Manifest
-from tests.oracle import read_split
+from tests.oracle.step import read_split
 from tests.support import AS_SHARDS, MINILM, build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl
 
 

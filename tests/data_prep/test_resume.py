@@ -11,7 +11,7 @@ import pytest
 
 from semdec.shards.manifest import Manifest
 from semdec.shards.storage import Location
-from tests.oracle import read_split
+from tests.oracle.step import read_split
 from tests.ranks import Ranks, wait_until
 from tests.support import AS_SHARDS, build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl
 

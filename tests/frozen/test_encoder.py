@@ -12,11 +12,11 @@ from tokenizers import Tokenizer
 from transformers import AutoModel, AutoTokenizer
 
 import semdec
+from semdec.device.packed import Packed
 from semdec.frozen.hub import load_encoder
-from semdec.packed import Packed
 from semdec.shards.manifest import Manifest
 from tests import support
-from tests.oracle import read_split
+from tests.oracle.step import read_split
 from tests.support import (
     MINILM,
     assert_same_curve,

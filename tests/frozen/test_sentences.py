@@ -15,7 +15,7 @@ from data_prep import assembly
 from semdec.shards.manifest import Manifest
 from tests.frozen.test_encoder import assert_stored
 from tests.frozen.test_trials import SMALL, T5
-from tests.oracle import read_split
+from tests.oracle.step import read_split
 from tests.support import MINILM, build, prep, refusal, scores, train, write_jsonl
 
 PROBLEMS = ["Red fox runs", "hen", "So 3 plus 1. " * 9 + "Green"]

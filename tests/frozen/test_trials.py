@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import semdec
 from semdec.shards.manifest import Manifest
 from tests.frozen.test_encoder import assert_stored
-from tests.oracle import read_split
+from tests.oracle.step import read_split
 from tests.support import BIN, MINILM, build, refusal, train, write_jsonl
 
 SMALL = {"vocab_size": 320, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}

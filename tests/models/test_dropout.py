@@ -8,18 +8,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from semdec import YEncoder
-from semdec.config import Config, ModelConfig
 from semdec.hashing import hashed
 from semdec.models import dropout
 from semdec.models.decoder import Decoder
 from semdec.models.dropout import Dropout, Part, rings_for
 from semdec.models.layout import Layout, unpadded
+from semdec.settings.run import ModelConfig
 from semdec.shards.manifest import EncoderShape, Signal
 
 
 @cache
 def rings(rate):
-    return rings_for(Config(model=ModelConfig(dropout=rate, block="modern")), 1, torch.ones(1))
+    return rings_for([rate, rate / 2], 1, 1024, torch.ones(1))
 
 
 def masks(seed=0, step=1, first_row=0, part=Part.Y, rate=0.25):

@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from semdec.models import head
 from semdec.models.head import Candidates, Head, TokenPrior
-from tests.oracle import PlainPrior, plain_sampled_nll
+from tests.oracle.model import PlainPrior
+from tests.oracle.step import plain_sampled_nll
 
 
 def gradients(head, loss, *inputs):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from semdec import YEncoder
-from tests.oracle import PlainYEncoder
+from tests.oracle.model import PlainYEncoder
 
 
 @pytest.fixture

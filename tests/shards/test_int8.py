@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from semdec.shards.int8 import dequantize, quantize
 from semdec.shards.manifest import Manifest
-from tests.oracle import read_split
+from tests.oracle.step import read_split
 from tests.support import assert_same_curve, build, curve, train
 
 

@@ -13,7 +13,7 @@ from semdec.shards.manifest import Manifest
 from semdec.shards.samples import writing_shard
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
-from tests.oracle import read_split
+from tests.oracle.step import read_split
 from tests.support import prep, refusal, train
 
 

@@ -1,0 +1,97 @@
+"""The best alternative: the Hugging Face Trainer with ZeRO-2, stored features and length grouping. A GPU compiles."""
+
+import json
+import os
+import tempfile
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from benchmarks.measure import ON_GPU, clock, reset_peak_memory
+from benchmarks.rivals import GROUPING
+from tests.oracle.step import pad
+from tests.ranks import free_port
+from tests.support import ROOT
+
+
+class WithLoss(torch.nn.Module):
+    def __init__(self, decoder, table):
+        super().__init__()
+        self.decoder, self.table = decoder, table
+        # Here, because the Trainer's own option would compile the bookkeeping below too.
+        self.summed_nll = torch.compile(self.summed_nll, dynamic=True, disable=not ON_GPU)
+        self.reset()
+
+    def reset(self):
+        self.nll, self.shapes = 0, []
+
+    def summed_nll(self, a, b, in_source, input_ids, labels):
+        logits = self.decoder(a, b, in_source, input_ids, self.table)
+        return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+
+    def forward(self, a, b, in_source, input_ids, labels, num_items_in_batch=None, **_):
+        nll = self.summed_nll(a, b, in_source, input_ids, labels)
+        self.nll += nll.detach()
+        self.shapes.append((*in_source.shape, labels.shape[1] + 1))
+        return {"loss": nll / num_items_in_batch}
+
+
+def collate(samples, dtype):
+    columns = ("a.npy", dtype), ("b.npy", dtype), ("input_ids", torch.long)
+    a, b, target = (pad([s[key] for s in samples], kind) for key, kind in columns)
+    labels = target[0].masked_fill(~target[1], -100)[:, 1:]
+    return {"a": a[0], "b": b[0], "in_source": b[1], "input_ids": target[0][:, :-1], "labels": labels}
+
+
+def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
+    """The last epoch's seconds, loss per token, and (samples, source length, target length) of each padded batch."""
+    model, times = WithLoss(decoder, table), {}
+
+    class Stopwatch(TrainerCallback):
+        def on_epoch_begin(self, *_, **__):
+            model.reset()
+            reset_peak_memory()
+            times["start"] = clock()
+
+        def on_epoch_end(self, *_, **__):
+            times["end"] = clock()
+
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__ = {}
+    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    settings = json.loads((ROOT / "ds_configs/zero2.json").read_text()) | dict.fromkeys(automatic, "auto")
+    settings["zero_optimization"]["overlap_comm"] = True
+    settings["fp16"] = {"enabled": False}  # or transformers 4 casts the inputs to it
+    with tempfile.TemporaryDirectory() as out:
+        arguments = TrainingArguments(
+            out,
+            deepspeed=settings,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=batch_size // micro_batch,
+            **GROUPING,
+            num_train_epochs=epochs,
+            learning_rate=0,
+            optim="adamw_torch_fused",
+            bf16=table.dtype == torch.bfloat16,
+            use_cpu=not ON_GPU,
+            dataloader_num_workers=4 * ON_GPU,
+            dataloader_persistent_workers=ON_GPU,
+            dataloader_pin_memory=ON_GPU,
+            remove_unused_columns=False,
+            logging_strategy="no",
+            logging_nan_inf_filter=False,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        rows = [sample | {"input_ids": sample["target.npy"]} for sample in samples]
+        trainer = Trainer(model, arguments, partial(collate, dtype=table.dtype), rows, callbacks=[Stopwatch()])
+        trainer.train()
+    assert trainer.model_wrapped.zero_optimization_stage() == 2
+    assert decoder.output_proj.weight.dtype == table.dtype
+    tokens = sum(len(row["input_ids"]) - 1 for row in rows)
+    return times["end"] - times["start"], float(model.nll) / tokens, model.shapes

@@ -1,0 +1,179 @@
+"""What the benchmarks train on: random ids of realistic lengths, and a random encoder of Semantic-Lite-2's size."""
+
+import tempfile
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models
+from torch import nn
+
+from benchmarks.measure import DEVICE, DTYPE
+from semdec.batches.feeder import Feeder
+from semdec.batches.reader import Reader
+from semdec.cluster.stopping import StopRequest
+from semdec.cluster.world import World
+from semdec.frozen.tokens import Tokenizers
+from semdec.models.flops import Flops
+from semdec.models.gains import Gains
+from semdec.models.joint import JointModel
+from semdec.settings.flags import flattened
+from semdec.settings.run import Y_MAX_TOKENS, Y_VOCAB_SIZE, Config, ModelConfig, TrainConfig, YEncoderConfig
+from semdec.shards.manifest import TABLE, EncoderInfo, EncoderShape, Manifest, Signal, TextFormat, checksum
+from semdec.shards.samples import FEATURE, ID, Sample, Text, writing_shard
+from semdec.shards.split import Split
+from semdec.shards.storage import Location
+from semdec.training.configure import layered, run_config
+from semdec.training.loop import take_steps
+from semdec.training.standards import measure_standards
+from semdec.training.start import start_job
+from tests.oracle.step import pad
+
+
+@dataclass(frozen=True)
+class Size:
+    shrink: int
+    """Divides every width, and twice the rows of the table."""
+    table_rows: int = 131072
+
+    @property
+    def shape(self):
+        a, b = Signal(256 // self.shrink, 1), Signal(2048 // self.shrink, 1)
+        table = Signal(b.width, 2 ** round(np.log2(b.width) / 2))  # which leaves the head a gain of 1
+        return EncoderShape(a, b, table=table, table_rows=self.table_rows // self.shrink**2)
+
+    def config(self, data="", out="", **train):
+        """No dropout and a rate of 0, so that all contenders must get the same loss in any order of samples."""
+        width, heads = 1024 // self.shrink, max(1, 16 // self.shrink)
+        return Config(
+            str(data),
+            str(out),
+            train=TrainConfig(**{"lr": 0, "infonce_weight": 0, "timeout": 3600} | train),
+            model=ModelConfig(width, heads, 1, width, dropout=0),
+            y_encoder=YEncoderConfig(768 // self.shrink, 1536 // self.shrink, max(1, 12 // self.shrink), dropout=0),
+        )
+
+    def flops(self, config):
+        return Flops(config.model, config.aligner, config.train, self.shape)
+
+    def model(self, config):
+        """With the weights that a run starts from, as its model folder would have them."""
+        torch.manual_seed(config.train.seed)
+        model = JointModel(config.model, config.aligner, self.shape, 2048)
+        if config.data:
+            cpu, split = torch.device("cpu"), Split(config.data, Manifest.read(config.data), "train")
+            measure_standards(
+                model.decoder, reader_of(split, config, World(0, 1, cpu)), Feeder(cpu, None), split.spaced
+            )
+        model.load_weights(Gains(self.shape.table.gain, self.shape.head_gain).fold(model.weights() | model.constants()))
+        return model
+
+
+def reader_of(split, config, world):
+    return Reader(split, config.model, config.aligner, config.train, world)
+
+
+SIZES = {"full": Size(1), "quick": Size(4), "tiny": Size(32)}
+
+# The median, and the deviation of the logarithm, of source and target lengths. GSM8K's are with SmolLM2's tokenizer:
+# means of 60 and 126, and a batch's longest target is 1.95 (16 samples) or 2.37 (64) times its mean.
+PROFILES = {"GSM8K": ((56, 0.35), (115, 0.42)), "long": ((120, 0.5), (480, 0.95))}
+_OTHERS = {"short": ((4, 0.2), (4, 0.2)), "Multi30k": ((20, 0.25), (21, 0.33))}  # with T5's tokenizer and prefix
+
+
+def lengths(profile, count, rng):
+    """Source and target lengths at evenly spaced quantiles, so that even a small batch is a typical one."""
+    z = np.array([NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)])
+    return [
+        rng.permutation((median * np.exp(spread * z)).round().clip(3, 2048).astype(int))
+        for median, spread in (PROFILES | _OTHERS)[profile]
+    ]
+
+
+class RandomEncoder(nn.Module):
+    """A two-layer causal backbone and a two-layer pooling head: 470M parameters at the full size, with the table."""
+
+    def __init__(self, shape, table):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, width = table, shape.b.width
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 16, 4 * width, 0.0, batch_first=True) for _ in range(4)
+        )
+        self.pool = nn.Linear(width, shape.a.width)
+        self.requires_grad_(False).eval().to(DEVICE, DTYPE)
+
+    def backbone(self, ids):
+        x = self.table[ids]
+        future = nn.Transformer.generate_square_subsequent_mask(ids.shape[1], device=DEVICE, dtype=DTYPE)
+        for layer in self.layers[:2]:
+            x = layer(x, future, is_causal=True)
+        return x
+
+    def forward(self, ids, real):
+        x = self.backbone(ids)
+        for layer in self.layers[2:]:
+            x = layer(x, src_key_padding_mask=~real)
+        return nn.functional.normalize(self.pool((x * real[..., None]).sum(1)))
+
+
+def table_of(folder, dtype=DTYPE):
+    return load_file(folder / TABLE)["table"].to(DEVICE, dtype)
+
+
+def random_table(shape):
+    values = torch.randn(shape.table_rows, shape.table.width, generator=torch.Generator().manual_seed(0))
+    return values.mul_(2 / shape.table.width**0.5).bfloat16()  # logits that differ enough for a wrong loss to show
+
+
+def write_shards(size, folder, profile, count, encode=True):
+    """A shard set of `count` training samples, made once. Without `encode`, the features are noise."""
+    out, shape, rng = folder / f"{profile}-{count}-{encode}", size.shape, np.random.default_rng(0)
+    if out.exists():
+        return out
+    (out / "train").mkdir(parents=True)
+    if not (folder / TABLE).exists():
+        save_file({"table": random_table(shape)}, folder / TABLE)
+    (out / TABLE).hardlink_to(folder / TABLE)
+    encoder = RandomEncoder(shape, table_of(out)) if encode else None
+    noise = rng.standard_normal((2048, shape.b.width)).astype(FEATURE)
+
+    with writing_shard(Location(out / "train"), "000000.tar") as writer:
+        for number, (source_length, target_length) in enumerate(zip(*lengths(profile, count, rng), strict=True)):
+            source, target = (rng.integers(3, shape.table_rows, n, dtype=ID) for n in (source_length, target_length))
+            y = rng.integers(1, Y_VOCAB_SIZE, min(Y_MAX_TOKENS, target_length * 3 // 4), dtype=ID)
+            a, b = noise[0, : shape.a.width], noise[:source_length]
+            if encoder:
+                ids, real = (tensor.to(DEVICE) for tensor in pad([source], torch.long))
+                a, b = (features[0].half().cpu().numpy() for features in (encoder(ids, real), encoder.backbone(ids)))
+            writer.add(Sample(Text(str(number), "", str(number)), source, target, y, a, b))
+
+    text = TextFormat(0, 1, None, 2048, 2048)
+    for name, content in Tokenizers(Tokenizer(models.BPE()), Tokenizer(models.BPE())).files().items():
+        (out / name).write_bytes(content)
+    checksums = {path.name: checksum(path.read_bytes()) for path in out.glob("*.*")}
+    shards = {"train": {"000000.tar": count}, "val": {}}
+    Manifest(out.name, EncoderInfo("random", "", "mean", shape), text, "ab", "fp16", {}, checksums, shards).write(out)
+    return out
+
+
+def preset(name, data, **train):
+    """`--config NAME`, or with None the default model."""
+    return run_config(layered({"config": name, "data": data, **flattened(train, "train.")}))
+
+
+@contextmanager
+def running(config, keeps_out=False):
+    """The real job and a function that takes its next steps."""
+
+    def step(count=1):
+        nonlocal progress
+        progress, _ = take_steps(job, progress, StopRequest(), progress.step + count)
+        return progress
+
+    with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:
+        job, progress = start_job(replace(config, out=config.out if keeps_out else out), None, False, cleanup)
+        yield job, step

@@ -1,0 +1,149 @@
+"""`make test-gpu`: the GPU's path against the oracle on the CPU. It needs no network."""
+
+import shutil
+import subprocess
+from unittest.mock import patch
+
+import pytest
+import torch
+from transformers import AutoModel
+
+import semdec
+from semdec.device.kernels import has_bf16
+from semdec.frozen.hub import Pretrained
+from semdec.frozen.vocabulary import table_of
+from semdec.saved.checkpoint import checkpoint_path
+from semdec.training import loop
+from tests.oracle.step import plain_run, read_split
+from tests.ranks import free_port
+from tests.support import (
+    BIN,
+    DROPOUT,
+    MODERN,
+    ROOT,
+    assert_same_curve,
+    build,
+    curve,
+    flags,
+    make_rows,
+    metrics,
+    train,
+    train_flags,
+    write_jsonl,
+)
+from tests.support import semdec as command
+
+pytestmark = pytest.mark.gpu
+BF16 = 5e-2
+FLASH = {"y_encoder.num_heads": 3}  # flash attention takes heads whose width is a multiple of 8
+ROUTES = {
+    "compiled": {},
+    "graphs": {"train.compile": "false"},
+    "eager": {"train.compile": "false", "train.graphs": "false"},
+}
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _needs_a_gpu():
+    if not torch.cuda.is_available():
+        pytest.exit("torch sees no GPU.", returncode=1)
+
+
+@pytest.fixture(scope="session")
+def long_shards(tmp_path_factory, encoder):
+    """Past 128 tokens, torch has other attention kernels."""
+    folder, rows = tmp_path_factory.mktemp("long"), make_rows(48)
+    for row in rows[::3]:
+        row |= {"problem": "red fox " * 90 + row["problem"], "solution": "So hen runs. " * 50 + row["solution"]}
+    shards = build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", encoder, "--val_fraction=0.25")
+    assert all(
+        max(len(s[f"{ids}.npy"]) for s in read_split(shards, "train")) > 128 for ids in ("source", "target", "y")
+    )
+    return shards
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("micro_tokens", "sampled_rows"), [(16384, 0), (1200, 64)])
+def test_each_route_follows_the_oracle(long_shards, tmp_path, capsys, route, micro_tokens, sampled_rows):
+    settings = {"train.micro_tokens": micro_tokens, "train.sampled_rows": sampled_rows}
+    train(long_shards, tmp_path, settings, ROUTES[route], FLASH)
+    log = capsys.readouterr().err
+    assert ("cuda, bfloat16" if has_bf16(torch.device("cuda")) else "cuda, float32") in log
+    assert "does not work" not in log
+    assert_same_curve(metrics(tmp_path), plain_run(tmp_path, long_shards)[0], BF16)
+
+
+@pytest.mark.parametrize("route", ["compiled", "graphs"])
+@pytest.mark.parametrize("preset", ["small", "base"])
+def test_a_preset_with_dropout_follows_its_eager_curve(long_shards, tmp_path, capsys, preset, route):
+    settings = {"config": preset, "data": long_shards, "train.steps": 4, "train.batch_size": 7, "model.dropout": 0.1}
+    settings |= {"train.sampled_rows": 64, "train.eval_samples": 2}
+    for name in (route, "eager"):
+        command("train", *flags(settings | ROUTES[name] | {"out": tmp_path / name}))
+    assert "does not work" not in capsys.readouterr().err
+    assert_same_curve(curve(tmp_path / route), curve(tmp_path / "eager"), BF16)
+
+
+def test_launching_a_step_never_waits_for_the_gpu(long_shards, tmp_path):
+    def launch(job, stop, real=loop.launch):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return real(job, stop)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    with patch.object(loop, "launch", launch):
+        assert len(metrics(train(long_shards, tmp_path, ROUTES["graphs"], FLASH, MODERN, DROPOUT))) == 6
+
+
+@pytest.mark.parametrize("more", [{}, MODERN], ids=["classic", "modern"])
+def test_fp32_equals_the_oracle(shards, tmp_path, more):
+    train(shards, tmp_path / "run", {"train.precision": "fp32", "train.micro_tokens": 150}, more)
+    assert_same_curve(metrics(tmp_path / "run"), plain_run(tmp_path / "run", shards)[0], 1e-3)
+
+
+def test_live_features_follow_stored_ones(run, live_shards, tmp_path):
+    train(live_shards, tmp_path, {"trust_remote_code": True, "train.micro_tokens": 150})
+    assert_same_curve(curve(tmp_path), curve(run), BF16)
+
+
+def test_the_doctor_finds_nothing(tmp_path):
+    subprocess.run([BIN / "semdec", "doctor", "--out", tmp_path], check=True, timeout=300)
+
+
+def test_a_resumed_run_gets_the_same_dropout(shards, tmp_path):
+    expected = curve(train(shards, tmp_path, DROPOUT, {"train.save_every": 3}))
+    checkpoint_path(tmp_path, 6).unlink()
+    assert_same_curve(curve(train(shards, tmp_path, DROPOUT)), expected, 5e-3)
+
+
+def test_greedy_answers_are_those_of_a_cpu(run):
+    gpu, cpu = (semdec.load(run, trust_remote_code=True, device=device) for device in ("cuda", "cpu"))
+    assert gpu.generate(["red fox", "add 1 and 2"], max_new_tokens=8) == cpu.generate(
+        ["red fox", "add 1 and 2"], max_new_tokens=8
+    )
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("route", ROUTES)
+def test_two_gpus_follow_one(run, shards, tmp_path, capfd, route):
+    launcher = [BIN / "deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "launch/train.py"]
+    subprocess.run([*launcher, *train_flags(shards, tmp_path, ROUTES[route])], cwd=ROOT, check=True, timeout=900)
+    assert "does not work" not in capfd.readouterr().err
+    assert_same_curve(curve(tmp_path), curve(run), BF16)
+
+
+@pytest.mark.parametrize("route", ["graphs", "eager"])
+def test_long_sequences_never_reach_cudnn(long_shards, tmp_path, route):
+    """Its attention builds a plan for each new shape."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train(long_shards, tmp_path, FLASH, ROUTES[route])
+    assert not [event.key for event in profile.key_averages() if "cudnn" in event.key]
+
+
+def test_a_bf16_encoder_stays_so_only_where_the_gpu_has_bf16(encoder, tmp_path):
+    folder = shutil.copytree(encoder, tmp_path / "encoder")
+    AutoModel.from_pretrained(folder, trust_remote_code=True).bfloat16().save_pretrained(folder)
+    loaded, stored = Pretrained.find(str(folder), None, True).encoder(None, torch.device("cuda"))
+    computed = torch.bfloat16 if has_bf16(torch.device("cuda")) else torch.float32
+    assert (stored, table_of(loaded.model).dtype) == (torch.bfloat16, computed)

@@ -1,0 +1,163 @@
+"""The plain version of the models: padded batches, torch's own layers and full logits."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class PlainDecoder(nn.Module):
+    def __init__(self, a_width, b_width, table_width, width, heads, layers, feedforward, arm="both", positions=2048):
+        super().__init__()
+        self.prefixed, self.remembers = arm in ("both", "a_only", "a_spread"), arm in ("both", "b_only")
+        if self.prefixed:
+            self.proj_a = nn.Linear(a_width, width)
+        if self.remembers:
+            self.proj_b = nn.Linear(b_width, width)
+        elif arm == "a_spread":
+            self.spread_a = nn.Linear(a_width, 8 * width)
+        else:
+            self.null_memory = nn.Parameter(torch.randn(1, 1, width))
+        self.dec_embed_proj = nn.Linear(table_width, width, bias=False)
+        self.pos_embed = nn.Embedding(positions, width)
+        layer = nn.TransformerDecoderLayer(width, heads, feedforward, 0.0, "gelu", batch_first=True)
+        self.decoder = nn.TransformerDecoder(layer, layers)
+        self.output_proj = nn.Linear(width, table_width, bias=False)
+
+    def forward(self, a, b, b_real, inputs, table, table_gain=1, source=None, written=None, head_gain=1):
+        """`written` stands in for the softmax over the table."""
+        count, length = inputs.shape
+        x = self.dec_embed_proj(table[inputs] * table_gain) + self.pos_embed.weight[:length]
+        if self.prefixed:
+            x = torch.cat([self.proj_a(a)[:, None], x], 1)
+        if self.remembers:
+            memory, hidden = self.proj_b(b), ~b_real
+        elif hasattr(self, "spread_a"):
+            memory, hidden = self.spread_a(a).view(count, 8, -1), None
+        else:
+            memory, hidden = self.null_memory.repeat(count, 1, 1), None
+        future = nn.Transformer.generate_square_subsequent_mask(x.shape[1], device=x.device, dtype=x.dtype)
+        x = self.decoder(x, memory, future, memory_key_padding_mask=hidden)
+        x = x[:, -length:]
+        logits = self.lm_head(x) if hasattr(self, "lm_head") else head_gain * self.output_proj(x) @ table.T
+        if hasattr(self, "prior"):
+            logits = logits + self.prior.logits(x)
+        if not hasattr(self, "copy_head"):
+            return written(logits).log() if written else logits
+        scores = self.copy_head.query(x) @ self.copy_head.key(memory).mT / x.shape[-1] ** 0.5
+        copied = scores.masked_fill(hidden[:, None], -torch.inf).softmax(-1) @ F.one_hot(source, len(table)).float()
+        gate = self.copy_head.gate(x).sigmoid()
+        return (gate * (written(logits) if written else logits.softmax(-1)) + (1 - gate) * copied).log()
+
+
+def standardized(x):
+    return (x - x.mean(-1, keepdim=True)) / (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
+
+
+class PlainModernLayer(nn.Module):
+    def __init__(self, width, heads, feedforward):
+        super().__init__()
+        self.self_attn, self.multihead_attn = (nn.MultiheadAttention(width, heads, bias=False) for _ in range(2))
+        self.linear1, self.linear2 = nn.Linear(width, feedforward, False), nn.Linear(feedforward, width, False)
+
+    def forward(self, x, memory, future, hidden):
+        x = x + self.attend(self.self_attn, standardized(x), standardized(x), future, rotary=True)
+        mask = 0 if hidden is None else torch.where(hidden, -torch.inf, 0)[:, None, None]
+        x = x + self.attend(self.multihead_attn, standardized(x), memory, mask, rotary=False)
+        return x + self.linear2(self.linear1(standardized(x)).relu() ** 2)
+
+    def attend(self, attention, x, memory, mask, rotary):
+        parts = zip((x, memory, memory), attention.in_proj_weight.chunk(3), strict=True)
+        q, k, v = ((rows @ w.T).unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for rows, w in parts)
+        q, k = (self.rotate(standardized(y)) if rotary else standardized(y) for y in (q, k))
+        weights = (q @ k.mT / q.shape[-1] ** 0.5 + mask).softmax(-1)
+        return attention.out_proj((weights @ v).transpose(1, 2).flatten(2))
+
+    def rotate(self, x):
+        pairs = x.shape[-1] // 2
+        angles = torch.outer(torch.arange(x.shape[2]), torch.tensor([0.001 ** (i / (pairs - 1)) for i in range(pairs)]))
+        even, odd, cos, sin = x[..., 0::2], x[..., 1::2], angles.cos(), angles.sin()
+        return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2)
+
+
+class PlainModernStack(nn.Module):
+    def __init__(self, width, heads, feedforward, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(PlainModernLayer(width, heads, feedforward) for _ in range(layers))
+
+    def forward(self, x, memory, future, memory_key_padding_mask):
+        for layer in self.layers:
+            x = layer(x, memory, future, memory_key_padding_mask)
+        return standardized(x)
+
+
+class PlainPrior(nn.Module):
+    def __init__(self, rows, width, corrected=2048):
+        super().__init__()
+        self.correction = nn.Embedding(1 + min(rows, corrected), width)
+        self.register_buffer("counts", torch.zeros(rows))
+
+    def corrections(self):
+        """(V, width)."""
+        counts, trained = self.counts.tolist(), self.correction.weight[1:]
+        frequent = sorted(range(len(counts)), key=lambda row: -counts[row])[: len(trained)]
+        return trained.new_zeros(len(counts), trained.shape[1]).index_put((torch.tensor(frequent),), trained)
+
+    def logits(self, x):
+        return x @ self.corrections().T / 4 + (self.counts + 0.3).log()
+
+
+class PlainYEncoder(nn.Module):
+    def __init__(self, width, embed_dim, heads, blocks):
+        super().__init__()
+        self.token_embed = nn.Embedding(8192, width, padding_idx=0)
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 512, width))
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, heads, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+            for _ in range(blocks)
+        )
+        self.norm, self.proj = nn.LayerNorm(width), nn.Linear(width, embed_dim)
+
+    def forward(self, ids, real):
+        x = self.token_embed(ids) + self.pos_embed[:, : ids.shape[1]]
+        for block in self.blocks:
+            x = block(x, src_key_padding_mask=~real)
+        means = [row[keep].mean(0) for row, keep in zip(self.norm(x), real, strict=True)]
+        return F.normalize(self.proj(torch.stack(means)))
+
+
+class PlainPredictor(nn.Module):
+    def __init__(self, width, heads, embed_dim):
+        super().__init__()
+        self.query = nn.Parameter(0.02 * torch.randn(1, width))
+        self.attn = nn.MultiheadAttention(width, heads, batch_first=True)
+        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, embed_dim))
+
+    def forward(self, features, real):
+        pooled, _ = self.attn(self.query.repeat(len(features), 1, 1), features, features, key_padding_mask=~real)
+        return F.normalize(self.mlp(pooled[:, 0]))
+
+
+def plain_model(config, shape):
+    """`shape` is the manifest's, as a dict."""
+    m, y = config.model, config.y_encoder
+    widths = (shape[name]["width"] for name in ("a", "b", "table"))
+    model = PlainDecoder(*widths, m.d_model, m.nhead, m.num_decoder_layers, m.dim_feedforward, m.conditioning)
+    if m.block != "classic":
+        stack = {"modern": PlainModernStack}[m.block]
+        model.decoder = stack(m.d_model, m.nhead, m.dim_feedforward, m.num_decoder_layers)
+        if m.head != "untied":
+            model.prior = PlainPrior(shape["table_rows"], m.d_model)
+    if m.head == "untied":
+        del model.output_proj
+        model.lm_head = nn.Linear(m.d_model, shape["table_rows"], bias=False)
+    if m.head == "copy" and model.remembers:
+        query, key, gate = (
+            nn.Linear(m.d_model, m.d_model),
+            nn.Linear(m.d_model, m.d_model, False),
+            nn.Linear(m.d_model, 1),
+        )
+        model.copy_head = nn.ModuleDict({"query": query, "key": key, "gate": gate})
+    if config.train.infonce_weight and m.conditioning != "none":
+        model.predictor = PlainPredictor(m.d_model, m.nhead, y.embed_dim)
+        model.y_encoder = PlainYEncoder(y.hidden_dim, y.embed_dim, y.num_heads, y.num_blocks)
+    return model
