@@ -31,7 +31,7 @@ def test_each_sequence_attends_as_if_it_were_alone(lengths, causal, way, spare):
         F.pad(x, (0, 0, 0, 0, 0, side.rows - len(x)), value=7) for x, side in ((q, queries), (k, keys), (v, keys))
     ]
     with packed_attention() if way == "packed" else nullcontext():
-        ours = attend_within(queries, keys, q.flatten(1), 2, causal)(*padded, 0.0)
+        ours = attend_within(queries, keys, q.flatten(1), 2, causal)(*padded)
     assert ours.isfinite().all()
     ours = ours[: len(q)]
 

@@ -34,10 +34,12 @@ def test_an_answer_that_is_any_of_its_references_is_perfect(learned, encoder, tm
 
 
 def test_any_match_counts_a_right_answer_that_is_not_the_first(learned, encoder, tmp_path, capsys):
-    first, *others = load(learned, trust_remote_code=True).generate("red", beams=4, num_answers=4)
-    second = next(other for other in others if final_answer(other.solution) != final_answer(first.solution))
+    first, *others = load(learned, trust_remote_code=True).generate("red", temperature=2, seed=0, num_answers=40)
+    second = next(
+        other for other in others if other.finished and final_answer(other.solution) != final_answer(first.solution)
+    )
     scored(capsys, learned, encoder, tmp_path, [("red", second.solution)])
-    found = scores(capsys, learned, "--data", tmp_path / "val", "--exact_match", "--beams=4", "--num_answers=4")
+    found = scores(capsys, learned, "--data", tmp_path / "val", "--exact_match", "--temperature=2", "--num_answers=40")
     assert (found["exact_match"], found["any_match"]) == (0, 1)
 
 
