@@ -12,7 +12,7 @@ import yaml
 
 from benchmarks.measure import isolated, matmul_rates
 from benchmarks.workload import write_shards
-from semdec.reports.estimate import estimate
+from semdec.reports.plan import estimate
 from semdec.settings.using import ClusterConfig
 from tests.cluster.network import ADDRESSES, NODES, Network
 from tests.ranks import logged_steps, wait_until

@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.workload import SIZES, preset, reader_of, write_shards
 from semdec.batches.assignment import micro_batches
+from semdec.batches.auto_settings import fitted
 from semdec.batches.capacity import lengths_of
-from semdec.batches.fitting import fitted
 from semdec.batches.mixture import Mixture
 from semdec.cluster.world import World
 

@@ -28,7 +28,7 @@ from semdec.shards.split import Split
 from semdec.shards.storage import Location
 from semdec.training.configure import layered, run_config
 from semdec.training.loop import take_steps
-from semdec.training.standards import measure_standards
+from semdec.training.standardizing import measure_standards
 from semdec.training.start import start_job
 from tests.oracle.step import pad
 

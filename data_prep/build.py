@@ -22,7 +22,7 @@ from data_prep.preparer import Preparer
 from data_prep.report import describe
 from data_prep.survey import Survey, remove_surveys, shared_survey, survey
 from semdec.errors import SemdecError
-from semdec.inputs.memory import InMemory
+from semdec.inputs.in_memory import InMemory
 from semdec.inputs.rows import Row
 from semdec.settings.schema import defining_settings, stored
 from semdec.shards.manifest import LEDGER, SPLITS, TABLE, Manifest, checksum

@@ -9,7 +9,7 @@ from typing import Literal
 
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.columns import Columns
-from semdec.inputs.memory import InMemory
+from semdec.inputs.in_memory import InMemory
 from semdec.settings.run import DEFAULT_SHARDS, check_range
 from semdec.settings.schema import ADDED, MAY_CHANGE
 from semdec.shards.manifest import Features

@@ -16,7 +16,7 @@ from xxhash import xxh3_64_hexdigest
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
 from data_prep.like import Like
 from semdec.errors import SemdecError
-from semdec.inputs.memory import InMemory
+from semdec.inputs.in_memory import InMemory
 from semdec.inputs.pipes import spooled
 from semdec.inputs.rows import Row
 from semdec.inputs.sources import Input, find_inputs, has_matrix, read_input, version_of

@@ -18,7 +18,7 @@ from data_prep import build as building
 from data_prep.config import BuildConfig
 from semdec.cluster.stopping import StopRequest
 from semdec.errors import SemdecError, machine_errors_explained
-from semdec.inputs.memory import InMemory
+from semdec.inputs.in_memory import InMemory
 from semdec.reports import compare as comparing
 from semdec.reports import scores
 from semdec.settings.flags import check_known, converted, flags_of, flattened, from_values
@@ -36,6 +36,7 @@ Place = str | os.PathLike[str]
 Section = Mapping[str, Any]
 
 _ONE_AT_A_TIME = threading.Lock()  # a process has one process group
+_IN_A_CALL = threading.local()
 _RANK_VARIABLES = "RANK", "LOCAL_RANK", "WORLD_SIZE"
 
 
@@ -67,10 +68,10 @@ def build(
 
     Returns what `semdec-prep inspect --json` prints but its sample, or None if other workers have parts left.
     """
-    values = _given(locals() | {"val": None if val is None else _source(val, "val")}, BuildConfig)
+    values = _given(locals() | {"val": None if val is None else _source(val, "argument val")}, BuildConfig)
     if not sources:
         raise SemdecError("there is nothing to build from.", "Give a path, a Dataset, a DataFrame or a list of dicts.")
-    found = [_source(source, f"source {number}") for number, source in enumerate(sources, 1)]
+    found = [_source(source, f"argument {number}") for number, source in enumerate(sources, 1)]
     with _as_a_call():
         return building.build(found, from_values(BuildConfig, values), _trusts(trust_remote_code))
 
@@ -174,7 +175,11 @@ def _trusts(trust_remote_code: Any) -> bool:
 @contextmanager
 def _as_a_call() -> Iterator[None]:
     """Log as a command does, and leave the process as it was. A group of several ranks stays, for the next call."""
+    if vars(_IN_A_CALL):
+        raise SemdecError("a callback cannot build, train or score.", "Use `semdec.load`, or end the run first.")
     with _ONE_AT_A_TIME, ExitStack() as cleanup, machine_errors_explained():
+        _IN_A_CALL.now = True
+        cleanup.callback(vars(_IN_A_CALL).clear)
         cleanup.callback(log.setLevel, log.level)
         log.setLevel(log.level or logging.INFO)
         if not log.hasHandlers():

@@ -20,6 +20,8 @@ class SemdecError(Exception):
 def machine_errors_explained() -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:
+        raise
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         remedy = "Free some space" if full else "Check the path and its permissions"

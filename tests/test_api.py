@@ -71,6 +71,7 @@ def test_bad_input_raises_and_does_not_exit(shards, source, tmp_path):
         (lambda: semdec.evaluate(tmp_path), "no trained model"),
         (lambda: semdec.train(data=shards, train=3), "Did you mean --train."),
         (lambda: semdec.build(source, columns={"answer": "a"}), "unknown flag --columns.answer"),
+        (lambda: semdec.train(train={"sampled_rows": True}), "no switch"),
         (lambda: semdec.build(), "nothing to build from"),
         (lambda: semdec.evaluate({"out": "runs/default"}), "a dict is no run"),
         (lambda: semdec.evaluate(tmp_path, batch_size=0), "--batch_size is 0"),
@@ -106,6 +107,11 @@ def test_a_callbacks_error_comes_after_a_save(shards, tmp_path):
     with pytest.raises(ZeroDivisionError):
         semdec.train(data=shards, out=tmp_path, **sections(TINY), callback=lambda line: 1 / (line["step"] - 2))
     assert saved_steps(tmp_path) == [2]
+
+
+def test_a_callback_that_calls_semdec_is_refused_and_does_not_wait_for_ever(shards, run, tmp_path):
+    with pytest.raises(semdec.SemdecError, match="a callback cannot"):
+        semdec.train(data=shards, out=tmp_path, **sections(TINY), callback=lambda _: semdec.evaluate(run))
 
 
 def train_until_step_2(shards, out):

@@ -11,7 +11,7 @@ import numpy as np
 
 from semdec.batches.order import MixedOrder, Order, Shuffle, skipping
 from semdec.errors import SemdecError, counted, quoted
-from semdec.frozen.suiting import differences
+from semdec.frozen.compatibility import differences
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import ShardSet, Split, among

@@ -2,8 +2,10 @@
 
 import json
 import logging
+import os
 import signal
 import sys
+from argparse import SUPPRESS
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import dropwhile
@@ -33,6 +35,7 @@ def train(parser: Parser, args: list[str]) -> None:
         "--deepspeed",
         "--deepspeed_config",
         nargs="?",
+        const=SUPPRESS,  # launchers pass it bare, beside --deepspeed_config FILE
         metavar="FILE",
         help="DeepSpeed settings, if not the usual ones.",
     )
@@ -54,7 +57,7 @@ def plan(parser: Parser, args: list[str]) -> None:
     values = layered(parser.parse(args), others=["deepspeed", *flags_of(ClusterConfig, "cluster.")])
     config, cluster = run_config(values), from_values(ClusterConfig, values, "cluster.")
 
-    from semdec.reports.estimate import estimate, render
+    from semdec.reports.plan import estimate, render
 
     found = estimate(config, cluster)
     print(json.dumps({"estimates": asdict(found)}) if values["json"] else render(found, cluster))
@@ -118,6 +121,8 @@ def generate(parser: Parser, args: list[str]) -> None:
     parser.add_switch("json", "Print a JSON object per answer.")
     values = parser.parse(args)
     settings, columns = from_values(GenerateConfig, values), from_values(Columns, values, "columns.")
+    if settings.file and any(map(os.path.isfile, values["problems"])):
+        raise SemdecError("several files follow --file, which takes one source.", "Name a folder, or a glob in quotes.")
 
     from semdec.inference.problems import answer_all
 

@@ -35,5 +35,8 @@ def run(program: str, commands: Mapping[str, Command], argv: Sequence[str] | Non
     except SemdecError as error:
         log.error(error)
         sys.exit(1)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Collection
 from dataclasses import MISSING
 from functools import cache
+from itertools import pairwise
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from semdec.errors import SemdecError
@@ -48,6 +49,9 @@ class Parser(argparse.ArgumentParser):
     def parse(self, args: list[str]) -> dict[str, Any]:
         """Flags may stand anywhere among the positionals. After `--`, nothing is a flag."""
         end = args.index("--") if "--" in args else len(args)
+        for flag, then in pairwise(args[:end]):  # which would otherwise pass for a positional
+            if then.lower() in ("true", "false") and getattr(self._option_string_actions.get(flag), "nargs", 1) == 0:
+                raise SemdecError(f"{flag} takes no value.", "Pass it alone, or leave it out.")
         return vars(self.parse_intermixed_args([*args[:end], *map(_NoFlag, args[end + 1 :])]))
 
     def error(self, message: str) -> NoReturn:
@@ -56,7 +60,11 @@ class Parser(argparse.ArgumentParser):
     def _parse_optional(self, arg_string: str) -> Any:
         """argparse would take a problem such as -x+3=0 for a flag."""
         flag = arg_string.partition("=")[0]
-        if isinstance(arg_string, _NoFlag) or " " in flag or not (flag.startswith("--") or arg_string == "-h"):
+        if isinstance(arg_string, _NoFlag):
+            return None
+        if f"-{flag}" in self._option_string_actions:
+            self.error(f"unknown flag {flag}. Write -{flag}")
+        if " " in flag or not (flag.startswith("--") or arg_string == "-h"):
             return None
         check_known([flag.lstrip("-")], [known.lstrip("-") for known in self._option_string_actions])
         return super()._parse_optional(arg_string)

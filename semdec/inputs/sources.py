@@ -16,10 +16,10 @@ from semdec.inputs.arrow_files import (
 )
 from semdec.inputs.columns import Columns
 from semdec.inputs.csv_files import read_csv
+from semdec.inputs.in_memory import InMemory
 from semdec.inputs.json_files import read_json, starts_as_json
 from semdec.inputs.line_files import Pair, each_line, read_lines, read_pair, solution_lines
 from semdec.inputs.matrix_files import is_matrix, read_vectors, with_vectors
-from semdec.inputs.memory import InMemory
 from semdec.inputs.rows import Row, read_rows
 from semdec.inputs.text_files import COMPRESSIONS
 from semdec.settings.run import HUB_ID

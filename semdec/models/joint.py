@@ -1,4 +1,4 @@
-"""Everything that trains in one job, which is the decoder and for InfoNCE the aligner, and what it takes in."""
+"""All that trains in one job, which is the decoder and for InfoNCE the aligner, with their losses for each token."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from semdec.batches.fitting import fitted
+from semdec.batches.auto_settings import fitted
 from semdec.batches.mixture import Mixture
 from semdec.cluster.stopping import StopRequest
 from semdec.errors import SemdecError

@@ -14,7 +14,7 @@ import numpy as np
 from semdec.cluster.world import World, connected, find_world
 from semdec.errors import SemdecError
 from semdec.files import check_output, write_atomically
-from semdec.reports.comparison import SHOWN_PROBLEMS, Arm, Comparison
+from semdec.reports.arms import SHOWN_PROBLEMS, Arm, Comparison
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.page import SIGNATURE, page
 from semdec.saved.model_folder import BEST, LATEST, ModelInfo

@@ -25,8 +25,8 @@ from semdec.shards.storage import Location
 from semdec.training.ds_config import read_ds_config, with_precision
 from semdec.training.engine import Engine
 from semdec.training.optimizer import Flat
-from semdec.training.proof import proven
 from semdec.training.route import EAGER, Route, keep_compiled_code
+from semdec.training.route_check import proven
 from semdec.training.step import Objective
 
 _SHAPE = EncoderShape(Signal(32, 1), Signal(96, 1), Signal(96, 1), table_rows=4096)

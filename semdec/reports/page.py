@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from semdec.reports.comparison import Comparison
+from semdec.reports.arms import Comparison
 
 _CURVES = {
     "ce": "Training loss per token",

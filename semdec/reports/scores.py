@@ -12,7 +12,7 @@ from semdec.cluster.world import connected, find_world
 from semdec.files import check_output, write_atomically
 from semdec.inference.decoding import Answer
 from semdec.reports.evaluation import Evaluation
-from semdec.reports.measures import (
+from semdec.reports.formulas import (
     OVERLAPS,
     Interval,
     Overlap,

@@ -18,7 +18,7 @@ from xxhash import xxh3_64_hexdigest
 from semdec.batches.mixture import folder_and_share
 from semdec.errors import SemdecError, check_format, quoted, summary
 from semdec.files import write_atomically
-from semdec.frozen.suiting import differences
+from semdec.frozen.compatibility import differences
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.models.gains import NO_GAINS, with_standards

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import Field, fields, is_dataclass
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from semdec.errors import SemdecError
 
@@ -67,6 +67,10 @@ def converted(name: str, kind: Any, value: Any) -> Any:
         is_path = isinstance(x, os.PathLike) or (isinstance(x, str) and name in _PATHS)
         return os.path.expanduser(x) if is_path else x  # a shell leaves the ~ in --out=~/runs, and so does YAML
 
+    if isinstance(value, str) and not value and name in _PATHS:
+        raise SemdecError(f"--{name} is empty.", "Give it a value, or leave it out.")
+    if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
+        raise SemdecError(f"--{name} is {value}.", "It is no switch, so give it a value.")
     if kind == list[str] | None and value is not None:
         given = list(map(plain, value if isinstance(value, list | tuple) else [value])) or None
     else:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple
 from functools import cached_property
 from itertools import compress
+from tokenize import TokenError
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -155,7 +156,7 @@ class Split:
         try:
             np.lib.format.read_magic(start)
             _, _, dtype = np.lib.format.read_array_header_1_0(start)
-        except ValueError as error:
+        except (ValueError, TokenError) as error:
             raise damaged(folder / name, summary(error)) from error
         if dtype != INDEX:
             raise damaged(folder / name, "it is not an index of samples")
@@ -198,10 +199,10 @@ def read_indexes(folder: Location, counts: dict[str, int]) -> Iterator[np.ndarra
         for tar, content in zip(tars[start:], folder.read_ranges(ranges), strict=False):
             try:
                 index = np.load(io.BytesIO(content))
-            except (ValueError, EOFError) as error:
+            except (ValueError, EOFError, TokenError) as error:
                 raise damaged(folder / index_name(tar), summary(error)) from error
             if index.dtype != INDEX or len(index) != counts[tar] or not _is_plausible(index).all():
                 raise damaged(folder / index_name(tar), f"it does not list the manifest's {counts[tar]} samples")
-            if sizes[tar] < index[-1]["offset"] + index[-1]["size"]:
+            if len(index) and sizes[tar] < index[-1]["offset"] + index[-1]["size"]:
                 raise damaged(folder / tar, "it is cut short")
             yield index

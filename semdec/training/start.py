@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
+from semdec.batches.auto_settings import fitted
 from semdec.batches.feeder import Feeder
-from semdec.batches.fitting import fitted
 from semdec.batches.mixture import Mixture
 from semdec.batches.reader import Reader
 from semdec.batches.stream import BatchStream
@@ -28,12 +28,12 @@ from semdec.shards.manifest import Manifest
 from semdec.training.ds_config import read_ds_config, with_precision
 from semdec.training.engine import Engine
 from semdec.training.optimizer import warmup_steps
-from semdec.training.proof import proven
-from semdec.training.proposal import Proposal, target_counts
 from semdec.training.route import EAGER, Route, keep_compiled_code
+from semdec.training.route_check import proven
 from semdec.training.run_folder import claim
+from semdec.training.sampled_softmax import Proposal, target_counts
 from semdec.training.saver import Saver, remember_places
-from semdec.training.standards import measure_standards
+from semdec.training.standardizing import measure_standards
 from semdec.training.step import Objective
 from semdec.training.tracking import Callback, Tracker
 from semdec.training.validation import Validator

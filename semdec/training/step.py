@@ -24,8 +24,8 @@ from semdec.models.joint import JointModel
 from semdec.settings.run import TrainConfig
 from semdec.training.infonce import InfoNCE, texts_of
 from semdec.training.optimizer import Flat
-from semdec.training.proposal import Proposal
 from semdec.training.route import EAGER, Route
+from semdec.training.sampled_softmax import Proposal
 
 
 @dataclass

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from benchmarks.workload import PROFILES, SIZES, lengths
 from semdec.batches.assignment import assign, micro_batches
+from semdec.batches.auto_settings import fitted
 from semdec.batches.capacity import Capacity, lengths_of
-from semdec.batches.fitting import fitted
 from semdec.models.flops import Flops
 from semdec.settings.run import Config, ModelConfig, TrainConfig
 from semdec.shards.split import ENTRY

@@ -13,7 +13,7 @@ from semdec.cli.parser import Parser
 from semdec.cluster.world import World
 from semdec.settings.flags import from_values
 from semdec.settings.run import TrainConfig
-from semdec.training.configure import PRESETS
+from semdec.training.configure import PRESETS, layered, run_config
 from semdec.training.ds_config import read_ds_config
 from tests.oracle.step import read_split
 from tests.support import ROOT, TINY, curve, flags, metrics, refusal, semdec, train, train_flags
@@ -51,6 +51,7 @@ def test_help_imports_neither_torch_nor_deepspeed(command):
         ({"data": "no/shards"}, "semdec-prep build"),
         ({"deepspeed": "no.json"}, "no.json"),
         ({"config": "no.yaml"}, "no.yaml"),
+        ({"init_from": ""}, "--init_from is empty"),
     ],
 )
 def test_a_bad_setting_is_refused_before_anything_is_written(shards, tmp_path, capsys, setting, expected):
@@ -107,6 +108,10 @@ def test_running_out_of_gpu_memory_names_the_flag_that_helps(shards, tmp_path, c
         ("train: {steps: 5", "cannot read"),
         ("- small", "not a YAML mapping"),
         ("out: !!python/name:os.system", "cannot read"),
+        ("train: {lr: 1}\ntrain: {lr: 2}", "sets train.lr twice"),
+        ("train: schedule.yaml", "train is not a YAML mapping"),
+        ("stepz:", "unknown flag --stepz"),
+        ("train: {sampled_rows: true}", "--train.sampled_rows is"),
         ("config: my.yaml", "is no preset"),
         ("trust_remote_code: true", "Pass it as a flag"),
     ],
@@ -122,6 +127,37 @@ def test_a_config_file_may_build_on_a_preset_and_hold_a_commands_other_flags(sha
     semdec("plan", "--data", shards, "--config=small", "--model.nhead=2", "--cluster.gpus_per_node=2")
     lines = capsys.readouterr().out.splitlines()
     assert lines[: len(lines) // 2] == lines[len(lines) // 2 :]
+
+
+@pytest.mark.parametrize("folder", ["1.10", "010", "2024_06_01", "2024-13-01", "no"])
+def test_a_config_files_text_stays_text_and_its_repeated_sections_add_up(tmp_path, folder):
+    (tmp_path / "my.yaml").write_text(f"out: {folder}\ntrain: {{lr: 1e-3}}\ntrain: {{compile: no}}")
+    config = run_config(layered({"config": tmp_path / "my.yaml"}))
+    assert (config.out, config.train.lr, config.train.compile) == (folder, 0.001, False)
+
+
+def test_a_preset_gives_way_to_the_run_that_init_from_names_and_a_file_does_not(run, tmp_path):
+    (tmp_path / "my.yaml").write_text("config: small\nmodel: {dropout: 0.3}")
+    config = run_config(layered({"config": tmp_path / "my.yaml", "init_from": run, "out": tmp_path}))
+    assert (config.model.d_model, config.model.head, config.train.infonce_weight) == (32, "tied", 0.5)
+    assert (config.model.dropout, config.train.optimizer) == (0.3, "muon")
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["generate", "run", "--best", "false", "fox"], "--best takes no value"),
+        (["generate", "run", "-beams", "5", "fox"], "Write --beams"),
+        (["generate", "run", "--file", ROOT / "LICENSE", ROOT / "README.md"], "several files follow --file"),
+    ],
+)
+def test_a_stray_word_is_not_answered_as_a_problem(capsys, args, cause):
+    assert cause in refusal(capsys, semdec, *args)
+
+
+def test_a_bare_deepspeed_flag_keeps_the_file_before_it(shards, tmp_path, capsys):
+    flags = "--deepspeed_config=no.json", *train_flags(shards, tmp_path), "--deepspeed"
+    assert "no.json" in refusal(capsys, semdec, "train", *flags)
 
 
 def test_the_checkouts_deepspeed_file_has_the_default_settings():

@@ -145,7 +145,7 @@ def plain_run(run, shards, follows=False):
     from semdec.models.joint import JointModel
     from semdec.shards.manifest import Manifest
     from semdec.training.configure import layered, run_config
-    from semdec.training.proposal import Proposal
+    from semdec.training.sampled_softmax import Proposal
 
     config = run_config(layered({"config": run / "config.yaml"}))
     train, shape = config.train, json.loads((shards / "manifest.json").read_text())["encoder"]["shape"]

@@ -6,7 +6,7 @@ import pytest
 import sacrebleu
 
 from semdec import load
-from semdec.reports.measures import Overlap, final_answer
+from semdec.reports.formulas import Overlap, final_answer
 from tests.support import MINILM, MODERN, build, scores, semdec, train, write_jsonl
 
 LEARNED = MODERN | {"train.steps": 60, "train.lr": 0.02, "train.batch_size": 2, "train.infonce_weight": 0}

@@ -4,7 +4,7 @@ import torch
 
 from semdec.hashing import hashed
 from semdec.inference.decoding import _draw
-from semdec.reports.measures import effective_rank, final_answer, hit_rate, mean_over_seeds, ratio, retrieval_ranks
+from semdec.reports.formulas import effective_rank, final_answer, hit_rate, mean_over_seeds, ratio, retrieval_ranks
 from semdec.settings.using import Decoding
 
 

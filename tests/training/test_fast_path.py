@@ -132,7 +132,7 @@ def test_just_the_steps_before_a_damaged_sample_are_taken_and_saved(fast, shards
     with split.file_of(entry["number"]).local.open("r+b") as file:
         file.seek(entry["offset"])
         file.write(b"damage")
-    with patch("semdec.training.standards._SAMPLES", 1):  # as in a set so large that its start does not meet it
+    with patch("semdec.training.standardizing._SAMPLES", 1):  # as in a set so large that its start does not meet it
         assert "is damaged" in refusal(capsys, partial(fast, replays=False), copy, tmp_path / "run")
     assert saved_steps(tmp_path / "run") == [step - 1]
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from semdec.batches.mixture import Mixture
 from semdec.cluster.world import World
 from semdec.saved.checkpoint import checkpoint_path
-from semdec.training import proposal
-from semdec.training.proposal import Proposal, target_counts
+from semdec.training import sampled_softmax
+from semdec.training.sampled_softmax import Proposal, target_counts
 from tests.oracle.step import plain_chances, plain_run, read_split
 from tests.ranks import train_on
 from tests.support import DROPOUT, assert_same_curve, curve, metrics, scores, semdec, train
@@ -54,7 +54,7 @@ def test_the_counts_are_of_all_labels_or_of_evenly_spaced_samples_however_they_a
 
     labels = np.concatenate([sample["target.npy"][1:] for sample in read_split(shards, "train")])
     assert counts(shards).tolist() == np.bincount(labels, minlength=400).tolist()
-    monkeypatch.setattr(proposal, "_COUNTED_TOKENS", len(labels) // 3)
+    monkeypatch.setattr(sampled_softmax, "_COUNTED_TOKENS", len(labels) // 3)
     assert counts(shards).sum() == pytest.approx(len(labels) / 3, rel=0.4)
     assert counts(shards).tolist() == counts(live_shards).tolist()
 

@@ -5,17 +5,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from tqdm import tqdm
 
 import semdec
 from semdec.inputs.columns import Columns
-from semdec.inputs.memory import InMemory
+from semdec.inputs.in_memory import InMemory
 from semdec.inputs.sources import read_input
 from tests.support import make_rows, write_jsonl
 
 ROWS = make_rows(12)
 FORMS = {
     "list": list,
-    "generator": iter,
+    "generator": lambda rows: tqdm(iter(rows), disable=True),
     "columns": lambda rows: {key: [row[key] for row in rows] for key in rows[0]},
     "DataFrame": lambda rows: pd.DataFrame(rows, index=range(len(rows), 0, -1)),
     "Dataset": lambda rows: datasets.Dataset.from_list(rows[::-1]).select(range(len(rows))[::-1]),
@@ -73,7 +74,10 @@ def test_a_datasets_transform_is_applied():
         (7, "is a int"),
         ([], "has no rows"),
         (["a.jsonl", "b.jsonl"], "row 1 is a str"),
-        ({"problem": "q", "solution": "a"}, "not all of its values are lists"),
+        ({"problem": "q", "solution": "a"}, "column 'problem' of it is a str"),
+        ({"problem": ["q", "r"], "solution": {"a", "b"}}, "is a set"),
+        ({"problem": pd.DataFrame({"q": ["q"]}), "solution": ["a"]}, "is a DataFrame"),
+        (pd.Series(["a text", "another"]), "row 1 is a str"),
         ({"problem": ["q"], "solution": ["a", "b"]}, "columns of 1 and of 2 rows"),
         (datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)), "holds the splits train"),
         (pd.DataFrame([["q", "a", "b"]], columns=["problem", "solution", "solution"]), "two columns of one name"),

@@ -10,7 +10,7 @@ import numpy as np
 
 from semdec.inference.decoding import Answer
 from semdec.reports.evaluation import Evaluation
-from semdec.reports.measures import OVERLAPS, Interval, Overlap, bootstrap, hit_rate, mean_over_seeds, retrieval_ranks
+from semdec.reports.formulas import OVERLAPS, Interval, Overlap, bootstrap, hit_rate, mean_over_seeds, retrieval_ranks
 from semdec.settings.using import Decoding
 from semdec.shards.samples import Text
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from semdec.batches.assignment import assign_batch, micro_batches
-from semdec.batches.fitting import fitted
+from semdec.batches.auto_settings import fitted
 from semdec.batches.mixture import Mixture
 from semdec.errors import counted
 from semdec.models.flops import Flops

@@ -1,7 +1,7 @@
 """Rows that a Python program holds: a `datasets.Dataset`, a DataFrame, a dict of columns, or dicts of rows."""
 
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,8 @@ class InMemory:
             raise SemdecError(f"{name} is a {type(rows).__name__}.", _REMEDY)
         if isinstance(rows, Mapping):
             _check_columns(rows, name)
-        return InMemory(name, list(rows) if isinstance(rows, Iterator) else rows)  # a build reads them twice
+        is_lasting = _has_columns(rows) or isinstance(rows, Sequence) or hasattr(rows, "with_format")
+        return InMemory(name, rows if is_lasting else list(rows))  # a build reads them twice
 
     @property
     def is_arrow(self) -> bool:
@@ -38,7 +39,7 @@ class InMemory:
 
     def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
         rows = self.rows
-        if hasattr(rows, "items"):  # a DataFrame or a dict, of columns
+        if _has_columns(rows):
             columns = {key: getattr(column, "array", column) for key, column in rows.items()}
             if len(columns) < len(rows.keys()):
                 raise SemdecError(f"{self.name} has two columns of one name.", "Rename one of them.")
@@ -49,11 +50,18 @@ class InMemory:
             yield f"{self.name}, row {number}", _plain(row)
 
 
+def _has_columns(rows: Any) -> bool:
+    """A dict, or a DataFrame."""
+    return isinstance(rows, Mapping) or hasattr(rows, "itertuples")
+
+
 def _check_columns(columns: Mapping[Any, Any], name: str) -> None:
     if any(hasattr(column, "column_names") for column in columns.values()):
         raise SemdecError(f"{name} holds the splits {', '.join(columns)}.", "Give one of them, and another as `val`.")
-    if any(isinstance(column, str | Mapping) or not hasattr(column, "__len__") for column in columns.values()):
-        raise SemdecError(f"{name} is a dict, and not all of its values are lists.", _REMEDY)
+    for key, column in columns.items():
+        is_array = getattr(column, "ndim", 0) and hasattr(column, "__array__") and not _has_columns(column)
+        if isinstance(column, str | bytes) or not (is_array or isinstance(column, Sequence)):
+            raise SemdecError(f"column {key!r} of {name} is a {type(column).__name__}.", "Give a list or an array.")
     if len(lengths := sorted(set(map(len, columns.values())))) > 1:
         raise SemdecError(f"{name} has columns of {lengths[0]:,} and of {lengths[-1]:,} rows.", "Make them equal.")
 
