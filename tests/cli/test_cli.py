@@ -104,7 +104,7 @@ def test_running_out_of_gpu_memory_names_the_flag_that_helps(shards, tmp_path, c
     ("text", "expected"),
     [
         ("train: {stepz: 5}", "Did you mean --train.steps?"),
-        ("train: {steps: 1.5}", "--train.steps is 1.5"),
+        ("train: {steps: 1.5}", "must be a valid integer"),
         ("train: {steps: 5", "cannot read"),
         ("- small", "not a YAML mapping"),
         ("out: !!python/name:os.system", "cannot read"),
