@@ -7,7 +7,7 @@ from benchmarks.measure import DEVICE, clock, in_turns, spread
 from benchmarks.step import plain_twin
 from benchmarks.workload import lengths, random_table
 from semdec.frozen.vocabulary import TokenIds
-from semdec.inference.decoding import decode
+from semdec.inference.answers import decode
 from semdec.models.layout import unpadded
 from semdec.settings.using import Decoding
 

@@ -7,7 +7,7 @@ from semdec.errors import SemdecError
 
 if TYPE_CHECKING:
     from semdec.api import build, compare, evaluate, train
-    from semdec.inference.decoding import Answer
+    from semdec.inference.answers import Answer
     from semdec.inference.model import TrainedModel, load
     from semdec.inference.standalone import DecoderNoConditioning, SemanticConditionedDecoder
     from semdec.models.y_encoder import YEncoder
@@ -28,7 +28,7 @@ __all__ = [
 
 # Imported on first use, so that `semdec --help` does not wait for torch.
 _HOMES = {
-    "Answer": "semdec.inference.decoding",
+    "Answer": "semdec.inference.answers",
     "DecoderNoConditioning": "semdec.inference.standalone",
     "SemanticConditionedDecoder": "semdec.inference.standalone",
     "TrainedModel": "semdec.inference.model",

@@ -75,6 +75,21 @@ class Vocabulary:
             thinking, solution = ids[:at], ids[at + width :]
         return self._tokenizer.decode(thinking, False), self._tokenizer.decode(solution, False)
 
+    def without_open_marker(self, ids: list[int]) -> list[int]:
+        """Without the last ids if they may be the start of the marker."""
+        lengths = (n for n in range(len(self._marker) - 1, 0, -1) if ids[-n:] == self._marker[:n])
+        return ids[: len(ids) - next(lengths, 0)]
+
+    def starts(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of these beginnings of answers."""
+        found = self._plain.ids(texts)
+        for text, ids in zip(texts, found, strict=True):
+            if ids and self._unknown in ids:
+                raise SemdecError(f"the model's tokenizer cannot write the start {text[:40]!r}.", "Give another.")
+            if len(ids) >= self.max_tokens:
+                raise SemdecError(f"a start is past the model's limit of {self.max_tokens} tokens.", "Shorten it.")
+        return found
+
     def as_written(self, texts: Sequence[str], cut: bool = False) -> list[str]:
         """What is left of each text after the tokenizer and, if `cut`, the limit: all that a decoder could write."""
         limit = self.max_tokens - 1 if cut else None

@@ -2,7 +2,7 @@
 
 import logging
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -30,7 +30,7 @@ It stays with that tensor as the attribute `semdec_origin`, in types that `torch
 """
 
 
-def listed(texts: Texts, kind: str = "problem") -> list[str]:
+def listed(texts: Texts, kind: str = "problem", strip: bool = True) -> list[str]:
     is_table = isinstance(texts, Mapping) or hasattr(texts, "columns")  # which would give its columns' names
     if is_table or not np.iterable(texts):
         raise SemdecError(
@@ -42,16 +42,31 @@ def listed(texts: Texts, kind: str = "problem") -> list[str]:
             remedy = "Give a text, or leave it out. Features go to `decode`."
             raise SemdecError(f"{kind} {number} is {reprlib.repr(text)}.", remedy)
         check_text(text, f"{kind} {number}")
-    return [stripped(text) for text in found]
+    return [stripped(text) for text in found] if strip else found
 
 
-def checked(texts: list[str], tokenized: list[Tokenized], kind: str) -> list[np.ndarray]:
-    for number, (text, (ids, cut)) in enumerate(zip(texts, tokenized, strict=True), 1):
+def checked(texts: list[str], tokenized: list[Tokenized], kind: str, places: Sequence[str] = ()) -> list[np.ndarray]:
+    """Messages name a text by its place, or else by its kind and number."""
+    for at, (text, (ids, cut)) in enumerate(zip(texts, tokenized, strict=True)):
+        name = places[at] if places else f"{kind} {at + 1}"
         if not text or not len(ids):
-            raise SemdecError(f"{kind} {number} is empty.", "Leave it out.")
+            raise SemdecError(f"{name} is empty.", "Leave it out.")
         if cut:
-            log.warning(f"{kind} {number} is cut to the model's limit of {len(ids)} tokens.")
+            log.warning(f"{name} is cut to the model's limit of {len(ids)} tokens.")
     return [ids for ids, _ in tokenized]
+
+
+def stops_and_starts(stop: Texts | None, start: Texts | None, problems: int) -> tuple[list[str], list[str]]:
+    """The stop texts, and a start for each problem."""
+    stops = listed(() if stop is None else stop, "stop text", strip=False)
+    starts = listed("" if start is None else start, "start", strip=False)
+    if "" in stops:
+        raise SemdecError("a stop text is empty.", "Leave it out.")
+    if len(starts) not in (1, problems):
+        raise SemdecError(f"there are {problems} problems and {len(starts)} starts.", "Give one for all, or for each.")
+    if clash := next((stop for stop in stops for start in starts if stop in start), None):
+        raise SemdecError(f"a start holds the stop text {clash!r}.", "Leave it out of one of them.")
+    return stops, starts * problems if len(starts) == 1 else starts
 
 
 def spans(count: int, batch_size: int, label: str) -> Iterator[slice]:

@@ -1,43 +1,91 @@
-"""`semdec generate`: answers to the problems of a command line and of a file."""
+"""`semdec generate`: answers to the problems of a command line, a file or a pipe."""
 
 import logging
-from contextlib import ExitStack
-from dataclasses import asdict, replace
-from typing import Any
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
 
 from semdec.errors import SemdecError
-from semdec.inference.decoding import Answer
-from semdec.inference.model import fitted_problems, load
+from semdec.inference.answers import Answer
+from semdec.inference.model import Problems, TrainedModel, load
 from semdec.inputs.columns import Columns
-from semdec.inputs.pipes import spooled
+from semdec.inputs.pipes import arriving_problems, is_pipe
+from semdec.inputs.rows import Row
 from semdec.inputs.sources import read_problems
 from semdec.settings.using import GenerateConfig
+from semdec.shards.samples import Text
 
 log = logging.getLogger("semdec")
 
 
 def answer_all(
-    run: str, texts: list[str], settings: GenerateConfig, columns: Columns, trust_remote_code: bool
-) -> list[tuple[str, Answer]]:
-    """Each answer beside its problem, or the place of its features. A blank line gets an empty one."""
-    with ExitStack() as cleanup:
-        columns = replace(columns, needs_solution=False)
-        rows = [*read_problems(spooled(settings.file, columns, cleanup), columns)] if settings.file else []
-    features = [row.features.arrays() for row in rows if row.features]
-    if features and texts:
+    run: str, texts: list[str], settings: GenerateConfig, columns: Columns, trust_remote_code: bool, streams: bool
+) -> Iterator[tuple[str, Answer | Iterator[str]]]:
+    """Each answer beside its problem, or the place of its features. A blank line gets an empty one.
+
+    If it `streams`, a problem that comes alone gets its answer in pieces.
+    """
+    columns, file = replace(columns, needs_solution=False), settings.file
+    given = [Row(Text(text, "", ""), f"problem {number}") for number, text in enumerate(texts, 1)]
+    if blank := next((row for row in given if not row.text.problem.strip()), None):
+        raise SemdecError(f"{blank.where} is empty.", "Leave it out.")
+    rows = list(read_problems(file, columns)) if file and not is_pipe(file) else []
+    if texts and any(row.features for row in rows):
         raise SemdecError("there are both texts and features to answer.", "Give them in two commands.")
-    problems = texts + [row.where if row.features else row.text.problem for row in rows]
-    if not texts and not any(problems):
-        raise SemdecError("there is no problem to answer.", "Give some in quotes, or a --file with one on each line.")
+    piped = arriving_problems(file, columns) if file and is_pipe(file) else None
+    no_problem = SemdecError(
+        "there is no problem to answer.", "Give some in quotes, or a --file with one on each line."
+    )
+    if not piped and not any(map(_is_problem, given + rows)):
+        raise no_problem
 
     model = load(run, trust_remote_code=trust_remote_code, best=settings.best, precision=settings.precision)
-    options: dict[str, Any] = asdict(settings.decoding()) | {"batch_size": settings.batch_size, "seed": settings.seed}
-    if features:
-        a, b = ([row[role] for row in features if role in row] for role in ("data_a", "data_b"))
-        answers = model.decode(a or None, b or None, **options)
-    else:
-        answers = model.generate(texts + fitted_problems(model, [row for row in rows if row.text.problem]), **options)
-    if unfinished := sum(not answer.finished for answer in answers):
-        log.warning(f"{unfinished} of {len(answers)} answers reached the token limit before their end.")
-    written, empty = iter(answers), Answer("", "", True, 0.0)
-    return [(one, next(written) if one else empty) for one in problems for _ in range(settings.num_answers)]
+    session = _Session(model, settings if settings.seed is not None else replace(settings, seed=secrets.randbits(63)))
+    for group in chain([[row] for row in given] if streams else [given], [rows], piped or ()):
+        if streams and len(group) == 1 and group[0].text.problem and not group[0].features:
+            yield group[0].text.problem, session.stream(group)
+        else:
+            yield from session.write(group)
+    if not session.finished:
+        raise no_problem
+    if unfinished := session.finished[False]:
+        log.warning(f"{unfinished} of {session.finished.total()} answers reached the token limit before their end.")
+
+
+class _Session:
+    """Rows get the answers that they would get in one call, however they are grouped."""
+
+    def __init__(self, model: TrainedModel, settings: GenerateConfig) -> None:
+        self._model, self._settings, self.finished = model, settings, Counter[bool]()
+        self._options = settings.stop, settings.start, Counter[int]()
+
+    def write(self, rows: list[Row]) -> Iterator[tuple[str, Answer]]:
+        settings, real, answers = self._settings, list(filter(_is_problem, rows)), []
+        if real:
+            answers = self._model._write(self._problems(real), settings.decoding(), settings.batch_size, *self._options)
+        self.finished.update(answer.finished for answer in answers)
+        written, empty = iter(answers), Answer("", "", True, 0.0)
+        for row in rows:
+            for _ in range(settings.num_answers):
+                yield row.where if row.features else row.text.problem, next(written) if _is_problem(row) else empty
+
+    def stream(self, rows: list[Row]) -> Iterator[str]:
+        answer = yield from self._model._stream(self._problems(rows), self._settings.decoding(), *self._options)
+        self.finished[answer.finished] += 1
+
+    def _problems(self, rows: list[Row]) -> Problems:
+        """As a build would keep them: a long conversation loses its oldest turns."""
+        if features := [row.features.arrays() for row in rows if row.features]:
+            a, b = ([row[role] for row in features if role in row] for role in ("data_a", "data_b"))
+            return self._model._of_features(a or None, b or None)
+        texts = [self._model._source.latest(row.turns) if row.turns else row.text.problem for row in rows]
+        for row, text in zip(rows, texts, strict=True):
+            if text != row.text.problem:
+                log.warning(f"{row.where} loses its oldest turns to the model's limit.")
+        return self._model._of_problems(texts, [row.where for row in rows])
+
+
+def _is_problem(row: Row) -> bool:
+    return bool(row.features or row.text.problem)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from semdec.frozen.source import FrozenEncoder, measure_features, shape_of
 from semdec.frozen.vocabulary import TokenIds, special_ids, table_of
-from semdec.inference.decoding import decode
+from semdec.inference.writer import Request, Writer
 from semdec.models.decoder import Context, Decoder, evaluating
 from semdec.models.dropout import Dropout, rings_for
 from semdec.models.gains import Gains, with_standards
@@ -80,7 +80,7 @@ class _Standalone(Decoder):
             with evaluating(self):
                 context = self._context(input_ids, attention_mask)
                 head = self.head(self._table(), len(rows) * max_new_tokens)
-                rows = [answer.ids for (answer,) in decode(self, context, head, ids, decoding, keys)]
+                rows = [answer.ids for (answer,) in Writer(self, head, ids).write(Request(context, decoding, keys))]
         longest, pad = max(map(len, rows)), self.eos_id if self.pad_id is None else self.pad_id
         return input_ids.new_tensor([[self.bos_id, *row] + [pad] * (longest - len(row)) for row in rows])
 

@@ -1,124 +1,160 @@
-"""The decoder one token at a time, with a KV cache."""
+"""The decoding loop. The host gives the device step after step, and now and then takes the searches that are done."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from semdec.device.packed import slots_of, starts_of, to_device
+from semdec.device.kernels import fast_kernels
+from semdec.device.packed import to_device
 from semdec.errors import DIVERGED, SemdecError
 from semdec.frozen.vocabulary import TokenIds
-from semdec.models.attention import rotated
+from semdec.inference.choosing import Chooser
+from semdec.inference.replaying import Replayer
+from semdec.inference.search import Searches
 from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Head
-from semdec.models.layers import Layer
-from semdec.models.layout import Layout
+from semdec.settings.using import Decoding
 
-_FIRST_CAPACITY = 32
+_FIRST_ROOM = 32
+_SAMPLES_AT_ONCE = 32  # or one for each problem, if those are more. Each has a copy of its problem's memory
+_LOOK_EVERY = 8  # tokens. On a GPU a look waits for the device, and elsewhere only a search for stop texts costs time
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    ids: tuple[int, ...]
+    totals: tuple[float, ...]
+    """The log-probability up to each."""
+
+
+@dataclass(frozen=True)
+class Request:
+    context: Context
+    decoding: Decoding
+    seeds: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """(problems, num_answers), for sampling."""
+    starts: Sequence[Sequence[int]] = ()
+    """The ids that each problem's answers must begin with."""
+    has_stopped: Callable[[Sequence[int]], bool] | None = None
+    """Whether an answer of these ids need not go on. Beams are not asked."""
+
+
+@contextmanager
+def _computing() -> Iterator[None]:
+    try:
+        with torch.no_grad(), fast_kernels():
+            yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        remedy = "Pass a lower --batch_size (in Python, batch_size), or ask for fewer beams."
+        raise SemdecError("memory ran out while writing answers.", remedy) from error
 
 
 class Writer:
-    """It has `copies` rows for each problem of the context, side by side."""
+    """Threads may share it. If it is for `many` answers, it spends a moment to make them faster.
 
-    def __init__(self, decoder: Decoder, context: Context, head: Head, copies: int, ids: TokenIds) -> None:
-        self._decoder, self._table, self._score = decoder, head.table, _scorer(decoder, context, head)
-        self._rows = _Rows(np.repeat(np.arange(context.layout.count), copies), head.table.device)
-        self._position = self._rows.owners.new_zeros(())
-        self._count, self._controls = ids.count, self._position.new_tensor(ids.controls)
-        self._layers = [_CachedLayer(layer, context, self._rows) for layer in decoder.layers]
-        if context.prefix is not None:
-            self._advance(context.prefix[self._rows.owners])
+    On a GPU it then pads to a few shapes, and replays a graph for each. On a CPU it makes a `Shortlist`.
+    """
 
-    def next(self, latest: list[int]) -> Tensor:
-        """Each row's log-probabilities (N, V) after one more token. No control token has any."""
-        hidden = self._advance(self._decoder.embed(self._position.new_tensor(latest), self._position, self._table))
-        self._position = self._position + 1
-        if not hidden.isfinite().all():
-            raise SemdecError("the model has diverged: its output is not finite.", DIVERGED)
-        return self._score(hidden, self._rows).index_fill_(1, self._controls, -torch.inf)[:, : self._count]
+    def __init__(self, decoder: Decoder, head: Head, ids: TokenIds, many: bool = False) -> None:
+        self._device = head.table.device
+        replays = many and has_graphs(self._device)
+        self._chooser = Chooser(decoder, head, ids, shortlists=many and not replays)
+        self._replayer = Replayer(self._chooser) if replays else None
 
-    def keep(self, rows: list[int]) -> None:
-        """Go on from these rows, which stay in the order of their problems."""
-        self._rows, kept = _Rows(self._rows.on_host[rows], self._table.device), self._position.new_tensor(rows)
-        for layer in self._layers:
-            layer.keep(kept, self._rows)
+    def write(self, request: Request) -> list[list[Hypothesis]]:
+        """Each problem's answers. One ends at its EOS, after `max_new_tokens`, or at the decoder's last position."""
+        problems, wanted = request.context.layout.count, request.decoding.num_answers
+        each, size = wanted if request.decoding.temperature else 1, max(problems, _SAMPLES_AT_ONCE)
+        numbers, found = np.arange(problems * each), dict[int, list[Hypothesis]]()
+        for start in range(0, len(numbers), size):
+            found |= self._search(request, numbers[start : start + size], each)
+        return [[one for at in own for one in found[at]][:wanted] for own in numbers.reshape(-1, each).tolist()]
 
-    def _advance(self, x: Tensor) -> Tensor:
-        turns = self._decoder.turns(self._position.new_full((), self._layers[0].length))
-        for layer in self._layers:
-            x = layer(x, turns)
-        return self._decoder.last_norm(x)
+    def stream(self, request: Request) -> Iterator[list[int]]:
+        """The ids of the first problem's answer, after each one. There must be one beam."""
+        searches, _ = self._begin(request, np.arange(1), 1)
+        for place in count(1):
+            searches = self._steps(searches, request, place, 1)
+            if searches.done.item():
+                yield list(self._answers(searches, np.arange(1))[0][0].ids)
+                return
+            yield searches.tokens[0, 2 : place + 2, 0].tolist()
+
+    def _search(self, request: Request, numbers: np.ndarray, each: int) -> dict[int, list[Hypothesis]]:
+        """The answers of the searches that have these numbers. A problem has `each` in a row."""
+        wanted = np.arange(self._rounded(len(numbers))) < len(numbers)
+        numbers, place, found = np.resize(numbers, len(wanted)), 1, dict[int, list[Hypothesis]]()
+        searches, last = self._begin(request, numbers, each)
+        every = 1 if self._device.type == "cpu" and not self._replayer else _LOOK_EVERY
+        while wanted.any():
+            steps, room = min(every - place % every, last + 1 - place), searches.room
+            searches, place = self._steps(searches, request, place, steps), place + steps
+            going = wanted & ~searches.done.cpu().numpy()
+            if request.has_stopped and request.decoding.beams == 1 and place % _LOOK_EVERY == 0:
+                stopped = list(map(request.has_stopped, searches.tokens[:, 2 : place + 1, 0].tolist()))
+                searches.limit.masked_fill_(to_device(np.array(stopped), self._device), 0)
+
+            # Searches that are done leave. Each size needs a graph of its own, so with those they wait for a new room.
+            size = self._rounded(int(going.sum()))
+            if not size or (size < len(going) and (not self._replayer or searches.room > room)):
+                done = np.flatnonzero(wanted & ~going)
+                found |= zip(numbers[done].tolist(), self._answers(searches, done), strict=True)
+                movers = size + np.flatnonzero(going[size:])
+                holes = np.flatnonzero(~going)[: len(movers)]
+                searches = searches.shrunk(size, *(to_device(x, self._device) for x in (holes, movers)))
+                numbers[holes], going[holes] = numbers[movers], True
+                numbers, wanted = numbers[:size], going[:size]
+        return found
+
+    @_computing()
+    def _begin(self, request: Request, numbers: np.ndarray, each: int) -> tuple[Searches, int]:
+        """The searches, and the most tokens that any may write."""
+        context, decoder, problems = request.context, self._chooser.decoder, numbers // each
+        starts = [request.starts[problem] if request.starts else () for problem in problems.tolist()]
+        lengths, positions = np.array(list(map(len, starts))), decoder.pos_embed.num_embeddings
+        limits = np.minimum(lengths + min(request.decoding.max_new_tokens or positions, positions), positions)
+        given = np.full((len(starts), _power_of_two(max(_FIRST_ROOM, int(lengths.max()) + 2))), -1)
+        for row, start in zip(given, starts, strict=True):
+            row[1 : 2 + len(start)] = self._chooser.ids.bos, *start
+        seeds = request.seeds.ravel()[numbers].astype(np.int64) if request.decoding.temperature else numbers
+        rows = _power_of_two(max(_FIRST_ROOM, context.layout.longest)) if self._replayer else context.layout.longest
+        inputs = (to_device(x, self._device) for x in (problems, given, limits, seeds.copy()))
+        return Searches.of(decoder, context, rows, request.decoding.beams, *inputs), int(limits.max())
+
+    @_computing()
+    def _steps(self, searches: Searches, request: Request, place: int, steps: int) -> Searches:
+        """From this place on."""
+        if place + steps >= searches.room:
+            searches = searches.grown(2 * searches.room)
+        longest_start = max(map(len, request.starts), default=0)
+        if not (self._replayer and place > longest_start and self._replayer.steps(searches, request.decoding, steps)):
+            for at in range(place, place + steps):
+                searches.step(self._chooser, request.decoding, at + 1, has_given=at <= longest_start)
+        return searches
+
+    def _answers(self, searches: Searches, which: np.ndarray) -> list[list[Hypothesis]]:
+        found = []
+        for beams in searches.answers(to_device(which, self._device)).cpu().numpy():
+            if beams[0, 0, 0] < 0:
+                raise SemdecError("the model has diverged: its output is not finite.", DIVERGED)
+            # With more beams than there are possible answers, the best stands in for those that are missing.
+            own = ((ids, totals) if ids[0] >= 0 else beams[0] for ids, totals in beams)
+            found.append([Hypothesis(tuple(i[i >= 0].astype(int).tolist()), tuple(t[i >= 0].tolist())) for i, t in own])
+        return found
+
+    def _rounded(self, searches: int) -> int:
+        return _power_of_two(searches) if self._replayer and searches else searches
 
 
-def likeliest(decoder: Decoder, context: Context, head: Head, hidden: Tensor, layout: Layout) -> Tensor:
-    """(N,): the likeliest token after each hidden state."""
-    score, owners, device = _scorer(decoder, context, head), layout.owners.cpu().numpy(), hidden.device
-    parts = (slice(start, start + 128) for start in range(0, len(owners), 128))
-    return torch.cat([score(hidden[part], _Rows(owners[part], device)).argmax(1) for part in parts])
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
-class _Rows:
-    """Which problem each row belongs to. A problem's rows attend together, so that its memory is held only once."""
-
-    def __init__(self, owners: np.ndarray, device: torch.device) -> None:
-        problems, counts = np.unique(owners, return_counts=True)
-        slots, real = slots_of(starts_of(counts), counts)
-        self.on_host, self.owners, self.problems = owners, to_device(owners, device), to_device(problems, device)
-        self._slots, self._real = to_device(slots, device), to_device(np.flatnonzero(real), device)
-
-    def by_problem(self, x: Tensor) -> Tensor:
-        """(N, ...) to (problems, most rows of one, ...)."""
-        return x[self._slots]
-
-    def by_row(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1)[self._real]
-
-
-class _CachedLayer:
-    """A decoder layer that takes one token per row and remembers the earlier ones."""
-
-    def __init__(self, layer: Layer, context: Context, rows: _Rows) -> None:
-        self.layer, self.length, self.rows = layer, 0, rows
-        padded = [context.layout.padded(x) for x in layer.multihead_attn.keys_and_values(context.memory)]
-        self.memory = tuple(x.transpose(1, 2).contiguous() for x, _ in padded)
-        self.memory_mask = padded[0][1][:, None, None]
-        _, heads, _, width = self.memory[0].shape
-        self.cache = context.memory.new_empty(2, len(rows.owners), heads, _FIRST_CAPACITY, width)
-
-    def __call__(self, x: Tensor, turns: Tensor | None) -> Tensor:
-        return self.layer(x, rotated(self._to_self, turns), self._to_memory, self.memory)
-
-    def keep(self, kept: Tensor, rows: _Rows) -> None:
-        if len(rows.problems) < len(self.rows.problems):
-            left = torch.searchsorted(self.rows.problems, rows.problems)
-            self.memory, self.memory_mask = tuple(x[left] for x in self.memory), self.memory_mask[left]
-        self.cache[:, : len(kept), :, : self.length] = self.cache[:, kept, :, : self.length]
-        self.cache, self.rows = self.cache[:, : len(kept)], rows
-
-    def _to_self(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if self.length == self.cache.shape[3]:
-            self.cache = F.pad(self.cache, (0, 0, 0, self.length))
-        self.cache[0, :, :, self.length], self.cache[1, :, :, self.length] = k, v
-        self.length += 1
-        return F.scaled_dot_product_attention(q[:, :, None], *self.cache[:, :, :, : self.length])[:, :, 0]
-
-    def _to_memory(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q = self.rows.by_problem(q).transpose(1, 2)
-        return self.rows.by_row(F.scaled_dot_product_attention(q, k, v, self.memory_mask).transpose(1, 2))
-
-
-def _scorer(decoder: Decoder, context: Context, head: Head) -> Callable[[Tensor, _Rows], Tensor]:
-    """A function from hidden states (N, D), and the problems that they belong to, to log-probabilities."""
-    if not (copy := decoder.copy_head):
-        return lambda hidden, _: head.logits(hidden).log_softmax(1, dtype=torch.float32)
-    assert context.source is not None
-    keys, real = context.layout.padded(copy.key(context.memory))
-    ids = context.layout.padded(context.source)[0]
-
-    def score(hidden: Tensor, rows: _Rows) -> Tensor:
-        dots = rows.by_row(rows.by_problem(copy.query(hidden)) @ keys[rows.problems].mT)
-        return copy.log_probabilities(head.logits(hidden), hidden, dots, ids[rows.owners], real[rows.owners])
-
-    return score
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

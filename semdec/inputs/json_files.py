@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -28,6 +28,22 @@ def starts_as_json(path: Path) -> bool:
         return bool(re.match(r'\s*(\[\s*)?{\s*"[^"]*"\s*:', file.read(1 << 16)))
 
 
+def is_a_row(line: bytes, columns: Columns) -> bool:
+    """Whether it is a whole object that has the columns, and not one that holds many rows."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(line), dict) and not missing(choose(record, columns), record, ""):
+            return _unwrapped(record, columns, "") is record
+    return False
+
+
+def line_records(lines: Iterable[tuple[int, str]], name: str, columns: Columns) -> Iterator[Record]:
+    """From numbered lines of JSONL."""
+    decoder = _decoder(columns)
+    for number, line in lines:
+        for where, value in _values(line.rstrip(), name, number, decoder):
+            yield from _in(value, where, name)
+
+
 def _decoder(columns: Columns) -> json.JSONDecoder:
     """It packs features as each object ends. As Python's objects, their numbers take nine times the room."""
     names = {plain(part) for name in columns.features.values() for part in (name, name.rpartition(".")[2])}
@@ -48,11 +64,16 @@ def _records(path: Path, columns: Columns) -> Iterator[Record]:
     for where, value in chain(first, values):
         if len(first) == 1 and isinstance(value, dict):
             value = _unwrapped(value, columns, path)
-        items = ((f"{path}, item {n}", item) for n, item in enumerate(value, 1)) if isinstance(value, list) else None
-        for place, record in items or [(where, value)]:
-            if not isinstance(record, dict):
-                raise SemdecError(f"{place} is not a JSON object.", 'Write rows as {"problem": …, "solution": …}.')
-            yield place, record
+        yield from _in(value, where, path)
+
+
+def _in(value: Any, where: str, path: Path | str) -> Iterator[Record]:
+    """The record that a value is, or those that it lists."""
+    items = ((f"{path}, item {n}", item) for n, item in enumerate(value, 1)) if isinstance(value, list) else None
+    for place, record in items or [(where, value)]:
+        if not isinstance(record, dict):
+            raise SemdecError(f"{place} is not a JSON object.", 'Write rows as {"problem": …, "solution": …}.')
+        yield place, record
 
 
 def _starts_with_a_whole_object(path: Path) -> bool:
@@ -79,7 +100,7 @@ def _of_document(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[str, A
     yield from _values(text, path, 1, decoder)
 
 
-def _values(text: str, path: Path, first_line: int, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:
+def _values(text: str, path: Path | str, first_line: int, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:
     """One value after another, as `jq` writes them."""
     line, start, end = first_line, 0, 0
     while (at := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
@@ -96,7 +117,7 @@ def _values(text: str, path: Path, first_line: int, decoder: json.JSONDecoder) -
         yield f"{path}, line {line}", value
 
 
-def _unwrapped(whole: dict[str, Any], columns: Columns, path: Path) -> Any:
+def _unwrapped(whole: dict[str, Any], columns: Columns, path: Path | str) -> Any:
     """A file's only object is a row, or holds the rows: in one list, or by number as pandas writes them."""
     values = list(whole.values())
     if values and all(isinstance(value, dict) for value in values):

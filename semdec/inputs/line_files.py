@@ -34,10 +34,12 @@ def _usage(problem: str, solution: str) -> Usage:
 
 
 def each_line(path: Path) -> Iterator[Row]:
-    """As a problem and as its solution."""
-    for number, line in enumerate(lines_of(path), 1):
-        text = as_typed(line, where := f"{path}, line {number}")
-        yield Row(Text(text, "", text), where, _usage("each line", "the same line"))
+    return (line_row(line, f"{path}, line {number}") for number, line in enumerate(lines_of(path), 1))
+
+
+def line_row(line: str, where: str) -> Row:
+    """The line as a problem and as its solution."""
+    return Row(Text(text := as_typed(line, where), "", text), where, _usage("each line", "the same line"))
 
 
 def read_lines(path: Path, columns: Columns) -> Iterator[Row]:

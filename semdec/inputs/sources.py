@@ -98,15 +98,15 @@ def read_problems(source: str, columns: Columns) -> Iterator[Row]:
     if is_matrix(path := Path(source)) and not Pair.named(source):
         yield from read_vectors(path)
     elif path.is_file() and not _kind(path) and not _is_lines(path) and starts_as_json(path):
-        yield from _with_problems(read_json(path, columns), columns)
+        yield from with_problems(read_json(path, columns), columns)
     elif path.is_file() and not _kind(path) and not columns.features:
         yield from each_line(path)
     else:
         for found in find_inputs(source):
-            yield from _with_problems(read_input(found, columns), replace(columns, matrix=has_matrix(found)))
+            yield from with_problems(read_input(found, columns), replace(columns, matrix=has_matrix(found)))
 
 
-def _with_problems(rows: Iterator[Row], columns: Columns) -> Iterator[Row]:
+def with_problems(rows: Iterator[Row], columns: Columns) -> Iterator[Row]:
     for row in rows:
         if not (row.features if columns.has_features else row.text.problem):
             raise SemdecError(f"{row.where} has no problem.", "Give it one, or leave it out.")

@@ -53,8 +53,8 @@ class Dropout:
     def masks(self, part: Part, layout: Layout, rate: float) -> "Masks | None":
         if not rate:
             return None
-        samples = _hashed(*self.seed_and_step.unbind(), int(part), self.places)
-        return Masks(self.rings, _hashed(samples[layout.owners], layout.positions) & _KEYS - 1, rate)
+        samples = hashed_on_device(*self.seed_and_step.unbind(), int(part), self.places)
+        return Masks(self.rings, hashed_on_device(samples[layout.owners], layout.positions) & _KEYS - 1, rate)
 
 
 class Masks:
@@ -81,7 +81,7 @@ def unmasked(x: Tensor) -> Tensor:
     return x
 
 
-def _hashed(*parts: Tensor | int) -> Tensor:
+def hashed_on_device(*parts: Tensor | int) -> Tensor:
     """`semdec.hashing.hashed` on the device, which has only signed integers."""
 
     def shifted(x: Tensor, bits: int) -> Tensor:

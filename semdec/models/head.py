@@ -123,6 +123,11 @@ class Head:
         queries = hidden if self._is_folded else self._projected(hidden)
         return product(queries, self.keys, self._bias)[:, : len(self.table)]
 
+    def folded(self) -> tuple[Tensor, Tensor]:
+        """The keys (V, d_model) and biases (V,)."""
+        keys = self.keys if self._is_folded else product(self.keys, (self._gain or 1) * self._weight.T)
+        return keys, keys.new_zeros(len(keys)) if self._bias is None else self._bias
+
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Cross-entropy (N,) of hidden (N, d_model), in fp32, never holding more than a chunk of the logits."""
         columns = (self._candidates.columns(labels) if self._candidates else labels)[:, None]

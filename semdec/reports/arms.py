@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from semdec.inference.decoding import Answer
+from semdec.inference.answers import Answer
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.formulas import OVERLAPS, Interval, Overlap, bootstrap, hit_rate, mean_over_seeds, retrieval_ranks
 from semdec.settings.using import Decoding

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import astuple
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from semdec.batches.reader import Reader
 from semdec.cluster.world import World
 from semdec.errors import DIVERGED, SemdecError, quoted
 from semdec.frozen.vocabulary import Vocabulary, read_table
-from semdec.inference.decoding import Answer, Hypothesis, answer_keys, decode, read_answer
-from semdec.inference.writer import likeliest
+from semdec.inference.answers import Answer, AnswerReader, answer_seeds
+from semdec.inference.choosing import likeliest
+from semdec.inference.writer import Request, Writer
 from semdec.models.head import Head
 from semdec.models.joint import JointModel, MicroBatch
 from semdec.reports.repeats import seen_in
@@ -24,7 +26,7 @@ from semdec.settings.using import Decoding
 from semdec.shards.manifest import Manifest
 from semdec.shards.samples import Sample, Text
 from semdec.shards.split import Split
-from semdec.training.validation import losses, per_sample
+from semdec.training.validation import losses, per_sample, visit_share
 
 
 class Evaluation:
@@ -80,7 +82,7 @@ class Evaluation:
     def correct_tokens(self) -> np.ndarray:
         """How often the likeliest next token is the right one."""
 
-        def measure(micro: MicroBatch, _: np.ndarray) -> Tensor:
+        def measure(micro: MicroBatch) -> Tensor:
             decoder, context = self.model.decoder, self.model.context(micro)
             hidden = decoder.hidden(micro.inputs, micro.targets, context, self._head.table)
             return micro.targets.sums(likeliest(decoder, context, self._head, hidden, micro.targets) == micro.labels)
@@ -90,33 +92,27 @@ class Evaluation:
     def embeddings(self) -> tuple[np.ndarray, np.ndarray]:
         """The predictor's and the Y-Encoder's, each (N, E)."""
 
-        def measure(micro: MicroBatch, _: np.ndarray) -> Tensor:
-            return self.model.embeddings(micro)
-
         shape = 2, self.info.config.y_encoder.embed_dim
-        pairs = per_sample(self._reader, self._feeder, self.entries, measure, "Embeddings", shape)
+        pairs = per_sample(self._reader, self._feeder, self.entries, self.model.embeddings, "Embeddings", shape)
         return self._finite(pairs)[:, 0], pairs[:, 1]
 
     def answers(self, decoding: Decoding, count: int | None = None, batch_size: int = 32) -> list[list[Answer]]:
         """To the first `count` problems. They may run to the model's own limit, as in `generate`."""
-        limit, entries = self._vocabulary.max_tokens, self.entries[self.first_rows[:count]]
-        keys = answer_keys(entries["problem"].tolist(), decoding)
-        scores = torch.zeros(len(entries), decoding.num_answers, dtype=torch.float32)
+        entries, world, read = self.entries[self.first_rows[:count]], self._world, AnswerReader(self._vocabulary).answer
+        seeds, order = (
+            answer_seeds(entries["problem"].tolist(), decoding),
+            np.argsort(-entries["source"], kind="stable"),
+        )
+        writer = Writer(self.model.decoder, self._head, self._vocabulary.ids, many=True)
+        mine = list[tuple[int, list[tuple]]]()
 
-        def write(micro: MicroBatch, places: np.ndarray) -> Tensor:
-            """Each answer's ids, and then -1."""
-            context = self.model.context(micro)
-            found = decode(self.model.decoder, context, self._head, self._vocabulary.ids, decoding, keys[places])
-            scores[places] = torch.tensor([[answer.log_probability for answer in some] for some in found])
-            return torch.tensor([[[*a.ids] + [-1] * (limit - len(a.ids)) for a in some] for some in found])
+        def write(micro: MicroBatch, places: np.ndarray) -> None:
+            found = writer.write(Request(self.model.context(micro), decoding, seeds[order[places]]))
+            mine.extend(zip(order[places].tolist(), ([astuple(read(a)) for a in some] for some in found), strict=True))
 
-        def answer(ids: np.ndarray, score: float) -> Answer:
-            return read_answer(Hypothesis(tuple(ids[ids >= 0].tolist()), score), self._vocabulary)
-
-        shape = decoding.num_answers, limit
-        all_ids = per_sample(self._reader, self._feeder, entries, write, "Answers", shape, torch.int32, rows=batch_size)
-        all_scores = self._world.sum(scores.to(self._world.device)).tolist()
-        return [list(map(answer, ids, its_scores)) for ids, its_scores in zip(all_ids, all_scores, strict=True)]
+        visit_share(self._reader, self._feeder, entries[order], write, "Answers", rows=batch_size)
+        answers = dict(pair for own in world.share(world.collect(mine), owner=0) for pair in own)
+        return [[Answer(*one) for one in answers[at]] for at in range(len(entries))]
 
     def references(self) -> list[list[str]]:
         """Each problem's distinct solutions."""

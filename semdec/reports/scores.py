@@ -10,7 +10,7 @@ import numpy as np
 
 from semdec.cluster.world import connected, find_world
 from semdec.files import check_output, write_atomically
-from semdec.inference.decoding import Answer
+from semdec.inference.answers import Answer
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.formulas import (
     OVERLAPS,

@@ -100,7 +100,11 @@ class GenerateConfig(_Sampling):
     max_new_tokens: int | None = None
     """Stop an answer here, if not at the model's own limit."""
     precision: Literal["fp32", "bf16"] = "fp32"
-    """What the decoder computes in."""
+    """What the encoder and the decoder compute in."""
+    stop: list[str] | None = None
+    """End a solution before this text. Repeat it for more."""
+    start: str | None = None
+    """A text that every answer must begin with."""
     file: str | None = None
     """More problems: a text file, a .npy file of Data A, any source of a build, or -."""
 

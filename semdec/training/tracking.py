@@ -20,7 +20,7 @@ from semdec.batches.reader import Batch
 from semdec.cluster.world import World
 from semdec.errors import summary
 from semdec.files import replacing, write_atomically
-from semdec.inference.decoding import Answer
+from semdec.inference.answers import Answer
 from semdec.models.flops import Flops, bf16_peak
 from semdec.saved.checkpoint import Header, Progress
 from semdec.settings.run import Config

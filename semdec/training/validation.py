@@ -18,7 +18,8 @@ from semdec.device.kernels import fast_kernels
 from semdec.device.packed import to_device
 from semdec.errors import SemdecError
 from semdec.frozen.vocabulary import Vocabulary
-from semdec.inference.decoding import Answer, decode, read_answer
+from semdec.inference.answers import Answer, AnswerReader
+from semdec.inference.writer import Request, Writer
 from semdec.models.decoder import evaluating
 from semdec.models.head import Head
 from semdec.models.joint import MicroBatch
@@ -38,32 +39,46 @@ def other_problems(problems: np.ndarray) -> np.ndarray | None:
     return first_row[(which + 1) % len(distinct)] if len(distinct) > 1 else None
 
 
+def visit_share(
+    reader: Reader,
+    feeder: Feeder,
+    entries: np.ndarray,
+    visit: Callable[[MicroBatch, np.ndarray], None],
+    label: str,
+    problems: np.ndarray | None = None,
+    rows: int = 64,
+) -> None:
+    """This rank's share of these samples, as micro-batches of about this many `rows` and their places in `entries`.
+
+    It is collective.
+    """
+    world, size = reader.world, rows * reader.world.size
+    with world.together(), fast_kernels(), progress_bar(label, "samples", len(entries)) as bar:
+        for start in range(0, len(entries), size):
+            span = slice(start, start + size)
+            batch = reader.read(entries[span], None if problems is None else problems[span])
+            for own, parcel in zip(batch.rows, feeder.feed(batch.parcels), strict=True):
+                visit(parcel.unpack(), start + own)
+            bar.update(len(batch.entries))
+
+
 def per_sample(
     reader: Reader,
     feeder: Feeder,
     entries: np.ndarray,
-    measure: Callable[[MicroBatch, np.ndarray], Tensor],
+    measure: Callable[[MicroBatch], Tensor],
     label: str,
     shape: tuple[int, ...] = (),
-    dtype: torch.dtype = torch.float32,
     problems: np.ndarray | None = None,
-    rows: int = 64,
 ) -> np.ndarray:
-    """(N, *shape): `measure` of each sample, which gets a micro-batch and its places in `entries`. It is collective.
+    """(N, *shape): `measure` of each sample, on all ranks."""
+    found = torch.zeros(len(entries), *shape, device=reader.world.device)
 
-    A rank takes about this many `rows` at once.
-    """
-    world, size = reader.world, rows * reader.world.size
-    found = torch.zeros(len(entries), *shape, dtype=dtype, device=world.device)
-    spans = [slice(start, start + size) for start in range(0, len(entries), size)]
-    with world.together(), fast_kernels(), progress_bar(label, "samples", len(entries)) as bar:
-        for span in spans:
-            batch = reader.read(entries[span], None if problems is None else problems[span])
-            for own, parcel in zip(batch.rows, feeder.feed(batch.parcels), strict=True):
-                places = span.start + own
-                found[to_device(places, world.device)] = measure(parcel.unpack(), places).to(found)
-            bar.update(len(batch.entries))
-    return world.sum(found).cpu().numpy().astype(float if dtype.is_floating_point else int)
+    def visit(micro: MicroBatch, places: np.ndarray) -> None:
+        found[to_device(places, found.device)] = measure(micro).to(found)
+
+    visit_share(reader, feeder, entries, visit, label, problems)
+    return reader.world.sum(found).cpu().numpy().astype(float)
 
 
 def losses(
@@ -71,7 +86,7 @@ def losses(
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Each sample's sum of its tokens' `nll`, with its own problem, and with another one if there is any."""
 
-    def measure(micro: MicroBatch, _: np.ndarray) -> Tensor:
+    def measure(micro: MicroBatch) -> Tensor:
         return micro.targets.sums(nll(micro))
 
     own = per_sample(reader, feeder, entries, measure, "Loss")
@@ -132,16 +147,16 @@ class Validator:
         return None if world.max(stop.signal) else Report(whole, found, answers)
 
     def _answers(self, head: Head) -> list[tuple[Text, Answer]]:
-        model, found = self._objective.model, []
+        model, found, read = self._objective.model, [], AnswerReader(self._vocabulary).answer
+        writer = Writer(model.decoder, head, self._vocabulary.ids)
         for reader, entries, _ in self._sets.values():
             entries = entries[: -(-_ANSWERS // len(self._sets))]
             batch = replace(reader, world=World(0, 1, reader.world.device)).read(entries)
             decoding = Decoding(max_new_tokens=min(_ANSWER_TOKENS, 2 * int(entries["target"].max())))
             written = dict[int, Answer]()
             for rows, parcel in zip(batch.rows, self._objective.feeder.feed(batch.parcels), strict=True):
-                context = model.context(parcel.unpack())
-                some = decode(model.decoder, context, head, self._vocabulary.ids, decoding, rows[:, None])
-                written |= {row: read_answer(one, self._vocabulary) for row, (one,) in zip(rows, some, strict=True)}
+                some = writer.write(Request(model.context(parcel.unpack()), decoding))
+                written |= {row: read(one) for row, (one,) in zip(rows, some, strict=True)}
             found += [(sample.text, written[row]) for row, sample in enumerate(reader.split.fetch(entries))]
         return found
 

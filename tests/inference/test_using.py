@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from semdec import SemdecError, load
 from semdec.frozen.vocabulary import TokenIds
-from semdec.inference.decoding import _search, answer_keys, decode
+from semdec.inference.answers import _search, answer_keys, decode
 from semdec.models.decoder import Decoder
 from semdec.models.layout import unpadded
 from semdec.settings.run import ModelConfig

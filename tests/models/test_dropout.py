@@ -30,7 +30,7 @@ def masks(seed=0, step=1, first_row=0, part=Part.Y, rate=0.25):
 @given(st.lists(st.integers(0, 2**63 - 1), min_size=1, max_size=4))
 def test_the_device_hashes_as_the_host_does(parts):
     """Runs that began with the host's masks go on with the same ones."""
-    assert dropout._hashed(*torch.tensor(parts)).numpy().view(np.uint64) == hashed(*parts)[0]
+    assert dropout.hashed_on_device(*torch.tensor(parts)).numpy().view(np.uint64) == hashed(*parts)[0]
 
 
 def test_dropout_does_not_take_large_fp16_features_past_their_range():

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from semdec.hashing import hashed
-from semdec.inference.decoding import _draw
 from semdec.reports.formulas import effective_rank, final_answer, hit_rate, mean_over_seeds, ratio, retrieval_ranks
+from semdec.inference.choosing import _draw
 from semdec.settings.using import Decoding
 
 
