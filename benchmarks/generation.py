@@ -7,7 +7,7 @@ from benchmarks.measure import DEVICE, clock, in_turns, spread
 from benchmarks.step import plain_twin
 from benchmarks.workload import lengths, random_table
 from semdec.frozen.vocabulary import TokenIds
-from semdec.inference.answers import decode
+from semdec.inference.writer import Request, Writer
 from semdec.models.layout import unpadded
 from semdec.settings.using import Decoding
 
@@ -33,11 +33,11 @@ def plain(size, a, b, real, table):
 def semdec(size, a, b, real, table):
     model = size.model(size.config()).decoder.to(DEVICE).eval()
 
+    writer = Writer(model, model.head(table, PROMPTS * TOKENS), TokenIds(0, -1, len(table)), many=True)
+
     def write(tokens, greedy):
-        head = model.head(table, PROMPTS * tokens)
-        context = model.context(a, *unpadded(b, real))
-        decoding, keys = Decoding(tokens, temperature=0 if greedy else 1), np.arange(PROMPTS)[:, None]
-        return [list(one.ids) for (one,) in decode(model, context, head, TokenIds(0, -1, len(table)), decoding, keys)]
+        context, decoding = model.context(a, *unpadded(b, real)), Decoding(tokens, temperature=0 if greedy else 1)
+        return [list(one.ids) for (one,) in writer.write(Request(context, decoding, np.arange(PROMPTS)[:, None]))]
 
     return write
 

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from semdec.batches.stream import BatchStream
+from semdec.inference import writer
 from semdec.models import attention
 from semdec.training import start
 from semdec.training.route import Route
@@ -100,6 +101,7 @@ def as_on_a_gpu(packed=True, replays=True):
         patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture, graph_pool_handle=tuple, Stream=tuple),
         patch.object(Route, "asked", lambda *_: Route(replays=replays)),
         patch.object(start, "BatchStream", lambda *args: BatchStream(*args[:-1], lead=1)),
+        patch.object(writer, "has_graphs", lambda _: replays),
         *[packed_attention()] * packed,
     ):
         changes.enter_context(change)

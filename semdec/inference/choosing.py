@@ -62,10 +62,8 @@ class Chooser:
         return found.where(forced < 0, only), ids.where(forced < 0, forced)
 
     def _from_shortlist(self, hidden: Tensor, source: Source, beams: int) -> tuple[Tensor, Tensor] | None:
-        if not (self._shortlists and Shortlist.pays(self.head.keys, beams + 1 + source.ids.shape[1])):
-            return None
         copied = source.ids.repeat_interleave(beams, 0)
-        if not (found := self._shortlist(hidden, beams + 1, copied, self._is_banned)):
+        if not self._shortlist or not (found := self._shortlist(hidden, beams + 1, copied, self._is_banned)):
             return None
         ids, logits = found
         scores = self._scores(logits, hidden, source, torch.searchsorted(ids, copied))[:, :-1]
@@ -73,8 +71,10 @@ class Chooser:
         return best, ids.gather(1, at)
 
     @cached_property
-    def _shortlist(self) -> Shortlist:
-        return Shortlist(*self.head.folded())
+    def _shortlist(self) -> Shortlist | None:
+        if not (self._shortlists and self.decoder.prior) or self.head.bias is None:
+            return None
+        return Shortlist.of(self.head.keys, self.head.bias)
 
     def _scores(self, logits: Tensor, hidden: Tensor, source: Source, copied: Tensor) -> Tensor:
         """Log-probabilities in place of these logits, among whose columns the source's tokens are `copied`."""

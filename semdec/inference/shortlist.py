@@ -1,7 +1,7 @@
 """The likeliest tokens on a CPU, where reading the table is most of a token's time.
 
 A first pass, mostly in int8, finds a few dozen of them, and those are scored exactly. The others count only towards
-the softmax's sum. On Multi30k that sum's logarithm is off by less than 0.001, and the head takes half the time.
+the softmax's sum. On Multi30k that sum's logarithm is seldom off by 0.001, and the head takes half the time.
 """
 
 import math
@@ -13,37 +13,42 @@ from torch import Tensor
 _BLOCK = 128
 _SPARE = 26  # tokens beyond those that are wanted
 _ROWS_FOR_EACH = 256  # of the table, for each token that is scored exactly. With fewer, a first pass gains nothing
-_FREQUENT = 4096  # tokens, which hold nearly all of the sum, and are never rounded
+_RARE = 0.025  # of the prior's probability. Only the tokens that share it are rounded, so the sum is nearly exact
 _HIDDEN_LEVELS, _KEY_LEVELS = 127, 63  # each way. AVX2 adds products in 16 bits, which two of 8 bits would overflow
 _DEVIATIONS = 6  # of its rounding, by which no logit is taken to be off
 _BITS = 1 / math.log(2)  # the first pass works in base 2, since exp2 takes half the time of exp
 
 
 class Shortlist:
-    def __init__(self, keys: Tensor, bias: Tensor) -> None:
+    def __init__(self, keys: Tensor, bias: Tensor, frequent: int) -> None:
         self._keys, self._bias = keys, bias.float()
         self._centre = keys.mean(0, dtype=torch.float32)  # taking it away changes no softmax, and leaves less to round
         self._ids = self._bias.argsort(descending=True, stable=True)
         """Of the first pass's columns, the most frequent first."""
         self._columns, self._ordered_bias = self._ids.argsort(), self._bias[self._ids] * _BITS
-        self._frequent = (keys[self._ids[:_FREQUENT]] - self._centre) * _BITS
+        self._frequent = (keys[self._ids[:frequent]] - self._centre) * _BITS
         parts = [_rounded((keys[ids] - self._centre) * _BITS) for ids in self._ids.split(8192)]
         levels, self._steps, lengths = (torch.cat(part) for part in zip(*parts, strict=True))
         self._sums, self._zeros = levels.sum(1, dtype=torch.int32) * self._steps, torch.zeros_like(self._ids)
-        self._longest, self._coarsest = lengths[_FREQUENT:].max(), self._steps[_FREQUENT:].max()
+        self._longest, self._coarsest = lengths[frequent:].max(), self._steps[frequent:].max()
         self._packed = torch.ops.onednn.qlinear_prepack(levels, None)  # private: torch._int_mm needs AVX-512
 
     @staticmethod
-    def pays(keys: Tensor, wanted: int) -> bool:
-        has_kernel = keys.is_cpu and torch.cpu.get_capabilities().get("avx2") and torch.backends.mkldnn.is_available()
-        return bool(has_kernel) and len(keys) >= _ROWS_FOR_EACH * (wanted + _SPARE)
+    def of(keys: Tensor, bias: Tensor) -> "Shortlist | None":
+        """For a head whose bias is a token prior. None if this machine has no use for one, or few tokens are rare."""
+        if not (keys.is_cpu and torch.cpu.get_capabilities().get("avx2") and torch.backends.mkldnn.is_available()):
+            return None
+        frequent = int((bias.float().softmax(0).sort().values.cumsum(0) > _RARE).sum())
+        return Shortlist(keys, bias, frequent) if frequent < len(keys) // 4 else None
 
     def __call__(self, hidden: Tensor, count: int, also: Tensor, banned: Tensor) -> tuple[Tensor, Tensor] | None:
         """Ascending ids (N, M), among them `also` and the `count` likeliest that are not `banned` (V,). And their exact
         logits, with -inf for a repeat, and as one more column the log-sum-exp of all others.
 
-        None if the first pass was too rough to be sure of that.
+        None if those are too many to gain time, or if the first pass was too rough to be sure of them.
         """
+        if len(self._keys) < _ROWS_FOR_EACH * (count + _SPARE + also.shape[1]):
+            return None
         rough, error = self._first_pass(hidden := hidden.float())
         best, columns = largest(rough, count + _SPARE)
         last_wanted = best.masked_fill(banned[self._ids[columns]], -torch.inf).topk(count).values[:, -1]
@@ -63,7 +68,8 @@ class Shortlist:
         rough = torch.ops.onednn.qlinear_pointwise(
             levels, step, 0, self._packed, self._steps, self._zeros, bias, 1.0, 0, torch.float32, "none", [], ""
         )
-        rough[:, :_FREQUENT] = F.linear(hidden, self._frequent, self._ordered_bias[:_FREQUENT])
+        frequent = len(self._frequent)
+        rough[:, :frequent] = F.linear(hidden, self._frequent, self._ordered_bias[:frequent])
         return rough, _DEVIATIONS * torch.hypot(step * self._longest, self._coarsest * hidden.norm(dim=1)) / 12**0.5
 
 

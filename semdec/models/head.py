@@ -107,7 +107,7 @@ class Head:
         rows = weight.detach() if gain is None else table.index_select(0, self._ids) if candidates else table
         biases = [candidates.log_weights] if candidates else []
         biases += [prior.bias(self._ids)] if prior else []
-        self._rows, self._bias = _in_whole_tiles(rows, torch.stack(biases).sum(0).to(table.dtype) if biases else None)
+        self._rows, self.bias = _in_whole_tiles(rows, torch.stack(biases).sum(0).to(table.dtype) if biases else None)
 
         self._only_projects = gain is not None and not prior
         self._is_folded = not self._only_projects or folding_pays(tokens, *weight.shape)
@@ -121,12 +121,7 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         """(N, V), for generation."""
         queries = hidden if self._is_folded else self._projected(hidden)
-        return product(queries, self.keys, self._bias)[:, : len(self.table)]
-
-    def folded(self) -> tuple[Tensor, Tensor]:
-        """The keys (V, d_model) and biases (V,)."""
-        keys = self.keys if self._is_folded else product(self.keys, (self._gain or 1) * self._weight.T)
-        return keys, keys.new_zeros(len(keys)) if self._bias is None else self._bias
+        return product(queries, self.keys, self.bias)[:, : len(self.table)]
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Cross-entropy (N,) of hidden (N, d_model), in fp32, never holding more than a chunk of the logits."""
@@ -154,7 +149,7 @@ class Head:
     def _others(self, hidden: Tensor, columns: Tensor) -> Tensor:
         """If the logits are too many to keep, the backward pass computes each chunk's again."""
         chunks = _slices(len(hidden), _chunk_tokens(self.keys, in_tiles=False))
-        parts = [(hidden[rows], self.keys, self._bias, columns[rows]) for rows in chunks]
+        parts = [(hidden[rows], self.keys, self.bias, columns[rows]) for rows in chunks]
         if len(parts) == 1 or not torch.is_grad_enabled():
             return torch.cat([_LogSumExp.apply(*part) for part in parts])
         return torch.cat(
@@ -182,7 +177,7 @@ class Head:
         total: Tensor | None = None
         mean: Tensor | None = None
         for tile in _slices(len(self.keys), TILE[1] if _takes_tiles(self.keys) else len(self.keys)):
-            bias = None if self._bias is None else self._bias[tile]
+            bias = None if self.bias is None else self.bias[tile]
             weights, top, mass = _softmax(queries, self.keys[tile], bias, columns - tile.start)
             before, of_tile = total, top + mass.log()
             total = of_tile if before is None else torch.logaddexp(before, of_tile)

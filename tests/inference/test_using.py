@@ -4,8 +4,6 @@ import json
 import math
 import re
 import shutil
-from itertools import product
-from statistics import mode
 
 import numpy as np
 import pytest
@@ -14,13 +12,6 @@ import torch
 from safetensors.torch import load_file
 
 from semdec import SemdecError, load
-from semdec.frozen.vocabulary import TokenIds
-from semdec.inference.answers import _search, answer_keys, decode
-from semdec.models.decoder import Decoder
-from semdec.models.layout import unpadded
-from semdec.settings.run import ModelConfig
-from semdec.settings.using import Decoding
-from semdec.shards.manifest import EncoderShape, Signal
 from semdec.training.configure import layered, run_config
 from tests.oracle.model import plain_model
 from tests.oracle.step import plain_losses, plain_weights, read_split
@@ -93,80 +84,6 @@ def test_bf16_answers_and_scores_are_near_those_of_fp32(trained, model, capsys):
     assert printed == [answer.log_probability for answer in answers]
     with pytest.raises(SemdecError, match="'fp32' or 'bf16'"):
         load(trained, precision="fp16")
-
-
-@torch.no_grad()
-@pytest.mark.parametrize(("width", "block"), list(product([2, 3, 32], ["classic", "modern"])))
-def test_beam_search_is_the_plain_one_without_a_cache(width, block):
-    torch.manual_seed(0)
-    decoder = Decoder(ModelConfig(8, 2, 2, 8, block=block), EncoderShape(*[Signal(4, 2)] * 3, 5), 40).eval()
-    for parameter in decoder.layers.parameters():  # a modern layer starts as the identity
-        parameter += 0.2 * torch.randn_like(parameter)
-    a, b, table = torch.randn(3, 4), torch.randn(3, 2, 4), torch.randn(5, 4)
-    head, steps = decoder.head(table, 0), {2: 36, 3: 9, 32: 4}[width]
-
-    def log_probability(problem, ids):
-        context, (inputs, layout) = (
-            decoder.context(a[[problem]], *unpadded(b[[problem]])),
-            unpadded(torch.tensor([[0, *ids[:-1]]])),
-        )
-        return (
-            -decoder.nll(decoder.hidden(inputs, layout, context, table), torch.tensor(ids), layout, context, head)
-            .sum()
-            .item()
-        )
-
-    def plain(problem):
-        beams, ended = [()], []
-
-        def mean(ids):
-            return log_probability(problem, ids) / len(ids)
-
-        while len(beams[0]) < steps and (len(ended) < width or mean(beams[0]) > sorted(map(mean, ended))[-width]):
-            longer = sorted(
-                ((*ids, token) for ids in beams for token in range(4)), key=lambda ids: -log_probability(problem, ids)
-            )
-            ended += [ids for ids in longer[:width] if ids[-1] == 1]
-            beams = [ids for ids in longer if ids[-1] != 1][:width]
-        return (sorted(ended, key=mean, reverse=True) + beams)[:width]
-
-    decoding = Decoding(steps, beams=width, num_answers=width)
-    found = decode(decoder, decoder.context(a, *unpadded(b)), head, TokenIds(0, 1, 4), decoding, None)
-    for problem, answers in enumerate(found):
-        assert [answer.ids for answer in answers] == plain(problem)
-        assert answers[-1].log_probability == pytest.approx(log_probability(problem, answers[-1].ids), abs=1e-4)
-
-
-@pytest.mark.parametrize("width", [2, 3, 5])
-def test_a_leading_beam_goes_on_though_worse_ones_have_ended(width):
-    class Scripted:
-        """It is nine tenths sure of eight times id 2 and then the end, and its second choice is always to end."""
-
-        position = 0
-
-        def next(self, latest):
-            self.position += 1
-            chances = [0, 0.09, 0.9, 0.01] if self.position <= 8 else [0, 0.9, 0.05, 0.05]
-            return torch.tensor([chances] * len(latest)).log()
-
-        def keep(self, rows):
-            pass
-
-    assert _search(Scripted(), TokenIds(0, 1, 4), 20, 1, width)[0][0].ids == (2,) * 8 + (1,)
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("decoding", [Decoding(5), Decoding(5, 2.0), Decoding(5, beams=2)])
-def test_a_copy_head_does_not_copy_control_tokens(decoding):
-    torch.manual_seed(0)
-    decoder = Decoder(ModelConfig(8, 2, 1, 8, head="copy"), EncoderShape(*[Signal(4, 2)] * 3, 5), 40).eval()
-    decoder.copy_head.gate.bias.fill_(-30)
-    context = decoder.context(torch.randn(1, 4), *unpadded(torch.randn(1, 9, 4)), torch.tensor([3] * 8 + [2]))
-    head, keys = decoder.head(torch.randn(5, 4), 0), answer_keys([0], decoding)
-    for controls, written in (((), 3), ((3,), 2)):
-        [[answer]] = decode(decoder, context, head, TokenIds(0, 1, 5, controls), decoding, keys)
-        assert mode(answer.ids) == written
-    assert 3 not in answer.ids
 
 
 def test_a_sample_depends_on_neither_the_batch_nor_the_other_problems_and_takes_one_encoding(model):

@@ -171,7 +171,14 @@ def test_a_separator_in_doubt_and_a_list_of_numbers_as_a_solution_are_refused(tm
 
 
 @pytest.mark.parametrize(
-    "piped", ['{"problem": "red fox"}\n{"problem": "hen"}\n', "red fox\nhen\n", "id,problem\n1,red fox\n2,hen"]
+    "piped",
+    [
+        '{"problem": "red fox"}\n{"problem": "hen"}\n',
+        "red fox\nhen\n",
+        '[\n{"problem": "red fox"},\n{"problem": "hen"}]',
+        '{"data": [{"problem": "red fox"}, {"problem": "hen"}]}',
+        "id,problem\n1,red fox\n2,hen",
+    ],
 )
 def test_generate_reads_a_pipe_as_what_it_holds(run, monkeypatch, capsys, piped):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped.encode())))

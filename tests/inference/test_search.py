@@ -1,0 +1,213 @@
+"""The decoding loop against the plain search, eagerly and with graphs."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from statistics import mode
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from semdec import SemdecError
+from semdec.frozen.vocabulary import TokenIds
+from semdec.inference.answers import answer_seeds
+from semdec.inference.choosing import Chooser
+from semdec.inference.shortlist import Shortlist, largest
+from semdec.inference.writer import Request, Writer
+from semdec.models.decoder import Decoder
+from semdec.models.layout import unpadded
+from semdec.settings.run import Config, ModelConfig, TrainConfig
+from semdec.settings.schema import stored
+from semdec.settings.using import Decoding
+from semdec.shards.manifest import EncoderShape, Signal
+from tests.as_on_a_gpu import Graph, as_on_a_gpu
+from tests.counting import Products
+from tests.oracle.model import plain_model
+from tests.oracle.search import plain_search
+from tests.support import BLOCKS, CONDITIONINGS, HEADS
+
+BOS, EOS, CONTROL = 0, 1, 2
+MODELS = [
+    *({"block": block, "head": head} for block in BLOCKS for head in HEADS),
+    *({"block": block, "conditioning": kind} for block in BLOCKS for kind in CONDITIONINGS[1:]),
+]
+
+
+class Case:
+    """A random decoder with problems of uneven lengths. The table's last row is unknown to the tokenizer."""
+
+    def __init__(self, rows=9, width=8, problems=5, sharpness=1.0, **settings):
+        torch.manual_seed(0)
+        self.config, self.shape = (
+            ModelConfig(width, 2, 2, 8, 0, **settings),
+            EncoderShape(*[Signal(width, 1)] * 3, rows),
+        )
+        self.decoder = Decoder(self.config, self.shape, 2048).eval().requires_grad_(False)
+        for parameter in self.decoder.parameters():  # a modern layer starts as the identity
+            parameter += torch.randn_like(parameter) / width**0.5
+        if self.decoder.prior:
+            self.decoder.prior.correction.weight[0] = 0
+            self.decoder.prior.set_counts(torch.rand(rows))
+        self.a, self.b = torch.randn(problems, width), torch.randn(problems, 4, width)
+        self.real = torch.arange(4) <= torch.arange(problems)[:, None]
+        self.source, self.table = (
+            torch.randint(rows - 1, (problems, 4)),
+            sharpness * torch.randn(rows, width) / width**0.5,
+        )
+        self.ids = TokenIds(BOS, EOS, rows - 1, (CONTROL,))
+
+    def writer(self, many=True):
+        return Writer(self.decoder, self.decoder.head(self.table, 0), self.ids, many)
+
+    def write(self, decoding, starts=(), writer=None):
+        context = self.decoder.context(self.a, *unpadded(self.b, self.real), self.source[self.real])
+        seeds = answer_seeds(range(len(self.a)), decoding)
+        return (writer or self.writer()).write(Request(context, decoding, seeds, starts))
+
+    def plain(self, problem):
+        model = plain_model(Config(model=self.config, train=TrainConfig(infonce_weight=0)), stored(self.shape))
+        model.load_state_dict({name: x for name, x in self.decoder.state_dict().items() if "standard" not in name})
+
+        @torch.no_grad()
+        def log_probabilities(beams):
+            a, b, real, source = (x[[problem] * len(beams)] for x in (self.a, self.b, self.real, self.source))
+            scores = model(a, b, real, torch.tensor([[BOS, *ids] for ids in beams]), self.table, source=source)
+            return scores[:, -1].log_softmax(1).index_fill(1, torch.tensor([CONTROL, self.ids.count]), -torch.inf)
+
+        return log_probabilities
+
+
+def assert_plain(case, found, width, steps, starts):
+    for problem, (answers, start) in enumerate(zip(found, starts, strict=True)):
+        expected = plain_search(case.plain(problem), width, steps, EOS, start)
+        assert [answer.ids for answer in answers] == [ids for ids, _ in expected]
+        assert [answer.totals[-1] for answer in answers] == pytest.approx([total for _, total in expected], abs=1e-3)
+
+
+@pytest.mark.parametrize("settings", MODELS, ids=str)
+@pytest.mark.parametrize(("width", "steps"), [(1, 6), (3, 9)])
+def test_each_model_writes_the_plain_searchs_answers(settings, width, steps):
+    case, starts = Case(**settings), [(), (3,), (), (5, 4, 4), ()]
+    found = case.write(decoding := Decoding(steps, beams=width, num_answers=width), starts)
+    assert_plain(case, found, width, steps, starts)
+    with as_on_a_gpu():
+        assert_plain(case, case.write(decoding, starts), width, steps, starts)
+
+
+@pytest.mark.parametrize("way", [nullcontext, as_on_a_gpu])
+@pytest.mark.parametrize(("width", "steps", "start"), [(2, 70, ()), (32, 4, ()), (2, 3, (4,) * 61)])
+def test_long_answers_long_starts_and_many_beams_are_the_plain_ones(way, width, steps, start):
+    case = Case(block="modern", head="copy", problems=3)
+    case.decoder.prior.set_counts(torch.full((9,), 50).index_fill(0, torch.tensor(EOS), 0))  # the end is rare
+    with way():
+        found = case.write(Decoding(steps, beams=width, num_answers=width), [start] * 3)
+    assert max(len(answer.ids) for some in found for answer in some) == len(start) + steps
+    assert_plain(case, found, width, steps, [start] * 3)
+
+
+def test_samples_have_the_plain_models_probabilities_and_graphs_draw_the_same():
+    case, decoding = Case(head="copy", problems=2), Decoding(2, temperature=0.5, num_answers=3000)
+    for problem, answers in enumerate(found := case.write(decoding)):
+        first = (case.plain(problem)([()])[0] / 0.5).softmax(0)
+        likeliest = int(first.index_fill(0, torch.tensor(EOS), 0).argmax())
+        second = (case.plain(problem)([(likeliest,)])[0] / 0.5).softmax(0)
+        assert np.bincount([one.ids[0] for one in answers], minlength=9) / 3000 == pytest.approx(first, abs=0.03)
+        after = [one.ids[1] for one in answers if one.ids[0] == likeliest]
+        assert np.bincount(after, minlength=9) / len(after) == pytest.approx(second, abs=0.06)
+    with as_on_a_gpu():
+        replayed = case.write(Decoding(2, temperature=0.5, num_answers=40))
+    assert [[one.ids for one in some] for some in replayed] == [[one.ids for one in some[:40]] for some in found]
+
+
+@pytest.mark.parametrize("width", [2, 3])
+def test_a_leading_beam_goes_on_though_worse_ones_have_ended(width):
+    def scripted(self, hidden, source, decoding, seeds, position, forced):
+        """It is nine tenths sure of eight times id 3 and then the end, and its second choice is always to end."""
+        chances = [0.001, 0.09, 0, 0.9, 0.009] if position < 8 else [0.001, 0.9, 0, 0.05, 0.049]
+        return torch.tensor([chances] * len(hidden)).log().topk(width + 1)
+
+    with patch.object(Chooser, "options", scripted):
+        assert Case(problems=1).write(Decoding(20, beams=width))[0][0].ids == (3,) * 8 + (EOS,)
+
+
+@pytest.mark.parametrize("decoding", [Decoding(5), Decoding(5, 2.0), Decoding(5, beams=2)])
+def test_a_copy_head_does_not_copy_control_tokens(decoding):
+    case = Case(head="copy", problems=4)
+    case.decoder.copy_head.gate.bias.fill_(-30)
+    case.source[:] = torch.tensor([CONTROL, CONTROL, CONTROL, 5])
+    ((answer,),) = case.write(decoding)[3:]
+    assert mode(answer.ids) == 5
+    assert CONTROL not in answer.ids
+
+
+def test_on_a_cpu_a_finished_problem_costs_nothing():
+    def flops(starts):
+        with Products() as seen:
+            case.write(Decoding(1), starts)
+        return seen.flops
+
+    case, long = Case(problems=8), (4,) * 40
+    assert flops([long, *[()] * 7]) < 0.25 * flops([long] * 8)
+
+
+def test_graphs_are_captured_once_and_shared_by_threads():
+    case, decoding = Case(block="modern"), Decoding(12, beams=2)
+    with as_on_a_gpu(), patch.object(torch.cuda, "CUDAGraph", side_effect=Graph) as made:
+        writer, before = case.writer(), Graph.replays
+        expected = case.write(decoding, writer=writer)
+        with ThreadPoolExecutor(4) as threads:
+            assert list(threads.map(lambda _: case.write(decoding, writer=writer), range(8))) == [expected] * 8
+    assert made.call_count == 1
+    assert Graph.replays - before > 9 * 4
+
+
+def test_a_graph_that_gives_another_result_is_not_used(warnings):
+    case, decoding = Case(), Decoding(6, beams=2, num_answers=2)
+    with as_on_a_gpu(), patch.object(Graph, "replay"):
+        assert_plain(case, case.write(decoding), 2, 6, [()] * 5)
+    assert len(warnings) == 1
+    assert "CUDA graphs do not work" in warnings[0]
+
+
+@pytest.mark.parametrize("decoding", [Decoding(), Decoding(beams=2), Decoding(None, 1.0, 0.5)])
+def test_a_model_that_has_diverged_is_refused(decoding):
+    case = Case()
+    case.decoder.pos_embed.weight[1] = torch.nan
+    with pytest.raises(SemdecError, match="diverged"):
+        case.write(decoding, [(3,)] * 5)
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
+@pytest.mark.parametrize("head", ["tied", "copy"])
+@pytest.mark.parametrize("has_twins", [False, True])
+def test_a_shortlist_changes_no_answer(head, has_twins):
+    def noted(*args, real=Shortlist.__call__):
+        found.append(real(*args))
+        return found[-1]
+
+    case, found, decoding = (
+        Case(12001, 64, sharpness=3, block="modern", head=head),
+        [],
+        Decoding(8, beams=4, num_answers=4),
+    )
+    counts = (1e7 / (1 + torch.randperm(12001)) ** 1.6).round()
+    case.decoder.prior.set_counts(counts)
+    rare = (counts < 10).nonzero()[:, 0]
+    case.table[rare[0]] *= 6  # so that a rare token wins now and then
+    if has_twins:  # which rounding cannot tell apart
+        case.table[rare[:200]] = case.table[rare[0]] * (1 + 1e-3 * torch.randn(200, 64))
+    with patch.object(Shortlist, "__call__", noted):
+        quick, exact = (np.ravel(case.write(decoding, writer=case.writer(many))) for many in (True, False))
+    assert None in found if has_twins else mode(map(bool, found))
+    assert set(rare.tolist()) & {token for answer in exact for token in answer.ids}
+    for ours, theirs in zip(quick, exact, strict=True):
+        assert (ours.ids, ours.totals) == (theirs.ids, pytest.approx(theirs.totals, abs=3e-3))
+
+
+@given(st.integers(1, 2000), st.integers(1, 6))
+def test_largest_is_topk(width, count):
+    x = torch.randperm(3 * width, generator=torch.Generator().manual_seed(width)).view(3, -1).float()
+    assert torch.equal(largest(x, min(count, width))[1], x.topk(min(count, width)).indices)
