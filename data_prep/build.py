@@ -3,10 +3,8 @@
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,26 +13,22 @@ from safetensors.torch import save
 from data_prep.assembly import make_preparer
 from data_prep.checks import check_targets, check_writable
 from data_prep.config import BuildConfig
-from data_prep.corpus import Corpus, row_hash
-from data_prep.ledger import Ledger, Receipt, discard, replacement_of, swap_in, tar_name
+from data_prep.corpus import Corpus
+from data_prep.ledger import Ledger, discard, replacement_of, swap_in, tar_name
 from data_prep.like import Like
+from data_prep.parts import write_parts
 from data_prep.preparer import Preparer
 from data_prep.report import describe
 from data_prep.survey import Survey, remove_surveys, shared_survey, survey
 from semdec.errors import SemdecError
 from semdec.inputs.in_memory import InMemory
-from semdec.inputs.rows import Row
 from semdec.settings.schema import defining_settings, stored
 from semdec.shards.manifest import LEDGER, SPLITS, TABLE, Manifest, checksum
-from semdec.shards.samples import Sample, ShardWriter, writing_shard
 from semdec.shards.split import fingerprint
 from semdec.shards.storage import Location
-from semdec.terminal import progress_bar
 
 log = logging.getLogger("semdec")
 
-# Rows are encoded in windows: long enough to find similar lengths in, and short enough to bound the memory.
-_WINDOW_ROWS, _WINDOW_CHARACTERS = 1024, 1 << 17
 _COUNTS = ("kept", "skipped", "repeated", "dropped", "cut", "cut_source", "cut_target", "cut_y")
 
 
@@ -96,7 +90,7 @@ def _build(corpus: Corpus, config: BuildConfig, like: Like | None, trust_remote_
         for name, content in files.items():
             (ledger.out / name).write_bytes(content)
     del files
-    _write_parts(ledger, corpus, found, preparer, part_rows, mine)
+    write_parts(ledger, corpus, found, preparer.at_its_fastest(found.examples), part_rows, mine)
 
     if left := len(set(parts) - ledger.done()):
         log.info(f"This worker is done. {left:,} of {len(parts):,} parts are left to the others.")
@@ -156,64 +150,6 @@ def _check_space(out: Location, size: int, beside_old: bool) -> None:
     raise SemdecError(
         f"the set needs about {size / 2**20:,.0f} MiB, and {out} has room for {room / 2**20:,.0f}.", remedy
     )
-
-
-def _write_parts(
-    ledger: Ledger, corpus: Corpus, found: Survey, preparer: Preparer, part_rows: int, mine: set[int]
-) -> None:
-    def checked(rows: Iterator[tuple[str, Row]], hashes: np.ndarray) -> Iterator[tuple[str, Row]]:
-        for expected in hashes.tolist():
-            if not (row := next(rows, None)) or row_hash(*row) != expected:
-                raise SemdecError("the input changed while it was being read.", "Build again with --overwrite.")
-            yield row
-
-    at, total = min(mine, default=0) * part_rows, sum(min(part_rows, found.rows - part * part_rows) for part in mine)
-    rows = corpus.rows_from(at, found.input_rows)
-    with progress_bar("Writing", "rows", total) as bar:
-        for part in sorted(mine):
-            ledger.remove_partials(part)
-            start, stop = part * part_rows, (part + 1) * part_rows
-            its_rows, at = checked(islice(rows, start - at, None), found.hashes[start:stop]), stop
-            receipt = _write_part(ledger, part, its_rows, preparer, bar.update)
-            ledger.record(part, receipt)
-
-
-def _write_part(
-    ledger: Ledger, part: int, rows: Iterable[tuple[str, Row]], preparer: Preparer, advance: Callable[[int], object]
-) -> Receipt:
-    """Consecutive rows in, a tar for each split out. A thread writes each window while the next one is encoded."""
-    counts, writers = Counter[str](), dict[str, ShardWriter]()
-    with ExitStack() as tars, ThreadPoolExecutor(1) as thread:
-
-        def write(samples: list[tuple[str, Sample]]) -> None:
-            for split, sample in samples:
-                if split not in writers:
-                    writers[split] = tars.enter_context(writing_shard(ledger.out / split, tar_name(part)))
-                writers[split].add(sample)
-
-        writing = thread.submit(write, [])
-        for window in _windows(rows):
-            samples = preparer.samples([row for _, row in window], [split for split, _ in window], counts)
-            writing.result()
-            writing = thread.submit(write, [(row[0], s) for row, s in zip(window, samples, strict=True) if s])
-            advance(len(window))
-        writing.result()
-        ledger.check_still_ours()
-    return Receipt(dict(counts), {split: len(writer.entries) for split, writer in writers.items()})
-
-
-def _windows(rows: Iterable[tuple[str, Row]]) -> Iterator[list[tuple[str, Row]]]:
-    window, characters = [], 0
-    for split, row in rows:
-        window.append((split, row))
-        text = row.text
-        characters += len(text.problem) + (len(text.thinking) + len(text.solution)) // 16
-        characters += sum(own.size for own in row.features.arrays().values()) // 16 if row.features else 0
-        if len(window) == _WINDOW_ROWS or characters >= _WINDOW_CHARACTERS:
-            yield window
-            window, characters = [], 0
-    if window:
-        yield window
 
 
 def _finish(ledger: Ledger, parts: range, found: Survey, preparer: Preparer, checksums: dict[str, str]) -> None:

@@ -1,6 +1,7 @@
 """What turns a row into a sample: tokenizing it, cutting it to the limits, and adding its features."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,20 +9,26 @@ from functools import cached_property
 from itertools import zip_longest
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from data_prep.survey import Survey
-from semdec.device.packed import Packed
+from semdec.device.kernels import has_fast_fp16
+from semdec.device.packed import Arriving, Packed
 from semdec.errors import SemdecError
 from semdec.frozen.source import FrozenEncoder, SourceTokenizer
 from semdec.frozen.tokens import Tokenized, Tokenizers
-from semdec.frozen.vocabulary import Vocabulary
+from semdec.frozen.trials import holds_in_fp16
+from semdec.frozen.vocabulary import Vocabulary, table_of
 from semdec.inputs.rows import Row
 from semdec.shards.int8 import quantize
 from semdec.shards.manifest import BDtype, EncoderInfo, Features, TextFormat
-from semdec.shards.samples import DIGEST, FEATURE, ID, INDEX, Sample, tar_bytes
+from semdec.shards.samples import DIGEST, FEATURE, ID, INDEX, Sample, Text, tar_bytes
 
-_NPY_HEADER = 128
+log = logging.getLogger("semdec")
+
+_NPY_HEADER, _LARGEST = 128, float(np.finfo(FEATURE).max)
+_FEWEST_TRIAL_ROWS, _TRIAL_TOKENS = 32, 512
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class Preparer:
     features: Features
     b_dtype: BDtype
     drops_overlong: bool
+    in_fp16: bool = False
+    """Whether the encoder's products are."""
 
     @cached_property
     def source(self) -> SourceTokenizer:
@@ -44,9 +53,24 @@ class Preparer:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizers.main, self.text)
 
-    def samples(self, rows: list[Row], splits: list[str], counts: Counter[str]) -> list[Sample | None]:
-        """Tokenize and encode. A row that is left out gives None, and `counts` learns what became of each."""
-        samples = self._tokenized(rows, counts, splits)
+    def at_its_fastest(self, examples: list[Text]) -> "Preparer":
+        """With its encoder in fp16, if that is on a GPU in fp32 and the features of these texts bear it."""
+        encoder = self.encoder
+        if not encoder or self.features == "none" or not has_fast_fp16(encoder.device):
+            return self
+        sources = [
+            ids[:_TRIAL_TOKENS] for ids, _ in self.source.sources([text.problem for text in examples]) if len(ids)
+        ]
+        if table_of(encoder.model).dtype != torch.float32 or len(sources) < _FEWEST_TRIAL_ROWS:
+            return self
+        holds = holds_in_fp16(encoder, Packed.of(sources[:: len(sources) // _FEWEST_TRIAL_ROWS]))
+        log.info(
+            "The encoder runs in fp16." if holds else "fp16 would blur the encoder's features, so it runs in fp32."
+        )
+        return replace(self, in_fp16=holds)
+
+    def with_features(self, rows: list[Row], samples: list[Sample | None]) -> list[Sample | None]:
+        """For what `tokenized` has made of these rows."""
         if not self.encoder:
             return [sample and self._with_own(sample, row) for sample, row in zip(samples, rows, strict=True)]
         kept = [sample for sample in samples if sample]
@@ -59,7 +83,7 @@ class Preparer:
         """The mean size of a stored row, judged by the survey's examples without encoding them."""
         shape, examples, total = self.info.shape, survey.examples, 0
         each, own_b = self.info.stored_as.itemsize, self._own_length(survey)
-        for sample in filter(None, self._tokenized([Row(text, "") for text in examples], Counter())):
+        for sample in filter(None, self.tokenized([Row(text, "") for text in examples], Counter())):
             arrays, b = [ids.nbytes for ids in (sample.source, sample.target, sample.y)], own_b or len(sample.source)
             arrays += [DIGEST.itemsize] * self.info.is_own + [each * shape.a.width] * (self.features != "none")
             if self.features == "ab":
@@ -74,7 +98,8 @@ class Preparer:
         kept = (rows * min(length, limit) for length, rows in lengths if length <= limit or not self.drops_overlong)
         return round(sum(kept) / survey.rows)
 
-    def _tokenized(self, rows: list[Row], counts: Counter[str], splits: Sequence[str] = ()) -> list[Sample | None]:
+    def tokenized(self, rows: list[Row], counts: Counter[str], splits: Sequence[str] = ()) -> list[Sample | None]:
+        """A row that is left out gives None, and `counts` learns what became of each."""
         texts = [row.text for row in rows]
         solutions, sources = [text.solution for text in texts], self._sources(rows)
         targets = self.vocabulary.targets([text.thinking for text in texts], solutions)
@@ -87,7 +112,7 @@ class Preparer:
             if fate == "kept" and split == "train" and self.vocabulary.has_unknown(target[0]):
                 fate = "unwritable"
             counts[fate] += 1
-            if fate == "kept":
+            if fate == "kept" and (too_long or y[1]):
                 cuts = {"cut": too_long, "cut_source": source[1], "cut_target": target[1], "cut_y": y[1]}
                 counts.update(name for name, happened in cuts.items() if happened)
             samples.append(Sample(text, source[0], target[0], y[0]) if fate == "kept" else None)
@@ -118,12 +143,15 @@ class Preparer:
         return replace(sample, a=a.astype(dtype), b=b, b_scale=scale)
 
     def _encoded(self, samples: list[Sample], encoder: FrozenEncoder) -> list[Sample]:
-        a, b = encoder(Packed.of([sample.source for sample in samples]))
-        for features in (a,) if self.features == "a" else (a, b.values):
-            if not (largest := float(features.abs().max())) <= float(np.finfo(FEATURE).max):
-                raise SemdecError(
-                    f"{self.info.name} gives a feature of {largest}, past fp16.", "Pass --features none --overwrite."
-                )
-        as_int8 = self.b_dtype == "int8"
-        rows = np.split((b.values if as_int8 else b.values.half()).cpu().numpy(), np.cumsum(b.lengths)[:-1])
-        return list(map(self._with_features, samples, a.cpu().numpy(), rows))
+        sources, has_b = Packed.of([sample.source for sample in samples]), self.features == "ab"
+        for in_fp16 in dict.fromkeys([self.in_fp16, False]):  # a rare text can overflow where the trial's did not
+            with torch.autocast(encoder.device.type, torch.float16, enabled=in_fp16):
+                a, b = encoder(sources, has_b)
+            if (largest := float(torch.stack([x.abs().max() for x in (a, b.values) if x.numel()]).max())) <= _LARGEST:
+                break
+        else:
+            raise SemdecError(
+                f"{self.info.name} gives a feature of {largest}, past fp16.", "Pass --features none --overwrite."
+            )
+        on_host = Arriving(a), Arriving(b.values if self.b_dtype == "int8" else b.values.half())
+        return list(map(self._with_features, samples, on_host[0].get(), np.split(on_host[1].get(), b.lengths.cumsum())))

@@ -22,6 +22,10 @@ def has_bf16(device: torch.device) -> bool:
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
+def has_fast_fp16(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 @cache
 def prefers_onednn(few_rows: bool = False) -> bool:
     """torch's fp32 products are MKL's: slow on few rows, and without AVX-512 on AMD's CPUs (those with SSE4a)."""

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from semdec.frozen.source import FrozenEncoder, takes
 from semdec.frozen.tokens import Tokenized
 from semdec.shards.samples import ID
 
+_PROBES = "a", "    Two  Dogs\n\n\tRUN, 1,250.", "Äpfel 狗 🐔"
 _TOKENIZING = threading.Lock()  # its limit is a setting of the model, which threads may share
 
 
@@ -28,8 +30,29 @@ class SentenceEncoder(FrozenEncoder):
         self.max_tokens: int | None = sentences.max_seq_length
         example = sentences.preprocess(["a"], prompt=self.prefix)
         self._constants = {key: example[key] for key in ("modality", "prompt_length") if key in example}
+        self._direct = self._direct_tokenizer()
 
     def sources(self, problems: Sequence[str], limit: int) -> list[Tokenized]:
+        if not self._direct:
+            return self._sources(problems, limit)
+        encodings = self._direct.encode_batch_fast([self.prefix + problem for problem in problems])
+        found = {at: (np.array(one.ids, ID), False) for at, one in enumerate(encodings) if len(one) <= limit}
+        long = [at for at in range(len(problems)) if at not in found]
+        found |= zip(long, self._sources([problems[at] for at in long], limit), strict=True)
+        return [found[at] for at in range(len(problems))]
+
+    def _direct_tokenizer(self) -> Tokenizer | None:
+        """The library's own, if it alone gives the library's ids. Its padded tensors take most of the time."""
+        if not (own := getattr(self._sentences.tokenizer, "backend_tokenizer", None)):
+            return None
+        direct = Tokenizer.from_str(own.to_str())
+        direct.no_padding()
+        direct.no_truncation()
+        probes = [*_PROBES, " a ".join(self._sentences.tokenizer.all_special_tokens[:4]) or "a"]
+        theirs, ours = self._ids(probes, 256), direct.encode_batch_fast([self.prefix + text for text in probes])
+        return direct if [ids.tolist() for ids in theirs] == [one.ids for one in ours] else None
+
+    def _sources(self, problems: Sequence[str], limit: int) -> list[Tokenized]:
         found = self._ids(problems, limit)
         full = [at for at, ids in enumerate(found) if len(ids) >= limit]
         longer = zip(full, self._ids([problems[at] for at in full], limit + 1), strict=True)

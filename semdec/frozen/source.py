@@ -128,8 +128,11 @@ class FrozenEncoder:
                 return
         layers.extend(later)
 
-    def __call__(self, source: Packed) -> tuple[Tensor, Packed]:
-        """Data A (B, A) and packed Data B in fp32, on the encoder's device, for ids on the host."""
+    def __call__(self, source: Packed, with_b: bool = True) -> tuple[Tensor, Packed]:
+        """Data A (B, A) and packed Data B in fp32, on the encoder's device, for ids on the host.
+
+        Without B, that has a width of 0.
+        """
         device, starts = self.device, starts_of(source.lengths)
         a_parts, b_parts, samples, rows = [], [], [], []
         max_slots = _CPU_SLOTS if device.type == "cpu" else _GPU_SLOTS
@@ -149,7 +152,7 @@ class FrozenEncoder:
                     "Build with --overwrite, and with a --prefix if that is short, or a lower --max_source_tokens.",
                 ) from error
             a_parts.append(a)
-            b_parts.append(b.flatten(0, 1)[to_device(np.flatnonzero(real), device)])
+            b_parts.append(b[:, :, : None if with_b else 0].flatten(0, 1)[to_device(np.flatnonzero(real), device)])
             samples.append(group)
             rows.append(slots[real])
         a = torch.cat(a_parts)[to_device(np.concatenate(samples).argsort(), device)]

@@ -15,6 +15,7 @@ from semdec.frozen.source import FrozenEncoder, takes
 from semdec.frozen.vocabulary import table_of
 
 _IDS = np.array([5, 11, 7, 13, 6, 12, 9, 4, 10, 8, 14, 3])
+_MOST_ROUNDING = 0.02
 
 
 def text_part(model: Any, as_encoder: Callable[[nn.Module], FrozenEncoder]) -> FrozenEncoder:
@@ -48,6 +49,15 @@ def ignores_padding(encoder: FrozenEncoder) -> bool:
     alone, beside = _features(encoder, [_IDS[:9]]), _features(encoder, [_IDS[:9], _IDS])
     tolerance = 1e-4 if table_of(encoder.model).dtype == torch.float32 else 3e-2
     return bool((alone - beside).norm() <= tolerance * alone.norm())
+
+
+def holds_in_fp16(encoder: FrozenEncoder, sources: Packed) -> bool:
+    """Whether its products in fp16 move no channel of these texts' features by much of that channel's spread."""
+    a, b = encoder(sources)
+    with torch.autocast(encoder.device.type, torch.float16):
+        a16, b16 = encoder(sources)
+    pairs = (a, a16), (b.values, b16.values)
+    return all(bool(((x - y).square().mean(0).sqrt() <= _MOST_ROUNDING * x.std(0)).all()) for x, y in pairs)
 
 
 def learned_positions(encoder: FrozenEncoder) -> int | None:

@@ -58,7 +58,7 @@ class Vocabulary:
 
     def has_unknown(self, target: np.ndarray) -> bool:
         """Whether it has the token, such as [UNK], that stands for whatever the tokenizer cannot write."""
-        return self._unknown is not None and self._unknown in target[1:-1]
+        return self._unknown is not None and self._unknown in target.tolist()[1:-1]
 
     @cached_property
     def _unknown(self) -> int | None:

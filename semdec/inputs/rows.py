@@ -21,6 +21,7 @@ from semdec.shards.samples import Text, text_hash
 
 MAX_TEXT_CHARACTERS = 1_000_000
 _RECORDS_THAT_SHOW_THE_COLUMNS = 100
+_TEXT_ROLES = "problem", "thinking", "solution"
 _SWITCHES = {"on", "off", "true", "false", "low", "medium", "high"}  # what a column called `reasoning` may hold instead
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?")
 
@@ -80,10 +81,32 @@ def read_rows(records: Iterable[Record], columns: Columns, name: str, other_text
             known[keys] = paths, Usage(tuple(chosen.items()), (*unused, *other_texts))
             _check_paths(chain(*paths.values()), [(where, record), *first])
         paths, usage = known[keys]
+        if columns_of_text := _columns_of_text(record, paths):
+            yield _text_row(columns_of_text, paths, usage, columns, where)
+            continue
         features = _features(record, paths, folder, columns, where) if columns.features else None
         for number, solution in enumerate(_references(record, paths, where)):
             row = replace(_row(record, paths, usage, columns, where, solution), features=features)
             yield replace(row, note="more_references") if number else row
+
+
+def _columns_of_text(record: Mapping[str, Any], paths: dict[str, list[Path]]) -> dict[str, str] | None:
+    """Each role's text, if each has one column with plain text. That is the usual row, and it takes a short way."""
+    found = {}
+    for role, own in paths.items():
+        value = record.get(own[0][0]) if len(own) == 1 and len(own[0]) == 1 and role in _TEXT_ROLES else None
+        if type(value) is not str or "\r" in value or value.lstrip().startswith(("[", "{")):
+            return None
+        found[role] = value
+    return found
+
+
+def _text_row(texts: dict[str, str], paths: dict[str, list[Path]], usage: Usage, columns: Columns, where: str) -> Row:
+    """What `_row` makes of them, in a fifth of its time."""
+    problem, thinking, solution = (
+        _checked(texts[role], f"{where}, column {paths[role][0][0]!r}") if role in texts else "" for role in _TEXT_ROLES
+    )
+    return Row(Text(problem, _thinking("", thinking, usage, columns), solution), where, usage)
 
 
 def _references(record: Mapping[str, Any], paths: dict[str, list[Path]], where: str) -> list[str] | list[None]:
@@ -231,7 +254,10 @@ def as_typed(value: Any, where: str) -> str:
     if not isinstance(value, str | int | float | Decimal):
         raise SemdecError(f"{where} holds a {type(value).__name__}, not text.", "Name a column of text, or convert it.")
     # A binary format keeps no spelling. There 42 turns into 42.0 as soon as its column holds a fraction or a null.
-    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return _checked(str(int(value) if isinstance(value, float) and value.is_integer() else value), where)
+
+
+def _checked(text: str, where: str) -> str:
     if len(text) > MAX_TEXT_CHARACTERS:
         raise SemdecError(f"{where} has {len(text):,} characters.", f"Shorten it to {MAX_TEXT_CHARACTERS:,}.")
     check_text(text, where)
@@ -243,7 +269,8 @@ def stripped(text: str) -> str:
 
     That is a tab or four spaces, and before several lines two. One line with spaces after it too is only padded.
     """
-    body = text.strip()
+    if (body := text.strip()) == text:
+        return text
     indent = text[: len(text) - len(text.lstrip())].rpartition("\n")[2]
     least = 2 if "\n" in body else math.inf if text.endswith((" ", "\t")) else 4
     return indent + body if body and not indent.strip(" \t") and len(indent.expandtabs(4)) >= least else body

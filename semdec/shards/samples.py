@@ -1,9 +1,13 @@
 """A sample, as it lies in a tar, and its record in the index beside that tar."""
 
+import io
 import json
+import tarfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import BinaryIO
 
 import numpy as np
@@ -26,6 +30,7 @@ INDEX = np.dtype(
     ]
 )
 ARRAYS = "a", "b", "b_scale", "source", "target", "y"
+_MEMBERS = "a", "b", "b_scale", "digest", "source", "target", "text", "y"  # in a tar's order
 _BLOCK, _NPY_HEADER, _NPY_TYPE = 512, 128, slice(21, 24)
 _SIZE_DIGITS, _OCTAL = np.arange(124, 135), 8 ** np.arange(10, -1, -1)  # of a member's size, in its header
 
@@ -76,36 +81,69 @@ def tar_bytes(members: Iterable[int]) -> int:
 
 
 class ShardWriter:
-    def __init__(self, file: BinaryIO, prefix: str) -> None:
-        from webdataset import TarWriter  # it imports torch, which a reader may not need
+    """Writes the bytes of webdataset's `TarWriter`, in a tenth of its time, by keeping the headers that it has made."""
 
-        self.tar, self._prefix = TarWriter(file, mtime=0), prefix
+    def __init__(self, file: BinaryIO, prefix: str) -> None:
+        self._file, self._prefix, self._offset = file, prefix, 0
         self.entries: list[tuple[int, ...]] = []
 
     def add(self, sample: Sample) -> None:
-        # TarWriter would keep an array's Fortran order, and `decode_sample` reads no headers.
-        arrays = {f"{k}.npy": np.ascontiguousarray(v) for k, v in vars(sample).items() if isinstance(v, np.ndarray)}
-        stream = self.tar.tarstream
-        offset = stream.offset
-        self.tar.write({"__key__": f"{self._prefix}-{len(self.entries):07}", "text.json": vars(sample.text), **arrays})
-        stream.members.clear()  # or it keeps every header
+        key, parts = f"{self._prefix}-{len(self.entries):07}".encode(), list[bytes]()
+        key_sum = sum(key)
+        for name in _MEMBERS:
+            if name == "text":
+                content = json.dumps(vars(sample.text)).encode()
+            elif (array := getattr(sample, name)) is not None:
+                content = _npy_header(array.dtype, array.shape) + array.tobytes()
+            else:
+                continue
+            before, total, after = _tar_header(len(key), name, len(content))
+            parts += key, before, b"%06o" % (total + key_sum), after, content, bytes(-len(content) % _BLOCK)
+        self._file.write(raw := b"".join(parts))
         lengths = len(sample.source), len(sample.target), len(sample.y)
         hashes = sample.problem_hash, text_hash(sample.text.solution), content_hash(sample)
-        self.entries.append((offset, stream.offset - offset, 0, *lengths, *hashes))
+        self.entries.append((self._offset, len(raw), xxh3_64_intdigest(raw), *lengths, *hashes))
+        self._offset += len(raw)
+
+    def close(self) -> None:
+        self._file.write(bytes(2 * _BLOCK + -(self._offset + 2 * _BLOCK) % tarfile.RECORDSIZE))
+
+
+@lru_cache(maxsize=1 << 14)
+def _tar_header(key_length: int, name: str, size: int) -> tuple[bytes, int, bytes]:
+    """What lies between the key and the checksum, the checksum without the key, and what follows it."""
+    member = copy(_stock_member())
+    member.name, member.size = "\1" * key_length + f".{name}.{'json' if name == 'text' else 'npy'}", size
+    header = member.tobuf(tarfile.USTAR_FORMAT)
+    return header[key_length:148], int(header[148:154], 8) - key_length, header[154:]
+
+
+@cache
+def _stock_member() -> tarfile.TarInfo:
+    from webdataset import TarWriter  # it imports torch, which a reader may not need
+
+    with TarWriter(io.BytesIO(), mtime=0) as writer:
+        writer.write({"__key__": "a", "txt": ""})
+        return writer.tarstream.members[0]
+
+
+@lru_cache(maxsize=1 << 14)
+def _npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    np.lib.format.write_array_header_1_0(
+        header := io.BytesIO(), {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    )
+    return header.getvalue()
 
 
 @contextmanager
 def writing_shard(folder: Location, tar: str) -> Iterator[ShardWriter]:
     """The tar and its index appear when the block ends well. The index is first, so a tar without one is not ours."""
-    with (folder / tar).writing() as path, path.open("w+b") as file:
-        writer = ShardWriter(file, prefix=tar.removesuffix(".tar"))
-        with writer.tar:
-            yield writer
-        index = np.array(writer.entries, INDEX)
-        file.seek(0)
-        index["checksum"] = [xxh3_64_intdigest(file.read(size)) for size in index["size"].tolist()]
+    with (folder / tar).writing() as path:
+        with path.open("wb", buffering=1 << 20) as file:
+            yield (writer := ShardWriter(file, prefix=tar.removesuffix(".tar")))
+            writer.close()
         with (folder / index_name(tar)).writing() as index_path, index_path.open("wb") as index_file:
-            np.save(index_file, index)
+            np.save(index_file, np.array(writer.entries, INDEX))
 
 
 def find_arrays(buffer: np.ndarray, starts: np.ndarray, ends: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
