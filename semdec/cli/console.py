@@ -1,5 +1,7 @@
 """Running a command of either program, and ending on a short error."""
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -24,6 +26,9 @@ def run(program: str, commands: Mapping[str, Command], argv: Sequence[str] | Non
         return
 
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages, which spares a CPU most page faults
+    # Full collections would take 0.7 s while torch and transformers are imported, and 1 s more at the exit.
+    gc.set_threshold(700, 10, 1000)
+    atexit.register(gc.freeze)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log.handlers, log.propagate = [stderr_handler()], False
     log.setLevel(logging.INFO)

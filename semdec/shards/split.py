@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 from semdec.errors import summary
 from semdec.settings.schema import additions
 from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damaged
-from semdec.shards.samples import INDEX, Sample, decode_sample, find_arrays, index_name
+from semdec.shards.samples import ARRAYS, ID, INDEX, Sample, decode_sample, find_arrays, index_name
 from semdec.shards.storage import Location, Place
 
 ENTRY = np.dtype([*INDEX.descr, ("number", "<i8")])
@@ -86,10 +86,22 @@ class Split:
         return self.fetch(self.entries(numbers))
 
     def fetch(self, entries: np.ndarray) -> list[Sample]:
-        ends = entries["size"].astype(np.int64).cumsum()
-        buffer = np.empty(entries["size"].sum(), np.uint8)
-        self.read_into(entries, buffer, ends - entries["size"].astype(np.int64))
-        return [decode_sample(raw.tobytes()) for raw in np.split(buffer, ends)[:-1]]
+        buffer, _ = self._read_anew(entries)
+        return [
+            decode_sample(raw.tobytes()) for raw in np.split(buffer, entries["size"].astype(np.int64).cumsum())[:-1]
+        ]
+
+    def targets(self, entries: np.ndarray) -> list[np.ndarray]:
+        """Those of `fetch`, without its parsing."""
+        buffer, arrays = self._read_anew(entries)
+        starts = arrays[:, ARRAYS.index("target")].tolist()
+        return [
+            np.frombuffer(buffer, ID, n, start) for start, n in zip(starts, entries["target"].tolist(), strict=True)
+        ]
+
+    def _read_anew(self, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        sizes = entries["size"].astype(np.int64)
+        return (buffer := np.empty(sizes.sum(), np.uint8)), self.read_into(entries, buffer, sizes.cumsum() - sizes)
 
     def read_into(self, entries: np.ndarray, buffer: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Read these samples to these bytes of the buffer, and check them. Returns where each one's `ARRAYS` start."""

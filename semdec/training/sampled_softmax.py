@@ -60,7 +60,7 @@ def target_counts(data: Mixture, world: World, threads: int) -> np.ndarray:
     reads = [mine[start : start + _SAMPLES_PER_READ] for start in range(0, len(mine), _SAMPLES_PER_READ)]
 
     def labels(numbers: np.ndarray) -> np.ndarray:
-        return np.concatenate([sample.target[1:] for sample in data.train.fetch(data.train.entries(numbers))])
+        return np.concatenate([target[1:] for target in data.train.targets(data.train.entries(numbers))])
 
     counts = np.zeros(data.manifest.encoder.shape.table_rows, np.int64)
     with world.together(), ThreadPoolExecutor(threads) as pool:

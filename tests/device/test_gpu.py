@@ -117,11 +117,16 @@ def test_a_resumed_run_gets_the_same_dropout(shards, tmp_path):
     assert_same_curve(curve(train(shards, tmp_path, DROPOUT)), expected, 5e-3)
 
 
-def test_greedy_answers_are_those_of_a_cpu(run):
+@pytest.mark.parametrize("more", [{}, MODERN | {"model.head": "copy"}], ids=["classic", "modern"])
+def test_replayed_answers_are_those_of_a_cpu(shards, tmp_path, warnings, more):
+    run, problems = train(shards, tmp_path, ROUTES["eager"], more), ["red fox", "add 1 and 2", "hen " * 50]
     gpu, cpu = (semdec.load(run, trust_remote_code=True, device=device) for device in ("cuda", "cpu"))
-    assert gpu.generate(["red fox", "add 1 and 2"], max_new_tokens=8) == cpu.generate(
-        ["red fox", "add 1 and 2"], max_new_tokens=8
-    )
+    for options in ({}, {"beams": 3, "start": "So"}, {"temperature": 0.5, "top_p": 0.9, "seed": 0, "stop": "."}):
+        ours, theirs = (model.generate(problems, max_new_tokens=40, **options) for model in (gpu, cpu))
+        assert ours == theirs
+    assert "".join(gpu.stream(problems[0], max_new_tokens=9)) == str(cpu.generate(problems[0], max_new_tokens=9)[0])
+    assert gpu._writer._replayer._known
+    assert not warnings
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -1,10 +1,14 @@
 """What a cell's text becomes."""
 
+from unittest.mock import patch
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from semdec.errors import SemdecError
+from semdec.inputs import rows
+from semdec.inputs.columns import Columns
 from semdec.inputs.rows import stripped
 from tests.oracle.step import read_split
 from tests.support import build, prep, read, refusal, write_jsonl
@@ -70,3 +74,18 @@ def test_the_advice_for_a_validation_file_with_other_columns_works(tmp_path, enc
     more = "--like", first, "--val_fraction=1", "--trust_remote_code"
     prep("build", val, "--out", tmp_path / "held", flags[0], "--columns.solution=b", *more)
     assert len(read_split(tmp_path / "held", "val")) == 1
+
+
+@given(
+    st.sampled_from([("problem", "thinking", "solution"), ("prompt", "reasoning", "completion")]),
+    st.lists(st.sampled_from([*" \t\n\r\xa0a[{", "    ", "on", "<think>", "</think>"]), max_size=6)
+    .map("".join)
+    .flatmap(lambda text: st.permutations([text, "b", text[::-1]])),
+)
+def test_the_short_way_for_plain_texts_gives_the_rows_of_the_long_one(names, cells):
+    def read():
+        return list(rows.read_rows([("here", dict(zip(names, cells, strict=True)))], Columns(), "it"))
+
+    with patch.object(rows, "_columns_of_text", return_value=None):
+        expected = read()
+    assert read() == expected

@@ -7,10 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import webdataset
+from hypothesis import given
+from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 from semdec.shards.manifest import Manifest
-from semdec.shards.samples import writing_shard
+from semdec.shards.samples import Sample, ShardWriter, Text, writing_shard
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
 from tests.oracle.step import read_split
@@ -30,6 +33,21 @@ def test_stock_webdataset_reads_what_the_index_finds(shards, name):
             np.testing.assert_array_equal(getattr(sample, member), expected[f"{member}.npy"], strict=True)
         assert entries[number]["target"] == len(sample.target)
         assert sample.b.dtype == np.float16
+
+
+@given(st.lists(st.tuples(st.text(), st.integers(1, 700), st.sampled_from(["<f2", "<f4", "i1", None])), max_size=5))
+def test_a_tar_has_the_bytes_that_webdataset_would_write(rows):
+    ours, theirs = io.BytesIO(), io.BytesIO()
+    writer = ShardWriter(ours, "000123")
+    with webdataset.TarWriter(theirs, mtime=0) as stock:
+        for number, (text, length, dtype) in enumerate(rows):
+            ids, b = np.arange(length, dtype="<i4"), np.ones((length, 3), dtype)
+            more = {"a": b[0], "b": b, "b_scale": b[:2], "digest": np.ones(1, "<u8")} if dtype else {}
+            writer.add(sample := Sample(Text(text, "", "x"), ids, ids[:5], ids[:0], **more))
+            arrays = {f"{name}.npy": x for name, x in vars(sample).items() if isinstance(x, np.ndarray)}
+            stock.write({"__key__": f"000123-{number:07}", "text.json": vars(sample.text), **arrays})
+    writer.close()
+    assert ours.getvalue() == theirs.getvalue()
 
 
 def test_features_in_fortran_order_are_read_back_as_they_were(shards, tmp_path):

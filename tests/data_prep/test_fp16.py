@@ -1,0 +1,50 @@
+"""A GPU's encoder runs in fp16 only where its features bear that. A CPU's fp16 stands in for it here."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+from data_prep import preparer
+from semdec.frozen.source import FrozenEncoder
+from tests.oracle.step import read_split
+from tests.support import AS_SHARDS, build
+
+
+def in_fp16(change):
+    """What fp16 does to Data B, beyond its own rounding."""
+
+    def padded(self, ids, mask, real=FrozenEncoder.padded):
+        a, b = real(self, ids, mask)
+        return a, change(b) if torch.is_autocast_enabled("cpu") else b
+
+    return patch.object(FrozenEncoder, "padded", padded)
+
+
+def data_b(shards):
+    return np.concatenate([sample["b.npy"] for sample in read_split(shards, "train")])
+
+
+@pytest.fixture(autouse=True)
+def _has_fast_fp16(monkeypatch):
+    monkeypatch.setattr(preparer, "has_fast_fp16", lambda _: True)
+
+
+def test_features_that_hold_are_made_in_fp16(source, encoder, shards, tmp_path, capsys):
+    with in_fp16(lambda b: b * 1.003):
+        found = data_b(build(source, tmp_path, encoder, *AS_SHARDS))
+    assert "The encoder runs in fp16" in capsys.readouterr().err
+    assert 0.002 < np.linalg.norm((found - data_b(shards)).astype(float)) / np.linalg.norm(found.astype(float)) < 0.006
+
+
+@pytest.mark.parametrize("change", [lambda b: b * torch.nan, lambda b: b.index_fill(2, torch.tensor(3), 0)])
+def test_one_channel_that_does_not_keeps_all_in_fp32(source, encoder, shards, tmp_path, capsys, change):
+    with in_fp16(change):
+        np.testing.assert_array_equal(data_b(build(source, tmp_path, encoder, *AS_SHARDS)), data_b(shards))
+    assert "so it runs in fp32" in capsys.readouterr().err
+
+
+def test_a_window_that_overflows_after_the_trial_is_encoded_again(source, encoder, shards, tmp_path):
+    with in_fp16(lambda b: b * torch.inf), patch.object(preparer, "holds_in_fp16", return_value=True):
+        np.testing.assert_array_equal(data_b(build(source, tmp_path, encoder, *AS_SHARDS)), data_b(shards))
