@@ -106,8 +106,8 @@ class Limited(TorchDispatchMode):
 def test_beams_share_their_problems_memory(shards, tmp_path):
     copies = load(train(shards, tmp_path, {"model.head": "copy", "train.steps": 1}), trust_remote_code=True)
     with Limited() as seen:
-        copies.generate(["fox " * 400, *PROBLEMS], beams=32, max_new_tokens=3)
-    keys_for_each_beam = 3 * 32 * 400 * TINY["model.d_model"]
+        copies.generate(["fox " * 800, *PROBLEMS], beams=32, max_new_tokens=3)
+    keys_for_each_beam = 3 * 32 * 800 * TINY["model.d_model"]
     assert seen.largest < keys_for_each_beam / 4
 
 

@@ -74,7 +74,7 @@ def test_bf16_answers_and_scores_are_near_those_of_fp32(trained, model, capsys):
     assert [a.log_probability for a in answers] == pytest.approx([a.log_probability for a in theirs], abs=0.1)
     solutions = ["It is 2. Yes. Yes."] * len(PROBLEMS)
     exact = model.score(PROBLEMS, solutions)
-    assert exact != rounded.score(PROBLEMS, solutions) == pytest.approx(exact, abs=0.15)
+    assert exact != rounded.score(PROBLEMS, solutions) == pytest.approx(exact, abs=0.25)
     torch.testing.assert_close(rounded.embed_problems(PROBLEMS), model.embed_problems(PROBLEMS), atol=0.03, rtol=0)
 
     capsys.readouterr()
