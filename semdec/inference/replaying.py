@@ -46,6 +46,8 @@ class Replayer:
         expected.step(self._chooser, decoding, searches.room)
         replay = partial(Graphs(), Searches.step, own, self._chooser, decoding, searches.room)
         try:
+            replay()  # which captures it
+            own.take(searches)
             replay()
             torch.testing.assert_close(own.totals, expected.totals, atol=1e-3, rtol=0, equal_nan=True)
         except Exception as error:  # a capture or a kernel can raise anything
