@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -133,25 +133,23 @@ class World:
             self._is_alone = False
 
     def share(self, value: T, owner: int) -> T:
-        """The owner's value, on every rank."""
-        return self._exchange(value, post=self.rank == owner, read=[owner])[0]
+        """The owner's value, on every rank. As JSON through the store, because torch's object collectives pickle."""
+        if self.size == 1:
+            return value
+        store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        if self.rank == owner:
+            store.set("value", json.dumps(value))
+            store.wait(["value"])  # `set` does not wait for the store's answer
+        dist.barrier()
+        value = json.loads(store.get("value"))
+        dist.barrier()  # before it is replaced, or the rank that hosts the store exits
+        return value
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's value, for rank 0. The others get none."""
-        return self._exchange(value, post=True, read=range(self.size) if self.is_main else [])
-
-    def _exchange(self, value: T, post: bool, read: Sequence[int]) -> list[T]:
-        """As JSON through the process group's store, because torch's object collectives pickle."""
-        if self.size == 1:
-            return [value]
-        store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
-        if post:
-            store.set(f"value/{self.rank}", json.dumps(value))
-            store.wait([f"value/{self.rank}"])  # `set` does not wait for the store's answer
-        dist.barrier()
-        values = [json.loads(store.get(f"value/{rank}")) for rank in read]
-        dist.barrier()  # before a value is replaced, or the rank that hosts the store exits
-        return values
+        """Every rank's value, on every rank. They may be too large for the store."""
+        text = json.dumps(value).encode()
+        padded = np.frombuffer(text.ljust(self.max(len(text))), np.uint8).copy()
+        return [json.loads(own.tobytes()) for own in self.tell(padded).get().reshape(self.size, -1)]
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -82,11 +82,6 @@ class FrozenEncoder:
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
-    def cast(self, dtype: torch.dtype) -> None:
-        """Its weights alone. A buffer such as rotary frequencies would not bear rounding."""
-        for parameter in self.model.parameters():
-            parameter.data = parameter.to(dtype)
-
     @torch.no_grad()
     def padded(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
         """Data A (B, A) and Data B (B, L, H) of a padded batch."""

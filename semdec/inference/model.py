@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,7 +54,6 @@ class TrainedModel:
             parameter.data = parameter.to(dtype)
         self._model, self._decoder, self._config = model, model.decoder, folder.info.config
         self._folder, self._trust_remote_code, self._device = folder, trust_remote_code, device
-        self._dtype = dtype
         self._source = SourceTokenizer(folder.tokenizers, folder.info.text, folder.info.encoder, self._encoder)
         self._encoders: dict[bool, FrozenEncoder] = {}
         if other := folder.info.encoder.vocabulary:
@@ -111,10 +111,10 @@ class TrainedModel:
     def encode(self, texts: Texts, *, batch_size: int = 32) -> tuple[Tensor, list[Tensor]]:
         """Data A (N, A), and each text's Data B (L, H), in fp32 on the CPU, as the decoder is given them."""
         texts = listed(texts)
-        sources, encoder = self._sources(texts), self._encoder(whole=True)
+        sources = self._sources(texts)
         all_a, all_b = [torch.empty(0, self._folder.info.encoder.shape.a.width)], list[Tensor]()
         for span in spans(len(sources), batch_size, "Encoding"):
-            a, b = encoder(Packed.of(sources[span]))
+            a, b = self._encoded(sources[span], whole=True)
             all_a.append(a.cpu())
             all_b += b.values.cpu().split(b.lengths.tolist())
         for rows, ids, text in zip(all_b, sources, texts, strict=True):
@@ -271,8 +271,6 @@ class TrainedModel:
             if whole not in self._encoders:
                 options = self._trust_remote_code, self._device, whole
                 self._encoders[whole] = load_encoder(info, self._folder.path, *options)
-                if self._dtype != torch.float32:
-                    self._encoders[whole].cast(self._dtype)
         return self._encoders[whole]
 
     @cached_property
@@ -300,8 +298,16 @@ class TrainedModel:
             )
         return checked(problems, self._source.sources(problems), "problem", places)
 
+    def _encoded(self, sources: list[np.ndarray], whole: bool = False) -> tuple[Tensor, Packed]:
+        """By autocast, because an encoder's own code may count on the types of its weights."""
+        encoder = self._encoder(whole)
+        with (
+            torch.autocast(self._device.type, torch.bfloat16) if self._table.dtype == torch.bfloat16 else nullcontext()
+        ):
+            return encoder(Packed.of(sources))
+
     def _context(self, sources: list[np.ndarray]) -> Context:
-        (a, b), (ids, layout) = self._encoder()(Packed.of(sources)), self._packed(sources)
+        (a, b), (ids, layout) = self._encoded(sources), self._packed(sources)
         return self._decoder.context(a, b.values, layout, ids)
 
     def _packed(self, arrays: list[np.ndarray]) -> tuple[Tensor, Layout]:

@@ -111,7 +111,7 @@ class Evaluation:
             mine.extend(zip(order[places].tolist(), ([astuple(read(a)) for a in some] for some in found), strict=True))
 
         visit_share(self._reader, self._feeder, entries[order], write, "Answers", rows=batch_size)
-        answers = dict(pair for own in world.share(world.collect(mine), owner=0) for pair in own)
+        answers = dict(pair for own in world.collect(mine) for pair in own)
         return [[Answer(*one) for one in answers[at]] for at in range(len(entries))]
 
     def references(self) -> list[list[str]]:
