@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from semdec.files import user_cache
 
+_CACHE = tempfile.TemporaryDirectory()  # or a model would find the encoders that earlier tests have left
 os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "HF_HOME": os.environ.get("HF_HOME") or f"{user_cache().parent}/huggingface",
@@ -19,7 +20,7 @@ os.environ |= {
     "WANDB_DATA_DIR": tempfile.gettempdir(),
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
-    "XDG_CACHE_HOME": f"{tempfile.gettempdir()}/semdec-tests-{os.getuid()}",
+    "XDG_CACHE_HOME": _CACHE.name,
 }
 pytest.register_assert_rewrite("tests.support", "tests.oracle.step")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

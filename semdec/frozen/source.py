@@ -146,13 +146,15 @@ class FrozenEncoder:
                     f"the encoder fails on a problem of {ids.shape[1]:,} tokens: {summary(error)}.",
                     "Build with --overwrite, and with a --prefix if that is short, or a lower --max_source_tokens.",
                 ) from error
-            a_parts.append(a)
-            b_parts.append(b[:, :, : None if with_b else 0].flatten(0, 1)[to_device(np.flatnonzero(real), device)])
+            a_parts.append(a.float())
+            b_parts.append(
+                b[:, :, : None if with_b else 0].flatten(0, 1)[to_device(np.flatnonzero(real), device)].float()
+            )
             samples.append(group)
             rows.append(slots[real])
         a = torch.cat(a_parts)[to_device(np.concatenate(samples).argsort(), device)]
         b = torch.cat(b_parts)[to_device(np.concatenate(rows).argsort(), device)]
-        return a.float(), source.like(b.float())
+        return a, source.like(b)
 
     def _run(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Any, Any]:
         """The model's output, and its backbone's."""

@@ -54,8 +54,11 @@ def ignores_padding(encoder: FrozenEncoder) -> bool:
 def holds_in_fp16(encoder: FrozenEncoder, sources: Packed) -> bool:
     """Whether its products in fp16 move no channel of these texts' features by much of that channel's spread."""
     a, b = encoder(sources)
-    with torch.autocast(encoder.device.type, torch.float16):
-        a16, b16 = encoder(sources)
+    try:
+        with torch.autocast(encoder.device.type, torch.float16):
+            a16, b16 = encoder(sources)
+    except SemdecError:  # its own code may not run so
+        return False
     pairs = (a, a16), (b.values, b16.values)
     return all(bool(((x - y).square().mean(0).sqrt() <= _MOST_ROUNDING * x.std(0)).all()) for x, y in pairs)
 

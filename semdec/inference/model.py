@@ -301,9 +301,8 @@ class TrainedModel:
     def _encoded(self, sources: list[np.ndarray], whole: bool = False) -> tuple[Tensor, Packed]:
         """By autocast, because an encoder's own code may count on the types of its weights."""
         encoder = self._encoder(whole)
-        with (
-            torch.autocast(self._device.type, torch.bfloat16) if self._table.dtype == torch.bfloat16 else nullcontext()
-        ):
+        rounds = (self._table.dtype, table_of(encoder.model).dtype) == (torch.bfloat16, torch.float32)
+        with torch.autocast(self._device.type, torch.bfloat16) if rounds else nullcontext():
             return encoder(Packed.of(sources))
 
     def _context(self, sources: list[np.ndarray]) -> Context:

@@ -38,7 +38,9 @@ def test_features_that_hold_are_made_in_fp16(source, encoder, shards, tmp_path, 
     assert 0.002 < np.linalg.norm((found - data_b(shards)).astype(float)) / np.linalg.norm(found.astype(float)) < 0.006
 
 
-@pytest.mark.parametrize("change", [lambda b: b * torch.nan, lambda b: b.index_fill(2, torch.tensor(3), 0)])
+@pytest.mark.parametrize(
+    "change", [lambda b: b * torch.nan, lambda b: b.index_fill(2, torch.tensor(3), 0), lambda b: b @ b]
+)
 def test_one_channel_that_does_not_keeps_all_in_fp32(source, encoder, shards, tmp_path, capsys, change):
     with in_fp16(change):
         np.testing.assert_array_equal(data_b(build(source, tmp_path, encoder, *AS_SHARDS)), data_b(shards))
