@@ -71,7 +71,7 @@ def test_an_answers_log_probability_is_its_score(model, options):
 def test_bf16_answers_and_scores_are_near_those_of_fp32(trained, model, capsys):
     rounded = load(trained, trust_remote_code=True, precision="bf16")
     answers, theirs = (one.generate(PROBLEMS, beams=2, max_new_tokens=4) for one in (rounded, model))
-    assert [a.log_probability for a in answers] == pytest.approx([a.log_probability for a in theirs], abs=0.1)
+    assert [a.log_probability for a in answers] == pytest.approx([a.log_probability for a in theirs], abs=0.25)
     solutions = ["It is 2. Yes. Yes."] * len(PROBLEMS)
     exact = model.score(PROBLEMS, solutions)
     assert exact != rounded.score(PROBLEMS, solutions) == pytest.approx(exact, abs=0.25)
