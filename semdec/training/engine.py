@@ -38,7 +38,7 @@ class Engine:
         self._vector = _Vector(weights.to(world.device, copy=True))
         self._optimizer = ShardedOptimizer(self._vector.weights, self.flat, train, world)
 
-        with redirect_stdout(sys.stderr), _without_its_muon():  # where DeepSpeed logs, from its import on
+        with redirect_stdout(sys.stderr):  # where DeepSpeed logs, from its import on
             deepspeed = _import_deepspeed(world.device)
             try:
                 self._engine = deepspeed.initialize(model=self._vector, optimizer=self._optimizer, config=ds_config)[0]
@@ -150,17 +150,6 @@ def end_process_group() -> None:
     atexit.unregister(torch.distributed.destroy_process_group)
     deepspeed = sys.modules.get("deepspeed")
     (deepspeed.comm if deepspeed and deepspeed.comm.is_initialized() else torch.distributed).destroy_process_group()
-
-
-@contextmanager
-def _without_its_muon() -> Iterator[None]:
-    """DeepSpeed tries to import it only to list it, and that takes two seconds."""
-    sys.modules.setdefault(name := "deepspeed.runtime.zero.muon.muon_optimizer", None)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if sys.modules[name] is None:
-            del sys.modules[name]
 
 
 def _import_deepspeed(device: torch.device) -> Any:
