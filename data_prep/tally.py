@@ -67,7 +67,7 @@ class Tally:
                     "Make its features again, or empty its cell so that the row is skipped.",
                 )
         tame = squares <= _WILD**2 * np.median(squares)
-        overflows = self._largest > np.finfo(FEATURE).max
+        overflows = self._largest > float(np.finfo(FEATURE).max)
         rounding = np.inf if overflows else np.abs(vectors.astype(FEATURE) - vectors)[tame].mean(0)
         rms, of_mean = (float(x[tame].mean() ** 0.5) for x in (squares, of_means))
         blurs = bool((rounding > _MOST_ROUNDING * scale).any())
