@@ -42,14 +42,13 @@ class Chooser:
 
         Where `forced` (N * W, 1) is not -1, that is the only option.
         """
-        if (
-            not decoding.temperature
-            and forced is None
-            and (few := self._from_shortlist(hidden, source, decoding.beams))
-        ):
+        copied, may_shorten = (
+            source.ids.repeat_interleave(decoding.beams, 0),
+            not decoding.temperature and forced is None,
+        )
+        if may_shorten and (few := self._from_shortlist(hidden, source, copied, decoding.beams)):
             return few
-        ids = source.ids.repeat_interleave(decoding.beams, 0)
-        scores = self._scores(self.head.logits(hidden), hidden, source, ids).index_fill_(1, self._banned, -torch.inf)
+        scores = self._scores(self.head.logits(hidden), hidden, source, copied).index_fill_(1, self._banned, -torch.inf)
         if decoding.temperature:
             ids = _draw(scores, decoding, hashed_on_device(seeds, position)).expand(-1, 2)
             found = F.pad(scores.gather(1, ids[:, :1]), (0, 1), value=-torch.inf)
@@ -61,8 +60,9 @@ class Chooser:
         only = F.pad(only, (0, ids.shape[1] - 1), value=-torch.inf)
         return found.where(forced < 0, only), ids.where(forced < 0, forced)
 
-    def _from_shortlist(self, hidden: Tensor, source: Source, beams: int) -> tuple[Tensor, Tensor] | None:
-        copied = source.ids.repeat_interleave(beams, 0)
+    def _from_shortlist(
+        self, hidden: Tensor, source: Source, copied: Tensor, beams: int
+    ) -> tuple[Tensor, Tensor] | None:
         if not self._shortlist or not (found := self._shortlist(hidden, beams + 1, copied, self._is_banned)):
             return None
         ids, logits = found

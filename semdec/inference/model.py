@@ -88,7 +88,7 @@ class TrainedModel:
         Without a `seed`, each call draws new samples. A solution ends before the first `stop` text that it has.
         An answer begins with `start`, which is one text for all problems or one for each.
         """
-        decoding = Decoding(max_new_tokens, temperature, top_p, _or_random(seed), beams, num_answers)
+        decoding = Decoding(max_new_tokens, temperature, top_p, seed_or_random(seed), beams, num_answers)
         return self._write(self._of_problems(problems), decoding, batch_size, stop, start)
 
     def stream(
@@ -105,7 +105,7 @@ class TrainedModel:
         """One greedy or sampled answer, in pieces as it is written. They add up to `str()` of `generate`'s answer."""
         if not isinstance(problem, str):
             raise SemdecError(f"the problem is a {type(problem).__name__}.", "Give one text.")
-        decoding = Decoding(max_new_tokens, temperature, top_p, _or_random(seed))
+        decoding = Decoding(max_new_tokens, temperature, top_p, seed_or_random(seed))
         return self._stream(self._of_problems(problem), decoding, stop, start)
 
     def encode(self, texts: Texts, *, batch_size: int = 32) -> tuple[Tensor, list[Tensor]]:
@@ -140,7 +140,7 @@ class TrainedModel:
 
         They may be arrays, tensors or lists. `a` may be None where the build pooled it from a user's own Data B.
         """
-        decoding = Decoding(max_new_tokens, temperature, top_p, _or_random(seed), beams, num_answers)
+        decoding = Decoding(max_new_tokens, temperature, top_p, seed_or_random(seed), beams, num_answers)
         return self._write(self._of_features(a, b), decoding, batch_size, stop, start)
 
     def score(self, problems: Texts, solutions: Texts, *, batch_size: int = 32) -> list[float]:
@@ -314,7 +314,7 @@ class TrainedModel:
         return to_device(packed.values, self._device), Layout.exact(packed.lengths, self._device)
 
 
-def _or_random(seed: int | None) -> int:
+def seed_or_random(seed: int | None) -> int:
     return secrets.randbits(63) if seed is None else seed
 
 

@@ -1,7 +1,6 @@
 """`semdec generate`: answers to the problems of a command line, a file or a pipe."""
 
 import logging
-import secrets
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +8,7 @@ from itertools import chain
 
 from semdec.errors import SemdecError
 from semdec.inference.answers import Answer
-from semdec.inference.model import Problems, TrainedModel, load
+from semdec.inference.model import Problems, TrainedModel, load, seed_or_random
 from semdec.inputs.columns import Columns
 from semdec.inputs.pipes import arriving_problems, is_pipe
 from semdec.inputs.rows import Row
@@ -42,7 +41,7 @@ def answer_all(
         raise no_problem
 
     model = load(run, trust_remote_code=trust_remote_code, best=settings.best, precision=settings.precision)
-    session = _Session(model, settings if settings.seed is not None else replace(settings, seed=secrets.randbits(63)))
+    session = _Session(model, replace(settings, seed=seed_or_random(settings.seed)))
     for group in chain([[row] for row in given] if streams else [given], [rows], piped or ()):
         if streams and len(group) == 1 and group[0].text.problem and not group[0].features:
             yield group[0].text.problem, session.stream(group)

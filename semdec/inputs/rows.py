@@ -102,7 +102,7 @@ def _columns_of_text(record: Mapping[str, Any], paths: dict[str, list[Path]]) ->
 
 
 def _text_row(texts: dict[str, str], paths: dict[str, list[Path]], usage: Usage, columns: Columns, where: str) -> Row:
-    """What `_row` makes of them, in a fifth of its time."""
+    """What `_row` makes of them, without its steps for conversations and lists."""
     problem, thinking, solution = (
         _checked(texts[role], f"{where}, column {paths[role][0][0]!r}") if role in texts else "" for role in _TEXT_ROLES
     )

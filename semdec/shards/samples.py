@@ -81,7 +81,7 @@ def tar_bytes(members: Iterable[int]) -> int:
 
 
 class ShardWriter:
-    """Writes the bytes of webdataset's `TarWriter`, in a tenth of its time, by keeping the headers that it has made."""
+    """Writes the bytes of webdataset's `TarWriter`, and keeps their headers. Making each anew slows a build."""
 
     def __init__(self, file: BinaryIO, prefix: str) -> None:
         self._file, self._prefix, self._offset = file, prefix, 0
