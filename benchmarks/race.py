@@ -1,11 +1,11 @@
 """Time to quality: semdec against tuning the same pretrained model, whole or with LoRA. docs/results.md has the method.
 
-    python -m benchmarks.race lora DATA --model M --minutes 30 --lr 1e-3 >> race.jsonl     # or: whole
-    python -m benchmarks.race lora DATA --model M --minutes 3 --lr 3e-4 1e-3 3e-3          # to choose a rate
-    python -m benchmarks.race semdec DATA --model M --config small ... >> race.jsonl       # with train's flags
+    python -m benchmarks.race lora TRAIN VAL --model M --minutes 30 --lr 1e-3 >> race.jsonl     # or: whole
+    python -m benchmarks.race lora TRAIN VAL --model M --minutes 3 --lr 3e-4 1e-3 3e-3          # to choose a rate
+    python -m benchmarks.race semdec TRAIN VAL --model M --config small ... >> race.jsonl       # with train's flags
     python -m benchmarks.race plot race.jsonl race.svg
 
-DATA is data/task1/raw in Multi30k's repository. A contender's clock starts before it loads the model, and
+The rows are a pair of files, as `train.en+train.de`, or JSONL. A contender's clock starts before it loads the model, and
 stops when it has trained. Copies of its weights from along the way are scored after that.
 """
 
@@ -18,6 +18,7 @@ import tempfile
 import time
 from contextlib import redirect_stdout
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", THP_MEM_ALLOC_ENABLE="1")  # huge pages for all, before torch loads
@@ -31,17 +32,20 @@ from benchmarks.rivals import Rival
 from semdec.inputs.line_files import Pair, read_pair
 from semdec.saved.checkpoint import checkpoint_path, saved_steps
 
-BEAMS, MAX_TOKENS, LOSS_ROWS = 5, 100, 256
+MAX_TOKENS, LOSS_ROWS = 128, 256
 NAMES = {"semdec": "semdec", "whole": "All weights tuned", "lora": "LoRA"}
 
 
-def files(args, split):
-    name = "test_2016_flickr" if split == "test" else split
-    return f"{args.data / name}.en.gz+{args.data / name}.de.gz"
+def read(name):
+    """Each problem with its references."""
+    if pair := Pair.named(name):
+        return [(row.text.problem, [row.text.solution]) for row in read_pair(pair)]
+    rows = map(json.loads, Path(name).read_text().splitlines())
+    return [(row["problem"], [one] if isinstance(one := row["solution"], str) else one) for row in rows]
 
 
-def read(args, split):
-    return [vars(row.text) for row in read_pair(Pair.named(files(args, split)))]
+def examples(name):
+    return [{"problem": problem, "solution": one} for problem, references in read(name) for one in references]
 
 
 def new_rival(args):
@@ -52,7 +56,7 @@ def rival_writers(args):
     """Seconds, each with a function from problems and a number of beams to answers."""
     started, rival = time.monotonic(), new_rival(args)
     moments = [60 * args.minutes * share for share in args.shares]
-    for seconds, weights in rival.tune(read(args, "train"), args.lr[0], args.precision, started, moments):
+    for seconds, weights in rival.tune(examples(args.train), args.lr[0], args.precision, started, moments):
         yield seconds, partial(rival.with_weights(weights).answers, max_new_tokens=MAX_TOKENS)
 
 
@@ -61,8 +65,8 @@ def losses_by_rate(args):
     losses = {}
     for lr in args.lr:
         rival = new_rival(args)
-        rival.tune(read(args, "train"), lr, args.precision, time.monotonic(), [60 * args.minutes])
-        losses[lr] = rival.loss(read(args, "val")[:LOSS_ROWS])
+        rival.tune(examples(args.train), lr, args.precision, time.monotonic(), [60 * args.minutes])
+        losses[lr] = rival.loss(examples(args.val)[:LOSS_ROWS])
     return losses
 
 
@@ -70,8 +74,8 @@ def semdec_writers(args, train_flags):
     """The real commands. Each checkpoint counts from when its file was written."""
     with tempfile.TemporaryDirectory() as folder:
         shards, run, started = Path(folder, "shards"), Path(folder, "run"), time.time()
-        build = ["build", files(args, "train"), "--val", files(args, "val"), "--encoder", args.model]
-        build += ["--prefix", args.prefix, "--max_target_tokens", "128", "--out", shards]
+        build = ["build", args.train, "--val", args.val, "--encoder", args.model]
+        build += ["--prefix", args.prefix, "--max_target_tokens", str(MAX_TOKENS), "--out", shards]
         train = ["train", *train_flags, "--data", shards, "--out", run, "--train.precision", args.precision]
         subprocess.run([sys.executable, "-m", "data_prep", *build], check=True, stdout=sys.stderr)
         subprocess.run([sys.executable, "-m", "semdec", *train, "--train.keep_checkpoints=999"], check=True)
@@ -84,7 +88,7 @@ def semdec_writers(args, train_flags):
 
 
 def scored(write, rows, beams):
-    problems, references = [row["problem"] for row in rows], [[row["solution"] for row in rows]]
+    problems, references = [problem for problem, _ in rows], list(zip_longest(*(some for _, some in rows)))
     started, answers = time.monotonic(), write(problems, beams)
     found = {"answers_per_s": len(rows) / (time.monotonic() - started)}
     for name, metric in {"bleu": sacrebleu.BLEU(), "chrf": sacrebleu.CHRF()}.items():
@@ -96,12 +100,10 @@ def race(args, train_flags):
     writers = semdec_writers(args, train_flags) if args.contender == "semdec" else rival_writers(args)
     curve = []
     for seconds, write in writers:
-        curve.append({"minutes": seconds / 60, **scored(write, read(args, "val"), beams=1)[0]})
+        curve.append({"minutes": seconds / 60, **scored(write, read(args.val), beams=1)[0]})
         print(curve[-1])
     result = {"contender": args.contender, "hardware": hardware(), "command": sys.argv[1:], "validation": curve}
-    if args.test:
-        result["test"], result["answers"] = scored(write, read(args, "test"), BEAMS)
-    return result
+    return result | {"test": {name: scored(write, read(name), args.beams) for name in args.test}}
 
 
 def plot(results, out):
@@ -121,7 +123,8 @@ def main():
         return plot(map(json.loads, Path(sys.argv[2]).read_text().splitlines()), sys.argv[3])
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("contender", choices=NAMES)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("train")
+    parser.add_argument("val")
     parser.add_argument("--model", required=True)
     parser.add_argument("--prefix", default="")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
@@ -129,7 +132,8 @@ def main():
     parser.add_argument("--lr", type=float, nargs="+", default=[1e-3], help="A rival's. Several are only compared.")
     parser.add_argument("--batch", type=int, default=32, help="A rival's.")
     parser.add_argument("--shares", type=float, nargs="+", default=[0.1, 0.3, 0.6, 1], help="When to copy a rival.")
-    parser.add_argument("--test", action="store_true", help="Also score the last weights on the test set.")
+    parser.add_argument("--test", nargs="+", default=[], help="Also score the last weights on these rows.")
+    parser.add_argument("--beams", type=int, default=5, help="For those.")
     args, train_flags = parser.parse_known_args()
     with redirect_stdout(sys.stderr):
         result = losses_by_rate(args) if len(args.lr) > 1 else race(args, train_flags)

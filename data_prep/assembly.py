@@ -1,6 +1,5 @@
 """Putting a build's `Preparer` together: its source, its vocabulary and its limits. New, or copied with `--like`."""
 
-import json
 import logging
 import re
 from dataclasses import dataclass, replace
@@ -11,22 +10,22 @@ from typing import Any
 import torch
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from torch import Tensor
 
 from data_prep.config import DEFAULT_ENCODER, BuildConfig
 from data_prep.like import Like
 from data_prep.preparer import Preparer
 from data_prep.survey import Survey
+from data_prep.vocabularies import LoadedVocabulary, choose_vocabulary
 from semdec.cluster.world import local_device
 from semdec.errors import SemdecError
 from semdec.frozen.hub import Pretrained, load_encoder, suggest_prompts
 from semdec.frozen.source import FrozenEncoder, measure_features, shape_of
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.trials import learned_positions
-from semdec.frozen.vocabulary import MARKER, read_table, special_ids, table_of
+from semdec.frozen.vocabulary import MARKER, read_table, table_of
 from semdec.saved.model_folder import ModelFolder
 from semdec.settings.run import MAX_TARGET_TOKENS, Y_VOCAB_SIZE, Pooling
-from semdec.shards.manifest import BDtype, EncoderInfo, Manifest, Signal, TextFormat, VocabularyInfo
+from semdec.shards.manifest import BDtype, EncoderInfo, Manifest, Signal, TextFormat
 
 log = logging.getLogger("semdec")
 
@@ -37,25 +36,12 @@ _WORD = re.compile(r"[^\W\d_]+|\d+|\s+|(?:[^\w\s]|_)+")
 
 
 @dataclass(frozen=True)
-class _Vocabulary:
-    pretrained: Pretrained
-    tokenizer: Tokenizer
-    ends: tuple[int, int]
-    table: Tensor
-
-    @staticmethod
-    def of(pretrained: Pretrained, tokenizer: Any, table: Tensor) -> "_Vocabulary":
-        ends = special_ids(tokenizer, len(table))
-        return _Vocabulary(pretrained, _within_table(tokenizer.backend_tokenizer, len(table)), ends, table)
-
-
-@dataclass(frozen=True)
 class _Source:
     signals: tuple[Signal, Signal]
     pooling: Pooling | None
     max_tokens: int
     encoder: FrozenEncoder | None = None
-    vocabulary: _Vocabulary | None = None
+    vocabulary: LoadedVocabulary | None = None
     """The encoder's own."""
     prefix: str | None = None
 
@@ -70,14 +56,8 @@ def make_preparer(
             return _like_shards(like.name, like.source, text, config, trust_remote_code)
         return _like_model(like.source, text, config, survey, trust_remote_code)
     source = _own_source(config, survey) if survey.features else _encoder_source(config, trust_remote_code, begun)
-    own = vocabulary = source.vocabulary
-    if name := config.vocabulary or (None if own else config.encoder):
-        commit = (begun.get("vocabulary") or begun)["revision"] if begun else None
-        other = Pretrained.find(name, commit, trust_remote_code)
-        if not own or other != own.pretrained:
-            vocabulary = _Vocabulary.of(other, other.tokenizer(), other.table())
-    assert vocabulary
-
+    own = source.vocabulary
+    vocabulary = choose_vocabulary(config, own, survey.examples, trust_remote_code, begun)
     shape = shape_of(*source.signals, vocabulary.table, vocabulary.tokenizer.get_vocab_size())
     layer = source.encoder.layer if source.encoder else None
     info = EncoderInfo(
@@ -86,9 +66,8 @@ def make_preparer(
     tokenizers = Tokenizers(vocabulary.tokenizer, train_y_tokenizer(survey.solutions))
     if own:
         info = replace(info, name=own.pretrained.name, revision=own.pretrained.revision)
-    if vocabulary is not own:
-        same_ids = own is not None and own.tokenizer.get_vocab() == vocabulary.tokenizer.get_vocab()
-        info = replace(info, vocabulary=VocabularyInfo(other.name, other.revision, same_ids))
+    if vocabulary.info:
+        info = replace(info, vocabulary=vocabulary.info)
         tokenizers = Tokenizers(tokenizers.main, tokenizers.y, own.tokenizer if own else None)
     marker, limit = MARKER if survey.has_thinking else None, config.max_target_tokens or MAX_TARGET_TOKENS
     text = TextFormat(*vocabulary.ends, marker, source.max_tokens, limit)
@@ -109,7 +88,7 @@ def _check_default_encoder() -> None:
         raise SemdecError(
             f"the default encoder, {DEFAULT_ENCODER}, needs transformers 4, and this is {version('transformers')}.",
             "Pass another --encoder, such as sentence-transformers/all-MiniLM-L6-v2.\n"
-            "Or run `pip install 'transformers==4.57.*'`, and pass --trust_remote_code.",
+            "Or install semdec's extra [semantic-lite], which has transformers 4, and pass --trust_remote_code.",
         )
 
 
@@ -132,7 +111,7 @@ def _encoder_source(config: BuildConfig, trust_remote_code: bool, begun: dict[st
         raise SemdecError(f"{pretrained.name} makes Data A itself.", "Leave out --pooling.")
     tokenizer, prefix = pretrained.tokenizer(), config.prefix
     _set_language(tokenizer, config.language)
-    vocabulary = _Vocabulary.of(pretrained, tokenizer, table_of(encoder.model).to("cpu", dtype))
+    vocabulary = LoadedVocabulary.of(pretrained, tokenizer, table_of(encoder.model).to("cpu", dtype))
     limit = _source_limit(config.max_source_tokens, encoder, tokenizer)
     if is_sentences and config.language:
         raise SemdecError(
@@ -239,21 +218,6 @@ def _set_language(tokenizer: Any, language: str | None) -> None:
         raise SemdecError(f"the tokenizer has no language {language!r}.", f"Write it like {tokenizer.src_lang}.")
     tokenizer.src_lang = language or tokenizer.src_lang
     log.info(f"The tokenizer marks each problem as {tokenizer.src_lang}. --language chooses another.")
-
-
-def _within_table(tokenizer: Tokenizer, rows: int) -> Tokenizer:
-    """A token that was added to the tokenizer, and not to the table, is spelled in ordinary ones."""
-    if max(tokenizer.get_vocab().values()) < rows:
-        return tokenizer
-    parts = json.loads(tokenizer.to_str())
-    parts["added_tokens"] = [token for token in parts["added_tokens"] if token["id"] < rows]
-    tokenizer = Tokenizer.from_str(json.dumps(parts))
-    if (last := max(*tokenizer.get_vocab().values(), *tokenizer.encode("").ids, 0)) >= rows:
-        raise SemdecError(
-            f"the tokenizer has ids up to {last:,}, and the encoder's table has {rows:,} rows.",
-            "Save the model with the tokenizer that it was trained with.",
-        )
-    return tokenizer
 
 
 def _source_limit(asked: int | None, encoder: FrozenEncoder, tokenizer: Any) -> int:

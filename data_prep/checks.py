@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 
 from semdec.errors import SemdecError
+from semdec.frozen.byte_level import BYTE_LEVEL
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.shards.manifest import MANIFEST, SPLITS, Manifest, damaged
@@ -17,7 +18,7 @@ from semdec.terminal import progress_bar
 log = logging.getLogger("semdec")
 
 _SAMPLES_AT_ONCE = 64
-_LOSSLESS = "distilbert/distilgpt2"
+_LOSSLESS = BYTE_LEVEL[0]
 _MOST_UNWRITABLE = 0.02  # of the rows. Fewer are left out of training, and counted
 _STORED_SAMPLES, _CHARACTERS, _SHOWN = 128, 4096, 40
 
@@ -60,21 +61,34 @@ def check_writable(texts: list[Text], vocabulary: Vocabulary, name: str, is_inhe
 
 
 def check_targets(texts: list[Text], vocabulary: Vocabulary, name: str) -> None:
-    """Warn if any of these targets comes back changed, and show the one that loses most."""
-    targets = [part[:_CHARACTERS].strip() for text in texts for part in (text.thinking, text.solution) if part]
-    changed = [pair for pair in zip(targets, vocabulary.as_written(targets), strict=True) if pair[0] != pair[1].strip()]
-    if not changed:
+    """Warn if any of these targets comes back changed."""
+    if not (pairs := changed(texts, vocabulary)):
         return
-    lost = sum(_lost(*pair) for pair in changed) / sum(map(len, targets))
-    target, written = max(changed, key=lambda pair: _lost(*map(str.lower, pair)) / len(pair[0]))
-    differs = next((at for at, (a, b) in enumerate(zip(target.lower(), written.lower(), strict=False)) if a != b), 0)
-    start = max(0, min(differs - _SHOWN // 2, len(target) - _SHOWN))
-    shown = slice(start, start + _SHOWN)
+    targets = _parts(texts)
+    lost = sum(_lost(*pair) for pair in pairs) / sum(map(len, targets))
     log.warning(
-        f"the tokenizer of {name} cannot write {len(changed):,} of {len(targets):,} sampled targets as they are, "
-        f"and loses {lost:.0%} of all characters: {target[shown]!r} becomes {written[shown]!r}.\n"
+        f"the tokenizer of {name} cannot write {len(pairs):,} of {len(targets):,} sampled targets as they are, "
+        f"and loses {lost:.0%} of all characters: {shown(pairs)}.\n"
         f"If that matters, build with a byte-level tokenizer, such as that of --vocabulary {_LOSSLESS}."
     )
+
+
+def changed(texts: list[Text], vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """Each thinking and solution that does not come back from the tokenizer, with what does."""
+    targets = _parts(texts)
+    return [pair for pair in zip(targets, vocabulary.as_written(targets), strict=True) if pair[0] != pair[1].strip()]
+
+
+def shown(pairs: list[tuple[str, str]]) -> str:
+    """Of those, the one that loses most, where it first differs."""
+    target, written = max(pairs, key=lambda pair: _lost(*map(str.lower, pair)) / len(pair[0]))
+    differs = next((at for at, (a, b) in enumerate(zip(target.lower(), written.lower(), strict=False)) if a != b), 0)
+    start = max(0, min(differs - _SHOWN // 2, len(target) - _SHOWN))
+    return f"{target[start:][:_SHOWN]!r} becomes {written[start:][:_SHOWN]!r}"
+
+
+def _parts(texts: list[Text]) -> list[str]:
+    return [part[:_CHARACTERS].strip() for text in texts for part in (text.thinking, text.solution) if part]
 
 
 def check_stored_targets(folder: str) -> None:

@@ -25,7 +25,8 @@ class BuildConfig:
     encoder: str | None = None
     """A Hugging Face model's id or folder. By default ukung/semantic-lite-2."""
     vocabulary: str | None = field(default=None, metadata=ADDED)
-    """The model whose tokenizer and table the decoder writes with, if not the encoder."""
+    """The model whose tokenizer and table the decoder writes with. By default the encoder, if it can write the
+    targets, and otherwise distilbert/distilgpt2."""
     features: Features | None = None
     """What to store: Data A and B (the default), Data A alone, or none, so that the encoder runs in training."""
     b_dtype: Literal["fp16", "int8"] | None = None
@@ -92,8 +93,3 @@ class BuildConfig:
             raise SemdecError("a matrix gives Data A alone.", "For both, name a .npy file in each row's cells.")
         if self.features == "none" or (self.features == "ab" and not columns.data_b):
             raise SemdecError(f"--features {self.features} needs an encoder, and these are your own.", "Leave it out.")
-        if not (self.vocabulary or self.encoder or self.like):
-            raise SemdecError(
-                "features of your own come with no tokenizer for the decoder to write with.",
-                "Pass a --vocabulary, such as distilbert/distilgpt2, which writes any text.",
-            )

@@ -17,13 +17,14 @@ from semdec.device.kernels import has_fast_fp16
 from semdec.device.packed import Arriving, Packed
 from semdec.errors import SemdecError
 from semdec.frozen.source import FrozenEncoder, SourceTokenizer
+from semdec.frozen.spelling import Speller
 from semdec.frozen.tokens import Tokenized, Tokenizers
 from semdec.frozen.trials import holds_in_fp16
 from semdec.frozen.vocabulary import Vocabulary, table_of
 from semdec.inputs.rows import Row
 from semdec.shards.int8 import quantize
 from semdec.shards.manifest import BDtype, EncoderInfo, Features, TextFormat
-from semdec.shards.samples import DIGEST, FEATURE, ID, INDEX, Sample, Text, tar_bytes
+from semdec.shards.samples import DIGEST, FEATURE, ID, INDEX, SHORT_INDEX, Sample, Text, tar_bytes
 
 log = logging.getLogger("semdec")
 
@@ -52,6 +53,10 @@ class Preparer:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizers.main, self.text)
+
+    @cached_property
+    def _speller(self) -> Speller | None:
+        return Speller(self.tokenizers, self.text, self.info) if self.info.spells else None
 
     def at_its_fastest(self, examples: list[Text]) -> "Preparer":
         """With its encoder in fp16, if that is on a GPU in fp32 and the features of these texts bear it."""
@@ -84,13 +89,14 @@ class Preparer:
         shape, examples, total = self.info.shape, survey.examples, 0
         each, own_b = self.info.stored_as.itemsize, self._own_length(survey)
         for sample in filter(None, self.tokenized([Row(text, "") for text in examples], Counter())):
-            arrays, b = [ids.nbytes for ids in (sample.source, sample.target, sample.y)], own_b or len(sample.source)
+            all_ids, b = (sample.source, sample.spelling, sample.target, sample.y), own_b or len(sample.source)
+            arrays = [ids.nbytes for ids in all_ids if ids is not None]
             arrays += [DIGEST.itemsize] * self.info.is_own + [each * shape.a.width] * (self.features != "none")
             if self.features == "ab":
                 width = shape.b.width
                 arrays += [b * width, 2 * each * width] if self.b_dtype == "int8" else [each * b * width]
             total += tar_bytes([len(json.dumps(vars(sample.text))), *(_NPY_HEADER + size for size in arrays)])
-        return total / len(examples) + INDEX.itemsize
+        return total / len(examples) + (INDEX if self._speller else SHORT_INDEX).itemsize
 
     def _own_length(self, survey: Survey) -> int:
         """The mean number of vectors that a row keeps of a user's own Data B."""
@@ -101,11 +107,11 @@ class Preparer:
     def tokenized(self, rows: list[Row], counts: Counter[str], splits: Sequence[str] = ()) -> list[Sample | None]:
         """A row that is left out gives None, and `counts` learns what became of each."""
         texts = [row.text for row in rows]
-        solutions, sources = [text.solution for text in texts], self._sources(rows)
+        solutions, (sources, spellings) = [text.solution for text in texts], self._sources(rows)
         targets = self.vocabulary.targets([text.thinking for text in texts], solutions)
         samples: list[Sample | None] = []
-        for text, source, target, y, split in zip_longest(
-            texts, sources, targets, self.tokenizers.ys(solutions), splits
+        for text, source, spelling, target, y, split in zip_longest(
+            texts, sources, spellings, targets, self.tokenizers.ys(solutions), splits
         ):
             too_long = source[1] or target[1]
             fate = "skipped" if not len(source[0]) else "dropped" if too_long and self.drops_overlong else "kept"
@@ -115,19 +121,21 @@ class Preparer:
             if fate == "kept" and (too_long or y[1]):
                 cuts = {"cut": too_long, "cut_source": source[1], "cut_target": target[1], "cut_y": y[1]}
                 counts.update(name for name, happened in cuts.items() if happened)
-            samples.append(Sample(text, source[0], target[0], y[0]) if fate == "kept" else None)
+            samples.append(Sample(text, source[0], target[0], y[0], spelling=spelling) if fate == "kept" else None)
         return samples
 
-    def _sources(self, rows: list[Row]) -> list[Tokenized]:
+    def _sources(self, rows: list[Row]) -> tuple[list[Tokenized], list[np.ndarray]]:
+        """And their spellings, if the set has those."""
         if not self.encoder:
             has_b, limit = self.features == "ab", self.text.max_source_tokens
             lengths = (len(row.features.arrays()["data_b"]) if row.features and has_b else 1 for row in rows)
-            return [(np.zeros(min(length, limit), ID), length > limit) for length in lengths]
-        sources = self.source.sources([row.text.problem for row in rows])
+            return [(np.zeros(min(length, limit), ID), length > limit) for length in lengths], []
+        sources = self.source.sources(problems := [row.text.problem for row in rows])
         for at, row in enumerate(rows):
             if row.turns and sources[at][1]:
-                sources[at] = self.source.sources([self.source.latest(row.turns)])[0][0], True
-        return sources
+                problems[at] = self.source.latest(row.turns)
+                sources[at] = self.source.sources([problems[at]])[0][0], True
+        return self._speller.spelled(problems, sources) if self._speller else (sources, [])
 
     def _with_own(self, sample: Sample, row: Row) -> Sample:
         assert row.features
@@ -143,7 +151,9 @@ class Preparer:
         return replace(sample, a=a.astype(dtype), b=b, b_scale=scale)
 
     def _encoded(self, samples: list[Sample], encoder: FrozenEncoder) -> list[Sample]:
-        sources, has_b = Packed.of([sample.source for sample in samples]), self.features == "ab"
+        """A problem with several solutions is encoded once."""
+        distinct = {sample.source.tobytes(): sample.source for sample in samples}
+        sources, has_b = Packed.of(list(distinct.values())), self.features == "ab"
         for in_fp16 in dict.fromkeys([self.in_fp16, False]):  # a rare text can overflow where the trial's did not
             with torch.autocast(encoder.device.type, torch.float16, enabled=in_fp16):
                 a, b = encoder(sources, has_b)
@@ -154,4 +164,6 @@ class Preparer:
                 f"{self.info.name} gives a feature of {largest}, past fp16.", "Pass --features none --overwrite."
             )
         on_host = Arriving(a), Arriving(b.values if self.b_dtype == "int8" else b.values.half())
-        return list(map(self._with_features, samples, on_host[0].get(), np.split(on_host[1].get(), b.lengths.cumsum())))
+        pairs = zip(on_host[0].get(), np.split(on_host[1].get(), b.lengths.cumsum()[:-1]), strict=True)
+        features = dict(zip(distinct, pairs, strict=True))
+        return [self._with_features(sample, *features[sample.source.tobytes()]) for sample in samples]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from semdec.batches.capacity import Capacity
+from semdec.batches.capacity import Capacity, lengths_of, tokens_of
 from semdec.models.flops import Flops
 
 _MOST_ROUNDS = 64  # past this many samples for each rank, they are dealt in bundles
@@ -29,7 +29,7 @@ def micro_batches(share: np.ndarray, micro_tokens: int, capacity: Capacity | Non
 
     A part is within that, or without one has up to `micro_tokens`. A sample that is too long gets a part to itself.
     """
-    parts, start, fits, tokens = [], 0, capacity is not None, share["source"] + share["target"]
+    parts, start, fits, tokens = [], 0, capacity is not None, tokens_of(lengths_of(share)) + 1
     while start < len(share):
         if capacity:
             count = capacity.holds(share[start:])

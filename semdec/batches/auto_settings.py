@@ -26,8 +26,9 @@ def _fitted_model(model: ModelConfig, manifest: Manifest) -> ModelConfig:
         )
     if manifest.features == "a" and model.conditioning == "both":
         model = replace(model, conditioning="a_spread")
-    vocabulary = manifest.encoder.vocabulary
-    return replace(model, head="tied") if model.copies and vocabulary and not vocabulary.has_source_ids else model
+    if model.copies and not manifest.encoder.has_ids_to_copy:
+        model = replace(model, head="tied")
+    return replace(model, spans=model.spans is not False if model.copies else None)
 
 
 def _batch_size(model: ModelConfig, data: Mixture) -> int:

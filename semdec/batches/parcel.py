@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from semdec.batches.capacity import Capacity
+from semdec.models.copying import Spelling
 from semdec.models.dropout import Dropout, Rings
 from semdec.models.joint import MicroBatch
 from semdec.models.layout import Layout, windows
 from semdec.shards.int8 import dequantize
 from semdec.shards.samples import ARRAYS
 
-LENGTHS = "source_length", "target_length", "y_length"
+LENGTHS = "source_length", "target_length", "y_length", "spelling_length"
 COLUMNS = *ARRAYS, *LENGTHS, "place", "slot"
 """Of the table, in int64: the byte at which each of a sample's arrays starts, its lengths, with the target's one
 short, and its position in the global batch and in its rank's share. A row that no sample takes has lengths of 0."""
@@ -28,6 +29,7 @@ class Contents:
     b_dtypes: frozenset[str]
     floats: torch.dtype
     y: bool
+    spelling: bool
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Parcel:
     """Bytes: the table, and then the samples as they lie in their tars."""
     contents: Contents
     sizes: np.ndarray | Capacity
-    """The table's (B, 3) lengths, to unpack it at its exact sizes. Or else the fixed ones."""
+    """The table's (B, 4) lengths, to unpack it at its exact sizes. Or else the fixed ones."""
     features: tuple[Tensor, ...] = ()
     """Data A and Data B from a live encoder."""
 
@@ -46,7 +48,7 @@ class Parcel:
         ys = self._layout("y") if self.contents.y else None
         a, b = self.features or (self._data_a(), self._data_b(sources))
         return MicroBatch(
-            *(sources, self._ids("source", sources), a, b),
+            *(sources, self._ids("source", sources), a, b, self._spelling() if self.contents.spelling else None),
             *(targets, self._ids("target", targets), self._ids("target", targets, skip=1)),
             *(ys, self._ids("y", ys) if ys else None),
             dropout=Dropout(rings, seed_and_step, self.column("place"))
@@ -68,8 +70,13 @@ class Parcel:
         on_host = self.sizes[:, kind]
         return Layout.of(lengths, int(on_host.sum()), int(on_host.max()), on_host)
 
-    def _ids(self, name: str, layout: Layout, skip: int = 0) -> Tensor:
-        return self.buffer.view(torch.int32)[self.column(name)[layout.owners] // 4 + layout.positions + skip].long()
+    def _ids(self, name: str, layout: Layout, skip: int = 0, columns: int = 1) -> Tensor:
+        starts = self.column(name)[layout.owners] // 4
+        return self.buffer.view(torch.int32)[starts + columns * layout.positions + skip].long()
+
+    def _spelling(self) -> Spelling:
+        layout = self._layout("spelling")
+        return Spelling(layout, *(self._ids("spelling", layout, column, columns=3) for column in range(3)))
 
     def _data_a(self) -> Tensor | None:
         return self._floats(self.column("a"), self.contents.a_width) if self.contents.a_width else None

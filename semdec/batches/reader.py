@@ -18,7 +18,7 @@ from semdec.shards.samples import ARRAYS
 from semdec.shards.split import Split
 
 _MEASURED_SAMPLES = 8192
-_OF_THE_PROBLEM = [ARRAYS.index(name) for name in ("a", "b", "b_scale", "source")]
+_OF_THE_PROBLEM = [ARRAYS.index(name) for name in ("a", "b", "b_scale", "source", "spelling")]
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Reader:
             train, split = self.train, self.split
             entries = self._as_used(np.concatenate([split.entries(spaced(_MEASURED_SAMPLES)), split.longest()]))
             text, is_known = split.manifest.text, len(entries) > _MEASURED_SAMPLES
-            limits = text.max_source_tokens, text.max_target_tokens - 1, Y_MAX_TOKENS
+            limits = text.max_source_tokens, text.max_target_tokens - 1, Y_MAX_TOKENS, text.max_spelling_tokens
             longest = lengths_of(entries).max(0) if is_known else np.array(limits)
             return vars(Capacity.of(entries, longest, train.batch_size, train.micro_tokens, shares))
 
@@ -69,7 +69,7 @@ class Reader:
         """With the entries of other `problems`, the answers are paired with those."""
         paired, capacity = self._as_used(entries), self.capacity
         if problems is not None:
-            paired["source"] = problems["source"]
+            paired[["source", "spelling"]] = self._as_used(problems)[["source", "spelling"]]
         shares = self._assigned(paired)
         mine = shares[self.world.rank, shares[self.world.rank] >= 0]
         parts, fits = micro_batches(paired[mine], self.train.micro_tokens, capacity)
@@ -91,6 +91,7 @@ class Reader:
     def _as_used(self, entries: np.ndarray) -> np.ndarray:
         used = entries.copy()
         used["y"] *= bool(self.y)
+        used["spelling"] *= self._contents.spelling
         return used
 
     def _assigned(self, entries: np.ndarray) -> np.ndarray:
@@ -103,7 +104,8 @@ class Reader:
         a_width = manifest.encoder.shape.a.width * (model.uses_a and manifest.features != "none")
         b_width = manifest.encoder.shape.b.width * (model.uses_b and manifest.features == "ab")
         floats = torch.float32 if manifest.encoder.dtype else torch.float16
-        return Contents(a_width, b_width, self.split.b_dtypes, floats, bool(self.y))
+        spelling = manifest.encoder.spells and model.copies
+        return Contents(a_width, b_width, self.split.b_dtypes, floats, bool(self.y), spelling)
 
     def _parcel(
         self, entries: np.ndarray, problems: np.ndarray | None, paired: np.ndarray, rows: np.ndarray, slots: np.ndarray
@@ -118,5 +120,5 @@ class Reader:
         lengths = lengths_of(paired[rows])
         table = buffer.numpy()[: table_bytes(count)].view(np.int64).reshape(count, len(COLUMNS))
         table[: len(rows)] = np.column_stack([arrays[: len(rows)], lengths, rows, slots])
-        table[len(rows) :] = *arrays[0], 0, 0, 0, 0, -1
+        table[len(rows) :] = *arrays[0], 0, 0, 0, 0, 0, -1
         return Parcel(buffer, self._contents, lengths)

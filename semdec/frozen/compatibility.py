@@ -17,6 +17,7 @@ def differences(
         "features of other widths": are_own and other.own_widths != encoder.own_widths,
         "features of another scale": are_own and not encoder.shape.is_near(other.shape.a, other.shape.b),
         "another --vocabulary": len(vocabularies) > 1,
+        "another way to copy": len(vocabularies) == 1 and other.spells != encoder.spells,
         "another --pooling": other.pooling != encoder.pooling,
         "another --layer": other.layer != encoder.layer,
         "another --prefix": other.prefix != encoder.prefix,

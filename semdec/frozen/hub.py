@@ -15,6 +15,7 @@ from torch import Tensor
 
 from semdec.device.kernels import has_bf16
 from semdec.errors import SemdecError, quoted, summary
+from semdec.frozen.byte_level import BYTE_LEVEL, byte_level_table
 from semdec.frozen.revisions import adapter_of, folder_revisions
 from semdec.frozen.sentences import SentenceEncoder
 from semdec.frozen.source import FrozenEncoder
@@ -102,7 +103,7 @@ class Pretrained:
         if reads != "input_ids" and not getattr(config, "text_config", None):
             raise SemdecError(
                 f"{self.name} reads {'pictures' if 'pixel' in reads else 'sound'} ({reads}), and no text.",
-                "Save its features as .npy files, and name those in a --columns.data_b, with a --vocabulary.",
+                "Save its features as .npy files, and name those in a --columns.data_b.",
             )
 
     def has_sentence_modules(self) -> bool:
@@ -159,6 +160,9 @@ class Pretrained:
 
     def table(self) -> Tensor:
         """On the host, in its precision on disk."""
+        if (self.name, self.revision) == BYTE_LEVEL:
+            with _explained(self.name):
+                return byte_level_table()
         encoder, dtype = self.encoder(None, torch.device("cpu"))
         return table_of(encoder.model).detach().to(dtype)
 

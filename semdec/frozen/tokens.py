@@ -42,6 +42,17 @@ class PlainTokenizer:
             for ids in _encode(self._tokenizer, texts)
         ]
 
+    def located(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray]]:
+        """The `ids`, with the start and the stop (n, 2) of each one's characters."""
+        found, spelled = [], self._spelled
+        for encoding in self._tokenizer.encode_batch(texts, add_special_tokens=False):
+            ids, spans = encoding.ids, np.array(encoding.offsets, int).reshape(-1, 2)
+            if not spelled.keys().isdisjoint(ids):
+                pieces = [spelled.get(i, [i]) for i in ids]
+                ids, spans = list(chain(*pieces)), spans.repeat(list(map(len, pieces)), 0)
+            found.append((ids, spans))
+        return found
+
 
 class Tokenizers:
     """The vocabulary's, the Y-Encoder's, and the encoder's where that is another model."""

@@ -52,7 +52,7 @@ class AnswerReader:
             if self.has_stopped(ids):
                 break
             text = "\n\n".join(filter(None, self._texts(self.vocabulary.without_open_marker(ids))))
-            sure = text[: self._stop_in(text) if not self._texts(ids)[1] else None].rstrip("\ufffd")
+            sure = text[: self._stop_in(text) if not self._texts(ids)[1] else None].rstrip("\ufffd\b")
             if begun := [n for stop in self.stops for n in range(1, len(stop)) if sure.endswith(stop[:n])]:
                 sure = sure[: -max(begun)]
             if len(sure := sure.rstrip()) > len(given) and sure.startswith(given):

@@ -23,8 +23,8 @@ log = logging.getLogger("semdec")
 Texts = str | Iterable[str]
 _FAR = 2.5  # times the usual length, or that much shorter. A gain tells that length only to within a factor of 1.4
 
-Origin = tuple[list[int], int]
-"""The text behind a Data B that `encode` gave: its ids for a copy head, and its hash, which seeds its samples.
+Origin = tuple[list, int]
+"""The text behind a Data B that `encode` gave: its ids or its spelling, and its hash, which seeds its samples.
 
 It stays with that tensor as the attribute `semdec_origin`, in types that `torch.load` accepts.
 """

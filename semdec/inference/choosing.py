@@ -11,12 +11,15 @@ from torch import Tensor
 from semdec.device.packed import to_device
 from semdec.frozen.vocabulary import TokenIds
 from semdec.inference.shortlist import Shortlist, largest
+from semdec.models.attention import Buckets
+from semdec.models.copying import mixed_log_probabilities
 from semdec.models.decoder import Context, Decoder
 from semdec.models.dropout import hashed_on_device
 from semdec.models.head import Head
 from semdec.models.layout import Layout
 from semdec.settings.using import Decoding
 
+_ROWS_AT_ONCE = 128
 _LEAST_FORCED = -1e4  # a token that must be written has at least this log-probability
 
 
@@ -27,6 +30,8 @@ class Source(NamedTuple):
     """(N, S, d_model)"""
     ids: Tensor
     real: Tensor
+    marks: Tensor | None
+    """(N, W, MARKS, S)"""
 
 
 class Chooser:
@@ -80,22 +85,21 @@ class Chooser:
         """Log-probabilities in place of these logits, among whose columns the source's tokens are `copied`."""
         if not (copy := self.decoder.copy_head):
             return torch.log_softmax(logits := logits.float(), 1, out=logits)
-        dots = (copy.query(hidden).unflatten(0, (len(source.ids), -1)) @ source.keys.mT).flatten(0, 1)
-        real = source.real.repeat_interleave(len(hidden) // len(source.real), 0)
-        return copy.log_probabilities(logits, hidden, dots, copied, real)
+        questions = copy.questions(hidden).unflatten(0, (len(source.ids), -1))
+        log_shares = copy.log_shares(questions, source.keys, source.real[:, None], source.marks)
+        return mixed_log_probabilities(logits, log_shares.flatten(0, 1), copied)
 
 
-def likeliest(decoder: Decoder, context: Context, head: Head, hidden: Tensor, layout: Layout) -> Tensor:
-    """(N,): the likeliest token after each of some packed hidden states."""
-    copy, found = decoder.copy_head, []
-    keys = copy.key(context.memory) if copy else None
-    for some, owners in zip(hidden.split(128), layout.owners.split(128), strict=True):
-        scores = head.logits(some)
-        if copy and keys is not None and context.source is not None:
-            own, ids = owners[:, None] == context.layout.owners, context.source.expand(len(some), -1)
-            scores = copy.log_probabilities(scores, some, copy.query(some) @ keys.T, ids, own)
-        found.append(largest(scores, 1)[1][:, 0])
-    return torch.cat(found)
+def likeliest(decoder: Decoder, context: Context, head: Head, hidden: Tensor, ids: Tensor, layout: Layout) -> Tensor:
+    """(N,): the likeliest token after each of some packed ids, from their hidden states."""
+    if not decoder.copy_head:
+        return torch.cat([largest(head.logits(some), 1)[1][:, 0] for some in hidden.split(_ROWS_AT_ONCE)])
+    buckets, found = Buckets.of(layout, context.layout), []
+    for (logs, source), slots in zip(decoder.copy_shares(buckets, hidden, ids, context), buckets.q_slots, strict=True):
+        rows = (x.flatten(0, 1).split(_ROWS_AT_ONCE) for x in (hidden[slots], logs, source.expand_as(logs[..., 1:])))
+        for some, log_shares, columns in zip(*rows, strict=True):
+            found.append(largest(mixed_log_probabilities(head.logits(some), log_shares, columns), 1)[1][:, 0])
+    return torch.cat(found)[buckets.unpad]
 
 
 def _draw(scores: Tensor, decoding: Decoding, bits: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from itertools import chain
 
 from semdec.errors import SemdecError
 from semdec.inference.answers import Answer
-from semdec.inference.model import Problems, TrainedModel, load, seed_or_random
+from semdec.inference.model import TrainedModel, load, seed_or_random
+from semdec.inference.reading import Problems
 from semdec.inputs.columns import Columns
 from semdec.inputs.pipes import arriving_problems, is_pipe
 from semdec.inputs.rows import Row
@@ -78,12 +79,12 @@ class _Session:
         """As a build would keep them: a long conversation loses its oldest turns."""
         if features := [row.features.arrays() for row in rows if row.features]:
             a, b = ([row[role] for row in features if role in row] for role in ("data_a", "data_b"))
-            return self._model._of_features(a or None, b or None)
-        texts = [self._model._source.latest(row.turns) if row.turns else row.text.problem for row in rows]
+            return self._model._reader.of_features(a or None, b or None)
+        texts = [self._model._reader.source.latest(row.turns) if row.turns else row.text.problem for row in rows]
         for row, text in zip(rows, texts, strict=True):
             if text != row.text.problem:
                 log.warning(f"{row.where} loses its oldest turns to the model's limit.")
-        return self._model._of_problems(texts, [row.where for row in rows])
+        return self._model._reader.of_texts(texts, [row.where for row in rows])
 
 
 def _is_problem(row: Row) -> bool:

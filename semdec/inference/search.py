@@ -4,6 +4,7 @@ A step changes its tensors in place and never waits for the device, so it can be
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from semdec.inference.choosing import Chooser, Source
 from semdec.models.attention import Attend, rotated
+from semdec.models.copying import MARKS, marks_after
 from semdec.models.decoder import Context, Decoder
 from semdec.settings.using import Decoding
 
@@ -38,6 +40,8 @@ class Searches:
     copy_keys: Tensor
     source: Tensor
     """and what a copy head needs of them. Without one, both are empty."""
+    marks: Tensor
+    """(N, W, MARKS, S): each beam's before the next input, if the head knows any."""
     cache: Tensor
     """(N, 2 * layers, heads, T, W, D)"""
     tokens: Tensor
@@ -74,8 +78,9 @@ class Searches:
         totals = memory.new_full((count, room, beams), -torch.inf, dtype=torch.float64)
         paths, ended = slots.new_full((count, beams, room), -1), totals.new_ones(count, beams, 4)
         totals[:, 1, 0], paths[:, :, 1], ended[:, :, 0] = 0, 0, -torch.inf
+        marks = real.new_zeros(count, beams, MARKS, rows * decoder.config.has_marks)
         searches = Searches(
-            *(torch.zeros_like(limit), limit, seed, memory, real, copy_keys, source),
+            *(torch.zeros_like(limit), limit, seed, memory, real, copy_keys, source, marks),
             *(memory.new_zeros(count, sides, heads, room, beams, width), given[:, :, None].repeat(1, 1, beams), totals),
             *(paths, paths.clone(), ended, real.new_zeros(count)),
         )
@@ -110,12 +115,15 @@ class Searches:
             x[holes] = x[movers]
         return Searches(**{name: x[:count] for name, x in vars(self).items()})
 
-    def advance(self, decoder: Decoder, x: Tensor, seen: int) -> Tensor:
+    def advance(self, decoder: Decoder, x: Tensor, seen: int, marks: Tensor | None = None) -> Tensor:
         """The hidden states (N * W, d_model) after these inputs. They attend to the first `seen` places."""
         count, beams, _ = self.paths.shape
         place, slots = self.place[:1], torch.arange(beams, device=x.device)
         on_path, turns = (self.paths[:, :, :seen, None] == slots).flatten(2), decoder.turns(place)
         own_mask, memory_mask = (_as_bias(mask, x)[:, None] for mask in (on_path, self.real[:, None]))
+        focus = memory_mask
+        if decoder.copy_head and marks is not None:
+            focus = memory_mask + decoder.copy_head.bias(marks).to(x.dtype)
 
         def by_search(x: Tensor) -> Tensor:
             return x.unflatten(0, (count, beams)).transpose(1, 2)
@@ -133,23 +141,26 @@ class Searches:
 
         for at, layer in enumerate(decoder.layers):
             own, memory = (kept[:, 2 * at : 2 * at + 2].unbind(1) for kept in (self.cache, self.memory))
-            x = layer(x, to_self(*own), to_memory, memory)
+            x = layer(x, to_self(*own), partial(to_memory, mask=focus) if decoder.focuses(at) else to_memory, memory)
         return decoder.last_norm(x)
 
     def step(self, chooser: Chooser, decoding: Decoding, seen: int, has_given: bool = False) -> None:
         """Write one more token. Only if some search `has_given` one for it are those looked at."""
         (count, beams, _), place, decoder = self.paths.shape, self.place[:1], chooser.decoder
-        x = decoder.embed(self.tokens.index_select(1, place).flatten(), place - 1, chooser.head.table)
-        hidden, source = self.advance(decoder, x, seen), Source(self.copy_keys, self.source, self.real)
+        inputs = self.tokens.index_select(1, place)[:, 0]
+        marks = marks_after(self.marks, inputs, self.source) if decoder.config.has_marks else None
+        hidden = self.advance(decoder, decoder.embed(inputs.flatten(), place - 1, chooser.head.table), seen, marks)
+        source = Source(self.copy_keys, self.source, self.real, marks)
         forced = self.tokens.index_select(1, place + 1).view(-1, 1) if has_given else None
         scores, tokens = chooser.options(hidden, source, decoding, self.seed, place - 1, forced)
 
         # Each beam has one way to end, so twice as many options as beams leave enough that go on.
         totals, options = (scores + self.totals.index_select(1, place).view(-1, 1)).view(count, -1).topk(2 * beams)
-        tokens, paths = tokens.view(count, -1).gather(1, options), _of(self.paths, options // scores.shape[1])
+        tokens, parents = tokens.view(count, -1).gather(1, options), options // scores.shape[1]
+        paths = _of(self.paths, parents)
         is_eos, at_limit = tokens == chooser.ids.eos, self.place >= self.limit
 
-        ends = is_eos & (torch.arange(2 * beams, device=x.device) < beams)
+        ends = is_eos & (torch.arange(2 * beams, device=place.device) < beams)
         ranks = torch.where(ends, totals / place, (totals + _UNFINISHED).where(at_limit[:, None] & ~is_eos, -torch.inf))
         ranks = ranks.masked_fill(self.done[:, None], -torch.inf)
         answers = torch.cat([self.ended, torch.stack([ranks, place.expand_as(ranks), tokens, totals], 2)], 1)
@@ -163,7 +174,9 @@ class Searches:
         self.tokens.index_copy_(1, place, tokens.gather(1, going)[:, None])
         self.totals.index_copy_(1, place, totals[:, None])
         self.paths.copy_(_of(paths, going))
-        self.paths.index_copy_(2, place, torch.arange(beams, device=x.device).expand(count, -1)[:, :, None])
+        self.paths.index_copy_(2, place, torch.arange(beams, device=place.device).expand(count, -1)[:, :, None])
+        if marks is not None:
+            self.marks.copy_(_of(marks.flatten(2), parents.gather(1, going)).view_as(marks))
 
     def answers(self, which: Tensor) -> Tensor:
         """(n, W, 2, T) of these searches: each ended answer's tokens and their totals, and then -1."""

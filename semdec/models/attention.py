@@ -95,7 +95,7 @@ def attend_within(queries: Layout, keys: Layout, like: Tensor, heads: int, causa
     """Each sequence of queries sees its own sequence of keys. `like` (N, width) is what the queries are made from."""
     if queries.on_host is None and has_flash_attention(like, like.shape[1] // heads):
         return partial(_attend_packed, queries, keys, causal)
-    return partial(_attend_padded, Buckets.of(queries, keys, causal))
+    return partial(attend_padded, Buckets.of(queries, keys, causal))
 
 
 def has_flash_attention(like: Tensor, head_width: int) -> bool:
@@ -155,8 +155,8 @@ def _groups(queries: Layout, keys: Layout) -> list[tuple[Tensor | slice, int, in
     return [(to_device(some, queries.lengths.device), int(q[some].max()), int(k[some].max())) for some in groups]
 
 
-def _attend_padded(buckets: Buckets, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    queries, keys, values = _pad(q, buckets.q_slots), _pad(k, buckets.k_slots), _pad(v, buckets.k_slots)
+def attend_padded(buckets: Buckets, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    queries, keys, values = padded(q, buckets.q_slots), padded(k, buckets.k_slots), padded(v, buckets.k_slots)
     with without_cudnn_attention():
         outputs = [
             F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2).flatten(0, 1)
@@ -165,18 +165,7 @@ def _attend_padded(buckets: Buckets, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.cat(outputs).index_select(0, buckets.unpad).to(q.dtype)
 
 
-def weight_on_equal_ids(buckets: Buckets, q: Tensor, k: Tensor, q_ids: Tensor, k_ids: Tensor) -> Tensor:
-    """(N,) in fp32: how much of each query's attention, with one head, is on keys that have the query's id."""
-    queries = (_pad(x, buckets.q_slots) for x in (q[:, None], q_ids[:, None, None]))
-    keys = (_pad(x, buckets.k_slots) for x in (k[:, None], k_ids[:, None, None]))
-    weights = []
-    for q, q_ids, k, k_ids, mask in zip(*queries, *keys, buckets.masks, strict=True):
-        scores = ((q @ k.mT).float() / q.shape[-1] ** 0.5).where(mask, -torch.inf)
-        weights.append((scores.softmax(-1) * (q_ids == k_ids.mT)).sum(-1).flatten())
-    return torch.cat(weights).index_select(0, buckets.unpad)
-
-
-def _pad(x: Tensor, slots: list[Tensor]) -> list[Tensor]:
+def padded(x: Tensor, slots: list[Tensor]) -> list[Tensor]:
     """(N, heads, D) to one (n, heads, L, D) for each bucket."""
     x = x.float() if x.is_cpu and x.dtype == torch.bfloat16 else x  # in bf16 a CPU's attention is four times slower
     parts = x.index_select(0, torch.cat([some.flatten() for some in slots])).split([some.numel() for some in slots])

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.models.attention import Buckets, attend_within, normed, rotated, rotations
+from semdec.models.attention import Attend, Buckets, attend_padded, attend_within, normed, rotated, rotations
+from semdec.models.copying import CopyHead, Spelling, X, marks_in, mixed_nll
 from semdec.models.dropout import Dropout, Masks, Part
 from semdec.models.gains import NO_GAINS, Gains, ScaledLinear, Standard
-from semdec.models.head import Candidates, CopyHead, Head, TokenPrior
+from semdec.models.head import Candidates, Head, TokenPrior
 from semdec.models.layers import LAYERS
 from semdec.models.layout import Layout
 from semdec.settings.run import SPREAD_TOKENS, ModelConfig
@@ -60,7 +62,7 @@ class Decoder(nn.Module):
         else:
             self.output_proj = ScaledLinear(config.d_model, shape.table.width, gains.output_proj)
         self.prior = TokenPrior(shape.table_rows, config.d_model) if config.has_prior else None
-        self.copy_head = CopyHead(config.d_model) if config.copies else None
+        self.copy_head = CopyHead(config.d_model, config.nhead, bool(config.spans)) if config.copies else None
 
     @property
     def layers(self) -> Any:
@@ -85,20 +87,40 @@ class Decoder(nn.Module):
         masks = self._masks(dropout, Part.MEMORY, layout) if self.config.is_modern else None
         return Context(prefix, self.proj_b(masks(b) if masks else b), layout, source)
 
+    def with_tokens(self, context: Context, spelling: Spelling | None, table: Tensor) -> Context:
+        """For a copy head the memory has a row for each token that it can copy, which says what token that is."""
+        if not self.copy_head:
+            return context
+        if spelling:
+            context = Context(
+                context.prefix, spelling.states(context.memory, context.layout), spelling.layout, spelling.ids
+            )
+        if not self.copy_head.spans or "norow" in X:
+            return context
+        assert context.source is not None
+        rows = self.dec_embed_proj(F.embedding(context.source, table))
+        return replace(context, memory=normed(context.memory) + normed(rows))
+
     def head(self, table: Tensor, tokens: int, candidates: Candidates | None = None) -> Head:
         """The output head for about this many tokens. Valid until the weights change."""
         if self.config.head == "untied":
             return Head(table, self.lm_head.weight, None, tokens)
         return Head(table, self.output_proj.weight, self.output_proj.gain, tokens, self.prior, candidates)
 
-    def nll(self, hidden: Tensor, labels: Tensor, layout: Layout, context: Context, head: Head) -> Tensor:
-        """(N,): each label's loss, from the result of `hidden`. Padding has none."""
+    def nll(self, hidden: Tensor, ids: Tensor, labels: Tensor, layout: Layout, context: Context, head: Head) -> Tensor:
+        """(N,): each label's loss, from the `hidden` states of these ids. Padding has none."""
         nll = head.nll(hidden, labels)
         if self.copy_head:
-            assert context.source is not None
             buckets = Buckets.of(layout, context.layout)
-            nll = self.copy_head.nll(nll, hidden, labels, context.memory, context.source, buckets)
+            nll = mixed_nll(self.copy_shares(buckets, hidden, ids, context), buckets, nll, labels)
         return layout.masked(nll)
+
+    def copy_shares(
+        self, buckets: Buckets, hidden: Tensor, ids: Tensor, context: Context
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        assert self.copy_head
+        assert context.source is not None
+        return self.copy_head.in_buckets(buckets, hidden, ids, context.memory, context.source, context.layout)
 
     def embed(self, ids: Tensor, positions: Tensor, table: Tensor, masks: Masks | None = None) -> Tensor:
         x = self.dec_embed_proj(F.embedding(ids, table))
@@ -127,10 +149,31 @@ class Decoder(nn.Module):
         to_self = attend_within(places, places, x, self.config.nhead, causal=True)
         to_self = rotated(to_self, self.turns(places.positions))
         to_memory = attend_within(places, context.layout, x, self.config.nhead)
-        for layer in self.layers:
-            x = layer(x, to_self, to_memory, layer.multihead_attn.keys_and_values(context.memory), *inner)
+        focused = self._focused(ids, layout, places, context, x) or to_memory
+        for at, layer in enumerate(self.layers):
+            x = layer(
+                x,
+                to_self,
+                focused if self.focuses(at) else to_memory,
+                layer.multihead_attn.keys_and_values(context.memory),
+                *inner,
+            )
         x = self.last_norm(x if context.prefix is None else layout.without_prefixes(x))
         return outer(x) if outer else x
+
+    def focuses(self, at: int) -> bool:
+        return "A" not in X and ("first" not in X or at == 0)
+
+    def _focused(self, ids: Tensor, layout: Layout, places: Layout, context: Context, like: Tensor) -> Attend | None:
+        """Attention to the memory that knows its tokens' marks."""
+        if not (self.copy_head and self.copy_head.spans):
+            return None
+        assert context.source is not None
+        ids = ids if context.prefix is None else layout.prefixed(ids, ids.new_full((layout.count,), -1))[0]
+        buckets, dtype = Buckets.of(places, context.layout), torch.float32 if like.is_cpu else like.dtype
+        marks = zip(marks_in(buckets, ids, context.source, context.layout.positions), buckets.masks, strict=True)
+        biases = [self.copy_head.bias(some).to(dtype).where(real, -torch.inf) for some, real in marks]
+        return partial(attend_padded, replace(buckets, masks=biases))
 
     def _masks(self, dropout: Dropout | None, part: Part, layout: Layout) -> Masks | None:
         return dropout.masks(part, layout, self.config.dropout) if dropout else None

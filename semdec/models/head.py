@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from semdec.device.kernels import product, rounded_up
-from semdec.models.attention import Buckets, weight_on_equal_ids
 
 CHUNK_LOGITS = 1 << 28  # held at once on a GPU: 2,048 tokens at 131,072 rows
 TILE = 2048, 1024  # tokens and rows of the table at once on a CPU, so that the logits stay in its cache
@@ -23,7 +22,6 @@ CORRECTED_ROWS = 2048
 _CORRECTION_GAIN = 0.25  # which slows its learning. Stored weights do not include it
 _MASKED = -1e30  # finite, so that a tile with no other row gives no NaN
 _ROW_MULTIPLE = 8
-_TINY = 1e-30
 
 
 def folding_pays(tokens: int, table_width: int, d_model: int) -> bool:
@@ -190,31 +188,6 @@ class Head:
     def _projected(self, hidden: Tensor) -> Tensor:
         assert self._gain
         return F.linear(hidden * self._gain, self._weight)
-
-
-class CopyHead(nn.Module):
-    """Each token is either written through the table or copied from the problem, as a learned gate decides."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.query, self.key, self.gate = nn.Linear(width, width), nn.Linear(width, width, False), nn.Linear(width, 1)
-
-    def nll(
-        self, written_nll: Tensor, hidden: Tensor, labels: Tensor, memory: Tensor, source: Tensor, buckets: Buckets
-    ) -> Tensor:
-        """The mixture's loss (N,), from the table's own. `source` (M,) are the ids behind the memory's rows."""
-        copied = weight_on_equal_ids(buckets, self.query(hidden), self.key(memory), labels, source)
-        gate = self.gate(hidden)[:, 0].float()
-        # Where the label is not in the problem, a true log(0) would give a gradient of NaN.
-        log_copied = copied.clamp(min=_TINY).log().masked_fill(copied == 0, -torch.inf)
-        return -torch.logaddexp(F.logsigmoid(gate) - written_nll, F.logsigmoid(-gate) + log_copied)
-
-    def log_probabilities(self, logits: Tensor, hidden: Tensor, dots: Tensor, source: Tensor, real: Tensor) -> Tensor:
-        """The mixture (N, V), from each query's products (N, S) with its problem's keys, and their ids and mask."""
-        scores = dots.float() / hidden.shape[-1] ** 0.5
-        gate = self.gate(hidden).float().sigmoid()
-        copied = (1 - gate) * scores.masked_fill(~real, -torch.inf).softmax(1)
-        return (gate * logits.float().softmax(1)).scatter_add_(1, source.long(), copied).log_()
 
 
 class _LogSumExp(torch.autograd.Function):

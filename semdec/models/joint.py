@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from semdec.models.aligner import Aligner
+from semdec.models.copying import Spelling
 from semdec.models.decoder import Context, Decoder
 from semdec.models.dropout import Dropout, Rings, rings_for
 from semdec.models.gains import NO_GAINS, Gains
@@ -25,6 +26,7 @@ class MicroBatch:
     source: Tensor
     a: Tensor | None
     b: Tensor | None
+    spelling: Spelling | None
     targets: Layout
     inputs: Tensor
     """The targets without their EOS,"""
@@ -75,21 +77,21 @@ class JointModel(nn.Module):
         return rings_for(rates, layers, width, like)
 
     def forward(self, micro: MicroBatch, head: Head) -> Outputs:
-        context = self.context(micro)
-        token_losses = {"ce": self._nll(micro, context, head)}
+        context = self._projected(micro)
+        token_losses = {"ce": self._nll(micro, self.decoder.with_tokens(context, micro.spelling, head.table), head)}
         return Outputs(token_losses, self._pairs(micro, context) if self.aligner else None)
 
     def nll(self, micro: MicroBatch, head: Head) -> Tensor:
         """Only the cross-entropy (N,)."""
-        return self._nll(micro, self.context(micro), head)
+        return self._nll(micro, self.context(micro, head.table), head)
 
     def embeddings(self, micro: MicroBatch) -> Tensor:
         """Only the pairs."""
-        return self._pairs(micro, self.context(micro))
+        return self._pairs(micro, self._projected(micro))
 
     def _nll(self, micro: MicroBatch, context: Context, head: Head) -> Tensor:
         hidden = self.decoder.hidden(micro.inputs, micro.targets, context, head.table, micro.dropout)
-        return self.decoder.nll(hidden, micro.labels, micro.targets, context, head)
+        return self.decoder.nll(hidden, micro.inputs, micro.labels, micro.targets, context, head)
 
     def _pairs(self, micro: MicroBatch, context: Context) -> Tensor:
         assert self.aligner is not None
@@ -98,7 +100,11 @@ class JointModel(nn.Module):
         actual = self.aligner.y_encoder.embed_packed(micro.y, micro.ys, micro.dropout)
         return torch.stack([self.aligner.predict(context), actual], 1)
 
-    def context(self, micro: MicroBatch) -> Context:
+    def context(self, micro: MicroBatch, table: Tensor) -> Context:
+        """What the decoder writes from."""
+        return self.decoder.with_tokens(self._projected(micro), micro.spelling, table)
+
+    def _projected(self, micro: MicroBatch) -> Context:
         return self.decoder.context(micro.a, micro.b, micro.sources, micro.source, micro.dropout)
 
     def weights(self) -> dict[str, nn.Parameter]:

@@ -83,9 +83,10 @@ class Evaluation:
         """How often the likeliest next token is the right one."""
 
         def measure(micro: MicroBatch) -> Tensor:
-            decoder, context = self.model.decoder, self.model.context(micro)
+            decoder, context = self.model.decoder, self.model.context(micro, self._head.table)
             hidden = decoder.hidden(micro.inputs, micro.targets, context, self._head.table)
-            return micro.targets.sums(likeliest(decoder, context, self._head, hidden, micro.targets) == micro.labels)
+            found = likeliest(decoder, context, self._head, hidden, micro.inputs, micro.targets)
+            return micro.targets.sums(found == micro.labels)
 
         return per_sample(self._reader, self._feeder, self.entries, measure, "Accuracy")
 
@@ -107,7 +108,8 @@ class Evaluation:
         mine = list[tuple[int, list[tuple]]]()
 
         def write(micro: MicroBatch, places: np.ndarray) -> None:
-            found = writer.write(Request(self.model.context(micro), decoding, seeds[order[places]]))
+            context = self.model.context(micro, self._head.table)
+            found = writer.write(Request(context, decoding, seeds[order[places]]))
             mine.extend(zip(order[places].tolist(), ([astuple(read(a)) for a in some] for some in found), strict=True))
 
         visit_share(self._reader, self._feeder, entries[order], write, "Answers", rows=batch_size)

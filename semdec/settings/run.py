@@ -63,6 +63,8 @@ class ModelConfig:
     """Write through the frozen table, through a trained matrix, or through the table and by copying from Data B."""
     block: Literal["classic", "modern"] = "classic"
     """The layers of nn.TransformerDecoder, or pre-norm ones with a head that knows the frequent tokens."""
+    spans: bool | None = field(default=None, metadata=ADDED)
+    """Whether a copy head goes on with a span that it has begun, and knows what it has said. By default it does."""
 
     def __post_init__(self) -> None:
         check_range(self, "model.", "d_model nhead dim_feedforward", 1, _TOO_WIDE)
@@ -104,6 +106,10 @@ class ModelConfig:
     @property
     def copies(self) -> bool:
         return self.head == "copy" and self.uses_b
+
+    @property
+    def has_marks(self) -> bool:
+        return self.copies and bool(self.spans)
 
     @property
     def has_prior(self) -> bool:

@@ -14,7 +14,7 @@ from semdec.settings.schema import ADDED, additions, from_dict, stored
 from semdec.shards.samples import FEATURE, WIDE_FEATURE
 from semdec.shards.storage import Location, Place
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST, TABLE = "manifest.json", "table.safetensors"
 LEDGER = ".semdec-build"
 SPLITS = ("train", "val")
@@ -67,6 +67,8 @@ class VocabularyInfo:
     revision: str
     has_source_ids: bool
     """Whether its ids mean what the encoder's do, so that a head can copy them."""
+    spells: bool | None = field(default=None, metadata=ADDED)
+    """True if each problem has a spelling in its ids, which a head can copy."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,14 @@ class EncoderInfo:
         return {role: width for role, width in widths.items() if width and self.is_own}
 
     @property
+    def spells(self) -> bool:
+        return bool(self.vocabulary and self.vocabulary.spells)
+
+    @property
+    def has_ids_to_copy(self) -> bool:
+        return not self.vocabulary or self.vocabulary.has_source_ids or self.spells
+
+    @property
     def vocabulary_name(self) -> str:
         return (self.vocabulary or self).name
 
@@ -117,6 +127,11 @@ class TextFormat:
     max_source_tokens: int
     max_target_tokens: int
     """BOS and EOS included."""
+
+    @property
+    def max_spelling_tokens(self) -> int:
+        """An encoder may have one token for a Chinese word that takes several bytes, and none for an indent."""
+        return 8 * self.max_source_tokens
 
 
 @dataclass(frozen=True)
@@ -135,6 +150,8 @@ class Manifest:
     @property
     def format_version(self) -> int:
         """The lowest whose readers would make the same features."""
+        if self.encoder.spells:
+            return 4
         if self.encoder.dtype or self.encoder.pooling == "sentence-transformers":
             return 3
         return 2 if self.features == "a" or additions(self.encoder) else 1

@@ -21,16 +21,18 @@ INDEX = np.dtype(
         ("offset", "<u8"),  # where the sample's tar members start,
         ("size", "<u8"),  # how many bytes they take,
         ("checksum", "<u8"),  # and the hash of those bytes
-        ("source", "<i4"),  # lengths of the three id arrays
+        ("source", "<i4"),  # lengths of the id arrays
         ("target", "<i4"),
         ("y", "<i4"),
         ("problem", "<u8"),  # hashes of two texts, which tell repeats apart without a read
         ("solution", "<u8"),
         ("content", "<u8"),  # hash of all texts and ids: the sample's part in the fingerprint
+        ("spelling", "<i4"),  # last, since a set without spellings does not store it
     ]
 )
-ARRAYS = "a", "b", "b_scale", "source", "target", "y"
-_MEMBERS = "a", "b", "b_scale", "digest", "source", "target", "text", "y"  # in a tar's order
+SHORT_INDEX = np.dtype(INDEX.descr[:-1])
+ARRAYS = "a", "b", "b_scale", "source", "spelling", "target", "y"
+_MEMBERS = "a", "b", "b_scale", "digest", "source", "spelling", "target", "text", "y"  # in a tar's order
 _BLOCK, _NPY_HEADER, _NPY_TYPE = 512, 128, slice(21, 24)
 _SIZE_DIGITS, _OCTAL = np.arange(124, 135), 8 ** np.arange(10, -1, -1)  # of a member's size, in its header
 
@@ -55,6 +57,8 @@ class Sample:
     """Only where `b` is int8."""
     digest: np.ndarray | None = None
     """(1,): the hash of a user's own features. They are then the problem, and `source` is a zero for each row of B."""
+    spelling: np.ndarray | None = None
+    """(P, 3): the problem in the vocabulary's ids, each with the start and the stop of its rows of B."""
 
     @property
     def problem_hash(self) -> int:
@@ -72,7 +76,15 @@ def text_hash(text: str) -> int:
 def content_hash(sample: Sample) -> int:
     ids = (sample.source, sample.target, sample.y)
     head = json.dumps([*vars(sample.text).values(), *map(len, ids)]).encode()
-    return xxh3_64_intdigest(head + b"".join(array.tobytes() for array in (*ids, sample.digest) if array is not None))
+    arrays = (array for array in (*ids, sample.digest, sample.spelling) if array is not None)
+    return xxh3_64_intdigest(head + b"".join(array.tobytes() for array in arrays))
+
+
+def recast(index: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The same records with fewer fields at their end, or with more, which are 0."""
+    found, size = np.zeros((len(index), dtype.itemsize), np.uint8), min(index.itemsize, dtype.itemsize)
+    found[:, :size] = index.view(np.uint8).reshape(len(index), index.itemsize)[:, :size]
+    return found.view(dtype)[:, 0]
 
 
 def tar_bytes(members: Iterable[int]) -> int:
@@ -102,7 +114,8 @@ class ShardWriter:
         self._file.write(raw := b"".join(parts))
         lengths = len(sample.source), len(sample.target), len(sample.y)
         hashes = sample.problem_hash, text_hash(sample.text.solution), content_hash(sample)
-        self.entries.append((self._offset, len(raw), xxh3_64_intdigest(raw), *lengths, *hashes))
+        spelling = 0 if sample.spelling is None else len(sample.spelling)
+        self.entries.append((self._offset, len(raw), xxh3_64_intdigest(raw), *lengths, *hashes, spelling))
         self._offset += len(raw)
 
     def close(self) -> None:
@@ -143,14 +156,15 @@ def writing_shard(folder: Location, tar: str) -> Iterator[ShardWriter]:
             yield (writer := ShardWriter(file, prefix=tar.removesuffix(".tar")))
             writer.close()
         with (folder / index_name(tar)).writing() as index_path, index_path.open("wb") as index_file:
-            np.save(index_file, np.array(writer.entries, INDEX))
+            index = np.array(writer.entries, INDEX)
+            np.save(index_file, index if index["spelling"].any() else recast(index, SHORT_INDEX))
 
 
 def find_arrays(buffer: np.ndarray, starts: np.ndarray, ends: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
-    """(N, 6): where the numbers of each of `ARRAYS` start, in the samples that lie between these bytes of the buffer.
+    """(N, 7): where the numbers of each of `ARRAYS` start, in the samples that lie between these bytes of the buffer.
     And (N,): whether a sample's headers agree.
 
-    `sizes` (N, 7) are their bytes, with the digest's after `b_scale`, and -1 for what a set lacks, which then starts at
+    `sizes` (N, 8) are their bytes, with the digest's after `b_scale`, and -1 for what a set lacks, which then starts at
     0. Members are in the order of their names, so only the text lies between the last two.
     """
     is_there, sizes = sizes >= 0, sizes + _NPY_HEADER
@@ -159,7 +173,7 @@ def find_arrays(buffer: np.ndarray, starts: np.ndarray, ends: np.ndarray, sizes:
     headers[:, -1] = ends - room[:, -1]
     digits = buffer.take(headers[:, :, None] + _SIZE_DIGITS, mode="clip") - ord("0")
     agree = ((digits @ _OCTAL == sizes) | ~is_there).all(1)
-    return ((headers + _BLOCK + _NPY_HEADER) * is_there)[:, [0, 1, 2, 4, 5, 6]], agree
+    return ((headers + _BLOCK + _NPY_HEADER) * is_there)[:, [0, 1, 2, 4, 5, 6, 7]], agree
 
 
 def decode_sample(raw: bytes) -> Sample:
@@ -173,5 +187,5 @@ def decode_sample(raw: bytes) -> Sample:
     arrays = {
         name: np.frombuffer(npy, str(npy[_NPY_TYPE], "ascii"), offset=_NPY_HEADER) for name, npy in members.items()
     }
-    rows = {"b": len(arrays["source"]), "b_scale": 2}
+    rows = {"b": len(arrays["source"]), "b_scale": 2, "spelling": len(arrays.get("spelling", ())) // 3}
     return Sample(text, **{name: x.reshape(rows[name], -1) if name in rows else x for name, x in arrays.items()})

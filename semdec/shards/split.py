@@ -15,13 +15,13 @@ from xxhash import xxh3_64_intdigest
 from semdec.errors import summary
 from semdec.settings.schema import additions
 from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damaged
-from semdec.shards.samples import ARRAYS, ID, INDEX, Sample, decode_sample, find_arrays, index_name
+from semdec.shards.samples import ARRAYS, ID, INDEX, SHORT_INDEX, Sample, decode_sample, find_arrays, index_name, recast
 from semdec.shards.storage import Location, Place
 
 ENTRY = np.dtype([*INDEX.descr, ("number", "<i8")])
 """An index record with its sample's number, which is all that it takes to read the sample."""
 ShardSet = tuple[Place, Manifest]
-_MOST_HELD = 1 << 20  # samples in a split whose index is kept in memory, at 60 bytes each
+_MOST_HELD = 1 << 20  # samples in a split whose index is kept in memory, at 64 bytes each
 _FILES_AT_ONCE = 64
 _LARGEST_SAMPLE, _LARGEST_TAR = 1 << 31, 1 << 60  # bytes
 
@@ -53,8 +53,9 @@ class Split:
     def entries(self, numbers: np.ndarray) -> np.ndarray:
         """The index entries of these samples. No tar is opened."""
         records = self._read_records(numbers) if self._held is None else self._held.take(numbers)
-        parts = (x.view(np.uint8).reshape(len(x), x.itemsize) for x in (records, numbers.astype("<i8")))
-        return np.hstack(list(parts)).view(ENTRY)[:, 0]
+        entries = recast(records, ENTRY)
+        entries["number"] = numbers
+        return entries
 
     def problems(self) -> np.ndarray:
         """Their hashes, in order of size and each once."""
@@ -68,10 +69,10 @@ class Split:
         return np.concatenate([np.empty(0, int), *found])
 
     def longest(self) -> np.ndarray:
-        """The entries with the longest source, target and Y tokens. Empty if the index is too large to hold."""
+        """The entries with the longest of each kind of ids. Empty if the index is too large to hold."""
         if self._held is None:
             return np.empty(0, ENTRY)
-        return self.entries(np.array([self._held[ids].argmax() for ids in ("source", "target", "y")]))
+        return self.entries(np.array([self._held[ids].argmax() for ids in ("source", "target", "y", "spelling")]))
 
     def spaced(self, count: int) -> np.ndarray:
         """The numbers of this many samples at even intervals."""
@@ -136,9 +137,9 @@ class Split:
         return parts
 
     def _array_bytes(self, entries: np.ndarray, is_int8: np.ndarray) -> np.ndarray:
-        manifest, sizes = self.manifest, np.full((len(entries), 7), -1)
+        manifest, sizes = self.manifest, np.full((len(entries), 8), -1)
         shape, each = manifest.encoder.shape, manifest.encoder.stored_as.itemsize
-        sizes[:, 4], sizes[:, 5], sizes[:, 6] = entries["source"], entries["target"], entries["y"]
+        sizes[:, 4], sizes[:, 6], sizes[:, 7] = entries["source"], entries["target"], entries["y"]
         if manifest.features != "none":
             sizes[:, 0] = each * shape.a.width
         if manifest.features == "ab":
@@ -146,23 +147,27 @@ class Split:
             sizes[:, 2] = np.where(is_int8, 2 * each * shape.b.width, -1)
         if manifest.encoder.is_own:
             sizes[:, 3] = 8
+        if manifest.encoder.spells:
+            sizes[:, 5] = 3 * entries["spelling"]
         sizes[:, 4:] *= 4
         return sizes
 
     def _read_records(self, numbers: np.ndarray) -> np.ndarray:
         """From the tars' indexes, with one read for each run of neighbours."""
-        shards, records, size = self._shards(numbers), np.zeros(len(numbers), INDEX), INDEX.itemsize
+        header_bytes, dtype = self._header
+        shards, records, size = self._shards(numbers), np.zeros(len(numbers), dtype), dtype.itemsize
         firsts = np.flatnonzero((np.diff(numbers, prepend=-2) != 1) | (np.diff(shards, prepend=-1) != 0))
-        offsets = self._header_bytes + size * (numbers - self._starts[shards])[firsts]
+        offsets = header_bytes + size * (numbers - self._starts[shards])[firsts]
         ends = np.append(firsts, len(numbers))[1:]
         self._read(shards[firsts], index_name, offsets, records.view(np.uint8), size * firsts, size * ends)
+        records = recast(records, INDEX)
         for number in numbers[~_is_plausible(records)]:
             raise damaged(self.file_of(number, index=True), "it does not list all of the manifest's samples")
         return records
 
     @cached_property
-    def _header_bytes(self) -> int:
-        """Where the records start. NumPy pads a header to one size for any length, so one index tells for all."""
+    def _header(self) -> tuple[int, np.dtype]:
+        """Where the records start, and their type. NumPy pads a header to one size, so one index tells for all."""
         name, folder = index_name(self.tars[0]), self._folders[self._set_of[0]][0]
         start = io.BytesIO(folder.read_ranges([(name, 0, 4096)])[0])
         try:
@@ -170,9 +175,9 @@ class Split:
             _, _, dtype = np.lib.format.read_array_header_1_0(start)
         except (ValueError, TokenError) as error:
             raise damaged(folder / name, summary(error)) from error
-        if dtype != INDEX:
+        if dtype not in (INDEX, SHORT_INDEX):
             raise damaged(folder / name, "it is not an index of samples")
-        return start.tell()
+        return start.tell(), dtype
 
     def _shards(self, numbers: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._starts, numbers, side="right") - 1
@@ -185,7 +190,7 @@ def among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
 
 def _is_plausible(index: np.ndarray) -> np.ndarray:
     """Buffers are made and batches are planned by these numbers, before any checksum can vouch for them."""
-    sizes, lengths = index["size"], np.array([index["source"], index["target"], index["y"]])
+    sizes, lengths = index["size"], np.array([index["source"], index["target"], index["y"], index["spelling"]])
     in_range = (sizes > 0) & (sizes < _LARGEST_SAMPLE) & (index["offset"] < _LARGEST_TAR)
     return (in_range & (lengths >= 0) & (lengths < sizes)).all(0) & (index["target"] > 0)
 
@@ -213,6 +218,7 @@ def read_indexes(folder: Location, counts: dict[str, int]) -> Iterator[np.ndarra
                 index = np.load(io.BytesIO(content))
             except (ValueError, EOFError, TokenError) as error:
                 raise damaged(folder / index_name(tar), summary(error)) from error
+            index = recast(index, INDEX) if index.dtype == SHORT_INDEX and index.ndim == 1 else index
             if index.dtype != INDEX or len(index) != counts[tar] or not _is_plausible(index).all():
                 raise damaged(folder / index_name(tar), f"it does not list the manifest's {counts[tar]} samples")
             if len(index) and sizes[tar] < index[-1]["offset"] + index[-1]["size"]:

@@ -155,7 +155,7 @@ class Validator:
             decoding = Decoding(max_new_tokens=min(_ANSWER_TOKENS, 2 * int(entries["target"].max())))
             written = dict[int, Answer]()
             for rows, parcel in zip(batch.rows, self._objective.feeder.feed(batch.parcels), strict=True):
-                some = writer.write(Request(model.context(parcel.unpack()), decoding))
+                some = writer.write(Request(model.context(parcel.unpack(), head.table), decoding))
                 written |= {row: read(one) for row, (one,) in zip(rows, some, strict=True)}
             found += [(sample.text, written[row]) for row, sample in enumerate(reader.split.fetch(entries))]
         return found
