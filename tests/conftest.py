@@ -53,6 +53,20 @@ def encoder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    """A tiny encoder with MiniLM's tokenizer, which has no capitals."""
+    import torch
+    import transformers as T
+
+    folder = tmp_path_factory.mktemp("models") / "bert"
+    T.AutoTokenizer.from_pretrained(support.MINILM).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 16}
+    T.BertModel(T.BertConfig(**sizes)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def source(tmp_path_factory):
     return support.write_jsonl(tmp_path_factory.mktemp("source") / "rows.jsonl", support.make_rows(48))
 

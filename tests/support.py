@@ -17,6 +17,7 @@ from semdec.settings.run import ModelConfig
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+WORD_PIECES = f"--vocabulary={MINILM}"  # for a lossy vocabulary, which no build takes by itself
 
 # Two decoder layers, a table wider than the decoder (so that the head is folded), and no dropout.
 TINY = {
@@ -46,6 +47,7 @@ VARIANTS = [
     *({"model.conditioning": kind, "train.infonce_weight": 0} for kind in ("both", "a_only", "b_only")),
     *({"model.conditioning": kind, "model.head": head} for kind in ("both", "a_only") for head in HEADS[1:]),
     *({"model.block": block, "model.head": head} for block in BLOCKS[1:] for head in HEADS),
+    {"model.block": "modern", "model.head": "copy", "model.spans": False},
     {"model.block": "modern", "model.conditioning": "none"},
     {"model.block": "modern", "model.conditioning": "b_only", "train.sampled_rows": 50},
 ]

@@ -1,20 +1,38 @@
-"""The settings that follow from the shard set. A run records them as they come out here."""
+"""The settings that follow from the shard set and the run's length. A run records them as they come out here."""
 
+import math
 from dataclasses import replace
 
+from semdec.batches.capacity import lengths_of, tokens_of
 from semdec.batches.mixture import Mixture
 from semdec.errors import SemdecError
 from semdec.settings.run import Config, ModelConfig
 from semdec.shards.manifest import Manifest
 
 _TOKENS_PER_CHANNEL, _MEASURED_SAMPLES, _SMALLEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 14, 256, 8, 100
+_FEW_EPOCHS, _MANY_EPOCHS = 2, 8
+_DROPOUT, _WEIGHT_DECAY = (0.0, 0.2), (0.05, 0.3)  # for up to few epochs, and for many or more
 
 
-def fitted(config: Config, data: Mixture) -> Config:
-    config = replace(config, model=_fitted_model(config.model, data.manifest))
-    if config.train.batch_size or not len(data.train):
-        return config
-    return replace(config, train=replace(config.train, batch_size=_batch_size(config.model, data)))
+def fitted(config: Config, data: Mixture, begun: Config | None = None) -> Config:
+    """A run keeps what it has `begun` with, however far it is extended."""
+    model, train = _fitted_model(config.model, data.manifest), config.train
+    if model.copies and model.spans is None:
+        model = replace(model, spans=begun.model.spans if begun else True)
+    if not len(data.train):
+        return replace(config, model=model)
+    train = replace(train, batch_size=train.batch_size or _batch_size(model, data))
+    epochs = train.total_steps(data.epoch) * train.batch_size / data.epoch
+    if model.dropout is None:
+        model = replace(model, dropout=begun.model.dropout if begun else _for_epochs(epochs, *_DROPOUT))
+    if train.weight_decay is None:
+        train = replace(train, weight_decay=begun.train.weight_decay if begun else _for_epochs(epochs, *_WEIGHT_DECAY))
+    return replace(config, model=model, train=train)
+
+
+def _for_epochs(epochs: float, least: float, most: float) -> float:
+    share = math.log(epochs / _FEW_EPOCHS) / math.log(_MANY_EPOCHS / _FEW_EPOCHS)
+    return round(least + (most - least) * min(max(share, 0), 1), 2)
 
 
 def _fitted_model(model: ModelConfig, manifest: Manifest) -> ModelConfig:
@@ -28,7 +46,7 @@ def _fitted_model(model: ModelConfig, manifest: Manifest) -> ModelConfig:
         model = replace(model, conditioning="a_spread")
     if model.copies and not manifest.encoder.has_ids_to_copy:
         model = replace(model, head="tied")
-    return replace(model, spans=model.spans is not False if model.copies else None)
+    return replace(model, spans=model.spans if model.copies else None)
 
 
 def _batch_size(model: ModelConfig, data: Mixture) -> int:
@@ -37,5 +55,6 @@ def _batch_size(model: ModelConfig, data: Mixture) -> int:
     That number grows with the width, as Muon's own arithmetic does. A small set still gets many steps in an epoch.
     """
     entries = data.train.entries(data.spaced(_MEASURED_SAMPLES))
-    by_tokens = round(_TOKENS_PER_CHANNEL * model.d_model / (entries["source"] + entries["target"]).mean())
+    entries["spelling"] *= model.copies
+    by_tokens = round(_TOKENS_PER_CHANNEL * model.d_model / (tokens_of(lengths_of(entries)) + 1).mean())
     return max(_SMALLEST_BATCH, min(by_tokens, len(data.train) // _FEWEST_STEPS_PER_EPOCH))

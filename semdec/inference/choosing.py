@@ -95,7 +95,7 @@ def likeliest(decoder: Decoder, context: Context, head: Head, hidden: Tensor, id
     if not decoder.copy_head:
         return torch.cat([largest(head.logits(some), 1)[1][:, 0] for some in hidden.split(_ROWS_AT_ONCE)])
     buckets, found = Buckets.of(layout, context.layout), []
-    for (logs, source), slots in zip(decoder.copy_shares(buckets, hidden, ids, context), buckets.q_slots, strict=True):
+    for (logs, source), slots in zip(decoder.shares(buckets, hidden, ids, context), buckets.q_slots, strict=True):
         rows = (x.flatten(0, 1).split(_ROWS_AT_ONCE) for x in (hidden[slots], logs, source.expand_as(logs[..., 1:])))
         for some, log_shares, columns in zip(*rows, strict=True):
             found.append(largest(mixed_log_probabilities(head.logits(some), log_shares, columns), 1)[1][:, 0])

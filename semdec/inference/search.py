@@ -4,7 +4,6 @@ A step changes its tensors in place and never waits for the device, so it can be
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from semdec.inference.choosing import Chooser, Source
 from semdec.models.attention import Attend, rotated
-from semdec.models.copying import MARKS, marks_after
+from semdec.models.copying import marks_after
 from semdec.models.decoder import Context, Decoder
 from semdec.settings.using import Decoding
 
@@ -40,8 +39,8 @@ class Searches:
     copy_keys: Tensor
     source: Tensor
     """and what a copy head needs of them. Without one, both are empty."""
-    marks: Tensor
-    """(N, W, MARKS, S): each beam's before the next input, if the head knows any."""
+    matches: Tensor
+    """(N, W, 2, S): the state of each beam's marks, if the head knows any."""
     cache: Tensor
     """(N, 2 * layers, heads, T, W, D)"""
     tokens: Tensor
@@ -78,9 +77,9 @@ class Searches:
         totals = memory.new_full((count, room, beams), -torch.inf, dtype=torch.float64)
         paths, ended = slots.new_full((count, beams, room), -1), totals.new_ones(count, beams, 4)
         totals[:, 1, 0], paths[:, :, 1], ended[:, :, 0] = 0, 0, -torch.inf
-        marks = real.new_zeros(count, beams, MARKS, rows * decoder.config.has_marks)
+        matches = real.new_zeros(count, beams, 2, rows * decoder.config.has_marks, dtype=torch.uint8)
         searches = Searches(
-            *(torch.zeros_like(limit), limit, seed, memory, real, copy_keys, source, marks),
+            *(torch.zeros_like(limit), limit, seed, memory, real, copy_keys, source, matches),
             *(memory.new_zeros(count, sides, heads, room, beams, width), given[:, :, None].repeat(1, 1, beams), totals),
             *(paths, paths.clone(), ended, real.new_zeros(count)),
         )
@@ -121,9 +120,8 @@ class Searches:
         place, slots = self.place[:1], torch.arange(beams, device=x.device)
         on_path, turns = (self.paths[:, :, :seen, None] == slots).flatten(2), decoder.turns(place)
         own_mask, memory_mask = (_as_bias(mask, x)[:, None] for mask in (on_path, self.real[:, None]))
-        focus = memory_mask
         if decoder.copy_head and marks is not None:
-            focus = memory_mask + decoder.copy_head.bias(marks).to(x.dtype)
+            memory_mask = memory_mask + decoder.copy_head.attention_bias(marks).to(x.dtype)
 
         def by_search(x: Tensor) -> Tensor:
             return x.unflatten(0, (count, beams)).transpose(1, 2)
@@ -141,14 +139,15 @@ class Searches:
 
         for at, layer in enumerate(decoder.layers):
             own, memory = (kept[:, 2 * at : 2 * at + 2].unbind(1) for kept in (self.cache, self.memory))
-            x = layer(x, to_self(*own), partial(to_memory, mask=focus) if decoder.focuses(at) else to_memory, memory)
+            x = layer(x, to_self(*own), to_memory, memory)
         return decoder.last_norm(x)
 
     def step(self, chooser: Chooser, decoding: Decoding, seen: int, has_given: bool = False) -> None:
         """Write one more token. Only if some search `has_given` one for it are those looked at."""
         (count, beams, _), place, decoder = self.paths.shape, self.place[:1], chooser.decoder
-        inputs = self.tokens.index_select(1, place)[:, 0]
-        marks = marks_after(self.marks, inputs, self.source) if decoder.config.has_marks else None
+        inputs, marks, matches = self.tokens.index_select(1, place)[:, 0], None, self.matches
+        if decoder.config.has_marks:
+            marks, matches = marks_after(matches, inputs, self.source, self.real)
         hidden = self.advance(decoder, decoder.embed(inputs.flatten(), place - 1, chooser.head.table), seen, marks)
         source = Source(self.copy_keys, self.source, self.real, marks)
         forced = self.tokens.index_select(1, place + 1).view(-1, 1) if has_given else None
@@ -176,7 +175,7 @@ class Searches:
         self.paths.copy_(_of(paths, going))
         self.paths.index_copy_(2, place, torch.arange(beams, device=place.device).expand(count, -1)[:, :, None])
         if marks is not None:
-            self.marks.copy_(_of(marks.flatten(2), parents.gather(1, going)).view_as(marks))
+            self.matches.copy_(_of(matches.flatten(2), parents.gather(1, going)).view_as(matches))
 
     def answers(self, which: Tensor) -> Tensor:
         """(n, W, 2, T) of these searches: each ended answer's tokens and their totals, and then -1."""

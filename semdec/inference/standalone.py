@@ -29,7 +29,7 @@ class _Standalone(Decoder):
         nhead: int = ModelConfig.nhead,
         num_decoder_layers: int = ModelConfig.num_decoder_layers,
         dim_feedforward: int = ModelConfig.dim_feedforward,
-        dropout: float = ModelConfig.dropout,
+        dropout: float | None = ModelConfig.dropout,
     ) -> None:
         config = ModelConfig(d_model, nhead, num_decoder_layers, dim_feedforward, dropout, self._conditioning)
         frozen = FrozenEncoder(encoder)
@@ -62,7 +62,7 @@ class _Standalone(Decoder):
         table, context = self._table(), self._context(input_ids, attention_mask)
         config, ids = self.config, decoder_input_ids
         width = max(config.d_model, config.dim_feedforward)
-        rings = rings_for([config.dropout * self.training], config.num_decoder_layers, width, table)
+        rings = rings_for([self.dropout_rate * self.training], config.num_decoder_layers, width, table)
         dropout = Dropout.drawn(rings, len(ids), ids.device) if rings else None
         hidden = self.hidden(*unpadded(ids), context, table, dropout)
         return F.linear(self.output_proj(hidden), table).unflatten(0, ids.shape)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -118,8 +119,8 @@ class Buckets:
     q_slots: list[Tensor]
     """For each batch, the packed row behind each of its slots (n, L)."""
     k_slots: list[Tensor]
-    masks: list[Tensor | None]
-    """Which keys count. None where that is just the earlier ones."""
+    masks: list[Any]
+    """Which keys count, or a bias for each. None where that is just the earlier ones."""
     unpad: Tensor
     """The slot of each packed query, counted through all batches."""
 

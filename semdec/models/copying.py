@@ -1,7 +1,6 @@
 """Copying from the problem: which of its tokens go on with the answer or are in it already, and the head that picks."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -11,13 +10,15 @@ from torch import Tensor, nn
 from semdec.models.attention import Buckets, padded
 from semdec.models.layout import Layout
 
-X = os.environ.get("X", "").split(",")
-FOLLOWS, SAID = 6 if "k6" in X else 3, 2
-MARKS = FOLLOWS + SAID
-"""What is known of each token of the problem, at each place of the answer. Mark n < FOLLOWS says that the n + 1 tokens
-before it are the answer's last ones. The others say that the answer has it already: alone, and after the same token."""
+MARKS, _SPAN_MARKS = 6, 4
+"""What is known of each token of the problem, at each place of the answer. The first four say that the tokens before it
+are the answer's last: one, two or three of them, and as many as before any other. The rest say that the answer has it
+already: alone, and with the token before it."""
+_DOUBLINGS = 1, 2, 4, 8, 16
+_LONGEST_MATCH = 2 * _DOUBLINGS[-1]
 
-_FIRST_BONUS, _FIRST_GATE = 2.0, 3.0  # as training starts. Stored weights do not include them
+# Stored weights include none of these. The first two are where training starts, and the last makes it learn faster.
+_FIRST_BONUS, _FIRST_GATE, _FOCUS_GAIN = 2.0, 3.0, 10.0
 _TINY = 1e-30
 
 
@@ -38,27 +39,34 @@ class Spelling:
         return (first + last) * is_read[:, None]
 
 
-def marks_in(buckets: Buckets, written: Tensor, source: Tensor, positions: Tensor) -> Iterator[Tensor]:
+def marks_in(buckets: Buckets, written: Tensor, source: Tensor, positions: Tensor) -> list[Tensor]:
     """For each bucket, the marks (n, T, MARKS, S) once each of these ids is written. `positions` are the source's."""
+    found = []
     for q, k, real in zip(buckets.q_slots, buckets.k_slots, buckets.masks, strict=True):
-        assert real is not None
-        same, has_before = (written[q][:, :, None] == source[k][:, None]) & real[:, 0], positions[k][:, None] > 0
-        matches, follows = [same], [_moved_on(same) & has_before]
-        while len(follows) < FOLLOWS:
-            matches.append(same & F.pad(follows[-1], (0, 0, 1, -1)))
-            follows.append(_moved_on(matches[-1]) & has_before)
-        yield torch.stack(follows + [match.cumsum(1, dtype=torch.int32) > 0 for match in matches[:SAID]], 2)
+        matched = ((written[q][:, :, None] == source[k][:, None]) & real[:, 0]).byte()
+        for step in _DOUBLINGS:  # a match of this length goes on with the one that ends as many tokens earlier
+            earlier = F.pad(matched, (step, 0, step, 0))[:, :-step, :-step]
+            matched = matched + earlier * ((matched == step) & (positions[k][:, None] >= step))
+        said = [(matched >= length).cumsum(1, dtype=torch.int32) > 0 for length in (1, 2)]
+        found.append(_marks(matched, said, real[:, 0]))
+    return found
 
 
-def marks_after(marks: Tensor, written: Tensor, source: Tensor) -> Tensor:
-    """The same one token at a time: from the marks (N, W, MARKS, S) before these ids (N, W), with `source` (N, S)."""
-    same = (written[:, :, None] == source[:, None])[:, :, None]
-    matches = torch.cat([same, same & marks[:, :, : FOLLOWS - 1]], 2)
-    return torch.cat([_moved_on(matches), marks[:, :, FOLLOWS:] | matches[:, :, :SAID]], 2)
+def marks_after(state: Tensor, written: Tensor, source: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """The same one token at a time, for these ids (N, W) and a `source` (N, S). And the next `state` (N, W, 2, S).
+
+    That has the length of the match that ends at each token, and the greatest so far. It starts at 0.
+    """
+    longer = (F.pad(state[:, :, 0], (1, -1)) + 1).clamp(max=_LONGEST_MATCH)
+    matched = longer * (written[:, :, None] == source[:, None])
+    most = torch.maximum(state[:, :, 1], matched)
+    return _marks(matched, [most >= 1, most >= 2], real[:, None]), torch.stack([matched, most], 2)
 
 
-def _moved_on(x: Tensor) -> Tensor:
-    return F.pad(x, (1, -1))
+def _marks(matched: Tensor, said: list[Tensor], real: Tensor) -> Tensor:
+    follows = F.pad(matched, (1, -1)) * real
+    least = 1, 2, 3, follows.amax(2, keepdim=True).clamp(min=1)
+    return torch.stack([follows >= length for length in least] + said, 2)
 
 
 class CopyHead(nn.Module):
@@ -73,12 +81,10 @@ class CopyHead(nn.Module):
         self.spans = spans
         if spans:
             self.bonus, self.focus = nn.Linear(width, MARKS, False), nn.Parameter(torch.zeros(heads, MARKS))
-            if "init" in X:
-                self.focus.data[0, :2], self.focus.data[1:3, FOLLOWS:] = 0.2, -0.2
 
-    def bias(self, marks: Tensor) -> Tensor:
-        """(n, heads, T, S): what the marks add to the scores of the decoder's attention to the problem."""
-        return (10 * self.focus.float() @ marks.float()).transpose(1, 2)
+    def attention_bias(self, marks: Tensor) -> Tensor:
+        """(n, heads, T, S): what the marks add to the scores with which the layers attend to the problem."""
+        return (_FOCUS_GAIN * self.focus.float() @ marks.float()).transpose(1, 2)
 
     def questions(self, hidden: Tensor) -> Tensor:
         """(N, ...): each state's query, its score for the table, and its bonus for each mark."""
@@ -91,25 +97,22 @@ class CopyHead(nn.Module):
         scores, gate = (queries @ keys.mT).float().where(real, -torch.inf), gate.float()
         if marks is None:
             return torch.cat([scores, gate + scores.logsumexp(2, keepdim=True)], 2).log_softmax(2)
-        bonus = bonus.float() + _FIRST_BONUS * (torch.arange(MARKS, device=bonus.device) < 3)
+        bonus = bonus.float() + _FIRST_BONUS * (torch.arange(MARKS, device=bonus.device) < _SPAN_MARKS)
         return torch.cat([scores + (bonus[..., None] * marks).sum(2), gate + _FIRST_GATE], 2).log_softmax(2)
 
     def in_buckets(
-        self, buckets: Buckets, hidden: Tensor, inputs: Tensor, memory: Tensor, source: Tensor, layout: Layout
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+        self, buckets: Buckets, hidden: Tensor, written: Tensor, memory: Tensor, source: Tensor, positions: Tensor
+    ) -> list[tuple[Tensor, Tensor]]:
         """For each bucket of packed states, their `log_shares` and the ids (n, 1, S) that those are of."""
         questions = padded(self.questions(hidden)[:, None], buckets.q_slots)
-        keys = padded(self.key(memory)[:, None], buckets.k_slots)
-        marks = marks_in(buckets, inputs, source, layout.positions)
-        for q, k, slots, real in zip(questions, keys, buckets.k_slots, buckets.masks, strict=True):
-            assert real is not None
-            yield (
-                self.log_shares(q[:, 0], k[:, 0], real[:, 0], next(marks) if self.spans else None),
-                source[slots][:, None],
-            )
+        keys, found = padded(self.key(memory)[:, None], buckets.k_slots), []
+        marks = marks_in(buckets, written, source, positions) if self.spans else [None] * len(keys)
+        for q, k, slots, real, own in zip(questions, keys, buckets.k_slots, buckets.masks, marks, strict=True):
+            found.append((self.log_shares(q[:, 0], k[:, 0], real[:, 0], own), source[slots][:, None]))
+        return found
 
 
-def mixed_nll(shares: Iterator[tuple[Tensor, Tensor]], buckets: Buckets, table_nll: Tensor, labels: Tensor) -> Tensor:
+def mixed_nll(shares: Iterable[tuple[Tensor, Tensor]], buckets: Buckets, table_nll: Tensor, labels: Tensor) -> Tensor:
     """The loss (N,) with a copy head's shares, from the table's own."""
     parts = [
         torch.stack([(logs[..., :-1].exp() * (labels[slots][..., None] == ids)).sum(2), logs[..., -1]], 2).flatten(0, 1)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.models.attention import Attend, Buckets, attend_padded, attend_within, normed, rotated, rotations
-from semdec.models.copying import CopyHead, Spelling, X, marks_in, mixed_nll
+from semdec.models.copying import CopyHead, Spelling, marks_in, mixed_nll
 from semdec.models.dropout import Dropout, Masks, Part
 from semdec.models.gains import NO_GAINS, Gains, ScaledLinear, Standard
 from semdec.models.head import Candidates, Head, TokenPrior
@@ -43,7 +43,7 @@ class Decoder(nn.Module):
         self, config: ModelConfig, shape: EncoderShape, max_target_tokens: int, gains: Gains = NO_GAINS
     ) -> None:
         super().__init__()
-        self.config, self.d_model = config, config.d_model
+        self.config, self.d_model, self.dropout_rate = config, config.d_model, config.dropout or 0.0
         if config.uses_a:
             self.standard_a, self.proj_a = Standard(shape.a.width), nn.Linear(shape.a.width, config.d_model)
         if config.uses_b:
@@ -92,10 +92,9 @@ class Decoder(nn.Module):
         if not self.copy_head:
             return context
         if spelling:
-            context = Context(
-                context.prefix, spelling.states(context.memory, context.layout), spelling.layout, spelling.ids
-            )
-        if not self.copy_head.spans or "norow" in X:
+            states = spelling.states(context.memory, context.layout)
+            context = Context(context.prefix, states, spelling.layout, spelling.ids)
+        if not self.copy_head.spans:
             return context
         assert context.source is not None
         rows = self.dec_embed_proj(F.embedding(context.source, table))
@@ -112,15 +111,13 @@ class Decoder(nn.Module):
         nll = head.nll(hidden, labels)
         if self.copy_head:
             buckets = Buckets.of(layout, context.layout)
-            nll = mixed_nll(self.copy_shares(buckets, hidden, ids, context), buckets, nll, labels)
+            nll = mixed_nll(self.shares(buckets, hidden, ids, context), buckets, nll, labels)
         return layout.masked(nll)
 
-    def copy_shares(
-        self, buckets: Buckets, hidden: Tensor, ids: Tensor, context: Context
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    def shares(self, buckets: Buckets, hidden: Tensor, ids: Tensor, context: Context) -> list[tuple[Tensor, Tensor]]:
         assert self.copy_head
         assert context.source is not None
-        return self.copy_head.in_buckets(buckets, hidden, ids, context.memory, context.source, context.layout)
+        return self.copy_head.in_buckets(buckets, hidden, ids, context.memory, context.source, context.layout.positions)
 
     def embed(self, ids: Tensor, positions: Tensor, table: Tensor, masks: Masks | None = None) -> Tensor:
         x = self.dec_embed_proj(F.embedding(ids, table))
@@ -148,35 +145,25 @@ class Decoder(nn.Module):
         inner = [self._masks(dropout, *part) for part in parts]
         to_self = attend_within(places, places, x, self.config.nhead, causal=True)
         to_self = rotated(to_self, self.turns(places.positions))
-        to_memory = attend_within(places, context.layout, x, self.config.nhead)
-        focused = self._focused(ids, layout, places, context, x) or to_memory
-        for at, layer in enumerate(self.layers):
-            x = layer(
-                x,
-                to_self,
-                focused if self.focuses(at) else to_memory,
-                layer.multihead_attn.keys_and_values(context.memory),
-                *inner,
-            )
+        to_memory = self._to_memory(ids, layout, places, context, x)
+        for layer in self.layers:
+            x = layer(x, to_self, to_memory, layer.multihead_attn.keys_and_values(context.memory), *inner)
         x = self.last_norm(x if context.prefix is None else layout.without_prefixes(x))
         return outer(x) if outer else x
 
-    def focuses(self, at: int) -> bool:
-        return "A" not in X and ("first" not in X or at == 0)
-
-    def _focused(self, ids: Tensor, layout: Layout, places: Layout, context: Context, like: Tensor) -> Attend | None:
-        """Attention to the memory that knows its tokens' marks."""
+    def _to_memory(self, ids: Tensor, layout: Layout, places: Layout, context: Context, like: Tensor) -> Attend:
+        """A copy head's marks bias it. Flash attention takes no bias, so then it is padded on a GPU too."""
         if not (self.copy_head and self.copy_head.spans):
-            return None
+            return attend_within(places, context.layout, like, self.config.nhead)
         assert context.source is not None
         ids = ids if context.prefix is None else layout.prefixed(ids, ids.new_full((layout.count,), -1))[0]
         buckets, dtype = Buckets.of(places, context.layout), torch.float32 if like.is_cpu else like.dtype
-        marks = zip(marks_in(buckets, ids, context.source, context.layout.positions), buckets.masks, strict=True)
-        biases = [self.copy_head.bias(some).to(dtype).where(real, -torch.inf) for some, real in marks]
-        return partial(attend_padded, replace(buckets, masks=biases))
+        biases = map(self.copy_head.attention_bias, marks_in(buckets, ids, context.source, context.layout.positions))
+        masks = [bias.to(dtype).where(real, -torch.inf) for bias, real in zip(biases, buckets.masks, strict=True)]
+        return partial(attend_padded, replace(buckets, masks=masks))
 
     def _masks(self, dropout: Dropout | None, part: Part, layout: Layout) -> Masks | None:
-        return dropout.masks(part, layout, self.config.dropout) if dropout else None
+        return dropout.masks(part, layout, self.dropout_rate) if dropout else None
 
     def matrices(self) -> dict[nn.Parameter, int]:
         """The weights that suit Muon, each with the number of matrices that stand one above the other in it.

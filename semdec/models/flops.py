@@ -33,6 +33,9 @@ class Flops:
         d, table_width = model.d_model, shape.table.width
         target, memory = entries["target"] - 1.0, model.memory_lengths(entries["source"]).astype(float)
 
+        reading = memory * 4 * d * (shape.b if model.uses_b else shape.a).width * model.has_memory
+        memory = np.where(entries["spelling"] * model.copies, entries["spelling"], memory)
+
         tied = 2 * rows * ((d if folded else table_width) + table_width) + 6 * d * table_width
         trained = 8 if rows * self.train.micro_tokens > CHUNK_LOGITS else 6
         if model.has_prior:
@@ -43,9 +46,7 @@ class Flops:
         flops = target * (head + 4 * d * table_width) + model.num_decoder_layers * (layer + attention)
         if model.copies:
             flops += 6 * d * (d * (target + memory) + target * memory)
-        if model.has_memory:
-            flops += memory * 4 * d * (shape.b if model.uses_b else shape.a).width
-        return flops + self.of_alignment(entries)
+        return flops + reading + memory * 4 * d * table_width * model.has_marks + self.of_alignment(entries)
 
     def of_alignment(self, entries: np.ndarray) -> np.ndarray:
         """The predictor's and the Y-Encoder's part of `of_samples`."""

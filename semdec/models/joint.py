@@ -69,8 +69,8 @@ class JointModel(nn.Module):
 
     def rings(self, like: Tensor) -> Rings:
         """For all of its dropout."""
-        model = self.decoder.config
-        rates, layers = {model.dropout, model.dropout / 2 * model.is_modern}, model.num_decoder_layers
+        model, rate = self.decoder.config, self.decoder.dropout_rate
+        rates, layers = {rate, rate / 2 * model.is_modern}, model.num_decoder_layers
         width = max(model.d_model, model.dim_feedforward, self._b_width)
         if y := self.aligner and self.aligner.config:
             rates, layers, width = rates | {y.dropout}, max(layers, y.num_blocks), max(width, y.hidden_dim)

@@ -30,7 +30,11 @@ def variations(values: Mapping[str, Any], vary: list[str]) -> list[Config]:
     choices: dict[str, list[str]] = {}
     for argument in vary:
         setting, _, given = argument.partition("=")
-        if setting not in {*defining_settings(Config()), *_LENGTHS, "data"} or not given or setting in choices:
+        if (
+            setting not in {*defining_settings(Config()), *_LENGTHS, "data", "model.spans"}
+            or not given
+            or setting in choices
+        ):
             raise SemdecError(
                 f"--vary {argument} does not name a new setting that defines a run, with its values.",
                 "Write it like --vary model.conditioning=both,none --vary train.seed=0,1,2.",

@@ -9,8 +9,10 @@ import torch
 
 from semdec.batches.assignment import assign_batch, micro_batches
 from semdec.batches.auto_settings import fitted
+from semdec.batches.capacity import lengths_of
 from semdec.batches.mixture import Mixture
 from semdec.errors import counted
+from semdec.models.copying import MARKS
 from semdec.models.flops import Flops
 from semdec.models.head import CHUNK_LOGITS
 from semdec.models.joint import JointModel
@@ -139,9 +141,10 @@ def _activations(entries: np.ndarray, run: Flops) -> int:
     source = 2 * shape.b.width + (4 * model.num_decoder_layers + 5) * model.d_model if model.uses_b else 0
     answer = 20 * y.hidden_dim * y.num_blocks if y else 0
     logits = 2 * min(CHUNK_LOGITS, run.train.head_rows(shape.table_rows) * int(entries["target"].sum()))
-    return logits + sum(
-        width * int(entries[ids].sum()) for ids, width in (("target", target), ("source", source), ("y", answer))
-    )
+    lengths = lengths_of(entries)
+    memory = np.maximum(lengths[:, 0], lengths[:, 3] * model.copies)
+    pairs = (3 * model.nhead + 4 * MARKS) * model.has_marks * int(memory @ lengths[:, 1])
+    return logits + pairs + int(target * entries["target"].sum() + source * memory.sum() + answer * entries["y"].sum())
 
 
 def render(found: Estimate, cluster: ClusterConfig) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -157,6 +158,17 @@ def newest_whole(run: Path) -> tuple[Header | None, list[Path]]:
             log.warning(f"{summary(error)}. Falling back to the checkpoint before it.")
             damaged.append(checkpoint_path(run, step))
     return None, damaged
+
+
+def begun_with(run: Path) -> Config | None:
+    """The settings in its newest checkpoint that can be read. No tensor is read, so every rank may ask."""
+    for path in (checkpoint_path(run, step) for step in reversed(saved_steps(run))):
+        with (
+            suppress(SafetensorError, OSError, KeyError, TypeError, ValueError, SemdecError),
+            safe_open(path, "pt") as file,
+        ):
+            return from_dict(Config, json.loads(file.metadata()["header"])["config"], path)
+    return None
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:

@@ -55,8 +55,8 @@ class ModelConfig:
     """Layers."""
     dim_feedforward: int = 1024
     """Width of the feed-forward layers."""
-    dropout: float = 0.1
-    """Dropout rate."""
+    dropout: float | None = 0.1
+    """Dropout rate. null, as in the presets, chooses it from the number of epochs."""
     conditioning: Conditioning = "both"
     """What the decoder sees: Data A as a prefix, Data B as memory, both, or nothing. a_spread makes memory of A too."""
     head: Literal["tied", "untied", "copy"] = "tied"
@@ -159,8 +159,8 @@ class TrainConfig:
     """muon trains the decoder's matrices with Muon, and the rest with AdamW. It suits --model.block modern."""
     warmup_steps: int = 50
     """Steps of linear warm-up, which takes at most a third of the run."""
-    weight_decay: float = 0.01
-    """Decoupled weight decay."""
+    weight_decay: float | None = 0.01
+    """Decoupled weight decay. null, as in the presets, chooses it from the number of epochs."""
     max_grad_norm: float = 1.0
     """Clip the global gradient norm to this. 0 turns clipping off."""
     infonce_weight: float = 0.1

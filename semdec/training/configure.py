@@ -31,7 +31,7 @@ def layered(flags: Mapping[str, Any], others: Collection[str] = ()) -> dict[str,
             raise SemdecError(f"{name} sets trust_remote_code, which no file may.", "Pass it as a flag.")
         check_known(own, [*flags_of(Config), *others], f" in {name}")
         gives_way = _INHERITED if starts_from_a_run and name in PRESETS else ()
-        values |= {flag: value for flag, value in own.items() if not flag.startswith(gives_way)}
+        values |= {flag: value for flag, value in own.items() if value is None or not flag.startswith(gives_way)}
     if "train.epochs" in flags:  # which a file's steps would beat
         values["train.steps"] = None
     return values | dict(flags)
@@ -46,8 +46,10 @@ def run_config(values: Mapping[str, Any]) -> Config:
     from semdec.saved.model_folder import ModelFolder
 
     own, _ = newest_whole(Path(converted("out", str, values.get("out", Config.out))))
-    theirs = flattened(asdict(own.config if own else ModelFolder(Path(start)).info.config))
-    kept = {name: x for name, x in theirs.items() if name.startswith(_INHERITED)}
+    theirs = own.config if own else ModelFolder(Path(start)).info.config
+    kept = {name: x for name, x in flattened(asdict(theirs)).items() if name.startswith(_INHERITED)}
+    if theirs.model.copies and not own:  # one from before this setting has no spans
+        kept["model.spans"] = theirs.model.has_marks
     return from_values(Config, kept | dict(values))
 
 

@@ -119,7 +119,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         adamw(
             *(weights, grads, means, variances, [], [updates]),
             lr=lr,
-            weight_decay=self._train.weight_decay,
+            weight_decay=self._train.weight_decay or 0.0,
             beta1=beta1,
             beta2=beta2,
             eps=1e-8,
@@ -153,7 +153,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             results = _orthogonalized(torch.cat(stacks).to(self._vector.dtype))
             torch._foreach_copy_(stacks, results.split([len(stack) for stack in stacks]))
 
-        weights = self.shard[part].mul_(1 - goes * (lr * self._train.weight_decay))
+        weights = self.shard[part].mul_(1 - goes * (lr * (self._train.weight_decay or 0.0)))
         weights.addcmul_(around[self._own.start - first :][: len(grad)][part], goes * -lr)
 
     def _with_neighbours(self, own: Tensor) -> tuple[Tensor, int]:

@@ -20,9 +20,9 @@ from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary, read_table
 from semdec.models.gains import NO_GAINS
 from semdec.models.joint import JointModel
-from semdec.saved.checkpoint import Header, Progress, State, checkpoint_path, read_checkpoint, saved_steps
+from semdec.saved.checkpoint import Header, Progress, State, begun_with, checkpoint_path, read_checkpoint, saved_steps
 from semdec.saved.model_folder import ModelFolder
-from semdec.settings.run import Config, ModelConfig, TrainConfig
+from semdec.settings.run import Config, TrainConfig
 from semdec.settings.schema import defining_settings
 from semdec.shards.manifest import Manifest
 from semdec.training.ds_config import read_ds_config, with_precision
@@ -70,7 +70,7 @@ def start_job(
     """The job, which lasts until `cleanup` ends, and how far its run has come."""
     # Whatever a rank can refuse by itself comes first, before it waits for the others.
     data, world = Mixture(config.data, config.mix, config.aligns), find_world()
-    asked, config = config, fitted(config, data)
+    asked, config = config, fitted(config, data, begun_with(Path(config.out)))
     manifest, train = data.manifest, config.train
     train.check_ranks(world.size)
     _check_fits(config, manifest)
@@ -127,7 +127,7 @@ def start_job(
 
     warmup, calls_back = warmup_steps(train, steps, header.guarded), bool(world.max(callback is not None))
     job = Job(config, world, steps, warmup, stream, objective, route, engine, validator, saver, tracker, calls_back)
-    _announce(job, asked.model, data, done)
+    _announce(job, asked, data, done)
     return job, header.progress
 
 
@@ -183,7 +183,7 @@ def _check_fits(config: Config, manifest: Manifest) -> None:
         )
 
 
-def _announce(job: Job, asked: ModelConfig, data: Mixture, done: int) -> None:
+def _announce(job: Job, asked: Config, data: Mixture, done: int) -> None:
     train, objective, dtype = job.config.train, job.objective, str(job.engine.dtype).removeprefix("torch.")
     log.info(
         f"Training {objective.model.trained_parameters():,} parameters with ZeRO-2 "
@@ -194,10 +194,12 @@ def _announce(job: Job, asked: ModelConfig, data: Mixture, done: int) -> None:
     if job.config.mix:
         parts = (f"{share:.1%} from {folder}" for share, folder in zip(data.shares, data.folders, strict=True))
         log.info(f"Each batch has {', '.join(parts)}.")
-    if job.config.model.conditioning != asked.conditioning:
+    if job.config.model.conditioning != asked.model.conditioning:
         log.info("The shards have Data A alone, so --model.conditioning is a_spread.")
-    if job.config.model.head != asked.head:
+    if job.config.model.head != asked.model.head:
         log.info("The problems have no ids of the vocabulary to copy, so --model.head is tied.")
+    if None in (asked.model.dropout, asked.train.weight_decay):
+        log.info(f"--model.dropout is {job.config.model.dropout}, and --train.weight_decay {train.weight_decay}.")
     if objective.proposal:
         log.info(
             f"The softmax is over {train.sampled_rows:,} of {len(objective.table):,} rows, "

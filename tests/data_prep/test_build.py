@@ -13,7 +13,18 @@ from semdec.errors import SemdecError
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import Manifest
 from tests.oracle.step import read_split
-from tests.support import AS_SHARDS, MINILM, build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl
+from tests.support import (
+    AS_SHARDS,
+    MINILM,
+    WORD_PIECES,
+    build,
+    make_rows,
+    prep,
+    refusal,
+    save_tiny_encoder,
+    snapshot,
+    write_jsonl,
+)
 
 
 def texts(shards, split):
@@ -239,7 +250,7 @@ def test_no_unknown_token_is_trained_on(tmp_path, capsys):
         60,
         1,
     ]
-    error = refusal(capsys, build, write_jsonl(source, rows[:9]), tmp_path / "few", MINILM)
+    error = refusal(capsys, build, write_jsonl(source, rows[:9]), tmp_path / "few", MINILM, WORD_PIECES)
     assert "'a 🙂' becomes 'a [UNK]'" in error
     assert "--vocabulary distilbert" in error
 
@@ -247,7 +258,10 @@ def test_no_unknown_token_is_trained_on(tmp_path, capsys):
 def test_the_build_and_inspect_warn_of_targets_that_the_tokenizer_changes(tmp_path, capsys):
     solution, written = "Männer", "manner"
     source = write_jsonl(tmp_path / "rows.jsonl", [{"problem": "P", "solution": text} for text in ("fine", solution)])
-    for command in (("build", source, "--out", tmp_path / "out", "--encoder", MINILM), ("inspect", tmp_path / "out")):
+    for command in (
+        ("build", source, "--out", tmp_path / "out", "--encoder", MINILM, WORD_PIECES),
+        ("inspect", tmp_path / "out"),
+    ):
         prep(*command)
         log = capsys.readouterr().err
         assert "cannot write 1 of 2 sampled targets" in log

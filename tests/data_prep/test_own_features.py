@@ -166,7 +166,6 @@ def test_a_bad_cell_is_refused_with_its_place(key, value, cause, tmp_path, capsy
 
 def test_what_cannot_work_with_own_features_is_refused(own, shards, encoder, tmp_path, capsys):
     source, out = own.parent / "rows.jsonl", tmp_path / "out"
-    assert "Pass a --vocabulary" in refusal(capsys, prep, "build", source, A)
     assert "--layer has no effect" in refusal(capsys, build, source, out, encoder, A, "--layer=1")
     assert "needs an encoder" in refusal(capsys, build, source, out, encoder, A, "--features=none")
     assert "data_b of width 10" in refusal(capsys, prep, "build", source, "--like", own, "--out", out, A)

@@ -16,7 +16,7 @@ from semdec.shards.manifest import Manifest
 from tests.frozen.test_encoder import assert_stored
 from tests.frozen.test_trials import SMALL, T5
 from tests.oracle.step import read_split
-from tests.support import MINILM, build, prep, refusal, scores, train, write_jsonl
+from tests.support import MINILM, WORD_PIECES, build, prep, refusal, scores, train, write_jsonl
 
 PROBLEMS = ["Red fox runs", "hen", "So 3 plus 1. " * 9 + "Green"]
 DENSE = {"in_features": 16, "out_features": 5, "bias": False, "activation_function": "torch.nn.modules.activation.Tanh"}
@@ -97,7 +97,7 @@ def test_t5_and_a_causal_model_with_a_chat_template(encoder, rows, tmp_path, kin
 def test_minilm_reads_as_far_as_it_does_for_an_index(tmp_path):
     problem = "The garden needs rain. " * 52 + "Shares fell after the vote. " * 35
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"problem": problem, "solution": "two"}])
-    assert_own_vectors(build(rows, tmp_path / "shards", MINILM, "--val_fraction=0"), MINILM, [problem])
+    assert_own_vectors(build(rows, tmp_path / "shards", MINILM, WORD_PIECES, "--val_fraction=0"), MINILM, [problem])
 
 
 @torch.no_grad()

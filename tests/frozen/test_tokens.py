@@ -9,7 +9,7 @@ from semdec.frozen.source import SourceTokenizer
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.shards.manifest import Manifest
-from tests.support import MINILM, prep
+from tests.support import MINILM, WORD_PIECES, prep
 
 TEXT = st.text(st.characters(codec="utf-8"), max_size=30)
 
@@ -44,7 +44,9 @@ def test_a_control_token_in_a_users_text_is_text(shards):
 
 
 def test_the_marker_survives_a_lossy_tokenizer_and_a_cut_source_keeps_its_special_tokens(source, tmp_path):
-    prep("build", source, "--out", tmp_path, "--encoder", MINILM, "--features=none", "--max_source_tokens=5")
+    prep(
+        "build", source, "--out", tmp_path, "--encoder", MINILM, WORD_PIECES, "--features=none", "--max_source_tokens=5"
+    )
     tokenizer, vocabulary = sides(tmp_path)
     ((target, _),) = vocabulary.targets(["First\n\nthink"], ["Then answer"])
     assert vocabulary.read_target(target[1:-1].tolist()) == ("first think", "then answer")
@@ -54,7 +56,7 @@ def test_the_marker_survives_a_lossy_tokenizer_and_a_cut_source_keeps_its_specia
 
 @pytest.mark.parametrize("name", [MINILM, "distilbert/distilgpt2", "google-t5/t5-small"])
 def test_no_kind_of_tokenizer_finds_a_control_token_in_text(source, tmp_path, name):
-    prep("build", source, "--out", tmp_path, "--encoder", name, "--features=none")
+    prep("build", source, "--out", tmp_path, "--encoder", name, "--vocabulary", name, "--features=none")
     tokenizer, vocabulary = sides(tmp_path)
     controls = [vocabulary.ids.bos, vocabulary.ids.eos]
     text = "a {} b{}c".format(*map(read(tmp_path).main.id_to_token, controls))

@@ -32,6 +32,8 @@ from tests.support import BLOCKS, CONDITIONINGS, HEADS
 BOS, EOS, CONTROL = 0, 1, 2
 MODELS = [
     *({"block": block, "head": head} for block in BLOCKS for head in HEADS),
+    *({"block": block, "head": "copy", "spans": True} for block in BLOCKS),
+    {"block": "modern", "head": "copy", "spans": True, "conditioning": "b_only"},
     *({"block": block, "conditioning": kind} for block in BLOCKS for kind in CONDITIONINGS[1:]),
 ]
 
@@ -64,7 +66,7 @@ class Case:
 
     def write(self, decoding, starts=(), writer=None):
         context = self.decoder.context(self.a, *unpadded(self.b, self.real), self.source[self.real])
-        seeds = answer_seeds(range(len(self.a)), decoding)
+        context, seeds = self.decoder.with_tokens(context, None, self.table), answer_seeds(range(len(self.a)), decoding)
         return (writer or self.writer()).write(Request(context, decoding, seeds, starts))
 
     def plain(self, problem):
@@ -100,7 +102,7 @@ def test_each_model_writes_the_plain_searchs_answers(settings, width, steps):
 @pytest.mark.parametrize("way", [nullcontext, as_on_a_gpu])
 @pytest.mark.parametrize(("width", "steps", "start"), [(2, 70, ()), (32, 4, ()), (2, 3, (4,) * 61)])
 def test_long_answers_long_starts_and_many_beams_are_the_plain_ones(way, width, steps, start):
-    case = Case(block="modern", head="copy", problems=3)
+    case = Case(block="modern", head="copy", spans=True, problems=3)
     case.decoder.prior.set_counts(torch.full((9,), 50).index_fill(0, torch.tensor(EOS), 0))  # the end is rare
     with way():
         found = case.write(Decoding(steps, beams=width, num_answers=width), [start] * 3)
@@ -109,7 +111,7 @@ def test_long_answers_long_starts_and_many_beams_are_the_plain_ones(way, width, 
 
 
 def test_samples_have_the_plain_models_probabilities_and_graphs_draw_the_same():
-    case, decoding = Case(head="copy", problems=2), Decoding(2, temperature=0.5, num_answers=3000)
+    case, decoding = Case(head="copy", spans=True, problems=2), Decoding(2, temperature=0.5, num_answers=3000)
     for problem, answers in enumerate(found := case.write(decoding)):
         first = (case.plain(problem)([()])[0] / 0.5).softmax(0)
         likeliest = int(first.index_fill(0, torch.tensor(EOS), 0).argmax())

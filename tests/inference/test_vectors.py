@@ -16,7 +16,6 @@ import semdec as library
 from tests.oracle.step import read_split
 from tests.support import (
     AS_SHARDS,
-    MINILM,
     build,
     compared,
     curve,
@@ -36,17 +35,6 @@ TEXTS = "red fox runs", "Task 3: add 1 and 2.", "hen", "red fox runs"
 
 def manifest(shards):
     return json.loads((shards / "manifest.json").read_text())
-
-
-@pytest.fixture(scope="module")
-def bert(tmp_path_factory):
-    """A tiny encoder with MiniLM's tokenizer, which has no capitals."""
-    folder, tokenizer = tmp_path_factory.mktemp("models") / "bert", T.AutoTokenizer.from_pretrained(MINILM)
-    tokenizer.save_pretrained(folder)
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 16}
-    T.BertModel(T.BertConfig(**sizes)).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +90,7 @@ def test_generate_is_decode_of_encode(settings, shards, tmp_path):
 
 
 def test_encode_gives_the_true_data_a_where_generate_leaves_out_layers(source, bert, tmp_path):
-    shards = build(source, tmp_path / "shards", bert, "--layer=1", "--max_target_tokens=8")
+    shards = build(source, tmp_path / "shards", bert, "--vocabulary", bert, "--layer=1", "--max_target_tokens=8")
     model = library.load(train(shards, tmp_path / "run", {"model.conditioning": "b_only", "train.steps": 1}))
     sample = read_split(shards, "train")[0]
     assert np.allclose(model.encode(sample["text.json"]["problem"])[0][0], sample["a.npy"], atol=1e-3)
@@ -114,7 +102,6 @@ def test_the_source_is_the_encoders_and_the_target_and_the_table_are_the_vocabul
         assert ours["source.npy"].tolist() == tokenizer(ours["text.json"]["problem"])["input_ids"]
         assert np.array_equal(ours["target.npy"], theirs["target.npy"])
     assert torch.equal(*(load_file(set_ / "table.safetensors")["table"] for set_ in (folder, shards)))
-    assert json.loads((borrowed / "model/config.json").read_text())["config"]["model"]["head"] == "tied"
 
 
 def test_like_and_a_live_encoder_keep_the_vocabulary(borrowed, source, shards, tmp_path, capsys):
@@ -146,7 +133,9 @@ def test_decoding_needs_no_encoder_beside_a_vocabulary(borrowed):
 def test_compare_pairs_other_encoders_by_text_and_names_what_differs(run, borrowed, source, bert, tmp_path, capsys):
     rows = read(source)
     backwards = write_jsonl(tmp_path / "backwards.jsonl", rows[::-1])
-    lossy = train(build(backwards, tmp_path / "shards", bert, "--layer=2", *AS_SHARDS), tmp_path / "run")
+    lossy = train(
+        build(backwards, tmp_path / "shards", bert, "--vocabulary", bert, "--layer=2", *AS_SHARDS), tmp_path / "run"
+    )
     columns, caption = compared(capsys, run, borrowed, lossy, "--out", tmp_path / "page.html")
 
     texts = [sample["text.json"] for sample in read_split(tmp_path / "shards", "val")]

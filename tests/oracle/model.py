@@ -1,8 +1,12 @@
 """The plain version of the models: padded batches, torch's own layers and full logits."""
 
+from itertools import pairwise
+from os.path import commonprefix
+
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
 
 class PlainDecoder(nn.Module):
@@ -23,8 +27,8 @@ class PlainDecoder(nn.Module):
         self.decoder = nn.TransformerDecoder(layer, layers)
         self.output_proj = nn.Linear(width, table_width, bias=False)
 
-    def forward(self, a, b, b_real, inputs, table, table_gain=1, source=None, written=None, head_gain=1):
-        """`written` stands in for the softmax over the table."""
+    def forward(self, a, b, b_real, inputs, table, table_gain=1, source=None, written=None, head_gain=1, spelling=None):
+        """`written` stands in for the softmax over the table. `spelling` is each sample's, as a list."""
         count, length = inputs.shape
         x = self.dec_embed_proj(table[inputs] * table_gain) + self.pos_embed.weight[:length]
         if self.prefixed:
@@ -35,18 +39,57 @@ class PlainDecoder(nn.Module):
             memory, hidden = self.spread_a(a).view(count, 8, -1), None
         else:
             memory, hidden = self.null_memory.repeat(count, 1, 1), None
+        copy, bias = getattr(self, "copy_head", None), None
+        if copy and spelling:
+            memory, source, hidden = plain_spelled(memory, spelling)
+        if spans := hasattr(copy, "focus"):
+            memory = standardized(memory) + standardized(self.dec_embed_proj(table[source] * table_gain))
+            marks = plain_marks(inputs, source, hidden)
+            bias = torch.einsum("btsm,hm->bhts", F.pad(marks, (0, 0, 0, 0, self.prefixed * 1, 0)), 10 * copy.focus)
+            bias = bias.flatten(0, 1)
         future = nn.Transformer.generate_square_subsequent_mask(x.shape[1], device=x.device, dtype=x.dtype)
-        x = self.decoder(x, memory, future, memory_key_padding_mask=hidden)
+        padding = None if hidden is None else torch.where(hidden, -torch.inf, 0).to(x.dtype)
+        x = self.decoder(x, memory, future, bias, memory_key_padding_mask=padding)
         x = x[:, -length:]
         logits = self.lm_head(x) if hasattr(self, "lm_head") else head_gain * self.output_proj(x) @ table.T
         if hasattr(self, "prior"):
             logits = logits + self.prior.logits(x)
-        if not hasattr(self, "copy_head"):
+        if not copy:
             return written(logits).log() if written else logits
-        scores = self.copy_head.query(x) @ self.copy_head.key(memory).mT / x.shape[-1] ** 0.5
-        copied = scores.masked_fill(hidden[:, None], -torch.inf).softmax(-1) @ F.one_hot(source, len(table)).float()
-        gate = self.copy_head.gate(x).sigmoid()
-        return (gate * (written(logits) if written else logits.softmax(-1)) + (1 - gate) * copied).log()
+        scores = copy.query(x) @ copy.key(memory).mT / x.shape[-1] ** 0.5 + padding[:, None]
+        gate = copy.gate(x)
+        if spans:
+            scores = scores + torch.einsum("btsm,btm->bts", marks, copy.bonus(x) + torch.tensor([2, 2, 2, 2, 0, 0]))
+            gate = gate + 3 - scores.logsumexp(-1, keepdim=True)
+        copied = scores.softmax(-1) @ F.one_hot(source, len(table)).float()
+        return (
+            gate.sigmoid() * (written(logits) if written else logits.softmax(-1)) + (-gate).sigmoid() * copied
+        ).log()
+
+
+def plain_marks(inputs, source, hidden):
+    """(B, T, S, 6), by comparing stretches of ids."""
+
+    def of_place(said, problem):
+        singles, pairs, backwards = set(said), set(pairwise(said)), said[:-33:-1]
+        shared = [len(commonprefix([backwards, problem[:s][::-1]])) for s in range(len(problem))]
+        return [
+            [n >= 1, n >= 2, n >= 3, n == max(shared) > 0, token in singles, tuple(problem[s - 1 : s + 1]) in pairs]
+            for s, (n, token) in enumerate(zip(shared, problem, strict=True))
+        ] + [[False] * 6] * (source.shape[1] - len(problem))
+
+    rows = zip(inputs.tolist(), [ids[~pad].tolist() for ids, pad in zip(source, hidden, strict=True)], strict=True)
+    return torch.tensor([[of_place(ids[: t + 1], problem) for t in range(len(ids))] for ids, problem in rows]).float()
+
+
+def plain_spelled(memory, spelling):
+    """The memory, its ids and its padding."""
+    rows = [
+        torch.stack([own[start] + own[stop - 1] if stop > start else 0 * own[0] for _, start, stop in tokens])
+        for own, tokens in zip(memory, spelling, strict=True)
+    ]
+    ids = pad_sequence([torch.tensor(tokens)[:, 0] for tokens in spelling], batch_first=True, padding_value=-1)
+    return pad_sequence(rows, batch_first=True), ids.clamp(min=0), ids < 0
 
 
 def standardized(x):
@@ -59,9 +102,10 @@ class PlainModernLayer(nn.Module):
         self.self_attn, self.multihead_attn = (nn.MultiheadAttention(width, heads, bias=False) for _ in range(2))
         self.linear1, self.linear2 = nn.Linear(width, feedforward, False), nn.Linear(feedforward, width, False)
 
-    def forward(self, x, memory, future, hidden):
+    def forward(self, x, memory, future, bias, padding):
         x = x + self.attend(self.self_attn, standardized(x), standardized(x), future, rotary=True)
-        mask = 0 if hidden is None else torch.where(hidden, -torch.inf, 0)[:, None, None]
+        mask = 0 if padding is None else padding[:, None, None]
+        mask = mask if bias is None else mask + bias.unflatten(0, (len(x), -1))
         x = x + self.attend(self.multihead_attn, standardized(x), memory, mask, rotary=False)
         return x + self.linear2(self.linear1(standardized(x)).relu() ** 2)
 
@@ -84,9 +128,9 @@ class PlainModernStack(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(PlainModernLayer(width, heads, feedforward) for _ in range(layers))
 
-    def forward(self, x, memory, future, memory_key_padding_mask):
+    def forward(self, x, memory, future, bias, memory_key_padding_mask):
         for layer in self.layers:
-            x = layer(x, memory, future, memory_key_padding_mask)
+            x = layer(x, memory, future, bias, memory_key_padding_mask)
         return standardized(x)
 
 
@@ -157,6 +201,9 @@ def plain_model(config, shape):
             nn.Linear(m.d_model, 1),
         )
         model.copy_head = nn.ModuleDict({"query": query, "key": key, "gate": gate})
+        if m.spans:
+            model.copy_head.bonus = nn.Linear(m.d_model, 6, False)
+            model.copy_head.focus = nn.Parameter(torch.zeros(m.nhead, 6))
     if config.train.infonce_weight and m.conditioning != "none":
         model.predictor = PlainPredictor(m.d_model, m.nhead, y.embed_dim)
         model.y_encoder = PlainYEncoder(y.hidden_dim, y.embed_dim, y.num_heads, y.num_blocks)

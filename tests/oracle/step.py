@@ -92,7 +92,9 @@ def plain_losses(model, samples, table, gains=((0, 1), (0, 1), 1, 1), candidates
         return plain_sampled_nll(logits, target[:, 1:], *candidates).neg().exp()[..., None].expand_as(logits)
 
     source = pad([s["source.npy"] for s in samples], torch.long)[0]
-    logits = model(a, b, b_real, target[:, :-1], table, gains[2], source, written if candidates else None, gains[3])
+    spelling = [s["spelling.npy"].tolist() for s in samples if "spelling.npy" in s]
+    options = gains[2], source, written if candidates else None, gains[3], spelling
+    logits = model(a, b, b_real, target[:, :-1], table, *options)
     logits, labels = logits[real[:, 1:]], target[:, 1:][real[:, 1:]]
     ce = (F.nll_loss if candidates else F.cross_entropy)(logits, labels)
     losses = {"ce": ce, "accuracy": (logits.argmax(1) == labels).float().mean()}

@@ -7,7 +7,7 @@ import sacrebleu
 
 from semdec import load
 from semdec.reports.formulas import Overlap, final_answer
-from tests.support import MINILM, MODERN, build, scores, semdec, train, write_jsonl
+from tests.support import MINILM, MODERN, WORD_PIECES, build, scores, semdec, train, write_jsonl
 
 LEARNED = MODERN | {"train.steps": 60, "train.lr": 0.02, "train.batch_size": 2, "train.infonce_weight": 0}
 ANSWERS = {"red": "2 red hens run to the fox", "green": "a green fox runs to 3 hens"}
@@ -75,7 +75,7 @@ def test_the_same_number_is_an_exact_match_and_no_whole_one(learned, encoder, tm
 def test_a_tokenizer_that_caps_the_scores_is_named(brief_run, tmp_path, capsys):
     source = write_jsonl(tmp_path / "a.jsonl", [{"problem": "Dogs", "solution": "Zwei Hunde laufen über die Straße."}])
     lossy = train(
-        build(source, tmp_path / "shards", MINILM, "--val", source, "--max_target_tokens=40"),
+        build(source, tmp_path / "shards", MINILM, WORD_PIECES, "--val", source, "--max_target_tokens=40"),
         tmp_path / "run",
         {"train.steps": 1},
     )

@@ -76,6 +76,29 @@ def test_format_3_keeps_its_fp32_features_its_standards_and_its_short_warm_up(ca
     assert_same_curve(curve(Path("run")), curve(stored / "run"))
 
 
+def test_a_copy_head_without_spans_gives_its_answers_and_resumes_under_its_preset(capsys):
+    """copying/ is a run of `--config small` at step 22 of 24, from when that had no spans and no dropout."""
+    shutil.copytree(stored := STORED.with_name("copying"), "new")
+    shutil.copytree("encoder", "new/model/encoder")
+    expected = json.loads((stored / "expected.json").read_text())
+    answers = load("new/model").generate(EXPECTED["problems"], max_new_tokens=16)
+    assert [str(answer) for answer in answers] == expected["answers"]
+    assert load("new/model").score(EXPECTED["problems"], EXPECTED["problems"]) == pytest.approx(expected["scores"])
+
+    semdec("train", "--data=shards", "--out=tuned", "--init_from=new/model", "--config=small", "--train.steps=1")
+    assert "with new" not in capsys.readouterr().err
+    semdec("train", "--data=shards", "--out=new", *expected["flags"])
+    assert "after step 22" in capsys.readouterr().err
+    assert_same_curve(curve(Path("new")), curve(stored), 1e-3)
+
+
+def test_format_4_keeps_its_spellings_and_its_marks(capsys, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stored := STORED.with_name("format4"), "new"))
+    prep("verify", "shards")
+    expected = metrics(stored / "run", "val_nll")[-1]["val_nll"]
+    assert scores(capsys, "run/model", "--data=shards")["nll"] == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_model_whose_encoder_has_moved_says_where_to_put_it(capsys):
     assert "or in untied/encoder" in refusal(capsys, semdec, "generate", "untied", "a problem")
     shutil.copytree("encoder", "untied/encoder")
@@ -85,9 +108,9 @@ def test_a_model_whose_encoder_has_moved_says_where_to_put_it(capsys):
 
 @pytest.mark.parametrize("file", ["shards/manifest.json", "run/model/config.json"])
 def test_newer_shards_and_models_are_refused(file, capsys):
-    Path(file).write_text('{"format_version": 4}')
+    Path(file).write_text('{"format_version": 5}')
     error = refusal(capsys, semdec, "eval", "run")
-    assert "has format version 4" in error
+    assert "has format version 5" in error
     assert "Upgrade semdec" in error
 
 

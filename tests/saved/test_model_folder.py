@@ -10,11 +10,13 @@ from huggingface_hub import ModelCard
 from transformers import AutoTokenizer
 
 from semdec.saved.checkpoint import checkpoint_path
-from tests.support import MINILM, TINY, build, make_rows, metrics, train, write_jsonl
+from tests.support import MINILM, TINY, WORD_PIECES, build, make_rows, metrics, train, write_jsonl
 
 
 def test_transformers_opens_its_tokenizer_and_the_hub_reads_its_card(tmp_path):
-    shards = build(write_jsonl(tmp_path / "rows.jsonl", make_rows(3)), tmp_path / "shards", MINILM, "--val_fraction=0")
+    shards = build(
+        write_jsonl(tmp_path / "rows.jsonl", make_rows(3)), tmp_path / "shards", MINILM, WORD_PIECES, "--val_fraction=0"
+    )
     model = train(shards, tmp_path / "run", {"train.steps": 1, "train.batch_size": 1}) / "model"
     ours, theirs = (AutoTokenizer.from_pretrained(name)("Anna's 12 Äpfel")["input_ids"] for name in (model, MINILM))
     assert ours == theirs

@@ -1,0 +1,82 @@
+"""The copy head across two vocabularies, from the shards to the answers."""
+
+import random
+
+import pytest
+
+import semdec as library
+from tests.as_on_a_gpu import as_on_a_gpu
+from tests.oracle.step import TWO_STEPS, assert_plain_gradients, read_split
+from tests.ranks import training
+from tests.support import AS_SHARDS, MODERN, build, make_rows, metrics, refusal, scores, semdec, train, write_jsonl
+
+COPY = MODERN | {"model.head": "copy", "train.optimizer": "adamw"}
+
+
+@pytest.fixture(scope="module")
+def spelled(tmp_path_factory, bert, encoder):
+    """The encoder has no token for a line break, one for several of the vocabulary's, and several for one."""
+    folder = tmp_path_factory.mktemp("spelled")
+    rows = [row | {"problem": row["problem"].replace(": ", ":\n\nÄ北 ")} for row in make_rows(48)]
+    return build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", bert, "--vocabulary", encoder, *AS_SHARDS)
+
+
+@pytest.mark.parametrize("more", [{"model.block": "classic"}, {"model.conditioning": "b_only"}, {"model.spans": False}])
+def test_every_gradient_is_the_oracles(spelled, tmp_path, more):
+    assert_plain_gradients(train(spelled, tmp_path, TWO_STEPS, COPY, more, {"train.micro_tokens": 200}), spelled)
+
+
+@pytest.mark.parametrize("micro_tokens", [250, 16384])
+def test_fixed_sizes_and_graphs_give_the_oracles_gradients(spelled, tmp_path, warnings, micro_tokens):
+    with as_on_a_gpu():
+        train(spelled, tmp_path, TWO_STEPS, COPY, {"train.micro_tokens": micro_tokens})
+    assert warnings == []
+    assert_plain_gradients(tmp_path, spelled)
+
+
+def test_three_ranks_get_the_oracles_gradients(spelled, tmp_path):
+    with training(3, spelled, tmp_path, TWO_STEPS, COPY, {"train.micro_tokens": 150}) as job:
+        assert job.finish()[0] == [0] * 3
+    assert_plain_gradients(tmp_path, spelled)
+
+
+def name(rng):
+    return "".join(
+        rng.choices(["Ka", "lo", "É", "zu", "北", "京", "-9", "Q", "x", "\nB", "海", "rī", "T"], k=6)
+    ).strip()
+
+
+@pytest.fixture(scope="module")
+def copier(tmp_path_factory, bert, encoder):
+    rng, folder = random.Random(0), tmp_path_factory.mktemp("copier")
+    rows = [{"problem": f"Greet ({one})", "solution": f"Hi,\n{one}!"} for one in (name(rng) for _ in range(1500))]
+    shards = build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", bert, "--vocabulary", encoder)
+    settings = {"train.steps": 250, "train.batch_size": 12, "train.lr": 0.01, "train.infonce_weight": 0}
+    return train(shards, folder / "run", COPY, MODERN, settings)
+
+
+def test_it_copies_names_that_it_has_not_seen_with_all_that_the_encoder_loses(copier):
+    names, model = ["Wolf Ørsted", "Ünal\nMcJoy", "上島 Gy", "Dvořák"], library.load(copier, trust_remote_code=True)
+    answers = model.generate([f"Greet ({one})" for one in names], max_new_tokens=40)
+    assert [answer.solution for answer in answers] == [f"Hi,\n{one}!" for one in names]
+    assert "".join(model.stream(f"Greet ({names[1]})")) == answers[1].solution
+
+
+def test_score_beams_decode_and_validation_agree(copier, capsys):
+    model, samples = library.load(copier, trust_remote_code=True), read_split(copier.parent / "shards", "val")
+    problems, solutions = ([one["text.json"][key] for one in samples] for key in ("problem", "solution"))
+    nll = -sum(model.score(problems, solutions)) / sum(len(one["target.npy"]) - 1 for one in samples)
+    assert nll == pytest.approx(metrics(copier, "val_nll")[-1]["val_nll"], rel=1e-2)
+    assert nll == pytest.approx(scores(capsys, copier, "--max_new_tokens=2")["nll"], rel=1e-2)
+
+    answers = model.generate(problems, beams=3, max_new_tokens=40)
+    assert model.decode(*model.encode(problems), beams=3, max_new_tokens=40) == answers
+    right = [at for at, answer in enumerate(answers) if answer.solution == solutions[at]]
+    expected = model.score([problems[at] for at in right], [solutions[at] for at in right])
+    assert len(right) > len(problems) / 2
+    assert [answers[at].log_probability for at in right] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_set_without_spellings_is_not_taken_for_one_with(copier, bert, encoder, tmp_path, capsys):
+    alone = build(copier.parent / "rows.jsonl", tmp_path, bert, "--vocabulary", encoder, "--features=a")
+    assert "another way to copy" in refusal(capsys, semdec, "eval", copier, "--data", alone)
