@@ -5,8 +5,8 @@
     python -m benchmarks.race semdec TRAIN VAL --model M --config small ... >> race.jsonl       # with train's flags
     python -m benchmarks.race plot race.jsonl race.svg
 
-The rows are a pair of files, as `train.en+train.de`, or JSONL. A contender's clock starts before it loads the model, and
-stops when it has trained. Copies of its weights from along the way are scored after that.
+The rows are a pair of files, as `train.en+train.de`, or JSONL. A contender's clock starts before it loads the model,
+and stops when it has trained. Copies of its weights from along the way are scored after that.
 """
 
 import argparse

@@ -6,9 +6,8 @@ from collections import Counter
 import numpy as np
 
 from semdec.errors import SemdecError
-from semdec.frozen.byte_level import BYTE_LEVEL
 from semdec.frozen.tokens import Tokenizers
-from semdec.frozen.vocabulary import Vocabulary
+from semdec.frozen.vocabulary import BYTE_LEVEL, Vocabulary
 from semdec.shards.manifest import MANIFEST, SPLITS, Manifest, damaged
 from semdec.shards.samples import Text, content_hash, text_hash
 from semdec.shards.split import Split, fingerprint

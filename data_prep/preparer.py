@@ -110,9 +110,8 @@ class Preparer:
         solutions, (sources, spellings) = [text.solution for text in texts], self._sources(rows)
         targets = self.vocabulary.targets([text.thinking for text in texts], solutions)
         samples: list[Sample | None] = []
-        for text, source, spelling, target, y, split in zip_longest(
-            texts, sources, spellings, targets, self.tokenizers.ys(solutions), splits
-        ):
+        parts = zip(texts, sources, targets, self.tokenizers.ys(solutions), strict=True)
+        for (text, source, target, y), spelling, split in zip_longest(parts, spellings, splits):
             too_long = source[1] or target[1]
             fate = "skipped" if not len(source[0]) else "dropped" if too_long and self.drops_overlong else "kept"
             if fate == "kept" and split == "train" and self.vocabulary.has_unknown(target[0]):

@@ -11,10 +11,9 @@ from torch import Tensor
 from data_prep.checks import changed, shown
 from data_prep.config import BuildConfig
 from semdec.errors import SemdecError, summary
-from semdec.frozen.byte_level import BYTE_LEVEL
 from semdec.frozen.hub import Pretrained
 from semdec.frozen.spelling import with_uniform_words
-from semdec.frozen.vocabulary import Vocabulary, special_ids
+from semdec.frozen.vocabulary import BYTE_LEVEL, Vocabulary, special_ids
 from semdec.settings.run import MAX_TARGET_TOKENS
 from semdec.shards.manifest import TextFormat, VocabularyInfo
 from semdec.shards.samples import Text
@@ -83,8 +82,9 @@ def _byte_level(cause: str, other_remedy: str) -> LoadedVocabulary:
     try:
         found = LoadedVocabulary.of(pretrained, pretrained.tokenizer(), pretrained.table())
     except SemdecError as error:
+        reason = summary(error.__cause__ or error)
         raise SemdecError(
-            f"{cause}, and {pretrained.name}, which writes any text, cannot be loaded: {summary(error.__cause__ or error)}.",
+            f"{cause}, and {pretrained.name}, which writes any text, cannot be loaded: {reason}.",
             f"Run this once with a network and the same HF_HOME. {other_remedy}",
         ) from error
     log.info(f"The vocabulary is that of {pretrained.name}, because {cause}. --vocabulary chooses another.")

@@ -14,7 +14,8 @@ from tests.support import MINILM, ROOT
 invert = runpy.run_path(f"{ROOT}/examples/invert.py")
 
 TEXTS = [f"A {colour} {animal} can run" for colour in ("red", "blue", "white") for animal in ("fox", "hen", "dog")]
-TINY = {"config": "small", "model": {"d_model": 32, "nhead": 2, "num_decoder_layers": 1, "dim_feedforward": 32}}
+SIZES = {"d_model": 32, "nhead": 2, "num_decoder_layers": 1, "dim_feedforward": 32}
+TINY = {"config": "small", "model": SIZES | {"dropout": 0}}
 
 
 @pytest.fixture(scope="module")
@@ -26,9 +27,9 @@ def run(tmp_path_factory):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     T.BertModel(T.BertConfig(**sizes)).save_pretrained(folder / "bert")
     (folder / "texts.txt").write_text("\n".join(TEXTS))
-    flags = {"val_fraction": 0, "max_target_tokens": 8}
+    flags = {"vocabulary": folder / "bert", "val_fraction": 0, "max_target_tokens": 8}
     semdec.build(folder / "texts.txt", encoder=folder / "bert", features="a", out=folder / "shards", **flags)
-    train = {"steps": 16, "lr": 0.03, "precision": "fp32"}
+    train = {"steps": 16, "lr": 0.03, "weight_decay": 0.05, "precision": "fp32"}
     semdec.train(**TINY, data=folder / "shards", out=folder / "run", train=train)
     return folder / "run"
 

@@ -10,11 +10,9 @@ from huggingface_hub.utils import build_hf_headers
 from torch import Tensor
 
 from semdec.files import write_atomically
+from semdec.frozen.vocabulary import BYTE_LEVEL
 
 log = logging.getLogger("semdec")
-
-BYTE_LEVEL = "distilbert/distilgpt2", "2290a62682d06624634c1f46a6ad5be0f47f38aa"
-"""Its name and its revision."""
 
 # The table is in fp32, from this byte of this file to its end.
 _FILE, _START, _WIDTH = "model.safetensors", 198_434_909, 768

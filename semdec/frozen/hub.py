@@ -15,12 +15,12 @@ from torch import Tensor
 
 from semdec.device.kernels import has_bf16
 from semdec.errors import SemdecError, quoted, summary
-from semdec.frozen.byte_level import BYTE_LEVEL, byte_level_table
+from semdec.frozen.byte_level import byte_level_table
 from semdec.frozen.revisions import adapter_of, folder_revisions
 from semdec.frozen.sentences import SentenceEncoder
 from semdec.frozen.source import FrozenEncoder
 from semdec.frozen.trials import ignores_padding, needs_any, text_part
-from semdec.frozen.vocabulary import table_of
+from semdec.frozen.vocabulary import BYTE_LEVEL, table_of
 from semdec.settings.run import Pooling
 from semdec.shards.manifest import EncoderInfo, VocabularyInfo
 from semdec.shards.storage import Location, Place

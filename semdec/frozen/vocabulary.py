@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # `semdec-prep inspect` reads targets without waiting for tor
 
 # Plain words, because some tokenizers drop line breaks and none may get a new token: the table is frozen.
 # No token in it repeats: a one-layer decoder is bad at counting, and gets stuck in a marker like "====".
+BYTE_LEVEL = "distilbert/distilgpt2", "2290a62682d06624634c1f46a6ad5be0f47f38aa"
+"""The name and the revision of the vocabulary for targets that an encoder's own cannot write."""
 MARKER = "\n[Solution]"
 
 

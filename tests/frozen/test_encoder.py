@@ -61,7 +61,8 @@ def test_semantic_lite_features_are_those_of_each_problem_alone(shards, encoder)
 )
 def test_a_hub_models_features_are_those_of_each_problem_alone(tmp_path, name, pooling, bos_and_eos):
     source, out = write_jsonl(tmp_path / "rows.jsonl", make_rows(5)), tmp_path / "shards"
-    prep("build", source, "--out", out, "--encoder", name, "--pooling", pooling, "--val_fraction=0")
+    flags = "--encoder", name, "--vocabulary", name, "--pooling", pooling, "--val_fraction=0"
+    prep("build", source, "--out", out, *flags)
     model, tokenizer = AutoModel.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
     model = model.encoder if "t5" in name else model
 

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from transformers import AutoModel, AutoTokenizer
 
 from semdec.frozen import byte_level
-from semdec.frozen.byte_level import BYTE_LEVEL, byte_level_table
+from semdec.frozen.byte_level import byte_level_table
 from semdec.frozen.spelling import Speller, with_uniform_words
 from semdec.frozen.tokens import Tokenizers
-from semdec.frozen.vocabulary import Vocabulary
+from semdec.frozen.vocabulary import BYTE_LEVEL, Vocabulary
 from semdec.shards.manifest import Manifest, TextFormat
 from tests.oracle.step import read_split
 from tests.support import BIN, MINILM, build, prep, snapshot, write_jsonl

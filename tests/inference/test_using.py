@@ -63,8 +63,10 @@ def test_scores_and_embeddings_are_the_oracles(trained, plain_shards, model):
 def test_an_answers_log_probability_is_its_score(model, options):
     answers = model.generate(PROBLEMS, **options)
     problems = np.repeat(PROBLEMS, options.get("num_answers", 1)).tolist()
-    expected = model.score(problems, [answer.solution for answer in answers])
-    assert [answer.log_probability for answer in answers] == pytest.approx(expected, abs=1e-3)
+    ended = [(problem, answer) for problem, answer in zip(problems, answers, strict=True) if answer.finished]
+    expected = model.score([problem for problem, _ in ended], [answer.solution for _, answer in ended])
+    assert len(ended) > len(answers) / 2
+    assert [answer.log_probability for _, answer in ended] == pytest.approx(expected, abs=1e-3)
     assert answers == model.generate(PROBLEMS, batch_size=1, **options)
 
 

@@ -144,7 +144,7 @@ def test_compare_pairs_other_encoders_by_text_and_names_what_differs(run, borrow
     assert list(map(float, columns["bits per byte"])) == pytest.approx(bits, abs=6e-4)
     assert float(columns["against the first"][2].split()[0]) == pytest.approx(bits[2] - bits[0], abs=6e-4)
     assert "nats per token" not in columns
-    assert columns["arm"][2] == f"encoder={bert} layer=2 pooling=mean vocabulary=bert"
+    assert columns["arm"][2] == f"encoder={bert} layer=2 pooling=mean vocabulary=bert model.head=tied"
     assert caption.count("flatters") == 1
     assert f"bert's tokens lose characters of {len(texts)} texts" in caption
 

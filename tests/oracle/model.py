@@ -1,7 +1,7 @@
 """The plain version of the models: padded batches, torch's own layers and full logits."""
 
-from itertools import pairwise
-from os.path import commonprefix
+from itertools import pairwise, takewhile
+from operator import eq
 
 import torch
 import torch.nn.functional as F
@@ -72,7 +72,7 @@ def plain_marks(inputs, source, hidden):
 
     def of_place(said, problem):
         singles, pairs, backwards = set(said), set(pairwise(said)), said[:-33:-1]
-        shared = [len(commonprefix([backwards, problem[:s][::-1]])) for s in range(len(problem))]
+        shared = [sum(takewhile(bool, map(eq, backwards, problem[:s][::-1]))) for s in range(len(problem))]
         return [
             [n >= 1, n >= 2, n >= 3, n == max(shared) > 0, token in singles, tuple(problem[s - 1 : s + 1]) in pairs]
             for s, (n, token) in enumerate(zip(shared, problem, strict=True))

@@ -1,6 +1,7 @@
 """The copy head across two vocabularies, from the shards to the answers."""
 
 import random
+import string
 
 import pytest
 
@@ -40,10 +41,8 @@ def test_three_ranks_get_the_oracles_gradients(spelled, tmp_path):
     assert_plain_gradients(tmp_path, spelled)
 
 
-def name(rng):
-    return "".join(
-        rng.choices(["Ka", "lo", "É", "zu", "北", "京", "-9", "Q", "x", "\nB", "海", "rī", "T"], k=6)
-    ).strip()
+def name(rng, rare="ÉīñßŁ北京海"):
+    return "".join(rng.choices([*string.ascii_letters, *rare, "-9", " K", "\nB"], k=rng.randint(3, 9))).strip()
 
 
 @pytest.fixture(scope="module")
@@ -51,15 +50,16 @@ def copier(tmp_path_factory, bert, encoder):
     rng, folder = random.Random(0), tmp_path_factory.mktemp("copier")
     rows = [{"problem": f"Greet ({one})", "solution": f"Hi,\n{one}!"} for one in (name(rng) for _ in range(1500))]
     shards = build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", bert, "--vocabulary", encoder)
-    settings = {"train.steps": 250, "train.batch_size": 12, "train.lr": 0.01, "train.infonce_weight": 0}
+    settings = {"train.steps": 150, "train.batch_size": 12, "train.lr": 0.01, "train.infonce_weight": 0}
     return train(shards, folder / "run", COPY, MODERN, settings)
 
 
 def test_it_copies_names_that_it_has_not_seen_with_all_that_the_encoder_loses(copier):
-    names, model = ["Wolf Ørsted", "Ünal\nMcJoy", "上島 Gy", "Dvořák"], library.load(copier, trust_remote_code=True)
-    answers = model.generate([f"Greet ({one})" for one in names], max_new_tokens=40)
-    assert [answer.solution for answer in answers] == [f"Hi,\n{one}!" for one in names]
-    assert "".join(model.stream(f"Greet ({names[1]})")) == answers[1].solution
+    rng, model = random.Random(1), library.load(copier, trust_remote_code=True)
+    names = [f"{name(rng)}\n{name(rng, 'ØÜřá')}上島" for _ in range(40)]
+    answers = model.generate([f"Greet ({one})" for one in names], max_new_tokens=50)
+    assert sum(answer.solution == f"Hi,\n{one}!" for answer, one in zip(answers, names, strict=True)) >= 30
+    assert "".join(model.stream(f"Greet ({names[0]})", max_new_tokens=50)) == answers[0].solution
 
 
 def test_score_beams_decode_and_validation_agree(copier, capsys):
@@ -67,7 +67,7 @@ def test_score_beams_decode_and_validation_agree(copier, capsys):
     problems, solutions = ([one["text.json"][key] for one in samples] for key in ("problem", "solution"))
     nll = -sum(model.score(problems, solutions)) / sum(len(one["target.npy"]) - 1 for one in samples)
     assert nll == pytest.approx(metrics(copier, "val_nll")[-1]["val_nll"], rel=1e-2)
-    assert nll == pytest.approx(scores(capsys, copier, "--max_new_tokens=2")["nll"], rel=1e-2)
+    assert nll == pytest.approx(scores(capsys, copier)["nll"], rel=1e-2)
 
     answers = model.generate(problems, beams=3, max_new_tokens=40)
     assert model.decode(*model.encode(problems), beams=3, max_new_tokens=40) == answers

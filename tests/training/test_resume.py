@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from semdec.saved.checkpoint import checkpoint_path, saved_steps
-from semdec.settings.run import Config
+from semdec.settings.run import Config, ModelConfig
 from semdec.settings.schema import defining_settings
 from tests.oracle.step import plain_weights
 from tests.ranks import logged_steps, training, wait_until
@@ -92,7 +92,7 @@ def test_the_settings_that_may_change_are_those_that_the_manual_lists():
     listed = {f"train.{name}" for name in re.findall(r"`(\w+)`", sentence)}
     sections = {name: values for name, values in asdict(Config()).items() if isinstance(values, dict)}
     every = {f"{section}.{name}" for section, values in sections.items() for name in values}
-    assert every - defining_settings(Config()).keys() == listed | {"wandb.project"}
+    assert every - defining_settings(Config(model=ModelConfig(spans=True))).keys() == listed | {"wandb.project"}
 
 
 def test_other_data_is_refused(encoder, run, copy, tmp_path, capsys):
