@@ -88,7 +88,10 @@ class Decoder(nn.Module):
         return Context(prefix, self.proj_b(masks(b) if masks else b), layout, source)
 
     def with_tokens(self, context: Context, spelling: Spelling | None, table: Tensor) -> Context:
-        """For a copy head the memory has a row for each token that it can copy, which says what token that is."""
+        """For a copy head the memory has a row for each token that it can copy, which says what token that is.
+
+        It also has the token before, moved by one channel to tell the two apart. That shows where a span begins.
+        """
         if not self.copy_head:
             return context
         if spelling:
@@ -97,8 +100,9 @@ class Decoder(nn.Module):
         if not self.copy_head.spans:
             return context
         assert context.source is not None
-        rows = self.dec_embed_proj(F.embedding(context.source, table))
-        return replace(context, memory=normed(context.memory) + normed(rows))
+        rows = normed(self.dec_embed_proj(F.embedding(context.source, table)))
+        before = rows.roll((1, 1), (0, 1)).where(context.layout.positions[:, None] > 0, 0)
+        return replace(context, memory=normed(context.memory) + rows + before)
 
     def head(self, table: Tensor, tokens: int, candidates: Candidates | None = None) -> Head:
         """The output head for about this many tokens. Valid until the weights change."""

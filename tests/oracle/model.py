@@ -43,7 +43,9 @@ class PlainDecoder(nn.Module):
         if copy and spelling:
             memory, source, hidden = plain_spelled(memory, spelling)
         if spans := hasattr(copy, "focus"):
-            memory = standardized(memory) + standardized(self.dec_embed_proj(table[source] * table_gain))
+            rows = standardized(self.dec_embed_proj(table[source] * table_gain))
+            before = F.pad(torch.cat([rows[:, :-1, -1:], rows[:, :-1, :-1]], 2), (0, 0, 1, 0))
+            memory = standardized(memory) + rows + before
             marks = plain_marks(inputs, source, hidden)
             bias = torch.einsum("btsm,hm->bhts", F.pad(marks, (0, 0, 0, 0, self.prefixed * 1, 0)), 10 * copy.focus)
             bias = bias.flatten(0, 1)
