@@ -35,6 +35,14 @@ def test_fixed_sizes_and_graphs_give_the_oracles_gradients(spelled, tmp_path, wa
     assert_plain_gradients(tmp_path, spelled)
 
 
+@pytest.mark.compiler
+def test_the_compiled_loss_gives_the_oracles_gradients(spelled, tmp_path, warnings):
+    small = {"model.num_decoder_layers": 1, "train.infonce_weight": 0}
+    train(spelled, tmp_path, TWO_STEPS, COPY, small, {"train.compile": "true"})
+    assert warnings == []
+    assert_plain_gradients(tmp_path, spelled)
+
+
 def test_three_ranks_get_the_oracles_gradients(spelled, tmp_path):
     with training(3, spelled, tmp_path, TWO_STEPS, COPY, {"train.micro_tokens": 150}) as job:
         assert job.finish()[0] == [0] * 3
