@@ -25,7 +25,7 @@ def run(config):
     """Seconds, the model's FLOPs, Muon's, the logged MFU, and the seconds to start."""
     began = clock()
     with running(config) as (job, step):
-        starting = clock() - began
+        config, starting = job.config, clock() - began
         step(WARM_UP)
         started = clock()
         step(STEPS)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from semdec.device.kernels import without_cudnn_attention
@@ -158,7 +159,8 @@ def _groups(queries: Layout, keys: Layout) -> list[tuple[Tensor | slice, int, in
 
 def attend_padded(buckets: Buckets, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     queries, keys, values = padded(q, buckets.q_slots), padded(k, buckets.k_slots), padded(v, buckets.k_slots)
-    with without_cudnn_attention():
+    learns_bias = buckets.masks[0] is not None and buckets.masks[0].requires_grad  # as large as the scores themselves
+    with sdpa_kernel(SDPBackend.MATH) if learns_bias else without_cudnn_attention():
         outputs = [
             F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2).flatten(0, 1)
             for q, k, v, mask in zip(queries, keys, values, buckets.masks, strict=True)

@@ -119,7 +119,7 @@ class Decoder(nn.Module):
         return layout.masked(nll)
 
     def shares(self, buckets: Buckets, hidden: Tensor, ids: Tensor, context: Context) -> list[tuple[Tensor, Tensor]]:
-        assert self.copy_head
+        assert self.copy_head is not None
         assert context.source is not None
         return self.copy_head.in_buckets(buckets, hidden, ids, context.memory, context.source, context.layout.positions)
 

@@ -35,7 +35,7 @@ def _vectors(reader: Reader, feeder: Feeder, entries: np.ndarray, sides: list[st
         for parcel in feeder.feed(reader.read(entries[start : start + _AT_ONCE]).parcels):
             micro = parcel.unpack()
             steps = torch.arange(_VECTORS_OF_EACH, device=feeder.device) * micro.sources.lengths[:, None]
-            rows = (micro.sources.bounds[:-1, None] + steps // _VECTORS_OF_EACH).unique()
+            rows = (micro.sources.bounds[:-1, None] + steps // _VECTORS_OF_EACH).cpu().unique()
             for side in sides:
                 x = getattr(micro, side)
                 found[side].append((x[rows] if side == "b" else x).float().cpu().numpy())

@@ -2,8 +2,11 @@
 
 import random
 import string
+from functools import partial
+from unittest.mock import patch
 
 import pytest
+import torch
 
 import semdec as library
 from tests.as_on_a_gpu import as_on_a_gpu
@@ -35,10 +38,11 @@ def test_fixed_sizes_and_graphs_give_the_oracles_gradients(spelled, tmp_path, wa
     assert_plain_gradients(tmp_path, spelled)
 
 
-@pytest.mark.compiler
-def test_the_compiled_loss_gives_the_oracles_gradients(spelled, tmp_path, warnings):
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.compiler)])
+def test_the_compiled_loss_gives_the_oracles_gradients(spelled, tmp_path, warnings, backend):
     small = {"model.num_decoder_layers": 1, "train.infonce_weight": 0}
-    train(spelled, tmp_path, TWO_STEPS, COPY, small, {"train.compile": "true"})
+    with patch.object(torch, "compile", partial(torch.compile, backend=backend)):
+        train(spelled, tmp_path, TWO_STEPS, COPY, small, {"train.compile": "true"})
     assert warnings == []
     assert_plain_gradients(tmp_path, spelled)
 
