@@ -11,21 +11,24 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from data_prep.config import DEFAULT_ENCODER, BuildConfig
+from data_prep.config import DEFAULT_ENCODER, DEFAULT_MEDIA_ENCODERS, BuildConfig
 from data_prep.like import Like
 from data_prep.preparer import Preparer
 from data_prep.survey import Survey
 from data_prep.vocabularies import LoadedVocabulary, choose_vocabulary
 from semdec.cluster.world import local_device
 from semdec.errors import SemdecError
+from semdec.frozen.backbone import Backbone
 from semdec.frozen.hub import Pretrained, load_encoder, suggest_prompts
-from semdec.frozen.source import FrozenEncoder, measure_features, shape_of
+from semdec.frozen.media import MediaEncoder
+from semdec.frozen.source import FrozenEncoder, measure_features, shape_of, signal_of
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.trials import learned_positions
 from semdec.frozen.vocabulary import MARKER, read_table, table_of
 from semdec.saved.model_folder import ModelFolder
 from semdec.settings.run import MAX_TARGET_TOKENS, Y_VOCAB_SIZE, Pooling
-from semdec.shards.manifest import BDtype, EncoderInfo, Manifest, Signal, TextFormat
+from semdec.settings.schema import from_dict
+from semdec.shards.manifest import NOUNS, BDtype, EncoderInfo, Manifest, MediaInfo, MediaKind, Signal, TextFormat
 
 log = logging.getLogger("semdec")
 
@@ -40,10 +43,12 @@ class _Source:
     signals: tuple[Signal, Signal]
     pooling: Pooling | None
     max_tokens: int
-    encoder: FrozenEncoder | None = None
+    encoder: FrozenEncoder | MediaEncoder | None = None
+    pretrained: Pretrained | None = None
     vocabulary: LoadedVocabulary | None = None
     """The encoder's own."""
     prefix: str | None = None
+    media: MediaInfo | None = None
 
 
 def make_preparer(
@@ -55,17 +60,20 @@ def make_preparer(
         if isinstance(like.source, Manifest):
             return _like_shards(like.name, like.source, text, config, trust_remote_code)
         return _like_model(like.source, text, config, survey, trust_remote_code)
-    source = _own_source(config, survey) if survey.features else _encoder_source(config, trust_remote_code, begun)
+    if survey.media:
+        source = _media_source(config, survey.media, trust_remote_code, begun)
+    else:
+        source = _own_source(config, survey) if survey.features else _text_source(config, trust_remote_code, begun)
     own = source.vocabulary
-    vocabulary = choose_vocabulary(config, own, survey.examples, trust_remote_code, begun)
+    vocabulary = choose_vocabulary(config, own, survey, trust_remote_code, begun)
     shape = shape_of(*source.signals, vocabulary.table, vocabulary.tokenizer.get_vocab_size())
     layer = source.encoder.layer if source.encoder else None
     info = EncoderInfo(
         "", "", source.pooling, shape, layer, source.prefix or None, dtype="fp32" if survey.in_fp32 else None
     )
     tokenizers = Tokenizers(vocabulary.tokenizer, train_y_tokenizer(survey.solutions))
-    if own:
-        info = replace(info, name=own.pretrained.name, revision=own.pretrained.revision)
+    if source.pretrained:
+        info = replace(info, name=source.pretrained.name, revision=source.pretrained.revision, media=source.media)
     if vocabulary.info:
         info = replace(info, vocabulary=vocabulary.info)
         tokenizers = Tokenizers(tokenizers.main, tokenizers.y, own.tokenizer if own else None)
@@ -92,7 +100,7 @@ def _check_default_encoder() -> None:
         )
 
 
-def _encoder_source(config: BuildConfig, trust_remote_code: bool, begun: dict[str, Any] | None) -> _Source:
+def _text_source(config: BuildConfig, trust_remote_code: bool, begun: dict[str, Any] | None) -> _Source:
     if config.encoder in (None, DEFAULT_ENCODER):
         _check_default_encoder()
     commit = begun["revision"] if begun else None
@@ -124,11 +132,34 @@ def _encoder_source(config: BuildConfig, trust_remote_code: bool, begun: dict[st
         prefix, limit = encoder.prefix, config.max_source_tokens or min(limit, encoder.max_tokens or limit)
         if not prefix and config.prefix is None:
             suggest_prompts(pretrained)
-    # Whether the last of `hidden_states` has its final norm depends on the release of transformers.
-    if config.layer is not None and not encoder.take_b_from(config.layer) and not (begun and "layer" in begun):
-        encoder.layer = None
+    _take_layer(encoder, config.layer, begun)
     signals = measure_features(encoder, vocabulary.tokenizer.get_vocab_size())
-    return _Source(signals, encoder.pooling, limit, encoder, vocabulary, prefix)
+    return _Source(signals, encoder.pooling, limit, encoder, pretrained, vocabulary, prefix)
+
+
+def _media_source(
+    config: BuildConfig, kind: MediaKind, trust_remote_code: bool, begun: dict[str, Any] | None
+) -> _Source:
+    name, asked = config.encoder or DEFAULT_MEDIA_ENCODERS[kind], config.max_source_tokens
+    pretrained = Pretrained.find(name, begun["revision"] if begun else None, trust_remote_code)
+    media = from_dict(MediaInfo, begun["media"], config.out) if begun else pretrained.media_info(kind)
+    encoder = pretrained.media_encoder(replace(media, padded_to=None), config.pooling, local_device())
+    most = round(encoder.window * encoder.frame_rate) if encoder.is_like_whisper else None
+    if asked and most and asked > most:
+        raise SemdecError(f"--max_source_tokens {asked} is past the encoder's positions.", f"Pass at most {most}.")
+    if asked and most and asked < most:
+        encoder.pad_to(asked)
+        media = replace(media, padded_to=asked)
+    _take_layer(encoder, config.layer, begun)
+    a, b = encoder([encoder.made_up()])
+    limit = (asked or most or _SOURCE_TOKENS_WITHOUT_A_LIMIT) if encoder.frame_rate else len(b.values)
+    return _Source((signal_of(a), signal_of(b.values)), encoder.pooling, limit, encoder, pretrained, media=media)
+
+
+def _take_layer(encoder: Backbone, layer: int | None, begun: dict[str, Any] | None) -> None:
+    # Whether the last of `hidden_states` has its final norm depends on the release of transformers.
+    if layer is not None and not encoder.take_b_from(layer) and not (begun and "layer" in begun):
+        encoder.layer = None
 
 
 def _own_source(config: BuildConfig, survey: Survey) -> _Source:
@@ -162,10 +193,11 @@ def _like_model(
     if not info.is_own:
         pretrained = Pretrained.recorded(info, model.path, trust_remote_code)
         encoder = load_encoder(info, model.path, trust_remote_code, local_device())
-        info, table = replace(info, name=pretrained.name), pretrained.table()
+        info = replace(info, name=pretrained.name)
     if info.vocabulary:
         pretrained = Pretrained.recorded(info.vocabulary, model.path, trust_remote_code)
-        info, table = replace(info, vocabulary=replace(info.vocabulary, name=pretrained.name)), pretrained.table()
+        info = replace(info, vocabulary=replace(info.vocabulary, name=pretrained.name))
+    table = pretrained.table()
     has_b = info.shape.b.width and model.info.config.model.conditioning not in ("a_only", "a_spread")
     storage = config.features or ("ab" if has_b else "a"), _b_dtype(config.b_dtype, info)
     tokenizers = model.tokenizers
@@ -189,6 +221,11 @@ def _text_like(folder: str, config: BuildConfig, survey: Survey, info: EncoderIn
             raise SemdecError(f"--{flag} is {ours}, but --like {folder} has {value}.", f"Leave out --{flag}.")
     if config.language:
         raise SemdecError(f"--like {folder} brings its tokenizer, with its language.", "Leave out --language.")
+    if survey.media != info.kind:
+        raise SemdecError(
+            f"--like {folder} {'does not read' if survey.media else 'reads'} {NOUNS[survey.media or info.kind]}.",
+            "Give rows of its own kind, or leave out --like.",
+        )
     wanted = info.own_widths
     if wanted != {role: tally.width for role, tally in survey.features.items()}:
         flags = " and ".join(f"--columns.{role} of width {width}" for role, width in wanted.items())

@@ -1,6 +1,7 @@
 """Building a shard set, or one worker's share of it."""
 
 import logging
+import math
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from data_prep.preparer import Preparer
 from data_prep.report import describe
 from data_prep.survey import Survey, remove_surveys, shared_survey, survey
 from semdec.errors import SemdecError
+from semdec.frozen.media import MediaEncoder
 from semdec.inputs.in_memory import InMemory
 from semdec.settings.schema import defining_settings, stored
 from semdec.shards.manifest import LEDGER, SPLITS, TABLE, Manifest, checksum
@@ -55,6 +57,8 @@ def _build(corpus: Corpus, config: BuildConfig, like: Like | None, trust_remote_
     earlier = ledger.goal() or {}
     begun_with = earlier["encoder"] if earlier.get("request") == request else None
 
+    if found.media:
+        config.check_suits(found.media)
     log.info(f"Read {found.rows:,} rows. Loading the {'vocabulary' if found.features else 'encoder'}.")
     preparer = make_preparer(config, like, found, trust_remote_code, begun_with)
     files = preparer.tokenizers.files() | {TABLE: save({"table": preparer.table.detach().contiguous()})}
@@ -69,6 +73,7 @@ def _build(corpus: Corpus, config: BuildConfig, like: Like | None, trust_remote_
         if found.solutions:  # which a set for validation alone lacks
             check_writable(found.examples, preparer.vocabulary, preparer.info.vocabulary_name, like is not None)
         check_targets(found.examples, preparer.vocabulary, preparer.info.vocabulary_name)
+        _tell_of_clips(found, preparer, like is None and not config.max_source_tokens)
         _check_space(ledger.out, round(found.rows * row_bytes) + sum(map(len, files.values())), ledger is not home)
     if ledger is home:
         discard(replacement_of(home))  # what an --overwrite has abandoned
@@ -90,7 +95,8 @@ def _build(corpus: Corpus, config: BuildConfig, like: Like | None, trust_remote_
         for name, content in files.items():
             (ledger.out / name).write_bytes(content)
     del files
-    write_parts(ledger, corpus, found, preparer.at_its_fastest(found.examples), part_rows, mine)
+    first_rows = (row for _, row in corpus.rows_from(0, found.input_rows))
+    write_parts(ledger, corpus, found, preparer.at_its_fastest(found.examples, first_rows), part_rows, mine)
 
     if left := len(set(parts) - ledger.done()):
         log.info(f"This worker is done. {left:,} of {len(parts):,} parts are left to the others.")
@@ -135,6 +141,22 @@ def _given(goal: dict[str, Any]) -> list[Any]:
     return [goal["request"], {key: x for key, x in (goal["encoder"] | goal["checksums"]).items() if key not in derived}]
 
 
+def _tell_of_clips(found: Survey, preparer: Preparer, has_default_limit: bool) -> None:
+    encoder, limit = preparer.encoder, preparer.longest_clip
+    if found.media != "audio" or not isinstance(encoder, MediaEncoder):
+        return
+    longest = max(map(int, found.clips)) / 10
+    if longest > limit:
+        remedy = "" if limit == encoder.window else " A higher --max_source_tokens would keep them."
+        log.warning(f"clips of over {limit:.3g} seconds are dropped, since their texts would stay whole.{remedy}")
+    elif encoder.is_like_whisper and has_default_limit and longest < limit / 4:
+        seconds = math.ceil(2 * longest)
+        log.info(
+            f"The encoder pads each clip to {limit:.3g} seconds, and the longest has {longest:g}. "
+            f"--max_source_tokens {round(seconds * encoder.frame_rate)} pads to {seconds}, which is far quicker."
+        )
+
+
 def _check_space(out: Location, size: int, beside_old: bool) -> None:
     log.info(f"The set will take about {size / 2**20:,.0f} MiB.")
     if not out.local:
@@ -166,11 +188,12 @@ def _finish(ledger: Ledger, parts: range, found: Survey, preparer: Preparer, che
     if not totals["kept"]:
         raise _NoRowLeft(
             f"no row is left: {totals['dropped']:,} were too long, and {totals['skipped']:,} were empty.",
-            "Raise --max_source_tokens and --max_target_tokens, or pass --overlong cut. Add --overwrite.",
+            "Cut the clips and their texts into shorter ones. Add --overwrite."
+            if found.media
+            else "Raise --max_source_tokens and --max_target_tokens, or pass --overlong cut. Add --overwrite.",
         )
     ledger.remove_partials()
     text, counts = preparer.text, dict.fromkeys(_COUNTS, 0) | dict(sorted(totals.items()))
     digest = fingerprint(ledger.out, shards, preparer.info, text)
-    Manifest(digest, preparer.info, text, preparer.features, preparer.b_dtype, counts, checksums, shards).write(
-        ledger.out
-    )
+    storage = preparer.features, preparer.b_dtype
+    Manifest(digest, preparer.info, text, *storage, counts, checksums, shards, found.kept or None).write(ledger.out)

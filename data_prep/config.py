@@ -12,9 +12,10 @@ from semdec.inputs.columns import Columns
 from semdec.inputs.in_memory import InMemory
 from semdec.settings.run import DEFAULT_SHARDS, check_range
 from semdec.settings.schema import ADDED, MAY_CHANGE
-from semdec.shards.manifest import Features
+from semdec.shards.manifest import NOUNS, Features, MediaKind
 
 DEFAULT_ENCODER = "ukung/semantic-lite-2"
+DEFAULT_MEDIA_ENCODERS = {"audio": "openai/whisper-tiny", "image": "facebook/dinov2-small"}
 DEFAULT_VAL_FRACTION = 0.02
 
 
@@ -23,7 +24,8 @@ class BuildConfig:
     out: str = field(default=DEFAULT_SHARDS, metadata=MAY_CHANGE)
     """The folder to write, or a URL such as s3://bucket/shards."""
     encoder: str | None = None
-    """A Hugging Face model's id or folder. By default ukung/semantic-lite-2."""
+    """A Hugging Face model's id or folder. By default ukung/semantic-lite-2, for sound openai/whisper-tiny, and for
+    pictures facebook/dinov2-small."""
     vocabulary: str | None = field(default=None, metadata=ADDED)
     """The model whose tokenizer and table the decoder writes with. By default the encoder, if it can write the
     targets, and otherwise distilbert/distilgpt2."""
@@ -47,7 +49,7 @@ class BuildConfig:
     like: str | None = None
     """Take the encoder, tokenizers and limits from this shard set or model, so that the new set suits it."""
     max_source_tokens: int | None = None
-    """Cut problems to this length. By default the encoder's position limit, or 2048 if it has none."""
+    """Cut problems to this length, and drop clips with more frames. By default the encoder's limit, or 2048."""
     max_target_tokens: int | None = None
     """Cut targets to this length, thinking first. It sizes the decoder's positions. By default 2048."""
     overlong: Literal["cut", "drop"] = "cut"
@@ -79,6 +81,18 @@ class BuildConfig:
             raise SemdecError("--layer chooses Data B, which --features a does not store.", "Leave out --layer.")
         if self.val and self.val_fraction is not None:
             raise SemdecError("--val and --val_fraction both choose the validation rows.", "Pass one of them.")
+
+    def check_suits(self, kind: MediaKind) -> None:
+        """Whether the rows are of sound or pictures may show only once they are read."""
+        unused: dict[str, object] = {"prefix": self.prefix, "language": self.language}
+        unused |= {"max_source_tokens": self.max_source_tokens} if kind == "image" else {}
+        if flag := next((name for name, value in unused.items() if value is not None), None):
+            raise SemdecError(f"--{flag} has no effect on {NOUNS[kind]}.", "Leave it out.")
+        if self.features == "none":
+            raise SemdecError(
+                f"--features none would run the encoder in training, and shards do not hold {NOUNS[kind]}.",
+                "Leave it out. For a smaller set, pass --b_dtype int8 or --features a.",
+            )
 
     def _check_own_features(self) -> None:
         columns = self.columns

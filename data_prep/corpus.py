@@ -2,20 +2,21 @@
 
 import json
 import logging
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
+from data_prep.groups import held_out_groups
 from data_prep.like import Like
 from semdec.errors import SemdecError
+from semdec.inputs.columns import split_named
 from semdec.inputs.in_memory import InMemory
 from semdec.inputs.pipes import spooled
 from semdec.inputs.rows import Row
@@ -25,7 +26,6 @@ from semdec.shards.split import among
 
 log = logging.getLogger("semdec")
 
-_SPLIT_WORDS = {"train": {"train", "training"}, "test": {"test"}, "val": {"val", "valid", "validation", "dev", "eval"}}
 MOST_SHOWN = 8
 
 
@@ -66,6 +66,8 @@ class Corpus:
         self.columns = replace(config, columns=replace(columns, in_fp32=bool(like and like.encoder.dtype))).columns
         self.inherited = like.problems() if like and 0 < fraction < 1 else {}
         """The problems of each of its splits."""
+        self.val_groups: set[str] | None = None
+        self._fraction = fraction
 
     def __len__(self) -> int:
         """The number of inputs."""
@@ -89,38 +91,66 @@ class Corpus:
         if suspects := named["val"] + named["test"]:  # which are then all that there is
             log.warning(f"{_some(suspects)} will be trained on.\nIf that is not meant, name only the training files.")
 
-    def rows_of(self, number: int, counts: Counter[str]) -> Iterator[tuple[str, Row]]:
-        """One input's rows, each with its split. `counts` learns of those that lose something or are left out."""
-        found, val_share = self._val_shares[number]
-        for row in read_input(found, self.columns):
-            if row.note:
-                counts[row.note] += 1
-            if (row.features if self.columns.has_features else row.text.problem) and row.text.solution:
-                split = "val" if val_share == 1 else self._split(row.problem_hash, val_share)
-                if split == "val" and not val_share:  # other files are the validation split
-                    counts["held_out"] += 1
-                else:
-                    yield split, row
-            else:
-                counts["skipped"] += 1
+    def choose_groups(self) -> list[str] | None:
+        """With --columns.group this reads all rows, since a group is held out by its size."""
 
-    def _split(self, problem: int, val_share: float) -> str:
-        """The one that it has in the `--like` set. Or else its hash decides, so that repeats stay together."""
-        for split, known in self.inherited.items():
-            if among(np.array(problem, np.uint64), known):
-                return split
-        return "val" if problem < val_share * 2**64 else "train"
+        def settled(row: Row, val_share: float) -> tuple[str, str | None]:
+            if not row.group:
+                raise SemdecError(f"{row.where} has no value in {self.columns.group!r}.", "Give each row its group.")
+            return row.group, {0: "train", 1: "val"}.get(val_share) or self._inherited_split(row)  # type: ignore[call-overload]
+
+        if not self.columns.group:
+            return None
+        rows = (settled(row, share) for found, share in self._val_shares for row in self._whole(found, Counter()))
+        self.val_groups = set(groups := held_out_groups(rows, self._fraction))
+        return groups
+
+    def rows_of(self, number: int, counts: Counter[str], start: int = 0) -> Iterator[tuple[str, Row]]:
+        """One input's rows, each with its split. `counts` learns of those that lose something or are left out.
+
+        The files of the rows before `start` are not opened, unless a --like set decides which of them count.
+        """
+        found, val_share = self._val_shares[number]
+
+        def is_left_out(row: Row) -> bool:
+            if is_held := not val_share and self._inherited_split(row) == "val":  # and other files are that split
+                counts["held_out"] += 1
+            return is_held
+
+        for row in islice(filterfalse(is_left_out, self._whole(found, counts)), start, None):
+            yield self._split(row, val_share), row
 
     def rows_from(self, start: int, input_rows: list[int]) -> Iterator[tuple[str, Row]]:
         """All rows from this one on. Given how many each input has, the inputs before it are not opened."""
         for number, rows in enumerate(input_rows):
             if start < rows:
-                yield from islice(self.rows_of(number, Counter()), start, None)
+                yield from self.rows_of(number, Counter(), start)
             start = max(0, start - rows)
+
+    def _whole(self, found: Input, counts: Counter[str]) -> Iterator[Row]:
+        for row in read_input(found, self.columns):
+            if row.note:
+                counts[row.note] += 1
+            if row.has_problem(self.columns) and row.text.solution:
+                yield row
+            else:
+                counts["skipped"] += 1
+
+    def _split(self, row: Row, val_share: float) -> str:
+        """Its group's, or the one that it has in the `--like` set. Or else its hash's, so repeats stay together."""
+        if val_share in (0, 1):
+            return "val" if val_share else "train"
+        if self.val_groups is not None:
+            return "val" if row.group in self.val_groups else "train"
+        return self._inherited_split(row) or ("val" if row.problem_hash < val_share * 2**64 else "train")
+
+    def _inherited_split(self, row: Row) -> str | None:
+        splits = self.inherited.items()
+        return next((split for split, known in splits if among(np.array(row.problem_hash, np.uint64), known)), None)
 
 
 def row_hash(split: str, row: Row) -> int:
-    own = [str(row.features.digest)] if row.features else []
+    own = [str(row.stand_in.digest)] if row.stand_in else []
     return text_hash("\0".join([split, row.text.problem, row.text.thinking, row.text.solution, *own]))
 
 
@@ -132,8 +162,7 @@ def _by_split(inputs: list[Input]) -> dict[str | None, list[Input]]:
     """By the split that each one's name tells, if any. Its folder tells only where the name does not."""
     named = defaultdict[str | None, list[Input]](list)
     for found in inputs:
-        parts = (set(re.findall("[a-z]+", part)) for part in reversed(_own_name(found, inputs).split("/")))
-        splits = (split for words in parts for split, its in _SPLIT_WORDS.items() if words & its)
+        splits = filter(None, map(split_named, reversed(_own_name(found, inputs).split("/"))))
         named["train" if isinstance(found, InMemory) else next(splits, None)].append(found)
     return named
 

@@ -19,7 +19,7 @@ from semdec.shards.samples import Sample, ShardWriter, writing_shard
 from semdec.terminal import progress_bar
 
 # Rows are encoded in windows: long enough to find similar lengths in, and short enough to bound the memory.
-_WINDOW_ROWS, _WINDOW_CHARACTERS = 1024, 1 << 17
+_WINDOW_ROWS, _WINDOW_CHARACTERS, _WINDOW_FILES = 1024, 1 << 17, 32
 
 
 def write_parts(
@@ -91,6 +91,7 @@ def _windows(rows: Iterable[tuple[str, Row]]) -> Iterator[_Window]:
         text = row.text
         characters += len(text.problem) + (len(text.thinking) + len(text.solution)) // 16
         characters += sum(own.size for own in row.features.arrays().values()) // 16 if row.features else 0
+        characters += _WINDOW_CHARACTERS // _WINDOW_FILES if row.media else 0
         if len(window.rows) == _WINDOW_ROWS or characters >= _WINDOW_CHARACTERS:
             yield window
             window, characters = _Window([], [], []), 0

@@ -17,6 +17,7 @@ _RARE_COUNTS = {
     "tool_answers": ("tool calls", "{:,} of the skipped rows answer with a tool call"),
     "tool_history": ("tool history", "{:,} conversations lost the tool calls of earlier turns, and keep the results"),
     "more_references": ("references", "{:,} rows are further solutions from a list"),
+    "long_clips": ("long clips", "{:,} of the dropped rows have a clip that is past the encoder's limit"),
     "held_out": ("held out", "{:,} rows are left out, because the --like set validates on them"),
     "unwritable": ("unwritable", "{:,} training rows are left out: the vocabulary has no token for a part of each"),
     "in_both_splits": ("overlap", "{:,} validation rows have a problem that is also trained on"),
@@ -55,8 +56,8 @@ def describe_sample(folder: str, number: int) -> dict[str, Any]:
     (sample,) = split.read(np.array([number]))
     readers = {"source": tokenizers.source or tokenizers.main, "target": tokenizers.main, "y": tokenizers.y}
     texts = {ids: reader.decode(getattr(sample, ids).tolist(), False) for ids, reader in readers.items()}
-    if manifest.encoder.is_own:
-        texts["source"] = ""
+    if not manifest.encoder.reads_text:
+        texts["source"] = sample.file
     return {"split": name, "number": number, **texts}
 
 
@@ -69,7 +70,8 @@ def render(facts: dict[str, Any]) -> str:
         "none": "computed in training",
     }
     layer = "" if encoder["layer"] is None else f" from layer {encoder['layer']}"
-    b = "" if facts["features"] == "a" else f", B {shape['b']['width']} per token{layer}"
+    unit = {"audio": "frame", "image": "patch"}[encoder["media"]["kind"]] if encoder["media"] else "token"
+    b = "" if facts["features"] == "a" else f", B {shape['b']['width']} per {unit}{layer}"
     lines = {
         "rows": f"{counts['kept']:,} kept, {counts['skipped']:,} skipped (no problem or no solution), "
         f"{counts['cut']:,} cut, {counts['dropped']:,} dropped (too long)",
@@ -86,6 +88,7 @@ def render(facts: dict[str, Any]) -> str:
         "encoder": _pinned(encoder) if encoder["name"] else "none: the features are your own",
         **({"vocabulary": _pinned(encoder["vocabulary"])} if encoder["vocabulary"] else {}),
         **({"prefix": repr(encoder["prefix"])} if encoder["prefix"] else {}),
+        **({"kept": ", ".join(map(repr, facts["kept"]))} if facts["kept"] else {}),
         "features": f"{features[facts['features']]}: A {shape['a']['width']}{b}, "
         f"table {shape['table_rows']:,} x {shape['table']['width']}",
         "size": f"{facts['bytes'] / 2**20:,.1f} MiB on disk",

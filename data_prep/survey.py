@@ -3,6 +3,7 @@
 import fcntl
 import json
 import logging
+import math
 import os
 from array import array
 from collections import Counter
@@ -11,13 +12,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from data_prep.corpus import MOST_SHOWN, Corpus, row_hash
 from data_prep.tally import Summary, Tally
-from semdec.errors import SemdecError
+from semdec.errors import SemdecError, counted
 from semdec.inputs.rows import Row, Usage
-from semdec.shards.manifest import LEDGER
+from semdec.shards.manifest import LEDGER, NOUNS, MediaKind
 from semdec.shards.samples import Text
 from semdec.shards.storage import Location
 from semdec.terminal import progress_bar
@@ -45,13 +46,21 @@ class Survey:
     """Of a user's own, by role."""
     in_fp32: bool = False
     files: dict[str, list[int]] = field(default_factory=dict)
-    """The version of each that a cell names."""
+    """The version of each .npy file that a cell names."""
+    media: MediaKind | None = None
+    clips: dict[str, int] = field(default_factory=dict)
+    """How many rows have a recording of each length, in tenths of a second. A picture has 0."""
+    kept: list[str] = field(default_factory=list)
+    val_groups: list[str] | None = None
 
 
 def survey(corpus: Corpus, may_widen: bool) -> Survey:
     """If it `may_widen` them, features that fp16 would blur are read again in fp32, since they name their rows."""
     corpus.announce()
     found = _read(corpus)
+    if found.val_groups:
+        shown = ", ".join(repr(group[:40]) for group in found.val_groups[:MOST_SHOWN])
+        log.info(f"Holding out {counted(len(found.val_groups), 'group')}: {shown}")
     if may_widen and not found.in_fp32 and any(summary.blurs_in_fp16 for summary in found.features.values()):
         log.info("fp16 would lose the differences between these features, so they are stored in fp32.")
         corpus.columns = replace(corpus.columns, in_fp32=True)
@@ -61,7 +70,7 @@ def survey(corpus: Corpus, may_widen: bool) -> Survey:
 
 def _read(corpus: Corpus, shows: bool = True) -> Survey:
     found, characters, interval = Survey(input_rows=[0] * len(corpus), in_fp32=corpus.columns.in_fp32), 0, 1
-    tallies: dict[str, Tally] = {}
+    found.val_groups, tallies, kept = corpus.choose_groups(), dict[str, Tally](), xxh3_64()
     hashes, problems, usages = array("Q"), {"train": array("Q"), "val": array("Q")}, set[Usage]()
     for number, split, row in progress_bar("Reading", "rows", items=_numbered_rows(corpus, found.counts)):
         text = row.text
@@ -73,6 +82,10 @@ def _read(corpus: Corpus, shows: bool = True) -> Survey:
                 _show(row)
         for role, own in row.features.arrays().items() if row.features else ():
             tallies.setdefault(role, Tally(role)).add(own, row.where)
+        _add_media(found, row)
+        if row.kept:
+            kept.update(json.dumps(row.kept).encode())
+            found.kept += [name for name in row.kept if name not in found.kept]
         found.files |= {name: _version(name) for name in row.features.files} if row.features else {}
         found.has_thinking |= bool(text.thinking)
         if split == "train" and characters < _BPE_CHARACTERS:
@@ -87,7 +100,8 @@ def _read(corpus: Corpus, shows: bool = True) -> Survey:
     if not found.rows:
         raise SemdecError(
             f"none of the {found.counts['skipped']:,} rows has both a problem and a solution.",
-            f"Check --columns.{next(iter(corpus.columns.features), 'problem')} and --columns.solution.",
+            f"Check --columns.{next(iter(corpus.columns.features | corpus.columns.media), 'problem')} "
+            "and --columns.solution.",
         )
     for role in ("problem", "solution", "messages"):
         if (name := getattr(corpus.columns, role)) and not any((role, name) in usage.used for usage in usages):
@@ -96,9 +110,23 @@ def _read(corpus: Corpus, shows: bool = True) -> Survey:
             )
     found.features = {role: tally.summary() for role, tally in tallies.items()}
     found.hashes, found.digest, in_order = np.asarray(hashes), xxh3_64_hexdigest(hashes), np.sort(hashes)
+    found.digest += kept.hexdigest() if found.kept else ""
     found.counts["repeated"] = int((in_order[1:] == in_order[:-1]).sum())
     found.counts["in_both_splits"] = int(np.isin(problems["val"], problems["train"], kind="sort").sum())
     return found
+
+
+def _add_media(found: Survey, row: Row) -> None:
+    kind = row.media.kind if row.media else None
+    if found.rows and kind != found.media:
+        raise SemdecError(
+            f"{row.where} is {NOUNS[kind]}, and the rows before it are {NOUNS[found.media]}.",
+            "Build a set for each kind.",
+        )
+    found.media = kind
+    if row.media:
+        tenths = str(math.ceil(10 * row.media.seconds))
+        found.clips[tenths] = found.clips.get(tenths, 0) + 1
 
 
 def shared_survey(corpus: Corpus, may_widen: bool, out: Location) -> Survey:
@@ -122,6 +150,7 @@ def shared_survey(corpus: Corpus, may_widen: bool, out: Location) -> Survey:
             return found
     log.info("Another worker has read the input.")
     corpus.columns = replace(corpus.columns, in_fp32=found.in_fp32)
+    corpus.val_groups = None if found.val_groups is None else set(found.val_groups)
     found.counts, found.examples = Counter(found.counts), [Text(**text) for text in found.examples]  # type: ignore[arg-type]
     found.features = {role: Summary(**summary) for role, summary in found.features.items()}  # type: ignore[arg-type]
     local = hashes_file.local
@@ -157,5 +186,8 @@ def _show(row: Row) -> None:
             lines.append(f"  {role:<10}{text[:200]!r}{'…' if len(text) > 200 else ''}")
     if row.features:
         lines += [f"  {role:<10}an array of {own.shape}" for role, own in row.features.arrays().items()]
-        lines += ["The decoder is given the features, and not the problem's text."] * bool(row.text.problem)
+    if row.media:
+        lines.append(f"  {row.media.kind:<10}{row.media.name[:200]!r}")
+    if row.stand_in and row.text.problem:
+        lines.append("The decoder is given the features, and not the problem's text.")
     log.info("\n".join(lines))

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from data_prep.checks import changed, shown
 from data_prep.config import BuildConfig
+from data_prep.survey import Survey
 from semdec.errors import SemdecError, summary
 from semdec.frozen.hub import Pretrained
 from semdec.frozen.spelling import with_uniform_words
 from semdec.frozen.vocabulary import BYTE_LEVEL, Vocabulary, special_ids
 from semdec.settings.run import MAX_TARGET_TOKENS
-from semdec.shards.manifest import TextFormat, VocabularyInfo
+from semdec.shards.manifest import NOUNS, TextFormat, VocabularyInfo
 from semdec.shards.samples import Text
 
 log = logging.getLogger("semdec")
@@ -41,20 +42,21 @@ class LoadedVocabulary:
 def choose_vocabulary(
     config: BuildConfig,
     own: LoadedVocabulary | None,
-    examples: list[Text],
+    survey: Survey,
     trust_remote_code: bool,
     begun: dict[str, Any] | None,
 ) -> LoadedVocabulary:
     """`own` is the encoder's, if there is one. A build that has `begun`, or is finished, keeps what it chose."""
     before = (begun or {}).get("vocabulary") or {}
-    if name := config.vocabulary or (None if own else config.encoder) or before.get("name"):
+    if name := config.vocabulary or (config.encoder if survey.features else None) or before.get("name"):
         other = Pretrained.find(name, (before or begun)["revision"] if begun else None, trust_remote_code)
         if own and other == own.pretrained:
             return own
         found = LoadedVocabulary.of(other, other.tokenizer(), other.table())
     elif not own:
-        found = _byte_level("features of your own come with no tokenizer", "Or pass a --vocabulary that is here.")
-    elif not begun and (loss := _loss(own, examples)):
+        origin = f"an encoder of {NOUNS[survey.media]} has" if survey.media else "features of your own come with"
+        found = _byte_level(f"{origin} no tokenizer", "Or pass a --vocabulary that is here.")
+    elif not begun and (loss := _loss(own, survey.examples)):
         found = _byte_level(loss, f"Or pass --vocabulary {own.pretrained.name} to keep the encoder's.")
     else:
         return own

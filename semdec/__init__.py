@@ -1,4 +1,4 @@
-"""A small text decoder on a large frozen text encoder. Only the names in `__all__` are public."""
+"""A small text decoder on a large frozen encoder. Only the names in `__all__` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -123,12 +123,17 @@ def evaluate(
     num_answers: int | None = None,
     batch_size: int | None = None,
     samples: Place | None = None,
+    by: str | None = None,
+    metrics: Mapping[str, Callable[[str, str], float]] | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """`semdec eval`. Returns what its `--json` prints."""
-    settings = from_values(EvalConfig, _given(locals(), EvalConfig))
+    """`semdec eval`. Returns what its `--json` prints.
+
+    Each of the `metrics` scores an answer against a reference, and its mean is returned under its name.
+    """
+    settings, own = from_values(EvalConfig, _given(locals(), EvalConfig)), scores.check_metrics(metrics or {})
     with _as_a_call():
-        found = scores.evaluate(_path(run), settings, _trusts(trust_remote_code))
+        found = scores.evaluate(_path(run), settings, _trusts(trust_remote_code), own)
     return json.loads(json.dumps(found.as_dict()))  # without NumPy's types
 
 

@@ -47,3 +47,9 @@ def progress_bar(label: str, unit: str, total: int | None = None, items: Iterabl
         style = {"file": _LogLines(), "bar_format": counted, "delay": LINE_SECONDS, "mininterval": LINE_SECONDS}
         style["miniters"] = 1  # or tqdm's watchdog thread repeats each line
     return tqdm(items, label, total, unit=f" {unit}", leave=False, disable=log.level > logging.INFO, **style)
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    """A table's lines."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]

@@ -19,6 +19,8 @@ def fitted(config: Config, data: Mixture, begun: Config | None = None) -> Config
     model, train = _fitted_model(config.model, data.manifest), config.train
     if model.copies and model.spans is None:
         model = replace(model, spans=begun.model.spans if begun else True)
+    if model.ordered is None and model.uses_b:
+        model = replace(model, ordered=begun.model.ordered if begun else bool(data.manifest.encoder.media) or None)
     if not len(data.train):
         return replace(config, model=model)
     train = replace(train, batch_size=train.batch_size or _batch_size(model, data))

@@ -98,8 +98,8 @@ def evaluate(parser: Parser, args: list[str]) -> None:
     scores = evaluate(Path(values["run"]), settings, values["trust_remote_code"])
     if is_rank_0():
         print(json.dumps(scores.as_dict()) if values["json"] else render(scores))
-    if not settings.writes_answers and not values["json"]:
-        log.info("For BLEU and chrF, add --beams 1 (greedy) or more.")
+    if "bleu" not in scores.intervals and not values["json"]:
+        log.info("For BLEU, chrF, ROUGE-L and error rates, add --beams 1 (greedy) or more.")
 
 
 def compare(parser: Parser, args: list[str]) -> None:
@@ -112,11 +112,13 @@ def compare(parser: Parser, args: list[str]) -> None:
 
 
 def generate(parser: Parser, args: list[str]) -> None:
-    """Write an answer to each problem, or to each vector."""
+    """Write an answer to each problem, recording, picture or vector."""
     parser.add_argument("run", help=_RUN)
-    parser.add_argument("problems", nargs="*", default=[], help="The problems, each in quotes.")
+    parser.add_argument(
+        "problems", nargs="*", default=[], help="The problems, each in quotes, or the paths of recordings or pictures."
+    )
     parser.add_settings(GenerateConfig)
-    parser.add_settings(Columns, "columns.", skip=["thinking", "solution"])
+    parser.add_settings(Columns, "columns.", skip=["thinking", "solution", "keep", "group"])
     parser.add_trust_flag()
     parser.add_switch("json", "Print a JSON object per answer.")
     values = parser.parse(args)
@@ -137,6 +139,21 @@ def generate(parser: Parser, args: list[str]) -> None:
         pieces = [str(answer)] if isinstance(answer, Answer) else answer
         for piece in chain(pieces, "\n") if is_alone else chain([f"> {problem}\n"], pieces, ["\n\n"]):
             print(printable(piece), end="", flush=True)
+
+
+def export(parser: Parser, args: list[str]) -> None:
+    """Write a model with its encoder and its table inside, for a machine with no network."""
+    parser.add_argument("run", help=_RUN)
+    parser.add_argument("out", help="The folder to write.")
+    parser.add_switch("best", "Take the weights with the lowest validation loss.")
+    parser.add_trust_flag()
+    values = parser.parse(args)
+
+    from semdec.saved.export import export
+    from semdec.saved.model_folder import ModelFolder
+
+    size = export(ModelFolder(Path(values["run"]), values["best"]), Path(values["out"]), values["trust_remote_code"])
+    print(f"Wrote {values['out']}, {size / 2**20:,.0f} MiB.")
 
 
 def doctor(parser: Parser, args: list[str]) -> None:
@@ -186,6 +203,7 @@ COMMANDS = {
     "eval": evaluate,
     "generate": generate,
     "compare": compare,
+    "export": export,
     "ablate": ablate,
     "doctor": doctor,
 }

@@ -18,6 +18,7 @@ def differences(
         "features of another scale": are_own and not encoder.shape.is_near(other.shape.a, other.shape.b),
         "another --vocabulary": len(vocabularies) > 1,
         "another way to copy": len(vocabularies) == 1 and other.spells != encoder.spells,
+        "another way to prepare its files": other.revision == encoder.revision and other.media != encoder.media,
         "another --pooling": other.pooling != encoder.pooling,
         "another --layer": other.layer != encoder.layer,
         "another --prefix": other.prefix != encoder.prefix,

@@ -2,8 +2,6 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,18 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from semdec.device.kernels import has_bf16
 from semdec.errors import SemdecError, quoted, summary
+from semdec.frozen.backbone import Backbone
 from semdec.frozen.byte_level import byte_level_table
-from semdec.frozen.revisions import adapter_of, folder_revisions
+from semdec.frozen.hub_errors import explained, untrusted
+from semdec.frozen.media import MediaEncoder
+from semdec.frozen.revisions import ORIGIN, adapter_of, folder_revisions
 from semdec.frozen.sentences import SentenceEncoder
 from semdec.frozen.source import FrozenEncoder
-from semdec.frozen.trials import ignores_padding, needs_any, text_part
+from semdec.frozen.trials import ignores_batch, ignores_padding, needs_any, text_part
 from semdec.frozen.vocabulary import BYTE_LEVEL, table_of
 from semdec.settings.run import Pooling
-from semdec.shards.manifest import EncoderInfo, VocabularyInfo
+from semdec.shards.manifest import NOUNS, TABLE, EncoderInfo, MediaInfo, MediaKind, VocabularyInfo
 from semdec.shards.storage import Location, Place
 
 log = logging.getLogger("semdec")
@@ -53,11 +55,13 @@ class Pretrained:
 
     @staticmethod
     def recorded(info: EncoderInfo | VocabularyInfo, home: Place, trust_remote_code: bool) -> "Pretrained":
-        """The model that the shard set or model folder `home` names. A folder may have moved into `home`."""
-        if not Path(info.name).is_absolute():
-            return Pretrained(info.name, info.revision, trust_remote_code)
+        """The model that the shard set or model folder `home` names. It may have been copied into `home`."""
         role = "encoder" if isinstance(info, EncoderInfo) else "vocabulary"
         inside = Location(home) / role
+        if not Path(info.name).is_absolute():
+            if not (inside.local and (inside.local / ORIGIN).exists()):
+                return Pretrained(info.name, info.revision, trust_remote_code)
+            info = replace(info, name=str(inside.local.resolve()))
         for folder in filter(None, (inside.local, Path(info.name))):
             if info.revision.partition("+")[0] in folder_revisions(folder, _latest):
                 return Pretrained(str(folder.resolve()), info.revision, trust_remote_code)
@@ -103,7 +107,7 @@ class Pretrained:
         if reads != "input_ids" and not getattr(config, "text_config", None):
             raise SemdecError(
                 f"{self.name} reads {'pictures' if 'pixel' in reads else 'sound'} ({reads}), and no text.",
-                "Save its features as .npy files, and name those in a --columns.data_b.",
+                f"Name the column of its files with --columns.{'image' if 'pixel' in reads else 'audio'}.",
             )
 
     def has_sentence_modules(self) -> bool:
@@ -115,7 +119,7 @@ class Pretrained:
 
         self._check_modules()
         options = {"dtype": "auto", "use_safetensors": True} | self._pinned("AutoModel")
-        with _explained(self.name, self.trust_remote_code):
+        with explained(self.name, self.trust_remote_code):
             model = SentenceTransformer(
                 self.name,
                 device="cpu",
@@ -131,11 +135,7 @@ class Pretrained:
 
     def encoder(self, pooling: Pooling | None, device: torch.device) -> tuple[FrozenEncoder, torch.dtype]:
         """The encoder, and the precision of its weights on disk."""
-        from transformers import AutoModel
-
-        if adapter_of(Path(self.name)) and not find_spec("peft"):
-            raise SemdecError(f"{self.name} holds an adapter.", "Install peft, or merge the adapter into its base.")
-        model, report = self._load(AutoModel, dtype="auto", use_safetensors=True, output_loading_info=True)
+        model, report = self._model()
         dtypes = {weight: weight.dtype for weight in model.parameters()}
         computing = _computing_dtype(model, device)
 
@@ -144,10 +144,68 @@ class Pretrained:
             encoder.model.to(device, computing)
             return encoder
 
-        with _explained(self.name, self.trust_remote_code):  # code for another transformers may load, and not run
+        with explained(self.name, self.trust_remote_code):  # code for another transformers may load, and not run
             encoder = text_part(model, on_device)
         if type(encoder.model) is not type(model):
             log.info(f"Of {self.name}, a {type(model).__name__}, the {type(encoder.model).__name__} reads the text.")
+        self._check_weights(model, report, encoder)
+        encoder.may_pad = ignores_padding(encoder)
+        return encoder, dtypes[table_of(encoder.model)]
+
+    def media_info(self, kind: MediaKind) -> MediaInfo:
+        """With its processor's settings as they are now."""
+        settings = json.loads(self._processor(kind).to_json_string())
+        return MediaInfo(kind, {key: x for key, x in settings.items() if not key.endswith(("_type", "_class"))})
+
+    def media_encoder(self, media: MediaInfo, pooling: Pooling | None, device: torch.device) -> MediaEncoder:
+        """With no `pooling`, Data A is its own pooled output, or the mean if it has no such weights."""
+        processor, (model, report) = self._processor(media.kind), self._model()
+        with explained(self.name, self.trust_remote_code):
+            encoder = MediaEncoder.part_of(model.float(), processor.from_dict({**media.processor}), media.kind, "mean")
+        encoder.model.to(device)
+        if media.padded_to:
+            encoder.pad_to(media.padded_to)
+        self._check_weights(model, report, encoder)
+        encoder.pooling = pooling or (None if encoder.has_pooled_output() else "mean")
+        if not ignores_batch(encoder):
+            raise SemdecError(
+                f"{self.name} gives one input other features each time, as a model that masks at random does.",
+                "Pass another --encoder, or bring its features as your own.",
+            )
+        return encoder
+
+    def _processor(self, kind: MediaKind) -> Any:
+        """For pictures it is Pillow's, so that features do not depend on whether torchvision is installed."""
+        import transformers as T
+
+        self._load(T.AutoConfig)  # whose errors say more
+        pillow = {"use_fast": False} if T.__version__.startswith("4.") else {"backend": "pil"}
+        remedy = f"Pass an --encoder that reads {NOUNS[kind]}, and has a preprocessor_config.json."
+        with explained(self.name):
+            has_one = any(map(self._file, ("preprocessor_config.json", "processor_config.json")))
+        if not has_one:
+            raise SemdecError(f"{self.name} has no processor for {NOUNS[kind]}.", remedy)
+        try:
+            found = (
+                self._load(T.AutoImageProcessor, **pillow) if kind == "image" else self._load(T.AutoFeatureExtractor)
+            )
+        except SemdecError as error:
+            if not isinstance(error.__cause__, ValueError) or "trust_remote_code" in str(error):
+                raise
+            found = None
+        if found is None or hasattr(found, "sampling_rate") != (kind == "audio"):
+            raise SemdecError(f"{self.name} has no processor for {NOUNS[kind]}.", remedy)
+        return found
+
+    def _model(self) -> tuple[Any, dict[str, Any]]:
+        """And what transformers reports of its loading."""
+        from transformers import AutoModel
+
+        if adapter_of(Path(self.name)) and not find_spec("peft"):
+            raise SemdecError(f"{self.name} holds an adapter.", "Install peft, or merge the adapter into its base.")
+        return self._load(AutoModel, dtype="auto", use_safetensors=True, output_loading_info=True)
+
+    def _check_weights(self, model: Any, report: dict[str, Any], encoder: FrozenEncoder | MediaEncoder) -> None:
         missing = {name: weight for name, weight in model.named_parameters() if name in report["missing_keys"]}
         if needs_any(encoder, missing.values()):
             unused = "".join(f", and has {name} unused" for name in sorted(report["unexpected_keys"])[:1])
@@ -155,16 +213,22 @@ class Pretrained:
                 f"{self.name} has no weights for {len(missing)} tensors, such as {min(missing)}{unused}.",
                 "Save it with `save_pretrained` of the model itself, and not of a compiled or wrapped one.",
             )
-        encoder.may_pad = ignores_padding(encoder)
-        return encoder, dtypes[table_of(encoder.model)]
 
     def table(self) -> Tensor:
         """On the host, in its precision on disk."""
+        if not self._commit and (alone := self._file(TABLE)):
+            return load_file(alone)["table"]
         if (self.name, self.revision) == BYTE_LEVEL:
-            with _explained(self.name):
+            with explained(self.name):
                 return byte_level_table()
         encoder, dtype = self.encoder(None, torch.device("cpu"))
         return table_of(encoder.model).detach().to(dtype)
+
+    def folder(self) -> Path:
+        """Itself, or what has been fetched of it."""
+        config = self._file("config.json")
+        assert config
+        return config.parent
 
     @property
     def _commit(self) -> str | None:
@@ -176,7 +240,7 @@ class Pretrained:
         options |= {"revision": self._commit, "trust_remote_code": self.trust_remote_code}
         if "+" in self.revision and auto_class is not AutoConfig:  # which may have its code in yet another place
             options["config"] = self._load(AutoConfig)
-        with _explained(self.name, self.trust_remote_code):
+        with explained(self.name, self.trust_remote_code):
             return auto_class.from_pretrained(self.name, **options, **self._pinned(auto_class.__name__))
 
     def _file(self, name: str) -> Path | None:
@@ -222,9 +286,9 @@ class Pretrained:
                 "torch.nn."
             ):
                 if not self.trust_remote_code:
-                    raise _untrusted(self.name)
+                    raise untrusted(self.name)
             elif kind not in _WITHOUT_WEIGHTS:
-                with _explained(self.name):
+                with explained(self.name):
                     if not self._file(f"{path}/model.safetensors"):
                         raise SemdecError(
                             f"the {kind} module of {self.name} has no safetensors, and semdec unpickles nothing.",
@@ -234,11 +298,13 @@ class Pretrained:
 
 def load_encoder(
     info: EncoderInfo, home: Place, trust_remote_code: bool, device: torch.device, needs_a: bool = True
-) -> FrozenEncoder:
+) -> Any:
     """The encoder that the shard set or model folder `home` records."""
     pretrained = Pretrained.recorded(info, home, trust_remote_code)
-    if info.pooling == "sentence-transformers":
-        encoder: FrozenEncoder = pretrained.sentence_encoder(info.prefix or "", device)
+    if info.media:
+        encoder: Backbone = pretrained.media_encoder(info.media, info.pooling, device)
+    elif info.pooling == "sentence-transformers":
+        encoder = pretrained.sentence_encoder(info.prefix or "", device)
     else:
         encoder, _ = pretrained.encoder(info.pooling, device)
     if info.layer is not None:
@@ -265,51 +331,5 @@ def _latest(name: str, file: str = "config.json") -> str:
     """A hub repository's commit."""
     from transformers.utils import cached_file
 
-    with _explained(name):
+    with explained(name):
         return Path(cached_file(name, file)).parents[file.count("/")].name
-
-
-def _untrusted(name: str) -> SemdecError:
-    return SemdecError(
-        f"the encoder {name} comes with Python code of its own.",
-        "Read that code, then pass --trust_remote_code (in Python, trust_remote_code=True) to run it.",
-    )
-
-
-@contextmanager
-def _explained(name: str, runs_remote_code: bool = False) -> Iterator[None]:
-    """Keep transformers quiet but for its downloads, and turn its failures into short errors."""
-    import transformers
-    from huggingface_hub.utils import enable_progress_bars
-
-    settings = transformers.utils.logging
-    verbosity, bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
-    settings.set_verbosity_error()
-    if bars:
-        settings.disable_progress_bar()
-        enable_progress_bars()  # the hub's, which went off with those of transformers
-    try:
-        yield
-    except SemdecError:
-        raise
-    except Exception as error:  # a model's own code can raise anything
-        if "trust_remote_code" in str(error) and not runs_remote_code:
-            raise _untrusted(name) from error
-        remedy = "Check its name, the network and your hub login, or name a folder with safetensors weights."
-        if "tiktoken` file" in str(error) or "sentencepiece" in str(error).lower():  # transformers tries both
-            cause = f"cannot read the tokenizer of {name}, which is in a .model file."
-            raise SemdecError(cause, "Run `pip install sentencepiece protobuf`.") from error
-        if "safetensors" in str(error) and isinstance(error, OSError):
-            remedy = (
-                "semdec unpickles nothing. If you trust its .bin file, convert it: load the model and its tokenizer\n"
-                "with transformers, and call `save_pretrained` of both on a new folder."
-            )
-        elif runs_remote_code and not isinstance(error, OSError) and not transformers.__version__.startswith("4."):
-            remedy = (
-                "Its code may need transformers 4. Install semdec's extra [semantic-lite], or 'transformers==4.57.*'."
-            )
-        raise SemdecError(f"cannot load the encoder {name}: {summary(error)}.", remedy) from error
-    finally:
-        settings.set_verbosity(verbosity)
-        if bars:
-            settings.enable_progress_bar()

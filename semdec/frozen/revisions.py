@@ -8,6 +8,9 @@ import xxhash
 
 from semdec.errors import SemdecError, summary
 
+ORIGIN = "origin.txt"
+"""In an exported copy of a model: the hash of the copy, and the revision that it is a copy of."""
+
 
 def adapter_of(folder: Path) -> Path | None:
     return path if folder.is_absolute() and (path := folder / "adapter_config.json").is_file() else None
@@ -15,11 +18,16 @@ def adapter_of(folder: Path) -> Path | None:
 
 def folder_revisions(folder: Path, commit_of: Callable[[str], str]) -> list[str]:
     """Each covers more than the one before, and a stored set may have any: the weights and the code, then an adapter's
-    base, then the settings and modules of sentence-transformers."""
+    base, then the settings and modules of sentence-transformers. Last is that of a whole copy's original."""
     found = _of_weights(folder.absolute(), commit_of)
     if (folder / "modules.json").is_file():
         found.append(_hashed(folder, "*.json", "*.jinja", "[0-9]*_*/*.json", "[0-9]*_*/*.safetensors", first=found[-1]))
-    return found
+    origin = (folder / ORIGIN).read_text(errors="replace").split() if (folder / ORIGIN).is_file() else []
+    return found + origin[1:2] if origin[:1] == found[-1:] else found
+
+
+def mark_as_copy(folder: Path, revision: str) -> None:
+    (folder / ORIGIN).write_text(f"{folder_revisions(folder, str)[-1]} {revision}\n")
 
 
 def _of_weights(folder: Path, commit_of: Callable[[str], str]) -> list[str]:

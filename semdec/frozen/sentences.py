@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from semdec.frozen.source import FrozenEncoder, takes
+from semdec.frozen.backbone import takes
+from semdec.frozen.source import FrozenEncoder
 from semdec.frozen.tokens import Tokenized
 from semdec.shards.samples import ID
 

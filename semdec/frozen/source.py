@@ -1,28 +1,24 @@
-"""The source: what makes a problem's Data A and Data B. It is a tokenizer, a frozen encoder, a layer and a pooling."""
+"""What makes a text's Data A and Data B: a tokenizer, a frozen encoder, a layer and a pooling."""
 
 import inspect
-import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from semdec.device.kernels import fast_kernels
 from semdec.device.packed import Packed, slots_of, starts_of, to_device
 from semdec.errors import SemdecError, summary
+from semdec.frozen.backbone import CPU_SLOTS, GPU_SLOTS, ONE_AT_A_TIME, Backbone, takes
 from semdec.frozen.tokens import PlainTokenizer, Tokenized, Tokenizers
 from semdec.frozen.vocabulary import table_of
 from semdec.settings.run import Pooling
 from semdec.shards.manifest import EncoderInfo, EncoderShape, Signal, TextFormat
 from semdec.shards.samples import ID
-
-_CPU_SLOTS, _GPU_SLOTS = 2048, 32768  # padded tokens in one pass
-_ONE_AT_A_TIME = threading.Lock()  # each call hooks a model that threads may share, and its own code may keep state
 
 
 class SourceTokenizer:
@@ -57,8 +53,8 @@ class SourceTokenizer:
         return "\n\n".join(turns[bisect_left(range(len(turns) - 1), True, key=fits) :])
 
 
-class FrozenEncoder:
-    """One backbone pass gives both. Not an `nn.Module`, so no parent can train it, save it or switch on its dropout.
+class FrozenEncoder(Backbone):
+    """Reads ids. One backbone pass gives both Data A and Data B.
 
     A model with `backbone.embedding` has Semantic-Lite-2's interface: it returns Data A itself.
     For any other Hugging Face text model, Data A is the last hidden state, pooled and normalized.
@@ -67,20 +63,18 @@ class FrozenEncoder:
     def __init__(self, model: Any, pooling: Pooling | None = None) -> None:
         if getattr(model.config, "is_encoder_decoder", False):
             model = model.get_encoder()
-        self.model = model.requires_grad_(False).eval()
-        pools_itself = hasattr(getattr(model, "backbone", None), "embedding")
-        self.pooling: Pooling | None = None if pools_itself else pooling or "mean"
-        self._backbone = model.backbone if pools_itself else model
-        self._options = {"use_cache": False} if takes(self._backbone, "use_cache") else {}
+        if hasattr(getattr(model, "backbone", None), "embedding"):
+            super().__init__(model, model.backbone, None)
+        else:
+            super().__init__(model, model, pooling or "mean")
         kinds = {parameter.kind for parameter in inspect.signature(model.forward).parameters.values()}
         self._masks = takes(model, "attention_mask") or inspect.Parameter.VAR_KEYWORD in kinds
-        self.layer: int | None = None
         self.may_pad = True
         """If not, only texts of one length share a pass."""
 
     @property
-    def device(self) -> torch.device:
-        return next(self.model.parameters()).device
+    def dtype(self) -> torch.dtype:
+        return table_of(self.model).dtype
 
     @torch.no_grad()
     def padded(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,43 +88,11 @@ class FrozenEncoder:
             )
         return self._data_a(result, output.last_hidden_state, attention_mask), b
 
-    def take_b_from(self, layer: int) -> int:
-        """From transformers' `hidden_states[layer]`. Returns how many layers come after it."""
-        if takes(self._backbone, "output_hidden_states") or takes(self._backbone, "kwargs"):
-            self._options["output_hidden_states"] = True
-        if not (count := len(self._hidden_states())):
-            raise SemdecError("the encoder does not give its hidden states.", "Leave out --layer.")
-        if not -count <= layer < count:
-            raise SemdecError(
-                f"--layer is {layer}, and the encoder has {count - 1} layers.",
-                f"Pass one from 0, which is the embeddings, to {count - 1}, or from -1 down to {-count}.",
-            )
-        self.layer = layer % count
-        return count - 1 - self.layer
-
-    def drop_later_layers(self) -> None:
-        """Stop computing after Data B, which spoils Data A. One more layer stays, since the last state gets a norm."""
-        if self.layer is None:
-            return
-        states = self._hidden_states()
-        lists = (m for m in self._backbone.modules() if isinstance(m, nn.ModuleList) and len(m) == len(states) - 1)
-        if (layers := next(lists, None)) is None:
-            return
-        later = list(layers[self.layer + 1 :])
-        del layers[self.layer + 1 :]
-        with suppress(Exception):  # a model's own code may count on all its layers
-            if torch.equal(self._hidden_states()[self.layer], states[self.layer]):
-                return
-        layers.extend(later)
-
     def __call__(self, source: Packed, with_b: bool = True) -> tuple[Tensor, Packed]:
-        """Data A (B, A) and packed Data B in fp32, on the encoder's device, for ids on the host.
-
-        Without B, that has a width of 0.
-        """
+        """For ids on the host."""
         device, starts = self.device, starts_of(source.lengths)
         a_parts, b_parts, samples, rows = [], [], [], []
-        max_slots = _CPU_SLOTS if device.type == "cpu" else _GPU_SLOTS
+        max_slots = CPU_SLOTS if device.type == "cpu" else GPU_SLOTS
         for group in _similar_lengths(source.lengths, max_slots, 0.75 if self.may_pad else 1):
             slots, real = slots_of(starts[group], source.lengths[group])
             ids, mask = to_device(source.values[slots].long(), device), to_device(real.astype(int), device)
@@ -158,7 +120,7 @@ class FrozenEncoder:
 
     def _run(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Any, Any]:
         """The model's output, and its backbone's."""
-        with _ONE_AT_A_TIME, fast_kernels():
+        with ONE_AT_A_TIME, fast_kernels():
             return self._forward({"input_ids": input_ids} | ({"attention_mask": attention_mask} if self._masks else {}))
 
     def _forward(self, inputs: dict[str, Tensor]) -> tuple[Any, Any]:
@@ -188,20 +150,16 @@ def measure_features(encoder: FrozenEncoder, tokens: int) -> tuple[Signal, Signa
     last = min(tokens, len(table_of(encoder.model))) - 1
     ids = torch.linspace(0, last, 128, device=encoder.device).long().view(8, 16)
     a, b = encoder.padded(ids, torch.ones_like(ids))
-    return _measure(a), _measure(b)
+    return signal_of(a), signal_of(b)
 
 
 def shape_of(a: Signal, b: Signal, table: Tensor, tokens: int) -> EncoderShape:
     """Only the first `tokens` rows of the table are measured: the others may never have been trained."""
     known = table[:tokens]
-    return EncoderShape(a, b, _measure(known[:: 1 + len(known) // 4096]), len(table))
+    return EncoderShape(a, b, signal_of(known[:: 1 + len(known) // 4096]), len(table))
 
 
-def takes(module: nn.Module, argument: str) -> bool:
-    return argument in inspect.signature(module.forward).parameters
-
-
-def _measure(values: Tensor) -> Signal:
+def signal_of(values: Tensor) -> Signal:
     return Signal.of(values.shape[-1], float(values.float().square().mean().sqrt()) or 1)
 
 

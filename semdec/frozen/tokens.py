@@ -82,7 +82,7 @@ class Tokenizers:
 
 
 def _files_of(encoder: EncoderInfo) -> tuple[str, ...]:
-    return TOKENIZER_FILES if encoder.vocabulary and not encoder.is_own else TOKENIZER_FILES[:2]
+    return TOKENIZER_FILES if encoder.vocabulary and encoder.reads_text else TOKENIZER_FILES[:2]
 
 
 def _without_extras(tokenizer: Tokenizer) -> Tokenizer:

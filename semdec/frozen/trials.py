@@ -1,4 +1,4 @@
-"""Trying an encoder on a few ids, to learn what no list of architectures could say."""
+"""Trying an encoder on a few made-up inputs, to learn what no list of architectures could say."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -11,7 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from semdec.device.packed import Packed
 from semdec.errors import SemdecError
-from semdec.frozen.source import FrozenEncoder, takes
+from semdec.frozen.backbone import Backbone, takes
+from semdec.frozen.media import MediaEncoder
+from semdec.frozen.source import FrozenEncoder
 from semdec.frozen.vocabulary import table_of
 
 _IDS = np.array([5, 11, 7, 13, 6, 12, 9, 4, 10, 8, 14, 3])
@@ -37,22 +39,33 @@ def text_part(model: Any, as_encoder: Callable[[nn.Module], FrozenEncoder]) -> F
 
 
 @torch.no_grad()
-def needs_any(encoder: FrozenEncoder, weights: Collection[nn.Parameter]) -> bool:
+def needs_any(encoder: FrozenEncoder | MediaEncoder, weights: Collection[nn.Parameter]) -> bool:
     """Whether its features depend on these weights. They are left as NaN, so no later use of one can pass."""
     for weight in weights:
         weight.fill_(torch.nan)
-    return bool(weights) and not _features(encoder, [_IDS]).isfinite().all()
+    made_up = [encoder.made_up()] if isinstance(encoder, MediaEncoder) else Packed.of([_IDS])
+    return bool(weights) and not _features(encoder, made_up).isfinite().all()
 
 
 def ignores_padding(encoder: FrozenEncoder) -> bool:
     """Whether a text has the same features alone as beside a longer one."""
-    alone, beside = _features(encoder, [_IDS[:9]]), _features(encoder, [_IDS[:9], _IDS])
-    tolerance = 1e-4 if table_of(encoder.model).dtype == torch.float32 else 3e-2
-    return bool((alone - beside).norm() <= tolerance * alone.norm())
+    return _is_unmoved(encoder, Packed.of([_IDS[:9]]), Packed.of([_IDS[:9], _IDS]))
 
 
-def holds_in_fp16(encoder: FrozenEncoder, sources: Packed) -> bool:
-    """Whether its products in fp16 move no channel of these texts' features by much of that channel's spread."""
+def ignores_batch(encoder: MediaEncoder) -> bool:
+    """Whether an input has the same features alone as in a pass with another."""
+    own = encoder.made_up()
+    return _is_unmoved(encoder, [own], [encoder.made_up(seed=1), encoder.made_up(seed=2), own], at=2)
+
+
+def _is_unmoved(encoder: Backbone, alone: Any, among: Any, at: int = 0) -> bool:
+    first, second = _features(encoder, alone), _features(encoder, among, at)
+    is_exact = encoder.dtype == torch.float32 and (encoder.device.type == "cpu" or isinstance(alone, Packed))
+    return bool((first - second).norm() <= (1e-4 if is_exact else 3e-2) * first.norm())  # cuDNN convolves in TF32
+
+
+def holds_in_fp16(encoder: Backbone, sources: Any) -> bool:
+    """Whether its products in fp16 move no channel of these problems' features by much of that channel's spread."""
     a, b = encoder(sources)
     try:
         with torch.autocast(encoder.device.type, torch.float16):
@@ -87,7 +100,7 @@ def _reads_ids(module: nn.Module) -> bool:
     return hasattr(module, "config") and takes(module, "input_ids")
 
 
-def _features(encoder: FrozenEncoder, texts: list[np.ndarray]) -> Tensor:
-    """The first text's Data A and Data B, end to end."""
-    a, b = encoder(Packed.of(texts))
-    return torch.cat([a[0], b.values[: len(texts[0])].flatten()])
+def _features(encoder: Backbone, source: Any, at: int = 0) -> Tensor:
+    """One problem's Data A and Data B, end to end."""
+    a, b = encoder(source)
+    return torch.cat([a[at], b.values.split(b.lengths.tolist())[at].flatten()])

@@ -1,9 +1,10 @@
-"""What callers hand to a trained model, checked: texts, features and batch sizes."""
+"""What callers hand to a trained model, checked: texts, files, features and batch sizes."""
 
 import logging
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,19 @@ import numpy as np
 from semdec.errors import SemdecError, check_text
 from semdec.frozen.tokens import Tokenized
 from semdec.inputs.features import OwnFeatures, as_array
+from semdec.inputs.media import Media
 from semdec.inputs.rows import stripped
 from semdec.settings.run import ModelConfig
 from semdec.settings.using import as_number
 from semdec.shards.channels import SAME_LENGTH
-from semdec.shards.manifest import EncoderInfo
+from semdec.shards.manifest import NOUNS, EncoderInfo, MediaKind
 from semdec.terminal import progress_bar
 
 log = logging.getLogger("semdec")
 
 Texts = str | Iterable[str]
+Given = Any
+"""One problem or several: texts or, for a model that reads them, paths, PIL images, or pairs of samples and a rate."""
 _FAR = 2.5  # times the usual length, or that much shorter. A gain tells that length only to within a factor of 1.4
 
 Origin = tuple[list, int]
@@ -43,6 +47,22 @@ def listed(texts: Texts, kind: str = "problem", strip: bool = True) -> list[str]
             raise SemdecError(f"{kind} {number} is {reprlib.repr(text)}.", remedy)
         check_text(text, f"{kind} {number}")
     return [stripped(text) for text in found] if strip else found
+
+
+def listed_media(given: Given, kind: MediaKind) -> list[Media]:
+    if hasattr(given, "columns") or hasattr(given, "column_names"):
+        raise SemdecError(f"the problems are a {type(given).__name__}.", "Give a list, or one column.")
+    is_pair = isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[1], int | float | np.number)
+    is_array = getattr(getattr(given, "dtype", None), "kind", "f") not in "OUT" and 0 < getattr(given, "ndim", 0) < 4
+    is_one = is_pair or is_array or isinstance(given, str | bytes | Mapping) or not np.iterable(given)
+    found = []
+    for number, item in enumerate([given] if is_one else given, 1):
+        if not (media := item if isinstance(item, Media) else Media.of(item, kind, Path(), f"problem {number}")):
+            raise SemdecError(f"problem {number} is empty.", "Leave it out.")
+        if media.kind != kind:
+            raise SemdecError(f"{media} is {NOUNS[media.kind]}, and the model reads {NOUNS[kind]}.", "Leave it out.")
+        found.append(media)
+    return found
 
 
 def checked(texts: list[str], tokenized: list[Tokenized], kind: str, places: Sequence[str] = ()) -> list[np.ndarray]:
@@ -101,12 +121,12 @@ def listed_features(
         raise SemdecError(f"there are {len(all_a)} of Data A and {len(all_b)} of Data B.", "Give as many of each.")
     vectors = _arrays(all_a, 1, "Data A", encoder.shape.a.width)
     matrices = _arrays(all_b, 2, "Data B", encoder.shape.b.width)
-    is_normalized = encoder.pooling and not encoder.is_own
+    is_normalized = encoder.pooling and encoder.reads_text
     if a_length := 1.0 if is_normalized else lengths[0]:
         vectors = [_at_length(x, a_length) for x in vectors]
     if lengths[1] and encoder.is_own:
         matrices = [_at_length(x, lengths[1]) for x in matrices]
-    if model.uses_a:
+    if model.uses_a and (a_length or not encoder.media):  # whose gain is from noise
         _check_scale(vectors, "Data A", a_length or encoder.shape.a.usual_length)
     if model.uses_b and encoder.is_own:  # an encoder's gain is from made-up ids, and says less about its Data B
         _check_scale(matrices, "Data B", encoder.shape.b.usual_length)

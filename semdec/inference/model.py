@@ -1,4 +1,4 @@
-"""Using a trained model: writing answers from texts or features, scoring them, and embedding texts."""
+"""Using a trained model: writing answers from texts, files or features, scoring them, and embedding both."""
 
 import secrets
 import sys
@@ -15,7 +15,7 @@ from torch import Tensor
 from semdec.cluster.world import local_device
 from semdec.errors import SemdecError
 from semdec.inference.answers import Answer, AnswerReader, answer_seeds
-from semdec.inference.arguments import Texts, checked, listed, spans, stops_and_starts
+from semdec.inference.arguments import Given, Texts, checked, listed, spans, stops_and_starts
 from semdec.inference.reading import ProblemReader, Problems
 from semdec.inference.writer import Request, Writer
 from semdec.models.aligner import Aligner
@@ -41,7 +41,7 @@ class TrainedModel:
 
     def generate(
         self,
-        problems: Texts,
+        problems: Given,
         *,
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
@@ -55,16 +55,17 @@ class TrainedModel:
     ) -> list[Answer]:
         """`num_answers` for the first problem, then as many for the next: samples, or the best beams in order.
 
+        A model of sound takes paths or pairs of samples and their rate, and one of pictures paths or PIL images.
         Temperature 0 with one beam is greedy. The default limit is the model's longest target.
         Without a `seed`, each call draws new samples. A solution ends before the first `stop` text that it has.
         An answer begins with `start`, which is one text for all problems or one for each.
         """
         decoding = Decoding(max_new_tokens, temperature, top_p, seed_or_random(seed), beams, num_answers)
-        return self._write(self._reader.of_texts(problems), decoding, batch_size, stop, start)
+        return self._write(self._reader.of(problems), decoding, batch_size, stop, start)
 
     def stream(
         self,
-        problem: str,
+        problem: Given,
         *,
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
@@ -74,13 +75,13 @@ class TrainedModel:
         start: str | None = None,
     ) -> Iterator[str]:
         """One greedy or sampled answer, in pieces as it is written. They add up to `str()` of `generate`'s answer."""
-        if not isinstance(problem, str):
+        if not isinstance(problem, str) and not self._reader.kind:
             raise SemdecError(f"the problem is a {type(problem).__name__}.", "Give one text.")
         decoding = Decoding(max_new_tokens, temperature, top_p, seed_or_random(seed))
-        return self._stream(self._reader.of_texts(problem), decoding, stop, start)
+        return self._stream(self._reader.of([problem]), decoding, stop, start)
 
-    def encode(self, texts: Texts, *, batch_size: int = 32) -> tuple[Tensor, list[Tensor]]:
-        """Data A (N, A), and each text's Data B (L, H), in fp32 on the CPU, as the decoder is given them."""
+    def encode(self, texts: Given, *, batch_size: int = 32) -> tuple[Tensor, list[Tensor]]:
+        """Data A (N, A), and each problem's Data B (L, H), in fp32 on the CPU, as the decoder is given them."""
         return self._reader.encode(texts, batch_size)
 
     def decode(
@@ -105,20 +106,21 @@ class TrainedModel:
         decoding = Decoding(max_new_tokens, temperature, top_p, seed_or_random(seed), beams, num_answers)
         return self._write(self._reader.of_features(a, b), decoding, batch_size, stop, start)
 
-    def score(self, problems: Texts, solutions: Texts, *, batch_size: int = 32) -> list[float]:
+    def score(self, problems: Given, solutions: Texts, *, batch_size: int = 32) -> list[float]:
         """The log-probability, in nats, that each problem's whole answer is this solution, with no thinking."""
-        return self._score(self._reader.of_texts(problems), solutions, batch_size)
+        return self._score(self._reader.of(problems), solutions, batch_size)
 
     def score_features(self, solutions: Texts, a: Any, b: Any = None, *, batch_size: int = 32) -> list[float]:
         """`score` with features in place of the problems, as `decode` takes them."""
         return self._score(self._reader.of_features(a, b), solutions, batch_size)
 
-    def embed_problems(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
+    def embed_problems(self, texts: Given, *, batch_size: int = 32) -> Tensor:
         """Unit vectors (N, E) on the CPU: where the predictor expects each problem's solution."""
-        aligner, (sources, _) = self._required_aligner(), self._reader.tokenized(listed(texts))
+        aligner, problems = self._required_aligner(), self._reader.of(texts)
         vectors = [torch.empty(0, aligner.config.embed_dim)]
-        for span in spans(len(sources), batch_size, "Embedding"):
-            vectors.append(aligner.predict(self._reader.projected(sources[span])).cpu())
+        numbers = list(range(len(problems.hashes)))
+        for span in spans(len(numbers), batch_size, "Embedding"):
+            vectors.append(aligner.predict(problems.projected(numbers[span])).cpu())
         return torch.cat(vectors)
 
     def embed_solutions(self, texts: Texts, *, batch_size: int = 32) -> Tensor:

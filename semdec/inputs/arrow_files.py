@@ -1,5 +1,6 @@
 """Rows from Parquet files and from data sets, which are both read through Arrow."""
 
+import json
 import re
 import shutil
 import tempfile
@@ -11,7 +12,7 @@ import pyarrow
 import pyarrow.parquet
 
 from semdec.errors import SemdecError, quoted, summary
-from semdec.inputs.columns import Columns, paths_of, plain, require
+from semdec.inputs.columns import MEDIA_ROLES, Columns, paths_of, plain, require
 from semdec.inputs.rows import Row, read_rows
 from semdec.inputs.text_files import COMPRESSIONS, READ_ERRORS, open_bytes
 
@@ -76,13 +77,17 @@ def _arrow_rows(
     schema: Any, batches: Callable[[list[str], int], Iterable[Any]], columns: Columns, name: str
 ) -> Iterator[Row]:
     """Only the columns in use are read."""
-    choices = require(schema.names, columns, name).values()
-    used = sorted({path[0] for choice in choices for path in paths_of(choice, schema.names, name) if path})
+    chosen = require(schema.names, columns, name)
+    has_media = bool(chosen.keys() & MEDIA_ROLES)
+    labels = _class_names(schema) if has_media else {}
+    used = sorted({path[0] for choice in chosen.values() for path in paths_of(choice, schema.names, name) if path})
     others = [field.name for field in schema if field.name not in used and "string" in str(field.type)]
     arrays = {plain(path[0]) for name in columns.features.values() for path in paths_of(name, used, name) if path}
 
     def values(batch: Any, name: str) -> Iterable[Any]:
         column = batch[name]
+        if name in labels:
+            return map(labels[name].get, column.to_pylist())
         if plain(name) in arrays and not pyarrow.types.is_struct(
             column.type
         ):  # as Python's floats, they would take ten times the memory and the time
@@ -90,10 +95,17 @@ def _arrow_rows(
         is_single = column.type == pyarrow.float32()  # widened as it is, 0.1 would become 0.10000000149
         return (column.cast("string").cast("double") if is_single else column).to_pylist()
 
-    some = batches(used, 16 if columns.data_b else 1024)
+    some = batches(used, 16 if columns.data_b or has_media else 1024)
     rows = (row for batch in some for row in zip(*(values(batch, column) for column in used), strict=True))
     records = ((f"{name}, row {number}", dict(zip(used, row, strict=True))) for number, row in enumerate(rows, 1))
     return read_rows(records, columns, name, others)
+
+
+def _class_names(schema: Any) -> dict[str, dict[int, str]]:
+    """For each column that `datasets` has marked as a `ClassLabel`, what its numbers stand for."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    kinds = ((name, kind) for name, kind in features.items() if isinstance(kind, dict))
+    return {name: dict(enumerate(kind["names"])) for name, kind in kinds if kind.get("_type") == "ClassLabel"}
 
 
 def _numpy_cells(column: Any) -> Iterable[Any]:

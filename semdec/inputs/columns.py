@@ -4,7 +4,7 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import chain
 
 import numpy as np
@@ -24,6 +24,10 @@ USUAL_NAMES = {
     "thinking": ("reasoning", "reasoning_content", "rationale"),
     "solution": ("answer", "response", "output", "completion"),
 }
+MEDIA_ROLES = "audio", "image", "file_name"
+"""Each is also the column that is taken for it unasked. A `file_name` is either kind, as its suffix says."""
+_TEXTS_OF_MEDIA = "solution", "transcription", "transcript", "sentence", "caption", "captions", "text", "label"
+_SPLIT_WORDS = {"train": {"train", "training"}, "test": {"test"}, "val": {"val", "valid", "validation", "dev", "eval"}}
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,18 @@ class Columns:
     """The answer that the decoder writes and the Y-Encoder embeds."""
     messages: str | None = None
     """A conversation, in place of the problem and the solution."""
+    audio: str | None = None
+    """Recordings, in place of the problem: paths, or the Audio cells of a data set."""
+    image: str | None = None
+    """Pictures, in the same way."""
     data_a: str | None = None
     """Your own Data A: a list of numbers, a .npy file's path, or numbered columns as e*."""
     data_b: str | None = None
     """Your own Data B: the same, with a vector for each token or frame."""
+    keep: str | None = None
+    """Columns to store with each sample, as a+b, for eval's --samples and --by."""
+    group: str | None = None
+    """A column such as the speaker. Rows with one value are held out together, and it is kept."""
     needs_solution: bool = field(default=True, metadata=NO_FLAG)
     """False where problems are only to be answered."""
     among_others: bool = field(default=False, metadata=NO_FLAG)
@@ -50,6 +62,13 @@ class Columns:
     """Whether Data A comes from a .npy file beside the texts."""
     in_fp32: bool = field(default=False, metadata=NO_FLAG)
     """Whether features will be stored so, which tells more rows apart."""
+
+    def __post_init__(self) -> None:
+        problems = [*self.media, *list(self.features)[:1], *["messages"] * bool(self.messages and self.media)]
+        if len(problems) > 1:
+            raise SemdecError(
+                f"--columns.{problems[0]} and --columns.{problems[1]} both stand for the problem.", "Pass one of them."
+            )
 
     @property
     def stored_as(self) -> np.dtype:
@@ -63,7 +82,24 @@ class Columns:
     @property
     def features(self) -> dict[str, str]:
         """The columns of a user's own features, by role."""
-        return {role: name for role in ("data_a", "data_b") if (name := getattr(self, role))}
+        return self._given("data_a", "data_b")
+
+    @property
+    def media(self) -> dict[str, str]:
+        return self._given("audio", "image")
+
+    @property
+    def kept(self) -> dict[str, str]:
+        return self._given("keep", "group")
+
+    def _given(self, *roles: str) -> dict[str, str]:
+        return {role: name for role in roles if (name := getattr(self, role))}
+
+
+def split_named(name: str, whole: bool = False) -> str | None:
+    """The split that a word of a file's or a folder's name tells, or that the `whole` of it does."""
+    words = {name.lower()} if whole else set(re.findall("[a-z]+", name.lower()))
+    return next((split for split, its in _SPLIT_WORDS.items() if words & its), None)
 
 
 def plain(name: str) -> str:
@@ -105,7 +141,9 @@ def choose(names: Iterable[str], columns: Columns) -> dict[str, str]:
     """Each role's choice of columns. Where no layout fits, some of them are `missing`."""
     has = set(map(plain, names))
     given = {role: name for role in ("problem", "solution") if (name := getattr(columns, role))}
-    if conversation := _conversation(has, given, columns):
+    if media := _media(has, given, columns):
+        chosen = media | given
+    elif conversation := _conversation(has, given, columns):
         chosen = {"messages": conversation}
     else:
         needed = {"problem", "solution"} if columns.needs_solution else {"problem"}
@@ -123,7 +161,19 @@ def choose(names: Iterable[str], columns: Columns) -> dict[str, str]:
     taken = set(map(plain, chosen.values()))
     found = next((name for name in usual if name in has - taken), None) if columns.needs_solution else None
     thinking = found if columns.thinking is None else columns.thinking
-    return chosen | ({"thinking": thinking} if thinking else {}) | columns.features
+    return chosen | ({"thinking": thinking} if thinking else {}) | columns.features | columns.kept
+
+
+def _media(has: set[str], given: dict[str, str], columns: Columns) -> dict[str, str]:
+    """The column of recordings or pictures, and that of their texts. Empty if the problems are something else."""
+    has_text = columns.messages or "problem" in given or has & {"problem", *USUAL_NAMES["problem"]}
+    found = {} if has_text or columns.has_features else {role: role for role in MEDIA_ROLES if role in has}
+    media = columns.media or dict(list(found.items())[:1])
+    if not media or not columns.needs_solution:
+        return media
+    others = has - {"", *(plain(part) for name in (media | columns.kept).values() for part in name.split("+"))}
+    usual = (name for name in _TEXTS_OF_MEDIA if name in others)
+    return media | {"solution": next(usual, min(others) if len(others) == 1 else "text")}
 
 
 def _conversation(has: set[str], given: dict[str, str], columns: Columns) -> str | None:
@@ -161,12 +211,14 @@ def require(names: Iterable[str], columns: Columns, where: str, hint: str = "") 
         guesses["problem"] = "+".join([problem, *more] if plain(problem) == "instruction" else [*more, problem])
     if columns.has_features:
         guesses["solution"] = guesses["solution"] or spelled.get("text")
-    roles = [role for role in ("problem", "thinking", "solution", "messages", *columns.features) if role in absent]
+    roles = sorted(absent, key=[field.name for field in fields(Columns)].index)
     if guesses["thinking"] and "thinking" not in chosen and columns.thinking is None:
         roles.insert(1, "thinking")
     flags = (f"--columns.{role} {shlex.quote(guesses.get(role) or 'NAME')}" for role in roles)
     has = ", ".join(ascii(name[:40])[1:-1] if not name.isprintable() else name[:40] for name in names[:20])
     remedy = f"Pass {' '.join(flags)}.\nA name may be a path (a.b), or several joined (a+b).{hint}"
+    if "problem" in absent and not guesses["problem"]:
+        remedy += "\nFor sound or pictures, pass --columns.audio or --columns.image in place of the problem."
     if columns.among_others:
         remedy += "\nFlags hold for all files. Build one with other columns by itself, with --like the others' set"
         remedy += " (and --val_fraction 1, for validation)."

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from semdec.errors import SemdecError
-from semdec.inputs.columns import USUAL_NAMES, Columns, choose, missing, paths_of, plain, require
+from semdec.inputs.columns import MEDIA_ROLES, USUAL_NAMES, Columns, choose, missing, paths_of, plain, require
 from semdec.inputs.rows import Record, Row, read_rows
 from semdec.inputs.text_files import MAX_LINE_CHARACTERS, lines_of
 
@@ -94,7 +94,8 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 def _numbered(path: Path, columns: Columns) -> tuple[int, str, list[str]] | None:
     """The same as `_find_header` for a file with none, whose columns the flags give by their numbers from 1."""
-    given = [columns.problem, columns.thinking, columns.solution, columns.messages, *columns.features.values()]
+    given = [columns.problem, columns.thinking, columns.solution, columns.messages]
+    given += (columns.features | columns.media | columns.kept).values()
     parts = [part for choice in given if choice for part in choice.split("+")]
     if not parts or not all(part.isdecimal() for part in parts):
         return None
@@ -128,8 +129,9 @@ def _find_header(path: Path, columns: Columns) -> tuple[int, str, list[str]]:
                 if cells := _trimmed(cells):
                     chosen = choose(cells, columns)
                     found = chosen.keys() - missing(chosen, set(cells), str(path))
+                    wanted = {"problem", "solution", *MEDIA_ROLES, *columns.features}
                     # A conversation counts for more than one of the two columns, and less than both.
-                    named = len(found & {"problem", "solution", *columns.features}) + 1.5 * ("messages" in found)
+                    named = len(found & wanted) + 1.5 * ("messages" in found)
                     candidates.append(((-named, len(cells) == 1, reader.line_num), (reader.line_num, delimiter, cells)))
     if not candidates:
         raise SemdecError(f"{path} has no rows.", "Name a file with problems and solutions in it.")

@@ -72,5 +72,6 @@ def _saved(start: bytes, rest: Any, columns: Columns, cleanup: ExitStack) -> Pat
     with path.open("wb") as file:
         file.write(start)
         shutil.copyfileobj(rest, file)
-    is_table = any([columns.problem, columns.solution, columns.messages, columns.features]) or has_header(path, columns)
+    is_named = any([columns.problem, columns.solution, columns.messages, columns.features, columns.media])
+    is_table = is_named or has_header(path, columns)
     return path.rename(path.with_suffix(".jsonl" if starts_as_json(path) else ".csv" if is_table else ".txt"))

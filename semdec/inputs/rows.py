@@ -6,7 +6,7 @@ import math
 import pathlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
@@ -15,8 +15,9 @@ import numpy as np
 
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.chat import Turn, is_conversation, read_turns
-from semdec.inputs.columns import Columns, Path, choose, missing, paths_of, plain, require
+from semdec.inputs.columns import MEDIA_ROLES, Columns, Path, choose, missing, paths_of, plain, require
 from semdec.inputs.features import OwnFeatures, names_a_file, read_cells
+from semdec.inputs.media import Media, kind_of
 from semdec.shards.samples import Text, text_hash
 
 MAX_TEXT_CHARACTERS = 1_000_000
@@ -54,10 +55,23 @@ class Row:
     note: str | None = None
     """The name of a count that it adds to."""
     features: OwnFeatures | None = None
+    media: Media | None = None
+    kept: dict[str, str] = field(default_factory=dict)
+    """The values of --columns.keep and --columns.group, by their columns' names."""
+    group: str = ""
+
+    @property
+    def stand_in(self) -> OwnFeatures | Media | None:
+        """What is the problem, if its text is not."""
+        return self.features or self.media
 
     @property
     def problem_hash(self) -> int:
-        return self.features.digest if self.features else text_hash(self.text.problem)
+        return self.stand_in.digest if self.stand_in else text_hash(self.text.problem)
+
+    def has_problem(self, columns: Columns) -> bool:
+        has_media = self.usage and self.usage.used[0][0] in MEDIA_ROLES
+        return bool(self.stand_in if columns.has_features or has_media else self.text.problem)
 
 
 def read_rows(records: Iterable[Record], columns: Columns, name: str, other_texts: Iterable[str] = ()) -> Iterator[Row]:
@@ -85,8 +99,10 @@ def read_rows(records: Iterable[Record], columns: Columns, name: str, other_text
             yield _text_row(columns_of_text, paths, usage, columns, where)
             continue
         features = _features(record, paths, folder, columns, where) if columns.features else None
+        media, (kept, group) = _media(record, paths, folder, where), _kept(record, paths, where)
         for number, solution in enumerate(_references(record, paths, where)):
-            row = replace(_row(record, paths, usage, columns, where, solution), features=features)
+            row = _row(record, paths, usage, columns, where, solution)
+            row = replace(row, features=features, media=media, kept=kept, group=group)
             yield replace(row, note="more_references") if number else row
 
 
@@ -130,6 +146,33 @@ def _features(
     if any(array is None for array in found.values()):
         return None
     return OwnFeatures(found.get("data_a"), found.get("data_b"), columns.stored_as, tuple(files))
+
+
+def _media(record: Mapping[str, Any], paths: dict[str, list[Path]], folder: pathlib.Path, where: str) -> Media | None:
+    if not (role := next((role for role in MEDIA_ROLES if paths.get(role)), None)):
+        return None
+    if len(paths[role]) > 1:
+        raise SemdecError(f"--columns.{role} names several columns.", "Name one.")
+    cell = _value(record, paths[role][0])
+    if role != "file_name":
+        return Media.of(cell, "audio" if role == "audio" else "image", folder, where)
+    if not (kind := kind_of(name := as_typed(cell, where))) and name:
+        raise SemdecError(
+            f"{where} names {name[:80]!r}, whose suffix is not that of a recording or a picture.",
+            "Pass --columns.audio file_name or --columns.image file_name. For text, pass --columns.problem.",
+        )
+    return kind and Media.of(name, kind, folder, where)
+
+
+def _kept(record: Mapping[str, Any], paths: dict[str, list[Path]], where: str) -> tuple[dict[str, str], str]:
+    """And the row's group, which does not depend on letter case."""
+
+    def values(role: str) -> dict[str, str]:
+        named = ((".".join(path), _value(record, path)) for path in paths.get(role, []))
+        return {plain(name): as_typed(value, f"{where}, column {name!r}") for name, value in named}
+
+    group = values("group")
+    return values("keep") | group, plain("\n".join(group.values()))
 
 
 def _row(

@@ -20,15 +20,19 @@ from semdec.inputs.in_memory import InMemory
 from semdec.inputs.json_files import read_json, starts_as_json
 from semdec.inputs.line_files import Pair, each_line, read_lines, read_pair, solution_lines
 from semdec.inputs.matrix_files import is_matrix, read_vectors, with_vectors
+from semdec.inputs.media import Media, kind_of
+from semdec.inputs.media_folders import MediaFolder, media_folders, read_labelled
 from semdec.inputs.rows import Row, read_rows
 from semdec.inputs.text_files import COMPRESSIONS
 from semdec.settings.run import HUB_ID
 from semdec.shards.manifest import LEDGER
+from semdec.shards.samples import Text, text_hash
 
 _NOT_DATA = "dataset_info.json", "dataset_infos.json"
 
-Input = Path | Pair | InMemory | str
-"""A file or a saved data set, two aligned files, a program's rows, or a data set as `OWNER/NAME[[:CONFIG]:SPLIT]`."""
+Input = Path | Pair | MediaFolder | InMemory | str
+"""A file or a saved data set, two aligned files, a folder of sound or pictures, a program's rows, or a data set as
+`OWNER/NAME[[:CONFIG]:SPLIT]`."""
 
 
 def find_inputs(source: str) -> list[Input]:
@@ -36,8 +40,9 @@ def find_inputs(source: str) -> list[Input]:
     path = Path(source)
     if (path / "dataset_dict.json").is_file() or all((path / f).is_file() for f in ("dataset_info.json", "state.json")):
         return [path]
-    if files := _files(path):
-        return [*files]
+    files = _files(path)
+    if found := (media_folders(path, files) if path.is_dir() else []) or files:
+        return [*found]
     if pair := Pair.named(source):
         return [Pair(pair.solutions, pair.problems) if is_matrix(pair.solutions) else pair]
     if (
@@ -65,6 +70,8 @@ def read_input(found: Input, columns: Columns) -> Iterator[Row]:
         )
     if isinstance(found, Pair):
         return read_pair(found)
+    if isinstance(found, MediaFolder):
+        return filter(found.owns, read_input(found.table, columns)) if found.table else read_labelled(found, columns)
     if isinstance(found, InMemory) and found.is_arrow:
         return data_set_rows(found.rows, columns, found.name)
     if isinstance(found, InMemory):
@@ -75,6 +82,8 @@ def read_input(found: Input, columns: Columns) -> Iterator[Row]:
         return read_saved_data_set(found, columns)
     if _is_lines(found):
         return read_lines(found, columns)
+    if kind_of(found):
+        raise SemdecError(f"{found} has no text.", "Name its folder, with a metadata.csv of file_name and text in it.")
     if not (kind := _kind(found)):
         remedy = f"Save it as one of: {_TYPES}.\nName two aligned files as PROBLEMS+SOLUTIONS or MATRIX.npy+TEXTS."
         raise SemdecError(f"cannot tell what type of file {found} is.", remedy)
@@ -89,6 +98,8 @@ def version_of(found: Input) -> object:
         return found.version
     if isinstance(found, str):
         return load_data_set(found)._fingerprint
+    if isinstance(found, MediaFolder):
+        return version_of(found.table) if found.table else text_hash("\0".join(map(str, found.files())))
     stats = (file.stat() for file in (sorted(found.iterdir()) if found.is_dir() else [found]))
     return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
 
@@ -97,6 +108,8 @@ def read_problems(source: str, columns: Columns) -> Iterator[Row]:
     """The rows of any source or of a .npy file, or the lines of a file of another type. Only a line may be blank."""
     if is_matrix(path := Path(source)) and not Pair.named(source):
         yield from read_vectors(path)
+    elif (kind := kind_of(path)) and (files := [source] if path.exists() else sorted(glob.glob(source))):
+        yield from (Row(Text("", "", ""), file, media=Media(kind, Path(file), file, file)) for file in files)
     elif path.is_file() and not _kind(path) and not _is_lines(path) and starts_as_json(path):
         yield from with_problems(read_json(path, columns), columns)
     elif path.is_file() and not _kind(path) and not columns.features:
@@ -108,7 +121,7 @@ def read_problems(source: str, columns: Columns) -> Iterator[Row]:
 
 def with_problems(rows: Iterator[Row], columns: Columns) -> Iterator[Row]:
     for row in rows:
-        if not (row.features if columns.has_features else row.text.problem):
+        if not row.has_problem(columns):
             raise SemdecError(f"{row.where} has no problem.", "Give it one, or leave it out.")
         yield row
 

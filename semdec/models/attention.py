@@ -76,6 +76,11 @@ def rotations(positions: Tensor, width: int) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()], -1)
 
 
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    """(N, width): the same angles as positions to add."""
+    return rotations(positions, width + width % 2).flatten(1)[:, :width]
+
+
 def rotated(attend: Attend, turns: Tensor | None) -> Attend:
     """The same with its queries and keys turned, if there are any `rotations`."""
     if turns is None:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.models.attention import Attend, Buckets, attend_padded, attend_within, normed, rotated, rotations
+from semdec.models.attention import Attend, Buckets, attend_padded, attend_within, normed, rotated, rotations, sinusoids
 from semdec.models.copying import CopyHead, Spelling, marks_in, mixed_nll
 from semdec.models.dropout import Dropout, Masks, Part
 from semdec.models.gains import NO_GAINS, Gains, ScaledLinear, Standard
@@ -85,7 +85,10 @@ class Decoder(nn.Module):
             return Context(prefix, self.null_memory[0].expand(layout.count, -1), layout.each(1))
         b = self.standard_b(b).to(self.proj_b.weight.dtype)
         masks = self._masks(dropout, Part.MEMORY, layout) if self.config.is_modern else None
-        return Context(prefix, self.proj_b(masks(b) if masks else b), layout, source)
+        memory = self.proj_b(masks(b) if masks else b)
+        if self.config.ordered:  # attention is blind to order, and wav2vec 2.0's frames know only their neighbours
+            memory = memory + sinusoids(layout.positions, self.d_model).to(memory.dtype)
+        return Context(prefix, memory, layout, source)
 
     def with_tokens(self, context: Context, spelling: Spelling | None, table: Tensor) -> Context:
         """For a copy head the memory has a row for each token that it can copy, which says what token that is.

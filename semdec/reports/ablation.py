@@ -31,7 +31,7 @@ def variations(values: Mapping[str, Any], vary: list[str]) -> list[Config]:
     for argument in vary:
         setting, _, given = argument.partition("=")
         if (
-            setting not in {*defining_settings(Config()), *_LENGTHS, "data", "model.spans"}
+            setting not in {*defining_settings(Config()), *_LENGTHS, "data", "model.spans", "model.ordered"}
             or not given
             or setting in choices
         ):

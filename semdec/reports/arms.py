@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from semdec.inference.answers import Answer
 from semdec.reports.evaluation import Evaluation
-from semdec.reports.formulas import OVERLAPS, Interval, Overlap, bootstrap, hit_rate, mean_over_seeds, retrieval_ranks
+from semdec.reports.formulas import Interval, bootstrap, hit_rate, mean_over_seeds, retrieval_ranks
+from semdec.reports.overlaps import OVERLAPS, Overlap
 from semdec.settings.using import Decoding
 from semdec.shards.samples import Text
+from semdec.terminal import aligned
 
 SHOWN_PROBLEMS, _SHOWN_TOKENS = 4, 256
 _COLUMNS = {  # each figure's heading and format
@@ -26,8 +29,8 @@ _COLUMNS = {  # each figure's heading and format
     "gap": ("with another problem", "+.3f"),
     "recall_at_10": ("recall at 10", ".1%"),
     "bits_per_byte": ("bits per byte", ".3f"),
-    **{name: (label, ".1f") for name, label in OVERLAPS.items()},
-    **{f"{name}_against_first": (f"{label} against the first", "+.1f") for name, label in OVERLAPS.items()},
+    **OVERLAPS,
+    **{f"{name}_against_first": (f"{label} against the first", f"+{form}") for name, (label, form) in OVERLAPS.items()},
 }
 
 
@@ -48,6 +51,7 @@ class Arm:
     retrieved: list[np.ndarray] = field(default_factory=list)
     """For each run with a Y-Encoder, whether each sample's solution is among the predictor's first ten."""
     overlaps: dict[str, list[Overlap]] = field(default_factory=dict)
+    """Led by those that suit the task."""
     tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
     changed_targets: int = 0
 
@@ -65,9 +69,9 @@ class Arm:
         answers = [first for first, *_ in evaluation.answers(decoding or Decoding(_SHOWN_TOKENS), count, batch_size)]
         self.answers = self.answers or answers[:SHOWN_PROBLEMS]
         if decoding:
-            texts = [answer.solution for answer in answers], evaluation.references()
-            for name in OVERLAPS:
-                self.overlaps.setdefault(name, []).append(Overlap.of(name, *texts))
+            solutions, references = [answer.solution for answer in answers], evaluation.references()
+            for name in evaluation.overlaps(references):
+                self.overlaps.setdefault(name, []).append(Overlap.of(name, solutions, references))
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ class Comparison:
     def as_dicts(self) -> list[dict[str, Any]]:
         """Each arm's figures. As in `eval`, their intervals stand apart."""
         rows = []
-        for arm, figures in zip(self.arms, self._figures(), strict=True):
+        for arm, figures in zip(self.arms, self._figures, strict=True):
             intervals = {name: x for name, x in figures.items() if isinstance(x, Interval)}
             row = {name: x for name, x in figures.items() if name != "range"} | {"runs": list(map(str, arm.runs))}
             row |= {name: float(x.value) for name, x in intervals.items()}
@@ -97,13 +101,20 @@ class Comparison:
         return rows
 
     def table(self) -> list[list[str]]:
-        """With its header, and without the columns that no arm fills."""
-        rows = list(self._figures())
-        names = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+        """With its header, and without the columns that no arm fills. The leading two overlaps come first."""
+        rows, overlaps = self._figures, list(self.arms[0].overlaps)
+        leading = [key for name in overlaps[:2] for key in (name, f"{name}_against_first")]
+        left_out = {f"{name}_against_first" for name in overlaps[2:]}
+        names = [name for name in dict.fromkeys(["arm", *leading, *rows[0]]) if name not in left_out]
+        names = [name for name in names if any(row[name] is not None for row in rows)]
         cells = (["" if row[name] is None else format(row[name], _COLUMNS[name][1]) for name in names] for row in rows)
         return [[_COLUMNS[name][0] for name in names], *cells]
 
-    def _figures(self) -> Iterator[dict[str, Any]]:
+    @cached_property
+    def _figures(self) -> list[dict[str, Any]]:
+        return list(self._each_arms_figures())
+
+    def _each_arms_figures(self) -> Iterator[dict[str, Any]]:
         first, per_bit = self.arms[0], self.sizes * math.log(2)
         units = first.tokens if self.per_token else per_bit
 
@@ -137,9 +148,8 @@ class Comparison:
         losses = (
             f" All arms have the same {self.cut:,} targets cut." if self.cut else "".join(self._lossy_vocabularies())
         )
-        signatures = (
-            f" {OVERLAPS[name]}: {runs[0].metric.get_signature()}." for name, runs in self.arms[0].overlaps.items()
-        )
+        firsts = {OVERLAPS[name][0]: runs[0] for name, runs in self.arms[0].overlaps.items()}
+        signatures = (f" {label}: {run.signature}." for label, run in firsts.items() if run.signature)
         return (
             f"{len(self.sizes):,} validation samples. Differences are paired by sample, with 95% intervals over "
             'samples and seeds; with one seed they leave out the luck of training. "With another problem" is how '
@@ -154,7 +164,4 @@ class Comparison:
             yield f" The targets in {name}'s tokens lose characters of {count:,} texts, which flatters bits per byte."
 
     def __str__(self) -> str:
-        rows = self.table()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows)
-        return "\n".join([*lines, "", self.caption()])
+        return "\n".join([*aligned(self.table()), "", self.caption()])

@@ -5,7 +5,8 @@ import logging
 import math
 from collections import Counter, deque
 from collections.abc import Sequence
-from itertools import cycle
+from dataclasses import replace
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
@@ -44,17 +45,18 @@ def compare(runs: list[Path], settings: CompareConfig, trust_remote_code: bool) 
 
 
 def _compare(runs: list[Path], options: CompareConfig, trust_remote_code: bool, world: World) -> Comparison:
-    data, decoding = options.data, options.decoding() if options.beams else None
-    if data and len(data) not in (1, len(runs)):
+    if (data := options.data) and len(data) not in (1, len(runs)):
         raise SemdecError(f"there are {len(runs)} runs and {len(data)} --data.", "Give one for all, or one for each.")
     sets = cycle(data or [None])
     waiting = deque(Evaluation(run, next(sets), options.best, trust_remote_code, world) for run in runs)
+    decoding = options.decoding() if options.beams or any(one.info.encoder.media for one in waiting) else None
     if data and len(data) == 1:
         _check_one_source(waiting)
     _pair(waiting)
     cut = _check_cuts(waiting)
     sizes = np.array([len((text.thinking + text.solution).encode()) for text in waiting[0].texts()])
-    texts = list(waiting[0].texts(waiting[0].first_rows[:SHOWN_PROBLEMS]))
+    shown = waiting[0].samples(waiting[0].first_rows[:SHOWN_PROBLEMS])
+    texts = [replace(sample.text, problem=sample.shown_problem) for sample in shown]
     solutions = len(np.unique(waiting[0].entries["solution"]))
 
     arms, seen = dict[str, Arm](), Counter[tuple[str, int]]()
@@ -123,7 +125,7 @@ def _pair(evaluations: Sequence[Evaluation]) -> None:
         if not np.array_equal(own[:, order], keys[0][:, orders[0]]):
             raise SemdecError(
                 f"{other.run} and {first.run} have different validation samples, so their losses do not compare.",
-                "Build both sets with the same --val. If they share an encoder, score both on one set with --data.",
+                "Build both sets with the same --val. Or build the same rows --like each run, as its --data.",
             )
         is_ambiguous = (
             np.unique(np.vstack([own, other.entries["problem"]]), axis=1).shape[1] > np.unique(own, axis=1).shape[1]
@@ -153,6 +155,7 @@ def _source_settings(encoder: EncoderInfo) -> dict[str, Any]:
         "pooling": encoder.pooling or "own",
         "prefix": repr(encoder.prefix or ""),
         "vocabulary": encoder.vocabulary_name,
+        "padded_to": (encoder.media and encoder.media.padded_to) or "own",
     }
 
 
@@ -160,21 +163,25 @@ def _name(arms: list[Arm]) -> None:
     """By the settings that differ. The shard set is named only where no setting of its build tells it from another."""
 
     def kinds(*flags: str) -> int:
-        return len({tuple(arm.settings[flag] for flag in flags) for arm in arms})
+        return len({tuple(arm.settings.get(flag) for flag in flags) for arm in arms})
 
-    source = "encoder", "layer", "pooling", "prefix", "vocabulary"
+    source = "encoder", "layer", "pooling", "prefix", "vocabulary", "padded_to"
     follows = {
         "data": kinds(*source, "data") == kinds(*source),
         "vocabulary": all(arm.settings["vocabulary"] == arm.settings["encoder"] for arm in arms),
     }
-    varied = [flag for flag in arms[0].settings if kinds(flag) > 1 and not follows.get(flag)]
+    varied = [
+        flag
+        for flag in dict.fromkeys(chain(*(arm.settings for arm in arms)))
+        if kinds(flag) > 1 and not follows.get(flag)
+    ]
     was_rebuilt = len({(arm.data, arm.settings["data"]) for arm in arms}) > len({arm.data for arm in arms})
     for arm in arms:
         shown = arm.settings | {"data": f"{arm.data}@{arm.settings['data'][:8]}" if was_rebuilt else arm.data}
         for flag in ("encoder", "vocabulary"):
             if len({Path(other.settings[flag]).name for other in arms}) == kinds(flag):
                 shown[flag] = Path(shown[flag]).name
-        arm.name = " ".join(f"{flag}={shown[flag]}" for flag in varied) or "all runs"
+        arm.name = " ".join(f"{flag}={shown.get(flag)}" for flag in varied) or "all runs"
 
 
 def _run_folder(path: Path) -> Path:

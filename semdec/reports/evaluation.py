@@ -20,6 +20,7 @@ from semdec.inference.choosing import likeliest
 from semdec.inference.writer import Request, Writer
 from semdec.models.head import Head
 from semdec.models.joint import JointModel, MicroBatch
+from semdec.reports.overlaps import in_order_for
 from semdec.reports.repeats import seen_in
 from semdec.saved.model_folder import ModelFolder
 from semdec.settings.using import Decoding
@@ -124,7 +125,16 @@ class Evaluation:
         return [list(solutions) for solutions in found]
 
     def texts(self, rows: np.ndarray | slice = slice(None)) -> Iterator[Text]:
-        return (sample.text for sample in self._samples(self.entries[rows]))
+        return (sample.text for sample in self.samples(rows))
+
+    def samples(self, rows: np.ndarray | slice = slice(None)) -> Iterator[Sample]:
+        entries = self.entries[rows]
+        return (s for start in range(0, len(entries), 64) for s in self.split.fetch(entries[start : start + 64]))
+
+    def overlaps(self, references: list[list[str]]) -> list[str]:
+        """Their keys, led by those that suit the task."""
+        shortening = self.entries["source"].sum() / self.tokens.sum() if self.info.encoder.reads_text else 1
+        return in_order_for(self.info.encoder.kind, references, shortening)
 
     def seen(self) -> np.ndarray | None:
         """Whether the run has trained on each sample's problem. None if its shards are not at hand."""
@@ -145,11 +155,8 @@ class Evaluation:
 
     def changed_targets(self) -> int:
         """How many do not read back as their text, because the tokenizer or the limit lost something."""
-        pairs = ((self._vocabulary.read_target(s.target[1:-1].tolist()), s.text) for s in self._samples(self.entries))
+        pairs = ((self._vocabulary.read_target(s.target[1:-1].tolist()), s.text) for s in self.samples())
         return sum(written != (text.thinking, text.solution) for written, text in pairs)
-
-    def _samples(self, entries: np.ndarray) -> Iterator[Sample]:
-        return (s for start in range(0, len(entries), 64) for s in self.split.fetch(entries[start : start + 64]))
 
     def _finite(self, values: np.ndarray) -> np.ndarray:
         if not np.isfinite(values).all():

@@ -5,19 +5,12 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import chain
 
 import numpy as np
-from sacrebleu import BLEU, CHRF
-
-OVERLAPS = {"bleu": "BLEU", "chrf": "chrF"}
-"""Each one's key, and its label."""
 
 _RESAMPLES = 1000
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+|/\d+)?|\.\d+)")
 _SENTENCE_MARKS = frozenset(".,;:!?¡¿…'\"\u2018\u2019“”„«»。、\uff0c\uff01\uff1f\uff1a\uff1b،؛؟।")
-# Scripts that put no spaces between words. The second has kana, Thai, Lao, Tibetan, Myanmar and Khmer.
-_HAN, _UNSPACED = re.compile("[\u3400-\u9fff]"), re.compile("[\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff]")
 _SPELLINGS = (
     ("[\u2010-\u2013\u2212\ufe63\uff0d]", "-"),
     (r"- ?[$€£¥₹] ?(?=\d)", "-"),
@@ -59,47 +52,6 @@ def final_answer(solution: str) -> str:
     text = unicodedata.normalize("NFC", solution.casefold())
     parts = "".join(c if unicodedata.category(c)[0] in "LMN" else f" {c} " for c in text).split()
     return " ".join([part for part in parts if part not in _SENTENCE_MARKS] or parts)
-
-
-def bleu_tokenizer(references: list[list[str]]) -> str:
-    """sacrebleu's default splits at spaces, which Chinese, Japanese and Thai do not have."""
-    text = "".join(chain(*references))
-    han, others = (sum(1 for _ in script.finditer(text)) for script in (_HAN, _UNSPACED))
-    if 10 * (han + others) <= len(text):
-        return "13a"
-    return "zh" if han > 10 * others else "char"
-
-
-@dataclass(frozen=True)
-class Overlap:
-    """BLEU or chrF, from sacrebleu, in a form that can be resampled."""
-
-    metric: BLEU | CHRF
-    counts: np.ndarray
-    """(N, k): each answer's n-gram counts, which add up over a corpus."""
-
-    @staticmethod
-    def of(name: str, answers: list[str], references: list[list[str]]) -> "Overlap":
-        """Each answer has its own list of references."""
-        metric = BLEU(force=True, tokenize=bleu_tokenizer(references)) if name == "bleu" else CHRF()
-        # Private, but what sacrebleu's own significance tests are built on. A test holds it to `corpus_score`.
-        counts = [
-            metric._extract_corpus_statistics([answer], [[one] for one in some])[0]
-            for answer, some in zip(answers, references, strict=True)
-        ]
-        sizes = set(map(len, references))
-        metric.num_refs = sizes.pop() if len(sizes) == 1 else -1  # for its signature
-        return Overlap(metric, np.array(counts, float))
-
-    @property
-    def value(self) -> float:
-        return self.score(self.counts.sum(0))
-
-    def interval(self, counts: np.ndarray) -> "Interval":
-        return bootstrap(self.score, [counts])
-
-    def score(self, totals: np.ndarray) -> float:
-        return self.metric._compute_score_from_stats(totals.tolist()).score
 
 
 @dataclass(frozen=True)

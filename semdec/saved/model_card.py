@@ -8,9 +8,11 @@ import yaml
 from semdec.saved.checkpoint import Validation
 from semdec.settings.run import Config
 from semdec.settings.schema import stored
-from semdec.shards.manifest import EncoderInfo
+from semdec.shards.manifest import NOUNS, EncoderInfo
 
-_FROM_TEXT = "It writes answers from the features of a frozen text encoder, whose weights are not in this folder."
+_FROM_ENCODER = "It writes answers from the features of a frozen encoder of {}."
+_EXAMPLES = {None: "A problem", "audio": "clip.wav", "image": "photo.jpg"}
+_TASKS = {None: "text-generation", "audio": "automatic-speech-recognition", "image": "image-to-text"}
 _FROM_FEATURES = "It writes text from features that were made elsewhere. Their widths are below."
 _CARD = """\
 ---
@@ -45,12 +47,12 @@ def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int
     hub = {} if base.startswith("./") else {"base_model": base}
     origin = {key: value for key, value in stored(encoder).items() if key not in ("name", "shape") and value != ""}
     origin = {**encoder.own_widths, **origin} if encoder.is_own else {"encoder": encoder.name, **origin}
-    purpose, call = _FROM_TEXT, 'generate("A problem")'
+    purpose, call = _FROM_ENCODER.format(NOUNS[encoder.kind]), f'generate("{_EXAMPLES[encoder.kind]}")'
     if encoder.is_own:
         purpose, call = _FROM_FEATURES, "decode(a, b)" if config.model.uses_b else "decode(a)"
     sections = ("train", "model", "y_encoder") if config.aligns else ("train", "model")
     return _CARD.format(
-        front_matter=yaml.safe_dump({"library_name": "semdec", "pipeline_tag": "text-generation", **hub}),
+        front_matter=yaml.safe_dump({"library_name": "semdec", "pipeline_tag": _TASKS[encoder.kind], **hub}),
         purpose=purpose,
         call=call,
         scores=_scores(validation, step),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,7 @@ from semdec.batches.mixture import folder_and_share
 from semdec.errors import SemdecError, check_format, quoted, summary
 from semdec.files import write_atomically
 from semdec.frozen.compatibility import differences
-from semdec.frozen.tokens import Tokenizers
+from semdec.frozen.tokens import TOKENIZER_FILES, Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.models.gains import NO_GAINS, with_standards
 from semdec.models.joint import JointModel
@@ -202,6 +203,19 @@ class ModelFolder:
                 model = JointModel(config.model, config.aligner, shape, self.info.text.max_target_tokens)
             model.load_weights(NO_GAINS.unfold(self._weights()))
         return model.to(device).eval().requires_grad_(False)
+
+    def copy_to(self, folder: Path) -> None:
+        """As a model folder, whatever it was opened from."""
+        self.load(torch.device("cpu"))  # which finds damage
+        if self._checkpoint:
+            header = read_checkpoint(self._checkpoint)[0]
+            info = replace(self.info, step=header.progress.step, run=run_id(header))
+            write_model(folder, info, header.progress.latest, self._weights(), self.tokenizers)
+            return
+        folder.mkdir()
+        for name in (CONFIG, WEIGHTS, *TOKENIZER_FILES, "tokenizer_config.json", "README.md"):
+            if (self.path / name).is_file():
+                shutil.copyfile(self.path / name, folder / name)
 
     def _weights(self) -> dict[str, Tensor]:
         if self._checkpoint:

@@ -65,6 +65,8 @@ class ModelConfig:
     """The layers of nn.TransformerDecoder, or pre-norm ones with a head that knows the frequent tokens."""
     spans: bool | None = field(default=None, metadata=ADDED)
     """Whether a copy head goes on with a span that it has begun, and knows what it has said. By default it does."""
+    ordered: bool | None = field(default=None, metadata=ADDED)
+    """Whether to add its position to each row of Data B. By default for sound and pictures."""
 
     def __post_init__(self) -> None:
         check_range(self, "model.", "d_model nhead dim_feedforward", 1, _TOO_WIDE)

@@ -117,6 +117,8 @@ class EvalConfig(_Sampling):
     """Also write answers, and check their final one and their whole text."""
     samples: str | None = None
     """Write each sample's results to this file, as JSONL."""
+    by: str | None = None
+    """Also score each value of this column, which the build has kept."""
 
     @property
     def writes_answers(self) -> bool:

@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
@@ -14,13 +14,16 @@ from semdec.settings.schema import ADDED, additions, from_dict, stored
 from semdec.shards.samples import FEATURE, WIDE_FEATURE
 from semdec.shards.storage import Location, Place
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST, TABLE = "manifest.json", "table.safetensors"
 LEDGER = ".semdec-build"
 SPLITS = ("train", "val")
 
 Features = Literal["ab", "a", "none"]
 BDtype = Literal["fp16", "fp32", "int8"]
+MediaKind = Literal["audio", "image"]
+NOUNS: dict[MediaKind | None, str] = {"audio": "sound", "image": "pictures", None: "text"}
+"""What an encoder reads, for messages."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,17 @@ class VocabularyInfo:
 
 
 @dataclass(frozen=True)
+class MediaInfo:
+    """How a recording or a picture is prepared for the encoder."""
+
+    kind: MediaKind
+    processor: dict[str, Any]
+    """The settings of the encoder's own feature extractor or image processor."""
+    padded_to: int | None = field(default=None, metadata=ADDED)
+    """The frames that Whisper pads each clip to, if those are fewer than its own."""
+
+
+@dataclass(frozen=True)
 class EncoderInfo:
     name: str
     """A hub id, or a folder's absolute path. Empty where the user has brought the features."""
@@ -87,6 +101,16 @@ class EncoderInfo:
     vocabulary: VocabularyInfo | None = field(default=None, metadata=ADDED)
     dtype: Literal["fp32"] | None = field(default=None, metadata=ADDED)
     """Of a user's own features, if fp16 would lose their differences."""
+    media: MediaInfo | None = field(default=None, metadata=ADDED)
+
+    @property
+    def kind(self) -> MediaKind | None:
+        return self.media.kind if self.media else None
+
+    @property
+    def reads_text(self) -> bool:
+        """If not, a sample's problem is a digest, and its source has no ids."""
+        return not (self.is_own or self.media)
 
     @property
     def stored_as(self) -> np.dtype:
@@ -146,10 +170,14 @@ class Manifest:
     """Of the table and the tokenizers, by file name."""
     shards: dict[str, dict[str, int]]
     """For each split, the number of samples in each of its tars, by name and in order."""
+    kept: list[str] | None = field(default=None, metadata=ADDED)
+    """The user's other columns that its samples have."""
 
     @property
     def format_version(self) -> int:
         """The lowest whose readers would make the same features."""
+        if self.encoder.media or self.kept:
+            return 5
         if self.encoder.spells:
             return 4
         if self.encoder.dtype or self.encoder.pooling == "sentence-transformers":

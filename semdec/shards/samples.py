@@ -6,7 +6,7 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import BinaryIO
 
@@ -33,6 +33,7 @@ INDEX = np.dtype(
 SHORT_INDEX = np.dtype(INDEX.descr[:-1])
 ARRAYS = "a", "b", "b_scale", "source", "spelling", "target", "y"
 _MEMBERS = "a", "b", "b_scale", "digest", "source", "spelling", "target", "text", "y"  # in a tar's order
+_BESIDE_TEXT = "file", "kept"
 _BLOCK, _NPY_HEADER, _NPY_TYPE = 512, 128, slice(21, 24)
 _SIZE_DIGITS, _OCTAL = np.arange(124, 135), 8 ** np.arange(10, -1, -1)  # of a member's size, in its header
 
@@ -56,9 +57,20 @@ class Sample:
     b_scale: np.ndarray | None = None
     """Only where `b` is int8."""
     digest: np.ndarray | None = None
-    """(1,): the hash of a user's own features. They are then the problem, and `source` is a zero for each row of B."""
+    """(1,): the hash of a file, or of a user's own features. That is then the problem, and `source` is all zeros."""
     spelling: np.ndarray | None = None
     """(P, 3): the problem in the vocabulary's ids, each with the start and the stop of its rows of B."""
+    file: str = ""
+    """The path of its recording or picture. Like the `kept` columns, it is no part of the sample's content."""
+    kept: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def shown_problem(self) -> str:
+        return self.text.problem or self.file
+
+    def text_member(self) -> bytes:
+        beside = {name: value for name in _BESIDE_TEXT if (value := getattr(self, name))}
+        return json.dumps(vars(self.text) | beside).encode()
 
     @property
     def problem_hash(self) -> int:
@@ -104,7 +116,7 @@ class ShardWriter:
         key_sum = sum(key)
         for name in _MEMBERS:
             if name == "text":
-                content = json.dumps(vars(sample.text)).encode()
+                content = sample.text_member()
             elif (array := getattr(sample, name)) is not None:
                 content = _npy_header(array.dtype, array.shape) + array.tobytes()
             else:
@@ -183,9 +195,11 @@ def decode_sample(raw: bytes) -> Sample:
         name, size = raw[at : at + 100].rstrip(b"\0").decode().split(".")[1], int(raw[at + 124 : at + 135], 8)
         members[name] = view[at + _BLOCK : at + _BLOCK + size]
         at += _BLOCK + size + -size % _BLOCK
-    text = Text(**json.loads(bytes(members.pop("text"))))
+    texts = json.loads(bytes(members.pop("text")))
+    beside = {name: texts.pop(name) for name in _BESIDE_TEXT if name in texts}
     arrays = {
         name: np.frombuffer(npy, str(npy[_NPY_TYPE], "ascii"), offset=_NPY_HEADER) for name, npy in members.items()
     }
     rows = {"b": len(arrays["source"]), "b_scale": 2, "spelling": len(arrays.get("spelling", ())) // 3}
-    return Sample(text, **{name: x.reshape(rows[name], -1) if name in rows else x for name, x in arrays.items()})
+    shaped = {name: x.reshape(rows[name], -1) if name in rows else x for name, x in arrays.items()}
+    return Sample(Text(**texts), **shaped, **beside)  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from semdec.errors import summary
-from semdec.settings.schema import additions
+from semdec.settings.schema import additions, stored
 from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damaged
 from semdec.shards.samples import ARRAYS, ID, INDEX, SHORT_INDEX, Sample, decode_sample, find_arrays, index_name, recast
 from semdec.shards.storage import Location, Place
@@ -145,7 +145,7 @@ class Split:
         if manifest.features == "ab":
             sizes[:, 1] = sizes[:, 4] * shape.b.width * np.where(is_int8, 1, each)
             sizes[:, 2] = np.where(is_int8, 2 * each * shape.b.width, -1)
-        if manifest.encoder.is_own:
+        if not manifest.encoder.reads_text:
             sizes[:, 3] = 8
         if manifest.encoder.spells:
             sizes[:, 5] = 3 * entries["spelling"]
@@ -198,7 +198,8 @@ def _is_plausible(index: np.ndarray) -> np.ndarray:
 def fingerprint(folder: Place, shards: dict[str, dict[str, int]], encoder: EncoderInfo, text: TextFormat) -> str:
     """Names a set's content: texts, ids, settings and encoder revision, and not how any of it is stored."""
     sizes = [sum(shards[split].values()) for split in SPLITS]
-    added = [(k, v.revision if k == "vocabulary" else v) for k, v in additions(encoder).items()]
+    added = [(key, stored(encoder)[key]) for key in additions(encoder)]
+    added = [(key, value["revision"] if key == "vocabulary" else value) for key, value in added]
     digest = hashlib.sha256(json.dumps([encoder.revision, encoder.pooling, *astuple(text), *sizes, *added]).encode())
     for split in SPLITS:
         for index in read_indexes(Location(folder) / split, shards[split]):

@@ -129,7 +129,7 @@ def _check_same_run(header: Header, config: Config, manifest: Manifest, steps: i
     then, now = defining_settings(header.config), defining_settings(config)
     if then["init_from"] and now["init_from"] and len({os.path.realpath(s["init_from"]) for s in (then, now)}) == 1:
         del now["init_from"]
-    then.setdefault("model.spans", False)
+    then = {"model.spans": False, "model.ordered": False} | then
     if changed := [f"--{flag} {then[flag]} (not {now[flag]})" for flag in now if then[flag] != now[flag]]:
         raise SemdecError(
             f"{run} was trained with {', '.join(changed)}.",

@@ -6,7 +6,8 @@ import pytest
 import sacrebleu
 
 from semdec import load
-from semdec.reports.formulas import Overlap, final_answer
+from semdec.reports.formulas import final_answer
+from semdec.reports.overlaps import Overlap
 from tests.support import MINILM, MODERN, WORD_PIECES, build, scores, semdec, train, write_jsonl
 
 LEARNED = MODERN | {"train.steps": 60, "train.lr": 0.02, "train.batch_size": 2, "train.infonce_weight": 0}
@@ -48,7 +49,7 @@ def test_uneven_numbers_of_references_give_sacrebleus_score(name, metric):
     answers, references = ["a b c d e f", "g h i j"], [["a b c d x", "y b c d e f z"], ["g h i j k"]]
     ours = Overlap.of(name, answers, references)
     assert ours.value == pytest.approx(metric.corpus_score(answers, list(zip_longest(*references))).score)
-    assert str(ours.metric.get_signature()) == str(metric.get_signature())
+    assert ours.signature == str(metric.get_signature())
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_bleu_splits_the_references_as_their_script_needs(text, tokenizer):
     perfect, near = (Overlap.of("bleu", [answer], [[text]]) for answer in (text, text[:-2]))
     assert perfect.value == pytest.approx(100)
     assert near.value == pytest.approx(sacrebleu.corpus_bleu([text[:-2]], [[text]], tokenize=tokenizer).score)
-    assert f"tok:{tokenizer}" in str(perfect.metric.get_signature())
+    assert f"tok:{tokenizer}" in perfect.signature
 
 
 def test_the_same_number_is_an_exact_match_and_no_whole_one(learned, encoder, tmp_path, capsys):

@@ -108,9 +108,9 @@ def test_a_model_whose_encoder_has_moved_says_where_to_put_it(capsys):
 
 @pytest.mark.parametrize("file", ["shards/manifest.json", "run/model/config.json"])
 def test_newer_shards_and_models_are_refused(file, capsys):
-    Path(file).write_text('{"format_version": 5}')
+    Path(file).write_text('{"format_version": 6}')
     error = refusal(capsys, semdec, "eval", "run")
-    assert "has format version 5" in error
+    assert "has format version 6" in error
     assert "Upgrade semdec" in error
 
 
