@@ -49,7 +49,7 @@ VARIANTS = [
     *({"model.block": block, "model.head": head} for block in BLOCKS[1:] for head in HEADS),
     {"model.block": "modern", "model.head": "copy", "model.spans": False},
     {"model.block": "modern", "model.conditioning": "none"},
-    {"model.block": "modern", "model.conditioning": "b_only", "train.sampled_rows": 50},
+    {"model.block": "modern", "model.conditioning": "b_only", "train.sampled_rows": 50, "model.ordered": "true"},
 ]
 MODERN = {"model.block": "modern", "train.optimizer": "muon"}
 DROPOUT = {"model.dropout": 0.2, "y_encoder.dropout": 0.2}

@@ -1,6 +1,7 @@
 """The plain version of the models: padded batches, torch's own layers and full logits."""
 
 from itertools import pairwise, takewhile
+from math import cos, sin
 from operator import eq
 
 import torch
@@ -35,6 +36,7 @@ class PlainDecoder(nn.Module):
             x = torch.cat([self.proj_a(a)[:, None], x], 1)
         if self.remembers:
             memory, hidden = self.proj_b(b), ~b_real
+            memory = memory + plain_positions(*memory.shape[1:]) if getattr(self, "ordered", False) else memory
         elif hasattr(self, "spread_a"):
             memory, hidden = self.spread_a(a).view(count, 8, -1), None
         else:
@@ -67,6 +69,11 @@ class PlainDecoder(nn.Module):
         return (
             gate.sigmoid() * (written(logits) if written else logits.softmax(-1)) + (-gate).sigmoid() * copied
         ).log()
+
+
+def plain_positions(length, width):
+    rates = [0.001 ** (pair / (width // 2 - 1)) for pair in range(width // 2)]
+    return torch.tensor([[wave(at * rate) for rate in rates for wave in (cos, sin)] for at in range(length)])
 
 
 def plain_marks(inputs, source, hidden):
@@ -188,6 +195,7 @@ def plain_model(config, shape):
     m, y = config.model, config.y_encoder
     widths = (shape[name]["width"] for name in ("a", "b", "table"))
     model = PlainDecoder(*widths, m.d_model, m.nhead, m.num_decoder_layers, m.dim_feedforward, m.conditioning)
+    model.ordered = m.ordered
     if m.block != "classic":
         stack = {"modern": PlainModernStack}[m.block]
         model.decoder = stack(m.d_model, m.nhead, m.dim_feedforward, m.num_decoder_layers)

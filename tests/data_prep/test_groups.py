@@ -1,0 +1,54 @@
+"""--columns.group: no speaker or document is in both splits."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data_prep.groups import held_out_groups
+from tests.oracle.step import read_split
+from tests.support import build, make_rows, refusal, write_jsonl
+
+GROUP = "--columns.group=doc"
+
+
+@given(st.lists(st.integers(1, 40), min_size=2, max_size=30), st.floats(0.001, 0.999), st.randoms())
+def test_both_splits_get_a_group_and_the_share_is_near_in_any_order(sizes, fraction, rng):
+    rows = [(str(group), None) for group, size in enumerate(sizes) for _ in range(size)]
+    held = held_out_groups(rows, fraction)
+    assert 0 < len(held) < len(sizes)
+    assert abs(sum(sizes[int(group)] for group in held) - fraction * sum(sizes)) <= max(sizes)
+    assert held_out_groups(rng.sample(rows, len(rows)), fraction) == held
+
+
+def documents(shards):
+    splits = (read_split(shards, split) for split in ("train", "val"))
+    return [Counter(sample["text.json"]["kept"]["doc"].lower() for sample in samples) for samples in splits]
+
+
+def rows(count):
+    return [{"problem": f"Task {n}", "solution": "It is 2.", "doc": "aBcDeAbCdE"[n % 10]} for n in range(count)]
+
+
+def test_a_group_is_whole_on_one_side_also_in_a_later_set(encoder, tmp_path):
+    first = build(write_jsonl(tmp_path / "first.jsonl", rows(20)), tmp_path / "first", encoder, GROUP)
+    train, val = documents(first)
+    assert (sorted(train.values()), list(val.values())) == ([4] * 4, [4])
+    more = write_jsonl(tmp_path / "more.jsonl", rows(40))
+    later = documents(build(more, tmp_path / "later", encoder, GROUP, "--like", first, "--val_fraction=0.5"))
+    assert later == [train + train, val + val]
+
+
+@pytest.mark.parametrize(
+    ("own", "has_val", "cause"),
+    [
+        (rows(10), True, "in both splits"),
+        (rows(10)[::5], False, "all rows are of the group 'a'"),
+        ([*rows(3), *make_rows(1)], False, "line 4 has no value in 'doc'"),
+    ],
+)
+def test_groups_that_cannot_be_parted_are_refused(encoder, tmp_path, capsys, own, has_val, cause):
+    val = ["--val", write_jsonl(tmp_path / "other.jsonl", rows(11)[10:])] * has_val
+    source = write_jsonl(tmp_path / "rows.jsonl", own)
+    assert cause in refusal(capsys, build, source, tmp_path / "out", encoder, GROUP, *val)
