@@ -2,6 +2,8 @@
 
 import json
 import logging
+import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -115,7 +117,8 @@ class Pretrained:
 
     def sentence_encoder(self, prefix: str | None, device: torch.device) -> SentenceEncoder:
         """As `encoder`, through sentence-transformers."""
-        from sentence_transformers import SentenceTransformer
+        with redirect_stdout(sys.stderr):  # with WANDB_MODE=offline this import prints a line, which would spoil --json
+            from sentence_transformers import SentenceTransformer
 
         self._check_modules()
         options = {"dtype": "auto", "use_safetensors": True} | self._pinned("AutoModel")

@@ -1,0 +1,23 @@
+"""A speech model's own recognizer on a folder's rows, scored as `semdec eval` scores.
+
+python -m benchmarks.recognizer FOLDER MODEL...
+"""
+
+import sys
+
+from transformers import pipeline
+
+from semdec.inputs.columns import Columns
+from semdec.inputs.sources import find_inputs, read_input
+from semdec.reports.overlaps import OVERLAPS, Overlap
+
+if __name__ == "__main__":
+    rows = [row for found in find_inputs(sys.argv[1]) for row in read_input(found, Columns())]
+    for model in sys.argv[2:]:
+        recognize = pipeline("automatic-speech-recognition", model, device="cpu")
+        options = {"generate_kwargs": {"language": "en", "num_beams": 1}} if "whisper" in recognize.type else {}
+        rate = recognize.feature_extractor.sampling_rate
+        answers = [recognize(row.media.decoded(rate), **options)["text"].strip() for row in rows]
+        for name in ("wer", "wer_normalized", "cer"):
+            found = Overlap.of(name, answers, [[row.text.solution] for row in rows])
+            print(f"{model}  {OVERLAPS[name][0]} {found.interval(found.counts):.1%}")
