@@ -81,4 +81,5 @@ test-wheel:
 	$(WHEEL_VENV)/bin/pytest $(PARALLEL) -m 'not gpu' -k 'not (compiled or bf16_stays)' tests/test_installed.py \
 		tests/saved/test_formats.py tests/inference/test_generate.py tests/inference/test_standalone.py \
 		tests/inference/test_search.py tests/shards/test_shards.py \
-		tests/training/test_step.py tests/models tests/frozen/test_encoder.py tests/frozen/test_sentences.py
+		tests/training/test_step.py tests/models tests/frozen/test_encoder.py tests/frozen/test_sentences.py \
+		tests/media/test_building.py tests/media/test_answers.py

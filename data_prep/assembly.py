@@ -23,7 +23,7 @@ from semdec.frozen.hub import Pretrained, load_encoder, suggest_prompts
 from semdec.frozen.media import MediaEncoder
 from semdec.frozen.source import FrozenEncoder, measure_features, shape_of, signal_of
 from semdec.frozen.tokens import Tokenizers
-from semdec.frozen.trials import learned_positions
+from semdec.frozen.trials import ignores_batch, learned_positions
 from semdec.frozen.vocabulary import MARKER, read_table, table_of
 from semdec.saved.model_folder import ModelFolder
 from semdec.settings.run import MAX_TARGET_TOKENS, Y_VOCAB_SIZE, Pooling
@@ -150,6 +150,11 @@ def _media_source(
     if asked and most and asked < most:
         encoder.pad_to(asked)
         media = replace(media, padded_to=asked)
+    if not ignores_batch(encoder):
+        raise SemdecError(
+            f"{pretrained.name} gives one input other features each time, as a model that masks at random does.",
+            "Pass another --encoder, or bring its features as your own.",
+        )
     _take_layer(encoder, config.layer, begun)
     a, b = encoder([encoder.made_up()])
     limit = (asked or most or _SOURCE_TOKENS_WITHOUT_A_LIMIT) if encoder.frame_rate else len(b.values)

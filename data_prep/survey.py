@@ -103,8 +103,9 @@ def _read(corpus: Corpus, shows: bool = True) -> Survey:
             f"Check --columns.{next(iter(corpus.columns.features | corpus.columns.media), 'problem')} "
             "and --columns.solution.",
         )
-    for role in ("problem", "solution", "messages"):
-        if (name := getattr(corpus.columns, role)) and not any((role, name) in usage.used for usage in usages):
+    used = {pair for usage in usages for pair in usage.used}
+    for role in ("problem", "solution", "messages", "audio", "image", "keep"):
+        if (name := getattr(corpus.columns, role)) and not used & {(role, name), (role, "file_name")}:
             raise SemdecError(
                 f"no file was read by --columns.{role} {name!r}.", "Check that name, or leave out the flag."
             )

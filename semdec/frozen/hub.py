@@ -23,7 +23,7 @@ from semdec.frozen.media import MediaEncoder
 from semdec.frozen.revisions import ORIGIN, adapter_of, folder_revisions
 from semdec.frozen.sentences import SentenceEncoder
 from semdec.frozen.source import FrozenEncoder
-from semdec.frozen.trials import ignores_batch, ignores_padding, needs_any, text_part
+from semdec.frozen.trials import ignores_padding, needs_any, text_part
 from semdec.frozen.vocabulary import BYTE_LEVEL, table_of
 from semdec.settings.run import Pooling
 from semdec.shards.manifest import NOUNS, TABLE, EncoderInfo, MediaInfo, MediaKind, VocabularyInfo
@@ -32,6 +32,10 @@ from semdec.shards.storage import Location, Place
 log = logging.getLogger("semdec")
 
 _WITHOUT_WEIGHTS = "Transformer", "Pooling", "Normalize", "Dropout"  # of sentence-transformers' modules
+_WITHOUT_AUTO_MODEL = {
+    "vision-encoder-decoder": "VisionEncoderDecoderModel",
+    "speech-encoder-decoder": "SpeechEncoderDecoderModel",
+}
 
 
 @dataclass(frozen=True)
@@ -162,7 +166,8 @@ class Pretrained:
 
     def media_encoder(self, media: MediaInfo, pooling: Pooling | None, device: torch.device) -> MediaEncoder:
         """With no `pooling`, Data A is its own pooled output, or the mean if it has no such weights."""
-        processor, (model, report) = self._processor(media.kind), self._model()
+        processor, model_type = self._processor(media.kind), (self.settings("config.json") or {}).get("model_type", "")
+        model, report = self._model(_WITHOUT_AUTO_MODEL.get(model_type, "AutoModel"))
         with explained(self.name, self.trust_remote_code):
             encoder = MediaEncoder.part_of(model.float(), processor.from_dict({**media.processor}), media.kind, "mean")
         encoder.model.to(device)
@@ -170,11 +175,6 @@ class Pretrained:
             encoder.pad_to(media.padded_to)
         self._check_weights(model, report, encoder)
         encoder.pooling = pooling or (None if encoder.has_pooled_output() else "mean")
-        if not ignores_batch(encoder):
-            raise SemdecError(
-                f"{self.name} gives one input other features each time, as a model that masks at random does.",
-                "Pass another --encoder, or bring its features as your own.",
-            )
         return encoder
 
     def _processor(self, kind: MediaKind) -> Any:
@@ -200,13 +200,13 @@ class Pretrained:
             raise SemdecError(f"{self.name} has no processor for {NOUNS[kind]}.", remedy)
         return found
 
-    def _model(self) -> tuple[Any, dict[str, Any]]:
+    def _model(self, kind: str = "AutoModel") -> tuple[Any, dict[str, Any]]:
         """And what transformers reports of its loading."""
-        from transformers import AutoModel
+        import transformers
 
         if adapter_of(Path(self.name)) and not find_spec("peft"):
             raise SemdecError(f"{self.name} holds an adapter.", "Install peft, or merge the adapter into its base.")
-        return self._load(AutoModel, dtype="auto", use_safetensors=True, output_loading_info=True)
+        return self._load(getattr(transformers, kind), dtype="auto", use_safetensors=True, output_loading_info=True)
 
     def _check_weights(self, model: Any, report: dict[str, Any], encoder: FrozenEncoder | MediaEncoder) -> None:
         missing = {name: weight for name, weight in model.named_parameters() if name in report["missing_keys"]}

@@ -139,7 +139,8 @@ class MediaEncoder(Backbone):
     def _prepared(self, item: Any) -> Inputs:
         if self.kind == "audio":
             item = np.pad(item, (0, max(0, round(_SHORTEST * self.rate) - len(item))))
-        inputs = self._processor(item, return_tensors="pt", **self._settings)
+        with torch.autocast("cpu", enabled=False):  # a spectrogram may be made by torch
+            inputs = self._processor(item, return_tensors="pt", **self._settings)
         return {name: x for name, x in inputs.items() if takes(self.model, name)}
 
     @torch.no_grad()

@@ -169,6 +169,8 @@ def _media(has: set[str], given: dict[str, str], columns: Columns) -> dict[str, 
     has_text = columns.messages or "problem" in given or has & {"problem", *USUAL_NAMES["problem"]}
     found = {} if has_text or columns.has_features else {role: role for role in MEDIA_ROLES if role in has}
     media = columns.media or dict(list(found.items())[:1])
+    if "file_name" in has:  # which `datasets` shows as a column `audio` or `image`
+        media = {role: "file_name" if name == role and role not in has else name for role, name in media.items()}
     if not media or not columns.needs_solution:
         return media
     others = has - {"", *(plain(part) for name in (media | columns.kept).values() for part in name.split("+"))}
@@ -217,7 +219,7 @@ def require(names: Iterable[str], columns: Columns, where: str, hint: str = "") 
     flags = (f"--columns.{role} {shlex.quote(guesses.get(role) or 'NAME')}" for role in roles)
     has = ", ".join(ascii(name[:40])[1:-1] if not name.isprintable() else name[:40] for name in names[:20])
     remedy = f"Pass {' '.join(flags)}.\nA name may be a path (a.b), or several joined (a+b).{hint}"
-    if "problem" in absent and not guesses["problem"]:
+    if not chosen.keys() & MEDIA_ROLES and spelled.keys() & {*MEDIA_ROLES, "path", "file", "filename"}:
         remedy += "\nFor sound or pictures, pass --columns.audio or --columns.image in place of the problem."
     if columns.among_others:
         remedy += "\nFlags hold for all files. Build one with other columns by itself, with --like the others' set"

@@ -49,13 +49,21 @@ def media_folders(folder: Path, tables: list[Path]) -> list[MediaFolder]:
 def read_labelled(folder: MediaFolder, columns: Columns) -> Iterator[Row]:
     """With the columns `file_name` and `label`."""
 
+    def no_texts(cause: str) -> SemdecError:
+        remedy = "Write a metadata.csv there, with the columns file_name and text. Or give each label a folder."
+        return SemdecError(f"{folder} has no metadata.csv, and {cause}.", remedy)
+
     def records() -> Iterator[tuple[str, dict[str, str]]]:
+        labelled = set[Path]()
         for file in folder.files():
-            if file.parent == folder.path and columns.needs_solution:
-                raise SemdecError(
-                    f"{file} has no text: {folder} has no metadata.csv, and the file is in no label's folder.",
-                    "Write a metadata.csv there, with the columns file_name and text.",
-                )
+            if columns.needs_solution and file.parent not in labelled:
+                if file.parent == folder.path:
+                    raise no_texts(f"{file} is in no label's folder")
+                if notes := next(file.parent.glob("*.txt"), None):
+                    raise no_texts(f"{notes} may hold texts, so that its folder's name is no label")
+                labelled.add(file.parent)
             yield str(file), {"file_name": str(file.relative_to(folder.path)), "label": file.parent.name}
+        if len({parent.name for parent in labelled}) == 1:
+            raise no_texts(f"all its files would have the label {labelled.pop().name!r}")
 
     return read_rows(records(), columns, str(folder))

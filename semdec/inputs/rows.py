@@ -156,7 +156,8 @@ def _media(record: Mapping[str, Any], paths: dict[str, list[Path]], folder: path
     cell = _value(record, paths[role][0])
     if role != "file_name":
         return Media.of(cell, "audio" if role == "audio" else "image", folder, where)
-    if not (kind := kind_of(name := as_typed(cell, where))) and name:
+    name = as_typed(cell, where).replace("\\", "/")  # a table that was written on Windows
+    if not (kind := kind_of(name)) and name:
         raise SemdecError(
             f"{where} names {name[:80]!r}, whose suffix is not that of a recording or a picture.",
             "Pass --columns.audio file_name or --columns.image file_name. For text, pass --columns.problem.",

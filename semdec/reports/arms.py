@@ -138,7 +138,7 @@ class Comparison:
             figures.setdefault("bits_per_byte", None if self.cut else float(totals.mean() / per_bit.sum()))
             for name, runs in arm.overlaps.items():
                 ours, firsts = ([run.counts for run in some] for some in (runs, first.overlaps[name]))
-                figures[name] = bootstrap(runs[0].score, ours)
+                figures[name] = runs[0].interval(*ours)
                 figures[f"{name}_against_first"] = bootstrap(runs[0].score, ours, firsts) if number else None
             yield figures
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from sacrebleu import BLEU, CHRF
 
-from semdec.reports.formulas import Interval, bootstrap
+from semdec.reports.formulas import Interval, bootstrap, hit_rate
 from semdec.shards.manifest import MediaKind
 
 OVERLAPS = {
@@ -36,6 +36,8 @@ class Overlap:
     score: Callable[[np.ndarray], float]
     """Of such a sum."""
     signature: str = ""
+    flawless: float | None = None
+    """A rate's best value."""
 
     @staticmethod
     def of(name: str, answers: list[str], references: list[list[str]]) -> "Overlap":
@@ -44,14 +46,18 @@ class Overlap:
             return _of_sacrebleu(name, answers, references)
         count = _rouge_l() if name == "rouge_l" else _errors(name)
         counts = [count(answer, some) for answer, some in zip(answers, references, strict=True)]
-        return Overlap(np.array(counts, float), lambda totals: totals[0] / max(1, totals[1]))
+        return Overlap(
+            np.array(counts, float), lambda totals: totals[0] / max(1, totals[1]), flawless=float(name == "rouge_l")
+        )
 
     @property
     def value(self) -> float:
         return self.score(self.counts.sum(0))
 
-    def interval(self, counts: np.ndarray) -> Interval:
-        return bootstrap(self.score, [counts])
+    def interval(self, *runs: np.ndarray) -> Interval:
+        """Of these counts. A rate with no error resamples to itself, so the bound on a sample's error stands in."""
+        found = bootstrap(self.score, runs)
+        return hit_rate([np.full(len(runs[0]), found.value)]) if found.value == self.flawless else found
 
 
 def in_order_for(kind: MediaKind | None, references: list[list[str]], shortening: float) -> list[str]:

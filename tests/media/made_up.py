@@ -17,6 +17,7 @@ _SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "
 _WHISPER = {"d_model": 16, "encoder_attention_heads": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 16}
 _WHISPER |= {"decoder_ffn_dim": 16, "encoder_layers": 2, "decoder_layers": 1, "max_source_positions": 100}
 _PICTURES = {"image_size": 32, "patch_size": 8, **_SIZES}
+_TROCR = {"vocab_size": 8, "d_model": 16, "decoder_layers": 1, "decoder_ffn_dim": 16}
 _PIXELS = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
 _MODELS = {
     "whisper": lambda: T.WhisperModel(T.WhisperConfig(**_WHISPER)),
@@ -26,6 +27,9 @@ _MODELS = {
     "classifier": lambda: T.ViTForImageClassification(T.ViTConfig(**_PICTURES)),
     "clip": lambda: T.CLIPModel(T.CLIPConfig(text_config=_SIZES, vision_config=_PICTURES)),
     "resnet": lambda: T.ResNetModel(T.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])),
+    "trocr": lambda: T.VisionEncoderDecoderModel(
+        encoder=T.ViTModel(T.ViTConfig(**_PICTURES)), decoder=T.TrOCRForCausalLM(T.TrOCRConfig(**_TROCR))
+    ),
     "mae": lambda: T.ViTMAEModel(T.ViTMAEConfig(**_PICTURES)),
 }
 _EXTRACTORS = {

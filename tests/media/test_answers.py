@@ -32,6 +32,11 @@ def test_a_model_hears_paths_and_arrays_of_any_rate(hearing, recordings):
     assert "".join(hearing.stream(arrays[0])) == "low"
 
 
+def test_it_hears_the_same_in_bf16(listener, recordings):
+    model = library.load(listener, trust_remote_code=True, precision="bf16")
+    assert solutions(model.generate([recordings / "0.wav", recordings / "1.wav"])) == ["low", "mid"]
+
+
 def test_a_model_sees_paths_images_and_arrays(viewer, pictures):
     model, file = library.load(viewer, trust_remote_code=True), pictures / "blue/0.png"
     given = [picture("red", 50), np.asarray(picture("green", 51)), file, Image.open(file)]

@@ -24,12 +24,12 @@ NO_VAL = "--val_fraction=0"
 
 def plain_output(folder, name, file):
     """Of this file alone, by transformers."""
-    model = T.AutoModel.from_pretrained(folder)
+    model = (T.VisionEncoderDecoderModel if name == "trocr" else T.AutoModel).from_pretrained(folder)
     if file.suffix == ".wav":
         inputs = T.AutoFeatureExtractor.from_pretrained(folder)(soundfile.read(file)[0], sampling_rate=RATE)
     else:
         inputs = T.AutoImageProcessor.from_pretrained(folder)(Image.open(file))
-    part = model.get_encoder() if name == "whisper" else model.vision_model if name == "clip" else model
+    part = model.encoder if name in ("whisper", "trocr") else model.vision_model if name == "clip" else model
     with torch.no_grad():
         return part(**{key: torch.tensor(np.array(x)).float() for key, x in inputs.items()}, output_hidden_states=True)
 
@@ -44,6 +44,7 @@ def plain_output(folder, name, file):
         ("classifier", None, False),  # whose files have no pooler
         ("clip", None, True),
         ("resnet", None, True),
+        ("trocr", None, True),
     ],
 )
 def test_stored_features_are_the_models_own_for_each_file_alone(

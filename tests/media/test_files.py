@@ -145,6 +145,9 @@ def test_a_table_of_any_type_gives_the_same_rows(recordings, tmp_path):
     (tmp_path / "saved.csv").write_text("\n".join(lines))
     for source in (InMemory.of(data, "data"), tmp_path / "cells.parquet", tmp_path / "saved.csv"):
         assert facts(rows_of(source)) == facts(expected)
+    assert facts(rows_of(recordings, audio="audio")) == facts(expected)
+    arrays = InMemory.of([{"audio": soundfile.read(files[0]), "text": "a"}], "arrays")
+    np.testing.assert_array_equal(rows_of(arrays)[0].media.decoded(RATE), expected[0].media.decoded(RATE))
     named = InMemory.of({"clip": files, "said": texts, "other": texts}, "columns")
     assert facts(rows_of(named, audio="clip", solution="said")) == facts(expected)
 
@@ -160,10 +163,15 @@ def test_a_folders_names_are_its_labels_and_its_splits(pictures, tmp_path):
     (tmp_path / "train/red/._0.png").write_text("left by macOS")
     assert list(map(str, find_inputs(str(tmp_path)))) == [str(tmp_path / "test"), str(tmp_path / "train")]
     assert [row.text.solution for row in rows_of(tmp_path / "train")] == sorted(["red", "green", "blue"] * 6)
-    with pytest.raises(SemdecError, match=r"has no text.*\n.*metadata.csv"):
-        rows_of(tmp_path / "train/red")
+    shutil.copytree(pictures / "red", tmp_path / "train/red/one/images")
+    (tmp_path / "train/blue/0.txt").write_text("A caption.")
+    for folder, cause in {"train/red": "no label's folder", "train/red/one": "'images'", "train": "0.txt"}.items():
+        with pytest.raises(SemdecError, match=f"no metadata.csv.*{cause}"):
+            rows_of(tmp_path / folder)
 
     picture("red").save(tmp_path / "loose.png")
-    write_table(tmp_path, [("file_name", "x"), ("test/red/0.png", "a"), ("./train/red/1.png", "b"), ("loose.png", "c")])
+    write_table(
+        tmp_path, [("file_name", "x"), ("test/red/0.png", "a"), (".\\train\\red\\1.png", "b"), ("loose.png", "c")]
+    )
     by_split = [[row.text.solution for row in read_input(found, Columns())] for found in find_inputs(str(tmp_path))]
     assert by_split == [["a"], ["b", "c"]]

@@ -39,6 +39,13 @@ def test_the_best_reference_counts_and_any_script_has_words():
         assert Overlap.of("rouge_l", [answer], [["x", reference]]).value == 0.5
 
 
+def test_no_error_in_ten_answers_is_no_certainty():
+    wer, rouge = (Overlap.of(name, ["a"] * 10, [["a"]] * 10) for name in ("wer", "rouge_l"))
+    assert (wer.interval(wer.counts).high, rouge.interval(rouge.counts).low) == pytest.approx(
+        (0.3085, 0.6915), abs=1e-4
+    )
+
+
 def test_the_task_chooses_the_leading_score():
     sentence = [["two dogs play in the snow"]]
     tasks = ("audio", sentence, 1), ("audio", [["两只狗在玩"]], 1), ("image", [["a dog"]], 1), (None, sentence, 9)

@@ -99,6 +99,15 @@ def test_format_4_keeps_its_spellings_and_its_marks(capsys, monkeypatch):
     assert scores(capsys, "run/model", "--data=shards")["nll"] == pytest.approx(expected, rel=1e-4)
 
 
+def test_format_5_keeps_its_files_its_columns_and_its_exported_encoder(capsys, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stored := STORED.with_name("format5"), "new"))
+    prep("verify", "shards")
+    expected = json.loads((stored / "expected.json").read_text())
+    found = scores(capsys, "exported", "--data=shards", "--by=speaker")["groups"]
+    assert {name: own["nll"] for name, own in found.items()} == pytest.approx(expected["groups"], rel=1e-4)
+    assert load("exported").score(["0.wav"], ["low"]) == pytest.approx(expected["scores"], rel=1e-3)
+
+
 def test_a_model_whose_encoder_has_moved_says_where_to_put_it(capsys):
     assert "or in untied/encoder" in refusal(capsys, semdec, "generate", "untied", "a problem")
     shutil.copytree("encoder", "untied/encoder")
