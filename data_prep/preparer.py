@@ -134,7 +134,8 @@ class Preparer:
         for (row, source, target, y), spelling, split in zip_longest(parts, spellings, splits):
             too_long = source[1] or target[1]
             fate = "skipped" if not len(source[0]) else "dropped" if too_long and self.drops_overlong else "kept"
-            if row.media and row.media.seconds > self.longest_clip:  # cut, it would lack words that its text has
+            # A clip that was cut would lack words that its text has.
+            if self.info.kind == "audio" and row.media and row.media.seconds > self.longest_clip:
                 fate = "dropped"
                 counts["long_clips"] += 1
             if fate == "kept" and split == "train" and self.vocabulary.has_unknown(target[0]):

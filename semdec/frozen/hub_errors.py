@@ -41,6 +41,8 @@ def explained(name: str, runs_remote_code: bool = False) -> Iterator[None]:
                 "semdec unpickles nothing. If you trust its .bin file, convert it: load the model and its tokenizer\n"
                 "with transformers, and call `save_pretrained` of both on a new folder."
             )
+        elif isinstance(error, ImportError) and not runs_remote_code:
+            remedy = "Install the package that it needs."
         elif runs_remote_code and not isinstance(error, OSError) and not transformers.__version__.startswith("4."):
             remedy = (
                 "Its code may need transformers 4. Install semdec's extra [semantic-lite], or 'transformers==4.57.*'."
