@@ -3,10 +3,12 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from semdec.batches.capacity import lengths_of, tokens_of
 from semdec.batches.mixture import Mixture
 from semdec.errors import SemdecError
-from semdec.settings.run import Config, ModelConfig
+from semdec.settings.run import FREE_TOKENS, Config, ModelConfig
 from semdec.shards.manifest import Manifest
 
 _TOKENS_PER_CHANNEL, _MEASURED_SAMPLES, _SMALLEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 14, 256, 8, 100
@@ -23,6 +25,8 @@ def fitted(config: Config, data: Mixture, begun: Config | None = None) -> Config
         model = replace(model, ordered=begun.model.ordered if begun else bool(data.manifest.encoder.media) or None)
     if not len(data.train):
         return replace(config, model=model)
+    if model.pace is None and data.manifest.encoder.media:
+        model = replace(model, pace=_pace(model, data))
     train = replace(train, batch_size=train.batch_size or _batch_size(model, data))
     epochs = train.total_steps(data.epoch) * train.batch_size / data.epoch
     if model.dropout is None:
@@ -49,6 +53,14 @@ def _fitted_model(model: ModelConfig, manifest: Manifest) -> ModelConfig:
     if model.copies and not manifest.encoder.has_ids_to_copy:
         model = replace(model, head="tied")
     return replace(model, spans=model.spans if model.copies else None)
+
+
+def _pace(model: ModelConfig, data: Mixture) -> float:
+    """One that leaves room for targets half as long again. A decoder that loops would otherwise write thousands of
+    tokens about a clip of a second, and a few such answers would swamp an error rate."""
+    entries = np.concatenate([data.train.entries(data.spaced(_MEASURED_SAMPLES)), data.train.longest()])
+    paces = (1.5 * entries["target"] - FREE_TOKENS) / model.memory_lengths(entries["source"])
+    return math.ceil(1000 * max(0, paces.max())) / 1000
 
 
 def _batch_size(model: ModelConfig, data: Mixture) -> int:

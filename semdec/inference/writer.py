@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from semdec.inference.replaying import Replayer
 from semdec.inference.search import Searches
 from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Head
+from semdec.settings.run import FREE_TOKENS
 from semdec.settings.using import Decoding
 
 _FIRST_ROOM = 32
@@ -68,7 +70,7 @@ class Writer:
         self._replayer = Replayer(self._chooser) if replays else None
 
     def write(self, request: Request) -> list[list[Hypothesis]]:
-        """Each problem's answers. One ends at its EOS, after `max_new_tokens`, or at the decoder's last position."""
+        """Each problem's answers. One ends at its EOS, after `max_new_tokens` or its pace, or at the last position."""
         problems, wanted = request.context.layout.count, request.decoding.num_answers
         each, size = wanted if request.decoding.temperature else 1, max(problems, _SAMPLES_AT_ONCE)
         numbers, found = np.arange(problems * each), dict[int, list[Hypothesis]]()
@@ -118,7 +120,10 @@ class Writer:
         context, decoder, problems = request.context, self._chooser.decoder, numbers // each
         starts = [request.starts[problem] if request.starts else () for problem in problems.tolist()]
         lengths, positions = np.array(list(map(len, starts))), decoder.pos_embed.num_embeddings
-        limits = np.minimum(lengths + min(request.decoding.max_new_tokens or positions, positions), positions)
+        room: Any = min(request.decoding.max_new_tokens or positions, positions)
+        if decoder.config.pace is not None and not request.decoding.max_new_tokens:
+            room = FREE_TOKENS + (decoder.config.pace * context.layout.lengths.cpu().numpy()[problems]).astype(int)
+        limits = np.minimum(lengths + room, positions)
         given = np.full((len(starts), _power_of_two(max(_FIRST_ROOM, int(lengths.max()) + 2))), -1)
         for row, start in zip(given, starts, strict=True):
             row[1 : 2 + len(start)] = self._chooser.ids.bos, *start

@@ -104,7 +104,7 @@ class Comparison:
         """With its header, and without the columns that no arm fills. The leading two overlaps come first."""
         rows, overlaps = self._figures, list(self.arms[0].overlaps)
         leading = [key for name in overlaps[:2] for key in (name, f"{name}_against_first")]
-        left_out = {f"{name}_against_first" for name in overlaps[2:]}
+        left_out = {f"{name}_against_first" for name in overlaps[2:]} | ({"wer_normalized"} - set(leading))
         names = [name for name in dict.fromkeys(["arm", *leading, *rows[0]]) if name not in left_out]
         names = [name for name in names if any(row[name] is not None for row in rows)]
         cells = (["" if row[name] is None else format(row[name], _COLUMNS[name][1]) for name in names] for row in rows)

@@ -168,6 +168,8 @@ def _name(arms: list[Arm]) -> None:
     source = "encoder", "layer", "pooling", "prefix", "vocabulary", "padded_to"
     follows = {
         "data": kinds(*source, "data") == kinds(*source),
+        "model.ordered": kinds("encoder", "model.conditioning", "model.ordered")
+        == kinds("encoder", "model.conditioning"),
         "vocabulary": all(arm.settings["vocabulary"] == arm.settings["encoder"] for arm in arms),
     }
     varied = [

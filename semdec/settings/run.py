@@ -19,6 +19,7 @@ DEFAULT_SHARDS = "data/shards"
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 MAX_TARGET_TOKENS = 2048
 SPREAD_TOKENS = 8
+FREE_TOKENS = 8  # of an answer, before its pace counts
 Y_VOCAB_SIZE = 8192
 Y_MAX_TOKENS = 512
 _TOO_WIDE, _TOO_DEEP = 2**24, 2**12
@@ -67,11 +68,14 @@ class ModelConfig:
     """Whether a copy head goes on with a span that it has begun, and knows what it has said. By default it does."""
     ordered: bool | None = field(default=None, metadata=ADDED)
     """Whether to add its position to each row of Data B. By default for sound and pictures."""
+    pace: float | None = field(default=None, metadata=ADDED | MAY_CHANGE)
+    """End an answer after 8 tokens and this many for each row of the memory. For sound and pictures it is measured."""
 
     def __post_init__(self) -> None:
         check_range(self, "model.", "d_model nhead dim_feedforward", 1, _TOO_WIDE)
         check_range(self, "model.", "num_decoder_layers", 1, _TOO_DEEP)
         check_range(self, "model.", "dropout", 0, 1)
+        check_range(self, "model.", "pace", 0, _TOO_WIDE)
         _check_heads(self, "model.", "d_model", "nhead")
         if self.is_modern and self.d_model // self.nhead % 2:
             raise SemdecError(

@@ -48,6 +48,8 @@ def run_config(values: Mapping[str, Any]) -> Config:
     own, _ = newest_whole(Path(converted("out", str, values.get("out", Config.out))))
     theirs = own.config if own else ModelFolder(Path(start)).info.config
     kept = {name: x for name, x in flattened(asdict(theirs)).items() if name.startswith(_INHERITED)}
+    if not own:  # new rows may have longer texts
+        del kept["model.pace"]
     if theirs.model.copies and not own:  # one from before this setting has no spans
         kept["model.spans"] = theirs.model.has_marks
     return from_values(Config, kept | dict(values))

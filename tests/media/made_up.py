@@ -88,13 +88,13 @@ class Builder:
     """Builds with a tiny encoder of one of these kinds, and the tiny text encoder's vocabulary."""
 
     def __init__(self, folder, vocabulary):
-        self._folder, self._vocabulary = folder, vocabulary
+        self._folder, self.vocabulary = folder, vocabulary
 
     def model(self, name):
         return folder if (folder := self._folder / name).exists() else save_model(name, folder)
 
     def flags(self, name):
-        return "--encoder", self.model(name), "--vocabulary", self._vocabulary, "--trust_remote_code"
+        return "--encoder", self.model(name), "--vocabulary", self.vocabulary, "--trust_remote_code"
 
     def __call__(self, source, out, name, *more):
         prep("build", source, "--out", out, "--max_target_tokens=12", *self.flags(name), *more)

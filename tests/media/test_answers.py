@@ -13,7 +13,7 @@ from PIL import Image
 import semdec as library
 from tests.media.made_up import COLOURS, PITCHES, RATE, picture, tone
 from tests.oracle.step import read_split
-from tests.support import compared, refusal, scores, semdec
+from tests.support import compared, refusal, scores, semdec, train
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +59,21 @@ def test_the_order_of_frames_matters(hearing, recordings):
     a, (b,) = hearing.encode(recordings / "1.wav")
     forwards, backwards = (hearing.score_features(["high"], a, [x])[0] for x in (b, b.flip(0)))
     assert abs(forwards - backwards) > 1e-3
+
+
+def test_an_answer_that_never_ends_is_as_long_as_its_own_clip_allows(built, tmp_path):
+    texts = {0.2: "fox", 1.6: " ".join(["fox"] * 19)}
+    rows = [{"audio": (tone(300, seconds), RATE), "text": text} for seconds, text in texts.items()]
+    settings = {"encoder": built.model("whisper"), "vocabulary": built.vocabulary, "trust_remote_code": True}
+    library.build(rows, out=tmp_path / "shards", val_fraction=0, **settings)
+    longest = max(len(sample["target.npy"]) for sample in read_split(tmp_path / "shards", "train"))
+    run = train(tmp_path / "shards", tmp_path / "run", {"train.steps": 1, "train.lr": 0, "train.batch_size": 2})
+    model, clips = library.load(run, trust_remote_code=True), [row["audio"] for row in rows]
+    short, long = 8 + int((1.5 * longest - 8) / 8), int(1.5 * longest)
+    alone = [model.generate(clip, max_new_tokens=n)[0] for clip, n in zip(clips, (short, long), strict=True)]
+    assert model.generate(clips) == alone
+    assert not any(answer.finished for answer in alone)
+    assert len(str(model.generate(clips[0], max_new_tokens=long)[0])) > len(str(alone[0]))
 
 
 def test_what_a_model_cannot_hear_is_refused(hearing, pictures):

@@ -1,0 +1,83 @@
+"""Data sets of sound and pictures from Debian's packages, as folders that a build reads.
+
+python examples/media_sets.py prompts DIR        # needs asterisk-core-sounds-en and asterisk-core-sounds-en-wav
+python examples/media_sets.py stamps DIR         # needs tuxpaint-stamps-default
+python examples/media_sets.py voices DIR < TEXTS # needs flite and espeak-ng, whose voices read a line each in turn
+
+For the first two, a fifth of the texts go to DIR/test, and a third argument may name another /usr/share.
+"""
+
+import csv
+import gzip
+import random
+import shutil
+import subprocess
+import sys
+import wave
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+LONGEST = 30  # seconds, which is all that Whisper hears
+VOICES = "kal16", "awb", "rms", "slt", "en-us", "en-gb+f3", "en-gb-scotland+m3"  # flite's, then espeak-ng's
+
+
+def prompts(share: Path) -> Iterator[tuple[Path, str]]:
+    """Without the tones and silences, whose texts are in brackets."""
+    with gzip.open(share / "doc/asterisk-core-sounds-en/core-sounds-en.txt.gz", "rt") as lines:
+        for name, _, text in (line.strip().partition(": ") for line in lines):
+            file = share / f"asterisk/sounds/en_US_f_Allison/{name}.wav"
+            if file.is_file() and not set(text) & set("([<"):
+                with wave.open(str(file)) as sound:
+                    if sound.getnframes() <= LONGEST * sound.getframerate():
+                        yield file, text.strip()
+
+
+def stamps(share: Path) -> Iterator[tuple[Path, str]]:
+    """The English caption is the first line of the file beside each picture."""
+    for file in sorted((share / "tuxpaint/stamps").rglob("*.png")):
+        if (caption := file.with_suffix(".txt")).is_file():
+            yield file, caption.read_text(encoding="utf-8").splitlines()[0].strip()
+
+
+def write(pairs: Iterator[tuple[Path, str]], out: Path) -> None:
+    tables = {split: [("file_name", "text")] for split in ("train", "test")}
+    for number, (file, text) in enumerate(pairs):
+        split = "train" if zlib.crc32(text.lower().strip(".").encode()) % 5 else "test"
+        (out / split).mkdir(parents=True, exist_ok=True)
+        tables[split].append((name := f"{number:03}-{file.name}", text))
+        shutil.copyfile(file, out / split / name)
+    for split, rows in tables.items():
+        write_table(rows, out / split)
+
+
+def speak(texts: list[str], out: Path) -> None:
+    """Each at a random speed and pitch."""
+    out.mkdir(parents=True, exist_ok=True)
+    rng, rows = random.Random(0), [("file_name", "text", "speaker")]
+    for number, text in enumerate(texts):
+        voice, file = VOICES[number % len(VOICES)], out / f"{number}.wav"
+        if voice.startswith("en-"):
+            style = "-s", str(rng.randint(140, 200)), "-p", str(rng.randint(25, 75))
+            subprocess.run(["espeak-ng", "-v", voice, *style, "-w", file, "--", text], check=True)
+        else:
+            stretch, pitch = f"duration_stretch={rng.uniform(0.8, 1.2)}", f"int_f0_target_mean={rng.uniform(85, 200)}"
+            subprocess.run(
+                ["flite", "-voice", voice, "--setf", stretch, "--setf", pitch, "-t", text, "-o", file], check=True
+            )
+        rows.append((file.name, text, voice))
+    write_table(rows, out)
+
+
+def write_table(rows: Sequence[tuple[str, ...]], folder: Path) -> None:
+    with (folder / "metadata.csv").open("w", encoding="utf-8", newline="") as table:
+        csv.writer(table).writerows(rows)
+    print(f"{folder} has {len(rows) - 1} rows.")
+
+
+if __name__ == "__main__":
+    name, out, *share = sys.argv[1:]
+    if name == "voices":
+        speak(sys.stdin.read().splitlines(), Path(out))
+    else:
+        write({"prompts": prompts, "stamps": stamps}[name](Path(*share or ["/usr/share"])), Path(out))
