@@ -146,7 +146,9 @@ def test_compare_returns_the_figures_of_its_table(shards, run, tmp_path, capsys,
 )
 def test_a_function_names_every_setting_of_its_command(function, settings):
     named = inspect.getfullargspec(getattr(semdec, function)).kwonlyargs
-    assert set(named) - {"trust_remote_code", "config", "deepspeed", "callback"} == {f.name for f in fields(settings)}
+    assert set(named) - {"trust_remote_code", "config", "deepspeed", "callback", "metrics"} == {
+        f.name for f in fields(settings)
+    }
 
 
 def test_a_long_call_shows_progress_with_no_logging_set_up(run, monkeypatch, caplog, capsys):

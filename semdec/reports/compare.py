@@ -166,12 +166,9 @@ def _name(arms: list[Arm]) -> None:
         return len({tuple(arm.settings.get(flag) for flag in flags) for arm in arms})
 
     source = "encoder", "layer", "pooling", "prefix", "vocabulary", "padded_to"
-    follows = {
-        "data": kinds(*source, "data") == kinds(*source),
-        "model.ordered": kinds("encoder", "model.conditioning", "model.ordered")
-        == kinds("encoder", "model.conditioning"),
-        "vocabulary": all(arm.settings["vocabulary"] == arm.settings["encoder"] for arm in arms),
-    }
+    causes = {"data": source, "model.ordered": ("encoder", "model.conditioning"), "model.spans": ("model.head",)}
+    follows = {flag: kinds(*others, flag) == kinds(*others) for flag, others in causes.items()}
+    follows["vocabulary"] = all(arm.settings["vocabulary"] == arm.settings["encoder"] for arm in arms)
     varied = [
         flag
         for flag in dict.fromkeys(chain(*(arm.settings for arm in arms)))

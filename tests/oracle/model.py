@@ -28,6 +28,10 @@ class PlainDecoder(nn.Module):
         self.decoder = nn.TransformerDecoder(layer, layers)
         self.output_proj = nn.Linear(width, table_width, bias=False)
 
+    def memory(self, b):
+        rows = self.proj_b(b)
+        return rows + plain_positions(*rows.shape[1:]) if getattr(self, "ordered", False) else rows
+
     def forward(self, a, b, b_real, inputs, table, table_gain=1, source=None, written=None, head_gain=1, spelling=None):
         """`written` stands in for the softmax over the table. `spelling` is each sample's, as a list."""
         count, length = inputs.shape
@@ -35,8 +39,7 @@ class PlainDecoder(nn.Module):
         if self.prefixed:
             x = torch.cat([self.proj_a(a)[:, None], x], 1)
         if self.remembers:
-            memory, hidden = self.proj_b(b), ~b_real
-            memory = memory + plain_positions(*memory.shape[1:]) if getattr(self, "ordered", False) else memory
+            memory, hidden = self.memory(b), ~b_real
         elif hasattr(self, "spread_a"):
             memory, hidden = self.spread_a(a).view(count, 8, -1), None
         else:

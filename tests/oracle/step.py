@@ -100,7 +100,7 @@ def plain_losses(model, samples, table, gains=((0, 1), (0, 1), 1, 1), candidates
     losses = {"ce": ce, "accuracy": (logits.argmax(1) == labels).float().mean()}
     if hasattr(model, "y_encoder"):
         parts = [(model.proj_a(a)[:, None], b_real[:, :1])] if model.prefixed else []
-        parts += [(model.proj_b(b), b_real)] if model.remembers else []
+        parts += [(model.memory(b), b_real)] if model.remembers else []
         if hasattr(model, "spread_a"):
             parts += [(model.spread_a(a).view(len(a), 8, -1), b_real[:, :1].expand(-1, 8))]
         predicted = model.predictor(*(torch.cat(side, 1) for side in zip(*parts, strict=True)))

@@ -92,7 +92,10 @@ def test_the_settings_that_may_change_are_those_that_the_manual_lists():
     listed = {f"train.{name}" for name in re.findall(r"`(\w+)`", sentence)}
     sections = {name: values for name, values in asdict(Config()).items() if isinstance(values, dict)}
     every = {f"{section}.{name}" for section, values in sections.items() for name in values}
-    assert every - defining_settings(Config(model=ModelConfig(spans=True))).keys() == listed | {"wandb.project"}
+    assert every - defining_settings(Config(model=ModelConfig(spans=True, ordered=True))).keys() == listed | {
+        "wandb.project",
+        "model.pace",
+    }
 
 
 def test_other_data_is_refused(encoder, run, copy, tmp_path, capsys):
