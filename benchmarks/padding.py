@@ -28,9 +28,8 @@ def padding(config, ranks, steps=200):
         shares = (entries[share[share >= 0]] for share in reader._assigned(entries))
         passes.append([len(micro_batches(share, config.train.micro_tokens, capacity)[0]) for share in shares])
         real += lengths_of(entries).sum()
-    return 1 - real / np.sum(passes) / sum(capacity.rows[: 2 + config.aligns]), np.mean(
-        np.max(passes, 1) > capacity.passes
-    )
+    room = np.dot(capacity.rows, lengths_of(entries).any(0))  # of the kinds of rows that this model has
+    return 1 - real / np.sum(passes) / room, np.mean(np.max(passes, 1) > capacity.passes)
 
 
 def rows_of(data):
