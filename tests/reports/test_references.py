@@ -5,7 +5,7 @@ from itertools import zip_longest
 import pytest
 import sacrebleu
 
-from semdec import load
+from semdec import evaluate, load
 from semdec.reports.formulas import final_answer
 from semdec.reports.overlaps import Overlap
 from tests.support import MINILM, MODERN, WORD_PIECES, build, scores, semdec, train, write_jsonl
@@ -32,6 +32,8 @@ def test_an_answer_that_is_any_of_its_references_is_perfect(learned, encoder, tm
     found = scored(capsys, learned, encoder, tmp_path, pairs)
     assert [found[key] for key in ("bleu", "chrf", "bleu_ceiling")] == pytest.approx([100] * 3)
     assert [found[key] for key in ("samples", "problems", "exact_match", "whole_match")] == [5, 2, 1, 1]
+    own = evaluate(learned, data=tmp_path / "val", metrics={"same": str.__eq__})
+    assert [own[key] for key in ("same", "rouge_l", "wer")] == [1, 1, 0]
 
 
 def test_any_match_counts_a_right_answer_that_is_not_the_first(learned, encoder, tmp_path, capsys):
