@@ -169,7 +169,7 @@ class Pretrained:
         processor, model_type = self._processor(media.kind), (self.settings("config.json") or {}).get("model_type", "")
         model, report = self._model(_WITHOUT_AUTO_MODEL.get(model_type, "AutoModel"))
         with explained(self.name, self.trust_remote_code):
-            encoder = MediaEncoder.part_of(model.float(), processor.from_dict({**media.processor}), media.kind, "mean")
+            encoder = MediaEncoder.part_of(model.float(), processor.from_dict({**media.processor}), media.kind)
         encoder.model.to(device)
         if media.padded_to:
             encoder.pad_to(media.padded_to)

@@ -37,7 +37,7 @@ class MediaEncoder(Backbone):
         self._settings: dict[str, int] = {"sampling_rate": self.rate} if kind == "audio" else {}
 
     @staticmethod
-    def part_of(model: Any, processor: Any, kind: MediaKind, pooling: Pooling | None) -> "MediaEncoder":
+    def part_of(model: Any, processor: Any, kind: MediaKind) -> "MediaEncoder":
         """The outermost part of a model that needs no other input, such as Whisper's encoder or CLIP's vision tower."""
         names, errors = processor.model_input_names[:1], [TypeError(f"no part of it takes {kind} from its processor")]
         for part in model.modules():
@@ -48,7 +48,6 @@ class MediaEncoder(Backbone):
                 except Exception as error:  # each model has its own way to ask for more
                     errors.append(error.__cause__ or error)  # type: ignore[arg-type]
                 else:
-                    encoder.pooling = pooling
                     return encoder
         raise errors[-1]
 

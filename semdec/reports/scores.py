@@ -194,9 +194,8 @@ def check_metrics(metrics: Any) -> Metrics:
 
 def _own(name: str, metric: Callable[[str, str], float], answer: str, reference: str) -> float:
     value: Any = metric(answer, reference)
-    if not isinstance(number := value.tolist() if hasattr(value, "tolist") else value, Real) or not math.isfinite(
-        number
-    ):
+    number = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(number, Real) or not math.isfinite(number):
         raise SemdecError(
             f"the metric {name} gives {reprlib.repr(value)} for the answer {answer[:40]!r}.",
             "It must give one finite number for an answer and a reference.",

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from semdec.errors import SemdecError
 from semdec.frozen.hub import Pretrained, load_encoder
@@ -35,8 +35,7 @@ def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
         if info.vocabulary:
             table = Pretrained.recorded(info.vocabulary, model.path, trust_remote_code).table()
             (folder / "vocabulary").mkdir()
-            save_file({"table": table.contiguous()}, folder / "vocabulary" / TABLE)
-            shutil.copymode(folder / "config.json", folder / "vocabulary" / TABLE)  # safetensors makes it private
+            (folder / "vocabulary" / TABLE).write_bytes(save({"table": table.contiguous()}))
             mark_as_copy(folder / "vocabulary", info.vocabulary.revision)
         folder.replace(out)
     return sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
