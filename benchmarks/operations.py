@@ -15,8 +15,8 @@ def launches(config):
             cleanup.enter_context(as_on_a_gpu())
         job, step = cleanup.enter_context(running(config))
         step()
-        for parts, *_ in job.route.graphs._known.values() if job.route.graphs else ():
-            parts[:] = [lambda: replays.append(1)] * len(parts)
+        for replay in job.route.graphs._known.values() if job.route.graphs else ():
+            replay.parts[:] = [lambda: replays.append(1)] * len(replay.parts)
         replays = []
         with Operations() as seen:
             step()

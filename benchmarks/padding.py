@@ -4,7 +4,6 @@ For shards of your own: `python -m benchmarks.padding SHARDS...`.
 """
 
 import sys
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -20,9 +19,8 @@ from semdec.cluster.world import World
 def padding(config, ranks, steps=200):
     """That share, and the share of steps in which some rank takes more micro-batches than usual."""
     config = fitted(config, data := Mixture(config.data, None, config.aligns))
-    with patch.object(World, "on_main", lambda _, action: action()):
-        reader = reader_of(data.train, config, World(0, ranks, torch.device("cpu"))).with_capacity(data.spaced)
-    capacity, order, real, passes = reader.capacity, data.order(0, config.train.batch_size), 0, []
+    reader = reader_of(data.train, config, World(0, ranks, torch.device("cpu")))
+    capacity, order, real, passes = reader.measured_capacity(data.spaced), data.order(0, config.train.batch_size), 0, []
     for step in range(1, steps + 1):
         entries = reader._as_used(data.train.entries(order.of_step(step, config.train.batch_size)))
         shares = (entries[share[share >= 0]] for share in reader._assigned(entries))

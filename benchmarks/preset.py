@@ -11,7 +11,7 @@ from semdec.batches.order import Order
 from semdec.models.flops import Flops
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
-from semdec.training.optimizer import muon_flops
+from semdec.training.muon import muon_flops
 from tests.support import metrics
 
 T5_SMALL = Size(4, 32128 * 4**2)
@@ -31,7 +31,7 @@ def run(config):
         step(STEPS)
         seconds, muon = (
             clock() - started,
-            STEPS * muon_flops(job.objective.model.parameter_groups(config.train.optimizer), 1),
+            STEPS * muon_flops(job.engine.flat, 1),
         )
         mfu = np.median([line.get("mfu") or np.nan for line in metrics(Path(job.config.out))[WARM_UP:]])
         if (job.route.compiles, job.route.replays) != (

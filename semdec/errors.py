@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 DIVERGED = "Try its checkpoint with the lowest validation loss (--best), or train again with a lower --train.lr."
+SMALLER_BATCH = "Pass a lower --batch_size (in Python, batch_size), fewer beams, or shorter problems."
 START_ANEW = "What was saved before is untouched. Start a new run with a lower --train.lr."
 
 
@@ -26,9 +27,31 @@ def machine_errors_explained() -> Iterator[None]:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         remedy = "Free some space" if full else "Check the path and its permissions"
         raise SemdecError(f"{error}.", f"{remedy}, then run the same command again.") from error
-    except MemoryError as error:
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
         remedy = "Pass a smaller batch, or smaller sizes."
         raise SemdecError(f"the machine ran out of memory: {summary(error)}.", remedy) from error
+
+
+@contextmanager
+def out_of_memory_explained(remedy: str) -> Iterator[None]:
+    """It also replaces what code inside has made of such an error, since the caller knows the better remedy."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, SemdecError) as error:
+        cause = error.__cause__ if isinstance(error, SemdecError) else error
+        if not is_out_of_memory(cause):
+            raise
+        raise SemdecError(
+            f"{'the GPU' if 'CUDA' in str(cause) else 'the machine'} ran out of memory.", remedy
+        ) from None
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """torch says so in a RuntimeError: one way for a GPU, and another for a CPU."""
+    words = "out of memory", "allocate memory"
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(x in str(error) for x in words))
 
 
 def diverged(step: int) -> SemdecError:

@@ -3,7 +3,8 @@
 It imitates what torch documents of the parts that only CUDA has, so it cannot show their speed or their faults.
 """
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -34,8 +35,9 @@ class Graph(TorchDispatchMode):
         if function.is_view or function.namespace == "profiler":
             return function(*args, **(kwargs or {}))
         inputs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}))
-        for argument, given in zip(function._schema.arguments, inputs[0], strict=False):
+        for at, argument in enumerate(function._schema.arguments):
             if argument.is_write:
+                given = inputs[0][at] if at < len(args) else inputs[1][argument.name]
                 self.overwritten += [(x.data, x.clone()) for x in tree_leaves(given)]
         result = function(*args, **(kwargs or {}))
         outputs = [] if function._schema.is_mutable else tree_leaves(result)
@@ -98,7 +100,9 @@ def as_on_a_gpu(packed=True, replays=True):
     """Until the result is closed. As `prepare` for `Ranks`, it lasts as long as the process."""
     changes = ExitStack()
     for change in (
-        patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture, graph_pool_handle=tuple, Stream=tuple),
+        patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture, graph_pool_handle=tuple, Stream=str),
+        patch.multiple(torch.cuda, device=nullcontext, stream=nullcontext, current_stream=str),
+        patch.object(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 << 30)),
         patch.object(Route, "asked", lambda *_: Route(replays=replays)),
         patch.object(start, "BatchStream", lambda *args: BatchStream(*args[:-1], lead=1)),
         patch.object(writer, "has_graphs", lambda _: replays),

@@ -39,14 +39,15 @@ TINY = {
 }
 AS_SHARDS = "--val_fraction=0.25", "--shard_megabytes=0.03"  # the flags of the `shards` fixture
 AS_BRIEF = "--val_fraction=0.25", "--max_target_tokens=80"
-TIMINGS = "tokens_per_s", "data_wait", "mfu"
+TIMINGS = "tokens_per_s", "data_wait", "mfu", "eager_steps"
 HEADS, BLOCKS, CONDITIONINGS = (get_args(get_type_hints(ModelConfig)[key]) for key in ("head", "block", "conditioning"))
+UNTIED, SPANS = {"model.head": "untied"}, {"model.head": "copy", "model.spans": "true"}
 # Each has every gradient checked against the oracle, on one rank and on three.
 VARIANTS = [
     *({"model.conditioning": kind} for kind in CONDITIONINGS),
     *({"model.conditioning": kind, "train.infonce_weight": 0} for kind in ("both", "a_only", "b_only")),
-    *({"model.conditioning": kind, "model.head": head} for kind in ("both", "a_only") for head in HEADS[1:]),
-    *({"model.block": block, "model.head": head} for block in BLOCKS[1:] for head in HEADS),
+    *({"model.conditioning": kind, **head} for kind in ("both", "a_only") for head in (UNTIED, SPANS)),
+    *({"model.block": block, **head} for block in BLOCKS[1:] for head in ({}, UNTIED, SPANS)),
     {"model.block": "modern", "model.head": "copy", "model.spans": False},
     {"model.block": "modern", "model.conditioning": "none"},
     {"model.block": "modern", "model.conditioning": "b_only", "train.sampled_rows": 50, "model.ordered": "true"},

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from semdec.settings.run import FREE_TOKENS, Config, ModelConfig
 from semdec.shards.manifest import Manifest
 
 _TOKENS_PER_CHANNEL, _MEASURED_SAMPLES, _SMALLEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 14, 256, 8, 100
+_SAMPLES_PER_READ = 32
 _FEW_EPOCHS, _MANY_EPOCHS = 2, 8
+_REPEATING_SHARE = 0.15  # of the samples. Multi30k has 0.07, and WebNLG and GSM8K have 0.99
 _DROPOUT, _WEIGHT_DECAY = (0.0, 0.2), (0.05, 0.3)  # for up to few epochs, and for many or more
 
 
@@ -20,7 +23,7 @@ def fitted(config: Config, data: Mixture, begun: Config | None = None) -> Config
     """A run keeps what it has `begun` with, however far it is extended."""
     model, train = _fitted_model(config.model, data.manifest), config.train
     if model.copies and model.spans is None:
-        model = replace(model, spans=begun.model.spans if begun else True)
+        model = replace(model, spans=begun.model.spans if begun else _repeats_problems(data))
     if model.ordered is None and model.uses_b:
         model = replace(model, ordered=begun.model.ordered if begun else bool(data.manifest.encoder.media) or None)
     if not len(data.train):
@@ -53,6 +56,16 @@ def _fitted_model(model: ModelConfig, manifest: Manifest) -> ModelConfig:
     if model.copies and not manifest.encoder.has_ids_to_copy:
         model = replace(model, head="tied")
     return replace(model, spans=model.spans if model.copies else None)
+
+
+def _repeats_problems(data: Mixture) -> bool:
+    """Whether enough targets have two tokens in a row of their own problem. If not, spans only cost time."""
+    numbers, repeating = np.unique(data.spaced(min(_MEASURED_SAMPLES, len(data.train)))), 0
+    for start in range(0, len(numbers), _SAMPLES_PER_READ):
+        for sample in data.train.read(numbers[start : start + _SAMPLES_PER_READ]):
+            problem = sample.source if sample.spelling is None else sample.spelling[:, 0]
+            repeating += not set(pairwise(problem.tolist())).isdisjoint(pairwise(sample.target[1:-1].tolist()))
+    return repeating > _REPEATING_SHARE * len(numbers)
 
 
 def _pace(model: ModelConfig, data: Mixture) -> float:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from semdec.batches.capacity import Capacity
+from semdec.models.buckets import Bins
 from semdec.models.copying import Spelling
 from semdec.models.dropout import Dropout, Rings
 from semdec.models.joint import MicroBatch
@@ -15,9 +16,9 @@ from semdec.shards.int8 import dequantize
 from semdec.shards.samples import ARRAYS
 
 LENGTHS = "source_length", "target_length", "y_length", "spelling_length"
-COLUMNS = *ARRAYS, *LENGTHS, "place", "slot"
+COLUMNS = *ARRAYS, *LENGTHS, "place", "slot", "bin"
 """Of the table, in int64: the byte at which each of a sample's arrays starts, its lengths, with the target's one
-short, and its position in the global batch and in its rank's share. A row that no sample takes has lengths of 0."""
+short, its position in the global batch and in its rank's share, and its bin. A spare row has lengths of 0."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Parcel:
         sources, targets = self._layout("source"), self._layout("target")
         ys = self._layout("y") if self.contents.y else None
         a, b = self.features or (self._data_a(), self._data_b(sources))
+        bins = self.sizes.bins if isinstance(self.sizes, Capacity) else 0
         return MicroBatch(
             *(sources, self._ids("source", sources), a, b, self._spelling() if self.contents.spelling else None),
             *(targets, self._ids("target", targets), self._ids("target", targets, skip=1)),
@@ -54,6 +56,7 @@ class Parcel:
             dropout=Dropout(rings, seed_and_step, self.column("place"))
             if rings and seed_and_step is not None
             else None,
+            bins=Bins(self.column("bin"), bins) if bins else None,
         )
 
     def source(self) -> Tensor:

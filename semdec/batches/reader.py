@@ -8,16 +8,16 @@ import numpy as np
 import torch
 
 from semdec.batches.assignment import assign_batch, micro_batches
-from semdec.batches.capacity import Capacity, lengths_of
+from semdec.batches.capacity import Capacity, first_fit, lengths_of
 from semdec.batches.parcel import COLUMNS, Contents, Parcel, table_bytes
 from semdec.cluster.world import World
 from semdec.device.packed import starts_of
 from semdec.models.flops import Flops
-from semdec.settings.run import Y_MAX_TOKENS, ModelConfig, TrainConfig, YEncoderConfig
+from semdec.settings.run import ModelConfig, TrainConfig, YEncoderConfig
 from semdec.shards.samples import ARRAYS
 from semdec.shards.split import Split
 
-_MEASURED_SAMPLES = 8192
+_MEASURED_PLACES, _NEIGHBOURS = 8192, 32  # neighbours in the index cost no further read
 _OF_THE_PROBLEM = [ARRAYS.index(name) for name in ("a", "b", "b_scale", "source", "spelling")]
 
 
@@ -50,20 +50,18 @@ class Reader:
     """Without one, `micro_tokens` alone bounds a micro-batch."""
 
     def with_capacity(self, spaced: Callable[[int], np.ndarray]) -> "Reader":
-        """One that fits this many ranks, and samples like those whose numbers are `spaced`. It is collective."""
+        """One with the `measured_capacity`. It is collective."""
+        return replace(self, capacity=Capacity(**self.world.on_main(lambda: vars(self.measured_capacity(spaced)))))
 
-        def choose() -> dict:
-            train, split = self.train, self.split
-            entries = self._as_used(np.concatenate([split.entries(spaced(_MEASURED_SAMPLES)), split.longest()]))
-            text, is_known = split.manifest.text, len(entries) > _MEASURED_SAMPLES
-            limits = text.max_source_tokens, text.max_target_tokens - 1, Y_MAX_TOKENS, text.max_spelling_tokens
-            longest = lengths_of(entries).max(0) if is_known else np.array(limits)
-            return vars(Capacity.of(entries, longest, train.batch_size, train.micro_tokens, shares))
+    def measured_capacity(self, spaced: Callable[[int], np.ndarray]) -> Capacity:
+        """The fixed sizes for this many ranks, and for samples like those whose numbers are `spaced`."""
 
         def shares(entries: np.ndarray) -> list[np.ndarray]:
             return [entries[share[share >= 0]] for share in self._assigned(entries)]
 
-        return replace(self, capacity=Capacity(**self.world.on_main(choose)))
+        numbers = (spaced(_MEASURED_PLACES)[:, None] + np.arange(_NEIGHBOURS)) % len(self.split)
+        entries = self._as_used(self.split.entries(numbers.ravel()))
+        return Capacity.of(entries, self.train.batch_size, self.train.micro_tokens, shares, self.model.copies)
 
     def read(self, entries: np.ndarray, problems: np.ndarray | None = None, step: int = 0) -> Batch:
         """With the entries of other `problems`, the answers are paired with those."""
@@ -73,12 +71,13 @@ class Reader:
         shares = self._assigned(paired)
         mine = shares[self.world.rank, shares[self.world.rank] >= 0]
         parts, fits = micro_batches(paired[mine], self.train.micro_tokens, capacity)
-        parcels = [self._parcel(entries, problems, paired, mine[slots], slots) for slots in parts]
+        binned = [self._in_bins(paired[mine], slots) for slots in parts]
+        parcels = [self._parcel(entries, problems, paired, mine[slots], slots, bins) for slots, bins in binned]
         if capacity and (room := capacity.share - shares.shape[1]):
             shares, fits = np.hstack([shares, np.full((len(shares), max(0, room)), -1)]), fits and room > 0
         tokens = int(entries["target"].sum()) - len(entries)
         return Batch(
-            step, paired, tokens, shares, parcels, [mine[slots] for slots in parts], capacity if fits else None
+            step, paired, tokens, shares, parcels, [mine[slots] for slots, _ in binned], capacity if fits else None
         )
 
     def within_capacity(self, batch: Batch) -> Batch:
@@ -87,6 +86,14 @@ class Reader:
             return batch
         fits, numbers = [self.capacity.holds(one) for one in batch.entries[:, None]], batch.entries["number"]
         return self.read(self.split.entries(np.where(fits, numbers, numbers[batch.entries["size"].argmin()])))
+
+    def _in_bins(self, share: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A micro-batch's slots in the order of their bins, and those bins."""
+        if not (self.capacity and self.capacity.bins):
+            return slots, np.zeros_like(slots)
+        bins = first_fit(lengths_of(share[slots]), self.capacity.longest)
+        order = np.argsort(bins, kind="stable")
+        return slots[order], bins[order]
 
     def _as_used(self, entries: np.ndarray) -> np.ndarray:
         used = entries.copy()
@@ -108,7 +115,13 @@ class Reader:
         return Contents(a_width, b_width, self.split.b_dtypes, floats, bool(self.y), spelling)
 
     def _parcel(
-        self, entries: np.ndarray, problems: np.ndarray | None, paired: np.ndarray, rows: np.ndarray, slots: np.ndarray
+        self,
+        entries: np.ndarray,
+        problems: np.ndarray | None,
+        paired: np.ndarray,
+        rows: np.ndarray,
+        slots: np.ndarray,
+        bins: np.ndarray,
     ) -> Parcel:
         wanted = entries[rows] if problems is None else np.concatenate([entries[rows], problems[rows]])
         sizes, count = wanted["size"].astype(np.int64), self.capacity.samples if self.capacity else len(rows)
@@ -119,6 +132,6 @@ class Reader:
             arrays[: len(rows), _OF_THE_PROBLEM] = arrays[len(rows) :, _OF_THE_PROBLEM]
         lengths = lengths_of(paired[rows])
         table = buffer.numpy()[: table_bytes(count)].view(np.int64).reshape(count, len(COLUMNS))
-        table[: len(rows)] = np.column_stack([arrays[: len(rows)], lengths, rows, slots])
-        table[len(rows) :] = *arrays[0], 0, 0, 0, 0, 0, -1
+        table[: len(rows)] = np.column_stack([arrays[: len(rows)], lengths, rows, slots, bins])
+        table[len(rows) :] = *arrays[0], 0, 0, 0, 0, 0, -1, 0
         return Parcel(buffer, self._contents, lengths)

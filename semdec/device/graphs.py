@@ -3,54 +3,94 @@
 A replay has the addresses, the sizes and the Python numbers of the capture. So whatever changes must be in a tensor.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, TypeVar
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 T = TypeVar("T")
-Run = Callable[..., Any]
-"""Takes a function and its arguments, and calls it or replays it."""
+
+_thread = threading.local()
+"""Its `capturing` is the `Graphs` that this thread is in a capture of."""
+
+
+@dataclass(frozen=True)
+class Replay(Generic[T]):
+    """A captured call. It returns the same tensors each time, with new values."""
+
+    device: torch.device
+    parts: list[Callable[[], Any]]
+    """Its graphs, and what is done between them."""
+    inputs: tuple[Any, ...]
+    result: T
+
+    def __call__(self) -> T:
+        with torch.cuda.device(self.device):
+            for part in self.parts:
+                part()
+        return self.result
 
 
 class Graphs:
-    """Calls functions through graphs that share their memory. So each round must call them in the order of the first.
+    """Captures functions on one stream and into one pool of memory, so a replay may overwrite the others' results.
 
     A function must have run once before, because a capture cannot compile or start a library.
     """
 
-    capturing: "Graphs | None" = None
-
-    def __init__(self) -> None:
-        self._pool, self._capture = torch.cuda.graph_pool_handle(), ExitStack()
-        self._stream = torch.cuda.Stream()  # one, as a backward pass runs on its forward's, maybe in a later graph
-        self._known: dict[str, tuple[list[Callable[[], Any]], list[Any], Any]] = {}
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool, self._capture = device, torch.cuda.graph_pool_handle(), ExitStack()
+        # A backward pass runs on the stream of its forward pass, which may be in an earlier graph. And freeing a graph
+        # frees its stream's cuBLAS workspace, which only stays with the others because it is in their pool.
+        self._stream = torch.cuda.Stream(device)
+        self._known: dict[str, Replay] = {}
         self._parts: list[Callable[[], Any]] = []
+        self._first: list[Callable[[], Any]] = []
+        """The first capture's graphs. A pool ends with the last of its graphs, and could then take no other."""
+        self.has_failed = False
+        """Whether a capture has. Then no other may be tried."""
 
     def __call__(self, function: Callable[..., T], *args: Any) -> T:
-        """A tensor among `args` is copied in. Any other must be the object of the first call, and so is the result."""
+        """Replay the function, which the first call captures. Each round must call them in the order of the first.
+
+        A tensor among `args` is copied in. Any other must be the object of the first call.
+        """
         if (name := function.__qualname__) not in self._known:
-            self._known[name] = self._captured(function, [x.clone() if isinstance(x, Tensor) else x for x in args])
-        parts, inputs, result = self._known[name]
-        for given, own in zip(args, inputs, strict=True):
+            self._known[name] = self.capture(function, *(x.clone() if isinstance(x, Tensor) else x for x in args))
+        replay = self._known[name]
+        for given, own in zip(args, replay.inputs, strict=True):
             if isinstance(own, Tensor):
                 own.copy_(given)
             else:
                 assert given is own
-        for part in parts:
-            part()
-        return result
+        return replay()
 
-    def _captured(self, function: Callable[..., Any], inputs: list[Any]) -> tuple[list[Any], list[Any], Any]:
-        Graphs.capturing, self._parts = self, []
-        with self._capture:
-            try:
-                self._begin()
-                return self._parts, inputs, function(*inputs)
-            finally:
-                Graphs.capturing = None
+    def capture(self, function: Callable[..., T], *args: Any) -> Replay[T]:
+        """Record a call with these very arguments. It computes nothing until it is replayed."""
+        self.has_failed, self._parts = True, []
+        with self._capturing(), self._capture:
+            self._begin()
+            result = function(*args)
+        self.has_failed, self._first = False, self._first or self._parts
+        return Replay(self._device, self._parts, args, result)
+
+    @contextmanager
+    def _capturing(self) -> Iterator[None]:
+        """The collector is off, because freeing a stale graph would spoil the capture."""
+        collects, _thread.capturing = gc.isenabled(), self
+        gc.disable()
+        try:
+            # torch's own block leaves its stream current if the capture fails.
+            with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.current_stream(self._device)):
+                yield
+        finally:
+            _thread.capturing = None
+            if collects:
+                gc.enable()
 
     def _begin(self) -> None:
         graph = torch.cuda.CUDAGraph()
@@ -63,7 +103,7 @@ class Graphs:
 
 def outside_graphs(action: Callable[[], Any]) -> None:
     """Do it now. During a capture, end the graph here, have each replay do it, and begin the next graph."""
-    if graphs := Graphs.capturing:
+    if graphs := getattr(_thread, "capturing", None):
         graphs._capture.close()
         graphs._parts.append(action)
         graphs._begin()

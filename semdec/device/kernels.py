@@ -1,14 +1,14 @@
-"""Which of torch's kernels run on this machine. The hardware decides and never a timing, so a run repeats exactly."""
+"""Which of torch's kernels run on this machine. The hardware decides, and never a timing."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 _SMALLEST_ONEDNN_PRODUCT = 1 << 26  # multiplications. Below this, building a kernel for the shape costs more
@@ -61,9 +61,25 @@ def _goes_to_onednn(x: Tensor, weight: Tensor) -> bool:
     return max(rows, _FEW_ROWS) * weight.numel() >= _SMALLEST_ONEDNN_PRODUCT and prefers_onednn(rows <= _FEW_ROWS)
 
 
-def without_cudnn_attention() -> AbstractContextManager[None]:
-    """It builds a plan for each new shape, and ours keep changing."""
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+_cudnn_lock = threading.Lock()
+_cudnn_before: list[bool] = []
+"""What each block that is still open found. The first is the caller's own setting."""
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Turn off cuDNN's attention, which builds a plan for each new shape.
+
+    The switch is the whole process's, so it goes back only when the last thread has left.
+    """
+    with _cudnn_lock:
+        _cudnn_before.append(torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        with _cudnn_lock:
+            torch.backends.cuda.enable_cudnn_sdp(_cudnn_before.pop())
 
 
 @contextmanager

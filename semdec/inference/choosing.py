@@ -1,6 +1,5 @@
 """From hidden states to the next token's options: the likeliest few, or one that is drawn."""
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +9,14 @@ from torch import Tensor
 
 from semdec.device.packed import to_device
 from semdec.frozen.vocabulary import TokenIds
-from semdec.inference.shortlist import Shortlist, largest
-from semdec.models.attention import Buckets
 from semdec.models.copying import mixed_log_probabilities
-from semdec.models.decoder import Context, Decoder
+from semdec.models.decoder import Context, Decoder, States
 from semdec.models.dropout import hashed_on_device
 from semdec.models.head import Head
-from semdec.models.layout import Layout
 from semdec.settings.using import Decoding
 
 _ROWS_AT_ONCE = 128
+_BLOCK = 128  # columns
 _LEAST_FORCED = -1e4  # a token that must be written has at least this log-probability
 
 
@@ -31,14 +28,13 @@ class Source(NamedTuple):
     ids: Tensor
     real: Tensor
     marks: Tensor | None
-    """(N, W, MARKS, S)"""
+    """(MARKS, N, W, S)"""
 
 
 class Chooser:
-    def __init__(self, decoder: Decoder, head: Head, ids: TokenIds, shortlists: bool) -> None:
-        self.decoder, self.head, self.ids, self._shortlists = decoder, head, ids, shortlists
+    def __init__(self, decoder: Decoder, head: Head, ids: TokenIds) -> None:
+        self.decoder, self.head, self.ids = decoder, head, ids
         self._banned = to_device(np.array([*ids.controls, *range(ids.count, len(head.table))], int), head.table.device)
-        self._is_banned = head.table.new_zeros(len(head.table), dtype=torch.bool).index_fill_(0, self._banned, True)
 
     def options(
         self, hidden: Tensor, source: Source, decoding: Decoding, seeds: Tensor, position: Tensor, forced: Tensor | None
@@ -47,13 +43,7 @@ class Chooser:
 
         Where `forced` (N * W, 1) is not -1, that is the only option.
         """
-        copied, may_shorten = (
-            source.ids.repeat_interleave(decoding.beams, 0),
-            not decoding.temperature and forced is None,
-        )
-        if may_shorten and (few := self._from_shortlist(hidden, source, copied, decoding.beams)):
-            return few
-        scores = self._scores(self.head.logits(hidden), hidden, source, copied).index_fill_(1, self._banned, -torch.inf)
+        scores = self._scores(hidden, source).index_fill_(1, self._banned, -torch.inf)
         if decoding.temperature:
             ids = _draw(scores, decoding, hashed_on_device(seeds, position)).expand(-1, 2)
             found = F.pad(scores.gather(1, ids[:, :1]), (0, 1), value=-torch.inf)
@@ -65,41 +55,41 @@ class Chooser:
         only = F.pad(only, (0, ids.shape[1] - 1), value=-torch.inf)
         return found.where(forced < 0, only), ids.where(forced < 0, forced)
 
-    def _from_shortlist(
-        self, hidden: Tensor, source: Source, copied: Tensor, beams: int
-    ) -> tuple[Tensor, Tensor] | None:
-        if not self._shortlist or not (found := self._shortlist(hidden, beams + 1, copied, self._is_banned)):
-            return None
-        ids, logits = found
-        scores = self._scores(logits, hidden, source, torch.searchsorted(ids, copied))[:, :-1]
-        best, at = scores.masked_fill(self._is_banned[ids], -torch.inf).topk(beams + 1)
-        return best, ids.gather(1, at)
-
-    @cached_property
-    def _shortlist(self) -> Shortlist | None:
-        if not (self._shortlists and self.decoder.prior) or self.head.bias is None:
-            return None
-        return Shortlist.of(self.head.keys, self.head.bias)
-
-    def _scores(self, logits: Tensor, hidden: Tensor, source: Source, copied: Tensor) -> Tensor:
-        """Log-probabilities in place of these logits, among whose columns the source's tokens are `copied`."""
+    def _scores(self, hidden: Tensor, source: Source) -> Tensor:
+        """Log-probabilities (N * W, V)."""
+        logits = self.head.logits(hidden)
         if not (copy := self.decoder.copy_head):
             return torch.log_softmax(logits := logits.float(), 1, out=logits)
         questions = copy.questions(hidden).unflatten(0, (len(source.ids), -1))
         log_shares = copy.log_shares(questions, source.keys, source.real[:, None], source.marks)
+        copied = source.ids.repeat_interleave(questions.shape[1], 0)
         return mixed_log_probabilities(logits, log_shares.flatten(0, 1), copied)
 
 
-def likeliest(decoder: Decoder, context: Context, head: Head, hidden: Tensor, ids: Tensor, layout: Layout) -> Tensor:
-    """(N,): the likeliest token after each of some packed ids, from their hidden states."""
-    if not decoder.copy_head:
+def likeliest(decoder: Decoder, context: Context, head: Head, states: States) -> Tensor:
+    """(N,): the likeliest token after each of these states."""
+    hidden, pairs = states
+    if not (decoder.copy_head and pairs):
         return torch.cat([largest(head.logits(some), 1)[1][:, 0] for some in hidden.split(_ROWS_AT_ONCE)])
-    buckets, found = Buckets.of(layout, context.layout), []
-    for (logs, source), slots in zip(decoder.shares(buckets, hidden, ids, context), buckets.q_slots, strict=True):
+    queries, found = pairs.buckets.queries, []
+    all_logs = decoder.copy_head.in_buckets(pairs, hidden, context.memory)
+    for logs, source, slots in zip(all_logs, pairs.ids, queries.slots, strict=True):
         rows = (x.flatten(0, 1).split(_ROWS_AT_ONCE) for x in (hidden[slots], logs, source.expand_as(logs[..., 1:])))
         for some, log_shares, columns in zip(*rows, strict=True):
             found.append(largest(mixed_log_probabilities(head.logits(some), log_shares, columns), 1)[1][:, 0])
-    return torch.cat(found)[buckets.unpad]
+    return torch.cat(found)[queries.places]
+
+
+def largest(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`x.topk(count)` of (N, V), several times as fast: those lie in the blocks that have the highest maxima."""
+    blocks, arange = x.shape[1] // _BLOCK, torch.arange(_BLOCK, device=x.device)
+    if blocks <= count:
+        return x.topk(count)
+    best = x[:, : blocks * _BLOCK].unflatten(1, (blocks, _BLOCK)).amax(2).topk(count).indices
+    rest = (blocks * _BLOCK + arange[: x.shape[1] % _BLOCK]).expand(len(x), -1)
+    columns = torch.cat([(best[:, :, None] * _BLOCK + arange).flatten(1), rest], 1)
+    values, at = x.gather(1, columns).topk(count)
+    return values, columns.gather(1, at)
 
 
 def _draw(scores: Tensor, decoding: Decoding, bits: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import secrets
 import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor
 
 from semdec.cluster.world import local_device
-from semdec.errors import SemdecError
+from semdec.device.kernels import without_cudnn_attention
+from semdec.errors import SMALLER_BATCH, SemdecError, out_of_memory_explained
 from semdec.inference.answers import Answer, AnswerReader, answer_seeds
 from semdec.inference.arguments import Given, Texts, checked, listed, spans, stops_and_starts
 from semdec.inference.reading import ProblemReader, Problems
@@ -24,6 +26,13 @@ from semdec.saved.model_folder import ModelFolder
 from semdec.settings.using import Decoding
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@contextmanager
+def _running() -> Iterator[None]:
+    """Around all that runs the encoder or the decoder for a caller."""
+    with out_of_memory_explained(SMALLER_BATCH), without_cudnn_attention():
+        yield
 
 
 class TrainedModel:
@@ -80,6 +89,7 @@ class TrainedModel:
         decoding = Decoding(max_new_tokens, temperature, top_p, seed_or_random(seed))
         return self._stream(self._reader.of([problem]), decoding, stop, start)
 
+    @_running()
     def encode(self, texts: Given, *, batch_size: int = 32) -> tuple[Tensor, list[Tensor]]:
         """Data A (N, A), and each problem's Data B (L, H), in fp32 on the CPU, as the decoder is given them."""
         return self._reader.encode(texts, batch_size)
@@ -114,6 +124,7 @@ class TrainedModel:
         """`score` with features in place of the problems, as `decode` takes them."""
         return self._score(self._reader.of_features(a, b), solutions, batch_size)
 
+    @_running()
     def embed_problems(self, texts: Given, *, batch_size: int = 32) -> Tensor:
         """Unit vectors (N, E) on the CPU: where the predictor expects each problem's solution."""
         aligner, problems = self._required_aligner(), self._reader.of(texts)
@@ -123,6 +134,7 @@ class TrainedModel:
             vectors.append(aligner.predict(problems.projected(numbers[span])).cpu())
         return torch.cat(vectors)
 
+    @_running()
     def embed_solutions(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
         """Unit vectors (N, E) on the CPU from the Y-Encoder, in the space of `embed_problems`."""
         aligner, texts = self._required_aligner(), listed(texts, "solution")
@@ -132,6 +144,7 @@ class TrainedModel:
             vectors.append(aligner.y_encoder.embed_packed(*self._reader.packed(solutions[span])).cpu())
         return torch.cat(vectors)
 
+    @_running()
     def _score(self, problems: Problems, texts: Texts, batch_size: int) -> list[float]:
         numbers = list(range(len(problems.hashes)))
         if len(solutions := listed(texts, "solution")) != len(numbers):
@@ -147,10 +160,11 @@ class TrainedModel:
             context, packed = problems.context(numbers[span]), self._reader.packed
             inputs, layout = packed([ids[:-1] for ids in targets[span]])
             labels = packed([ids[1:] for ids in targets[span]])[0].long()
-            hidden = self._decoder.hidden(inputs, layout, context, self._reader.table)
-            scores += layout.sums(-self._decoder.nll(hidden, inputs, labels, layout, context, self._head)).tolist()
+            states = self._decoder.states(inputs, layout, context, self._reader.table)
+            scores += layout.sums(-self._decoder.nll(states, labels, layout, context, self._head)).tolist()
         return scores
 
+    @_running()
     def _write(
         self,
         problems: Problems,
@@ -168,6 +182,7 @@ class TrainedModel:
             found |= zip(order[span], (list(map(reader.answer, some)) for some in written), strict=True)
         return [answer for at in range(len(order)) for answer in found[at]]
 
+    @_running()
     def _stream(
         self,
         problem: Problems,
@@ -231,6 +246,6 @@ def load(
     if precision not in _DTYPES:
         raise SemdecError(f"precision is {precision!r}.", "It must be 'fp32' or 'bf16'.")
     device = local_device() if device is None else torch.device(device)
-    return TrainedModel(
-        ModelFolder(Path(path).expanduser(), best, revision), trust_remote_code, device, _DTYPES[precision]
-    )
+    folder = ModelFolder(Path(path).expanduser(), best, revision)
+    with out_of_memory_explained("Free some of it, or pass --precision bf16 (in Python, precision or device)."):
+        return TrainedModel(folder, trust_remote_code, device, _DTYPES[precision])

@@ -93,9 +93,6 @@ class Searches:
     def room(self) -> int:
         return self.tokens.shape[1]
 
-    def clone(self) -> "Searches":
-        return Searches(**{name: x.clone() for name, x in vars(self).items()})
-
     def take(self, other: "Searches") -> None:
         torch._foreach_copy_([*vars(self).values()], [*vars(other).values()])
 
@@ -121,7 +118,7 @@ class Searches:
         on_path, turns = (self.paths[:, :, :seen, None] == slots).flatten(2), decoder.turns(place)
         own_mask, memory_mask = (_as_bias(mask, x)[:, None] for mask in (on_path, self.real[:, None]))
         if decoder.copy_head and marks is not None:
-            memory_mask = memory_mask + decoder.copy_head.attention_bias(marks).to(x.dtype)
+            memory_mask = memory_mask + decoder.copy_head.attention_bias(marks, x.dtype)
 
         def by_search(x: Tensor) -> Tensor:
             return x.unflatten(0, (count, beams)).transpose(1, 2)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from semdec.device.kernels import without_cudnn_attention
 from semdec.frozen.source import FrozenEncoder, measure_features, shape_of
 from semdec.frozen.vocabulary import TokenIds, special_ids, table_of
 from semdec.inference.writer import Request, Writer
@@ -64,7 +65,8 @@ class _Standalone(Decoder):
         width = max(config.d_model, config.dim_feedforward)
         rings = rings_for([self.dropout_rate * self.training], config.num_decoder_layers, width, table)
         dropout = Dropout.drawn(rings, len(ids), ids.device) if rings else None
-        hidden = self.hidden(*unpadded(ids), context, table, dropout)
+        with without_cudnn_attention():
+            hidden = self.states(*unpadded(ids), context, table, dropout).hidden
         return F.linear(self.output_proj(hidden), table).unflatten(0, ids.shape)
 
     def generate(

@@ -11,7 +11,7 @@ import torch
 
 from semdec.device.kernels import fast_kernels
 from semdec.device.packed import to_device
-from semdec.errors import DIVERGED, SemdecError
+from semdec.errors import DIVERGED, SMALLER_BATCH, SemdecError, out_of_memory_explained
 from semdec.frozen.vocabulary import TokenIds
 from semdec.inference.choosing import Chooser
 from semdec.inference.replaying import Replayer
@@ -22,6 +22,8 @@ from semdec.settings.run import FREE_TOKENS
 from semdec.settings.using import Decoding
 
 _FIRST_ROOM = 32
+# Each shape needs a graph of its own, so with graphs these sizes are far apart. Powers of two follow them.
+_COUNTS, _ROWS, _ROOMS = (2, 8, 32), (128, 512), (64, 256, 1024)
 _SAMPLES_AT_ONCE = 32  # or one for each problem, if those are more. Each has a copy of its problem's memory
 _LOOK_EVERY = 8  # tokens. On a GPU a look waits for the device, and elsewhere only a search for stop texts costs time
 
@@ -47,27 +49,17 @@ class Request:
 
 @contextmanager
 def _computing() -> Iterator[None]:
-    try:
-        with torch.no_grad(), fast_kernels():
-            yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
-            raise
-        remedy = "Pass a lower --batch_size (in Python, batch_size), or ask for fewer beams."
-        raise SemdecError("memory ran out while writing answers.", remedy) from error
+    with out_of_memory_explained(SMALLER_BATCH), torch.no_grad(), fast_kernels():
+        yield
 
 
 class Writer:
-    """Threads may share it. If it is for `many` answers, it spends a moment to make them faster.
-
-    On a GPU it then pads to a few shapes, and replays a graph for each. On a CPU it makes a `Shortlist`.
-    """
+    """Threads may share it. For `many` answers on a GPU, it pads to a few shapes and replays a graph of each."""
 
     def __init__(self, decoder: Decoder, head: Head, ids: TokenIds, many: bool = False) -> None:
         self._device = head.table.device
-        replays = many and has_graphs(self._device)
-        self._chooser = Chooser(decoder, head, ids, shortlists=many and not replays)
-        self._replayer = Replayer(self._chooser) if replays else None
+        self._chooser = Chooser(decoder, head, ids)
+        self._replayer = Replayer(self._chooser) if many and has_graphs(self._device) else None
 
     def write(self, request: Request) -> list[list[Hypothesis]]:
         """Each problem's answers. One ends at its EOS, after `max_new_tokens` or its pace, or at the last position."""
@@ -90,21 +82,20 @@ class Writer:
 
     def _search(self, request: Request, numbers: np.ndarray, each: int) -> dict[int, list[Hypothesis]]:
         """The answers of the searches that have these numbers. A problem has `each` in a row."""
-        wanted = np.arange(self._rounded(len(numbers))) < len(numbers)
+        wanted = np.arange(self._rounded(len(numbers), _COUNTS)) < len(numbers)
         numbers, place, found = np.resize(numbers, len(wanted)), 1, dict[int, list[Hypothesis]]()
         searches, last = self._begin(request, numbers, each)
         every = 1 if self._device.type == "cpu" and not self._replayer else _LOOK_EVERY
         while wanted.any():
-            steps, room = min(every - place % every, last + 1 - place), searches.room
+            steps = min(every - place % every, last + 1 - place)
             searches, place = self._steps(searches, request, place, steps), place + steps
             going = wanted & ~searches.done.cpu().numpy()
             if request.has_stopped and request.decoding.beams == 1 and place % _LOOK_EVERY == 0:
                 stopped = list(map(request.has_stopped, searches.tokens[:, 2 : place + 1, 0].tolist()))
                 searches.limit.masked_fill_(to_device(np.array(stopped), self._device), 0)
 
-            # Searches that are done leave. Each size needs a graph of its own, so with those they wait for a new room.
-            size = self._rounded(int(going.sum()))
-            if not size or (size < len(going) and (not self._replayer or searches.room > room)):
+            size = self._rounded(int(going.sum()), _COUNTS)
+            if size < len(going):  # searches that are done leave
                 done = np.flatnonzero(wanted & ~going)
                 found |= zip(numbers[done].tolist(), self._answers(searches, done), strict=True)
                 movers = size + np.flatnonzero(going[size:])
@@ -124,11 +115,11 @@ class Writer:
         if decoder.config.pace is not None and not request.decoding.max_new_tokens:
             room = FREE_TOKENS + (decoder.config.pace * context.layout.lengths.cpu().numpy()[problems]).astype(int)
         limits = np.minimum(lengths + room, positions)
-        given = np.full((len(starts), _power_of_two(max(_FIRST_ROOM, int(lengths.max()) + 2))), -1)
+        given = np.full((len(starts), self._room(int(lengths.max()) + 2)), -1)
         for row, start in zip(given, starts, strict=True):
             row[1 : 2 + len(start)] = self._chooser.ids.bos, *start
         seeds = request.seeds.ravel()[numbers].astype(np.int64) if request.decoding.temperature else numbers
-        rows = _power_of_two(max(_FIRST_ROOM, context.layout.longest)) if self._replayer else context.layout.longest
+        rows = self._rounded(context.layout.longest, _ROWS)
         inputs = (to_device(x, self._device) for x in (problems, given, limits, seeds.copy()))
         return Searches.of(decoder, context, rows, request.decoding.beams, *inputs), int(limits.max())
 
@@ -136,7 +127,7 @@ class Writer:
     def _steps(self, searches: Searches, request: Request, place: int, steps: int) -> Searches:
         """From this place on."""
         if place + steps >= searches.room:
-            searches = searches.grown(2 * searches.room)
+            searches = searches.grown(self._room(place + steps + 1))
         longest_start = max(map(len, request.starts), default=0)
         if not (self._replayer and place > longest_start and self._replayer.steps(searches, request.decoding, steps)):
             for at in range(place, place + steps):
@@ -153,8 +144,15 @@ class Writer:
             found.append([Hypothesis(tuple(i[i >= 0].astype(int).tolist()), tuple(t[i >= 0].tolist())) for i, t in own])
         return found
 
-    def _rounded(self, searches: int) -> int:
-        return _power_of_two(searches) if self._replayer and searches else searches
+    def _rounded(self, least: int, sizes: Sequence[int]) -> int:
+        if not (self._replayer and least):
+            return least
+        return next((size for size in sizes if size >= least), _power_of_two(least))
+
+    def _room(self, places: int) -> int:
+        """For at least this many. No search needs more than the decoder's positions, the prefix and its last token."""
+        room = self._rounded(places, _ROOMS) if self._replayer else _power_of_two(max(_FIRST_ROOM, places))
+        return max(places, min(room, self._chooser.decoder.pos_embed.num_embeddings + 2))
 
 
 def has_graphs(device: torch.device) -> bool:

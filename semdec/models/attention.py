@@ -1,19 +1,14 @@
 """Multi-head attention over packed sequences. The projections see real tokens only."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
-from semdec.device.kernels import without_cudnn_attention
-from semdec.device.packed import to_device
+from semdec.models.buckets import Buckets
 from semdec.models.dropout import Masks
 from semdec.models.layout import Layout
 
@@ -102,7 +97,8 @@ def attend_within(queries: Layout, keys: Layout, like: Tensor, heads: int, causa
     """Each sequence of queries sees its own sequence of keys. `like` (N, width) is what the queries are made from."""
     if queries.on_host is None and has_flash_attention(like, like.shape[1] // heads):
         return partial(_attend_packed, queries, keys, causal)
-    return partial(attend_padded, Buckets.of(queries, keys, causal))
+    buckets = Buckets.of(queries, keys)
+    return partial(attend_padded, buckets, [None if causal else sees[:, None] for sees in buckets.sees])
 
 
 def has_flash_attention(like: Tensor, head_width: int) -> bool:
@@ -118,63 +114,11 @@ def _attend_packed(queries: Layout, keys: Layout, causal: bool, q: Tensor, k: Te
     return queries.masked(attended)  # type: ignore[arg-type]
 
 
-@dataclass(frozen=True)
-class Buckets:
-    """Queries and keys in a few padded batches, for a kernel that takes no packed ones."""
-
-    q_slots: list[Tensor]
-    """For each batch, the packed row behind each of its slots (n, L)."""
-    k_slots: list[Tensor]
-    masks: list[Any]
-    """Which keys count, or a bias for each. None where that is just the earlier ones."""
-    unpad: Tensor
-    """The slot of each packed query, counted through all batches."""
-
-    @staticmethod
-    def of(queries: Layout, keys: Layout, causal: bool = False) -> "Buckets":
-        if queries.on_host is None and queries.rows * keys.rows < queries.count * queries.longest * keys.longest:
-            return Buckets._in_one_row(queries, keys, causal)
-        q_slots, k_slots, masks, firsts, taken = [], [], [], torch.zeros_like(queries.lengths), 0
-        for group, longest_q, longest_k in _groups(queries, keys):
-            (q, _), (k, real) = queries.slots(group, longest_q), keys.slots(group, longest_k)
-            q_slots.append(q)
-            k_slots.append(k)
-            masks.append(None if causal else real[:, None, None])  # padding is on the right
-            firsts[group] = taken + longest_q * torch.arange(len(q), device=q.device)
-            taken += q.numel()
-        return Buckets(q_slots, k_slots, masks, firsts[queries.owners] + queries.positions)
-
-    @staticmethod
-    def _in_one_row(queries: Layout, keys: Layout, causal: bool) -> "Buckets":
-        """All as one long sequence under a mask, which costs less where a rare sequence is far longer than the rest."""
-        q, k = (torch.arange(side.rows, device=side.owners.device) for side in (queries, keys))
-        sees = (queries.owners[:, None] == keys.owners) & keys.real
-        sees = sees & (queries.positions[:, None] >= keys.positions) if causal else sees
-        return Buckets([q[None]], [k[None]], [sees[None, None]], q)
-
-
-def _groups(queries: Layout, keys: Layout) -> list[tuple[Tensor | slice, int, int]]:
-    """Sequences that share a batch, and their longest queries and keys. Known lengths are within a factor of two."""
-    if (q := queries.on_host) is None or (k := keys.on_host) is None:
-        return [(slice(None), queries.longest, keys.longest)]
-    sizes = np.ceil(np.log2(np.maximum(q, k).clip(min=32)))
-    groups = (np.flatnonzero((q > 0) & (sizes == size)) for size in np.unique(sizes[q > 0]))
-    return [(to_device(some, queries.lengths.device), int(q[some].max()), int(k[some].max())) for some in groups]
-
-
-def attend_padded(buckets: Buckets, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    queries, keys, values = padded(q, buckets.q_slots), padded(k, buckets.k_slots), padded(v, buckets.k_slots)
-    learns_bias = buckets.masks[0] is not None and buckets.masks[0].requires_grad  # as large as the scores themselves
-    with sdpa_kernel(SDPBackend.MATH) if learns_bias else without_cudnn_attention():
-        outputs = [
-            F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2).flatten(0, 1)
-            for q, k, v, mask in zip(queries, keys, values, buckets.masks, strict=True)
-        ]
-    return torch.cat(outputs).index_select(0, buckets.unpad).to(q.dtype)
-
-
-def padded(x: Tensor, slots: list[Tensor]) -> list[Tensor]:
-    """(N, heads, D) to one (n, heads, L, D) for each bucket."""
-    x = x.float() if x.is_cpu and x.dtype == torch.bfloat16 else x  # in bf16 a CPU's attention is four times slower
-    parts = x.index_select(0, torch.cat([some.flatten() for some in slots])).split([some.numel() for some in slots])
-    return [part.unflatten(0, some.shape).transpose(1, 2) for part, some in zip(parts, slots, strict=True)]
+def attend_padded(buckets: Buckets, masks: Sequence[Tensor | None], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A bucket's mask says which keys count, or is a bias for each. None is causal, as padding is on the right."""
+    outputs = []
+    for *sides, mask in zip(buckets.queries.pad(q), buckets.keys.pad(k), buckets.keys.pad(v), masks, strict=True):
+        queries, keys, values = (x.transpose(1, 2) for x in sides)
+        attended = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None)
+        outputs.append(attended.transpose(1, 2))
+    return buckets.queries.unpad(outputs).to(q.dtype)

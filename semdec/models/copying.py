@@ -1,13 +1,12 @@
 """Copying from the problem: which of its tokens go on with the answer or are in it already, and the head that picks."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.models.attention import Buckets, padded
+from semdec.models.buckets import Buckets
 from semdec.models.layout import Layout
 
 MARKS, _SPAN_MARKS = 6, 4
@@ -39,17 +38,37 @@ class Spelling:
         return (first + last) * is_read[:, None]
 
 
-def marks_in(buckets: Buckets, written: Tensor, source: Tensor, positions: Tensor) -> list[Tensor]:
-    """For each bucket, the marks (n, T, MARKS, S) once each of these ids is written. `positions` are the source's."""
-    found = []
-    for q, k, real in zip(buckets.q_slots, buckets.k_slots, buckets.masks, strict=True):
-        matched = ((written[q][:, :, None] == source[k][:, None]) & real[:, 0]).byte()
-        for step in _DOUBLINGS:  # a match of this length goes on with the one that ends as many tokens earlier
-            earlier = F.pad(matched, (step, 0, step, 0))[:, :-step, :-step]
-            matched = matched + earlier * ((matched == step) & (positions[k][:, None] >= step))
-        said = [(matched >= length).cumsum(1, dtype=torch.int32) > 0 for length in (1, 2)]
-        found.append(_marks(matched, said, real[:, 0]))
-    return found
+@dataclass(frozen=True)
+class Pairs:
+    """Each place of an answer with each token of its problem, in buckets. Attention and the copy head share them."""
+
+    buckets: Buckets
+    ids: list[Tensor]
+    """For each bucket, the problems' ids (n, 1, S),"""
+    marks: list[Tensor | None]
+    """and the marks (MARKS, n, T, S) once each place is written. They are None for a head without spans."""
+
+    @staticmethod
+    def of(buckets: Buckets, written: Tensor, source: Tensor, positions: Tensor, spans: bool) -> "Pairs":
+        """`written` has the id at each place, and `positions` are those of the `source`."""
+        ids, marks = [source[slots][:, None] for slots in buckets.keys.slots], []
+        for q, k, own, sees in zip(buckets.queries.slots, buckets.keys.slots, ids, buckets.sees, strict=True):
+            marks.append(_marks_of_answers(written[q], own, positions[k][:, None], sees) if spans else None)
+        return Pairs(buckets, ids, marks)
+
+    def without_prefixes(self, layout: Layout) -> "Pairs":
+        return replace(self, buckets=replace(self.buckets, queries=self.buckets.queries.without_prefixes(layout)))
+
+
+def _marks_of_answers(written: Tensor, source: Tensor, positions: Tensor, sees: Tensor) -> Tensor:
+    """For one bucket's written ids (n, T), and the ids and positions (n, 1, S) of its problems."""
+    matched, length = ((written[:, :, None] == source) & sees).byte(), written.shape[1]
+    for step in _DOUBLINGS:  # a match of this length goes on with the one that ends as many tokens earlier
+        earlier = F.pad(matched, (step, 0, step, 0))[:, :-step, :-step]
+        matched = matched + earlier * ((matched == step) & (positions >= step))
+    places = torch.arange(length, dtype=torch.int32, device=written.device)[:, None]
+    firsts = [places.where(matched >= least, length).amin(1, keepdim=True) for least in (1, 2)]
+    return _marks(matched, [places >= first for first in firsts], sees)
 
 
 def marks_after(state: Tensor, written: Tensor, source: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,7 +85,7 @@ def marks_after(state: Tensor, written: Tensor, source: Tensor, real: Tensor) ->
 def _marks(matched: Tensor, said: list[Tensor], real: Tensor) -> Tensor:
     follows = F.pad(matched, (1, -1)) * real
     least = 1, 2, 3, follows.amax(2, keepdim=True).clamp(min=1)
-    return torch.stack([follows >= length for length in least] + said, 2)
+    return torch.stack([follows >= length for length in least] + said)
 
 
 class CopyHead(nn.Module):
@@ -82,9 +101,10 @@ class CopyHead(nn.Module):
         if spans:
             self.bonus, self.focus = nn.Linear(width, MARKS, False), nn.Parameter(torch.zeros(heads, MARKS))
 
-    def attention_bias(self, marks: Tensor) -> Tensor:
+    def attention_bias(self, marks: Tensor, dtype: torch.dtype) -> Tensor:
         """(n, heads, T, S): what the marks add to the scores with which the layers attend to the problem."""
-        return (_FOCUS_GAIN * self.focus.float() @ marks.float()).transpose(1, 2)
+        focus = _FOCUS_GAIN * self.focus.to(dtype)
+        return (focus @ marks.flatten(1).to(dtype)).unflatten(1, marks.shape[1:]).transpose(0, 1)
 
     def questions(self, hidden: Tensor) -> Tensor:
         """(N, ...): each state's query, its score for the table, and its bonus for each mark."""
@@ -98,27 +118,24 @@ class CopyHead(nn.Module):
         if marks is None:
             return torch.cat([scores, gate + scores.logsumexp(2, keepdim=True)], 2).log_softmax(2)
         bonus = bonus.float() + _FIRST_BONUS * (torch.arange(MARKS, device=bonus.device) < _SPAN_MARKS)
-        return torch.cat([scores + (bonus[..., None] * marks).sum(2), gate + _FIRST_GATE], 2).log_softmax(2)
+        return torch.cat([scores + (bonus.movedim(2, 0)[..., None] * marks).sum(0), gate + _FIRST_GATE], 2).log_softmax(
+            2
+        )
 
-    def in_buckets(
-        self, buckets: Buckets, hidden: Tensor, written: Tensor, memory: Tensor, source: Tensor, positions: Tensor
-    ) -> list[tuple[Tensor, Tensor]]:
-        """For each bucket of packed states, their `log_shares` and the ids (n, 1, S) that those are of."""
-        questions = padded(self.questions(hidden)[:, None], buckets.q_slots)
-        keys, found = padded(self.key(memory)[:, None], buckets.k_slots), []
-        marks = marks_in(buckets, written, source, positions) if self.spans else [None] * len(keys)
-        for q, k, slots, real, own in zip(questions, keys, buckets.k_slots, buckets.masks, marks, strict=True):
-            found.append((self.log_shares(q[:, 0], k[:, 0], real[:, 0], own), source[slots][:, None]))
-        return found
+    def in_buckets(self, pairs: Pairs, hidden: Tensor, memory: Tensor) -> list[Tensor]:
+        """The `log_shares` of each bucket, from packed states."""
+        buckets = pairs.buckets
+        questions, keys = buckets.queries.pad(self.questions(hidden)), buckets.keys.pad(self.key(memory))
+        return [self.log_shares(*parts) for parts in zip(questions, keys, buckets.sees, pairs.marks, strict=True)]
 
 
-def mixed_nll(shares: Iterable[tuple[Tensor, Tensor]], buckets: Buckets, table_nll: Tensor, labels: Tensor) -> Tensor:
+def mixed_nll(log_shares: list[Tensor], pairs: Pairs, table_nll: Tensor, labels: Tensor) -> Tensor:
     """The loss (N,) with a copy head's shares, from the table's own."""
-    parts = [
-        torch.stack([(logs[..., :-1].exp() * (labels[slots][..., None] == ids)).sum(2), logs[..., -1]], 2).flatten(0, 1)
-        for (logs, ids), slots in zip(shares, buckets.q_slots, strict=True)
-    ]
-    copied, log_written = torch.cat(parts).index_select(0, buckets.unpad).unbind(1)
+    queries, parts = pairs.buckets.queries, []
+    for logs, ids, slots in zip(log_shares, pairs.ids, queries.slots, strict=True):
+        of_label = (logs[..., :-1].exp() * (labels[slots][..., None] == ids)).sum(2)
+        parts.append(torch.stack([of_label, logs[..., -1]], 2))
+    copied, log_written = queries.unpad(parts).unbind(1)
     # Where the label is not in the problem, a true log(0) would give a gradient of NaN.
     log_copied = copied.clamp(min=_TINY).log().masked_fill(copied == 0, -torch.inf)
     return -torch.logaddexp(log_written - table_nll, log_copied)

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.models.attention import Attend, Buckets, attend_padded, attend_within, normed, rotated, rotations, sinusoids
-from semdec.models.copying import CopyHead, Spelling, marks_in, mixed_nll
+from semdec.models.attention import Attend, attend_padded, attend_within, normed, rotated, rotations, sinusoids
+from semdec.models.buckets import Bins, Buckets
+from semdec.models.copying import CopyHead, Pairs, Spelling, mixed_nll
 from semdec.models.dropout import Dropout, Masks, Part
 from semdec.models.gains import NO_GAINS, Gains, ScaledLinear, Standard
 from semdec.models.head import Candidates, Head, TokenPrior
@@ -31,6 +32,13 @@ class Context:
     """The memory's."""
     source: Tensor | None = None
     """For a copy head: the id behind each row of the memory."""
+
+
+class States(NamedTuple):
+    hidden: Tensor
+    """(N, d_model): the state that predicts the token after each input."""
+    pairs: Pairs | None
+    """Of those states with the problems' tokens, for a copy head."""
 
 
 class Decoder(nn.Module):
@@ -113,18 +121,13 @@ class Decoder(nn.Module):
             return Head(table, self.lm_head.weight, None, tokens)
         return Head(table, self.output_proj.weight, self.output_proj.gain, tokens, self.prior, candidates)
 
-    def nll(self, hidden: Tensor, ids: Tensor, labels: Tensor, layout: Layout, context: Context, head: Head) -> Tensor:
-        """(N,): each label's loss, from the `hidden` states of these ids. Padding has none."""
-        nll = head.nll(hidden, labels)
-        if self.copy_head:
-            buckets = Buckets.of(layout, context.layout)
-            nll = mixed_nll(self.shares(buckets, hidden, ids, context), buckets, nll, labels)
+    def nll(self, states: States, labels: Tensor, layout: Layout, context: Context, head: Head) -> Tensor:
+        """(N,): each label's loss. Padding has none."""
+        nll = head.nll(states.hidden, labels)
+        if self.copy_head and states.pairs:
+            log_shares = self.copy_head.in_buckets(states.pairs, states.hidden, context.memory)
+            nll = mixed_nll(log_shares, states.pairs, nll, labels)
         return layout.masked(nll)
-
-    def shares(self, buckets: Buckets, hidden: Tensor, ids: Tensor, context: Context) -> list[tuple[Tensor, Tensor]]:
-        assert self.copy_head is not None
-        assert context.source is not None
-        return self.copy_head.in_buckets(buckets, hidden, ids, context.memory, context.source, context.layout.positions)
 
     def embed(self, ids: Tensor, positions: Tensor, table: Tensor, masks: Masks | None = None) -> Tensor:
         x = self.dec_embed_proj(F.embedding(ids, table))
@@ -138,10 +141,16 @@ class Decoder(nn.Module):
         """A classic layer ends with a norm of its own."""
         return normed(x) if self.config.is_modern else x
 
-    def hidden(
-        self, ids: Tensor, layout: Layout, context: Context, table: Tensor, dropout: Dropout | None = None
-    ) -> Tensor:
-        """(N, d_model): the state that predicts the token after each of these."""
+    def states(
+        self,
+        ids: Tensor,
+        layout: Layout,
+        context: Context,
+        table: Tensor,
+        dropout: Dropout | None = None,
+        bins: Bins | None = None,
+    ) -> States:
+        """Run the layers over these packed inputs."""
         if layout.longest > (limit := self.pos_embed.num_embeddings):
             raise ValueError(f"a target has {layout.longest} tokens and the decoder has {limit} positions: shorten it")
         outer = self._masks(dropout, Part.DECODER, layout) if self.config.is_modern else None
@@ -152,22 +161,33 @@ class Decoder(nn.Module):
         inner = [self._masks(dropout, *part) for part in parts]
         to_self = attend_within(places, places, x, self.config.nhead, causal=True)
         to_self = rotated(to_self, self.turns(places.positions))
-        to_memory = self._to_memory(ids, layout, places, context, x)
+        pairs = self._pairs(ids, layout, context, bins) if self.copy_head else None
+        to_memory = self._to_memory(places, context, pairs, x)
         for layer in self.layers:
             x = layer(x, to_self, to_memory, layer.multihead_attn.keys_and_values(context.memory), *inner)
-        x = self.last_norm(x if context.prefix is None else layout.without_prefixes(x))
-        return outer(x) if outer else x
+        if context.prefix is not None:
+            x, pairs = layout.without_prefixes(x), pairs and pairs.without_prefixes(layout)
+        x = self.last_norm(x)
+        return States(outer(x) if outer else x, pairs)
 
-    def _to_memory(self, ids: Tensor, layout: Layout, places: Layout, context: Context, like: Tensor) -> Attend:
-        """A copy head's marks bias it. Flash attention takes no bias, so then it is padded on a GPU too."""
-        if not (self.copy_head and self.copy_head.spans):
-            return attend_within(places, context.layout, like, self.config.nhead)
+    def _pairs(self, ids: Tensor, layout: Layout, context: Context, bins: Bins | None) -> Pairs:
         assert context.source is not None
-        ids = ids if context.prefix is None else layout.prefixed(ids, ids.new_full((layout.count,), -1))[0]
-        buckets, dtype = Buckets.of(places, context.layout), torch.float32 if like.is_cpu else like.dtype
-        biases = map(self.copy_head.attention_bias, marks_in(buckets, ids, context.source, context.layout.positions))
-        masks = [bias.to(dtype).where(real, -torch.inf) for bias, real in zip(biases, buckets.masks, strict=True)]
-        return partial(attend_padded, replace(buckets, masks=masks))
+        if context.prefix is not None:
+            ids, layout = layout.prefixed(ids, ids.new_full((layout.count,), -1))
+        buckets = Buckets.of(layout, context.layout, bins)
+        return Pairs.of(buckets, ids, context.source, context.layout.positions, self.config.has_marks)
+
+    def _to_memory(self, places: Layout, context: Context, pairs: Pairs | None, like: Tensor) -> Attend:
+        """A copy head's marks bias it. Flash attention takes no bias, so then it is padded on a GPU too."""
+        if not (self.copy_head and pairs and self.config.has_marks):
+            return attend_within(places, context.layout, like, self.config.nhead)
+        dtype = torch.float32 if like.is_cpu else like.dtype
+        biases = [
+            self.copy_head.attention_bias(marks, dtype).where(sees[:, None], -torch.inf)
+            for marks, sees in zip(pairs.marks, pairs.buckets.sees, strict=True)
+            if marks is not None
+        ]
+        return partial(attend_padded, pairs.buckets, biases)
 
     def _masks(self, dropout: Dropout | None, part: Part, layout: Layout) -> Masks | None:
         return dropout.masks(part, layout, self.dropout_rate) if dropout else None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from semdec.models.aligner import Aligner
+from semdec.models.buckets import Bins
 from semdec.models.copying import Spelling
 from semdec.models.decoder import Context, Decoder
 from semdec.models.dropout import Dropout, Rings, rings_for
@@ -36,6 +37,8 @@ class MicroBatch:
     y: Tensor | None = None
     """Only for an aligner."""
     dropout: Dropout | None = None
+    bins: Bins | None = None
+    """Only for a copy head at fixed sizes."""
 
 
 @dataclass(frozen=True)
@@ -90,8 +93,8 @@ class JointModel(nn.Module):
         return self._pairs(micro, self._projected(micro))
 
     def _nll(self, micro: MicroBatch, context: Context, head: Head) -> Tensor:
-        hidden = self.decoder.hidden(micro.inputs, micro.targets, context, head.table, micro.dropout)
-        return self.decoder.nll(hidden, micro.inputs, micro.labels, micro.targets, context, head)
+        states = self.decoder.states(micro.inputs, micro.targets, context, head.table, micro.dropout, micro.bins)
+        return self.decoder.nll(states, micro.labels, micro.targets, context, head)
 
     def _pairs(self, micro: MicroBatch, context: Context) -> Tensor:
         assert self.aligner is not None
@@ -127,6 +130,8 @@ class JointModel(nn.Module):
         if optimizer == "muon":
             suited = self.decoder.matrices()
             matrices = {name: suited[parameter] for name, parameter in rest.items() if parameter in suited}
+            by_shape = sorted(matrices, key=lambda name: (len(rest[name]) // matrices[name], rest[name].shape[1]))
+            matrices = {name: matrices[name] for name in by_shape}  # so that Muon finds like ones side by side
             groups.append(ParameterGroup({name: rest.pop(name) for name in matrices}, matrices=matrices))
         if self.aligner:
             own = {name: rest.pop(name) for name, _ in self.aligner.y_encoder.named_parameters("y_encoder")}

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from semdec.device.kernels import without_cudnn_attention
 from semdec.models.attention import Attend, Attention, attend_within
 from semdec.models.dropout import Dropout, Masks, Part, rings_for, unmasked
 from semdec.models.layout import Layout, unpadded
@@ -50,7 +51,8 @@ class YEncoder(nn.Module):
         """Unit vectors (B, embed_dim) for ids (B, L). `padding_mask` is true at the real tokens."""
         rings = rings_for([self._rate * self.training], len(self.blocks), self.hidden_dim, self.pos_embed)
         dropout = Dropout.drawn(rings, len(token_ids), token_ids.device) if rings else None
-        return self.embed_packed(*unpadded(token_ids, padding_mask), dropout).to(self.pos_embed.dtype)
+        with without_cudnn_attention():
+            return self.embed_packed(*unpadded(token_ids, padding_mask), dropout).to(self.pos_embed.dtype)
 
     def embed_packed(self, ids: Tensor, layout: Layout, dropout: Dropout | None = None) -> Tensor:
         """The same in fp32, for training. Not public."""

@@ -24,7 +24,7 @@ from semdec.shards.split import Split
 from semdec.shards.storage import Location
 from semdec.training.ds_config import read_ds_config, with_precision
 from semdec.training.engine import Engine
-from semdec.training.optimizer import Flat
+from semdec.training.flat import Flat
 from semdec.training.route import EAGER, Route, keep_compiled_code
 from semdec.training.route_check import proven
 from semdec.training.step import Objective
@@ -132,7 +132,7 @@ def _step(world: World, timeout: float, split: Split) -> Iterator[Finding]:
             remedy = "A job would run all the same, and slower. The warning above has the cause."
             yield Finding("fast path", f"a step runs {route}", "" if route is asked else remedy)
         gradient, losses = objective.gradient(reader.read(entries), route)
-        engine.update(gradient, 0, found := losses["loss"], route.run)
+        engine.update(gradient, 0, found := losses["loss"], route)
         means = engine.state().moments  # after one step, Adam's mean is a tenth of the gradient
 
     def error() -> float:

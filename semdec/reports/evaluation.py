@@ -85,8 +85,8 @@ class Evaluation:
 
         def measure(micro: MicroBatch) -> Tensor:
             decoder, context = self.model.decoder, self.model.context(micro, self._head.table)
-            hidden = decoder.hidden(micro.inputs, micro.targets, context, self._head.table)
-            found = likeliest(decoder, context, self._head, hidden, micro.inputs, micro.targets)
+            states = decoder.states(micro.inputs, micro.targets, context, self._head.table)
+            found = likeliest(decoder, context, self._head, states)
             return micro.targets.sums(found == micro.labels)
 
         return per_sample(self._reader, self._feeder, self.entries, measure, "Accuracy")

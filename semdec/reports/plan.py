@@ -19,8 +19,9 @@ from semdec.models.joint import JointModel
 from semdec.settings.run import Config
 from semdec.settings.using import ClusterConfig
 from semdec.shards.storage import Location
+from semdec.training.flat import Flat
 from semdec.training.infonce import infonce_bytes, infonce_flops
-from semdec.training.optimizer import Flat, muon_flops, muon_reach
+from semdec.training.muon import muon_flops, reach_of
 
 _MOST_STEPS, _MOST_SAMPLES = 8, 1 << 15  # that an estimate looks at
 _SHARE_OF_MATMUL_RATE = 0.75  # measured on a CPU at the default sizes
@@ -63,7 +64,7 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     steps = train.total_steps(data.epoch)
     with torch.device("meta"):
         model = JointModel(config.model, config.aligner, shape, manifest.text.max_target_tokens)
-    groups, precision = model.parameter_groups(train.optimizer), train.fixed_precision or cluster.precision
+    flat, precision = Flat(model.parameter_groups(train.optimizer), ranks), train.fixed_precision or cluster.precision
     size, item = sum(p.numel() for p in model.parameters()), 2 if precision == "bf16" else 4
 
     first_steps = min(steps, _MOST_STEPS, math.ceil(_MOST_SAMPLES / train.batch_size))
@@ -73,7 +74,7 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     rate, fp32_share = cluster.tflops * 1e12 * _SHARE_OF_MATMUL_RATE, _FP32_SHARE_OF_BF16_RATE if item == 2 else 1
 
     def computing(steps: list[list[Share]]) -> float:
-        optimizer = muon_flops(groups, ranks=len(steps[0]))
+        optimizer = muon_flops(flat, ranks=len(steps[0]))
         busiest = np.mean([max(_flops(share, flops, fp32_share) for share in shares) for shares in steps])
         return float(busiest + optimizer) / rate
 
@@ -82,7 +83,7 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     own = max(sum(map(len, share)) for shares in shared for share in shares)
     gathered, held = infonce_bytes(own, train.batch_size, config.y_encoder.embed_dim) if config.aligns else (0, 0)
     if train.optimizer == "muon":  # which gathers the edges of its direction's shards
-        edges = item * min(size, 2 * ranks * muon_reach(Flat(groups, ranks), ranks))
+        edges = item * min(size, 2 * ranks * reach_of(flat, ranks))
         gathered, held = gathered + edges, held + edges
     sent = (size * (2 * 4 + item) + gathered + batches[0].nbytes) * (ranks - 1) / ranks
     within = cluster.link_gbps if cluster.gpus_per_node > 1 else np.inf

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from pathlib import Path
+from typing import Literal
 
 import torch
 import xxhash
@@ -24,6 +25,9 @@ log = logging.getLogger("semdec")
 
 FORMAT_VERSION = 3
 MOMENTS = ("exp_avg", "exp_avg_sq")
+
+Draw = Literal["smoothed", "seen_first"]
+"""How a sampled softmax shares out its rows. `smoothed` is only for the runs that began with it."""
 
 
 class DamagedCheckpoint(SemdecError):
@@ -86,7 +90,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Header:
-    """A run keeps the last three as it began with them. Their defaults are what format 1 had."""
+    """A run keeps the last four as it began with them. Their defaults are what format 1 had."""
 
     progress: Progress
     config: Config
@@ -97,6 +101,7 @@ class Header:
     head_gain: float = 1.0
     guarded: bool = False
     """Whether it shortens a long warm-up, and leaves out of a mixture what any of its sets holds out."""
+    draw: Draw = "smoothed"
 
     @property
     def gains(self) -> Gains:
@@ -105,7 +110,9 @@ class Header:
     @staticmethod
     def of_new_run(config: Config, manifest: Manifest) -> "Header":
         shape = manifest.encoder.shape
-        return Header(Progress(), config, manifest.fingerprint, shape, "feistel", shape.head_gain, guarded=True)
+        return Header(
+            Progress(), config, manifest.fingerprint, shape, "feistel", shape.head_gain, guarded=True, draw="seen_first"
+        )
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

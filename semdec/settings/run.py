@@ -65,7 +65,7 @@ class ModelConfig:
     block: Literal["classic", "modern"] = "classic"
     """The layers of nn.TransformerDecoder, or pre-norm ones with a head that knows the frequent tokens."""
     spans: bool | None = field(default=None, metadata=ADDED)
-    """Whether a copy head goes on with a span that it has begun, and knows what it has said. By default it does."""
+    """Whether a copy head follows spans and knows what it has said. By default if targets repeat their problems."""
     ordered: bool | None = field(default=None, metadata=ADDED)
     """Whether to add its position to each row of Data B. By default for sound and pictures."""
     pace: float | None = field(default=None, metadata=ADDED | MAY_CHANGE)

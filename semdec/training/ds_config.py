@@ -12,7 +12,7 @@ from semdec.settings.run import TrainConfig
 
 log = logging.getLogger("semdec")
 
-_BUCKET = 16_000_000  # elements, which each step allocates. DeepSpeed's own default is 500 million
+_BUCKET = 1024  # elements, which each step allocates. DeepSpeed's own default is 500 million
 
 
 def read_ds_config(path: Path | None, train: TrainConfig, world: World) -> dict[str, Any]:

@@ -20,12 +20,13 @@ import torch
 from torch import Tensor, nn
 
 from semdec.cluster.world import World
-from semdec.device.graphs import Run
 from semdec.errors import SemdecError
 from semdec.models.joint import ParameterGroup
 from semdec.saved.checkpoint import State
 from semdec.settings.run import TrainConfig
-from semdec.training.optimizer import Flat, ShardedOptimizer
+from semdec.training.flat import Flat
+from semdec.training.optimizer import ShardedOptimizer
+from semdec.training.route import Route
 
 
 class Engine:
@@ -54,14 +55,14 @@ class Engine:
             parameter.data = view
         self.dtype: torch.dtype = self._vector.weights.dtype
 
-    def update(self, gradient: Tensor, lr: float, loss: Tensor, run: Run) -> Tensor:
+    def update(self, gradient: Tensor, lr: float, loss: Tensor, route: Route) -> Tensor:
         """Reduce, clip and update. Returns the gradient's norm. If that is not finite, all ranks skip the update.
 
         In a bf16 run, ZeRO-2 takes each rank's sum in bf16, and adds those up in fp32. `loss` is for its monitors.
         It may overwrite the `gradient`.
         """
         self._engine.backward(self._engine(loss, gradient))
-        self._optimizer.param_groups[0]["lr"], self._optimizer.run = lr, run
+        self._optimizer.param_groups[0]["lr"], self._optimizer.route = lr, route
         self._engine.step()
         return self._optimizer.grad_norm
 
@@ -74,12 +75,12 @@ class Engine:
             weights.add_(noise.to(weights) * (weights == 0))
             yield
 
-    def trial_update(self, gradient: Tensor, run: Run) -> Tensor:
+    def trial_update(self, gradient: Tensor, route: Route) -> Tensor:
         """What an update with this gradient alone, at a rate of 1, would add to this rank's shard."""
         optimizer, shard = self._optimizer, self._optimizer.shard
         with _restored(shard.data, optimizer.updates, *optimizer.moments.values()) as (before, *_):
             shard.grad = gradient.chunk(self.world.size)[self.world.rank].to(shard, copy=True)
-            optimizer.param_groups[0]["lr"], optimizer.run = 1.0, run
+            optimizer.param_groups[0]["lr"], optimizer.route = 1.0, route
             optimizer.step()
             shard.grad = None
             return shard.data - before

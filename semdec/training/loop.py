@@ -19,6 +19,7 @@ from semdec.errors import START_ANEW, SemdecError, diverged, quoted
 from semdec.saved.checkpoint import Progress
 from semdec.settings.run import Config
 from semdec.training.optimizer import learning_rate
+from semdec.training.route import EAGER
 from semdec.training.start import Job, start_job
 from semdec.training.tracking import Callback
 
@@ -52,7 +53,8 @@ class Running:
     numbers: Arriving
     """The losses of these names, and then the gradient's norm."""
     alarms: Arriving
-    """Over all ranks, the highest signal, and minus the fewest further steps that any is ready for."""
+    """Over all ranks, the highest signal, minus the fewest further steps that any is ready for, and whether any has
+    a sample past its fixed sizes."""
 
 
 def train(
@@ -87,13 +89,15 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last: int) -> tu
     while steps := max(len(running), min(ready, last - progress.step)):
         running.extend([launch(job, stop) for _ in range(steps - len(running))])
         step = running.popleft()
-        (*losses, grad_norm), (signal_number, unready) = step.numbers.get().tolist(), step.alarms.get().tolist()
+        *losses, grad_norm = step.numbers.get().tolist()
+        signal_number, unready, overflowed = step.alarms.get().tolist()
         alarm, ready = Alarm(signal_number, fault=not unready and not signal_number), -unready
 
         started, ended = max(step.started, ended), time.perf_counter()
         if job.tracker:
             named = dict(zip(step.names, losses, strict=True))
-            job.tracker.step(step.batch, named, grad_norm, step.lr, ended - started, step.waited)
+            eager = None if job.route is EAGER else bool(overflowed)
+            job.tracker.step(step.batch, named, grad_norm, step.lr, ended - started, step.waited, eager)
         progress = progress.after_step(learned=math.isfinite(grad_norm))
         if progress.skipped_in_a_row:
             _report_skipped(progress)
@@ -107,13 +111,14 @@ def launch(job: Job, stop: StopRequest) -> Running:
     started, batch = time.perf_counter(), job.stream.take()
     lr = learning_rate(batch.step, job.steps, job.warmup_steps, job.config.train)
     gradient, losses = job.objective.gradient(batch, job.route)
-    norm = job.engine.update(gradient, lr, losses["loss"], job.route.run)
+    norm = job.engine.update(gradient, lr, losses["loss"], job.route)
     numbers = Arriving(torch.stack([*losses.values(), norm]))
 
     # Only the rank that meets a signal or a fault knows of it until here.
     ready = job.stream.advance(wait=not stop.signal)
     signal_number = stop.signal
-    alarms = job.world.highest(signal_number, 0 if signal_number or job.saver.has_failed() else -ready)
+    unready = 0 if signal_number or job.saver.has_failed() else -ready
+    alarms = job.world.highest(signal_number, unready, not batch.capacity)
     return Running(batch, lr, started, job.stream.waited, list(losses), numbers, alarms)
 
 

@@ -35,8 +35,9 @@ def proven(route: Route, objective: Objective, engine: Engine, batch: Batch) -> 
         failure = summary(getattr(error, "inner_exception", error))[:200]
     if (rank := world.max(world.rank if failure else -1)) < 0:
         return route
-    # Graphs need no compiler, and bring most of the gain.
-    slower = Route(replays=True) if route.compiles and route.replays else EAGER
+    # Graphs need no compiler, and bring most of the gain. But a capture that has failed leaves CUDA unfit for another.
+    has_spoiled_capture = world.max(bool(route.graphs and route.graphs.has_failed))
+    slower = Route(replays=True) if route.compiles and route.replays and not has_spoiled_capture else EAGER
     cause = world.share(failure, rank)
     log.warning(f"a step {route} does not work on rank {rank}: {cause}. Going on {slower}, which is slower.")
     route.graphs = None
@@ -53,13 +54,13 @@ def _check(route: Route, objective: Objective, engine: Engine, batch: Batch) -> 
     def results(way: Route, applied: Tensor | None = None) -> dict[str, Tensor]:
         gradient, losses = objective.gradient(batch, way)
         found = {"gradient": gradient / objective.world.size, "loss": torch.stack([*losses.values()])}
-        return found | {"update": engine.trial_update(found["gradient"] if applied is None else applied, way.run)}
+        return found | {"update": engine.trial_update(found["gradient"] if applied is None else applied, way)}
 
     if route.compiles:
         torch.compiler.reset()  # or the jobs of an ablation would use up the recompilations that it allows
     found = results(route)
     if route.replays:
-        route.graphs = Graphs()
+        route.graphs = Graphs(objective.world.device)
         found = results(route)
     expected = results(EAGER, found["gradient"])  # last, to show too that an eager step has room beside the graphs
     for name, ours in found.items():

@@ -3,6 +3,7 @@
 They follow from the seed, the step and the corpus, so all ranks draw the same ones without a word to each other.
 """
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,18 +13,23 @@ from torch import Tensor
 from semdec.batches.mixture import Mixture
 from semdec.cluster.world import World
 from semdec.models.head import Candidates
+from semdec.saved.checkpoint import Draw
 from semdec.terminal import progress_bar
 
 # A larger corpus is counted on evenly spaced samples. The counts only steer the draw, which is unbiased for any.
 _COUNTED_SAMPLES, _COUNTED_TOKENS = 1 << 15, 1 << 20
 _SAMPLES_PER_READ = 64
+_UNSEEN_SHARE = 1 / 8  # of the rows, where the seen tokens could take them all
 
 
 class Proposal:
     """Draws exactly `size` distinct rows, fewer than the table has. Frequent tokens are always among them."""
 
-    def __init__(self, counts: np.ndarray, size: int, seed: int, device: torch.device) -> None:
-        chances, self._seed, self._rng = _chances((counts + 0.3) ** 0.75, size), seed, np.random.RandomState()
+    def __init__(
+        self, counts: np.ndarray, size: int, seed: int, device: torch.device, draw: Draw = "seen_first"
+    ) -> None:
+        weights, self._seed, self._rng = (counts + 0.3) ** 0.75, seed, np.random.RandomState()
+        chances = _seen_first(weights, counts > 0, size) if draw == "seen_first" else _chances(weights, size)
         certain, rest = np.flatnonzero(chances == 1), np.flatnonzero(chances < 1)
         teeth, log_weights = np.arange(size - len(certain), dtype=float), -np.log(chances).astype(np.float32)
         self._certain, self._rest, self._ends, self._teeth, self._log_weights = (
@@ -43,10 +49,24 @@ class Proposal:
         return Candidates(ids, self._log_weights[ids])
 
 
-def _chances(weights: np.ndarray, size: int) -> np.ndarray:
+def _seen_first(weights: np.ndarray, is_seen: np.ndarray, size: int) -> np.ndarray:
+    """Chances that give the unseen tokens the rows that the seen ones leave, or else a small share.
+
+    By their weights they would take nearly all the rows of a small set, whose own tokens would seldom be negatives.
+    """
+    seen, chances = int(is_seen.sum()), np.empty(len(weights))
+    for_unseen = min(len(weights) - seen, max(size - seen, _UNSEEN_SHARE * size))
+    chances[is_seen] = _chances(weights[is_seen], size - for_unseen)
+    chances[~is_seen] = _chances(weights[~is_seen], for_unseen)
+    return chances
+
+
+def _chances(weights: np.ndarray, size: float) -> np.ndarray:
     """`min(1, c * weights)`, with the `c` that makes them add up to `size`."""
-    ordered = np.sort(weights)[::-1]
-    scales = (size - np.arange(size)) / ordered[::-1].cumsum()[::-1][:size]  # if the first 0, 1, … rows are certain
+    if size >= len(weights):
+        return np.ones(len(weights))
+    certain, ordered = np.arange(math.ceil(size)), np.sort(weights)
+    scales = (size - certain) / ordered.cumsum()[::-1][certain]  # if the first 0, 1, … rows are certain
     return np.minimum(1, scales.max() * weights)
 
 

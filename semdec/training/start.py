@@ -106,7 +106,7 @@ def start_job(
 
     table, rows = table.to(world.device, engine.dtype), train.head_rows(len(table))
     model.to(world.device)
-    proposal = Proposal(count_targets(), rows, train.seed, world.device) if rows < len(table) else None
+    proposal = Proposal(count_targets(), rows, train.seed, world.device, header.draw) if rows < len(table) else None
     objective = Objective(model, engine.flat, table, model.rings(table), feeder, train, world, proposal)
 
     saver = cleanup.enter_context(closing(Saver(header, manifest, tokenizers, objective, engine, steps)))
@@ -198,6 +198,8 @@ def _announce(job: Job, asked: Config, data: Mixture, done: int) -> None:
         log.info("The shards have Data A alone, so --model.conditioning is a_spread.")
     if job.config.model.head != asked.model.head:
         log.info("The problems have no ids of the vocabulary to copy, so --model.head is tied.")
+    if asked.model.spans is None and job.config.model.spans is False and not done:
+        log.info("The targets seldom repeat their problems, so --model.spans is false.")
     if None in (asked.model.dropout, asked.train.weight_decay):
         log.info(f"--model.dropout is {job.config.model.dropout}, and --train.weight_decay {train.weight_decay}.")
     if objective.proposal:

@@ -22,8 +22,8 @@ from semdec.models.dropout import Rings
 from semdec.models.head import Head
 from semdec.models.joint import JointModel
 from semdec.settings.run import TrainConfig
+from semdec.training.flat import Flat
 from semdec.training.infonce import InfoNCE, texts_of
-from semdec.training.optimizer import Flat
 from semdec.training.route import EAGER, Route
 from semdec.training.sampled_softmax import Proposal
 

@@ -49,13 +49,24 @@ class Tracker:
         self._peak = bf16_peak(world.device) if dtype == torch.bfloat16 else None
         self._start, self._started = header.progress.step, time.perf_counter()
         self._shown, self._tokens, self._last_ce = self._started, 0, 0.0
+        self._eager_steps = 0
+        """Since the last line."""
 
     def step(
-        self, batch: Batch, losses: dict[str, float], norm: float, lr: float, seconds: float, waited: float
+        self,
+        batch: Batch,
+        losses: dict[str, float],
+        norm: float,
+        lr: float,
+        seconds: float,
+        waited: float,
+        eager: bool | None,
     ) -> None:
+        """`eager` is whether some rank had to leave its fixed sizes. It is None in a job that has none."""
         config, step = self._config, batch.step
         assert step
         self._last_ce = losses["ce"]
+        self._eager_steps += bool(eager)
         if config.train.head_rows(self._rows) < self._rows:
             losses = {"ce_sampled" if name == "ce" else name: loss for name, loss in losses.items()}
         if step % config.train.log_every == 0 or step == self._steps:
@@ -65,6 +76,8 @@ class Tracker:
             line |= {"tokens": batch.tokens, "tokens_per_s": batch.tokens / seconds, "data_wait": waited}
             if self._peak:
                 line["mfu"] = self._flops.of_step(batch.entries, self._ranks) / (seconds * self._peak * self._ranks)
+            if eager is not None:
+                line["eager_steps"], self._eager_steps = self._eager_steps, 0
             self._write(step, line)
         self._tokens += batch.tokens
         self._show(step, losses)

@@ -42,7 +42,7 @@ def test_micro_batches_are_as_full_as_micro_tokens_allows(tokens, micro_tokens):
 
 @given(TOKENS, TOKENS, st.integers(1, 3000))
 def test_any_share_is_cut_to_a_capacity_or_said_not_to_fit(known, tokens, micro_tokens):
-    capacity = Capacity.of(entries_of(known), np.array([250, 250, 3, 0]), 8192, micro_tokens, lambda batch: [batch[:9]])
+    capacity = Capacity.of(entries_of(known), 8192, micro_tokens, lambda batch: [batch[:9]], copies=False)
     parts, fits = micro_batches(entries := entries_of(tokens), micro_tokens, capacity)
     assert np.concatenate(parts).tolist() == list(range(len(tokens)))
     assert fits == all(
@@ -52,7 +52,7 @@ def test_any_share_is_cut_to_a_capacity_or_said_not_to_fit(known, tokens, micro_
         and (lengths_of(part) <= capacity.longest).all()
         for part in (entries[rows] for rows in parts)
     )
-    assert fits or known.max() < tokens.max() or tokens.max() > min(250, micro_tokens)
+    assert fits or known.max() < tokens.max() or tokens.max() > micro_tokens
 
 
 @given(TOKENS, st.integers(1, 9))

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from semdec import SemdecError
 from semdec.frozen.vocabulary import TokenIds
 from semdec.inference.answers import answer_seeds
-from semdec.inference.choosing import Chooser
-from semdec.inference.shortlist import Shortlist, largest
+from semdec.inference.choosing import Chooser, largest
 from semdec.inference.writer import Request, Writer
 from semdec.models.decoder import Decoder
 from semdec.models.layout import unpadded
@@ -180,33 +179,6 @@ def test_a_model_that_has_diverged_is_refused(decoding):
     case.decoder.pos_embed.weight[1] = torch.nan
     with pytest.raises(SemdecError, match="diverged"):
         case.write(decoding, [(3,)] * 5)
-
-
-@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
-@pytest.mark.parametrize("head", ["tied", "copy"])
-@pytest.mark.parametrize("has_twins", [False, True])
-def test_a_shortlist_changes_no_answer(head, has_twins):
-    def noted(*args, real=Shortlist.__call__):
-        found.append(real(*args))
-        return found[-1]
-
-    case, found, decoding = (
-        Case(12001, 64, sharpness=3, block="modern", head=head),
-        [],
-        Decoding(8, beams=4, num_answers=4),
-    )
-    counts = (1e7 / (1 + torch.randperm(12001)) ** 1.6).round()
-    case.decoder.prior.set_counts(counts)
-    rare = (counts < 10).nonzero()[:, 0]
-    case.table[rare[0]] *= 6  # so that a rare token wins now and then
-    if has_twins:  # which rounding cannot tell apart
-        case.table[rare[:200]] = case.table[rare[0]] * (1 + 1e-3 * torch.randn(200, 64))
-    with patch.object(Shortlist, "__call__", noted):
-        quick, exact = (np.ravel(case.write(decoding, writer=case.writer(many))) for many in (True, False))
-    assert None in found if has_twins else mode(map(bool, found))
-    assert set(rare.tolist()) & {token for answer in exact for token in answer.ids}
-    for ours, theirs in zip(quick, exact, strict=True):
-        assert (ours.ids, ours.totals) == (theirs.ids, pytest.approx(theirs.totals, abs=3e-3))
 
 
 @given(st.integers(1, 2000), st.integers(1, 6))

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from semdec.models.attention import Buckets, attend_within
+from semdec.models.attention import attend_within
+from semdec.models.buckets import Buckets
 from semdec.models.layout import Layout
 from tests.as_on_a_gpu import packed_attention
 
@@ -49,4 +50,4 @@ def test_each_sequence_attends_as_if_it_were_alone(lengths, causal, way, spare):
 
 def test_one_long_sequence_does_not_pad_the_short_ones():
     layout = Layout.exact(np.array([2000] + [20] * 100), CPU)
-    assert sum(slots.numel() for slots in Buckets.of(layout, layout).k_slots) == layout.rows
+    assert sum(slots.numel() for slots in Buckets.of(layout, layout).keys.slots) == layout.rows

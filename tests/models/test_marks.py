@@ -7,8 +7,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
-from semdec.models.attention import Buckets
-from semdec.models.copying import marks_after, marks_in
+from semdec.batches.capacity import first_fit
+from semdec.models.buckets import Bins, Buckets
+from semdec.models.copying import Pairs, marks_after
 from semdec.models.layout import Layout
 from tests.oracle.model import plain_marks
 
@@ -22,20 +23,30 @@ def plain(answer, problem):
     return plain_marks(torch.tensor([answer]), source, source < 0)[0].mT.bool()
 
 
-@pytest.mark.parametrize("in_one_row", [False, True])
+@pytest.mark.parametrize("in_bins", [False, True])
 @given(PAIRS)
 @example(LONG)
-def test_a_whole_answer_has_the_plain_marks(in_one_row, pairs):
-    sides = list(zip(*pairs, strict=True))
-    answers, problems = (Layout.exact(np.array(list(map(len, side))), torch.device("cpu")) for side in sides)
-    written, source = (torch.cat(list(map(torch.tensor, side))) for side in sides)
-    buckets = Buckets._in_one_row(answers, problems, False) if in_one_row else Buckets.of(answers, problems)
+def test_a_whole_answer_has_the_plain_marks(in_bins, pairs):
+    lengths, bins = np.array([(len(problem), len(answer), 0, 0) for answer, problem in pairs]), None
+    longest = lengths.max(0) + 6
+    if in_bins:
+        order = (numbers := first_fit(lengths, longest)).argsort(kind="stable")
+        pairs, lengths, bins = [pairs[at] for at in order], lengths[order], Bins(torch.tensor(numbers[order]), 5)
+    problems, answers = (
+        Layout.of(torch.tensor(own), int(own.sum()), int(most), None if in_bins else own)
+        for own, most in zip(lengths.T[:2], longest, strict=False)
+    )
+    written, source = (torch.cat(list(map(torch.tensor, side))) for side in zip(*pairs, strict=True))
+    buckets = Buckets.of(answers, problems, bins)
     rows = [
         one[:, keep]
-        for marks, real in zip(marks_in(buckets, written, source, problems.positions), buckets.masks, strict=True)
-        for one, keep in zip(marks.flatten(0, 1), real[:, 0].expand_as(marks[:, :, 0]).flatten(0, 1), strict=True)
+        for marks, sees in zip(
+            Pairs.of(buckets, written, source, problems.positions, True).marks, buckets.sees, strict=True
+        )
+        for one, keep in zip(marks.movedim(0, 2).flatten(0, 1), sees.expand_as(marks[0]).flatten(0, 1), strict=True)
     ]
-    assert [rows[at].tolist() for at in buckets.unpad] == [row for pair in pairs for row in plain(*pair).tolist()]
+    expected = [row for pair in pairs for row in plain(*pair).tolist()]
+    assert [rows[at].tolist() for at in buckets.queries.places] == expected
 
 
 @given(PAIRS)
@@ -46,4 +57,4 @@ def test_so_has_one_token_at_a_time(pairs):
     expected = [plain(answer, problem) for _, problem in pairs]
     for at, token in enumerate(answer):
         marks, state = marks_after(state, torch.full((len(pairs), 1), token), source.clamp(min=0), source >= 0)
-        assert all(torch.equal(x[0, :, : y.shape[2]], y[at]) for x, y in zip(marks, expected, strict=True))
+        assert all(torch.equal(x[:, 0, : y.shape[2]], y[at]) for x, y in zip(marks.unbind(1), expected, strict=True))

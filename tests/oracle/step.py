@@ -48,13 +48,15 @@ def plain_sampled_nll(logits, labels, ids, chances):
 
 
 def plain_chances(samples, rows, size):
-    """`min(1, c * (count + 0.3) ** 0.75)`, with `c` found by bisection."""
+    """The seen tokens are certain if that leaves the unseen ones an eighth of the rows. If not, they share the rest."""
     counts = torch.cat([torch.tensor(sample["target.npy"][1:]) for sample in samples]).bincount(minlength=rows)
-    weights, low, high = (counts.double() + 0.3) ** 0.75, 0, 10
-    for _ in range(60):
+    seen, unseen = int((counts > 0).sum()), int((counts == 0).sum())
+    for_seen = max(min(seen, size * 7 / 8), size - unseen)
+    weights, low, high = (counts.double() + 0.3) ** 0.75 * (counts > 0), 0, 10
+    for _ in range(60):  # for the c of min(1, c * weights)
         middle = (low + high) / 2
-        low, high = (middle, high) if (middle * weights).clamp(max=1).sum() < size else (low, middle)
-    return (high * weights).clamp(max=1)
+        low, high = (middle, high) if (middle * weights).clamp(max=1).sum() < for_seen else (low, middle)
+    return (high * weights).clamp(max=1).where(counts > 0, (size - for_seen) / max(1, unseen))
 
 
 def plain_standard(vectors):

@@ -12,9 +12,21 @@ import semdec as library
 from tests.as_on_a_gpu import as_on_a_gpu
 from tests.oracle.step import TWO_STEPS, assert_plain_gradients, read_split
 from tests.ranks import training
-from tests.support import AS_SHARDS, MODERN, build, make_rows, metrics, refusal, scores, semdec, train, write_jsonl
+from tests.support import (
+    AS_SHARDS,
+    MODERN,
+    SPANS,
+    build,
+    make_rows,
+    metrics,
+    refusal,
+    scores,
+    semdec,
+    train,
+    write_jsonl,
+)
 
-COPY = MODERN | {"model.head": "copy", "train.optimizer": "adamw"}
+COPY = MODERN | SPANS | {"train.optimizer": "adamw"}
 
 
 @pytest.fixture(scope="module")

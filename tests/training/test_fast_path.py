@@ -25,6 +25,7 @@ from tests.support import (
     BIN,
     DROPOUT,
     MODERN,
+    SPANS,
     VARIANTS,
     assert_same_curve,
     build,
@@ -38,18 +39,19 @@ from tests.support import (
     write_jsonl,
 )
 
-EVERYTHING = DROPOUT | MODERN | {"model.head": "copy", "train.sampled_rows": 64, "train.micro_tokens": 400}
+EVERYTHING = DROPOUT | MODERN | SPANS | {"train.sampled_rows": 64, "train.micro_tokens": 400}
 
 
 @pytest.fixture
 def fast(warnings):
-    """`train` as on a GPU, which must not fall back."""
+    """`train` as on a GPU, which must not fall back, and takes all but `eager_steps` at its fixed sizes."""
 
-    def run(*args, **options):
+    def run(*args, eager_steps=0, **options):
         with as_on_a_gpu(**options):
             before, out = Graph.replays, train(*args)
         assert not [line for line in warnings if "does not work" in line]
         assert Graph.replays - before > 6 or not options.get("replays", True)
+        assert sum(line["eager_steps"] for line in metrics(out)) == eager_steps
         return out
 
     return run
@@ -92,14 +94,15 @@ def test_live_features_and_a_mixture_with_int8_are_replayed_too(fast, source, en
 def test_a_step_with_a_sample_past_the_fixed_sizes_runs_eagerly_even_if_it_is_the_first(
     fast, encoder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(capacity, "_USUAL", 0.5)
+    monkeypatch.setattr(capacity, "_WITHOUT_OUTLIER", 0.5)
     long = Order(24, 0).of_step(1, 4)[0]
     rows = [{"problem": f"Task {n}.", "solution": f"{n} is. " * (40 if n == long else 2)} for n in range(24)]
     shards = build(write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "shards", encoder, "--val_fraction=0")
-    settings = {"train.micro_tokens": 60, "train.batch_size": 4, "train.steps": 8}
+    settings = {"train.batch_size": 4, "train.steps": 5}
     with patch.object(Objective, "gradient", autospec=True, side_effect=Objective.gradient) as gradient:
-        found = curve(fast(shards, tmp_path / "fast", settings))
+        found = curve(fast(shards, tmp_path / "fast", settings, eager_steps=1))
     assert [bool(call.args[1].capacity) for call in gradient.call_args_list[3:6]] == [False, True, True]
+    assert [line["eager_steps"] for line in metrics(tmp_path / "fast")] == [1, 0, 0, 0, 0]
     assert_same_curve(found, curve(train(shards, tmp_path / "eager", settings)))
 
 

@@ -12,6 +12,7 @@ from tests.ranks import train_on
 from tests.support import (
     DROPOUT,
     MODERN,
+    SPANS,
     assert_same_curve,
     build,
     curve,
@@ -27,7 +28,7 @@ from tests.training.test_faults import poison
 
 # Orthogonalizing magnifies rounding in a gradient's weakest directions.
 TOLERANCE = 1e-3
-FULL = MODERN | DROPOUT | {"model.head": "copy", "train.sampled_rows": 64, "train.steps": 16, "train.weight_decay": 0.3}
+FULL = MODERN | DROPOUT | SPANS | {"train.sampled_rows": 64, "train.steps": 16, "train.weight_decay": 0.3}
 
 
 @pytest.fixture(scope="module")

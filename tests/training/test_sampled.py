@@ -40,10 +40,12 @@ def test_each_row_is_drawn_as_often_as_its_chance_says(counts, percent):
 
 
 def test_the_draw_changes_with_the_step_and_the_seed_and_is_fixed_for_good():
-    def ids(seed, step):
-        return drawn(Proposal(np.arange(1000), 3, seed, CPU), step).ids.tolist()
+    def ids(seed, step, draw):
+        return drawn(Proposal(np.arange(1000), 3, seed, CPU, draw), step).ids.tolist()
 
-    assert [ids(0, 1), ids(0, 2), ids(1, 1)] == [[531, 791, 998], [271, 621, 860], [494, 764, 975]]
+    smoothed, seen_first = ([ids(0, 1, draw), ids(0, 2, draw), ids(1, 1, draw)] for draw in ("smoothed", "seen_first"))
+    assert smoothed == [[531, 791, 998], [271, 621, 860], [494, 764, 975]]
+    assert seen_first[0] == [436, 758, 998] not in seen_first[1:]
 
 
 def test_the_counts_are_of_all_labels_or_of_evenly_spaced_samples_however_they_are_stored(
