@@ -1,5 +1,6 @@
 """Steps of `--config small` and, on a GPU, of `base` and the default model."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from semdec.training.muon import muon_flops
 from tests.support import metrics
 
 T5_SMALL = Size(4, 32128 * 4**2)
+SAMPLES = 2000
 WARM_UP, STEPS = (20, 200) if ON_GPU else (10, 30)
 ROUTES = {"eager": {"compile": False, "graphs": False}, "compiled": {"compile": True}}
 if ON_GPU:
@@ -45,20 +47,26 @@ def run(config):
     return seconds, sum(map(flops.of_step, batches)), muon, mfu, starting
 
 
+def cases(size):
+    """Random ids repeat nothing, so `base` is told to follow spans, as it does on GSM8K itself."""
+    small = [("small", T5_SMALL, "Multi30k", batch, {}) for batch in ((96,) if ON_GPU else (10, 96))]
+    return small + [("base", size, "GSM8K", 76, {"spans": True}), (None, size, "GSM8K", 64, {})] * ON_GPU
+
+
 def rows(size, folder):
-    cases = [("small", T5_SMALL, "Multi30k", 96), *[("base", size, "GSM8K", 76), (None, size, "GSM8K", 64)] * ON_GPU]
-    for name, sizes, profile, batch in cases:
-        (own := folder / f"preset-{name}").mkdir()
-        data = write_shards(sizes, own, profile, 10 * batch, encode=False)
+    for name, sizes, profile, batch, flags in cases(size):
+        (place := folder / f"preset-{name}").mkdir(exist_ok=True)
+        data = write_shards(sizes, place, profile, SAMPLES, encode=False)
         for precision in PRECISIONS:
-            train = {"steps": 1000, "batch_size": batch, "precision": precision}
-            calls = {route: (run, preset(name, data, **train, **flags)) for route, flags in ROUTES.items()}
+            config = preset(name, data, steps=1000, batch_size=batch, precision=precision)
+            config = replace(config, model=replace(config.model, **flags))
+            calls = {route: (run, replace(config, train=replace(config.train, **own))) for route, own in ROUTES.items()}
             results = measure.in_turns(calls | {"peak": (measure.matmul_rates, precision)})
             peak = max(map(max, results.pop("peak")))
             for route, found in results.items():
                 seconds, flops, muon, mfu, starting = np.transpose(found)
                 yield {
-                    "Model": f"{name or 'default'}, {precision}",
+                    "Model": f"{name or 'default'}, batch {batch}, {precision}",
                     "Route": route,
                     "ms per step": spread(1000 * seconds / STEPS, ".1f"),
                     "Peak GFLOP/s": f"{peak / 1e9:,.0f}",

@@ -64,7 +64,7 @@ def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
     deepspeed.ops.__compatible_ops__ = {}
     automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
     settings = json.loads((ROOT / "ds_configs/zero2.json").read_text()) | dict.fromkeys(automatic, "auto")
-    settings["zero_optimization"]["overlap_comm"] = True
+    settings["zero_optimization"] |= {"overlap_comm": True, "reduce_bucket_size": 16_000_000}
     settings["fp16"] = {"enabled": False}  # or transformers 4 casts the inputs to it
     with tempfile.TemporaryDirectory() as out:
         arguments = TrainingArguments(

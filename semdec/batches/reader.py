@@ -18,6 +18,7 @@ from semdec.shards.samples import ARRAYS
 from semdec.shards.split import Split
 
 _MEASURED_PLACES, _NEIGHBOURS = 8192, 32  # neighbours in the index cost no further read
+_SPARE_SAMPLES = 61
 _OF_THE_PROBLEM = [ARRAYS.index(name) for name in ("a", "b", "b_scale", "source", "spelling")]
 
 
@@ -81,11 +82,13 @@ class Reader:
         )
 
     def within_capacity(self, batch: Batch) -> Batch:
-        """For a trial: the same, with its smallest sample in place of any that is past the capacity."""
-        if batch.capacity or not self.capacity:
+        """For a trial: the same, with a sample that fits the capacity in place of any that is past it."""
+        if batch.capacity or not (capacity := self.capacity):
             return batch
-        fits, numbers = [self.capacity.holds(one) for one in batch.entries[:, None]], batch.entries["number"]
-        return self.read(self.split.entries(np.where(fits, numbers, numbers[batch.entries["size"].argmin()])))
+        spares = self._as_used(self.split.entries(self.split.spaced(_SPARE_SAMPLES)))
+        spare = max(spares[:, None], key=capacity.holds)["number"]
+        fits = [capacity.holds(one) for one in batch.entries[:, None]]
+        return self.read(self.split.entries(np.where(fits, batch.entries["number"], spare)))
 
     def _in_bins(self, share: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A micro-batch's slots in the order of their bins, and those bins."""

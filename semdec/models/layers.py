@@ -1,5 +1,8 @@
 """The two kinds of decoder layer, for packed tokens."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -50,8 +53,21 @@ class ModernLayer(nn.Module):
     def forward(self, x: Tensor, to_self: Attend, to_memory: Attend, memory: tuple[Tensor, ...]) -> Tensor:
         x = x + self.self_attn(normed(x), to_self)
         x = x + self.multihead_attn(normed(x), to_memory, memory)
-        hidden = F.relu(self.linear1(normed(x)))
-        return x + self.linear2(hidden * hidden)
+        return x + self.linear2(_SquaredReLU.apply(self.linear1(normed(x))))
+
+
+class _SquaredReLU(torch.autograd.Function):
+    """Its gradient is one product, where autograd would take two, their sum and a mask."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(positive := x.relu())
+        return positive * positive
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (positive,) = ctx.saved_tensors
+        return torch.addcmul(grad.new_zeros(()), grad, positive, value=2)
 
 
 Layer = DecoderLayer | ModernLayer

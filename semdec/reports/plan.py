@@ -9,13 +9,13 @@ import torch
 
 from semdec.batches.assignment import assign_batch, micro_batches
 from semdec.batches.auto_settings import fitted
-from semdec.batches.capacity import lengths_of
 from semdec.batches.mixture import Mixture
+from semdec.batches.reader import Reader
+from semdec.cluster.world import World
 from semdec.errors import counted
-from semdec.models.copying import MARKS
 from semdec.models.flops import Flops
-from semdec.models.head import CHUNK_LOGITS
 from semdec.models.joint import JointModel
+from semdec.reports.memory import micro_batch_bytes, weights_bytes
 from semdec.settings.run import Config
 from semdec.settings.using import ClusterConfig
 from semdec.shards.storage import Location
@@ -93,11 +93,14 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     communication = 8 * sent / (min(within, between) * 1e9 * _SHARE_OF_LINE_RATE) + latency
     seconds = compute + communication
 
+    reader = Reader(data.train, config.model, config.aligner, train, World(0, ranks, torch.device("cpu")))
+    activations = micro_batch_bytes(flops, reader.measured_capacity(data.spaced), item)
+    if train.graphs is not False:  # graphs keep their memory, and an eager step needs as much beside it
+        activations *= 2
+
     return Estimate(
         parameters=model.trained_parameters(),
-        memory_bytes=_fixed_memory(flops, size, item, ranks)
-        + held
-        + max(item * _activations(entries, flops) for shares in shared for share in shares for entries in share),
+        memory_bytes=weights_bytes(flops, size, item, ranks) + held + activations,
         shard_bytes=sum(sum(Location(folder).sizes().values()) for folder in data.folders),
         run_folder_bytes=size * (12 * (train.keep_checkpoints + 2) + 8),  # with the best, and one being written
         read_bytes_per_s=float(np.mean([batch["size"].sum() for batch in batches])) / seconds,
@@ -123,29 +126,6 @@ def _flops(share: Share, flops: Flops, fp32_share: float) -> float:
     entries, repeated = np.concatenate(share), sum(flops.of_alignment(some).sum() / 3 for some in share[1:])
     infonce = infonce_flops(len(entries), flops.train.batch_size, flops.y.embed_dim) if flops.y else 0
     return flops.of_step(entries) + repeated + infonce / fp32_share
-
-
-def _fixed_memory(run: Flops, size: int, item: int, ranks: int) -> int:
-    shape = run.shape
-    rows, width = run.train.head_rows(shape.table_rows), shape.table.width
-    drawn = rows * width if rows < shape.table_rows else 0
-    table = shape.table_rows * width + drawn + rows * run.model.d_model  # whole, sampled and folded
-    sharded = 4 * size // ranks  # weights, two moments and the gradient, all in fp32
-    # The weights, a micro-batch's gradient in parts, joined and in ZeRO's bucket, and the rank's sum in fp32.
-    return item * (table + 4 * size) + 4 * (sharded + size)
-
-
-def _activations(entries: np.ndarray, run: Flops) -> int:
-    """Roughly how many numbers a micro-batch holds: a chunk of logits, and what it keeps for its backward pass."""
-    model, y, shape = run.model, run.y, run.shape
-    target = 4 * shape.table.width + model.num_decoder_layers * (20 * model.d_model + 3 * model.dim_feedforward)
-    source = 2 * shape.b.width + (4 * model.num_decoder_layers + 5) * model.d_model if model.uses_b else 0
-    answer = 20 * y.hidden_dim * y.num_blocks if y else 0
-    logits = 2 * min(CHUNK_LOGITS, run.train.head_rows(shape.table_rows) * int(entries["target"].sum()))
-    lengths = lengths_of(entries)
-    memory = np.maximum(lengths[:, 0], lengths[:, 3] * model.copies)
-    pairs = (3 * model.nhead + 4 * MARKS) * model.has_marks * int(memory @ lengths[:, 1])
-    return logits + pairs + int(target * entries["target"].sum() + source * memory.sum() + answer * entries["y"].sum())
 
 
 def render(found: Estimate, cluster: ClusterConfig) -> str:

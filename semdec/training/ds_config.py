@@ -12,7 +12,7 @@ from semdec.settings.run import TrainConfig
 
 log = logging.getLogger("semdec")
 
-_BUCKET = 1024  # elements, which each step allocates. DeepSpeed's own default is 500 million
+_BUCKET = 1024  # elements. DeepSpeed copies a gradient that fits its bucket, and reduces a larger one where it lies
 
 
 def read_ds_config(path: Path | None, train: TrainConfig, world: World) -> dict[str, Any]:

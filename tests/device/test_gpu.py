@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 from unittest.mock import patch
 
 import pytest
@@ -9,9 +10,11 @@ import torch
 from transformers import AutoModel
 
 import semdec
+from semdec.device.graphs import Graphs
 from semdec.device.kernels import has_bf16
 from semdec.frozen.hub import Pretrained
 from semdec.frozen.vocabulary import table_of
+from semdec.inference import replaying
 from semdec.saved.checkpoint import checkpoint_path
 from semdec.training import loop
 from tests.oracle.step import plain_run, read_split
@@ -21,6 +24,7 @@ from tests.support import (
     DROPOUT,
     MODERN,
     ROOT,
+    SPANS,
     assert_same_curve,
     build,
     curve,
@@ -77,10 +81,11 @@ def test_each_route_follows_the_oracle(long_shards, tmp_path, capsys, route, mic
 @pytest.mark.parametrize("preset", ["small", "base"])
 def test_a_preset_with_dropout_follows_its_eager_curve(long_shards, tmp_path, capsys, preset, route):
     settings = {"config": preset, "data": long_shards, "train.steps": 4, "train.batch_size": 7, "model.dropout": 0.1}
-    settings |= {"train.sampled_rows": 64, "train.eval_samples": 2}
+    settings |= {"model.spans": "true", "train.sampled_rows": 64, "train.eval_samples": 2}
     for name in (route, "eager"):
         command("train", *flags(settings | ROUTES[name] | {"out": tmp_path / name}))
     assert "does not work" not in capsys.readouterr().err
+    assert not any(line["eager_steps"] for line in metrics(tmp_path / route))
     assert_same_curve(curve(tmp_path / route), curve(tmp_path / "eager"), BF16)
 
 
@@ -117,16 +122,44 @@ def test_a_resumed_run_gets_the_same_dropout(shards, tmp_path):
     assert_same_curve(curve(train(shards, tmp_path, DROPOUT)), expected, 5e-3)
 
 
-@pytest.mark.parametrize("more", [{}, MODERN | {"model.head": "copy"}], ids=["classic", "modern"])
+@pytest.mark.parametrize("more", [{}, MODERN | SPANS], ids=["classic", "modern"])
 def test_replayed_answers_are_those_of_a_cpu(shards, tmp_path, warnings, more):
     run, problems = train(shards, tmp_path, ROUTES["eager"], more), ["red fox", "add 1 and 2", "hen " * 50]
     gpu, cpu = (semdec.load(run, trust_remote_code=True, device=device) for device in ("cuda", "cpu"))
     for options in ({}, {"beams": 3, "start": "So"}, {"temperature": 0.5, "top_p": 0.9, "seed": 0, "stop": "."}):
         ours, theirs = (model.generate(problems, max_new_tokens=40, **options) for model in (gpu, cpu))
         assert ours == theirs
+    with patch.object(replaying, "_MOST_GRAPHS", 2):  # so that the graph of the first call outlives 40 others
+        for temperature in range(1, 41):
+            assert gpu.generate(problems, max_new_tokens=3) == cpu.generate(problems, max_new_tokens=3)
+            gpu.generate(problems, max_new_tokens=3, temperature=temperature)
     assert "".join(gpu.stream(problems[0], max_new_tokens=9)) == str(cpu.generate(problems[0], max_new_tokens=9)[0])
     assert gpu._writer._replayer._known
     assert not warnings
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_model_on_the_second_gpu_captures_and_replays_there(shards, tmp_path, warnings):
+    run = train(shards, tmp_path, ROUTES["eager"])
+    gpu, cpu = (semdec.load(run, trust_remote_code=True, device=device) for device in ("cuda:1", "cpu"))
+    assert gpu.generate("red fox", max_new_tokens=20) == cpu.generate("red fox", max_new_tokens=20)
+    assert (gpu._writer._replayer._graphs._stream.device.index, torch.cuda.current_device()) == (1, 0)
+    assert gpu._writer._replayer._known
+    assert not warnings
+
+
+def fail_a_capture():
+    x, stream = torch.ones(4, device="cuda"), torch.cuda.current_stream()
+    with pytest.raises(RuntimeError):
+        Graphs(x.device).capture(lambda: x.sum().item())
+    assert torch.cuda.current_stream() == stream
+    assert (x + 1).sum().item() == 8
+
+
+def test_a_capture_that_fails_leaves_the_stream_as_it_was():
+    """In a process of its own, which is then unfit for another capture."""
+    command = [sys.executable, "-c", "from tests.device.test_gpu import fail_a_capture; fail_a_capture()"]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=300)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

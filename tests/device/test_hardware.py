@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from semdec import SemdecError
+from semdec import SemdecError, YEncoder, load
 from semdec.cluster import world
 from semdec.device import kernels
-from semdec.device.kernels import fast_kernels
+from semdec.device.kernels import fast_kernels, without_cudnn_attention
+from semdec.frozen.source import FrozenEncoder
+from semdec.models.head import Head
 from semdec.training import ds_config
 from tests.counting import Operations
 from tests.ranks import Ranks, training
@@ -51,6 +53,32 @@ def test_a_run_through_onednn_has_the_same_curve_and_leaves_it_no_linear_layer(r
         train(live_shards, tmp_path, {"trust_remote_code": True})
     assert_same_curve(curve(tmp_path), curve(run), 5e-3)
     assert seen.counts[torch.ops.aten.mm.default] + seen.counts[torch.ops.aten.addmm.default] == 0
+
+
+@pytest.mark.parametrize("callers_choice", [True, False])
+def test_cudnn_attention_stays_off_until_the_last_thread_is_done(request, callers_choice):
+    request.addfinalizer(lambda: torch.backends.cuda.enable_cudnn_sdp(True))
+    torch.backends.cuda.enable_cudnn_sdp(callers_choice)
+    first, second = without_cudnn_attention(), without_cudnn_attention()  # they overlap, as those of two threads may
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    second.__exit__(None, None, None)
+    assert torch.backends.cuda.cudnn_sdp_enabled() == callers_choice
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+)
+def test_a_loaded_model_that_runs_out_of_memory_says_what_to_lower(run, error):
+    model = load(run, trust_remote_code=True)
+    in_the_encoder = [model.encode, model.embed_problems, model.generate, lambda text: list(model.stream(text))]
+    cases = [(FrozenEncoder, "padded", call) for call in in_the_encoder]
+    cases += [(Head, "nll", lambda text: model.score(text, text)), (YEncoder, "embed_packed", model.embed_solutions)]
+    for owner, name, call in cases:
+        with patch.object(owner, name, side_effect=error), pytest.raises(SemdecError, match=r"memory.\n.*batch_size"):
+            call("red fox")
 
 
 def only_rank_0_has_bf16():
@@ -130,7 +158,7 @@ def test_a_deepspeed_file_without_a_bucket_size_does_not_cost_gigabytes_in_each_
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}}))
     with patch.object(torch, "empty", wraps=torch.empty) as empty:
         train(shards, tmp_path / "run", {"deepspeed": tmp_path / "ds.json", "train.steps": 1})
-    assert 10**6 < max(call.args[0] for call in empty.call_args_list if call.args and type(call.args[0]) is int) < 10**8
+    assert 1000 < max(call.args[0] for call in empty.call_args_list if call.args and type(call.args[0]) is int) < 10**7
 
 
 def test_ranks_may_not_share_a_gpu_or_differ_in_having_one():

@@ -13,16 +13,20 @@ from hypothesis import strategies as st
 
 from semdec import SemdecError
 from semdec.frozen.vocabulary import TokenIds
+from semdec.inference import replaying
+from semdec.inference import writer as writing
 from semdec.inference.answers import answer_seeds
 from semdec.inference.choosing import Chooser, largest
+from semdec.inference.search import Searches
 from semdec.inference.writer import Request, Writer
 from semdec.models.decoder import Decoder
-from semdec.models.layout import unpadded
+from semdec.models.layout import Layout, unpadded
 from semdec.settings.run import Config, ModelConfig, TrainConfig
 from semdec.settings.schema import stored
 from semdec.settings.using import Decoding
 from semdec.shards.manifest import EncoderShape, Signal
 from tests.as_on_a_gpu import Graph, as_on_a_gpu
+from tests.as_on_a_gpu import capture as real_capture
 from tests.counting import Products
 from tests.oracle.model import plain_model
 from tests.oracle.search import plain_search
@@ -163,6 +167,65 @@ def test_graphs_are_captured_once_and_shared_by_threads():
             assert list(threads.map(lambda _: case.write(decoding, writer=writer), range(8))) == [expected] * 8
     assert made.call_count == 1
     assert Graph.replays - before > 9 * 4
+
+
+def test_calls_of_mixed_sizes_capture_few_graphs_which_share_a_stream_a_pool_and_a_few_buffers():
+    def steps(writer, searches, request, place, count, real=Writer._steps):
+        """A search ends after as many tokens as the first id of its problem says."""
+        searches = real(writer, searches, request, place, count)
+        searches.done.copy_(place + count > searches.source[:, 0].clamp(max=searches.limit))
+        return searches
+
+    def capture(graph, pool, stream, **options):
+        places.add((pool, stream))
+        return real_capture(graph, pool, stream, **options)
+
+    case, rng, places = Case(head="copy"), np.random.default_rng(0), set()
+    with (
+        as_on_a_gpu(),
+        patch.multiple(torch.cuda, graph_pool_handle=object, Stream=lambda _: object()),
+        patch.object(torch.cuda, "CUDAGraph", side_effect=Graph) as made,
+        patch.object(torch.cuda, "graph", capture),
+        patch.object(Searches, "step", lambda *_: None),
+        patch.object(Writer, "_steps", steps),
+        patch.object(Writer, "_answers", lambda _, __, which: [[]] * len(which)),
+        patch.object(writing, "_LOOK_EVERY", 64),
+    ):
+        writer, other = case.writer(), case.writer()
+        for count in rng.integers(1, 33, 300):  # of GSM8K's lengths, and 3% of the answers loop
+            problems, answers = rng.lognormal(np.log([56, 115]), [0.35, 0.42], (count, 2)).astype(int).T
+            layout = Layout.exact(problems, torch.device("cpu"))
+            ids = torch.tensor(np.where(rng.random(count) < 0.03, 9999, answers))[layout.owners]
+            request = Request(
+                case.decoder.context(torch.ones(count, 8), torch.ones(layout.rows, 8), layout, ids), Decoding()
+            )
+            writer.write(request)
+        assert 10 < made.call_count <= 30
+        other.write(request)
+    assert len(places) == 1
+    kept = [replay.inputs[0] for replay in writer._replayer._known.values()]
+    buffers = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for one in kept for x in vars(one).values()}
+    assert sum(buffers.values()) < 4 * max(sum(x.nbytes for x in vars(one).values()) for one in kept)
+
+
+def test_searches_that_outgrow_the_largest_buffer_go_on_without_graphs():
+    case, decoding = Case(block="modern", problems=2), Decoding(70, beams=2, num_answers=2)
+    case.decoder.prior.set_counts(torch.full((9,), 50).index_fill(0, torch.tensor(EOS), 0))  # the end is rare
+    with as_on_a_gpu(), patch.object(replaying, "_LARGEST_BUFFER", 2**17 / (80 << 30)):
+        found = case.write(decoding, writer=(writer := case.writer()))
+    assert [replay.inputs[0].room for replay in writer._replayer._known.values()] == [64]
+    assert [[len(one.ids) for one in some] for some in found] == [[70, 70]] * 2
+    assert [[one.ids for one in some] for some in found] == [[one.ids for one in some] for some in case.write(decoding)]
+
+
+def test_an_answer_may_take_the_last_position_with_graphs_too():
+    case = Case(block="modern", problems=1)
+    case.decoder.prior.set_counts(torch.full((9,), 1e9).index_fill(0, torch.tensor(EOS), 0))
+    case.decoder.pos_embed.num_embeddings = 70
+    with as_on_a_gpu():
+        ((replayed,),) = case.write(Decoding())
+    assert len(replayed.ids) == 70
+    assert replayed.ids == case.write(Decoding())[0][0].ids
 
 
 def test_a_graph_that_gives_another_result_is_not_used(warnings):

@@ -47,13 +47,14 @@ def test_three_ranks_get_every_gradient_of_the_oracle(shards, tmp_path, variant)
     assert_plain_gradients(train_on(3, shards, tmp_path, TWO_STEPS, variant, {"train.micro_tokens": 120}), shards)
 
 
-# At the default sizes the vector of all weights is larger than a bucket, and DeepSpeed reduces it by another way.
+# By default the vector of all weights is larger than a bucket. DeepSpeed reduces one that fits by another way.
 @pytest.mark.parametrize(
     ("zero", "precision", "tolerance"),
     [
-        ({"reduce_bucket_size": 50_000}, "fp32", 1e-4),
-        ({"reduce_bucket_size": 50_000}, "bf16", 5e-2),
-        ({"reduce_bucket_size": 50_000, "overlap_comm": True, "reduce_scatter": False}, "fp32", 1e-4),
+        ({"reduce_bucket_size": 16_000_000}, "fp32", 1e-4),
+        ({"reduce_bucket_size": 16_000_000}, "bf16", 5e-2),
+        ({}, "bf16", 5e-2),
+        ({"overlap_comm": True, "reduce_scatter": False}, "fp32", 1e-4),
         ({"contiguous_gradients": False}, "fp32", 1e-4),
     ],
 )

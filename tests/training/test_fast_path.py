@@ -1,5 +1,6 @@
 """Steps of fixed sizes, compiled or replayed, with the host one step ahead. And the check that a job makes of them."""
 
+import gc
 import os
 import shutil
 import signal
@@ -10,13 +11,14 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from semdec.batches import capacity
+from semdec.batches import capacity, reader
+from semdec.batches.assignment import assign_batch
 from semdec.batches.order import Order
 from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
 from semdec.training import loop
-from semdec.training.route import keep_compiled_code
+from semdec.training.route import Route, keep_compiled_code
 from semdec.training.step import Objective
 from tests.as_on_a_gpu import Graph, as_on_a_gpu
 from tests.oracle.step import TWO_STEPS, assert_plain_gradients
@@ -106,6 +108,21 @@ def test_a_step_with_a_sample_past_the_fixed_sizes_runs_eagerly_even_if_it_is_th
     assert_same_curve(found, curve(train(shards, tmp_path / "eager", settings)))
 
 
+def test_a_step_that_is_eager_on_another_rank_alone_is_counted_on_the_next_logged_line(encoder, tmp_path):
+    long = Order(100, 0).of_step(2, 2)[0]
+    rows = [{"problem": f"Task {n}.", "solution": "It is. " * (40 if n == long else 2)} for n in range(100)]
+    shards = build(write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "shards", encoder, "--val_fraction=0")
+    settings = {"train.batch_size": 2, "train.log_every": 3}
+    with training(2, shards, tmp_path / "run", settings, prepare=with_ranks_reversed) as job:
+        assert job.finish()[0] == [0, 0]
+    assert [line["eager_steps"] for line in metrics(tmp_path / "run")] == [1, 0]
+
+
+def with_ranks_reversed():
+    """Rank 0 would get the longest sample."""
+    as_on_a_gpu().enter_context(patch.object(reader, "assign_batch", lambda *args: assign_batch(*args)[::-1].copy()))
+
+
 def test_the_host_launches_a_step_before_it_reads_the_last_except_at_a_save(fast, shards, tmp_path):
     def launch(job, stop, real=loop.launch):
         read.append(len(metrics(tmp_path)))
@@ -172,6 +189,19 @@ def test_a_wrong_replay_is_found_and_the_check_leaves_no_trace(run, shards, tmp_
     with spoil_replays(how):
         train(shards, tmp_path, {"train.save_every": 2})
     assert [(cause in line, "Going on eagerly" in line) for line in warnings if "not work" in line] == [(True, True)]
+    assert_same_curve(curve(tmp_path), curve(run), 1e-5)
+
+
+def test_after_a_capture_that_fails_no_other_is_tried(run, shards, tmp_path, warnings):
+    with (
+        as_on_a_gpu(),
+        patch.object(Route, "asked", lambda *_: Route(compiles=True, replays=True)),
+        patch.object(torch, "compile", lambda function, **_: function),
+        patch.object(torch.cuda, "graph", side_effect=RuntimeError("capture was invalidated")) as capture,
+    ):
+        train(shards, tmp_path)
+    assert (capture.call_count, gc.isenabled()) == (1, True)
+    assert ["Going on eagerly" in line for line in warnings if "not work" in line] == [True]
     assert_same_curve(curve(tmp_path), curve(run), 1e-5)
 
 

@@ -1,9 +1,9 @@
-"""The dropout and the weight decay that a preset chooses."""
+"""The dropout, the weight decay and the spans that a preset chooses."""
 
 import pytest
 import yaml
 
-from tests.support import TINY, curve, flags, refusal, semdec
+from tests.support import TINY, build, curve, flags, refusal, semdec, write_jsonl
 
 SIZES = {name: value for name, value in TINY.items() if name.startswith("model.") and "dropout" not in name}
 
@@ -32,3 +32,19 @@ def test_an_extension_keeps_them_a_flag_beats_them_and_fine_tuning_chooses_anew(
     assert chosen(shards, run, 8) == first == (0.06, 0.5)
     assert "--model.dropout 0.06 (not 0.2)" in refusal(capsys, chosen, shards, run, 9, "--model.dropout=0.2")
     assert chosen(shards, tmp_path / "tuned", 1, "--init_from", run) == (0, 0.05)
+
+
+@pytest.mark.parametrize(("repeating", "spans"), [(2, False), (5, True)])
+def test_spans_are_on_only_where_targets_repeat_their_problems_and_a_run_keeps_its_own(
+    encoder, tmp_path, repeating, spans
+):
+    def spans_of(out, *more):
+        chosen(shards, tmp_path / out, *more)
+        return yaml.safe_load((tmp_path / out / "config.yaml").read_text())["model"]["spans"]
+
+    rows = [
+        {"problem": f"{n}: red fox runs", "solution": "So fox runs" if n < repeating else "So runs"} for n in range(20)
+    ]
+    shards = build(write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "shards", encoder, "--val_fraction=0")
+    assert spans_of("chosen", 1) == spans
+    assert spans_of("given", 1, f"--model.spans={not spans}") == spans_of("given", 2) == (not spans)

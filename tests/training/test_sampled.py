@@ -1,6 +1,8 @@
 """`--train.sampled_rows`: the draw, and whole runs against an oracle with full logits."""
 
 import shutil
+from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,12 +13,12 @@ from safetensors.torch import load_file
 
 from semdec.batches.mixture import Mixture
 from semdec.cluster.world import World
-from semdec.saved.checkpoint import checkpoint_path
+from semdec.saved.checkpoint import Header, checkpoint_path, read_checkpoint
 from semdec.training import sampled_softmax
 from semdec.training.sampled_softmax import Proposal, target_counts
 from tests.oracle.step import plain_chances, plain_run, read_split
 from tests.ranks import train_on
-from tests.support import DROPOUT, assert_same_curve, curve, metrics, scores, semdec, train
+from tests.support import DROPOUT, ROOT, assert_same_curve, curve, metrics, scores, semdec, train
 
 CPU = torch.device("cpu")
 SAMPLED = {"train.sampled_rows": 48}
@@ -46,6 +48,25 @@ def test_the_draw_changes_with_the_step_and_the_seed_and_is_fixed_for_good():
     smoothed, seen_first = ([ids(0, 1, draw), ids(0, 2, draw), ids(1, 1, draw)] for draw in ("smoothed", "seen_first"))
     assert smoothed == [[531, 791, 998], [271, 621, 860], [494, 764, 975]]
     assert seen_first[0] == [436, 758, 998] not in seen_first[1:]
+
+
+def test_a_small_set_always_has_its_own_tokens_as_negatives():
+    counts = np.zeros(50_000, int)
+    counts[7:3000:100] = 2
+    draw = drawn(Proposal(counts, 2048, 0, CPU), 1)
+    assert draw.ids[draw.log_weights == 0].tolist() == np.flatnonzero(counts).tolist()
+
+
+def test_a_run_that_began_with_the_smoothed_draw_keeps_it(shards, tmp_path):
+    def smoothed(config, manifest, real=Header.of_new_run):
+        return replace(real(config, manifest), draw="smoothed")
+
+    with patch.object(Header, "of_new_run", smoothed):
+        expected = curve(old := train(shards, tmp_path / "old", SAMPLED, {"train.save_every": 3}))
+    checkpoint_path(old, 6).unlink()
+    assert curve(train(shards, old, SAMPLED)) == expected != curve(train(shards, tmp_path / "new", SAMPLED))
+    released = next((ROOT / "tests/saved/copying/checkpoints").iterdir())
+    assert read_checkpoint(released)[0].draw == "smoothed"
 
 
 def test_the_counts_are_of_all_labels_or_of_evenly_spaced_samples_however_they_are_stored(
