@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 _SMALLEST_ONEDNN_PRODUCT = 1 << 26  # multiplications. Below this, building a kernel for the shape costs more
 _FEW_ROWS = 32  # a product with fewer takes as long as reading its weight does
+_SOME_ROWS, _UNCACHED_WEIGHT = 256, 1 << 22  # MKL is as slow with these against a weight that fits no cache
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -58,7 +59,8 @@ def _goes_to_onednn(x: Tensor, weight: Tensor) -> bool:
     if x.dtype != torch.float32:
         return x.dtype == torch.bfloat16
     rows = x.numel() // x.shape[-1]
-    return max(rows, _FEW_ROWS) * weight.numel() >= _SMALLEST_ONEDNN_PRODUCT and prefers_onednn(rows <= _FEW_ROWS)
+    few_rows = rows <= (_SOME_ROWS if weight.numel() >= _UNCACHED_WEIGHT else _FEW_ROWS)
+    return max(rows, _FEW_ROWS) * weight.numel() >= _SMALLEST_ONEDNN_PRODUCT and prefers_onednn(few_rows)
 
 
 _cudnn_lock = threading.Lock()
