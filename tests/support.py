@@ -41,13 +41,14 @@ AS_SHARDS = "--val_fraction=0.25", "--shard_megabytes=0.03"  # the flags of the 
 AS_BRIEF = "--val_fraction=0.25", "--max_target_tokens=80"
 TIMINGS = "tokens_per_s", "data_wait", "mfu", "eager_steps"
 HEADS, BLOCKS, CONDITIONINGS = (get_args(get_type_hints(ModelConfig)[key]) for key in ("head", "block", "conditioning"))
-UNTIED, SPANS = {"model.head": "untied"}, {"model.head": "copy", "model.spans": "true"}
+SPANS = {"model.head": "copy", "model.spans": "true"}  # whatever the rows repeat
+EACH_HEAD = [SPANS if head == "copy" else {"model.head": head} for head in HEADS]
 # Each has every gradient checked against the oracle, on one rank and on three.
 VARIANTS = [
     *({"model.conditioning": kind} for kind in CONDITIONINGS),
     *({"model.conditioning": kind, "train.infonce_weight": 0} for kind in ("both", "a_only", "b_only")),
-    *({"model.conditioning": kind, **head} for kind in ("both", "a_only") for head in (UNTIED, SPANS)),
-    *({"model.block": block, **head} for block in BLOCKS[1:] for head in ({}, UNTIED, SPANS)),
+    *({"model.conditioning": kind, **head} for kind in ("both", "a_only") for head in EACH_HEAD[1:]),
+    *({"model.block": block, **head} for block in BLOCKS[1:] for head in EACH_HEAD),
     {"model.block": "modern", "model.head": "copy", "model.spans": False},
     {"model.block": "modern", "model.conditioning": "none"},
     {"model.block": "modern", "model.conditioning": "b_only", "train.sampled_rows": 50, "model.ordered": "true"},

@@ -104,12 +104,13 @@ def _groups(queries: Layout, keys: Layout) -> tuple[list[Group], list[Group]]:
     if (q := queries.on_host) is None or (k := keys.on_host) is None:
         return [(slice(None), queries.longest)], [(slice(None), keys.longest)]
     sizes = np.ceil(np.log2(np.maximum(q, k).clip(min=32)))
+    multiple = 1 if queries.lengths.is_cpu else 8  # or a GPU's attention pads its mask again in every layer
     q_groups, k_groups = list[Group](), list[Group]()
     for size in np.unique(sizes[q > 0]):
         members = np.flatnonzero((q > 0) & (sizes == size))
         sequences = to_device(members, queries.lengths.device)
-        q_groups.append((sequences, int(q[members].max())))
-        k_groups.append((sequences, int(k[members].max())))
+        for groups, longest in ((q_groups, int(q[members].max())), (k_groups, int(k[members].max()))):
+            groups.append((sequences, longest + -longest % multiple))
     return q_groups, k_groups
 
 

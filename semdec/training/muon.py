@@ -24,7 +24,7 @@ def nesterov(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tensor, g
     """Add `scale * grad` to the momentum if the step `goes` ahead, and write a multiple of Nesterov's direction."""
     grad.mul_(scale).nan_to_num_(0, 0, 0)  # a skipped step adds 0 times this
     momentum.lerp_(grad, goes * (1 - _MOMENTUM))
-    torch.add(grad, momentum, alpha=_MOMENTUM / (1 - _MOMENTUM), out=direction)
+    direction.copy_(grad.add_(momentum, alpha=_MOMENTUM / (1 - _MOMENTUM)))
 
 
 def orthogonalized(x: Tensor, rate: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The learning rate, and AdamW and Muon on one rank's shard of all the weights, which lie end to end in one vector."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -49,6 +50,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def shard(self) -> Tensor:
         return self.param_groups[0]["params"][0]
 
+    @cached_property
+    def _directions(self) -> Tensor:
+        """Muon's, in the run's precision, which DeepSpeed sets. It is 0 for the rest of the shard."""
+        return torch.zeros_like(self.shard, dtype=self._vector.dtype)
+
     def step(self, closure: Any = None) -> Any:
         self._lr.fill_(self.param_groups[0]["lr"])
         self.grad_norm = self.route.run(self._update, self.shard.grad)
@@ -90,7 +96,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def _muon(self, grad: Tensor, part: slice, lr: Tensor, excess: Tensor | None, skip: Tensor) -> None:
         """Shards cut through matrices. Each rank takes all of those that it touches, so its neighbours do too."""
-        goes, own = 1 - skip, torch.empty_like(grad, dtype=self._vector.dtype)
+        goes, own = 1 - skip, self._directions
         scale = goes if excess is None else goes / excess
         self.route.compiled(nesterov)(own[part], grad[part], self.moments["exp_avg"][part], scale, goes)
 
