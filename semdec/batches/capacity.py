@@ -10,9 +10,10 @@ import numpy as np
 _USUAL = 0.98  # of the steps fit in each kind of row. One more micro-batch in the others costs less than more padding
 _ROW_MULTIPLE = 16
 _OPEN_BINS = 12  # that a sample is tried in. Older ones are nearly full
-# Sequences may be this much longer than the longest of this share of the steps. That takes in all of a set with a
-# short tail. A step with an outlier runs at its exact sizes, which costs less than room for it in every step.
-_HEADROOM, _WITHOUT_OUTLIER = 1.25, 0.9
+# Sequences may be this much longer than the length that this share of the steps stays within. That takes in all of a
+# set with a short tail. A step with an outlier runs eagerly, which costs less than room for it in every step.
+_HEADROOM, _WITHOUT_OUTLIER = 2, 0.9
+_HEADROOM_IN_BINS = 1.25  # whose cells all cost time, where flash attention passes over what is empty
 _STEPS, _FEWEST_STEPS, _SAMPLES = 256, 8, 1 << 18  # to make up
 _PROBLEM, _BYTES, _COUNT, _BINS = [0, 3], 4, 5, 6  # columns of `_needs`
 
@@ -51,7 +52,7 @@ class Capacity:
 
         It has no part of the run's own order, so a job that resumes finds the sizes that it has compiled for.
         """
-        longest = _longest(lengths_of(entries), batch_size, micro_tokens)
+        longest = _longest(lengths_of(entries), batch_size, micro_tokens, _HEADROOM_IN_BINS if copies else _HEADROOM)
         fitting = entries[(lengths_of(entries) <= longest).all(1)]
         entries = fitting if len(fitting) else entries
         rng, steps = np.random.RandomState(0), min(_STEPS, max(_FEWEST_STEPS, _SAMPLES // batch_size))
@@ -82,10 +83,10 @@ class Capacity:
         return int(np.logical_and.accumulate(fit).sum())
 
 
-def _longest(lengths: np.ndarray, batch_size: int, micro_tokens: int) -> np.ndarray:
+def _longest(lengths: np.ndarray, batch_size: int, micro_tokens: int, headroom: float) -> np.ndarray:
     """(4,): the longest sequence of each kind that a micro-batch has room for."""
     usual = np.quantile(lengths, _WITHOUT_OUTLIER ** (1 / batch_size), axis=0, method="higher")
-    longest = lengths.max(0, where=lengths <= _HEADROOM * usual, initial=1).clip(max=_rounded_up(micro_tokens))
+    longest = lengths.max(0, where=lengths <= headroom * usual, initial=1).clip(max=_rounded_up(micro_tokens))
     longest[_PROBLEM] = _rounded_up(longest[_PROBLEM])  # a GPU's attention takes a bias for multiples of 8 keys
     return longest
 

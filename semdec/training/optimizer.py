@@ -61,8 +61,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _update(self, grad: Tensor) -> Tensor:
-        # In two stages, because a CPU adds up one long norm in sequence, and loses digits.
-        squares = torch.linalg.vector_norm(grad.view(-1, ALIGNMENT), dim=1).square_().sum()
+        squares = self.route.compiled(_sum_of_squares)(grad)
         norm, clip = self._world.sum(squares).sqrt_(), self._train.max_grad_norm
         excess = ((norm + 1e-6) / clip).clamp_(min=1) if clip else None
         skip = (~norm.isfinite()).float()
@@ -117,3 +116,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             return self._world.all_gather(own), 0
         edges = self._world.all_gather(torch.cat([own[:reach], own[-reach:]])).view(ranks, 2, reach)
         return torch.cat([edges[rank - 1, 1], own, edges[(rank + 1) % ranks, 0]]), self._own.start - reach
+
+
+def _sum_of_squares(x: Tensor) -> Tensor:
+    """In two stages, because a CPU adds up one long norm in sequence, and loses digits."""
+    return torch.linalg.vector_norm(x.view(-1, ALIGNMENT), dim=1).square().sum()

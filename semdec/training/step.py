@@ -39,6 +39,8 @@ class _Step:
     losses: dict[str, Tensor] = field(default_factory=dict)
     gradients: list[Tensor] = field(default_factory=list)
     """Of the weights' vector and, if they have one, of the head's keys."""
+    sums: list[Tensor] = field(default_factory=list)
+    """The same in fp32, while further micro-batches add to them."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,11 @@ class Objective:
         for _ in embedded:
             route.run(self._embed, step, next(fed))
         route.run(self._first_pass, step, next(fed))
-        for parcel in fed:
-            route.run(self._further_pass, step, parcel)
+        if len(batch.parcels) > 1:
+            route.run(self._widen, step)
+            for parcel in fed:
+                route.run(self._further_pass, step, parcel)
+            route.run(self._narrow, step)
         return route.run(self._end, step)
 
     def is_finite(self, batch: Batch) -> bool:
@@ -110,14 +115,17 @@ class Objective:
             step.infonce.note(parcel.column("slot"), pairs)
             step.losses["infonce"] = step.infonce.solve(step.route.compiled)
         step.gradients = self._backward(step, parcel, terms, pairs)
-        if step.route is not EAGER:  # a graph cannot know whether more passes will add to them
-            step.gradients = [x.float() for x in step.gradients]
         step.losses = {name: loss.detach().clone() for name, loss in step.losses.items()}
+
+    def _widen(self, step: _Step) -> None:
+        step.sums = [x.to(torch.float32, copy=True) for x in step.gradients]
+
+    def _narrow(self, step: _Step) -> None:
+        torch._foreach_copy_(step.gradients, step.sums)
 
     def _further_pass(self, step: _Step, parcel: Parcel) -> None:
         terms, pairs = self._forward(step, parcel)
-        step.gradients = [x.float() for x in step.gradients]
-        for total, part in zip(step.gradients, self._backward(step, parcel, terms, pairs), strict=True):
+        for total, part in zip(step.sums, self._backward(step, parcel, terms, pairs), strict=True):
             total.add_(part)
         for name, term in terms.items():
             step.losses[name].add_(term.detach())
