@@ -61,7 +61,7 @@ def rows(size, folder):
     yield {"Measure": "A save", "Result": result}
 
     for batch_size, weight in ((8, 0.1), (32, 0.1), (32, 0)):
-        run = replace(config, train=replace(config.train, batch_size=batch_size, infonce_weight=weight))
+        run = replace(config, train=replace(config.train, batch_size=batch_size, infonce_weight=weight, graphs=ON_GPU))
         planned = estimate(run, ClusterConfig(1, 1, precision="bf16" if ON_GPU else "fp32")).memory_bytes
         result = f"{gib(planned)} planned, {gib(isolated(memory, run))} measured"
         yield {"Measure": f"Memory, batch {batch_size}" + ", Y-Encoder" * bool(weight), "Result": result}

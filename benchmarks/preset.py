@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import measure
-from benchmarks.measure import ON_GPU, PRECISIONS, clock, spread
+from benchmarks.measure import DEVICE, ON_GPU, PRECISIONS, clock, spread
 from benchmarks.workload import Size, preset, running, write_shards
 from semdec.batches.order import Order
-from semdec.models.flops import Flops
+from semdec.models.flops import Flops, bf16_peak
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
 from semdec.training.muon import muon_flops
@@ -24,7 +24,7 @@ if ON_GPU:
 
 
 def run(config):
-    """Seconds, the model's FLOPs, Muon's, the logged MFU, and the seconds to start."""
+    """Seconds, the model's FLOPs, Muon's, the median of the logged MFU, and the seconds to start."""
     began = clock()
     with running(config) as (job, step):
         config, starting = job.config, clock() - began
@@ -62,7 +62,7 @@ def rows(size, folder):
             config = replace(config, model=replace(config.model, **flags))
             calls = {route: (run, replace(config, train=replace(config.train, **own))) for route, own in ROUTES.items()}
             results = measure.in_turns(calls | {"peak": (measure.matmul_rates, precision)})
-            peak = max(map(max, results.pop("peak")))
+            peak, sheet = max(map(max, results.pop("peak"))), bf16_peak(DEVICE)
             for route, found in results.items():
                 seconds, flops, muon, mfu, starting = np.transpose(found)
                 yield {
@@ -72,6 +72,10 @@ def rows(size, folder):
                     "Peak GFLOP/s": f"{peak / 1e9:,.0f}",
                     "Share of peak": spread(flops / seconds / peak, ".0%"),
                     "With Muon's products": spread((flops + muon) / seconds / peak, ".0%"),
-                    **({"MFU": spread(mfu, ".0%")} if ON_GPU else {}),
+                    **(
+                        {"MFU": spread(flops / seconds / sheet, ".0%"), "Median step's": spread(mfu, ".0%")}
+                        if sheet
+                        else {}
+                    ),
                     "First start, and last": f"{starting[0]:.0f} s, {starting[-1]:.0f} s",
                 }

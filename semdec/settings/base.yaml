@@ -1,4 +1,4 @@
-# --config base: a decoder for GPUs. It is scaled from `small`, and its sizes and rates are UNTESTED there.
+# --config base: a decoder for GPUs. It is scaled from `small`, and its sizes and rates are not tuned.
 # For embeddings, add --train.infonce_weight 0.1.
 train:
   optimizer: muon
