@@ -8,7 +8,7 @@ import torch
 from benchmarks.measure import ON_GPU, clock, gib, isolated, peak_memory, reset_peak_memory
 from benchmarks.workload import SIZES, running, write_shards
 from semdec.reports.plan import estimate
-from semdec.settings.using import ClusterConfig
+from semdec.settings.commands import ClusterConfig
 
 
 def seconds_of(action):

@@ -6,10 +6,10 @@ import torch
 from benchmarks.measure import DEVICE, clock, in_turns, spread
 from benchmarks.step import plain_twin
 from benchmarks.workload import lengths, random_table
+from semdec.device.layout import unpadded
 from semdec.frozen.vocabulary import TokenIds
-from semdec.inference.writer import Request, Writer
-from semdec.models.layout import unpadded
-from semdec.settings.using import Decoding
+from semdec.inference.generator import Request, SequenceGenerator
+from semdec.settings.commands import Decoding
 
 PROMPTS, TOKENS = 16, 256
 
@@ -33,7 +33,7 @@ def plain(size, a, b, real, table):
 def semdec(size, a, b, real, table):
     model = size.model(size.config()).decoder.to(DEVICE).eval()
 
-    writer = Writer(model, model.head(table, PROMPTS * TOKENS), TokenIds(0, -1, len(table)), many=True)
+    writer = SequenceGenerator(model, model.head(table, PROMPTS * TOKENS), TokenIds(0, -1, len(table)), many=True)
 
     def write(tokens, greedy):
         context, decoding = model.context(a, *unpadded(b, real)), Decoding(tokens, temperature=0 if greedy else 1)

@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from semdec.cluster.world import local_device
-from semdec.device.kernels import fast_kernels, has_bf16, prefers_onednn, product
+from semdec.device.kernels import fast_kernels, has_bf16, matmul, prefers_onednn
 
 DEVICE = local_device()
 ON_GPU = DEVICE.type == "cuda"
@@ -62,9 +62,9 @@ class _FasterProducts(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function is torch.ops.aten.mm.default:
-            return product(args[0], args[1].T)
+            return matmul(args[0], args[1].T)
         if function is torch.ops.aten.addmm.default and not kwargs and args[0].dim() == 1:
-            return product(args[1], args[2].T, args[0])
+            return matmul(args[1], args[2].T, args[0])
         return function(*args, **(kwargs or {}))
 
 
@@ -108,7 +108,7 @@ def matmul_rates(precision, seconds=2):
     a, b = torch.randn(2, side, side, device=DEVICE).to(DTYPES[precision])
     times = []
     while sum(times) < seconds:
-        for multiply in (torch.mm, torch.nn.functional.linear, product):
+        for multiply in (torch.mm, torch.nn.functional.linear, matmul):
             started = clock()
             multiply(a, b)
             times.append(clock() - started)

@@ -13,7 +13,7 @@ import yaml
 from benchmarks.measure import isolated, matmul_rates
 from benchmarks.workload import write_shards
 from semdec.reports.plan import estimate
-from semdec.settings.using import ClusterConfig
+from semdec.settings.commands import ClusterConfig
 from tests.cluster.network import ADDRESSES, NODES, Network
 from tests.ranks import logged_steps, wait_until
 from tests.support import ROOT, metrics

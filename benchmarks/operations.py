@@ -15,7 +15,7 @@ def launches(config):
             cleanup.enter_context(as_on_a_gpu())
         job, step = cleanup.enter_context(running(config))
         step()
-        for replay in job.route.graphs._known.values() if job.route.graphs else ():
+        for replay in job.mode.graphs._known.values() if job.mode.graphs else ():
             replay.parts[:] = [lambda: replays.append(1)] * len(replay.parts)
         replays = []
         with Operations() as seen:

@@ -10,29 +10,34 @@ import torch
 
 from benchmarks.workload import SIZES, preset, reader_of, write_shards
 from semdec.batches.assignment import micro_batches
-from semdec.batches.auto_settings import fitted
-from semdec.batches.capacity import lengths_of
+from semdec.batches.auto_settings import resolve_config
 from semdec.batches.mixture import Mixture
+from semdec.batches.static_shapes import lengths_of
 from semdec.cluster.world import World
 
 
 def padding(config, ranks, steps=200):
     """That share, and the share of steps in which some rank takes more micro-batches than usual."""
-    config = fitted(config, data := Mixture(config.data, None, config.aligns))
+    config = resolve_config(config, data := Mixture(config.data, None, config.aligns))
     reader = reader_of(data.train, config, World(0, ranks, torch.device("cpu")))
-    capacity, order, real, passes = reader.measured_capacity(data.spaced), data.order(0, config.train.batch_size), 0, []
+    static_shapes, order, real, passes = (
+        reader.measure_static_shapes(data.spaced),
+        data.order(0, config.train.batch_size),
+        0,
+        [],
+    )
     for step in range(1, steps + 1):
         entries = reader._as_used(data.train.entries(order.of_step(step, config.train.batch_size)))
         shares = (entries[share[share >= 0]] for share in reader._assigned(entries))
-        passes.append([len(micro_batches(share, config.train.micro_tokens, capacity)[0]) for share in shares])
+        passes.append([len(micro_batches(share, config.train.micro_tokens, static_shapes)[0]) for share in shares])
         real += lengths_of(entries).sum()
-    room = np.dot(capacity.rows, lengths_of(entries).any(0))  # of the kinds of rows that this model has
-    return 1 - real / np.sum(passes) / room, np.mean(np.max(passes, 1) > capacity.passes)
+    room = np.dot(static_shapes.rows, lengths_of(entries).any(0))  # of the kinds of rows that this model has
+    return 1 - real / np.sum(passes) / room, np.mean(np.max(passes, 1) > static_shapes.passes)
 
 
 def rows_of(data):
     for name in ("small", "base", None):
-        config = fitted(config := preset(name, data), Mixture(config.data, None, config.aligns))
+        config = resolve_config(config := preset(name, data), Mixture(config.data, None, config.aligns))
         size = config.train.batch_size
         cases = {"1 rank": (1, size), "8 ranks": (8, size), "8 ranks, 8 times the batch": (8, 8 * size)}
         found = {case: padding(preset(name, data, batch_size=batch), ranks) for case, (ranks, batch) in cases.items()}

@@ -36,11 +36,11 @@ def run(config):
             STEPS * muon_flops(job.engine.flat, 1),
         )
         mfu = np.median([line.get("mfu") or np.nan for line in metrics(Path(job.config.out))[WARM_UP:]])
-        if (job.route.compiles, job.route.replays) != (
+        if (job.mode.compiles, job.mode.replays) != (
             config.train.compile is not False,
             ON_GPU and config.train.graphs is not False,
         ):
-            raise SystemExit(f"The step ran {job.route}, which is not the way that was to be timed.")
+            raise SystemExit(f"The step ran {job.mode}, which is not the way that was to be timed.")
     split, size = Split(config.data, manifest := Manifest.read(config.data), "train"), config.train.batch_size
     batches = (split.entries(Order(len(split), 0).of_step(WARM_UP + n + 1, size)) for n in range(STEPS))
     flops = Flops(config.model, config.aligner, config.train, manifest.encoder.shape)
@@ -60,14 +60,14 @@ def rows(size, folder):
         for precision in PRECISIONS:
             config = preset(name, data, steps=1000, batch_size=batch, precision=precision)
             config = replace(config, model=replace(config.model, **flags))
-            calls = {route: (run, replace(config, train=replace(config.train, **own))) for route, own in ROUTES.items()}
+            calls = {mode: (run, replace(config, train=replace(config.train, **own))) for mode, own in ROUTES.items()}
             results = measure.in_turns(calls | {"peak": (measure.matmul_rates, precision)})
             peak, sheet = max(map(max, results.pop("peak"))), bf16_peak(DEVICE)
-            for route, found in results.items():
+            for mode, found in results.items():
                 seconds, flops, muon, mfu, starting = np.transpose(found)
                 yield {
                     "Model": f"{name or 'default'}, batch {batch}, {precision}",
-                    "Route": route,
+                    "Route": mode,
                     "ms per step": spread(1000 * seconds / STEPS, ".1f"),
                     "Peak GFLOP/s": f"{peak / 1e9:,.0f}",
                     "Share of peak": spread(flops / seconds / peak, ".0%"),

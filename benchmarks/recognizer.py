@@ -8,8 +8,8 @@ import sys
 from transformers import pipeline
 
 from semdec.inputs.columns import Columns
-from semdec.inputs.sources import find_inputs, read_input
-from semdec.reports.overlaps import OVERLAPS, Overlap
+from semdec.inputs.data_sources import find_inputs, read_input
+from semdec.reports.text_metrics import OVERLAPS, Overlap
 
 if __name__ == "__main__":
     rows = [row for found in find_inputs(sys.argv[1]) for row in read_input(found, Columns())]

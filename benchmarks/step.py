@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from benchmarks import measure
 from benchmarks.measure import DEVICE, DTYPES, ON_GPU, PRECISIONS, clock, isolated, spread
-from benchmarks.workload import RandomEncoder, running, table_of, write_shards
+from benchmarks.workload import RandomEncoder, embedding_matrix_of, running, write_shards
 from semdec.batches.order import Order
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import ENTRY, Split
@@ -54,7 +54,7 @@ def padded_flops(size, config, count, source, target, y=0):
 
 def plain(size, config):
     """The model as specified: padded to the longest, the live encoder run twice, full logits."""
-    samples, table, train = read_split(Path(config.data), "train"), table_of(Path(config.data)), config.train
+    samples, table, train = read_split(Path(config.data), "train"), embedding_matrix_of(Path(config.data)), config.train
     model, encoder = plain_twin(size, config), RandomEncoder(size.shape, table)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0)
     most_tokens = measure.total_memory() // 2 // (12 * len(table))  # logits, their softmax and their gradient
@@ -99,7 +99,7 @@ def trainer(size, config, micro_batch):
 
     data, train = Path(config.data), config.train
     model, samples = plain_twin(size, config), read_split(data, "train")
-    table = table_of(data, DTYPES[train.precision])
+    table = embedding_matrix_of(data, DTYPES[train.precision])
     with measure.same_kernels(train.precision):
         seconds, loss, shapes = run_trainer(model, table, samples, train.batch_size, micro_batch, EPOCHS)
     return Result(seconds, loss, sum(padded_flops(size, config, *shape) for shape in shapes), measure.peak_memory())

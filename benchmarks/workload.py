@@ -12,23 +12,31 @@ from tokenizers import Tokenizer, models
 from torch import nn
 
 from benchmarks.measure import DEVICE, DTYPE
-from semdec.batches.feeder import Feeder
-from semdec.batches.reader import Reader
+from semdec.batches.prefetcher import Prefetcher
+from semdec.batches.reader import BatchReader
 from semdec.cluster.stopping import StopRequest
 from semdec.cluster.world import World
 from semdec.frozen.tokens import Tokenizers
 from semdec.models.flops import Flops
-from semdec.models.gains import Gains
 from semdec.models.joint import JointModel
+from semdec.models.scaling import ScaleFactors
 from semdec.settings.flags import flattened
 from semdec.settings.run import Y_MAX_TOKENS, Y_VOCAB_SIZE, Config, ModelConfig, TrainConfig, YEncoderConfig
-from semdec.shards.manifest import TABLE, EncoderInfo, EncoderShape, Manifest, Signal, TextFormat, checksum
+from semdec.shards.manifest import (
+    EMBEDDING_FILE,
+    EncoderInfo,
+    EncoderShape,
+    FeatureSpec,
+    Manifest,
+    TextFormat,
+    checksum,
+)
 from semdec.shards.samples import FEATURE, ID, Sample, Text, writing_shard
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
 from semdec.training.configure import layered, run_config
 from semdec.training.loop import take_steps
-from semdec.training.standardizing import measure_standards
+from semdec.training.normalization import fit_feature_norms
 from semdec.training.start import start_job
 from tests.oracle.step import pad
 
@@ -41,8 +49,8 @@ class Size:
 
     @property
     def shape(self):
-        a, b = Signal(256 // self.shrink, 1), Signal(2048 // self.shrink, 1)
-        table = Signal(b.width, 2 ** round(np.log2(b.width) / 2))  # which leaves the head a gain of 1
+        a, b = FeatureSpec(256 // self.shrink, 1), FeatureSpec(2048 // self.shrink, 1)
+        table = FeatureSpec(b.width, 2 ** round(np.log2(b.width) / 2))  # which leaves the head a gain of 1
         return EncoderShape(a, b, table=table, table_rows=self.table_rows // self.shrink**2)
 
     def config(self, data="", out="", **train):
@@ -65,15 +73,17 @@ class Size:
         model = JointModel(config.model, config.aligner, self.shape, 2048)
         if config.data:
             cpu, split = torch.device("cpu"), Split(config.data, Manifest.read(config.data), "train")
-            measure_standards(
-                model.decoder, reader_of(split, config, World(0, 1, cpu)), Feeder(cpu, None), split.spaced
+            fit_feature_norms(
+                model.decoder, reader_of(split, config, World(0, 1, cpu)), Prefetcher(cpu, None), split.spaced
             )
-        model.load_weights(Gains(self.shape.table.gain, self.shape.head_gain).fold(model.weights() | model.constants()))
+        model.load_weights(
+            ScaleFactors(self.shape.table.gain, self.shape.head_gain).fold(model.weights() | model.constants())
+        )
         return model
 
 
 def reader_of(split, config, world):
-    return Reader(split, config.model, config.aligner, config.train, world)
+    return BatchReader(split, config.model, config.aligner, config.train, world)
 
 
 SIZES = {"full": Size(1), "quick": Size(4), "tiny": Size(32)}
@@ -120,8 +130,8 @@ class RandomEncoder(nn.Module):
         return nn.functional.normalize(self.pool((x * real[..., None]).sum(1)))
 
 
-def table_of(folder, dtype=DTYPE):
-    return load_file(folder / TABLE)["table"].to(DEVICE, dtype)
+def embedding_matrix_of(folder, dtype=DTYPE):
+    return load_file(folder / EMBEDDING_FILE)["table"].to(DEVICE, dtype)
 
 
 def random_table(shape):
@@ -135,10 +145,10 @@ def write_shards(size, folder, profile, count, encode=True):
     if out.exists():
         return out
     (out / "train").mkdir(parents=True)
-    if not (folder / TABLE).exists():
-        save_file({"table": random_table(shape)}, folder / TABLE)
-    (out / TABLE).hardlink_to(folder / TABLE)
-    encoder = RandomEncoder(shape, table_of(out)) if encode else None
+    if not (folder / EMBEDDING_FILE).exists():
+        save_file({"table": random_table(shape)}, folder / EMBEDDING_FILE)
+    (out / EMBEDDING_FILE).hardlink_to(folder / EMBEDDING_FILE)
+    encoder = RandomEncoder(shape, embedding_matrix_of(out)) if encode else None
     noise = rng.standard_normal((2048, shape.b.width)).astype(FEATURE)
 
     with writing_shard(Location(out / "train"), "000000.tar") as writer:

@@ -20,15 +20,15 @@ from semdec.cluster.world import local_device
 from semdec.errors import SemdecError
 from semdec.frozen.backbone import Backbone
 from semdec.frozen.hub import Pretrained, load_encoder, suggest_prompts
-from semdec.frozen.media import MediaEncoder
-from semdec.frozen.source import FrozenEncoder, measure_features, shape_of, signal_of
+from semdec.frozen.media import MediaBackbone
+from semdec.frozen.probes import ignores_batch, learned_positions
+from semdec.frozen.text import TextBackbone, feature_spec_of, measure_features, shape_of
 from semdec.frozen.tokens import Tokenizers
-from semdec.frozen.trials import ignores_batch, learned_positions
-from semdec.frozen.vocabulary import MARKER, read_table, table_of
+from semdec.frozen.vocabulary import MARKER, embedding_matrix_of, read_embedding_matrix
 from semdec.saved.model_folder import ModelFolder
 from semdec.settings.run import MAX_TARGET_TOKENS, Y_VOCAB_SIZE, Pooling
 from semdec.settings.schema import from_dict
-from semdec.shards.manifest import NOUNS, BDtype, EncoderInfo, Manifest, MediaInfo, MediaKind, Signal, TextFormat
+from semdec.shards.manifest import NOUNS, BDtype, EncoderInfo, FeatureSpec, Manifest, MediaInfo, MediaKind, TextFormat
 
 log = logging.getLogger("semdec")
 
@@ -40,10 +40,10 @@ _WORD = re.compile(r"[^\W\d_]+|\d+|\s+|(?:[^\w\s]|_)+")
 
 @dataclass(frozen=True)
 class _Source:
-    signals: tuple[Signal, Signal]
+    signals: tuple[FeatureSpec, FeatureSpec]
     pooling: Pooling | None
     max_tokens: int
-    encoder: FrozenEncoder | MediaEncoder | None = None
+    encoder: TextBackbone | MediaBackbone | None = None
     pretrained: Pretrained | None = None
     vocabulary: LoadedVocabulary | None = None
     """The encoder's own."""
@@ -119,7 +119,7 @@ def _text_source(config: BuildConfig, trust_remote_code: bool, begun: dict[str, 
         raise SemdecError(f"{pretrained.name} makes Data A itself.", "Leave out --pooling.")
     tokenizer, prefix = pretrained.tokenizer(), config.prefix
     _set_language(tokenizer, config.language)
-    vocabulary = LoadedVocabulary.of(pretrained, tokenizer, table_of(encoder.model).to("cpu", dtype))
+    vocabulary = LoadedVocabulary.of(pretrained, tokenizer, embedding_matrix_of(encoder.model).to("cpu", dtype))
     limit = _source_limit(config.max_source_tokens, encoder, tokenizer)
     if is_sentences and config.language:
         raise SemdecError(
@@ -156,9 +156,11 @@ def _media_source(
             "Pass another --encoder, or bring its features as your own.",
         )
     _take_layer(encoder, config.layer, begun)
-    a, b = encoder([encoder.made_up()])
+    a, b = encoder([encoder.dummy_input()])
     limit = (asked or most or _SOURCE_TOKENS_WITHOUT_A_LIMIT) if encoder.frame_rate else len(b.values)
-    return _Source((signal_of(a), signal_of(b.values)), encoder.pooling, limit, encoder, pretrained, media=media)
+    return _Source(
+        (feature_spec_of(a), feature_spec_of(b.values)), encoder.pooling, limit, encoder, pretrained, media=media
+    )
 
 
 def _take_layer(encoder: Backbone, layer: int | None, begun: dict[str, Any] | None) -> None:
@@ -172,12 +174,12 @@ def _own_source(config: BuildConfig, survey: Survey) -> _Source:
     return _Source(_own_signals(survey, pooling), pooling, config.max_source_tokens or _SOURCE_TOKENS_WITHOUT_A_LIMIT)
 
 
-def _own_signals(survey: Survey, pooling: Pooling | None) -> tuple[Signal, Signal]:
-    found = {role: Signal.of(summary.width, summary.rms) for role, summary in survey.features.items()}
+def _own_signals(survey: Survey, pooling: Pooling | None) -> tuple[FeatureSpec, FeatureSpec]:
+    found = {role: FeatureSpec.of(summary.width, summary.rms) for role, summary in survey.features.items()}
     if pooling == "mean":  # which is smaller than what it is the mean of, and may be 0
         b = survey.features["data_b"]
-        found["data_a"] = Signal.of(b.width, max(b.rms / 64, b.rms_of_means))
-    return found.get("data_a") or found["data_b"], found.get("data_b", Signal(0, 1.0))
+        found["data_a"] = FeatureSpec.of(b.width, max(b.rms / 64, b.rms_of_means))
+    return found.get("data_a") or found["data_b"], found.get("data_b", FeatureSpec(0, 1.0))
 
 
 def _like_shards(
@@ -185,7 +187,7 @@ def _like_shards(
 ) -> Preparer:
     info = manifest.encoder
     encoder = None if info.is_own else load_encoder(info, folder, trust_remote_code, local_device())
-    table, tokenizers = read_table(folder, manifest), Tokenizers.of_shards(folder, manifest)
+    table, tokenizers = read_embedding_matrix(folder, manifest), Tokenizers.of_shards(folder, manifest)
     storage = config.features or manifest.features, _b_dtype(config.b_dtype or manifest.b_dtype, info)
     return Preparer(info, text, encoder, table, tokenizers, *storage, config.overlong == "drop")
 
@@ -202,7 +204,7 @@ def _like_model(
     if info.vocabulary:
         pretrained = Pretrained.recorded(info.vocabulary, model.path, trust_remote_code)
         info = replace(info, vocabulary=replace(info.vocabulary, name=pretrained.name))
-    table = pretrained.table()
+    table = pretrained.embedding_matrix()
     has_b = info.shape.b.width and model.info.config.model.conditioning not in ("a_only", "a_spread")
     storage = config.features or ("ab" if has_b else "a"), _b_dtype(config.b_dtype, info)
     tokenizers = model.tokenizers
@@ -262,7 +264,7 @@ def _set_language(tokenizer: Any, language: str | None) -> None:
     log.info(f"The tokenizer marks each problem as {tokenizer.src_lang}. --language chooses another.")
 
 
-def _source_limit(asked: int | None, encoder: FrozenEncoder, tokenizer: Any) -> int:
+def _source_limit(asked: int | None, encoder: TextBackbone, tokenizer: Any) -> int:
     positions = getattr(encoder.model.config, "max_position_embeddings", None)
     stated = positions, tokenizer.model_max_length, learned_positions(encoder)
     limit = min((n for n in stated if n and 0 < n < 10**9), default=None)  # a tokenizer without one says 1e30

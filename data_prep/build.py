@@ -22,10 +22,10 @@ from data_prep.preparer import Preparer
 from data_prep.report import describe
 from data_prep.survey import Survey, remove_surveys, shared_survey, survey
 from semdec.errors import SemdecError
-from semdec.frozen.media import MediaEncoder
+from semdec.frozen.media import MediaBackbone
 from semdec.inputs.in_memory import InMemory
 from semdec.settings.schema import defining_settings, stored
-from semdec.shards.manifest import LEDGER, SPLITS, TABLE, Manifest, checksum
+from semdec.shards.manifest import BUILD_STATE, EMBEDDING_FILE, SPLITS, Manifest, checksum
 from semdec.shards.split import fingerprint
 from semdec.shards.storage import Location
 
@@ -61,7 +61,7 @@ def _build(corpus: Corpus, config: BuildConfig, like: Like | None, trust_remote_
         config.check_suits(found.media)
     log.info(f"Read {found.rows:,} rows. Loading the {'vocabulary' if found.features else 'encoder'}.")
     preparer = make_preparer(config, like, found, trust_remote_code, begun_with)
-    files = preparer.tokenizers.files() | {TABLE: save({"table": preparer.table.detach().contiguous()})}
+    files = preparer.tokenizers.files() | {EMBEDDING_FILE: save({"table": preparer.table.detach().contiguous()})}
     checksums = {name: checksum(content) for name, content in files.items()}
     row_bytes = preparer.row_bytes(found)
     part_rows = max(1, round(config.shard_megabytes * 2**20 / row_bytes))
@@ -82,7 +82,7 @@ def _build(corpus: Corpus, config: BuildConfig, like: Like | None, trust_remote_
         return True
     home.check_names_are_free(parts)
     if home.out.local:  # which marks the folder as a build's, also while only a replacement is written in it
-        home.out.local.joinpath(LEDGER).mkdir(parents=True, exist_ok=True)
+        home.out.local.joinpath(BUILD_STATE).mkdir(parents=True, exist_ok=True)
     if resumes:
         ledger.forget_lost_parts()
         log.info(f"Resuming: {len(ledger.done()):,} parts are done.")
@@ -143,7 +143,7 @@ def _given(goal: dict[str, Any]) -> list[Any]:
 
 def _tell_of_clips(found: Survey, preparer: Preparer, has_default_limit: bool) -> None:
     encoder, limit = preparer.encoder, preparer.longest_clip
-    if found.media != "audio" or not isinstance(encoder, MediaEncoder):
+    if found.media != "audio" or not isinstance(encoder, MediaBackbone):
         return
     longest = max(map(int, found.clips)) / 10
     if longest > limit:
@@ -179,7 +179,7 @@ def _finish(ledger: Ledger, parts: range, found: Survey, preparer: Preparer, che
     ledger.check_still_ours()
     receipts = [ledger.receipt(part) for part in parts]
     if not all(receipt.counts for receipt in receipts):
-        raise SemdecError(f"a receipt in {ledger.out / LEDGER} is damaged.", "Run the same command again.")
+        raise SemdecError(f"a receipt in {ledger.out / BUILD_STATE} is damaged.", "Run the same command again.")
     shards = {
         split: {tar_name(part): count for part in parts if (count := receipts[part].samples.get(split))}
         for split in SPLITS

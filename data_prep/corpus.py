@@ -17,10 +17,10 @@ from data_prep.groups import held_out_groups
 from data_prep.like import Like
 from semdec.errors import SemdecError
 from semdec.inputs.columns import split_named
+from semdec.inputs.data_sources import Input, find_inputs, has_matrix, read_input, version_of
 from semdec.inputs.in_memory import InMemory
 from semdec.inputs.pipes import spooled
 from semdec.inputs.rows import Row
-from semdec.inputs.sources import Input, find_inputs, has_matrix, read_input, version_of
 from semdec.shards.samples import text_hash
 from semdec.shards.split import among
 

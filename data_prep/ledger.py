@@ -15,7 +15,7 @@ from typing import Any
 
 from semdec.errors import SemdecError, summary
 from semdec.frozen.tokens import TOKENIZER_FILES
-from semdec.shards.manifest import LEDGER, MANIFEST, SPLITS, TABLE, Manifest
+from semdec.shards.manifest import BUILD_STATE, EMBEDDING_FILE, MANIFEST, SPLITS, Manifest
 from semdec.shards.samples import index_name
 from semdec.shards.storage import Location
 
@@ -36,7 +36,7 @@ class Receipt:
 
 class Ledger:
     def __init__(self, out: Location) -> None:
-        self.out, self._folder = out, out / LEDGER
+        self.out, self._folder = out, out / BUILD_STATE
         self._goal_file = self._folder / "plan.json"
         self._ours: dict[str, Any] | None = None
 
@@ -105,7 +105,13 @@ class Ledger:
         if not self.finished():  # a part that was under way has no receipt
             tars |= {name.replace(".index.npy", ".tar") for name in self.out.sizes() if _INDEX.fullmatch(name)}
         shards = (name for tar in sorted(tars) for name in (tar, index_name(tar)))
-        return [MANIFEST, TABLE, *TOKENIZER_FILES, *shards, *(f"{LEDGER}/{name}" for name in self._folder.sizes())]
+        return [
+            MANIFEST,
+            EMBEDDING_FILE,
+            *TOKENIZER_FILES,
+            *shards,
+            *(f"{BUILD_STATE}/{name}" for name in self._folder.sizes()),
+        ]
 
     def check_names_are_free(self, parts: range) -> None:
         names = {f"{split}/{tar_name(part)}" for split in SPLITS for part in parts}
@@ -127,7 +133,7 @@ class Ledger:
         number = "[0-9]" * 6 if part is None else f"{part:06}"
         patterns = [f"{split}/.{number}.*.partial" for split in SPLITS]
         if part is None:
-            patterns.append(f".{TABLE}.*.partial")
+            patterns.append(f".{EMBEDDING_FILE}.*.partial")
         for pattern in patterns:
             for path in self.out.local.glob(pattern) if self.out.local else ():
                 path.unlink(missing_ok=True)

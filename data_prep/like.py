@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from semdec.saved.model_folder import ModelFolder
-from semdec.shards.manifest import LEDGER, MANIFEST, SPLITS, Manifest
+from semdec.shards.manifest import BUILD_STATE, MANIFEST, SPLITS, Manifest
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
 
@@ -13,7 +13,7 @@ from semdec.shards.storage import Location
 class Like:
     def __init__(self, name: str) -> None:
         folder = Location(name).local
-        is_shards = not folder or (folder / MANIFEST).exists() or (folder / LEDGER).exists()
+        is_shards = not folder or (folder / MANIFEST).exists() or (folder / BUILD_STATE).exists()
         self.name, self.source = name, Manifest.read(name) if is_shards else ModelFolder(Path(name))
         info = self.source if isinstance(self.source, Manifest) else self.source.info
         self.encoder, self.text = info.encoder, info.text

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from data_prep.survey import Survey
 from semdec.device.kernels import has_fast_fp16
-from semdec.device.packed import Arriving, Packed
+from semdec.device.transfer import AsyncHostCopy, Packed
 from semdec.errors import SemdecError
-from semdec.frozen.media import MediaEncoder
-from semdec.frozen.source import FrozenEncoder, SourceTokenizer
-from semdec.frozen.spelling import Speller
+from semdec.frozen.media import MediaBackbone
+from semdec.frozen.probes import holds_in_fp16
+from semdec.frozen.retokenizer import Retokenizer
+from semdec.frozen.text import SourceTokenizer, TextBackbone
 from semdec.frozen.tokens import Tokenized, Tokenizers
-from semdec.frozen.trials import holds_in_fp16
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.inputs.media import Media
 from semdec.inputs.rows import Row
@@ -39,7 +39,7 @@ _FEWEST_TRIAL_ROWS, _TRIAL_TOKENS = 32, 512
 class Preparer:
     info: EncoderInfo
     text: TextFormat
-    encoder: FrozenEncoder | MediaEncoder | None
+    encoder: TextBackbone | MediaBackbone | None
     """None where the rows bring their own features."""
     table: Tensor
     tokenizers: Tokenizers
@@ -58,20 +58,22 @@ class Preparer:
         return Vocabulary(self.tokenizers.main, self.text)
 
     @cached_property
-    def _speller(self) -> Speller | None:
-        return Speller(self.tokenizers, self.text, self.info) if self.info.spells else None
+    def _speller(self) -> Retokenizer | None:
+        return Retokenizer(self.tokenizers, self.text, self.info) if self.info.spells else None
 
     @cached_property
     def longest_clip(self) -> float:
         """In seconds."""
-        return self.encoder.longest(self.text.max_source_tokens) if isinstance(self.encoder, MediaEncoder) else math.inf
+        return (
+            self.encoder.longest(self.text.max_source_tokens) if isinstance(self.encoder, MediaBackbone) else math.inf
+        )
 
     def at_its_fastest(self, examples: list[Text], rows: Iterator[Row]) -> "Preparer":
         """With its encoder in fp16, if that is on a GPU in fp32, and these texts or the first rows' files bear it."""
         encoder = self.encoder
         if not encoder or self.features == "none" or not has_fast_fp16(encoder.device):
             return self
-        if isinstance(encoder, MediaEncoder):
+        if isinstance(encoder, MediaBackbone):
             files = (row.media for row in rows if row.media and row.media.seconds <= self.longest_clip)
             some = [file.decoded(encoder.rate) for file in islice(files, _FEWEST_TRIAL_ROWS)]
         else:
@@ -92,7 +94,7 @@ class Preparer:
         kept = [(sample, row) for sample, row in zip(samples, rows, strict=True) if sample]
         if self.features == "none" or not kept:
             return samples
-        if isinstance(self.encoder, MediaEncoder):
+        if isinstance(self.encoder, MediaBackbone):
             encoded = self._of_files([(sample, row.media) for sample, row in kept if row.media], self.encoder)
         else:
             encoded = self._of_texts([sample for sample, _ in kept])
@@ -116,7 +118,7 @@ class Preparer:
 
     def _mean_length(self, survey: Survey) -> int:
         """The mean number of vectors that a row keeps of Data B, or 0 if it has one for each token."""
-        if isinstance(self.encoder, MediaEncoder):
+        if isinstance(self.encoder, MediaBackbone):
             rate, clips = self.encoder.frame_rate, ((int(tenths) / 10, rows) for tenths, rows in survey.clips.items())
             seconds = sum(rows * length for length, rows in clips if length <= self.longest_clip) / survey.rows
             return math.ceil(seconds * rate) if rate else self.text.max_source_tokens
@@ -180,7 +182,7 @@ class Preparer:
         features = dict(zip(distinct, self._encoded(lambda: Packed.of(list(distinct.values()))), strict=True))
         return (self._with_features(sample, *features[sample.source.tobytes()]) for sample in samples)
 
-    def _of_files(self, pairs: list[tuple[Sample, Media]], encoder: MediaEncoder) -> Iterator[Sample]:
+    def _of_files(self, pairs: list[tuple[Sample, Media]], encoder: MediaBackbone) -> Iterator[Sample]:
         distinct = {file.digest: file for _, file in pairs}
         found = self._encoded(lambda: (file.decoded(encoder.rate) for file in distinct.values()))
         features = dict(zip(distinct, found, strict=True))
@@ -203,5 +205,5 @@ class Preparer:
             raise SemdecError(
                 f"{self.info.name} gives a feature of {largest}, past fp16.", f"Pass {remedy} --overwrite."
             )
-        on_host = Arriving(a), Arriving(b.values if self.b_dtype == "int8" else b.values.half())
+        on_host = AsyncHostCopy(a), AsyncHostCopy(b.values if self.b_dtype == "int8" else b.values.half())
         return zip(on_host[0].get(), np.split(on_host[1].get(), b.lengths.cumsum()[:-1]), strict=True)

@@ -18,7 +18,7 @@ from data_prep.corpus import MOST_SHOWN, Corpus, row_hash
 from data_prep.tally import Summary, Tally
 from semdec.errors import SemdecError, counted
 from semdec.inputs.rows import Row, Usage
-from semdec.shards.manifest import LEDGER, NOUNS, MediaKind
+from semdec.shards.manifest import BUILD_STATE, NOUNS, MediaKind
 from semdec.shards.samples import Text
 from semdec.shards.storage import Location
 from semdec.terminal import progress_bar
@@ -135,7 +135,7 @@ def shared_survey(corpus: Corpus, may_widen: bool, out: Location) -> Survey:
 
     Where files can be locked, workers that start together wait for the first.
     """
-    name = out / LEDGER / f"survey-{corpus.identity()}"
+    name = out / BUILD_STATE / f"survey-{corpus.identity()}"
     facts_file, hashes_file = Location(f"{name}.json"), Location(f"{name}.hashes")
     with ExitStack() as cleanup:
         if name.local:
@@ -160,9 +160,9 @@ def shared_survey(corpus: Corpus, may_widen: bool, out: Location) -> Survey:
 
 
 def remove_surveys(out: Location) -> None:
-    for name in (out / LEDGER).sizes():
+    for name in (out / BUILD_STATE).sizes():
         if name.startswith("survey-"):
-            (out / LEDGER / name).unlink()
+            (out / BUILD_STATE / name).unlink()
 
 
 def _version(name: str) -> list[int]:

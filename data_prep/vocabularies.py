@@ -13,7 +13,7 @@ from data_prep.config import BuildConfig
 from data_prep.survey import Survey
 from semdec.errors import SemdecError, summary
 from semdec.frozen.hub import Pretrained
-from semdec.frozen.spelling import with_uniform_words
+from semdec.frozen.retokenizer import with_uniform_words
 from semdec.frozen.vocabulary import BYTE_LEVEL, Vocabulary, special_ids
 from semdec.settings.run import MAX_TARGET_TOKENS
 from semdec.shards.manifest import NOUNS, TextFormat, VocabularyInfo
@@ -52,7 +52,7 @@ def choose_vocabulary(
         other = Pretrained.find(name, (before or begun)["revision"] if begun else None, trust_remote_code)
         if own and other == own.pretrained:
             return own
-        found = LoadedVocabulary.of(other, other.tokenizer(), other.table())
+        found = LoadedVocabulary.of(other, other.tokenizer(), other.embedding_matrix())
     elif not own:
         origin = f"an encoder of {NOUNS[survey.media]} has" if survey.media else "features of your own come with"
         found = _byte_level(f"{origin} no tokenizer", "Or pass a --vocabulary that is here.")
@@ -82,7 +82,7 @@ def _loss(own: LoadedVocabulary, examples: list[Text]) -> str | None:
 def _byte_level(cause: str, other_remedy: str) -> LoadedVocabulary:
     pretrained = Pretrained(*BYTE_LEVEL, trust_remote_code=False)
     try:
-        found = LoadedVocabulary.of(pretrained, pretrained.tokenizer(), pretrained.table())
+        found = LoadedVocabulary.of(pretrained, pretrained.tokenizer(), pretrained.embedding_matrix())
     except SemdecError as error:
         reason = summary(error.__cause__ or error)
         raise SemdecError(

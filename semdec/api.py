@@ -21,9 +21,9 @@ from semdec.errors import SemdecError, machine_errors_explained
 from semdec.inputs.in_memory import InMemory
 from semdec.reports import compare as comparing
 from semdec.reports import scores
+from semdec.settings.commands import CompareConfig, EvalConfig
 from semdec.settings.flags import check_known, converted, flags_of, flattened, from_values
 from semdec.settings.run import Config
-from semdec.settings.using import CompareConfig, EvalConfig
 from semdec.terminal import stderr_handler
 from semdec.training import loop
 from semdec.training.configure import deepspeed_file, layered, run_config
@@ -32,7 +32,7 @@ from semdec.training.tracking import read_metrics
 
 log = logging.getLogger("semdec")
 
-Place = str | os.PathLike[str]
+PathOrUrl = str | os.PathLike[str]
 Section = Mapping[str, Any]
 
 _ONE_AT_A_TIME = threading.Lock()  # a process has one process group
@@ -42,9 +42,9 @@ _RANK_VARIABLES = "RANK", "LOCAL_RANK", "WORLD_SIZE"
 
 def build(
     *sources: Any,
-    out: Place | None = None,
-    encoder: Place | None = None,
-    vocabulary: Place | None = None,
+    out: PathOrUrl | None = None,
+    encoder: PathOrUrl | None = None,
+    vocabulary: PathOrUrl | None = None,
     features: Literal["ab", "a", "none"] | None = None,
     b_dtype: Literal["fp16", "int8"] | None = None,
     pooling: Literal["mean", "cls", "last"] | None = None,
@@ -54,7 +54,7 @@ def build(
     columns: Mapping[str, str | int | None] | None = None,
     val: Any = None,
     val_fraction: float | None = None,
-    like: Place | None = None,
+    like: PathOrUrl | None = None,
     max_source_tokens: int | None = None,
     max_target_tokens: int | None = None,
     overlong: Literal["cut", "drop"] | None = None,
@@ -78,16 +78,16 @@ def build(
 
 def train(
     *,
-    config: Place | Sequence[Place] | None = None,
-    data: Place | None = None,
-    out: Place | None = None,
-    init_from: Place | None = None,
-    mix: Place | Sequence[Place] | None = None,
+    config: PathOrUrl | Sequence[PathOrUrl] | None = None,
+    data: PathOrUrl | None = None,
+    out: PathOrUrl | None = None,
+    init_from: PathOrUrl | None = None,
+    mix: PathOrUrl | Sequence[PathOrUrl] | None = None,
     train: Section | None = None,
     model: Section | None = None,
     y_encoder: Section | None = None,
     wandb: Section | None = None,
-    deepspeed: Place | None = None,
+    deepspeed: PathOrUrl | None = None,
     trust_remote_code: bool = False,
     callback: Callable[[dict[str, Any]], Any] | None = None,
 ) -> dict[str, Any]:
@@ -111,9 +111,9 @@ def train(
 
 
 def evaluate(
-    run: Place,
+    run: PathOrUrl,
     *,
-    data: Place | None = None,
+    data: PathOrUrl | None = None,
     best: bool = False,
     exact_match: bool = False,
     beams: int | None = None,
@@ -122,7 +122,7 @@ def evaluate(
     seed: int | None = None,
     num_answers: int | None = None,
     batch_size: int | None = None,
-    samples: Place | None = None,
+    samples: PathOrUrl | None = None,
     by: str | None = None,
     metrics: Mapping[str, Callable[[str, str], float]] | None = None,
     trust_remote_code: bool = False,
@@ -138,12 +138,12 @@ def evaluate(
 
 
 def compare(
-    *runs: Place | Sequence[Place],
-    data: Place | Sequence[Place] | None = None,
+    *runs: PathOrUrl | Sequence[PathOrUrl],
+    data: PathOrUrl | Sequence[PathOrUrl] | None = None,
     best: bool = False,
     beams: int | None = None,
     batch_size: int | None = None,
-    out: Place | None = None,
+    out: PathOrUrl | None = None,
     trust_remote_code: bool = False,
 ) -> list[dict[str, Any]]:
     """`semdec compare`. Returns the figures of each row of its table, and writes its page only if given an `out`."""

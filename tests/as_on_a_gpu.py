@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from semdec.batches.stream import BatchStream
-from semdec.inference import writer
+from semdec.inference import generator
 from semdec.models import attention
 from semdec.training import start
-from semdec.training.route import Route
+from semdec.training.execution_mode import ExecutionMode
 
 _NEED_THE_HOST = "_local_scalar_dense", "nonzero", "masked_select", "is_nonzero", "equal"
 
@@ -103,9 +103,9 @@ def as_on_a_gpu(packed=True, replays=True):
         patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture, graph_pool_handle=tuple, Stream=str),
         patch.multiple(torch.cuda, device=nullcontext, stream=nullcontext, current_stream=str),
         patch.object(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 << 30)),
-        patch.object(Route, "asked", lambda *_: Route(replays=replays)),
+        patch.object(ExecutionMode, "asked", lambda *_: ExecutionMode(replays=replays)),
         patch.object(start, "BatchStream", lambda *args: BatchStream(*args[:-1], lead=1)),
-        patch.object(writer, "has_graphs", lambda _: replays),
+        patch.object(generator, "has_graphs", lambda _: replays),
         *[packed_attention()] * packed,
     ):
         changes.enter_context(change)

@@ -76,7 +76,7 @@ def write_jsonl(path, rows):
 
 def read(source, **columns):
     from semdec.inputs.columns import Columns
-    from semdec.inputs.sources import find_inputs, read_input
+    from semdec.inputs.data_sources import find_inputs, read_input
 
     return [vars(row.text) for found in find_inputs(str(source)) for row in read_input(found, Columns(**columns))]
 

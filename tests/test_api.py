@@ -24,8 +24,8 @@ import semdec
 from data_prep.config import BuildConfig
 from semdec import terminal
 from semdec.saved.checkpoint import saved_steps
+from semdec.settings.commands import CompareConfig, EvalConfig
 from semdec.settings.run import Config
-from semdec.settings.using import CompareConfig, EvalConfig
 from semdec.training.engine import end_process_group
 from tests import support
 from tests.ranks import Ranks

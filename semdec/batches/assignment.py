@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from semdec.batches.capacity import Capacity, lengths_of, tokens_of
+from semdec.batches.static_shapes import StaticShapes, lengths_of, tokens_of
 from semdec.models.flops import Flops
 
 _MOST_ROUNDS = 64  # past this many samples for each rank, they are dealt in bundles
@@ -24,15 +24,17 @@ def assign(costs: np.ndarray, ranks: int) -> np.ndarray:
     return shares
 
 
-def micro_batches(share: np.ndarray, micro_tokens: int, capacity: Capacity | None) -> tuple[list[np.ndarray], bool]:
+def micro_batches(
+    share: np.ndarray, micro_tokens: int, static_shapes: StaticShapes | None
+) -> tuple[list[np.ndarray], bool]:
     """The places of these entries in parts, each as full as it can be, and whether they are all within a capacity.
 
     A part is within that, or without one has up to `micro_tokens`. A sample that is too long gets a part to itself.
     """
-    parts, start, fits, tokens = [], 0, capacity is not None, tokens_of(lengths_of(share)) + 1
+    parts, start, fits, tokens = [], 0, static_shapes is not None, tokens_of(lengths_of(share)) + 1
     while start < len(share):
-        if capacity:
-            count = capacity.holds(share[start:])
+        if static_shapes:
+            count = static_shapes.holds(share[start:])
         else:
             count = int((tokens[start : start + micro_tokens].cumsum() <= micro_tokens).sum())
         parts.append(np.arange(start, start + max(1, count)))

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from semdec.batches.capacity import lengths_of, tokens_of
 from semdec.batches.mixture import Mixture
+from semdec.batches.static_shapes import lengths_of, tokens_of
 from semdec.errors import SemdecError
 from semdec.settings.run import FREE_TOKENS, Config, ModelConfig
 from semdec.shards.manifest import Manifest
@@ -19,7 +19,7 @@ _REPEATING_SHARE = 0.15  # of the samples. Multi30k has 0.07, and WebNLG and GSM
 _DROPOUT, _WEIGHT_DECAY = (0.0, 0.2), (0.05, 0.3)  # for up to few epochs, and for many or more
 
 
-def fitted(config: Config, data: Mixture, begun: Config | None = None) -> Config:
+def resolve_config(config: Config, data: Mixture, begun: Config | None = None) -> Config:
     """A run keeps what it has `begun` with, however far it is extended."""
     model, train = _fitted_model(config.model, data.manifest), config.train
     if model.copies and model.spans is None:

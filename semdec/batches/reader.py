@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from semdec.batches.assignment import assign_batch, micro_batches
-from semdec.batches.capacity import Capacity, first_fit, lengths_of
-from semdec.batches.parcel import COLUMNS, Contents, Parcel, table_bytes
+from semdec.batches.packed_batch import COLUMNS, Contents, PackedBatch, header_bytes_for
+from semdec.batches.static_shapes import StaticShapes, first_fit, lengths_of
 from semdec.cluster.world import World
-from semdec.device.packed import starts_of
+from semdec.device.transfer import starts_of
 from semdec.models.flops import Flops
 from semdec.settings.run import ModelConfig, TrainConfig, YEncoderConfig
 from semdec.shards.samples import ARRAYS
@@ -32,29 +32,31 @@ class Batch:
     """Target tokens to predict, on all ranks."""
     shares: np.ndarray
     """(ranks, n): each rank's positions in the global batch, and then -1."""
-    parcels: list[Parcel]
+    packed_batches: list[PackedBatch]
     """This rank's micro-batches, on the host."""
     rows: list[np.ndarray]
     """For each of those, its samples' positions in the global batch."""
-    capacity: Capacity | None
+    static_shapes: StaticShapes | None
     """The reader's, if all of it is within that."""
 
 
 @dataclass(frozen=True)
-class Reader:
+class BatchReader:
     split: Split
     model: ModelConfig
     y: YEncoderConfig | None
     train: TrainConfig
     world: World
-    capacity: Capacity | None = None
+    static_shapes: StaticShapes | None = None
     """Without one, `micro_tokens` alone bounds a micro-batch."""
 
-    def with_capacity(self, spaced: Callable[[int], np.ndarray]) -> "Reader":
-        """One with the `measured_capacity`. It is collective."""
-        return replace(self, capacity=Capacity(**self.world.on_main(lambda: vars(self.measured_capacity(spaced)))))
+    def with_static_shapes(self, spaced: Callable[[int], np.ndarray]) -> "BatchReader":
+        """One with the `measure_static_shapes`. It is collective."""
+        return replace(
+            self, static_shapes=StaticShapes(**self.world.on_main(lambda: vars(self.measure_static_shapes(spaced))))
+        )
 
-    def measured_capacity(self, spaced: Callable[[int], np.ndarray]) -> Capacity:
+    def measure_static_shapes(self, spaced: Callable[[int], np.ndarray]) -> StaticShapes:
         """The fixed sizes for this many ranks, and for samples like those whose numbers are `spaced`."""
 
         def shares(entries: np.ndarray) -> list[np.ndarray]:
@@ -62,39 +64,45 @@ class Reader:
 
         numbers = (spaced(_MEASURED_PLACES)[:, None] + np.arange(_NEIGHBOURS)) % len(self.split)
         entries = self._as_used(self.split.entries(numbers.ravel()))
-        return Capacity.of(entries, self.train.batch_size, self.train.micro_tokens, shares, self.model.copies)
+        return StaticShapes.of(entries, self.train.batch_size, self.train.micro_tokens, shares, self.model.copies)
 
     def read(self, entries: np.ndarray, problems: np.ndarray | None = None, step: int = 0) -> Batch:
         """With the entries of other `problems`, the answers are paired with those."""
-        paired, capacity = self._as_used(entries), self.capacity
+        paired, static_shapes = self._as_used(entries), self.static_shapes
         if problems is not None:
             paired[["source", "spelling"]] = self._as_used(problems)[["source", "spelling"]]
         shares = self._assigned(paired)
         mine = shares[self.world.rank, shares[self.world.rank] >= 0]
-        parts, fits = micro_batches(paired[mine], self.train.micro_tokens, capacity)
+        parts, fits = micro_batches(paired[mine], self.train.micro_tokens, static_shapes)
         binned = [self._in_bins(paired[mine], slots) for slots in parts]
-        parcels = [self._parcel(entries, problems, paired, mine[slots], slots, bins) for slots, bins in binned]
-        if capacity and (room := capacity.share - shares.shape[1]):
+        packed_batches = [self._parcel(entries, problems, paired, mine[slots], slots, bins) for slots, bins in binned]
+        if static_shapes and (room := static_shapes.share - shares.shape[1]):
             shares, fits = np.hstack([shares, np.full((len(shares), max(0, room)), -1)]), fits and room > 0
         tokens = int(entries["target"].sum()) - len(entries)
         return Batch(
-            step, paired, tokens, shares, parcels, [mine[slots] for slots, _ in binned], capacity if fits else None
+            step,
+            paired,
+            tokens,
+            shares,
+            packed_batches,
+            [mine[slots] for slots, _ in binned],
+            static_shapes if fits else None,
         )
 
-    def within_capacity(self, batch: Batch) -> Batch:
+    def within_static_shapes(self, batch: Batch) -> Batch:
         """For a trial: the same, with a sample that fits the capacity in place of any that is past it."""
-        if batch.capacity or not (capacity := self.capacity):
+        if batch.static_shapes or not (static_shapes := self.static_shapes):
             return batch
         spares = self._as_used(self.split.entries(self.split.spaced(_SPARE_SAMPLES)))
-        spare = max(spares[:, None], key=capacity.holds)["number"]
-        fits = [capacity.holds(one) for one in batch.entries[:, None]]
+        spare = max(spares[:, None], key=static_shapes.holds)["number"]
+        fits = [static_shapes.holds(one) for one in batch.entries[:, None]]
         return self.read(self.split.entries(np.where(fits, batch.entries["number"], spare)))
 
     def _in_bins(self, share: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A micro-batch's slots in the order of their bins, and those bins."""
-        if not (self.capacity and self.capacity.bins):
+        if not (self.static_shapes and self.static_shapes.bins):
             return slots, np.zeros_like(slots)
-        bins = first_fit(lengths_of(share[slots]), self.capacity.longest)
+        bins = first_fit(lengths_of(share[slots]), self.static_shapes.longest)
         order = np.argsort(bins, kind="stable")
         return slots[order], bins[order]
 
@@ -125,16 +133,16 @@ class Reader:
         rows: np.ndarray,
         slots: np.ndarray,
         bins: np.ndarray,
-    ) -> Parcel:
+    ) -> PackedBatch:
         wanted = entries[rows] if problems is None else np.concatenate([entries[rows], problems[rows]])
-        sizes, count = wanted["size"].astype(np.int64), self.capacity.samples if self.capacity else len(rows)
+        sizes, count = wanted["size"].astype(np.int64), self.static_shapes.samples if self.static_shapes else len(rows)
         pins = self.world.device.type == "cuda"
-        buffer = torch.empty(table_bytes(count) + int(sizes.sum()), dtype=torch.uint8, pin_memory=pins)
-        arrays = self.split.read_into(wanted, buffer.numpy(), table_bytes(count) + starts_of(sizes))
+        buffer = torch.empty(header_bytes_for(count) + int(sizes.sum()), dtype=torch.uint8, pin_memory=pins)
+        arrays = self.split.read_into(wanted, buffer.numpy(), header_bytes_for(count) + starts_of(sizes))
         if problems is not None:
             arrays[: len(rows), _OF_THE_PROBLEM] = arrays[len(rows) :, _OF_THE_PROBLEM]
         lengths = lengths_of(paired[rows])
-        table = buffer.numpy()[: table_bytes(count)].view(np.int64).reshape(count, len(COLUMNS))
+        table = buffer.numpy()[: header_bytes_for(count)].view(np.int64).reshape(count, len(COLUMNS))
         table[: len(rows)] = np.column_stack([arrays[: len(rows)], lengths, rows, slots, bins])
         table[len(rows) :] = *arrays[0], 0, 0, 0, 0, 0, -1, 0
-        return Parcel(buffer, self._contents, lengths)
+        return PackedBatch(buffer, self._contents, lengths)

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from semdec.batches.order import MixedOrder, Order
-from semdec.batches.reader import Batch, Reader
-from semdec.device.packed import Arriving
+from semdec.batches.reader import Batch, BatchReader
+from semdec.device.transfer import AsyncHostCopy
 from semdec.shards.split import ENTRY
 
 _SHUFFLED_AT_ONCE = 8192  # samples. For fewer, the order takes nearly as long
@@ -24,7 +24,7 @@ _SHUFFLED_AT_ONCE = 8192  # samples. For fewer, the order takes nearly as long
 class BatchStream:
     """Making one and `advance` are collective."""
 
-    def __init__(self, reader: Reader, order: Order | MixedOrder, steps: range, lead: int) -> None:
+    def __init__(self, reader: BatchReader, order: Order | MixedOrder, steps: range, lead: int) -> None:
         """`lead` is how many steps the host may start while it has not heard of the one before."""
         train, world = reader.train, reader.world
         self._reader, self._order, self._batch_size, self.lead = reader, order, train.batch_size, lead
@@ -84,10 +84,10 @@ class BatchStream:
         if wait and not lookup.exception():
             mine["found"] = True
             mine["entries"][0, : len(lookup.result())] = lookup.result()
-        gathered = self._reader.world.tell(mine.view(np.uint8))
+        gathered = self._reader.world.all_gather_array(mine.view(np.uint8))
         self._batches.append(self._pool.submit(self._read, step, lookup, gathered))
 
-    def _read(self, step: int, lookup: Future[np.ndarray], gathered: Arriving) -> Batch | None:
+    def _read(self, step: int, lookup: Future[np.ndarray], gathered: AsyncHostCopy) -> Batch | None:
         """None if another rank could not look up its slice. That rank raises the cause."""
         lookup.result()
         messages = gathered.get().view(self._message)

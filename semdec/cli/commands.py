@@ -16,9 +16,16 @@ from semdec.cli.parser import Parser
 from semdec.cluster.stopping import StopRequest, abrupt_exit_among_ranks
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
+from semdec.settings.commands import (
+    AblateConfig,
+    ClusterConfig,
+    CompareConfig,
+    DoctorConfig,
+    EvalConfig,
+    GenerateConfig,
+)
 from semdec.settings.flags import flags_of, from_values
 from semdec.settings.run import Config
-from semdec.settings.using import AblateConfig, ClusterConfig, CompareConfig, DoctorConfig, EvalConfig, GenerateConfig
 from semdec.terminal import printable
 from semdec.training.configure import deepspeed_file, layered, run_config
 
@@ -171,7 +178,7 @@ def doctor(parser: Parser, args: list[str]) -> None:
                 failed.append(f"{finding.subject}: {finding.result.rstrip('.')}.\n{finding.remedy}")
             if world.is_main:
                 print(finding, flush=True)
-        failed = world.share(failed, owner=0)
+        failed = world.broadcast_object(failed, owner=0)
     if failed:
         raise SemdecError(failed[0])
     log.info("A job will work on these ranks.")

@@ -20,8 +20,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from semdec.cluster.launchers import rank_variables, require
-from semdec.device.graphs import outside_graphs
-from semdec.device.packed import Arriving, to_device
+from semdec.device.graphs import run_between_graphs
+from semdec.device.transfer import AsyncHostCopy, to_device
 from semdec.errors import SemdecError, summary
 
 log = logging.getLogger("semdec")
@@ -81,25 +81,27 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce_sum(self, tensor: Tensor) -> Tensor:
         """Sum over ranks, in place."""
         if self.size > 1:
-            outside_graphs(lambda: self._is_alone or dist.all_reduce(tensor))
+            run_between_graphs(lambda: self._is_alone or dist.all_reduce(tensor))
         return tensor
 
-    def highest(self, *values: int) -> Arriving:
+    def all_reduce_max_async(self, *values: int) -> AsyncHostCopy:
         """Each value's maximum over ranks."""
         tensor = torch.tensor(values, dtype=torch.int32)
         if self.size > 1:
             dist.all_reduce(tensor := to_device(tensor, self.device), dist.ReduceOp.MAX)
-        return Arriving(tensor)
+        return AsyncHostCopy(tensor)
 
-    def max(self, value: int) -> int:
-        return int(self.highest(value).get()[0])
+    def all_reduce_max(self, value: int) -> int:
+        return int(self.all_reduce_max_async(value).get()[0])
 
-    def tell(self, values: np.ndarray) -> Arriving:
+    def all_gather_array(self, values: np.ndarray) -> AsyncHostCopy:
         """Every rank's array of one shape, end to end."""
-        return Arriving(self.all_gather(to_device(values, self.device)) if self.size > 1 else torch.from_numpy(values))
+        return AsyncHostCopy(
+            self.all_gather(to_device(values, self.device)) if self.size > 1 else torch.from_numpy(values)
+        )
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's tensor of one shape, for rank 0. The others get none."""
@@ -114,7 +116,7 @@ class World:
         if self.size == 1:
             return tensor
         gathered = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
-        outside_graphs(partial(self._all_gather_into, gathered, tensor))
+        run_between_graphs(partial(self._all_gather_into, gathered, tensor))
         return gathered
 
     def _all_gather_into(self, gathered: Tensor, tensor: Tensor) -> None:
@@ -132,7 +134,7 @@ class World:
         finally:
             self._is_alone = False
 
-    def share(self, value: T, owner: int) -> T:
+    def broadcast_object(self, value: T, owner: int) -> T:
         """The owner's value, on every rank. As JSON through the store, because torch's object collectives pickle."""
         if self.size == 1:
             return value
@@ -145,11 +147,11 @@ class World:
         dist.barrier()  # before it is replaced, or the rank that hosts the store exits
         return value
 
-    def collect(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, on every rank. They may be too large for the store."""
         text = json.dumps(value).encode()
-        padded = np.frombuffer(text.ljust(self.max(len(text))), np.uint8).copy()
-        return [json.loads(own.tobytes()) for own in self.tell(padded).get().reshape(self.size, -1)]
+        padded = np.frombuffer(text.ljust(self.all_reduce_max(len(text))), np.uint8).copy()
+        return [json.loads(own.tobytes()) for own in self.all_gather_array(padded).get().reshape(self.size, -1)]
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -157,16 +159,16 @@ class World:
         try:
             yield
         except (SemdecError, OSError) as error:
-            self.share(summary(error), owner=self.max(self.rank))
+            self.broadcast_object(summary(error), owner=self.all_reduce_max(self.rank))
             raise
-        if (failed := self.max(-1)) >= 0:
-            raise SemdecError(f"rank {failed} failed: {self.share('', owner=failed)}.")
+        if (failed := self.all_reduce_max(-1)) >= 0:
+            raise SemdecError(f"rank {failed} failed: {self.broadcast_object('', owner=failed)}.")
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 while the others wait. All get its result, or all fail with its cause."""
         with self.together():
             result = action() if self.is_main else None
-        return self.share(result, owner=0)  # type: ignore[return-value]
+        return self.broadcast_object(result, owner=0)  # type: ignore[return-value]
 
 
 def find_world() -> World:

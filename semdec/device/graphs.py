@@ -101,7 +101,7 @@ class Graphs:
         )
 
 
-def outside_graphs(action: Callable[[], Any]) -> None:
+def run_between_graphs(action: Callable[[], Any]) -> None:
     """Do it now. During a capture, end the graph here, have each replay do it, and begin the next graph."""
     if graphs := getattr(_thread, "capturing", None):
         graphs._capture.close()

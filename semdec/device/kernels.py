@@ -34,7 +34,7 @@ def prefers_onednn(few_rows: bool = False) -> bool:
     return all(map(torch.cpu.get_capabilities().get, needed)) and torch.backends.mkldnn.is_available()
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` of (N, K) at this machine's best rate, where no gradient is needed."""
     if x.dtype == torch.float32 and _goes_to_onednn(x, weight):
         # Private. The public ways into oneDNN copy their operands, which costs up to a fifth.
@@ -115,13 +115,13 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(padded := rounded_up(x), weight)
-        return product(padded, weight, bias)[: len(x)].detach()  # autograd would not let a view be changed in place
+        return matmul(padded, weight, bias)[: len(x)].detach()  # autograd would not let a view be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (for_x, for_weight, for_bias), padded = ctx.saved_tensors, ctx.needs_input_grad, rounded_up(grad)
         return (
-            product(padded, weight.T)[: len(grad)] if for_x else None,
-            product(padded.T, x.T) if for_weight else None,
+            matmul(padded, weight.T)[: len(grad)] if for_x else None,
+            matmul(padded.T, x.T) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )

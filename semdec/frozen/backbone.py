@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from semdec.device.packed import Packed
+from semdec.device.transfer import Packed
 from semdec.errors import SemdecError
 from semdec.settings.run import Pooling
 

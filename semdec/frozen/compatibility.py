@@ -2,11 +2,11 @@
 
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import EncoderInfo, Manifest, TextFormat
-from semdec.shards.storage import Place
+from semdec.shards.storage import PathOrUrl
 
 
 def differences(
-    encoder: EncoderInfo, text: TextFormat, tokenizers: Tokenizers, aligns: bool, data: Place, manifest: Manifest
+    encoder: EncoderInfo, text: TextFormat, tokenizers: Tokenizers, aligns: bool, data: PathOrUrl, manifest: Manifest
 ) -> list[str]:
     """What the set in `data` was built with that a model of the first four cannot take."""
     other, theirs = manifest.encoder, Tokenizers.of_shards(data, manifest)

@@ -19,15 +19,15 @@ from semdec.errors import SemdecError, quoted, summary
 from semdec.frozen.backbone import Backbone
 from semdec.frozen.byte_level import byte_level_table
 from semdec.frozen.hub_errors import explained, untrusted
-from semdec.frozen.media import MediaEncoder
+from semdec.frozen.media import MediaBackbone
+from semdec.frozen.probes import ignores_padding, needs_any, text_part
 from semdec.frozen.revisions import ORIGIN, adapter_of, folder_revisions
-from semdec.frozen.sentences import SentenceEncoder
-from semdec.frozen.source import FrozenEncoder
-from semdec.frozen.trials import ignores_padding, needs_any, text_part
-from semdec.frozen.vocabulary import BYTE_LEVEL, table_of
+from semdec.frozen.sentences import SentenceBackbone
+from semdec.frozen.text import TextBackbone
+from semdec.frozen.vocabulary import BYTE_LEVEL, embedding_matrix_of
 from semdec.settings.run import Pooling
-from semdec.shards.manifest import NOUNS, TABLE, EncoderInfo, MediaInfo, MediaKind, VocabularyInfo
-from semdec.shards.storage import Location, Place
+from semdec.shards.manifest import EMBEDDING_FILE, NOUNS, EncoderInfo, MediaInfo, MediaKind, VocabularyInfo
+from semdec.shards.storage import Location, PathOrUrl
 
 log = logging.getLogger("semdec")
 
@@ -60,7 +60,7 @@ class Pretrained:
         return replace(found, revision="+".join([found.revision, *commits]))
 
     @staticmethod
-    def recorded(info: EncoderInfo | VocabularyInfo, home: Place, trust_remote_code: bool) -> "Pretrained":
+    def recorded(info: EncoderInfo | VocabularyInfo, home: PathOrUrl, trust_remote_code: bool) -> "Pretrained":
         """The model that the shard set or model folder `home` names. It may have been copied into `home`."""
         role = "encoder" if isinstance(info, EncoderInfo) else "vocabulary"
         inside = Location(home) / role
@@ -119,7 +119,7 @@ class Pretrained:
     def has_sentence_modules(self) -> bool:
         return any(module["type"].endswith(".Pooling") for module in self.settings("modules.json") or [])
 
-    def sentence_encoder(self, prefix: str | None, device: torch.device) -> SentenceEncoder:
+    def sentence_encoder(self, prefix: str | None, device: torch.device) -> SentenceBackbone:
         """As `encoder`, through sentence-transformers."""
         with redirect_stdout(sys.stderr):  # with WANDB_MODE=offline this import prints a line, which would spoil --json
             from sentence_transformers import SentenceTransformer
@@ -136,18 +136,18 @@ class Pretrained:
                 config_kwargs=self._pinned("AutoConfig"),
                 processor_kwargs=self._pinned("AutoTokenizer"),
             )
-            encoder = SentenceEncoder(model.to(device, _computing_dtype(model, device)), prefix)
+            encoder = SentenceBackbone(model.to(device, _computing_dtype(model, device)), prefix)
             encoder.may_pad = ignores_padding(encoder)
         return encoder
 
-    def encoder(self, pooling: Pooling | None, device: torch.device) -> tuple[FrozenEncoder, torch.dtype]:
+    def encoder(self, pooling: Pooling | None, device: torch.device) -> tuple[TextBackbone, torch.dtype]:
         """The encoder, and the precision of its weights on disk."""
         model, report = self._model()
         dtypes = {weight: weight.dtype for weight in model.parameters()}
         computing = _computing_dtype(model, device)
 
-        def on_device(part: torch.nn.Module) -> FrozenEncoder:
-            encoder = FrozenEncoder(part, pooling)
+        def on_device(part: torch.nn.Module) -> TextBackbone:
+            encoder = TextBackbone(part, pooling)
             encoder.model.to(device, computing)
             return encoder
 
@@ -157,19 +157,19 @@ class Pretrained:
             log.info(f"Of {self.name}, a {type(model).__name__}, the {type(encoder.model).__name__} reads the text.")
         self._check_weights(model, report, encoder)
         encoder.may_pad = ignores_padding(encoder)
-        return encoder, dtypes[table_of(encoder.model)]
+        return encoder, dtypes[embedding_matrix_of(encoder.model)]
 
     def media_info(self, kind: MediaKind) -> MediaInfo:
         """With its processor's settings as they are now."""
         settings = json.loads(self._processor(kind).to_json_string())
         return MediaInfo(kind, {key: x for key, x in settings.items() if not key.endswith(("_type", "_class"))})
 
-    def media_encoder(self, media: MediaInfo, pooling: Pooling | None, device: torch.device) -> MediaEncoder:
+    def media_encoder(self, media: MediaInfo, pooling: Pooling | None, device: torch.device) -> MediaBackbone:
         """With no `pooling`, Data A is its own pooled output, or the mean if it has no such weights."""
         processor, model_type = self._processor(media.kind), (self.settings("config.json") or {}).get("model_type", "")
         model, report = self._model(_WITHOUT_AUTO_MODEL.get(model_type, "AutoModel"))
         with explained(self.name, self.trust_remote_code):
-            encoder = MediaEncoder.part_of(model.float(), processor.from_dict({**media.processor}), media.kind)
+            encoder = MediaBackbone.part_of(model.float(), processor.from_dict({**media.processor}), media.kind)
         encoder.model.to(device)
         if media.padded_to:
             encoder.pad_to(media.padded_to)
@@ -208,7 +208,7 @@ class Pretrained:
             raise SemdecError(f"{self.name} holds an adapter.", "Install peft, or merge the adapter into its base.")
         return self._load(getattr(transformers, kind), dtype="auto", use_safetensors=True, output_loading_info=True)
 
-    def _check_weights(self, model: Any, report: dict[str, Any], encoder: FrozenEncoder | MediaEncoder) -> None:
+    def _check_weights(self, model: Any, report: dict[str, Any], encoder: TextBackbone | MediaBackbone) -> None:
         missing = {name: weight for name, weight in model.named_parameters() if name in report["missing_keys"]}
         if needs_any(encoder, missing.values()):
             unused = "".join(f", and has {name} unused" for name in sorted(report["unexpected_keys"])[:1])
@@ -217,15 +217,15 @@ class Pretrained:
                 "Save it with `save_pretrained` of the model itself, and not of a compiled or wrapped one.",
             )
 
-    def table(self) -> Tensor:
+    def embedding_matrix(self) -> Tensor:
         """On the host, in its precision on disk."""
-        if not self._commit and (alone := self._file(TABLE)):
+        if not self._commit and (alone := self._file(EMBEDDING_FILE)):
             return load_file(alone)["table"]
         if (self.name, self.revision) == BYTE_LEVEL:
             with explained(self.name):
                 return byte_level_table()
         encoder, dtype = self.encoder(None, torch.device("cpu"))
-        return table_of(encoder.model).detach().to(dtype)
+        return embedding_matrix_of(encoder.model).detach().to(dtype)
 
     def folder(self) -> Path:
         """Itself, or what has been fetched of it."""
@@ -300,7 +300,7 @@ class Pretrained:
 
 
 def load_encoder(
-    info: EncoderInfo, home: Place, trust_remote_code: bool, device: torch.device, needs_a: bool = True
+    info: EncoderInfo, home: PathOrUrl, trust_remote_code: bool, device: torch.device, needs_a: bool = True
 ) -> Any:
     """The encoder that the shard set or model folder `home` records."""
     pretrained = Pretrained.recorded(info, home, trust_remote_code)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from semdec.device.kernels import fast_kernels
-from semdec.device.packed import Packed, to_device
+from semdec.device.transfer import Packed, to_device
 from semdec.errors import SemdecError, summary
 from semdec.frozen.backbone import CPU_SLOTS, GPU_SLOTS, ONE_AT_A_TIME, Backbone, takes
 from semdec.settings.run import Pooling
@@ -23,7 +23,7 @@ _SHORTEST, _LONGEST_WINDOW = 0.1, 64  # seconds. A convolution fails on a clip t
 Inputs = Mapping[str, Tensor]
 
 
-class MediaEncoder(Backbone):
+class MediaBackbone(Backbone):
     """Reads one channel of samples at its `rate`, or RGB pictures.
 
     Only inputs of one shape share a pass, so nothing is padded for its batch. wav2vec 2.0, for one, normalizes over
@@ -37,14 +37,14 @@ class MediaEncoder(Backbone):
         self._settings: dict[str, int] = {"sampling_rate": self.rate} if kind == "audio" else {}
 
     @staticmethod
-    def part_of(model: Any, processor: Any, kind: MediaKind) -> "MediaEncoder":
+    def part_of(model: Any, processor: Any, kind: MediaKind) -> "MediaBackbone":
         """The outermost part of a model that needs no other input, such as Whisper's encoder or CLIP's vision tower."""
         names, errors = processor.model_input_names[:1], [TypeError(f"no part of it takes {kind} from its processor")]
         for part in model.modules():
             needs_ids = takes(part, "decoder_input_ids") or takes(part, "input_ids")
             if hasattr(part, "config") and takes(part, *names) and not needs_ids:
                 try:
-                    (encoder := MediaEncoder(part, processor, kind, "mean"))([encoder.made_up()])
+                    (encoder := MediaBackbone(part, processor, kind, "mean"))([encoder.dummy_input()])
                 except Exception as error:  # each model has its own way to ask for more
                     errors.append(error.__cause__ or error)  # type: ignore[arg-type]
                 else:
@@ -69,7 +69,7 @@ class MediaEncoder(Backbone):
             return self.model.config.max_source_positions * self.rate / self._processor.n_samples
         if self.kind == "image":
             return 0
-        short, long = self([self.made_up(1), self.made_up(3)])[1].lengths
+        short, long = self([self.dummy_input(1), self.dummy_input(3)])[1].lengths
         return float(long - short) / 2
 
     @cached_property
@@ -81,7 +81,7 @@ class MediaEncoder(Backbone):
             return math.inf
         if stated := getattr(self._processor, "nb_max_samples", None):  # CLAP's, which cuts at random
             return stated / self.rate
-        sound = self.made_up(_LONGEST_WINDOW)
+        sound = self.dummy_input(_LONGEST_WINDOW)
         whole = self._prepared(sound)
 
         def hears_all(samples: int) -> bool:
@@ -93,7 +93,7 @@ class MediaEncoder(Backbone):
         """The seconds of a clip that has at most this many frames, and is heard to its end."""
         return min(self.window, max_frames / self.frame_rate if self.frame_rate else math.inf)
 
-    def made_up(self, seconds: float = 1, seed: int = 0) -> Any:
+    def dummy_input(self, seconds: float = 1, seed: int = 0) -> Any:
         """Noise, for trials."""
         rng = np.random.RandomState(seed)
         if self.kind == "audio":
@@ -127,7 +127,7 @@ class MediaEncoder(Backbone):
 
     def has_pooled_output(self) -> bool:
         """One whose weights are missing is NaN."""
-        pooled = getattr(self._run(self._prepared(self.made_up())), "pooler_output", None)
+        pooled = getattr(self._run(self._prepared(self.dummy_input())), "pooler_output", None)
         return pooled is not None and bool(pooled.isfinite().all())
 
     def _data_a(self, output: Any, row: int, last: Tensor) -> Tensor:
@@ -156,7 +156,7 @@ class MediaEncoder(Backbone):
             ) from error
 
     def _hidden_states(self) -> tuple[Tensor, ...]:
-        return getattr(self._run(self._prepared(self.made_up())), "hidden_states", None) or ()
+        return getattr(self._run(self._prepared(self.dummy_input())), "hidden_states", None) or ()
 
 
 def _as_rows(states: Tensor) -> Tensor:

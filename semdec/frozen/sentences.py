@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from semdec.frozen.backbone import takes
-from semdec.frozen.source import FrozenEncoder
+from semdec.frozen.text import TextBackbone
 from semdec.frozen.tokens import Tokenized
 from semdec.shards.samples import ID
 
@@ -18,7 +18,7 @@ _PROBES = "a", "    Two  Dogs\n\n\tRUN, 1,250.", "Äpfel 狗 🐔"
 _TOKENIZING = threading.Lock()  # its limit is a setting of the model, which threads may share
 
 
-class SentenceEncoder(FrozenEncoder):
+class SentenceBackbone(TextBackbone):
     """Data A is the vector of `SentenceTransformer.encode`, normalized. Data B is that of the model inside."""
 
     def __init__(self, sentences: Any, prefix: str | None) -> None:

@@ -11,7 +11,7 @@ from semdec.errors import SemdecError, summary
 from semdec.settings.run import Y_MAX_TOKENS
 from semdec.shards.manifest import EncoderInfo, Manifest, TextFormat
 from semdec.shards.samples import ID
-from semdec.shards.storage import Place
+from semdec.shards.storage import PathOrUrl
 
 TOKENIZER_FILES = "tokenizer.json", "y_tokenizer.json", "source_tokenizer.json"
 
@@ -61,7 +61,7 @@ class Tokenizers:
         self.main, self.y, self.source = _without_extras(main), _without_extras(y), source and _without_extras(source)
 
     @staticmethod
-    def of_shards(folder: Place, manifest: Manifest) -> "Tokenizers":
+    def of_shards(folder: PathOrUrl, manifest: Manifest) -> "Tokenizers":
         contents = (manifest.read_file(folder, name) for name in _files_of(manifest.encoder))
         return Tokenizers(*map(Tokenizer.from_buffer, contents))
 

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer
 
 from semdec.errors import SemdecError
 from semdec.frozen.tokens import PlainTokenizer, Tokenized
-from semdec.shards.manifest import TABLE, Manifest, TextFormat
+from semdec.shards.manifest import EMBEDDING_FILE, Manifest, TextFormat
 from semdec.shards.samples import ID
-from semdec.shards.storage import Place
+from semdec.shards.storage import PathOrUrl
 
 if TYPE_CHECKING:  # `semdec-prep inspect` reads targets without waiting for torch
     from torch import Tensor
@@ -111,7 +111,7 @@ def special_ids(tokenizer: Any, rows: int) -> tuple[int, int]:
     return first("bos", "cls", "pad", *ends), first(*ends)
 
 
-def table_of(model: Any) -> "Tensor":
+def embedding_matrix_of(model: Any) -> "Tensor":
     """(V, H): a pretrained model's embedding table. Semantic-Lite-2 has it in a place of its own."""
     embedding = getattr(getattr(model, "backbone", None), "embedding", None)
     if not embedding and not hasattr(model, "get_input_embeddings"):  # a text tower in transformers 4
@@ -119,8 +119,8 @@ def table_of(model: Any) -> "Tensor":
     return (embedding or model.get_input_embeddings()).weight
 
 
-def read_table(folder: Place, manifest: Manifest) -> "Tensor":
+def read_embedding_matrix(folder: PathOrUrl, manifest: Manifest) -> "Tensor":
     """The same, as a shard set stores it."""
     from safetensors.torch import load
 
-    return load(manifest.read_file(folder, TABLE))["table"]
+    return load(manifest.read_file(folder, EMBEDDING_FILE))["table"]

@@ -10,8 +10,8 @@ import numpy as np
 
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.hashing import hashed
-from semdec.inference.writer import Hypothesis
-from semdec.settings.using import Decoding
+from semdec.inference.generator import Hypothesis
+from semdec.settings.commands import Decoding
 
 
 @dataclass(frozen=True)

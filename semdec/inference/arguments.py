@@ -11,11 +11,11 @@ import numpy as np
 
 from semdec.errors import SemdecError, check_text
 from semdec.frozen.tokens import Tokenized
-from semdec.inputs.features import OwnFeatures, as_array
+from semdec.inputs.features import PrecomputedFeatures, as_array
 from semdec.inputs.media import Media
 from semdec.inputs.rows import stripped
+from semdec.settings.commands import as_number
 from semdec.settings.run import ModelConfig
-from semdec.settings.using import as_number
 from semdec.shards.channels import SAME_LENGTH
 from semdec.shards.manifest import NOUNS, EncoderInfo, MediaKind
 from semdec.terminal import progress_bar
@@ -101,7 +101,7 @@ def spans(count: int, batch_size: int, label: str) -> Iterator[slice]:
 
 def listed_features(
     a: Any, b: Any, model: ModelConfig, encoder: EncoderInfo, lengths: tuple[float, float]
-) -> tuple[list[OwnFeatures], list[Origin | None]]:
+) -> tuple[list[PrecomputedFeatures], list[Origin | None]]:
     """Each row's, with its origin if it has one. They have the widths and the parts that this model needs.
 
     `lengths` are those that all its training vectors had, or 0.
@@ -130,7 +130,7 @@ def listed_features(
         _check_scale(vectors, "Data A", a_length or encoder.shape.a.usual_length)
     if model.uses_b and encoder.is_own:  # an encoder's gain is from made-up ids, and says less about its Data B
         _check_scale(matrices, "Data B", encoder.shape.b.usual_length)
-    features = [OwnFeatures(a, b, encoder.stored_as) for a, b in zip_longest(vectors, matrices)]
+    features = [PrecomputedFeatures(a, b, encoder.stored_as) for a, b in zip_longest(vectors, matrices)]
     return features, [getattr(x, "semdec_origin", None) for x in all_b or all_a]
 
 

@@ -18,12 +18,12 @@ from semdec.device.kernels import without_cudnn_attention
 from semdec.errors import SMALLER_BATCH, SemdecError, out_of_memory_explained
 from semdec.inference.answers import Answer, AnswerReader, answer_seeds
 from semdec.inference.arguments import Given, Texts, checked, listed, spans, stops_and_starts
+from semdec.inference.generator import Request, SequenceGenerator
 from semdec.inference.reading import ProblemReader, Problems
-from semdec.inference.writer import Request, Writer
 from semdec.models.aligner import Aligner
 from semdec.models.head import Head
 from semdec.saved.model_folder import ModelFolder
-from semdec.settings.using import Decoding
+from semdec.settings.commands import Decoding
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -46,7 +46,7 @@ class TrainedModel:
         self._reader = ProblemReader(folder, model.decoder, trust_remote_code, device, dtype)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_head", "_writer")}
+        return {name: value for name, value in vars(self).items() if name not in ("_head", "_generator")}
 
     def generate(
         self,
@@ -160,7 +160,7 @@ class TrainedModel:
             context, packed = problems.context(numbers[span]), self._reader.packed
             inputs, layout = packed([ids[:-1] for ids in targets[span]])
             labels = packed([ids[1:] for ids in targets[span]])[0].long()
-            states = self._decoder.states(inputs, layout, context, self._reader.table)
+            states = self._decoder.states(inputs, layout, context, self._reader.embedding_matrix)
             scores += layout.sums(-self._decoder.nll(states, labels, layout, context, self._head)).tolist()
         return scores
 
@@ -178,7 +178,7 @@ class TrainedModel:
         reader, request = self._requests(problems, decoding, stop, start, seen)
         order, found = np.argsort(problems.lengths, kind="stable")[::-1].tolist(), dict[int, list[Answer]]()
         for span in spans(len(order), batch_size, "Answering"):
-            written = self._writer.write(request(order[span]))
+            written = self._generator.write(request(order[span]))
             found |= zip(order[span], (list(map(reader.answer, some)) for some in written), strict=True)
         return [answer for at in range(len(order)) for answer in found[at]]
 
@@ -192,7 +192,7 @@ class TrainedModel:
         seen: Counter[int] | None = None,
     ) -> Generator[str, None, Answer]:
         reader, request = self._requests(problem, decoding, stop, start, seen)
-        return reader.pieces(self._writer.stream(request([0])))
+        return reader.pieces(self._generator.stream(request([0])))
 
     def _requests(
         self, problems: Problems, decoding: Decoding, stop: Texts | None, start: Texts | None, seen: Counter[int] | None
@@ -209,11 +209,11 @@ class TrainedModel:
     @cached_property
     def _head(self) -> Head:
         """Each token reads the whole table, so it is made as narrow as the decoder, once for all calls."""
-        return self._decoder.head(self._reader.table, sys.maxsize)
+        return self._decoder.head(self._reader.embedding_matrix, sys.maxsize)
 
     @cached_property
-    def _writer(self) -> Writer:
-        return Writer(self._decoder, self._head, self._vocabulary.ids, many=True)
+    def _generator(self) -> SequenceGenerator:
+        return SequenceGenerator(self._decoder, self._head, self._vocabulary.ids, many=True)
 
     def _required_aligner(self) -> Aligner:
         if not self._model.aligner:

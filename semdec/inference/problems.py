@@ -12,11 +12,11 @@ from semdec.inference.answers import Answer
 from semdec.inference.model import TrainedModel, load, seed_or_random
 from semdec.inference.reading import Problems
 from semdec.inputs.columns import Columns
+from semdec.inputs.data_sources import read_problems
 from semdec.inputs.media import Media
 from semdec.inputs.pipes import arriving_problems, is_pipe
 from semdec.inputs.rows import Row
-from semdec.inputs.sources import read_problems
-from semdec.settings.using import GenerateConfig
+from semdec.settings.commands import GenerateConfig
 from semdec.shards.manifest import NOUNS, MediaKind
 from semdec.shards.samples import Text
 

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.device.packed import Packed, to_device
+from semdec.device.layout import Layout
+from semdec.device.transfer import Packed, to_device
 from semdec.errors import SemdecError
 from semdec.frozen.hub import Pretrained, load_encoder
-from semdec.frozen.source import SourceTokenizer
-from semdec.frozen.spelling import Speller
-from semdec.frozen.vocabulary import table_of
+from semdec.frozen.retokenizer import Retokenizer
+from semdec.frozen.text import SourceTokenizer
+from semdec.frozen.vocabulary import embedding_matrix_of
 from semdec.inference.arguments import Given, checked, listed, listed_features, listed_media, spans
 from semdec.inputs.media import Media
-from semdec.models.copying import Spelling
+from semdec.models.copying import RetokenizedSource
 from semdec.models.decoder import Context, Decoder
-from semdec.models.layout import Layout
 from semdec.saved.model_folder import ModelFolder
 from semdec.shards.manifest import MediaKind
 from semdec.shards.samples import text_hash
@@ -50,13 +50,15 @@ class ProblemReader:
         self._trust_remote_code, self._device = trust_remote_code, device
         tokenizers, text, encoder = folder.tokenizers, folder.info.text, folder.info.encoder
         self.source = SourceTokenizer(tokenizers, text, encoder, self._encoder)
-        self._speller = Speller(tokenizers, text, encoder) if encoder.spells and decoder.config.copies else None
+        self._speller = Retokenizer(tokenizers, text, encoder) if encoder.spells and decoder.config.copies else None
         self._encoders: dict[bool, Any] = {}
         if encoder.vocabulary:
-            table = Pretrained.recorded(encoder.vocabulary, folder.path, trust_remote_code).table()
+            embedding_matrix = Pretrained.recorded(
+                encoder.vocabulary, folder.path, trust_remote_code
+            ).embedding_matrix()
         else:
-            table = table_of(self._encoder().model)
-        self.table = table.to(device, dtype)
+            embedding_matrix = embedding_matrix_of(self._encoder().model)
+        self.embedding_matrix = embedding_matrix.to(device, dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process loads the encoder for itself, since that may be remote code."""
@@ -87,7 +89,7 @@ class ProblemReader:
 
         def context(some: list[int]) -> Context:
             spelling = self._spelling([spellings[at] for at in some]) if spellings else None
-            return self._decoder.with_tokens(projected(some), spelling, self.table)
+            return self._decoder.with_tokens(projected(some), spelling, self.embedding_matrix)
 
         return Problems(context, hashes, [x.seconds if self.kind else len(x) for x in sources], projected)
 
@@ -113,7 +115,7 @@ class ProblemReader:
             if model.copies:
                 tokens = [np.array(origin[0]) for at in some if (origin := origins[at])]
                 ids, spelling = (None, self._spelling(tokens)) if self._speller else (self.packed(tokens)[0], None)
-            return self._decoder.with_tokens(self._decoder.context(a, b, layout, ids), spelling, self.table)
+            return self._decoder.with_tokens(self._decoder.context(a, b, layout, ids), spelling, self.embedding_matrix)
 
         hashes = [origin[1] if origin else row.digest for row, origin in zip(features, origins, strict=True)]
         return Problems(context, hashes, [0 if row.b is None else len(row.b) for row in features], context)
@@ -148,9 +150,9 @@ class ProblemReader:
         packed = Packed.of(arrays)
         return to_device(packed.values, self._device), Layout.exact(packed.lengths, self._device)
 
-    def _spelling(self, spellings: list[np.ndarray]) -> Spelling:
+    def _spelling(self, spellings: list[np.ndarray]) -> RetokenizedSource:
         rows, layout = self.packed(spellings)
-        return Spelling(layout, *rows.long().unbind(1))
+        return RetokenizedSource(layout, *rows.long().unbind(1))
 
     def _length(self, side: str) -> float:
         return float(standard.length) if (standard := getattr(self._decoder, f"standard_{side}", None)) else 0.0
@@ -167,6 +169,6 @@ class ProblemReader:
     def _encoded(self, sources: list[Any], whole: bool = False) -> tuple[Tensor, Packed]:
         """By autocast, because an encoder's own code may count on the types of its weights."""
         encoder = self._encoder(whole)
-        rounds = (self.table.dtype, encoder.dtype) == (torch.bfloat16, torch.float32)
+        rounds = (self.embedding_matrix.dtype, encoder.dtype) == (torch.bfloat16, torch.float32)
         with torch.autocast(self._device.type, torch.bfloat16) if rounds else nullcontext():
             return encoder((file.decoded(encoder.rate) for file in sources) if self.kind else Packed.of(sources))

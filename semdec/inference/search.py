@@ -9,18 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from semdec.inference.choosing import Chooser, Source
+from semdec.inference.next_token import CopyInputs, TokenSelector
 from semdec.models.attention import Attend, rotated
-from semdec.models.copying import marks_after
+from semdec.models.copying import next_match_features
 from semdec.models.decoder import Context, Decoder
-from semdec.settings.using import Decoding
+from semdec.settings.commands import Decoding
 
 _UNFINISHED = -1e9  # added to the rank of an answer that the limit has cut, which puts it after all others
 _BY_PLACE = {"cache": 3, "tokens": 1, "totals": 1, "paths": 2, "ended_paths": 2}  # the dimension that is T
 
 
 @dataclass(frozen=True)
-class Searches:
+class BeamSearch:
     """N searches of W beams, with room for T places. Place 0 is the prefix, and place 1 is BOS.
 
     What is written at a place stays in the slot of the beam that wrote it. A beam is a path through those slots,
@@ -64,7 +64,7 @@ class Searches:
         given: Tensor,
         limit: Tensor,
         seed: Tensor,
-    ) -> "Searches":
+    ) -> "BeamSearch":
         """One for each of these problems of the context, padded to this many `rows`, with its `given` tokens (N, T)."""
         slots, real = context.layout.slots(problems, rows)
         parts = [x for layer in decoder.layers for x in layer.multihead_attn.keys_and_values(context.memory)]
@@ -77,8 +77,8 @@ class Searches:
         totals = memory.new_full((count, room, beams), -torch.inf, dtype=torch.float64)
         paths, ended = slots.new_full((count, beams, room), -1), totals.new_ones(count, beams, 4)
         totals[:, 1, 0], paths[:, :, 1], ended[:, :, 0] = 0, 0, -torch.inf
-        matches = real.new_zeros(count, beams, 2, rows * decoder.config.has_marks, dtype=torch.uint8)
-        searches = Searches(
+        matches = real.new_zeros(count, beams, 2, rows * decoder.config.has_match_features, dtype=torch.uint8)
+        searches = BeamSearch(
             *(torch.zeros_like(limit), limit, seed, memory, real, copy_keys, source, matches),
             *(memory.new_zeros(count, sides, heads, room, beams, width), given[:, :, None].repeat(1, 1, beams), totals),
             *(paths, paths.clone(), ended, real.new_zeros(count)),
@@ -93,10 +93,10 @@ class Searches:
     def room(self) -> int:
         return self.tokens.shape[1]
 
-    def take(self, other: "Searches") -> None:
+    def take(self, other: "BeamSearch") -> None:
         torch._foreach_copy_([*vars(self).values()], [*vars(other).values()])
 
-    def grown(self, room: int) -> "Searches":
+    def grown(self, room: int) -> "BeamSearch":
         def padded(name: str, at: int) -> Tensor:
             x = getattr(self, name)
             return F.pad(
@@ -105,20 +105,20 @@ class Searches:
 
         return replace(self, **{name: padded(name, at) for name, at in _BY_PLACE.items()})
 
-    def shrunk(self, count: int, holes: Tensor, movers: Tensor) -> "Searches":
+    def shrunk(self, count: int, holes: Tensor, movers: Tensor) -> "BeamSearch":
         """The first `count`, once these later ones have taken the places of those."""
         for x in vars(self).values():
             x[holes] = x[movers]
-        return Searches(**{name: x[:count] for name, x in vars(self).items()})
+        return BeamSearch(**{name: x[:count] for name, x in vars(self).items()})
 
-    def advance(self, decoder: Decoder, x: Tensor, seen: int, marks: Tensor | None = None) -> Tensor:
+    def advance(self, decoder: Decoder, x: Tensor, seen: int, match_features: Tensor | None = None) -> Tensor:
         """The hidden states (N * W, d_model) after these inputs. They attend to the first `seen` places."""
         count, beams, _ = self.paths.shape
         place, slots = self.place[:1], torch.arange(beams, device=x.device)
-        on_path, turns = (self.paths[:, :, :seen, None] == slots).flatten(2), decoder.turns(place)
+        on_path, rope = (self.paths[:, :, :seen, None] == slots).flatten(2), decoder.rope(place)
         own_mask, memory_mask = (_as_bias(mask, x)[:, None] for mask in (on_path, self.real[:, None]))
-        if decoder.copy_head and marks is not None:
-            memory_mask = memory_mask + decoder.copy_head.attention_bias(marks, x.dtype)
+        if decoder.copy_head and match_features is not None:
+            memory_mask = memory_mask + decoder.copy_head.attention_bias(match_features, x.dtype)
 
         def by_search(x: Tensor) -> Tensor:
             return x.unflatten(0, (count, beams)).transpose(1, 2)
@@ -132,29 +132,31 @@ class Searches:
                 values.index_copy_(2, place, by_search(v)[:, :, None])
                 return to_memory(q, keys[:, :, :seen].flatten(2, 3), values[:, :, :seen].flatten(2, 3), own_mask)
 
-            return rotated(attend, turns)
+            return rotated(attend, rope)
 
         for at, layer in enumerate(decoder.layers):
             own, memory = (kept[:, 2 * at : 2 * at + 2].unbind(1) for kept in (self.cache, self.memory))
             x = layer(x, to_self(*own), to_memory, memory)
-        return decoder.last_norm(x)
+        return decoder.output_norm(x)
 
-    def step(self, chooser: Chooser, decoding: Decoding, seen: int, has_given: bool = False) -> None:
+    def step(self, selector: TokenSelector, decoding: Decoding, seen: int, has_given: bool = False) -> None:
         """Write one more token. Only if some search `has_given` one for it are those looked at."""
-        (count, beams, _), place, decoder = self.paths.shape, self.place[:1], chooser.decoder
-        inputs, marks, matches = self.tokens.index_select(1, place)[:, 0], None, self.matches
-        if decoder.config.has_marks:
-            marks, matches = marks_after(matches, inputs, self.source, self.real)
-        hidden = self.advance(decoder, decoder.embed(inputs.flatten(), place - 1, chooser.head.table), seen, marks)
-        source = Source(self.copy_keys, self.source, self.real, marks)
+        (count, beams, _), place, decoder = self.paths.shape, self.place[:1], selector.decoder
+        inputs, match_features, matches = self.tokens.index_select(1, place)[:, 0], None, self.matches
+        if decoder.config.has_match_features:
+            match_features, matches = next_match_features(matches, inputs, self.source, self.real)
+        hidden = self.advance(
+            decoder, decoder.embed(inputs.flatten(), place - 1, selector.head.embedding_matrix), seen, match_features
+        )
+        source = CopyInputs(self.copy_keys, self.source, self.real, match_features)
         forced = self.tokens.index_select(1, place + 1).view(-1, 1) if has_given else None
-        scores, tokens = chooser.options(hidden, source, decoding, self.seed, place - 1, forced)
+        scores, tokens = selector.options(hidden, source, decoding, self.seed, place - 1, forced)
 
         # Each beam has one way to end, so twice as many options as beams leave enough that go on.
         totals, options = (scores + self.totals.index_select(1, place).view(-1, 1)).view(count, -1).topk(2 * beams)
         tokens, parents = tokens.view(count, -1).gather(1, options), options // scores.shape[1]
         paths = _of(self.paths, parents)
-        is_eos, at_limit = tokens == chooser.ids.eos, self.place >= self.limit
+        is_eos, at_limit = tokens == selector.ids.eos, self.place >= self.limit
 
         ends = is_eos & (torch.arange(2 * beams, device=place.device) < beams)
         ranks = torch.where(ends, totals / place, (totals + _UNFINISHED).where(at_limit[:, None] & ~is_eos, -torch.inf))
@@ -171,7 +173,7 @@ class Searches:
         self.totals.index_copy_(1, place, totals[:, None])
         self.paths.copy_(_of(paths, going))
         self.paths.index_copy_(2, place, torch.arange(beams, device=place.device).expand(count, -1)[:, :, None])
-        if marks is not None:
+        if match_features is not None:
             self.matches.copy_(_of(matches.flatten(2), parents.gather(1, going)).view_as(matches))
 
     def answers(self, which: Tensor) -> Tensor:

@@ -8,15 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.device.kernels import without_cudnn_attention
-from semdec.frozen.source import FrozenEncoder, measure_features, shape_of
-from semdec.frozen.vocabulary import TokenIds, special_ids, table_of
-from semdec.inference.writer import Request, Writer
+from semdec.device.layout import unpadded
+from semdec.frozen.text import TextBackbone, measure_features, shape_of
+from semdec.frozen.vocabulary import TokenIds, embedding_matrix_of, special_ids
+from semdec.inference.generator import Request, SequenceGenerator
 from semdec.models.decoder import Context, Decoder, evaluating
-from semdec.models.dropout import Dropout, rings_for
-from semdec.models.gains import Gains, with_standards
-from semdec.models.layout import unpadded
+from semdec.models.dropout import Dropout, make_mask_bank
+from semdec.models.scaling import ScaleFactors, with_feature_norms
+from semdec.settings.commands import Decoding
 from semdec.settings.run import MAX_TARGET_TOKENS, Conditioning, ModelConfig
-from semdec.settings.using import Decoding
 
 
 class _Standalone(Decoder):
@@ -33,13 +33,15 @@ class _Standalone(Decoder):
         dropout: float | None = ModelConfig.dropout,
     ) -> None:
         config = ModelConfig(d_model, nhead, num_decoder_layers, dim_feedforward, dropout, self._conditioning)
-        frozen = FrozenEncoder(encoder)
-        shape = shape_of(*measure_features(frozen, tokenizer.vocab_size), table_of(frozen.model), tokenizer.vocab_size)
+        frozen = TextBackbone(encoder)
+        shape = shape_of(
+            *measure_features(frozen, tokenizer.vocab_size), embedding_matrix_of(frozen.model), tokenizer.vocab_size
+        )
         super().__init__(config, shape, MAX_TARGET_TOKENS)
         # It starts on the scale that a run does, and has plain weights alone.
         self.standard_a = self.standard_b = nn.Identity()  # type: ignore[assignment]
-        weights = with_standards(self.state_dict(), shape.a.gain, shape.b.gain)
-        self.load_state_dict(Gains(shape.table.gain, shape.head_gain).fold(weights), strict=False)
+        weights = with_feature_norms(self.state_dict(), shape.a.gain, shape.b.gain)
+        self.load_state_dict(ScaleFactors(shape.table.gain, shape.head_gain).fold(weights), strict=False)
         if self._conditioning == "none":  # never used or trained: they give both classes the same names
             self.proj_a = nn.Linear(shape.a.width, d_model).requires_grad_(False)
             self.proj_b = nn.Linear(shape.b.width, d_model).requires_grad_(False)
@@ -60,14 +62,16 @@ class _Standalone(Decoder):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, decoder_input_ids: Tensor) -> Tensor:
         """Logits (B, T, V) for `decoder_input_ids` (B, T), which start with BOS and are padded on the right."""
-        table, context = self._table(), self._context(input_ids, attention_mask)
+        embedding_matrix, context = self._table(), self._context(input_ids, attention_mask)
         config, ids = self.config, decoder_input_ids
         width = max(config.d_model, config.dim_feedforward)
-        rings = rings_for([self.dropout_rate * self.training], config.num_decoder_layers, width, table)
-        dropout = Dropout.drawn(rings, len(ids), ids.device) if rings else None
+        mask_bank = make_mask_bank(
+            [self.dropout_rate * self.training], config.num_decoder_layers, width, embedding_matrix
+        )
+        dropout = Dropout.drawn(mask_bank, len(ids), ids.device) if mask_bank else None
         with without_cudnn_attention():
-            hidden = self.states(*unpadded(ids), context, table, dropout).hidden
-        return F.linear(self.output_proj(hidden), table).unflatten(0, ids.shape)
+            hidden = self.states(*unpadded(ids), context, embedding_matrix, dropout).hidden
+        return F.linear(self.output_proj(hidden), embedding_matrix).unflatten(0, ids.shape)
 
     def generate(
         self, input_ids: Tensor, attention_mask: Tensor, max_new_tokens: int = 256, temperature: float = 1.0
@@ -82,12 +86,15 @@ class _Standalone(Decoder):
             with evaluating(self):
                 context = self._context(input_ids, attention_mask)
                 head = self.head(self._table(), len(rows) * max_new_tokens)
-                rows = [answer.ids for (answer,) in Writer(self, head, ids).write(Request(context, decoding, keys))]
+                rows = [
+                    answer.ids
+                    for (answer,) in SequenceGenerator(self, head, ids).write(Request(context, decoding, keys))
+                ]
         longest, pad = max(map(len, rows)), self.eos_id if self.pad_id is None else self.pad_id
         return input_ids.new_tensor([[self.bos_id, *row] + [pad] * (longest - len(row)) for row in rows])
 
     def _table(self) -> Tensor:
-        return table_of(self.encoder).to(self.output_proj.weight.dtype)
+        return embedding_matrix_of(self.encoder).to(self.output_proj.weight.dtype)
 
     def _context(self, input_ids: Tensor, attention_mask: Tensor) -> Context:
         if self._conditioning == "none":

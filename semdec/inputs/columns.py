@@ -13,7 +13,7 @@ from semdec.errors import SemdecError
 from semdec.settings.flags import NO_FLAG
 from semdec.shards.samples import FEATURE, WIDE_FEATURE
 
-Path = tuple[str, ...]
+ColumnPath = tuple[str, ...]
 """A column as the file spells it, and then keys inside its values."""
 
 _CONVERSATIONS = "messages", "conversations", "conversation"
@@ -106,7 +106,7 @@ def plain(name: str) -> str:
     return name.strip().casefold()
 
 
-def paths_of(choice: str, names: Iterable[str], where: str) -> list[Path | None]:
+def paths_of(choice: str, names: Iterable[str], where: str) -> list[ColumnPath | None]:
     """What `a+b.c` means among these columns, with None for a part that is missing. A real column's name wins.
 
     `e*` is e0, e1 and so on, in the order of their numbers.
@@ -122,12 +122,12 @@ def paths_of(choice: str, names: Iterable[str], where: str) -> list[Path | None]
             raise SemdecError(f"{where} has {len(matches)} columns called {wanted!r}.", "Rename all but one of them.")
         return matches[0] if matches else None
 
-    def path(part: str) -> Path | None:
+    def path(part: str) -> ColumnPath | None:
         keys = part.split(".")
         splits = ((column(".".join(keys[:length])), keys[length:]) for length in range(len(keys), 0, -1))
         return next(((name, *inner) for name, inner in splits if name is not None), None)
 
-    def numbered(part: str) -> list[Path | None]:
+    def numbered(part: str) -> list[ColumnPath | None]:
         found = (re.fullmatch(rf"{re.escape(plain(part[:-1]))}(\d+)", plain(name)) for name in names)
         return [(column(match[0]) or "",) for match in sorted(filter(None, found), key=lambda m: int(m[1]))] or [None]
 

@@ -20,7 +20,7 @@ _INNERMOST = re.compile(r"[\[{(]([^\[\]{}()]*)[\]})]")
 
 
 @dataclass(frozen=True)
-class OwnFeatures:
+class PrecomputedFeatures:
     """One row's, in fp32. At least one of them is there."""
 
     a: np.ndarray | None

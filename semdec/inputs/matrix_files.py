@@ -8,7 +8,7 @@ import numpy as np
 
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
-from semdec.inputs.features import OwnFeatures, as_array, open_npy, read_cells
+from semdec.inputs.features import PrecomputedFeatures, as_array, open_npy, read_cells
 from semdec.inputs.rows import Row
 from semdec.shards.samples import Text
 
@@ -20,7 +20,7 @@ def is_matrix(path: Path) -> bool:
 def read_vectors(path: Path) -> Iterator[Row]:
     for number, vector in enumerate(np.atleast_2d(open_npy(path, "--file")), 1):
         where = f"{path}, row {number}"
-        yield Row(Text("", "", ""), where, features=OwnFeatures(as_array(vector, 1, where), None))
+        yield Row(Text("", "", ""), where, features=PrecomputedFeatures(as_array(vector, 1, where), None))
 
 
 def with_vectors(path: Path, rows: Iterator[Row], texts: Path, columns: Columns) -> Iterator[Row]:
@@ -30,7 +30,7 @@ def with_vectors(path: Path, rows: Iterator[Row], texts: Path, columns: Columns)
         at += row.note != "more_references"
         if at < len(matrix):
             vector = read_cells([matrix[at]], 1, path.parent, where := f"{path}, row {at + 1}")
-            features = None if vector is None else OwnFeatures(vector, None, columns.stored_as)
+            features = None if vector is None else PrecomputedFeatures(vector, None, columns.stored_as)
             yield replace(row, where=where, features=features)
         count = at + 1 if at < len(matrix) or row.text.solution else count
     if count != len(matrix):

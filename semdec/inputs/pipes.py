@@ -12,10 +12,10 @@ from typing import Any
 
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
+from semdec.inputs.data_sources import read_problems, with_problems
 from semdec.inputs.json_files import is_a_row, line_records, starts_as_json
 from semdec.inputs.line_files import has_header, line_row
 from semdec.inputs.rows import Row, read_rows
-from semdec.inputs.sources import read_problems, with_problems
 from semdec.inputs.text_files import MAX_LINE_CHARACTERS
 
 _MOST_AT_ONCE = 1 << 16  # bytes

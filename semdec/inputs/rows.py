@@ -15,8 +15,8 @@ import numpy as np
 
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.chat import Turn, is_conversation, read_turns
-from semdec.inputs.columns import MEDIA_ROLES, Columns, Path, choose, missing, paths_of, plain, require
-from semdec.inputs.features import OwnFeatures, names_a_file, read_cells
+from semdec.inputs.columns import MEDIA_ROLES, ColumnPath, Columns, choose, missing, paths_of, plain, require
+from semdec.inputs.features import PrecomputedFeatures, names_a_file, read_cells
 from semdec.inputs.media import Media, kind_of
 from semdec.shards.samples import Text, text_hash
 
@@ -54,14 +54,14 @@ class Row:
     """A conversation's problem in parts, of which the oldest may go. The last starts at the last question."""
     note: str | None = None
     """The name of a count that it adds to."""
-    features: OwnFeatures | None = None
+    features: PrecomputedFeatures | None = None
     media: Media | None = None
     kept: dict[str, str] = field(default_factory=dict)
     """The values of --columns.keep and --columns.group, by their columns' names."""
     group: str = ""
 
     @property
-    def stand_in(self) -> OwnFeatures | Media | None:
+    def stand_in(self) -> PrecomputedFeatures | Media | None:
         """What is the problem, if its text is not."""
         return self.features or self.media
 
@@ -84,7 +84,7 @@ def read_rows(records: Iterable[Record], columns: Columns, name: str, other_text
     if not first:
         raise SemdecError(f"{name} has no rows.", "Name a file with problems and solutions in it.")
     usual = require({plain(key): key for _, record in first for key in record}.values(), columns, name)
-    known: dict[tuple[str, ...], tuple[dict[str, list[Path]], Usage]] = {}
+    known: dict[tuple[str, ...], tuple[dict[str, list[ColumnPath]], Usage]] = {}
     folder = file if (file := pathlib.Path(name)).is_dir() else file.parent if file.exists() else pathlib.Path()
     for where, record in chain(first, records):
         if (keys := tuple(record)) not in known:
@@ -106,7 +106,7 @@ def read_rows(records: Iterable[Record], columns: Columns, name: str, other_text
             yield replace(row, note="more_references") if number else row
 
 
-def _columns_of_text(record: Mapping[str, Any], paths: dict[str, list[Path]]) -> dict[str, str] | None:
+def _columns_of_text(record: Mapping[str, Any], paths: dict[str, list[ColumnPath]]) -> dict[str, str] | None:
     """Each role's text, if each has one column with plain text. That is the usual row, and it takes a short way."""
     found = {}
     for role, own in paths.items():
@@ -117,7 +117,9 @@ def _columns_of_text(record: Mapping[str, Any], paths: dict[str, list[Path]]) ->
     return found
 
 
-def _text_row(texts: dict[str, str], paths: dict[str, list[Path]], usage: Usage, columns: Columns, where: str) -> Row:
+def _text_row(
+    texts: dict[str, str], paths: dict[str, list[ColumnPath]], usage: Usage, columns: Columns, where: str
+) -> Row:
     """What `_row` makes of them, without its steps for conversations and lists."""
     problem, thinking, solution = (
         _checked(texts[role], f"{where}, column {paths[role][0][0]!r}") if role in texts else "" for role in _TEXT_ROLES
@@ -125,7 +127,7 @@ def _text_row(texts: dict[str, str], paths: dict[str, list[Path]], usage: Usage,
     return Row(Text(problem, _thinking("", thinking, usage, columns), solution), where, usage)
 
 
-def _references(record: Mapping[str, Any], paths: dict[str, list[Path]], where: str) -> list[str] | list[None]:
+def _references(record: Mapping[str, Any], paths: dict[str, list[ColumnPath]], where: str) -> list[str] | list[None]:
     """The texts of a solution that is a list of several."""
     value, *joined = [_value(record, path) for path in paths.get("solution", [])] or [None]
     if joined or not isinstance(value, list) or not all(item is None or type(item) is str for item in value):
@@ -135,8 +137,8 @@ def _references(record: Mapping[str, Any], paths: dict[str, list[Path]], where: 
 
 
 def _features(
-    record: Mapping[str, Any], paths: dict[str, list[Path]], folder: pathlib.Path, columns: Columns, where: str
-) -> OwnFeatures | None:
+    record: Mapping[str, Any], paths: dict[str, list[ColumnPath]], folder: pathlib.Path, columns: Columns, where: str
+) -> PrecomputedFeatures | None:
     """None if a cell is empty."""
     found, files = {}, []
     for role, name in columns.features.items():
@@ -145,10 +147,12 @@ def _features(
         files += [str(folder / cell.strip()) for cell in cells if names_a_file(cell)]
     if any(array is None for array in found.values()):
         return None
-    return OwnFeatures(found.get("data_a"), found.get("data_b"), columns.stored_as, tuple(files))
+    return PrecomputedFeatures(found.get("data_a"), found.get("data_b"), columns.stored_as, tuple(files))
 
 
-def _media(record: Mapping[str, Any], paths: dict[str, list[Path]], folder: pathlib.Path, where: str) -> Media | None:
+def _media(
+    record: Mapping[str, Any], paths: dict[str, list[ColumnPath]], folder: pathlib.Path, where: str
+) -> Media | None:
     if not (role := next((role for role in MEDIA_ROLES if paths.get(role)), None)):
         return None
     if len(paths[role]) > 1:
@@ -165,7 +169,7 @@ def _media(record: Mapping[str, Any], paths: dict[str, list[Path]], folder: path
     return kind and Media.of(name, kind, folder, where)
 
 
-def _kept(record: Mapping[str, Any], paths: dict[str, list[Path]], where: str) -> tuple[dict[str, str], str]:
+def _kept(record: Mapping[str, Any], paths: dict[str, list[ColumnPath]], where: str) -> tuple[dict[str, str], str]:
     """And the row's group, which does not depend on letter case."""
 
     def values(role: str) -> dict[str, str]:
@@ -178,7 +182,7 @@ def _kept(record: Mapping[str, Any], paths: dict[str, list[Path]], where: str) -
 
 def _row(
     record: Mapping[str, Any],
-    paths: dict[str, list[Path]],
+    paths: dict[str, list[ColumnPath]],
     usage: Usage,
     columns: Columns,
     where: str,
@@ -230,7 +234,7 @@ def _joined(texts: Iterable[str]) -> str:
     return "\n\n".join(stripped(text) for text in texts if text.strip())
 
 
-def _value(record: Mapping[str, Any], path: Path) -> Any:
+def _value(record: Mapping[str, Any], path: ColumnPath) -> Any:
     value = record.get(path[0])
     for key in path[1:]:
         value = _inner(_unpacked(value), key)
@@ -259,7 +263,7 @@ def _unpacked(value: Any) -> Any:
     return value.strip() if isinstance(value, str) else value
 
 
-def _check_paths(paths: Iterable[Path], records: list[Record]) -> None:
+def _check_paths(paths: Iterable[ColumnPath], records: list[Record]) -> None:
     """A mistyped key would otherwise read as empty in every row."""
     for path in paths:
         if len(path) > 1 and all(_value(record, path) is None for _, record in records):

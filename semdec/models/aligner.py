@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from semdec.device.layout import Layout
 from semdec.models.attention import Attention, attend_within
 from semdec.models.decoder import Context
-from semdec.models.layout import Layout
 from semdec.models.y_encoder import YEncoder
 from semdec.settings.run import ModelConfig, YEncoderConfig
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
+from semdec.device.layout import Layout
 from semdec.models.buckets import Buckets
 from semdec.models.dropout import Masks
-from semdec.models.layout import Layout
 
 _ROTARY_BASE = 1000.0
 
@@ -76,18 +76,18 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     return rotations(positions, width + width % 2).flatten(1)[:, :width]
 
 
-def rotated(attend: Attend, turns: Tensor | None) -> Attend:
+def rotated(attend: Attend, rope: Tensor | None) -> Attend:
     """The same with its queries and keys turned, if there are any `rotations`."""
-    if turns is None:
+    if rope is None:
         return attend
 
     def turned(x: Tensor) -> Tensor:
         pairs = x.float().unflatten(-1, (-1, 2))
         if torch.compiler.is_compiling():  # it makes no code for complex numbers, which are otherwise the fastest way
-            (first, second), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+            (first, second), (cos, sin) = pairs.unbind(-1), rope.unbind(-1)
             pairs = torch.stack([first * cos - second * sin, first * sin + second * cos], -1)
         else:
-            pairs = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+            pairs = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rope))
         return pairs.flatten(-2).to(x.dtype)
 
     return lambda q, k, v: attend(turned(q), turned(k), v)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.device.packed import to_device
-from semdec.models.layout import Layout
+from semdec.device.layout import Layout
+from semdec.device.transfer import to_device
 
 Group = tuple[Tensor | slice, int]
 """The sequences of one bucket, and the length that they are padded to."""

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from semdec.device.layout import Layout
 from semdec.models.buckets import Buckets
-from semdec.models.layout import Layout
 
-MARKS, _SPAN_MARKS = 6, 4
+MATCH_FEATURES, _SPAN_FEATURES = 6, 4
 """What is known of each token of the problem, at each place of the answer. The first four say that the tokens before it
 are the answer's last: one, two or three of them, and as many as before any other. The rest say that the answer has it
 already: alone, and with the token before it."""
@@ -22,7 +22,7 @@ _TINY = 1e-30
 
 
 @dataclass(frozen=True)
-class Spelling:
+class RetokenizedSource:
     """The problems in a vocabulary that is not the encoder's."""
 
     layout: Layout
@@ -45,16 +45,16 @@ class Pairs:
     buckets: Buckets
     ids: list[Tensor]
     """For each bucket, the problems' ids (n, 1, S),"""
-    marks: list[Tensor | None]
+    match_features: list[Tensor | None]
     """and the marks (MARKS, n, T, S) once each place is written. They are None for a head without spans."""
 
     @staticmethod
     def of(buckets: Buckets, written: Tensor, source: Tensor, positions: Tensor, spans: bool) -> "Pairs":
         """`written` has the id at each place, and `positions` are those of the `source`."""
-        ids, marks = [source[slots][:, None] for slots in buckets.keys.slots], []
+        ids, match_features = [source[slots][:, None] for slots in buckets.keys.slots], []
         for q, k, own, sees in zip(buckets.queries.slots, buckets.keys.slots, ids, buckets.sees, strict=True):
-            marks.append(_marks_of_answers(written[q], own, positions[k][:, None], sees) if spans else None)
-        return Pairs(buckets, ids, marks)
+            match_features.append(_marks_of_answers(written[q], own, positions[k][:, None], sees) if spans else None)
+        return Pairs(buckets, ids, match_features)
 
     def without_prefixes(self, layout: Layout) -> "Pairs":
         return replace(self, buckets=replace(self.buckets, queries=self.buckets.queries.without_prefixes(layout)))
@@ -71,7 +71,7 @@ def _marks_of_answers(written: Tensor, source: Tensor, positions: Tensor, sees: 
     return _marks(matched, [places >= first for first in firsts], sees)
 
 
-def marks_after(state: Tensor, written: Tensor, source: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+def next_match_features(state: Tensor, written: Tensor, source: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
     """The same one token at a time, for these ids (N, W) and a `source` (N, S). And the next `state` (N, W, 2, S).
 
     That has the length of the match that ends at each token, and the greatest so far. It starts at 0.
@@ -99,34 +99,39 @@ class CopyHead(nn.Module):
         self.query, self.key, self.gate = nn.Linear(width, width), nn.Linear(width, width, False), nn.Linear(width, 1)
         self.spans = spans
         if spans:
-            self.bonus, self.focus = nn.Linear(width, MARKS, False), nn.Parameter(torch.zeros(heads, MARKS))
+            self.bonus, self.focus = (
+                nn.Linear(width, MATCH_FEATURES, False),
+                nn.Parameter(torch.zeros(heads, MATCH_FEATURES)),
+            )
 
-    def attention_bias(self, marks: Tensor, dtype: torch.dtype) -> Tensor:
+    def attention_bias(self, match_features: Tensor, dtype: torch.dtype) -> Tensor:
         """(n, heads, T, S): what the marks add to the scores with which the layers attend to the problem."""
         focus = _FOCUS_GAIN * self.focus.to(dtype)
-        return (focus @ marks.flatten(1).to(dtype)).unflatten(1, marks.shape[1:]).transpose(0, 1)
+        return (focus @ match_features.flatten(1).to(dtype)).unflatten(1, match_features.shape[1:]).transpose(0, 1)
 
     def questions(self, hidden: Tensor) -> Tensor:
         """(N, ...): each state's query, its score for the table, and its bonus for each mark."""
         parts = [self.query(hidden) / hidden.shape[-1] ** 0.5, self.gate(hidden)]
         return torch.cat([*parts, self.bonus(hidden)] if self.spans else parts, -1)
 
-    def log_shares(self, questions: Tensor, keys: Tensor, real: Tensor, marks: Tensor | None) -> Tensor:
+    def log_shares(self, questions: Tensor, keys: Tensor, real: Tensor, match_features: Tensor | None) -> Tensor:
         """(n, T, S + 1) in fp32, with the table's last, for questions (n, T, ...) to keys (n, S, width)."""
         queries, gate, bonus = questions.tensor_split([keys.shape[2], keys.shape[2] + 1], 2)
         scores, gate = (queries @ keys.mT).float().where(real, -torch.inf), gate.float()
-        if marks is None:
+        if match_features is None:
             return torch.cat([scores, gate + scores.logsumexp(2, keepdim=True)], 2).log_softmax(2)
-        bonus = bonus.float() + _FIRST_BONUS * (torch.arange(MARKS, device=bonus.device) < _SPAN_MARKS)
-        return torch.cat([scores + (bonus.movedim(2, 0)[..., None] * marks).sum(0), gate + _FIRST_GATE], 2).log_softmax(
-            2
-        )
+        bonus = bonus.float() + _FIRST_BONUS * (torch.arange(MATCH_FEATURES, device=bonus.device) < _SPAN_FEATURES)
+        return torch.cat(
+            [scores + (bonus.movedim(2, 0)[..., None] * match_features).sum(0), gate + _FIRST_GATE], 2
+        ).log_softmax(2)
 
     def in_buckets(self, pairs: Pairs, hidden: Tensor, memory: Tensor) -> list[Tensor]:
         """The `log_shares` of each bucket, from packed states."""
         buckets = pairs.buckets
         questions, keys = buckets.queries.pad(self.questions(hidden)), buckets.keys.pad(self.key(memory))
-        return [self.log_shares(*parts) for parts in zip(questions, keys, buckets.sees, pairs.marks, strict=True)]
+        return [
+            self.log_shares(*parts) for parts in zip(questions, keys, buckets.sees, pairs.match_features, strict=True)
+        ]
 
 
 def mixed_nll(log_shares: list[Tensor], pairs: Pairs, table_nll: Tensor, labels: Tensor) -> Tensor:

@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from semdec.device.layout import Layout
 from semdec.models.attention import Attend, attend_padded, attend_within, normed, rotated, rotations, sinusoids
 from semdec.models.buckets import Bins, Buckets
-from semdec.models.copying import CopyHead, Pairs, Spelling, mixed_nll
+from semdec.models.copying import CopyHead, Pairs, RetokenizedSource, mixed_nll
 from semdec.models.dropout import Dropout, Masks, Part
-from semdec.models.gains import NO_GAINS, Gains, ScaledLinear, Standard
 from semdec.models.head import Candidates, Head, TokenPrior
 from semdec.models.layers import LAYERS
-from semdec.models.layout import Layout
+from semdec.models.scaling import NO_SCALING, FeatureNorm, ScaledLinear, ScaleFactors
 from semdec.settings.run import SPREAD_TOKENS, ModelConfig
 from semdec.shards.manifest import EncoderShape
 
@@ -48,19 +48,19 @@ class Decoder(nn.Module):
     """
 
     def __init__(
-        self, config: ModelConfig, shape: EncoderShape, max_target_tokens: int, gains: Gains = NO_GAINS
+        self, config: ModelConfig, shape: EncoderShape, max_target_tokens: int, scale_factors: ScaleFactors = NO_SCALING
     ) -> None:
         super().__init__()
         self.config, self.d_model, self.dropout_rate = config, config.d_model, config.dropout or 0.0
         if config.uses_a:
-            self.standard_a, self.proj_a = Standard(shape.a.width), nn.Linear(shape.a.width, config.d_model)
+            self.standard_a, self.proj_a = FeatureNorm(shape.a.width), nn.Linear(shape.a.width, config.d_model)
         if config.uses_b:
-            self.standard_b, self.proj_b = Standard(shape.b.width), nn.Linear(shape.b.width, config.d_model)
+            self.standard_b, self.proj_b = FeatureNorm(shape.b.width), nn.Linear(shape.b.width, config.d_model)
         elif config.spreads_a:
             self.spread_a = nn.Linear(shape.a.width, SPREAD_TOKENS * config.d_model)
         else:
             self.null_memory = nn.Parameter(0.02 * torch.randn(1, 1, config.d_model))
-        self.dec_embed_proj = ScaledLinear(shape.table.width, config.d_model, gains.dec_embed_proj)
+        self.dec_embed_proj = ScaledLinear(shape.table.width, config.d_model, scale_factors.dec_embed_proj)
         self.pos_embed = nn.Embedding(max_target_tokens, config.d_model)
         nn.init.normal_(self.pos_embed.weight, std=0.02)
         layers = nn.ModuleList(LAYERS[config.block](config) for _ in range(config.num_decoder_layers))
@@ -68,7 +68,7 @@ class Decoder(nn.Module):
         if config.head == "untied":
             self.lm_head = nn.Linear(config.d_model, shape.table_rows, bias=False)
         else:
-            self.output_proj = ScaledLinear(config.d_model, shape.table.width, gains.output_proj)
+            self.output_proj = ScaledLinear(config.d_model, shape.table.width, scale_factors.output_proj)
         self.prior = TokenPrior(shape.table_rows, config.d_model) if config.has_prior else None
         self.copy_head = CopyHead(config.d_model, config.nhead, bool(config.spans)) if config.copies else None
 
@@ -98,28 +98,28 @@ class Decoder(nn.Module):
             memory = memory + sinusoids(layout.positions, self.d_model).to(memory.dtype)
         return Context(prefix, memory, layout, source)
 
-    def with_tokens(self, context: Context, spelling: Spelling | None, table: Tensor) -> Context:
+    def with_tokens(self, context: Context, retokenized: RetokenizedSource | None, embedding_matrix: Tensor) -> Context:
         """For a copy head the memory has a row for each token that it can copy, which says what token that is.
 
         It also has the token before, moved by one channel to tell the two apart. That shows where a span begins.
         """
         if not self.copy_head:
             return context
-        if spelling:
-            states = spelling.states(context.memory, context.layout)
-            context = Context(context.prefix, states, spelling.layout, spelling.ids)
+        if retokenized:
+            states = retokenized.states(context.memory, context.layout)
+            context = Context(context.prefix, states, retokenized.layout, retokenized.ids)
         if not self.copy_head.spans:
             return context
         assert context.source is not None
-        rows = normed(self.dec_embed_proj(F.embedding(context.source, table)))
+        rows = normed(self.dec_embed_proj(F.embedding(context.source, embedding_matrix)))
         before = rows.roll((1, 1), (0, 1)).where(context.layout.positions[:, None] > 0, 0)
         return replace(context, memory=normed(context.memory) + rows + before)
 
-    def head(self, table: Tensor, tokens: int, candidates: Candidates | None = None) -> Head:
+    def head(self, embedding_matrix: Tensor, tokens: int, candidates: Candidates | None = None) -> Head:
         """The output head for about this many tokens. Valid until the weights change."""
         if self.config.head == "untied":
-            return Head(table, self.lm_head.weight, None, tokens)
-        return Head(table, self.output_proj.weight, self.output_proj.gain, tokens, self.prior, candidates)
+            return Head(embedding_matrix, self.lm_head.weight, None, tokens)
+        return Head(embedding_matrix, self.output_proj.weight, self.output_proj.gain, tokens, self.prior, candidates)
 
     def nll(self, states: States, labels: Tensor, layout: Layout, context: Context, head: Head) -> Tensor:
         """(N,): each label's loss. Padding has none."""
@@ -129,15 +129,15 @@ class Decoder(nn.Module):
             nll = mixed_nll(log_shares, states.pairs, nll, labels)
         return layout.masked(nll)
 
-    def embed(self, ids: Tensor, positions: Tensor, table: Tensor, masks: Masks | None = None) -> Tensor:
-        x = self.dec_embed_proj(F.embedding(ids, table))
+    def embed(self, ids: Tensor, positions: Tensor, embedding_matrix: Tensor, masks: Masks | None = None) -> Tensor:
+        x = self.dec_embed_proj(F.embedding(ids, embedding_matrix))
         return (masks(masks.tokens(x)) if masks else x) + self.pos_embed(positions)
 
-    def turns(self, places: Tensor) -> Tensor | None:
+    def rope(self, places: Tensor) -> Tensor | None:
         """What self-attention is `rotated` by, for tokens at these places of their sequences."""
         return rotations(places, self.d_model // self.config.nhead) if self.config.is_modern else None
 
-    def last_norm(self, x: Tensor) -> Tensor:
+    def output_norm(self, x: Tensor) -> Tensor:
         """A classic layer ends with a norm of its own."""
         return normed(x) if self.config.is_modern else x
 
@@ -146,7 +146,7 @@ class Decoder(nn.Module):
         ids: Tensor,
         layout: Layout,
         context: Context,
-        table: Tensor,
+        embedding_matrix: Tensor,
         dropout: Dropout | None = None,
         bins: Bins | None = None,
     ) -> States:
@@ -154,20 +154,20 @@ class Decoder(nn.Module):
         if layout.longest > (limit := self.pos_embed.num_embeddings):
             raise ValueError(f"a target has {layout.longest} tokens and the decoder has {limit} positions: shorten it")
         outer = self._masks(dropout, Part.DECODER, layout) if self.config.is_modern else None
-        x, places = self.embed(ids, layout.positions, table, outer), layout
+        x, places = self.embed(ids, layout.positions, embedding_matrix, outer), layout
         if context.prefix is not None:
             x, places = layout.prefixed(x, context.prefix)
         parts = [] if self.config.is_modern else [(Part.DECODER, places), (Part.MEMORY, context.layout)]
         inner = [self._masks(dropout, *part) for part in parts]
         to_self = attend_within(places, places, x, self.config.nhead, causal=True)
-        to_self = rotated(to_self, self.turns(places.positions))
+        to_self = rotated(to_self, self.rope(places.positions))
         pairs = self._pairs(ids, layout, context, bins) if self.copy_head else None
         to_memory = self._to_memory(places, context, pairs, x)
         for layer in self.layers:
             x = layer(x, to_self, to_memory, layer.multihead_attn.keys_and_values(context.memory), *inner)
         if context.prefix is not None:
             x, pairs = layout.without_prefixes(x), pairs and pairs.without_prefixes(layout)
-        x = self.last_norm(x)
+        x = self.output_norm(x)
         return States(outer(x) if outer else x, pairs)
 
     def _pairs(self, ids: Tensor, layout: Layout, context: Context, bins: Bins | None) -> Pairs:
@@ -175,17 +175,17 @@ class Decoder(nn.Module):
         if context.prefix is not None:
             ids, layout = layout.prefixed(ids, ids.new_full((layout.count,), -1))
         buckets = Buckets.of(layout, context.layout, bins)
-        return Pairs.of(buckets, ids, context.source, context.layout.positions, self.config.has_marks)
+        return Pairs.of(buckets, ids, context.source, context.layout.positions, self.config.has_match_features)
 
     def _to_memory(self, places: Layout, context: Context, pairs: Pairs | None, like: Tensor) -> Attend:
         """A copy head's marks bias it. Flash attention takes no bias, so then it is padded on a GPU too."""
-        if not (self.copy_head and pairs and self.config.has_marks):
+        if not (self.copy_head and pairs and self.config.has_match_features):
             return attend_within(places, context.layout, like, self.config.nhead)
         dtype = torch.float32 if like.is_cpu else like.dtype
         biases = [
-            self.copy_head.attention_bias(marks, dtype).where(sees[:, None], -torch.inf)
-            for marks, sees in zip(pairs.marks, pairs.buckets.sees, strict=True)
-            if marks is not None
+            self.copy_head.attention_bias(match_features, dtype).where(sees[:, None], -torch.inf)
+            for match_features, sees in zip(pairs.match_features, pairs.buckets.sees, strict=True)
+            if match_features is not None
         ]
         return partial(attend_padded, pairs.buckets, biases)
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from semdec.device.layout import Layout, windows
 from semdec.hashing import MULTIPLIERS, STEP
-from semdec.models.layout import Layout, windows
 
 _KEYS = 1 << 16
 _SITES_PER_LAYER = 5
 
-Rings = dict[float, Tensor]
+MaskBank = dict[float, Tensor]
 """For each rate, a ring of scaled draws for each site. A mask is a window on one, so every column is fair."""
 
 
@@ -23,7 +23,7 @@ class Part(IntEnum):
     DECODER, MEMORY, Y = range(3)
 
 
-def rings_for(rates: Collection[float], layers: int, width: int, like: Tensor) -> Rings:
+def make_mask_bank(rates: Collection[float], layers: int, width: int, like: Tensor) -> MaskBank:
     """For masks of up to this width, in up to this many layers."""
     return {
         rate: torch.from_numpy((_draws(layers, width) >= rate * _KEYS) / (1 - rate)).to(like) for rate in rates if rate
@@ -40,28 +40,28 @@ def _draws(layers: int, width: int) -> np.ndarray:
 class Dropout:
     """A micro-batch's. A token's key is a hash of the seed, the step, its sample's place and its position."""
 
-    rings: Rings
+    mask_bank: MaskBank
     seed_and_step: Tensor
     places: Tensor
     """(B,): in the global batch."""
 
     @staticmethod
-    def drawn(rings: Rings, samples: int, device: torch.device) -> "Dropout":
+    def drawn(mask_bank: MaskBank, samples: int, device: torch.device) -> "Dropout":
         """For a module outside a run: its seed comes from torch's generator."""
-        return Dropout(rings, torch.randint(2**62, (2,), device=device), torch.arange(samples, device=device))
+        return Dropout(mask_bank, torch.randint(2**62, (2,), device=device), torch.arange(samples, device=device))
 
     def masks(self, part: Part, layout: Layout, rate: float) -> "Masks | None":
         if not rate:
             return None
         samples = hashed_on_device(*self.seed_and_step.unbind(), int(part), self.places)
-        return Masks(self.rings, hashed_on_device(samples[layout.owners], layout.positions) & _KEYS - 1, rate)
+        return Masks(self.mask_bank, hashed_on_device(samples[layout.owners], layout.positions) & _KEYS - 1, rate)
 
 
 class Masks:
     """For one forward pass over some packed tokens. Each call is the next site of dropout, with masks of its own."""
 
-    def __init__(self, rings: Rings, keys: Tensor, rate: float) -> None:
-        self._rings, self._keys, self._rate, self._site = rings, keys, rate, -1
+    def __init__(self, mask_bank: MaskBank, keys: Tensor, rate: float) -> None:
+        self._mask_bank, self._keys, self._rate, self._site = mask_bank, keys, rate, -1
 
     def __call__(self, x: Tensor) -> Tensor:
         """Drop elements of (N, width), or whole heads of (N, heads, D)."""
@@ -74,7 +74,7 @@ class Masks:
 
     def _next(self, rate: float, width: int) -> Tensor:
         self._site += 1
-        return windows(self._rings[rate][self._site], self._keys, width)
+        return windows(self._mask_bank[rate][self._site], self._keys, width)
 
 
 def unmasked(x: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class Flops:
         flops = target * (head + 4 * d * table_width) + model.num_decoder_layers * (layer + attention)
         if model.copies:
             flops += 6 * d * (d * (target + memory) + target * memory)
-        return flops + reading + memory * 4 * d * table_width * model.has_marks + self.of_alignment(entries)
+        return flops + reading + memory * 4 * d * table_width * model.has_match_features + self.of_alignment(entries)
 
     def of_alignment(self, entries: np.ndarray) -> np.ndarray:
         """The predictor's and the Y-Encoder's part of `of_samples`."""

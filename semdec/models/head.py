@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from semdec.device.kernels import product, rounded_up
+from semdec.device.kernels import matmul, rounded_up
 
 CHUNK_LOGITS = 1 << 28  # held at once on a GPU: 2,048 tokens at 131,072 rows
 TILE = 2048, 1024  # tokens and rows of the table at once on a CPU, so that the logits stay in its cache
@@ -93,24 +93,40 @@ class Head:
 
     def __init__(
         self,
-        table: Tensor,
+        embedding_matrix: Tensor,
         weight: Tensor,
         gain: float | None,
         tokens: int,
         prior: TokenPrior | None = None,
         candidates: Candidates | None = None,
     ) -> None:
-        self.table, self._weight, self._gain, self._prior, self._candidates = table, weight, gain, prior, candidates
-        self._ids = candidates.ids if candidates else torch.arange(len(table), device=table.device)
-        rows = weight.detach() if gain is None else table.index_select(0, self._ids) if candidates else table
+        self.embedding_matrix, self._weight, self._gain, self._prior, self._candidates = (
+            embedding_matrix,
+            weight,
+            gain,
+            prior,
+            candidates,
+        )
+        self._ids = (
+            candidates.ids if candidates else torch.arange(len(embedding_matrix), device=embedding_matrix.device)
+        )
+        rows = (
+            weight.detach()
+            if gain is None
+            else embedding_matrix.index_select(0, self._ids)
+            if candidates
+            else embedding_matrix
+        )
         biases = [candidates.log_weights] if candidates else []
         biases += [prior.bias(self._ids)] if prior else []
-        self._rows, self.bias = _in_whole_tiles(rows, torch.stack(biases).sum(0).to(table.dtype) if biases else None)
+        self._rows, self.bias = _in_whole_tiles(
+            rows, torch.stack(biases).sum(0).to(embedding_matrix.dtype) if biases else None
+        )
 
         self._only_projects = gain is not None and not prior
         self._is_folded = not self._only_projects or folding_pays(tokens, *weight.shape)
         with torch.no_grad():
-            keys = product(self._rows, gain * weight.T) if gain and self._is_folded else self._rows
+            keys = matmul(self._rows, gain * weight.T) if gain and self._is_folded else self._rows
             if prior:
                 keys[: len(rows)] += prior.corrections(self._ids)
         trains = not self._only_projects and weight.requires_grad and torch.is_grad_enabled()
@@ -119,14 +135,14 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         """(N, V), for generation."""
         queries = hidden if self._is_folded else self._projected(hidden)
-        return product(queries, self.keys, self.bias)[:, : len(self.table)]
+        return matmul(queries, self.keys, self.bias)[:, : len(self.embedding_matrix)]
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Cross-entropy (N,) of hidden (N, d_model), in fp32, never holding more than a chunk of the logits."""
         columns = (self._candidates.columns(labels) if self._candidates else labels)[:, None]
         if self._only_projects:
             return F.softplus(self._projected_margins(hidden, labels, columns))
-        own_keys = F.embedding(labels, self._weight if self._gain is None else self.table)
+        own_keys = F.embedding(labels, self._weight if self._gain is None else self.embedding_matrix)
         own_bias = self._prior.bias(labels) if self._prior else 0
         if self._prior and self._gain:
             own_keys = F.linear(own_keys, self._gain * self._weight.T) + self._prior.corrections(labels)
@@ -141,7 +157,7 @@ class Head:
         correction, slots = self._prior.correction.weight, self._prior.slots[self._ids]
         of_correction = torch.zeros_like(correction, dtype=of_keys.dtype).index_add_(0, slots, of_keys)
         of_correction[0].zero_()
-        of_weight = product(self._rows[: len(slots)].T, of_keys.to(self._rows.dtype).T)
+        of_weight = matmul(self._rows[: len(slots)].T, of_keys.to(self._rows.dtype).T)
         return {self._weight: self._gain * of_weight, correction: _CORRECTION_GAIN * of_correction}
 
     def _others(self, hidden: Tensor, columns: Tensor) -> Tensor:
@@ -164,7 +180,7 @@ class Head:
         queries = (hidden if self._is_folded else projected).detach()
         for rows in _slices(len(labels), _chunk_tokens(self.keys, in_tiles=True)):
             others, mean = self._attended(queries[rows], columns[rows], with_mean=projected.requires_grad)
-            own, own_rows = projected[rows].detach(), F.embedding(labels[rows], self.table).float()
+            own, own_rows = projected[rows].detach(), F.embedding(labels[rows], self.embedding_matrix).float()
             margin = others - (own * own_rows).sum(1)
             margins.append(margin if mean is None else margin + ((projected[rows] - own) * (mean - own_rows)).sum(1))
         return torch.cat(margins)
@@ -180,7 +196,7 @@ class Head:
             before, of_tile = total, top + mass.log()
             total = of_tile if before is None else torch.logaddexp(before, of_tile)
             if with_mean:
-                part = product(weights, self._rows[tile].T).float().mul_((top - total).exp())
+                part = matmul(weights, self._rows[tile].T).float().mul_((top - total).exp())
                 mean = part if mean is None or before is None else part.addcmul_(mean, (before - total).exp())
         assert total is not None
         return total[:count, 0], None if mean is None else mean[:count]
@@ -204,8 +220,8 @@ class _LogSumExp(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, weights, mass = ctx.saved_tensors
         scale = rounded_up(grad[:, None]) / mass
-        of_queries = (product(weights, keys.T) * scale).to(queries.dtype)[: len(grad)]
-        return of_queries, product(weights.T, (queries * scale).to(queries.dtype).T), None, None
+        of_queries = (matmul(weights, keys.T) * scale).to(queries.dtype)[: len(grad)]
+        return of_queries, matmul(weights.T, (queries * scale).to(queries.dtype).T), None, None
 
 
 def _softmax(queries: Tensor, keys: Tensor, bias: Tensor | None, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -213,7 +229,7 @@ def _softmax(queries: Tensor, keys: Tensor, bias: Tensor | None, columns: Tensor
 
     Only the compiler takes bf16 logits to fp32, because it needs no copy for that.
     """
-    logits = product(queries, keys, bias)
+    logits = matmul(queries, keys, bias)
     if torch.compiler.is_compiling():
         logits = logits.float().masked_fill(columns == torch.arange(len(keys), device=keys.device), _MASKED)
     else:
@@ -232,9 +248,9 @@ def _in_whole_tiles(rows: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor |
     return F.pad(rows, (0, 0, 0, missing)), F.pad(bias, (0, missing), value=_MASKED)
 
 
-def _needs_whole_tiles(table: Tensor) -> bool:
+def _needs_whole_tiles(embedding_matrix: Tensor) -> bool:
     """A GPU's fast bf16 products take sizes in multiples of 8, which 30,522 and 50,257 rows are not."""
-    return not table.is_cpu and table.dtype == torch.bfloat16
+    return not embedding_matrix.is_cpu and embedding_matrix.dtype == torch.bfloat16
 
 
 def _takes_tiles(keys: Tensor) -> bool:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from semdec.device.layout import Layout
 from semdec.models.aligner import Aligner
 from semdec.models.buckets import Bins
-from semdec.models.copying import Spelling
+from semdec.models.copying import RetokenizedSource
 from semdec.models.decoder import Context, Decoder
-from semdec.models.dropout import Dropout, Rings, rings_for
-from semdec.models.gains import NO_GAINS, Gains
+from semdec.models.dropout import Dropout, MaskBank, make_mask_bank
 from semdec.models.head import Head
-from semdec.models.layout import Layout
+from semdec.models.scaling import NO_SCALING, ScaleFactors
 from semdec.settings.run import ModelConfig, YEncoderConfig
 from semdec.shards.manifest import EncoderShape
 
@@ -27,7 +27,7 @@ class MicroBatch:
     source: Tensor
     a: Tensor | None
     b: Tensor | None
-    spelling: Spelling | None
+    retokenized: RetokenizedSource | None
     targets: Layout
     inputs: Tensor
     """The targets without their EOS,"""
@@ -64,36 +64,40 @@ class JointModel(nn.Module):
         y: YEncoderConfig | None,
         shape: EncoderShape,
         max_target_tokens: int,
-        gains: Gains = NO_GAINS,
+        scale_factors: ScaleFactors = NO_SCALING,
     ) -> None:
         super().__init__()
-        self.decoder, self._b_width = Decoder(model, shape, max_target_tokens, gains), shape.b.width
+        self.decoder, self._b_width = Decoder(model, shape, max_target_tokens, scale_factors), shape.b.width
         self.aligner = Aligner(model, y) if y else None
 
-    def rings(self, like: Tensor) -> Rings:
+    def mask_bank(self, like: Tensor) -> MaskBank:
         """For all of its dropout."""
         model, rate = self.decoder.config, self.decoder.dropout_rate
         rates, layers = {rate, rate / 2 * model.is_modern}, model.num_decoder_layers
         width = max(model.d_model, model.dim_feedforward, self._b_width)
         if y := self.aligner and self.aligner.config:
             rates, layers, width = rates | {y.dropout}, max(layers, y.num_blocks), max(width, y.hidden_dim)
-        return rings_for(rates, layers, width, like)
+        return make_mask_bank(rates, layers, width, like)
 
     def forward(self, micro: MicroBatch, head: Head) -> Outputs:
         context = self._projected(micro)
-        token_losses = {"ce": self._nll(micro, self.decoder.with_tokens(context, micro.spelling, head.table), head)}
+        token_losses = {
+            "ce": self._nll(micro, self.decoder.with_tokens(context, micro.retokenized, head.embedding_matrix), head)
+        }
         return Outputs(token_losses, self._pairs(micro, context) if self.aligner else None)
 
     def nll(self, micro: MicroBatch, head: Head) -> Tensor:
         """Only the cross-entropy (N,)."""
-        return self._nll(micro, self.context(micro, head.table), head)
+        return self._nll(micro, self.context(micro, head.embedding_matrix), head)
 
     def embeddings(self, micro: MicroBatch) -> Tensor:
         """Only the pairs."""
         return self._pairs(micro, self._projected(micro))
 
     def _nll(self, micro: MicroBatch, context: Context, head: Head) -> Tensor:
-        states = self.decoder.states(micro.inputs, micro.targets, context, head.table, micro.dropout, micro.bins)
+        states = self.decoder.states(
+            micro.inputs, micro.targets, context, head.embedding_matrix, micro.dropout, micro.bins
+        )
         return self.decoder.nll(states, micro.labels, micro.targets, context, head)
 
     def _pairs(self, micro: MicroBatch, context: Context) -> Tensor:
@@ -103,9 +107,9 @@ class JointModel(nn.Module):
         actual = self.aligner.y_encoder.embed_packed(micro.y, micro.ys, micro.dropout)
         return torch.stack([self.aligner.predict(context), actual], 1)
 
-    def context(self, micro: MicroBatch, table: Tensor) -> Context:
+    def context(self, micro: MicroBatch, embedding_matrix: Tensor) -> Context:
         """What the decoder writes from."""
-        return self.decoder.with_tokens(self._projected(micro), micro.spelling, table)
+        return self.decoder.with_tokens(self._projected(micro), micro.retokenized, embedding_matrix)
 
     def _projected(self, micro: MicroBatch) -> Context:
         return self.decoder.context(micro.a, micro.b, micro.sources, micro.source, micro.dropout)

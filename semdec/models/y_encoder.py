@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.device.kernels import without_cudnn_attention
+from semdec.device.layout import Layout, unpadded
 from semdec.models.attention import Attend, Attention, attend_within
-from semdec.models.dropout import Dropout, Masks, Part, rings_for, unmasked
-from semdec.models.layout import Layout, unpadded
+from semdec.models.dropout import Dropout, Masks, Part, make_mask_bank, unmasked
 from semdec.settings.run import Y_MAX_TOKENS, Y_VOCAB_SIZE, YEncoderConfig
 
 
@@ -49,8 +49,8 @@ class YEncoder(nn.Module):
 
     def forward(self, token_ids: Tensor, padding_mask: Tensor | None = None) -> Tensor:
         """Unit vectors (B, embed_dim) for ids (B, L). `padding_mask` is true at the real tokens."""
-        rings = rings_for([self._rate * self.training], len(self.blocks), self.hidden_dim, self.pos_embed)
-        dropout = Dropout.drawn(rings, len(token_ids), token_ids.device) if rings else None
+        mask_bank = make_mask_bank([self._rate * self.training], len(self.blocks), self.hidden_dim, self.pos_embed)
+        dropout = Dropout.drawn(mask_bank, len(token_ids), token_ids.device) if mask_bank else None
         with without_cudnn_attention():
             return self.embed_packed(*unpadded(token_ids, padding_mask), dropout).to(self.pos_embed.dtype)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from semdec.batches.auto_settings import fitted
+from semdec.batches.auto_settings import resolve_config
 from semdec.batches.mixture import Mixture
 from semdec.cluster.stopping import StopRequest
 from semdec.errors import SemdecError
@@ -67,7 +67,7 @@ def is_finished(config: Config) -> bool:
     data, run = Mixture(config.data, config.mix, config.aligns), Path(config.out)
     if not (info := info_if_whole(run / LATEST)):
         return False
-    if info.step == fitted(config, data).train.total_steps(data.epoch):
+    if info.step == resolve_config(config, data).train.total_steps(data.epoch):
         return True
     header = newest_whole(run)[0] if config.train.patience else None
     return header is not None and header.progress.has_stalled(config.train) and bool(info.best)

@@ -15,13 +15,13 @@ import numpy as np
 from semdec.cluster.world import World, connected, find_world
 from semdec.errors import SemdecError
 from semdec.files import check_output, write_atomically
-from semdec.reports.arms import SHOWN_PROBLEMS, Arm, Comparison
 from semdec.reports.evaluation import Evaluation
-from semdec.reports.page import SIGNATURE, page
+from semdec.reports.html_report import SIGNATURE, page
+from semdec.reports.variants import SHOWN_PROBLEMS, Comparison, Variant
 from semdec.saved.model_folder import BEST, LATEST, ModelInfo
+from semdec.settings.commands import CompareConfig
 from semdec.settings.run import TrainConfig
 from semdec.settings.schema import defining_settings
-from semdec.settings.using import CompareConfig
 from semdec.shards.manifest import EncoderInfo
 from semdec.shards.samples import text_hash
 from semdec.training.optimizer import learning_rate, warmup_steps
@@ -59,7 +59,7 @@ def _compare(runs: list[Path], options: CompareConfig, trust_remote_code: bool, 
     texts = [replace(sample.text, problem=sample.shown_problem) for sample in shown]
     solutions = len(np.unique(waiting[0].entries["solution"]))
 
-    arms, seen = dict[str, Arm](), Counter[tuple[str, int]]()
+    variants, seen = dict[str, Variant](), Counter[tuple[str, int]]()
     while waiting:
         evaluation = waiting.popleft()  # so that one model is in memory at a time
         run, info = evaluation.run, evaluation.info
@@ -76,13 +76,13 @@ def _compare(runs: list[Path], options: CompareConfig, trust_remote_code: bool, 
         seen[json.dumps(settings), seed] += 1
         settings["repeat"] = seen[json.dumps(settings), seed]
         folders = "+".join([info.config.data if data else evaluation.data, *(info.config.mix or ())])
-        arm = arms.setdefault(json.dumps(settings), Arm(settings, folders))
-        arm.runs[run] = metrics
+        variant = variants.setdefault(json.dumps(settings), Variant(settings, folders))
+        variant.runs[run] = metrics
         log.info(f"Scoring {run}.")
-        arm.add(evaluation, decoding, options.batch_size)
+        variant.add(evaluation, decoding, options.batch_size)
 
-    _name(list(arms.values()))
-    return Comparison(list(arms.values()), sizes, texts, solutions, cut)
+    _name(list(variants.values()))
+    return Comparison(list(variants.values()), sizes, texts, solutions, cut)
 
 
 def _check_one_source(evaluations: Sequence[Evaluation]) -> None:
@@ -159,28 +159,32 @@ def _source_settings(encoder: EncoderInfo) -> dict[str, Any]:
     }
 
 
-def _name(arms: list[Arm]) -> None:
+def _name(variants: list[Variant]) -> None:
     """By the settings that differ. The shard set is named only where no setting of its build tells it from another."""
 
     def kinds(*flags: str) -> int:
-        return len({tuple(arm.settings.get(flag) for flag in flags) for arm in arms})
+        return len({tuple(variant.settings.get(flag) for flag in flags) for variant in variants})
 
     source = "encoder", "layer", "pooling", "prefix", "vocabulary", "padded_to"
     causes = {"data": source, "model.ordered": ("encoder", "model.conditioning"), "model.spans": ("model.head",)}
     follows = {flag: kinds(*others, flag) == kinds(*others) for flag, others in causes.items()}
-    follows["vocabulary"] = all(arm.settings["vocabulary"] == arm.settings["encoder"] for arm in arms)
+    follows["vocabulary"] = all(variant.settings["vocabulary"] == variant.settings["encoder"] for variant in variants)
     varied = [
         flag
-        for flag in dict.fromkeys(chain(*(arm.settings for arm in arms)))
+        for flag in dict.fromkeys(chain(*(variant.settings for variant in variants)))
         if kinds(flag) > 1 and not follows.get(flag)
     ]
-    was_rebuilt = len({(arm.data, arm.settings["data"]) for arm in arms}) > len({arm.data for arm in arms})
-    for arm in arms:
-        shown = arm.settings | {"data": f"{arm.data}@{arm.settings['data'][:8]}" if was_rebuilt else arm.data}
+    was_rebuilt = len({(variant.data, variant.settings["data"]) for variant in variants}) > len(
+        {variant.data for variant in variants}
+    )
+    for variant in variants:
+        shown = variant.settings | {
+            "data": f"{variant.data}@{variant.settings['data'][:8]}" if was_rebuilt else variant.data
+        }
         for flag in ("encoder", "vocabulary"):
-            if len({Path(other.settings[flag]).name for other in arms}) == kinds(flag):
+            if len({Path(other.settings[flag]).name for other in variants}) == kinds(flag):
                 shown[flag] = Path(shown[flag]).name
-        arm.name = " ".join(f"{flag}={shown.get(flag)}" for flag in varied) or "all runs"
+        variant.name = " ".join(f"{flag}={shown.get(flag)}" for flag in varied) or "all runs"
 
 
 def _run_folder(path: Path) -> Path:

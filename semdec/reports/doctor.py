@@ -12,24 +12,24 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from semdec.batches.feeder import Feeder
-from semdec.batches.reader import Reader
+from semdec.batches.prefetcher import Prefetcher
+from semdec.batches.reader import BatchReader
 from semdec.cluster.world import World, unusable_gpu
 from semdec.device.kernels import has_bf16
 from semdec.models.joint import JointModel
 from semdec.settings.run import ModelConfig, TrainConfig, YEncoderConfig
-from semdec.shards.manifest import EncoderInfo, EncoderShape, Manifest, Signal, TextFormat
+from semdec.shards.manifest import EncoderInfo, EncoderShape, FeatureSpec, Manifest, TextFormat
 from semdec.shards.samples import FEATURE, ID, Sample, Text, writing_shard
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
 from semdec.training.ds_config import read_ds_config, with_precision
 from semdec.training.engine import Engine
-from semdec.training.flat import Flat
-from semdec.training.route import EAGER, Route, keep_compiled_code
-from semdec.training.route_check import proven
+from semdec.training.execution_mode import EAGER, ExecutionMode, keep_compiled_code
+from semdec.training.flat_parameters import FlatParameters
+from semdec.training.parity_check import verified_mode
 from semdec.training.step import Objective
 
-_SHAPE = EncoderShape(Signal(32, 1), Signal(96, 1), Signal(96, 1), table_rows=4096)
+_SHAPE = EncoderShape(FeatureSpec(32, 1), FeatureSpec(96, 1), FeatureSpec(96, 1), table_rows=4096)
 _POSITIONS, _SAMPLES_PER_RANK = 160, 2  # torch has other attention kernels past 128 tokens
 _COLLECTIVE_BYTES = 1 << 25
 _TRIAL_BYTES = 1 << 24
@@ -62,7 +62,7 @@ def _ranks(world: World) -> Iterator[Finding]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities().get("cpu_name")
     facts = [socket.gethostname(), f"{device} ({name})", f"{torch.get_num_threads()} CPU thread(s)"]
     facts += ["has bf16" if has_bf16(device) else "no bf16", f"torch {torch.__version__}"]
-    for rank, (line, trouble) in enumerate(world.collect([", ".join(facts), unusable_gpu() or ""])):
+    for rank, (line, trouble) in enumerate(world.all_gather_object([", ".join(facts), unusable_gpu() or ""])):
         cause, _, remedy = trouble.partition("\n")
         yield Finding(f"rank {rank}", f"{line}. {cause}" if cause else line, remedy)
 
@@ -84,7 +84,7 @@ def _folder(world: World, out: Path) -> Finding:
         deadline = time.monotonic() + _FOLDER_SECONDS
         while not Path(mark).exists() and time.monotonic() < deadline:
             time.sleep(0.2)
-        blind = [str(rank) for rank, sees in enumerate(world.collect(Path(mark).exists())) if not sees]
+        blind = [str(rank) for rank, sees in enumerate(world.all_gather_object(Path(mark).exists())) if not sees]
     if failure or blind:
         failure = failure or f"what rank 0 writes to {out} is not seen by rank {', '.join(blind)}"
         return Finding(
@@ -98,14 +98,14 @@ def _collective(world: World) -> Finding:
     times, right = [], True
     for _ in range(4):
         values = torch.full((_COLLECTIVE_BYTES // 4,), world.rank % 7 + 1.0, device=world.device)
-        world.max(0)  # all start together
+        world.all_reduce_max(0)  # all start together
         started = time.perf_counter()
-        last = float(world.sum(values)[-1])
+        last = float(world.all_reduce_sum(values)[-1])
         times.append(time.perf_counter() - started)
         right &= last == sum(rank % 7 + 1 for rank in range(world.size))
     gbits = 8 * 2 * _COLLECTIVE_BYTES * (world.size - 1) / world.size / min(times) / 1e9
     result = f"{_COLLECTIVE_BYTES >> 20} MiB in {1000 * min(times):.1f} ms, {gbits:.1f} Gbit/s per rank"
-    if world.max(not right):
+    if world.all_reduce_max(not right):
         return Finding(
             "all-reduce", "its sum is wrong", "Have the nodes' interconnect checked, or ask for other nodes."
         )
@@ -119,27 +119,36 @@ def _step(world: World, timeout: float, split: Split) -> Iterator[Finding]:
     torch.manual_seed(0)
     plain, model = (JointModel(*sizes, _SHAPE, _POSITIONS) for _ in range(2))
     model.load_state_dict(plain.state_dict())
-    table, entries = 0.1 * torch.randn(_SHAPE.table_rows, _SHAPE.table.width), split.entries(np.arange(len(split)))
+    embedding_matrix, entries = (
+        0.1 * torch.randn(_SHAPE.table_rows, _SHAPE.table.width),
+        split.entries(np.arange(len(split))),
+    )
 
     settings = with_precision(read_ds_config(None, train, world), train, world)
     with closing(Engine(model.parameter_groups(train.optimizer), train, settings, world)) as engine:
-        here, reader, route = table.to(world.device, engine.dtype), Reader(split, *sizes, train, world), EAGER
-        objective = Objective(model.to(world.device), engine.flat, here, {}, Feeder(world.device, None), train, world)
-        if (asked := Route.asked(train, world.device)) is not EAGER:
+        here, reader, mode = (
+            embedding_matrix.to(world.device, engine.dtype),
+            BatchReader(split, *sizes, train, world),
+            EAGER,
+        )
+        objective = Objective(
+            model.to(world.device), engine.flat, here, {}, Prefetcher(world.device, None), train, world
+        )
+        if (asked := ExecutionMode.asked(train, world.device)) is not EAGER:
             keep_compiled_code()
-            reader = reader.with_capacity(split.spaced)
-            route = proven(asked, objective, engine, reader.read(entries))
+            reader = reader.with_static_shapes(split.spaced)
+            mode = verified_mode(asked, objective, engine, reader.read(entries))
             remedy = "A job would run all the same, and slower. The warning above has the cause."
-            yield Finding("fast path", f"a step runs {route}", "" if route is asked else remedy)
-        gradient, losses = objective.gradient(reader.read(entries), route)
-        engine.update(gradient, 0, found := losses["loss"], route)
+            yield Finding("fast path", f"a step runs {mode}", "" if mode is asked else remedy)
+        gradient, losses = objective.gradient(reader.read(entries), mode)
+        engine.update(gradient, 0, found := losses["loss"], mode)
         means = engine.state().moments  # after one step, Adam's mean is a tenth of the gradient
 
     def error() -> float:
-        one, flat = World(0, 1, torch.device("cpu")), Flat(plain.parameter_groups(train.optimizer), 1)
-        objective = Objective(plain, flat, table, {}, Feeder(one.device, None), train, one)
-        theirs, expected = objective.gradient(Reader(split, *sizes, train, one).read(entries))
-        ours = flat.join(10 * means[f"exp_avg/{name}"] for name in flat.places)
+        one, flat = World(0, 1, torch.device("cpu")), FlatParameters(plain.parameter_groups(train.optimizer), 1)
+        objective = Objective(plain, flat, embedding_matrix, {}, Prefetcher(one.device, None), train, one)
+        theirs, expected = objective.gradient(BatchReader(split, *sizes, train, one).read(entries))
+        ours = flat.join(10 * means[f"exp_avg/{name}"] for name in flat.offsets)
         return float(np.max([abs(float(found) / float(expected["loss"]) - 1), (ours - theirs).norm() / theirs.norm()]))
 
     off, bf16 = world.on_main(error), engine.dtype == torch.bfloat16

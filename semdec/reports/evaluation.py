@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.batches.feeder import Feeder
-from semdec.batches.reader import Reader
+from semdec.batches.prefetcher import Prefetcher
+from semdec.batches.reader import BatchReader
 from semdec.cluster.world import World
 from semdec.errors import DIVERGED, SemdecError, quoted
-from semdec.frozen.vocabulary import Vocabulary, read_table
+from semdec.frozen.vocabulary import Vocabulary, read_embedding_matrix
 from semdec.inference.answers import Answer, AnswerReader, answer_seeds
-from semdec.inference.choosing import likeliest
-from semdec.inference.writer import Request, Writer
+from semdec.inference.generator import Request, SequenceGenerator
+from semdec.inference.next_token import likeliest
 from semdec.models.head import Head
 from semdec.models.joint import JointModel, MicroBatch
-from semdec.reports.overlaps import in_order_for
-from semdec.reports.repeats import seen_in
+from semdec.reports.contamination import seen_in
+from semdec.reports.text_metrics import in_order_for
 from semdec.saved.model_folder import ModelFolder
-from semdec.settings.using import Decoding
+from semdec.settings.commands import Decoding
 from semdec.shards.manifest import Manifest
 from semdec.shards.samples import Sample, Text
 from semdec.shards.split import Split
@@ -50,7 +50,7 @@ class Evaluation:
                 f"{data} has no validation rows.", "Build it with --val SOURCE or a larger --val_fraction."
             )
         self.arrange(np.arange(len(self.split)))
-        self._reader = Reader(self.split, config.model, config.aligner, config.train, world)
+        self._reader = BatchReader(self.split, config.model, config.aligner, config.train, world)
         self.data, self._trust_remote_code, self._world = data, trust_remote_code, world
 
     def arrange(self, numbers: np.ndarray, grouped: bool = True) -> None:
@@ -67,14 +67,14 @@ class Evaluation:
         return self._folder.load(self._world.device)
 
     @cached_property
-    def _feeder(self) -> Feeder:
+    def _feeder(self) -> Prefetcher:
         model, device = self.info.config.model, self._world.device
-        return Feeder.of(self.data, self.split.manifest, model, self._trust_remote_code, device)
+        return Prefetcher.of(self.data, self.split.manifest, model, self._trust_remote_code, device)
 
     @cached_property
     def _head(self) -> Head:
-        table = read_table(self.data, self.split.manifest).to(self._world.device, torch.float32)
-        return self.model.decoder.head(table, 3 * int(self.tokens.sum()) // self._world.size)
+        embedding_matrix = read_embedding_matrix(self.data, self.split.manifest).to(self._world.device, torch.float32)
+        return self.model.decoder.head(embedding_matrix, 3 * int(self.tokens.sum()) // self._world.size)
 
     def losses(self) -> tuple[np.ndarray, np.ndarray | None]:
         own, other = losses(partial(self.model.nll, head=self._head), self._reader, self._feeder, self.entries)
@@ -84,8 +84,8 @@ class Evaluation:
         """How often the likeliest next token is the right one."""
 
         def measure(micro: MicroBatch) -> Tensor:
-            decoder, context = self.model.decoder, self.model.context(micro, self._head.table)
-            states = decoder.states(micro.inputs, micro.targets, context, self._head.table)
+            decoder, context = self.model.decoder, self.model.context(micro, self._head.embedding_matrix)
+            states = decoder.states(micro.inputs, micro.targets, context, self._head.embedding_matrix)
             found = likeliest(decoder, context, self._head, states)
             return micro.targets.sums(found == micro.labels)
 
@@ -105,16 +105,16 @@ class Evaluation:
             answer_seeds(entries["problem"].tolist(), decoding),
             np.argsort(-entries["source"], kind="stable"),
         )
-        writer = Writer(self.model.decoder, self._head, self._vocabulary.ids, many=True)
+        generator = SequenceGenerator(self.model.decoder, self._head, self._vocabulary.ids, many=True)
         mine = list[tuple[int, list[tuple]]]()
 
         def write(micro: MicroBatch, places: np.ndarray) -> None:
-            context = self.model.context(micro, self._head.table)
-            found = writer.write(Request(context, decoding, seeds[order[places]]))
+            context = self.model.context(micro, self._head.embedding_matrix)
+            found = generator.write(Request(context, decoding, seeds[order[places]]))
             mine.extend(zip(order[places].tolist(), ([astuple(read(a)) for a in some] for some in found), strict=True))
 
         visit_share(self._reader, self._feeder, entries[order], write, "Answers", rows=batch_size)
-        answers = dict(pair for own in world.collect(mine) for pair in own)
+        answers = dict(pair for own in world.all_gather_object(mine) for pair in own)
         return [[Answer(*one) for one in answers[at]] for at in range(len(entries))]
 
     def references(self) -> list[list[str]]:

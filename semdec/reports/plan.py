@@ -8,18 +8,18 @@ import numpy as np
 import torch
 
 from semdec.batches.assignment import assign_batch, micro_batches
-from semdec.batches.auto_settings import fitted
+from semdec.batches.auto_settings import resolve_config
 from semdec.batches.mixture import Mixture
-from semdec.batches.reader import Reader
+from semdec.batches.reader import BatchReader
 from semdec.cluster.world import World
 from semdec.errors import counted
 from semdec.models.flops import Flops
 from semdec.models.joint import JointModel
 from semdec.reports.memory import micro_batch_bytes, weights_bytes
+from semdec.settings.commands import ClusterConfig
 from semdec.settings.run import Config
-from semdec.settings.using import ClusterConfig
 from semdec.shards.storage import Location
-from semdec.training.flat import Flat
+from semdec.training.flat_parameters import FlatParameters
 from semdec.training.infonce import infonce_bytes, infonce_flops
 from semdec.training.muon import muon_flops, reach_of
 
@@ -58,13 +58,16 @@ class Estimate:
 
 def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     data, ranks = Mixture(config.data, config.mix, config.aligns), cluster.ranks
-    manifest, shape, config = data.manifest, data.manifest.encoder.shape, fitted(config, data)
+    manifest, shape, config = data.manifest, data.manifest.encoder.shape, resolve_config(config, data)
     train, flops = config.train, Flops(config.model, config.aligner, config.train, shape)
     train.check_ranks(ranks)
     steps = train.total_steps(data.epoch)
     with torch.device("meta"):
         model = JointModel(config.model, config.aligner, shape, manifest.text.max_target_tokens)
-    flat, precision = Flat(model.parameter_groups(train.optimizer), ranks), train.fixed_precision or cluster.precision
+    flat, precision = (
+        FlatParameters(model.parameter_groups(train.optimizer), ranks),
+        train.fixed_precision or cluster.precision,
+    )
     size, item = sum(p.numel() for p in model.parameters()), 2 if precision == "bf16" else 4
 
     first_steps = min(steps, _MOST_STEPS, math.ceil(_MOST_SAMPLES / train.batch_size))
@@ -93,8 +96,8 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     communication = 8 * sent / (min(within, between) * 1e9 * _SHARE_OF_LINE_RATE) + latency
     seconds = compute + communication
 
-    reader = Reader(data.train, config.model, config.aligner, train, World(0, ranks, torch.device("cpu")))
-    activations = micro_batch_bytes(flops, reader.measured_capacity(data.spaced), item)
+    reader = BatchReader(data.train, config.model, config.aligner, train, World(0, ranks, torch.device("cpu")))
+    activations = micro_batch_bytes(flops, reader.measure_static_shapes(data.spaced), item)
     if train.graphs is not False:  # graphs keep their memory, and an eager step needs as much beside it
         activations *= 2
 

@@ -17,10 +17,10 @@ from semdec.files import check_output, write_atomically
 from semdec.inference.answers import Answer
 from semdec.inputs.columns import plain
 from semdec.reports.evaluation import Evaluation
-from semdec.reports.formulas import Interval, effective_rank, final_answer, hit_rate, ratio, retrieval_ranks
-from semdec.reports.overlaps import OVERLAPS, Overlap
+from semdec.reports.statistics import Interval, effective_rank, final_answer, hit_rate, ratio, retrieval_ranks
+from semdec.reports.text_metrics import OVERLAPS, Overlap
+from semdec.settings.commands import EvalConfig
 from semdec.settings.run import TrainConfig
-from semdec.settings.using import EvalConfig
 from semdec.terminal import aligned, progress_bar
 
 Measure = Callable[[np.ndarray], Interval]

@@ -16,7 +16,7 @@ from torch import Tensor
 from semdec.batches.order import Shuffle
 from semdec.errors import SemdecError, check_format, summary
 from semdec.files import replacing
-from semdec.models.gains import Gains, with_standards
+from semdec.models.scaling import ScaleFactors, with_feature_norms
 from semdec.settings.run import Config, TrainConfig
 from semdec.settings.schema import from_dict
 from semdec.shards.manifest import EncoderShape, Manifest
@@ -104,8 +104,8 @@ class Header:
     draw: Draw = "smoothed"
 
     @property
-    def gains(self) -> Gains:
-        return Gains(self.shape.table.gain, self.head_gain)
+    def scale_factors(self) -> ScaleFactors:
+        return ScaleFactors(self.shape.table.gain, self.head_gain)
 
     @staticmethod
     def of_new_run(config: Config, manifest: Manifest) -> "Header":
@@ -144,13 +144,13 @@ def read_checkpoint(path: Path) -> tuple[Header, State]:
     weights = {name: tensor for name, tensor in tensors.items() if "/" not in name}
     moments = {name: tensor for name, tensor in tensors.items() if "/" in name}
     header = from_dict(Header, json.loads(metadata["header"]), path)
-    return header, State(with_standards(weights, header.shape.a.gain, header.shape.b.gain), moments)
+    return header, State(with_feature_norms(weights, header.shape.a.gain, header.shape.b.gain), moments)
 
 
 def read_as_model(path: Path) -> dict[str, Tensor]:
     """A checkpoint's weights as a model folder has them."""
     header, state = read_checkpoint(path)
-    return header.gains.fold(state.weights)
+    return header.scale_factors.fold(state.weights)
 
 
 def newest_whole(run: Path) -> tuple[Header | None, list[Path]]:

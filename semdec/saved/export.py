@@ -11,7 +11,7 @@ from semdec.errors import SemdecError
 from semdec.frozen.hub import Pretrained, load_encoder
 from semdec.frozen.revisions import adapter_of, mark_as_copy
 from semdec.saved.model_folder import ModelFolder
-from semdec.shards.manifest import TABLE
+from semdec.shards.manifest import EMBEDDING_FILE
 
 # No pickled weights, and none of the checkpoints and logs that may lie in the folder of a model.
 _FILES = "*.json", "*.safetensors", "*.py", "*.jinja", "*.model", "vocab*", "merges.txt", "README.md", "LICENSE*"
@@ -33,9 +33,9 @@ def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
             _copy(encoder.folder(), folder / "encoder")
             mark_as_copy(folder / "encoder", info.revision)
         if info.vocabulary:
-            table = Pretrained.recorded(info.vocabulary, model.path, trust_remote_code).table()
+            embedding_matrix = Pretrained.recorded(info.vocabulary, model.path, trust_remote_code).embedding_matrix()
             (folder / "vocabulary").mkdir()
-            (folder / "vocabulary" / TABLE).write_bytes(save({"table": table.contiguous()}))
+            (folder / "vocabulary" / EMBEDDING_FILE).write_bytes(save({"table": embedding_matrix.contiguous()}))
             mark_as_copy(folder / "vocabulary", info.vocabulary.revision)
         folder.replace(out)
     return sum(file.stat().st_size for file in out.rglob("*") if file.is_file())

@@ -22,8 +22,8 @@ from semdec.files import write_atomically
 from semdec.frozen.compatibility import differences
 from semdec.frozen.tokens import TOKENIZER_FILES, Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
-from semdec.models.gains import NO_GAINS, with_standards
 from semdec.models.joint import JointModel
+from semdec.models.scaling import NO_SCALING, with_feature_norms
 from semdec.saved.checkpoint import (
     Header,
     Validation,
@@ -35,7 +35,7 @@ from semdec.saved.checkpoint import (
     write_tensors,
 )
 from semdec.saved.model_card import model_card
-from semdec.saved.places import recall, shards_key, without_folders
+from semdec.saved.path_cache import recall, shards_key, without_folders
 from semdec.settings.run import HUB_ID, Config, WandbConfig
 from semdec.settings.schema import ADDED, defining_settings, from_dict, stored
 from semdec.shards.manifest import MANIFEST, EncoderInfo, Manifest, TextFormat
@@ -201,7 +201,7 @@ class ModelFolder:
         with _damage_explained(self.path):
             with torch.device("meta"):
                 model = JointModel(config.model, config.aligner, shape, self.info.text.max_target_tokens)
-            model.load_weights(NO_GAINS.unfold(self._weights()))
+            model.load_weights(NO_SCALING.unfold(self._weights()))
         return model.to(device).eval().requires_grad_(False)
 
     def copy_to(self, folder: Path) -> None:
@@ -226,7 +226,7 @@ class ModelFolder:
                     f"{self.path / WEIGHTS} is not the file that this model's run wrote.",
                     "Run its training command again to restore it. To use a checkpoint, name that file itself.",
                 )
-        return with_standards(load_file(self.path / WEIGHTS))
+        return with_feature_norms(load_file(self.path / WEIGHTS))
 
     def _take_best(self, is_run: bool) -> None:
         run = self.path.parent

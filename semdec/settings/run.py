@@ -114,7 +114,7 @@ class ModelConfig:
         return self.head == "copy" and self.uses_b
 
     @property
-    def has_marks(self) -> bool:
+    def has_match_features(self) -> bool:
         return self.copies and bool(self.spans)
 
     @property

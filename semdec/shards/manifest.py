@@ -12,11 +12,11 @@ from semdec.errors import SemdecError, check_format, quoted, summary
 from semdec.settings.run import Pooling
 from semdec.settings.schema import ADDED, additions, from_dict, stored
 from semdec.shards.samples import FEATURE, WIDE_FEATURE
-from semdec.shards.storage import Location, Place
+from semdec.shards.storage import Location, PathOrUrl
 
 FORMAT_VERSION = 5
-MANIFEST, TABLE = "manifest.json", "table.safetensors"
-LEDGER = ".semdec-build"
+MANIFEST, EMBEDDING_FILE = "manifest.json", "table.safetensors"
+BUILD_STATE = ".semdec-build"
 SPLITS = ("train", "val")
 
 Features = Literal["ab", "a", "none"]
@@ -27,7 +27,7 @@ NOUNS: dict[MediaKind | None, str] = {"audio": "sound", "image": "pictures", Non
 
 
 @dataclass(frozen=True)
-class Signal:
+class FeatureSpec:
     """One of the encoder's three outputs, as the decoder needs to know it."""
 
     width: int
@@ -39,20 +39,20 @@ class Signal:
         return math.sqrt(self.width) / self.gain
 
     @staticmethod
-    def of(width: int, rms: float) -> "Signal":
+    def of(width: int, rms: float) -> "FeatureSpec":
         # A power of two, so that it folds into a weight without rounding and is the same on any device.
-        return Signal(width, 2.0 ** -round(math.log2(rms)))
+        return FeatureSpec(width, 2.0 ** -round(math.log2(rms)))
 
 
 @dataclass(frozen=True)
 class EncoderShape:
-    a: Signal
-    b: Signal
+    a: FeatureSpec
+    b: FeatureSpec
     """Of width 0 where a user has brought Data A alone."""
-    table: Signal
+    table: FeatureSpec
     table_rows: int
 
-    def is_near(self, a: Signal, b: Signal) -> bool:
+    def is_near(self, a: FeatureSpec, b: FeatureSpec) -> bool:
         """Whether these have about the scale of its own Data A and Data B."""
         return all(0.5 <= ours.gain / theirs.gain <= 2 for ours, theirs in ((self.a, a), (self.b, b)))
 
@@ -184,11 +184,11 @@ class Manifest:
             return 3
         return 2 if self.features == "a" or additions(self.encoder) else 1
 
-    def write(self, folder: Place) -> None:
+    def write(self, folder: PathOrUrl) -> None:
         values = {"format_version": self.format_version, **stored(self)}
         (Location(folder) / MANIFEST).write_bytes(json.dumps(values, indent=2).encode())
 
-    def read_file(self, folder: Place, name: str) -> bytes:
+    def read_file(self, folder: PathOrUrl, name: str) -> bytes:
         """The table or a tokenizer, checked."""
         path = Location(folder) / name
         if not path.is_file():
@@ -198,7 +198,7 @@ class Manifest:
         return content
 
     @staticmethod
-    def read(folder: Place) -> "Manifest":
+    def read(folder: PathOrUrl) -> "Manifest":
         path = Location(folder) / MANIFEST
         if not path.is_file():
             raise SemdecError(
@@ -218,6 +218,6 @@ def checksum(content: bytes) -> str:
     return xxh3_64_hexdigest(content)
 
 
-def damaged(path: Place, how: str) -> SemdecError:
+def damaged(path: PathOrUrl, how: str) -> SemdecError:
     remedy = "Copy the shard set again, or rebuild it with `semdec-prep build --overwrite`."
     return SemdecError(f"{path} is damaged: {how}.", remedy)

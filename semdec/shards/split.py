@@ -16,11 +16,11 @@ from semdec.errors import summary
 from semdec.settings.schema import additions, stored
 from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damaged
 from semdec.shards.samples import ARRAYS, ID, INDEX, SHORT_INDEX, Sample, decode_sample, find_arrays, index_name, recast
-from semdec.shards.storage import Location, Place
+from semdec.shards.storage import Location, PathOrUrl
 
 ENTRY = np.dtype([*INDEX.descr, ("number", "<i8")])
 """An index record with its sample's number, which is all that it takes to read the sample."""
-ShardSet = tuple[Place, Manifest]
+ShardSet = tuple[PathOrUrl, Manifest]
 _MOST_HELD = 1 << 20  # samples in a split whose index is kept in memory, at 64 bytes each
 _FILES_AT_ONCE = 64
 _LARGEST_SAMPLE, _LARGEST_TAR = 1 << 31, 1 << 60  # bytes
@@ -32,7 +32,7 @@ class Split:
     Opening a large one reads nothing: each record of its index is read when it is needed.
     """
 
-    def __init__(self, folder: Place, manifest: Manifest, name: str, more: Sequence[ShardSet] = ()) -> None:
+    def __init__(self, folder: PathOrUrl, manifest: Manifest, name: str, more: Sequence[ShardSet] = ()) -> None:
         """The numbers count on through that split of `more` sets, which must suit the same model."""
         self.manifest, sets = manifest, [(folder, manifest), *more]
         self._folders = [(Location(place) / name, own.shards[name]) for place, own in sets]
@@ -195,7 +195,7 @@ def _is_plausible(index: np.ndarray) -> np.ndarray:
     return (in_range & (lengths >= 0) & (lengths < sizes)).all(0) & (index["target"] > 0)
 
 
-def fingerprint(folder: Place, shards: dict[str, dict[str, int]], encoder: EncoderInfo, text: TextFormat) -> str:
+def fingerprint(folder: PathOrUrl, shards: dict[str, dict[str, int]], encoder: EncoderInfo, text: TextFormat) -> str:
     """Names a set's content: texts, ids, settings and encoder revision, and not how any of it is stored."""
     sizes = [sum(shards[split].values()) for split in SPLITS]
     added = [(key, stored(encoder)[key]) for key in additions(encoder)]

@@ -31,7 +31,7 @@ _signing_failures = Counter[Any]()
 class Location:
     """A path, or a URL such as `s3://bucket/shards`."""
 
-    def __init__(self, where: "Place") -> None:
+    def __init__(self, where: "PathOrUrl") -> None:
         self.url = str(where).removeprefix("file://")
         self.local = None if "://" in self.url else Path(self.url)
 
@@ -138,7 +138,7 @@ class Location:
                 return result
 
 
-Place = str | Path | Location
+PathOrUrl = str | Path | Location
 
 
 def _read_remote_ranges(fs: Any, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:

@@ -51,7 +51,7 @@ def run_config(values: Mapping[str, Any]) -> Config:
     if not own:  # new rows may have longer texts
         del kept["model.pace"]
     if theirs.model.copies and not own:  # one from before this setting has no spans
-        kept["model.spans"] = theirs.model.has_marks
+        kept["model.spans"] = theirs.model.has_match_features
     return from_values(Config, kept | dict(values))
 
 

@@ -59,7 +59,7 @@ def read_ds_config(path: Path | None, train: TrainConfig, world: World) -> dict[
 
 def with_precision(settings: dict[str, Any], train: TrainConfig, world: World) -> dict[str, Any]:
     """Settle fp32 or bf16. All ranks call this and get one answer, whatever each one's device has."""
-    all_have, on_gpu = not world.max(not has_bf16(world.device)), world.device.type == "cuda"
+    all_have, on_gpu = not world.all_reduce_max(not has_bf16(world.device)), world.device.type == "cuda"
     if train.fixed_precision:
         bf16 = train.precision == "bf16"
     else:

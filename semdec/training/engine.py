@@ -24,9 +24,9 @@ from semdec.errors import SemdecError
 from semdec.models.joint import ParameterGroup
 from semdec.saved.checkpoint import State
 from semdec.settings.run import TrainConfig
-from semdec.training.flat import Flat
+from semdec.training.execution_mode import ExecutionMode
+from semdec.training.flat_parameters import FlatParameters
 from semdec.training.optimizer import ShardedOptimizer
-from semdec.training.route import Route
 
 
 class Engine:
@@ -34,7 +34,7 @@ class Engine:
         self, groups: Sequence[ParameterGroup], train: TrainConfig, ds_config: dict[str, Any], world: World
     ) -> None:
         """Takes over these parameters, which move to the device and into the run's precision."""
-        self.world, self.flat = world, Flat(groups, world.size)
+        self.world, self.flat = world, FlatParameters(groups, world.size)
         weights = self.flat.join(p.detach() for p in self.flat.parameters)
         self._vector = _Vector(weights.to(world.device, copy=True))
         self._optimizer = ShardedOptimizer(self._vector.weights, self.flat, train, world)
@@ -55,19 +55,19 @@ class Engine:
             parameter.data = view
         self.dtype: torch.dtype = self._vector.weights.dtype
 
-    def update(self, gradient: Tensor, lr: float, loss: Tensor, route: Route) -> Tensor:
+    def update(self, gradient: Tensor, lr: float, loss: Tensor, mode: ExecutionMode) -> Tensor:
         """Reduce, clip and update. Returns the gradient's norm. If that is not finite, all ranks skip the update.
 
         In a bf16 run, ZeRO-2 takes each rank's sum in bf16, and adds those up in fp32. `loss` is for its monitors.
         It may overwrite the `gradient`.
         """
         self._engine.backward(self._engine(loss, gradient))
-        self._optimizer.param_groups[0]["lr"], self._optimizer.route = lr, route
+        self._optimizer.param_groups[0]["lr"], self._optimizer.mode = lr, mode
         self._engine.step()
         return self._optimizer.grad_norm
 
     @contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def dry_run(self) -> Iterator[None]:
         """For a trial, after which all is as it was. Meanwhile no weight is 0, which would hide some gradients."""
         weights = self._vector.weights.data
         noise = torch.randn(len(weights), generator=torch.Generator().manual_seed(0)).mul_(0.02)
@@ -75,12 +75,12 @@ class Engine:
             weights.add_(noise.to(weights) * (weights == 0))
             yield
 
-    def trial_update(self, gradient: Tensor, route: Route) -> Tensor:
+    def trial_update(self, gradient: Tensor, mode: ExecutionMode) -> Tensor:
         """What an update with this gradient alone, at a rate of 1, would add to this rank's shard."""
         optimizer, shard = self._optimizer, self._optimizer.shard
         with _restored(shard.data, optimizer.updates, *optimizer.moments.values()) as (before, *_):
             shard.grad = gradient.chunk(self.world.size)[self.world.rank].to(shard, copy=True)
-            optimizer.param_groups[0]["lr"], optimizer.route = 1.0, route
+            optimizer.param_groups[0]["lr"], optimizer.mode = 1.0, mode
             optimizer.step()
             shard.grad = None
             return shard.data - before
@@ -98,11 +98,11 @@ class Engine:
 
     def load(self, state: State, updates: int) -> None:
         """Take this rank's shard of a state that has had this many optimizer updates."""
-        weights = self.flat.join(state.weights[name] for name in self.flat.places)
+        weights = self.flat.join(state.weights[name] for name in self.flat.offsets)
         self._vector.weights.data.copy_(weights)
         self._take_shard(self._optimizer.shard, weights)
         for key, shard in self._optimizer.moments.items():
-            self._take_shard(shard, self.flat.join(state.moments[f"{key}/{name}"] for name in self.flat.places))
+            self._take_shard(shard, self.flat.join(state.moments[f"{key}/{name}"] for name in self.flat.offsets))
         self._optimizer.updates.fill_(updates)
 
     def close(self) -> None:

@@ -14,12 +14,12 @@ import torch
 
 from semdec.batches.reader import Batch
 from semdec.cluster.stopping import StopRequest
-from semdec.device.packed import Arriving
+from semdec.device.transfer import AsyncHostCopy
 from semdec.errors import START_ANEW, SemdecError, diverged, quoted
 from semdec.saved.checkpoint import Progress
 from semdec.settings.run import Config
+from semdec.training.execution_mode import EAGER
 from semdec.training.optimizer import learning_rate
-from semdec.training.route import EAGER
 from semdec.training.start import Job, start_job
 from semdec.training.tracking import Callback
 
@@ -42,7 +42,7 @@ class Alarm:
 
 
 @dataclass(frozen=True)
-class Running:
+class StepInFlight:
     """A step that the device has been given."""
 
     batch: Batch
@@ -50,9 +50,9 @@ class Running:
     started: float
     waited: float
     names: list[str]
-    numbers: Arriving
+    numbers: AsyncHostCopy
     """The losses of these names, and then the gradient's norm."""
-    alarms: Arriving
+    alarms: AsyncHostCopy
     """Over all ranks, the highest signal, minus the fewest further steps that any is ready for, and whether any has
     a sample past its fixed sizes."""
 
@@ -85,7 +85,7 @@ def train(
 
 def take_steps(job: Job, progress: Progress, stop: StopRequest, last: int) -> tuple[Progress, Alarm]:
     """Up to step `last`, or until an alarm. On a GPU, a step's numbers are read while the next one runs."""
-    running, alarm, ready, ended = deque[Running](), Alarm(), 1, 0.0
+    running, alarm, ready, ended = deque[StepInFlight](), Alarm(), 1, 0.0
     while steps := max(len(running), min(ready, last - progress.step)):
         running.extend([launch(job, stop) for _ in range(steps - len(running))])
         step = running.popleft()
@@ -96,7 +96,7 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last: int) -> tu
         started, ended = max(step.started, ended), time.perf_counter()
         if job.tracker:
             named = dict(zip(step.names, losses, strict=True))
-            eager = None if job.route is EAGER else bool(overflowed)
+            eager = None if job.mode is EAGER else bool(overflowed)
             job.tracker.step(step.batch, named, grad_norm, step.lr, ended - started, step.waited, eager)
         progress = progress.after_step(learned=math.isfinite(grad_norm))
         if progress.skipped_in_a_row:
@@ -106,20 +106,20 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last: int) -> tu
     return progress, alarm
 
 
-def launch(job: Job, stop: StopRequest) -> Running:
+def launch(job: Job, stop: StopRequest) -> StepInFlight:
     """Give the device the next step. Nothing here waits for it."""
     started, batch = time.perf_counter(), job.stream.take()
     lr = learning_rate(batch.step, job.steps, job.warmup_steps, job.config.train)
-    gradient, losses = job.objective.gradient(batch, job.route)
-    norm = job.engine.update(gradient, lr, losses["loss"], job.route)
-    numbers = Arriving(torch.stack([*losses.values(), norm]))
+    gradient, losses = job.objective.gradient(batch, job.mode)
+    norm = job.engine.update(gradient, lr, losses["loss"], job.mode)
+    numbers = AsyncHostCopy(torch.stack([*losses.values(), norm]))
 
     # Only the rank that meets a signal or a fault knows of it until here.
     ready = job.stream.advance(wait=not stop.signal)
     signal_number = stop.signal
     unready = 0 if signal_number or job.saver.has_failed() else -ready
-    alarms = job.world.highest(signal_number, unready, not batch.capacity)
-    return Running(batch, lr, started, job.stream.waited, list(losses), numbers, alarms)
+    alarms = job.world.all_reduce_max_async(signal_number, unready, not batch.static_shapes)
+    return StepInFlight(batch, lr, started, job.stream.waited, list(losses), numbers, alarms)
 
 
 def _next_pause(job: Job, step: int) -> int:
@@ -130,14 +130,16 @@ def _next_pause(job: Job, step: int) -> int:
 
 
 def _callbacks_answer(job: Job) -> Alarm:
-    return Alarm(callback=job.calls_back and bool(job.world.max(bool(job.tracker and job.tracker.is_told_to_end))))
+    return Alarm(
+        callback=job.calls_back and bool(job.world.all_reduce_max(bool(job.tracker and job.tracker.is_told_to_end)))
+    )
 
 
 def validate(job: Job, progress: Progress, stop: StopRequest) -> tuple[Progress, Alarm]:
     """A signal cuts it short, and it is then left to the job that resumes the run."""
     report = job.validator.run(progress.step, stop)
     if not report:
-        return progress, Alarm(job.world.max(stop.signal))
+        return progress, Alarm(job.world.all_reduce_max(stop.signal))
     if job.tracker:
         job.tracker.validation(report)
     if not math.isfinite(report.whole.nll):

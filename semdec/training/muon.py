@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from semdec.training.flat import Flat
+from semdec.training.flat_parameters import FlatParameters
 
 # With the usual five steps, it takes over a fifth of a small decoder's time.
 _MOMENTUM, _NEWTON_SCHULZ, _STEPS = 0.9, (3.4445, -4.7750, 2.0315), 3
@@ -49,7 +49,7 @@ def orthogonalized(x: Tensor, rate: Tensor) -> Tensor:
     return product @ x if is_wide else x @ product.mT
 
 
-def stacks_in(flat: Flat, shard: slice) -> list[Stack]:
+def stacks_in(flat: FlatParameters, shard: slice) -> list[Stack]:
     """Those of the weights that reach into this stretch of the vector."""
     stacks = list[Stack]()
     for weight in _weights(flat):
@@ -59,13 +59,13 @@ def stacks_in(flat: Flat, shard: slice) -> list[Stack]:
     return stacks
 
 
-def reach_of(flat: Flat, ranks: int) -> int:
+def reach_of(flat: FlatParameters, ranks: int) -> int:
     """The size of the largest of Muon's weights that lies in more than one shard."""
     size = flat.size // ranks
     return max((stop - start for start, stop, _ in _weights(flat) if start // size != (stop - 1) // size), default=0)
 
 
-def muon_flops(flat: Flat, ranks: int) -> float:
+def muon_flops(flat: FlatParameters, ranks: int) -> float:
     """About what the busiest rank computes: its share of the matrices, or the largest weight."""
     each = [0.0]
     for start, stop, shape in _weights(flat):
@@ -74,8 +74,8 @@ def muon_flops(flat: Flat, ranks: int) -> float:
     return max(sum(each) / ranks, *each)
 
 
-def _weights(flat: Flat) -> Iterator[Stack]:
+def _weights(flat: FlatParameters) -> Iterator[Stack]:
     for *_, group in flat.groups:
         for name, count in group.matrices.items():
-            start, (rows, columns) = flat.places[name]
+            start, (rows, columns) = flat.offsets[name]
             yield Stack(start, start + rows * columns, (rows // count, columns))

@@ -10,9 +10,9 @@ from torch.optim.adamw import adamw
 from semdec.cluster.world import World
 from semdec.saved.checkpoint import MOMENTS
 from semdec.settings.run import TrainConfig
-from semdec.training.flat import ALIGNMENT, Flat
+from semdec.training.execution_mode import EAGER
+from semdec.training.flat_parameters import ALIGNMENT, FlatParameters
 from semdec.training.muon import nesterov, orthogonalized, reach_of, stacks_in
-from semdec.training.route import EAGER
 
 _BETAS = {"adamw": (0.9, 0.999), "muon": (0.8, 0.95)}  # AdamW's, alone and beside Muon
 _DECAYING_TENTHS = {"adamw": 2, "muon": 9}  # of a run
@@ -35,7 +35,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     ZeRO replaces the vector that it is given with this rank's fp32 shard of it.
     """
 
-    def __init__(self, vector: Tensor, flat: Flat, train: TrainConfig, world: World) -> None:
+    def __init__(self, vector: Tensor, flat: FlatParameters, train: TrainConfig, world: World) -> None:
         super().__init__([vector], {"lr": 0.0})
         self._vector, self._flat, self._train, self._world = vector, flat, train, world
         size = flat.size // world.size
@@ -43,7 +43,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self.moments = {key: torch.zeros(size, device=world.device) for key in MOMENTS}
         self.updates = torch.zeros(len(flat.groups), device=world.device)
         self.grad_norm, self._lr = torch.zeros(()), torch.zeros((), device=world.device)
-        self.route = EAGER
+        self.mode = EAGER
         self._reach, self._stacks = reach_of(flat, world.size), stacks_in(flat, self._own)
 
     @property
@@ -57,12 +57,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> Any:
         self._lr.fill_(self.param_groups[0]["lr"])
-        self.grad_norm = self.route.run(self._update, self.shard.grad)
+        self.grad_norm = self.mode.run(self._update, self.shard.grad)
 
     @torch.no_grad()
     def _update(self, grad: Tensor) -> Tensor:
-        squares = self.route.compiled(_sum_of_squares)(grad)
-        norm, clip = self._world.sum(squares).sqrt_(), self._train.max_grad_norm
+        squares = self.mode.compiled(_sum_of_squares)(grad)
+        norm, clip = self._world.all_reduce_sum(squares).sqrt_(), self._train.max_grad_norm
         excess = ((norm + 1e-6) / clip).clamp_(min=1) if clip else None
         skip = (~norm.isfinite()).float()
         for (start, end, group), updates in zip(self._flat.groups, self.updates, strict=True):
@@ -97,7 +97,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Shards cut through matrices. Each rank takes all of those that it touches, so its neighbours do too."""
         goes, own = 1 - skip, self._directions
         scale = goes if excess is None else goes / excess
-        self.route.compiled(nesterov)(own[part], grad[part], self.moments["exp_avg"][part], scale, goes)
+        self.mode.compiled(nesterov)(own[part], grad[part], self.moments["exp_avg"][part], scale, goes)
 
         directions, first = self._with_neighbours(own)
         rate, decay = goes * -lr, 1 - goes * lr * (self._train.weight_decay or 0.0)

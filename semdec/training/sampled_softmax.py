@@ -22,7 +22,7 @@ _SAMPLES_PER_READ = 64
 _UNSEEN_SHARE = 1 / 8  # of the rows, where the seen tokens could take them all
 
 
-class Proposal:
+class NegativeSampler:
     """Draws exactly `size` distinct rows, fewer than the table has. Frequent tokens are always among them."""
 
     def __init__(
@@ -75,7 +75,7 @@ def target_counts(data: Mixture, world: World, threads: int) -> np.ndarray:
     sampled = min(len(data.train), _COUNTED_SAMPLES)
     with world.together():
         tokens = int(data.train.entries(data.spaced(sampled)[world.rank :: world.size])["target"].sum())
-    share = min(1.0, _COUNTED_TOKENS / int(world.sum(torch.tensor(tokens, device=world.device))))
+    share = min(1.0, _COUNTED_TOKENS / int(world.all_reduce_sum(torch.tensor(tokens, device=world.device))))
     mine = data.spaced(max(1, round(share * sampled)))[world.rank :: world.size]
     reads = [mine[start : start + _SAMPLES_PER_READ] for start in range(0, len(mine), _SAMPLES_PER_READ)]
 
@@ -86,4 +86,4 @@ def target_counts(data: Mixture, world: World, threads: int) -> np.ndarray:
     with world.together(), ThreadPoolExecutor(threads) as pool:
         for found in progress_bar("Counting tokens", "reads", len(reads), pool.map(labels, reads)):
             np.add.at(counts, found, 1)
-    return world.sum(torch.from_numpy(counts).to(world.device)).cpu().numpy()
+    return world.all_reduce_sum(torch.from_numpy(counts).to(world.device)).cpu().numpy()

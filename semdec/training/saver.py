@@ -20,7 +20,7 @@ from semdec.saved.checkpoint import (
     write_checkpoint,
 )
 from semdec.saved.model_folder import BEST, LATEST, ModelInfo, info_if_whole, run_id, write_model
-from semdec.saved.places import remember, shards_key
+from semdec.saved.path_cache import remember, shards_key
 from semdec.shards.manifest import Manifest
 from semdec.shards.storage import Location
 from semdec.training.engine import Engine
@@ -29,7 +29,7 @@ from semdec.training.step import Objective
 log = logging.getLogger("semdec")
 
 
-def remember_places(run: Path, manifest: Manifest, folders: list[str]) -> None:
+def remember_paths(run: Path, manifest: Manifest, folders: list[str]) -> None:
     """Of the shard sets, and of the models that they have from folders."""
     places = [str(own.absolute()) if (own := Location(folder).local) else folder for folder in folders]
     remember(run, shards_key(folders[0], manifest.fingerprint), places)
@@ -125,4 +125,4 @@ class Saver:
         manifest, config = self._manifest, self.header.config
         info = ModelInfo(config, manifest.encoder, manifest.text, manifest.fingerprint, step)
         info = replace(info, run=run_id(self.header), best=is_best or None, guarded=self.header.guarded)
-        write_model(self._run / name, info, validation, self.header.gains.fold(state.weights), self._tokenizers)
+        write_model(self._run / name, info, validation, self.header.scale_factors.fold(state.weights), self._tokenizers)

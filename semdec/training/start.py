@@ -9,17 +9,17 @@ from pathlib import Path
 
 import torch
 
-from semdec.batches.auto_settings import fitted
-from semdec.batches.feeder import Feeder
+from semdec.batches.auto_settings import resolve_config
 from semdec.batches.mixture import Mixture
-from semdec.batches.reader import Reader
+from semdec.batches.prefetcher import Prefetcher
+from semdec.batches.reader import BatchReader
 from semdec.batches.stream import BatchStream
 from semdec.cluster.world import World, connected, find_world
 from semdec.errors import SemdecError, counted
 from semdec.frozen.tokens import Tokenizers
-from semdec.frozen.vocabulary import Vocabulary, read_table
-from semdec.models.gains import NO_GAINS
+from semdec.frozen.vocabulary import Vocabulary, read_embedding_matrix
 from semdec.models.joint import JointModel
+from semdec.models.scaling import NO_SCALING
 from semdec.saved.checkpoint import Header, Progress, State, begun_with, checkpoint_path, read_checkpoint, saved_steps
 from semdec.saved.model_folder import ModelFolder
 from semdec.settings.run import Config, TrainConfig
@@ -27,13 +27,13 @@ from semdec.settings.schema import defining_settings
 from semdec.shards.manifest import Manifest
 from semdec.training.ds_config import read_ds_config, with_precision
 from semdec.training.engine import Engine
+from semdec.training.execution_mode import EAGER, ExecutionMode, keep_compiled_code
+from semdec.training.normalization import fit_feature_norms
 from semdec.training.optimizer import warmup_steps
-from semdec.training.route import EAGER, Route, keep_compiled_code
-from semdec.training.route_check import proven
+from semdec.training.parity_check import verified_mode
 from semdec.training.run_folder import claim
-from semdec.training.sampled_softmax import Proposal, target_counts
-from semdec.training.saver import Saver, remember_places
-from semdec.training.standardizing import measure_standards
+from semdec.training.sampled_softmax import NegativeSampler, target_counts
+from semdec.training.saver import Saver, remember_paths
 from semdec.training.step import Objective
 from semdec.training.tracking import Callback, Tracker
 from semdec.training.validation import Validator
@@ -54,7 +54,7 @@ class Job:
     warmup_steps: int
     stream: BatchStream
     objective: Objective
-    route: Route
+    mode: ExecutionMode
     engine: Engine
     validator: Validator
     saver: Saver
@@ -70,31 +70,34 @@ def start_job(
     """The job, which lasts until `cleanup` ends, and how far its run has come."""
     # Whatever a rank can refuse by itself comes first, before it waits for the others.
     data, world = Mixture(config.data, config.mix, config.aligns), find_world()
-    asked, config = config, fitted(config, data, begun_with(Path(config.out)))
+    asked, config = config, resolve_config(config, data, begun_with(Path(config.out)))
     manifest, train = data.manifest, config.train
     train.check_ranks(world.size)
     _check_fits(config, manifest)
-    if (route := Route.asked(train, world.device)).compiles:
+    if (mode := ExecutionMode.asked(train, world.device)).compiles:
         keep_compiled_code()
     steps, ds_config = train.total_steps(data.epoch), read_ds_config(ds_path, train, world)
     if not saved_steps(Path(config.out)):
         train.check_patience(steps)
-    feeder = Feeder.of(config.data, manifest, config.model, trust_remote_code, world.device)
-    table, tokenizers = read_table(config.data, manifest), Tokenizers.of_shards(config.data, manifest)
+    prefetcher = Prefetcher.of(config.data, manifest, config.model, trust_remote_code, world.device)
+    embedding_matrix, tokenizers = (
+        read_embedding_matrix(config.data, manifest),
+        Tokenizers.of_shards(config.data, manifest),
+    )
 
     log.info("Starting DeepSpeed." if world.size == 1 else f"Waiting for {world.size} ranks, and starting DeepSpeed.")
     cleanup.enter_context(connected(world, train.timeout))
     ds_config = with_precision(ds_config, train, world)
     done = world.on_main(lambda: claim(config, manifest, steps, cleanup))
-    world.on_main(lambda: remember_places(Path(config.out), manifest, data.folders))
+    world.on_main(lambda: remember_paths(Path(config.out), manifest, data.folders))
     with world.together():
         header, model, state = _resume(config, manifest, done) if done else _begin(config, manifest)
     if header.guarded and config.mix:
         data.leave_out(world.on_main(data.held_out_elsewhere))
-    reader = Reader(data.train, config.model, config.aligner, train, world)
+    reader = BatchReader(data.train, config.model, config.aligner, train, world)
     count_targets = cache(lambda: target_counts(data, world, train.read_threads))
     if not state:
-        measure_standards(model.decoder, reader, feeder, data.spaced)
+        fit_feature_norms(model.decoder, reader, prefetcher, data.spaced)
         with world.together():
             if config.init_from:
                 _take_weights(config.init_from, model, header, manifest)
@@ -104,29 +107,42 @@ def start_job(
     if state:
         engine.load(state, updates=done - header.progress.skipped)
 
-    table, rows = table.to(world.device, engine.dtype), train.head_rows(len(table))
+    embedding_matrix, rows = embedding_matrix.to(world.device, engine.dtype), train.head_rows(len(embedding_matrix))
     model.to(world.device)
-    proposal = Proposal(count_targets(), rows, train.seed, world.device, header.draw) if rows < len(table) else None
-    objective = Objective(model, engine.flat, table, model.rings(table), feeder, train, world, proposal)
+    negative_sampler = (
+        NegativeSampler(count_targets(), rows, train.seed, world.device, header.draw)
+        if rows < len(embedding_matrix)
+        else None
+    )
+    objective = Objective(
+        model,
+        engine.flat,
+        embedding_matrix,
+        model.mask_bank(embedding_matrix),
+        prefetcher,
+        train,
+        world,
+        negative_sampler,
+    )
 
     saver = cleanup.enter_context(closing(Saver(header, manifest, tokenizers, objective, engine, steps)))
     if state:  # the last job may have died before it wrote the model folders, or the checkpoint may be an older one
         world.on_main(lambda: saver.restore_models(header, state))
     order = data.order(train.seed, train.batch_size, header.shuffle)
     validator = Validator(reader, data, objective, Vocabulary(tokenizers.main, manifest.text), header.shuffle, steps)
-    reader = reader if route is EAGER or done == steps else reader.with_capacity(data.spaced)
+    reader = reader if mode is EAGER or done == steps else reader.with_static_shapes(data.spaced)
     lead = int(world.device.type == "cuda")  # a CPU is its own host
     stream = cleanup.enter_context(closing(BatchStream(reader, order, range(done + 1, steps + 1), lead)))
     with world.together():
         first = stream.peek()
-        trial = reader.within_capacity(first) if first else None
-    route = proven(route, objective, engine, trial) if trial else EAGER
+        trial = reader.within_static_shapes(first) if first else None
+    mode = verified_mode(mode, objective, engine, trial) if trial else EAGER
     tracker = None
     if world.is_main:
         tracker = cleanup.enter_context(closing(Tracker(header, steps, world, engine.dtype, callback)))
 
-    warmup, calls_back = warmup_steps(train, steps, header.guarded), bool(world.max(callback is not None))
-    job = Job(config, world, steps, warmup, stream, objective, route, engine, validator, saver, tracker, calls_back)
+    warmup, calls_back = warmup_steps(train, steps, header.guarded), bool(world.all_reduce_max(callback is not None))
+    job = Job(config, world, steps, warmup, stream, objective, mode, engine, validator, saver, tracker, calls_back)
     _announce(job, asked, data, done)
     return job, header.progress
 
@@ -145,7 +161,7 @@ def _resume(config: Config, manifest: Manifest, step: int) -> tuple[Header, Join
 
 
 def _model(config: Config, header: Header, manifest: Manifest) -> JointModel:
-    return JointModel(config.model, config.aligner, header.shape, manifest.text.max_target_tokens, header.gains)
+    return JointModel(config.model, config.aligner, header.shape, manifest.text.max_target_tokens, header.scale_factors)
 
 
 def _take_weights(path: str, model: JointModel, header: Header, manifest: Manifest) -> None:
@@ -158,12 +174,12 @@ def _take_weights(path: str, model: JointModel, header: Header, manifest: Manife
     if changed := [f"--{flag} {then[flag]}" for flag in sizes if then[flag] != now[flag]]:
         raise SemdecError(f"--init_from {path} has other sizes.", f"Pass {' '.join(changed)}.")
     other = folder.load(torch.device("cpu"))
-    theirs = NO_GAINS.fold(other.weights() | other.constants())
+    theirs = NO_SCALING.fold(other.weights() | other.constants())
     theirs |= {name: x for name, x in wanted.items() if name.startswith("standard_")}
     weights = {name: weight.data for name, weight in theirs.items() if name in wanted}
     positions = weights["pos_embed.weight"][:limit]
     weights["pos_embed.weight"] = torch.cat([positions, wanted["pos_embed.weight"].data[len(positions) :]])
-    model.load_weights(wanted | header.gains.unfold(weights))
+    model.load_weights(wanted | header.scale_factors.unfold(weights))
     new, old = model.weights().keys(), other.weights().keys()
     changes = {"with new": new - old, "without its": old - new}
     parts = {change: sorted({name.split(".")[0] for name in names}) for change, names in changes.items() if names}
@@ -188,7 +204,7 @@ def _announce(job: Job, asked: Config, data: Mixture, done: int) -> None:
     log.info(
         f"Training {objective.model.trained_parameters():,} parameters with ZeRO-2 "
         f"on {counted(job.world.size, 'rank')} "
-        f"({job.world.device.type}, {dtype}, {'live' if objective.feeder.encoder else 'stored'} features): "
+        f"({job.world.device.type}, {dtype}, {'live' if objective.prefetcher.encoder else 'stored'} features): "
         f"{counted(job.steps, 'step')} of {train.batch_size} from {len(data.train):,} samples."
     )
     if job.config.mix:
@@ -202,9 +218,9 @@ def _announce(job: Job, asked: Config, data: Mixture, done: int) -> None:
         log.info("The targets seldom repeat their problems, so --model.spans is false.")
     if None in (asked.model.dropout, asked.train.weight_decay):
         log.info(f"--model.dropout is {job.config.model.dropout}, and --train.weight_decay {train.weight_decay}.")
-    if objective.proposal:
+    if objective.negative_sampler:
         log.info(
-            f"The softmax is over {train.sampled_rows:,} of {len(objective.table):,} rows, "
+            f"The softmax is over {train.sampled_rows:,} of {len(objective.embedding_matrix):,} rows, "
             "so the training loss is an estimate that reads low. Validation is exact."
         )
     if train.optimizer == "muon" and not job.config.model.is_modern:

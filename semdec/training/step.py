@@ -10,27 +10,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.batches.capacity import Capacity
-from semdec.batches.feeder import Feeder
-from semdec.batches.parcel import Parcel
+from semdec.batches.packed_batch import PackedBatch
+from semdec.batches.prefetcher import Prefetcher
 from semdec.batches.reader import Batch
+from semdec.batches.static_shapes import StaticShapes
 from semdec.cluster.world import World
 from semdec.device.kernels import fast_kernels
-from semdec.device.packed import to_device
+from semdec.device.transfer import to_device
 from semdec.models.decoder import evaluating
-from semdec.models.dropout import Rings
+from semdec.models.dropout import MaskBank
 from semdec.models.head import Head
 from semdec.models.joint import JointModel
 from semdec.settings.run import TrainConfig
-from semdec.training.flat import Flat
+from semdec.training.execution_mode import EAGER, ExecutionMode
+from semdec.training.flat_parameters import FlatParameters
 from semdec.training.infonce import InfoNCE, texts_of
-from semdec.training.route import EAGER, Route
-from semdec.training.sampled_softmax import Proposal
+from semdec.training.sampled_softmax import NegativeSampler
 
 
 @dataclass
 class _Step:
-    route: Route
+    mode: ExecutionMode
     seed_and_step: Tensor
     tokens: Tensor
     """To predict, on all ranks."""
@@ -46,75 +46,77 @@ class _Step:
 @dataclass(frozen=True)
 class Objective:
     model: JointModel
-    flat: Flat
-    table: Tensor
-    rings: Rings
-    feeder: Feeder
+    flat: FlatParameters
+    embedding_matrix: Tensor
+    mask_bank: MaskBank
+    prefetcher: Prefetcher
     train: TrainConfig
     world: World
-    proposal: Proposal | None = None
+    negative_sampler: NegativeSampler | None = None
     """Draws the rows of a sampled softmax."""
 
-    def gradient(self, batch: Batch, route: Route = EAGER) -> tuple[Tensor, dict[str, Tensor]]:
+    def gradient(self, batch: Batch, mode: ExecutionMode = EAGER) -> tuple[Tensor, dict[str, Tensor]]:
         """This rank's part of the gradient, times the ranks, over which DeepSpeed averages. And the whole batch's
         `loss`, with its terms unweighted.
 
         InfoNCE needs every embedding of the batch before any backward pass can start (GradCache). So all micro-batches
         but the first are run for their embeddings alone, and later again in full.
         """
-        route = route if batch.capacity else EAGER
-        embedded = batch.parcels[1:] if self.model.aligner else []
-        capacity = None if route is EAGER else batch.capacity
-        fed = self.feeder.feed([*embedded, *batch.parcels], capacity)
-        step = route.run(self._begin, route, *self._inputs(batch), capacity or batch.tokens // self.world.size)
+        mode = mode if batch.static_shapes else EAGER
+        embedded = batch.packed_batches[1:] if self.model.aligner else []
+        static_shapes = None if mode is EAGER else batch.static_shapes
+        fed = self.prefetcher.feed([*embedded, *batch.packed_batches], static_shapes)
+        step = mode.run(self._begin, mode, *self._inputs(batch), static_shapes or batch.tokens // self.world.size)
         for _ in embedded:
-            route.run(self._embed, step, next(fed))
-        route.run(self._first_pass, step, next(fed))
-        if len(batch.parcels) > 1:
-            route.run(self._widen, step)
-            for parcel in fed:
-                route.run(self._further_pass, step, parcel)
-            route.run(self._narrow, step)
-        return route.run(self._end, step)
+            mode.run(self._embed, step, next(fed))
+        mode.run(self._first_pass, step, next(fed))
+        if len(batch.packed_batches) > 1:
+            mode.run(self._widen, step)
+            for packed in fed:
+                mode.run(self._further_pass, step, packed)
+            mode.run(self._narrow, step)
+        return mode.run(self._end, step)
 
     def is_finite(self, batch: Batch) -> bool:
         """Whether the weights, and all that they compute on this batch, are finite on every rank."""
         results = list[Tensor | None](self.model.parameters())
         with evaluating(self.model), fast_kernels():
             head = self._begin(EAGER, *self._inputs(batch), batch.tokens // self.world.size).head
-            for parcel in self.feeder.feed(batch.parcels):
-                token_losses, pairs = self.model(parcel.unpack(), head)
+            for packed in self.prefetcher.feed(batch.packed_batches):
+                token_losses, pairs = self.model(packed.unpack(), head)
                 results += [*token_losses.values(), pairs]
         finite = torch.stack([x.isfinite().all() for x in results if x is not None])
-        return not self.world.max(not finite.all())
+        return not self.world.all_reduce_max(not finite.all())
 
     def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        shift = self.proposal.shift(batch.step) if self.proposal else 0
+        shift = self.negative_sampler.shift(batch.step) if self.negative_sampler else 0
         numbers = to_device(np.array([self.train.seed, batch.step, batch.tokens, shift], float), self.world.device)
         texts = to_device(texts_of(batch), self.world.device) if self.model.aligner else None
         return numbers, texts
 
-    def _begin(self, route: Route, numbers: Tensor, texts: Tensor | None, size: int | Capacity) -> _Step:
-        tokens = size.passes * size.rows[1] if isinstance(size, Capacity) else size
-        head = self.model.decoder.head(self.table, tokens, self.proposal.draw(numbers[3]) if self.proposal else None)
+    def _begin(self, mode: ExecutionMode, numbers: Tensor, texts: Tensor | None, size: int | StaticShapes) -> _Step:
+        tokens = size.passes * size.rows[1] if isinstance(size, StaticShapes) else size
+        head = self.model.decoder.head(
+            self.embedding_matrix, tokens, self.negative_sampler.draw(numbers[3]) if self.negative_sampler else None
+        )
         aligner = self.model.aligner
         infonce = InfoNCE(texts, aligner.config.embed_dim, self.world) if aligner and texts is not None else None
-        return _Step(route, numbers[:2].long(), numbers[2].float(), head, infonce)
+        return _Step(mode, numbers[:2].long(), numbers[2].float(), head, infonce)
 
     @torch.no_grad()
-    def _embed(self, step: _Step, parcel: Parcel) -> None:
+    def _embed(self, step: _Step, packed: PackedBatch) -> None:
         assert step.infonce
-        with fast_kernels(reroute=step.route is EAGER):
-            pairs = step.route.compiled(_embeddings)(self.model, parcel, self.rings, step.seed_and_step)
-        step.infonce.note(parcel.column("slot"), pairs)
+        with fast_kernels(reroute=step.mode is EAGER):
+            pairs = step.mode.compiled(_embeddings)(self.model, packed, self.mask_bank, step.seed_and_step)
+        step.infonce.note(packed.column("slot"), pairs)
 
-    def _first_pass(self, step: _Step, parcel: Parcel) -> None:
-        step.losses, pairs = self._forward(step, parcel)
+    def _first_pass(self, step: _Step, packed: PackedBatch) -> None:
+        step.losses, pairs = self._forward(step, packed)
         terms = dict(step.losses)
         if step.infonce:
-            step.infonce.note(parcel.column("slot"), pairs)
-            step.losses["infonce"] = step.infonce.solve(step.route.compiled)
-        step.gradients = self._backward(step, parcel, terms, pairs)
+            step.infonce.note(packed.column("slot"), pairs)
+            step.losses["infonce"] = step.infonce.solve(step.mode.compiled)
+        step.gradients = self._backward(step, packed, terms, pairs)
         step.losses = {name: loss.detach().clone() for name, loss in step.losses.items()}
 
     def _widen(self, step: _Step) -> None:
@@ -123,21 +125,21 @@ class Objective:
     def _narrow(self, step: _Step) -> None:
         torch._foreach_copy_(step.gradients, step.sums)
 
-    def _further_pass(self, step: _Step, parcel: Parcel) -> None:
-        terms, pairs = self._forward(step, parcel)
-        for total, part in zip(step.sums, self._backward(step, parcel, terms, pairs), strict=True):
+    def _further_pass(self, step: _Step, packed: PackedBatch) -> None:
+        terms, pairs = self._forward(step, packed)
+        for total, part in zip(step.sums, self._backward(step, packed, terms, pairs), strict=True):
             total.add_(part)
         for name, term in terms.items():
             step.losses[name].add_(term.detach())
 
-    def _forward(self, step: _Step, parcel: Parcel) -> tuple[dict[str, Tensor], Any]:
-        with fast_kernels(reroute=step.route is EAGER):
-            losses = step.route.compiled(_losses)
-            return losses(self.model, parcel, self.rings, step.seed_and_step, step.head, step.tokens)
+    def _forward(self, step: _Step, packed: PackedBatch) -> tuple[dict[str, Tensor], Any]:
+        with fast_kernels(reroute=step.mode is EAGER):
+            losses = step.mode.compiled(_losses)
+            return losses(self.model, packed, self.mask_bank, step.seed_and_step, step.head, step.tokens)
 
-    def _backward(self, step: _Step, parcel: Parcel, terms: dict[str, Tensor], pairs: Tensor) -> list[Tensor]:
+    def _backward(self, step: _Step, packed: PackedBatch, terms: dict[str, Tensor], pairs: Tensor) -> list[Tensor]:
         if step.infonce:
-            terms = terms | {"infonce": step.infonce.term(parcel.column("slot"), pairs)}
+            terms = terms | {"infonce": step.infonce.term(packed.column("slot"), pairs)}
         weights, keys = self.flat.parameters, [step.head.keys] * step.head.keys.requires_grad
         found = torch.autograd.grad(self._weighted(terms) * self.world.size, [*weights, *keys])
         return [self.flat.join(found[: len(weights)]), *found[len(weights) :]]
@@ -146,7 +148,7 @@ class Objective:
         gradient, *of_keys = step.gradients
         for weight, part in step.head.gradients(*of_keys).items() if of_keys else ():
             self.flat.view(gradient, weight).add_(part)
-        losses = dict(zip(step.losses, self.world.sum(torch.stack([*step.losses.values()])), strict=True))
+        losses = dict(zip(step.losses, self.world.all_reduce_sum(torch.stack([*step.losses.values()])), strict=True))
         return gradient, {"loss": self._weighted(losses), **losses}
 
     def _weighted(self, terms: dict[str, Tensor]) -> Tensor:
@@ -155,12 +157,12 @@ class Objective:
 
 
 def _losses(
-    model: JointModel, parcel: Parcel, rings: Rings, seed_and_step: Tensor, head: Head, tokens: Tensor
+    model: JointModel, packed: PackedBatch, mask_bank: MaskBank, seed_and_step: Tensor, head: Head, tokens: Tensor
 ) -> tuple[dict[str, Tensor], Tensor | None]:
     """From a micro-batch's bytes, its part of each mean over the batch's tokens, and its embeddings."""
-    token_losses, pairs = model(parcel.unpack(rings, seed_and_step), head)
+    token_losses, pairs = model(packed.unpack(mask_bank, seed_and_step), head)
     return {name: losses.sum() / tokens for name, losses in token_losses.items()}, pairs
 
 
-def _embeddings(model: JointModel, parcel: Parcel, rings: Rings, seed_and_step: Tensor) -> Tensor:
-    return model.embeddings(parcel.unpack(rings, seed_and_step))
+def _embeddings(model: JointModel, packed: PackedBatch, mask_bank: MaskBank, seed_and_step: Tensor) -> Tensor:
+    return model.embeddings(packed.unpack(mask_bank, seed_and_step))

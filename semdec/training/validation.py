@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.batches.feeder import Feeder
 from semdec.batches.mixture import Mixture
 from semdec.batches.order import Order, Shuffle
-from semdec.batches.reader import Reader
+from semdec.batches.prefetcher import Prefetcher
+from semdec.batches.reader import BatchReader
 from semdec.cluster.stopping import StopRequest
 from semdec.cluster.world import World
 from semdec.device.kernels import fast_kernels
-from semdec.device.packed import to_device
+from semdec.device.transfer import to_device
 from semdec.errors import SemdecError
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.inference.answers import Answer, AnswerReader
-from semdec.inference.writer import Request, Writer
+from semdec.inference.generator import Request, SequenceGenerator
 from semdec.models.decoder import evaluating
 from semdec.models.head import Head
 from semdec.models.joint import MicroBatch
 from semdec.saved.checkpoint import Progress, Validation
-from semdec.settings.using import Decoding
+from semdec.settings.commands import Decoding
 from semdec.shards.samples import Text
 from semdec.shards.split import Split
 from semdec.terminal import progress_bar
@@ -40,8 +40,8 @@ def other_problems(problems: np.ndarray) -> np.ndarray | None:
 
 
 def visit_share(
-    reader: Reader,
-    feeder: Feeder,
+    reader: BatchReader,
+    prefetcher: Prefetcher,
     entries: np.ndarray,
     visit: Callable[[MicroBatch, np.ndarray], None],
     label: str,
@@ -57,14 +57,14 @@ def visit_share(
         for start in range(0, len(entries), size):
             span = slice(start, start + size)
             batch = reader.read(entries[span], None if problems is None else problems[span])
-            for own, parcel in zip(batch.rows, feeder.feed(batch.parcels), strict=True):
-                visit(parcel.unpack(), start + own)
+            for own, packed in zip(batch.rows, prefetcher.feed(batch.packed_batches), strict=True):
+                visit(packed.unpack(), start + own)
             bar.update(len(batch.entries))
 
 
 def per_sample(
-    reader: Reader,
-    feeder: Feeder,
+    reader: BatchReader,
+    prefetcher: Prefetcher,
     entries: np.ndarray,
     measure: Callable[[MicroBatch], Tensor],
     label: str,
@@ -77,22 +77,22 @@ def per_sample(
     def visit(micro: MicroBatch, places: np.ndarray) -> None:
         found[to_device(places, found.device)] = measure(micro).to(found)
 
-    visit_share(reader, feeder, entries, visit, label, problems)
-    return reader.world.sum(found).cpu().numpy().astype(float)
+    visit_share(reader, prefetcher, entries, visit, label, problems)
+    return reader.world.all_reduce_sum(found).cpu().numpy().astype(float)
 
 
 def losses(
-    nll: Callable[[MicroBatch], Tensor], reader: Reader, feeder: Feeder, entries: np.ndarray
+    nll: Callable[[MicroBatch], Tensor], reader: BatchReader, prefetcher: Prefetcher, entries: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Each sample's sum of its tokens' `nll`, with its own problem, and with another one if there is any."""
 
     def measure(micro: MicroBatch) -> Tensor:
         return micro.targets.sums(nll(micro))
 
-    own = per_sample(reader, feeder, entries, measure, "Loss")
+    own = per_sample(reader, prefetcher, entries, measure, "Loss")
     if (others := other_problems(entries["problem"])) is None:
         return own, None
-    return own, per_sample(reader, feeder, entries, measure, "Loss with other problems", problems=entries[others])
+    return own, per_sample(reader, prefetcher, entries, measure, "Loss with other problems", problems=entries[others])
 
 
 @dataclass(frozen=True)
@@ -108,11 +108,17 @@ class Validator:
     """Takes both losses on a fixed random part of each set's validation split, and writes a few answers."""
 
     def __init__(
-        self, reader: Reader, data: Mixture, objective: Objective, vocabulary: Vocabulary, shuffle: Shuffle, steps: int
+        self,
+        reader: BatchReader,
+        data: Mixture,
+        objective: Objective,
+        vocabulary: Vocabulary,
+        shuffle: Shuffle,
+        steps: int,
     ) -> None:
         """`reader` is that of training."""
         self._objective, self._vocabulary, self._steps, train = objective, vocabulary, steps, objective.train
-        self._sets: dict[str, tuple[Reader, np.ndarray, float]] = {}
+        self._sets: dict[str, tuple[BatchReader, np.ndarray, float]] = {}
         with reader.world.together():
             for (folder, manifest), share in zip(data.sets, data.shares, strict=True):
                 if size := len(split := Split(folder, manifest, "val")):
@@ -136,26 +142,26 @@ class Validator:
             return torch.zeros_like(micro.labels) if stop.signal else model.nll(micro, head)
 
         with evaluating(model):
-            head = model.decoder.head(self._objective.table, 2 * sum(tokens.values()) // world.size)
+            head = model.decoder.head(self._objective.embedding_matrix, 2 * sum(tokens.values()) // world.size)
             for folder, (reader, entries, _) in self._sets.items():
-                own, other = losses(nll, reader, self._objective.feeder, entries)
+                own, other = losses(nll, reader, self._objective.prefetcher, entries)
                 shuffled = None if other is None else float(other.sum()) / tokens[folder]
                 found[folder] = Validation(step, len(entries), float(own.sum()) / tokens[folder], shuffled)
             whole = _mean(list(found.values()), [share for *_, share in self._sets.values()])
             with world.together(), fast_kernels():
                 answers = self._answers(head) if world.is_main and not stop.signal and math.isfinite(whole.nll) else []
-        return None if world.max(stop.signal) else Report(whole, found, answers)
+        return None if world.all_reduce_max(stop.signal) else Report(whole, found, answers)
 
     def _answers(self, head: Head) -> list[tuple[Text, Answer]]:
         model, found, read = self._objective.model, [], AnswerReader(self._vocabulary).answer
-        writer = Writer(model.decoder, head, self._vocabulary.ids)
+        generator = SequenceGenerator(model.decoder, head, self._vocabulary.ids)
         for reader, entries, _ in self._sets.values():
             entries = entries[: -(-_ANSWERS // len(self._sets))]
             batch = replace(reader, world=World(0, 1, reader.world.device)).read(entries)
             decoding = Decoding(max_new_tokens=min(_ANSWER_TOKENS, 2 * int(entries["target"].max())))
             written = dict[int, Answer]()
-            for rows, parcel in zip(batch.rows, self._objective.feeder.feed(batch.parcels), strict=True):
-                some = writer.write(Request(model.context(parcel.unpack(), head.table), decoding))
+            for rows, packed in zip(batch.rows, self._objective.prefetcher.feed(batch.packed_batches), strict=True):
+                some = generator.write(Request(model.context(packed.unpack(), head.embedding_matrix), decoding))
                 written |= {row: read(one) for row, (one,) in zip(rows, some, strict=True)}
             found += [(sample.text, written[row]) for row, sample in enumerate(reader.split.fetch(entries))]
         return found

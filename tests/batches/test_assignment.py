@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from benchmarks.workload import PROFILES, SIZES, lengths
 from semdec.batches.assignment import assign, micro_batches
-from semdec.batches.auto_settings import fitted
-from semdec.batches.capacity import Capacity, lengths_of
+from semdec.batches.auto_settings import resolve_config
+from semdec.batches.static_shapes import StaticShapes, lengths_of
 from semdec.models.flops import Flops
 from semdec.settings.run import Config, ModelConfig, TrainConfig
 from semdec.shards.split import ENTRY
@@ -42,14 +42,14 @@ def test_micro_batches_are_as_full_as_micro_tokens_allows(tokens, micro_tokens):
 
 @given(TOKENS, TOKENS, st.integers(1, 3000))
 def test_any_share_is_cut_to_a_capacity_or_said_not_to_fit(known, tokens, micro_tokens):
-    capacity = Capacity.of(entries_of(known), 8192, micro_tokens, lambda batch: [batch[:9]], copies=False)
-    parts, fits = micro_batches(entries := entries_of(tokens), micro_tokens, capacity)
+    static_shapes = StaticShapes.of(entries_of(known), 8192, micro_tokens, lambda batch: [batch[:9]], copies=False)
+    parts, fits = micro_batches(entries := entries_of(tokens), micro_tokens, static_shapes)
     assert np.concatenate(parts).tolist() == list(range(len(tokens)))
     assert fits == all(
-        len(part) <= capacity.samples
-        and part["size"].sum() <= capacity.bytes
-        and (lengths_of(part).sum(0) <= capacity.rows).all()
-        and (lengths_of(part) <= capacity.longest).all()
+        len(part) <= static_shapes.samples
+        and part["size"].sum() <= static_shapes.bytes
+        and (lengths_of(part).sum(0) <= static_shapes.rows).all()
+        and (lengths_of(part) <= static_shapes.longest).all()
         for part in (entries[rows] for rows in parts)
     )
     assert fits or known.max() < tokens.max() or tokens.max() > micro_tokens
@@ -84,5 +84,5 @@ def test_a_batch_size_of_0_follows_the_lengths_and_leaves_a_small_set_many_steps
     split = MagicMock(__len__=lambda _: samples, entries=lambda _: entries_of(np.array([tokens // 2, tokens // 2])))
     data = MagicMock(train=split, epoch=samples, **{"manifest.encoder.media": None})
     config = Config(train=TrainConfig(batch_size=0), model=ModelConfig(d_model=256))
-    assert fitted(config, data).train.batch_size == expected
-    assert fitted(Config(), data).train.batch_size == 64
+    assert resolve_config(config, data).train.batch_size == expected
+    assert resolve_config(Config(), data).train.batch_size == 64

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from data_prep import preparer
-from semdec.frozen.source import FrozenEncoder
+from semdec.frozen.text import TextBackbone
 from tests.oracle.step import read_split
 from tests.support import AS_SHARDS, build
 
@@ -15,11 +15,11 @@ from tests.support import AS_SHARDS, build
 def in_fp16(change):
     """What fp16 does to Data B, beyond its own rounding."""
 
-    def padded(self, ids, mask, real=FrozenEncoder.padded):
+    def padded(self, ids, mask, real=TextBackbone.padded):
         a, b = real(self, ids, mask)
         return a, change(b) if torch.is_autocast_enabled("cpu") else b
 
-    return patch.object(FrozenEncoder, "padded", padded)
+    return patch.object(TextBackbone, "padded", padded)
 
 
 def data_b(shards):

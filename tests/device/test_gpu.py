@@ -13,8 +13,8 @@ import semdec
 from semdec.device.graphs import Graphs
 from semdec.device.kernels import has_bf16
 from semdec.frozen.hub import Pretrained
-from semdec.frozen.vocabulary import table_of
-from semdec.inference import replaying
+from semdec.frozen.vocabulary import embedding_matrix_of
+from semdec.inference import graph_cache
 from semdec.saved.checkpoint import checkpoint_path
 from semdec.training import loop
 from tests.oracle.step import plain_run, read_split
@@ -66,27 +66,27 @@ def long_shards(tmp_path_factory, encoder):
     return shards
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("mode", ROUTES)
 @pytest.mark.parametrize(("micro_tokens", "sampled_rows"), [(16384, 0), (1200, 64)])
-def test_each_route_follows_the_oracle(long_shards, tmp_path, capsys, route, micro_tokens, sampled_rows):
+def test_each_route_follows_the_oracle(long_shards, tmp_path, capsys, mode, micro_tokens, sampled_rows):
     settings = {"train.micro_tokens": micro_tokens, "train.sampled_rows": sampled_rows}
-    train(long_shards, tmp_path, settings, ROUTES[route], FLASH)
+    train(long_shards, tmp_path, settings, ROUTES[mode], FLASH)
     log = capsys.readouterr().err
     assert ("cuda, bfloat16" if has_bf16(torch.device("cuda")) else "cuda, float32") in log
     assert "does not work" not in log
     assert_same_curve(metrics(tmp_path), plain_run(tmp_path, long_shards)[0], BF16)
 
 
-@pytest.mark.parametrize("route", ["compiled", "graphs"])
+@pytest.mark.parametrize("mode", ["compiled", "graphs"])
 @pytest.mark.parametrize("preset", ["small", "base"])
-def test_a_preset_with_dropout_follows_its_eager_curve(long_shards, tmp_path, capsys, preset, route):
+def test_a_preset_with_dropout_follows_its_eager_curve(long_shards, tmp_path, capsys, preset, mode):
     settings = {"config": preset, "data": long_shards, "train.steps": 4, "train.batch_size": 7, "model.dropout": 0.1}
     settings |= {"model.spans": "true", "train.sampled_rows": 64, "train.eval_samples": 2}
-    for name in (route, "eager"):
+    for name in (mode, "eager"):
         command("train", *flags(settings | ROUTES[name] | {"out": tmp_path / name}))
     assert "does not work" not in capsys.readouterr().err
-    assert not any(line["eager_steps"] for line in metrics(tmp_path / route))
-    assert_same_curve(curve(tmp_path / route), curve(tmp_path / "eager"), BF16)
+    assert not any(line["eager_steps"] for line in metrics(tmp_path / mode))
+    assert_same_curve(curve(tmp_path / mode), curve(tmp_path / "eager"), BF16)
 
 
 def test_launching_a_step_never_waits_for_the_gpu(long_shards, tmp_path):
@@ -129,12 +129,12 @@ def test_replayed_answers_are_those_of_a_cpu(shards, tmp_path, warnings, more):
     for options in ({}, {"beams": 3, "start": "So"}, {"temperature": 0.5, "top_p": 0.9, "seed": 0, "stop": "."}):
         ours, theirs = (model.generate(problems, max_new_tokens=40, **options) for model in (gpu, cpu))
         assert ours == theirs
-    with patch.object(replaying, "_MOST_GRAPHS", 2):  # so that the graph of the first call outlives 40 others
+    with patch.object(graph_cache, "_MOST_GRAPHS", 2):  # so that the graph of the first call outlives 40 others
         for temperature in range(1, 41):
             assert gpu.generate(problems, max_new_tokens=3) == cpu.generate(problems, max_new_tokens=3)
             gpu.generate(problems, max_new_tokens=3, temperature=temperature)
     assert "".join(gpu.stream(problems[0], max_new_tokens=9)) == str(cpu.generate(problems[0], max_new_tokens=9)[0])
-    assert gpu._writer._replayer._known
+    assert gpu._writer._graph_cache._known
     assert not warnings
 
 
@@ -143,8 +143,8 @@ def test_a_model_on_the_second_gpu_captures_and_replays_there(shards, tmp_path, 
     run = train(shards, tmp_path, ROUTES["eager"])
     gpu, cpu = (semdec.load(run, trust_remote_code=True, device=device) for device in ("cuda:1", "cpu"))
     assert gpu.generate("red fox", max_new_tokens=20) == cpu.generate("red fox", max_new_tokens=20)
-    assert (gpu._writer._replayer._graphs._stream.device.index, torch.cuda.current_device()) == (1, 0)
-    assert gpu._writer._replayer._known
+    assert (gpu._writer._graph_cache._graphs._stream.device.index, torch.cuda.current_device()) == (1, 0)
+    assert gpu._writer._graph_cache._known
     assert not warnings
 
 
@@ -163,19 +163,19 @@ def test_a_capture_that_fails_leaves_the_stream_as_it_was():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("route", ROUTES)
-def test_two_gpus_follow_one(run, shards, tmp_path, capfd, route):
+@pytest.mark.parametrize("mode", ROUTES)
+def test_two_gpus_follow_one(run, shards, tmp_path, capfd, mode):
     launcher = [BIN / "deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "launch/train.py"]
-    subprocess.run([*launcher, *train_flags(shards, tmp_path, ROUTES[route])], cwd=ROOT, check=True, timeout=900)
+    subprocess.run([*launcher, *train_flags(shards, tmp_path, ROUTES[mode])], cwd=ROOT, check=True, timeout=900)
     assert "does not work" not in capfd.readouterr().err
     assert_same_curve(curve(tmp_path), curve(run), BF16)
 
 
-@pytest.mark.parametrize("route", ["graphs", "eager"])
-def test_long_sequences_never_reach_cudnn(long_shards, tmp_path, route):
+@pytest.mark.parametrize("mode", ["graphs", "eager"])
+def test_long_sequences_never_reach_cudnn(long_shards, tmp_path, mode):
     """Its attention builds a plan for each new shape."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        train(long_shards, tmp_path, FLASH, ROUTES[route])
+        train(long_shards, tmp_path, FLASH, ROUTES[mode])
     assert not [event.key for event in profile.key_averages() if "cudnn" in event.key]
 
 
@@ -184,4 +184,4 @@ def test_a_bf16_encoder_stays_so_only_where_the_gpu_has_bf16(encoder, tmp_path):
     AutoModel.from_pretrained(folder, trust_remote_code=True).bfloat16().save_pretrained(folder)
     loaded, stored = Pretrained.find(str(folder), None, True).encoder(None, torch.device("cuda"))
     computed = torch.bfloat16 if has_bf16(torch.device("cuda")) else torch.float32
-    assert (stored, table_of(loaded.model).dtype) == (torch.bfloat16, computed)
+    assert (stored, embedding_matrix_of(loaded.model).dtype) == (torch.bfloat16, computed)

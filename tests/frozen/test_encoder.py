@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModel, AutoTokenizer
 
 import semdec
-from semdec.device.packed import Packed
+from semdec.device.transfer import Packed
 from semdec.frozen.hub import load_encoder
 from semdec.shards.manifest import Manifest
 from tests import support

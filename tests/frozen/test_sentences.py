@@ -14,7 +14,7 @@ import semdec
 from data_prep import assembly
 from semdec.shards.manifest import Manifest
 from tests.frozen.test_encoder import assert_stored
-from tests.frozen.test_trials import SMALL, T5
+from tests.frozen.test_probes import SMALL, T5
 from tests.oracle.step import read_split
 from tests.support import MINILM, WORD_PIECES, build, prep, refusal, scores, train, write_jsonl
 

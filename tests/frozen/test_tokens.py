@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from semdec.frozen.source import SourceTokenizer
+from semdec.frozen.text import SourceTokenizer
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.shards.manifest import Manifest

@@ -12,19 +12,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from semdec import SemdecError
+from semdec.device.layout import Layout, unpadded
 from semdec.frozen.vocabulary import TokenIds
-from semdec.inference import replaying
-from semdec.inference import writer as writing
+from semdec.inference import generator as generating
+from semdec.inference import graph_cache
 from semdec.inference.answers import answer_seeds
-from semdec.inference.choosing import Chooser, largest
-from semdec.inference.search import Searches
-from semdec.inference.writer import Request, Writer
+from semdec.inference.generator import Request, SequenceGenerator
+from semdec.inference.next_token import TokenSelector, largest
+from semdec.inference.search import BeamSearch
 from semdec.models.decoder import Decoder
-from semdec.models.layout import Layout, unpadded
+from semdec.settings.commands import Decoding
 from semdec.settings.run import Config, ModelConfig, TrainConfig
 from semdec.settings.schema import stored
-from semdec.settings.using import Decoding
-from semdec.shards.manifest import EncoderShape, Signal
+from semdec.shards.manifest import EncoderShape, FeatureSpec
 from tests.as_on_a_gpu import Graph, as_on_a_gpu
 from tests.as_on_a_gpu import capture as real_capture
 from tests.counting import Products
@@ -48,7 +48,7 @@ class Case:
         torch.manual_seed(0)
         self.config, self.shape = (
             ModelConfig(width, 2, 2, 8, 0, **settings),
-            EncoderShape(*[Signal(width, 1)] * 3, rows),
+            EncoderShape(*[FeatureSpec(width, 1)] * 3, rows),
         )
         self.decoder = Decoder(self.config, self.shape, 2048).eval().requires_grad_(False)
         for parameter in self.decoder.parameters():  # a modern layer starts as the identity
@@ -65,7 +65,7 @@ class Case:
         self.ids = TokenIds(BOS, EOS, rows - 1, (CONTROL,))
 
     def writer(self, many=True):
-        return Writer(self.decoder, self.decoder.head(self.table, 0), self.ids, many)
+        return SequenceGenerator(self.decoder, self.decoder.head(self.table, 0), self.ids, many)
 
     def write(self, decoding, starts=(), writer=None):
         context = self.decoder.context(self.a, *unpadded(self.b, self.real), self.source[self.real])
@@ -134,7 +134,7 @@ def test_a_leading_beam_goes_on_though_worse_ones_have_ended(width):
         chances = [0.001, 0.09, 0, 0.9, 0.009] if position < 8 else [0.001, 0.9, 0, 0.05, 0.049]
         return torch.tensor([chances] * len(hidden)).log().topk(width + 1)
 
-    with patch.object(Chooser, "options", scripted):
+    with patch.object(TokenSelector, "options", scripted):
         assert Case(problems=1).write(Decoding(20, beams=width))[0][0].ids == (3,) * 8 + (EOS,)
 
 
@@ -170,7 +170,7 @@ def test_graphs_are_captured_once_and_shared_by_threads():
 
 
 def test_calls_of_mixed_sizes_capture_few_graphs_which_share_a_stream_a_pool_and_a_few_buffers():
-    def steps(writer, searches, request, place, count, real=Writer._steps):
+    def steps(writer, searches, request, place, count, real=SequenceGenerator._steps):
         """A search ends after as many tokens as the first id of its problem says."""
         searches = real(writer, searches, request, place, count)
         searches.done.copy_(place + count > searches.source[:, 0].clamp(max=searches.limit))
@@ -186,10 +186,10 @@ def test_calls_of_mixed_sizes_capture_few_graphs_which_share_a_stream_a_pool_and
         patch.multiple(torch.cuda, graph_pool_handle=object, Stream=lambda _: object()),
         patch.object(torch.cuda, "CUDAGraph", side_effect=Graph) as made,
         patch.object(torch.cuda, "graph", capture),
-        patch.object(Searches, "step", lambda *_: None),
-        patch.object(Writer, "_steps", steps),
-        patch.object(Writer, "_answers", lambda _, __, which: [[]] * len(which)),
-        patch.object(writing, "_LOOK_EVERY", 64),
+        patch.object(BeamSearch, "step", lambda *_: None),
+        patch.object(SequenceGenerator, "_steps", steps),
+        patch.object(SequenceGenerator, "_answers", lambda _, __, which: [[]] * len(which)),
+        patch.object(generating, "_LOOK_EVERY", 64),
     ):
         writer, other = case.writer(), case.writer()
         for count in rng.integers(1, 33, 300):  # of GSM8K's lengths, and 3% of the answers loop
@@ -203,7 +203,7 @@ def test_calls_of_mixed_sizes_capture_few_graphs_which_share_a_stream_a_pool_and
         assert 10 < made.call_count <= 30
         other.write(request)
     assert len(places) == 1
-    kept = [replay.inputs[0] for replay in writer._replayer._known.values()]
+    kept = [replay.inputs[0] for replay in writer._graph_cache._known.values()]
     buffers = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for one in kept for x in vars(one).values()}
     assert sum(buffers.values()) < 4 * max(sum(x.nbytes for x in vars(one).values()) for one in kept)
 
@@ -211,9 +211,9 @@ def test_calls_of_mixed_sizes_capture_few_graphs_which_share_a_stream_a_pool_and
 def test_searches_that_outgrow_the_largest_buffer_go_on_without_graphs():
     case, decoding = Case(block="modern", problems=2), Decoding(70, beams=2, num_answers=2)
     case.decoder.prior.set_counts(torch.full((9,), 50).index_fill(0, torch.tensor(EOS), 0))  # the end is rare
-    with as_on_a_gpu(), patch.object(replaying, "_LARGEST_BUFFER", 2**17 / (80 << 30)):
+    with as_on_a_gpu(), patch.object(graph_cache, "_LARGEST_BUFFER", 2**17 / (80 << 30)):
         found = case.write(decoding, writer=(writer := case.writer()))
-    assert [replay.inputs[0].room for replay in writer._replayer._known.values()] == [64]
+    assert [replay.inputs[0].room for replay in writer._graph_cache._known.values()] == [64]
     assert [[len(one.ids) for one in some] for some in found] == [[70, 70]] * 2
     assert [[one.ids for one in some] for some in found] == [[one.ids for one in some] for some in case.write(decoding)]
 

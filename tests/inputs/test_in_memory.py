@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 import semdec
 from semdec.inputs.columns import Columns
+from semdec.inputs.data_sources import read_input
 from semdec.inputs.in_memory import InMemory
-from semdec.inputs.sources import read_input
 from tests.support import make_rows, write_jsonl
 
 ROWS = make_rows(12)

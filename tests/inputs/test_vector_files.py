@@ -14,7 +14,7 @@ import torch
 
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
-from semdec.inputs.sources import find_inputs, read_input
+from semdec.inputs.data_sources import find_inputs, read_input
 from semdec.shards.manifest import Manifest
 from tests.support import prep, read, refusal, semdec, write_jsonl
 

@@ -11,7 +11,7 @@ import transformers as T
 from PIL import Image
 
 from data_prep import preparer
-from semdec.frozen.media import MediaEncoder
+from semdec.frozen.media import MediaBackbone
 from semdec.inputs.media import Media
 from semdec.shards.manifest import Manifest
 from tests.media.made_up import RATE, tone, write_recordings, write_table
@@ -120,7 +120,7 @@ def test_like_prepares_files_as_its_set_did_whatever_the_folder_says_now(built, 
 
 
 def test_fp16_is_taken_only_where_the_files_features_bear_it(built, tmp_path, capsys, monkeypatch):
-    def run(self, inputs, real=MediaEncoder._run):
+    def run(self, inputs, real=MediaBackbone._run):
         is_half = torch.is_autocast_enabled("cpu")
         with torch.autocast("cpu", enabled=False):
             output = real(self, inputs)
@@ -128,7 +128,7 @@ def test_fp16_is_taken_only_where_the_files_features_bear_it(built, tmp_path, ca
         return output
 
     monkeypatch.setattr(preparer, "has_fast_fp16", lambda _: True)
-    monkeypatch.setattr(MediaEncoder, "_run", run)
+    monkeypatch.setattr(MediaBackbone, "_run", run)
     for error, line in ((1, "The encoder runs in fp16"), (0, "so it runs in fp32")):
         built(write_recordings(tmp_path / "clips", 32), tmp_path / str(error), "wav2vec2")
         assert line in capsys.readouterr().err

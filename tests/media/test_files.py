@@ -18,9 +18,9 @@ from PIL import Image
 
 from semdec import SemdecError
 from semdec.inputs.columns import Columns
+from semdec.inputs.data_sources import find_inputs, read_input
 from semdec.inputs.in_memory import InMemory
 from semdec.inputs.media import Media
-from semdec.inputs.sources import find_inputs, read_input
 from tests.media.made_up import RATE, picture, tone, write_table
 
 

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from semdec.device.layout import Layout
 from semdec.models.attention import attend_within
 from semdec.models.buckets import Buckets
-from semdec.models.layout import Layout
 from tests.as_on_a_gpu import packed_attention
 
 LENGTHS = st.lists(st.tuples(st.integers(1, 140), st.integers(1, 140)), min_size=1, max_size=7)

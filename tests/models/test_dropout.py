@@ -8,22 +8,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from semdec import YEncoder
+from semdec.device.layout import Layout, unpadded
 from semdec.hashing import hashed
 from semdec.models import dropout
 from semdec.models.decoder import Decoder
-from semdec.models.dropout import Dropout, Part, rings_for
-from semdec.models.layout import Layout, unpadded
+from semdec.models.dropout import Dropout, Part, make_mask_bank
 from semdec.settings.run import ModelConfig
-from semdec.shards.manifest import EncoderShape, Signal
+from semdec.shards.manifest import EncoderShape, FeatureSpec
 
 
 @cache
-def rings(rate):
-    return rings_for([rate, rate / 2], 1, 1024, torch.ones(1))
+def mask_bank(rate):
+    return make_mask_bank([rate, rate / 2], 1, 1024, torch.ones(1))
 
 
 def masks(seed=0, step=1, first_row=0, part=Part.Y, rate=0.25):
-    keyed = Dropout(rings(rate), torch.tensor([seed, step]), first_row + torch.arange(10))
+    keyed = Dropout(mask_bank(rate), torch.tensor([seed, step]), first_row + torch.arange(10))
     return keyed.masks(part, Layout.exact(np.full(10, 50), torch.device("cpu")), rate)
 
 
@@ -34,8 +34,8 @@ def test_the_device_hashes_as_the_host_does(parts):
 
 
 def test_dropout_does_not_take_large_fp16_features_past_their_range():
-    decoder = Decoder(ModelConfig(8, 2, 1, 8, 0.5, block="modern"), EncoderShape(*[Signal(4, 1)] * 3, 5), 9)
-    b, keyed = torch.full((1, 9, 4), 60000).half(), Dropout(rings(0.5), torch.tensor([0, 1]), torch.arange(1))
+    decoder = Decoder(ModelConfig(8, 2, 1, 8, 0.5, block="modern"), EncoderShape(*[FeatureSpec(4, 1)] * 3, 5), 9)
+    b, keyed = torch.full((1, 9, 4), 60000).half(), Dropout(mask_bank(0.5), torch.tensor([0, 1]), torch.arange(1))
     assert decoder.context(torch.ones(1, 4), *unpadded(b), dropout=keyed).memory.isfinite().all()
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from semdec.batches.reader import Reader
+from semdec.batches.reader import BatchReader
 from semdec.cluster.world import World
-from semdec.frozen.vocabulary import read_table
+from semdec.frozen.vocabulary import read_embedding_matrix
 from semdec.models.dropout import Masks
 from semdec.models.joint import JointModel
 from semdec.settings.run import Config, ModelConfig, YEncoderConfig
@@ -53,8 +53,8 @@ def at_the_edges(plain):
 def test_masks_land_where_the_plain_model_has_them_and_nothing_is_drawn(shards, block, monkeypatch):
     config = Config(model=ModelConfig(32, 4, 2, 40, 0.2, block=block), y_encoder=YEncoderConfig(24, 20, 2, 2, 0.2))
     manifest = Manifest.read(shards)
-    split, table = Split(shards, manifest, "train"), read_table(shards, manifest)
-    batch = Reader(split, config.model, config.aligner, config.train, World(0, 1, torch.device("cpu"))).read(
+    split, table = Split(shards, manifest, "train"), read_embedding_matrix(shards, manifest)
+    batch = BatchReader(split, config.model, config.aligner, config.train, World(0, 1, torch.device("cpu"))).read(
         split.entries(np.arange(6)), step=1
     )
     torch.manual_seed(0)
@@ -65,7 +65,7 @@ def test_masks_land_where_the_plain_model_has_them_and_nothing_is_drawn(shards, 
         model.decoder.prior.set_counts(torch.arange(len(table)))
     monkeypatch.setattr(Masks, "_next", lambda _, rate, width: factors(width, rate)[None])
     with Operations() as seen:
-        micro = batch.parcels[0].unpack(model.rings(table), torch.tensor([0, 1]))
+        micro = batch.packed_batches[0].unpack(model.mask_bank(table), torch.tensor([0, 1]))
         losses, pairs = model(micro, model.decoder.head(table, 0))
     assert not [op for op in seen.counts if "bernoulli" in op.__name__]
 

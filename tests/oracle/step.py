@@ -82,11 +82,11 @@ def plain_weights(folder):
     return {name: x for name, x in load_file(folder / "model.safetensors").items() if not name.startswith("standard_")}
 
 
-def plain_losses(model, samples, table, gains=((0, 1), (0, 1), 1, 1), candidates=None):
+def plain_losses(model, samples, table, scale_factors=((0, 1), (0, 1), 1, 1), candidates=None):
     """With the ids and the chances of `candidates`, "ce" is the sampled one."""
     a = pad([s["a.npy"] for s in samples], torch.float32)[0]
     b, b_real = pad([s["b.npy"] for s in samples], torch.float32)
-    a, b = ((x - centre) / scale for x, (centre, scale) in zip((a, b), gains, strict=False))
+    a, b = ((x - centre) / scale for x, (centre, scale) in zip((a, b), scale_factors, strict=False))
     target, real = pad([s["target.npy"] for s in samples], torch.long)
 
     def written(logits):
@@ -95,7 +95,7 @@ def plain_losses(model, samples, table, gains=((0, 1), (0, 1), 1, 1), candidates
 
     source = pad([s["source.npy"] for s in samples], torch.long)[0]
     spelling = [s["spelling.npy"].tolist() for s in samples if "spelling.npy" in s]
-    options = gains[2], source, written if candidates else None, gains[3], spelling
+    options = scale_factors[2], source, written if candidates else None, scale_factors[3], spelling
     logits = model(a, b, b_real, target[:, :-1], table, *options)
     logits, labels = logits[real[:, 1:]], target[:, 1:][real[:, 1:]]
     ce = (F.nll_loss if candidates else F.cross_entropy)(logits, labels)
@@ -149,7 +149,7 @@ def plain_run(run, shards, follows=False):
     from semdec.models.joint import JointModel
     from semdec.shards.manifest import Manifest
     from semdec.training.configure import layered, run_config
-    from semdec.training.sampled_softmax import Proposal
+    from semdec.training.sampled_softmax import NegativeSampler
 
     config = run_config(layered({"config": run / "config.yaml"}))
     train, shape = config.train, json.loads((shards / "manifest.json").read_text())["encoder"]["shape"]
@@ -162,8 +162,8 @@ def plain_run(run, shards, follows=False):
         JointModel(config.model, config.aligner, Manifest.read(shards).encoder.shape, 2048).weights() | constants
     )
 
-    gains = [*plain_standards(samples), shape["table"]["gain"]]
-    gains.append(gains[2] / 8)  # the power of two nearest to the root of the tiny table's width
+    scale_factors = [*plain_standards(samples), shape["table"]["gain"]]
+    scale_factors.append(scale_factors[2] / 8)  # the power of two nearest to the root of the tiny table's width
     groups = [{"params": [p], "slow": name.startswith("y_encoder")} for name, p in model.named_parameters()]
     muon, lines = {"adamw": lambda *_: None, "muon": PlainMuon}[train.optimizer](model, config), []
     optimizer = torch.optim.AdamW(groups, weight_decay=train.weight_decay, betas=(0.8, 0.95) if muon else (0.9, 0.999))
@@ -174,10 +174,10 @@ def plain_run(run, shards, follows=False):
         batch = [samples[number] for number in Order(len(samples), train.seed).of_step(step, train.batch_size)]
         candidates = None
         if train.sampled_rows:
-            proposal = Proposal(counts.numpy(), train.sampled_rows, train.seed, table.device)
-            ids = proposal.draw(torch.tensor(proposal.shift(step), dtype=torch.float64)).ids
+            negative_sampler = NegativeSampler(counts.numpy(), train.sampled_rows, train.seed, table.device)
+            ids = negative_sampler.draw(torch.tensor(negative_sampler.shift(step), dtype=torch.float64)).ids
             candidates = ids, plain_chances(samples, len(table), train.sampled_rows)[ids]
-        losses = plain_losses(model, batch, table, gains, candidates)
+        losses = plain_losses(model, batch, table, scale_factors, candidates)
         weights = {"ce": 1, "infonce": train.infonce_weight}
         terms = {name: losses[name] for name in weights if name in losses}
         loss = sum(weights[name] * term for name, term in terms.items())

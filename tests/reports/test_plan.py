@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from semdec.batches.reader import Reader
+from semdec.batches.reader import BatchReader
 from semdec.cluster.world import World
 from semdec.saved.checkpoint import checkpoint_path
 from semdec.settings.run import Config
@@ -82,7 +82,7 @@ def test_the_plan_counts_infonces_arithmetic_as_torch_does(shards):
     infonce = InfoNCE(
         torch.from_numpy(
             texts_of(
-                Reader(split, Config().model, Config().aligner, Config().train, world).read(
+                BatchReader(split, Config().model, Config().aligner, Config().train, world).read(
                     split.entries(np.arange(30))
                 )
             )

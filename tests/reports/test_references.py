@@ -6,8 +6,8 @@ import pytest
 import sacrebleu
 
 from semdec import evaluate, load
-from semdec.reports.formulas import final_answer
-from semdec.reports.overlaps import Overlap
+from semdec.reports.statistics import final_answer
+from semdec.reports.text_metrics import Overlap
 from tests.support import MINILM, MODERN, WORD_PIECES, build, scores, semdec, train, write_jsonl
 
 LEARNED = MODERN | {"train.steps": 60, "train.lr": 0.02, "train.batch_size": 2, "train.infonce_weight": 0}

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from semdec.hashing import hashed
-from semdec.inference.choosing import _draw
-from semdec.reports.formulas import effective_rank, final_answer, hit_rate, mean_over_seeds, ratio, retrieval_ranks
-from semdec.settings.using import Decoding
+from semdec.inference.next_token import _draw
+from semdec.reports.statistics import effective_rank, final_answer, hit_rate, mean_over_seeds, ratio, retrieval_ranks
+from semdec.settings.commands import Decoding
 
 
 def test_an_interval_is_that_of_the_standard_error():

@@ -11,14 +11,14 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from semdec.batches import capacity, reader
+from semdec.batches import reader, static_shapes
 from semdec.batches.assignment import assign_batch
 from semdec.batches.order import Order
 from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
 from semdec.training import loop
-from semdec.training.route import Route, keep_compiled_code
+from semdec.training.execution_mode import ExecutionMode, keep_compiled_code
 from semdec.training.step import Objective
 from tests.as_on_a_gpu import Graph, as_on_a_gpu
 from tests.oracle.step import TWO_STEPS, assert_plain_gradients
@@ -96,14 +96,14 @@ def test_live_features_and_a_mixture_with_int8_are_replayed_too(fast, source, en
 def test_a_step_with_a_sample_past_the_fixed_sizes_runs_eagerly_even_if_it_is_the_first(
     fast, encoder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(capacity, "_WITHOUT_OUTLIER", 0.5)
+    monkeypatch.setattr(static_shapes, "_WITHOUT_OUTLIER", 0.5)
     long = Order(24, 0).of_step(1, 4)[0]
     rows = [{"problem": f"Task {n}.", "solution": f"{n} is. " * (40 if n == long else 2)} for n in range(24)]
     shards = build(write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "shards", encoder, "--val_fraction=0")
     settings = {"train.batch_size": 4, "train.steps": 5}
     with patch.object(Objective, "gradient", autospec=True, side_effect=Objective.gradient) as gradient:
         found = curve(fast(shards, tmp_path / "fast", settings, eager_steps=1))
-    assert [bool(call.args[1].capacity) for call in gradient.call_args_list[3:6]] == [False, True, True]
+    assert [bool(call.args[1].static_shapes) for call in gradient.call_args_list[3:6]] == [False, True, True]
     assert [line["eager_steps"] for line in metrics(tmp_path / "fast")] == [1, 0, 0, 0, 0]
     assert_same_curve(found, curve(train(shards, tmp_path / "eager", settings)))
 
@@ -152,7 +152,7 @@ def test_just_the_steps_before_a_damaged_sample_are_taken_and_saved(fast, shards
     with split.file_of(entry["number"]).local.open("r+b") as file:
         file.seek(entry["offset"])
         file.write(b"damage")
-    with patch("semdec.training.standardizing._SAMPLES", 1):  # as in a set so large that its start does not meet it
+    with patch("semdec.training.normalization._SAMPLES", 1):  # as in a set so large that its start does not meet it
         assert "is damaged" in refusal(capsys, partial(fast, replays=False), copy, tmp_path / "run")
     assert saved_steps(tmp_path / "run") == [step - 1]
 
@@ -195,7 +195,7 @@ def test_a_wrong_replay_is_found_and_the_check_leaves_no_trace(run, shards, tmp_
 def test_after_a_capture_that_fails_no_other_is_tried(run, shards, tmp_path, warnings):
     with (
         as_on_a_gpu(),
-        patch.object(Route, "asked", lambda *_: Route(compiles=True, replays=True)),
+        patch.object(ExecutionMode, "asked", lambda *_: ExecutionMode(compiles=True, replays=True)),
         patch.object(torch, "compile", lambda function, **_: function),
         patch.object(torch.cuda, "graph", side_effect=RuntimeError("capture was invalidated")) as capture,
     ):

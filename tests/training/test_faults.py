@@ -16,7 +16,7 @@ from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
-from semdec.training import standardizing
+from semdec.training import normalization
 from tests.ranks import logged_steps, train_on, training, wait_until
 from tests.support import DROPOUT, assert_same_curve, curve, metrics, refusal, snapshot, train
 
@@ -133,7 +133,7 @@ def test_a_run_of_non_finite_steps_ends_the_job_and_saves_none_of_them(shards, t
 
 
 def test_the_steps_before_a_damaged_sample_are_saved(shards, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(standardizing, "_SAMPLES", 1)  # or the start would read all of so small a set
+    monkeypatch.setattr(normalization, "_SAMPLES", 1)  # or the start would read all of so small a set
     copy = shutil.copytree(shards, tmp_path / "copy")
     split = Split(copy, Manifest.read(copy), "train")
     (entry,) = split.entries(Order(len(split), 0).of_step(4, 7)[:1])

@@ -15,7 +15,7 @@ from semdec.batches.mixture import Mixture
 from semdec.cluster.world import World
 from semdec.saved.checkpoint import Header, checkpoint_path, read_checkpoint
 from semdec.training import sampled_softmax
-from semdec.training.sampled_softmax import Proposal, target_counts
+from semdec.training.sampled_softmax import NegativeSampler, target_counts
 from tests.oracle.step import plain_chances, plain_run, read_split
 from tests.ranks import train_on
 from tests.support import DROPOUT, ROOT, assert_same_curve, curve, metrics, scores, semdec, train
@@ -31,7 +31,7 @@ def drawn(sampler, step):
 @given(st.lists(st.sampled_from([0, 0, 1, 5, 3000]), min_size=2, max_size=60), st.integers(0, 100))
 def test_each_row_is_drawn_as_often_as_its_chance_says(counts, percent):
     size = 1 + percent * (len(counts) - 2) // 100
-    sampler = Proposal(np.array(counts), size, 0, CPU)
+    sampler = NegativeSampler(np.array(counts), size, 0, CPU)
     chances = plain_chances([{"target.npy": np.append(0, np.repeat(range(len(counts)), counts))}], len(counts), size)
     draws = [drawn(sampler, step) for step in range(200)]
 
@@ -43,7 +43,7 @@ def test_each_row_is_drawn_as_often_as_its_chance_says(counts, percent):
 
 def test_the_draw_changes_with_the_step_and_the_seed_and_is_fixed_for_good():
     def ids(seed, step, draw):
-        return drawn(Proposal(np.arange(1000), 3, seed, CPU, draw), step).ids.tolist()
+        return drawn(NegativeSampler(np.arange(1000), 3, seed, CPU, draw), step).ids.tolist()
 
     smoothed, seen_first = ([ids(0, 1, draw), ids(0, 2, draw), ids(1, 1, draw)] for draw in ("smoothed", "seen_first"))
     assert smoothed == [[531, 791, 998], [271, 621, 860], [494, 764, 975]]
@@ -53,7 +53,7 @@ def test_the_draw_changes_with_the_step_and_the_seed_and_is_fixed_for_good():
 def test_a_small_set_always_has_its_own_tokens_as_negatives():
     counts = np.zeros(50_000, int)
     counts[7:3000:100] = 2
-    draw = drawn(Proposal(counts, 2048, 0, CPU), 1)
+    draw = drawn(NegativeSampler(counts, 2048, 0, CPU), 1)
     assert draw.ids[draw.log_weights == 0].tolist() == np.flatnonzero(counts).tolist()
 
 

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from semdec.batches.order import Order
-from semdec.batches.reader import Reader
+from semdec.batches.reader import BatchReader
 from semdec.cluster.world import World
 from semdec.device import kernels
-from semdec.frozen.vocabulary import read_table
+from semdec.frozen.vocabulary import read_embedding_matrix
 from semdec.models.flops import Flops
 from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import checkpoint_path
@@ -34,12 +34,12 @@ from tests.support import CONDITIONINGS, MODERN, VARIANTS, assert_same_curve, bu
 def one_batch(shards, arm="both"):
     config = Config(model=ModelConfig(32, 4, 2, 40, 0.0, arm), y_encoder=YEncoderConfig(24, 20, 2, 2, 0.0))
     manifest = Manifest.read(shards)
-    reader = Reader(
+    reader = BatchReader(
         Split(shards, manifest, "train"), config.model, config.aligner, config.train, World(0, 1, torch.device("cpu"))
     )
     batch = reader.read(reader.split.entries(Order(len(reader.split), 0).of_step(1, 16)))
     model = JointModel(config.model, config.aligner, manifest.encoder.shape, 256)
-    return config, model, batch, model.decoder.head(read_table(shards, manifest), 0)
+    return config, model, batch, model.decoder.head(read_embedding_matrix(shards, manifest), 0)
 
 
 @pytest.mark.parametrize("micro_tokens", [16384, 90])
@@ -202,7 +202,7 @@ def test_no_padding_reaches_a_linear_layer(shards):
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(lambda _, x, name=name: rows.update({name: x[0].shape[:-1].numel()}))
-    model(batch.parcels[0].unpack(), head)
+    model(batch.packed_batches[0].unpack(), head)
 
     assert rows["decoder.proj_b"] == batch.entries["source"].sum()
     assert rows["decoder.decoder.layers.1.linear1"] == batch.tokens + 16  # and a prefix for each sample
@@ -213,7 +213,7 @@ def test_no_padding_reaches_a_linear_layer(shards):
 @pytest.mark.parametrize("arm", CONDITIONINGS)
 def test_the_reported_parameters_are_those_that_get_a_gradient(shards, arm):
     _, model, batch, head = one_batch(shards, arm)
-    token_losses, pairs = model(batch.parcels[0].unpack(), head)
+    token_losses, pairs = model(batch.packed_batches[0].unpack(), head)
     (token_losses["ce"].sum() + (0 if pairs is None else (pairs * torch.randn_like(pairs)).sum())).backward()
 
     def trained(name, parameter):
@@ -229,7 +229,7 @@ def test_the_reported_parameters_are_those_that_get_a_gradient(shards, arm):
 def test_the_flop_estimate_is_close_to_torchs_count(shards):
     config, model, batch, head = one_batch(shards)
     with FlopCounterMode(display=False) as counter:
-        token_losses, pairs = model(batch.parcels[0].unpack(), head)
+        token_losses, pairs = model(batch.packed_batches[0].unpack(), head)
         (token_losses["ce"].sum() + pairs.sum()).backward()
     estimate = (
         Flops(config.model, config.aligner, config.train, Manifest.read(shards).encoder.shape)

@@ -11,9 +11,9 @@ import numpy as np
 
 from semdec.inference.answers import Answer
 from semdec.reports.evaluation import Evaluation
-from semdec.reports.formulas import Interval, bootstrap, hit_rate, mean_over_seeds, retrieval_ranks
-from semdec.reports.overlaps import OVERLAPS, Overlap
-from semdec.settings.using import Decoding
+from semdec.reports.statistics import Interval, bootstrap, hit_rate, mean_over_seeds, retrieval_ranks
+from semdec.reports.text_metrics import OVERLAPS, Overlap
+from semdec.settings.commands import Decoding
 from semdec.shards.samples import Text
 from semdec.terminal import aligned
 
@@ -35,7 +35,7 @@ _COLUMNS = {  # each figure's heading and format
 
 
 @dataclass
-class Arm:
+class Variant:
     settings: dict[str, Any]
     data: str
     """Where its first run had its shards."""
@@ -76,7 +76,7 @@ class Arm:
 
 @dataclass(frozen=True)
 class Comparison:
-    arms: list[Arm]
+    variants: list[Variant]
     sizes: np.ndarray
     """Of each sample's thinking and solution, in bytes."""
     texts: list[Text]
@@ -88,21 +88,21 @@ class Comparison:
     @property
     def per_token(self) -> bool:
         """Whether losses compare per token. If not, they compare per byte."""
-        return all(np.array_equal(arm.tokens, self.arms[0].tokens) for arm in self.arms)
+        return all(np.array_equal(variant.tokens, self.variants[0].tokens) for variant in self.variants)
 
     def as_dicts(self) -> list[dict[str, Any]]:
         """Each arm's figures. As in `eval`, their intervals stand apart."""
         rows = []
-        for arm, figures in zip(self.arms, self._figures, strict=True):
+        for variant, figures in zip(self.variants, self._figures, strict=True):
             intervals = {name: x for name, x in figures.items() if isinstance(x, Interval)}
-            row = {name: x for name, x in figures.items() if name != "range"} | {"runs": list(map(str, arm.runs))}
+            row = {name: x for name, x in figures.items() if name != "range"} | {"runs": list(map(str, variant.runs))}
             row |= {name: float(x.value) for name, x in intervals.items()}
             rows.append(row | {"intervals": {name: [float(x.low), float(x.high)] for name, x in intervals.items()}})
         return rows
 
     def table(self) -> list[list[str]]:
         """With its header, and without the columns that no arm fills. The leading two overlaps come first."""
-        rows, overlaps = self._figures, list(self.arms[0].overlaps)
+        rows, overlaps = self._figures, list(self.variants[0].overlaps)
         leading = [key for name in overlaps[:2] for key in (name, f"{name}_against_first")]
         left_out = {f"{name}_against_first" for name in overlaps[2:]} | ({"wer_normalized"} - set(leading))
         names = [name for name in dict.fromkeys(["arm", *leading, *rows[0]]) if name not in left_out]
@@ -115,40 +115,40 @@ class Comparison:
         return list(self._each_arms_figures())
 
     def _each_arms_figures(self) -> Iterator[dict[str, Any]]:
-        first, per_bit = self.arms[0], self.sizes * math.log(2)
+        first, per_bit = self.variants[0], self.sizes * math.log(2)
         units = first.tokens if self.per_token else per_bit
 
         def loss(runs: list[np.ndarray], minus: Sequence[np.ndarray] = ()) -> Interval:
             return mean_over_seeds(runs, units, minus)
 
-        for number, arm in enumerate(self.arms):
-            totals = np.sum(arm.nll, axis=1)
+        for number, variant in enumerate(self.variants):
+            totals = np.sum(variant.nll, axis=1)
             each = totals / units.sum()
             figures: dict[str, Any] = {
-                "arm": arm.name,
+                "arm": variant.name,
                 "seeds": len(each),
-                "parameters": arm.parameters,
+                "parameters": variant.parameters,
                 "nll" if self.per_token else "bits_per_byte": float(each.mean()),
                 "range": f"{each.min():.3f} to {each.max():.3f}" if len(each) > 1 else None,
-                "against_first": loss(arm.nll, first.nll) if number > 0 else None,
-                "against_previous": loss(arm.nll, self.arms[number - 1].nll) if number > 1 else None,
-                "gap": loss(arm.gap) if arm.gap else None,
-                "recall_at_10": hit_rate(arm.retrieved) if arm.retrieved else None,
+                "against_first": loss(variant.nll, first.nll) if number > 0 else None,
+                "against_previous": loss(variant.nll, self.variants[number - 1].nll) if number > 1 else None,
+                "gap": loss(variant.gap) if variant.gap else None,
+                "recall_at_10": hit_rate(variant.retrieved) if variant.retrieved else None,
             }
             figures.setdefault("bits_per_byte", None if self.cut else float(totals.mean() / per_bit.sum()))
-            for name, runs in arm.overlaps.items():
+            for name, runs in variant.overlaps.items():
                 ours, firsts = ([run.counts for run in some] for some in (runs, first.overlaps[name]))
                 figures[name] = runs[0].interval(*ours)
                 figures[f"{name}_against_first"] = bootstrap(runs[0].score, ours, firsts) if number else None
             yield figures
 
     def caption(self) -> str:
-        retrieves = any(arm.retrieved for arm in self.arms)
+        retrieves = any(variant.retrieved for variant in self.variants)
         chance = f" Recall by chance is {min(1, 10 / self.solutions):.1%}." if retrieves else ""
         losses = (
             f" All arms have the same {self.cut:,} targets cut." if self.cut else "".join(self._lossy_vocabularies())
         )
-        firsts = {OVERLAPS[name][0]: runs[0] for name, runs in self.arms[0].overlaps.items()}
+        firsts = {OVERLAPS[name][0]: runs[0] for name, runs in self.variants[0].overlaps.items()}
         signatures = (f" {label}: {run.signature}." for label, run in firsts.items() if run.signature)
         return (
             f"{len(self.sizes):,} validation samples. Differences are paired by sample, with 95% intervals over "
@@ -159,7 +159,11 @@ class Comparison:
         )
 
     def _lossy_vocabularies(self) -> Iterator[str]:
-        changed = {arm.settings["vocabulary"]: arm.changed_targets for arm in self.arms if arm.changed_targets}
+        changed = {
+            variant.settings["vocabulary"]: variant.changed_targets
+            for variant in self.variants
+            if variant.changed_targets
+        }
         for name, count in changed.items():
             yield f" The targets in {name}'s tokens lose characters of {count:,} texts, which flatters bits per byte."
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.batches.capacity import Capacity
+from semdec.batches.static_shapes import StaticShapes
+from semdec.device.layout import Layout, windows
 from semdec.models.buckets import Bins
-from semdec.models.copying import Spelling
-from semdec.models.dropout import Dropout, Rings
+from semdec.models.copying import RetokenizedSource
+from semdec.models.dropout import Dropout, MaskBank
 from semdec.models.joint import MicroBatch
-from semdec.models.layout import Layout, windows
 from semdec.shards.int8 import dequantize
 from semdec.shards.samples import ARRAYS
 
@@ -34,27 +34,27 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedBatch:
     buffer: Tensor
     """Bytes: the table, and then the samples as they lie in their tars."""
     contents: Contents
-    sizes: np.ndarray | Capacity
+    sizes: np.ndarray | StaticShapes
     """The table's (B, 4) lengths, to unpack it at its exact sizes. Or else the fixed ones."""
     features: tuple[Tensor, ...] = ()
     """Data A and Data B from a live encoder."""
 
-    def unpack(self, rings: Rings | None = None, seed_and_step: Tensor | None = None) -> MicroBatch:
+    def unpack(self, mask_bank: MaskBank | None = None, seed_and_step: Tensor | None = None) -> MicroBatch:
         """With these two, it has dropout."""
         sources, targets = self._layout("source"), self._layout("target")
         ys = self._layout("y") if self.contents.y else None
         a, b = self.features or (self._data_a(), self._data_b(sources))
-        bins = self.sizes.bins if isinstance(self.sizes, Capacity) else 0
+        bins = self.sizes.bins if isinstance(self.sizes, StaticShapes) else 0
         return MicroBatch(
             *(sources, self._ids("source", sources), a, b, self._spelling() if self.contents.spelling else None),
             *(targets, self._ids("target", targets), self._ids("target", targets, skip=1)),
             *(ys, self._ids("y", ys) if ys else None),
-            dropout=Dropout(rings, seed_and_step, self.column("place"))
-            if rings and seed_and_step is not None
+            dropout=Dropout(mask_bank, seed_and_step, self.column("place"))
+            if mask_bank and seed_and_step is not None
             else None,
             bins=Bins(self.column("bin"), bins) if bins else None,
         )
@@ -63,12 +63,12 @@ class Parcel:
         return self._ids("source", self._layout("source"))
 
     def column(self, name: str) -> Tensor:
-        count = self.sizes.samples if isinstance(self.sizes, Capacity) else len(self.sizes)
-        return self.buffer[: table_bytes(count)].view(torch.int64)[COLUMNS.index(name) :: len(COLUMNS)]
+        count = self.sizes.samples if isinstance(self.sizes, StaticShapes) else len(self.sizes)
+        return self.buffer[: header_bytes_for(count)].view(torch.int64)[COLUMNS.index(name) :: len(COLUMNS)]
 
     def _layout(self, ids: str) -> Layout:
         lengths, kind = self.column(f"{ids}_length"), LENGTHS.index(f"{ids}_length")
-        if isinstance(self.sizes, Capacity):
+        if isinstance(self.sizes, StaticShapes):
             return Layout.of(lengths, self.sizes.rows[kind], self.sizes.longest[kind])
         on_host = self.sizes[:, kind]
         return Layout.of(lengths, int(on_host.sum()), int(on_host.max()), on_host)
@@ -77,9 +77,9 @@ class Parcel:
         starts = self.column(name)[layout.owners] // 4
         return self.buffer.view(torch.int32)[starts + columns * layout.positions + skip].long()
 
-    def _spelling(self) -> Spelling:
+    def _spelling(self) -> RetokenizedSource:
         layout = self._layout("spelling")
-        return Spelling(layout, *(self._ids("spelling", layout, column, columns=3) for column in range(3)))
+        return RetokenizedSource(layout, *(self._ids("spelling", layout, column, columns=3) for column in range(3)))
 
     def _data_a(self) -> Tensor | None:
         return self._floats(self.column("a"), self.contents.a_width) if self.contents.a_width else None
@@ -101,5 +101,5 @@ class Parcel:
         return windows(self.buffer.view(self.contents.floats), starts // self.contents.floats.itemsize, width)
 
 
-def table_bytes(samples: int) -> int:
+def header_bytes_for(samples: int) -> int:
     return 8 * len(COLUMNS) * samples

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
 import semdec as library
-from semdec.reports.overlaps import Overlap, in_order_for
+from semdec.reports.text_metrics import Overlap, in_order_for
 from tests.support import AS_BRIEF, build, make_rows, refusal, semdec, write_jsonl
 
 WORDS = st.sampled_from(["a", "A", "fox,", "fox", "it's", "12"])

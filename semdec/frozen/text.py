@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from semdec.device.kernels import fast_kernels
-from semdec.device.packed import Packed, slots_of, starts_of, to_device
+from semdec.device.transfer import Packed, slots_of, starts_of, to_device
 from semdec.errors import SemdecError, summary
 from semdec.frozen.backbone import CPU_SLOTS, GPU_SLOTS, ONE_AT_A_TIME, Backbone, takes
 from semdec.frozen.tokens import PlainTokenizer, Tokenized, Tokenizers
-from semdec.frozen.vocabulary import table_of
+from semdec.frozen.vocabulary import embedding_matrix_of
 from semdec.settings.run import Pooling
-from semdec.shards.manifest import EncoderInfo, EncoderShape, Signal, TextFormat
+from semdec.shards.manifest import EncoderInfo, EncoderShape, FeatureSpec, TextFormat
 from semdec.shards.samples import ID
 
 
@@ -53,7 +53,7 @@ class SourceTokenizer:
         return "\n\n".join(turns[bisect_left(range(len(turns) - 1), True, key=fits) :])
 
 
-class FrozenEncoder(Backbone):
+class TextBackbone(Backbone):
     """Reads ids. One backbone pass gives both Data A and Data B.
 
     A model with `backbone.embedding` has Semantic-Lite-2's interface: it returns Data A itself.
@@ -74,7 +74,7 @@ class FrozenEncoder(Backbone):
 
     @property
     def dtype(self) -> torch.dtype:
-        return table_of(self.model).dtype
+        return embedding_matrix_of(self.model).dtype
 
     @torch.no_grad()
     def padded(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,22 +145,22 @@ class FrozenEncoder(Backbone):
         return b[torch.arange(len(b), device=b.device), position]
 
 
-def measure_features(encoder: FrozenEncoder, tokens: int) -> tuple[Signal, Signal]:
+def measure_features(encoder: TextBackbone, tokens: int) -> tuple[FeatureSpec, FeatureSpec]:
     """Data A and Data B, from ids spread over the first `tokens`."""
-    last = min(tokens, len(table_of(encoder.model))) - 1
+    last = min(tokens, len(embedding_matrix_of(encoder.model))) - 1
     ids = torch.linspace(0, last, 128, device=encoder.device).long().view(8, 16)
     a, b = encoder.padded(ids, torch.ones_like(ids))
-    return signal_of(a), signal_of(b)
+    return feature_spec_of(a), feature_spec_of(b)
 
 
-def shape_of(a: Signal, b: Signal, table: Tensor, tokens: int) -> EncoderShape:
+def shape_of(a: FeatureSpec, b: FeatureSpec, embedding_matrix: Tensor, tokens: int) -> EncoderShape:
     """Only the first `tokens` rows of the table are measured: the others may never have been trained."""
-    known = table[:tokens]
-    return EncoderShape(a, b, signal_of(known[:: 1 + len(known) // 4096]), len(table))
+    known = embedding_matrix[:tokens]
+    return EncoderShape(a, b, feature_spec_of(known[:: 1 + len(known) // 4096]), len(embedding_matrix))
 
 
-def signal_of(values: Tensor) -> Signal:
-    return Signal.of(values.shape[-1], float(values.float().square().mean().sqrt()) or 1)
+def feature_spec_of(values: Tensor) -> FeatureSpec:
+    return FeatureSpec.of(values.shape[-1], float(values.float().square().mean().sqrt()) or 1)
 
 
 def _similar_lengths(lengths: np.ndarray, max_slots: int, real_share: float) -> Iterator[np.ndarray]:

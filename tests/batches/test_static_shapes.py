@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 
 from benchmarks.workload import PROFILES, SIZES, preset
 from semdec.batches.assignment import micro_batches
-from semdec.batches.capacity import first_fit
-from semdec.batches.reader import Reader
+from semdec.batches.reader import BatchReader
+from semdec.batches.static_shapes import first_fit
 from semdec.cluster.world import World
+from semdec.device.layout import Layout
 from semdec.hashing import hashed
 from semdec.models import decoder
 from semdec.models.buckets import Bins
 from semdec.models.copying import CopyHead
-from semdec.models.layout import Layout
 from semdec.reports.memory import copying_bytes
 from semdec.settings.run import ModelConfig
 from semdec.shards.split import ENTRY
@@ -55,17 +55,17 @@ class MadeUpSplit:
 
 def capacity_of(split):
     train = type(BASE.train)(**vars(BASE.train) | {"batch_size": BATCH})
-    return Reader(split, MODEL, None, train, World(0, 1, torch.device("cpu"))).measured_capacity(split.spaced)
+    return BatchReader(split, MODEL, None, train, World(0, 1, torch.device("cpu"))).measure_static_shapes(split.spaced)
 
 
 @pytest.mark.parametrize(("size", "outliers"), [(10**4, ()), (10**7, ()), (5000, (7, 4000))])
 def test_attention_has_at_most_six_cells_for_each_real_one_and_few_steps_do_not_fit(size, outliers):
-    capacity, rng = capacity_of(split := MadeUpSplit(size, outliers)), np.random.default_rng(0)
+    static_shapes, rng = capacity_of(split := MadeUpSplit(size, outliers)), np.random.default_rng(0)
     cells, real, eager = 0, 0, 0
     for _ in range(400):
         batch = split.entries(rng.integers(size, size=BATCH))
-        parts, fits = micro_batches(batch, BASE.train.micro_tokens, capacity)
-        cells += fits * len(parts) * capacity.bins * (capacity.longest[1] + 1) * capacity.longest[0]
+        parts, fits = micro_batches(batch, BASE.train.micro_tokens, static_shapes)
+        cells += fits * len(parts) * static_shapes.bins * (static_shapes.longest[1] + 1) * static_shapes.longest[0]
         real, eager = real + fits * int(batch["source"] @ (batch["target"] - 1)), eager + (not fits)
     assert cells / real < 6
     assert eager / 400 < 0.1
@@ -77,7 +77,7 @@ def efficient_attention(q, k, v, bias, is_causal):
 
 
 def test_the_copy_head_and_its_attention_keep_under_a_gibibyte_and_the_plan_knows_how_much():
-    capacity, kept = capacity_of(MadeUpSplit(10**7)), {}
+    static_shapes, kept = capacity_of(MadeUpSplit(10**7)), {}
 
     def note(tensor):
         kept[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
@@ -101,15 +101,17 @@ def test_the_copy_head_and_its_attention_keep_under_a_gibibyte_and_the_plan_know
         for owner, name in parts:
             patches.enter_context(patch.object(owner, name, counting(getattr(owner, name))))
         model, lengths = decoder.Decoder(MODEL, SHAPE, 2048).bfloat16(), torch.empty(BATCH, dtype=torch.long)
-        sources, targets = (Layout.of(lengths, capacity.rows[kind], capacity.longest[kind]) for kind in (0, 1))
+        sources, targets = (
+            Layout.of(lengths, static_shapes.rows[kind], static_shapes.longest[kind]) for kind in (0, 1)
+        )
         table = torch.empty(8192, SHAPE.table.width, dtype=torch.bfloat16)
         a, b = torch.empty(BATCH, SHAPE.a.width), torch.empty(sources.rows, SHAPE.b.width)
         context, ids = model.context(a, b, sources, sources.owners), targets.owners
-        states = model.states(ids, targets, context, table, bins=Bins(lengths, capacity.bins))
+        states = model.states(ids, targets, context, table, bins=Bins(lengths, static_shapes.bins))
         model.nll(states, ids, targets, context, model.head(table, targets.rows))
     total = sum(storage.nbytes() for storage in kept.values())
     assert total < 2**30
-    assert copying_bytes(MODEL, capacity, 2) == pytest.approx(total, rel=0.15)
+    assert copying_bytes(MODEL, static_shapes, 2) == pytest.approx(total, rel=0.15)
 
 
 @given(st.lists(st.tuples(st.integers(1, 32), st.integers(1, 20)), min_size=1, max_size=90), st.sampled_from([0, 3]))

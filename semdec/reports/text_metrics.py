@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from sacrebleu import BLEU, CHRF
 
-from semdec.reports.formulas import Interval, bootstrap, hit_rate
+from semdec.reports.statistics import Interval, bootstrap, hit_rate
 from semdec.shards.manifest import MediaKind
 
 OVERLAPS = {

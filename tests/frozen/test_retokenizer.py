@@ -14,7 +14,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from semdec.frozen import byte_level
 from semdec.frozen.byte_level import byte_level_table
-from semdec.frozen.spelling import Speller, with_uniform_words
+from semdec.frozen.retokenizer import Retokenizer, with_uniform_words
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import BYTE_LEVEL, Vocabulary
 from semdec.shards.manifest import Manifest, TextFormat
@@ -43,7 +43,7 @@ def vocabulary():
 
 @cache
 def speller(name, prefix):
-    return Speller(Tokenizers(uniform(), uniform(), tokenizer(name)), FORMAT, MagicMock(prefix=prefix))
+    return Retokenizer(Tokenizers(uniform(), uniform(), tokenizer(name)), FORMAT, MagicMock(prefix=prefix))
 
 
 @given(TEXTS, TEXTS)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 _READERS = {"proj_a": "standard_a", "spread_a": "standard_a", "proj_b": "standard_b"}
 
 
-class Standard(nn.Module):
+class FeatureNorm(nn.Module):
     """Works in fp32, because bf16 would round away all that varies around a large centre."""
 
     centre: Tensor
@@ -32,17 +32,17 @@ class Standard(nn.Module):
         return (x - self.centre).div_(self.scale)
 
 
-def with_standards(weights: Mapping[str, Tensor], a_gain: float = 1.0, b_gain: float = 1.0) -> dict[str, Tensor]:
+def with_feature_norms(weights: Mapping[str, Tensor], a_gain: float = 1.0, b_gain: float = 1.0) -> dict[str, Tensor]:
     """For weights from before format 3, which had no centre and one gain for all channels."""
     found = dict(weights)
     for side, gain in (("a", a_gain), ("b", b_gain)):
         if (weight := weights.get(f"proj_{side}.weight")) is not None:
-            found = Standard(weight.shape[1], 1 / gain).state_dict(prefix=f"standard_{side}.") | found
+            found = FeatureNorm(weight.shape[1], 1 / gain).state_dict(prefix=f"standard_{side}.") | found
     return found
 
 
 @dataclass(frozen=True)
-class Gains:
+class ScaleFactors:
     """Each has the name of the decoder's projection that applies it, and is a power of two."""
 
     dec_embed_proj: float = 1.0
@@ -69,7 +69,7 @@ class Gains:
         return {name: weight * factors[name] if name in factors else weight for name, weight in weights.items()}
 
 
-NO_GAINS = Gains()
+NO_SCALING = ScaleFactors()
 
 
 def _at_centre(weight: Tensor, weights: Mapping[str, Tensor], reader: str) -> Tensor:

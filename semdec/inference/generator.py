@@ -10,16 +10,16 @@ import numpy as np
 import torch
 
 from semdec.device.kernels import fast_kernels
-from semdec.device.packed import to_device
+from semdec.device.transfer import to_device
 from semdec.errors import DIVERGED, SMALLER_BATCH, SemdecError, out_of_memory_explained
 from semdec.frozen.vocabulary import TokenIds
-from semdec.inference.choosing import Chooser
-from semdec.inference.replaying import Replayer
-from semdec.inference.search import Searches
+from semdec.inference.graph_cache import GraphCache
+from semdec.inference.next_token import TokenSelector
+from semdec.inference.search import BeamSearch
 from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Head
+from semdec.settings.commands import Decoding
 from semdec.settings.run import FREE_TOKENS
-from semdec.settings.using import Decoding
 
 _FIRST_ROOM = 32
 # Each shape needs a graph of its own, so with graphs these sizes are far apart. Powers of two follow them.
@@ -53,13 +53,13 @@ def _computing() -> Iterator[None]:
         yield
 
 
-class Writer:
+class SequenceGenerator:
     """Threads may share it. For `many` answers on a GPU, it pads to a few shapes and replays a graph of each."""
 
     def __init__(self, decoder: Decoder, head: Head, ids: TokenIds, many: bool = False) -> None:
-        self._device = head.table.device
-        self._chooser = Chooser(decoder, head, ids)
-        self._replayer = Replayer(self._chooser) if many and has_graphs(self._device) else None
+        self._device = head.embedding_matrix.device
+        self._selector = TokenSelector(decoder, head, ids)
+        self._graph_cache = GraphCache(self._selector) if many and has_graphs(self._device) else None
 
     def write(self, request: Request) -> list[list[Hypothesis]]:
         """Each problem's answers. One ends at its EOS, after `max_new_tokens` or its pace, or at the last position."""
@@ -85,7 +85,7 @@ class Writer:
         wanted = np.arange(self._rounded(len(numbers), _COUNTS)) < len(numbers)
         numbers, place, found = np.resize(numbers, len(wanted)), 1, dict[int, list[Hypothesis]]()
         searches, last = self._begin(request, numbers, each)
-        every = 1 if self._device.type == "cpu" and not self._replayer else _LOOK_EVERY
+        every = 1 if self._device.type == "cpu" and not self._graph_cache else _LOOK_EVERY
         while wanted.any():
             steps = min(every - place % every, last + 1 - place)
             searches, place = self._steps(searches, request, place, steps), place + steps
@@ -106,9 +106,9 @@ class Writer:
         return found
 
     @_computing()
-    def _begin(self, request: Request, numbers: np.ndarray, each: int) -> tuple[Searches, int]:
+    def _begin(self, request: Request, numbers: np.ndarray, each: int) -> tuple[BeamSearch, int]:
         """The searches, and the most tokens that any may write."""
-        context, decoder, problems = request.context, self._chooser.decoder, numbers // each
+        context, decoder, problems = request.context, self._selector.decoder, numbers // each
         starts = [request.starts[problem] if request.starts else () for problem in problems.tolist()]
         lengths, positions = np.array(list(map(len, starts))), decoder.pos_embed.num_embeddings
         room: Any = min(request.decoding.max_new_tokens or positions, positions)
@@ -117,24 +117,26 @@ class Writer:
         limits = np.minimum(lengths + room, positions)
         given = np.full((len(starts), self._room(int(lengths.max()) + 2)), -1)
         for row, start in zip(given, starts, strict=True):
-            row[1 : 2 + len(start)] = self._chooser.ids.bos, *start
+            row[1 : 2 + len(start)] = self._selector.ids.bos, *start
         seeds = request.seeds.ravel()[numbers].astype(np.int64) if request.decoding.temperature else numbers
         rows = self._rounded(context.layout.longest, _ROWS)
         inputs = (to_device(x, self._device) for x in (problems, given, limits, seeds.copy()))
-        return Searches.of(decoder, context, rows, request.decoding.beams, *inputs), int(limits.max())
+        return BeamSearch.of(decoder, context, rows, request.decoding.beams, *inputs), int(limits.max())
 
     @_computing()
-    def _steps(self, searches: Searches, request: Request, place: int, steps: int) -> Searches:
+    def _steps(self, searches: BeamSearch, request: Request, place: int, steps: int) -> BeamSearch:
         """From this place on."""
         if place + steps >= searches.room:
             searches = searches.grown(self._room(place + steps + 1))
         longest_start = max(map(len, request.starts), default=0)
-        if not (self._replayer and place > longest_start and self._replayer.steps(searches, request.decoding, steps)):
+        if not (
+            self._graph_cache and place > longest_start and self._graph_cache.steps(searches, request.decoding, steps)
+        ):
             for at in range(place, place + steps):
-                searches.step(self._chooser, request.decoding, at + 1, has_given=at <= longest_start)
+                searches.step(self._selector, request.decoding, at + 1, has_given=at <= longest_start)
         return searches
 
-    def _answers(self, searches: Searches, which: np.ndarray) -> list[list[Hypothesis]]:
+    def _answers(self, searches: BeamSearch, which: np.ndarray) -> list[list[Hypothesis]]:
         found = []
         for beams in searches.answers(to_device(which, self._device)).cpu().numpy():
             if beams[0, 0, 0] < 0:
@@ -145,14 +147,14 @@ class Writer:
         return found
 
     def _rounded(self, least: int, sizes: Sequence[int]) -> int:
-        if not (self._replayer and least):
+        if not (self._graph_cache and least):
             return least
         return next((size for size in sizes if size >= least), _power_of_two(least))
 
     def _room(self, places: int) -> int:
         """For at least this many. No search needs more than the decoder's positions, the prefix and its last token."""
-        room = self._rounded(places, _ROOMS) if self._replayer else _power_of_two(max(_FIRST_ROOM, places))
-        return max(places, min(room, self._chooser.decoder.pos_embed.num_embeddings + 2))
+        room = self._rounded(places, _ROOMS) if self._graph_cache else _power_of_two(max(_FIRST_ROOM, places))
+        return max(places, min(room, self._selector.decoder.pos_embed.num_embeddings + 2))
 
 
 def has_graphs(device: torch.device) -> bool:

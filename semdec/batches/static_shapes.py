@@ -32,7 +32,7 @@ def tokens_of(lengths: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Capacity:
+class StaticShapes:
     samples: int
     rows: list[int]
     """For sources, labels, Y tokens and spellings,"""
@@ -47,7 +47,7 @@ class Capacity:
     """Rows of a copy head's padded batch, or 0. Each has room for the longest answer and the longest problem."""
 
     @staticmethod
-    def of(entries: np.ndarray, batch_size: int, micro_tokens: int, shares: Shares, copies: bool) -> "Capacity":
+    def of(entries: np.ndarray, batch_size: int, micro_tokens: int, shares: Shares, copies: bool) -> "StaticShapes":
         """For batches of samples like these.
 
         It has no part of the run's own order, so a job that resumes finds the sizes that it has compiled for.
@@ -65,7 +65,7 @@ class Capacity:
             usual = np.quantile(fullest, _USUAL, axis=0, method="higher")
             if tokens_of(usual) <= micro_tokens or passes >= widest:
                 break
-        return Capacity(
+        return StaticShapes(
             samples=int(fullest[:, _COUNT].max()),
             rows=_rounded_up(np.maximum(usual[:4], longest)).tolist(),
             longest=longest.tolist(),

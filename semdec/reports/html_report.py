@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from semdec.reports.arms import Comparison
+from semdec.reports.variants import Comparison
 
 _CURVES = {
     "ce": "Training loss per token",
@@ -48,10 +48,15 @@ def page(comparison: Comparison) -> str:
     parts += ["<h2>Curves</h2>", _curves(comparison), "<h2>Answers</h2>"]
     for number, text in enumerate(comparison.texts):
         cells = [_answer(text.thinking, text.solution, finished=True)]
-        cells += [_answer(a.thinking, a.solution, a.finished) for a in (arm.answers[number] for arm in comparison.arms)]
-        names = ["reference", *(escape(arm.name) for arm in comparison.arms)]
+        cells += [
+            _answer(a.thinking, a.solution, a.finished)
+            for a in (variant.answers[number] for variant in comparison.variants)
+        ]
+        names = ["reference", *(escape(variant.name) for variant in comparison.variants)]
         parts += [f"<blockquote>{escape(text.problem)}</blockquote>", _table(names, [cells], "answers")]
-    runs = [[escape(arm.name), "<br>".join(escape(str(run)) for run in arm.runs)] for arm in comparison.arms]
+    runs = [
+        [escape(variant.name), "<br>".join(escape(str(run)) for run in variant.runs)] for variant in comparison.variants
+    ]
     return "\n".join([*parts, "<h2>Runs</h2>", _table(["arm", "folders"], runs), "</html>\n"])
 
 
@@ -60,18 +65,20 @@ def _curves(comparison: Comparison) -> str:
     import matplotlib  # which takes half a second
     from matplotlib.figure import Figure
 
-    metrics = {run: lines for arm in comparison.arms for run, lines in arm.runs.items()}
+    metrics = {run: lines for variant in comparison.variants for run, lines in variant.runs.items()}
     points = {(run, key): _points(lines, key) for run, lines in metrics.items() for key in _CURVES}
     keys = [key for key in _CURVES if key == "val_nll" or any(p.size for (_, k), p in points.items() if k == key)]
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "semdec", "text.parse_math": False}):
-        figure, legend = Figure((11, 3.6 + 0.2 * len(comparison.arms)), layout="constrained"), {}
+        figure, legend = Figure((11, 3.6 + 0.2 * len(comparison.variants)), layout="constrained"), {}
         for axes, key in zip(figure.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
             axes.set(title=_CURVES[key], xlabel="step", ylabel="nats")
             axes.grid(alpha=0.3)
-            for colour, arm in enumerate(comparison.arms):
-                for run in arm.runs:
+            for colour, variant in enumerate(comparison.variants):
+                for run in variant.runs:
                     marker = "." if key == "val_nll" else None
-                    (legend[arm.name],) = axes.plot(*points[run, key], color=f"C{colour}", marker=marker, linewidth=1)
+                    (legend[variant.name],) = axes.plot(
+                        *points[run, key], color=f"C{colour}", marker=marker, linewidth=1
+                    )
         figure.legend(list(legend.values()), list(legend), loc="outside lower left", frameon=False)
         svg = io.StringIO()
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))

@@ -9,9 +9,9 @@ import torch
 
 from semdec.device.graphs import Graphs, Replay
 from semdec.errors import summary
-from semdec.inference.choosing import Chooser
-from semdec.inference.search import Searches
-from semdec.settings.using import Decoding
+from semdec.inference.next_token import TokenSelector
+from semdec.inference.search import BeamSearch
+from semdec.settings.commands import Decoding
 
 log = logging.getLogger("semdec")
 
@@ -23,14 +23,14 @@ _GRAPHS = WeakValueDictionary[torch.device, Graphs]()
 """All models on a device capture on one stream. torch has only 32, so two could otherwise share one by chance."""
 
 
-class Replayer:
+class GraphCache:
     """Keeps a graph of the step for each of the latest shapes.
 
     A search is copied in for some steps and out again. So the graphs' tensors can all lie in the same few buffers.
     """
 
-    def __init__(self, chooser: Chooser) -> None:
-        self._chooser, self._device, self._works = chooser, chooser.head.table.device, True
+    def __init__(self, selector: TokenSelector) -> None:
+        self._selector, self._device, self._works = selector, selector.head.embedding_matrix.device, True
         self._most_bytes = _LARGEST_BUFFER * torch.cuda.get_device_properties(self._device).total_memory
         self._buffer = torch.empty(0, dtype=torch.uint8, device=self._device)
         self._known: dict[tuple, Replay] = {}
@@ -38,7 +38,7 @@ class Replayer:
             self._graphs = _GRAPHS.get(self._device) or Graphs(self._device)
             _GRAPHS[self._device] = self._graphs
 
-    def steps(self, searches: Searches, decoding: Decoding, steps: int) -> bool:
+    def steps(self, searches: BeamSearch, decoding: Decoding, steps: int) -> bool:
         """False if the searches are too large for a buffer or graphs do not work here. Then it has changed nothing."""
         key = *(x.shape for x in vars(searches).values()), decoding.temperature, decoding.top_p
         with _REPLAYING:
@@ -52,15 +52,15 @@ class Replayer:
             searches.take(own)
         return True
 
-    def _captured(self, searches: Searches, decoding: Decoding) -> Replay | None:
+    def _captured(self, searches: BeamSearch, decoding: Decoding) -> Replay | None:
         """A new graph must first give the result of an eager step."""
         if not self._works or self._graphs.has_failed or not (own := self._in_buffer(searches)):
             return None
         own.take(searches)
-        own.step(self._chooser, decoding, searches.room)
+        own.step(self._selector, decoding, searches.room)
         expected = own.totals.clone()
         try:
-            replay = self._graphs.capture(Searches.step, own, self._chooser, decoding, searches.room)
+            replay = self._graphs.capture(BeamSearch.step, own, self._selector, decoding, searches.room)
             own.take(searches)
             replay()
             torch.testing.assert_close(own.totals, expected, atol=1e-3, rtol=0, equal_nan=True)
@@ -70,7 +70,7 @@ class Replayer:
             return None
         return replay
 
-    def _in_buffer(self, searches: Searches) -> Searches | None:
+    def _in_buffer(self, searches: BeamSearch) -> BeamSearch | None:
         """Tensors of the same shapes. A new buffer is at least twice the last, which stays with its graphs."""
         tensors = vars(searches)
         *starts, end = accumulate((x.nbytes + -x.nbytes % _ALIGNMENT for x in tensors.values()), initial=0)
@@ -82,4 +82,4 @@ class Replayer:
             name: self._buffer[start : start + x.nbytes].view(x.dtype).view(x.shape)
             for (name, x), start in zip(tensors.items(), starts, strict=True)
         }
-        return Searches(**views)
+        return BeamSearch(**views)

@@ -33,7 +33,7 @@ def with_uniform_words(tokenizer: Tokenizer) -> Tokenizer:
     return uniform if is_exact else tokenizer
 
 
-class Speller:
+class Retokenizer:
     def __init__(self, tokenizers: Tokenizers, text: TextFormat, info: EncoderInfo) -> None:
         assert tokenizers.source
         self._ours, self._theirs = PlainTokenizer(tokenizers.main, text), PlainTokenizer(tokenizers.source, None)

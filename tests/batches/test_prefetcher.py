@@ -3,10 +3,10 @@ import weakref
 import numpy as np
 import torch
 
-from semdec.batches.feeder import Feeder
-from semdec.batches.reader import Reader
+from semdec.batches.prefetcher import Prefetcher
+from semdec.batches.reader import BatchReader
 from semdec.cluster.world import World
-from semdec.device.packed import Packed
+from semdec.device.transfer import Packed
 from semdec.frozen.hub import load_encoder
 from semdec.settings.run import Config, TrainConfig
 from semdec.shards.manifest import Manifest
@@ -18,18 +18,18 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 def passes_of(shards):
     split, config = Split(shards, Manifest.read(shards), "train"), Config(train=TrainConfig(micro_tokens=1))
     return (
-        Reader(split, config.model, config.aligner, config.train, World(0, 1, CPU))
+        BatchReader(split, config.model, config.aligner, config.train, World(0, 1, CPU))
         .read(split.entries(np.arange(6)))
-        .parcels
+        .packed_batches
     )
 
 
 def test_a_micro_batch_reaches_the_device_only_when_its_turn_comes(shards):
     held, copies = [], []
-    for parcel in Feeder(META, None).feed(passes_of(shards)):
-        copies.append(weakref.ref(parcel.buffer))
+    for packed in Prefetcher(META, None).feed(passes_of(shards)):
+        copies.append(weakref.ref(packed.buffer))
         held.append([number for number, copy in enumerate(copies) if copy() is not None])
-        assert parcel.unpack().b.is_meta
+        assert packed.unpack().b.is_meta
     assert held == [[number] for number in range(6)]
 
 
@@ -37,7 +37,7 @@ def test_a_pass_that_is_fed_twice_is_encoded_once(live_shards):
     encoder = load_encoder(Manifest.read(live_shards).encoder, live_shards, True, CPU)
     first, second, *_ = passes_of(live_shards)
     before = encoder.model.backbone.micro_batches
-    fed = list(Feeder(CPU, encoder).feed([first, second, first]))
+    fed = list(Prefetcher(CPU, encoder).feed([first, second, first]))
     assert encoder.model.backbone.micro_batches - before == 2
     assert torch.equal(fed[2].unpack().b, encoder(Packed(first.source(), first.sizes[:, 0]))[1].values)
 

@@ -7,10 +7,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
-from semdec.batches.capacity import first_fit
+from semdec.batches.static_shapes import first_fit
+from semdec.device.layout import Layout
 from semdec.models.buckets import Bins, Buckets
-from semdec.models.copying import Pairs, marks_after
-from semdec.models.layout import Layout
+from semdec.models.copying import Pairs, next_match_features
 from tests.oracle.model import plain_marks
 
 IDS = st.lists(st.integers(0, 1), min_size=1, max_size=12)
@@ -40,10 +40,12 @@ def test_a_whole_answer_has_the_plain_marks(in_bins, pairs):
     buckets = Buckets.of(answers, problems, bins)
     rows = [
         one[:, keep]
-        for marks, sees in zip(
-            Pairs.of(buckets, written, source, problems.positions, True).marks, buckets.sees, strict=True
+        for match_features, sees in zip(
+            Pairs.of(buckets, written, source, problems.positions, True).match_features, buckets.sees, strict=True
         )
-        for one, keep in zip(marks.movedim(0, 2).flatten(0, 1), sees.expand_as(marks[0]).flatten(0, 1), strict=True)
+        for one, keep in zip(
+            match_features.movedim(0, 2).flatten(0, 1), sees.expand_as(match_features[0]).flatten(0, 1), strict=True
+        )
     ]
     expected = [row for pair in pairs for row in plain(*pair).tolist()]
     assert [rows[at].tolist() for at in buckets.queries.places] == expected
@@ -56,5 +58,9 @@ def test_so_has_one_token_at_a_time(pairs):
     answer, state = pairs[0][0], torch.zeros(len(pairs), 1, 2, source.shape[1], dtype=torch.uint8)
     expected = [plain(answer, problem) for _, problem in pairs]
     for at, token in enumerate(answer):
-        marks, state = marks_after(state, torch.full((len(pairs), 1), token), source.clamp(min=0), source >= 0)
-        assert all(torch.equal(x[:, 0, : y.shape[2]], y[at]) for x, y in zip(marks.unbind(1), expected, strict=True))
+        match_features, state = next_match_features(
+            state, torch.full((len(pairs), 1), token), source.clamp(min=0), source >= 0
+        )
+        assert all(
+            torch.equal(x[:, 0, : y.shape[2]], y[at]) for x, y in zip(match_features.unbind(1), expected, strict=True)
+        )

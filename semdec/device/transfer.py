@@ -14,7 +14,7 @@ def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-class Arriving:
+class AsyncHostCopy:
     """A tensor on its way to the host. Waiting for it does not wait for what the GPU was given later."""
 
     def __init__(self, tensor: Tensor) -> None:

@@ -25,7 +25,7 @@ from semdec.inputs.media_folders import MediaFolder, media_folders, read_labelle
 from semdec.inputs.rows import Row, read_rows
 from semdec.inputs.text_files import COMPRESSIONS
 from semdec.settings.run import HUB_ID
-from semdec.shards.manifest import LEDGER
+from semdec.shards.manifest import BUILD_STATE
 from semdec.shards.samples import Text, text_hash
 
 _NOT_DATA = "dataset_info.json", "dataset_infos.json"
@@ -137,7 +137,7 @@ def _files(path: Path) -> list[Path]:
     names = glob.glob(f"{glob.escape(str(path))}/**" if path.is_dir() else str(path), recursive=True)
     takes = _is_lines if _is_lines(path) and not path.is_dir() else _kind  # a folder's .txt files may be its notes
     found = (file for file in map(Path, names) if takes(file) and file.name not in _NOT_DATA)
-    return sorted(file for file in found if file.is_file() and not (file.parent / LEDGER).exists())
+    return sorted(file for file in found if file.is_file() and not (file.parent / BUILD_STATE).exists())
 
 
 def _suffix(path: Path) -> str:

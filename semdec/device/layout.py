@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from semdec.device.packed import to_device
+from semdec.device.transfer import to_device
 
 
 @dataclass(frozen=True)

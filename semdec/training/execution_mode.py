@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Route:
+class ExecutionMode:
     """Any but `EAGER` has fixed sizes."""
 
     compiles: bool = False
@@ -25,10 +25,10 @@ class Route:
     _compiled: dict[Callable, Callable] = field(default_factory=dict)
 
     @staticmethod
-    def asked(train: TrainConfig, device: torch.device) -> "Route":
+    def asked(train: TrainConfig, device: torch.device) -> "ExecutionMode":
         if device.type == "cuda":
-            return Route(train.compile is not False, train.graphs is not False)
-        return Route(compiles=True) if train.compile else EAGER
+            return ExecutionMode(train.compile is not False, train.graphs is not False)
+        return ExecutionMode(compiles=True) if train.compile else EAGER
 
     def compiled(self, function: Callable[..., T]) -> Callable[..., T]:
         if self.compiles and function not in self._compiled:
@@ -43,7 +43,7 @@ class Route:
         return "eagerly" if self is EAGER else f"with {extras or 'fixed sizes'}"
 
 
-EAGER = Route()
+EAGER = ExecutionMode()
 
 
 def keep_compiled_code() -> None:

@@ -7,37 +7,45 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from semdec.device.packed import to_device
+from semdec.device.transfer import to_device
 from semdec.frozen.vocabulary import TokenIds
 from semdec.models.copying import mixed_log_probabilities
 from semdec.models.decoder import Context, Decoder, States
 from semdec.models.dropout import hashed_on_device
 from semdec.models.head import Head
-from semdec.settings.using import Decoding
+from semdec.settings.commands import Decoding
 
 _ROWS_AT_ONCE = 128
 _BLOCK = 128  # columns
 _LEAST_FORCED = -1e4  # a token that must be written has at least this log-probability
 
 
-class Source(NamedTuple):
+class CopyInputs(NamedTuple):
     """What a copy head knows of N problems."""
 
     keys: Tensor
     """(N, S, d_model)"""
     ids: Tensor
     real: Tensor
-    marks: Tensor | None
+    match_features: Tensor | None
     """(MARKS, N, W, S)"""
 
 
-class Chooser:
+class TokenSelector:
     def __init__(self, decoder: Decoder, head: Head, ids: TokenIds) -> None:
         self.decoder, self.head, self.ids = decoder, head, ids
-        self._banned = to_device(np.array([*ids.controls, *range(ids.count, len(head.table))], int), head.table.device)
+        self._banned = to_device(
+            np.array([*ids.controls, *range(ids.count, len(head.embedding_matrix))], int), head.embedding_matrix.device
+        )
 
     def options(
-        self, hidden: Tensor, source: Source, decoding: Decoding, seeds: Tensor, position: Tensor, forced: Tensor | None
+        self,
+        hidden: Tensor,
+        source: CopyInputs,
+        decoding: Decoding,
+        seeds: Tensor,
+        position: Tensor,
+        forced: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """Log-probabilities and ids (N * W, K) for W beams of N problems, with enough of them for a search.
 
@@ -55,13 +63,13 @@ class Chooser:
         only = F.pad(only, (0, ids.shape[1] - 1), value=-torch.inf)
         return found.where(forced < 0, only), ids.where(forced < 0, forced)
 
-    def _scores(self, hidden: Tensor, source: Source) -> Tensor:
+    def _scores(self, hidden: Tensor, source: CopyInputs) -> Tensor:
         """Log-probabilities (N * W, V)."""
         logits = self.head.logits(hidden)
         if not (copy := self.decoder.copy_head):
             return torch.log_softmax(logits := logits.float(), 1, out=logits)
         questions = copy.questions(hidden).unflatten(0, (len(source.ids), -1))
-        log_shares = copy.log_shares(questions, source.keys, source.real[:, None], source.marks)
+        log_shares = copy.log_shares(questions, source.keys, source.real[:, None], source.match_features)
         copied = source.ids.repeat_interleave(questions.shape[1], 0)
         return mixed_log_probabilities(logits, log_shares.flatten(0, 1), copied)
 

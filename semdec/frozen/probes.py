@@ -9,18 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from semdec.device.packed import Packed
+from semdec.device.transfer import Packed
 from semdec.errors import SemdecError
 from semdec.frozen.backbone import Backbone, takes
-from semdec.frozen.media import MediaEncoder
-from semdec.frozen.source import FrozenEncoder
-from semdec.frozen.vocabulary import table_of
+from semdec.frozen.media import MediaBackbone
+from semdec.frozen.text import TextBackbone
+from semdec.frozen.vocabulary import embedding_matrix_of
 
 _IDS = np.array([5, 11, 7, 13, 6, 12, 9, 4, 10, 8, 14, 3])
 _MOST_ROUNDING = 0.02
 
 
-def text_part(model: Any, as_encoder: Callable[[nn.Module], FrozenEncoder]) -> FrozenEncoder:
+def text_part(model: Any, as_encoder: Callable[[nn.Module], TextBackbone]) -> TextBackbone:
     """The outermost part of a model that turns ids alone into a vector for each token, such as CLIP's text tower.
 
     A model with code of its own is taken whole, because that code may only be broken.
@@ -29,7 +29,7 @@ def text_part(model: Any, as_encoder: Callable[[nn.Module], FrozenEncoder]) -> F
     for part in [model, *(m for m in model.modules() if is_stock and m is not model and _reads_ids(m))]:
         try:
             encoder = as_encoder(part)
-            table_of(encoder.model)
+            embedding_matrix_of(encoder.model)
             encoder(Packed.of([_IDS[:9], _IDS]))
         except Exception as error:  # each model has its own way to ask for pixels, or for a decoder's ids
             errors.append(error.__cause__ or error if isinstance(error, SemdecError) else error)
@@ -39,23 +39,23 @@ def text_part(model: Any, as_encoder: Callable[[nn.Module], FrozenEncoder]) -> F
 
 
 @torch.no_grad()
-def needs_any(encoder: FrozenEncoder | MediaEncoder, weights: Collection[nn.Parameter]) -> bool:
+def needs_any(encoder: TextBackbone | MediaBackbone, weights: Collection[nn.Parameter]) -> bool:
     """Whether its features depend on these weights. They are left as NaN, so no later use of one can pass."""
     for weight in weights:
         weight.fill_(torch.nan)
-    made_up = [encoder.made_up()] if isinstance(encoder, MediaEncoder) else Packed.of([_IDS])
-    return bool(weights) and not _features(encoder, made_up).isfinite().all()
+    dummy_input = [encoder.dummy_input()] if isinstance(encoder, MediaBackbone) else Packed.of([_IDS])
+    return bool(weights) and not _features(encoder, dummy_input).isfinite().all()
 
 
-def ignores_padding(encoder: FrozenEncoder) -> bool:
+def ignores_padding(encoder: TextBackbone) -> bool:
     """Whether a text has the same features alone as beside a longer one."""
     return _is_unmoved(encoder, Packed.of([_IDS[:9]]), Packed.of([_IDS[:9], _IDS]))
 
 
-def ignores_batch(encoder: MediaEncoder) -> bool:
+def ignores_batch(encoder: MediaBackbone) -> bool:
     """Whether an input has the same features alone as in a pass with another."""
-    own = encoder.made_up()
-    return _is_unmoved(encoder, [own], [encoder.made_up(seed=1), encoder.made_up(seed=2), own], at=2)
+    own = encoder.dummy_input()
+    return _is_unmoved(encoder, [own], [encoder.dummy_input(seed=1), encoder.dummy_input(seed=2), own], at=2)
 
 
 def _is_unmoved(encoder: Backbone, alone: Any, among: Any, at: int = 0) -> bool:
@@ -76,7 +76,7 @@ def holds_in_fp16(encoder: Backbone, sources: Any) -> bool:
     return all(bool(((x - y).square().mean(0).sqrt() <= _MOST_ROUNDING * x.std(0)).all()) for x, y in pairs)
 
 
-def learned_positions(encoder: FrozenEncoder) -> int | None:
+def learned_positions(encoder: TextBackbone) -> int | None:
     """How many tokens its table of positions has room for, if it has one. RoBERTa's, for one, starts at row 2.
 
     Running a text that is too long would tell too, but on a GPU that ends the process.
