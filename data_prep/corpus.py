@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
 from data_prep.groups import held_out_groups
-from data_prep.like import Like
+from data_prep.reference import Reference
 from semdec.errors import SemdecError
 from semdec.inputs.columns import split_named
 from semdec.inputs.data_sources import Input, find_inputs, has_matrix, read_input, version_of
@@ -33,7 +33,7 @@ class Corpus:
     """The rows that have a problem and a solution. Each reading streams them from the sources again."""
 
     def __init__(
-        self, sources: Sequence[str | InMemory], config: BuildConfig, like: Like | None, cleanup: ExitStack
+        self, sources: Sequence[str | InMemory], config: BuildConfig, like: Reference | None, cleanup: ExitStack
     ) -> None:
         def inputs(source: str | InMemory) -> list[Input]:
             return find_inputs(spooled(source, config.columns, cleanup)) if isinstance(source, str) else [source]

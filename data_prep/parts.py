@@ -1,99 +1,128 @@
-"""Writing a worker's parts of a build. Threads overlap the stages, and the tokenizers use all cores."""
+"""Writing a worker's parts. A part is a range of consecutive rows, and becomes one tar for each split.
+
+Rows go through a pipeline in chunks: while one chunk is written, the next is encoded and a third is tokenized.
+"""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from data_prep.corpus import Corpus, row_hash
-from data_prep.ledger import Ledger, Receipt, tar_name
-from data_prep.preparer import Preparer
-from data_prep.survey import Survey
+from data_prep.corpus import row_hash
+from data_prep.job import BuildJob
+from data_prep.sample_maker import SampleMaker, TokenizedRow
+from data_prep.state import BuildState, DoneMarker, tar_name
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row
 from semdec.shards.samples import Sample, ShardWriter, writing_shard
 from semdec.terminal import progress_bar
 
-# Rows are encoded in windows: long enough to find similar lengths in, and short enough to bound the memory.
-_WINDOW_ROWS, _WINDOW_CHARACTERS, _WINDOW_FILES = 1024, 1 << 17, 32
+In = TypeVar("In")
+Out = TypeVar("Out")
+SplitRow = tuple[str, Row]
+
+# A chunk is long enough for the encoder to find problems of similar length in it, and short enough to bound the memory.
+_MAX_CHUNK_ROWS = 1024
+_MAX_CHUNK_COST = 1 << 17  # in characters of problem text
+_FILE_COST = _MAX_CHUNK_COST // 32
+_CHEAP_ITEMS_PER_COST = 16  # characters of an answer, or numbers of precomputed features
 
 
-def write_parts(
-    ledger: Ledger, corpus: Corpus, found: Survey, preparer: Preparer, part_rows: int, mine: set[int]
-) -> None:
-    def checked(rows: Iterator[tuple[str, Row]], hashes: np.ndarray) -> Iterator[tuple[str, Row]]:
-        for expected in hashes.tolist():
-            if not (row := next(rows, None)) or row_hash(*row) != expected:
-                raise SemdecError("the input changed while it was being read.", "Build again with --overwrite.")
-            yield row
+class _Chunk(NamedTuple):
+    """Consecutive rows on their way through the pipeline."""
 
-    at, total = min(mine, default=0) * part_rows, sum(min(part_rows, found.rows - part * part_rows) for part in mine)
-    rows = corpus.rows_from(at, found.input_rows)
-    with progress_bar("Writing", "rows", total) as bar:
-        for part in sorted(mine):
-            ledger.remove_partials(part)
-            start, stop = part * part_rows, (part + 1) * part_rows
-            its_rows, at = checked(islice(rows, start - at, None), found.hashes[start:stop]), stop
-            receipt = _write_part(ledger, part, its_rows, preparer, bar.update)
-            ledger.record(part, receipt)
+    num_rows: int
+    """The number of input rows, including those that were left out."""
+    kept: list[TokenizedRow]
+    samples: list[Sample]
+
+
+def write_parts(job: BuildJob, state: BuildState, maker: SampleMaker, part_rows: int, parts: list[int]) -> None:
+    """Write these parts, which must be in ascending order, and mark each as done."""
+    if not parts:
+        return
+    row_hashes = {part: job.scan.row_hashes[part * part_rows : (part + 1) * part_rows] for part in parts}
+    next_row = parts[0] * part_rows
+    rows = job.rows_from(next_row)
+    with progress_bar("Writing", "rows", sum(map(len, row_hashes.values()))) as bar:
+        for part in parts:
+            state.remove_partial_files(part)
+            rows_to_skip = part * part_rows - next_row  # those of parts that are done already
+            next_row = (part + 1) * part_rows
+            verified_rows = _verify_unchanged(islice(rows, rows_to_skip, None), row_hashes[part])
+            state.write_marker(part, _write_part(state, part, verified_rows, maker, bar.update))
+
+
+def _verify_unchanged(rows: Iterator[SplitRow], expected_hashes: np.ndarray) -> Iterator[SplitRow]:
+    """Yield one row for each hash, and fail if a row is not the one that the scan saw."""
+    for expected in expected_hashes.tolist():
+        split_row = next(rows, None)
+        if not split_row or row_hash(*split_row) != expected:
+            raise SemdecError("the input changed while it was being read.", "Build again with --overwrite.")
+        yield split_row
 
 
 def _write_part(
-    ledger: Ledger, part: int, rows: Iterable[tuple[str, Row]], preparer: Preparer, advance: Callable[[int], object]
-) -> Receipt:
-    """Consecutive rows in, a tar for each split out. Windows are read, tokenized, encoded and written all at once."""
-    counts, writers = Counter[str](), dict[str, ShardWriter]()
+    state: BuildState, part: int, rows: Iterable[SplitRow], maker: SampleMaker, report_progress: Callable[[int], object]
+) -> DoneMarker:
+    counts = Counter[str]()
+    writers: dict[str, ShardWriter] = {}
 
-    def tokenize(window: _Window) -> _Window:
-        return window._replace(samples=preparer.tokenized(window.rows, counts, window.splits))
+    def tokenize(split_rows: list[SplitRow]) -> _Chunk:
+        splits, rows = zip(*split_rows, strict=True)
+        return _Chunk(len(rows), maker.tokenize(splits, rows, counts), samples=[])
 
-    def encode(window: _Window) -> _Window:
-        return window._replace(samples=preparer.with_features(window.rows, window.samples))
+    def encode(chunk: _Chunk) -> _Chunk:
+        return chunk._replace(samples=maker.make_samples(chunk.kept))
 
-    with ExitStack() as tars:
-        with ThreadPoolExecutor(1) as tokenizing, ThreadPoolExecutor(1) as encoding:
-            for window in _ahead(encoding, encode, _ahead(tokenizing, tokenize, _windows(rows))):
-                for split, sample in zip(window.splits, window.samples, strict=True):
-                    if sample and split not in writers:
-                        writers[split] = tars.enter_context(writing_shard(ledger.out / split, tar_name(part)))
-                    if sample:
-                        writers[split].add(sample)
-                advance(len(window.rows))
-        ledger.check_still_ours()
-    return Receipt(dict(counts), {split: len(writer.entries) for split, writer in writers.items()})
-
-
-class _Window(NamedTuple):
-    splits: list[str]
-    rows: list[Row]
-    samples: list[Sample | None]
+    with ExitStack() as open_tars:
+        with ThreadPoolExecutor(1) as tokenizer_thread, ThreadPoolExecutor(1) as encoder_thread:
+            tokenized_chunks = _map_one_ahead(tokenizer_thread, tokenize, _chunks(rows))
+            for chunk in _map_one_ahead(encoder_thread, encode, tokenized_chunks):
+                for row, sample in zip(chunk.kept, chunk.samples, strict=True):
+                    if row.split not in writers:
+                        shard = writing_shard(state.folder / row.split, tar_name(part))
+                        writers[row.split] = open_tars.enter_context(shard)
+                    writers[row.split].add(sample)
+                report_progress(chunk.num_rows)
+        state.check_plan_is_unchanged()  # before the tars get their final names
+    return DoneMarker(dict(counts), {split: len(writer.entries) for split, writer in writers.items()})
 
 
-def _ahead(thread: Executor, work: Callable[[_Window], _Window], windows: Iterable[_Window]) -> Iterator[_Window]:
-    """`map`, with the thread at work on the next window while the caller has this one."""
-    started = deque[Future[_Window]]()
-    for window in windows:
-        started.append(thread.submit(work, window))
-        if len(started) > 1:
-            yield started.popleft().result()
-    yield from (last.result() for last in started)
+def _map_one_ahead(thread: Executor, function: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
+    """Work like `map`, but compute the next result in `thread` while the caller uses the current one."""
+    pending = deque[Future[Out]]()
+    for item in items:
+        pending.append(thread.submit(function, item))
+        if len(pending) > 1:
+            yield pending.popleft().result()
+    for future in pending:
+        yield future.result()
 
 
-def _windows(rows: Iterable[tuple[str, Row]]) -> Iterator[_Window]:
-    window, characters = _Window([], [], []), 0
+def _chunks(rows: Iterable[SplitRow]) -> Iterator[list[SplitRow]]:
+    chunk: list[SplitRow] = []
+    cost = 0
     for split, row in rows:
-        window.splits.append(split)
-        window.rows.append(row)
-        text = row.text
-        characters += len(text.problem) + (len(text.thinking) + len(text.solution)) // 16
-        characters += sum(own.size for own in row.features.arrays().values()) // 16 if row.features else 0
-        characters += _WINDOW_CHARACTERS // _WINDOW_FILES if row.media else 0
-        if len(window.rows) == _WINDOW_ROWS or characters >= _WINDOW_CHARACTERS:
-            yield window
-            window, characters = _Window([], [], []), 0
-    if window.rows:
-        yield window
+        chunk.append((split, row))
+        cost += _memory_cost(row)
+        if len(chunk) == _MAX_CHUNK_ROWS or cost >= _MAX_CHUNK_COST:
+            yield chunk
+            chunk, cost = [], 0
+    if chunk:
+        yield chunk
+
+
+def _memory_cost(row: Row) -> int:
+    """Estimate the memory that a row takes in the pipeline, in characters of problem text."""
+    text = row.text
+    cost = len(text.problem) + (len(text.thinking) + len(text.solution)) // _CHEAP_ITEMS_PER_COST
+    if row.features:
+        cost += sum(array.size for array in row.features.arrays().values()) // _CHEAP_ITEMS_PER_COST
+    if row.media:
+        cost += _FILE_COST
+    return cost

@@ -1,5 +1,6 @@
-"""Describing a shard set, after a build and on `inspect`."""
+"""The description of a shard set that a build and `semdec-prep inspect` print."""
 
+import math
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
@@ -12,8 +13,10 @@ from semdec.shards.manifest import SPLITS, Manifest
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
 
-_BAR = 40
-_RARE_COUNTS = {
+_BAR_WIDTH = 40
+_MEASURED_ARRAYS = "source", "target"
+_B_UNITS = {"audio": "frame", "image": "patch"}
+_OPTIONAL_COUNTS = {
     "tool_answers": ("tool calls", "{:,} of the skipped rows answer with a tool call"),
     "tool_history": ("tool history", "{:,} conversations lost the tool calls of earlier turns, and keep the results"),
     "more_references": ("references", "{:,} rows are further solutions from a list"),
@@ -21,98 +24,132 @@ _RARE_COUNTS = {
     "held_out": ("held out", "{:,} rows are left out, because the --like set validates on them"),
     "unwritable": ("unwritable", "{:,} training rows are left out: the vocabulary has no token for a part of each"),
     "in_both_splits": ("overlap", "{:,} validation rows have a problem that is also trained on"),
+    "repeated": ("repeated", "{:,} rows repeat an earlier one, and are not removed"),
 }
+"""The label and the text of each count that is shown only if it is not 0."""
 
 
 def describe(folder: str) -> dict[str, Any]:
+    """Return a set's settings, counts, length histograms and size, as `inspect --json` prints them."""
     manifest = Manifest.read(folder)
-    facts = {"format_version": manifest.format_version, **asdict(manifest)}
-    del facts["shards"], facts["checksums"]
-    splits = {name: Split(folder, manifest, name) for name in SPLITS}
-    bins = {ids: Counter[int]() for ids in ("source", "target")}
-    facts["splits"] = {name: _describe_split(split, bins) for name, split in splits.items()}
-    facts["lengths"] = {ids: {2**p: found[p] for p in range(min(found), max(found) + 1)} for ids, found in bins.items()}
-    facts["bytes"] = sum(Location(folder).sizes().values())
-    return facts
+    description = {"format_version": manifest.format_version, **asdict(manifest)}
+    del description["shards"], description["checksums"]
+
+    histograms = {name: Counter[int]() for name in _MEASURED_ARRAYS}
+    description["splits"] = {name: _measure_split(Split(folder, manifest, name), histograms) for name in SPLITS}
+    description["lengths"] = {
+        name: {2**exponent: histogram[exponent] for exponent in range(min(histogram), max(histogram) + 1)}
+        for name, histogram in histograms.items()
+    }
+    description["bytes"] = sum(Location(folder).sizes().values())
+    return description
 
 
-def _describe_split(split: Split, bins: dict[str, Counter[int]]) -> dict[str, int]:
-    """It also counts, into `bins`, the samples whose length is up to each power of two and over the one before."""
-    tokens = {f"{ids}_tokens": 0 for ids in bins}
+def _measure_split(split: Split, histograms: dict[str, Counter[int]]) -> dict[str, int]:
+    """Count a split's samples and tokens, and add each length to its histogram under ceil(log2(length))."""
+    tokens = {f"{name}_tokens": 0 for name in histograms}
     for index in split.indexes():
-        for ids, found in bins.items():
-            tokens[f"{ids}_tokens"] += int(index[ids].sum())
-            found += Counter(dict(enumerate(np.bincount(np.frexp(index[ids] - 1)[1]).tolist())))
+        for name, histogram in histograms.items():
+            tokens[f"{name}_tokens"] += int(index[name].sum())
+            _, exponents = np.frexp(index[name] - 1)
+            histogram += Counter(dict(enumerate(np.bincount(exponents).tolist())))
     return {"samples": len(split), "shards": len(split.tars), **tokens}
 
 
 def describe_sample(folder: str, number: int) -> dict[str, Any]:
-    """A training sample's ids as text, control tokens and all. A set with no training split gives a validation one."""
+    """Decode one sample's ids, with their control tokens. It is a training sample, if the set has any."""
     manifest = Manifest.read(folder)
-    name = "train" if manifest.shards["train"] else "val"
-    split, tokenizers = Split(folder, manifest, name), Tokenizers.of_shards(folder, manifest)
+    split_name = "train" if manifest.shards["train"] else "val"
+    split = Split(folder, manifest, split_name)
     if not 0 <= number < len(split):
-        raise SemdecError(f"the {name} split has no sample {number}.", f"Pass a --sample from 0 to {len(split) - 1}.")
+        raise SemdecError(
+            f"the {split_name} split has no sample {number}.", f"Pass a --sample from 0 to {len(split) - 1}."
+        )
     (sample,) = split.read(np.array([number]))
-    readers = {"source": tokenizers.source or tokenizers.main, "target": tokenizers.main, "y": tokenizers.y}
-    texts = {ids: reader.decode(getattr(sample, ids).tolist(), False) for ids, reader in readers.items()}
-    if not manifest.encoder.reads_text:
-        texts["source"] = sample.file
-    return {"split": name, "number": number, **texts}
+    tokenizers = Tokenizers.of_shards(folder, manifest)
+    source = sample.file
+    if manifest.encoder.has_token_ids:
+        source = (tokenizers.source or tokenizers.main).decode(sample.source.tolist(), False)
+    return {
+        "split": split_name,
+        "number": number,
+        "source": source,
+        "target": tokenizers.main.decode(sample.target.tolist(), False),
+        "y": tokenizers.y.decode(sample.y.tolist(), False),
+    }
 
 
-def render(facts: dict[str, Any]) -> str:
-    encoder, text, counts = facts["encoder"], facts["text"], facts["counts"]
+def render(description: dict[str, Any]) -> str:
+    """Format the result of `describe` as a summary with one labelled line for each topic."""
+    encoder = description["encoder"]
+    lines = _count_lines(description["counts"], description["text"])
+    for name, split in description["splits"].items():
+        lines[name] = (
+            f"{split['samples']:,} samples, {split['source_tokens']:,} source and {split['target_tokens']:,} "
+            f"target tokens, {counted(split['shards'], 'shard')}"
+        )
+    lines["encoder"] = _name_and_revision(encoder) if encoder["name"] else "none: the features are your own"
+    if encoder["vocabulary"]:
+        lines["vocabulary"] = _name_and_revision(encoder["vocabulary"])
+    if encoder["prefix"]:
+        lines["prefix"] = repr(encoder["prefix"])
+    if description["kept"]:
+        lines["kept"] = ", ".join(map(repr, description["kept"]))
+    lines["features"] = _features_line(description)
+    lines["size"] = f"{description['bytes'] / 2**20:,.1f} MiB on disk"
+    lines["fingerprint"] = description["fingerprint"]
+    return "\n".join(f"{label:<13}{line}" for label, line in lines.items())
+
+
+def render_details(description: dict[str, Any]) -> str:
+    """Format the length histograms, and the sample that `describe_sample` has added under "sample"."""
+    lines = []
+    for name, histogram in description["lengths"].items():
+        lines.append(f"{name} tokens")
+        for upper_bound, count in histogram.items():
+            bar = "#" * math.ceil(_BAR_WIDTH * count / max(histogram.values()))
+            lines.append(f"  {upper_bound // 2 + 1:>6} to {upper_bound:<6} {count:>11,} {bar}")
+    sample = description["sample"]
+    lines.append(f"\n{sample['split']} sample {sample['number']}, as the models see it")
+    for name, label in {"source": "encoder", "target": "decoder", "y": "Y-Encoder"}.items():
+        if sample[name]:
+            lines.append(f"  {label:<11}{sample[name]!r}")  # quoted, so that line breaks and escape codes show as text
+    return "\n".join(lines)
+
+
+def _count_lines(counts: dict[str, int], text: dict[str, Any]) -> dict[str, str]:
+    lines = {
+        "rows": f"{counts['kept']:,} kept, {counts['skipped']:,} skipped (no problem or no solution), "
+        f"{counts['cut']:,} cut, {counts['dropped']:,} dropped (too long)"
+    }
+    for key, (label, template) in _OPTIONAL_COUNTS.items():
+        if counts.get(key):
+            lines[label] = template.format(counts[key])
+    if counts["cut"] or counts["cut_y"]:
+        lines["cut"] = (
+            f"{counts['cut_source']:,} problems at {text['max_source_tokens']:,} tokens, "
+            f"{counts['cut_target']:,} targets at {text['max_target_tokens']:,}; "
+            f"the Y-Encoder reads only the start of {counts['cut_y']:,} solutions"
+        )
+    return lines
+
+
+def _features_line(description: dict[str, Any]) -> str:
+    encoder, features = description["encoder"], description["features"]
     shape = encoder["shape"]
-    features = {
-        "ab": f"stored in {facts['b_dtype']}",
+    storage = {
+        "ab": f"stored in {description['b_dtype']}",
         "a": f"stored in {encoder['dtype'] or 'fp16'}",
         "none": "computed in training",
     }
-    layer = "" if encoder["layer"] is None else f" from layer {encoder['layer']}"
-    unit = {"audio": "frame", "image": "patch"}[encoder["media"]["kind"]] if encoder["media"] else "token"
-    b = "" if facts["features"] == "a" else f", B {shape['b']['width']} per {unit}{layer}"
-    lines = {
-        "rows": f"{counts['kept']:,} kept, {counts['skipped']:,} skipped (no problem or no solution), "
-        f"{counts['cut']:,} cut, {counts['dropped']:,} dropped (too long)",
-        **{name: line.format(counts[key]) for key, (name, line) in _RARE_COUNTS.items() if counts.get(key)},
-        "repeated": f"{counts['repeated']:,} rows repeat an earlier one, and are not removed",
-        "cut": f"{counts['cut_source']:,} problems at {text['max_source_tokens']:,} tokens, "
-        f"{counts['cut_target']:,} targets at {text['max_target_tokens']:,}; "
-        f"the Y-Encoder reads only the start of {counts['cut_y']:,} solutions",
-        **{
-            name: f"{split['samples']:,} samples, {split['source_tokens']:,} source and {split['target_tokens']:,} "
-            f"target tokens, {counted(split['shards'], 'shard')}"
-            for name, split in facts["splits"].items()
-        },
-        "encoder": _pinned(encoder) if encoder["name"] else "none: the features are your own",
-        **({"vocabulary": _pinned(encoder["vocabulary"])} if encoder["vocabulary"] else {}),
-        **({"prefix": repr(encoder["prefix"])} if encoder["prefix"] else {}),
-        **({"kept": ", ".join(map(repr, facts["kept"]))} if facts["kept"] else {}),
-        "features": f"{features[facts['features']]}: A {shape['a']['width']}{b}, "
-        f"table {shape['table_rows']:,} x {shape['table']['width']}",
-        "size": f"{facts['bytes'] / 2**20:,.1f} MiB on disk",
-        "fingerprint": facts["fingerprint"],
-    }
-    if not counts["cut"] + counts["cut_y"]:
-        del lines["cut"]
-    if not counts["repeated"]:
-        del lines["repeated"]
-    return "\n".join(f"{name:<13}{line}" for name, line in lines.items())
+    parts = [f"A {shape['a']['width']}"]
+    if features != "a":
+        unit = _B_UNITS[encoder["media"]["kind"]] if encoder["media"] else "token"
+        layer = "" if encoder["layer"] is None else f" from layer {encoder['layer']}"
+        parts.append(f"B {shape['b']['width']} per {unit}{layer}")
+    parts.append(f"table {shape['table_rows']:,} x {shape['table']['width']}")
+    return f"{storage[features]}: {', '.join(parts)}"
 
 
-def _pinned(model: dict[str, Any]) -> str:
+def _name_and_revision(model: dict[str, Any]) -> str:
     return f"{model['name']} at {model['revision'][:12]}"
-
-
-def render_details(facts: dict[str, Any]) -> str:
-    lines, sample = [], facts["sample"]
-    for ids, histogram in facts["lengths"].items():
-        lines.append(f"{ids} tokens")
-        for top, count in histogram.items():
-            bar = "#" * -(-_BAR * count // max(histogram.values()))
-            lines.append(f"  {top // 2 + 1:>6} to {top:<6} {count:>11,} {bar}")
-    lines.append(f"\n{sample['split']} sample {sample['number']}, as the models see it")
-    labels = {"source": "encoder", "target": "decoder", "y": "Y-Encoder"}
-    # Quoted, so that line breaks show and escape codes stay text.
-    return "\n".join([*lines, *(f"  {label:<11}{sample[ids]!r}" for ids, label in labels.items() if sample[ids])])

@@ -1,108 +1,85 @@
-"""A build's vocabulary: the one that was asked for, or the encoder's, or else one that can write the targets."""
+"""Choosing a new shard set's vocabulary: the one that a flag names, or the encoder's, or else a byte-level default."""
 
-import json
 import logging
-from dataclasses import dataclass, replace
-from typing import Any
-
-from tokenizers import Tokenizer
-from torch import Tensor
+from dataclasses import replace
 
 from data_prep.checks import changed, shown
-from data_prep.config import BuildConfig
-from data_prep.survey import Survey
+from data_prep.job import BuildJob
+from semdec.encoders.base import EncoderSetup
 from semdec.errors import SemdecError, summary
 from semdec.frozen.hub import Pretrained
+from semdec.frozen.pretrained_vocabulary import PretrainedVocabulary
 from semdec.frozen.retokenizer import with_uniform_words
-from semdec.frozen.vocabulary import BYTE_LEVEL, Vocabulary, special_ids
+from semdec.frozen.vocabulary import BYTE_LEVEL, Vocabulary
 from semdec.settings.run import MAX_TARGET_TOKENS
-from semdec.shards.manifest import NOUNS, TextFormat, VocabularyInfo
+from semdec.shards.manifest import TextFormat, VocabularyInfo
 from semdec.shards.samples import Text
 
 log = logging.getLogger("semdec")
 
-_MOST_CHANGED = 1 / 50
+_MAX_CHANGED_FRACTION = 1 / 50  # of the targets, for the encoder's vocabulary to be used
 
 
-@dataclass(frozen=True)
-class LoadedVocabulary:
-    pretrained: Pretrained
-    tokenizer: Tokenizer
-    ends: tuple[int, int]
-    table: Tensor
-    info: VocabularyInfo | None = None
-    """None for the encoder's own."""
+def choose_vocabulary(job: BuildJob, encoder: EncoderSetup) -> tuple[PretrainedVocabulary, VocabularyInfo | None]:
+    """Return the decoder's vocabulary, and the record of its model. There is no record if it is the encoder's."""
+    vocabulary = _select(job, encoder)
+    if vocabulary is encoder.vocabulary:
+        return vocabulary, None
 
-    @staticmethod
-    def of(pretrained: Pretrained, tokenizer: Any, table: Tensor) -> "LoadedVocabulary":
-        ends = special_ids(tokenizer, len(table))
-        return LoadedVocabulary(pretrained, _within_table(tokenizer.backend_tokenizer, len(table)), ends, table)
-
-
-def choose_vocabulary(
-    config: BuildConfig,
-    own: LoadedVocabulary | None,
-    survey: Survey,
-    trust_remote_code: bool,
-    begun: dict[str, Any] | None,
-) -> LoadedVocabulary:
-    """`own` is the encoder's, if there is one. A build that has `begun`, or is finished, keeps what it chose."""
-    before = (begun or {}).get("vocabulary") or {}
-    if name := config.vocabulary or (config.encoder if survey.features else None) or before.get("name"):
-        other = Pretrained.find(name, (before or begun)["revision"] if begun else None, trust_remote_code)
-        if own and other == own.pretrained:
-            return own
-        found = LoadedVocabulary.of(other, other.tokenizer(), other.embedding_matrix())
-    elif not own:
-        origin = f"an encoder of {NOUNS[survey.media]} has" if survey.media else "features of your own come with"
-        found = _byte_level(f"{origin} no tokenizer", "Or pass a --vocabulary that is here.")
-    elif not begun and (loss := _loss(own, survey.examples)):
-        found = _byte_level(loss, f"Or pass --vocabulary {own.pretrained.name} to keep the encoder's.")
-    else:
-        return own
-
-    same_ids = own is not None and own.tokenizer.get_vocab() == found.tokenizer.get_vocab()
-    spells = bool(before.get("spells")) if begun else own is not None and not same_ids and config.features != "a"
-    info = VocabularyInfo(found.pretrained.name, found.pretrained.revision, same_ids, spells or None)
-    return replace(found, info=info, tokenizer=with_uniform_words(found.tokenizer) if spells else found.tokenizer)
+    has_source_ids = retokenizes = False
+    if encoder.vocabulary:
+        has_source_ids = encoder.vocabulary.tokenizer.get_vocab() == vocabulary.tokenizer.get_vocab()
+        retokenizes = not has_source_ids and job.config.features != "a"  # a copy head needs Data B
+    if retokenizes:
+        vocabulary = replace(vocabulary, tokenizer=with_uniform_words(vocabulary.tokenizer))
+    model = vocabulary.pretrained
+    return vocabulary, VocabularyInfo(model.name, model.revision, has_source_ids, spells=retokenizes or None)
 
 
-def _loss(own: LoadedVocabulary, examples: list[Text]) -> str | None:
-    """What it does to the rows' targets, if it changes too many."""
-    vocabulary = Vocabulary(own.tokenizer, TextFormat(*own.ends, None, 0, MAX_TARGET_TOKENS))
-    rows = [pairs for text in examples if (pairs := changed([text], vocabulary))]
-    if len(rows) <= _MOST_CHANGED * len(examples):
+def _select(job: BuildJob, encoder: EncoderSetup) -> PretrainedVocabulary:
+    name = job.config.vocabulary
+    if not name and not encoder.pretrained:  # no model runs, so all that --encoder can supply is its vocabulary
+        name = job.config.encoder
+    if name:
+        pretrained = Pretrained.latest(name, job.trust_remote_code)
+        if encoder.vocabulary and pretrained == encoder.pretrained:
+            return encoder.vocabulary
+        return PretrainedVocabulary.load(pretrained)
+
+    if not encoder.vocabulary:
+        return _load_default(encoder.why_no_vocabulary, "Or pass a --vocabulary that is here.")
+    if damage := _describe_damage(encoder.vocabulary, job.scan.stats.examples):
+        return _load_default(
+            damage, f"Or pass --vocabulary {encoder.vocabulary.pretrained.name} to keep the encoder's."
+        )
+    return encoder.vocabulary
+
+
+def _describe_damage(candidate: PretrainedVocabulary, examples: list[Text]) -> str | None:
+    """Describe how a tokenizer changes the examples' targets, or return None if it changes few enough."""
+    text = TextFormat(
+        candidate.bos_id, candidate.eos_id, marker=None, max_source_tokens=0, max_target_tokens=MAX_TARGET_TOKENS
+    )
+    vocabulary = Vocabulary(candidate.tokenizer, text)
+    changes_by_row = [changes for example in examples if (changes := changed([example], vocabulary))]
+    if len(changes_by_row) <= _MAX_CHANGED_FRACTION * len(examples):
         return None
+    worst = shown([change for changes in changes_by_row for change in changes])
     return (
-        f"the tokenizer of {own.pretrained.name} changes {len(rows):,} of {len(examples):,} sampled targets "
-        f"({shown([pair for pairs in rows for pair in pairs])})"
+        f"the tokenizer of {candidate.pretrained.name} changes {len(changes_by_row):,} of {len(examples):,} "
+        f"sampled targets ({worst})"
     )
 
 
-def _byte_level(cause: str, other_remedy: str) -> LoadedVocabulary:
+def _load_default(reason: str, other_remedy: str) -> PretrainedVocabulary:
     pretrained = Pretrained(*BYTE_LEVEL, trust_remote_code=False)
     try:
-        found = LoadedVocabulary.of(pretrained, pretrained.tokenizer(), pretrained.embedding_matrix())
+        vocabulary = PretrainedVocabulary.load(pretrained)
     except SemdecError as error:
-        reason = summary(error.__cause__ or error)
+        failure = summary(error.__cause__ or error)
         raise SemdecError(
-            f"{cause}, and {pretrained.name}, which writes any text, cannot be loaded: {reason}.",
+            f"{reason}, and {pretrained.name}, which writes any text, cannot be loaded: {failure}.",
             f"Run this once with a network and the same HF_HOME. {other_remedy}",
         ) from error
-    log.info(f"The vocabulary is that of {pretrained.name}, because {cause}. --vocabulary chooses another.")
-    return found
-
-
-def _within_table(tokenizer: Tokenizer, rows: int) -> Tokenizer:
-    """A token that was added to the tokenizer, and not to the table, is spelled in ordinary ones."""
-    if max(tokenizer.get_vocab().values()) < rows:
-        return tokenizer
-    parts = json.loads(tokenizer.to_str())
-    parts["added_tokens"] = [token for token in parts["added_tokens"] if token["id"] < rows]
-    tokenizer = Tokenizer.from_str(json.dumps(parts))
-    if (last := max(*tokenizer.get_vocab().values(), *tokenizer.encode("").ids, 0)) >= rows:
-        raise SemdecError(
-            f"the tokenizer has ids up to {last:,}, and the encoder's table has {rows:,} rows.",
-            "Save the model with the tokenizer that it was trained with.",
-        )
-    return tokenizer
+    log.info(f"The vocabulary is that of {pretrained.name}, because {reason}. --vocabulary chooses another.")
+    return vocabulary

@@ -223,7 +223,7 @@ def test_trained_weights_load_into_the_pytorch_modules(kind, source, encoder, tm
 
 
 def test_the_default_encoder_names_its_transformers_before_any_download(source, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("data_prep.assembly.version", lambda _: "5.0.0")
+    monkeypatch.setattr("semdec.encoders.text.version", lambda _: "5.0.0")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert "needs transformers 4" in refusal(capsys, prep, "build", source, "--out", tmp_path / "shards")

@@ -1,4 +1,7 @@
-"""From the host to the device. A GPU holds one micro-batch and the copy of the next, so `micro_tokens` bounds that."""
+"""Moving packed batches from the host to the device.
+
+A GPU holds only the current micro-batch and the copy of the next one, so `micro_tokens` bounds their memory.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,83 +12,102 @@ from torch import Tensor
 
 from semdec.batches.packed_batch import PackedBatch, header_bytes_for
 from semdec.batches.static_shapes import StaticShapes
-from semdec.device.transfer import Packed
-from semdec.frozen.hub import load_encoder
-from semdec.frozen.text import TextBackbone
+from semdec.encoders.base import Encoder, EncoderRecord, Outputs, PreparedProblem
+from semdec.encoders.kinds import open_encoder
+from semdec.frozen.tokens import Tokenizers
 from semdec.settings.run import ModelConfig
 from semdec.shards.manifest import Manifest
 
 
 class Prefetcher:
-    def __init__(self, device: torch.device, encoder: TextBackbone | None) -> None:
-        """`encoder` computes the features that the shards do not hold."""
-        self.device, self.encoder = device, encoder
-        self._fixed: PackedBatch | None = None
+    """Copies each micro-batch to the device while the one before it is computed. It also runs a live encoder."""
+
+    def __init__(self, device: torch.device, encoder: Encoder | None) -> None:
+        """Pass an `encoder` if the shards hold no features."""
+        self.device = device
+        self.encoder = encoder
+        self._static_batch: PackedBatch | None = None
         if device.type == "cuda":
-            self._copies, self._taken = torch.cuda.Stream(device), torch.cuda.Event()
-            self._staged = torch.empty(0, dtype=torch.uint8, device=device)
+            self._copy_stream = torch.cuda.Stream(device)
+            self._staging = torch.empty(0, dtype=torch.uint8, device=device)
+            self._staging_is_free = torch.cuda.Event()
 
     @staticmethod
     def of(
         data: str, manifest: Manifest, model: ModelConfig, trust_remote_code: bool, device: torch.device
     ) -> "Prefetcher":
-        """For this model on these shards. It loads the encoder only if the model needs it."""
+        """Make the prefetcher for this model and shard set, loading the encoder only if it is needed."""
         if manifest.features != "none" or model.conditioning == "none":
             return Prefetcher(device, None)
-        return Prefetcher(device, load_encoder(manifest.encoder, data, trust_remote_code, device, model.uses_a))
+        tokenizers = Tokenizers.of_shards(data, manifest)
+        record = EncoderRecord(manifest.encoder, manifest.text, tokenizers, data, trust_remote_code)
+        encoder = open_encoder(record, Outputs(data_a=model.uses_a), device)
+        encoder.load()
+        return Prefetcher(device, encoder)
 
-    def feed(
-        self, packed_batches: Sequence[PackedBatch], static_shapes: StaticShapes | None = None
-    ) -> Iterator[PackedBatch]:
-        """Each of these on the device. With `static_shapes`, each is the same object, and replaces the last.
+    def feed(self, batches: Sequence[PackedBatch], static_shapes: StaticShapes | None = None) -> Iterator[PackedBatch]:
+        """Yield each batch on the device.
 
-        One that comes twice is encoded once: its features wait on the host.
+        With `static_shapes`, every batch is copied into the same tensors, as a CUDA graph requires. A batch that
+        occurs twice in the sequence is encoded only once, and its features wait on the host.
         """
-        last = {id(packed): at for at, packed in enumerate(packed_batches)}
-        waiting: dict[int, tuple[Tensor, ...]] = {}
-        for at, packed in enumerate(packed_batches):
-            features = waiting.pop(id(packed), ()) or self._encoded(packed)
-            if features and last[id(packed)] > at:
-                waiting[id(packed)] = tuple(x.to("cpu", non_blocking=True) for x in features)
-            yield self._in_place(packed, features, static_shapes) if static_shapes else self._anew(packed, features)
+        last_use = {id(batch): index for index, batch in enumerate(batches)}
+        cached_features: dict[int, tuple[Tensor, ...]] = {}
+        for index, batch in enumerate(batches):
+            features = cached_features.pop(id(batch), ()) or self._encode(batch)
+            if features and last_use[id(batch)] > index:
+                cached_features[id(batch)] = tuple(x.to("cpu", non_blocking=True) for x in features)
+            if static_shapes:
+                yield self._copy_to_static_batch(batch, features, static_shapes)
+            else:
+                yield self._copy_to_new_batch(batch, features)
 
-    def _encoded(self, packed: PackedBatch) -> tuple[Tensor, ...]:
+    def _encode(self, batch: PackedBatch) -> tuple[Tensor, ...]:
+        """Return Data A and Data B from the live encoder, or nothing if there is none."""
         if not self.encoder:
             return ()
-        assert isinstance(packed.sizes, np.ndarray)
-        a, b = self.encoder(Packed(packed.source(), packed.sizes[:, 0]))
-        return a, b.values
+        assert isinstance(batch.sizes, np.ndarray)
+        sources = np.split(batch.source().numpy(), batch.sizes[:, 0].cumsum()[:-1])
+        features = self.encoder.encode([PreparedProblem(content=token_ids) for token_ids in sources])
+        return features.a, features.b
 
-    def _anew(self, packed: PackedBatch, features: tuple[Tensor, ...]) -> PackedBatch:
-        buffer = packed.buffer
+    def _copy_to_new_batch(self, batch: PackedBatch, features: tuple[Tensor, ...]) -> PackedBatch:
+        buffer = batch.buffer
         if self.device != buffer.device:
-            self._copy(packed.buffer, buffer := torch.empty_like(buffer, device=self.device))
-        return replace(packed, buffer=buffer, features=tuple(x.to(self.device, non_blocking=True) for x in features))
+            buffer = torch.empty_like(buffer, device=self.device)
+            self._copy(batch.buffer, buffer)
+        return replace(batch, buffer=buffer, features=tuple(x.to(self.device, non_blocking=True) for x in features))
 
-    def _in_place(self, packed: PackedBatch, features: tuple[Tensor, ...], static_shapes: StaticShapes) -> PackedBatch:
-        if not self._fixed:
-            buffer = torch.zeros(
-                header_bytes_for(static_shapes.samples) + static_shapes.bytes, dtype=torch.uint8, device=self.device
-            )
-            counts = static_shapes.samples, static_shapes.rows[0]
-            room = tuple(x.new_zeros(count, x.shape[1]) for x, count in zip(features, counts, strict=False))
-            self._fixed = PackedBatch(buffer, packed.contents, static_shapes, room)
-        self._copy(packed.buffer, self._fixed.buffer[: len(packed.buffer)])
-        for there, x in zip(self._fixed.features, features, strict=True):
-            there.zero_()[: len(x)].copy_(x, non_blocking=True)
-        return self._fixed
+    def _copy_to_static_batch(
+        self, batch: PackedBatch, features: tuple[Tensor, ...], shapes: StaticShapes
+    ) -> PackedBatch:
+        if not self._static_batch:
+            self._static_batch = self._allocate_static_batch(batch, features, shapes)
+        self._copy(batch.buffer, self._static_batch.buffer[: len(batch.buffer)])
+        for destination, values in zip(self._static_batch.features, features, strict=True):
+            destination.zero_()[: len(values)].copy_(values, non_blocking=True)
+        return self._static_batch
 
-    def _copy(self, host: Tensor, there: Tensor) -> None:
-        """A GPU's goes through a second buffer on a stream of its own, so that it runs beside the pass before."""
+    def _allocate_static_batch(
+        self, batch: PackedBatch, features: tuple[Tensor, ...], shapes: StaticShapes
+    ) -> PackedBatch:
+        buffer = torch.zeros(header_bytes_for(shapes.samples) + shapes.bytes, dtype=torch.uint8, device=self.device)
+        if features:
+            a, b = features
+            features = a.new_zeros(shapes.samples, a.shape[1]), b.new_zeros(shapes.rows[0], b.shape[1])
+        return PackedBatch(buffer, batch.contents, shapes, features)
+
+    def _copy(self, host: Tensor, destination: Tensor) -> None:
+        """Copy bytes to the device. On a GPU they go through a staging buffer on a side stream, to overlap compute."""
         if self.device.type != "cuda":
-            there.copy_(host)
+            destination.copy_(host)
             return
-        compute = torch.cuda.current_stream(self.device)
-        with torch.cuda.stream(self._copies):
-            self._copies.wait_event(self._taken)
-            if len(self._staged) < len(host):
-                self._staged = self._staged.new_empty(len(host) * 5 // 4)
-            staged = self._staged[: len(host)].copy_(host, non_blocking=True)
-        compute.wait_stream(self._copies)
-        there.copy_(staged)
-        self._taken.record(compute)
+        compute_stream = torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(self._copy_stream):
+            self._copy_stream.wait_event(self._staging_is_free)
+            if len(self._staging) < len(host):
+                self._staging = self._staging.new_empty(len(host) * 5 // 4)
+            staged = self._staging[: len(host)].copy_(host, non_blocking=True)
+        compute_stream.wait_stream(self._copy_stream)
+        destination.copy_(staged)
+        self._staging_is_free.record(compute_stream)

@@ -122,7 +122,7 @@ class BatchReader:
         a_width = manifest.encoder.shape.a.width * (model.uses_a and manifest.features != "none")
         b_width = manifest.encoder.shape.b.width * (model.uses_b and manifest.features == "ab")
         floats = torch.float32 if manifest.encoder.dtype else torch.float16
-        spelling = manifest.encoder.spells and model.copies
+        spelling = manifest.encoder.retokenizes and model.copies
         return Contents(a_width, b_width, self.split.b_dtypes, floats, bool(self.y), spelling)
 
     def _parcel(

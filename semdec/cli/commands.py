@@ -8,7 +8,7 @@ import sys
 from argparse import SUPPRESS
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import chain, dropwhile
+from itertools import dropwhile
 from pathlib import Path
 
 from semdec.cli import console
@@ -26,7 +26,6 @@ from semdec.settings.commands import (
 )
 from semdec.settings.flags import flags_of, from_values
 from semdec.settings.run import Config
-from semdec.terminal import printable
 from semdec.training.configure import deepspeed_file, layered, run_config
 
 log = logging.getLogger("semdec")
@@ -133,19 +132,9 @@ def generate(parser: Parser, args: list[str]) -> None:
     if settings.file and any(map(os.path.isfile, values["problems"])):
         raise SemdecError("several files follow --file, which takes one source.", "Name a folder, or a glob in quotes.")
 
-    from semdec.inference.answers import Answer
-    from semdec.inference.problems import answer_all
+    from semdec.cli.generate import print_answers
 
-    texts, as_json = values["problems"], values["json"]
-    is_alone = len(texts) == settings.num_answers == 1 and not settings.file
-    streams = sys.stdout.isatty() and not as_json and settings.decoding().beams == settings.num_answers == 1
-    for problem, answer in answer_all(values["run"], texts, settings, columns, values["trust_remote_code"], streams):
-        if as_json and isinstance(answer, Answer):
-            print(json.dumps({"problem": problem, **asdict(answer)}), flush=True)
-            continue
-        pieces = [str(answer)] if isinstance(answer, Answer) else answer
-        for piece in chain(pieces, "\n") if is_alone else chain([f"> {problem}\n"], pieces, ["\n\n"]):
-            print(printable(piece), end="", flush=True)
+    print_answers(values["run"], values["problems"], settings, columns, values["trust_remote_code"], values["json"])
 
 
 def export(parser: Parser, args: list[str]) -> None:

@@ -1,8 +1,5 @@
 """Sequences of different lengths on the host, end to end in one tensor, and the ways to a device and back."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -30,27 +27,3 @@ class AsyncHostCopy:
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum(lengths) - lengths
-
-
-def slots_of(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The packed row behind each slot of a padded (B, L) batch, and which slots are real.
-
-    A slot of padding repeats its sequence's last row, so it needs no pad id and is never NaN.
-    """
-    columns = np.arange(lengths.max())
-    return starts[:, None] + np.minimum(columns, lengths[:, None] - 1), columns < lengths[:, None]
-
-
-@dataclass(frozen=True)
-class Packed:
-    values: Tensor
-    """(N, ...), where N is the sum of the lengths."""
-    lengths: np.ndarray
-    """(B,)"""
-
-    @staticmethod
-    def of(arrays: Sequence[np.ndarray]) -> "Packed":
-        return Packed(torch.from_numpy(np.concatenate(arrays)), np.array([len(array) for array in arrays]))
-
-    def like(self, values: Tensor) -> "Packed":
-        return Packed(values, self.lengths)

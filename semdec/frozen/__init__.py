@@ -1,1 +1,1 @@
-"""What semdec takes from a pretrained model: a source of features, and a vocabulary to write with."""
+"""What semdec takes from pretrained models: frozen backbones, tokenizers and embedding matrices."""

@@ -1,338 +1,164 @@
-"""Fetching an encoder from the Hugging Face hub or a folder, and making sure that it is the one that was meant."""
+"""Locating a pretrained model on the Hugging Face hub or in a folder, and reading its files at a pinned revision."""
 
 import json
-import logging
-import sys
-from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from safetensors.torch import load_file
-from torch import Tensor
 
-from semdec.device.kernels import has_bf16
-from semdec.errors import SemdecError, quoted, summary
-from semdec.frozen.backbone import Backbone
-from semdec.frozen.byte_level import byte_level_table
-from semdec.frozen.hub_errors import explained, untrusted
-from semdec.frozen.media import MediaBackbone
-from semdec.frozen.probes import ignores_padding, needs_any, text_part
-from semdec.frozen.revisions import ORIGIN, adapter_of, folder_revisions
-from semdec.frozen.sentences import SentenceBackbone
-from semdec.frozen.text import TextBackbone
-from semdec.frozen.vocabulary import BYTE_LEVEL, embedding_matrix_of
-from semdec.settings.run import Pooling
-from semdec.shards.manifest import EMBEDDING_FILE, NOUNS, EncoderInfo, MediaInfo, MediaKind, VocabularyInfo
+from semdec.errors import SemdecError, summary
+from semdec.frozen.hub_errors import explained
+from semdec.frozen.revisions import ORIGIN_FILE, Revision, folder_revisions
+from semdec.shards.manifest import EncoderInfo, VocabularyInfo
 from semdec.shards.storage import Location, PathOrUrl
 
-log = logging.getLogger("semdec")
+_AUTO_CLASSES = "AutoConfig", "AutoModel", "AutoTokenizer"
 
-_WITHOUT_WEIGHTS = "Transformer", "Pooling", "Normalize", "Dropout"  # of sentence-transformers' modules
-_WITHOUT_AUTO_MODEL = {
-    "vision-encoder-decoder": "VisionEncoderDecoderModel",
-    "speech-encoder-decoder": "SpeechEncoderDecoderModel",
-}
+
+class _CodeFile(NamedTuple):
+    repository: str
+    file: str
 
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A reference to one revision of a pretrained model. Creating it loads no weights."""
+
     name: str
+    """A hub id, or the absolute path of a folder."""
     revision: str
     trust_remote_code: bool
 
     @staticmethod
-    def find(name: str, commit: str | None, trust_remote_code: bool) -> "Pretrained":
-        """A folder as it is now, or a hub model at this revision or else its latest."""
+    def latest(name: str, trust_remote_code: bool) -> "Pretrained":
+        """Pin a hub model to its latest commit, or a folder to its current files."""
         if Path(name).is_dir():
-            name, revisions = str(Path(name).resolve()), folder_revisions(Path(name), _latest)
-            if commit and commit.partition("+")[0] in revisions:
-                return Pretrained(name, commit, trust_remote_code)
-            found = Pretrained(name, revisions[-1], trust_remote_code)
-        elif commit:
-            return Pretrained(name, commit, trust_remote_code)
+            model_revision = folder_revisions(Path(name), _latest_commit)[-1]
+            name = str(Path(name).resolve())
         else:
-            found = Pretrained(name, _latest(name), trust_remote_code)
-        commits = [_latest(*file) for file in sorted(dict(found._foreign_code().values()).items())]
-        return replace(found, revision="+".join([found.revision, *commits]))
+            model_revision = _latest_commit(name)
+        pretrained = Pretrained(name, model_revision, trust_remote_code)
+        file_by_repository = dict(pretrained._external_code().values())
+        code_commits = tuple(_latest_commit(repo, file) for repo, file in sorted(file_by_repository.items()))
+        return replace(pretrained, revision=str(Revision(model_revision, code_commits)))
 
     @staticmethod
-    def recorded(info: EncoderInfo | VocabularyInfo, home: PathOrUrl, trust_remote_code: bool) -> "Pretrained":
-        """The model that the shard set or model folder `home` names. It may have been copied into `home`."""
+    def recorded(info: EncoderInfo | VocabularyInfo, folder: PathOrUrl, trust_remote_code: bool) -> "Pretrained":
+        """Find the model that a shard set or a model folder records. A copy inside that `folder` comes first."""
         role = "encoder" if isinstance(info, EncoderInfo) else "vocabulary"
-        inside = Location(home) / role
-        if not Path(info.name).is_absolute():
-            if not (inside.local and (inside.local / ORIGIN).exists()):
+        copy = Location(folder) / role
+        original = Path(info.name)
+        if not original.is_absolute():
+            is_exported = copy.local and (copy.local / ORIGIN_FILE).exists()
+            if not (copy.local and is_exported):
                 return Pretrained(info.name, info.revision, trust_remote_code)
-            info = replace(info, name=str(inside.local.resolve()))
-        for folder in filter(None, (inside.local, Path(info.name))):
-            if info.revision.partition("+")[0] in folder_revisions(folder, _latest):
-                return Pretrained(str(folder.resolve()), info.revision, trust_remote_code)
-        is_elsewhere = inside.local and inside.local.resolve() != Path(info.name)
+            original = copy.local.resolve()
+        for candidate in (copy.local, original):
+            if candidate and folder_has_revision(candidate, info.revision):
+                return Pretrained(str(candidate.resolve()), info.revision, trust_remote_code)
+        has_two_locations = copy.local and copy.local.resolve() != original
         raise SemdecError(
-            f"the {role} in {info.name} is missing, or is not the one that the shards were built with.",
-            "Put the original files there" + (f", or in {inside}." if is_elsewhere else "."),
+            f"the {role} in {original} is missing, or is not the one that the shards were built with.",
+            f"Put the original files there, or in {copy}." if has_two_locations else "Put the original files there.",
         )
 
-    def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+    @property
+    def commit(self) -> str | None:
+        """The hub commit, or None for a folder."""
+        return None if Path(self.name).is_absolute() else Revision.parse(self.revision).model
 
-        folder = Path(self.name)  # without these files, transformers fails, or makes a tokenizer of special tokens
-        if folder.is_absolute() and not any(any(folder.glob(name)) for name in ("token*", "vocab*", "*.model")):
-            raise self._no_tokenizer()
-        tokenizer = self._load(AutoTokenizer)
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise SemdecError(f"{self.name} has no fast tokenizer.", "Use an encoder that has a tokenizer.json.")
-        if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
-            raise self._no_tokenizer()
-        return tokenizer
+    @property
+    def has_external_code(self) -> bool:
+        """Whether the model runs remote code from a repository other than its own."""
+        return bool(Revision.parse(self.revision).code_commits)
 
-    def _no_tokenizer(self) -> SemdecError:
-        return SemdecError(f"{self.name} has no tokenizer files.", "Save its tokenizer there with `save_pretrained`.")
+    def load(self, auto_class: Any, **options: Any) -> Any:
+        """Call `from_pretrained` of a transformers class, at the pinned revision."""
+        from transformers import AutoConfig
 
-    def settings(self, name: str) -> Any:
-        """One of its JSON files, or None if it has no such file."""
+        options |= {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
+        if self.has_external_code and auto_class is not AutoConfig:
+            options["config"] = self.load(AutoConfig)  # the config's code may come from yet another repository
+        with explained(self.name, self.trust_remote_code):
+            return auto_class.from_pretrained(self.name, **options, **self.code_options(auto_class.__name__))
+
+    def code_options(self, auto_class_name: str) -> dict[str, str]:
+        """Return the `from_pretrained` option that pins a class's external code, if it has any."""
+        if not self.has_external_code:
+            return {}
+        code = self._external_code()
+        if auto_class_name not in code:
+            return {}
+        repositories = sorted({file.repository for file in code.values()})
+        index = repositories.index(code[auto_class_name].repository)
+        return {"code_revision": Revision.parse(self.revision).code_commits[index]}
+
+    def file(self, name: str) -> Path | None:
+        """Return the local path of one of the model's files, downloading it if needed, or None if it has none."""
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        if not self.commit:
+            path = Path(self.name, name)
+            return path if path.exists() else None
+        cached = try_to_load_from_cache(self.name, name, revision=self.commit)
+        if cached is not None:  # any result but a path means that the cache knows the file to be absent
+            return Path(cached) if isinstance(cached, str) else None
         try:
-            return json.loads(path.read_bytes()) if (path := self._file(name)) else None
-        except Exception as error:  # the hub, the network and a damaged file each raise their own
+            return Path(hf_hub_download(self.name, name, revision=self.commit))
+        except Exception as error:  # the hub and the network raise errors of many types
+            if _is_not_found(error) or _is_not_found(error.__cause__):  # a mirror's error is wrapped in another
+                return None
+            raise
+
+    def read_json(self, name: str) -> Any:
+        """Parse one of the model's JSON files, or return None if it has no such file."""
+        try:
+            path = self.file(name)
+            return json.loads(path.read_bytes()) if path else None
+        except Exception as error:  # the hub, the network and a damaged file raise errors of many types
             raise SemdecError(
                 f"cannot read {name} of {self.name}, which would say how it pools: {summary(error)}.",
                 "Try again with a network, or pass --pooling (most encoders have mean).",
             ) from error
 
-    def check_reads_text(self) -> None:
-        """Whisper's decoder, for one, takes ids too, and would be given the name of a sound's file."""
-        import transformers
-
-        config = self._load(transformers.AutoConfig) if not adapter_of(Path(self.name)) else None
-        kind = transformers.MODEL_MAPPING.get(type(config), None)
-        reads = getattr(kind, "main_input_name", "input_ids")
-        if reads != "input_ids" and not getattr(config, "text_config", None):
-            raise SemdecError(
-                f"{self.name} reads {'pictures' if 'pixel' in reads else 'sound'} ({reads}), and no text.",
-                f"Name the column of its files with --columns.{'image' if 'pixel' in reads else 'audio'}.",
-            )
-
-    def has_sentence_modules(self) -> bool:
-        return any(module["type"].endswith(".Pooling") for module in self.settings("modules.json") or [])
-
-    def sentence_encoder(self, prefix: str | None, device: torch.device) -> SentenceBackbone:
-        """As `encoder`, through sentence-transformers."""
-        with redirect_stdout(sys.stderr):  # with WANDB_MODE=offline this import prints a line, which would spoil --json
-            from sentence_transformers import SentenceTransformer
-
-        self._check_modules()
-        options = {"dtype": "auto", "use_safetensors": True} | self._pinned("AutoModel")
-        with explained(self.name, self.trust_remote_code):
-            model = SentenceTransformer(
-                self.name,
-                device="cpu",
-                revision=self._commit,
-                trust_remote_code=self.trust_remote_code,
-                model_kwargs=options,
-                config_kwargs=self._pinned("AutoConfig"),
-                processor_kwargs=self._pinned("AutoTokenizer"),
-            )
-            encoder = SentenceBackbone(model.to(device, _computing_dtype(model, device)), prefix)
-            encoder.may_pad = ignores_padding(encoder)
-        return encoder
-
-    def encoder(self, pooling: Pooling | None, device: torch.device) -> tuple[TextBackbone, torch.dtype]:
-        """The encoder, and the precision of its weights on disk."""
-        model, report = self._model()
-        dtypes = {weight: weight.dtype for weight in model.parameters()}
-        computing = _computing_dtype(model, device)
-
-        def on_device(part: torch.nn.Module) -> TextBackbone:
-            encoder = TextBackbone(part, pooling)
-            encoder.model.to(device, computing)
-            return encoder
-
-        with explained(self.name, self.trust_remote_code):  # code for another transformers may load, and not run
-            encoder = text_part(model, on_device)
-        if type(encoder.model) is not type(model):
-            log.info(f"Of {self.name}, a {type(model).__name__}, the {type(encoder.model).__name__} reads the text.")
-        self._check_weights(model, report, encoder)
-        encoder.may_pad = ignores_padding(encoder)
-        return encoder, dtypes[embedding_matrix_of(encoder.model)]
-
-    def media_info(self, kind: MediaKind) -> MediaInfo:
-        """With its processor's settings as they are now."""
-        settings = json.loads(self._processor(kind).to_json_string())
-        return MediaInfo(kind, {key: x for key, x in settings.items() if not key.endswith(("_type", "_class"))})
-
-    def media_encoder(self, media: MediaInfo, pooling: Pooling | None, device: torch.device) -> MediaBackbone:
-        """With no `pooling`, Data A is its own pooled output, or the mean if it has no such weights."""
-        processor, model_type = self._processor(media.kind), (self.settings("config.json") or {}).get("model_type", "")
-        model, report = self._model(_WITHOUT_AUTO_MODEL.get(model_type, "AutoModel"))
-        with explained(self.name, self.trust_remote_code):
-            encoder = MediaBackbone.part_of(model.float(), processor.from_dict({**media.processor}), media.kind)
-        encoder.model.to(device)
-        if media.padded_to:
-            encoder.pad_to(media.padded_to)
-        self._check_weights(model, report, encoder)
-        encoder.pooling = pooling or (None if encoder.has_pooled_output() else "mean")
-        return encoder
-
-    def _processor(self, kind: MediaKind) -> Any:
-        """For pictures it is Pillow's, so that features do not depend on whether torchvision is installed."""
-        import transformers as T
-
-        self._load(T.AutoConfig)  # whose errors say more
-        pillow = {"use_fast": False} if T.__version__.startswith("4.") else {"backend": "pil"}
-        remedy = f"Pass an --encoder that reads {NOUNS[kind]}, and has a preprocessor_config.json."
-        with explained(self.name):
-            has_one = any(map(self._file, ("preprocessor_config.json", "processor_config.json")))
-        if not has_one:
-            raise SemdecError(f"{self.name} has no processor for {NOUNS[kind]}.", remedy)
-        try:
-            found = (
-                self._load(T.AutoImageProcessor, **pillow) if kind == "image" else self._load(T.AutoFeatureExtractor)
-            )
-        except SemdecError as error:
-            if not isinstance(error.__cause__, ValueError) or "trust_remote_code" in str(error):
-                raise
-            found = None
-        if found is None or hasattr(found, "sampling_rate") != (kind == "audio"):
-            raise SemdecError(f"{self.name} has no processor for {NOUNS[kind]}.", remedy)
-        return found
-
-    def _model(self, kind: str = "AutoModel") -> tuple[Any, dict[str, Any]]:
-        """And what transformers reports of its loading."""
-        import transformers
-
-        if adapter_of(Path(self.name)) and not find_spec("peft"):
-            raise SemdecError(f"{self.name} holds an adapter.", "Install peft, or merge the adapter into its base.")
-        return self._load(getattr(transformers, kind), dtype="auto", use_safetensors=True, output_loading_info=True)
-
-    def _check_weights(self, model: Any, report: dict[str, Any], encoder: TextBackbone | MediaBackbone) -> None:
-        missing = {name: weight for name, weight in model.named_parameters() if name in report["missing_keys"]}
-        if needs_any(encoder, missing.values()):
-            unused = "".join(f", and has {name} unused" for name in sorted(report["unexpected_keys"])[:1])
-            raise SemdecError(
-                f"{self.name} has no weights for {len(missing)} tensors, such as {min(missing)}{unused}.",
-                "Save it with `save_pretrained` of the model itself, and not of a compiled or wrapped one.",
-            )
-
-    def embedding_matrix(self) -> Tensor:
-        """On the host, in its precision on disk."""
-        if not self._commit and (alone := self._file(EMBEDDING_FILE)):
-            return load_file(alone)["table"]
-        if (self.name, self.revision) == BYTE_LEVEL:
-            with explained(self.name):
-                return byte_level_table()
-        encoder, dtype = self.encoder(None, torch.device("cpu"))
-        return embedding_matrix_of(encoder.model).detach().to(dtype)
-
     def folder(self) -> Path:
-        """Itself, or what has been fetched of it."""
-        config = self._file("config.json")
+        """Return the local folder with the model's files. For a hub model it holds only what has been downloaded."""
+        config = self.file("config.json")
         assert config
         return config.parent
 
-    @property
-    def _commit(self) -> str | None:
-        return None if Path(self.name).is_absolute() else self.revision.partition("+")[0]
-
-    def _load(self, auto_class: Any, **options: Any) -> Any:
-        from transformers import AutoConfig
-
-        options |= {"revision": self._commit, "trust_remote_code": self.trust_remote_code}
-        if "+" in self.revision and auto_class is not AutoConfig:  # which may have its code in yet another place
-            options["config"] = self._load(AutoConfig)
-        with explained(self.name, self.trust_remote_code):
-            return auto_class.from_pretrained(self.name, **options, **self._pinned(auto_class.__name__))
-
-    def _file(self, name: str) -> Path | None:
-        from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
-
-        if not self._commit:
-            return path if (path := Path(self.name, name)).exists() else None
-        if try_to_load_from_cache(self.name, name, revision=self._commit) is _CACHED_NO_EXIST:
-            return None
-        try:
-            return Path(hf_hub_download(self.name, name, revision=self._commit))
-        except Exception as error:  # the hub and the network each raise their own
-            responses = (getattr(e, "response", None) for e in (error, error.__cause__))  # a mirror's is wrapped
-            if any(getattr(response, "status_code", None) == 404 for response in responses):
-                return None
-            raise
-
-    def _foreign_code(self) -> dict[str, tuple[str, str]]:
-        """For each of transformers' classes whose code would come from another repository: that, and the file."""
-        found = {}
-        for name in ("config.json", "tokenizer_config.json") if self.trust_remote_code else ():
-            named = (self.settings(name) or {}).get("auto_map") or {}
-            for kind, places in (named if isinstance(named, dict) else {"AutoTokenizer": named}).items():
-                repository, _, module = next(filter(None, np.ravel(places))).rpartition("--")
-                if repository and kind in ("AutoConfig", "AutoModel", "AutoTokenizer"):
-                    found[kind] = repository, f"{module.rpartition('.')[0]}.py"
-        return found
-
-    def _pinned(self, kind: str) -> dict[str, str]:
-        """The option that keeps this class's code at its recorded commit."""
-        if not (commits := self.revision.split("+")[1:]) or kind not in (code := self._foreign_code()):
+    def _external_code(self) -> dict[str, _CodeFile]:
+        """Map each auto class whose code comes from another repository to the file with that code."""
+        if not self.trust_remote_code:
             return {}
-        return {"code_revision": commits[sorted(dict(code.values())).index(code[kind][0])]}
-
-    def _check_modules(self) -> None:
-        """sentence-transformers would unpickle a module's weights, and some releases import whatever a folder names."""
-        for module in self.settings("modules.json"):
-            path, (package, _, kind) = module["path"], module["type"].rpartition(".")
-            activation = (
-                (self.settings(f"{path}/config.json") or {}).get("activation_function") if kind == "Dense" else ""
-            )
-            if not package.startswith("sentence_transformers.") or not (activation or "torch.nn.").startswith(
-                "torch.nn."
-            ):
-                if not self.trust_remote_code:
-                    raise untrusted(self.name)
-            elif kind not in _WITHOUT_WEIGHTS:
-                with explained(self.name):
-                    if not self._file(f"{path}/model.safetensors"):
-                        raise SemdecError(
-                            f"the {kind} module of {self.name} has no safetensors, and semdec unpickles nothing.",
-                            "If you trust it, load it with sentence-transformers and `save` it to a new folder.",
-                        )
+        code = {}
+        for settings_file in ("config.json", "tokenizer_config.json"):
+            auto_map = (self.read_json(settings_file) or {}).get("auto_map") or {}
+            if not isinstance(auto_map, dict):  # an old tokenizer config has only the tokenizer's entry
+                auto_map = {"AutoTokenizer": auto_map}
+            for auto_class_name, references in auto_map.items():
+                # A reference reads "owner/repository--module.Class". A tokenizer has two, of which one may be null.
+                reference = next(filter(None, np.ravel(references)))
+                repository, _, class_path = reference.rpartition("--")
+                if repository and auto_class_name in _AUTO_CLASSES:
+                    code[auto_class_name] = _CodeFile(repository, f"{class_path.rpartition('.')[0]}.py")
+        return code
 
 
-def load_encoder(
-    info: EncoderInfo, home: PathOrUrl, trust_remote_code: bool, device: torch.device, needs_a: bool = True
-) -> Any:
-    """The encoder that the shard set or model folder `home` records."""
-    pretrained = Pretrained.recorded(info, home, trust_remote_code)
-    if info.media:
-        encoder: Backbone = pretrained.media_encoder(info.media, info.pooling, device)
-    elif info.pooling == "sentence-transformers":
-        encoder = pretrained.sentence_encoder(info.prefix or "", device)
-    else:
-        encoder, _ = pretrained.encoder(info.pooling, device)
-    if info.layer is not None:
-        encoder.take_b_from(info.layer)
-    if not needs_a:
-        encoder.drop_later_layers()
-    return encoder
+def folder_has_revision(folder: Path, revision: str) -> bool:
+    """Return whether a folder's files are still those that the revision was computed from."""
+    return Revision.parse(revision).model in folder_revisions(folder, _latest_commit)
 
 
-def suggest_prompts(pretrained: Pretrained) -> None:
-    """Those of a sentence-transformers model that has no default one."""
-    prompts = (pretrained.settings("config_sentence_transformers.json") or {}).get("prompts") or {}
-    if flags := [f"--prefix {quoted(text)} for its prompt {name!r}" for name, text in prompts.items() if text][:4]:
-        log.info(f"{pretrained.name} has prompts, and gets none unless you pass {', or '.join(flags)}.")
-
-
-def _computing_dtype(model: torch.nn.Module, device: torch.device) -> torch.dtype | None:
-    """None for that of its weights on disk. Only a GPU that has it computes in that."""
-    has_it = device.type == "cuda" and (has_bf16(device) or all(p.dtype != torch.bfloat16 for p in model.parameters()))
-    return None if has_it else torch.float32
-
-
-def _latest(name: str, file: str = "config.json") -> str:
-    """A hub repository's commit."""
+def _latest_commit(repository: str, file: str = "config.json") -> str:
+    """Return a hub repository's latest commit, which names the cache folder that a download of `file` goes to."""
     from transformers.utils import cached_file
 
-    with explained(name):
-        return Path(cached_file(name, file)).parents[file.count("/")].name
+    with explained(repository):
+        return Path(cached_file(repository, file)).parents[file.count("/")].name
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None) == 404

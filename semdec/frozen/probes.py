@@ -1,106 +1,128 @@
-"""Trying an encoder on a few made-up inputs, to learn what no list of architectures could say."""
+"""Probes that run a backbone on a few inputs to learn how it behaves, so that no list of architectures is needed."""
 
 from collections.abc import Callable, Collection
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from semdec.device.transfer import Packed
 from semdec.errors import SemdecError
-from semdec.frozen.backbone import Backbone, takes
-from semdec.frozen.media import MediaBackbone
-from semdec.frozen.text import TextBackbone
+from semdec.frozen.backbone import Backbone, accepts_argument
+from semdec.frozen.media_backbone import MediaBackbone
+from semdec.frozen.text_backbone import TextBackbone
 from semdec.frozen.vocabulary import embedding_matrix_of
 
-_IDS = np.array([5, 11, 7, 13, 6, 12, 9, 4, 10, 8, 14, 3])
-_MOST_ROUNDING = 0.02
+_SHORT_TEXT_TOKENS = 9
+_FP32_TOLERANCE = 1e-4
+_LOW_PRECISION_TOLERANCE = 3e-2
+_MAX_FP16_ERROR = 0.02  # as a fraction of a channel's standard deviation
 
 
-def text_part(model: Any, as_encoder: Callable[[nn.Module], TextBackbone]) -> TextBackbone:
-    """The outermost part of a model that turns ids alone into a vector for each token, such as CLIP's text tower.
+def find_text_backbone(model: Any, wrap: Callable[[nn.Module], TextBackbone]) -> TextBackbone:
+    """Wrap the outermost submodule that turns token ids alone into a vector per token, such as CLIP's text tower.
 
-    A model with code of its own is taken whole, because that code may only be broken.
+    A model with remote code is not searched: if it fails, its code is more likely broken than multimodal.
     """
-    is_stock, errors = type(model).__module__.startswith("transformers."), []
-    for part in [model, *(m for m in model.modules() if is_stock and m is not model and _reads_ids(m))]:
+    candidates = [model]
+    if type(model).__module__.startswith("transformers."):
+        candidates += [module for module in model.modules() if module is not model and _reads_token_ids(module)]
+    errors: list[BaseException] = []
+    for module in candidates:
         try:
-            encoder = as_encoder(part)
-            embedding_matrix_of(encoder.model)
-            encoder(Packed.of([_IDS[:9], _IDS]))
-        except Exception as error:  # each model has its own way to ask for pixels, or for a decoder's ids
-            errors.append(error.__cause__ or error if isinstance(error, SemdecError) else error)
+            backbone = wrap(module)
+            embedding_matrix_of(backbone.model)
+            ids = backbone.dummy_input()
+            backbone([ids[:_SHORT_TEXT_TOKENS], ids])
+        except SemdecError as error:
+            errors.append(error.__cause__ or error)
+        except Exception as error:  # each model raises a different error when it lacks pixels or a decoder's ids
+            errors.append(error)
         else:
-            return encoder
+            return backbone
     raise errors[0]
 
 
 @torch.no_grad()
-def needs_any(encoder: TextBackbone | MediaBackbone, weights: Collection[nn.Parameter]) -> bool:
-    """Whether its features depend on these weights. They are left as NaN, so no later use of one can pass."""
+def depends_on_any(backbone: Backbone, weights: Collection[nn.Parameter]) -> bool:
+    """Return whether the features depend on any of these weights, by filling the weights with NaN.
+
+    The weights stay NaN, so that a later use of one cannot go unnoticed.
+    """
+    if not weights:
+        return False
     for weight in weights:
         weight.fill_(torch.nan)
-    dummy_input = [encoder.dummy_input()] if isinstance(encoder, MediaBackbone) else Packed.of([_IDS])
-    return bool(weights) and not _features(encoder, dummy_input).isfinite().all()
+    return not _flat_features(backbone, [backbone.dummy_input()], index=0).isfinite().all()
 
 
-def ignores_padding(encoder: TextBackbone) -> bool:
-    """Whether a text has the same features alone as beside a longer one."""
-    return _is_unmoved(encoder, Packed.of([_IDS[:9]]), Packed.of([_IDS[:9], _IDS]))
+def is_padding_invariant(backbone: TextBackbone) -> bool:
+    """Return whether a text has the same features alone as in a batch with a longer text."""
+    long = backbone.dummy_input()
+    short = long[:_SHORT_TEXT_TOKENS]
+    alone = _flat_features(backbone, [short], index=0)
+    padded = _flat_features(backbone, [short, long], index=0)
+    return _are_close(alone, padded, in_fp32=backbone.dtype == torch.float32)
 
 
-def ignores_batch(encoder: MediaBackbone) -> bool:
-    """Whether an input has the same features alone as in a pass with another."""
-    own = encoder.dummy_input()
-    return _is_unmoved(encoder, [own], [encoder.dummy_input(seed=1), encoder.dummy_input(seed=2), own], at=2)
+def is_batch_invariant(backbone: MediaBackbone) -> bool:
+    """Return whether a clip or a picture has the same features alone as in a batch with others."""
+    inputs = [backbone.dummy_input(seed=1), backbone.dummy_input(seed=2), backbone.dummy_input()]
+    alone = _flat_features(backbone, inputs[-1:], index=0)
+    batched = _flat_features(backbone, inputs, index=2)
+    in_fp32 = backbone.dtype == torch.float32 and backbone.device.type == "cpu"  # cuDNN convolves in TF32
+    return _are_close(alone, batched, in_fp32)
 
 
-def _is_unmoved(encoder: Backbone, alone: Any, among: Any, at: int = 0) -> bool:
-    first, second = _features(encoder, alone), _features(encoder, among, at)
-    is_exact = encoder.dtype == torch.float32 and (encoder.device.type == "cpu" or isinstance(alone, Packed))
-    return bool((first - second).norm() <= (1e-4 if is_exact else 3e-2) * first.norm())  # cuDNN convolves in TF32
-
-
-def holds_in_fp16(encoder: Backbone, sources: Any) -> bool:
-    """Whether its products in fp16 move no channel of these problems' features by much of that channel's spread."""
-    a, b = encoder(sources)
+def is_accurate_in_fp16(backbone: Backbone, inputs: list[Any]) -> bool:
+    """Return whether fp16 autocast changes every channel of these inputs' features by little of its spread."""
+    exact = backbone(inputs)
     try:
-        with torch.autocast(encoder.device.type, torch.float16):
-            a16, b16 = encoder(sources)
-    except SemdecError:  # its own code may not run so
+        with torch.autocast(backbone.device.type, torch.float16):
+            rounded = backbone(inputs)
+    except SemdecError:  # remote code may not run under autocast
         return False
-    pairs = (a, a16), (b.values, b16.values)
-    return all(bool(((x - y).square().mean(0).sqrt() <= _MOST_ROUNDING * x.std(0)).all()) for x, y in pairs)
+
+    def is_accurate(exact: Tensor, rounded: Tensor) -> bool:
+        rms_error = (exact - rounded).square().mean(0).sqrt()
+        return bool((rms_error <= _MAX_FP16_ERROR * exact.std(0)).all())
+
+    return is_accurate(exact.a, rounded.a) and is_accurate(exact.b, rounded.b)
 
 
-def learned_positions(encoder: TextBackbone) -> int | None:
-    """How many tokens its table of positions has room for, if it has one. RoBERTa's, for one, starts at row 2.
+def max_learned_positions(backbone: TextBackbone) -> int | None:
+    """Return how many tokens the model's position embeddings cover, or None if it has none.
 
-    Running a text that is too long would tell too, but on a GPU that ends the process.
+    The probe watches for an embedding lookup with consecutive indices. These need not start at 0: RoBERTa's start at 2.
+    Running a text that is too long would also find the limit, but on a GPU that ends the process.
     """
+    ids = backbone.dummy_input()
     limits = []
 
-    class Lookups(TorchFunctionMode):
+    class WatchEmbeddings(TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if function is F.embedding and len(args) > 1:
-                rows = args[0].flatten()
-                if len(rows) == len(_IDS) and (rows.diff() == 1).all():
-                    limits.append(len(args[1]) - int(rows[0]))
+                indices, weight = args[0].flatten(), args[1]
+                if len(indices) == len(ids) and (indices.diff() == 1).all():
+                    limits.append(len(weight) - int(indices[0]))
             return function(*args, **(kwargs or {}))
 
-    with Lookups():
-        encoder(Packed.of([_IDS]))
+    with WatchEmbeddings():
+        backbone([ids])
     return min(limits, default=None)
 
 
-def _reads_ids(module: nn.Module) -> bool:
-    return hasattr(module, "config") and takes(module, "input_ids")
+def _reads_token_ids(module: nn.Module) -> bool:
+    return hasattr(module, "config") and accepts_argument(module, "input_ids")
 
 
-def _features(encoder: Backbone, source: Any, at: int = 0) -> Tensor:
-    """One problem's Data A and Data B, end to end."""
-    a, b = encoder(source)
-    return torch.cat([a[at], b.values.split(b.lengths.tolist())[at].flatten()])
+def _flat_features(backbone: Backbone, inputs: list[Any], index: int) -> Tensor:
+    """Encode the inputs, and return Data A and Data B of one of them as a single vector."""
+    features = backbone(inputs)
+    return torch.cat([features.a[index], features.b_by_problem()[index].flatten()])
+
+
+def _are_close(expected: Tensor, actual: Tensor, in_fp32: bool) -> bool:
+    tolerance = _FP32_TOLERANCE if in_fp32 else _LOW_PRECISION_TOLERANCE
+    return bool((expected - actual).norm() <= tolerance * expected.norm())

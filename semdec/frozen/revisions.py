@@ -1,52 +1,87 @@
-"""What stands for a commit where a model is a folder: a hash of its files."""
+"""Revisions, which identify the exact files of a pretrained model.
+
+A hub model's revision is its commit. A local folder's revision is a hash of its files.
+"""
 
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
 from semdec.errors import SemdecError, summary
 
-ORIGIN = "origin.txt"
-"""In an exported copy of a model: the hash of the copy, and the revision that it is a copy of."""
+ORIGIN_FILE = "origin.txt"
+"""The file in an exported copy of a model that holds the copy's hash and the revision of the original."""
+
+
+class Revision(NamedTuple):
+    """A parsed revision. Its stored form is its parts joined by "+"."""
+
+    model: str
+    """The commit or the hash of the model's files."""
+    code_commits: tuple[str, ...] = ()
+    """The commit of each other repository that the model takes remote code from, ordered by repository name."""
+
+    @staticmethod
+    def parse(text: str) -> "Revision":
+        model, *code_commits = text.split("+")
+        return Revision(model, tuple(code_commits))
+
+    def __str__(self) -> str:
+        return "+".join([self.model, *self.code_commits])
 
 
 def adapter_of(folder: Path) -> Path | None:
-    return path if folder.is_absolute() and (path := folder / "adapter_config.json").is_file() else None
+    """Return the adapter's configuration file if this is the absolute path of a PEFT adapter."""
+    path = folder / "adapter_config.json"
+    return path if folder.is_absolute() and path.is_file() else None
 
 
-def folder_revisions(folder: Path, commit_of: Callable[[str], str]) -> list[str]:
-    """Each covers more than the one before, and a stored set may have any: the weights and the code, then an adapter's
-    base, then the settings and modules of sentence-transformers. Last is that of a whole copy's original."""
-    found = _of_weights(folder.absolute(), commit_of)
+def folder_revisions(folder: Path, latest_commit: Callable[[str], str]) -> list[str]:
+    """Return every revision that a shard set may have recorded for this folder. A new set records the last one.
+
+    Each hash covers more than the one before: the weights and the code, then an adapter's base model, then the
+    settings and modules of sentence-transformers. An unchanged exported copy also has the revision of its original.
+    """
+    revisions = _weight_revisions(folder.absolute(), latest_commit)
     if (folder / "modules.json").is_file():
-        found.append(_hashed(folder, "*.json", "*.jinja", "[0-9]*_*/*.json", "[0-9]*_*/*.safetensors", first=found[-1]))
-    origin = (folder / ORIGIN).read_text(errors="replace").split() if (folder / ORIGIN).is_file() else []
-    return found + origin[1:2] if origin[:1] == found[-1:] else found
+        patterns = "*.json", "*.jinja", "[0-9]*_*/*.json", "[0-9]*_*/*.safetensors"
+        revisions.append(_hash_files(folder, patterns, prefix=revisions[-1]))
+    if (folder / ORIGIN_FILE).is_file():
+        recorded = (folder / ORIGIN_FILE).read_text(errors="replace").split()
+        if len(recorded) > 1 and recorded[0] == revisions[-1]:
+            revisions.append(recorded[1])
+    return revisions
 
 
 def mark_as_copy(folder: Path, revision: str) -> None:
-    (folder / ORIGIN).write_text(f"{folder_revisions(folder, str)[-1]} {revision}\n")
+    """Record in an exported folder that it is a copy of the model with this revision."""
+    copy_hash = folder_revisions(folder, latest_commit=str)[-1]
+    (folder / ORIGIN_FILE).write_text(f"{copy_hash} {revision}\n")
 
 
-def _of_weights(folder: Path, commit_of: Callable[[str], str]) -> list[str]:
-    own = _hashed(folder, "*.safetensors", "*.py", "config.json")
-    if not (adapter := adapter_of(folder)):
-        return [own]
+def _weight_revisions(folder: Path, latest_commit: Callable[[str], str]) -> list[str]:
+    weights_hash = _hash_files(folder, ("*.safetensors", "*.py", "config.json"))
+    adapter = adapter_of(folder)
+    if not adapter:
+        return [weights_hash]
     try:
         base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
     except (ValueError, KeyError, TypeError) as error:
         raise SemdecError(f"{adapter} names no base model: {summary(error)}.", "Save the adapter again.") from error
-    if (folder / "config.json").exists():
-        theirs = ""
+    if (folder / "config.json").exists():  # the base model is in this folder too
+        base_revision = ""
+    elif Path(base).is_dir():
+        base_revision = _weight_revisions(Path(base).absolute(), latest_commit)[-1]
     else:
-        theirs = _of_weights(Path(base).absolute(), commit_of)[-1] if Path(base).is_dir() else commit_of(base)
-    return [own, xxhash.xxh3_128_hexdigest(adapter.read_bytes() + (own + theirs).encode())]
+        base_revision = latest_commit(base)
+    return [weights_hash, xxhash.xxh3_128_hexdigest(adapter.read_bytes() + (weights_hash + base_revision).encode())]
 
 
-def _hashed(folder: Path, *patterns: str, first: str = "") -> str:
-    digest = xxhash.xxh3_128(first.encode())
+def _hash_files(folder: Path, patterns: tuple[str, ...], prefix: str = "") -> str:
+    digest = xxhash.xxh3_128(prefix.encode())
     for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
         with path.open("rb") as file:
             while chunk := file.read(1 << 24):

@@ -1,4 +1,4 @@
-"""The vocabulary: what the decoder writes with. It is a tokenizer, its special ids and a frozen table."""
+"""The decoder's vocabulary: converting between an answer's texts and its target, which is its token ids."""
 
 import json
 from collections.abc import Sequence
@@ -18,109 +18,141 @@ from semdec.shards.storage import PathOrUrl
 if TYPE_CHECKING:  # `semdec-prep inspect` reads targets without waiting for torch
     from torch import Tensor
 
-# Plain words, because some tokenizers drop line breaks and none may get a new token: the table is frozen.
-# No token in it repeats: a one-layer decoder is bad at counting, and gets stuck in a marker like "====".
 BYTE_LEVEL = "distilbert/distilgpt2", "2290a62682d06624634c1f46a6ad5be0f47f38aa"
-"""The name and the revision of the vocabulary for targets that an encoder's own cannot write."""
+"""The name and the revision of the default vocabulary, for encoders whose tokenizer cannot represent the targets."""
+
 MARKER = "\n[Solution]"
+"""The text that separates the thinking from the solution in a target.
+
+It is ordinary words, because the embedding matrix is frozen and some tokenizers drop line breaks. No token in it
+repeats, because a one-layer decoder counts badly and gets stuck in a marker such as "====".
+"""
 
 
 @dataclass(frozen=True)
 class TokenIds:
+    """The token ids that generation treats specially."""
+
     bos: int
     eos: int
     count: int
-    """Rows of the table from here on are unknown to the tokenizer, and are never written."""
+    """The tokenizer's size. The embedding matrix may be larger, and ids from here on are never generated."""
     controls: tuple[int, ...] = ()
-    """Nor are these, which a copy head finds around its source."""
+    """The control tokens, such as [CLS], which are never generated although a copy head sees them in the source."""
 
 
 class Vocabulary:
-    """An answer as a target, and back."""
+    """Converts answers to targets and back. A target is BOS, the thinking, the marker, the solution and EOS."""
 
     def __init__(self, tokenizer: Tokenizer, text: TextFormat) -> None:
         self.max_tokens = text.max_target_tokens
-        self._tokenizer, self._plain = tokenizer, PlainTokenizer(tokenizer, text)
-        controls = tuple(self._plain.controls - {text.eos_id})
+        self._tokenizer = tokenizer
+        self._plain = PlainTokenizer(tokenizer, text)
+        self._marker = self._plain.encode([text.marker or ""])[0]
+        controls = tuple(self._plain.control_ids - {text.eos_id})
         self.ids = TokenIds(text.bos_id, text.eos_id, tokenizer.get_vocab_size(), controls)
-        self._marker = self._plain.ids([text.marker or ""])[0]
 
     def targets(self, thinkings: Sequence[str], solutions: Sequence[str]) -> list[Tokenized]:
-        """BOS, thinking, marker, solution, EOS. The end of the thinking is the first thing to be cut.
+        """Tokenize answers as targets. An answer without thinking has no marker.
 
-        A solution that is cut has no EOS, or the decoder would learn to stop in mid-sentence.
+        An answer that is too long loses the end of its thinking first. A solution that is cut gets no EOS, or the
+        decoder would learn to stop in mid-sentence.
         """
-        room, targets = self.max_tokens - 2, []
-        for thinking, solution in zip(self._plain.ids(thinkings), self._plain.ids(solutions), strict=True):
-            kept = thinking[: max(0, room - len(solution) - len(self._marker))]
-            body = (kept + self._marker if kept else []) + [*solution, self.ids.eos][: room + 1]
-            cut = len(kept) < len(thinking) or len(solution) > room
-            targets.append((np.array([self.ids.bos, *body], ID), cut))
+        limit = self.max_tokens - 2  # BOS and EOS take two
+        targets = []
+        for thinking, solution in zip(self._plain.encode(thinkings), self._plain.encode(solutions), strict=True):
+            kept_thinking = thinking[: max(0, limit - len(solution) - len(self._marker))]
+            ids = [self.ids.bos]
+            if kept_thinking:
+                ids += kept_thinking + self._marker
+            ids += [*solution, self.ids.eos][: limit + 1]
+            is_cut = len(kept_thinking) < len(thinking) or len(solution) > limit
+            targets.append(Tokenized(np.array(ids, ID), is_cut))
         return targets
 
     def has_unknown(self, target: np.ndarray) -> bool:
-        """Whether it has the token, such as [UNK], that stands for whatever the tokenizer cannot write."""
-        return self._unknown is not None and self._unknown in target.tolist()[1:-1]
-
-    @cached_property
-    def _unknown(self) -> int | None:
-        model = json.loads(self._tokenizer.to_str())["model"]
-        return self._tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        """Return whether a target has the unknown token, such as [UNK], between its BOS and its EOS."""
+        return self._unknown_id is not None and self._unknown_id in target.tolist()[1:-1]
 
     def read_target(self, ids: list[int], finished: bool = True) -> tuple[str, str]:
-        """Thinking and solution, from a target without its BOS and EOS. One cut before its marker is all thinking."""
-        width = len(self._marker)
-        at = next((at for at in range(len(ids)) if width and ids[at : at + width] == self._marker), None)
-        if at is None:
-            thinking, solution = (ids, []) if width and not finished else ([], ids)
+        """Decode a target without its BOS and EOS into its thinking and its solution.
+
+        If the marker is absent, the text is the solution. In an unfinished answer of a model that thinks, it is the
+        thinking.
+        """
+        marker_start = self._find_marker(ids)
+        thinking: list[int] = []
+        solution: list[int] = []
+        if marker_start is not None:
+            thinking = ids[:marker_start]
+            solution = ids[marker_start + len(self._marker) :]
+        elif self._marker and not finished:
+            thinking = ids
         else:
-            thinking, solution = ids[:at], ids[at + width :]
+            solution = ids
         return self._tokenizer.decode(thinking, False), self._tokenizer.decode(solution, False)
 
     def without_open_marker(self, ids: list[int]) -> list[int]:
-        """Without the last ids if they may be the start of the marker."""
-        lengths = (n for n in range(len(self._marker) - 1, 0, -1) if ids[-n:] == self._marker[:n])
-        return ids[: len(ids) - next(lengths, 0)]
+        """Remove the last ids if they could be the beginning of the marker."""
+        for length in range(len(self._marker) - 1, 0, -1):
+            if ids[-length:] == self._marker[:length]:
+                return ids[:-length]
+        return ids[:]
 
     def starts(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of these beginnings of answers."""
-        found = self._plain.ids(texts)
-        for text, ids in zip(texts, found, strict=True):
-            if ids and self._unknown in ids:
+        """Tokenize the texts that answers are forced to start with."""
+        all_ids = self._plain.encode(texts)
+        for text, ids in zip(texts, all_ids, strict=True):
+            if self._unknown_id in ids:
                 raise SemdecError(f"the model's tokenizer cannot write the start {text[:40]!r}.", "Give another.")
             if len(ids) >= self.max_tokens:
                 raise SemdecError(f"a start is past the model's limit of {self.max_tokens} tokens.", "Shorten it.")
-        return found
+        return all_ids
 
     def as_written(self, texts: Sequence[str], cut: bool = False) -> list[str]:
-        """What is left of each text after the tokenizer and, if `cut`, the limit: all that a decoder could write."""
+        """Tokenize and decode the texts, which gives the closest that a decoder can come to them.
+
+        With `cut`, they are also truncated to the token limit.
+        """
         limit = self.max_tokens - 1 if cut else None
-        return self._tokenizer.decode_batch([ids[:limit] for ids in self._plain.ids(texts)], False)
+        return self._tokenizer.decode_batch([ids[:limit] for ids in self._plain.encode(texts)], False)
+
+    def _find_marker(self, ids: list[int]) -> int | None:
+        if not self._marker:
+            return None
+        length = len(self._marker)
+        return next((start for start in range(len(ids)) if ids[start : start + length] == self._marker), None)
+
+    @cached_property
+    def _unknown_id(self) -> int | None:
+        model = json.loads(self._tokenizer.to_str())["model"]
+        return self._tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
 
-def special_ids(tokenizer: Any, rows: int) -> tuple[int, int]:
-    """The ids that start and end a target: BOS and EOS, or what stands in for them among the table's rows."""
+def special_ids(hf_tokenizer: Any, num_embeddings: int) -> tuple[int, int]:
+    """Return the ids that start and end a target. If the tokenizer lacks BOS or EOS, another special token serves."""
 
-    def first(*names: str) -> int:
+    def first_available(*names: str) -> int:
         for name in names:
-            if (found := getattr(tokenizer, f"{name}_token_id", None)) is not None and found < rows:
-                return found
+            token_id = getattr(hf_tokenizer, f"{name}_token_id", None)
+            if token_id is not None and token_id < num_embeddings:
+                return token_id
         raise SemdecError("the encoder's tokenizer has no token that could end a text.", "Give it an `eos_token`.")
 
-    ends = "eos", "sep", "pad", "bos", "cls", "mask", "unk"
-    return first("bos", "cls", "pad", *ends), first(*ends)
+    eos_choices = "eos", "sep", "pad", "bos", "cls", "mask", "unk"
+    return first_available("bos", "cls", "pad", *eos_choices), first_available(*eos_choices)
 
 
 def embedding_matrix_of(model: Any) -> "Tensor":
-    """(V, H): a pretrained model's embedding table. Semantic-Lite-2 has it in a place of its own."""
-    embedding = getattr(getattr(model, "backbone", None), "embedding", None)
+    """Return a pretrained model's input embedding matrix, of shape (vocabulary, width)."""
+    embedding = getattr(getattr(model, "backbone", None), "embedding", None)  # Semantic-Lite-2's interface
     if not embedding and not hasattr(model, "get_input_embeddings"):  # a text tower in transformers 4
         embedding = next(module for module in model.modules() if hasattr(module, "num_embeddings"))
     return (embedding or model.get_input_embeddings()).weight
 
 
 def read_embedding_matrix(folder: PathOrUrl, manifest: Manifest) -> "Tensor":
-    """The same, as a shard set stores it."""
+    """Read the embedding matrix that a shard set stores."""
     from safetensors.torch import load
 
     return load(manifest.read_file(folder, EMBEDDING_FILE))["table"]

@@ -1,5 +1,6 @@
-"""Using a trained model: writing answers from texts, files or features, scoring them, and embedding both."""
+"""`semdec.load` and `TrainedModel`: generating, scoring and embedding answers to texts, files or features."""
 
+import logging
 import secrets
 import sys
 from collections import Counter
@@ -17,20 +18,41 @@ from semdec.cluster.world import local_device
 from semdec.device.kernels import without_cudnn_attention
 from semdec.errors import SMALLER_BATCH, SemdecError, out_of_memory_explained
 from semdec.inference.answers import Answer, AnswerReader, answer_seeds
-from semdec.inference.arguments import Given, Texts, checked, listed, spans, stops_and_starts
+from semdec.inference.arguments import batch_slices, stops_and_starts
+from semdec.inference.contexts import ContextBuilder, ProblemSet
 from semdec.inference.generator import Request, SequenceGenerator
-from semdec.inference.reading import ProblemReader, Problems
+from semdec.inputs.arguments import Texts, as_texts
 from semdec.models.aligner import Aligner
 from semdec.models.head import Head
 from semdec.saved.model_folder import ModelFolder
 from semdec.settings.commands import Decoding
 
+log = logging.getLogger("semdec")
+
+Problems = Any
+"""One problem or several: texts or, for a model that reads them, paths, PIL images, or pairs of samples and a rate."""
+
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
+class SamplingState:
+    """A seed, with the number of answers that each problem has been given so far.
+
+    Passing one state as the `seed` of several calls gives the samples that a single call would give. In particular, a
+    problem that comes again gets new answers.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        self.seed = secrets.randbits(63) if seed is None else seed
+        self.answers_so_far = Counter[int]()
+
+    @staticmethod
+    def of(seed: "int | SamplingState | None") -> "SamplingState":
+        return seed if isinstance(seed, SamplingState) else SamplingState(seed)
+
+
 @contextmanager
-def _running() -> Iterator[None]:
-    """Around all that runs the encoder or the decoder for a caller."""
+def _inference() -> Iterator[None]:
     with out_of_memory_explained(SMALLER_BATCH), without_cudnn_attention():
         yield
 
@@ -39,60 +61,67 @@ class TrainedModel:
     """A decoder with its frozen encoder and tokenizer. Only `semdec.load` makes one. Threads may share it."""
 
     def __init__(self, folder: ModelFolder, trust_remote_code: bool, device: torch.device, dtype: torch.dtype) -> None:
-        model, self._tokenizers = folder.load(device), folder.tokenizers
+        model = folder.load(device)
         for parameter in model.parameters():
             parameter.data = parameter.to(dtype)
-        self._model, self._decoder, self._vocabulary = model, model.decoder, folder.vocabulary
-        self._reader = ProblemReader(folder, model.decoder, trust_remote_code, device, dtype)
+        self._decoder = model.decoder
+        self._aligner = model.aligner
+        self._tokenizers = folder.tokenizers
+        self._vocabulary = folder.vocabulary
+        self._contexts = ContextBuilder(folder, model.decoder, trust_remote_code, device, dtype)
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leave out the caches, which a copy builds again."""
         return {name: value for name, value in vars(self).items() if name not in ("_head", "_generator")}
 
     def generate(
         self,
-        problems: Given,
+        problems: Problems,
         *,
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
-        seed: int | None = None,
+        seed: int | SamplingState | None = None,
         batch_size: int = 32,
         beams: int = 1,
         num_answers: int = 1,
         stop: Texts | None = None,
         start: Texts | None = None,
     ) -> list[Answer]:
-        """`num_answers` for the first problem, then as many for the next: samples, or the best beams in order.
+        """Generate `num_answers` answers for each problem in turn: samples, or the best beams in order.
 
-        A model of sound takes paths or pairs of samples and their rate, and one of pictures paths or PIL images.
-        Temperature 0 with one beam is greedy. The default limit is the model's longest target.
-        Without a `seed`, each call draws new samples. A solution ends before the first `stop` text that it has.
-        An answer begins with `start`, which is one text for all problems or one for each.
+        A model of sound takes paths or pairs of samples and their rate. A model of pictures takes paths or PIL images.
+        Temperature 0 with one beam is greedy. By default an answer may be as long as the model's longest target.
+        Without a `seed`, each call draws new samples. A solution ends before the first `stop` text that it contains.
+        Each answer begins with `start`, which is one text for all problems or one for each.
         """
-        decoding = Decoding(max_new_tokens, temperature, top_p, seed_or_random(seed), beams, num_answers)
-        return self._write(self._reader.of(problems), decoding, batch_size, stop, start)
+        sampling = SamplingState.of(seed)
+        decoding = Decoding(max_new_tokens, temperature, top_p, sampling.seed, beams, num_answers)
+        return self._generate(self._contexts.from_problems(problems), decoding, sampling, batch_size, stop, start)
 
+    @_inference()
     def stream(
         self,
-        problem: Given,
+        problem: Problems,
         *,
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
-        seed: int | None = None,
+        seed: int | SamplingState | None = None,
         stop: Texts | None = None,
         start: str | None = None,
-    ) -> Iterator[str]:
-        """One greedy or sampled answer, in pieces as it is written. They add up to `str()` of `generate`'s answer."""
-        if not isinstance(problem, str) and not self._reader.kind:
-            raise SemdecError(f"the problem is a {type(problem).__name__}.", "Give one text.")
-        decoding = Decoding(max_new_tokens, temperature, top_p, seed_or_random(seed))
-        return self._stream(self._reader.of([problem]), decoding, stop, start)
+    ) -> Generator[str, None, Answer]:
+        """Yield one greedy or sampled answer in pieces, which add up to `str()` of the answer from `generate`."""
+        sampling = SamplingState.of(seed)
+        decoding = Decoding(max_new_tokens, temperature, top_p, sampling.seed)
+        problem_set = self._contexts.from_problems([problem])
+        reader, make_request = self._plan_requests(problem_set, decoding, sampling, stop, start)
+        return reader.pieces(self._generator.stream(make_request([0])))
 
-    @_running()
-    def encode(self, texts: Given, *, batch_size: int = 32) -> tuple[Tensor, list[Tensor]]:
-        """Data A (N, A), and each problem's Data B (L, H), in fp32 on the CPU, as the decoder is given them."""
-        return self._reader.encode(texts, batch_size)
+    @_inference()
+    def encode(self, texts: Problems, *, batch_size: int = 32) -> tuple[Tensor, list[Tensor]]:
+        """Return Data A (problems, width), and each problem's Data B (length, width), in fp32 on the CPU."""
+        return self._contexts.features(texts, batch_size)
 
     def decode(
         self,
@@ -102,130 +131,137 @@ class TrainedModel:
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
-        seed: int | None = None,
+        seed: int | SamplingState | None = None,
         batch_size: int = 32,
         beams: int = 1,
         num_answers: int = 1,
         stop: Texts | None = None,
         start: Texts | None = None,
     ) -> list[Answer]:
-        """`generate` from features: Data A (N, A), and for a model that reads it each row's Data B (L, H).
+        """Generate answers from features: Data A (problems, width), and each problem's Data B if the model reads it.
 
-        They may be arrays, tensors or lists. `a` may be None where the build pooled it from a user's own Data B.
+        They may be arrays, tensors or lists. `a` may be None if the build pooled it from precomputed Data B.
         """
-        decoding = Decoding(max_new_tokens, temperature, top_p, seed_or_random(seed), beams, num_answers)
-        return self._write(self._reader.of_features(a, b), decoding, batch_size, stop, start)
+        sampling = SamplingState.of(seed)
+        decoding = Decoding(max_new_tokens, temperature, top_p, sampling.seed, beams, num_answers)
+        return self._generate(self._contexts.from_features(a, b), decoding, sampling, batch_size, stop, start)
 
-    def score(self, problems: Given, solutions: Texts, *, batch_size: int = 32) -> list[float]:
-        """The log-probability, in nats, that each problem's whole answer is this solution, with no thinking."""
-        return self._score(self._reader.of(problems), solutions, batch_size)
+    def score(self, problems: Problems, solutions: Texts, *, batch_size: int = 32) -> list[float]:
+        """Return the log-probability, in nats, that each problem's entire answer is its solution, with no thinking."""
+        return self._score(self._contexts.from_problems(problems), solutions, batch_size)
 
     def score_features(self, solutions: Texts, a: Any, b: Any = None, *, batch_size: int = 32) -> list[float]:
-        """`score` with features in place of the problems, as `decode` takes them."""
-        return self._score(self._reader.of_features(a, b), solutions, batch_size)
+        """Return the same as `score`, given features as `decode` takes them."""
+        return self._score(self._contexts.from_features(a, b), solutions, batch_size)
 
-    @_running()
-    def embed_problems(self, texts: Given, *, batch_size: int = 32) -> Tensor:
-        """Unit vectors (N, E) on the CPU: where the predictor expects each problem's solution."""
-        aligner, problems = self._required_aligner(), self._reader.of(texts)
+    @_inference()
+    def embed_problems(self, texts: Problems, *, batch_size: int = 32) -> Tensor:
+        """Return the predicted embedding of each problem's solution, as unit vectors (problems, width) on the CPU."""
+        aligner = self._require_aligner()
+        problem_set = self._contexts.from_problems(texts)
+        indices = range(len(problem_set.problems))
         vectors = [torch.empty(0, aligner.config.embed_dim)]
-        numbers = list(range(len(problems.hashes)))
-        for span in spans(len(numbers), batch_size, "Embedding"):
-            vectors.append(aligner.predict(problems.projected(numbers[span])).cpu())
+        for batch in batch_slices(len(indices), batch_size, "Embedding"):
+            vectors.append(aligner.predict(self._contexts.projected(problem_set, indices[batch])).cpu())
         return torch.cat(vectors)
 
-    @_running()
+    @_inference()
     def embed_solutions(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
-        """Unit vectors (N, E) on the CPU from the Y-Encoder, in the space of `embed_problems`."""
-        aligner, texts = self._required_aligner(), listed(texts, "solution")
+        """Return the Y-Encoder's embedding of each solution, as unit vectors in the space of `embed_problems`."""
+        aligner = self._require_aligner()
+        all_ids = []
+        for number, (ids, is_cut) in enumerate(self._tokenizers.ys(as_texts(texts, "solution")), 1):
+            if not len(ids):
+                raise SemdecError(f"solution {number} is empty.", "Leave it out.")
+            if is_cut:
+                log.warning(f"solution {number} is cut to the model's limit of {len(ids)} tokens.")
+            all_ids.append(ids)
         vectors = [torch.empty(0, aligner.config.embed_dim)]
-        solutions = checked(texts, self._tokenizers.ys(texts), "solution")
-        for span in spans(len(solutions), batch_size, "Embedding"):
-            vectors.append(aligner.y_encoder.embed_packed(*self._reader.packed(solutions[span])).cpu())
+        for batch in batch_slices(len(all_ids), batch_size, "Embedding"):
+            vectors.append(aligner.y_encoder.embed_packed(*self._contexts.pack(all_ids[batch])).cpu())
         return torch.cat(vectors)
 
-    @_running()
-    def _score(self, problems: Problems, texts: Texts, batch_size: int) -> list[float]:
-        numbers = list(range(len(problems.hashes)))
-        if len(solutions := listed(texts, "solution")) != len(numbers):
+    @_inference()
+    def _score(self, problem_set: ProblemSet, texts: Texts, batch_size: int) -> list[float]:
+        indices = range(len(problem_set.problems))
+        solutions = as_texts(texts, "solution")
+        if len(solutions) != len(indices):
             raise SemdecError(
-                f"there are {len(numbers)} problems and {len(solutions)} solutions.", "Give one of each for every pair."
+                f"there are {len(indices)} problems and {len(solutions)} solutions.", "Give one of each for every pair."
             )
-        targets, scores = [], []
-        for number, (ids, cut) in enumerate(self._vocabulary.targets([""] * len(solutions), solutions), 1):
-            if cut:
+        targets = []
+        for number, (ids, is_cut) in enumerate(self._vocabulary.targets([""] * len(solutions), solutions), 1):
+            if is_cut:
                 raise SemdecError(f"solution {number} is past the model's limit of {len(ids)} tokens.", "Shorten it.")
             targets.append(ids)
-        for span in spans(len(targets), batch_size, "Scoring"):
-            context, packed = problems.context(numbers[span]), self._reader.packed
-            inputs, layout = packed([ids[:-1] for ids in targets[span]])
-            labels = packed([ids[1:] for ids in targets[span]])[0].long()
-            states = self._decoder.states(inputs, layout, context, self._reader.embedding_matrix)
-            scores += layout.sums(-self._decoder.nll(states, labels, layout, context, self._head)).tolist()
+
+        scores = []
+        for batch in batch_slices(len(targets), batch_size, "Scoring"):
+            context = self._contexts.context(problem_set, indices[batch])
+            inputs, layout = self._contexts.pack([ids[:-1] for ids in targets[batch]])
+            labels, _ = self._contexts.pack([ids[1:] for ids in targets[batch]])
+            states = self._decoder.states(inputs, layout, context, self._contexts.embedding_matrix)
+            scores += layout.sums(-self._decoder.nll(states, labels.long(), layout, context, self._head)).tolist()
         return scores
 
-    @_running()
-    def _write(
+    @_inference()
+    def _generate(
         self,
-        problems: Problems,
+        problem_set: ProblemSet,
         decoding: Decoding,
+        sampling: SamplingState,
         batch_size: int,
         stop: Texts | None,
         start: Texts | None,
-        seen: Counter[int] | None = None,
     ) -> list[Answer]:
-        """Problems of like length share a batch. They pad less, and their answers tend to end together."""
-        reader, request = self._requests(problems, decoding, stop, start, seen)
-        order, found = np.argsort(problems.lengths, kind="stable")[::-1].tolist(), dict[int, list[Answer]]()
-        for span in spans(len(order), batch_size, "Answering"):
-            written = self._generator.write(request(order[span]))
-            found |= zip(order[span], (list(map(reader.answer, some)) for some in written), strict=True)
-        return [answer for at in range(len(order)) for answer in found[at]]
+        reader, make_request = self._plan_requests(problem_set, decoding, sampling, stop, start)
+        # Problems of similar length share a batch. They need less padding, and their answers tend to end together.
+        longest_first = np.argsort([problem.length for problem in problem_set.problems], kind="stable")[::-1].tolist()
+        answers: list[list[Answer]] = [[] for _ in longest_first]
+        for batch in batch_slices(len(longest_first), batch_size, "Answering"):
+            indices = longest_first[batch]
+            for index, hypotheses in zip(indices, self._generator.write(make_request(indices)), strict=True):
+                answers[index] = [reader.answer(hypothesis) for hypothesis in hypotheses]
+        return [answer for problem_answers in answers for answer in problem_answers]
 
-    @_running()
-    def _stream(
+    def _plan_requests(
         self,
-        problem: Problems,
+        problem_set: ProblemSet,
         decoding: Decoding,
+        sampling: SamplingState,
         stop: Texts | None,
-        start: str | None,
-        seen: Counter[int] | None = None,
-    ) -> Generator[str, None, Answer]:
-        reader, request = self._requests(problem, decoding, stop, start, seen)
-        return reader.pieces(self._generator.stream(request([0])))
-
-    def _requests(
-        self, problems: Problems, decoding: Decoding, stop: Texts | None, start: Texts | None, seen: Counter[int] | None
+        start: Texts | None,
     ) -> tuple[AnswerReader, Callable[[list[int]], Request]]:
-        stops, texts = stops_and_starts(stop, start, len(problems.hashes))
-        reader, starts = AnswerReader(self._vocabulary, stops), self._vocabulary.starts(texts)
-        seeds, has_stopped = answer_seeds(problems.hashes, decoding, seen), reader.has_stopped if stops else None
+        """Return what turns generated ids into answers, and a function that makes the request for a batch."""
+        hashes = [problem.hash for problem in problem_set.problems]
+        stops, start_texts = stops_and_starts(stop, start, len(hashes))
+        reader = AnswerReader(self._vocabulary, stops)
+        starts = self._vocabulary.starts(start_texts)
+        seeds = answer_seeds(hashes, decoding, sampling.answers_so_far)
 
-        def request(some: list[int]) -> Request:
-            return Request(problems.context(some), decoding, seeds[some], [starts[at] for at in some], has_stopped)
+        def make_request(indices: list[int]) -> Request:
+            context = self._contexts.context(problem_set, indices)
+            batch_starts = [starts[index] for index in indices]
+            return Request(context, decoding, seeds[indices], batch_starts, reader.has_stopped if stops else None)
 
-        return reader, request
+        return reader, make_request
 
     @cached_property
     def _head(self) -> Head:
-        """Each token reads the whole table, so it is made as narrow as the decoder, once for all calls."""
-        return self._decoder.head(self._reader.embedding_matrix, sys.maxsize)
+        """The output head, with the embedding matrix projected to the decoder's width once for all calls."""
+        return self._decoder.head(self._contexts.embedding_matrix, sys.maxsize)
 
     @cached_property
     def _generator(self) -> SequenceGenerator:
         return SequenceGenerator(self._decoder, self._head, self._vocabulary.ids, many=True)
 
-    def _required_aligner(self) -> Aligner:
-        if not self._model.aligner:
+    def _require_aligner(self) -> Aligner:
+        if not self._aligner:
             raise SemdecError(
                 "this model has no Y-Encoder and no predictor, so it has no embeddings.",
                 "Train one with --train.infonce_weight above 0, and a --model.conditioning other than none.",
             )
-        return self._model.aligner
-
-
-def seed_or_random(seed: int | None) -> int:
-    return secrets.randbits(63) if seed is None else seed
+        return self._aligner
 
 
 def load(

@@ -59,6 +59,8 @@ class Row:
     kept: dict[str, str] = field(default_factory=dict)
     """The values of --columns.keep and --columns.group, by their columns' names."""
     group: str = ""
+    folder: pathlib.Path = pathlib.Path()
+    """The folder that the problem starts from, if a model of sound or pictures takes its text for a path."""
 
     @property
     def stand_in(self) -> PrecomputedFeatures | Media | None:

@@ -88,7 +88,7 @@ def _compare(runs: list[Path], options: CompareConfig, trust_remote_code: bool, 
 def _check_one_source(evaluations: Sequence[Evaluation]) -> None:
     """A set records its encoder, but nothing tells whose features a user has brought."""
     first = evaluations[0]
-    for other in evaluations if first.info.encoder.is_own else ():
+    for other in evaluations if first.info.encoder.kind == "precomputed" else ():
         if other.info.fingerprint.partition("+")[0] != first.info.fingerprint.partition("+")[0]:
             raise SemdecError(
                 f"{other.run} and {first.run} were trained on different features, and one --data may not suit both.",

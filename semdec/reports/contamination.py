@@ -45,7 +45,7 @@ def _keys(entries: np.ndarray) -> np.ndarray:
 
 def _as_points(split: Split) -> Callable[[Sample], np.ndarray]:
     """They are near where an encoder is given the same ids or, if there are none, where Data A is near."""
-    if split.manifest.encoder.reads_text:
+    if split.manifest.encoder.has_token_ids:
         return lambda sample: np.array([xxh3_64_intdigest(sample.source.tobytes()) >> 12], float)
     entries = split.entries(split.spaced(min(len(split), 256)))
     vectors = np.array([sample.a for sample in _samples(split, entries)], float)

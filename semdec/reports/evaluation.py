@@ -133,8 +133,8 @@ class Evaluation:
 
     def overlaps(self, references: list[list[str]]) -> list[str]:
         """Their keys, led by those that suit the task."""
-        shortening = self.entries["source"].sum() / self.tokens.sum() if self.info.encoder.reads_text else 1
-        return in_order_for(self.info.encoder.kind, references, shortening)
+        shortening = self.entries["source"].sum() / self.tokens.sum() if self.info.encoder.has_token_ids else 1
+        return in_order_for((self.info.encoder.media and self.info.encoder.media.kind) or None, references, shortening)
 
     def seen(self) -> np.ndarray | None:
         """Whether the run has trained on each sample's problem. None if its shards are not at hand."""

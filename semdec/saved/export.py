@@ -7,8 +7,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
+from semdec.encoders.base import Outputs
+from semdec.encoders.kinds import open_encoder
 from semdec.errors import SemdecError
-from semdec.frozen.hub import Pretrained, load_encoder
+from semdec.frozen.hub import Pretrained
+from semdec.frozen.pretrained_vocabulary import load_embedding_matrix
 from semdec.frozen.revisions import adapter_of, mark_as_copy
 from semdec.saved.model_folder import ModelFolder
 from semdec.shards.manifest import EMBEDDING_FILE
@@ -26,14 +29,18 @@ def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.absolute().parent) as beside:
         model.copy_to(folder := Path(beside, "model"))
-        if not info.is_own:
+        if info.name:
             encoder = Pretrained.recorded(info, model.path, trust_remote_code)
             _check_stands_alone(encoder)
-            load_encoder(info, model.path, trust_remote_code, torch.device("cpu"))  # which fetches what it needs
+            open_encoder(
+                model.encoder_record(trust_remote_code), Outputs(), torch.device("cpu")
+            ).load()  # which fetches what it needs
             _copy(encoder.folder(), folder / "encoder")
             mark_as_copy(folder / "encoder", info.revision)
         if info.vocabulary:
-            embedding_matrix = Pretrained.recorded(info.vocabulary, model.path, trust_remote_code).embedding_matrix()
+            embedding_matrix = load_embedding_matrix(
+                Pretrained.recorded(info.vocabulary, model.path, trust_remote_code)
+            )
             (folder / "vocabulary").mkdir()
             (folder / "vocabulary" / EMBEDDING_FILE).write_bytes(save({"table": embedding_matrix.contiguous()}))
             mark_as_copy(folder / "vocabulary", info.vocabulary.revision)
@@ -42,7 +49,7 @@ def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
 
 
 def _check_stands_alone(encoder: Pretrained) -> None:
-    if "+" in encoder.revision or adapter_of(Path(encoder.name)):
+    if encoder.has_external_code or adapter_of(Path(encoder.name)):
         raise SemdecError(
             f"{encoder.name} takes code or weights from another model, so a copy of it would still need that one.",
             "Copy model/ together with HF_HOME, and set HF_HUB_OFFLINE=1 there.",

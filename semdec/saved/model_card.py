@@ -11,8 +11,13 @@ from semdec.settings.schema import stored
 from semdec.shards.manifest import NOUNS, EncoderInfo
 
 _FROM_ENCODER = "It writes answers from the features of a frozen encoder of {}."
-_EXAMPLES = {None: "A problem", "audio": "clip.wav", "image": "photo.jpg"}
-_TASKS = {None: "text-generation", "audio": "automatic-speech-recognition", "image": "image-to-text"}
+_EXAMPLES = {"text": "A problem", "audio": "clip.wav", "image": "photo.jpg"}
+_TASKS = {
+    "precomputed": "text-generation",
+    "text": "text-generation",
+    "audio": "automatic-speech-recognition",
+    "image": "image-to-text",
+}
 _FROM_FEATURES = "It writes text from features that were made elsewhere. Their widths are below."
 _CARD = """\
 ---
@@ -46,9 +51,13 @@ def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int
     base = encoder.name or encoder.vocabulary_name
     hub = {} if base.startswith("./") else {"base_model": base}
     origin = {key: value for key, value in stored(encoder).items() if key not in ("name", "shape") and value != ""}
-    origin = {**encoder.own_widths, **origin} if encoder.is_own else {"encoder": encoder.name, **origin}
-    purpose, call = _FROM_ENCODER.format(NOUNS[encoder.kind]), f'generate("{_EXAMPLES[encoder.kind]}")'
-    if encoder.is_own:
+    origin = (
+        {**encoder.precomputed_widths, **origin}
+        if encoder.kind == "precomputed"
+        else {"encoder": encoder.name, **origin}
+    )
+    purpose, call = _FROM_ENCODER.format(NOUNS[encoder.kind]), f'generate("{_EXAMPLES.get(encoder.kind)}")'
+    if encoder.kind == "precomputed":
         purpose, call = _FROM_FEATURES, "decode(a, b)" if config.model.uses_b else "decode(a)"
     sections = ("train", "model", "y_encoder") if config.aligns else ("train", "model")
     return _CARD.format(

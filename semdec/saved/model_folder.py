@@ -17,6 +17,7 @@ from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
 from semdec.batches.mixture import folder_and_share
+from semdec.encoders.base import EncoderRecord
 from semdec.errors import SemdecError, check_format, quoted, summary
 from semdec.files import write_atomically
 from semdec.frozen.compatibility import differences
@@ -195,6 +196,9 @@ class ModelFolder:
             return name
         places = recall(self.path.parent, revision)
         return next(filter(os.path.isdir, places), places[0] if places else str(self.path.resolve() / role))
+
+    def encoder_record(self, trust_remote_code: bool) -> EncoderRecord:
+        return EncoderRecord(self.info.encoder, self.info.text, self.tokenizers, self.path, trust_remote_code)
 
     def load(self, device: torch.device) -> JointModel:
         config, shape = self.info.config, self.info.encoder.shape

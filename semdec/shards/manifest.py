@@ -1,4 +1,7 @@
-"""`manifest.json`: what a shard set holds and how it was made. It is written last, so it marks a finished set."""
+"""`manifest.json`, which says what a shard set holds and how it was made.
+
+A build writes it last, so its presence marks a finished set. The field names below are its stored keys.
+"""
 
 import json
 import math
@@ -15,125 +18,142 @@ from semdec.shards.samples import FEATURE, WIDE_FEATURE
 from semdec.shards.storage import Location, PathOrUrl
 
 FORMAT_VERSION = 5
-MANIFEST, EMBEDDING_FILE = "manifest.json", "table.safetensors"
+MANIFEST = "manifest.json"
+EMBEDDING_FILE = "table.safetensors"
 BUILD_STATE = ".semdec-build"
 SPLITS = ("train", "val")
 
 Features = Literal["ab", "a", "none"]
+"""Which features the shards hold: Data A and Data B, Data A alone, or none, so that training runs the encoder."""
 BDtype = Literal["fp16", "fp32", "int8"]
 MediaKind = Literal["audio", "image"]
-NOUNS: dict[MediaKind | None, str] = {"audio": "sound", "image": "pictures", None: "text"}
-"""What an encoder reads, for messages."""
+InputKind = Literal["text", "audio", "image", "precomputed"]
+"""What a problem is. "precomputed" means features that the user has computed elsewhere."""
+NOUNS: dict[InputKind, str] = {
+    "text": "text",
+    "audio": "sound",
+    "image": "pictures",
+    "precomputed": "features of your own",
+}
+"""What messages call each kind of input."""
 
 
 @dataclass(frozen=True)
 class FeatureSpec:
-    """One of the encoder's three outputs, as the decoder needs to know it."""
+    """The width and the scale of a set of vectors: Data A, Data B or the embedding matrix."""
 
     width: int
     gain: float
-    """The power of two that brings its elements nearest to unit size."""
+    """The power of two that scales the vectors' elements closest to an RMS of 1."""
 
     @property
-    def usual_length(self) -> float:
+    def typical_norm(self) -> float:
         return math.sqrt(self.width) / self.gain
 
     @staticmethod
     def of(width: int, rms: float) -> "FeatureSpec":
-        # A power of two, so that it folds into a weight without rounding and is the same on any device.
+        # A power of two folds into a weight without rounding, and comes out the same on any device.
         return FeatureSpec(width, 2.0 ** -round(math.log2(rms)))
 
 
 @dataclass(frozen=True)
 class EncoderShape:
+    """The sizes and scales of all the frozen tensors that the decoder is given."""
+
     a: FeatureSpec
     b: FeatureSpec
-    """Of width 0 where a user has brought Data A alone."""
+    """The spec of Data B. Its width is 0 if the user has supplied Data A alone."""
     table: FeatureSpec
+    """The spec of the embedding matrix."""
     table_rows: int
+    """The number of embeddings in that matrix."""
 
-    def is_near(self, a: FeatureSpec, b: FeatureSpec) -> bool:
-        """Whether these have about the scale of its own Data A and Data B."""
-        return all(0.5 <= ours.gain / theirs.gain <= 2 for ours, theirs in ((self.a, a), (self.b, b)))
+    def has_scale_of(self, a: FeatureSpec, b: FeatureSpec) -> bool:
+        """Return whether the scales of Data A and Data B are both within a factor of two of the given ones."""
+        return 0.5 <= self.a.gain / a.gain <= 2 and 0.5 <= self.b.gain / b.gain <= 2
 
     @property
     def head_gain(self) -> float:
-        """The power of two that brings the table's rows near a length of 1, so that the first logits are small."""
+        """The power of two that scales the embeddings closest to a norm of 1, which keeps the first logits small."""
         return self.table.gain / 2 ** round(math.log2(self.table.width) / 2)
 
 
 @dataclass(frozen=True)
 class VocabularyInfo:
-    """A model other than the encoder, whose tokenizer and table the decoder writes with."""
+    """The model that supplies the decoder's tokenizer and embedding matrix, when that model is not the encoder."""
 
     name: str
     revision: str
     has_source_ids: bool
-    """Whether its ids mean what the encoder's do, so that a head can copy them."""
+    """Whether its token ids are the same as the encoder's, so that a copy head can copy the source directly."""
     spells: bool | None = field(default=None, metadata=ADDED)
-    """True if each problem has a spelling in its ids, which a head can copy."""
+    """True if each sample also stores its problem retokenized in this vocabulary, for a copy head."""
 
 
 @dataclass(frozen=True)
 class MediaInfo:
-    """How a recording or a picture is prepared for the encoder."""
+    """How a recording or a picture is preprocessed for the encoder."""
 
     kind: MediaKind
     processor: dict[str, Any]
-    """The settings of the encoder's own feature extractor or image processor."""
+    """The settings of the encoder's feature extractor or image processor."""
     padded_to: int | None = field(default=None, metadata=ADDED)
-    """The frames that Whisper pads each clip to, if those are fewer than its own."""
+    """The number of frames that Whisper pads each clip to, if that is less than its full window."""
 
 
 @dataclass(frozen=True)
 class EncoderInfo:
+    """Everything that decides how a problem becomes Data A and Data B, and which vocabulary the decoder has."""
+
     name: str
-    """A hub id, or a folder's absolute path. Empty where the user has brought the features."""
+    """A hub id, or the absolute path of a folder. It is empty for precomputed features."""
     revision: str
-    """The hub's commit, or a hash of the folder's files. The commits of code from other repositories follow a "+"."""
+    """The exact version of the model's files: see `semdec.frozen.revisions`."""
     pooling: Pooling | None
-    """None where Data A is not pooled from Data B: the encoder makes it itself, or the user has brought it."""
+    """How Data A is pooled, or None if the model or the user supplies Data A directly."""
     shape: EncoderShape
     layer: int | None = field(default=None, metadata=ADDED)
-    """Which of the hidden states is Data B, from 0. None is the model's own output."""
+    """The index of the hidden state that is Data B, or None for the model's output."""
     prefix: str | None = field(default=None, metadata=ADDED)
-    """What the encoder reads before every problem."""
+    """The text that the encoder reads before every problem."""
     vocabulary: VocabularyInfo | None = field(default=None, metadata=ADDED)
     dtype: Literal["fp32"] | None = field(default=None, metadata=ADDED)
-    """Of a user's own features, if fp16 would lose their differences."""
+    """Set if precomputed features are stored in fp32, because fp16 would lose their differences."""
     media: MediaInfo | None = field(default=None, metadata=ADDED)
 
     @property
-    def kind(self) -> MediaKind | None:
-        return self.media.kind if self.media else None
+    def kind(self) -> InputKind:
+        if self.media:
+            return self.media.kind
+        return "text" if self.name else "precomputed"
 
     @property
-    def reads_text(self) -> bool:
-        """If not, a sample's problem is a digest, and its source has no ids."""
-        return not (self.is_own or self.media)
+    def has_token_ids(self) -> bool:
+        """Whether samples store their problem as token ids. Otherwise they store only a hash of it."""
+        return self.kind == "text"
 
     @property
     def stored_as(self) -> np.dtype:
+        """The floating-point type of the stored features."""
         return WIDE_FEATURE if self.dtype else FEATURE
 
     @property
-    def is_own(self) -> bool:
-        """Whether the features are the user's own, so that no encoder is known."""
-        return not self.name
-
-    @property
-    def own_widths(self) -> dict[str, int]:
-        """Of the features that the user has brought, by their columns' roles."""
+    def precomputed_widths(self) -> dict[str, int]:
+        """The widths of the features that the user has supplied, under "data_a" and "data_b"."""
+        if self.kind != "precomputed":
+            return {}
         widths = {"data_a": 0 if self.pooling else self.shape.a.width, "data_b": self.shape.b.width}
-        return {role: width for role, width in widths.items() if width and self.is_own}
+        return {role: width for role, width in widths.items() if width}
 
     @property
-    def spells(self) -> bool:
+    def retokenizes(self) -> bool:
+        """Whether each sample also stores its problem in the decoder's vocabulary."""
         return bool(self.vocabulary and self.vocabulary.spells)
 
     @property
     def has_ids_to_copy(self) -> bool:
-        return not self.vocabulary or self.vocabulary.has_source_ids or self.spells
+        """Whether the problems are available as ids of the decoder's vocabulary, as a copy head needs."""
+        return not self.vocabulary or self.vocabulary.has_source_ids or self.retokenizes
 
     @property
     def vocabulary_name(self) -> str:
@@ -142,43 +162,50 @@ class EncoderInfo:
 
 @dataclass(frozen=True)
 class TextFormat:
-    """How text becomes ids, beyond what the tokenizers say."""
+    """The special ids and the length limits with which texts are tokenized."""
 
     bos_id: int
     eos_id: int
     marker: str | None
-    """Stands between thinking and solution. None if no row has thinking."""
+    """The text between the thinking and the solution, or None if no row has thinking."""
     max_source_tokens: int
     max_target_tokens: int
-    """BOS and EOS included."""
+    """The limit on a target, including its BOS and EOS."""
 
     @property
-    def max_spelling_tokens(self) -> int:
-        """An encoder may have one token for a Chinese word that takes several bytes, and none for an indent."""
+    def max_retokenized_tokens(self) -> int:
+        """The limit on a retokenized problem, which can be several times as long as the source.
+
+        An encoder may have one token for a Chinese word of several bytes, and no token for an indent.
+        """
         return 8 * self.max_source_tokens
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The description of a finished shard set."""
+
     fingerprint: str
+    """A hash of the set's content, by which a run recognizes its data."""
     encoder: EncoderInfo
     text: TextFormat
     features: Features
     b_dtype: BDtype
     counts: dict[str, int]
+    """How many rows were kept, skipped, cut and so on."""
     checksums: dict[str, str]
-    """Of the table and the tokenizers, by file name."""
+    """The checksums of the embedding matrix and the tokenizers, by file name."""
     shards: dict[str, dict[str, int]]
-    """For each split, the number of samples in each of its tars, by name and in order."""
+    """For each split, the names of its tars in order, with the number of samples in each."""
     kept: list[str] | None = field(default=None, metadata=ADDED)
-    """The user's other columns that its samples have."""
+    """The names of the extra columns that are stored with each sample (`--columns.keep`)."""
 
     @property
     def format_version(self) -> int:
-        """The lowest whose readers would make the same features."""
+        """The lowest format version that describes this set, so that as many releases as possible can open it."""
         if self.encoder.media or self.kept:
             return 5
-        if self.encoder.spells:
+        if self.encoder.retokenizes:
             return 4
         if self.encoder.dtype or self.encoder.pooling == "sentence-transformers":
             return 3
@@ -189,11 +216,12 @@ class Manifest:
         (Location(folder) / MANIFEST).write_bytes(json.dumps(values, indent=2).encode())
 
     def read_file(self, folder: PathOrUrl, name: str) -> bytes:
-        """The table or a tokenizer, checked."""
+        """Read the embedding matrix's or a tokenizer's file, and verify its checksum."""
         path = Location(folder) / name
         if not path.is_file():
             raise damaged(folder, f"{path} is missing")
-        if checksum(content := path.read_bytes()) != self.checksums[name]:
+        content = path.read_bytes()
+        if checksum(content) != self.checksums[name]:
             raise damaged(path, "it does not match its checksum")
         return content
 
@@ -206,12 +234,18 @@ class Manifest:
                 f"Build one with `semdec-prep build YOUR_FILE.jsonl --out {quoted(folder)}`, or name another folder.",
             )
         try:
-            values = json.loads(path.read_bytes())
-            check_format(values["format_version"], FORMAT_VERSION, path)
-            del values["format_version"]
-            return from_dict(Manifest, values, path)
+            return from_dict(Manifest, upgrade(json.loads(path.read_bytes()), path), path)
         except (ValueError, KeyError, TypeError) as error:
             raise damaged(path, summary(error)) from error
+
+
+def upgrade(values: dict[str, Any], path: PathOrUrl) -> dict[str, Any]:
+    """Turn a stored manifest of any supported format into the fields of today's `Manifest`.
+
+    Formats 2 to 5 only added optional keys, so there is nothing to convert beyond checking the version.
+    """
+    check_format(values["format_version"], FORMAT_VERSION, path)
+    return {key: value for key, value in values.items() if key != "format_version"}
 
 
 def checksum(content: bytes) -> str:
@@ -219,5 +253,6 @@ def checksum(content: bytes) -> str:
 
 
 def damaged(path: PathOrUrl, how: str) -> SemdecError:
+    """Return the error for a damaged file of a shard set."""
     remedy = "Copy the shard set again, or rebuild it with `semdec-prep build --overwrite`."
     return SemdecError(f"{path} is damaged: {how}.", remedy)

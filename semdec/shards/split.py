@@ -145,9 +145,9 @@ class Split:
         if manifest.features == "ab":
             sizes[:, 1] = sizes[:, 4] * shape.b.width * np.where(is_int8, 1, each)
             sizes[:, 2] = np.where(is_int8, 2 * each * shape.b.width, -1)
-        if not manifest.encoder.reads_text:
+        if not manifest.encoder.has_token_ids:
             sizes[:, 3] = 8
-        if manifest.encoder.spells:
+        if manifest.encoder.retokenizes:
             sizes[:, 5] = 3 * entries["spelling"]
         sizes[:, 4:] *= 4
         return sizes

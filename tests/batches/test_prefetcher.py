@@ -6,8 +6,6 @@ import torch
 from semdec.batches.prefetcher import Prefetcher
 from semdec.batches.reader import BatchReader
 from semdec.cluster.world import World
-from semdec.device.transfer import Packed
-from semdec.frozen.hub import load_encoder
 from semdec.settings.run import Config, TrainConfig
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
@@ -33,17 +31,22 @@ def test_a_micro_batch_reaches_the_device_only_when_its_turn_comes(shards):
     assert held == [[number] for number in range(6)]
 
 
+def live_prefetcher(shards):
+    return Prefetcher.of(shards, Manifest.read(shards), Config().model, True, CPU)
+
+
 def test_a_pass_that_is_fed_twice_is_encoded_once(live_shards):
-    encoder = load_encoder(Manifest.read(live_shards).encoder, live_shards, True, CPU)
+    prefetcher = live_prefetcher(live_shards)
+    backbone = prefetcher.encoder.backbone
     first, second, *_ = passes_of(live_shards)
-    before = encoder.model.backbone.micro_batches
-    fed = list(Prefetcher(CPU, encoder).feed([first, second, first]))
-    assert encoder.model.backbone.micro_batches - before == 2
-    assert torch.equal(fed[2].unpack().b, encoder(Packed(first.source(), first.sizes[:, 0]))[1].values)
+    before = backbone.model.backbone.micro_batches
+    fed = list(prefetcher.feed([first, second, first]))
+    assert backbone.model.backbone.micro_batches - before == 2
+    assert torch.equal(fed[2].unpack().b, backbone([first.source().numpy()]).b)
 
 
 def test_the_encoder_runs_on_a_device_that_is_neither_a_cpu_nor_cuda(live_shards):
-    encoder = load_encoder(Manifest.read(live_shards).encoder, live_shards, True, torch.device("cpu"))
-    encoder.model.to(META)
-    a, b = encoder(Packed(torch.arange(5), np.array([2, 3])))
-    assert (a.device, b.values.device) == (META, META)
+    backbone = live_prefetcher(live_shards).encoder.backbone
+    backbone.model.to(META)
+    features = backbone([np.arange(2), np.arange(3)])
+    assert (features.a.device, features.b.device) == (META, META)

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from data_prep.assembly import train_y_tokenizer
 from data_prep.config import BuildConfig
 from data_prep.corpus import Corpus
+from data_prep.y_tokenizer import train_y_tokenizer
 from semdec.errors import SemdecError
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import Manifest

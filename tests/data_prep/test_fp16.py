@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from data_prep import preparer
-from semdec.frozen.text import TextBackbone
+from data_prep import sample_maker
+from semdec.frozen.text_backbone import TextBackbone
 from tests.oracle.step import read_split
 from tests.support import AS_SHARDS, build
 
@@ -15,11 +15,11 @@ from tests.support import AS_SHARDS, build
 def in_fp16(change):
     """What fp16 does to Data B, beyond its own rounding."""
 
-    def padded(self, ids, mask, real=TextBackbone.padded):
+    def padded(self, ids, mask, real=TextBackbone.encode_padded):
         a, b = real(self, ids, mask)
         return a, change(b) if torch.is_autocast_enabled("cpu") else b
 
-    return patch.object(TextBackbone, "padded", padded)
+    return patch.object(TextBackbone, "encode_padded", padded)
 
 
 def data_b(shards):
@@ -28,7 +28,7 @@ def data_b(shards):
 
 @pytest.fixture(autouse=True)
 def _has_fast_fp16(monkeypatch):
-    monkeypatch.setattr(preparer, "has_fast_fp16", lambda _: True)
+    monkeypatch.setattr(sample_maker, "has_fast_fp16", lambda _: True)
 
 
 def test_features_that_hold_are_made_in_fp16(source, encoder, shards, tmp_path, capsys):
@@ -48,5 +48,5 @@ def test_one_channel_that_does_not_keeps_all_in_fp32(source, encoder, shards, tm
 
 
 def test_a_window_that_overflows_after_the_trial_is_encoded_again(source, encoder, shards, tmp_path):
-    with in_fp16(lambda b: b * torch.inf), patch.object(preparer, "holds_in_fp16", return_value=True):
+    with in_fp16(lambda b: b * torch.inf), patch.object(sample_maker, "is_accurate_in_fp16", return_value=True):
         np.testing.assert_array_equal(data_b(build(source, tmp_path, encoder, *AS_SHARDS)), data_b(shards))

@@ -1,11 +1,13 @@
 """Builds that are interrupted, repeated, replaced or shared."""
 
+import json
 import os
 import random
 import shutil
 import signal
 import time
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 
@@ -90,6 +92,50 @@ def test_an_unfinished_build_is_taken_up_only_with_its_own_rows_and_settings(sou
     assert "Remove" in refusal(capsys, build, source, out, encoder, "--workers=2", "--overwrite")
     assert snapshot(out) == before
     assert snapshot(build(source, out, encoder, *AS_SHARDS)) == snapshot(shards)
+
+
+def test_a_resumed_build_loads_its_plan_and_chooses_nothing_again(source, encoder, shards, tmp_path, monkeypatch):
+    build(source, tmp_path, encoder, *AS_SHARDS, "--workers=2")
+    monkeypatch.setattr("data_prep.build.resolve_recipe", None)
+    assert snapshot(build(source, tmp_path, encoder, *AS_SHARDS)) == snapshot(shards)
+
+
+def as_version_0_4(plan):
+    old_keys = "request", "encoder", "checksums", "part_rows"
+    plan.write_text(json.dumps({key: value for key, value in json.loads(plan.read_text()).items() if key in old_keys}))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "keeps_parts"),
+    [
+        (".semdec-build/plan.json", as_version_0_4, True),
+        ("table.safetensors", Path.unlink, True),
+        ("y_tokenizer.json", lambda file: file.write_text("{"), True),
+        (".semdec-build/plan.json", Path.unlink, False),
+        (".semdec-build/plan.json", lambda file: file.write_text("{}"), False),
+        (".semdec-build/plan.json", lambda file: file.write_text("[1"), False),
+    ],
+)
+def test_a_build_whose_plan_is_old_or_incomplete_ends_as_an_undisturbed_one(
+    source, encoder, shards, tmp_path, capsys, name, change, keeps_parts
+):
+    build(source, tmp_path, encoder, *AS_SHARDS, "--workers=2")
+    change(tmp_path / name)
+    assert snapshot(build(source, tmp_path, encoder, *AS_SHARDS)) == snapshot(shards)
+    assert ("Resuming" in capsys.readouterr().err) == keeps_parts
+
+
+def test_a_finished_set_is_not_taken_for_a_copy_of_a_like_set_that_was_rebuilt(
+    source, shards, encoder, tmp_path, capsys
+):
+    command = "build", source, "--like", shutil.copytree(shards, tmp_path / "like"), "--out", tmp_path / "out"
+    command += "--trust_remote_code", "--val_fraction=0"
+    prep(*command)
+    prep(*command)
+    assert "built already" in capsys.readouterr().err
+    other_rows = write_jsonl(tmp_path / "other.jsonl", [{"problem": "a", "solution": "zebra zebra"}])
+    build(other_rows, tmp_path / "like", encoder, "--overwrite")
+    assert "holds another shard set" in refusal(capsys, prep, *command)
 
 
 def test_the_same_command_leaves_a_finished_set_alone(source, encoder, shards, tmp_path, capsys):

@@ -13,6 +13,7 @@ import semdec
 from semdec.device.graphs import Graphs
 from semdec.device.kernels import has_bf16
 from semdec.frozen.hub import Pretrained
+from semdec.frozen.loading import load_text_backbone
 from semdec.frozen.vocabulary import embedding_matrix_of
 from semdec.inference import graph_cache
 from semdec.saved.checkpoint import checkpoint_path
@@ -182,6 +183,6 @@ def test_long_sequences_never_reach_cudnn(long_shards, tmp_path, mode):
 def test_a_bf16_encoder_stays_so_only_where_the_gpu_has_bf16(encoder, tmp_path):
     folder = shutil.copytree(encoder, tmp_path / "encoder")
     AutoModel.from_pretrained(folder, trust_remote_code=True).bfloat16().save_pretrained(folder)
-    loaded, stored = Pretrained.find(str(folder), None, True).encoder(None, torch.device("cuda"))
+    loaded, stored = load_text_backbone(Pretrained.latest(str(folder), True), None, torch.device("cuda"))
     computed = torch.bfloat16 if has_bf16(torch.device("cuda")) else torch.float32
     assert (stored, embedding_matrix_of(loaded.model).dtype) == (torch.bfloat16, computed)

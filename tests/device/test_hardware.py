@@ -15,7 +15,7 @@ from semdec import SemdecError, YEncoder, load
 from semdec.cluster import world
 from semdec.device import kernels
 from semdec.device.kernels import fast_kernels, without_cudnn_attention
-from semdec.frozen.text import TextBackbone
+from semdec.frozen.text_backbone import TextBackbone
 from semdec.models.head import Head
 from semdec.training import ds_config
 from tests.counting import Operations
@@ -74,7 +74,7 @@ def test_cudnn_attention_stays_off_until_the_last_thread_is_done(request, caller
 def test_a_loaded_model_that_runs_out_of_memory_says_what_to_lower(run, error):
     model = load(run, trust_remote_code=True)
     in_the_encoder = [model.encode, model.embed_problems, model.generate, lambda text: list(model.stream(text))]
-    cases = [(TextBackbone, "padded", call) for call in in_the_encoder]
+    cases = [(TextBackbone, "encode_padded", call) for call in in_the_encoder]
     cases += [(Head, "nll", lambda text: model.score(text, text)), (YEncoder, "embed_packed", model.embed_solutions)]
     for owner, name, call in cases:
         with patch.object(owner, name, side_effect=error), pytest.raises(SemdecError, match=r"memory.\n.*batch_size"):

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,8 +13,8 @@ from tokenizers import Tokenizer
 from transformers import AutoModel, AutoTokenizer
 
 import semdec
-from semdec.device.transfer import Packed
-from semdec.frozen.hub import load_encoder
+from semdec.batches.prefetcher import Prefetcher
+from semdec.settings.run import ModelConfig
 from semdec.shards.manifest import Manifest
 from tests import support
 from tests.oracle.step import read_split
@@ -96,14 +97,15 @@ def test_a_layer_gives_data_b_and_leaves_data_a(tmp_path, name, layer, index):
     model = model.encoder if "t5" in name else model
     assert info.layer == index
 
-    shortened = load_encoder(info, out, False, torch.device("cpu"), needs_a=False)
+    live, b_only = replace(Manifest.read(out), features="none"), ModelConfig(conditioning="b_only")
+    shortened = Prefetcher.of(out, live, b_only, False, torch.device("cpu")).encoder.backbone
     assert shortened.model.num_parameters() < model.num_parameters()
     for sample in read_split(out, "train"):
         found = model(torch.tensor(sample["source.npy"]).long()[None], output_hidden_states=True)
         mean = found.last_hidden_state[0].mean(0)
         assert_stored(sample["a.npy"], mean / mean.norm())
         assert_stored(sample["b.npy"], found.hidden_states[layer][0])
-        assert_stored(sample["b.npy"], shortened(Packed.of([sample["source.npy"]]))[1].values)
+        assert_stored(sample["b.npy"], shortened([sample["source.npy"]]).b)
     shutil.rmtree(out)
 
 

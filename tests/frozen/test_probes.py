@@ -88,7 +88,7 @@ def test_an_adapter_is_applied_and_pinned_with_its_base(source, tokenizer, tmp_p
     base = T.AutoModel.from_pretrained(saved(tmp_path / "base", bert()))
     adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["value"], init_lora_weights=False)).eval()
     folder = saved(tmp_path / "adapter", adapted, tokenizer)
-    with patch("semdec.frozen.hub.find_spec", return_value=None):
+    with patch("semdec.frozen.loading.find_spec", return_value=None):
         assert "Install peft" in refusal(capsys, build, source, tmp_path / "shards", folder)
     assert_features_of(adapted, build(source, tmp_path / "shards", folder))
     run = train(tmp_path / "shards", tmp_path / "run", {"train.steps": 1})

@@ -4,18 +4,16 @@ import json
 import os
 import subprocess
 from functools import cache
-from unittest.mock import MagicMock
 
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from transformers import AutoModel, AutoTokenizer
 
-from semdec.frozen import byte_level
-from semdec.frozen.byte_level import byte_level_table
 from semdec.frozen.retokenizer import Retokenizer, with_uniform_words
-from semdec.frozen.tokens import Tokenizers
+from semdec.frozen.tokens import Tokenized, Tokenizers
 from semdec.frozen.vocabulary import BYTE_LEVEL, Vocabulary
 from semdec.shards.manifest import Manifest, TextFormat
 from tests.oracle.step import read_split
@@ -42,8 +40,8 @@ def vocabulary():
 
 
 @cache
-def speller(name, prefix):
-    return Retokenizer(Tokenizers(uniform(), uniform(), tokenizer(name)), FORMAT, MagicMock(prefix=prefix))
+def retokenizer(name, prefix):
+    return Retokenizer(Tokenizers(uniform(), uniform(), tokenizer(name)), FORMAT, prefix)
 
 
 @given(TEXTS, TEXTS)
@@ -64,7 +62,8 @@ def test_a_name_has_the_same_tokens_wherever_it_stands(before):
 @example('Łódź (北京)\n  "1,250"')
 def test_each_token_is_tied_to_the_states_over_its_characters(name, prefix, problem):
     theirs, ours = tokenizer(name).encode(prefix + problem), uniform().encode(problem)
-    _, (spelling,) = speller(name, prefix).spelled([problem], [(torch.tensor(theirs.ids).numpy(), False)])
+    source = Tokenized(torch.tensor(theirs.ids).numpy(), is_cut=False)
+    ((spelling, _),) = retokenizer(name, prefix).retokenize([problem], [source])
     assert spelling[:, 0].tolist() == [END, *ours.ids, END]
     for (_, start, stop), (first, end) in zip(spelling[1:-1], ours.offsets, strict=True):
         own = set(range(len(prefix) + first, len(prefix) + end))
@@ -90,7 +89,7 @@ def test_past_1_in_50_changed_targets_the_vocabulary_is_byte_level_and_a_finishe
     assert not Manifest.read(build(rows_with_capitals(tmp_path, 2), tmp_path / "two", bert)).encoder.vocabulary
     source, shards = rows_with_capitals(tmp_path, 3), tmp_path / "three"
     with pytest.MonkeyPatch.context() as earlier:
-        earlier.setattr("data_prep.vocabularies._MOST_CHANGED", 1)
+        earlier.setattr("data_prep.vocabularies._MAX_CHANGED_FRACTION", 1)
         before = snapshot(build(source, shards, bert))
     assert snapshot(build(source, shards, bert)) == before
 
@@ -108,20 +107,8 @@ def test_features_of_ones_own_get_the_byte_level_vocabulary(tmp_path):
     prep("build", source, "--columns.data_a=x", "--out", tmp_path / "shards")
     chosen = json.loads((tmp_path / "shards/manifest.json").read_text())["encoder"]["vocabulary"]
     assert chosen == {"name": BYTE_LEVEL[0], "revision": BYTE_LEVEL[1], "has_source_ids": False}
-
-
-def test_the_table_that_is_fetched_alone_is_the_models_and_is_kept(tmp_path, monkeypatch):
     expected = AutoModel.from_pretrained(BYTE_LEVEL[0], revision=BYTE_LEVEL[1]).wte.weight
-    assert torch.equal(byte_level_table(), expected)
-    monkeypatch.setattr(byte_level, "try_to_load_from_cache", lambda *_, **__: None)
-    assert torch.equal(byte_level_table(), expected)
-    monkeypatch.setattr(byte_level, "get_session", None)
-    assert torch.equal(byte_level_table(), expected)
-
-    monkeypatch.setattr(byte_level, "cached_assets_path", lambda _: tmp_path)
-    (tmp_path / f"table-{BYTE_LEVEL[1]}").write_bytes(bytes(4 * 768))
-    with pytest.raises(ValueError, match=f"so delete {tmp_path}"):
-        byte_level_table()
+    assert torch.equal(load_file(tmp_path / "shards/table.safetensors")["table"], expected)
 
 
 def test_offline_and_without_it_the_build_is_refused_with_the_remedy(bert, tmp_path):

@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 from sentence_transformers import SentenceTransformer
 
 import semdec
-from data_prep import assembly
 from semdec.shards.manifest import Manifest
 from tests.frozen.test_encoder import assert_stored
 from tests.frozen.test_probes import SMALL, T5
@@ -120,7 +119,7 @@ def test_a_layer_a_prefix_and_live_features_work_and_its_settings_are_pinned(enc
 def test_a_set_keeps_the_pooling_that_it_was_built_with(encoder, rows, tmp_path, monkeypatch, capsys):
     folder = save(tmp_path / "model", encoder, CHANGES["max pooling"])
     with monkeypatch.context() as before:
-        before.setattr(assembly.Pretrained, "has_sentence_modules", lambda _: False)
+        before.setattr("semdec.encoders.text.is_sentence_transformer", lambda _: False)
         shards = build(rows, tmp_path / "shards", folder, "--val_fraction=0")
     build(rows, shards, folder, "--val_fraction=0")
     assert "is built already" in capsys.readouterr().err

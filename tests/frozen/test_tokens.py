@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from semdec.frozen.text import SourceTokenizer
-from semdec.frozen.tokens import Tokenizers
+from semdec.frozen.tokens import SourceTokenizer, Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.shards.manifest import Manifest
 from tests.support import MINILM, WORD_PIECES, prep
@@ -21,7 +20,7 @@ def read(shards):
 def sides(shards, **changes):
     """The source's tokenizer and the vocabulary."""
     tokenizers, text = read(shards), replace(Manifest.read(shards).text, **changes)
-    return SourceTokenizer(tokenizers, text, Manifest.read(shards).encoder, None), Vocabulary(tokenizers.main, text)
+    return SourceTokenizer(tokenizers, text, Manifest.read(shards).encoder.prefix), Vocabulary(tokenizers.main, text)
 
 
 @given(thinking=TEXT, solution=TEXT.filter(bool), limit=st.integers(3, 120))
@@ -39,7 +38,7 @@ def test_a_target_fits_its_limit_and_loses_its_thinking_first(shards, thinking, 
 
 def test_a_control_token_in_a_users_text_is_text(shards):
     text, (tokenizer, vocabulary) = "<s> a </s> b <pad>", sides(shards)
-    assert not {0, 1, 2} & {*tokenizer.sources([text])[0][0], *vocabulary.targets([text], [text])[0][0][1:-1]}
+    assert not {0, 1, 2} & {*tokenizer.tokenize([text])[0][0], *vocabulary.targets([text], [text])[0][0][1:-1]}
     assert 0 not in read(shards).ys([text])[0][0]
 
 
@@ -50,7 +49,7 @@ def test_the_marker_survives_a_lossy_tokenizer_and_a_cut_source_keeps_its_specia
     tokenizer, vocabulary = sides(tmp_path)
     ((target, _),) = vocabulary.targets(["First\n\nthink"], ["Then answer"])
     assert vocabulary.read_target(target[1:-1].tolist()) == ("first think", "then answer")
-    ((ids, cut),) = tokenizer.sources(["one two three four"])
+    ((ids, cut),) = tokenizer.tokenize(["one two three four"])
     assert (read(tmp_path).main.decode(ids, False), cut) == ("[CLS] one two three [SEP]", True)
 
 
@@ -60,6 +59,6 @@ def test_no_kind_of_tokenizer_finds_a_control_token_in_text(source, tmp_path, na
     tokenizer, vocabulary = sides(tmp_path)
     controls = [vocabulary.ids.bos, vocabulary.ids.eos]
     text = "a {} b{}c".format(*map(read(tmp_path).main.id_to_token, controls))
-    ((plain, _), (source, _)), ((target, _),) = tokenizer.sources(["a", text]), vocabulary.targets([text], [text])
+    ((plain, _), (source, _)), ((target, _),) = tokenizer.tokenize(["a", text]), vocabulary.targets([text], [text])
     assert np.isin(source, controls).sum() == np.isin(plain, controls).sum()
     assert np.isin(target, controls).sum() == 2

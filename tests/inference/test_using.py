@@ -90,9 +90,9 @@ def test_bf16_answers_and_scores_are_near_those_of_fp32(trained, model, capsys):
 
 def test_a_sample_depends_on_neither_the_batch_nor_the_other_problems_and_takes_one_encoding(model):
     options = {"temperature": 1.5, "max_new_tokens": 12, "seed": 5}
-    before = model._reader._encoder().model.backbone.micro_batches
+    before = model._contexts.encoder.backbone.model.backbone.micro_batches
     alone = model.generate(PROBLEMS[2], num_answers=10, **options)
-    assert model._reader._encoder().model.backbone.micro_batches - before == 1
+    assert model._contexts.encoder.backbone.model.backbone.micro_batches - before == 1
     assert len(set(alone)) > 5
     assert model.generate(PROBLEMS, num_answers=10, batch_size=2, **options)[20:] == alone
     assert model.generate([PROBLEMS[2], PROBLEMS[0], PROBLEMS[2]], **options)[::2] == alone[:2]

@@ -1,6 +1,7 @@
 """Shards from recordings and pictures."""
 
 import shutil
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -10,8 +11,8 @@ import torch
 import transformers as T
 from PIL import Image
 
-from data_prep import preparer
-from semdec.frozen.media import MediaBackbone
+from data_prep import sample_maker
+from semdec.frozen.media_backbone import MediaBackbone
 from semdec.inputs.media import Media
 from semdec.shards.manifest import Manifest
 from tests.media.made_up import RATE, tone, write_recordings, write_table
@@ -127,7 +128,7 @@ def test_fp16_is_taken_only_where_the_files_features_bear_it(built, tmp_path, ca
         output.last_hidden_state[..., 3] *= error if is_half else 1
         return output
 
-    monkeypatch.setattr(preparer, "has_fast_fp16", lambda _: True)
+    monkeypatch.setattr(sample_maker, "has_fast_fp16", lambda _: True)
     monkeypatch.setattr(MediaBackbone, "_run", run)
     for error, line in ((1, "The encoder runs in fp16"), (0, "so it runs in fp32")):
         built(write_recordings(tmp_path / "clips", 32), tmp_path / str(error), "wav2vec2")
@@ -158,8 +159,13 @@ def test_what_cannot_work_is_refused_before_anything_is_written(built, recording
 def report_peak():
     from data_prep import build
 
-    finish = build._finish
-    build._finish = lambda *args: print(open("/proc/self/status").read(), flush=True) or finish(*args)  # noqa: SIM115
+    finish = build._write_manifest
+
+    def finish_and_report(*args, **options):
+        print(Path("/proc/self/status").read_text(), flush=True)
+        finish(*args, **options)
+
+    build._write_manifest = finish_and_report
 
 
 def test_memory_stays_flat_as_the_recordings_grow_tenfold(built, tmp_path):

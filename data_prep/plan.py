@@ -1,0 +1,44 @@
+"""A build's plan: its resolved settings, which are stored in the output folder before any part is written."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from semdec.settings.schema import ADDED, from_dict, stored
+from semdec.shards.manifest import BDtype, EncoderInfo, Features, TextFormat
+
+
+@dataclass(frozen=True)
+class BuildPlan:
+    """What a build was asked for, and what it has chosen. The field names are the keys of `plan.json`."""
+
+    request: dict[str, Any]
+    """A hash of the rows under "rows", and the flags that decide the set's content."""
+    encoder: EncoderInfo
+    checksums: dict[str, str]
+    """The checksums of the embedding matrix and the tokenizers, by file name."""
+    part_rows: int
+    """The number of input rows in each part."""
+    inherits_splits: bool | None = field(default=None, metadata=ADDED)
+    """True if a problem that the `--like` set also has goes into the same split as there."""
+    text: TextFormat | None = field(default=None, metadata=ADDED)
+    """The special ids and the limits. A plan from before version 0.5 lacks this field and the two below."""
+    features: Features | None = field(default=None, metadata=ADDED)
+    b_dtype: BDtype | None = field(default=None, metadata=ADDED)
+
+    @staticmethod
+    def parse(content: bytes, path: object) -> "BuildPlan":
+        return from_dict(BuildPlan, json.loads(content), path)
+
+    def serialize(self) -> bytes:
+        return json.dumps(stored(self), indent=2).encode()
+
+    def writes_same_parts_as(self, other: "BuildPlan") -> bool:
+        """Compare two plans by the fields that every version stores. The others follow from those."""
+        optional: dict[str, Any] = {"text": None, "features": None, "b_dtype": None}
+        return replace(self, **optional) == replace(other, **optional)
+
+    def describe_difference(self, other: "BuildPlan") -> str:
+        """Name what differs between two plans, for an error message."""
+        keys = [key for key in other.request | self.request if self.request.get(key) != other.request.get(key)]
+        return ", ".join("input rows" if key == "rows" else f"--{key}" for key in keys) or "encoder files"

@@ -1,0 +1,45 @@
+"""The last checks before a build writes anything: its vocabulary, its limits and its disk space."""
+
+import logging
+import shutil
+
+from data_prep.checks import check_targets, check_writable
+from data_prep.job import BuildJob
+from data_prep.recipe import Recipe
+from data_prep.sample_maker import SampleMaker
+from semdec.errors import SemdecError
+from semdec.shards.storage import Location
+
+log = logging.getLogger("semdec")
+
+
+def check_before_writing(job: BuildJob, recipe: Recipe, folder: Location, keeps_old_set: bool) -> None:
+    """Refuse a build that cannot succeed, and warn about one that will lose something."""
+    stats = job.scan.stats
+    maker = SampleMaker(recipe)
+    has_training_rows = bool(job.scan.solutions)
+    if has_training_rows:
+        check_writable(stats.examples, maker.vocabulary, recipe.info.vocabulary_name, job.reference is not None)
+    check_targets(stats.examples, maker.vocabulary, recipe.info.vocabulary_name)
+    recipe.encoder.log_advice(stats, limit_is_default=not job.reference and not job.config.max_source_tokens)
+
+    size = round(stats.rows * maker.estimate_row_bytes(stats)) + sum(map(len, recipe.files.values()))
+    log.info(f"The set will take about {size / 2**20:,.0f} MiB.")
+    _check_disk_space(folder, size, keeps_old_set)
+
+
+def _check_disk_space(folder: Location, size: int, keeps_old_set: bool) -> None:
+    if not folder.local:
+        return
+    nearest_existing = next(path for path in (folder.local, *folder.local.absolute().parents) if path.exists())
+    # The files that are in the folder already are either kept as part of the set or removed.
+    available = shutil.disk_usage(nearest_existing).free + sum(folder.sizes().values())
+    if size <= available:
+        return
+    remedy = "Pass an --out on a larger disk, or --b_dtype int8 for half the size, or --features none."
+    if keeps_old_set:
+        both = "The disk cannot hold both sets, and the old one stays until the new one is whole. Remove it yourself."
+        remedy = f"{both}\n{remedy}"
+    raise SemdecError(
+        f"the set needs about {size / 2**20:,.0f} MiB, and {folder} has room for {available / 2**20:,.0f}.", remedy
+    )

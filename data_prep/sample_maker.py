@@ -1,0 +1,198 @@
+"""Turning rows into samples, in two steps: tokenizing them on the host, and then adding their features."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from data_prep.recipe import Recipe
+from semdec.device.kernels import has_fast_fp16
+from semdec.device.transfer import AsyncHostCopy
+from semdec.encoders.base import FP16_PROBE_SIZE, PreparedProblem
+from semdec.encoders.stats import ProblemStats
+from semdec.errors import SemdecError
+from semdec.frozen.backbone import FeatureBatch
+from semdec.frozen.probes import is_accurate_in_fp16
+from semdec.frozen.tokens import Tokenized
+from semdec.frozen.vocabulary import Vocabulary
+from semdec.inputs.rows import Row
+from semdec.shards.int8 import quantize
+from semdec.shards.samples import DIGEST, ID, INDEX, SHORT_INDEX, Sample, tar_bytes
+
+log = logging.getLogger("semdec")
+
+_NPY_HEADER = 128
+
+
+class TokenizedRow(NamedTuple):
+    """A row whose problem is prepared and whose answer is tokenized. It lacks only its features."""
+
+    split: str
+    row: Row
+    problem: PreparedProblem
+    target: Tokenized
+    y: Tokenized
+    """The solution in the Y-Encoder's tokens."""
+
+
+class SampleMaker:
+    """Applies a recipe to rows."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._encoder = recipe.encoder
+        self._encodes_in_fp16 = False
+        self.vocabulary = Vocabulary(recipe.tokenizers.main, recipe.text)
+
+    def tokenize(self, splits: Sequence[str], rows: Sequence[Row], counts: Counter[str]) -> list[TokenizedRow]:
+        """Tokenize the rows, and return those that are kept. `counts` records what became of each row."""
+        kept = []
+        for tokenized in self._tokenize_answers(splits, rows, self._encoder.prepare(rows)):
+            outcome = self._outcome(tokenized)
+            counts[outcome] += 1
+            if tokenized.problem.too_long:
+                counts["long_clips"] += 1
+            if outcome == "kept":
+                _count_cuts(tokenized, counts)
+                kept.append(tokenized)
+        return kept
+
+    def make_samples(self, rows: Sequence[TokenizedRow]) -> list[Sample]:
+        """Encode the rows' problems, and return their samples. A problem with several solutions is encoded once."""
+        if self._recipe.features == "none" or not rows:
+            return [_sample_without_features(row, b_length=0) for row in rows]
+        unique_problems = {row.problem.cache_key: row.problem for row in rows}
+        features = dict(zip(unique_problems, self._encode_to_host(list(unique_problems.values())), strict=True))
+        return [self._sample_with_features(row, *features[row.problem.cache_key]) for row in rows]
+
+    def use_fp16_if_accurate(self, stats: ProblemStats, rows: Iterator[Row]) -> None:
+        """Run an fp32 encoder in fp16 from now on, if that is faster and barely changes the features of some rows."""
+        backbone = self._encoder.backbone
+        if self._recipe.features == "none" or not backbone:
+            return
+        if not has_fast_fp16(backbone.device) or backbone.dtype != torch.float32:
+            return
+        inputs = self._encoder.fp16_probe_inputs(stats, rows)
+        if len(inputs) < FP16_PROBE_SIZE:
+            return
+        self._encodes_in_fp16 = is_accurate_in_fp16(backbone, inputs)
+        if self._encodes_in_fp16:
+            log.info("The encoder runs in fp16.")
+        else:
+            log.info("fp16 would blur the encoder's features, so it runs in fp32.")
+
+    def estimate_row_bytes(self, stats: ProblemStats) -> float:
+        """Estimate the mean number of bytes that an input row takes in the set, without encoding any row."""
+        rows = [Row(text, "") for text in stats.examples]
+        problems = self._encoder.typical_problems(stats, self._recipe.drops_overlong)
+        examples = self._tokenize_answers([""] * len(rows), rows, problems)
+        total = sum(self._stored_bytes(example) for example in examples if self._outcome(example) == "kept")
+        index_entry = INDEX if self._recipe.info.retokenizes else SHORT_INDEX
+        return total / len(rows) + index_entry.itemsize
+
+    def _tokenize_answers(
+        self, splits: Sequence[str], rows: Sequence[Row], problems: Sequence[PreparedProblem]
+    ) -> list[TokenizedRow]:
+        solutions = [row.text.solution for row in rows]
+        targets = self.vocabulary.targets([row.text.thinking for row in rows], solutions)
+        ys = self._recipe.tokenizers.ys(solutions)
+        return [TokenizedRow(*fields) for fields in zip(splits, rows, problems, targets, ys, strict=True)]
+
+    def _outcome(self, row: TokenizedRow) -> str:
+        """Decide what becomes of a row, and return the name of the count that it adds to."""
+        if row.problem.too_long:
+            return "dropped"
+        if row.problem.is_empty:
+            return "skipped"
+        if self._recipe.drops_overlong and (_source_is_cut(row) or row.target.is_cut):
+            return "dropped"
+        if row.split == "train" and self.vocabulary.has_unknown(row.target.ids):
+            return "unwritable"
+        return "kept"
+
+    def _encode_to_host(self, problems: list[PreparedProblem]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Return each problem's Data A and Data B as arrays."""
+        a, b, lengths = self._encode_within_range(problems)
+        if self._recipe.b_dtype == "fp16":
+            b = b.half()  # before the copy, which then has half the bytes
+        a_copy, b_copy = AsyncHostCopy(a), AsyncHostCopy(b)
+        return zip(a_copy.get(), np.split(b_copy.get(), lengths.cumsum()[:-1]), strict=True)
+
+    def _encode_within_range(self, problems: list[PreparedProblem]) -> FeatureBatch:
+        """Encode the problems, and refuse features that the stored type cannot hold."""
+        max_storable = float(np.finfo(self._recipe.info.stored_as).max)
+        if self._encodes_in_fp16:
+            with torch.autocast(self._encoder.device.type, torch.float16):
+                features = self._encoder.encode(problems)
+            if _max_magnitude(features) <= max_storable:  # a rare problem can overflow although the probe's did not
+                return features
+        features = self._encoder.encode(problems)
+        magnitude = _max_magnitude(features)
+        if not magnitude <= max_storable:  # this also catches NaN
+            info = self._recipe.info
+            remedy = "--features none" if info.has_token_ids else "another --layer or --encoder, and"
+            raise SemdecError(f"{info.name} gives a feature of {magnitude}, past fp16.", f"Pass {remedy} --overwrite.")
+        return features
+
+    def _sample_with_features(self, row: TokenizedRow, a: np.ndarray, b: np.ndarray) -> Sample:
+        dtype = self._recipe.info.stored_as
+        if self._recipe.features == "a":
+            return replace(_sample_without_features(row, b_length=0), a=a.astype(dtype))
+        b_scale = None
+        if self._recipe.b_dtype == "int8":
+            b, b_scale = quantize(b, dtype)
+        return replace(_sample_without_features(row, len(b)), a=a.astype(dtype), b=b, b_scale=b_scale)
+
+    def _stored_bytes(self, row: TokenizedRow) -> int:
+        recipe, shape = self._recipe, self._recipe.info.shape
+        sample = _sample_without_features(row, b_length=0)
+        each, b = recipe.info.stored_as.itemsize, int(row.problem.length) or 1
+        all_ids = sample.source, sample.spelling, sample.target, sample.y, sample.digest
+        arrays = [ids.nbytes for ids in all_ids if ids is not None]
+        arrays += [each * shape.a.width] * (recipe.features != "none")
+        if recipe.features == "ab":
+            width = shape.b.width
+            arrays += [b * width, 2 * each * width] if recipe.b_dtype == "int8" else [each * b * width]
+        return tar_bytes([len(sample.text_member()), *(_NPY_HEADER + size for size in arrays)])
+
+
+def _sample_without_features(tokenized: TokenizedRow, b_length: int) -> Sample:
+    row, problem = tokenized.row, tokenized.problem
+    source, digest = problem.token_ids, None
+    if source is None:
+        # In the shard format the length of `source` is also that of Data B, so zeros stand in for missing token ids.
+        source = np.zeros(max(1, b_length), ID)
+        digest = np.array([problem.hash], DIGEST)
+    return Sample(
+        text=row.text,
+        source=source,
+        target=tokenized.target.ids,
+        y=tokenized.y.ids,
+        digest=digest,
+        spelling=problem.retokenized,
+        file=row.media.name if row.media else "",
+        kept=row.kept,
+    )
+
+
+def _source_is_cut(row: TokenizedRow) -> bool:
+    return row.problem.is_cut or row.problem.lost_turns
+
+
+def _count_cuts(row: TokenizedRow, counts: Counter[str]) -> None:
+    if _source_is_cut(row) or row.target.is_cut:
+        counts["cut"] += 1
+    if _source_is_cut(row):
+        counts["cut_source"] += 1
+    if row.target.is_cut:
+        counts["cut_target"] += 1
+    if row.y.is_cut:
+        counts["cut_y"] += 1
+
+
+def _max_magnitude(features: FeatureBatch) -> float:
+    return float(torch.stack([x.abs().max() for x in (features.a, features.b) if x.numel()]).max())

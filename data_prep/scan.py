@@ -1,0 +1,223 @@
+"""A build's first pass over its rows. It finds bad rows before any long work, and collects statistics."""
+
+import json
+import logging
+import math
+import os
+from array import array
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+from xxhash import xxh3_64, xxh3_64_hexdigest
+
+from data_prep.corpus import MOST_SHOWN, Corpus, row_hash
+from semdec.encoders.stats import FeatureStatsAccumulator, ProblemStats
+from semdec.errors import SemdecError, counted
+from semdec.inputs.rows import Row, Usage
+from semdec.shards.manifest import NOUNS, InputKind
+from semdec.shards.samples import Text
+from semdec.terminal import progress_bar
+
+log = logging.getLogger("semdec")
+
+_Y_TOKENIZER_CHARACTERS = 20_000_000
+_MIN_EXAMPLES = 256  # the scan keeps between this many rows and twice as many
+_MAX_EXAMPLE_CHARACTERS = 100_000
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What the first pass has learned about the rows."""
+
+    stats: ProblemStats
+    rows_per_input: list[int]
+    """The number of rows in each input file, so that a worker can skip the files before its first part."""
+    counts: Counter[str]
+    """How many rows were skipped, repeated and so on."""
+    row_hashes: np.ndarray
+    """The hash of each row, by which the second pass notices an input that has changed."""
+    digest: str
+    """A hash of all rows and their splits."""
+    has_thinking: bool
+    solutions: list[str]
+    """The first solutions of the training split, on which the Y-Encoder's tokenizer is trained."""
+    kept_columns: list[str]
+    val_groups: list[str] | None
+    """The values of `--columns.group` that are held out."""
+    in_fp32: bool
+    """Whether precomputed features are stored in fp32."""
+    feature_files: dict[str, list[int]]
+    """The `file_version` of each .npy file that a row refers to."""
+
+
+def scan_corpus(corpus: Corpus, may_choose_fp32: bool) -> Scan:
+    """Read all rows. With `may_choose_fp32`, precomputed features that fp16 would blur are switched to fp32."""
+    corpus.announce()
+    scan = _scan(corpus, shows_columns=True)
+    if scan.val_groups:
+        groups = ", ".join(repr(group[:40]) for group in scan.val_groups[:MOST_SHOWN])
+        log.info(f"Holding out {counted(len(scan.val_groups), 'group')}: {groups}")
+
+    needs_fp32 = any(features.needs_fp32 for features in scan.stats.features.values())
+    if needs_fp32 and may_choose_fp32 and not scan.in_fp32:
+        log.info("fp16 would lose the differences between these features, so they are stored in fp32.")
+        # A row's hash, which decides its split, is that of its features as they are stored. So the scan starts again.
+        corpus.columns = replace(corpus.columns, in_fp32=True)
+        return _scan(corpus, shows_columns=False)
+    return scan
+
+
+def file_version(path: str) -> list[int]:
+    """Return a file's size and modification time, or nothing if it cannot be read."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return []
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _scan(corpus: Corpus, shows_columns: bool) -> Scan:
+    val_groups = corpus.choose_groups()
+    scanner = _Scanner(corpus, shows_columns)
+    rows = (
+        (input_index, split, row)
+        for input_index in range(len(corpus))
+        for split, row in corpus.rows_of(input_index, scanner.counts)
+    )
+    for input_index, split, row in progress_bar("Reading", "rows", items=rows):
+        scanner.add(input_index, split, row)
+    return scanner.result(val_groups)
+
+
+class _Scanner:
+    """Accumulates a `Scan` row by row. Its memory grows by 16 bytes for each row."""
+
+    def __init__(self, corpus: Corpus, shows_columns: bool) -> None:
+        self._columns = corpus.columns
+        self._shows_columns = shows_columns
+        self.counts = Counter[str]()
+        self._rows_per_input = [0] * len(corpus)
+        self._row_hashes = array("Q")
+        self._problem_hashes = {"train": array("Q"), "val": array("Q")}
+        self._usages: set[Usage] = set()
+        self._kind: InputKind | None = None
+        self._has_thinking = False
+        self._solutions: list[str] = []
+        self._solution_characters = 0
+        self._examples: list[Text] = []
+        self._example_interval = 1
+        self._kept_columns: dict[str, None] = {}  # an ordered set
+        self._kept_digest = xxh3_64()
+        self._duration_counts = Counter[float]()
+        self._feature_stats: dict[str, FeatureStatsAccumulator] = {}
+        self._feature_files: dict[str, list[int]] = {}
+
+    def add(self, input_index: int, split: str, row: Row) -> None:
+        row_index = len(self._row_hashes)
+        self._rows_per_input[input_index] += 1
+        self._row_hashes.append(row_hash(split, row))
+        self._problem_hashes[split].append(row.problem_hash)
+        if row.usage and row.usage not in self._usages:
+            self._usages.add(row.usage)
+            if self._shows_columns and len(self._usages) <= MOST_SHOWN:
+                _log_columns(row)
+        self._add_problem(row)
+        if row.kept:
+            self._kept_digest.update(json.dumps(row.kept).encode())
+            self._kept_columns |= dict.fromkeys(row.kept)
+        self._has_thinking |= bool(row.text.thinking)
+        if split == "train" and self._solution_characters < _Y_TOKENIZER_CHARACTERS:
+            self._solutions.append(row.text.solution)
+            self._solution_characters += len(row.text.solution)
+        if row_index % self._example_interval == 0:
+            self._add_example(row.text)
+
+    def result(self, val_groups: list[str] | None) -> Scan:
+        if not self._kind:
+            problem_role = next(iter(self._columns.features | self._columns.media), "problem")
+            raise SemdecError(
+                f"none of the {self.counts['skipped']:,} rows has both a problem and a solution.",
+                f"Check --columns.{problem_role} and --columns.solution.",
+            )
+        self._check_column_flags_were_used()
+        stats = ProblemStats(
+            kind=self._kind,
+            rows=len(self._row_hashes),
+            examples=self._examples,
+            duration_counts=list(self._duration_counts.items()),
+            features={role: accumulator.result() for role, accumulator in self._feature_stats.items()},
+        )
+        sorted_hashes = np.sort(self._row_hashes)
+        is_also_trained_on = np.isin(self._problem_hashes["val"], self._problem_hashes["train"], kind="sort")
+        self.counts["repeated"] = int((sorted_hashes[1:] == sorted_hashes[:-1]).sum())
+        self.counts["in_both_splits"] = int(is_also_trained_on.sum())
+        return Scan(
+            stats=stats,
+            rows_per_input=self._rows_per_input,
+            counts=self.counts,
+            row_hashes=np.asarray(self._row_hashes),
+            digest=xxh3_64_hexdigest(self._row_hashes) + (self._kept_digest.hexdigest() if self._kept_columns else ""),
+            has_thinking=self._has_thinking,
+            solutions=self._solutions,
+            kept_columns=list(self._kept_columns),
+            val_groups=val_groups,
+            in_fp32=self._columns.in_fp32,
+            feature_files=self._feature_files,
+        )
+
+    def _add_problem(self, row: Row) -> None:
+        """Check that all problems are of one kind, and measure a file or precomputed features."""
+        kind: InputKind = "text"
+        if row.media:
+            kind = row.media.kind
+            self._duration_counts[math.ceil(10 * row.media.seconds) / 10] += 1
+        elif row.features:
+            kind = "precomputed"
+            for role, values in row.features.arrays().items():
+                if role not in self._feature_stats:
+                    self._feature_stats[role] = FeatureStatsAccumulator(role)
+                self._feature_stats[role].add(values, row.where)
+            self._feature_files |= {path: file_version(path) for path in row.features.files}
+        if self._kind and kind != self._kind:
+            raise SemdecError(
+                f"{row.where} is {NOUNS[kind]}, and the rows before it are {NOUNS[self._kind]}.",
+                "Build a set for each kind.",
+            )
+        self._kind = kind
+
+    def _add_example(self, text: Text) -> None:
+        limit = _MAX_EXAMPLE_CHARACTERS
+        self._examples.append(Text(text.problem[:limit], text.thinking[:limit], text.solution[:limit]))
+        if len(self._examples) == 2 * _MIN_EXAMPLES:
+            self._examples = self._examples[::2]
+            self._example_interval *= 2
+
+    def _check_column_flags_were_used(self) -> None:
+        """Refuse a `--columns` flag that no file was read by, which is likely a typo."""
+        used = {role_and_column for usage in self._usages for role_and_column in usage.used}
+        for role in ("problem", "solution", "messages", "audio", "image", "keep"):
+            column = getattr(self._columns, role)
+            if column and not used & {(role, column), (role, "file_name")}:
+                raise SemdecError(
+                    f"no file was read by --columns.{role} {column!r}.", "Check that name, or leave out the flag."
+                )
+
+
+def _log_columns(row: Row) -> None:
+    """Show which columns a file is read by, and its first row. Texts are quoted, so escape codes stay harmless."""
+    assert row.usage
+    lines = ["Columns: " + ", ".join(f"{role} = {column!r}" for role, column in row.usage.used)]
+    if row.usage.unused:
+        lines.append(f"Text columns left unused: {', '.join(map(repr, row.usage.unused[:20]))}")
+    lines.append(f"First row ({row.where}):")
+    for role, text in vars(row.text).items():
+        if text:
+            lines.append(f"  {role:<10}{text[:200]!r}{'…' if len(text) > 200 else ''}")
+    if row.features:
+        lines += [f"  {role:<10}an array of {values.shape}" for role, values in row.features.arrays().items()]
+    if row.media:
+        lines.append(f"  {row.media.kind:<10}{row.media.name[:200]!r}")
+    if row.stand_in and row.text.problem:
+        lines.append("The decoder is given the features, and not the problem's text.")
+    log.info("\n".join(lines))

@@ -1,0 +1,121 @@
+"""The encoder for features that the user has computed elsewhere. It runs no model, and only cuts and pools them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from semdec.encoders.base import (
+    DEFAULT_MAX_SOURCE_TOKENS,
+    Encoder,
+    EncoderOptions,
+    EncoderSetup,
+    FeatureRules,
+    PreparedProblem,
+)
+from semdec.encoders.stats import ProblemStats
+from semdec.errors import SemdecError
+from semdec.frozen.backbone import FeatureBatch
+from semdec.inputs.features import PrecomputedFeatures
+from semdec.inputs.rows import Row
+from semdec.settings.run import Pooling
+from semdec.shards.manifest import EncoderInfo, FeatureSpec
+
+_MAX_POOLING_SHRINKAGE = 64  # a mean of vectors may be 0, so its recorded scale is at least this fraction of theirs
+
+
+class PrecomputedEncoder(Encoder[None]):
+    """Passes on the Data A and Data B that each row brings."""
+
+    def to_rows(self, problems: Any) -> list[Row]:
+        raise SemdecError(
+            "this model was trained on features of your own, so it has no encoder to read a text with.",
+            "Give features to `decode`, or to `semdec generate` in a --file.",
+        )
+
+    def prepare(self, rows: Sequence[Row]) -> list[PreparedProblem]:
+        max_length = self.record.text.max_source_tokens
+        return [prepare_features(row.features, max_length, self.outputs.data_b) for row in rows if row.features]
+
+    def encode(self, problems: Sequence[PreparedProblem]) -> FeatureBatch:
+        return stack_features(problems, self.record.info.pooling)
+
+    @property
+    def feature_rules(self) -> FeatureRules:
+        return FeatureRules(
+            a_is_normalized=False,
+            a_can_be_pooled=self.record.info.pooling is not None,
+            a_scale_is_known=True,
+            b_scale_is_known=True,
+            max_b_length=self.record.text.max_source_tokens,
+        )
+
+    def _load_backbone(self) -> None:
+        return None
+
+    @classmethod
+    def configure(cls, options: EncoderOptions, stats: ProblemStats, device: torch.device) -> EncoderSetup:
+        pooling = None if "data_a" in stats.features else options.pooling or "mean"
+        a, b = _feature_specs(stats, pooling)
+        return EncoderSetup(
+            a=a,
+            b=b,
+            pooling=pooling,
+            max_source_tokens=options.max_source_tokens or DEFAULT_MAX_SOURCE_TOKENS,
+            why_no_vocabulary="features of your own come with no tokenizer",
+        )
+
+    def typical_problems(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
+        limit = self.record.text.max_source_tokens
+        length_counts = stats.features["data_b"].length_counts if "data_b" in stats.features else []
+        kept = [(length, rows) for length, rows in length_counts if length <= limit or not drops_overlong]
+        mean_length = round(sum(rows * min(length, limit) for length, rows in kept) / stats.rows)
+        return [PreparedProblem(content=None, length=mean_length)] * len(stats.examples)
+
+    @classmethod
+    def check_accepts(cls, info: EncoderInfo, stats: ProblemStats, reference: str) -> None:
+        if info.precomputed_widths != {role: features.width for role, features in stats.features.items()}:
+            flags = (f"--columns.{role} of width {width}" for role, width in info.precomputed_widths.items())
+            raise SemdecError(
+                f"--like {reference} has features from {' and '.join(flags)}, and these rows do not.",
+                "Give the rows in the same form, or leave out --like.",
+            )
+        if not info.shape.has_scale_of(*_feature_specs(stats, info.pooling)):
+            raise SemdecError(
+                f"these features are on another scale than those of --like {reference}.",
+                "Make them with the same model, and normalize them in the same way. Or leave out --like.",
+            )
+        if info.dtype != "fp32" and any(features.overflows_fp16 for features in stats.features.values()):
+            raise SemdecError(
+                f"some features are past fp16, in which --like {reference} has its own.", "Leave out those rows."
+            )
+
+
+def prepare_features(features: PrecomputedFeatures, max_length: int | None, with_b: bool = True) -> PreparedProblem:
+    """Wrap one problem's features, with Data B cut to at most `max_length` vectors."""
+    given_length = len(features.b) if with_b and features.b is not None else 0
+    length = given_length if max_length is None else min(given_length, max_length)
+    # The digest is no cache key: it hashes rounded values, so two rows that share it may still differ.
+    return PreparedProblem(features, features.digest, length, cache_key=id(features), is_cut=length < given_length)
+
+
+def stack_features(problems: Sequence[PreparedProblem], pooling: Pooling | None) -> FeatureBatch:
+    """Batch the results of `prepare_features` on the host. A missing Data A is pooled from the uncut Data B."""
+    a = np.stack([problem.content.data_a(pooling) for problem in problems])
+    lengths = np.array([problem.length for problem in problems])
+    if lengths.any():
+        b = np.concatenate([problem.content.b[: problem.length] for problem in problems])
+    else:
+        lengths = np.ones_like(lengths)
+        b = np.empty((len(problems), 0), np.float32)
+    return FeatureBatch(torch.from_numpy(a), torch.from_numpy(b), lengths)
+
+
+def _feature_specs(stats: ProblemStats, pooling: Pooling | None) -> tuple[FeatureSpec, FeatureSpec]:
+    """Return the specs of Data A and Data B."""
+    specs = {role: FeatureSpec.of(features.width, features.rms) for role, features in stats.features.items()}
+    if pooling == "mean":
+        b = stats.features["data_b"]
+        specs["data_a"] = FeatureSpec.of(b.width, max(b.rms / _MAX_POOLING_SHRINKAGE, b.rms_of_means))
+    return specs.get("data_a") or specs["data_b"], specs.get("data_b", FeatureSpec(width=0, gain=1.0))

@@ -1,0 +1,249 @@
+"""The encoder for text: a tokenizer and a frozen language model."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import try_to_load_from_cache
+
+from semdec.encoders.base import (
+    DEFAULT_MAX_SOURCE_TOKENS,
+    FP16_PROBE_SIZE,
+    Encoder,
+    EncoderOptions,
+    EncoderSetup,
+    FeatureRules,
+    PreparedProblem,
+)
+from semdec.encoders.stats import ProblemStats
+from semdec.errors import SemdecError, quoted
+from semdec.frozen.backbone import FeatureBatch
+from semdec.frozen.feature_specs import measure_text_features
+from semdec.frozen.hub import Pretrained
+from semdec.frozen.loading import is_sentence_transformer, load_sentence_backbone, load_text_backbone
+from semdec.frozen.pretrained_vocabulary import PretrainedVocabulary, load_tokenizer
+from semdec.frozen.probes import max_learned_positions
+from semdec.frozen.retokenizer import Retokenizer
+from semdec.frozen.revisions import adapter_of
+from semdec.frozen.sentence_backbone import SentenceBackbone
+from semdec.frozen.text_backbone import TextBackbone
+from semdec.frozen.tokens import SourceTokenizer, Tokenized
+from semdec.frozen.vocabulary import embedding_matrix_of
+from semdec.inputs.arguments import as_text_rows
+from semdec.inputs.rows import Row
+from semdec.shards.samples import text_hash
+
+log = logging.getLogger("semdec")
+
+DEFAULT_TEXT_MODEL = "ukung/semantic-lite-2"
+_FP16_PROBE_TOKENS = 512
+_NO_LIMIT = 10**9  # a tokenizer without a length limit reports 1e30
+_MAX_SUGGESTED_PROMPTS = 4
+
+
+class TextEncoder(Encoder[TextBackbone]):
+    """Encodes texts. Data B has one vector for each token."""
+
+    def to_rows(self, problems: Any) -> list[Row]:
+        return as_text_rows(problems)
+
+    def prepare(self, rows: Sequence[Row]) -> list[PreparedProblem]:
+        texts = [row.text.problem for row in rows]
+        sources = self._tokenize(texts)
+
+        # A conversation that is too long loses its oldest turns before it loses its end.
+        for index, row in enumerate(rows):
+            if row.turns and sources[index].is_cut:
+                texts[index] = self._latest_turns_that_fit(row.turns)
+                (sources[index],) = self._tokenize([texts[index]])
+
+        problems = [
+            PreparedProblem(
+                content=source.ids,
+                hash=text_hash(text),
+                length=len(source.ids),
+                cache_key=source.ids.tobytes(),
+                token_ids=source.ids,
+                is_cut=source.is_cut,
+                lost_turns=text != row.text.problem,
+            )
+            for row, text, source in zip(rows, texts, sources, strict=True)
+        ]
+        return self._with_retokenized(problems, texts) if self._retokenizer else problems
+
+    def encode(self, problems: Sequence[PreparedProblem]) -> FeatureBatch:
+        return self.backbone([problem.content for problem in problems], self.outputs.data_b)
+
+    @property
+    def feature_rules(self) -> FeatureRules:
+        return FeatureRules(
+            a_is_normalized=self.record.info.pooling is not None,
+            a_can_be_pooled=False,
+            a_scale_is_known=True,
+            b_scale_is_known=False,  # it was measured on dummy token ids
+            max_b_length=self.record.text.max_source_tokens,
+        )
+
+    def _load_backbone(self) -> TextBackbone:
+        info = self.record.info
+        if info.pooling == "sentence-transformers":
+            return load_sentence_backbone(self.record.find_pretrained(), info.prefix or "", self.device)
+        return load_text_backbone(self.record.find_pretrained(), info.pooling, self.device).backbone
+
+    def _tokenize(self, texts: Sequence[str]) -> list[Tokenized]:
+        tokenizer = self._source_tokenizer  # creating it also checks that the prefix leaves room for a problem
+        if self.record.info.pooling != "sentence-transformers":
+            return tokenizer.tokenize(texts)
+        backbone = self.backbone
+        assert isinstance(backbone, SentenceBackbone)
+        return backbone.tokenize(texts, self.record.text.max_source_tokens)
+
+    def _latest_turns_that_fit(self, turns: Sequence[str]) -> str:
+        """Join as many of a conversation's last turns as fit the limit, and at least one."""
+
+        def fits(first_turn: int) -> bool:
+            (source,) = self._tokenize(["\n\n".join(turns[first_turn:])])
+            return not source.is_cut
+
+        first_turn = bisect_left(range(len(turns) - 1), True, key=fits)
+        return "\n\n".join(turns[first_turn:])
+
+    def _with_retokenized(self, problems: list[PreparedProblem], texts: list[str]) -> list[PreparedProblem]:
+        assert self._retokenizer
+        sources = [Tokenized(problem.content, problem.is_cut or problem.lost_turns) for problem in problems]
+        return [
+            problem._replace(retokenized=retokenized.ids, is_cut=problem.is_cut or retokenized.is_cut)
+            for problem, retokenized in zip(problems, self._retokenizer.retokenize(texts, sources), strict=True)
+        ]
+
+    @cached_property
+    def _source_tokenizer(self) -> SourceTokenizer:
+        return SourceTokenizer(self.record.tokenizers, self.record.text, self.record.info.prefix)
+
+    @cached_property
+    def _retokenizer(self) -> Retokenizer | None:
+        if not (self.record.info.retokenizes and self.outputs.retokenized):
+            return None
+        return Retokenizer(self.record.tokenizers, self.record.text, self.record.info.prefix)
+
+    @classmethod
+    def configure(cls, options: EncoderOptions, stats: ProblemStats, device: torch.device) -> EncoderSetup:
+        pretrained = _find_text_model(options.name or DEFAULT_TEXT_MODEL, options.trust_remote_code)
+        has_sentence_modules = not options.pooling and is_sentence_transformer(pretrained)
+
+        # A sentence-transformers model is loaded plainly first, because that library would hide missing weights.
+        first_device = torch.device("cpu") if has_sentence_modules else device
+        backbone, embedding_dtype = load_text_backbone(pretrained, options.pooling, first_device)
+        if options.pooling and not backbone.pooling:
+            raise SemdecError(f"{pretrained.name} makes Data A itself.", "Leave out --pooling.")
+
+        tokenizer = load_tokenizer(pretrained)
+        _set_language(tokenizer, options.language)
+        embedding_matrix = embedding_matrix_of(backbone.model).to("cpu", embedding_dtype)
+        vocabulary = PretrainedVocabulary.of(pretrained, tokenizer, embedding_matrix)
+        limit = _max_source_tokens(options.max_source_tokens, backbone, tokenizer)
+        prefix = options.prefix
+
+        if has_sentence_modules:
+            if options.language:
+                raise SemdecError(
+                    "sentence-transformers chooses this model's language.", "Pass a --pooling too, to do without it."
+                )
+            if backbone.pooling:
+                backbone = load_sentence_backbone(pretrained, options.prefix, device)
+                prefix = backbone.prefix
+                limit = options.max_source_tokens or min(limit, backbone.max_tokens or limit)
+                if not prefix and options.prefix is None:
+                    _suggest_prompts(pretrained)
+            else:  # the model's own code computes Data A, so its sentence-transformers modules are not needed
+                backbone = load_text_backbone(pretrained, None, device).backbone
+
+        backbone.select_layer_for_new_set(options.layer)
+        a, b = measure_text_features(backbone, vocabulary.tokenizer.get_vocab_size())
+        return EncoderSetup(a, b, backbone.pooling, limit, pretrained, backbone, prefix=prefix, vocabulary=vocabulary)
+
+    def typical_problems(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
+        return self.prepare([Row(text, "") for text in stats.examples])
+
+    def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[np.ndarray]:
+        sources = self._tokenize([text.problem for text in stats.examples])
+        inputs = [source.ids[:_FP16_PROBE_TOKENS] for source in sources if len(source.ids)]
+        return inputs[:: max(1, len(inputs) // FP16_PROBE_SIZE)]
+
+
+def _find_text_model(name: str, trust_remote_code: bool) -> Pretrained:
+    if name == DEFAULT_TEXT_MODEL:
+        _check_default_model_can_run()
+    pretrained = Pretrained.latest(name, trust_remote_code)
+    _check_reads_text(pretrained)
+    return pretrained
+
+
+def _check_default_model_can_run() -> None:
+    """Refuse to download gigabytes of a model whose code does not run on the installed transformers."""
+    is_downloaded = Path(DEFAULT_TEXT_MODEL).is_dir() or try_to_load_from_cache(DEFAULT_TEXT_MODEL, "config.json")
+    if not is_downloaded and not version("transformers").startswith("4."):
+        raise SemdecError(
+            f"the default encoder, {DEFAULT_TEXT_MODEL}, needs transformers 4, and this is {version('transformers')}.",
+            "Pass another --encoder, such as sentence-transformers/all-MiniLM-L6-v2.\n"
+            "Or install semdec's extra [semantic-lite], which has transformers 4, and pass --trust_remote_code.",
+        )
+
+
+def _check_reads_text(pretrained: Pretrained) -> None:
+    """Refuse a model of sound or pictures. Whisper's decoder accepts token ids, and would encode the files' names."""
+    import transformers
+
+    if adapter_of(Path(pretrained.name)):
+        return
+    config = pretrained.load(transformers.AutoConfig)
+    model_class = transformers.MODEL_MAPPING.get(type(config), None)
+    input_name = getattr(model_class, "main_input_name", "input_ids")
+    if input_name != "input_ids" and not getattr(config, "text_config", None):
+        noun, column = ("pictures", "image") if "pixel" in input_name else ("sound", "audio")
+        raise SemdecError(
+            f"{pretrained.name} reads {noun} ({input_name}), and no text.",
+            f"Name the column of its files with --columns.{column}.",
+        )
+
+
+def _set_language(tokenizer: Any, language: str | None) -> None:
+    """Apply `--language` to a tokenizer that adds a language token, as NLLB's and mBART's do."""
+    if not getattr(tokenizer, "src_lang", None):
+        if language:
+            raise SemdecError("the encoder's tokenizer does not mark a text's language.", "Leave out --language.")
+        return
+    if language and language not in tokenizer.get_vocab():
+        raise SemdecError(f"the tokenizer has no language {language!r}.", f"Write it like {tokenizer.src_lang}.")
+    tokenizer.src_lang = language or tokenizer.src_lang
+    log.info(f"The tokenizer marks each problem as {tokenizer.src_lang}. --language chooses another.")
+
+
+def _max_source_tokens(requested: int | None, backbone: TextBackbone, tokenizer: Any) -> int:
+    """Return the requested limit, or else the lowest that the config, the tokenizer or the weights impose."""
+    limits = [
+        getattr(backbone.model.config, "max_position_embeddings", None),
+        tokenizer.model_max_length,
+        max_learned_positions(backbone),
+    ]
+    model_limit = min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
+    if requested and model_limit and requested > model_limit:
+        raise SemdecError(
+            f"--max_source_tokens {requested} is past the encoder's positions.", f"Pass at most {model_limit}."
+        )
+    return requested or model_limit or DEFAULT_MAX_SOURCE_TOKENS
+
+
+def _suggest_prompts(pretrained: Pretrained) -> None:
+    """Log the prompts of a sentence-transformers model that has no default prompt."""
+    prompts = (pretrained.read_json("config_sentence_transformers.json") or {}).get("prompts") or {}
+    flags = [f"--prefix {quoted(text)} for its prompt {name!r}" for name, text in prompts.items() if text]
+    if flags:
+        suggestions = ", or ".join(flags[:_MAX_SUGGESTED_PROMPTS])
+        log.info(f"{pretrained.name} has prompts, and gets none unless you pass {suggestions}.")

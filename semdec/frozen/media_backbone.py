@@ -1,0 +1,203 @@
+"""The backbone for sound or pictures: a frozen model together with its Hugging Face processor."""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from semdec.device.kernels import fast_kernels
+from semdec.device.transfer import to_device
+from semdec.errors import SemdecError, summary
+from semdec.frozen.backbone import FORWARD_LOCK, Backbone, FeatureBatch, accepts_argument
+from semdec.settings.run import Pooling
+from semdec.shards.manifest import MediaKind
+
+_MIN_CLIP_SECONDS = 0.1  # a convolution fails on a clip that is shorter than its kernel
+_MAX_WINDOW_SECONDS = 64  # the longest window that `window_seconds` searches for
+_MIN_POSITIONS_PER_INPUT = 128  # what an input counts as when a batch is sized, however few vectors it gives
+
+ModelInputs = Mapping[str, Tensor]
+
+
+class _Preprocessed(NamedTuple):
+    """One clip or picture, ready for the model."""
+
+    input_index: int
+    tensors: ModelInputs
+    real_frames: int | None
+    """For Whisper, the number of output frames that cover the clip. The rest cover its padding."""
+
+
+class MediaBackbone(Backbone):
+    """A frozen model whose inputs are mono waveforms at `sampling_rate`, or RGB pictures.
+
+    Only inputs of equal shape share a batch, so nothing is padded to fit one. Padding would change the features of a
+    model such as wav2vec 2.0, which normalizes over all frames whatever the mask says.
+    """
+
+    def __init__(self, model: Any, processor: Any, kind: MediaKind, pooling: Pooling | None) -> None:
+        super().__init__(model, trunk=model, pooling=pooling)
+        self.is_audio = kind == "audio"
+        self.sampling_rate: int = getattr(processor, "sampling_rate", 0)
+        self._processor = processor
+        self._processor_options: dict[str, int] = {"sampling_rate": self.sampling_rate} if self.is_audio else {}
+
+    @staticmethod
+    def find_in(model: Any, processor: Any, kind: MediaKind) -> "MediaBackbone":
+        """Wrap the outermost submodule that runs on the processor's output alone, such as CLIP's vision tower."""
+        input_name = processor.model_input_names[0]
+        last_error: BaseException = TypeError(f"no part of it takes {kind} from its processor")
+        for module in model.modules():
+            needs_token_ids = accepts_argument(module, "decoder_input_ids") or accepts_argument(module, "input_ids")
+            if needs_token_ids or not hasattr(module, "config") or not accepts_argument(module, input_name):
+                continue
+            try:
+                backbone = MediaBackbone(module, processor, kind, "mean")
+                backbone([backbone.dummy_input()])
+            except Exception as error:  # each model raises a different error when it lacks an input
+                last_error = error.__cause__ or error
+            else:
+                return backbone
+        raise last_error
+
+    @property
+    def is_like_whisper(self) -> bool:
+        """Whether the processor pads every clip to a fixed window, and the model gives frames for all of it."""
+        return hasattr(self._processor, "n_samples") and hasattr(self.model, "embed_positions")
+
+    def shorten_window(self, frames: int) -> None:
+        """Make Whisper pad clips to fewer frames. That saves time, and changes the features a little."""
+        self._processor_options["max_length"] = round(frames * self.sampling_rate / self.frame_rate)
+        self.model.config.max_source_positions = frames
+        self.model.embed_positions = nn.Embedding.from_pretrained(self.model.embed_positions.weight[:frames])
+
+    @cached_property
+    def frame_rate(self) -> float:
+        """The vectors of Data B per second of sound, or 0 if every input gives the same number, as pictures do."""
+        if self.is_like_whisper:
+            return self.model.config.max_source_positions * self.sampling_rate / self._processor.n_samples
+        if not self.is_audio:
+            return 0
+        in_one_second, in_three_seconds = self([self.dummy_input(seconds=1), self.dummy_input(seconds=3)]).lengths
+        return float(in_three_seconds - in_one_second) / 2
+
+    @cached_property
+    def window_seconds(self) -> float:
+        """The length at which the processor truncates a clip, as Whisper's and AST's do. Otherwise it is infinite."""
+        if self.is_like_whisper:
+            return self._processor_options.get("max_length", self._processor.n_samples) / self.sampling_rate
+        if not self.is_audio or self.frame_rate:
+            return math.inf
+        if max_samples := getattr(self._processor, "nb_max_samples", None):  # CLAP crops at random, so it is not probed
+            return max_samples / self.sampling_rate
+
+        # Search for the shortest start of a long clip that the processor cannot tell from the entire clip.
+        waveform = self.dummy_input(seconds=_MAX_WINDOW_SECONDS)
+        expected = self._preprocess(waveform).values()
+
+        def matches_entire_clip(samples: int) -> bool:
+            return all(map(torch.equal, self._preprocess(waveform[:samples]).values(), expected))
+
+        return bisect_left(range(len(waveform)), True, key=matches_entire_clip) / self.sampling_rate
+
+    def max_seconds(self, max_frames: int) -> float:
+        """Return the length of the longest clip that is not truncated and gives at most `max_frames`."""
+        if not self.frame_rate:
+            return self.window_seconds
+        return min(self.window_seconds, max_frames / self.frame_rate)
+
+    def dummy_input(self, seconds: float = 1, seed: int = 0) -> Any:
+        rng = np.random.RandomState(seed)
+        if self.is_audio:
+            return (0.1 * rng.randn(round(seconds * self.sampling_rate))).astype(np.float32)
+        from PIL import Image
+
+        return Image.fromarray(rng.randint(256, size=(12, 12, 3), dtype=np.uint8)).resize((224, 224))
+
+    def __call__(self, inputs: Iterable[Any], with_b: bool = True) -> FeatureBatch:
+        """Encode waveforms or pictures. Each is released once it is preprocessed, so `inputs` may decode lazily."""
+        by_shape = defaultdict[tuple, list[_Preprocessed]](list)
+        for index, item in enumerate(inputs):
+            tensors = self._preprocess(item)
+            shapes = tuple(tensor.shape for tensor in tensors.values())
+            by_shape[shapes].append(_Preprocessed(index, tensors, self._real_frames(item)))
+
+        a_by_index, b_by_index = {}, {}
+        for same_shape in by_shape.values():
+            for index, a, b in self._encode_same_shape(same_shape, with_b):
+                a_by_index[index] = a
+                b_by_index[index] = b
+        all_a = [a_by_index[index] for index in sorted(a_by_index)]
+        all_b = [b_by_index[index] for index in sorted(b_by_index)]
+        return FeatureBatch(torch.stack(all_a), torch.cat(all_b), np.array([len(b) for b in all_b]))
+
+    def has_pooled_output(self) -> bool:
+        """Return whether the model has a trained pooler. Loading fills a pooler's missing weights with NaN."""
+        pooled = getattr(self._run(self._preprocess(self.dummy_input())), "pooler_output", None)
+        return pooled is not None and bool(pooled.isfinite().all())
+
+    def _encode_same_shape(self, queue: list[_Preprocessed], with_b: bool) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Empty the queue in batches, and yield each input's index, Data A and Data B."""
+        batch_size = 1  # the first forward pass shows how many positions an input of this shape has
+        while batch := queue[:batch_size]:
+            del queue[:batch_size]
+            output = self._run({name: torch.cat([item.tensors[name] for item in batch]) for name in batch[0].tensors})
+            last_hidden = _as_sequences(output.last_hidden_state)
+            hidden = last_hidden if self.layer is None else _as_sequences(output.hidden_states[self.layer])
+            b_width = hidden.shape[2] if with_b else 0
+            for i, item in enumerate(batch):
+                if self.pooling:
+                    a = _pool(last_hidden[i, : item.real_frames].float(), self.pooling)
+                else:
+                    a = output.pooler_output[i].flatten().to(torch.float32, copy=True)
+                b = hidden[i, : item.real_frames, :b_width].to(torch.float32, copy=True)
+                yield item.input_index, a, b
+            positions = max(last_hidden.shape[1], hidden.shape[1], _MIN_POSITIONS_PER_INPUT)
+            batch_size = max(1, self.max_batch_positions // positions)
+
+    def _real_frames(self, item: Any) -> int | None:
+        if not self.is_like_whisper:
+            return None
+        return max(1, math.ceil(len(item) * self.frame_rate / self.sampling_rate))
+
+    def _preprocess(self, item: Any) -> ModelInputs:
+        if self.is_audio:
+            missing_samples = round(_MIN_CLIP_SECONDS * self.sampling_rate) - len(item)
+            item = np.pad(item, (0, max(0, missing_samples)))
+        with torch.autocast("cpu", enabled=False):  # the processor may compute its spectrogram with torch
+            tensors = self._processor(item, return_tensors="pt", **self._processor_options)
+        return {name: tensor for name, tensor in tensors.items() if accepts_argument(self.model, name)}
+
+    @torch.no_grad()
+    def _run(self, inputs: ModelInputs) -> Any:
+        on_device = {name: to_device(x, self.device) for name, x in inputs.items()}
+        on_device = {name: x.to(self.dtype) if x.is_floating_point() else x for name, x in on_device.items()}
+        try:
+            with FORWARD_LOCK, fast_kernels():
+                return self.model(**on_device, **self._forward_options)
+        except RuntimeError as error:  # this includes a GPU that runs out of memory
+            shape = tuple(next(iter(inputs.values())).shape)
+            raise SemdecError(
+                f"the encoder fails on an input of {shape}: {summary(error)}.",
+                "Build with --overwrite, and with another --encoder or a lower --max_source_tokens.",
+            ) from error
+
+    def _dummy_hidden_states(self) -> tuple[Tensor, ...]:
+        return getattr(self._run(self._preprocess(self.dummy_input())), "hidden_states", None) or ()
+
+
+def _pool(vectors: Tensor, pooling: Pooling) -> Tensor:
+    if pooling == "mean":
+        return vectors.mean(0)
+    return vectors[0 if pooling == "cls" else -1].clone()
+
+
+def _as_sequences(hidden: Tensor) -> Tensor:
+    """Return (batch, length, channels), flattening the (batch, channels, height, width) of a convolutional model."""
+    return hidden.flatten(2).mT if hidden.ndim == 4 else hidden
