@@ -92,7 +92,7 @@ class _AnswerPrinter:
         if not rows:
             return []
         settings = self._settings
-        options = dict(
+        options: dict[str, Any] = dict(
             self._options, batch_size=settings.batch_size, beams=self._beams, num_answers=settings.num_answers
         )
         if features := [row.features for row in rows if row.features]:
