@@ -1,4 +1,4 @@
-"""The `semdec-prep` command."""
+"""The `semdec-prep` command, which builds, inspects and verifies shard sets."""
 
 import json
 from collections.abc import Sequence
@@ -17,36 +17,53 @@ def build(parser: Parser, args: list[str]) -> None:
     parser.add_argument(
         "sources",
         nargs="+",
-        help="JSONL, JSON, CSV, TSV, Parquet or .txt files, folders of them, line-aligned files as PROBLEMS+SOLUTIONS, "
-        "folders of recordings or pictures, vectors as MATRIX.npy+TEXTS, - for standard input, "
-        "or data sets as OWNER/NAME[[:CONFIG]:SPLIT].",
+        help="The data to read: JSONL, JSON, CSV, TSV, Parquet or .txt files, folders of them, "
+        "line-aligned files as PROBLEMS+SOLUTIONS, folders of recordings or pictures, vectors as MATRIX.npy+TEXTS, "
+        "- for standard input, or data sets as OWNER/NAME[[:CONFIG]:SPLIT].",
     )
     parser.add_settings(BuildConfig)
     parser.add_trust_flag()
     values = parser.parse(args)
-    config, sources, trusts = from_values(BuildConfig, values), values["sources"], values["trust_remote_code"]
-    if "--val" in args and len(sources) > 1 and set(args[args.index("--val") + 2 :][:1]) & set(sources):
+    config = from_values(BuildConfig, values)
+    data_sources = values["sources"]
+    trust_remote_code = values["trust_remote_code"]
+    _check_single_val_source(args, data_sources)
+
+    from data_prep.build import build
+
+    description = build(data_sources, config, trust_remote_code)
+    if description:  # there is none while other workers are still building
+        next_command = f"semdec train --data {quoted(config.out)}"
+        if trust_remote_code and description["features"] == "none":  # training will run the encoder
+            next_command += " --trust_remote_code"
+        print(f"{render(description)}\n\nNext: {next_command}")
+
+
+def _check_single_val_source(args: list[str], data_sources: list[str]) -> None:
+    """Refuse `--val a b`, which is what a shell makes of an unquoted glob. `b` would become training data."""
+    if "--val" not in args or len(data_sources) == 1:
+        return
+    after_value = args.index("--val") + 2
+    if after_value < len(args) and args[after_value] in data_sources:
         raise SemdecError(
             "several files follow --val, which takes one source: the others would be trained on.",
             "Put the training sources first, and a --val glob in quotes.",
         )
-
-    from data_prep.build import build
-
-    if facts := build(sources, config, trusts):
-        trust = " --trust_remote_code" if trusts and facts["features"] == "none" else ""
-        print(f"{render(facts)}\n\nNext: semdec train --data {quoted(config.out)}{trust}")
 
 
 def inspect(parser: Parser, args: list[str]) -> None:
     """Show what a shard set holds."""
     parser.add_argument("folder", help="The shard set.")
     parser.add_switch("json", "Print one JSON object.")
-    parser.add_argument("--sample", type=int, default=0, help="Which sample to show.")
-    flags = parser.parse(args)
-    facts = describe(flags["folder"]) | {"sample": describe_sample(flags["folder"], flags["sample"])}
-    check_stored_targets(flags["folder"])
-    print(json.dumps(facts) if flags["json"] else "\n\n".join(show(facts) for show in (render, render_details)))
+    parser.add_argument("--sample", type=int, default=0, help="The index of the sample to show.")
+    values = parser.parse(args)
+    folder = values["folder"]
+    description = describe(folder) | {"sample": describe_sample(folder, values["sample"])}
+    check_stored_targets(folder)
+    if values["json"]:
+        print(json.dumps(description))
+    else:
+        print(f"{render(description)}\n\n{render_details(description)}")
 
 
 def verify(parser: Parser, args: list[str]) -> None:

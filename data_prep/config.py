@@ -1,108 +1,128 @@
-"""A build's settings. Each field is a flag; its docstring is the flag's help.
+"""The settings of `semdec-prep build`. Each field is a flag, and its docstring is the help.
 
-A build resumes only with the same rows and the same settings, but for those marked `MAY_CHANGE`.
+A build resumes only with the same rows and the same settings, except for the settings that are marked `MAY_CHANGE`.
 """
 
 import os
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.columns import Columns
 from semdec.inputs.in_memory import InMemory
-from semdec.settings.run import DEFAULT_SHARDS, check_range
+from semdec.settings.commands import check_worker_index
+from semdec.settings.ranges import NonNegativeFloat, NonNegativeInt, PositiveInt
+from semdec.settings.run import DEFAULT_SHARDS
 from semdec.settings.schema import ADDED, MAY_CHANGE
+from semdec.settings.validation import check_ranges
 from semdec.shards.manifest import NOUNS, Features, MediaKind
 
 DEFAULT_ENCODER = "ukung/semantic-lite-2"
 DEFAULT_MEDIA_ENCODERS = {"audio": "openai/whisper-tiny", "image": "facebook/dinov2-small"}
 DEFAULT_VAL_FRACTION = 0.02
 
+_Fraction = Annotated[NonNegativeFloat, Field(le=1)]
+_TokenLimit = Annotated[int, Field(ge=3)]  # room for one token between two special ones
+
 
 @dataclass(frozen=True)
 class BuildConfig:
+    """A `BuildConfig` holds all the settings of a build, which turns a user's rows into a shard set."""
+
     out: str = field(default=DEFAULT_SHARDS, metadata=MAY_CHANGE)
     """The folder to write, or a URL such as s3://bucket/shards."""
     encoder: str | None = None
-    """A Hugging Face model's id or folder. By default ukung/semantic-lite-2, for sound openai/whisper-tiny, and for
-    pictures facebook/dinov2-small."""
+    """A Hugging Face model's id or folder. The default is ukung/semantic-lite-2 for text, openai/whisper-tiny for
+    sound, and facebook/dinov2-small for pictures."""
     vocabulary: str | None = field(default=None, metadata=ADDED)
-    """The model whose tokenizer and table the decoder writes with. By default the encoder, if it can write the
-    targets, and otherwise distilbert/distilgpt2."""
+    """The model whose tokenizer and embedding matrix the decoder uses. The default is the encoder if its tokenizer can
+    reproduce the targets, and otherwise distilbert/distilgpt2."""
     features: Features | None = None
-    """What to store: Data A and B (the default), Data A alone, or none, so that the encoder runs in training."""
+    """The features to store: Data A and B (ab, the default), Data A alone (a), or none, in which case the encoder runs
+    during training."""
     b_dtype: Literal["fp16", "int8"] | None = None
-    """How Data B is stored. By default fp16, or fp32 if yours need it; int8 takes little over half the space."""
+    """The type that Data B is stored in. The default is fp16, or fp32 for precomputed features that need it. int8 takes
+    a little over half the space of fp16."""
     pooling: Literal["mean", "cls", "last"] | None = None
-    """How Data B becomes Data A. By default as sentence-transformers does, or mean."""
+    """How Data B is pooled into Data A. The default is the pooling of a sentence-transformers model, or else mean."""
     layer: int | None = field(default=None, metadata=ADDED)
     """Take Data B from this hidden state: 0 is the embeddings, and -1 the last layer. Data A does not change."""
     prefix: str | None = field(default=None, metadata=ADDED)
-    """Text to put before every problem, here and wherever the model is used, such as 'query: ' for e5."""
+    """A text to put before every problem, in this build and wherever the model is used, such as 'query: ' for e5."""
     language: str | None = field(default=None, metadata=ADDED)
-    """The problems' language, such as deu_Latn, for a tokenizer that marks it as NLLB's and mBART's do."""
+    """The problems' language, such as deu_Latn, for a tokenizer that adds a language token, as in NLLB and mBART."""
     columns: Columns = field(default_factory=Columns, metadata=MAY_CHANGE)
     val: str | InMemory | None = field(default=None, metadata=MAY_CHANGE)
-    """A source of validation rows."""
-    val_fraction: float | None = field(default=None, metadata=MAY_CHANGE)
-    """Without --val, the share of problems to hold out. By default 0.02."""
+    """The data source to read validation rows from."""
+    val_fraction: _Fraction | None = field(default=None, metadata=MAY_CHANGE)
+    """The fraction of problems to hold out for validation if there is no --val. The default is 0.02."""
     like: str | None = None
-    """Take the encoder, tokenizers and limits from this shard set or model, so that the new set suits it."""
-    max_source_tokens: int | None = None
-    """Cut problems to this length, and drop clips with more frames. By default the encoder's limit, or 2048."""
-    max_target_tokens: int | None = None
-    """Cut targets to this length, thinking first. It sizes the decoder's positions. By default 2048."""
+    """Take the encoder, tokenizers and length limits from this shard set or model, so that the new set is compatible
+    with it."""
+    max_source_tokens: _TokenLimit | None = None
+    """Cut problems to this many tokens, and drop recordings with more frames than this. The default is the encoder's
+    limit, or 2048."""
+    max_target_tokens: _TokenLimit | None = None
+    """Cut targets to this many tokens, shortening the thinking first. This is also the number of positions that the
+    decoder has. The default is 2048."""
     overlong: Literal["cut", "drop"] = "cut"
-    """What becomes of a row past either limit. It is counted both ways."""
-    shard_megabytes: float = 512
-    """The size to aim at for a tar, which is also the most that an interruption can cost."""
+    """What to do with a row that exceeds either length limit. The build's report counts such rows in both cases."""
+    shard_megabytes: NonNegativeFloat = 512
+    """The approximate size of each tar file. An interrupted build loses at most this much work."""
     overwrite: bool = field(default=False, metadata=MAY_CHANGE)
     """Replace the shard set in --out."""
-    workers: int = field(default=1, metadata=MAY_CHANGE)
-    """How many processes share this build. launch/prep.sbatch sets it."""
-    worker: int = field(default=0, metadata=MAY_CHANGE)
-    """Which of them this one is, from 0."""
+    workers: PositiveInt = field(default=1, metadata=MAY_CHANGE)
+    """The number of processes that the build is divided among. launch/prep.sbatch sets it."""
+    worker: NonNegativeInt = field(default=0, metadata=MAY_CHANGE)
+    """The index of this process among the workers, from 0."""
 
     def __post_init__(self) -> None:
-        check_range(self, "", "max_source_tokens max_target_tokens", 3)
+        check_ranges(self)
+        check_worker_index(self.worker, self.workers)
         check_text(self.prefix or "", "--prefix")
-        check_range(self, "", "shard_megabytes", 0)
-        check_range(self, "", "workers", 1)
-        check_range(self, "", "worker", 0, self.workers)
         if self.overwrite and self.workers > 1:
             raise SemdecError("with --overwrite, workers would delete each other's work.", f"Remove {self.out} first.")
-        if self.val_fraction != 1:
-            check_range(self, "", "val_fraction", 0, 1)
         if self.like and os.path.realpath(self.like) == os.path.realpath(self.out):
             raise SemdecError(f"--like and --out are both {self.out}.", "Pass another --out.")
         if self.columns.has_features:
-            self._check_own_features()
+            self._check_precomputed_features()
         if self.layer is not None and self.features == "a":
             raise SemdecError("--layer chooses Data B, which --features a does not store.", "Leave out --layer.")
         if self.val and self.val_fraction is not None:
             raise SemdecError("--val and --val_fraction both choose the validation rows.", "Pass one of them.")
 
     def check_suits(self, kind: MediaKind) -> None:
-        """Whether the rows are of sound or pictures may show only once they are read."""
-        unused: dict[str, object] = {"prefix": self.prefix, "language": self.language}
-        unused |= {"max_source_tokens": self.max_source_tokens} if kind == "image" else {}
-        if flag := next((name for name, value in unused.items() if value is not None), None):
-            raise SemdecError(f"--{flag} has no effect on {NOUNS[kind]}.", "Leave it out.")
+        """Raise a `SemdecError` if a setting does not apply to this kind of media.
+
+        This is not part of `__post_init__`, because the kind may be known only once the rows have been read.
+        """
+        unused_flags = ["prefix", "language"]
+        if kind == "image":
+            unused_flags.append("max_source_tokens")
+        for flag in unused_flags:
+            if getattr(self, flag) is not None:
+                raise SemdecError(f"--{flag} has no effect on {NOUNS[kind]}.", "Leave it out.")
         if self.features == "none":
             raise SemdecError(
                 f"--features none would run the encoder in training, and shards do not hold {NOUNS[kind]}.",
                 "Leave it out. For a smaller set, pass --b_dtype int8 or --features a.",
             )
 
-    def _check_own_features(self) -> None:
+    def _check_precomputed_features(self) -> None:
+        """Raise a `SemdecError` if a setting does not apply to features that the user supplies."""
         columns = self.columns
-        unused = {name: getattr(self, name) is not None for name in ("layer", "prefix", "language")}
-        unused |= {
-            "pooling": bool(self.pooling and (columns.data_a or columns.matrix)),
-            "encoder": bool(self.encoder and self.vocabulary),
+        given_but_unused = {
+            "layer": self.layer is not None,
+            "prefix": self.prefix is not None,
+            "language": self.language is not None,
+            "pooling": self.pooling and (columns.data_a or columns.matrix),  # Data A is supplied, so none is pooled
+            "encoder": self.encoder and self.vocabulary,  # here the encoder would only supply the vocabulary
         }
-        if flag := next((name for name, is_given in unused.items() if is_given), None):
-            raise SemdecError(f"--{flag} has no effect on features of your own.", "Leave it out.")
+        for flag, is_unused in given_but_unused.items():
+            if is_unused:
+                raise SemdecError(f"--{flag} has no effect on features of your own.", "Leave it out.")
         if columns.matrix and columns.data_b:
             raise SemdecError("a matrix gives Data A alone.", "For both, name a .npy file in each row's cells.")
         if self.features == "none" or (self.features == "ab" and not columns.data_b):

@@ -1,4 +1,7 @@
-"""The training job, for launchers that take a script: `deepspeed launch/train.py --deepspeed ds_configs/zero2.json`."""
+"""Runs `semdec train`, for launchers that need a script.
+
+For example: `deepspeed launch/train.py --deepspeed ds_configs/zero2.json`
+"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""A small text decoder on a large frozen encoder. Only the names in `__all__` are public."""
+"""semdec trains a small text decoder on a large frozen encoder. Only the names in `__all__` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from semdec.inference.model import TrainedModel, load
     from semdec.inference.standalone import DecoderNoConditioning, SemanticConditionedDecoder
     from semdec.models.y_encoder import YEncoder
+
+__version__ = "0.5.0"  # pyproject.toml reads it from here
 
 __all__ = [
     "Answer",
@@ -26,8 +28,8 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use, so that `semdec --help` does not wait for torch.
-_HOMES = {
+# Each name is imported from its module on first use, so that `semdec --help` does not wait for torch.
+_MODULE_BY_NAME = {
     "Answer": "semdec.inference.answers",
     "DecoderNoConditioning": "semdec.inference.standalone",
     "SemanticConditionedDecoder": "semdec.inference.standalone",
@@ -42,6 +44,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'semdec' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULE_BY_NAME[name]), name)

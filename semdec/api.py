@@ -1,4 +1,4 @@
-"""Building, training and scoring from Python. The arguments are the commands' flags, and None leaves one out."""
+"""The Python functions that build, train and score. Each argument is a flag of the command, and None means unset."""
 
 import gc
 import json
@@ -34,9 +34,10 @@ log = logging.getLogger("semdec")
 
 PathOrUrl = str | os.PathLike[str]
 Section = Mapping[str, Any]
+"""The flags that share a prefix, as a dict: `train={"lr": 0.1}` stands for `--train.lr 0.1`."""
 
-_ONE_AT_A_TIME = threading.Lock()  # a process has one process group
-_IN_A_CALL = threading.local()
+_CALL_LOCK = threading.Lock()  # only one call runs at a time, because a process has only one process group
+_THREAD_STATE = threading.local()
 _RANK_VARIABLES = "RANK", "LOCAL_RANK", "WORLD_SIZE"
 
 
@@ -64,16 +65,20 @@ def build(
     worker: int | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any] | None:
-    """`semdec-prep build`. A source, and `val`, is a path, a `datasets.Dataset`, a DataFrame or a list of dicts.
+    """Tokenize and encode rows of data and write them as shards, as `semdec-prep build` does.
 
-    Returns what `semdec-prep inspect --json` prints but its sample, or None if other workers have parts left.
+    Each of `sources`, and `val`, is a path, a `datasets.Dataset`, a DataFrame or a list of dicts.
+
+    Return what `semdec-prep inspect --json` prints, without its sample. Return None if other workers are unfinished.
     """
-    values = _given(locals() | {"val": None if val is None else _source(val, "argument val")}, BuildConfig)
+    if val is not None:
+        val = _data_source(val, "argument val")
+    values = _flag_values(locals(), BuildConfig)
     if not sources:
         raise SemdecError("there is nothing to build from.", "Give a path, a Dataset, a DataFrame or a list of dicts.")
-    found = [_source(source, f"argument {number}") for number, source in enumerate(sources, 1)]
-    with _as_a_call():
-        return building.build(found, from_values(BuildConfig, values), _trusts(trust_remote_code))
+    data_sources = [_data_source(source, f"argument {number}") for number, source in enumerate(sources, 1)]
+    with _api_call():
+        return building.build(data_sources, from_values(BuildConfig, values), _parse_trust(trust_remote_code))
 
 
 def train(
@@ -91,20 +96,25 @@ def train(
     trust_remote_code: bool = False,
     callback: Callable[[dict[str, Any]], Any] | None = None,
 ) -> dict[str, Any]:
-    """`semdec train`. A section's flags are a dict: `train(config="small", train={"steps": 100})`.
+    """Train a decoder or resume its run, as `semdec train` does.
 
-    `callback` gets each new line of metrics.jsonl, on rank 0, and ends the run by returning True.
-    Returns the run's `out`, its last `step` and `val_nll`, and its `metrics`, a dict for each line of metrics.jsonl.
-    An interrupt saves the run, and the same call resumes it.
+    Flags that share a prefix are given as a dict: `train(config="small", train={"steps": 100})`.
+    On rank 0, `callback` is called with each new line of metrics.jsonl, and can end the run by returning True.
+    An interrupt saves the run, and the same call then resumes it.
+
+    Return a dict of the run's folder (`out`), its last `step` and `val_nll`, and its `metrics`, which are the lines of
+    metrics.jsonl as dicts.
     """
-    given = _given(locals(), Config, "config", "deepspeed")
-    with _as_a_call(), (stop := StopRequest(signal.default_int_handler)).on(signal.SIGUSR1):
-        settings = run_config(values := layered(given, others=["deepspeed"]))
-        stopped_by = loop.train(settings, deepspeed_file(values), _trusts(trust_remote_code), stop, callback)
-        if stopped_by == signal.SIGINT:
+    flags = _flag_values(locals(), Config, "config", "deepspeed")
+    stop = StopRequest(signal.default_int_handler)
+    with _api_call(), stop.on(signal.SIGUSR1):
+        values = layered(flags, others=["deepspeed"])
+        settings = run_config(values)
+        stop_signal = loop.train(settings, deepspeed_file(values), _parse_trust(trust_remote_code), stop, callback)
+        if stop_signal == signal.SIGINT:
             raise KeyboardInterrupt
-        if stopped_by:
-            raise SemdecError(f"{signal.Signals(stopped_by).name} stopped the run.", "The same call resumes it.")
+        if stop_signal:
+            raise SemdecError(f"{signal.Signals(stop_signal).name} stopped the run.", "The same call resumes it.")
         metrics = list(read_metrics(Path(settings.out)))
     latest = {name: value for line in metrics for name, value in line.items()}
     return {"out": settings.out, "step": latest.get("step"), "val_nll": latest.get("val_nll"), "metrics": metrics}
@@ -127,14 +137,15 @@ def evaluate(
     metrics: Mapping[str, Callable[[str, str], float]] | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """`semdec eval`. Returns what its `--json` prints.
+    """Score a run on the validation split, and return what `semdec eval --json` prints.
 
-    Each of the `metrics` scores an answer against a reference, and its mean is returned under its name.
+    Each function in `metrics` scores an answer against a reference. Its mean is returned under its name.
     """
-    settings, own = from_values(EvalConfig, _given(locals(), EvalConfig)), scores.check_metrics(metrics or {})
-    with _as_a_call():
-        found = scores.evaluate(_path(run), settings, _trusts(trust_remote_code), own)
-    return json.loads(json.dumps(found.as_dict()))  # without NumPy's types
+    settings = from_values(EvalConfig, _flag_values(locals(), EvalConfig))
+    user_metrics = scores.check_metrics(metrics or {})
+    with _api_call():
+        result = scores.evaluate(_run_path(run), settings, _parse_trust(trust_remote_code), user_metrics)
+    return json.loads(json.dumps(result.as_dict()))  # the round trip turns NumPy's types into Python's
 
 
 def compare(
@@ -146,60 +157,96 @@ def compare(
     out: PathOrUrl | None = None,
     trust_remote_code: bool = False,
 ) -> list[dict[str, Any]]:
-    """`semdec compare`. Returns the figures of each row of its table, and writes its page only if given an `out`."""
-    settings = from_values(CompareConfig, {"out": None} | _given(locals(), CompareConfig))
-    paths = [_path(run) for some in runs for run in (some if isinstance(some, list | tuple) else [some])]
-    with _as_a_call():
-        return comparing.compare(paths, settings, _trusts(trust_remote_code)).as_dicts()
+    """Compare runs with the first one, as `semdec compare` does, and return a dict for each row of its table.
+
+    The HTML report is written only if `out` is given.
+    """
+    values = _flag_values(locals(), CompareConfig)
+    values.setdefault("out", None)  # the command's default would write report.html
+    settings = from_values(CompareConfig, values)
+    paths: list[Path] = []
+    for argument in runs:
+        group = argument if isinstance(argument, list | tuple) else [argument]
+        paths += [_run_path(run) for run in group]
+    with _api_call():
+        return comparing.compare(paths, settings, _parse_trust(trust_remote_code)).as_dicts()
 
 
-def _given(arguments: dict[str, Any], cls: type, *others: str) -> dict[str, Any]:
-    """Those that are these settings and are not None, by their flags' names."""
-    known = [*flags_of(cls), *others]
-    own = {name: arguments[name] for name in {flag.partition(".")[0] for flag in known}}
-    values = {name: value for name, value in flattened(own).items() if value is not None}
+def _flag_values(arguments: dict[str, Any], cls: type, *extra_flags: str) -> dict[str, Any]:
+    """Return the arguments that are flags of the dataclass `cls` or are `extra_flags`, by flag name.
+
+    An argument that is None is left out. An unknown key in a section's dict raises a `SemdecError`.
+    """
+    known = [*flags_of(cls), *extra_flags]
+    argument_names = {flag.partition(".")[0] for flag in known}  # `train.lr` is inside the argument `train`
+    flags = flattened({name: arguments[name] for name in argument_names})
+    values = {name: value for name, value in flags.items() if value is not None}
     check_known(values, known)
     return values
 
 
-def _source(source: Any, name: str) -> str | InMemory:
-    return os.path.expanduser(source) if isinstance(source, str | os.PathLike) else InMemory.of(source, name)
+def _data_source(argument: Any, name: str) -> str | InMemory:
+    """Return a path as text, and wrap anything else as rows in memory, which errors will call `name`."""
+    if isinstance(argument, str | os.PathLike):
+        return os.path.expanduser(argument)
+    return InMemory.of(argument, name)
 
 
-def _path(run: Any) -> Path:
+def _run_path(run: Any) -> Path:
     if not isinstance(run, str | os.PathLike):
         raise SemdecError(f"a {type(run).__name__} is no run.", 'Give its folder, which `train` returns as ["out"].')
     return Path(run).expanduser()
 
 
-def _trusts(trust_remote_code: Any) -> bool:
-    """The text "false" is true to Python."""
+def _parse_trust(trust_remote_code: Any) -> bool:
+    """Convert `trust_remote_code` as a flag would be, because `bool("false")` is True."""
     return converted("trust_remote_code", bool, trust_remote_code or False)
 
 
 @contextmanager
-def _as_a_call() -> Iterator[None]:
-    """Log as a command does, and leave the process as it was. A group of several ranks stays, for the next call."""
-    if vars(_IN_A_CALL):
+def _api_call() -> Iterator[None]:
+    """Run the block as a command would run, one call at a time, and then restore the state of the process."""
+    if getattr(_THREAD_STATE, "in_call", False):  # waiting for the lock would deadlock
         raise SemdecError("a callback cannot build, train or score.", "Use `semdec.load`, or end the run first.")
-    with _ONE_AT_A_TIME, ExitStack() as cleanup, machine_errors_explained():
-        _IN_A_CALL.now = True
-        cleanup.callback(vars(_IN_A_CALL).clear)
+    with _CALL_LOCK, _logging_to_stderr(), _preserving_process_state(), torch.enable_grad():
+        _THREAD_STATE.in_call = True
+        try:
+            with machine_errors_explained():
+                yield
+        finally:
+            _THREAD_STATE.in_call = False
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    """Log at the INFO level to stderr within the block, unless the caller has set a level or a handler."""
+    with ExitStack() as cleanup:
         cleanup.callback(log.setLevel, log.level)
         log.setLevel(log.level or logging.INFO)
         if not log.hasHandlers():
-            log.addHandler(handler := stderr_handler())
+            handler = stderr_handler()
+            log.addHandler(handler)
             cleanup.callback(log.removeHandler, handler)
-        for name in set(_RANK_VARIABLES) - os.environ.keys():  # or a child process would take itself for this rank
-            cleanup.callback(os.environ.pop, name, None)
-        cleanup.callback(torch.set_rng_state, torch.get_rng_state())
-        cleanup.enter_context(torch.enable_grad())
-        if not dist.is_initialized():
-            cleanup.callback(_end_lone_group)
-        cleanup.callback(gc.collect)  # DeepSpeed's engine is full of cycles
         yield
 
 
-def _end_lone_group() -> None:
+@contextmanager
+def _preserving_process_state() -> Iterator[None]:
+    """Undo what the block does to the environment, torch's random state and the process group.
+
+    A process group of several ranks is kept, for the next call.
+    """
+    with ExitStack() as cleanup:
+        for name in _RANK_VARIABLES:
+            if name not in os.environ:  # if it stayed set, a child process would take itself for this rank
+                cleanup.callback(os.environ.pop, name, None)
+        cleanup.callback(torch.set_rng_state, torch.get_rng_state())
+        if not dist.is_initialized():
+            cleanup.callback(_end_single_rank_group)
+        cleanup.callback(gc.collect)  # DeepSpeed's engine has reference cycles, which keep its tensors alive
+        yield
+
+
+def _end_single_rank_group() -> None:
     if dist.is_initialized() and dist.get_world_size() == 1:
         end_process_group()

@@ -1,17 +1,18 @@
-"""The one kind of error that users see without a traceback."""
+"""Defines `SemdecError`, which users see without a traceback, and helpers for wording its messages."""
 
 import errno
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# Remedies that several errors give.
 DIVERGED = "Try its checkpoint with the lowest validation loss (--best), or train again with a lower --train.lr."
 SMALLER_BATCH = "Pass a lower --batch_size (in Python, batch_size), fewer beams, or shorter problems."
 START_ANEW = "What was saved before is untouched. Start a new run with a lower --train.lr."
 
 
 class SemdecError(Exception):
-    """A fault that the user can fix: what was found, and on a second line what to do about it."""
+    """A `SemdecError` is a problem that the user can fix. Its message gives the cause, and then the remedy."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause}\n{remedy}".strip())
@@ -19,13 +20,14 @@ class SemdecError(Exception):
 
 @contextmanager
 def machine_errors_explained() -> Iterator[None]:
+    """Turn an `OSError` or an out-of-memory error in the block into a `SemdecError` with a remedy."""
     try:
         yield
-    except BrokenPipeError:
+    except BrokenPipeError:  # the command line exits silently on this
         raise
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        remedy = "Free some space" if full else "Check the path and its permissions"
+        is_disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some space" if is_disk_full else "Check the path and its permissions"
         raise SemdecError(f"{error}.", f"{remedy}, then run the same command again.") from error
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
@@ -36,55 +38,63 @@ def machine_errors_explained() -> Iterator[None]:
 
 @contextmanager
 def out_of_memory_explained(remedy: str) -> Iterator[None]:
-    """It also replaces what code inside has made of such an error, since the caller knows the better remedy."""
+    """Turn an out-of-memory error in the block into a `SemdecError` with this remedy.
+
+    This also replaces a `SemdecError` that inner code raised from such an error, as the caller knows a better remedy.
+    """
     try:
         yield
     except (MemoryError, RuntimeError, SemdecError) as error:
         cause = error.__cause__ if isinstance(error, SemdecError) else error
         if not is_out_of_memory(cause):
             raise
-        raise SemdecError(
-            f"{'the GPU' if 'CUDA' in str(cause) else 'the machine'} ran out of memory.", remedy
-        ) from None
+        device = "the GPU" if "CUDA" in str(cause) else "the machine"
+        raise SemdecError(f"{device} ran out of memory.", remedy) from None
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """torch says so in a RuntimeError: one way for a GPU, and another for a CPU."""
-    words = "out of memory", "allocate memory"
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(x in str(error) for x in words))
+    """Return whether an error means that an allocation failed."""
+    if isinstance(error, RuntimeError):  # torch uses the first wording for a GPU, and the second for a CPU
+        return "out of memory" in str(error) or "allocate memory" in str(error)
+    return isinstance(error, MemoryError)
 
 
 def diverged(step: int) -> SemdecError:
+    """Return the error for a run whose loss is no longer finite."""
     return SemdecError(f"the run has diverged: after step {step}, its loss is not finite.", START_ANEW)
 
 
 def summary(error: BaseException) -> str:
-    """The first line of another library's error, to quote in one of ours."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+    """Return the first line of an error's message without its full stop, to quote in another message."""
+    message = str(error).strip() or type(error).__name__
+    return message.splitlines()[0].rstrip(".")
 
 
 def quoted(path: object) -> str:
-    """For a command that a message suggests."""
+    """Quote a path for the shell, to use in a command that a message suggests."""
     return shlex.quote(str(path))
 
 
 def counted(count: int, noun: str) -> str:
-    """For a message: "1 step", or "2,000 steps"."""
+    """Return a count with its noun in the singular or plural, as in "1 step" or "2,000 steps"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def check_text(text: str, where: str) -> None:
-    """Refuse a lone surrogate, which is also what Python makes of an argument that is not UTF-8."""
+    """Raise a `SemdecError` if the text has a lone surrogate. `where` names the text in the message.
+
+    Python also decodes a command-line argument that is not UTF-8 to lone surrogates.
+    """
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        half = ascii(text[error.start])
-        raise SemdecError(f"{where} holds {half}, which is half of a character.", "Write it in UTF-8.") from None
+        surrogate = ascii(text[error.start])
+        raise SemdecError(f"{where} holds {surrogate}, which is half of a character.", "Write it in UTF-8.") from None
 
 
-def check_format(found: object, supported: int, what: object) -> None:
-    """Refuse stored data of a format version that this release cannot read. It reads all up to `supported`."""
-    if found not in range(1, supported + 1):
+def check_format(version: object, newest_supported: int, path: object) -> None:
+    """Raise a `SemdecError` unless the format version of stored data is between 1 and `newest_supported`."""
+    if version not in range(1, newest_supported + 1):
         raise SemdecError(
-            f"{what} has format version {found}, and this semdec reads up to {supported}.", "Upgrade semdec."
+            f"{path} has format version {version}, and this semdec reads up to {newest_supported}.", "Upgrade semdec."
         )

@@ -1,4 +1,4 @@
-"""Writing files so that nothing is lost: a crash leaves the old content or the new, and a stranger's file is kept."""
+"""Writes files safely: a crash leaves the old content or the new, and an unrelated file is never overwritten."""
 
 import os
 import secrets
@@ -10,16 +10,17 @@ from pathlib import Path
 from semdec.errors import SemdecError
 
 PARTIAL = ".*.partial"
-"""The pattern of what a crash can leave behind."""
+"""The glob pattern of the temporary files that a crash inside `replacing` can leave behind."""
 
 
 def user_cache() -> Path:
+    """Return the folder for this user's cached files, which is ~/.cache/semdec by default."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "semdec"
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` when the block ends well."""
+    """Yield a temporary path to write to, and rename it to `path` atomically if the block succeeds."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         yield partial
@@ -27,7 +28,7 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        if error.errno and error.filename in (None, str(partial)):
+        if error.errno and error.filename in (None, str(partial)):  # name the file that the user knows
             raise OSError(error.errno, error.strerror, str(path)) from error
         raise
     finally:
@@ -39,16 +40,19 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def check_output(path: Path, suffix: str, start: bytes) -> None:
-    """Refuse, before the work, a file that cannot be written, or that does not `start` like an earlier result."""
+def check_output(path: Path, suffix: str, signature: bytes) -> None:
+    """Raise a `SemdecError` unless a result can be written to `path`. Call this before computing the result.
+
+    An existing file may be replaced only if it is an earlier result, which means that it starts with `signature`.
+    """
     if path.suffix != suffix or not path.parent.is_dir():
         raise SemdecError(f"cannot write {path}.", f"Name a {suffix} file in a folder that exists.")
     try:
-        with tempfile.TemporaryFile(dir=path.parent) as trial:
-            trial.write(start)
+        with tempfile.TemporaryFile(dir=path.parent) as probe:
+            probe.write(signature)
     except OSError as error:
         raise SemdecError(f"cannot write {path}: {error.strerror}.", "Name a file in another folder.") from error
     if path.exists():
         with path.open("rb") as file:
-            if file.read(len(start)) != start:
+            if file.read(len(signature)) != signature:
                 raise SemdecError(f"{path} holds something else.", "Move it, or name another file.")

@@ -1,55 +1,78 @@
-"""What goes to a terminal or a log file: messages, users' text, and the progress of long work."""
+"""Formats what is shown on a terminal or in a log file: log messages, users' text, progress bars and tables."""
 
 import logging
 import re
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 log = logging.getLogger("semdec")
 
 LINE_SECONDS = 15
+"""The number of seconds between lines of progress in a log file."""
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # any but tab and newline
 
 
 def printable(text: str) -> str:
-    """With its control characters spelled out, so that a user's text cannot drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+    """Replace control characters with their escapes, so that a user's text cannot send commands to the terminal."""
+    return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
-class _Format(logging.Formatter):
+class _MessageFormatter(logging.Formatter):
+    """This formatter starts a warning or an error with its level, and indents its further lines to match."""
+
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        return prefix + printable(record.getMessage()).replace("\n", "\n" + " " * len(prefix))
+        indent = " " * len(prefix)
+        return prefix + printable(record.getMessage()).replace("\n", f"\n{indent}")
 
 
 def stderr_handler() -> logging.Handler:
+    """Return a logging handler that prints messages to stderr in semdec's format."""
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Format())
+    handler.setFormatter(_MessageFormatter())
     return handler
 
 
-class _LogLines:
+class _LineStream:
+    """This file-like object prints each update of a tqdm bar on a new line, for logs that cannot redraw a line."""
+
     def write(self, text: str) -> None:
         if text.strip():
             print(text.strip(), file=sys.stderr)
 
 
-def progress_bar(label: str, unit: str, total: int | None = None, items: Iterable | None = None) -> tqdm:
-    """A bar on a terminal or in a notebook, and a line now and then in a log file. Iterate over it, or `update` it.
+def progress_bar(label: str, unit: str, total: int | None = None, items: Iterable | None = None) -> "tqdm":
+    """Return a progress bar. Iterate over it if it has `items`, or else call its `update`.
 
-    Work that is soon done shows nothing, and neither do ranks other than 0.
+    A terminal or a notebook shows a bar, and a log file gets a line every `LINE_SECONDS`. Nothing is shown for work
+    that ends quickly, or on ranks other than 0, whose log level is above INFO.
     """
-    style: dict[str, Any] = {"delay": 1}
-    if not sys.stderr.isatty() and not type(sys.stderr).__module__.startswith("ipykernel"):
-        counted = "{desc}: {n:,} of {total:,}{unit}, {remaining} left" if total else "{desc}: {n:,}{unit}"
-        style = {"file": _LogLines(), "bar_format": counted, "delay": LINE_SECONDS, "mininterval": LINE_SECONDS}
-        style["miniters"] = 1  # or tqdm's watchdog thread repeats each line
-    return tqdm(items, label, total, unit=f" {unit}", leave=False, disable=log.level > logging.INFO, **style)
+    from tqdm import tqdm  # imported here to keep `--help` quick
+
+    is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    options: dict[str, Any]
+    if sys.stderr.isatty() or is_notebook:
+        options = {"delay": 1}
+    else:
+        options = {
+            "file": _LineStream(),
+            "bar_format": "{desc}: {n:,} of {total:,}{unit}, {remaining} left" if total else "{desc}: {n:,}{unit}",
+            "delay": LINE_SECONDS,
+            "mininterval": LINE_SECONDS,
+            "miniters": 1,  # otherwise tqdm's monitor thread repeats each line
+        }
+    return tqdm(items, label, total, unit=f" {unit}", leave=False, disable=log.level > logging.INFO, **options)
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
-    """A table's lines."""
+    """Format rows of cells as the lines of a table with left-aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return lines

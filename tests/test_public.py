@@ -14,21 +14,9 @@ import semdec.cli.commands
 from semdec.cli.parser import Parser
 from tests import support
 
-DECODER_METHODS = "__init__", "encode", "forward", "generate"
-METHODS = {
-    semdec.SemanticConditionedDecoder: DECODER_METHODS,
-    semdec.DecoderNoConditioning: DECODER_METHODS,
-    semdec.YEncoder: ("__init__", "forward"),
-    semdec.TrainedModel: (
-        "generate",
-        "encode",
-        "decode",
-        "score",
-        "score_features",
-        "embed_problems",
-        "embed_solutions",
-    ),
-}
+PROGRAMS = {"semdec": semdec.cli.commands, "semdec-prep": data_prep.cli}
+INTERNAL_METHODS = {"TrainedModel.__init__", "Answer.__init__", "SemdecError.__init__", "YEncoder.embed_packed"}
+"""The methods of public classes that only semdec itself calls."""
 
 
 def signature(function):
@@ -36,38 +24,58 @@ def signature(function):
     return inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"])
 
 
+def public_methods(cls):
+    """Yield each method that is defined in the class's module and has no leading underscore, and the constructor."""
+    for name, method in inspect.getmembers(cls, inspect.isfunction):
+        is_public = name == "__init__" or not name.startswith("_")
+        qualified_name = f"{cls.__name__}.{name}"
+        if is_public and method.__module__ == cls.__module__ and qualified_name not in INTERNAL_METHODS:
+            yield f"{qualified_name}{signature(method)}"
+
+
+def python_interface():
+    """Yield a line for each public name, function, method and dataclass field."""
+    for name in semdec.__all__:
+        yield f"semdec.{name}"
+        value = getattr(semdec, name)
+        if inspect.isclass(value):
+            yield from public_methods(value)
+        else:
+            yield f"{name}{signature(value)}"
+        if dataclasses.is_dataclass(value):
+            yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+
+
 def arguments():
-    """Each command with each of its arguments, from the parser as it is when the help is printed."""
-    for program, cli in (("semdec", semdec.cli.commands), ("semdec-prep", data_prep.cli)):
+    """Yield each command with each of its arguments, from the parser as it is when the help is printed."""
+    for program, cli in PROGRAMS.items():
         for name, command in cli.COMMANDS.items():
             parser = Parser("", None)
             with pytest.raises(SystemExit):
                 command(parser, ["--help"])
-            yield from ((f"{program} {name}", action) for action in parser._actions if action.dest != "help")
+            yield from ((f"{program} {name}", action) for action in parser.actions if action.dest != "help")
 
 
-def surface():
-    """A flag belongs to it if the user docs show it."""
-    functions = semdec.build, semdec.compare, semdec.evaluate, semdec.load, semdec.train
-    yield from (f"semdec.{name}" for name in semdec.__all__)
-    yield from (f"{function.__name__}{signature(function)}" for function in functions)
-    yield from (f"{cls.__name__}.{m}{signature(getattr(cls, m))}" for cls, names in METHODS.items() for m in names)
-    yield from (f"Answer.{field.name}" for field in dataclasses.fields(semdec.Answer))
+def command_line_interface(capsys):
+    """Yield a line for each flag of the two programs, and for each flag of a command that the user docs show."""
+    for program, cli in PROGRAMS.items():
+        cli.main(["--help"])
+        yield from re.findall(rf"{program} --\w+", capsys.readouterr().out)
     docs = "".join(page.read_text() for page in (support.ROOT / "README.md", *support.ROOT.glob("docs/*.md")))
-    shown = set(re.findall(r"--[\w.]*\w", docs))
+    documented_flags = set(re.findall(r"--[\w.]*\w", docs))
     for command, action in arguments():
         default = "".join(re.findall(r" \(default: .*\)$", action.help))
-        yield from (f"{command} {flag}{default}" for flag in shown.intersection(action.option_strings))
+        yield from (f"{command} {flag}{default}" for flag in documented_flags.intersection(action.option_strings))
 
 
 def test_the_public_names_signatures_and_flags_are_the_pinned_ones(capsys):
-    found = sorted(surface())
+    lines = sorted([*python_interface(), *command_line_interface(capsys)])
     capsys.readouterr()  # pages of help
-    assert found == Path(__file__).with_name("public.txt").read_text().splitlines()
+    assert lines == Path(__file__).with_name("public.txt").read_text().splitlines()
 
 
 def paths(prefix, value):
-    """The name of each value in nested objects. Keys that are numbers are data, and not names."""
+    """Return the dotted path of each value in nested objects. Keys that are numbers are data, so they are left out."""
     if not isinstance(value, dict) or all(key.isdigit() for key in value):
         return {prefix}
     return {path for key, inner in value.items() for path in paths(f"{prefix}.{key}", inner)}
@@ -97,8 +105,8 @@ def test_the_keys_of_all_json_output_are_the_pinned_ones(run, shards, tmp_path, 
         "samples": (tmp_path / "samples.jsonl").read_text(),
         "metrics": "".join((folder / "metrics.jsonl").read_text() for folder in (run, sampled)),
     }
-    found = {p for name, text in outputs.items() for line in text.splitlines() for p in paths(name, json.loads(line))}
-    assert sorted(found) == Path(__file__).with_name("public_keys.txt").read_text().splitlines()
+    keys = {p for name, text in outputs.items() for line in text.splitlines() for p in paths(name, json.loads(line))}
+    assert sorted(keys) == Path(__file__).with_name("public_keys.txt").read_text().splitlines()
 
 
 def test_every_argument_has_help():

@@ -1,4 +1,4 @@
-"""The command line: parsing, printing and exit codes. The work is done by functions that Python calls too."""
+"""The command line parses, prints and sets the exit code. The work is done by functions that the Python API shares."""
 
 from semdec.cli.commands import main
 

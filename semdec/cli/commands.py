@@ -1,4 +1,4 @@
-"""The `semdec` command. Each subcommand imports its machinery after parsing, so help and errors come at once."""
+"""The `semdec` command. Subcommands import torch only after parsing, so help and errors appear at once."""
 
 import json
 import logging
@@ -42,18 +42,21 @@ def train(parser: Parser, args: list[str]) -> None:
         "--deepspeed",
         "--deepspeed_config",
         nargs="?",
-        const=SUPPRESS,  # launchers pass it bare, beside --deepspeed_config FILE
+        const=SUPPRESS,  # launchers pass --deepspeed with no value, along with --deepspeed_config FILE
         metavar="FILE",
-        help="DeepSpeed settings, if not the usual ones.",
+        help="A DeepSpeed config file to use in place of the built-in settings.",
     )
     parser.add_argument("--local_rank", metavar="N", help="Passed by the deepspeed launcher, and ignored.")
-    with (stop := StopRequest()).on(signal.SIGUSR1):  # the scheduler's warning may come while the job still starts
+    stop = StopRequest()
+    with stop.on(signal.SIGUSR1):  # the scheduler's warning can arrive while the job is still starting
         values = layered(parser.parse(args), others=["deepspeed"])
         config = run_config(values)
 
         from semdec.training.loop import train
 
-        _exit_if_stopped(train(config, deepspeed_file(values), values["trust_remote_code"], stop))
+        stop_signal = train(config, deepspeed_file(values), values["trust_remote_code"], stop)
+        if stop_signal:
+            console.exit_for_signal(stop_signal)
 
 
 def plan(parser: Parser, args: list[str]) -> None:
@@ -62,36 +65,45 @@ def plan(parser: Parser, args: list[str]) -> None:
     parser.add_settings(ClusterConfig, "cluster.")
     parser.add_switch("json", "Print one JSON object.")
     values = layered(parser.parse(args), others=["deepspeed", *flags_of(ClusterConfig, "cluster.")])
-    config, cluster = run_config(values), from_values(ClusterConfig, values, "cluster.")
+    config = run_config(values)
+    cluster = from_values(ClusterConfig, values, "cluster.")
 
     from semdec.reports.plan import estimate, render
 
-    found = estimate(config, cluster)
-    print(json.dumps({"estimates": asdict(found)}) if values["json"] else render(found, cluster))
+    estimates = estimate(config, cluster)
+    print(json.dumps({"estimates": asdict(estimates)}) if values["json"] else render(estimates, cluster))
 
 
 def ablate(parser: Parser, args: list[str]) -> None:
-    """Train a run for each combination of some settings, or resume them, and compare them."""
+    """Train or resume a run for each combination of the varied settings, and compare the runs."""
     _add_run_settings(parser)
     parser.add_settings(AblateConfig)
     parser.add_trust_flag()
-    with (stop := StopRequest()).on(signal.SIGUSR1):
+    stop = StopRequest()
+    with stop.on(signal.SIGUSR1):
         values = layered(parser.parse(args), others=flags_of(AblateConfig))
-        settings, trusts = from_values(AblateConfig, values), values["trust_remote_code"]
+        settings = from_values(AblateConfig, values)
+        trust_remote_code = values["trust_remote_code"]
 
         from semdec.reports.ablation import is_finished, train_each, variations
 
         configs = variations(values, settings.vary or [])
-        _exit_if_stopped(train_each(configs[settings.worker :: settings.workers], trusts, stop))
-        if left := sum(not is_finished(config) for config in configs):
-            log.info(f"This worker is done. {left} of {len(configs)} runs are left to the others.")
+        worker_configs = configs[settings.worker :: settings.workers]
+        stop_signal = train_each(worker_configs, trust_remote_code, stop)
+        if stop_signal:
+            console.exit_for_signal(stop_signal)
+
+        unfinished = sum(not is_finished(config) for config in configs)
+        if unfinished:
+            log.info(f"This worker is done. {unfinished} of {len(configs)} runs are left to the others.")
         else:
             runs = [Path(config.out) for config in configs]
-            _show_comparison(runs, CompareConfig(out=str(runs[0].with_name("report.html"))), trusts)
+            report = runs[0].with_name("report.html")
+            _show_comparison(runs, CompareConfig(out=str(report)), trust_remote_code)
 
 
 def evaluate(parser: Parser, args: list[str]) -> None:
-    """Score a run on the validation split, with the right problems and with other ones."""
+    """Score a run on the validation split, with the right problems and with shuffled ones."""
     parser.add_argument("run", help=_RUN)
     parser.add_settings(EvalConfig)
     parser.add_trust_flag()
@@ -110,16 +122,17 @@ def evaluate(parser: Parser, args: list[str]) -> None:
 
 
 def compare(parser: Parser, args: list[str]) -> None:
-    """Set runs against the first of them, with their seeds grouped, in a table and a page."""
+    """Compare runs with the first one, in a table and an HTML report. Runs that differ only by seed are grouped."""
     parser.add_argument("runs", nargs="+", help=_RUN)
     parser.add_settings(CompareConfig)
     parser.add_trust_flag()
     values = parser.parse(args)
-    _show_comparison(list(map(Path, values["runs"])), from_values(CompareConfig, values), values["trust_remote_code"])
+    runs = [Path(run) for run in values["runs"]]
+    _show_comparison(runs, from_values(CompareConfig, values), values["trust_remote_code"])
 
 
 def generate(parser: Parser, args: list[str]) -> None:
-    """Write an answer to each problem, recording, picture or vector."""
+    """Generate an answer to each problem, recording, picture or vector."""
     parser.add_argument("run", help=_RUN)
     parser.add_argument(
         "problems", nargs="*", default=[], help="The problems, each in quotes, or the paths of recordings or pictures."
@@ -149,18 +162,19 @@ def generate(parser: Parser, args: list[str]) -> None:
 
 
 def export(parser: Parser, args: list[str]) -> None:
-    """Write a model with its encoder and its table inside, for a machine with no network."""
+    """Save a model together with its encoder and embedding matrix, for a machine with no network."""
     parser.add_argument("run", help=_RUN)
     parser.add_argument("out", help="The folder to write.")
-    parser.add_switch("best", "Take the weights with the lowest validation loss.")
+    parser.add_switch("best", "Use the weights with the lowest validation loss.")
     parser.add_trust_flag()
     values = parser.parse(args)
 
     from semdec.saved.export import export
     from semdec.saved.model_folder import ModelFolder
 
-    size = export(ModelFolder(Path(values["run"]), values["best"]), Path(values["out"]), values["trust_remote_code"])
-    print(f"Wrote {values['out']}, {size / 2**20:,.0f} MiB.")
+    model = ModelFolder(Path(values["run"]), values["best"])
+    size_in_bytes = export(model, Path(values["out"]), values["trust_remote_code"])
+    print(f"Wrote {values['out']}, {size_in_bytes / 2**20:,.0f} MiB.")
 
 
 def doctor(parser: Parser, args: list[str]) -> None:
@@ -171,22 +185,27 @@ def doctor(parser: Parser, args: list[str]) -> None:
     from semdec.cluster.world import connected, find_world
     from semdec.reports.doctor import examine
 
-    world, failed = find_world(), []
+    world = find_world()
+    failures = []
     with connected(world, settings.timeout):
         for finding in examine(world, Path(settings.out), settings.timeout):
             if finding.remedy:
-                failed.append(f"{finding.subject}: {finding.result.rstrip('.')}.\n{finding.remedy}")
+                failures.append(f"{finding.subject}: {finding.result.rstrip('.')}.\n{finding.remedy}")
             if world.is_main:
                 print(finding, flush=True)
-        failed = world.broadcast_object(failed, owner=0)
-    if failed:
-        raise SemdecError(failed[0])
+        failures = world.broadcast_object(failures, owner=0)
+    if failures:
+        raise SemdecError(failures[0])
     log.info("A job will work on these ranks.")
 
 
 def _add_run_settings(parser: Parser) -> None:
-    text = "The preset small (a laptop) or base (GPUs), or a YAML file. Later ones beat it, and flags beat all."
-    parser.add_argument("--config", action="append", help=text)
+    parser.add_argument(
+        "--config",
+        action="append",
+        help="A YAML file of settings, or a preset: small (for a laptop) or base (for GPUs). "
+        "A later --config overrides an earlier one, and flags override them all.",
+    )
     parser.add_settings(Config)
 
 
@@ -197,11 +216,6 @@ def _show_comparison(runs: list[Path], settings: CompareConfig, trust_remote_cod
     comparison = compare(runs, settings, trust_remote_code)
     if is_rank_0():
         print(comparison)
-
-
-def _exit_if_stopped(signal_number: int) -> None:
-    if signal_number:
-        sys.exit(128 + signal_number)
 
 
 COMMANDS = {
@@ -217,7 +231,10 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    # `deepspeed --module semdec train` puts this flag before the command. LOCAL_RANK says the same.
-    args = dropwhile(lambda arg: arg.startswith("--local_rank="), sys.argv[1:] if argv is None else argv)
+    """Run the `semdec` program with these arguments, or with those of this process."""
+    if argv is None:
+        argv = sys.argv[1:]
+    # `deepspeed --module semdec train` puts this flag before the command. The variable LOCAL_RANK has the same value.
+    args = dropwhile(lambda arg: arg.startswith("--local_rank="), argv)
     with abrupt_exit_among_ranks():
         console.run("semdec", COMMANDS, list(args))

@@ -1,4 +1,4 @@
-"""Running a command of either program, and ending on a short error."""
+"""Runs a command of `semdec` or `semdec-prep`, and turns expected failures into a short message and an exit code."""
 
 import atexit
 import gc
@@ -7,7 +7,9 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
+from semdec import __version__
 from semdec.cli.parser import Parser
 from semdec.errors import SemdecError, machine_errors_explained
 from semdec.terminal import stderr_handler
@@ -15,33 +17,57 @@ from semdec.terminal import stderr_handler
 log = logging.getLogger("semdec")
 
 Command = Callable[[Parser, list[str]], None]
+"""A command adds its arguments to the parser, parses the list, and does its work. Its docstring is its help."""
 
 
 def run(program: str, commands: Mapping[str, Command], argv: Sequence[str] | None) -> None:
-    """Run the command that `argv` names. A command's docstring is its help."""
-    name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    """Run the command that the first item of `argv` names. None means the arguments of this process."""
+    if argv is None:
+        argv = sys.argv[1:]
+    name, *args = argv or ["--help"]
     if name in ("-h", "--help"):
-        print(f"usage: {program} COMMAND [--help]\n")
-        print("\n".join(f"  {name:<10}{command.__doc__}" for name, command in commands.items()))
+        _print_help(program, commands)
+        return
+    if name == "--version":
+        print(f"semdec {__version__}")
         return
 
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages, which spares a CPU most page faults
-    # Full collections would take 0.7 s while torch and transformers are imported, and 1 s more at the exit.
-    gc.set_threshold(700, 10, 1000)
-    atexit.register(gc.freeze)
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    log.handlers, log.propagate = [stderr_handler()], False
-    log.setLevel(logging.INFO)
+    _configure_process()
     try:
         if name not in commands:
             raise SemdecError(f"{program} has no command {name!r}.", f"Choose one of: {', '.join(commands)}.")
+        command = commands[name]
         with machine_errors_explained():
-            commands[name](Parser(f"{program} {name}", commands[name].__doc__), args)
+            command(Parser(f"{program} {name}", command.__doc__), args)
     except SemdecError as error:
         log.error(error)
         sys.exit(1)
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
+    except BrokenPipeError:  # the reader has gone, as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+        exit_for_signal(signal.SIGPIPE)
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        exit_for_signal(signal.SIGINT)
+
+
+def exit_for_signal(signal_number: int) -> NoReturn:
+    """Exit with the status that a shell reports for a process that this signal has killed."""
+    sys.exit(128 + signal_number)
+
+
+def _print_help(program: str, commands: Mapping[str, Command]) -> None:
+    print(f"usage: {program} COMMAND [--help]")
+    print(f"       {program} --version\n")
+    for name, command in commands.items():
+        print(f"  {name:<10}{command.__doc__}")
+
+
+def _configure_process() -> None:
+    """Set up memory, output and logging. These settings are process-wide, so the Python API does not make them."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then uses huge pages, which avoids most page faults
+    # Full garbage collections would take 0.7 s while torch and transformers are imported, and 1 s more at exit.
+    gc.set_threshold(700, 10, 1000)
+    atexit.register(gc.freeze)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    log.handlers = [stderr_handler()]
+    log.propagate = False
+    log.setLevel(logging.INFO)

@@ -14,8 +14,9 @@ from semdec.frozen.tokens import Tokenized
 from semdec.inputs.features import PrecomputedFeatures, as_array
 from semdec.inputs.media import Media
 from semdec.inputs.rows import stripped
-from semdec.settings.commands import as_number
+from semdec.settings.ranges import PositiveInt
 from semdec.settings.run import ModelConfig
+from semdec.settings.validation import convert_number
 from semdec.shards.channels import SAME_LENGTH
 from semdec.shards.manifest import NOUNS, EncoderInfo, MediaKind
 from semdec.terminal import progress_bar
@@ -91,8 +92,7 @@ def stops_and_starts(stop: Texts | None, start: Texts | None, problems: int) -> 
 
 def spans(count: int, batch_size: int, label: str) -> Iterator[slice]:
     """The batches of a call, whose progress shows if it is long."""
-    if (batch_size := as_number(batch_size, int, "batch_size")) < 1:
-        raise SemdecError(f"batch_size is {batch_size}.", "It must be at least 1.")
+    batch_size = convert_number("batch_size", PositiveInt, batch_size)
     with progress_bar(label, "rows", count) as bar:
         for start in range(0, count, batch_size):
             yield slice(start, start + batch_size)

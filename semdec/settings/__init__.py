@@ -1,1 +1,1 @@
-"""Every setting, as a field of a frozen dataclass, and the ways from flags and files to those."""
+"""Every setting is a field of a frozen dataclass. This package declares them, and reads them from flags and files."""

@@ -2,9 +2,9 @@
 # For embeddings, add --train.infonce_weight 0.1.
 train:
   optimizer: muon
-  batch_size: 0  # about 14,000 source and target tokens, which suits one GPU. Raise it for several
+  batch_size: 0  # 0 chooses a batch of about 14,000 source and target tokens, for one GPU. Raise it for several
   lr: 2.0e-3
-  weight_decay: null  # from the number of epochs
+  weight_decay: null  # chosen from the number of epochs
   infonce_weight: 0
   sampled_rows: 8192
   precision: fastest
@@ -15,4 +15,4 @@ model:
   nhead: 16
   num_decoder_layers: 4
   dim_feedforward: 3072
-  dropout: null  # from the number of epochs
+  dropout: null  # chosen from the number of epochs

@@ -1,185 +1,157 @@
-"""The settings of the commands other than training. Each field is a flag; its docstring is the flag's help."""
+"""The settings of the `semdec` commands other than `train`. Each field is a flag, and its docstring is the help."""
 
-import reprlib
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from semdec.errors import SemdecError
-from semdec.settings.run import Config, check_range
+from semdec.settings.decoding import Decoding
+from semdec.settings.ranges import Float, NonNegativeInt, PositiveInt, TimeoutSeconds
+from semdec.settings.run import Config
+from semdec.settings.validation import check_ranges
 
-N = TypeVar("N", int, float)
-
-_MOST_BEAMS, _MOST_ANSWERS = 32, 4096
-_COLDEST, _HOTTEST = 1e-45, 3.4e38  # the range of fp32
+_MachineCount = Annotated[PositiveInt, Field(lt=2**16)]
+_Throughput = Annotated[Float, Field(ge=1e-6)]
 
 
-def as_number(value: Any, kind: type[N], name: str) -> N:
-    """A number from Python, NumPy or torch as one of Python's."""
-    number = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(number, int | float) or (kind is int and number % 1):
-        raise SemdecError(
-            f"{name} is {reprlib.repr(value)}.", f"It must be {'an integer' if kind is int else 'a number'}."
-        )
-    return kind(number)
+def check_worker_index(worker: int, workers: int) -> None:
+    """Raise a `SemdecError` unless --worker is the index of one of the --workers."""
+    if worker >= workers:
+        raise SemdecError(f"--worker is {worker}.", f"It must be less than --workers, which is {workers}.")
 
 
 @dataclass(frozen=True)
-class Decoding:
-    """How answers are written. These are arguments in Python too, so their errors name no flag."""
+class _AnswerConfig:
+    """The flags that `generate`, `eval` and `compare` have in common."""
 
-    max_new_tokens: int | None = None
-    temperature: float = 0.0
-    top_p: float = 1.0
-    seed: int = 0
-    beams: int = 1
-    num_answers: int = 1
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name in ("temperature", "top_p"):
-                object.__setattr__(self, name, as_number(value, float, name))
-            elif name != "max_new_tokens" or value is not None:
-                object.__setattr__(self, name, as_number(value, int, name))
-        rules = {
-            "max_new_tokens": (self.max_new_tokens is None or self.max_new_tokens >= 1, "at least 1"),
-            "temperature": (
-                self.temperature == 0 or _COLDEST <= self.temperature <= _HOTTEST,
-                "at least 0, and fit in fp32",
-            ),
-            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
-            "seed": (-(2**63) <= self.seed < 2**64, "an integer that fits in 64 bits"),
-            "beams": (1 <= self.beams <= _MOST_BEAMS, f"from 1 to {_MOST_BEAMS}"),
-            "num_answers": (1 <= self.num_answers <= _MOST_ANSWERS, f"from 1 to {_MOST_ANSWERS}"),
-        }
-        for name, (holds, rule) in rules.items():
-            if not holds:
-                raise SemdecError(f"{name} is {getattr(self, name)}.", f"It must be {rule}.")
-        if self.beams > 1 and self.temperature:
-            raise SemdecError("beam search does not sample.", "Give either beams or a temperature.")
-        if self.top_p < 1 and not self.temperature:
-            raise SemdecError("top_p limits sampling, and there is no temperature.", "Give one, such as 1.")
-        if self.num_answers > self.beams and not self.temperature:
-            raise SemdecError(
-                f"num_answers is {self.num_answers}, and beams is {self.beams}.",
-                "Give a temperature to sample them, or at least as many beams.",
-            )
-
-
-@dataclass(frozen=True)
-class _Answering:
     best: bool = False
-    """Take the weights with the lowest validation loss."""
-    batch_size: int = 32
-    """Problems to answer at once. Bounds memory."""
+    """Use the weights with the lowest validation loss."""
+    batch_size: PositiveInt = 32
+    """The number of problems to answer at once. Lower it to use less memory."""
     beams: int | None = None
-    """Write answers by beam search, with this many beams. 1 is greedy."""
+    """Generate answers by beam search with this many beams. 1 is greedy decoding."""
 
     def __post_init__(self) -> None:
-        check_range(self, "", "batch_size", 1)
-        self.decoding()
+        self.decoding()  # raises if a decoding flag is out of range
+        check_ranges(self)
 
     def decoding(self) -> Decoding:
+        """Return the decoding settings. A flag that is unset, or that this command lacks, takes its default."""
         values = {field.name: getattr(self, field.name, None) for field in fields(Decoding)}
         return Decoding(**{name: value for name, value in values.items() if value is not None})
 
 
 @dataclass(frozen=True)
-class _Sampling(_Answering):
+class _SamplingConfig(_AnswerConfig):
+    """The flags of the commands that can also sample their answers: `generate` and `eval`."""
+
     temperature: float = 0.0
-    """Above 0, tokens are sampled."""
+    """The sampling temperature. 0 turns sampling off."""
     top_p: float = 1.0
-    """Sample from the likeliest tokens that have this share of the probability."""
+    """Sample only from the likeliest tokens whose probabilities add up to this (nucleus sampling)."""
     seed: int | None = None
-    """Seeds the sampling. Without it eval takes 0, and generate any."""
+    """The seed for sampling. By default eval uses 0, and generate a random one."""
     num_answers: int = 1
-    """For each problem: samples, or the best beams."""
+    """The number of answers for each problem. They are sampled, or are the best beams."""
 
 
 @dataclass(frozen=True)
-class GenerateConfig(_Sampling):
+class GenerateConfig(_SamplingConfig):
+    """The settings of `semdec generate`."""
+
     max_new_tokens: int | None = None
-    """Stop an answer here, if not at the model's own limit."""
+    """End an answer after this many tokens. By default it may run to the model's limit."""
     precision: Literal["fp32", "bf16"] = "fp32"
-    """What the encoder and the decoder compute in."""
+    """The precision that the encoder and the decoder compute in."""
     stop: list[str] | None = None
-    """End a solution before this text. Repeat it for more."""
+    """End a solution just before this text. Repeat the flag for more texts."""
     start: str | None = None
     """A text that every answer must begin with."""
     file: str | None = None
-    """More problems: a text file, a .npy file of Data A, any source of a build, or -."""
+    """Read more problems from a text file, a .npy file of Data A, any input that `semdec-prep build` takes, or - for
+    standard input."""
 
 
 @dataclass(frozen=True)
-class EvalConfig(_Sampling):
+class EvalConfig(_SamplingConfig):
+    """The settings of `semdec eval`."""
+
     data: str | None = None
-    """A shard set, if not the one that the run trained on."""
+    """The shard set to score on. By default it is the set that the run trained on."""
     exact_match: bool = False
-    """Also write answers, and check their final one and their whole text."""
+    """Also generate answers, and report how often the final result, and the whole text, match the reference."""
     samples: str | None = None
     """Write each sample's results to this file, as JSONL."""
     by: str | None = None
-    """Also score each value of this column, which the build has kept."""
+    """Also report the scores for each value of this column. The build must have stored it with --columns.keep."""
 
     @property
     def writes_answers(self) -> bool:
+        """Whether a flag asks for generated answers, in addition to the loss."""
         return bool(self.exact_match or self.beams or self.temperature)
 
 
 @dataclass(frozen=True)
-class CompareConfig(_Answering):
+class CompareConfig(_AnswerConfig):
+    """The settings of `semdec compare`."""
+
     data: list[str] | None = None
-    """A shard set for all runs. Or repeat it, to give one for each run in turn."""
+    """The shard set to score all runs on. Or repeat the flag to give one set for each run, in order."""
     out: str | None = "report.html"
-    """The page to write."""
+    """The HTML report to write."""
 
 
 @dataclass(frozen=True)
 class AblateConfig:
+    """The settings that `semdec ablate` has in addition to those of a training run."""
+
     vary: list[str] | None = None
-    """A setting and its values, as SETTING=A,B. Repeat it for a grid."""
-    workers: int = 1
-    """How many jobs share the runs. ablate.sbatch sets it."""
-    worker: int = 0
-    """Which of them this one is, from 0."""
+    """A setting and the values to try, as SETTING=A,B. Repeat the flag for a grid."""
+    workers: PositiveInt = 1
+    """The number of jobs that the runs are divided among. launch/ablate.sbatch sets it."""
+    worker: NonNegativeInt = 0
+    """The index of this job among the workers, from 0."""
 
     def __post_init__(self) -> None:
         if not self.vary:
             raise SemdecError("there is nothing to vary.", "Pass a setting and its values, as --vary train.seed=0,1.")
-        check_range(self, "", "workers", 1)
-        check_range(self, "", "worker", 0, self.workers)
+        check_ranges(self)
+        check_worker_index(self.worker, self.workers)
 
 
 @dataclass(frozen=True)
 class DoctorConfig:
+    """The settings of `semdec doctor`."""
+
     out: str = Config.out
-    """The run's folder, which all ranks must share."""
-    timeout: float = 60
-    """Seconds that a rank waits for the others."""
+    """The run's folder, which all ranks must be able to reach."""
+    timeout: TimeoutSeconds = 60
+    """The number of seconds that a rank waits for the others."""
 
     def __post_init__(self) -> None:
-        check_range(self, "", "timeout", 1)
+        check_ranges(self)
 
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    """The machines to plan for. The defaults are a guess at one node of H100s."""
+    """The machines that `semdec plan` makes its estimates for. The defaults are a guess at one node of H100s."""
 
-    nodes: int = 1
-    """Nodes."""
-    gpus_per_node: int = 8
-    """Ranks on each."""
-    tflops: float = 650
-    """TFLOP/s that one rank reaches on a large matrix product."""
-    network_gbps: float = 400
-    """Gbit/s that a node can send to the others."""
-    link_gbps: float = 2400
-    """Gbit/s that a GPU can send within its node."""
+    nodes: _MachineCount = 1
+    """The number of nodes."""
+    gpus_per_node: _MachineCount = 8
+    """The number of GPUs on each node. Each GPU is one rank."""
+    tflops: _Throughput = 650
+    """The TFLOP/s that one rank reaches on a large matmul."""
+    network_gbps: _Throughput = 400
+    """The Gbit/s that a node can send to other nodes."""
+    link_gbps: _Throughput = 2400
+    """The Gbit/s that a GPU can send to other GPUs in its node."""
     precision: Literal["bf16", "fp32"] = "bf16"
-    """What --train.precision auto comes to there: bf16 on a GPU that has it, fp32 otherwise."""
+    """The precision that --train.precision auto would choose on these machines: bf16 if their GPUs support it."""
 
     def __post_init__(self) -> None:
-        check_range(self, "cluster.", "nodes gpus_per_node", 1, 2**16)
-        check_range(self, "cluster.", "tflops network_gbps link_gbps", 1e-6)
+        check_ranges(self, "cluster.")
 
     @property
     def ranks(self) -> int:

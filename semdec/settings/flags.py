@@ -1,96 +1,145 @@
-"""Dataclasses of settings as flags: a field of a section is `train.lr`, and its docstring is its help."""
+"""Maps dataclasses of settings to flags, and builds the dataclasses from the flags' values.
+
+A section is a field that holds another dataclass. The field `lr` of the section `train` is the flag `--train.lr`.
+"""
 
 import ast
 import difflib
 import inspect
 import os
-import reprlib
 from collections.abc import Collection, Mapping
-from dataclasses import Field, fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass, replace
+from functools import cache
 from itertools import pairwise
-from typing import Any, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar
 
 from semdec.errors import SemdecError
+from semdec.settings.validation import Violation, member_types, validate
 
 T = TypeVar("T")
 
 NO_FLAG = {"no_flag": True}
-"""The metadata of a field that only the code sets."""
-_PATHS = "data", "out", "init_from", "like", "val", "encoder", "vocabulary", "samples", "file", "deepspeed"
+"""Field metadata for a field that has no flag, because only the code sets it."""
+_PATH_FLAGS = "data", "out", "init_from", "like", "val", "encoder", "vocabulary", "samples", "file", "deepspeed"
 
 
-def flags_of(cls: Any, prefix: str = "") -> dict[str, tuple[type, Field]]:
-    """By its name, each flag's dataclass and field."""
-    found: dict[str, tuple[type, Field]] = {}
+class Flag(NamedTuple):
+    """A `Flag` is a field that users can set, with the dataclass that has it."""
+
+    owner: type
+    field: Field
+
+    @property
+    def help(self) -> str:
+        """The field's docstring."""
+        return _field_docstrings(self.owner)[self.field.name]
+
+
+def flags_of(cls: Any, prefix: str = "") -> dict[str, Flag]:
+    """Return the flags of a dataclass and its sections, by name."""
+    flags: dict[str, Flag] = {}
     for field in fields(cls):
         if is_dataclass(field.type):
-            found |= flags_of(field.type, f"{prefix}{field.name}.")
+            flags |= flags_of(field.type, f"{prefix}{field.name}.")
         elif not field.metadata.get("no_flag"):
-            found[prefix + field.name] = cls, field
-    return found
-
-
-def docstrings(cls: type) -> dict[str, str]:
-    """Of its fields. Python keeps them only in the source."""
-    bodies: list[Any] = [ast.parse(inspect.getsource(own)).body[0] for own in reversed(cls.__mro__[:-1])]
-    pairs = (pair for definition in bodies for pair in pairwise(definition.body))
-    return {
-        ast.unparse(field.target): ast.literal_eval(then.value)
-        for field, then in pairs
-        if isinstance(field, ast.AnnAssign) and isinstance(then, ast.Expr)
-    }
+            flags[prefix + field.name] = Flag(cls, field)
+    return flags
 
 
 def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """From sections that are dicts to the names of flags."""
-    found: dict[str, Any] = {}
+    """Flatten nested dicts to flag names: `{"train": {"lr": 1}}` becomes `{"train.lr": 1}`."""
+    flat: dict[str, Any] = {}
     for name, value in values.items():
-        found |= flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
-    return found
+        if isinstance(value, Mapping):
+            flat |= flattened(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
 
 
 def from_values(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
-    """From the values of those flags that are its own. They may be texts, as on a command line."""
-    own = {}
-    for field in fields(cls):  # type: ignore[arg-type]
-        if is_dataclass(field.type):
-            own[field.name] = from_values(field.type, values, f"{prefix}{field.name}.")  # type: ignore[arg-type]
-        elif (name := prefix + field.name) in values:
-            own[field.name] = converted(name, field.type, values[name])
-    return cls(**own)
+    """Build a dataclass from values that are keyed by flag name, and ignore the values of any other flags.
+
+    A value may be text, as on a command line. `prefix` starts the names of the dataclass's flags, as in "cluster.".
+    """
+
+    def make_error(violations: list[Violation]) -> SemdecError:
+        # The key can go on past the flag's name, with an index in a list or a member of a union.
+        key = prefix + violations[0].key
+        name = next(name for name in flags_of(cls, prefix) if f"{key}.".startswith(f"{name}."))
+        return replace(violations[0], value=values[name]).as_error(f"--{name}")
+
+    return validate(cls, _nest_by_section(cls, values, prefix), make_error)
 
 
-def converted(name: str, kind: Any, value: Any) -> Any:
-    from pydantic import ConfigDict, TypeAdapter, ValidationError
-
-    def plain(x: Any) -> Any:
-        is_path = isinstance(x, os.PathLike) or (isinstance(x, str) and name in _PATHS)
-        return os.path.expanduser(x) if is_path else x  # a shell leaves the ~ in --out=~/runs, and so does YAML
-
-    if isinstance(value, str) and not value and name in _PATHS:
-        raise SemdecError(f"--{name} is empty.", "Give it a value, or leave it out.")
-    if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
-        raise SemdecError(f"--{name} is {value}.", "It is no switch, so give it a value.")
-    if kind == list[str] | None and value is not None:
-        given = list(map(plain, value if isinstance(value, list | tuple) else [value])) or None
-    else:
-        given = plain(value)
-    try:
-        lenient = ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
-        return TypeAdapter(kind, config=lenient).validate_python(given)
-    except ValidationError as error:
-        rule = error.errors()[0]["msg"].replace("Input should", "It must").partition(", unable")[0]
-        raise SemdecError(f"--{name} is {reprlib.repr(value)}.", f"{rule}.") from None
+def converted(name: str, annotation: Any, value: Any) -> Any:
+    """Convert the value of the single flag `name` to the annotated type, as `from_values` would."""
+    normalized = _normalize(name, annotation, value)
+    return validate(annotation, normalized, lambda violations: violations[0].as_error(f"--{name}"))
 
 
 def check_known(names: Collection[str], known: Collection[str], where: str = "") -> None:
-    """Refuse a name that is no flag's, with the likeliest one. A shared section does not make two names alike."""
+    """Raise a `SemdecError` for the first name that is not a known flag. `where` follows the name in the message."""
+    for name in names:
+        if name not in known:
+            closest = _closest_flag(name, known)
+            suggestion = f" Did you mean --{closest}?" if closest else ""
+            raise SemdecError(f"unknown flag --{name}{where}.{suggestion}", "The command's --help lists them all.")
 
-    def last(name: str) -> str:
-        return name.rpartition(".")[2]
 
-    for name in (name for name in names if name not in known):
-        close = difflib.get_close_matches(last(name), set(map(last, known)), n=1)
-        alike = [other for other in known if last(other) in close or other.startswith(f"{name}.")]
-        guess = "".join(f" Did you mean --{one}?" for one in difflib.get_close_matches(name, alike, n=1, cutoff=0))
-        raise SemdecError(f"unknown flag --{name}{where}.{guess}", "The command's --help lists them all.")
+def _closest_flag(name: str, known: Collection[str]) -> str | None:
+    """Return the flag that a mistyped name most likely means, if any is close.
+
+    Names are first compared without their sections, or any two flags that start with `train.` would look alike.
+    """
+    field_names = {flag: flag.rpartition(".")[2] for flag in known}
+    close_fields = difflib.get_close_matches(name.rpartition(".")[2], set(field_names.values()), n=1)
+    candidates = [flag for flag in known if field_names[flag] in close_fields or flag.startswith(f"{name}.")]
+    matches = difflib.get_close_matches(name, candidates, n=1, cutoff=0)
+    return matches[0] if matches else None
+
+
+def _nest_by_section(cls: Any, values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Return the values of a dataclass's flags by field name, with a nested dict for each section."""
+    nested = {}
+    for field in fields(cls):
+        name = prefix + field.name
+        if is_dataclass(field.type):
+            nested[field.name] = _nest_by_section(field.type, values, f"{name}.")
+        elif name in values:
+            nested[field.name] = _normalize(name, field.type, values[name])
+    return nested
+
+
+def _normalize(name: str, annotation: Any, value: Any) -> Any:
+    """Apply the conventions of flags that pydantic does not know, before it validates the value."""
+    types = member_types(annotation)
+    if name in _PATH_FLAGS and isinstance(value, str) and not value:
+        raise SemdecError(f"--{name} is empty.", "Give it a value, or leave it out.")
+    if isinstance(value, bool) and bool not in types:  # pydantic would read True as 1
+        raise SemdecError(f"--{name} is {value}.", "It is no switch, so give it a value.")
+    if list[str] in types and value is not None:  # a flag that can be repeated also takes a single value
+        items = value if isinstance(value, list | tuple) else [value]
+        return [_expand_path(name, item) for item in items] or None
+    return _expand_path(name, value)
+
+
+def _expand_path(name: str, value: Any) -> Any:
+    """Return a path as text with its ~ expanded, and any other value unchanged.
+
+    A shell does not expand the ~ in --out=~/runs, and neither does YAML.
+    """
+    is_path = isinstance(value, os.PathLike) or (isinstance(value, str) and name in _PATH_FLAGS)
+    return os.path.expanduser(value) if is_path else value
+
+
+@cache
+def _field_docstrings(cls: type) -> dict[str, str]:
+    """Return the docstring of each field, by parsing the source code: Python discards these strings at run time."""
+    docstrings = {}
+    for base in reversed(cls.__mro__[:-1]):  # all but `object`
+        definition: Any = ast.parse(inspect.getsource(base)).body[0]
+        for statement, following in pairwise(definition.body):
+            if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
+                docstrings[ast.unparse(statement.target)] = ast.literal_eval(following.value)
+    return docstrings

@@ -1,91 +1,101 @@
-"""A run's settings. Each field is a flag and a key of `--config`; its docstring is the flag's help.
+"""The settings of a training run. Each field is a flag and a key in a `--config` file, and its docstring is the help.
 
-A setting defines the run unless it is marked `MAY_CHANGE`. A run resumes only with the same ones, `ablate` varies
-them, and `compare` tells runs apart by them.
+A setting defines the run unless it is marked `MAY_CHANGE`. A run resumes only if its defining settings are unchanged.
+They are also the settings that `ablate` varies, and that `compare` tells runs apart by.
 """
 
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
 
 from semdec.errors import SemdecError, counted
+from semdec.settings.ranges import NonNegativeFloat, NonNegativeInt, PositiveInt, TimeoutSeconds
 from semdec.settings.schema import ADDED, MAY_CHANGE
+from semdec.settings.validation import check_ranges
 
 Conditioning = Literal["both", "a_only", "a_spread", "b_only", "none"]
 Pooling = Literal["mean", "cls", "last", "sentence-transformers"]
 
 DEFAULT_SHARDS = "data/shards"
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+"""The pattern of a name on the Hugging Face hub: OWNER/NAME."""
 MAX_TARGET_TOKENS = 2048
 SPREAD_TOKENS = 8
-FREE_TOKENS = 8  # of an answer, before its pace counts
+"""The number of memory vectors that Data A is projected to under `--model.conditioning a_spread`."""
+FREE_TOKENS = 8
+"""The constant term of the length limit that `ModelConfig.pace` sets."""
 Y_VOCAB_SIZE = 8192
 Y_MAX_TOKENS = 512
-_TOO_WIDE, _TOO_DEEP = 2**24, 2**12
+
+# The upper bounds only catch typos, before they become huge allocations.
+_Size = Annotated[PositiveInt, Field(lt=2**24)]
+_Depth = Annotated[PositiveInt, Field(lt=2**12)]
+_LengthRatio = Annotated[NonNegativeFloat, Field(lt=2**24)]
+_DropoutRate = Annotated[NonNegativeFloat, Field(lt=1)]
 
 
-def check_range(section: object, prefix: str, names: str, low: float, below: float = math.inf) -> None:
-    """Refuse any of the space-separated fields that is set and outside [low, below)."""
-    for name in names.split():
-        value = getattr(section, name)
-        if value is not None and not low <= value < below:
-            limit = f"at least {low}" + (f" and below {below}" if below < math.inf else "")
-            raise SemdecError(f"--{prefix}{name} is {value}.", f"Pass a value of {limit}.")
-
-
-def _check_heads(section: object, prefix: str, width_name: str, heads_name: str) -> None:
-    width, heads = getattr(section, width_name), getattr(section, heads_name)
+def _check_heads_divide_width(heads_flag: str, heads: int, width_flag: str, width: int) -> None:
     if width % heads:
-        nearest = min((n for n in range(1, width + 1) if width % n == 0), key=lambda n: abs(n - heads))
+        divisors = (number for number in range(1, width + 1) if width % number == 0)
+        nearest = min(divisors, key=lambda divisor: abs(divisor - heads))
         raise SemdecError(
-            f"--{prefix}{heads_name} {heads} does not divide --{prefix}{width_name} {width}.",
-            f"Pass --{prefix}{heads_name} {nearest}, or a width that is a multiple of {heads}.",
+            f"{heads_flag} {heads} does not divide {width_flag} {width}.",
+            f"Pass {heads_flag} {nearest}, or a width that is a multiple of {heads}.",
         )
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The decoder."""
+    """The decoder's architecture. As in `nn.TransformerDecoder`, the "memory" is what cross-attention attends to."""
 
-    d_model: int = 1024
-    """Width."""
-    nhead: int = 16
-    """Attention heads."""
-    num_decoder_layers: int = 1
-    """Layers."""
-    dim_feedforward: int = 1024
-    """Width of the feed-forward layers."""
-    dropout: float | None = 0.1
-    """Dropout rate. null, as in the presets, chooses it from the number of epochs."""
+    d_model: _Size = 1024
+    """The decoder's hidden size."""
+    nhead: _Size = 16
+    """The number of attention heads."""
+    num_decoder_layers: _Depth = 1
+    """The number of layers."""
+    dim_feedforward: _Size = 1024
+    """The inner width of the feed-forward layers."""
+    dropout: _DropoutRate | None = 0.1
+    """The dropout rate. With null, as in the presets, it is chosen from the number of epochs."""
     conditioning: Conditioning = "both"
-    """What the decoder sees: Data A as a prefix, Data B as memory, both, or nothing. a_spread makes memory of A too."""
+    """What the decoder sees of the problem: Data A as a prefix token (a_only), Data B through cross-attention (b_only),
+    both, or none. a_spread is a_only with cross-attention to 8 vectors that are projected from Data A."""
     head: Literal["tied", "untied", "copy"] = "tied"
-    """Write through the frozen table, through a trained matrix, or through the table and by copying from Data B."""
+    """The output layer. tied uses the frozen embedding matrix, and untied trains a separate matrix. copy is tied, and
+    can also copy tokens from the problem by attending to Data B."""
     block: Literal["classic", "modern"] = "classic"
-    """The layers of nn.TransformerDecoder, or pre-norm ones with a head that knows the frequent tokens."""
+    """The kind of layer. classic is that of nn.TransformerDecoder. modern is pre-norm with rotary positions, and gives
+    the output layer a prior from the token frequencies."""
     spans: bool | None = field(default=None, metadata=ADDED)
-    """Whether a copy head follows spans and knows what it has said. By default if targets repeat their problems."""
+    """Whether a copy head sees where the answer so far matches the problem, which helps it to copy whole spans and
+    not to repeat them. By default it is on if the targets repeat parts of their problems."""
     ordered: bool | None = field(default=None, metadata=ADDED)
-    """Whether to add its position to each row of Data B. By default for sound and pictures."""
-    pace: float | None = field(default=None, metadata=ADDED | MAY_CHANGE)
-    """End an answer after 8 tokens and this many for each row of the memory. For sound and pictures it is measured."""
+    """Whether to add a positional encoding to Data B. By default it is added for sound and pictures."""
+    pace: _LengthRatio | None = field(default=None, metadata=ADDED | MAY_CHANGE)
+    """The maximum ratio of answer length to input length: an answer is cut after 8 tokens plus this many for each
+    token, frame or patch that the decoder attends to. For sound and pictures, the default is measured on the data."""
 
     def __post_init__(self) -> None:
-        check_range(self, "model.", "d_model nhead dim_feedforward", 1, _TOO_WIDE)
-        check_range(self, "model.", "num_decoder_layers", 1, _TOO_DEEP)
-        check_range(self, "model.", "dropout", 0, 1)
-        check_range(self, "model.", "pace", 0, _TOO_WIDE)
-        _check_heads(self, "model.", "d_model", "nhead")
-        if self.is_modern and self.d_model // self.nhead % 2:
+        check_ranges(self, "model.")
+        _check_heads_divide_width("--model.nhead", self.nhead, "--model.d_model", self.d_model)
+        head_dim = self.d_model // self.nhead
+        if self.is_modern and head_dim % 2:
             raise SemdecError(
-                f"a head has {self.d_model // self.nhead} channels, and --model.block modern rotates them in pairs.",
+                f"a head has {head_dim} channels, and --model.block modern rotates them in pairs.",
                 f"Pass a --model.d_model that is a multiple of {2 * self.nhead}.",
             )
 
     @property
     def is_modern(self) -> bool:
-        """Any block but the classic one has rotary positions, a last norm, a token prior, and dropout at its edges."""
+        """Whether the decoder has rotary positions, a final norm, a token prior, and dropout on its inputs and outputs.
+
+        Every kind of block except `classic` has them.
+        """
         return self.block != "classic"
 
     @property
@@ -98,125 +108,131 @@ class ModelConfig:
 
     @property
     def spreads_a(self) -> bool:
+        """Whether the memory is `SPREAD_TOKENS` vectors that are projected from Data A."""
         return self.conditioning == "a_spread"
 
     @property
     def has_memory(self) -> bool:
-        """Of the problem. If not, the memory is one learned constant."""
+        """Whether the memory depends on the problem. If not, it is a single learned vector."""
         return self.uses_b or self.spreads_a
 
-    def memory_lengths(self, source: Any) -> Any:
-        """For an array of the sources' lengths."""
-        return source if self.uses_b else 0 * source + (SPREAD_TOKENS if self.spreads_a else 1)
+    def memory_lengths(self, source_lengths: np.ndarray) -> np.ndarray:
+        """Return the number of memory vectors of each sample, given an array of the samples' source lengths."""
+        if self.uses_b:
+            return source_lengths
+        return np.full_like(source_lengths, SPREAD_TOKENS if self.spreads_a else 1)
 
     @property
     def copies(self) -> bool:
+        """Whether the decoder has a copy head, which needs Data B to attend to."""
         return self.head == "copy" and self.uses_b
 
     @property
     def has_match_features(self) -> bool:
+        """Whether the copy head is given n-gram match features, which is what `spans` turns on."""
         return self.copies and bool(self.spans)
 
     @property
     def has_prior(self) -> bool:
+        """Whether the output layer has a prior from the token frequencies."""
         return self.is_modern and self.head != "untied"
 
 
 @dataclass(frozen=True)
 class YEncoderConfig:
-    """The Y-Encoder, which embeds the solution for InfoNCE."""
+    """The settings of the Y-Encoder, a small transformer that embeds the solution for the InfoNCE loss."""
 
-    hidden_dim: int = 768
-    """Width."""
-    embed_dim: int = 1536
-    """Width of the embedding that it shares with the predictor."""
-    num_heads: int = 12
-    """Attention heads."""
-    num_blocks: int = 6
-    """Layers."""
-    dropout: float = 0.1
-    """Dropout rate."""
-    lr_multiplier: float = 0.05
-    """Its learning rate, as a share of train.lr."""
+    hidden_dim: _Size = 768
+    """The Y-Encoder's hidden size."""
+    embed_dim: _Size = 1536
+    """The size of the embeddings that InfoNCE compares: the Y-Encoder's output and the predictor's."""
+    num_heads: _Size = 12
+    """The number of attention heads."""
+    num_blocks: _Depth = 6
+    """The number of layers."""
+    dropout: _DropoutRate = 0.1
+    """The dropout rate."""
+    lr_multiplier: NonNegativeFloat = 0.05
+    """The Y-Encoder's learning rate, as a multiple of --train.lr."""
 
     def __post_init__(self) -> None:
-        check_range(self, "y_encoder.", "hidden_dim embed_dim num_heads", 1, _TOO_WIDE)
-        check_range(self, "y_encoder.", "num_blocks", 1, _TOO_DEEP)
-        check_range(self, "y_encoder.", "dropout", 0, 1)
-        check_range(self, "y_encoder.", "lr_multiplier", 0)
-        _check_heads(self, "y_encoder.", "hidden_dim", "num_heads")
+        check_ranges(self, "y_encoder.")
+        _check_heads_divide_width("--y_encoder.num_heads", self.num_heads, "--y_encoder.hidden_dim", self.hidden_dim)
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """Optimization, logging and saving."""
+    """The settings of optimization, logging and saving."""
 
-    steps: int | None = field(default=None, metadata=MAY_CHANGE)
-    """Length of the run in optimizer steps. Beats epochs."""
-    epochs: float = field(default=3, metadata=MAY_CHANGE)
-    """Length of the run in passes over the training split."""
-    batch_size: int = 64
-    """Samples per step, over all ranks. 0 chooses it from the data's lengths and the model's width."""
-    micro_tokens: int = field(default=16384, metadata=MAY_CHANGE)
-    """Source plus target tokens in a micro-batch. Bounds memory, and does not change the result."""
-    lr: float = 3e-4
-    """Peak learning rate. It warms up, holds, and decays over the last fifth of the run (with Muon, nine tenths)."""
+    steps: PositiveInt | None = field(default=None, metadata=MAY_CHANGE)
+    """The length of the run in optimizer steps. It overrides --train.epochs."""
+    epochs: NonNegativeFloat = field(default=3, metadata=MAY_CHANGE)
+    """The length of the run in passes over the training split."""
+    batch_size: NonNegativeInt = 64
+    """The number of samples per step, over all ranks. With 0, it is chosen from the samples' lengths and the model's
+    width."""
+    micro_tokens: PositiveInt = field(default=16384, metadata=MAY_CHANGE)
+    """The limit on source plus target tokens in a micro-batch. It bounds memory use, and does not change the result."""
+    lr: NonNegativeFloat = 3e-4
+    """The peak learning rate. The rate warms up, stays constant, and decays over the last 20% of the run, or with Muon
+    the last 90%."""
     optimizer: Literal["adamw", "muon"] = "adamw"
-    """muon trains the decoder's matrices with Muon, and the rest with AdamW. It suits --model.block modern."""
-    warmup_steps: int = 50
-    """Steps of linear warm-up, which takes at most a third of the run."""
-    weight_decay: float | None = 0.01
-    """Decoupled weight decay. null, as in the presets, chooses it from the number of epochs."""
-    max_grad_norm: float = 1.0
+    """The optimizer. muon trains the decoder's weight matrices with Muon and the rest with AdamW, and suits
+    --model.block modern."""
+    warmup_steps: NonNegativeInt = 50
+    """The number of steps of linear warm-up. It is capped at a third of the run."""
+    weight_decay: NonNegativeFloat | None = 0.01
+    """The decoupled weight decay. With null, as in the presets, it is chosen from the number of epochs."""
+    max_grad_norm: NonNegativeFloat = 1.0
     """Clip the global gradient norm to this. 0 turns clipping off."""
-    infonce_weight: float = 0.1
-    """Weight of InfoNCE in the loss. With 0 there is no Y-Encoder and no predictor."""
-    seed: int = 0
-    """Seeds the initial weights, the order of samples and dropout."""
-    sampled_rows: int = 0
-    """Train with a sampled softmax over this many rows of the table. 0 is the exact loss, as in validation."""
+    infonce_weight: NonNegativeFloat = 0.1
+    """The weight of InfoNCE in the loss. With 0 there is no Y-Encoder and no predictor."""
+    seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
+    """The seed of the initial weights, the order of the samples and dropout."""
+    sampled_rows: NonNegativeInt = 0
+    """Train with a sampled softmax over this many vocabulary entries. 0 gives the exact loss, which validation always
+    uses."""
     precision: Literal["auto", "fastest", "fp32", "bf16"] = field(default="auto", metadata=MAY_CHANGE)
-    """What the models compute in. auto is bf16 where every rank has a GPU that can. fastest takes it on CPUs too."""
-    log_every: int = field(default=1, metadata=MAY_CHANGE)
-    """Steps between lines of metrics.jsonl."""
-    eval_every: int = field(default=500, metadata=MAY_CHANGE)
-    """Steps between validations, which also end the run. 0 leaves only that last one."""
-    eval_samples: int = 512
-    """Validation samples to use during training."""
-    patience: int | None = field(default=None, metadata=ADDED | MAY_CHANGE)
-    """End the run after this many validations in a row without a new lowest loss."""
-    save_every: int = field(default=500, metadata=MAY_CHANGE)
-    """Steps between checkpoints, which also end the run. 0 leaves only that last one."""
-    keep_checkpoints: int = field(default=3, metadata=MAY_CHANGE)
-    """How many recent checkpoints to keep beside the best one."""
-    read_threads: int = field(default=2, metadata=MAY_CHANGE)
-    """Threads per rank that read batches ahead."""
+    """The precision that the models compute in. auto is bf16 if every rank has a GPU that supports it, and otherwise
+    fp32. fastest also uses bf16 on CPUs that support it."""
+    log_every: PositiveInt = field(default=1, metadata=MAY_CHANGE)
+    """The number of steps between lines of metrics.jsonl."""
+    eval_every: NonNegativeInt = field(default=500, metadata=MAY_CHANGE)
+    """The number of steps between validations. There is always one after the last step, and with 0 no other."""
+    eval_samples: PositiveInt = 512
+    """The number of validation samples to use during training."""
+    patience: PositiveInt | None = field(default=None, metadata=ADDED | MAY_CHANGE)
+    """End the run after this many consecutive validations without a new lowest loss."""
+    save_every: NonNegativeInt = field(default=500, metadata=MAY_CHANGE)
+    """The number of steps between checkpoints. There is always one after the last step, and with 0 no other."""
+    keep_checkpoints: PositiveInt = field(default=3, metadata=MAY_CHANGE)
+    """The number of recent checkpoints to keep, in addition to the best one."""
+    read_threads: PositiveInt = field(default=2, metadata=MAY_CHANGE)
+    """The number of threads per rank that prefetch batches."""
     compile: bool | None = field(default=None, metadata=MAY_CHANGE)
-    """Compile the whole loss with torch.compile. By default on a GPU, and not on a CPU."""
+    """Whether to compile the model and its loss with torch.compile. By default it is on for a GPU and off for a CPU."""
     graphs: bool | None = field(default=None, metadata=ADDED | MAY_CHANGE)
-    """Replay the gradient and the update as CUDA graphs. By default on a GPU. A CPU has none."""
-    timeout: float = field(default=600, metadata=MAY_CHANGE)
-    """Seconds that a rank waits for the others before it gives up."""
+    """Whether to replay the gradient computation and the update as CUDA graphs. By default it is on for a GPU. It has
+    no effect on a CPU."""
+    timeout: TimeoutSeconds = field(default=600, metadata=MAY_CHANGE)
+    """The number of seconds that a rank waits for the others before it gives up."""
 
     def __post_init__(self) -> None:
-        check_range(self, "train.", "steps micro_tokens log_every eval_samples keep_checkpoints", 1)
-        check_range(self, "train.", "read_threads timeout patience", 1)
-        check_range(self, "train.", "epochs lr warmup_steps weight_decay max_grad_norm infonce_weight", 0)
-        check_range(self, "train.", "batch_size eval_every save_every sampled_rows", 0)
-        check_range(self, "train.", "seed", 0, 2**32)
+        check_ranges(self, "train.")
         if self.patience and not self.eval_every:
             raise SemdecError("--train.patience counts validations, and --train.eval_every is 0.", "Raise that.")
 
     @property
     def fixed_precision(self) -> str | None:
-        """None if the hardware decides."""
+        """The precision that the user chose, "fp32" or "bf16", or None if it depends on the hardware."""
         return self.precision if self.precision in ("fp32", "bf16") else None
 
-    def head_rows(self, table_rows: int) -> int:
-        """How many of them a step's softmax is over."""
-        return min(self.sampled_rows or table_rows, table_rows)
+    def head_rows(self, vocab_size: int) -> int:
+        """Return the number of vocabulary entries in a training step's softmax."""
+        return min(self.sampled_rows or vocab_size, vocab_size)
 
     def check_ranks(self, ranks: int) -> None:
+        """Raise a `SemdecError` if a batch has too few samples to give one to each rank."""
         if self.batch_size < ranks:
             raise SemdecError(
                 f"--train.batch_size {self.batch_size} counts samples over all ranks, and there are {ranks} ranks.",
@@ -224,15 +240,24 @@ class TrainConfig:
             )
 
     def check_patience(self, steps: int) -> None:
-        if self.patience and (validations := (steps - 1) // self.eval_every) <= self.patience:
-            every = (steps - 1) // (2 * self.patience + 2)
+        """Raise a `SemdecError` if a run of this length has too few validations for `patience` ever to end it."""
+        if not self.patience:
+            return
+        validations = (steps - 1) // self.eval_every  # not counting the one after the last step
+        if validations <= self.patience:
+            suggested_interval = (steps - 1) // (2 * self.patience + 2)
+            if suggested_interval:
+                remedy = f"Pass --train.eval_every {suggested_interval} or less."
+            else:
+                remedy = "Leave it out, or train for longer."
             raise SemdecError(
                 f"--train.patience {self.patience} could never end this run: in its {counted(steps, 'step')}, "
                 f"it has {counted(validations, 'validation')} before the last.",
-                f"Pass --train.eval_every {every} or less." if every else "Leave it out, or train for longer.",
+                remedy,
             )
 
     def total_steps(self, samples: int) -> int:
+        """Return the length of the run in steps, given the number of training samples."""
         if not samples:
             raise SemdecError("the shard set has no training rows.", "Build it with a smaller --val_fraction.")
         return self.steps or max(1, math.ceil(self.epochs * samples / self.batch_size))
@@ -240,14 +265,16 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class WandbConfig:
-    """Weights & Biases. Its own WANDB_* variables set the rest."""
+    """The settings of Weights & Biases. Anything else is set through its WANDB_* environment variables."""
 
     project: str | None = None
-    """Log to this project. Without one, wandb is off."""
+    """Log to this Weights & Biases project. Without one, wandb is off."""
 
 
 @dataclass(frozen=True)
 class Config:
+    """A `Config` holds all the settings of a training run."""
+
     data: str = field(default=DEFAULT_SHARDS, metadata=MAY_CHANGE)
     """The shard set from `semdec-prep build`: a folder, or a URL such as s3://bucket/shards."""
     out: str = field(default="runs/default", metadata=MAY_CHANGE)
@@ -259,7 +286,8 @@ class Config:
     y_encoder: YEncoderConfig = field(default_factory=YEncoderConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig, metadata=MAY_CHANGE)
     mix: list[str] | None = field(default=None, metadata=ADDED | MAY_CHANGE)
-    """Another shard set to train on, as DIR or DIR=SHARE of each batch. Repeat it for more."""
+    """Another shard set to train on, as DIR or as DIR=SHARE, where SHARE is its fraction of each batch. Repeat the flag
+    for more sets."""
 
     def __post_init__(self) -> None:
         if "://" in self.out:
@@ -272,10 +300,10 @@ class Config:
 
     @property
     def aligns(self) -> bool:
-        """Whether the run has a predictor, a Y-Encoder and InfoNCE."""
+        """Whether the run trains an aligner: a predictor and a Y-Encoder, with the InfoNCE loss."""
         return self.train.infonce_weight > 0 and self.model.conditioning != "none"
 
     @property
     def aligner(self) -> YEncoderConfig | None:
-        """The Y-Encoder's settings, if the run has one."""
+        """The Y-Encoder's settings, or None if the run has no aligner."""
         return self.y_encoder if self.aligns else None

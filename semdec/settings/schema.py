@@ -1,64 +1,83 @@
-"""Dataclasses of settings and of stored headers: making them from dicts, and telling which fields define a run."""
+"""Converts dataclasses to and from stored JSON records, and lists the settings that define a run."""
 
 from dataclasses import Field, fields, is_dataclass
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, TypeVar
 
 from semdec.errors import SemdecError
+from semdec.settings.validation import Violation, validate
 
 T = TypeVar("T")
 
 MAY_CHANGE = {"may_change": True}
-"""The metadata of a setting that does not define its run or its build, and so may change on a resume."""
+"""Field metadata for a setting that does not define its run or build, and so may change on a resume."""
 ADDED = {"added": True}
-"""The metadata of a field that format 1 lacks. While it is None no record has it, so older records stay current."""
+"""Field metadata for a field that was added after format 1.
+
+Such a field is left out of records while it is None, so a record that does not use it keeps its bytes and its hash.
+"""
 
 
-def additions(record: Any) -> dict[str, Any]:
-    """The `ADDED` fields that are set."""
-    values = {field.name: getattr(record, field.name) for field in fields(record) if field.metadata.get("added")}
-    return {name: value for name, value in values.items() if value is not None}
+class InvalidRecord(SemdecError, ValueError):
+    """A stored record lacks a key or has a bad value. As a `ValueError`, it is caught along with bad JSON."""
 
 
 def stored(record: Any) -> dict[str, Any]:
-    """`asdict`, without the `ADDED` fields that are not set."""
-    values = {name: getattr(record, name) for name in _recorded(record)}
-    return {name: stored(value) if is_dataclass(value) else value for name, value in values.items()}
+    """Return a dataclass as nested dicts, like `asdict`, but without the `ADDED` fields that are None."""
+    values = {}
+    for field in _stored_fields(record):
+        value = getattr(record, field.name)
+        values[field.name] = stored(value) if is_dataclass(value) else value
+    return values
 
 
-def _recorded(record: Any) -> dict[str, Field]:
-    return {f.name: f for f in fields(record) if not f.metadata.get("added") or f.name in additions(record)}
+def from_dict(cls: type[T], values: dict[str, Any], origin: object) -> T:
+    """Build a dataclass from a stored record. This is the inverse of `stored`, and `origin` names the file in errors.
+
+    A missing key takes its default, so that old files keep opening. An unknown key or choice is refused: a newer
+    release wrote it, and ignoring it would change what the file means.
+    """
+
+    def make_error(violations: list[Violation]) -> SemdecError:
+        for violation in violations:
+            if violation.error_type == "unexpected_keyword_argument":
+                return _newer_release_error(origin, f"the key {violation.key!r}")
+            if violation.error_type == "literal_error":
+                return _newer_release_error(origin, f"{violation.key} {violation.value!r}")
+        first = violations[0]
+        return InvalidRecord(f"the key {first.key!r} is missing or has a bad value.", first.rule)
+
+    return validate(cls, values, make_error, is_stored=True)
+
+
+def additions(record: Any) -> dict[str, Any]:
+    """Return the `ADDED` fields that are not None, by name."""
+    return {field.name: getattr(record, field.name) for field in _stored_fields(record) if field.metadata.get("added")}
 
 
 def defining_settings(settings: Any, prefix: str = "") -> dict[str, Any]:
-    """Those that may not change, by the names of their flags."""
-    found: dict[str, Any] = {}
-    for field in _recorded(settings).values():
-        if not field.metadata.get("may_change"):
-            name, value = prefix + field.name, getattr(settings, field.name)
-            found |= defining_settings(value, f"{name}.") if is_dataclass(value) else {name: value}
-    return found
+    """Return the settings that may not change on a resume, by flag name."""
+    values: dict[str, Any] = {}
+    for field in _stored_fields(settings):
+        if field.metadata.get("may_change"):
+            continue
+        name = prefix + field.name
+        value = getattr(settings, field.name)
+        if is_dataclass(value):
+            values |= defining_settings(value, f"{name}.")
+        else:
+            values[name] = value
+    return values
 
 
-def from_dict(cls: type[T], values: dict[str, Any], origin: object, prefix: str = "") -> T:
-    """The inverse of `asdict`, for nested dataclasses.
-
-    A missing key takes its default, so that old files keep opening. An unknown key or choice is refused: a newer
-    release wrote it, and without it the file would mean something else.
-    """
-    types, built = {field.name: field.type for field in fields(cls)}, {}  # type: ignore[arg-type]
-    for name, value in values.items():
-        if name not in types:
-            raise _too_new(origin, f"the key {prefix + name!r}")
-        for option in (types[name], *get_args(types[name])) if value is not None else ():
-            if get_origin(option) is Literal and value not in get_args(option):
-                raise _too_new(origin, f"{prefix + name} {value!r}")
-            if isinstance(option, type) and is_dataclass(option):
-                value = from_dict(option, dict(value), origin, f"{prefix}{name}.")
-        built[name] = value
-    return cls(**built)
+def _stored_fields(record: Any) -> list[Field]:
+    """Return all fields of a dataclass except the `ADDED` ones that are None."""
+    return [
+        field for field in fields(record) if not field.metadata.get("added") or getattr(record, field.name) is not None
+    ]
 
 
-def _too_new(origin: object, what: str) -> SemdecError:
+def _newer_release_error(origin: object, unknown: str) -> SemdecError:
     return SemdecError(
-        f"{origin} has {what}, which this semdec does not know.", "Upgrade semdec: a newer release may have written it."
+        f"{origin} has {unknown}, which this semdec does not know.",
+        "Upgrade semdec: a newer release may have written it.",
     )

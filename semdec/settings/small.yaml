@@ -1,11 +1,11 @@
-# --config small: a decoder for a laptop, tuned on Multi30k for the time to a validation loss.
+# --config small: a decoder for a laptop, tuned on Multi30k to reach a given validation loss soonest.
 # For embeddings, add --train.infonce_weight 0.1.
 train:
   optimizer: muon
-  batch_size: 0  # about 3,600 source and target tokens
+  batch_size: 0  # 0 chooses a batch of about 3,600 source and target tokens
   lr: 6.0e-3
   warmup_steps: 20
-  weight_decay: null  # from the number of epochs
+  weight_decay: null  # chosen from the number of epochs
   infonce_weight: 0
   sampled_rows: 2048
   precision: fastest
@@ -16,7 +16,7 @@ model:
   nhead: 4
   num_decoder_layers: 2
   dim_feedforward: 768
-  dropout: null  # from the number of epochs
+  dropout: null  # chosen from the number of epochs
 y_encoder:
   hidden_dim: 192
   embed_dim: 384

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 import yaml
 
 from data_prep.config import BuildConfig
+from semdec import __version__
 from semdec.cli.parser import Parser
 from semdec.cluster.world import World
 from semdec.settings.flags import from_values
@@ -16,7 +18,7 @@ from semdec.settings.run import TrainConfig
 from semdec.training.configure import PRESETS, layered, run_config
 from semdec.training.ds_config import read_ds_config
 from tests.oracle.step import read_split
-from tests.support import ROOT, TINY, curve, flags, metrics, refusal, semdec, train, train_flags
+from tests.support import ROOT, TINY, curve, flags, metrics, prep, refusal, semdec, train, train_flags
 
 
 @pytest.mark.parametrize("command", ["semdec train", "semdec eval", "semdec generate", "data_prep build", "data_prep"])
@@ -29,6 +31,13 @@ def test_help_imports_neither_torch_nor_deepspeed(command):
     assert not imported & {"torch", "deepspeed", "transformers"}
 
 
+@pytest.mark.parametrize("program", [semdec, prep])
+def test_the_version_is_that_of_the_changelogs_first_section(program, capsys):
+    program("--version")
+    assert capsys.readouterr().out == f"semdec {__version__}\n"
+    assert re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == __version__
+
+
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [
@@ -39,7 +48,7 @@ def test_help_imports_neither_torch_nor_deepspeed(command):
         ({"model.nhead": 5}, "--model.nhead 5 does not divide --model.d_model 32"),
         ({"y_encoder.num_heads": 5}, "Pass --y_encoder.num_heads 4"),
         ({"model.d_model": 1000000}, "do not fit in this machine"),
-        ({"model.num_decoder_layers": 10**9}, "below 4096"),
+        ({"model.num_decoder_layers": 10**9}, "less than 4096"),
         ({"train.batch_size": -1}, "--train.batch_size is -1"),
         ({"model.block": "modern", "model.nhead": 32}, "a multiple of 64"),
         ({"train.lr": "fast"}, "train.lr"),
@@ -180,16 +189,16 @@ def test_a_preset_trains_from_any_folder_and_gives_way_to_files_and_flags(shards
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.yaml").write_text("train: {lr: 0.001, steps: 9}")
     semdec("train", "--train.steps=1", *spelling, "--config", "mine.yaml", "--data", shards)
-    found = yaml.safe_load((tmp_path / "runs/default/config.yaml").read_text())
-    assert found["model"]["block"] == "modern"
-    assert [found["train"][key] for key in ("optimizer", "lr", "steps", "batch_size")] == ["muon", 0.001, 1, 8]
+    resolved = yaml.safe_load((tmp_path / "runs/default/config.yaml").read_text())
+    assert resolved["model"]["block"] == "modern"
+    assert [resolved["train"][key] for key in ("optimizer", "lr", "steps", "batch_size")] == ["muon", 0.001, 1, 8]
 
 
 def test_blocks_that_are_all_auto_defer_to_the_flags(run, shards, tmp_path, capsys):
     blocks = {"optimizer": ("AdamW", "lr"), "scheduler": ("WarmupLR", "warmup_max_lr")}
-    theirs = {block: {"type": kind, "params": {key: "auto"}} for block, (kind, key) in blocks.items()}
+    ds_config = {block: {"type": kind, "params": {key: "auto"}} for block, (kind, key) in blocks.items()}
     (tmp_path / "ds.json").write_text(
-        json.dumps(theirs | {"zero_optimization": {"stage": 2}, "fp16": {"enabled": "auto"}})
+        json.dumps(ds_config | {"zero_optimization": {"stage": 2}, "fp16": {"enabled": "auto"}})
     )
     assert curve(train(shards, tmp_path / "run", {"deepspeed": tmp_path / "ds.json"})) == curve(run)
     assert "leaves its optimizer and scheduler to the flags" in capsys.readouterr().err
@@ -221,7 +230,7 @@ def test_epochs_set_the_length_where_steps_are_not_given(shards, tmp_path):
 
 @pytest.mark.parametrize("spelling", [["--deepspeed"], ["--local_rank=0", "--deepspeed", "--deepspeed_config"]])
 @pytest.mark.parametrize(
-    ("theirs", "ours"),
+    ("ds_config", "remedy"),
     [
         ({"train_batch_size": 8}, "--train.batch_size 7"),
         ({"train_micro_batch_size_per_gpu": 2}, "--train.batch_size 7"),
@@ -234,11 +243,11 @@ def test_epochs_set_the_length_where_steps_are_not_given(shards, tmp_path):
         ({"zero_optimization": {"stage": 3}}, "stage to 2"),
     ],
 )
-def test_a_deepspeed_setting_that_contradicts_the_run_is_refused(shards, tmp_path, capsys, spelling, theirs, ours):
-    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}} | theirs))
+def test_a_deepspeed_setting_that_contradicts_the_run_is_refused(shards, tmp_path, capsys, spelling, ds_config, remedy):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}} | ds_config))
     error = refusal(capsys, semdec, "train", *spelling, tmp_path / "ds.json", *train_flags(shards, tmp_path / "run"))
-    assert next(iter(theirs)) in error
-    assert ours in error
+    assert next(iter(ds_config)) in error
+    assert remedy in error
 
 
 @pytest.mark.parametrize(
@@ -246,6 +255,7 @@ def test_a_deepspeed_setting_that_contradicts_the_run_is_refused(shards, tmp_pat
     [
         (["run", "-x+3=0", "--json", "-5", "--a b", "-hello"], ["-x+3=0", "-5", "--a b", "-hello"]),
         (["--json", "run", "a", "--", "--json", "-h"], ["a", "--json", "-h"]),
+        (["run", "h", "--json", "json"], ["h", "json"]),
     ],
 )
 def test_a_problem_may_look_like_a_flag(args, problems):
