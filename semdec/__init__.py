@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from semdec.errors import SemdecError
+from semdec.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from semdec.api import build, compare, evaluate, train
@@ -11,8 +12,6 @@ if TYPE_CHECKING:
     from semdec.inference.model import TrainedModel, load
     from semdec.inference.standalone import DecoderNoConditioning, SemanticConditionedDecoder
     from semdec.models.y_encoder import YEncoder
-
-__version__ = "0.5.0"  # pyproject.toml reads it from here
 
 __all__ = [
     "Answer",

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from semdec import __version__
 from semdec.cli.parser import Parser
 from semdec.errors import SemdecError, machine_errors_explained
 from semdec.terminal import stderr_handler
+from semdec.version import __version__
 
 log = logging.getLogger("semdec")
 
