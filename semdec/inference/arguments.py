@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from semdec.errors import SemdecError
 from semdec.inputs.arguments import Texts, as_texts
-from semdec.settings.commands import as_number
+from semdec.settings.ranges import PositiveInt
+from semdec.settings.validation import convert_number
 from semdec.terminal import progress_bar
 
 
@@ -26,9 +27,7 @@ def stops_and_starts(stop: Texts | None, start: Texts | None, num_problems: int)
 
 def batch_slices(count: int, batch_size: int, label: str) -> Iterator[slice]:
     """Split `count` items into batches, and show a progress bar if they take long."""
-    batch_size = as_number(batch_size, int, "batch_size")
-    if batch_size < 1:
-        raise SemdecError(f"batch_size is {batch_size}.", "It must be at least 1.")
+    batch_size = convert_number("batch_size", PositiveInt, batch_size)
     with progress_bar(label, "rows", count) as bar:
         for start in range(0, count, batch_size):
             yield slice(start, start + batch_size)
