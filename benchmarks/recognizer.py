@@ -9,7 +9,7 @@ from transformers import pipeline
 
 from semdec.inputs.columns import Columns
 from semdec.inputs.data_sources import find_inputs, read_input
-from semdec.reports.text_metrics import OVERLAPS, Overlap
+from semdec.reports.text_metrics import TEXT_METRICS, Overlap
 
 if __name__ == "__main__":
     rows = [row for found in find_inputs(sys.argv[1]) for row in read_input(found, Columns())]
@@ -20,4 +20,4 @@ if __name__ == "__main__":
         answers = [recognize(row.media.decoded(rate), **options)["text"].strip() for row in rows]
         for name in ("wer", "wer_normalized", "cer"):
             found = Overlap.of(name, answers, [[row.text.solution] for row in rows])
-            print(f"{model}  {OVERLAPS[name][0]} {found.interval(found.counts):.1%}")
+            print(f"{model}  {TEXT_METRICS[name].label} {found.interval(found.counts):.1%}")

@@ -1,1 +1,1 @@
-"""What a user learns of a run: its cost beforehand, and its scores and comparisons afterwards."""
+"""Reports on training runs: cost estimates and cluster checks beforehand, scores and comparisons afterwards."""

@@ -1,4 +1,4 @@
-"""`semdec ablate`: the runs of a grid of settings."""
+"""`semdec ablate` trains one run for each combination in a grid of settings."""
 
 import gc
 import itertools
@@ -22,52 +22,71 @@ from semdec.training.loop import train
 
 log = logging.getLogger("semdec")
 
-_LENGTHS = {"train.steps", "train.epochs"}
+_RUN_LENGTH_SETTINGS = {"train.steps", "train.epochs"}
 
 
 def variations(values: Mapping[str, Any], vary: list[str]) -> list[Config]:
-    """A run for each combination of these `SETTING=VALUE,VALUE`, in a folder of its own under `out`."""
-    choices: dict[str, list[str]] = {}
+    """Return a config for each point of the grid, with a separate run folder under `out`.
+
+    `values` holds the settings that all runs share. Each item of `vary` has the form `SETTING=VALUE,VALUE`.
+    """
+    grid = _parse_grid(vary)
+    base_values = dict(values)
+    if "train.epochs" in grid:
+        base_values["train.steps"] = None  # A number of steps would override the epochs.
+    parent_folder = values.get("out", Config.out)
+
+    configs = []
+    for combination in itertools.product(*grid.values()):
+        point = dict(zip(grid, combination, strict=True))
+        folder_name = quote(",".join(f"{setting}={value}" for setting, value in point.items()), safe="=,")
+        overrides = {setting: None if value == "null" else value for setting, value in point.items()}
+        configs.append(run_config(base_values | overrides | {"out": f"{parent_folder}/{folder_name}"}))
+
+    # Report a mistyped data folder now, and not hours later when its run starts.
+    for data_folder in {config.data for config in configs}:
+        Manifest.read(data_folder)
+    return configs
+
+
+def _parse_grid(vary: list[str]) -> dict[str, list[str]]:
+    """Parse the `--vary` arguments into the unique values of each setting."""
+    allowed = {*defining_settings(Config()), *_RUN_LENGTH_SETTINGS, "data", "model.spans", "model.ordered"}
+    grid: dict[str, list[str]] = {}
     for argument in vary:
-        setting, _, given = argument.partition("=")
-        if (
-            setting not in {*defining_settings(Config()), *_LENGTHS, "data", "model.spans", "model.ordered"}
-            or not given
-            or setting in choices
-        ):
+        setting, _, values = argument.partition("=")
+        if setting not in allowed or not values or setting in grid:
             raise SemdecError(
                 f"--vary {argument} does not name a new setting that defines a run, with its values.",
                 "Write it like --vary model.conditioning=both,none --vary train.seed=0,1,2.",
             )
-        choices[setting] = list(dict.fromkeys(given.split(",")))
-    if choices.keys() >= _LENGTHS:
+        grid[setting] = list(dict.fromkeys(values.split(",")))
+    if _RUN_LENGTH_SETTINGS.issubset(grid):
         raise SemdecError("train.steps and train.epochs both set a run's length.", "Vary one of them.")
-    shared, configs = {**values, **({"train.steps": None} if "train.epochs" in choices else {})}, []
-    for combination in itertools.product(*choices.values()):
-        own = dict(zip(choices, combination, strict=True))
-        name = quote(",".join(f"{setting}={value}" for setting, value in own.items()), "=,")
-        own = {setting: None if value == "null" else value for setting, value in own.items()}  # type: ignore[misc]
-        configs.append(run_config(shared | own | {"out": f"{values.get('out', Config.out)}/{name}"}))
-    for data in {config.data for config in configs}:  # or a mistyped one would show only after hours
-        Manifest.read(data)
-    return configs
+    return grid
 
 
 def train_each(configs: list[Config], trust_remote_code: bool, stop: StopRequest) -> int:
-    """Returns 0, or the signal that stopped one of them."""
+    """Train or resume the runs in order. Return the number of the signal that stopped a run, or 0 if none did."""
     for config in configs:
         log.info(f"\n{config.out}")
-        if stopped_by := train(config, None, trust_remote_code, stop):
-            return stopped_by
-        gc.collect()  # DeepSpeed's engine is full of cycles, and Python's own collections do not weigh tensors
+        if stop_signal := train(config, None, trust_remote_code, stop):
+            return stop_signal
+        # DeepSpeed's engine has reference cycles, and the size of its tensors does not trigger Python's collector.
+        gc.collect()
     return 0
 
 
 def is_finished(config: Config) -> bool:
-    data, run = Mixture(config.data, config.mix, config.aligns), Path(config.out)
-    if not (info := info_if_whole(run / LATEST)):
+    """Return whether a run has saved its final model, either after its last step or after stopping early."""
+    data = Mixture(config.data, config.mix, config.aligns)
+    run = Path(config.out)
+    info = info_if_whole(run / LATEST)
+    if not info:
         return False
     if info.step == resolve_config(config, data).train.total_steps(data.epoch):
         return True
-    header = newest_whole(run)[0] if config.train.patience else None
+    if not config.train.patience:
+        return False
+    header, _ = newest_whole(run)
     return header is not None and header.progress.has_stalled(config.train) and bool(info.best)

@@ -1,4 +1,4 @@
-"""Which validation samples a run has trained on: by their problem, or by their answer and nearly their features."""
+"""The contamination check finds the validation samples that a run has also trained on."""
 
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
@@ -12,48 +12,86 @@ from semdec.shards.samples import Sample
 from semdec.shards.split import ShardSet, Split, among
 from semdec.terminal import progress_bar
 
-_AT_ONCE, _MOST_BYTES = 64, 1 << 30
-_NEAR = 0.05  # of a channel's scale. Rounding to bf16 moves a usual embedding by a tenth of that
-_DIRECTIONS = 32  # random ones, along which a distance is measured
+_SAMPLES_PER_READ = 64
+_MAX_CANDIDATE_BYTES = 1 << 30  # The search for near duplicates is skipped if it would have to read more.
+_SAMPLES_FOR_SCALE = 256
+_NUM_PROJECTIONS = 32  # Distances between Data A vectors are estimated along this many random directions.
+# This distance is in units of each channel's scale. Rounding to bf16 moves a typical embedding by a tenth of it.
+_DUPLICATE_DISTANCE = 0.05
 
 
-def seen_in(sets: Sequence[ShardSet], val: Split, entries: np.ndarray, guarded: bool) -> np.ndarray:
-    """Places in these entries. Only training samples with the solution and the length of one of them are read."""
-    train, held_out = Split(*sets[0], "train", more=sets[1:]), problems_held_out(sets if guarded else [])
+def find_contaminated(
+    train_sets: Sequence[ShardSet], val_split: Split, val_entries: np.ndarray, skips_held_out: bool
+) -> np.ndarray:
+    """Return the indices in `val_entries` of the samples that also occur in the training splits.
 
-    def sharing(field: Callable[[np.ndarray], np.ndarray], some: np.ndarray) -> np.ndarray:
-        wanted = np.unique(field(some))
-        return train.entries(
-            train.where(lambda index: among(field(index), wanted) & ~among(index["problem"], held_out))
-        )
+    A sample occurs there if a training sample has the same problem, or has the same solution and source length and
+    nearly the same input. `skips_held_out` says whether training left out the problems that any of the sets holds
+    out for validation.
+    """
+    folder, manifest = train_sets[0]
+    train_split = Split(folder, manifest, "train", more=train_sets[1:])
+    held_out = problems_held_out(train_sets if skips_held_out else [])
 
-    seen = np.isin(entries["problem"], sharing(itemgetter("problem"), entries)["problem"])
-    left = np.flatnonzero(~seen)
-    twins = sharing(_keys, entries[left])
-    if 0 < twins["size"].sum() <= _MOST_BYTES:
-        point = _as_points(train)
-        ours, keys = np.stack([point(sample) for sample in _samples(val, entries[left])]), _keys(entries[left])
-        groups = {key: np.flatnonzero(keys == key) for key in np.unique(_keys(twins)).tolist()}
-        for key, sample in zip(_keys(twins).tolist(), _samples(train, twins), strict=True):
-            seen[left[groups[key]]] |= np.square(ours[groups[key]] - point(sample)).mean(1) < _NEAR**2
-    return np.flatnonzero(seen)
+    def matching_train_entries(entries: np.ndarray, key: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Return the index entries of the training samples that have the same key as any of `entries`."""
+        keys = np.unique(key(entries))
+        numbers = train_split.where(lambda index: among(key(index), keys) & ~among(index["problem"], held_out))
+        return train_split.entries(numbers)
+
+    same_problem = matching_train_entries(val_entries, key=itemgetter("problem"))
+    is_contaminated = np.isin(val_entries["problem"], same_problem["problem"])
+
+    # The index narrows the search for near duplicates, so that few training samples have to be read.
+    remaining = np.flatnonzero(~is_contaminated)
+    candidates = matching_train_entries(val_entries[remaining], key=_solution_and_length)
+    if 0 < candidates["size"].sum() <= _MAX_CANDIDATE_BYTES:
+        is_contaminated[remaining] = _has_near_duplicate(val_split, val_entries[remaining], train_split, candidates)
+    return np.flatnonzero(is_contaminated)
 
 
-def _keys(entries: np.ndarray) -> np.ndarray:
+def _has_near_duplicate(
+    val_split: Split, val_entries: np.ndarray, train_split: Split, train_entries: np.ndarray
+) -> np.ndarray:
+    """Return a mask of the validation samples that nearly equal one of the given training samples."""
+    sketch = _make_sketcher(train_split)
+    val_sketches = np.stack([sketch(sample) for sample in _read_samples(val_split, val_entries)])
+    val_keys = _solution_and_length(val_entries)
+    train_keys = _solution_and_length(train_entries)
+    val_indices_by_key = {key: np.flatnonzero(val_keys == key) for key in np.unique(train_keys).tolist()}
+
+    has_duplicate = np.zeros(len(val_entries), bool)
+    for key, train_sample in zip(train_keys.tolist(), _read_samples(train_split, train_entries), strict=True):
+        indices = val_indices_by_key[key]
+        squared_distances = np.square(val_sketches[indices] - sketch(train_sample)).mean(1)
+        has_duplicate[indices] |= squared_distances < _DUPLICATE_DISTANCE**2
+    return has_duplicate
+
+
+def _solution_and_length(entries: np.ndarray) -> np.ndarray:
+    """Return one key per sample that combines its solution's hash with its source length."""
     return entries["solution"] + entries["source"].astype(np.uint64)
 
 
-def _as_points(split: Split) -> Callable[[Sample], np.ndarray]:
-    """They are near where an encoder is given the same ids or, if there are none, where Data A is near."""
+def _make_sketcher(split: Split) -> Callable[[Sample], np.ndarray]:
+    """Return a function that maps a sample to a short vector, such that near duplicates get nearby vectors.
+
+    Text is sketched by a hash of its token ids. Other inputs have no ids, so their Data A is randomly projected.
+    """
     if split.manifest.encoder.reads_text:
+        # The shift leaves 52 bits, which a float holds exactly.
         return lambda sample: np.array([xxh3_64_intdigest(sample.source.tobytes()) >> 12], float)
-    entries = split.entries(split.spaced(min(len(split), 256)))
-    vectors = np.array([sample.a for sample in _samples(split, entries)], float)
-    _, scale = centre_and_scale(vectors)
-    directions = np.random.RandomState(0).normal(size=(len(scale), _DIRECTIONS)) / (scale[:, None] * len(scale) ** 0.5)
-    return lambda sample: sample.a @ directions
+
+    entries = split.entries(split.spaced(min(len(split), _SAMPLES_FOR_SCALE)))
+    data_a = np.array([sample.a for sample in _read_samples(split, entries)], float)
+    _, channel_scales = centre_and_scale(data_a)
+    width = len(channel_scales)
+    directions = np.random.RandomState(0).normal(size=(width, _NUM_PROJECTIONS))
+    projection = directions / (channel_scales[:, None] * width**0.5)
+    return lambda sample: sample.a @ projection
 
 
-def _samples(split: Split, entries: np.ndarray) -> Iterator[Sample]:
-    parts = [entries[start : start + _AT_ONCE] for start in range(0, len(entries), _AT_ONCE)]
-    return (s for part in progress_bar("Finding repeats", "reads", len(parts), parts) for s in split.fetch(part))
+def _read_samples(split: Split, entries: np.ndarray) -> Iterator[Sample]:
+    chunks = [entries[start : start + _SAMPLES_PER_READ] for start in range(0, len(entries), _SAMPLES_PER_READ)]
+    for chunk in progress_bar("Finding repeats", "reads", len(chunks), chunks):
+        yield from split.fetch(chunk)

@@ -1,4 +1,7 @@
-"""`semdec doctor`: whether a job will work on these ranks. Every rank runs every check, and rank 0 reports."""
+"""`semdec doctor` checks that a training job will work on the ranks that it is launched on.
+
+Every rank runs every check, and rank 0 prints the results.
+"""
 
 import os
 import socket
@@ -8,9 +11,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from semdec.batches.prefetcher import Prefetcher
 from semdec.batches.reader import BatchReader
@@ -29,142 +34,209 @@ from semdec.training.flat_parameters import FlatParameters
 from semdec.training.parity_check import verified_mode
 from semdec.training.step import Objective
 
-_SHAPE = EncoderShape(FeatureSpec(32, 1), FeatureSpec(96, 1), FeatureSpec(96, 1), table_rows=4096)
-_POSITIONS, _SAMPLES_PER_RANK = 160, 2  # torch has other attention kernels past 128 tokens
-_COLLECTIVE_BYTES = 1 << 25
-_TRIAL_BYTES = 1 << 24
-_FOLDER_SECONDS = 5  # a network file system may take a moment to show a new file
+_TEST_FILE_BYTES = 1 << 24
+_FILE_WAIT_SECONDS = 5  # A network file system may take a moment to show a new file.
+_ALL_REDUCE_BYTES = 1 << 25
+_ALL_REDUCE_REPEATS = 4
+
+# The test step trains this small model on random samples.
+_MODEL = ModelConfig(d_model=64, nhead=1, num_decoder_layers=1, dim_feedforward=64, dropout=0)
+_Y_ENCODER = YEncoderConfig(hidden_dim=64, embed_dim=64, num_heads=1, num_blocks=1, dropout=0)
+_ENCODER_SHAPE = EncoderShape(
+    a=FeatureSpec(width=32, gain=1),
+    b=FeatureSpec(width=96, gain=1),
+    table=FeatureSpec(width=96, gain=1),
+    table_rows=4096,
+)
+_MAX_TOKENS = 160  # PyTorch switches to other attention kernels above 128 tokens, and those must be tested too.
+_SAMPLES_PER_RANK = 2
+_STEP_TOLERANCES = {"bf16": 5e-2, "fp32": 1e-3}
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A `Finding` is the outcome of one check."""
+
     subject: str
     result: str
     remedy: str = ""
-    """Only where the check failed."""
+    """What the user should do about a failed check. It is empty if the check passed."""
 
     def __str__(self) -> str:
-        return f"{'FAILED' if self.remedy else 'ok':<8}{self.subject:<12}{self.result}"
+        status = "FAILED" if self.remedy else "ok"
+        return f"{status:<8}{self.subject:<12}{self.result}"
+
+
+class _StepResult(NamedTuple):
+    loss: Tensor
+    adam_moments: dict[str, Tensor]
 
 
 def examine(world: World, out: Path, timeout: float) -> Iterator[Finding]:
-    """Each finding as soon as it is known, so that a check that hangs leaves the earlier ones on the screen."""
-    yield from _ranks(world)
-    yield _folder(world, out)
+    """Run all checks and yield each finding at once, so that a hanging check leaves the earlier ones on the screen."""
+    yield from _check_devices(world)
+    yield _check_shared_folder(world, out)
     if world.size > 1:
-        yield _collective(world)
+        yield _check_all_reduce(world)
     with tempfile.TemporaryDirectory() as folder:
-        yield from _step(world, timeout, _made_up(folder, _SAMPLES_PER_RANK * world.size))
+        split = _write_random_split(folder, _SAMPLES_PER_RANK * world.size)
+        yield from _check_training_step(world, timeout, split)
 
 
-def _ranks(world: World) -> Iterator[Finding]:
+def _check_devices(world: World) -> Iterator[Finding]:
+    """Describe each rank's hardware, and fail a rank that has a GPU but cannot use it."""
     device = world.device
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities().get("cpu_name")
-    facts = [socket.gethostname(), f"{device} ({name})", f"{torch.get_num_threads()} CPU thread(s)"]
-    facts += ["has bf16" if has_bf16(device) else "no bf16", f"torch {torch.__version__}"]
-    for rank, (line, trouble) in enumerate(world.all_gather_object([", ".join(facts), unusable_gpu() or ""])):
-        cause, _, remedy = trouble.partition("\n")
-        yield Finding(f"rank {rank}", f"{line}. {cause}" if cause else line, remedy)
+    if device.type == "cuda":
+        device_name: str | None = torch.cuda.get_device_name(device)
+    else:
+        device_name = torch.cpu.get_capabilities().get("cpu_name")
+    details = [
+        socket.gethostname(),
+        f"{device} ({device_name})",
+        f"{torch.get_num_threads()} CPU thread(s)",
+        "has bf16" if has_bf16(device) else "no bf16",
+        f"torch {torch.__version__}",
+    ]
+    reports = world.all_gather_object([", ".join(details), unusable_gpu() or ""])
+    for rank, (description, gpu_error) in enumerate(reports):
+        cause, _, remedy = gpu_error.partition("\n")
+        yield Finding(f"rank {rank}", f"{description}. {cause}" if cause else description, remedy)
 
 
-def _folder(world: World, out: Path) -> Finding:
-    """Rank 0 makes a file where the run's folder is or will be, and the others look for it."""
+def _check_shared_folder(world: World, out: Path) -> Finding:
+    """Check that rank 0 can write a file in `out`, or in its nearest existing parent, and that all ranks see it."""
     with ExitStack() as cleanup:
 
-        def leave_mark() -> list[str]:
+        def write_test_file() -> tuple[str, str]:
+            """Return the file's path and an error message. One of the two is empty."""
             folder = next(folder for folder in (out, *out.parents) if folder.exists())
             try:
-                mark = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix=".semdec-doctor-", dir=folder))
-                Path(mark.name).write_bytes(os.urandom(_TRIAL_BYTES))  # a full disk still takes an empty file
+                file = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix=".semdec-doctor-", dir=folder))
+                Path(file.name).write_bytes(os.urandom(_TEST_FILE_BYTES))  # Even a full disk accepts an empty file.
             except OSError as error:
-                return ["", f"rank 0 cannot write to {folder}: {error.strerror}"]
-            return [str(folder / Path(mark.name).name), ""]
+                return "", f"rank 0 cannot write to {folder}: {error.strerror}"
+            return str(folder / Path(file.name).name), ""
 
-        mark, failure = world.on_main(leave_mark)
-        deadline = time.monotonic() + _FOLDER_SECONDS
-        while not Path(mark).exists() and time.monotonic() < deadline:
-            time.sleep(0.2)
-        blind = [str(rank) for rank, sees in enumerate(world.all_gather_object(Path(mark).exists())) if not sees]
-    if failure or blind:
-        failure = failure or f"what rank 0 writes to {out} is not seen by rank {', '.join(blind)}"
-        return Finding(
-            "folder", failure, "Pass an --out that you can write to and that has room, on storage that all nodes share."
-        )
+        path, failure = world.on_main(write_test_file)
+        visible_by_rank = world.all_gather_object(_wait_for_file(Path(path)))
+
+    if not failure and not all(visible_by_rank):
+        failed_ranks = ", ".join(str(rank) for rank, is_visible in enumerate(visible_by_rank) if not is_visible)
+        failure = f"what rank 0 writes to {out} is not seen by rank {failed_ranks}"
+    if failure:
+        remedy = "Pass an --out that you can write to and that has room, on storage that all nodes share."
+        return Finding("folder", failure, remedy)
     return Finding("folder", f"rank 0 can write {out}, and all ranks see it")
 
 
-def _collective(world: World) -> Finding:
-    """The rate is what each rank sends in a ring, which `semdec plan` takes as --cluster.network_gbps."""
-    times, right = [], True
-    for _ in range(4):
-        values = torch.full((_COLLECTIVE_BYTES // 4,), world.rank % 7 + 1.0, device=world.device)
-        world.all_reduce_max(0)  # all start together
+def _wait_for_file(path: Path) -> bool:
+    """Return whether the file appears within `_FILE_WAIT_SECONDS`."""
+    deadline = time.monotonic() + _FILE_WAIT_SECONDS
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return path.exists()
+
+
+def _check_all_reduce(world: World) -> Finding:
+    """Check the result of a large all-reduce, and measure its bandwidth.
+
+    The bandwidth is the rate at which each rank sends in a ring. `semdec plan` takes it as --cluster.network_gbps.
+    """
+    value_by_rank = [rank % 7 + 1.0 for rank in range(world.size)]  # Small integers add up exactly in fp32.
+    durations = []
+    is_correct = True
+    for _ in range(_ALL_REDUCE_REPEATS):
+        tensor = torch.full((_ALL_REDUCE_BYTES // 4,), value_by_rank[world.rank], device=world.device)
+        world.all_reduce_max(0)  # This is a barrier, so that all ranks start their clocks together.
         started = time.perf_counter()
-        last = float(world.all_reduce_sum(values)[-1])
-        times.append(time.perf_counter() - started)
-        right &= last == sum(rank % 7 + 1 for rank in range(world.size))
-    gbits = 8 * 2 * _COLLECTIVE_BYTES * (world.size - 1) / world.size / min(times) / 1e9
-    result = f"{_COLLECTIVE_BYTES >> 20} MiB in {1000 * min(times):.1f} ms, {gbits:.1f} Gbit/s per rank"
-    if world.all_reduce_max(not right):
-        return Finding(
-            "all-reduce", "its sum is wrong", "Have the nodes' interconnect checked, or ask for other nodes."
-        )
-    return Finding("all-reduce", result)
+        total = float(world.all_reduce_sum(tensor)[-1])
+        durations.append(time.perf_counter() - started)
+        is_correct &= total == sum(value_by_rank)
 
-
-def _step(world: World, timeout: float, split: Split) -> Iterator[Finding]:
-    """One step of a small model through DeepSpeed on all ranks, as a job takes it, against one CPU's in fp32."""
-    train = TrainConfig(batch_size=len(split), max_grad_norm=0, timeout=timeout)
-    sizes = ModelConfig(64, 1, 1, 64, 0), YEncoderConfig(64, 64, 1, 1, 0)
-    torch.manual_seed(0)
-    plain, model = (JointModel(*sizes, _SHAPE, _POSITIONS) for _ in range(2))
-    model.load_state_dict(plain.state_dict())
-    embedding_matrix, entries = (
-        0.1 * torch.randn(_SHAPE.table_rows, _SHAPE.table.width),
-        split.entries(np.arange(len(split))),
+    if world.all_reduce_max(not is_correct):
+        remedy = "Have the nodes' interconnect checked, or ask for other nodes."
+        return Finding("all-reduce", "its sum is wrong", remedy)
+    seconds = min(durations)
+    sent_bits = 8 * 2 * _ALL_REDUCE_BYTES * (world.size - 1) / world.size
+    gbps = sent_bits / seconds / 1e9
+    return Finding(
+        "all-reduce", f"{_ALL_REDUCE_BYTES >> 20} MiB in {1000 * seconds:.1f} ms, {gbps:.1f} Gbit/s per rank"
     )
 
-    settings = with_precision(read_ds_config(None, train, world), train, world)
-    with closing(Engine(model.parameter_groups(train.optimizer), train, settings, world)) as engine:
-        here, reader, mode = (
-            embedding_matrix.to(world.device, engine.dtype),
-            BatchReader(split, *sizes, train, world),
-            EAGER,
-        )
-        objective = Objective(
-            model.to(world.device), engine.flat, here, {}, Prefetcher(world.device, None), train, world
-        )
-        if (asked := ExecutionMode.asked(train, world.device)) is not EAGER:
+
+def _check_training_step(world: World, timeout: float, split: Split) -> Iterator[Finding]:
+    """Take one real training step through DeepSpeed on all ranks, and compare it with an fp32 step on one CPU."""
+    train = TrainConfig(batch_size=len(split), max_grad_norm=0, timeout=timeout)
+    torch.manual_seed(0)
+    reference_model = JointModel(_MODEL, _Y_ENCODER, _ENCODER_SHAPE, _MAX_TOKENS)
+    model = JointModel(_MODEL, _Y_ENCODER, _ENCODER_SHAPE, _MAX_TOKENS)
+    model.load_state_dict(reference_model.state_dict())
+    embedding_matrix = 0.1 * torch.randn(_ENCODER_SHAPE.table_rows, _ENCODER_SHAPE.table.width)
+    entries = split.entries(np.arange(len(split)))
+
+    ds_config = with_precision(read_ds_config(None, train, world), train, world)
+    with closing(Engine(model.parameter_groups(train.optimizer), train, ds_config, world)) as engine:
+        device_matrix = embedding_matrix.to(world.device, engine.dtype)
+        reader = BatchReader(split, _MODEL, _Y_ENCODER, train, world)
+        prefetcher = Prefetcher(world.device, None)
+        objective = Objective(model.to(world.device), engine.flat, device_matrix, {}, prefetcher, train, world)
+
+        mode = EAGER
+        requested_mode = ExecutionMode.asked(train, world.device)
+        if requested_mode is not EAGER:
             keep_compiled_code()
             reader = reader.with_static_shapes(split.spaced)
-            mode = verified_mode(asked, objective, engine, reader.read(entries))
+            mode = verified_mode(requested_mode, objective, engine, reader.read(entries))
             remedy = "A job would run all the same, and slower. The warning above has the cause."
-            yield Finding("fast path", f"a step runs {mode}", "" if mode is asked else remedy)
+            yield Finding("fast path", f"a step runs {mode}", "" if mode is requested_mode else remedy)
+
         gradient, losses = objective.gradient(reader.read(entries), mode)
-        engine.update(gradient, 0, found := losses["loss"], mode)
-        means = engine.state().moments  # after one step, Adam's mean is a tenth of the gradient
+        engine.update(gradient, 0, losses["loss"], mode)
+        step = _StepResult(losses["loss"], engine.state().moments)
 
-    def error() -> float:
-        one, flat = World(0, 1, torch.device("cpu")), FlatParameters(plain.parameter_groups(train.optimizer), 1)
-        objective = Objective(plain, flat, embedding_matrix, {}, Prefetcher(one.device, None), train, one)
-        theirs, expected = objective.gradient(BatchReader(split, *sizes, train, one).read(entries))
-        ours = flat.join(10 * means[f"exp_avg/{name}"] for name in flat.offsets)
-        return float(np.max([abs(float(found) / float(expected["loss"]) - 1), (ours - theirs).norm() / theirs.norm()]))
-
-    off, bf16 = world.on_main(error), engine.dtype == torch.bfloat16
-    result = f"in {'bf16' if bf16 else 'fp32'}, its loss and gradient are within {off:.1e} of one CPU's in fp32"
+    error = world.on_main(lambda: _error_against_cpu(step, reference_model, embedding_matrix, split, train))
+    precision = "bf16" if engine.dtype == torch.bfloat16 else "fp32"
+    result = f"in {precision}, its loss and gradient are within {error:.1e} of one CPU's in fp32"
     remedy = "Run the doctor on each node alone to find a faulty one. If all fail, reinstall torch and DeepSpeed."
-    yield Finding("step", result, "" if off <= (5e-2 if bf16 else 1e-3) else remedy)
+    yield Finding("step", result, "" if error <= _STEP_TOLERANCES[precision] else remedy)
 
 
-def _made_up(folder: str, count: int) -> Split:
-    """The same on every rank."""
+def _error_against_cpu(
+    step: _StepResult, model: JointModel, embedding_matrix: Tensor, split: Split, train: TrainConfig
+) -> float:
+    """Repeat a step on one CPU in fp32, and return the larger of the relative errors of its loss and its gradient."""
+    cpu_world = World(rank=0, size=1, device=torch.device("cpu"))
+    flat = FlatParameters(model.parameter_groups(train.optimizer), 1)
+    objective = Objective(model, flat, embedding_matrix, {}, Prefetcher(cpu_world.device, None), train, cpu_world)
+    reader = BatchReader(split, _MODEL, _Y_ENCODER, train, cpu_world)
+    expected_gradient, expected_losses = objective.gradient(reader.read(split.entries(np.arange(len(split)))))
+
+    # After one step, Adam's first moment is a tenth of the gradient that DeepSpeed reduced.
+    gradient = flat.join(10 * step.adam_moments[f"exp_avg/{name}"] for name in flat.offsets)
+    loss_error = abs(float(step.loss) / float(expected_losses["loss"]) - 1)
+    gradient_error = (gradient - expected_gradient).norm() / expected_gradient.norm()
+    return float(np.max([loss_error, gradient_error]))  # Unlike the built-in max, np.max always propagates NaN.
+
+
+def _write_random_split(folder: str, num_samples: int) -> Split:
+    """Write a training split of random samples, which are the same on every rank. The first has the maximum length."""
     rng = np.random.default_rng(0)
     with writing_shard(Location(folder) / "train", "0.tar") as writer:
-        for number in range(count):
-            lengths = rng.integers(2, 24, 3) if number else [_POSITIONS] * 3
-            source, target, y = (rng.integers(1, _SHAPE.table_rows, length, ID) for length in lengths)
-            a, b = (rng.standard_normal(n).astype(FEATURE) for n in (_SHAPE.a.width, (len(source), _SHAPE.b.width)))
-            writer.add(Sample(Text(str(number), "", str(number)), source, target, y, a, b))
-    encoder, text = EncoderInfo("random", "", None, _SHAPE), TextFormat(0, 1, None, _POSITIONS, _POSITIONS)
-    return Split(folder, Manifest("", encoder, text, "ab", "fp16", {}, {}, {"train": {"0.tar": count}}), "train")
+        for i in range(num_samples):
+            lengths = [_MAX_TOKENS] * 3 if i == 0 else rng.integers(2, 24, size=3)
+            source, target, y = (rng.integers(1, _ENCODER_SHAPE.table_rows, length, ID) for length in lengths)
+            a = rng.standard_normal(_ENCODER_SHAPE.a.width).astype(FEATURE)
+            b = rng.standard_normal((len(source), _ENCODER_SHAPE.b.width)).astype(FEATURE)
+            writer.add(Sample(Text(problem=str(i), thinking="", solution=str(i)), source, target, y, a, b))
+
+    manifest = Manifest(
+        fingerprint="",
+        encoder=EncoderInfo(name="random", revision="", pooling=None, shape=_ENCODER_SHAPE),
+        text=TextFormat(bos_id=0, eos_id=1, marker=None, max_source_tokens=_MAX_TOKENS, max_target_tokens=_MAX_TOKENS),
+        features="ab",
+        b_dtype="fp16",
+        counts={},
+        checksums={},
+        shards={"train": {"0.tar": num_samples}},
+    )
+    return Split(folder, manifest, "train")

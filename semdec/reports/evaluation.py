@@ -1,9 +1,10 @@
-"""A trained model on a validation split: the raw measures of each sample."""
+"""An `Evaluation` runs a trained model on a validation split, and returns raw per-sample measurements."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import astuple
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from semdec.inference.generator import Request, SequenceGenerator
 from semdec.inference.next_token import likeliest
 from semdec.models.head import Head
 from semdec.models.joint import JointModel, MicroBatch
-from semdec.reports.contamination import seen_in
+from semdec.reports.contamination import find_contaminated
 from semdec.reports.text_metrics import in_order_for
 from semdec.saved.model_folder import ModelFolder
 from semdec.settings.commands import Decoding
@@ -29,147 +30,222 @@ from semdec.shards.samples import Sample, Text
 from semdec.shards.split import Split
 from semdec.training.validation import losses, per_sample, visit_share
 
+_SAMPLES_PER_READ = 64
+_PASSES_THROUGH_HEAD = 3  # One pass each for the loss, the loss with other problems, and the token accuracy.
+
 
 class Evaluation:
-    """A run's model on a validation split. Every rank must call the same methods, and all get the results.
+    """An `Evaluation` pairs a run's model with a validation split.
 
-    Making one checks that the two suit each other. The weights, the table and the encoder are read on first use.
+    The constructor checks that the two are compatible. The weights, the embedding matrix and the encoder are loaded on
+    first use. Every rank must call the same methods, and all ranks get the results.
+
+    Several samples may have the same problem. Their solutions are then the references for that problem.
     """
 
-    def __init__(self, run: Path, data: str | None, best: bool, trust_remote_code: bool, world: World) -> None:
-        self._folder = ModelFolder(run, best)
-        self.run, self.info, self._vocabulary = run, self._folder.info, self._folder.vocabulary
+    entries: np.ndarray
+    """The index entries of the N samples, in the order in which all per-sample results are returned."""
+    token_counts: np.ndarray
+    """The number of predicted tokens in each sample, which is its target without BOS."""
+    problem_of_sample: np.ndarray
+    """The index of each sample's problem. Problems are numbered in order of first appearance."""
+    first_sample_of_problem: np.ndarray
+    """The index of each problem's first sample."""
+
+    def __init__(self, run: Path, data_folder: str | None, best: bool, trust_remote_code: bool, world: World) -> None:
+        """Open a run with the shard set in `data_folder`, or by default with the set that it trained on."""
+        self.run = run
+        self._world = world
+        self._trust_remote_code = trust_remote_code
+        self._model_folder = ModelFolder(run, best)
+        self.info = self._model_folder.info
+        self._vocabulary = self._model_folder.vocabulary
         config = self.info.config
-        data, manifest = (data, Manifest.read(data)) if data else _own_shards(run, self._folder)
-        self._folder.check_suits(data, manifest)
+
+        if data_folder:
+            manifest = Manifest.read(data_folder)
+        else:
+            data_folder, manifest = _find_training_shards(run, self._model_folder)
+        self.data_folder = data_folder
+        self._model_folder.check_suits(data_folder, manifest)
         if config.model.uses_b and manifest.features == "a":
-            raise SemdecError(f"{data} has Data A alone, and {run} reads Data B.", "Build it with --features ab.")
-        self.split = Split(data, manifest, "val")
+            raise SemdecError(
+                f"{data_folder} has Data A alone, and {run} reads Data B.", "Build it with --features ab."
+            )
+
+        self.split = Split(data_folder, manifest, "val")
         if not len(self.split):
             raise SemdecError(
-                f"{data} has no validation rows.", "Build it with --val SOURCE or a larger --val_fraction."
+                f"{data_folder} has no validation rows.", "Build it with --val SOURCE or a larger --val_fraction."
             )
-        self.arrange(np.arange(len(self.split)))
+        self.set_order(np.arange(len(self.split)))
         self._reader = BatchReader(self.split, config.model, config.aligner, config.train, world)
-        self.data, self._trust_remote_code, self._world = data, trust_remote_code, world
 
-    def arrange(self, numbers: np.ndarray, grouped: bool = True) -> None:
-        """Take the samples in this order. If they are `grouped`, rows with the same problem are its references."""
-        self.entries = self.split.entries(numbers)
-        self.tokens = self.entries["target"] - 1
-        problems = self.entries["problem"] if grouped else numbers
-        _, first_rows, which = np.unique(problems, return_index=True, return_inverse=True)
-        self.first_rows, self.problem_of = np.sort(first_rows), first_rows.argsort().argsort()[which]
-        """Each problem's first row, and each row's problem."""
+    def set_order(self, sample_numbers: np.ndarray, group_by_problem: bool = True) -> None:
+        """Use the split's samples in the given order. Without `group_by_problem`, each counts as a separate problem."""
+        self.entries = self.split.entries(sample_numbers)
+        self.token_counts = self.entries["target"] - 1
+        problem_keys = self.entries["problem"] if group_by_problem else sample_numbers
+        _, first_indices, inverse = np.unique(problem_keys, return_index=True, return_inverse=True)
+        # np.unique numbers the problems by key. Renumber them by first appearance.
+        appearance_rank = first_indices.argsort().argsort()
+        self.problem_of_sample = appearance_rank[inverse]
+        self.first_sample_of_problem = np.sort(first_indices)
+
+    @property
+    def always_scores_answers(self) -> bool:
+        """Whether answers are generated and scored even if no flag asks for it, as for recordings and pictures."""
+        return self.info.encoder.media is not None
 
     @cached_property
     def model(self) -> JointModel:
-        return self._folder.load(self._world.device)
+        return self._model_folder.load(self._world.device)
 
     @cached_property
-    def _feeder(self) -> Prefetcher:
-        model, device = self.info.config.model, self._world.device
-        return Prefetcher.of(self.data, self.split.manifest, model, self._trust_remote_code, device)
+    def _prefetcher(self) -> Prefetcher:
+        return Prefetcher.of(
+            self.data_folder, self.split.manifest, self.info.config.model, self._trust_remote_code, self._world.device
+        )
 
     @cached_property
     def _head(self) -> Head:
-        embedding_matrix = read_embedding_matrix(self.data, self.split.manifest).to(self._world.device, torch.float32)
-        return self.model.decoder.head(embedding_matrix, 3 * int(self.tokens.sum()) // self._world.size)
+        embedding_matrix = read_embedding_matrix(self.data_folder, self.split.manifest)
+        tokens_per_rank = _PASSES_THROUGH_HEAD * int(self.token_counts.sum()) // self._world.size
+        return self.model.decoder.head(embedding_matrix.to(self._world.device, torch.float32), tokens_per_rank)
 
     def losses(self) -> tuple[np.ndarray, np.ndarray | None]:
-        own, other = losses(partial(self.model.nll, head=self._head), self._reader, self._feeder, self.entries)
-        return self._finite(own), None if other is None else self._finite(other)
+        """Return each sample's summed loss given its own problem, and given a different problem.
 
-    def correct_tokens(self) -> np.ndarray:
-        """How often the likeliest next token is the right one."""
+        The second array is None if all samples have the same problem.
+        """
+        token_nll = partial(self.model.nll, head=self._head)
+        nll, shuffled_nll = losses(token_nll, self._reader, self._prefetcher, self.entries)
+        self._check_finite(nll)
+        if shuffled_nll is not None:
+            self._check_finite(shuffled_nll)
+        return nll, shuffled_nll
 
-        def measure(micro: MicroBatch) -> Tensor:
-            decoder, context = self.model.decoder, self.model.context(micro, self._head.embedding_matrix)
-            states = decoder.states(micro.inputs, micro.targets, context, self._head.embedding_matrix)
-            found = likeliest(decoder, context, self._head, states)
-            return micro.targets.sums(found == micro.labels)
+    def count_correct_tokens(self) -> np.ndarray:
+        """Count the target tokens of each sample that the model predicts correctly under teacher forcing."""
 
-        return per_sample(self._reader, self._feeder, self.entries, measure, "Accuracy")
+        def count_correct(micro_batch: MicroBatch) -> Tensor:
+            decoder = self.model.decoder
+            embedding_matrix = self._head.embedding_matrix
+            context = self.model.context(micro_batch, embedding_matrix)
+            hidden = decoder.states(micro_batch.inputs, micro_batch.targets, context, embedding_matrix)
+            predictions = likeliest(decoder, context, self._head, hidden)
+            return micro_batch.targets.sums(predictions == micro_batch.labels)
+
+        return per_sample(self._reader, self._prefetcher, self.entries, count_correct, "Accuracy")
 
     def embeddings(self) -> tuple[np.ndarray, np.ndarray]:
-        """The predictor's and the Y-Encoder's, each (N, E)."""
+        """Return the predictor's embeddings of the problems and the Y-Encoder's embeddings of the solutions.
 
-        shape = 2, self.info.config.y_encoder.embed_dim
-        pairs = per_sample(self._reader, self._feeder, self.entries, self.model.embeddings, "Embeddings", shape)
-        return self._finite(pairs)[:, 0], pairs[:, 1]
-
-    def answers(self, decoding: Decoding, count: int | None = None, batch_size: int = 32) -> list[list[Answer]]:
-        """To the first `count` problems. They may run to the model's own limit, as in `generate`."""
-        entries, world, read = self.entries[self.first_rows[:count]], self._world, AnswerReader(self._vocabulary).answer
-        seeds, order = (
-            answer_seeds(entries["problem"].tolist(), decoding),
-            np.argsort(-entries["source"], kind="stable"),
+        Both have the shape (samples, embed_dim).
+        """
+        pair_shape = (2, self.info.config.y_encoder.embed_dim)
+        pairs = per_sample(
+            self._reader, self._prefetcher, self.entries, self.model.embeddings, "Embeddings", pair_shape
         )
+        self._check_finite(pairs)
+        return pairs[:, 0], pairs[:, 1]
+
+    def generate(self, decoding: Decoding, batch_size: int, max_problems: int | None = None) -> list[list[Answer]]:
+        """Generate a list of candidate answers for each problem, or only for the first `max_problems`.
+
+        As in `semdec generate`, an answer may by default be as long as the model's token limit.
+        """
+        entries = self.entries[self.first_sample_of_problem[:max_problems]]
+        seeds = answer_seeds(entries["problem"].tolist(), decoding)
+        longest_first = np.argsort(-entries["source"], kind="stable")
+        to_answer = AnswerReader(self._vocabulary).answer
         generator = SequenceGenerator(self.model.decoder, self._head, self._vocabulary.ids, many=True)
-        mine = list[tuple[int, list[tuple]]]()
 
-        def write(micro: MicroBatch, places: np.ndarray) -> None:
-            context = self.model.context(micro, self._head.embedding_matrix)
-            found = generator.write(Request(context, decoding, seeds[order[places]]))
-            mine.extend(zip(order[places].tolist(), ([astuple(read(a)) for a in some] for some in found), strict=True))
+        # Ranks exchange JSON, so each answer travels as the tuple of its fields, next to its problem's index.
+        rank_results: list[tuple[int, list[tuple]]] = []
 
-        visit_share(self._reader, self._feeder, entries[order], write, "Answers", rows=batch_size)
-        answers = dict(pair for own in world.all_gather_object(mine) for pair in own)
-        return [[Answer(*one) for one in answers[at]] for at in range(len(entries))]
+        def generate_micro_batch(micro_batch: MicroBatch, sorted_indices: np.ndarray) -> None:
+            problem_indices = longest_first[sorted_indices]
+            context = self.model.context(micro_batch, self._head.embedding_matrix)
+            outputs = generator.write(Request(context, decoding, seeds[problem_indices]))
+            for problem_index, sequences in zip(problem_indices.tolist(), outputs, strict=True):
+                rank_results.append((problem_index, [astuple(to_answer(sequence)) for sequence in sequences]))
+
+        sorted_entries = entries[longest_first]
+        visit_share(self._reader, self._prefetcher, sorted_entries, generate_micro_batch, "Answers", rows=batch_size)
+        results = dict(chain.from_iterable(self._world.all_gather_object(rank_results)))
+        return [[Answer(*fields) for fields in results[i]] for i in range(len(entries))]
+
+    def samples(self, indices: np.ndarray | slice = slice(None)) -> Iterator[Sample]:
+        """Read all samples, or those at the given indices."""
+        entries = self.entries[indices]
+        for start in range(0, len(entries), _SAMPLES_PER_READ):
+            yield from self.split.fetch(entries[start : start + _SAMPLES_PER_READ])
+
+    def texts(self) -> Iterator[Text]:
+        return (sample.text for sample in self.samples())
 
     def references(self) -> list[list[str]]:
-        """Each problem's distinct solutions."""
-        found: list[dict[str, None]] = [{} for _ in self.first_rows]
-        for problem, text in zip(self.problem_of, self.texts(), strict=True):
-            found[problem][text.solution] = None
-        return [list(solutions) for solutions in found]
+        """Return the unique solutions of each problem."""
+        solutions_by_problem: list[list[str]] = [[] for _ in self.first_sample_of_problem]
+        for problem_index, text in zip(self.problem_of_sample, self.texts(), strict=True):
+            solutions_by_problem[problem_index].append(text.solution)
+        return [list(dict.fromkeys(solutions)) for solutions in solutions_by_problem]
 
-    def texts(self, rows: np.ndarray | slice = slice(None)) -> Iterator[Text]:
-        return (sample.text for sample in self.samples(rows))
+    def text_metric_names(self, references: list[list[str]]) -> list[str]:
+        """Return the names of all text metrics, starting with the most relevant to this task."""
+        encoder = self.info.encoder
+        compression = self.entries["source"].sum() / self.token_counts.sum() if encoder.reads_text else 1
+        return in_order_for(encoder.kind, references, compression)
 
-    def samples(self, rows: np.ndarray | slice = slice(None)) -> Iterator[Sample]:
-        entries = self.entries[rows]
-        return (s for start in range(0, len(entries), 64) for s in self.split.fetch(entries[start : start + 64]))
+    def contaminated_mask(self) -> np.ndarray | None:
+        """Return a mask of the samples whose problem the run trained on, or None without local training shards."""
 
-    def overlaps(self, references: list[list[str]]) -> list[str]:
-        """Their keys, led by those that suit the task."""
-        shortening = self.entries["source"].sum() / self.tokens.sum() if self.info.encoder.reads_text else 1
-        return in_order_for(self.info.encoder.kind, references, shortening)
-
-    def seen(self) -> np.ndarray | None:
-        """Whether the run has trained on each sample's problem. None if its shards are not at hand."""
-
-        def numbers() -> list[int] | None:
-            with suppress(SemdecError):  # their training split may have been deleted
-                if sets := self._folder.shard_sets_at_hand():
-                    return seen_in(list(sets.items()), self.split, self.entries, self.info.guarded).tolist()
+        def find_indices() -> list[int] | None:
+            with suppress(SemdecError):  # The training split may have been deleted.
+                train_sets = list(self._model_folder.shard_sets_at_hand().items())
+                if train_sets:
+                    indices = find_contaminated(train_sets, self.split, self.entries, skips_held_out=self.info.guarded)
+                    return indices.tolist()
             return None
 
-        found = self._world.on_main(numbers)
-        return None if found is None else np.isin(self.problem_of, self.problem_of[found])
+        indices = self._world.on_main(find_indices)
+        if indices is None:
+            return None
+        return np.isin(self.problem_of_sample, self.problem_of_sample[indices])
 
-    def cut_targets(self) -> np.ndarray:
-        """Whether the set's limit has cut each one."""
-        vocabulary = Vocabulary(self._folder.tokenizers.main, self.split.manifest.text)
-        return np.array([vocabulary.targets([text.thinking], [text.solution])[0][1] for text in self.texts()])
+    def truncated_mask(self) -> np.ndarray:
+        """Return a mask of the samples whose target was truncated at the shard set's token limit."""
+        vocabulary = Vocabulary(self._model_folder.tokenizers.main, self.split.manifest.text)
+        mask = []
+        for text in self.texts():
+            _, is_truncated = vocabulary.targets([text.thinking], [text.solution])[0]
+            mask.append(is_truncated)
+        return np.array(mask)
 
-    def changed_targets(self) -> int:
-        """How many do not read back as their text, because the tokenizer or the limit lost something."""
-        pairs = ((self._vocabulary.read_target(s.target[1:-1].tolist()), s.text) for s in self.samples())
-        return sum(written != (text.thinking, text.solution) for written, text in pairs)
+    def count_lossy_targets(self) -> int:
+        """Count the targets that do not decode back to their text, because of the tokenizer or the token limit."""
+        count = 0
+        for sample in self.samples():
+            ids = sample.target[1:-1].tolist()  # Drop BOS and EOS.
+            count += self._vocabulary.read_target(ids) != (sample.text.thinking, sample.text.solution)
+        return count
 
-    def _finite(self, values: np.ndarray) -> np.ndarray:
+    def round_trip(self, text: str, truncate: bool = False) -> str:
+        """Tokenize a text and decode it again, optionally at the token limit. The model cannot get any closer to it."""
+        return self._vocabulary.as_written([text], truncate)[0]
+
+    def _check_finite(self, values: np.ndarray) -> None:
         if not np.isfinite(values).all():
             raise SemdecError(f"{self.run} has diverged: its loss is not finite.", DIVERGED)
-        return values
-
-    def as_written(self, text: str, cut: bool = False) -> str:
-        return self._vocabulary.as_written([text], cut)[0]
 
 
-def _own_shards(run: Path, folder: ModelFolder) -> tuple[str, Manifest]:
-    """A set that was built again in the same place may hold out samples that the run trained on."""
-    if sets := folder.shard_sets():
-        return next(iter(sets.items()))
+def _find_training_shards(run: Path, model_folder: ModelFolder) -> tuple[str, Manifest]:
+    """Return the folder and the manifest of the main shard set that the run trained on.
+
+    A set that was rebuilt in the same folder is not accepted, since it may validate on samples that the run trained on.
+    """
+    if shard_sets := model_folder.shard_sets():
+        return next(iter(shard_sets.items()))
     remedy = f"Name a shard set with --data. `semdec-prep build ROWS --like {quoted(run)} --val_fraction 1` makes one."
     raise SemdecError(f"the shards that {run} trained on are no longer where it had them.", remedy)

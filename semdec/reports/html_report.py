@@ -1,21 +1,24 @@
-"""A comparison as one HTML page that needs no other file and runs no script."""
+"""The HTML report of `semdec compare` is a single page that needs no other file and runs no script."""
 
 import io
 from html import escape
-from typing import Any
 
 import numpy as np
 
-from semdec.reports.variants import Comparison
+from semdec.reports.comparison_table import Comparison
+from semdec.reports.variants import TrainingLog, Variant
 
+PAGE_PREFIX = "<!doctype html><!-- semdec compare -->"
+"""The first line of the page. An existing file is overwritten only if it starts with this line."""
+
+# The title of the plot for each key of the training log.
 _CURVES = {
     "ce": "Training loss per token",
     "ce_sampled": "Sampled training loss per token",
     "val_nll": "Validation loss per token",
     "infonce": "Training InfoNCE",
 }
-_MOST_POINTS = 50
-SIGNATURE = "<!doctype html><!-- semdec compare -->"
+_MAX_POINTS_PER_CURVE = 50
 _HEAD = """<html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width">
@@ -36,68 +39,101 @@ svg { width: 100%; height: auto }
 """
 
 
-def page(comparison: Comparison) -> str:
-    header, *rows = ([escape(cell) for cell in row] for row in comparison.table())
+def render_page(comparison: Comparison) -> str:
+    """Return the HTML of the page: the comparison table, the training curves, example answers and the run folders."""
+    header, *body = ([escape(cell) for cell in line] for line in comparison.table())
     parts = [
-        SIGNATURE,
+        PAGE_PREFIX,
         _HEAD,
         "<h1>Comparison</h1>",
-        _table(header, rows),
+        _html_table(header, body),
         f'<p class="faint">{escape(comparison.caption())}</p>',
+        "<h2>Curves</h2>",
+        _plot_curves(comparison.variants),
+        "<h2>Answers</h2>",
+        *_example_sections(comparison),
+        "<h2>Runs</h2>",
+        _run_folders_table(comparison.variants),
+        "</html>\n",
     ]
-    parts += ["<h2>Curves</h2>", _curves(comparison), "<h2>Answers</h2>"]
-    for number, text in enumerate(comparison.texts):
-        cells = [_answer(text.thinking, text.solution, finished=True)]
-        cells += [
-            _answer(a.thinking, a.solution, a.finished)
-            for a in (variant.answers[number] for variant in comparison.variants)
-        ]
-        names = ["reference", *(escape(variant.name) for variant in comparison.variants)]
-        parts += [f"<blockquote>{escape(text.problem)}</blockquote>", _table(names, [cells], "answers")]
-    runs = [
-        [escape(variant.name), "<br>".join(escape(str(run)) for run in variant.runs)] for variant in comparison.variants
-    ]
-    return "\n".join([*parts, "<h2>Runs</h2>", _table(["arm", "folders"], runs), "</html>\n"])
+    return "\n".join(parts)
 
 
-def _curves(comparison: Comparison) -> str:
-    """SVG, with a line for each run and a colour for each arm."""
-    import matplotlib  # which takes half a second
+def _example_sections(comparison: Comparison) -> list[str]:
+    """Return each example problem, followed by a table of its reference and every variant's answer."""
+    header = ["reference", *(escape(variant.name) for variant in comparison.variants)]
+    sections = []
+    for i, example in enumerate(comparison.examples):
+        cells = [_answer_cell(example.thinking, example.solution, finished=True)]
+        for variant in comparison.variants:
+            answer = variant.example_answers[i]
+            cells.append(_answer_cell(answer.thinking, answer.solution, answer.finished))
+        sections.append(f"<blockquote>{escape(example.problem)}</blockquote>")
+        sections.append(_html_table(header, [cells], css_class="answers"))
+    return sections
+
+
+def _answer_cell(thinking: str, solution: str, finished: bool) -> str:
+    html = escape(solution)
+    if thinking:
+        html = f'<span class="faint">{escape(thinking)}</span>\n{html}'
+    if not finished:
+        html += ' <span class="faint">[cut]</span>'
+    return html
+
+
+def _run_folders_table(variants: list[Variant]) -> str:
+    body = []
+    for variant in variants:
+        folders = "<br>".join(escape(str(run)) for run in variant.training_logs)
+        body.append([escape(variant.name), folders])
+    return _html_table(["arm", "folders"], body)
+
+
+def _html_table(header: list[str], body: list[list[str]], css_class: str = "") -> str:
+    """Return an HTML table. The cells must already be escaped."""
+    lines = ["".join(f"<th>{cell}</th>" for cell in header)]
+    lines += ["".join(f"<td>{cell}</td>" for cell in cells) for cells in body]
+    content = "".join(f"<tr>{line}</tr>" for line in lines)
+    return f'<div class="wide"><table class="{css_class}">{content}</table></div>'
+
+
+def _plot_curves(variants: list[Variant]) -> str:
+    """Plot the training curves as inline SVG, with one line per run and one colour per variant."""
+    # matplotlib takes half a second to import, and only this function needs it.
+    import matplotlib
     from matplotlib.figure import Figure
 
-    metrics = {run: lines for variant in comparison.variants for run, lines in variant.runs.items()}
-    points = {(run, key): _points(lines, key) for run, lines in metrics.items() for key in _CURVES}
-    keys = [key for key in _CURVES if key == "val_nll" or any(p.size for (_, k), p in points.items() if k == key)]
+    log_lines = [
+        line for variant in variants for training_log in variant.training_logs.values() for line in training_log
+    ]
+    keys = [key for key in _CURVES if key == "val_nll" or any(line.get(key) is not None for line in log_lines)]
+
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "semdec", "text.parse_math": False}):
-        figure, legend = Figure((11, 3.6 + 0.2 * len(comparison.variants)), layout="constrained"), {}
+        figure = Figure(figsize=(11, 3.6 + 0.2 * len(variants)), layout="constrained")
+        legend_handles = {}
         for axes, key in zip(figure.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
             axes.set(title=_CURVES[key], xlabel="step", ylabel="nats")
             axes.grid(alpha=0.3)
-            for colour, variant in enumerate(comparison.variants):
-                for run in variant.runs:
-                    marker = "." if key == "val_nll" else None
-                    (legend[variant.name],) = axes.plot(
-                        *points[run, key], color=f"C{colour}", marker=marker, linewidth=1
-                    )
-        figure.legend(list(legend.values()), list(legend), loc="outside lower left", frameon=False)
+            marker = "." if key == "val_nll" else None
+            for i, variant in enumerate(variants):
+                for training_log in variant.training_logs.values():
+                    steps, values = _smoothed_curve(training_log, key)
+                    (handle,) = axes.plot(steps, values, color=f"C{i}", marker=marker, linewidth=1)
+                    legend_handles[variant.name] = handle
+        figure.legend(list(legend_handles.values()), list(legend_handles), loc="outside lower left", frameon=False)
         svg = io.StringIO()
-        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return "<svg" + svg.getvalue().partition("<svg")[2]
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
+
+    document = svg.getvalue()
+    return document[document.index("<svg") :]  # Inline SVG must not have an XML declaration.
 
 
-def _points(lines: list[dict[str, Any]], key: str) -> np.ndarray:
-    """(2, P): steps and values, averaged over equal stretches."""
-    points = np.array([(line["step"], line[key]) for line in lines if line.get(key) is not None])
-    stretches = np.array_split(points, min(len(points), _MOST_POINTS)) if len(points) else []
-    return np.array([stretch.mean(0) for stretch in stretches]).reshape(-1, 2).T
-
-
-def _answer(thinking: str, solution: str, finished: bool) -> str:
-    faint = f'<span class="faint">{escape(thinking)}</span>\n' if thinking else ""
-    return faint + escape(solution) + ("" if finished else ' <span class="faint">[cut]</span>')
-
-
-def _table(header: list[str], rows: list[list[str]], kind: str = "") -> str:
-    """The cells are HTML."""
-    lines = ["".join(f"<th>{cell}</th>" for cell in header), *("".join(f"<td>{c}</td>" for c in row) for row in rows)]
-    return f'<div class="wide"><table class="{kind}">{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+def _smoothed_curve(training_log: TrainingLog, key: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the steps and values of one logged quantity, averaged over windows of equal length."""
+    points = np.array([(line["step"], line[key]) for line in training_log if line.get(key) is not None])
+    if not len(points):
+        return np.empty(0), np.empty(0)
+    windows = np.array_split(points, min(len(points), _MAX_POINTS_PER_CURVE))
+    steps, values = np.array([window.mean(0) for window in windows]).T
+    return steps, values

@@ -1,4 +1,8 @@
-"""What a run allocates on each GPU, by arithmetic on its fixed sizes."""
+"""These formulas estimate the memory that a run needs on each GPU.
+
+`itemsize` is the size of one number in the training precision, in bytes. A `Flops` argument is used only for the
+configs and the encoder's shape that it holds.
+"""
 
 from semdec.batches.static_shapes import StaticShapes
 from semdec.models.copying import MATCH_FEATURES
@@ -6,36 +10,59 @@ from semdec.models.flops import Flops
 from semdec.models.head import CHUNK_LOGITS
 from semdec.settings.run import ModelConfig
 
-
-def weights_bytes(run: Flops, parameters: int, item: int, ranks: int) -> int:
-    """The table, the weights, their gradients and the optimizer's state. `item` is the bytes of a number."""
-    shape = run.shape
-    rows, width = run.train.head_rows(shape.table_rows), shape.table.width
-    drawn = rows * width if rows < shape.table_rows else 0
-    table = shape.table_rows * width + drawn + rows * run.model.d_model  # whole, sampled and folded
-    sharded = 4 * parameters // ranks  # weights, two moments and the gradient, all in fp32
-    # The weights, a micro-batch's gradient in parts, joined and as ZeRO takes it, and the rank's sum in fp32.
-    return item * (table + 4 * parameters) + 4 * (sharded + parameters)
+_FP32_BYTES = 4
 
 
-def micro_batch_bytes(run: Flops, static_shapes: StaticShapes, item: int) -> int:
-    """Roughly what a micro-batch holds: a chunk of logits, and what it keeps for its backward pass."""
-    model, y, shape = run.model, run.y, run.shape
-    sources, targets, answers, spellings = static_shapes.rows
-    target = 4 * shape.table.width + model.num_decoder_layers * (20 * model.d_model + 3 * model.dim_feedforward)
-    source = 2 * shape.b.width + (4 * model.num_decoder_layers + 5) * model.d_model if model.uses_b else 0
-    answer = 20 * y.hidden_dim * y.num_blocks if y else 0
-    logits = 2 * min(CHUNK_LOGITS, run.train.head_rows(shape.table_rows) * targets)
-    numbers = logits + target * targets + source * max(sources, spellings) + answer * answers
-    return item * numbers + copying_bytes(model, static_shapes, item)
+def model_state_bytes(flops: Flops, num_parameters: int, itemsize: int, ranks: int) -> int:
+    """Return the memory for the embedding matrix, the weights, their gradients and the optimizer's state."""
+    vocab_size = flops.shape.table_rows
+    embedding_dim = flops.shape.table.width
+    logits_per_token = flops.train.head_rows(vocab_size)
+
+    embedding_elements = vocab_size * embedding_dim
+    if logits_per_token < vocab_size:  # A sampled softmax copies the embeddings of its candidates.
+        embedding_elements += logits_per_token * embedding_dim
+    embedding_elements += logits_per_token * flops.model.d_model  # The head projects the embeddings to d_model.
+
+    # Besides the weights, there are three copies of a micro-batch's gradient: per parameter, flattened, and ZeRO's.
+    weight_and_gradient_elements = 4 * num_parameters
+    # In fp32, each rank has its partition of the weights, the two moments and the gradient, and a full-size buffer in
+    # which it accumulates the gradients of its micro-batches.
+    fp32_elements = 4 * num_parameters // ranks + num_parameters
+    return itemsize * (embedding_elements + weight_and_gradient_elements) + _FP32_BYTES * fp32_elements
 
 
-def copying_bytes(model: ModelConfig, static_shapes: StaticShapes, item: int) -> int:
-    """What a copy head keeps of its bins for the backward pass, and with spans the attention to the problem too."""
-    places, tokens = static_shapes.longest[1] + 1, max(static_shapes.longest[0], static_shapes.longest[3])
-    cell = 10  # the shares and their logarithms in fp32, and two masks
-    row = item * model.d_model  # a query or a key
+def micro_batch_bytes(flops: Flops, static_shapes: StaticShapes, itemsize: int) -> int:
+    """Estimate the memory of a micro-batch: the activations saved for the backward pass, and one chunk of logits."""
+    model, y_encoder, shape = flops.model, flops.y, flops.shape
+    source_tokens, target_tokens, y_tokens, retokenized_tokens = static_shapes.rows
+
+    per_layer = 20 * model.d_model + 3 * model.dim_feedforward
+    elements = target_tokens * (4 * shape.table.width + model.num_decoder_layers * per_layer)
+    if model.uses_b:
+        per_source_token = 2 * shape.b.width + (4 * model.num_decoder_layers + 5) * model.d_model
+        elements += max(source_tokens, retokenized_tokens) * per_source_token
+    if y_encoder:
+        elements += y_tokens * 20 * y_encoder.hidden_dim * y_encoder.num_blocks
+    elements += 2 * min(CHUNK_LOGITS, flops.train.head_rows(shape.table_rows) * target_tokens)
+    return itemsize * elements + copying_bytes(model, static_shapes, itemsize)
+
+
+def copying_bytes(model: ModelConfig, static_shapes: StaticShapes, itemsize: int) -> int:
+    """Return the memory that a copy head saves for the backward pass.
+
+    The head scores every (query, key) pair in each bin of its padded batch. With n-gram match features, the
+    decoder's cross-attention uses the same bins, and is counted here too.
+    """
+    max_source, max_target, _, max_retokenized = static_shapes.longest
+    queries = max_target + 1  # The Data A prefix takes one position.
+    keys = max(max_source, max_retokenized)
+
+    bytes_per_pair = 2 * _FP32_BYTES + 2  # A probability, its logarithm, and two boolean masks.
+    bytes_per_token = itemsize * model.d_model  # A query or a key.
     if model.has_match_features:
-        cell += MATCH_FEATURES + item * (MATCH_FEATURES + model.nhead)  # all layers have the same bias
-        row += 2 * item * model.d_model * model.num_decoder_layers  # a query and an output, or a key and a value
-    return static_shapes.bins * (cell * places * tokens + row * (places + tokens))
+        # The features as booleans and as floats, and one attention bias per head, which all layers share.
+        bytes_per_pair += MATCH_FEATURES + itemsize * (MATCH_FEATURES + model.nhead)
+        # Each layer saves a query and an output, or a key and a value.
+        bytes_per_token += 2 * itemsize * model.d_model * model.num_decoder_layers
+    return static_shapes.bins * (bytes_per_pair * queries * keys + bytes_per_token * (queries + keys))

@@ -1,11 +1,8 @@
-"""`semdec eval`: a model's scores with their intervals, as text, as JSON, and for each sample."""
+"""`semdec eval` scores one model on a validation split, with a confidence interval for each metric."""
 
 import json
-import math
-import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -17,68 +14,42 @@ from semdec.files import check_output, write_atomically
 from semdec.inference.answers import Answer
 from semdec.inputs.columns import plain
 from semdec.reports.evaluation import Evaluation
-from semdec.reports.statistics import Interval, effective_rank, final_answer, hit_rate, ratio, retrieval_ranks
-from semdec.reports.text_metrics import OVERLAPS, Overlap
+from semdec.reports.exact_match import final_answer
+from semdec.reports.retrieval import effective_rank, retrieval_ranks
+from semdec.reports.score_report import Scores, render  # noqa: F401
+from semdec.reports.statistics import Interval, hit_rate, ratio
+from semdec.reports.text_metrics import Overlap
+from semdec.reports.user_metrics import UserMetric, best_metric_value, check_metrics  # noqa: F401
 from semdec.settings.commands import EvalConfig
 from semdec.settings.run import TrainConfig
-from semdec.terminal import aligned, progress_bar
+from semdec.terminal import progress_bar
 
-Measure = Callable[[np.ndarray], Interval]
-"""A score over the samples that a mask keeps."""
-Metrics = Mapping[str, Callable[[str, str], float]]
-"""A user's own, by name. Each scores an answer against a reference."""
+_MAX_GROUPS = 256
 
-_MOST_GROUPS = 256
-_OTHER_KEYS = (
-    "sample",
-    "samples",
-    "problem",
-    "problems",
-    "solution",
-    "tokens",
-    "generated",
-    "intervals",
-    "unseen",
-    "groups",
-)
-_KEY_STARTS = "bleu_", "chrf_", "chance_at_", "seen_in_", "unfinished_", "tokenizer_", "retrieval_", "other_answers"
-_LABELS = OVERLAPS | {
-    "exact_match": ("exact final answer", ".1%"),
-    "any_match": ("  in any of the answers", ".1%"),
-    "whole_match": ("exact whole text", ".1%"),
-    "nll": ("nats per token", ".4f"),
-    "nll_shuffled": ("  with another problem", ".4f"),
-    "nll_gap": ("  the gap", ".4f"),
-    "token_accuracy": ("token accuracy", ".1%"),
-    "recall_at_1": ("retrieval, recall at 1", ".1%"),
-    "recall_at_10": ("retrieval, recall at 10", ".1%"),
-}
+Estimator = Callable[[np.ndarray], Interval]
+"""A function that computes one metric on a subset of the samples, given as a boolean mask."""
 
 
-@dataclass(frozen=True)
-class Scores:
-    intervals: dict[str, Interval]
-    """Led by what suits the task."""
-    facts: dict[str, Any]
-    columns: dict[str, list[Any]]
-    """A value for each sample."""
-    unseen: "Scores | None" = None
-    """Without the samples that the run has trained on, if there are both kinds."""
-    groups: dict[str, "Scores"] = field(default_factory=dict)
+@dataclass
+class _Results:
+    """`_Results` holds the output of one stage of scoring. `details` and `sample_values` are as in `Scores`."""
 
-    def as_dict(self) -> dict[str, Any]:
-        values = {"nll_shuffled": None, "nll_gap": None} | {name: x.value for name, x in self.intervals.items()}
-        intervals = {name: [x.low, x.high] for name, x in self.intervals.items()}
-        parts: dict[str, Any] = {"unseen": self.unseen.as_dict()} if self.unseen else {}
-        parts |= {"groups": {name: own.as_dict() for name, own in self.groups.items()}} if self.groups else {}
-        return values | self.facts | {"intervals": intervals} | parts
+    estimators: dict[str, Estimator] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+    sample_values: dict[str, list[Any]] = field(default_factory=dict)
 
 
-def evaluate(run: Path, settings: EvalConfig, trust_remote_code: bool, metrics: Metrics | None = None) -> Scores:
-    """Every rank calls it, and gets the same."""
+def evaluate(
+    run: Path, settings: EvalConfig, trust_remote_code: bool, metrics: Mapping[str, UserMetric] | None = None
+) -> Scores:
+    """Score a run with the built-in metrics and the user's `metrics`.
+
+    Every rank must call this function, and all get the same result. Rank 0 writes the `--samples` file.
+    """
     if settings.samples:
         check_output(Path(settings.samples), ".jsonl", b'{"sample": ')
-    with connected(world := find_world(), TrainConfig.timeout):
+    world = find_world()
+    with connected(world, TrainConfig.timeout):
         evaluation = Evaluation(run, settings.data, settings.best, trust_remote_code, world)
         scores = _score(evaluation, settings, metrics or {})
     if world.is_main and settings.samples:
@@ -86,177 +57,186 @@ def evaluate(run: Path, settings: EvalConfig, trust_remote_code: bool, metrics: 
     return scores
 
 
-def _score(evaluation: Evaluation, settings: EvalConfig, metrics: Metrics) -> Scores:
-    groups = _groups(evaluation, settings.by) if settings.by else {}
-    tokens, (own, other), correct = evaluation.tokens, evaluation.losses(), evaluation.correct_tokens()
-    per_token = {"nll": own, **({} if other is None else {"nll_shuffled": other, "nll_gap": other - own})}
-    per_token, per_row = per_token | {"token_accuracy": correct}, dict[str, np.ndarray]()
-    facts: dict[str, Any] = {"samples": len(tokens), "tokens": int(tokens.sum())}
-    columns = {"tokens": tokens.tolist()} | {name: (totals / tokens).tolist() for name, totals in per_token.items()}
+def _score(evaluation: Evaluation, settings: EvalConfig, user_metrics: Mapping[str, UserMetric]) -> Scores:
+    """Run the model, and then estimate each metric on all samples, on the unseen samples, and on each group."""
+    group_masks = _group_masks(evaluation, settings.by) if settings.by else {}
 
-    if evaluation.model.aligner:
-        predicted, actual = evaluation.embeddings()
-        ranks, candidates = retrieval_ranks(predicted, actual, evaluation.entries["solution"])
-        columns["retrieval_rank"] = ranks.tolist()
-        per_row |= {f"recall_at_{k}": ranks <= k for k in (1, 10)}
-        facts |= {f"chance_at_{k}": min(1, k / candidates) for k in (1, 10)}
-        facts |= {"predictor_directions": effective_rank(predicted), "y_encoder_directions": effective_rank(actual)}
+    tokens = _score_tokens(evaluation)
+    retrieval = _score_retrieval(evaluation) if evaluation.model.aligner else _Results()
+    answers = _Results()
+    if settings.writes_answers or user_metrics or evaluation.always_scores_answers:
+        answers = _score_answers(evaluation, settings, user_metrics)
 
-    measures = {name: _over(ratio, totals, tokens) for name, totals in per_token.items()}
-    measures |= {name: _over(_hit_rate, hits) for name, hits in per_row.items()}
-    if settings.writes_answers or metrics or evaluation.info.encoder.media:
-        more = _score_answers(evaluation, settings, metrics)
-        measures, facts, columns = more[0] | measures, facts | more[1], columns | more[2]
+    estimators = answers.estimators | tokens.estimators | retrieval.estimators
+    details = tokens.details | retrieval.details | answers.details
+    sample_values = tokens.sample_values | retrieval.sample_values | answers.sample_values
 
-    def over(rows: np.ndarray) -> Scores:
-        return Scores({name: measure(rows) for name, measure in measures.items()}, {"samples": int(rows.sum())}, {})
+    def score_subset(mask: np.ndarray) -> Scores:
+        intervals = {metric: estimator(mask) for metric, estimator in estimators.items()}
+        return Scores(intervals, details={"samples": int(mask.sum())})
 
-    seen, unseen = evaluation.seen(), None
-    facts["seen_in_training"] = None if seen is None else int(seen.sum())
-    if seen is not None and seen.any():
-        columns["seen_in_training"] = seen.tolist()
-        unseen = None if seen.all() else over(~seen)
-    by_group = {name: over(rows) for name, rows in groups.items()}
-    return Scores(over(np.ones(len(tokens), bool)).intervals, facts, columns, unseen, by_group)
+    unseen_scores = None
+    is_contaminated = evaluation.contaminated_mask()
+    details["seen_in_training"] = None if is_contaminated is None else int(is_contaminated.sum())
+    if is_contaminated is not None and is_contaminated.any():
+        sample_values["seen_in_training"] = is_contaminated.tolist()
+        if not is_contaminated.all():
+            unseen_scores = score_subset(~is_contaminated)
 
-
-def _groups(evaluation: Evaluation, column: str) -> dict[str, np.ndarray]:
-    """For each value of a kept column, whatever its letter case, a mask of its samples."""
-    if plain(column) not in (kept := evaluation.split.manifest.kept or []):
-        raise SemdecError(
-            f"{evaluation.data} has not kept a column {column!r} (it has: {', '.join(map(repr, kept)) or 'none'}).",
-            "Repeat its build with --columns.keep and --overwrite. The run needs no new training.",
-        )
-    values = [sample.kept.get(plain(column), "") for sample in evaluation.samples()]
-    keys, first, which = np.unique(np.array(list(map(plain, values)), object), return_index=True, return_inverse=True)
-    if len(keys) > _MOST_GROUPS:
-        raise SemdecError(
-            f"--by {column} has {len(keys):,} values, and the limit is {_MOST_GROUPS}.",
-            "Name another column, or read each sample's scores from --samples.",
-        )
-    return {values[at]: which == number for number, at in enumerate(first)}
+    all_samples = np.ones(len(evaluation.entries), bool)
+    return Scores(
+        intervals=score_subset(all_samples).intervals,
+        details=details,
+        sample_values=sample_values,
+        unseen=unseen_scores,
+        groups={name: score_subset(mask) for name, mask in group_masks.items()},
+    )
 
 
-def _over(figure: Callable[..., Interval], *values: np.ndarray, of_row: np.ndarray | None = None) -> Measure:
-    """The values may be those of problems, given the problem `of_row`. One counts if any of its rows is kept."""
-    return lambda kept: figure(*(x[kept if of_row is None else np.unique(of_row[kept])] for x in values))
+def _score_tokens(evaluation: Evaluation) -> _Results:
+    """Measure the loss and the accuracy per target token, under teacher forcing."""
+    nll, shuffled_nll = evaluation.losses()
+    sums_by_metric = {"nll": nll}
+    if shuffled_nll is not None:
+        sums_by_metric["nll_shuffled"] = shuffled_nll
+        sums_by_metric["nll_gap"] = shuffled_nll - nll
+    sums_by_metric["token_accuracy"] = evaluation.count_correct_tokens()
+
+    token_counts = evaluation.token_counts
+    results = _Results(
+        details={"samples": len(token_counts), "tokens": int(token_counts.sum())},
+        sample_values={"tokens": token_counts.tolist()},
+    )
+    for metric, sums in sums_by_metric.items():
+        results.estimators[metric] = _over_samples(ratio, sums, token_counts)
+        results.sample_values[metric] = (sums / token_counts).tolist()
+    return results
 
 
-def _hit_rate(hits: np.ndarray) -> Interval:
+def _score_retrieval(evaluation: Evaluation) -> _Results:
+    """Measure how well each problem's predicted embedding retrieves the Y-Encoder's embedding of its solution."""
+    predicted, actual = evaluation.embeddings()
+    ranks, num_candidates = retrieval_ranks(predicted, actual, evaluation.entries["solution"])
+    results = _Results(sample_values={"retrieval_rank": ranks.tolist()})
+    for k in (1, 10):
+        results.estimators[f"recall_at_{k}"] = _over_samples(_single_run_hit_rate, ranks <= k)
+        results.details[f"chance_at_{k}"] = min(1, k / num_candidates)
+    results.details["predictor_directions"] = effective_rank(predicted)
+    results.details["y_encoder_directions"] = effective_rank(actual)
+    return results
+
+
+def _score_answers(evaluation: Evaluation, settings: EvalConfig, user_metrics: Mapping[str, UserMetric]) -> _Results:
+    """Generate answers and score them. Each problem counts once, with its first answer against all its references."""
+    answers = evaluation.generate(settings.decoding(), settings.batch_size)
+    first_answers = [candidates[0] for candidates in answers]
+    solutions = [answer.solution for answer in first_answers]
+    references = evaluation.references()
+    round_tripped = [[evaluation.round_trip(text) for text in texts] for texts in references]
+
+    estimators: dict[str, Estimator] = {}
+    details: dict[str, Any] = {
+        "problems": len(answers),
+        "unfinished_answers": sum(not answer.finished for answer in first_answers),
+    }
+    problem_values: dict[str, list[Any]] = {"generated": [asdict(answer) for answer in first_answers]}
+
+    hits_by_metric = _exact_match_hits(answers, round_tripped) if settings.exact_match else {}
+    for metric, hits in hits_by_metric.items():
+        estimators[metric] = _over_problems(evaluation, _single_run_hit_rate, hits)
+
+    for metric, function in user_metrics.items():
+        values = [
+            best_metric_value(metric, function, solution, texts)
+            for solution, texts in zip(solutions, references, strict=True)
+        ]
+        estimators[metric] = _over_problems(evaluation, ratio, np.array(values), np.ones(len(values)))
+        problem_values[metric] = values
+
+    best_possible = [evaluation.round_trip(texts[0], truncate=True) for texts in references]
+    for metric in evaluation.text_metric_names(references):
+        score = Overlap.of(metric, solutions, references)
+        estimators[metric] = _over_problems(evaluation, score.interval, score.counts)
+        if score.signature:  # BLEU and chrF are corpus-level metrics, so they get no value per problem.
+            details[f"{metric}_signature"] = score.signature
+            details[f"{metric}_ceiling"] = Overlap.of(metric, best_possible, references).value
+        else:
+            problem_values[metric] = [score.score_from_counts(counts) for counts in score.counts]
+    details["tokenizer_changes"] = sum(after != before for after, before in zip(round_tripped, references, strict=True))
+
+    if settings.num_answers > 1:
+        problem_values["other_answers"] = [[asdict(answer) for answer in candidates[1:]] for candidates in answers]
+    problem_values |= {metric: hits.tolist() for metric, hits in hits_by_metric.items()}
+    sample_values = {key: [values[i] for i in evaluation.problem_of_sample] for key, values in problem_values.items()}
+    return _Results(estimators, details, sample_values)
+
+
+def _exact_match_hits(answers: list[list[Answer]], references: list[list[str]]) -> dict[str, np.ndarray]:
+    """Return, for each exact-match metric, a mask of the problems that were answered correctly."""
+    final_answer_matches = _match_answers(answers, references, normalize=final_answer)
+    hits = {"exact_match": final_answer_matches[:, 0]}
+    if final_answer_matches.shape[1] > 1:
+        hits["any_match"] = final_answer_matches.max(axis=1)
+    hits["whole_match"] = _match_answers(answers, references, normalize=str.strip)[:, 0]
+    return hits
+
+
+def _match_answers(
+    answers: list[list[Answer]], references: list[list[str]], normalize: Callable[[str], str]
+) -> np.ndarray:
+    """Return a (problems, candidates) mask of the finished answers that equal a reference after normalization."""
+    matches = []
+    for candidates, problem_references in zip(answers, references, strict=True):
+        accepted = {normalize(reference) for reference in problem_references}
+        matches.append([answer.finished and normalize(answer.solution) in accepted for answer in candidates])
+    return np.array(matches)
+
+
+def _over_samples(statistic: Callable[..., Interval], *arrays: np.ndarray) -> Estimator:
+    """Return an estimator that applies `statistic` to the selected items of arrays that have one item per sample."""
+    return lambda sample_mask: statistic(*(array[sample_mask] for array in arrays))
+
+
+def _over_problems(evaluation: Evaluation, statistic: Callable[..., Interval], *arrays: np.ndarray) -> Estimator:
+    """Return an estimator for arrays that have one item per problem. A problem is selected if any of its samples is."""
+
+    def estimator(sample_mask: np.ndarray) -> Interval:
+        problem_indices = np.unique(evaluation.problem_of_sample[sample_mask])
+        return statistic(*(array[problem_indices] for array in arrays))
+
+    return estimator
+
+
+def _single_run_hit_rate(hits: np.ndarray) -> Interval:
     return hit_rate([hits])
 
 
-def _score_answers(
-    evaluation: Evaluation, settings: EvalConfig, metrics: Metrics
-) -> tuple[dict[str, Measure], dict[str, Any], dict[str, list[Any]]]:
-    """Measures, facts and columns. Each problem counts once, with its first answer against all its references."""
-    answers, references = evaluation.answers(settings.decoding(), None, settings.batch_size), evaluation.references()
-    written = [[evaluation.as_written(reference) for reference in some] for some in references]
-    columns: dict[str, list[Any]] = {"generated": [asdict(some[0]) for some in answers]}
-    facts: dict[str, Any] = {"problems": len(answers)}
-    facts["unfinished_answers"] = sum(not some[0].finished for some in answers)
-    measures, perfect = {}, [evaluation.as_written(some[0], cut=True) for some in references]
-    solutions, problem_of = [some[0].solution for some in answers], evaluation.problem_of
-    for name, metric in metrics.items():
-        columns[name] = [
-            max(_own(name, metric, x, one) for one in some) for x, some in zip(solutions, references, strict=True)
-        ]
-        measures[name] = _over(ratio, np.array(columns[name]), np.ones(len(answers)), of_row=problem_of)
-    for name in evaluation.overlaps(references):
-        overlap = Overlap.of(name, solutions, references)
-        measures[name] = _over(overlap.interval, overlap.counts, of_row=problem_of)
-        if overlap.signature:
-            facts[f"{name}_signature"] = overlap.signature
-            facts[f"{name}_ceiling"] = Overlap.of(name, perfect, references).value
-        else:
-            columns[name] = list(map(overlap.score, overlap.counts))
-    facts["tokenizer_changes"] = sum(ours != theirs for ours, theirs in zip(written, references, strict=True))
-    if settings.num_answers > 1:
-        columns["other_answers"] = [[asdict(answer) for answer in some[1:]] for some in answers]
-    if settings.exact_match:
-        final, whole = (_matches(answers, written, part) for part in (final_answer, str.strip))
-        hits = {"exact_match": final[:, 0], **({"any_match": final.max(1)} if settings.num_answers > 1 else {})}
-        hits["whole_match"] = whole[:, 0]
-        columns |= {name: found.tolist() for name, found in hits.items()}
-        measures = {name: _over(_hit_rate, found, of_row=problem_of) for name, found in hits.items()} | measures
-    by_row = {name: [column[problem] for problem in problem_of] for name, column in columns.items()}
-    return measures, facts, by_row
-
-
-def check_metrics(metrics: Any) -> Metrics:
-    if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
-        raise SemdecError(f"metrics is {reprlib.repr(metrics)}.", "Give a dict of names and functions.")
-    for name in metrics:
-        if not isinstance(name, str) or name in _LABELS or name in _OTHER_KEYS or name.startswith(_KEY_STARTS):
-            raise SemdecError(f"a metric cannot be called {name!r}.", "Give it a name that the results do not have.")
-    return metrics
-
-
-def _own(name: str, metric: Callable[[str, str], float], answer: str, reference: str) -> float:
-    value: Any = metric(answer, reference)
-    number = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(number, Real) or not math.isfinite(number):
+def _group_masks(evaluation: Evaluation, column: str) -> dict[str, np.ndarray]:
+    """Return a mask of the samples for each value of a column that the build kept. Letter case is ignored."""
+    kept_columns = evaluation.split.manifest.kept or []
+    if plain(column) not in kept_columns:
+        available = ", ".join(map(repr, kept_columns)) or "none"
         raise SemdecError(
-            f"the metric {name} gives {reprlib.repr(value)} for the answer {answer[:40]!r}.",
-            "It must give one finite number for an answer and a reference.",
+            f"{evaluation.data_folder} has not kept a column {column!r} (it has: {available}).",
+            "Repeat its build with --columns.keep and --overwrite. The run needs no new training.",
         )
-    return float(number)
-
-
-def _matches(answers: list[list[Answer]], references: list[list[str]], part: Callable[[str], str]) -> np.ndarray:
-    """(problems, answers of each): whether this part of a finished answer is that of a reference."""
-    wanted = (set(map(part, some)) for some in references)
-    pairs = zip(answers, wanted, strict=True)
-    return np.array([[answer.finished and part(answer.solution) in right for answer in some] for some, right in pairs])
+    values = [sample.kept.get(plain(column), "") for sample in evaluation.samples()]
+    normalized_values = np.array([plain(value) for value in values], object)
+    _, first_indices, group_of_sample = np.unique(normalized_values, return_index=True, return_inverse=True)
+    if len(first_indices) > _MAX_GROUPS:
+        raise SemdecError(
+            f"--by {column} has {len(first_indices):,} values, and the limit is {_MAX_GROUPS}.",
+            "Name another column, or read each sample's scores from --samples.",
+        )
+    return {values[first_index]: group_of_sample == group for group, first_index in enumerate(first_indices)}
 
 
 def _sample_lines(evaluation: Evaluation, scores: Scores) -> Iterator[str]:
-    for number, sample in enumerate(progress_bar("Writing", "samples", len(evaluation.tokens), evaluation.samples())):
-        line = {"sample": number, "problem": sample.shown_problem, "solution": sample.text.solution}
-        line |= {name: column[number] for name, column in scores.columns.items()}
-        line |= {f"kept_{name}" if name in line else name: value for name, value in sample.kept.items()}
-        yield json.dumps(line) + "\n"
-
-
-def render(scores: Scores) -> str:
-    facts = scores.facts
-    lines = [f"{facts['samples']:,} validation samples, {facts['tokens']:,} tokens; 95% intervals in brackets"]
-    for name, line in _lines(scores).items():
-        chance = facts.get(name.replace("recall", "chance")) if "recall" in name else None
-        note = f"chance {chance:.1%}" if chance else facts.get(f"{name}_signature", "")
-        lines.append(f"{line}  {note}".rstrip())
-    if "predictor_directions" in facts:
-        used = f"predictor {facts['predictor_directions']:.1f}, Y-Encoder {facts['y_encoder_directions']:.1f}"
-        lines.append(f"  {'directions in use':<25}{used} (near 1 is collapse)")
-    if scores.groups:
-        lines += ["", *_group_table(scores), ""]
-    if scores.unseen:
-        lines.append(f"Without the {facts['seen_in_training']:,} samples that the run has trained on:")
-        lines += _lines(scores.unseen).values()
-    elif facts["seen_in_training"]:
-        lines.append("The run has trained on all of these samples, so the scores say nothing of new ones.")
-    if facts.get("problems", facts["samples"]) < facts["samples"]:
-        lines.append(f"Each of the {facts['problems']:,} distinct problems has one answer, against all its references.")
-    lowers_bleu = facts.get("tokenizer_changes") and facts["bleu_ceiling"] < 99
-    if facts.get("chrf_ceiling", 100) < 99 or lowers_bleu:
-        ceilings = f"BLEU {facts['bleu_ceiling']:.1f} and chrF {facts['chrf_ceiling']:.1f}"
-        lines.append(
-            f"The tokenizer or the token limit changes the references, so a perfect model would get {ceilings}."
-        )
-    if unfinished := facts.get("unfinished_answers"):
-        lines.append(f"{unfinished:,} answers reached the token limit, which makes them no exact match.")
-    return "\n".join(lines).rstrip()
-
-
-def _lines(scores: Scores) -> dict[str, str]:
-    return {name: f"  {_LABELS[name][0]:<25}{found:{_LABELS[name][1]}}" for name, found in scores.intervals.items()}
-
-
-def _group_table(scores: Scores) -> list[str]:
-    """With the leading scores. A group's name is quoted, so that escape codes stay text."""
-    names = [name for name in scores.intervals if not _LABELS[name][0].startswith(" ")][:3]
-    rows = [["group", "samples", *(_LABELS[name][0] for name in names)]]
-    for group, own in scores.groups.items():
-        figures = (format(own.intervals[name], _LABELS[name][1]) for name in names)
-        rows.append([repr(group[:40]), f"{own.facts['samples']:,}", *figures])
-    return aligned(rows)
+    """Yield a JSON line for each sample, with its texts, its results and the columns that the build kept."""
+    samples = progress_bar("Writing", "samples", len(evaluation.entries), evaluation.samples())
+    for i, sample in enumerate(samples):
+        record = {"sample": i, "problem": sample.shown_problem, "solution": sample.text.solution}
+        record |= {key: values[i] for key, values in scores.sample_values.items()}
+        # A kept column gets a prefix if its name clashes with a result.
+        record |= {f"kept_{name}" if name in record else name: value for name, value in sample.kept.items()}
+        yield json.dumps(record) + "\n"

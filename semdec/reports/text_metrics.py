@@ -1,4 +1,7 @@
-"""How near answers are to their references, by sacrebleu, jiwer and rouge-score, in a form that can be resampled."""
+"""Text metrics score generated answers against references, using sacrebleu, jiwer and rouge-score.
+
+Each metric is kept as per-answer counts that add up over the corpus, so that it can be bootstrapped.
+"""
 
 import re
 import unicodedata
@@ -6,126 +9,179 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sacrebleu import BLEU, CHRF
 
+from semdec.reports.exact_match import is_word_character
 from semdec.reports.statistics import Interval, bootstrap, hit_rate
-from semdec.shards.manifest import MediaKind
 
-OVERLAPS = {
-    "bleu": ("BLEU", ".1f"),
-    "chrf": ("chrF", ".1f"),
-    "rouge_l": ("ROUGE-L", ".1%"),
-    "wer": ("WER", ".1%"),
-    "wer_normalized": ("normalized WER", ".1%"),
-    "cer": ("CER", ".1%"),
+
+class Display(NamedTuple):
+    """A `Display` says how a value is labelled and formatted in a printed report."""
+
+    label: str
+    format_spec: str
+
+
+# Each metric keeps the scale of its library: 0 to 100 for BLEU and chrF, and a fraction for the others.
+TEXT_METRICS = {
+    "bleu": Display("BLEU", ".1f"),
+    "chrf": Display("chrF", ".1f"),
+    "rouge_l": Display("ROUGE-L", ".1%"),
+    "wer": Display("WER", ".1%"),
+    "wer_normalized": Display("normalized WER", ".1%"),
+    "cer": Display("CER", ".1%"),
 }
-"""Each one's key, its label and its format. The scales are those of the libraries."""
 
-# Scripts that put no spaces between words. The second has kana, Thai, Lao, Tibetan, Myanmar and Khmer.
-_HAN, _UNSPACED = re.compile("[\u3400-\u9fff]"), re.compile("[\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff]")
-_BLEU_ORDER, _SUMMARY = 4, 4  # words in BLEU's longest n-gram, and how much shorter than its problem a summary is
+# These scripts put no spaces between words. The second pattern covers kana, Thai, Lao, Tibetan, Myanmar and Khmer.
+_HAN_CHARACTER = re.compile("[\u3400-\u9fff]")
+_OTHER_UNSPACED_CHARACTER = re.compile("[\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff]")
+
+_DEFAULT_BLEU_TOKENIZER = "13a"
+_BLEU_MAX_NGRAM = 4
+_MIN_SUMMARY_COMPRESSION = 4  # A task counts as summarization if its targets are this many times shorter.
 
 
 @dataclass(frozen=True)
 class Overlap:
+    """A `CorpusScore` is the result of one text metric on a list of answers."""
+
     counts: np.ndarray
-    """(N, k): each answer's, which add up over a corpus."""
-    score: Callable[[np.ndarray], float]
-    """Of such a sum."""
+    """The (answers, K) counts from which the score is computed, such as each answer's edits and reference length."""
+    score_from_counts: Callable[[np.ndarray], float]
+    """The function that computes the score from a (K,) sum of counts."""
     signature: str = ""
-    flawless: float | None = None
-    """A rate's best value."""
+    """The string in which sacrebleu records its settings. It is empty for metrics from other libraries."""
+    perfect_value: float | None = None
+    """The best possible value of a metric that is a fraction: 0 for an error rate, and 1 for ROUGE-L."""
 
     @staticmethod
-    def of(name: str, answers: list[str], references: list[list[str]]) -> "Overlap":
-        """Each answer has its own list of references. An error rate and ROUGE take the one that suits it best."""
-        if name in ("bleu", "chrf"):
-            return _of_sacrebleu(name, answers, references)
-        count = _rouge_l() if name == "rouge_l" else _errors(name)
-        counts = [count(answer, some) for answer, some in zip(answers, references, strict=True)]
-        return Overlap(
-            np.array(counts, float), lambda totals: totals[0] / max(1, totals[1]), flawless=float(name == "rouge_l")
-        )
+    def of(metric: str, answers: list[str], references: list[list[str]]) -> "Overlap":
+        """Score answers, each of which has a list of references. Error rates and ROUGE-L use the closest reference."""
+        if metric == "bleu":
+            return _sacrebleu_score(BLEU(force=True, tokenize=_choose_bleu_tokenizer(references)), answers, references)
+        if metric == "chrf":
+            return _sacrebleu_score(CHRF(), answers, references)
+        if metric == "rouge_l":
+            return _rouge_l_score(answers, references)
+        return _error_rate_score(metric, answers, references)
 
     @property
     def value(self) -> float:
-        return self.score(self.counts.sum(0))
+        return self.score_from_counts(self.counts.sum(0))
 
-    def interval(self, *runs: np.ndarray) -> Interval:
-        """Of these counts. A rate with no error resamples to itself, so the bound on a sample's error stands in."""
-        found = bootstrap(self.score, runs)
-        return hit_rate([np.full(len(runs[0]), found.value)]) if found.value == self.flawless else found
+    def interval(self, *run_counts: np.ndarray) -> Interval:
+        """Estimate this metric with a confidence interval, from the `counts` of one or more runs.
+
+        A perfect score has a bootstrap interval of zero width, so it gets the binomial bound of `hit_rate` instead.
+        """
+        interval = bootstrap(self.score_from_counts, run_counts)
+        if interval.value == self.perfect_value:
+            num_answers = len(run_counts[0])
+            return hit_rate([np.full(num_answers, interval.value)])
+        return interval
 
 
-def in_order_for(kind: MediaKind | None, references: list[list[str]], shortening: float) -> list[str]:
-    """The keys, led by those that suit the task. `shortening` is a problem's tokens for each of its target's."""
-    is_spaced = bleu_tokenizer(references) == "13a"
-    if kind == "audio":
-        first = ["wer", "wer_normalized", "cer"] if is_spaced else ["cer", "chrf"]
-    elif is_spaced and np.median([len(one.split()) for one in chain(*references)]) < _BLEU_ORDER:
-        first = ["rouge_l", "chrf"]
+def in_order_for(input_kind: str | None, references: list[list[str]], compression: float) -> list[str]:
+    """Return the names of all text metrics, starting with the most relevant to the task.
+
+    `compression` is the number of source tokens per target token, or 1 if the input is not text.
+    """
+    has_word_spaces = _choose_bleu_tokenizer(references) == _DEFAULT_BLEU_TOKENIZER
+    median_words = np.median([len(reference.split()) for reference in chain.from_iterable(references)])
+    is_too_short_for_bleu = has_word_spaces and median_words < _BLEU_MAX_NGRAM
+
+    if input_kind == "audio":
+        preferred = ["wer", "wer_normalized", "cer"] if has_word_spaces else ["cer", "chrf"]
+    elif is_too_short_for_bleu or compression >= _MIN_SUMMARY_COMPRESSION:
+        preferred = ["rouge_l", "chrf"]
     else:
-        first = ["rouge_l", "chrf"] if not kind and shortening >= _SUMMARY else []
-    return list(dict.fromkeys([*first, *OVERLAPS]))
+        preferred = []
+    return preferred + [metric for metric in TEXT_METRICS if metric not in preferred]
 
 
-def bleu_tokenizer(references: list[list[str]]) -> str:
-    """sacrebleu's default splits at spaces, which Chinese, Japanese and Thai do not have."""
-    text = "".join(chain(*references))
-    han, others = (sum(1 for _ in script.finditer(text)) for script in (_HAN, _UNSPACED))
-    if 10 * (han + others) <= len(text):
-        return "13a"
-    return "zh" if han > 10 * others else "char"
+def _choose_bleu_tokenizer(references: list[list[str]]) -> str:
+    """Choose sacrebleu's tokenizer by script. Its default splits at spaces, which Chinese, Japanese and Thai lack."""
+    text = "".join(chain.from_iterable(references))
+    num_han = sum(1 for _ in _HAN_CHARACTER.finditer(text))
+    num_other_unspaced = sum(1 for _ in _OTHER_UNSPACED_CHARACTER.finditer(text))
+    if 10 * (num_han + num_other_unspaced) <= len(text):
+        return _DEFAULT_BLEU_TOKENIZER
+    return "zh" if num_han > 10 * num_other_unspaced else "char"
 
 
-def _of_sacrebleu(name: str, answers: list[str], references: list[list[str]]) -> Overlap:
-    metric = BLEU(force=True, tokenize=bleu_tokenizer(references)) if name == "bleu" else CHRF()
-    # Private, but what sacrebleu's own significance tests are built on. A test holds it to `corpus_score`.
-    counts = [
-        metric._extract_corpus_statistics([answer], [[one] for one in some])[0]
-        for answer, some in zip(answers, references, strict=True)
-    ]
-    sizes = set(map(len, references))
-    metric.num_refs = sizes.pop() if len(sizes) == 1 else -1  # for its signature
+def _sacrebleu_score(metric: BLEU | CHRF, answers: list[str], references: list[list[str]]) -> Overlap:
+    """Score answers with BLEU or chrF.
 
-    def score(totals: np.ndarray) -> float:
+    This is the only function that uses sacrebleu's private methods. The public API does not expose chrF's per-sentence
+    counts, or score a sum of them, and bootstrapping needs both. sacrebleu's own significance tests call the same two
+    methods, and a test checks that the result equals `corpus_score`.
+    """
+    counts = []
+    for answer, answer_references in zip(answers, references, strict=True):
+        reference_streams = [[reference] for reference in answer_references]
+        counts.append(metric._extract_corpus_statistics([answer], reference_streams)[0])
+
+    def score_from_counts(totals: np.ndarray) -> float:
         return metric._compute_score_from_stats(totals.tolist()).score
 
-    return Overlap(np.array(counts, float), score, str(metric.get_signature()))
+    # The signature includes the number of references per answer, where -1 means that it varies.
+    reference_counts = {len(answer_references) for answer_references in references}
+    metric.num_refs = reference_counts.pop() if len(reference_counts) == 1 else -1
+    return Overlap(np.array(counts, float), score_from_counts, signature=str(metric.get_signature()))
 
 
-def _errors(name: str) -> Callable[[str, list[str]], tuple[float, int]]:
-    """An answer's edits, and the length of its reference. A line break parts words as a space does."""
-    import jiwer
-
-    def against(answer: str, reference: str) -> tuple[int, int]:
-        if name == "cer":
-            found: Any = jiwer.process_characters(reference, answer)
-        else:
-            words = _spoken_words if name == "wer_normalized" else str.split
-            found = jiwer.process_words(" ".join(words(reference)), " ".join(words(answer)))
-        wrong = found.substitutions + found.deletions
-        return wrong + found.insertions, wrong + found.hits
-
-    return lambda answer, some: min((against(answer, one) for one in some), key=lambda n: n[0] / max(1, n[1]))
-
-
-def _rouge_l() -> Callable[[str, list[str]], tuple[float, int]]:
-    """An answer's F-measure, and 1. The library's own tokenizer would drop every letter outside ASCII."""
+def _rouge_l_score(answers: list[str], references: list[list[str]]) -> Overlap:
+    """Score answers with the mean ROUGE-L F-measure."""
     from rouge_score.rouge_scorer import RougeScorer
 
-    def words(text: str) -> list[str]:
-        spaced = _UNSPACED.sub(r" \g<0> ", _HAN.sub(r" \g<0> ", text.lower()))
-        return "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in spaced).split()
+    scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=_rouge_words))
+    counts = [
+        (scorer.score_multi(answer_references, answer)["rougeL"].fmeasure, 1)
+        for answer, answer_references in zip(answers, references, strict=True)
+    ]
+    return Overlap(np.array(counts, float), _fraction, perfect_value=1.0)
 
-    scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=words))
-    return lambda answer, some: (scorer.score_multi(some, answer)["rougeL"].fmeasure, 1)
+
+def _rouge_words(text: str) -> list[str]:
+    """Split a text into lower-case words in any script. rouge-score's tokenizer would drop all non-ASCII letters."""
+    text = text.lower()
+    for unspaced_character in (_HAN_CHARACTER, _OTHER_UNSPACED_CHARACTER):
+        text = unspaced_character.sub(r" \g<0> ", text)
+    return "".join(char if is_word_character(char) else " " for char in text).split()
 
 
-def _spoken_words(text: str) -> list[str]:
-    """In lower case and without punctuation. An apostrophe does not part a word."""
-    joined = re.sub("['\u2019]", "", unicodedata.normalize("NFC", text.lower()))
-    return "".join(" " if unicodedata.category(c)[0] == "P" else c for c in joined).split()
+def _error_rate_score(metric: str, answers: list[str], references: list[list[str]]) -> Overlap:
+    """Score answers with WER, normalized WER or CER."""
+    counts = []
+    for answer, answer_references in zip(answers, references, strict=True):
+        counts.append(min((_count_edits(metric, answer, reference) for reference in answer_references), key=_fraction))
+    return Overlap(np.array(counts, float), _fraction, perfect_value=0.0)
+
+
+def _count_edits(metric: str, answer: str, reference: str) -> tuple[int, int]:
+    """Return the edit distance between an answer and a reference, and the reference's length."""
+    import jiwer
+
+    if metric == "cer":
+        alignment: Any = jiwer.process_characters(reference, answer)
+    else:
+        # Rejoin the words with spaces, because jiwer does not split at a line break.
+        split_words = _normalized_words if metric == "wer_normalized" else str.split
+        alignment = jiwer.process_words(" ".join(split_words(reference)), " ".join(split_words(answer)))
+    edits = alignment.substitutions + alignment.deletions + alignment.insertions
+    reference_length = alignment.substitutions + alignment.deletions + alignment.hits
+    return edits, reference_length
+
+
+def _normalized_words(text: str) -> list[str]:
+    """Split a text into lower-case words without punctuation. An apostrophe is removed without splitting its word."""
+    text = re.sub("['\u2019]", "", unicodedata.normalize("NFC", text.lower()))
+    return "".join(" " if unicodedata.category(char).startswith("P") else char for char in text).split()
+
+
+def _fraction(counts: np.ndarray | tuple[int, int]) -> float:
+    numerator, denominator = counts
+    return numerator / max(1, denominator)
