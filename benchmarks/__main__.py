@@ -1,4 +1,4 @@
-"""`make bench`: prints its figures as Markdown tables. docs/performance.md describes the method."""
+"""`make bench` prints its results as Markdown tables. docs/performance.md describes the method."""
 
 import argparse
 import os
@@ -11,6 +11,8 @@ import torch
 from benchmarks.measure import DEVICE, hardware
 from benchmarks.workload import SIZES
 
+# Each suite is a module. The first line of its docstring is the title of its table, and its `report(size, folder)`
+# yields the table's lines as dicts from column heading to value.
 SUITES = ["step", "preset", "generation", "operations", "padding", "loader", "ranks", "costs"]
 ON_REQUEST = ["network", "store", "prep", "encoding"]
 
@@ -29,10 +31,10 @@ def main():
         for suite in args.suites or SUITES:
             module = import_module(f"benchmarks.{suite}")
             print(f"\n## {module.__doc__.splitlines()[0]}\n")
-            for number, row in enumerate(module.rows(SIZES[args.size], Path(folder))):
-                if not number:
-                    print("| " + " | ".join(row) + " |\n" + "|---" * len(row) + "|")
-                print("| " + " | ".join(map(str, row.values())) + " |", flush=True)
+            for i, line in enumerate(module.report(SIZES[args.size], Path(folder))):
+                if i == 0:
+                    print("| " + " | ".join(line) + " |\n" + "|---" * len(line) + "|")
+                print("| " + " | ".join(map(str, line.values())) + " |", flush=True)
 
 
 if __name__ == "__main__":

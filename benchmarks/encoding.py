@@ -10,14 +10,16 @@ from tests.support import MINILM
 
 
 @torch.inference_mode()
-def encoder_alone(source, batch_size):
+def encoder_alone(input_file, batch_size):
+    """Return the seconds that MiniLM takes to encode the problems in a JSONL file."""
     from transformers import AutoModel, AutoTokenizer
 
-    model, tokenizer = AutoModel.from_pretrained(MINILM).to(DEVICE), AutoTokenizer.from_pretrained(MINILM)
-    ids = sorted(tokenizer([json.loads(line)["problem"] for line in source.open()])["input_ids"], key=len)
+    model = AutoModel.from_pretrained(MINILM).to(DEVICE)
+    tokenizer = AutoTokenizer.from_pretrained(MINILM)
+    ids = sorted(tokenizer([json.loads(line)["problem"] for line in input_file.open()])["input_ids"], key=len)
     batches = [
-        tokenizer.pad({"input_ids": ids[at : at + batch_size]}, return_tensors="pt")
-        for at in range(0, len(ids), batch_size)
+        tokenizer.pad({"input_ids": ids[start : start + batch_size]}, return_tensors="pt")
+        for start in range(0, len(ids), batch_size)
     ]
     started = clock()
     for batch in batches:
@@ -25,12 +27,13 @@ def encoder_alone(source, batch_size):
     return clock() - started
 
 
-def rows(size, folder):
-    count, batch_size = 8000 // size.shrink, 512 if DEVICE.type == "cuda" else 32
-    source = write_rows(folder / "problems.jsonl", count)
-    before = isolated(encoder_alone, source, batch_size)
-    seconds, _ = isolated(build, source, folder / "encoded")
-    alone = (before + isolated(encoder_alone, source, batch_size)) / 2
+def report(size, folder):
+    count = 8000 // size.shrink
+    batch_size = 512 if DEVICE.type == "cuda" else 32
+    input_file = write_rows(folder / "problems.jsonl", count)
+    before = isolated(encoder_alone, input_file, batch_size)
+    seconds, _ = isolated(build, input_file, folder / "encoded")
+    alone = (before + isolated(encoder_alone, input_file, batch_size)) / 2
     yield {
         "Encoder alone, rows/s": f"{count / alone:.0f}",
         "Build, rows/s": f"{count / seconds:.0f}",

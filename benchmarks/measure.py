@@ -1,4 +1,4 @@
-"""Clocks, memory and the machine's own limit."""
+"""The benchmarks share these tools for measuring time, memory and the machine's peak matmul rate."""
 
 import multiprocessing
 import os
@@ -20,45 +20,53 @@ DEVICE = local_device()
 ON_GPU = DEVICE.type == "cuda"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 DTYPE = DTYPES["bf16" if ON_GPU else "fp32"]
-PRECISIONS = ["fp32"] * (not ON_GPU) + ["bf16"] * has_bf16(DEVICE)
+PRECISIONS = [] if ON_GPU else ["fp32"]
+if has_bf16(DEVICE):
+    PRECISIONS.append("bf16")
 LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 1e-2, "sampled": 0.1}
 ROUNDS = 3
 
 
 def hardware():
+    """Return the name of the GPU, or the name of the CPU with its number of threads."""
     if DEVICE.type == "cuda":
         return torch.cuda.get_device_name()
     info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
+    match = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{match[1] if match else platform.machine()}, {torch.get_num_threads()} threads"
 
 
 def isolated(function, *args):
     """Call a function in a fresh process, so that no contender inherits another's memory or caches."""
-    # Huge pages, as semdec's commands ask for them. The plain model is the fixed baseline, and gets no help.
+    # Enable huge pages, as semdec's commands do. The contenders called `plain` are the unoptimized baseline.
     is_plain = any(getattr(value, "__name__", "") == "plain" for value in (function, *args))
     os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(not is_plain))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.dup2, initargs=(2, 1)) as pool:
         return pool.submit(function, *args).result()
 
 
-def in_turns(contenders, so_far=None):
-    """ROUNDS results of each (function, *args), by name. They take turns, so that a machine's drift slows all."""
-    results = {name: [so_far[name]] if name in (so_far or {}) else [] for name in contenders}
-    for done in range(ROUNDS):
+def run_interleaved(contenders, first_results=None):
+    """Run each contender `ROUNDS` times, and return its list of results by name.
+
+    `contenders` maps a name to (function, *args). They take turns, so that drift in the machine's speed affects all
+    of them equally. A contender that has an entry in `first_results` skips the first round.
+    """
+    first_results = first_results or {}
+    results = {name: [first_results[name]] if name in first_results else [] for name in contenders}
+    for round_index in range(ROUNDS):
         for name, call in contenders.items():
-            if len(results[name]) == done:
+            if len(results[name]) == round_index:
                 results[name].append(isolated(*call))
     return results
 
 
-def spread(values, style):
-    """The median, and the range."""
-    return f"{np.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+def median_and_range(values, format_spec):
+    """Format the median of the values, followed by their range."""
+    return f"{np.median(values):{format_spec}} ({min(values):{format_spec}} to {max(values):{format_spec}})"
 
 
-class _FasterProducts(TorchDispatchMode):
-    """Below autograd, so that it also reaches the products inside torch's own attention layers."""
+class _FastMatmulMode(TorchDispatchMode):
+    """This mode sends matmuls to semdec's kernel. It works below autograd, so it also covers torch's attention."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function is torch.ops.aten.mm.default:
@@ -70,32 +78,35 @@ class _FasterProducts(TorchDispatchMode):
 
 @contextmanager
 def same_kernels(precision):
-    """Give a rival the products and the attention kernels that semdec chooses."""
-    with fast_kernels(), _FasterProducts() if precision == "fp32" and prefers_onednn() else nullcontext():
+    """Make a baseline use the same matmul and attention kernels as semdec."""
+    matmul_mode = _FastMatmulMode() if precision == "fp32" and prefers_onednn() else nullcontext()
+    with fast_kernels(), matmul_mode:
         yield
 
 
 def clock():
+    """Wait for the device to finish its work, and return the time in seconds."""
     if ON_GPU:
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def resident(field):
+def process_memory(field):
+    """Return a memory field of /proc/self/status in bytes: VmRSS is the current use, and VmHWM the peak."""
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def reset_peak_memory():
-    """Returns the bytes in use now."""
+    """Reset the peak memory counter, and return the bytes that are in use."""
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
         return torch.cuda.memory_allocated()
     Path("/proc/self/clear_refs").write_text("5")
-    return resident("VmRSS")
+    return process_memory("VmRSS")
 
 
 def peak_memory():
-    return torch.cuda.max_memory_allocated() if ON_GPU else resident("VmHWM")
+    return torch.cuda.max_memory_allocated() if ON_GPU else process_memory("VmHWM")
 
 
 def total_memory():
@@ -103,7 +114,7 @@ def total_memory():
 
 
 def matmul_rates(precision, seconds=2):
-    """FLOP/s of each of many large square products, by torch's default way and by semdec's."""
+    """Time many large square matmuls, with torch's kernels and with semdec's, and return the FLOP/s of each."""
     side = 8192 if ON_GPU else 2048
     a, b = torch.randn(2, side, side, device=DEVICE).to(DTYPES[precision])
     times = []

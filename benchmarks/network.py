@@ -18,11 +18,12 @@ from tests.cluster.network import ADDRESSES, NODES, Network
 from tests.ranks import logged_steps, wait_until
 from tests.support import ROOT, metrics
 
-# Megabits per second, InfoNCE's weight, micro_tokens.
+# Each case is (megabits per second, InfoNCE's weight, micro_tokens).
 CASES = [(4000, 0.1, 16384), (400, 0.1, 16384), (400, 0.1, 550), (100, 0, 16384)]
 
 
 def train_on_two_nodes(network, config):
+    """Start one training process on each simulated node, and return the processes."""
     path = Path(f"{config.out}.yaml")
     path.write_text(yaml.safe_dump(asdict(config)))
     shared = ["WORLD_SIZE=2", f"MASTER_ADDR={ADDRESSES['node1']}", "MASTER_PORT=29500", "OMP_NUM_THREADS=1"]
@@ -36,14 +37,15 @@ def one_thread_rates():
     return matmul_rates("fp32")
 
 
-def rates_side_by_side():
-    """Of two single-threaded processes at once, as the two ranks are."""
+def concurrent_matmul_rates():
+    """Measure the matmul rates of two single-threaded processes that run at once, as the two ranks do."""
     with ThreadPoolExecutor(2) as pool:
         return np.concatenate(list(pool.map(isolated, [one_thread_rates] * 2)))
 
 
-def rows(size, folder):
-    data, after = isolated(write_shards, size, folder, "GSM8K", 64, False), rates_side_by_side()
+def report(size, folder):
+    data = isolated(write_shards, size, folder, "GSM8K", 64, False)
+    rates_after = concurrent_matmul_rates()
     with Network(folder) as network:
         for number, (megabits, infonce_weight, micro_tokens) in enumerate(CASES):
             out = folder / f"run-{number}"
@@ -56,14 +58,14 @@ def rows(size, folder):
             for rank in ranks:
                 rank.kill()
                 rank.wait()
-            real = np.mean([line["tokens"] / line["tokens_per_s"] for line in metrics(out)[1:]])
-            before, after = after, rates_side_by_side()
-            tflops = np.median([*before, *after]) / 1e12
+            step_seconds = np.mean([line["tokens"] / line["tokens_per_s"] for line in metrics(out)[1:]])
+            rates_before, rates_after = rates_after, concurrent_matmul_rates()
+            tflops = np.median([*rates_before, *rates_after]) / 1e12
             planned = estimate(config, ClusterConfig(2, 1, tflops, megabits / 1000, precision="fp32"))
             yield {
                 "Link": f"{megabits:,} Mbit/s",
                 "Run": ("Y-Encoder" if config.aligns else "decoder only") + f", {planned.passes:.1f} micro-batches",
                 "Estimate": f"{planned.step_seconds:.1f} s, {planned.communication_seconds:.1f} of them on the link",
-                "Real step": f"{real:.1f} s",
-                "Error": f"{planned.step_seconds / real - 1:+.0%}",
+                "Real step": f"{step_seconds:.1f} s",
+                "Error": f"{planned.step_seconds / step_seconds - 1:+.0%}",
             }

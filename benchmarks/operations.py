@@ -9,27 +9,33 @@ from tests.counting import Operations
 
 
 def launches(config):
-    """Operations that compute or copy, and replays, in the second step."""
+    """Count the kernel launches and the CUDA graph replays in the second training step."""
     with ExitStack() as cleanup:
         if config.train.graphs and not ON_GPU:
             cleanup.enter_context(as_on_a_gpu())
         job, step = cleanup.enter_context(running(config))
         step()
-        for replay in job.mode.graphs._known.values() if job.mode.graphs else ():
-            replay.parts[:] = [lambda: replays.append(1)] * len(replay.parts)
         replays = []
-        with Operations() as seen:
+        if job.mode.graphs:  # Replace each graph with a counter.
+            for replay in job.mode.graphs._known.values():
+                replay.parts[:] = [lambda: replays.append(1)] * len(replay.parts)
+        with Operations() as counter:
             step()
-    return seen.kernels(), len(replays)
+    return counter.kernels(), len(replays)
 
 
-def rows(size, folder):
-    (folder := folder / "operations").mkdir()
+def report(size, folder):
+    folder = folder / "operations"
+    folder.mkdir()
     data = write_shards(SIZES["tiny"], folder, "Multi30k", 256, encode=False)
     for name in ("small", "base", None):
         configs = (
-            preset(name, data, steps=9, batch_size=64, precision="bf16", compile=False, graphs=on)
-            for on in (False, True)
+            preset(name, data, steps=9, batch_size=64, precision="bf16", compile=False, graphs=graphs)
+            for graphs in (False, True)
         )
-        (eager, _), (outside, replays) = (isolated(launches, config) for config in configs)
-        yield {"Model": name or "default", "Eager": f"{eager:,}", "With graphs": f"{outside} and {replays} replays"}
+        (eager, _), (outside_graphs, replays) = (isolated(launches, config) for config in configs)
+        yield {
+            "Model": name or "default",
+            "Eager": f"{eager:,}",
+            "With graphs": f"{outside_graphs} and {replays} replays",
+        }

@@ -17,41 +17,49 @@ from semdec.cluster.world import World
 
 
 def padding(config, ranks, steps=200):
-    """That share, and the share of steps in which some rank takes more micro-batches than usual."""
-    config = resolve_config(config, data := Mixture(config.data, None, config.aligns))
+    """Return the share of padding, and the share of steps in which some rank needs an extra micro-batch."""
+    data = Mixture(config.data, None, config.aligns)
+    config = resolve_config(config, data)
     reader = reader_of(data.train, config, World(0, ranks, torch.device("cpu")))
-    static_shapes, order, real, passes = (
-        reader.measure_static_shapes(data.spaced),
-        data.order(0, config.train.batch_size),
-        0,
-        [],
-    )
+    static_shapes = reader.measure_static_shapes(data.spaced)
+    order = data.order(0, config.train.batch_size)
+    real_tokens = 0
+    micro_batch_counts = []  # (steps, ranks)
     for step in range(1, steps + 1):
         entries = reader._as_used(data.train.entries(order.of_step(step, config.train.batch_size)))
-        shares = (entries[share[share >= 0]] for share in reader._assigned(entries))
-        passes.append([len(micro_batches(share, config.train.micro_tokens, static_shapes)[0]) for share in shares])
-        real += lengths_of(entries).sum()
-    room = np.dot(static_shapes.rows, lengths_of(entries).any(0))  # of the kinds of rows that this model has
-    return 1 - real / np.sum(passes) / room, np.mean(np.max(passes, 1) > static_shapes.passes)
+        entries_by_rank = (entries[indices[indices >= 0]] for indices in reader._assigned(entries))
+        micro_batch_counts.append(
+            [
+                len(micro_batches(rank_entries, config.train.micro_tokens, static_shapes)[0])
+                for rank_entries in entries_by_rank
+            ]
+        )
+        real_tokens += lengths_of(entries).sum()
+    is_used = lengths_of(entries).any(0)  # A model may not use every kind of sequence.
+    tokens_per_micro_batch = np.dot(static_shapes.rows, is_used)
+    padding_share = 1 - real_tokens / np.sum(micro_batch_counts) / tokens_per_micro_batch
+    return padding_share, np.mean(np.max(micro_batch_counts, 1) > static_shapes.passes)
 
 
-def rows_of(data):
+def report_shards(data):
     for name in ("small", "base", None):
-        config = resolve_config(config := preset(name, data), Mixture(config.data, None, config.aligns))
+        config = preset(name, data)
+        config = resolve_config(config, Mixture(config.data, None, config.aligns))
         size = config.train.batch_size
         cases = {"1 rank": (1, size), "8 ranks": (8, size), "8 ranks, 8 times the batch": (8, 8 * size)}
-        found = {case: padding(preset(name, data, batch_size=batch), ranks) for case, (ranks, batch) in cases.items()}
-        cells = {case: f"{share:.0%}; {more:.0%} of steps take more" for case, (share, more) in found.items()}
+        results = {case: padding(preset(name, data, batch_size=batch), ranks) for case, (ranks, batch) in cases.items()}
+        cells = {case: f"{share:.0%}; {extra:.0%} of steps take more" for case, (share, extra) in results.items()}
         yield {"Model": name or "default", "Batch": size, **cells}
 
 
-def rows(size, folder):
-    (folder := folder / "padding").mkdir()
+def report(size, folder):
+    folder = folder / "padding"
+    folder.mkdir()
     for profile in ("Multi30k", "GSM8K"):
         data = write_shards(SIZES["tiny"], folder, profile, 10_000, encode=False)
-        yield from ({"Lengths": profile, **row} for row in rows_of(data))
+        yield from ({"Lengths": profile, **line} for line in report_shards(data))
 
 
 if __name__ == "__main__":
     for shards in sys.argv[1:]:
-        print(shards, *rows_of(shards), sep="\n")
+        print(shards, *report_shards(shards), sep="\n")

@@ -12,7 +12,10 @@ from tests.support import MINILM, prep
 
 
 def write_rows(path, count):
-    """Problems of about 60 of MiniLM's tokens and solutions of about 40, in made-up words with Zipf's frequencies."""
+    """Write a JSONL file of random words with Zipf frequencies, and return its path.
+
+    Problems have about 60 MiniLM tokens, and solutions about 40.
+    """
     rng = random.Random(0)
     words = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(1, 6))) for _ in range(20_000)]
     weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
@@ -25,20 +28,21 @@ def write_rows(path, count):
     return path
 
 
-def build(source, out, *flags):
+def build(input_file, out, *flags):
+    """Run a build, and return its seconds and its peak memory."""
     from transformers import AutoModel, AutoTokenizer, BertModel  # noqa: F401
 
     import data_prep.build  # noqa: F401
 
     started = clock()
-    prep("build", source, "--out", out, "--encoder", MINILM, *flags)
-    return clock() - started, measure.resident("VmHWM")
+    prep("build", input_file, "--out", out, "--encoder", MINILM, *flags)
+    return clock() - started, measure.process_memory("VmHWM")
 
 
-def rows(size, folder):
+def report(size, folder):
     for count in (100_000 // size.shrink, 1_000_000 // size.shrink):
-        source = write_rows(folder / "rows.jsonl", count)
-        seconds, memory = isolated(build, source, folder / "built", "--features=none")
+        input_file = write_rows(folder / "rows.jsonl", count)
+        seconds, memory = isolated(build, input_file, folder / "built", "--features=none")
         shutil.rmtree(folder / "built")
         yield {
             "Rows": f"{count:,}",

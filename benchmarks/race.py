@@ -37,31 +37,35 @@ NAMES = {"semdec": "semdec", "whole": "All weights tuned", "lora": "LoRA"}
 
 
 def read(name):
-    """Each problem with its references."""
+    """Read a pair of line files or a JSONL file, and return each problem with its list of references."""
     if pair := Pair.named(name):
         return [(row.text.problem, [row.text.solution]) for row in read_pair(pair)]
     rows = map(json.loads, Path(name).read_text().splitlines())
-    return [(row["problem"], [one] if isinstance(one := row["solution"], str) else one) for row in rows]
+    return [
+        (row["problem"], [row["solution"]] if isinstance(row["solution"], str) else row["solution"]) for row in rows
+    ]
 
 
 def examples(name):
-    return [{"problem": problem, "solution": one} for problem, references in read(name) for one in references]
+    """Return one training example for each reference of each problem."""
+    return [{"problem": problem, "solution": text} for problem, references in read(name) for text in references]
 
 
 def new_rival(args):
     return Rival(args.model, args.prefix, args.contender == "lora", args.batch)
 
 
-def rival_writers(args):
-    """Seconds, each with a function from problems and a number of beams to answers."""
-    started, rival = time.monotonic(), new_rival(args)
-    moments = [60 * args.minutes * share for share in args.shares]
-    for seconds, weights in rival.tune(examples(args.train), args.lr[0], args.precision, started, moments):
+def rival_snapshots(args):
+    """Fine-tune a baseline. Yield the time of each snapshot, and its function from (problems, beams) to answers."""
+    started = time.monotonic()
+    rival = new_rival(args)
+    snapshot_seconds = [60 * args.minutes * share for share in args.shares]
+    for seconds, weights in rival.tune(examples(args.train), args.lr[0], args.precision, started, snapshot_seconds):
         yield seconds, partial(rival.with_weights(weights).answers, max_new_tokens=MAX_TOKENS)
 
 
 def losses_by_rate(args):
-    """A rival's validation loss after `--minutes` at each rate."""
+    """Return a baseline's validation loss after `--minutes` of training at each learning rate."""
     losses = {}
     for lr in args.lr:
         rival = new_rival(args)
@@ -70,10 +74,11 @@ def losses_by_rate(args):
     return losses
 
 
-def semdec_writers(args, train_flags):
-    """The real commands. Each checkpoint counts from when its file was written."""
+def semdec_snapshots(args, train_flags):
+    """Run semdec's real commands, and yield as `rival_snapshots` does. A checkpoint's time is that of its file."""
     with tempfile.TemporaryDirectory() as folder:
-        shards, run, started = Path(folder, "shards"), Path(folder, "run"), time.time()
+        shards, run = Path(folder, "shards"), Path(folder, "run")
+        started = time.time()
         build = ["build", args.train, "--val", args.val, "--encoder", args.model]
         build += ["--prefix", args.prefix, "--max_target_tokens", str(MAX_TOKENS), "--out", shards]
         train = ["train", *train_flags, "--data", shards, "--out", run, "--train.precision", args.precision]
@@ -87,23 +92,27 @@ def semdec_writers(args, train_flags):
             yield path.stat().st_mtime - started, partial(answers, semdec.load(path))
 
 
-def scored(write, rows, beams):
-    problems, references = [problem for problem, _ in rows], list(zip_longest(*(some for _, some in rows)))
-    started, answers = time.monotonic(), write(problems, beams)
-    found = {"answers_per_s": len(rows) / (time.monotonic() - started)}
+def score_answers(generate, rows, beams):
+    """Generate answers to the rows' problems. Return their speed, BLEU and chrF, and the answers themselves."""
+    problems = [problem for problem, _ in rows]
+    reference_streams = list(zip_longest(*(references for _, references in rows)))
+    started = time.monotonic()
+    answers = generate(problems, beams)
+    scores = {"answers_per_s": len(rows) / (time.monotonic() - started)}
     for name, metric in {"bleu": sacrebleu.BLEU(), "chrf": sacrebleu.CHRF()}.items():
-        found[name] = metric.corpus_score(answers, references).score
-    return found, answers
+        scores[name] = metric.corpus_score(answers, reference_streams).score
+    return scores, answers
 
 
 def race(args, train_flags):
-    writers = semdec_writers(args, train_flags) if args.contender == "semdec" else rival_writers(args)
+    """Train one contender. Score every snapshot on the validation rows, and the last one on the test rows."""
+    snapshots = semdec_snapshots(args, train_flags) if args.contender == "semdec" else rival_snapshots(args)
     curve = []
-    for seconds, write in writers:
-        curve.append({"minutes": seconds / 60, **scored(write, read(args.val), beams=1)[0]})
+    for seconds, generate in snapshots:
+        curve.append({"minutes": seconds / 60, **score_answers(generate, read(args.val), beams=1)[0]})
         print(curve[-1])
     result = {"contender": args.contender, "hardware": hardware(), "command": sys.argv[1:], "validation": curve}
-    return result | {"test": {name: scored(write, read(name), args.beams) for name in args.test}}
+    return result | {"test": {name: score_answers(generate, read(name), args.beams) for name in args.test}}
 
 
 def plot(results, out):
@@ -128,12 +137,14 @@ def main():
     parser.add_argument("--model", required=True)
     parser.add_argument("--prefix", default="")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--minutes", type=float, default=30, help="A rival's. semdec takes as long as its steps do.")
-    parser.add_argument("--lr", type=float, nargs="+", default=[1e-3], help="A rival's. Several are only compared.")
-    parser.add_argument("--batch", type=int, default=32, help="A rival's.")
-    parser.add_argument("--shares", type=float, nargs="+", default=[0.1, 0.3, 0.6, 1], help="When to copy a rival.")
+    parser.add_argument("--minutes", type=float, default=30, help="How long a baseline trains. Not for semdec.")
+    parser.add_argument("--lr", type=float, nargs="+", default=[1e-3], help="A baseline's rate, or several to compare.")
+    parser.add_argument("--batch", type=int, default=32, help="A baseline's batch size.")
+    parser.add_argument(
+        "--shares", type=float, nargs="+", default=[0.1, 0.3, 0.6, 1], help="Snapshot times, as shares of --minutes."
+    )
     parser.add_argument("--test", nargs="+", default=[], help="Also score the last weights on these rows.")
-    parser.add_argument("--beams", type=int, default=5, help="For those.")
+    parser.add_argument("--beams", type=int, default=5, help="The number of beams for the test rows.")
     args, train_flags = parser.parse_known_args()
     with redirect_stdout(sys.stderr):
         result = losses_by_rate(args) if len(args.lr) > 1 else race(args, train_flags)

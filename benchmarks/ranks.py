@@ -17,7 +17,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from benchmarks.measure import gib, in_turns, resident, spread
+from benchmarks.measure import gib, median_and_range, process_memory, run_interleaved
 from benchmarks.workload import SIZES, running, write_shards
 from semdec.batches.assignment import assign_batch
 from semdec.batches.order import Order
@@ -30,6 +30,7 @@ TINY, PER_RANK, SAMPLES = SIZES["tiny"], 32, 10**9
 
 
 def write_billion(folder, shards=100_000):
+    """Write a shard set of a billion samples, in which all shards are symlinks to one tar and one index."""
     (folder / "billion").mkdir()
     data = write_shards(TINY, folder / "billion", "GSM8K", 512, encode=False)
     np.save(data / "all.npy", np.resize(np.load(data / "train/000000.index.npy"), SAMPLES // shards))
@@ -41,8 +42,10 @@ def write_billion(folder, shards=100_000):
     return data
 
 
-def leave_checkpoint(config, step):
-    manifest, weights = Manifest.read(config.data), TINY.model(config).requires_grad_(False).weights()
+def write_fake_checkpoint(config, step):
+    """Write a checkpoint at the given step, from which a job can resume."""
+    manifest = Manifest.read(config.data)
+    weights = TINY.model(config).requires_grad_(False).weights()
     moments = {f"{key}/{name}": torch.zeros_like(x) for key in MOMENTS for name, x in weights.items()}
     header = replace(Header.of_new_run(config, manifest), progress=Progress(step))
     (Path(config.out) / "checkpoints").mkdir()
@@ -50,6 +53,11 @@ def leave_checkpoint(config, step):
 
 
 def play(data, ranks, infonce_weight, resumes, steps):
+    """Run rank 0 of a job with `ranks` ranks.
+
+    Return the seconds until the end of its first step, its CPU seconds per later step, its peak memory, and its
+    number of reads from storage.
+    """
     import torch.testing._internal.distributed.fake_pg
 
     os.environ.update(RANK="0", WORLD_SIZE=str(ranks), CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
@@ -58,42 +66,49 @@ def play(data, ranks, infonce_weight, resumes, steps):
     with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:
         config = TINY.config(data, out, batch_size=PER_RANK * ranks, infonce_weight=infonce_weight)
         if resumes:
-            leave_checkpoint(config, SAMPLES // config.train.batch_size * 3 // 2)
+            write_fake_checkpoint(config, SAMPLES // config.train.batch_size * 3 // 2)
         cleanup.enter_context(patch.object(torch.distributed.ProcessGroup, "set_timeout"))  # the fake one has none
-        reads, read = [], storage.Location.read_into
-        cleanup.enter_context(
-            patch.object(storage.Location, "read_into", lambda *args: reads.extend([0] * len(args[1])) or read(*args))
-        )
+        reads = []
+        read_into = storage.Location.read_into
+
+        def counting_read_into(location, ranges, *args):
+            reads.append(len(ranges))
+            return read_into(location, ranges, *args)
+
+        cleanup.enter_context(patch.object(storage.Location, "read_into", counting_read_into))
         started = time.perf_counter()
         _, step = cleanup.enter_context(running(config, keeps_out=True))
         step()
-        first, cpu = time.perf_counter() - started, time.process_time()
+        first_step_seconds = time.perf_counter() - started
+        cpu_started = time.process_time()
         step(steps - 1)
-        cpu, memory = (time.process_time() - cpu) / (steps - 1), resident("VmHWM")
-        return {"first": first, "cpu": cpu, "memory": memory, "reads": len(reads)}
+        cpu_seconds = (time.process_time() - cpu_started) / (steps - 1)
+        return {"first": first_step_seconds, "cpu": cpu_seconds, "memory": process_memory("VmHWM"), "reads": sum(reads)}
 
 
 def planning_seconds(data, ranks):
-    """To find a rank's slice of the entries, and to plan the whole batch."""
-    split, order = Split(data, Manifest.read(data), "train"), Order(SAMPLES, 0)
+    """Return the time to look up one rank's index entries and to assign the whole batch to ranks."""
+    split = Split(data, Manifest.read(data), "train")
+    order = Order(SAMPLES, 0)
     plan = partial(assign_batch, split.entries(order.of_step(1, PER_RANK * ranks)), TINY.flops(TINY.config()), ranks)
     return np.median(repeat(lambda: (split.entries(order.of_step(2, PER_RANK)), plan()), number=1, repeat=9))
 
 
-def rows(size, folder):
+def report(size, folder):
     data = write_billion(folder)
     cases = {
         (ranks, weight): (play, data, ranks, weight, bool(weight), 20) for weight in (0, 0.1) for ranks in (8, 64, 1024)
     }
-    results = in_turns(cases)
-    for (ranks, weight), found in results.items():
-        cpu, fewest = (np.array([turn["cpu"] for turn in turns]) for turns in (found, results[8, weight]))
+    results = run_interleaved(cases)
+    for (ranks, weight), rounds in results.items():
+        cpu = np.array([result["cpu"] for result in rounds])
+        cpu_with_8_ranks = np.array([result["cpu"] for result in results[8, weight]])
         yield {
             "Run": "With InfoNCE, resumed" if weight else "Decoder only",
             "Ranks": f"{ranks:,}",
-            "To the end of the first step": f"{max(turn['first'] for turn in found):.1f} s",
-            "CPU ms per step, all threads": spread(1000 * cpu, ".0f"),
-            "Times 8 ranks'": spread(cpu / fewest, ".2f"),
+            "To the end of the first step": f"{max(result['first'] for result in rounds):.1f} s",
+            "CPU ms per step, all threads": median_and_range(1000 * cpu, ".0f"),
+            "Times 8 ranks'": median_and_range(cpu / cpu_with_8_ranks, ".2f"),
             "Looking up and assigning": f"{1000 * planning_seconds(data, ranks):.1f} ms",
-            "Peak memory": gib(max(turn["memory"] for turn in found)),
+            "Peak memory": gib(max(result["memory"] for result in rounds)),
         }

@@ -1,4 +1,4 @@
-"""A speech model's own recognizer on a folder's rows, scored as `semdec eval` scores.
+"""Transcribe a folder of recordings with a pretrained speech recognizer, and score it as `semdec eval` would.
 
 python -m benchmarks.recognizer FOLDER MODEL...
 """
@@ -12,12 +12,12 @@ from semdec.inputs.data_sources import find_inputs, read_input
 from semdec.reports.text_metrics import TEXT_METRICS, Overlap
 
 if __name__ == "__main__":
-    rows = [row for found in find_inputs(sys.argv[1]) for row in read_input(found, Columns())]
+    rows = [row for input_file in find_inputs(sys.argv[1]) for row in read_input(input_file, Columns())]
     for model in sys.argv[2:]:
         recognize = pipeline("automatic-speech-recognition", model, device="cpu")
         options = {"generate_kwargs": {"language": "en", "num_beams": 1}} if "whisper" in recognize.type else {}
         rate = recognize.feature_extractor.sampling_rate
         answers = [recognize(row.media.decoded(rate), **options)["text"].strip() for row in rows]
         for name in ("wer", "wer_normalized", "cer"):
-            found = Overlap.of(name, answers, [[row.text.solution] for row in rows])
-            print(f"{model}  {TEXT_METRICS[name].label} {found.interval(found.counts):.1%}")
+            score = Overlap.of(name, answers, [[row.text.solution] for row in rows])
+            print(f"{model}  {TEXT_METRICS[name].label} {score.interval(score.counts):.1%}")

@@ -1,5 +1,6 @@
 """Whole training steps."""
 
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -8,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import measure
-from benchmarks.measure import DEVICE, DTYPES, ON_GPU, PRECISIONS, clock, isolated, spread
-from benchmarks.workload import RandomEncoder, embedding_matrix_of, running, write_shards
+from benchmarks.measure import DEVICE, DTYPES, ON_GPU, PRECISIONS, clock, isolated, median_and_range
+from benchmarks.workload import RandomEncoder, load_embedding_matrix, running, write_shards
 from semdec.batches.order import Order
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import ENTRY, Split
@@ -17,15 +18,15 @@ from tests.oracle.model import plain_model
 from tests.oracle.step import pad, read_split
 from tests.support import metrics
 
-# Profile, batch, InfoNCE's weight, and the Trainer's micro-batch sizes, of which its fastest counts.
-# The first case also has the plain model and the sampled head.
+# Each case is (length profile, batch size, InfoNCE's weight, micro-batch sizes to try for the Trainer).
+# The Trainer's fastest size counts. The first case also times the reference model and the sampled softmax.
 CASES = [
     ("GSM8K", 16, 0, (8, 16) if ON_GPU else (2, 4, 8)),
     ("GSM8K", 16, 0.1, ()),
     ("GSM8K", 64, 0, (16, 32, 64) if ON_GPU else (2, 4)),
     ("long", 8, 0, (2, 4) if ON_GPU else (1,)),
 ]
-SAMPLED_SHARE = 16  # 8,192 of 131,072 rows
+VOCAB_PER_NEGATIVE = 16  # The sampled softmax draws 8,192 of the 131,072 tokens.
 # The last epoch is timed. On a CPU an exact step takes many seconds and needs no warm-up, but a sampled one does.
 STEPS, EPOCHS, SAMPLED_EPOCHS = (12, 2, 2) if ON_GPU else (1, 1, 2)
 
@@ -35,85 +36,96 @@ class Result:
     seconds: float
     loss: float
     flops: float
-    """Of the matrix products that it really computes, padding included."""
+    """The FLOPs of the matmuls that the contender actually runs, including those on padding."""
     memory: int
 
 
-def plain_twin(size, config):
-    """The oracle's model, with the weights that semdec starts from."""
+def reference_model(size, config):
+    """Return the tests' reference model, with the same initial weights as semdec."""
     model = plain_model(config, asdict(size.shape))
     model.load_state_dict(size.model(config).weights())
     return model.to(DEVICE)
 
 
 def padded_flops(size, config, count, source, target, y=0):
+    """Return the FLOPs of `count` samples that are all padded to the given lengths."""
     entry = np.zeros(1, ENTRY)
     entry["source"], entry["target"], entry["y"] = source, target, y
     return count * size.flops(config).of_samples(entry)[0]
 
 
 def plain(size, config):
-    """The model as specified: padded to the longest, the live encoder run twice, full logits."""
-    samples, table, train = read_split(Path(config.data), "train"), embedding_matrix_of(Path(config.data)), config.train
-    model, encoder = plain_twin(size, config), RandomEncoder(size.shape, table)
+    """Time the model as specified: padded batches, a live encoder that runs twice, and full logits."""
+    train = config.train
+    samples = read_split(Path(config.data), "train")
+    embedding_matrix = load_embedding_matrix(Path(config.data))
+    model = reference_model(size, config)
+    encoder = RandomEncoder(size.shape, embedding_matrix)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0)
-    most_tokens = measure.total_memory() // 2 // (12 * len(table))  # logits, their softmax and their gradient
+    max_tokens = measure.total_memory() // 2 // (12 * len(embedding_matrix))  # logits, their softmax and their gradient
 
     for step in range(STEPS * EPOCHS):
         if step % STEPS == 0:
             measure.reset_peak_memory()
-            started, nll, aligned, all_tokens, flops = clock(), 0, 0, 0, 0
+            started = clock()
+            nll = infonce_loss = all_tokens = flops = 0
         batch = [samples[number] for number in Order(len(samples), train.seed).of_step(step + 1, train.batch_size)]
-        (source, in_source), (target, in_target), (y, in_y) = (
+        (source, source_mask), (target, target_mask), (y, y_mask) = (
             [tensor.to(DEVICE) for tensor in pad([sample[key] for sample in batch], torch.long)]
             for key in ("source.npy", "target.npy", "y.npy")
         )
-        a, b = encoder(source, in_source), encoder.backbone(source)
-        labels, tokens = target.masked_fill(~in_target, -100)[:, 1:], int(in_target[:, 1:].sum())
-        for rows in torch.arange(len(batch)).tensor_split(-(-target.numel() // most_tokens)):
+        a, b = encoder(source, source_mask), encoder.backbone(source)
+        labels = target.masked_fill(~target_mask, -100)[:, 1:]
+        tokens = int(target_mask[:, 1:].sum())
+        num_chunks = math.ceil(target.numel() / max_tokens)
+        for chunk in torch.arange(len(batch)).tensor_split(num_chunks):
             with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
-                logits = model(a[rows], b[rows], in_source[rows], target[rows, :-1], table)
-                loss = F.cross_entropy(logits.flatten(0, 1), labels[rows].flatten(), reduction="sum")
+                logits = model(a[chunk], b[chunk], source_mask[chunk], target[chunk, :-1], embedding_matrix)
+                loss = F.cross_entropy(logits.flatten(0, 1), labels[chunk].flatten(), reduction="sum")
             del logits
             (loss / tokens).backward()
             nll += loss.detach()
         if config.aligns:
             with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
                 features = torch.cat([model.proj_a(a)[:, None], model.proj_b(b)], 1)
-                predicted = model.predictor(features, F.pad(in_source, (1, 0), value=True))
-                scores, own = predicted @ model.y_encoder(y, in_y).T / 0.07, torch.arange(len(y), device=DEVICE)
-                loss = train.infonce_weight * (F.cross_entropy(scores, own) + F.cross_entropy(scores.T, own)) / 2
+                predicted = model.predictor(features, F.pad(source_mask, (1, 0), value=True))
+                scores = predicted @ model.y_encoder(y, y_mask).T / 0.07
+                pairs = torch.arange(len(y), device=DEVICE)
+                loss = train.infonce_weight * (F.cross_entropy(scores, pairs) + F.cross_entropy(scores.T, pairs)) / 2
             loss.backward()
-            aligned += loss.detach() / STEPS
+            infonce_loss += loss.detach() / STEPS
         torch.nn.utils.clip_grad_norm_(model.parameters(), train.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
         all_tokens += tokens
         flops += padded_flops(size, config, *source.shape, target.shape[1], y.shape[1])
         flops += source.numel() * 6 * 24 * size.shape.b.width**2  # six passes through a layer of the encoder
-    return Result(clock() - started, float(nll / all_tokens + aligned), flops, measure.peak_memory())
+    return Result(clock() - started, float(nll / all_tokens + infonce_loss), flops, measure.peak_memory())
 
 
 def trainer(size, config, micro_batch):
+    """Time the reference model in the Hugging Face Trainer."""
     from benchmarks.trainer import run_trainer
 
     data, train = Path(config.data), config.train
-    model, samples = plain_twin(size, config), read_split(data, "train")
-    table = embedding_matrix_of(data, DTYPES[train.precision])
+    model = reference_model(size, config)
+    samples = read_split(data, "train")
+    embedding_matrix = load_embedding_matrix(data, DTYPES[train.precision])
     with measure.same_kernels(train.precision):
-        seconds, loss, shapes = run_trainer(model, table, samples, train.batch_size, micro_batch, EPOCHS)
+        seconds, loss, shapes = run_trainer(model, embedding_matrix, samples, train.batch_size, micro_batch, EPOCHS)
     return Result(seconds, loss, sum(padded_flops(size, config, *shape) for shape in shapes), measure.peak_memory())
 
 
 def semdec(size, config):
-    """The real job, from the shards on disk to the line in metrics.jsonl."""
+    """Time the real job, from reading the shards to logging in metrics.jsonl."""
     train = config.train
     with running(config) as (job, step):
         measure.reset_peak_memory()
         step(train.steps - STEPS)
         started = clock()
         step(STEPS)
-        seconds, lines = clock() - started, metrics(Path(job.config.out))[-STEPS:]
+        seconds = clock() - started
+        lines = metrics(Path(job.config.out))[-STEPS:]
     split = Split(config.data, Manifest.read(config.data), "train")
     ce = np.average(
         [line.get("ce") or line["ce_sampled"] for line in lines], weights=[line["tokens"] for line in lines]
@@ -124,9 +136,9 @@ def semdec(size, config):
 
 
 def contenders(size, case, data):
-    """Calls by (name, precision), and the results of those that have run once already."""
+    """Return the (function, *args) of each contender by (name, precision), and any results already measured."""
     _, batch_size, infonce_weight, micro_batches = case
-    calls, tried = {}, {}
+    calls, first_results = {}, {}
 
     def config(precision, epochs=EPOCHS, **more):
         train = {"batch_size": batch_size, "infonce_weight": infonce_weight, "precision": precision}
@@ -136,45 +148,52 @@ def contenders(size, case, data):
         calls["plain", PRECISIONS[0]] = plain, size, config(PRECISIONS[0])
     for precision in PRECISIONS:
         options = {micro: isolated(trainer, size, config(precision), micro) for micro in micro_batches}
-        for micro in sorted(options, key=lambda micro: options[micro].seconds)[:1]:
+        if options:
+            micro = min(options, key=lambda micro: options[micro].seconds)
             name = f"Trainer, micro-batch {micro}", precision
-            calls[name], tried[name] = (trainer, size, config(precision), micro), options[micro]
+            calls[name] = trainer, size, config(precision), micro
+            first_results[name] = options[micro]
         calls["semdec", precision] = semdec, size, config(precision)
         if case is CASES[0]:
-            rows = size.shape.table_rows // SAMPLED_SHARE
-            calls[f"semdec, {rows:,} rows", precision] = (
+            negatives = size.shape.table_rows // VOCAB_PER_NEGATIVE
+            calls[f"semdec, {negatives:,} rows", precision] = (
                 semdec,
                 size,
-                config(precision, SAMPLED_EPOCHS, sampled_rows=rows),
+                config(precision, SAMPLED_EPOCHS, sampled_rows=negatives),
             )
-    return calls, tried
+    return calls, first_results
 
 
-def rows(size, folder):
+def report(size, folder):
     for case in CASES:
         profile, batch_size, infonce_weight, _ = case
         data = isolated(write_shards, size, folder, profile, STEPS * batch_size)
         tokens = (next(Split(data, Manifest.read(data), "train").indexes())["target"] - 1).sum()
-        calls, tried = contenders(size, case, data)
-        results = measure.in_turns(calls | {("peak", p): (measure.matmul_rates, p) for p in PRECISIONS}, tried)
+        calls, first_results = contenders(size, case, data)
+        results = measure.run_interleaved(
+            calls | {("peak", p): (measure.matmul_rates, p) for p in PRECISIONS}, first_results
+        )
         peaks = {precision: max(map(max, results.pop(("peak", precision)))) for precision in PRECISIONS}
-        seconds = {key: np.array([result.seconds for result in found]) for key, found in results.items()}
+        seconds = {key: np.array([result.seconds for result in rounds]) for key, rounds in results.items()}
 
-        for (name, precision), found in results.items():
-            losses = {name: found[0].loss, "exact": results["semdec", PRECISIONS[0]][0].loss}
+        for (name, precision), rounds in results.items():
+            losses = {name: rounds[0].loss, "exact": results["semdec", PRECISIONS[0]][0].loss}
             measure.check_same_loss(losses, measure.LOSS_TOLERANCE["sampled" if "rows" in name else precision])
-            own, peak, rivals = seconds[name, precision], peaks[precision], {}
-            for (other, its_precision), theirs in seconds.items():
-                if other == "plain" or (other.startswith("Trainer") and its_precision == precision):
-                    rivals[other.partition(",")[0]] = spread(theirs / own, ".2f") * name.startswith("semdec")
+            durations = seconds[name, precision]
+            peak = peaks[precision]
+            speedups = {}
+            if name.startswith("semdec"):
+                for (other, other_precision), other_durations in seconds.items():
+                    if other == "plain" or (other.startswith("Trainer") and other_precision == precision):
+                        speedups[other.partition(",")[0]] = median_and_range(other_durations / durations, ".2f")
             yield {
-                "Case": f"{profile}, batch {batch_size}" + ", Y-Encoder" * bool(infonce_weight),
+                "Case": f"{profile}, batch {batch_size}" + (", Y-Encoder" if infonce_weight else ""),
                 "Contender": name,
                 "Precision": precision,
-                "Tokens/s": spread(tokens / own, ",.0f"),
-                "Times plain": rivals.get("plain", ""),
-                "Times the Trainer": rivals.get("Trainer", ""),
-                "Share of peak": f"{found[0].flops / np.median(own) / peak:.0%} of {peak / 1e9:,.0f}",
-                "Peak memory": measure.gib(max(result.memory for result in found)),
-                "Loss": f"{found[0].loss:.5f}",
+                "Tokens/s": median_and_range(tokens / durations, ",.0f"),
+                "Times plain": speedups.get("plain", ""),
+                "Times the Trainer": speedups.get("Trainer", ""),
+                "Share of peak": f"{rounds[0].flops / np.median(durations) / peak:.0%} of {peak / 1e9:,.0f}",
+                "Peak memory": measure.gib(max(result.memory for result in rounds)),
+                "Loss": f"{rounds[0].loss:.5f}",
             }

@@ -18,7 +18,7 @@ from tests.cluster.proxy import proxy
 from tests.cluster.s3 import S3Server
 
 URL, STEPS = "s3://bucket/shards", 80
-# Latency, the share of each kind of fault, read_threads, and whether the index is too large to hold.
+# Each case is (latency in seconds, share of each kind of fault, read_threads, whether the index is too large to cache).
 CASES = [
     (0, 0, 4, False),
     (0.05, 0, 2, False),
@@ -29,6 +29,7 @@ CASES = [
 
 
 def rate(endpoint, threads, is_large):
+    """Stream batches from the endpoint, and return the samples per second and the CPU seconds per sample."""
     os.environ["AWS_ENDPOINT_URL"] = endpoint
     if is_large:
         split_module._MOST_HELD = 0
@@ -44,7 +45,7 @@ def rate(endpoint, threads, is_large):
     return 64 * STEPS / (clock() - started), (time.process_time() - cpu) / (64 * STEPS)
 
 
-def rows(size, folder):
+def report(size, folder):
     (folder / "store").mkdir()
     data = write_shards(SIZES["tiny"], folder / "store", "GSM8K", 512, encode=False)
     with S3Server(folder / "store") as server:

@@ -1,4 +1,7 @@
-"""The best alternative: the Hugging Face Trainer with ZeRO-2, stored features and length grouping. A GPU compiles."""
+"""The strongest baseline for a step is the Hugging Face Trainer with ZeRO-2, stored features and length grouping.
+
+On a GPU, its model is compiled.
+"""
 
 import json
 import os
@@ -17,37 +20,44 @@ from tests.support import ROOT
 
 
 class WithLoss(torch.nn.Module):
-    def __init__(self, decoder, table):
+    """`WithLoss` wraps the decoder for the Trainer, and records the total loss and each batch's padded shape."""
+
+    def __init__(self, decoder, embedding_matrix):
         super().__init__()
-        self.decoder, self.table = decoder, table
-        # Here, because the Trainer's own option would compile the bookkeeping below too.
+        self.decoder = decoder
+        self.embedding_matrix = embedding_matrix
+        # Compile only the loss. The Trainer's option would also compile the bookkeeping in `forward`.
         self.summed_nll = torch.compile(self.summed_nll, dynamic=True, disable=not ON_GPU)
         self.reset()
 
     def reset(self):
         self.nll, self.shapes = 0, []
 
-    def summed_nll(self, a, b, in_source, input_ids, labels):
-        logits = self.decoder(a, b, in_source, input_ids, self.table)
+    def summed_nll(self, a, b, source_mask, input_ids, labels):
+        logits = self.decoder(a, b, source_mask, input_ids, self.embedding_matrix)
         return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
 
-    def forward(self, a, b, in_source, input_ids, labels, num_items_in_batch=None, **_):
-        nll = self.summed_nll(a, b, in_source, input_ids, labels)
+    def forward(self, a, b, source_mask, input_ids, labels, num_items_in_batch=None, **_):
+        nll = self.summed_nll(a, b, source_mask, input_ids, labels)
         self.nll += nll.detach()
-        self.shapes.append((*in_source.shape, labels.shape[1] + 1))
+        self.shapes.append((*source_mask.shape, labels.shape[1] + 1))
         return {"loss": nll / num_items_in_batch}
 
 
 def collate(samples, dtype):
-    columns = ("a.npy", dtype), ("b.npy", dtype), ("input_ids", torch.long)
-    a, b, target = (pad([s[key] for s in samples], kind) for key, kind in columns)
-    labels = target[0].masked_fill(~target[1], -100)[:, 1:]
-    return {"a": a[0], "b": b[0], "in_source": b[1], "input_ids": target[0][:, :-1], "labels": labels}
+    a, _ = pad([sample["a.npy"] for sample in samples], dtype)
+    b, source_mask = pad([sample["b.npy"] for sample in samples], dtype)
+    target, target_mask = pad([sample["input_ids"] for sample in samples], torch.long)
+    labels = target.masked_fill(~target_mask, -100)[:, 1:]
+    return {"a": a, "b": b, "source_mask": source_mask, "input_ids": target[:, :-1], "labels": labels}
 
 
-def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
-    """The last epoch's seconds, loss per token, and (samples, source length, target length) of each padded batch."""
-    model, times = WithLoss(decoder, table), {}
+def run_trainer(decoder, embedding_matrix, samples, batch_size, micro_batch, epochs):
+    """Train, and return the last epoch's seconds, its loss per token, and the shape of each of its padded batches.
+
+    A shape is (samples, source length, target length).
+    """
+    model, times = WithLoss(decoder, embedding_matrix), {}
 
     class Stopwatch(TrainerCallback):
         def on_epoch_begin(self, *_, **__):
@@ -76,7 +86,7 @@ def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
             num_train_epochs=epochs,
             learning_rate=0,
             optim="adamw_torch_fused",
-            bf16=table.dtype == torch.bfloat16,
+            bf16=embedding_matrix.dtype == torch.bfloat16,
             use_cpu=not ON_GPU,
             dataloader_num_workers=4 * ON_GPU,
             dataloader_persistent_workers=ON_GPU,
@@ -89,9 +99,11 @@ def run_trainer(decoder, table, samples, batch_size, micro_batch, epochs):
             disable_tqdm=True,
         )
         rows = [sample | {"input_ids": sample["target.npy"]} for sample in samples]
-        trainer = Trainer(model, arguments, partial(collate, dtype=table.dtype), rows, callbacks=[Stopwatch()])
+        trainer = Trainer(
+            model, arguments, partial(collate, dtype=embedding_matrix.dtype), rows, callbacks=[Stopwatch()]
+        )
         trainer.train()
     assert trainer.model_wrapped.zero_optimization_stage() == 2
-    assert decoder.output_proj.weight.dtype == table.dtype
+    assert decoder.output_proj.weight.dtype == embedding_matrix.dtype
     tokens = sum(len(row["input_ids"]) - 1 for row in rows)
     return times["end"] - times["start"], float(model.nll) / tokens, model.shapes

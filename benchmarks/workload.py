@@ -1,4 +1,4 @@
-"""What the benchmarks train on: random ids of realistic lengths, and a random encoder of Semantic-Lite-2's size."""
+"""The benchmarks train on random ids of realistic lengths, with a random encoder of Semantic-Lite-2's size."""
 
 import tempfile
 from contextlib import ExitStack, contextmanager
@@ -43,18 +43,20 @@ from tests.oracle.step import pad
 
 @dataclass(frozen=True)
 class Size:
+    """A `Size` scales the default model and its encoder down, for benchmarks that must run quickly."""
+
     shrink: int
-    """Divides every width, and twice the rows of the table."""
+    """Every width is divided by this factor, and the vocabulary size by its square."""
     table_rows: int = 131072
 
     @property
     def shape(self):
         a, b = FeatureSpec(256 // self.shrink, 1), FeatureSpec(2048 // self.shrink, 1)
-        table = FeatureSpec(b.width, 2 ** round(np.log2(b.width) / 2))  # which leaves the head a gain of 1
+        table = FeatureSpec(b.width, 2 ** round(np.log2(b.width) / 2))  # This makes the head's scale factor 1.
         return EncoderShape(a, b, table=table, table_rows=self.table_rows // self.shrink**2)
 
     def config(self, data="", out="", **train):
-        """No dropout and a rate of 0, so that all contenders must get the same loss in any order of samples."""
+        """Return a config with no dropout and a learning rate of 0, so that all contenders get the same loss."""
         width, heads = 1024 // self.shrink, max(1, 16 // self.shrink)
         return Config(
             str(data),
@@ -68,7 +70,7 @@ class Size:
         return Flops(config.model, config.aligner, config.train, self.shape)
 
     def model(self, config):
-        """With the weights that a run starts from, as its model folder would have them."""
+        """Return a model with a run's initial weights, in the form in which a model folder stores them."""
         torch.manual_seed(config.train.seed)
         model = JointModel(config.model, config.aligner, self.shape, 2048)
         if config.data:
@@ -88,28 +90,36 @@ def reader_of(split, config, world):
 
 SIZES = {"full": Size(1), "quick": Size(4), "tiny": Size(32)}
 
-# The median, and the deviation of the logarithm, of source and target lengths. GSM8K's are with SmolLM2's tokenizer:
-# means of 60 and 126, and a batch's longest target is 1.95 (16 samples) or 2.37 (64) times its mean.
+# A profile gives log-normal distributions of the source and target lengths, each as (median, sigma).
+# GSM8K's was fitted with SmolLM2's tokenizer. Its mean lengths are 60 and 126, and the longest target in a batch is
+# 1.95 times the mean with 16 samples, and 2.37 times with 64.
 PROFILES = {"GSM8K": ((56, 0.35), (115, 0.42)), "long": ((120, 0.5), (480, 0.95))}
-_OTHERS = {"short": ((4, 0.2), (4, 0.2)), "Multi30k": ((20, 0.25), (21, 0.33))}  # with T5's tokenizer and prefix
+_SHORT_PROFILES = {
+    "short": ((4, 0.2), (4, 0.2)),
+    "Multi30k": ((20, 0.25), (21, 0.33)),
+}  # with T5's tokenizer and prefix
 
 
 def lengths(profile, count, rng):
-    """Source and target lengths at evenly spaced quantiles, so that even a small batch is a typical one."""
+    """Return source and target lengths at evenly spaced quantiles, so that even a small batch is typical."""
     z = np.array([NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)])
     return [
-        rng.permutation((median * np.exp(spread * z)).round().clip(3, 2048).astype(int))
-        for median, spread in (PROFILES | _OTHERS)[profile]
+        rng.permutation((median * np.exp(sigma * z)).round().clip(3, 2048).astype(int))
+        for median, sigma in (PROFILES | _SHORT_PROFILES)[profile]
     ]
 
 
 class RandomEncoder(nn.Module):
-    """A two-layer causal backbone and a two-layer pooling head: 470M parameters at the full size, with the table."""
+    """A `RandomEncoder` has a two-layer causal backbone and a two-layer pooling head.
 
-    def __init__(self, shape, table):
+    At full size it has 470M parameters, including the embedding matrix.
+    """
+
+    def __init__(self, shape, embedding_matrix):
         super().__init__()
         torch.manual_seed(0)
-        self.table, width = table, shape.b.width
+        self.embedding_matrix = embedding_matrix
+        width = shape.b.width
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(width, 16, 4 * width, 0.0, batch_first=True) for _ in range(4)
         )
@@ -117,38 +127,44 @@ class RandomEncoder(nn.Module):
         self.requires_grad_(False).eval().to(DEVICE, DTYPE)
 
     def backbone(self, ids):
-        x = self.table[ids]
-        future = nn.Transformer.generate_square_subsequent_mask(ids.shape[1], device=DEVICE, dtype=DTYPE)
+        x = self.embedding_matrix[ids]
+        causal_mask = nn.Transformer.generate_square_subsequent_mask(ids.shape[1], device=DEVICE, dtype=DTYPE)
         for layer in self.layers[:2]:
-            x = layer(x, future, is_causal=True)
+            x = layer(x, causal_mask, is_causal=True)
         return x
 
-    def forward(self, ids, real):
+    def forward(self, ids, mask):
         x = self.backbone(ids)
         for layer in self.layers[2:]:
-            x = layer(x, src_key_padding_mask=~real)
-        return nn.functional.normalize(self.pool((x * real[..., None]).sum(1)))
+            x = layer(x, src_key_padding_mask=~mask)
+        return nn.functional.normalize(self.pool((x * mask[..., None]).sum(1)))
 
 
-def embedding_matrix_of(folder, dtype=DTYPE):
+def load_embedding_matrix(folder, dtype=DTYPE):
     return load_file(folder / EMBEDDING_FILE)["table"].to(DEVICE, dtype)
 
 
-def random_table(shape):
+def random_embedding_matrix(shape):
     values = torch.randn(shape.table_rows, shape.table.width, generator=torch.Generator().manual_seed(0))
-    return values.mul_(2 / shape.table.width**0.5).bfloat16()  # logits that differ enough for a wrong loss to show
+    # At this scale the logits differ enough for a wrong loss to show.
+    return values.mul_(2 / shape.table.width**0.5).bfloat16()
 
 
 def write_shards(size, folder, profile, count, encode=True):
-    """A shard set of `count` training samples, made once. Without `encode`, the features are noise."""
-    out, shape, rng = folder / f"{profile}-{count}-{encode}", size.shape, np.random.default_rng(0)
+    """Write a shard set of `count` training samples unless it exists, and return its folder.
+
+    With `encode`, the features come from a `RandomEncoder`. Otherwise they are noise.
+    """
+    out = folder / f"{profile}-{count}-{encode}"
+    shape = size.shape
+    rng = np.random.default_rng(0)
     if out.exists():
         return out
     (out / "train").mkdir(parents=True)
     if not (folder / EMBEDDING_FILE).exists():
-        save_file({"table": random_table(shape)}, folder / EMBEDDING_FILE)
+        save_file({"table": random_embedding_matrix(shape)}, folder / EMBEDDING_FILE)
     (out / EMBEDDING_FILE).hardlink_to(folder / EMBEDDING_FILE)
-    encoder = RandomEncoder(shape, embedding_matrix_of(out)) if encode else None
+    encoder = RandomEncoder(shape, load_embedding_matrix(out)) if encode else None
     noise = rng.standard_normal((2048, shape.b.width)).astype(FEATURE)
 
     with writing_shard(Location(out / "train"), "000000.tar") as writer:
@@ -157,8 +173,8 @@ def write_shards(size, folder, profile, count, encode=True):
             y = rng.integers(1, Y_VOCAB_SIZE, min(Y_MAX_TOKENS, target_length * 3 // 4), dtype=ID)
             a, b = noise[0, : shape.a.width], noise[:source_length]
             if encoder:
-                ids, real = (tensor.to(DEVICE) for tensor in pad([source], torch.long))
-                a, b = (features[0].half().cpu().numpy() for features in (encoder(ids, real), encoder.backbone(ids)))
+                ids, mask = (tensor.to(DEVICE) for tensor in pad([source], torch.long))
+                a, b = (features[0].half().cpu().numpy() for features in (encoder(ids, mask), encoder.backbone(ids)))
             writer.add(Sample(Text(str(number), "", str(number)), source, target, y, a, b))
 
     text = TextFormat(0, 1, None, 2048, 2048)
@@ -171,13 +187,13 @@ def write_shards(size, folder, profile, count, encode=True):
 
 
 def preset(name, data, **train):
-    """`--config NAME`, or with None the default model."""
+    """Return the config of `--config NAME`, or the default config if `name` is None."""
     return run_config(layered({"config": name, "data": data, **flattened(train, "train.")}))
 
 
 @contextmanager
 def running(config, keeps_out=False):
-    """The real job and a function that takes its next steps."""
+    """Start a real training job, and yield it with a function that takes its next steps."""
 
     def step(count=1):
         nonlocal progress

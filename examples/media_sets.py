@@ -1,4 +1,4 @@
-"""Data sets of sound and pictures from Debian's packages, as folders that a build reads.
+"""Make data sets of recordings and pictures from Debian's packages, as folders that a build can read.
 
 python examples/media_sets.py prompts DIR        # needs asterisk-core-sounds-en and asterisk-core-sounds-en-wav
 python examples/media_sets.py stamps DIR         # needs tuxpaint-stamps-default
@@ -18,45 +18,49 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-LONGEST = 30  # seconds, which is all that Whisper hears
+MAX_SECONDS = 30  # This is the length of Whisper's input window.
 VOICES = "kal16", "awb", "rms", "slt", "en-us", "en-gb+f3", "en-gb-scotland+m3"  # flite's, then espeak-ng's
 
 
-def prompts(share: Path) -> Iterator[tuple[Path, str]]:
-    """Without the tones and silences, whose texts are in brackets."""
-    with gzip.open(share / "doc/asterisk-core-sounds-en/core-sounds-en.txt.gz", "rt") as lines:
+def prompts(usr_share: Path) -> Iterator[tuple[Path, str]]:
+    """Yield Asterisk's voice prompts with their transcripts. Skip tones and silences, whose texts are bracketed."""
+    with gzip.open(usr_share / "doc/asterisk-core-sounds-en/core-sounds-en.txt.gz", "rt") as lines:
         for name, _, text in (line.strip().partition(": ") for line in lines):
-            file = share / f"asterisk/sounds/en_US_f_Allison/{name}.wav"
+            file = usr_share / f"asterisk/sounds/en_US_f_Allison/{name}.wav"
             if file.is_file() and not set(text) & set("([<"):
                 with wave.open(str(file)) as sound:
-                    if sound.getnframes() <= LONGEST * sound.getframerate():
+                    if sound.getnframes() <= MAX_SECONDS * sound.getframerate():
                         yield file, text.strip()
 
 
-def stamps(share: Path) -> Iterator[tuple[Path, str]]:
-    """The English caption is the first line of the file beside each picture."""
-    for file in sorted((share / "tuxpaint/stamps").rglob("*.png")):
+def stamps(usr_share: Path) -> Iterator[tuple[Path, str]]:
+    """Yield Tux Paint's pictures with their English captions, from the first line of the text file beside each."""
+    for file in sorted((usr_share / "tuxpaint/stamps").rglob("*.png")):
         if (caption := file.with_suffix(".txt")).is_file():
             yield file, caption.read_text(encoding="utf-8").splitlines()[0].strip()
 
 
 def write(pairs: Iterator[tuple[Path, str]], out: Path) -> None:
+    """Copy the files into train and test folders, split by a hash of the text, and write a metadata.csv in each."""
     tables = {split: [("file_name", "text")] for split in ("train", "test")}
     for number, (file, text) in enumerate(pairs):
         split = "train" if zlib.crc32(text.lower().strip(".").encode()) % 5 else "test"
         (out / split).mkdir(parents=True, exist_ok=True)
-        tables[split].append((name := f"{number:03}-{file.name}", text))
+        name = f"{number:03}-{file.name}"
+        tables[split].append((name, text))
         shutil.copyfile(file, out / split / name)
     for split, rows in tables.items():
         write_table(rows, out / split)
 
 
 def speak(texts: list[str], out: Path) -> None:
-    """Each at a random speed and pitch."""
+    """Synthesize a recording of each text, at a random speed and pitch."""
     out.mkdir(parents=True, exist_ok=True)
-    rng, rows = random.Random(0), [("file_name", "text", "speaker")]
+    rng = random.Random(0)
+    rows = [("file_name", "text", "speaker")]
     for number, text in enumerate(texts):
-        voice, file = VOICES[number % len(VOICES)], out / f"{number}.wav"
+        voice = VOICES[number % len(VOICES)]
+        file = out / f"{number}.wav"
         if voice.startswith("en-"):
             style = "-s", str(rng.randint(140, 200)), "-p", str(rng.randint(25, 75))
             subprocess.run(["espeak-ng", "-v", voice, *style, "-w", file, "--", text], check=True)
@@ -76,8 +80,10 @@ def write_table(rows: Sequence[tuple[str, ...]], folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    name, out, *share = sys.argv[1:]
+    name, out, *more_args = sys.argv[1:]
     if name == "voices":
         speak(sys.stdin.read().splitlines(), Path(out))
     else:
-        write({"prompts": prompts, "stamps": stamps}[name](Path(*share or ["/usr/share"])), Path(out))
+        find_pairs = {"prompts": prompts, "stamps": stamps}[name]
+        usr_share = Path(*more_args) if more_args else Path("/usr/share")
+        write(find_pairs(usr_share), Path(out))

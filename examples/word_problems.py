@@ -1,9 +1,9 @@
-"""The demo's data and its test.
+"""Write the demo's word problems, and score a model on them.
 
     python examples/word_problems.py write DIR        # train.jsonl, val.jsonl and test.jsonl
     python examples/word_problems.py score DIR RUN    # answers to the test problems, and their exact match
 
-No test problem is in the training set. Its parts are: the decoder has met each name, each thing and each sum.
+No test problem is in the training set, but each of its names, objects and calculations is.
 """
 
 import json
@@ -22,6 +22,7 @@ ROWS = {"test": 256, "val": 64, "train": 4000}
 
 
 def word_problems(name: str, things: str, a: int, b: int) -> list[tuple[str, str, str]]:
+    """Return an addition, a subtraction and a multiplication, each as (problem, thinking, solution)."""
     return [
         (
             f"{name} has {a} {things} and finds {b} more. How many {things} does {name} have now?",
@@ -56,7 +57,7 @@ def score(folder: Path, run: Path) -> None:
     tokenizer = Tokenizer.from_file(str(run / "model" / "tokenizer.json"))
 
     def as_decoded(text: str) -> str:
-        """MiniLM's tokenizer knows no capitals, so the decoder cannot write any."""
+        """Return the text as the model would generate it. MiniLM's tokenizer has no capital letters."""
         return tokenizer.decode(tokenizer.encode(text).ids)
 
     exact = 0
