@@ -1,7 +1,8 @@
-"""Checks of a shard set: that every byte is whole, and that its vocabulary can write its targets."""
+"""These functions check that a shard set is undamaged, and that its vocabulary can represent its targets."""
 
 import logging
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,87 +17,125 @@ from semdec.terminal import progress_bar
 
 log = logging.getLogger("semdec")
 
-_SAMPLES_AT_ONCE = 64
-_LOSSLESS = BYTE_LEVEL[0]
-_MOST_UNWRITABLE = 0.02  # of the rows. Fewer are left out of training, and counted
-_STORED_SAMPLES, _CHARACTERS, _SHOWN = 128, 4096, 40
+_VERIFY_BATCH_SIZE = 64
+_LOSSLESS_VOCABULARY = BYTE_LEVEL[0]
+# If at most this fraction of the targets has unknown tokens, the build goes on, and drops and counts those rows.
+_MAX_UNKNOWN_FRACTION = 0.02
+_ROUND_TRIP_SAMPLES = 128
+_MAX_ROUND_TRIP_CHARACTERS = 4096
+_EXCERPT_CHARACTERS = 40
 
 
 def check_whole(folder: str) -> int:
-    """Raise an error that names the first damaged file, or return the number of samples."""
+    """Verify all of a shard set, and return its number of samples. Raise at the first damaged file."""
     manifest = Manifest.read(folder)
     for name in manifest.checksums:
-        manifest.read_file(folder, name)
+        manifest.read_file(folder, name)  # raises if the checksum differs
     splits = [Split(folder, manifest, name) for name in SPLITS]
-    with progress_bar("Checking", "samples", sum(map(len, splits))) as bar:
+    sample_count = sum(map(len, splits))
+    with progress_bar("Checking", "samples", sample_count) as bar:
         for split in splits:
-            for start in range(0, len(split), _SAMPLES_AT_ONCE):
-                bar.update(_verify_samples(split, np.arange(start, min(len(split), start + _SAMPLES_AT_ONCE))))
+            for start in range(0, len(split), _VERIFY_BATCH_SIZE):
+                indices = np.arange(start, min(len(split), start + _VERIFY_BATCH_SIZE))
+                _verify_samples(split, indices)
+                bar.update(len(indices))
     if fingerprint(folder, manifest.shards, manifest.encoder, manifest.text) != manifest.fingerprint:
         raise damaged(Location(folder) / MANIFEST, "its fingerprint is not that of the shards")
-    return sum(map(len, splits))
+    return sample_count
 
 
-def _verify_samples(split: Split, numbers: np.ndarray) -> int:
-    recorded = split.entries(numbers)[["problem", "solution", "content"]].tolist()
-    for number, sample, hashes in zip(numbers, split.read(numbers), recorded, strict=True):
-        if hashes != (sample.problem_hash, text_hash(sample.text.solution), content_hash(sample)):
-            raise damaged(split.file_of(number, index=True), f"it has the wrong hashes for sample {number}")
-    return len(numbers)
+def _verify_samples(split: Split, indices: np.ndarray) -> None:
+    """Read the samples, and raise if their hashes differ from those in the shard's index."""
+    stored_hashes = split.entries(indices)[["problem", "solution", "content"]].tolist()
+    for index, sample, expected in zip(indices, split.read(indices), stored_hashes, strict=True):
+        actual = (sample.problem_hash, text_hash(sample.text.solution), content_hash(sample))
+        if actual != expected:
+            raise damaged(split.file_of(index, index=True), f"it has the wrong hashes for sample {index}")
 
 
-def check_writable(texts: list[Text], vocabulary: Vocabulary, name: str, is_inherited: bool) -> None:
-    """Refuse a vocabulary that has no tokens for many of these targets."""
+def check_writable(texts: list[Text], vocabulary: Vocabulary, vocabulary_name: str, is_inherited: bool) -> None:
+    """Raise if too many of these texts' targets contain the unknown token.
+
+    `is_inherited` says that the vocabulary came from --like, which changes the error's advice.
+    """
     targets = vocabulary.targets([text.thinking for text in texts], [text.solution for text in texts])
-    lost = [(text, ids) for text, (ids, _) in zip(texts, targets, strict=True) if vocabulary.has_unknown(ids)]
-    if len(lost) > _MOST_UNWRITABLE * len(texts):
-        text, ids = min(lost, key=lambda pair: len(pair[1]))
-        was, written = (text.thinking + text.solution)[-80:], "".join(vocabulary.read_target(ids[1:-1].tolist()))[-80:]
-        raise SemdecError(
-            f"the tokenizer of {name} has no tokens for parts of {len(lost):,} of {len(texts):,} sampled targets: "
-            f"{was!r} becomes {written!r}.",
-            f"Pass --vocabulary {_LOSSLESS}, which writes any text{', and leave out --like' * is_inherited}.",
-        )
-
-
-def check_targets(texts: list[Text], vocabulary: Vocabulary, name: str) -> None:
-    """Warn if any of these targets comes back changed."""
-    if not (pairs := changed(texts, vocabulary)):
+    with_unknown = [(text, ids) for text, (ids, _) in zip(texts, targets, strict=True) if vocabulary.has_unknown(ids)]
+    if len(with_unknown) <= _MAX_UNKNOWN_FRACTION * len(texts):
         return
-    targets = _parts(texts)
-    lost = sum(_lost(*pair) for pair in pairs) / sum(map(len, targets))
-    log.warning(
-        f"the tokenizer of {name} cannot write {len(pairs):,} of {len(targets):,} sampled targets as they are, "
-        f"and loses {lost:.0%} of all characters: {shown(pairs)}.\n"
-        f"If that matters, build with a byte-level tokenizer, such as that of --vocabulary {_LOSSLESS}."
+    shortest_text, shortest_ids = min(with_unknown, key=lambda pair: len(pair[1]))
+    original = shortest_text.thinking + shortest_text.solution
+    decoded_text = "".join(vocabulary.read_target(shortest_ids[1:-1].tolist()))  # without BOS and EOS
+    like_advice = ", and leave out --like" if is_inherited else ""
+    raise SemdecError(
+        f"the tokenizer of {vocabulary_name} has no tokens for parts of {len(with_unknown):,} of {len(texts):,} "
+        f"sampled targets: {original[-80:]!r} becomes {decoded_text[-80:]!r}.",
+        f"Pass --vocabulary {_LOSSLESS_VOCABULARY}, which writes any text{like_advice}.",
     )
 
 
-def changed(texts: list[Text], vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    """Each thinking and solution that does not come back from the tokenizer, with what does."""
-    targets = _parts(texts)
-    return [pair for pair in zip(targets, vocabulary.as_written(targets), strict=True) if pair[0] != pair[1].strip()]
+class RoundTrip(NamedTuple):
+    """A `RoundTrip` is a text together with the result of tokenizing it and decoding it again."""
+
+    original: str
+    result: str
 
 
-def shown(pairs: list[tuple[str, str]]) -> str:
-    """Of those, the one that loses most, where it first differs."""
-    target, written = max(pairs, key=lambda pair: _lost(*map(str.lower, pair)) / len(pair[0]))
-    differs = next((at for at, (a, b) in enumerate(zip(target.lower(), written.lower(), strict=False)) if a != b), 0)
-    start = max(0, min(differs - _SHOWN // 2, len(target) - _SHOWN))
-    return f"{target[start:][:_SHOWN]!r} becomes {written[start:][:_SHOWN]!r}"
-
-
-def _parts(texts: list[Text]) -> list[str]:
-    return [part[:_CHARACTERS].strip() for text in texts for part in (text.thinking, text.solution) if part]
+def check_targets(texts: list[Text], vocabulary: Vocabulary, vocabulary_name: str) -> None:
+    """Warn if tokenizing and decoding changes the thinking or the solution of any of these texts."""
+    round_trips = changed(texts, vocabulary)
+    if not round_trips:
+        return
+    targets = _target_strings(texts)
+    lost_characters = sum(_count_lost_characters(original, result) for original, result in round_trips)
+    lost_fraction = lost_characters / sum(map(len, targets))
+    log.warning(
+        f"the tokenizer of {vocabulary_name} cannot write {len(round_trips):,} of {len(targets):,} sampled targets "
+        f"as they are, and loses {lost_fraction:.0%} of all characters: {shown(round_trips)}.\n"
+        f"If that matters, build with a byte-level tokenizer, such as that of --vocabulary {_LOSSLESS_VOCABULARY}."
+    )
 
 
 def check_stored_targets(folder: str) -> None:
+    """Warn if tokenizing and decoding changes the targets of evenly spaced samples from a shard set's larger split."""
     manifest = Manifest.read(folder)
     split = max((Split(folder, manifest, name) for name in SPLITS), key=len)
-    samples = split.read(np.unique(split.spaced(_STORED_SAMPLES)))
+    samples = split.read(np.unique(split.spaced(_ROUND_TRIP_SAMPLES)))
     vocabulary = Vocabulary(Tokenizers.of_shards(folder, manifest).main, manifest.text)
     check_targets([sample.text for sample in samples], vocabulary, manifest.encoder.vocabulary_name)
 
 
-def _lost(target: str, written: str) -> int:
-    return (Counter(target) - Counter(written)).total()
+def changed(texts: list[Text], vocabulary: Vocabulary) -> list[RoundTrip]:
+    """Tokenize and decode each thinking and solution, and return the round trips that change the text."""
+    originals = _target_strings(texts)
+    results = vocabulary.as_written(originals)
+    return [
+        RoundTrip(original, result)
+        for original, result in zip(originals, results, strict=True)
+        if original != result.strip()
+    ]
+
+
+def shown(round_trips: list[RoundTrip]) -> str:
+    """Describe the round trip that loses the largest fraction of its text, with an excerpt of its first difference."""
+
+    def lost_fraction(round_trip: RoundTrip) -> float:
+        original, result = round_trip
+        return _count_lost_characters(original.lower(), result.lower()) / len(original)
+
+    original, result = max(round_trips, key=lost_fraction)
+    character_pairs = zip(original.lower(), result.lower(), strict=False)
+    first_difference = next((index for index, (a, b) in enumerate(character_pairs) if a != b), 0)
+    start = max(0, min(first_difference - _EXCERPT_CHARACTERS // 2, len(original) - _EXCERPT_CHARACTERS))
+    excerpt = slice(start, start + _EXCERPT_CHARACTERS)
+    return f"{original[excerpt]!r} becomes {result[excerpt]!r}"
+
+
+def _target_strings(texts: list[Text]) -> list[str]:
+    """Return every non-empty thinking and solution, truncated and stripped."""
+    parts = (part for text in texts for part in (text.thinking, text.solution))
+    return [part[:_MAX_ROUND_TRIP_CHARACTERS].strip() for part in parts if part]
+
+
+def _count_lost_characters(original: str, result: str) -> int:
+    """Count the characters of `original` that `result` lacks, ignoring their order."""
+    return (Counter(original) - Counter(result)).total()

@@ -1,13 +1,14 @@
-"""The input as a whole: its rows in order, and which split each goes to."""
+"""This module defines `Corpus`, which streams the rows of all a build's inputs and assigns each row to a split."""
 
 import json
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from itertools import filterfalse, islice
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
@@ -16,119 +17,137 @@ from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
 from data_prep.groups import held_out_groups
 from data_prep.like import Like
 from semdec.errors import SemdecError
-from semdec.inputs.columns import split_named
-from semdec.inputs.data_sources import Input, find_inputs, has_matrix, read_input, version_of
+from semdec.inputs.columns import Columns
+from semdec.inputs.data_sources import Input, find_inputs, has_matrix, input_version, read_input
 from semdec.inputs.in_memory import InMemory
-from semdec.inputs.pipes import spooled
+from semdec.inputs.pipes import spool_if_pipe
 from semdec.inputs.rows import Row
+from semdec.inputs.split_names import infer_split
 from semdec.shards.samples import text_hash
 from semdec.shards.split import among
 
 log = logging.getLogger("semdec")
 
 MOST_SHOWN = 8
+"""The maximum number of items that a log message lists."""
+
+
+class _CorpusInput(NamedTuple):
+    """A `_CorpusInput` is an input together with the fraction of its rows that go to validation."""
+
+    data_input: Input
+    val_fraction: float
+
+    @property
+    def fixed_split(self) -> str | None:
+        """The split that all the input's rows go to, or None if they are divided between both splits."""
+        if self.val_fraction == 0:
+            return "train"
+        return "val" if self.val_fraction == 1 else None
+
+
+class _InputSelection(NamedTuple):
+    """An `_InputSelection` says which inputs a build reads for training, reads for validation, and ignores."""
+
+    train: list[Input]
+    val: list[Input]
+    ignored: list[Input]
 
 
 class Corpus:
-    """The rows that have a problem and a solution. Each reading streams them from the sources again."""
+    """A `Corpus` is the ordered sequence of a build's rows, each assigned to the "train" or the "val" split.
+
+    It skips the rows that lack a problem or a solution. It holds no rows in memory: every pass reads the inputs again.
+    """
+
+    columns: Columns
+    """The settings by which the inputs are read."""
+    inherited: dict[str, np.ndarray]
+    """The sorted problem hashes of each split of the --like data set. A problem that is listed keeps that split."""
+    val_groups: set[str] | None
+    """The groups that go to validation, once `choose_groups` has run. This is None without --columns.group."""
 
     def __init__(
         self, sources: Sequence[str | InMemory], config: BuildConfig, like: Like | None, cleanup: ExitStack
     ) -> None:
-        def inputs(source: str | InMemory) -> list[Input]:
-            return find_inputs(spooled(source, config.columns, cleanup)) if isinstance(source, str) else [source]
+        self._val_fraction = DEFAULT_VAL_FRACTION if config.val_fraction is None else config.val_fraction
+        selection = _select_inputs(sources, config, cleanup)
+        # A part of each training input is held out only if there are no separate validation inputs.
+        held_out_fraction = 0 if selection.val else self._val_fraction
+        self._inputs = [_CorpusInput(data_input, held_out_fraction) for data_input in selection.train]
+        self._inputs += [_CorpusInput(data_input, val_fraction=1) for data_input in selection.val]
+        self._ignored_inputs = selection.ignored
 
-        fraction = DEFAULT_VAL_FRACTION if config.val_fraction is None else config.val_fraction
-        train, val = [found for source in sources for found in inputs(source)], inputs(config.val) if config.val else []
-        # A pattern such as *.jsonl takes in the validation file too. If there is no other, it was meant.
-        held_out = set(map(_identity, val))
-        train = [found for found in train if _identity(found) not in held_out] or train
-        named = _by_split(train)
-        self._left_out = []
-        if fraction < 1 and (named["val"] or named["test"]) and (named["train"] or named[None]):
-            if not named["train"]:
-                raise SemdecError(
-                    f"{_some(named['val'] + named['test'])} may be held-out data, and no file is named for training.",
-                    "Name only the training files. To train on this one too, put `train` in its name.",
-                )
-            takes_val = not val and config.val_fraction is None
-            self._left_out = named["test"] + ([] if takes_val else named["val"])
-            val = named["val"] if takes_val else val
-            held_out = {*named["val"], *named["test"]}
-            train = [found for found in train if found not in held_out]
-        self._val_shares = [*((found, 0 if val else fraction) for found in train), *((found, 1) for found in val)]
-        matrices = [has_matrix(found) for found, _ in self._val_shares]
-        if any(matrices) and not all(matrices) and not config.columns.data_a:
-            raise SemdecError(
-                "some sources have no matrix.", "Give each as MATRIX.npy+TEXTS, or name a --columns.data_a."
-            )
-        columns = replace(config.columns, among_others=len(matrices) > 1, matrix=any(matrices))
-        self.columns = replace(config, columns=replace(columns, in_fp32=bool(like and like.encoder.dtype))).columns
-        self.inherited = like.problems() if like and 0 < fraction < 1 else {}
-        """The problems of each of its splits."""
-        self.val_groups: set[str] | None = None
-        self._fraction = fraction
+        self.columns = _resolve_columns(selection.train + selection.val, config, like)
+        self.inherited = like.problems() if like and 0 < self._val_fraction < 1 else {}
+        self.val_groups = None
 
     def __len__(self) -> int:
-        """The number of inputs."""
-        return len(self._val_shares)
+        """Return the number of inputs, not of rows."""
+        return len(self._inputs)
 
     def identity(self) -> str:
-        """Changes when an input's name or content does, or the way in which it is read."""
-        facts = [asdict(self.columns), self._val_shares, [version_of(found) for found, _ in self._val_shares]]
-        inherited = b"".join(problems.tobytes() for problems in self.inherited.values())
-        return xxh3_64_hexdigest(json.dumps(facts, default=str).encode() + inherited)
+        """Return a hash that changes with the inputs' names and content, and with how they are read and split."""
+        versions = [input_version(corpus_input.data_input) for corpus_input in self._inputs]
+        description = json.dumps([asdict(self.columns), self._inputs, versions], default=str)
+        inherited_bytes = b"".join(problem_hashes.tobytes() for problem_hashes in self.inherited.values())
+        return xxh3_64_hexdigest(description.encode() + inherited_bytes)
 
     def announce(self) -> None:
-        train, val = (
-            [found for found, share in self._val_shares if (share == 1) == is_val] for is_val in (False, True)
-        )
-        lists = {"Reading": train, "Reading for validation": val, "Leaving out as held-out data": self._left_out}
-        for label, inputs in lists.items():
-            if inputs:
-                log.info(f"{label}: {_some(inputs)}")
-        named = _by_split(train)
-        if suspects := named["val"] + named["test"]:  # which are then all that there is
-            log.warning(f"{_some(suspects)} will be trained on.\nIf that is not meant, name only the training files.")
+        """Log what each input is used for, and warn if a training input is named like held-out data."""
+        train = [data_input for data_input, val_fraction in self._inputs if val_fraction != 1]
+        val = [data_input for data_input, val_fraction in self._inputs if val_fraction == 1]
+        if train:
+            log.info(f"Reading: {_format_inputs(train)}")
+        if val:
+            log.info(f"Reading for validation: {_format_inputs(val)}")
+        if self._ignored_inputs:
+            log.info(f"Leaving out as held-out data: {_format_inputs(self._ignored_inputs)}")
+        # Such an input is trained on only if all the inputs have such names. See `_apply_split_names`.
+        by_split = _group_by_split_name(train)
+        if named_held_out := by_split["val"] + by_split["test"]:
+            log.warning(
+                f"{_format_inputs(named_held_out)} will be trained on.\n"
+                "If that is not meant, name only the training files."
+            )
 
     def choose_groups(self) -> list[str] | None:
-        """With --columns.group this reads all rows, since a group is held out by its size."""
+        """Choose, store and return the groups that go to validation. Without --columns.group, return None.
 
-        def settled(row: Row, val_share: float) -> tuple[str, str | None]:
-            if not row.group:
-                raise SemdecError(f"{row.where} has no value in {self.columns.group!r}.", "Give each row its group.")
-            return row.group, {0: "train", 1: "val"}.get(val_share) or self._inherited_split(row)  # type: ignore[call-overload]
-
+        This reads all the rows, because the choice depends on the size of each group.
+        """
         if not self.columns.group:
             return None
-        rows = (settled(row, share) for found, share in self._val_shares for row in self._whole(found, Counter()))
-        self.val_groups = set(groups := held_out_groups(rows, self._fraction))
+        groups = held_out_groups(self._iter_row_groups(), self._val_fraction)
+        self.val_groups = set(groups)
         return groups
 
     def rows_of(self, number: int, counts: Counter[str], start: int = 0) -> Iterator[tuple[str, Row]]:
-        """One input's rows, each with its split. `counts` learns of those that lose something or are left out.
+        """Yield (split, row) for the input at index `number`, beginning with its row `start`.
 
-        The files of the rows before `start` are not opened, unless a --like set decides which of them count.
+        `counts` is updated for the rows that are skipped or need a mention in the build's summary. The media files of
+        the rows before `start` are not opened, unless their hashes must be looked up in the --like data set.
         """
-        found, val_share = self._val_shares[number]
-
-        def is_left_out(row: Row) -> bool:
-            if is_held := not val_share and self._inherited_split(row) == "val":  # and other files are that split
-                counts["held_out"] += 1
-            return is_held
-
-        for row in islice(filterfalse(is_left_out, self._whole(found, counts)), start, None):
-            yield self._split(row, val_share), row
+        corpus_input = self._inputs[number]
+        rows = self._iter_complete_rows(corpus_input.data_input, counts)
+        if corpus_input.fixed_split == "train":
+            rows = self._skip_inherited_val_rows(rows, counts)
+        for row in islice(rows, start, None):
+            yield self._assign_split(row, corpus_input), row
 
     def rows_from(self, start: int, input_rows: list[int]) -> Iterator[tuple[str, Row]]:
-        """All rows from this one on. Given how many each input has, the inputs before it are not opened."""
-        for number, rows in enumerate(input_rows):
-            if start < rows:
-                yield from self.rows_of(number, Counter(), start)
-            start = max(0, start - rows)
+        """Yield (split, row) for all the inputs, beginning with row `start` of the corpus.
 
-    def _whole(self, found: Input, counts: Counter[str]) -> Iterator[Row]:
-        for row in read_input(found, self.columns):
+        `input_rows` gives the number of rows in each input, so the inputs that end before `start` are not opened.
+        """
+        for index, row_count in enumerate(input_rows):
+            if start < row_count:
+                yield from self.rows_of(index, Counter(), start)
+            start = max(0, start - row_count)
+
+    def _iter_complete_rows(self, data_input: Input, counts: Counter[str]) -> Iterator[Row]:
+        """Yield the rows of an input that have both a problem and a solution, and count the others as skipped."""
+        for row in read_input(data_input, self.columns):
             if row.note:
                 counts[row.note] += 1
             if row.has_problem(self.columns) and row.text.solution:
@@ -136,44 +155,132 @@ class Corpus:
             else:
                 counts["skipped"] += 1
 
-    def _split(self, row: Row, val_share: float) -> str:
-        """Its group's, or the one that it has in the `--like` set. Or else its hash's, so repeats stay together."""
-        if val_share in (0, 1):
-            return "val" if val_share else "train"
+    def _skip_inherited_val_rows(self, rows: Iterator[Row], counts: Counter[str]) -> Iterator[Row]:
+        """Skip the rows of a training-only input whose problem is in the --like data set's validation split.
+
+        They must not be trained on, and they cannot go to validation either, because other inputs make up that split.
+        """
+        for row in rows:
+            if self._inherited_split(row) == "val":
+                counts["held_out"] += 1
+            else:
+                yield row
+
+    def _iter_row_groups(self) -> Iterator[tuple[str, str | None]]:
+        """Yield each row's group, and its split if its input or the --like data set already decides that."""
+        for corpus_input in self._inputs:
+            for row in self._iter_complete_rows(corpus_input.data_input, Counter()):
+                if not row.group:
+                    raise SemdecError(
+                        f"{row.where} has no value in {self.columns.group!r}.", "Give each row its group."
+                    )
+                yield row.group, corpus_input.fixed_split or self._inherited_split(row)
+
+    def _assign_split(self, row: Row, corpus_input: _CorpusInput) -> str:
+        """Return a row's split. The first of these decides: its input, its group, the --like data set, its hash."""
+        if fixed_split := corpus_input.fixed_split:
+            return fixed_split
         if self.val_groups is not None:
             return "val" if row.group in self.val_groups else "train"
-        return self._inherited_split(row) or ("val" if row.problem_hash < val_share * 2**64 else "train")
+        if inherited_split := self._inherited_split(row):
+            return inherited_split
+        # Splitting by the problem's hash keeps all the rows with the same problem in one split.
+        return "val" if row.problem_hash < corpus_input.val_fraction * 2**64 else "train"
 
     def _inherited_split(self, row: Row) -> str | None:
-        splits = self.inherited.items()
-        return next((split for split, known in splits if among(np.array(row.problem_hash, np.uint64), known)), None)
+        """Return the split that has this row's problem in the --like data set, or None."""
+        for split, problem_hashes in self.inherited.items():
+            if among(np.array(row.problem_hash, np.uint64), problem_hashes):
+                return split
+        return None
 
 
 def row_hash(split: str, row: Row) -> int:
-    own = [str(row.stand_in.digest)] if row.stand_in else []
-    return text_hash("\0".join([split, row.text.problem, row.text.thinking, row.text.solution, *own]))
+    """Return a 64-bit hash of a row's split, its texts, and its media or precomputed features."""
+    parts = [split, row.text.problem, row.text.thinking, row.text.solution]
+    if row.stand_in:
+        parts.append(str(row.stand_in.digest))
+    return text_hash("\0".join(parts))
 
 
-def _identity(found: Input) -> Input:
-    return found.resolve() if isinstance(found, Path) else found
+def _select_inputs(data_sources: Sequence[str | InMemory], config: BuildConfig, cleanup: ExitStack) -> _InputSelection:
+    """Find the inputs of the data sources and of --val, and decide what each one is used for."""
+    train = _expand_data_sources(data_sources, config.columns, cleanup)
+    val = _expand_data_sources([config.val], config.columns, cleanup) if config.val else []
+    # A glob such as *.jsonl also matches the --val file. That file is trained on only if there is no other input.
+    resolved_val = {_resolve_path(data_input) for data_input in val}
+    train = [data_input for data_input in train if _resolve_path(data_input) not in resolved_val] or train
+    return _apply_split_names(train, val, config.val_fraction)
 
 
-def _by_split(inputs: list[Input]) -> dict[str | None, list[Input]]:
-    """By the split that each one's name tells, if any. Its folder tells only where the name does not."""
-    named = defaultdict[str | None, list[Input]](list)
-    for found in inputs:
-        splits = filter(None, map(split_named, reversed(_own_name(found, inputs).split("/"))))
-        named["train" if isinstance(found, InMemory) else next(splits, None)].append(found)
-    return named
+def _expand_data_sources(data_sources: Sequence[str | InMemory], columns: Columns, cleanup: ExitStack) -> list[Input]:
+    inputs: list[Input] = []
+    for data_source in data_sources:
+        if isinstance(data_source, str):
+            inputs += find_inputs(spool_if_pipe(data_source, columns, cleanup))
+        else:
+            inputs.append(data_source)
+    return inputs
 
 
-def _own_name(found: Input, among: list[Input]) -> str:
-    """With its folder, unless the first and the last input are in that too."""
-    path = Path(str(found))
-    is_shared = all(path.parent in Path(str(other)).parents for other in (among[0], among[-1]))
-    return (path.name if is_shared else "/".join(path.parts[-2:])).lower()
+def _resolve_path(data_input: Input) -> Input:
+    return data_input.resolve() if isinstance(data_input, Path) else data_input
 
 
-def _some(inputs: list[Input]) -> str:
-    more = f" and {len(inputs) - MOST_SHOWN:,} more" if len(inputs) > MOST_SHOWN else ""
-    return ", ".join(map(str, inputs[:MOST_SHOWN])) + more
+def _apply_split_names(train: list[Input], val: list[Input], val_fraction: float | None) -> _InputSelection:
+    """Remove the inputs that are named like held-out data, such as dev.jsonl and test.jsonl, from `train`.
+
+    Those named for validation become the validation inputs, unless --val or --val_fraction was passed. The rest are
+    ignored. Nothing is removed if all the inputs have such names, or if all the rows go to validation anyway.
+    """
+    by_split = _group_by_split_name(train)
+    held_out = by_split["val"] + by_split["test"]
+    if val_fraction == 1 or not held_out or len(held_out) == len(train):
+        return _InputSelection(train, val, ignored=[])
+    if not by_split["train"]:
+        raise SemdecError(
+            f"{_format_inputs(held_out)} may be held-out data, and no file is named for training.",
+            "Name only the training files. To train on this one too, put `train` in its name.",
+        )
+    held_out_set = set(held_out)
+    train = [data_input for data_input in train if data_input not in held_out_set]
+    if val or val_fraction is not None:
+        return _InputSelection(train, val, ignored=by_split["test"] + by_split["val"])
+    return _InputSelection(train, val=by_split["val"], ignored=by_split["test"])
+
+
+def _group_by_split_name(inputs: list[Input]) -> dict[str | None, list[Input]]:
+    """Group the inputs by the split that their names suggest: "train", "val", "test" or None."""
+    by_split: dict[str | None, list[Input]] = {"train": [], "val": [], "test": [], None: []}
+    for data_input in inputs:
+        by_split[_suggested_split(data_input, inputs)].append(data_input)
+    return by_split
+
+
+def _suggested_split(data_input: Input, all_inputs: list[Input]) -> str | None:
+    """Infer an input's split from its name, or else from its folder's name."""
+    if isinstance(data_input, InMemory):
+        return "train"
+    path = Path(str(data_input))
+    if split := infer_split(path.name):
+        return split
+    # A folder that holds both the first and the last input does not tell the inputs apart, so its name is ignored.
+    is_common_folder = all(path.parent in Path(str(other)).parents for other in (all_inputs[0], all_inputs[-1]))
+    return None if is_common_folder else infer_split(path.parent.name)
+
+
+def _resolve_columns(inputs: list[Input], config: BuildConfig, like: Like | None) -> Columns:
+    """Return the --columns flags, completed with the settings that depend on the inputs and on --like."""
+    matrix_count = sum(map(has_matrix, inputs))
+    if 0 < matrix_count < len(inputs) and not config.columns.data_a:
+        raise SemdecError("some sources have no matrix.", "Give each as MATRIX.npy+TEXTS, or name a --columns.data_a.")
+    in_fp32 = bool(like and like.encoder.dtype)
+    columns = replace(config.columns, among_others=len(inputs) > 1, matrix=matrix_count > 0, in_fp32=in_fp32)
+    # Creating a `BuildConfig` validates it, which rejects the flags that conflict with a matrix.
+    return replace(config, columns=columns).columns
+
+
+def _format_inputs(inputs: list[Input]) -> str:
+    """List the first few inputs for a message, followed by the number of others."""
+    names = ", ".join(map(str, inputs[:MOST_SHOWN]))
+    return f"{names} and {len(inputs) - MOST_SHOWN:,} more" if len(inputs) > MOST_SHOWN else names

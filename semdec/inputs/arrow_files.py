@@ -1,115 +1,164 @@
-"""Rows from Parquet files and from data sets, which are both read through Arrow."""
+"""This module reads Parquet files and Hugging Face data sets, which are both read through Arrow."""
 
 import json
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow
 import pyarrow.parquet
 
 from semdec.errors import SemdecError, quoted, summary
-from semdec.inputs.columns import MEDIA_ROLES, Columns, paths_of, plain, require
-from semdec.inputs.rows import Row, read_rows
-from semdec.inputs.text_files import COMPRESSIONS, READ_ERRORS, open_bytes
+from semdec.inputs.column_detection import require_columns
+from semdec.inputs.columns import MEDIA_ROLES, ColumnChoices, Columns, existing_paths, plain
+from semdec.inputs.rows import Record, Row, read_rows
+from semdec.inputs.text_files import DECOMPRESSORS, READ_ERRORS, open_bytes
 
-DATA_SET = re.compile(r"(?P<name>[^:]+)(:(?P<config>[^:]+))??(:(?P<split>[^:]+))?")
+DATA_SET_ID = re.compile(r"(?P<name>[^:]+)(:(?P<config>[^:]+))??(:(?P<split>[^:]+))?")
+"""The pattern of NAME, NAME:SPLIT or NAME:CONFIG:SPLIT."""
+
+_BATCH_ROWS = 1024
+_BATCH_ROWS_WITH_LARGE_CELLS = 16
+
+_IterBatches = Callable[[list[str], int], Iterable[Any]]
+"""A function that takes column names and a batch size, and yields Arrow batches with only those columns."""
 
 
 def read_parquet(path: Path, columns: Columns) -> Iterator[Row]:
     try:
-        with path.open("rb") as raw, tempfile.TemporaryFile() as unpacked:
-            # "x.parquet.gz" may only mean that its pages are compressed. If not, it is unpacked: a reader must seek.
-            if packed := path.suffix.lower() in COMPRESSIONS and raw.read(4) != b"PAR1":
-                with open_bytes(path) as stream:
-                    shutil.copyfileobj(stream, unpacked)
-            # With a buffer, it reads a page at a time, and not a row group, which may be the whole file.
-            file = pyarrow.parquet.ParquetFile(unpacked if packed else raw, buffer_size=1 << 20, pre_buffer=False)
-            yield from _arrow_rows(
-                file.schema_arrow, lambda some, rows: file.iter_batches(rows, columns=some), columns, str(path)
-            )
+        with _open_seekable(path) as file:
+            # With a buffer, pyarrow reads a page at a time, instead of a row group that may be the whole file.
+            parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+
+            def iter_batches(names: list[str], batch_size: int) -> Iterable[Any]:
+                return parquet.iter_batches(batch_size, columns=names)
+
+            yield from _read_arrow(parquet.schema_arrow, iter_batches, columns, str(path))
     except (pyarrow.ArrowException, *READ_ERRORS) as error:
         raise SemdecError(f"cannot read {path}: {summary(error)}.", "Check that the file is whole.") from error
 
 
+@contextmanager
+def _open_seekable(path: Path) -> Iterator[BinaryIO]:
+    """Open a Parquet file. A compressed one is first decompressed to a temporary file, because pyarrow must seek."""
+    with path.open("rb") as file:
+        # The name "x.parquet.gz" is also used for an ordinary Parquet file whose pages are compressed.
+        is_compressed = path.suffix.lower() in DECOMPRESSORS and file.read(4) != b"PAR1"
+        if not is_compressed:
+            yield file
+            return
+    with tempfile.TemporaryFile() as decompressed:
+        with open_bytes(path) as stream:
+            shutil.copyfileobj(stream, decompressed)
+        yield decompressed
+
+
 def read_saved_data_set(path: Path, columns: Columns) -> Iterator[Row]:
+    """Read a folder that `Dataset.save_to_disk` created."""
     import datasets
 
     try:
-        data = datasets.load_from_disk(str(path))
+        data_set = datasets.load_from_disk(str(path))
     except (OSError, ValueError, KeyError) as error:
         raise SemdecError(f"cannot read {path}: {summary(error)}.", "Save the data set again.") from error
-    if isinstance(data, datasets.DatasetDict):
+    if isinstance(data_set, datasets.DatasetDict):
+        splits = list(data_set)
         raise SemdecError(
-            f"{path} holds the splits {', '.join(data)}.", f"Name one, such as {quoted(path / next(iter(data)))}."
+            f"{path} holds the splits {', '.join(splits)}.", f"Name one, such as {quoted(path / splits[0])}."
         )
-    return data_set_rows(data, columns, str(path))
+    return read_data_set(data_set, columns, str(path))
 
 
-def read_data_set(source: str, columns: Columns) -> Iterator[Row]:
-    return data_set_rows(load_data_set(source), columns, source.partition(":")[0])
+def read_hub_data_set(data_set_id: str, columns: Columns) -> Iterator[Row]:
+    name = data_set_id.partition(":")[0]
+    return read_data_set(_load_hub_data_set(data_set_id), columns, name)
 
 
-def load_data_set(source: str) -> Any:
+def hub_data_set_version(data_set_id: str) -> str:
+    """Return a hash that changes when a hub data set's content does."""
+    # `datasets` has no public accessor for this cache key, and any other hash would have to read all the rows.
+    return _load_hub_data_set(data_set_id)._fingerprint
+
+
+def _load_hub_data_set(data_set_id: str) -> Any:
     import datasets
 
-    name, config, split = DATA_SET.fullmatch(source).group("name", "config", "split")  # type: ignore[union-attr]
+    match = DATA_SET_ID.fullmatch(data_set_id)
+    assert match
     try:
-        return datasets.load_dataset(name, config, split=split or "train")
-    except Exception as error:  # the hub, the network and the data set's own format each raise their own
+        return datasets.load_dataset(match["name"], match["config"], split=match["split"] or "train")
+    except Exception as error:  # the hub, the network and every file format raise different exception types
         raise SemdecError(
-            f"{name} is no file here, and does not load as a data set: {summary(error)}.",
+            f"{match['name']} is no file here, and does not load as a data set: {summary(error)}.",
             "Check the path, or name a hub data set as OWNER/NAME, OWNER/NAME:SPLIT or OWNER/NAME:CONFIG:SPLIT.",
         ) from error
 
 
-def data_set_rows(data: Any, columns: Columns, name: str) -> Iterator[Row]:
-    def batches(some: list[str], rows: int) -> Iterable[Any]:
-        return data.select_columns(some).with_format("arrow").iter(rows)
+def read_data_set(data_set: Any, columns: Columns, input_name: str) -> Iterator[Row]:
+    """Read a loaded `datasets.Dataset`."""
 
-    return _arrow_rows(data.features.arrow_schema, batches, columns, name)
+    def iter_batches(names: list[str], batch_size: int) -> Iterable[Any]:
+        return data_set.select_columns(names).with_format("arrow").iter(batch_size)
+
+    return _read_arrow(data_set.features.arrow_schema, iter_batches, columns, input_name)
 
 
-def _arrow_rows(
-    schema: Any, batches: Callable[[list[str], int], Iterable[Any]], columns: Columns, name: str
-) -> Iterator[Row]:
-    """Only the columns in use are read."""
-    chosen = require(schema.names, columns, name)
-    has_media = bool(chosen.keys() & MEDIA_ROLES)
-    labels = _class_names(schema) if has_media else {}
-    used = sorted({path[0] for choice in chosen.values() for path in paths_of(choice, schema.names, name) if path})
-    others = [field.name for field in schema if field.name not in used and "string" in str(field.type)]
-    arrays = {plain(path[0]) for name in columns.features.values() for path in paths_of(name, used, name) if path}
+def _read_arrow(schema: Any, iter_batches: _IterBatches, columns: Columns, input_name: str) -> Iterator[Row]:
+    """Read rows from Arrow batches, and load only the columns that are in use."""
+    choices = require_columns(schema.names, columns, input_name)
+    has_media = bool(choices.keys() & MEDIA_ROLES)
+    class_names = _class_names(schema) if has_media else {}
+    used_names = sorted(_referenced_columns(choices, schema.names, input_name))
+    feature_names = {plain(name) for name in _referenced_columns(columns.features, used_names, input_name)}
+    unread_text_names = [field.name for field in schema if field.name not in used_names and "string" in str(field.type)]
+    batch_size = _BATCH_ROWS_WITH_LARGE_CELLS if columns.data_b or has_media else _BATCH_ROWS
+    batches = iter_batches(used_names, batch_size)
 
-    def values(batch: Any, name: str) -> Iterable[Any]:
-        column = batch[name]
-        if name in labels:
-            return map(labels[name].get, column.to_pylist())
-        if plain(name) in arrays and not pyarrow.types.is_struct(
-            column.type
-        ):  # as Python's floats, they would take ten times the memory and the time
-            return _numpy_cells(column)
-        is_single = column.type == pyarrow.float32()  # widened as it is, 0.1 would become 0.10000000149
-        return (column.cast("string").cast("double") if is_single else column).to_pylist()
+    def column_values(column: Any, name: str) -> Iterable[Any]:
+        if name in class_names:
+            return map(class_names[name].get, column.to_pylist())
+        if plain(name) in feature_names and not pyarrow.types.is_struct(column.type):
+            return _to_numpy(column)  # Python floats would take ten times the memory and the time
+        if column.type == pyarrow.float32():
+            column = column.cast("string").cast("double")  # cast directly, 0.1 would become 0.10000000149
+        return column.to_pylist()
 
-    some = batches(used, 16 if columns.data_b or has_media else 1024)
-    rows = (row for batch in some for row in zip(*(values(batch, column) for column in used), strict=True))
-    records = ((f"{name}, row {number}", dict(zip(used, row, strict=True))) for number, row in enumerate(rows, 1))
-    return read_rows(records, columns, name, others)
+    def iter_records() -> Iterator[Record]:
+        number = 0
+        for batch in batches:
+            batch_columns = [column_values(batch[name], name) for name in used_names]
+            for cells in zip(*batch_columns, strict=True):
+                number += 1
+                yield f"{input_name}, row {number}", dict(zip(used_names, cells, strict=True))
+
+    return read_rows(iter_records(), columns, input_name, unread_text_names)
+
+
+def _referenced_columns(choices: ColumnChoices, column_names: list[str], input_name: str) -> set[str]:
+    """Return the names of the top-level columns that the choices refer to."""
+    return {path[0] for choice in choices.values() for path in existing_paths(choice, column_names, input_name)}
 
 
 def _class_names(schema: Any) -> dict[str, dict[int, str]]:
-    """For each column that `datasets` has marked as a `ClassLabel`, what its numbers stand for."""
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
-    kinds = ((name, kind) for name, kind in features.items() if isinstance(kind, dict))
-    return {name: dict(enumerate(kind["names"])) for name, kind in kinds if kind.get("_type") == "ClassLabel"}
+    """Return a map from class id to class name for each column that `datasets` marked as a `ClassLabel`."""
+    metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    column_types = metadata.get("info", {}).get("features") or {}
+    return {
+        name: dict(enumerate(column_type["names"]))
+        for name, column_type in column_types.items()
+        if isinstance(column_type, dict) and column_type.get("_type") == "ClassLabel"
+    }
 
 
-def _numpy_cells(column: Any) -> Iterable[Any]:
-    column = column.combine_chunks() if isinstance(column, pyarrow.ChunkedArray) else column
+def _to_numpy(column: Any) -> Iterable[Any]:
+    """Convert an Arrow column to a NumPy array whose first dimension is the row."""
+    if isinstance(column, pyarrow.ChunkedArray):
+        column = column.combine_chunks()
     if isinstance(column, pyarrow.FixedShapeTensorArray):
         return column.to_numpy_ndarray()
-    return getattr(column, "storage", column).to_numpy(zero_copy_only=False)
+    storage = getattr(column, "storage", column)  # an extension type, such as `datasets.Array2D`, wraps plain lists
+    return storage.to_numpy(zero_copy_only=False)

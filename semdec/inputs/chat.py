@@ -1,15 +1,15 @@
-"""Conversations, as the main APIs and training tools write them. The last message is the answer to those before it."""
+"""This module parses conversations in the message formats of the common chat APIs and training tools."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from semdec.errors import SemdecError
 
-_ASSISTANTS = {"assistant", "gpt", "chatgpt", "model", "bot", "function_call"}
-_USERS = {"user", "human"}
-_REASONING = "reasoning_content", "reasoning", "thinking", "thought"
-_CALLS = "tool_calls", "tool_call", "tool_use", "function_call", "functionCall"
-_TAGS = {
+_ASSISTANT_SPEAKERS = {"assistant", "gpt", "chatgpt", "model", "bot", "function_call"}
+_USER_SPEAKERS = {"user", "human"}
+_THINKING_KEYS = "reasoning_content", "reasoning", "thinking", "thought"
+_TOOL_CALL_KEYS = "tool_calls", "tool_call", "tool_use", "function_call", "functionCall"
+_THINKING_TAGS = {
     "<think>": "</think>",
     "<thinking>": "</thinking>",
     "<thought>": "</thought>",
@@ -21,94 +21,132 @@ _TAGS = {
 
 @dataclass(frozen=True)
 class Turn:
-    role: str
+    """A `Turn` is one message of a conversation, with its thinking and any tool calls removed from its text."""
+
+    speaker: str
+    """The message's "role" or "from", case-folded."""
     text: str
     thinking: str = ""
     calls_tool: bool = False
 
     @property
     def is_assistant(self) -> bool:
-        return self.role in _ASSISTANTS
+        return self.speaker in _ASSISTANT_SPEAKERS
 
     @property
     def is_user(self) -> bool:
-        return self.role in _USERS
+        return self.speaker in _USER_SPEAKERS
 
 
 def is_conversation(value: Any) -> bool:
+    """Return whether a value is a message, or a list that starts with a message."""
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and bool(first.keys() & {"role", "from"})
+    return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
-def read_turns(messages: Any, where: str) -> list[Turn]:
+def read_turns(messages: Any, location: str) -> list[Turn]:
+    """Parse a list of messages, or a single message, into turns.
+
+    An assistant message with only thinking gives that thinking to the next assistant message, if that has none.
+    """
     turns: list[Turn] = []
     try:
-        for turn in map(_turn, [messages] if isinstance(messages, dict) else messages or []):
-            before = turns[-1] if turns else None
-            if before and before.is_assistant and turn.is_assistant and not (before.text.strip() or before.calls_tool):
-                turn = Turn(turn.role, turn.text, turn.thinking or turns.pop().thinking, turn.calls_tool)
+        if isinstance(messages, dict):
+            messages = [messages]
+        for message in messages or []:
+            turn = _parse_message(message)
+            if turn.is_assistant and not turn.thinking and turns and _has_only_thinking(turns[-1]):
+                turn = replace(turn, thinking=turns.pop().thinking)
             turns.append(turn)
     except (KeyError, TypeError, AttributeError, RecursionError):
         raise SemdecError(
-            f"{where} is not a conversation in text.",
+            f"{location} is not a conversation in text.",
             'Write it as [{"role": "user", "content": "…"}, {"role": "assistant", "content": "…"}].',
         ) from None
     return turns
 
 
-def _turn(message: dict[str, Any]) -> Turn:
-    """A table gives every message the keys of all, so one that is null is not there."""
-    role = (message.get("role") or message["from"]).casefold()
-    content = _first(message, "content", "value", "parts", "text") or []
-    parts = [_part(part) for part in _listed(content)]
-    calls = [part for part in parts if part.get("type") in _CALLS or _first(part, *_CALLS)]
-    thoughts = [part for part in parts if _is_reasoning(part) or message.get("channel") == "analysis"]
-    text = _text([part for part in parts if part not in calls and part not in thoughts])
-    if role not in _ASSISTANTS:
-        return Turn("tool" if any(part.get("type") == "tool_result" for part in parts) else role, text)
-    tagged, text = _split_thinking(text)
-    in_parts = _text([_first(part, "text", "thinking", "reasoning", "summary") or "" for part in thoughts])
-    in_key = _text(_first(message, *_REASONING) or "")
-    thinking = next((found for found in (tagged, in_parts, in_key) if found.strip()), "")
-    calls_tool = bool(calls or _first(message, *_CALLS) not in (None, "[]")) or role == "function_call"
-    return Turn(role, text, thinking, calls_tool)
+def _has_only_thinking(turn: Turn) -> bool:
+    return turn.is_assistant and not turn.text.strip() and not turn.calls_tool
 
 
-def _part(part: Any) -> dict[str, Any]:
-    """LLaMA-Factory keeps any part's content under `value`, an image's path too."""
+def _parse_message(message: dict[str, Any]) -> Turn:
+    """Convert a message to a turn.
+
+    A key whose value is null counts as absent, because Arrow gives every message the keys of all messages.
+    """
+    speaker = (message.get("role") or message["from"]).casefold()
+    content = _first_nonempty(message, "content", "value", "parts", "text") or []
+    if not isinstance(content, list):
+        content = [content]
+    parts = [_normalize_part(part) for part in content]
+    tool_call_parts = [part for part in parts if _is_tool_call(part)]
+    thinking_parts = [part for part in parts if _is_thinking(part) or message.get("channel") == "analysis"]
+    text = _extract_text([part for part in parts if part not in tool_call_parts and part not in thinking_parts])
+    if speaker not in _ASSISTANT_SPEAKERS:
+        is_tool_result = any(part.get("type") == "tool_result" for part in parts)
+        return Turn("tool" if is_tool_result else speaker, text)
+
+    from_tags, text = _split_thinking(text)
+    from_parts = _extract_text(
+        [_first_nonempty(part, "text", "thinking", "reasoning", "summary") or "" for part in thinking_parts]
+    )
+    from_key = _extract_text(_first_nonempty(message, *_THINKING_KEYS) or "")
+    thinking = next((candidate for candidate in (from_tags, from_parts, from_key) if candidate.strip()), "")
+    has_tool_call_key = _first_nonempty(message, *_TOOL_CALL_KEYS) not in (None, "[]")
+    calls_tool = bool(tool_call_parts) or has_tool_call_key or speaker == "function_call"
+    return Turn(speaker, text, thinking, calls_tool)
+
+
+def _normalize_part(part: Any) -> dict[str, Any]:
+    """Return a part of a message's content as a dict that has any text under the key "text"."""
     if isinstance(part, str):
         return {"text": part}
-    has_value = part.get("type") in ("text", "reasoning") and part.get("text") is None and "value" in part
-    return part | {"text": part["value"]} if has_value else part
+    # LLaMA-Factory puts every part's content under "value", even an image's path, so the type must be checked.
+    if part.get("type") in ("text", "reasoning") and part.get("text") is None and "value" in part:
+        return part | {"text": part["value"]}
+    return part
 
 
-def _first(values: dict[str, Any], *keys: str) -> Any:
+def _first_nonempty(values: dict[str, Any], *keys: str) -> Any:
     return next((values[key] for key in keys if values.get(key)), None)
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _is_tool_call(part: dict[str, Any]) -> bool:
+    return part.get("type") in _TOOL_CALL_KEYS or _first_nonempty(part, *_TOOL_CALL_KEYS) is not None
 
 
-def _is_reasoning(part: dict[str, Any]) -> bool:
-    return part.get("thought") is True or any(word in (part.get("type") or "") for word in _REASONING)
+def _is_thinking(part: dict[str, Any]) -> bool:
+    part_type = part.get("type") or ""
+    return part.get("thought") is True or any(key in part_type for key in _THINKING_KEYS)
 
 
-def _text(content: Any) -> str:
+def _extract_text(content: Any) -> str:
+    """Return the text of a string, a part or a list of parts. Anything else raises `KeyError` or `TypeError`."""
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list):
+        return "\n".join(map(_extract_text, content))
     if isinstance(content, dict):
-        return _text(content["content"] if content.get("type") == "tool_result" else content["text"])
-    if not isinstance(content, str | list):
-        raise TypeError(content)
-    return content if isinstance(content, str) else "\n".join(map(_text, content))
+        return _extract_text(content["content"] if content.get("type") == "tool_result" else content["text"])
+    raise TypeError(content)
 
 
 def _split_thinking(answer: str) -> tuple[str, str]:
-    """Some chat templates put `<think>` in the prompt. A block that never closes leaves no solution."""
-    opening = next((tag for tag in _TAGS if answer.lstrip().startswith(tag)), None)
-    before, closed, after = answer.partition(_TAGS[opening or "<think>"])
-    is_mentioned = "<think>" in before or (before.endswith(tuple(" `'\"(")) and not after.startswith("\n"))
-    if not closed or (not opening and is_mentioned):
-        return ("", "") if opening else ("", answer)
-    if after.lstrip().startswith("<|begin_of_solution|>"):
-        after = after.strip().removeprefix("<|begin_of_solution|>").removesuffix("<|end_of_solution|>")
-    return before.lstrip().removeprefix(opening or ""), after
+    """Split an answer into the thinking between its tags and the solution that follows.
+
+    If the opening tag is never closed, both are empty. `</think>` needs no opening tag, because some chat templates put
+    `<think>` in the prompt.
+    """
+    opening_tag = next((tag for tag in _THINKING_TAGS if answer.lstrip().startswith(tag)), "")
+    thinking, closing_tag, solution = answer.partition(_THINKING_TAGS[opening_tag or "<think>"])
+    if not closing_tag:
+        return ("", "") if opening_tag else ("", answer)
+    if not opening_tag:
+        # The answer may merely mention the tag, as in "it ends with `</think>`".
+        is_inside_sentence = thinking.endswith((" ", "`", "'", '"', "(")) and not solution.startswith("\n")
+        if is_inside_sentence or "<think>" in thinking:
+            return "", answer
+    if solution.lstrip().startswith("<|begin_of_solution|>"):
+        solution = solution.strip().removeprefix("<|begin_of_solution|>").removesuffix("<|end_of_solution|>")
+    return thinking.lstrip().removeprefix(opening_tag), solution

@@ -1,138 +1,158 @@
-"""Records from CSV and TSV, as people and spreadsheets save them."""
+"""This module reads CSV and TSV files. It detects the delimiter, the header's line and the quoting style."""
 
 import csv
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from semdec.errors import SemdecError
-from semdec.inputs.columns import MEDIA_ROLES, USUAL_NAMES, Columns, choose, missing, paths_of, plain, require
+from semdec.inputs.column_detection import COMMON_NAMES, choose_columns, missing_columns, require_columns
+from semdec.inputs.columns import MEDIA_ROLES, Columns, existing_paths, plain
 from semdec.inputs.rows import Record, Row, read_rows
-from semdec.inputs.text_files import MAX_LINE_CHARACTERS, lines_of
+from semdec.inputs.text_files import MAX_LINE_CHARACTERS, iter_lines
+from semdec.inputs.tsv_quotes import has_literal_quotes
 
-_HEADER_WITHIN_ROWS = 50
-_BY_NUMBER = "\nIf the file has no header, give columns by number, as in --columns.problem 1 --columns.solution 2."
-_REMEDY = "Put a text in double quotes if it holds a separator or a line break, and double the quotes inside it."
+_ROWS_TO_SCAN = 50
+_NO_HEADER_HINT = "\nIf the file has no header, give columns by number, as in --columns.problem 1 --columns.solution 2."
+_QUOTING_REMEDY = (
+    "Put a text in double quotes if it holds a separator or a line break, and double the quotes inside it."
+)
+
+
+class _Header(NamedTuple):
+    """A `_Header` gives a table's column names and delimiter, and says where its data starts."""
+
+    last_line: int
+    """The number of the line on which the header ends, or 0 if the file has no header."""
+    delimiter: str
+    names: list[str]
 
 
 def read_csv(path: Path, columns: Columns) -> Iterator[Row]:
-    return read_rows(_records(path, columns), columns, str(path))
+    return read_rows(_read_records(path, columns), columns, str(path))
 
 
-def _records(path: Path, columns: Columns) -> Iterator[Record]:
+def _read_records(path: Path, columns: Columns) -> Iterator[Record]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    header_line, delimiter, header = _numbered(path, columns) or _find_header(path, columns)
-    needed = (choice for role, choice in require(header, columns, str(path), _BY_NUMBER).items() if role != "thinking")
-    fewest = 1 + max(header.index(p[0]) for choice in needed for p in paths_of(choice, header, str(path)) if p)
+    header = _numbered_header(path, columns) or _find_header(path, columns)
+    min_cells = _min_cells(path, header, columns)
 
-    def fits(cells: list[str]) -> bool:
-        return len(_trimmed(cells)) <= len(header) and len(cells) >= fewest
+    def fits_header(cells: list[str]) -> bool:
+        return len(cells) >= min_cells and len(_trim_trailing_blanks(cells)) <= len(header.names)
 
-    quoting = csv.QUOTE_NONE if delimiter == "\t" and _has_plain_quotes(path, header_line, fits) else csv.QUOTE_MINIMAL
-    reader = csv.reader(islice(lines_of(path), header_line, None), delimiter=delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
-    line = 1
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL
+    if header.delimiter == "\t" and has_literal_quotes(path, header.last_line, fits_header):
+        quoting = csv.QUOTE_NONE
+    data_lines = islice(iter_lines(path), header.last_line, None)
+    reader = csv.reader(data_lines, delimiter=header.delimiter, quoting=quoting, strict=True)
+    padding = [""] * len(header.names)
+    line_number = header.last_line + 1  # the line on which the next record starts
     try:
         for cells in reader:
-            where, line = f"{path}, line {header_line + line}", reader.line_num + 1
-            if not _trimmed(cells) or (
-                header_line and _trimmed(cells) == header
-            ):  # files joined with `cat` repeat the header
+            location = f"{path}, line {line_number}"
+            line_number = header.last_line + reader.line_num + 1
+            trimmed_cells = _trim_trailing_blanks(cells)
+            repeats_header = header.last_line > 0 and trimmed_cells == header.names  # as in files joined with `cat`
+            if not trimmed_cells or repeats_header:
                 continue
-            if not fits(cells):
-                raise SemdecError(f"{where} has {len(cells)} cells, and the header has {len(header)}.", _REMEDY)
-            yield where, dict(zip(header, cells + [""] * len(header), strict=False))
+            if not fits_header(cells):
+                raise SemdecError(
+                    f"{location} has {len(cells)} cells, and the header has {len(header.names)}.", _QUOTING_REMEDY
+                )
+            yield location, dict(zip(header.names, cells + padding, strict=False))
     except csv.Error as error:
-        raise SemdecError(f"{path}, line {header_line + line} is not valid CSV: {error}.", _REMEDY) from None
+        raise SemdecError(f"{path}, line {line_number} is not valid CSV: {error}.", _QUOTING_REMEDY) from None
 
 
-def _has_plain_quotes(path: Path, header_line: int, fits: Callable[[list[str]], bool]) -> bool:
-    """Whether a TSV's quotation marks are part of its text. A spreadsheet's only enclose cells that need them."""
-    lines, taken, signs, merged = lines_of(path), list[str](), Counter[str](), 0
-    if header_line and list(islice(lines, header_line))[-1].startswith('"'):
-        return False
-    starts = (
-        line.startswith('"') and '"\t"' in line for line in islice(lines_of(path), _HEADER_WITHIN_ROWS) if line.strip()
-    )
-    if not header_line and all(starts):
-        return False
-    reader = csv.reader((taken.append(line) or line for line in lines), delimiter="\t", strict=True)  # type: ignore[func-returns-value]
-    try:
-        for cells in reader:
-            typed = [line.rstrip("\n").split("\t") for line in taken]
-            if len(typed) > 1 and fits(typed[0]) and fits(typed[-1]):
-                merged = merged or header_line + reader.line_num - len(typed) + 1
-            elif len(typed) > 1 or len(typed[0]) != (len(cells) or 1):
-                signs["needed"] += not fits(typed[0]) or len(typed) > 1
-            elif '"' in taken[0] or "," in taken[0]:
-                signs.update(_sign(raw, cell) for raw, cell in zip(typed[0], cells, strict=True))
-            taken.clear()
-    except csv.Error:
-        return not signs["needed"]
-    # Excel also encloses every cell that has a comma.
-    if signs["needed"] or (signs["enclosed comma"] > 1 and not (signs["plain"] or signs["comma"] or merged)):
-        return False
-    if merged and not signs["plain"]:
-        raise SemdecError(
-            f"{path}, line {merged} opens a quotation mark that a later line closes: one row, or several?",
-            "Save the file as CSV or JSONL, where that cannot be in doubt.",
-        )
-    return True
+def _min_cells(path: Path, header: _Header, columns: Columns) -> int:
+    """Return how many cells a row needs to reach the last column in use. The thinking's column is optional."""
+    choices = require_columns(header.names, columns, str(path), _NO_HEADER_HINT)
+    choices.pop("thinking", None)
+    column_paths = chain(*(existing_paths(choice, header.names, str(path)) for choice in choices.values()))
+    return 1 + max(header.names.index(column_path[0]) for column_path in column_paths)
 
 
-def _sign(raw: str, cell: str) -> str:
-    if raw == cell:
-        return "plain" if '"' in cell else "comma" if "," in cell else "none"
-    return "needed" if '"' in cell or not cell else "enclosed comma" if "," in cell else "none"
+def _trim_trailing_blanks(cells: list[str]) -> list[str]:
+    end = len(cells)
+    while end > 0 and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]
 
 
-def _trimmed(cells: list[str]) -> list[str]:
-    """Without the empty cells at the end."""
-    return cells[: max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)]
+def _find_header(path: Path, columns: Columns) -> _Header:
+    """Return the first row that has the required column names when it is split at a comma, a semicolon or a tab.
 
-
-def _numbered(path: Path, columns: Columns) -> tuple[int, str, list[str]] | None:
-    """The same as `_find_header` for a file with none, whose columns the flags give by their numbers from 1."""
-    given = [columns.problem, columns.thinking, columns.solution, columns.messages]
-    given += (columns.features | columns.media | columns.kept).values()
-    parts = [part for choice in given if choice for part in choice.split("+")]
-    if not parts or not all(part.isdecimal() for part in parts):
-        return None
-    tables = {}
-    for delimiter in "\t,;":
-        with suppress(csv.Error):
-            rows = islice(csv.reader(lines_of(path), delimiter=delimiter), _HEADER_WITHIN_ROWS)
-            tables[delimiter] = list(filter(_trimmed, rows)) or [[]]
-    fitting = [key for key, rows in tables.items() if min(map(len, rows)) >= max(map(int, parts))]
-    if not fitting or any(set(parts) <= set(map(plain, rows[0])) for rows in tables.values()):  # which are then names
-        return None
-    even = ["\t"] if "\t" in fitting else [key for key in fitting if len(set(map(len, tables[key]))) == 1] or fitting
-    if len(even) > 1:
-        raise SemdecError(f"{path} could be split at its commas or at its semicolons.", "Give it a header.")
-    first, usual = tables[even[0]][0], {"text", "vector", *USUAL_NAMES, *chain(*USUAL_NAMES.values())}
-    if all(plain(first[int(part) - 1]) in usual for part in parts):
-        raise SemdecError(f"{path} starts with a header, and its columns are given by number.", "Give their names.")
-    return 0, even[0], [str(number) for number in range(1, len(first) + 1)]
-
-
-def _find_header(path: Path, columns: Columns) -> tuple[int, str, list[str]]:
-    """The first row with the wanted columns under any separator: its last line, the separator, and its cells.
-
-    If there is none, the row that looks most like a header, for the error message.
+    If no row has them all, return the row that looks most like a header, so that the error can list its names.
     """
     candidates = []
     for delimiter in ",;\t":
         with suppress(csv.Error):
-            reader = csv.reader(lines_of(path), delimiter=delimiter)
-            for cells in islice(reader, _HEADER_WITHIN_ROWS):
-                if cells := _trimmed(cells):
-                    chosen = choose(cells, columns)
-                    found = chosen.keys() - missing(chosen, set(cells), str(path))
-                    wanted = {"problem", "solution", *MEDIA_ROLES, *columns.features}
-                    # A conversation counts for more than one of the two columns, and less than both.
-                    named = len(found & wanted) + 1.5 * ("messages" in found)
-                    candidates.append(((-named, len(cells) == 1, reader.line_num), (reader.line_num, delimiter, cells)))
+            reader = csv.reader(iter_lines(path), delimiter=delimiter)
+            for cells in islice(reader, _ROWS_TO_SCAN):
+                if names := _trim_trailing_blanks(cells):
+                    candidates.append(_Header(reader.line_num, delimiter, names))
     if not candidates:
         raise SemdecError(f"{path} has no rows.", "Name a file with problems and solutions in it.")
-    return min(candidates)[1]
+
+    def rank(header: _Header) -> tuple[float, bool, int, str]:
+        has_one_column = len(header.names) == 1
+        return -_header_score(header.names, columns, path), has_one_column, header.last_line, header.delimiter
+
+    return min(candidates, key=rank)
+
+
+def _header_score(names: list[str], columns: Columns, path: Path) -> float:
+    """Count the required roles for which these names have a column."""
+    choices = choose_columns(names, columns)
+    matched_roles = choices.keys() - missing_columns(choices, set(names), str(path))
+    required_roles = {"problem", "solution", *MEDIA_ROLES, *columns.features}
+    # A column of conversations ranks above a problem or a solution alone, and below the two together.
+    conversation_score = 1.5 if "messages" in matched_roles else 0
+    return len(matched_roles & required_roles) + conversation_score
+
+
+def _numbered_header(path: Path, columns: Columns) -> _Header | None:
+    """Return a header with the names "1", "2" and so on if the flags select columns by number, and otherwise None."""
+    choices = columns.choices_for("problem", "thinking", "solution", "messages")
+    choices |= columns.features | columns.media | columns.metadata
+    numbers = [part for choice in choices.values() for part in choice.split("+")]
+    if not numbers or not all(number.isdecimal() for number in numbers):
+        return None
+
+    previews = _preview_tables(path)
+    max_number = max(map(int, numbers))
+    delimiters = [delimiter for delimiter, rows in previews.items() if min(map(len, rows)) >= max_number]
+    numbers_are_names = any(set(numbers) <= set(map(plain, rows[0])) for rows in previews.values())
+    if not delimiters or numbers_are_names:
+        return None
+
+    delimiter = _choose_delimiter(delimiters, previews, path)
+    first_row = previews[delimiter][0]
+    typical_names = {"text", "vector", *COMMON_NAMES, *chain(*COMMON_NAMES.values())}
+    if all(plain(first_row[int(number) - 1]) in typical_names for number in numbers):
+        raise SemdecError(f"{path} starts with a header, and its columns are given by number.", "Give their names.")
+    names = [str(number) for number in range(1, len(first_row) + 1)]
+    return _Header(last_line=0, delimiter=delimiter, names=names)
+
+
+def _preview_tables(path: Path) -> dict[str, list[list[str]]]:
+    """Return the file's first non-blank rows, as split at each delimiter. An empty file gives one empty row."""
+    previews = {}
+    for delimiter in "\t,;":
+        with suppress(csv.Error):
+            rows = islice(csv.reader(iter_lines(path), delimiter=delimiter), _ROWS_TO_SCAN)
+            previews[delimiter] = [cells for cells in rows if _trim_trailing_blanks(cells)] or [[]]
+    return previews
+
+
+def _choose_delimiter(delimiters: list[str], previews: dict[str, list[list[str]]], path: Path) -> str:
+    """Choose among the delimiters that give enough cells: a tab, or else the one that gives rows of equal length."""
+    if "\t" in delimiters:
+        return "\t"
+    consistent = [delimiter for delimiter in delimiters if len(set(map(len, previews[delimiter]))) == 1]
+    best = consistent or delimiters
+    if len(best) > 1:
+        raise SemdecError(f"{path} could be split at its commas or at its semicolons.", "Give it a header.")
+    return best[0]

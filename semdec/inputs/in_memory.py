@@ -1,4 +1,7 @@
-"""Rows that a Python program holds: a `datasets.Dataset`, a DataFrame, a dict of columns, or dicts of rows."""
+"""This module reads rows that a Python program passes directly, instead of naming a file.
+
+It recognizes the objects of `datasets`, pandas and torch by their attributes, so that it need not import them.
+"""
 
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,69 +17,82 @@ _REMEDY = "Give a path, a Dataset, a DataFrame, or a list with a dict for each r
 
 @dataclass(frozen=True, eq=False)
 class InMemory:
+    """An `InMemoryInput` wraps a `datasets.Dataset`, a DataFrame, a dict of columns or a list of dicts."""
+
     name: str
-    """For messages."""
+    """The name by which messages refer to this input."""
     rows: Any
     version: str = field(default_factory=secrets.token_hex)
-    """Nothing tells whether another process has the same rows, so they never count as the same."""
+    """A random token. There is no way to tell if another process has the same rows, so no two versions are equal."""
 
     def __str__(self) -> str:
         return self.name
 
     @staticmethod
     def of(rows: Any, name: str) -> "InMemory":
+        """Validate and wrap a program's rows. An iterator is copied to a list, because a build reads its rows twice."""
         if not isinstance(rows, Iterable) or isinstance(rows, bytes | np.ndarray):
             raise SemdecError(f"{name} is a {type(rows).__name__}.", _REMEDY)
         if isinstance(rows, Mapping):
             _check_columns(rows, name)
-        is_lasting = _has_columns(rows) or isinstance(rows, Sequence) or hasattr(rows, "with_format")
-        return InMemory(name, rows if is_lasting else list(rows))  # a build reads them twice
+        is_data_set = hasattr(rows, "with_format")
+        is_rereadable = is_data_set or _is_columnar(rows) or isinstance(rows, Sequence)
+        return InMemory(name, rows if is_rereadable else list(rows))
 
     @property
     def is_arrow(self) -> bool:
-        """Whether it is a Dataset that gives its table as it is."""
+        """Whether the rows are a `datasets.Dataset` with no transform, so that its Arrow data can be read directly."""
         return hasattr(self.rows, "with_transform") and self.rows.format["type"] != "custom"
 
-    def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        rows = self.rows
-        if _has_columns(rows):
-            columns = {key: getattr(column, "array", column) for key, column in rows.items()}
-            if len(columns) < len(rows.keys()):
-                raise SemdecError(f"{self.name} has two columns of one name.", "Rename one of them.")
-            rows = (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
+    def iter_records(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield each record's location and its cells."""
+        rows = self._transpose_columns() if _is_columnar(self.rows) else self.rows
         for number, row in enumerate(rows, 1):
+            location = f"{self.name}, row {number}"
             if not isinstance(row, Mapping):
-                raise SemdecError(f"{self.name}, row {number} is a {type(row).__name__}, and not a dict.", _REMEDY)
-            yield f"{self.name}, row {number}", _plain(row)
+                raise SemdecError(f"{location} is a {type(row).__name__}, and not a dict.", _REMEDY)
+            yield location, _to_builtin(row)
+
+    def _transpose_columns(self) -> Iterator[dict[Any, Any]]:
+        """Yield a dict for each row of a DataFrame or of a dict of columns."""
+        columns = {key: getattr(column, "array", column) for key, column in self.rows.items()}
+        if len(columns) < len(self.rows.keys()):
+            raise SemdecError(f"{self.name} has two columns of one name.", "Rename one of them.")
+        for cells in zip(*columns.values(), strict=True):
+            yield dict(zip(columns, cells, strict=True))
 
 
-def _has_columns(rows: Any) -> bool:
-    """A dict, or a DataFrame."""
+def _is_columnar(rows: Any) -> bool:
+    """Return whether the rows are a dict of columns or a DataFrame."""
     return isinstance(rows, Mapping) or hasattr(rows, "itertuples")
 
 
 def _check_columns(columns: Mapping[Any, Any], name: str) -> None:
-    if any(hasattr(column, "column_names") for column in columns.values()):
+    """Raise unless a dict's values are lists or arrays of equal length."""
+    if any(hasattr(column, "column_names") for column in columns.values()):  # a `datasets.DatasetDict`
         raise SemdecError(f"{name} holds the splits {', '.join(columns)}.", "Give one of them, and another as `val`.")
     for key, column in columns.items():
-        is_array = getattr(column, "ndim", 0) and hasattr(column, "__array__") and not _has_columns(column)
+        is_array = getattr(column, "ndim", 0) and hasattr(column, "__array__") and not _is_columnar(column)
         if isinstance(column, str | bytes) or not (is_array or isinstance(column, Sequence)):
             raise SemdecError(f"column {key!r} of {name} is a {type(column).__name__}.", "Give a list or an array.")
-    if len(lengths := sorted(set(map(len, columns.values())))) > 1:
-        raise SemdecError(f"{name} has columns of {lengths[0]:,} and of {lengths[-1]:,} rows.", "Make them equal.")
+    lengths = {len(column) for column in columns.values()}
+    if len(lengths) > 1:
+        raise SemdecError(f"{name} has columns of {min(lengths):,} and of {max(lengths):,} rows.", "Make them equal.")
 
 
-def _plain(value: Any) -> Any:
-    """As a file would give it. An array of numbers stays one."""
-    if hasattr(value, "detach"):
-        value = (value.float() if value.is_floating_point() else value).numpy(force=True)
-    if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind not in "OUT":
+def _to_builtin(value: Any) -> Any:
+    """Convert a value to the built-in types that a file reader would give. A numeric array stays a NumPy array."""
+    if hasattr(value, "detach"):  # a torch tensor
+        tensor = value.float() if value.is_floating_point() else value
+        value = tensor.numpy(force=True)
+    if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind not in "OUT":  # O: objects, U and T: strings
         return value
     if isinstance(value, np.generic | np.ndarray):
-        is_float = value.dtype.kind == "f"  # widened as it is, 0.1 would become 0.10000000149
-        value = float(str(value)) if is_float else value.tolist()
+        # A float is converted through its string. Converted directly, an fp32 0.1 would become 0.10000000149.
+        value = float(str(value)) if value.dtype.kind == "f" else value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(inner) for key, inner in value.items()}
+        return {str(key): _to_builtin(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [inner if type(inner) is float else _plain(inner) for inner in value]
-    return None if type(value).__name__ in ("NAType", "NaTType") else value  # pandas's missing values
+        return [item if type(item) is float else _to_builtin(item) for item in value]
+    is_pandas_missing = type(value).__name__ in ("NAType", "NaTType")
+    return None if is_pandas_missing else value

@@ -1,4 +1,4 @@
-"""Records from JSON and JSONL. Both extensions are used for both."""
+"""This module reads JSON and JSONL files. It tells them apart by content, since people use both suffixes for both."""
 
 import json
 import re
@@ -11,127 +11,183 @@ from typing import Any
 import numpy as np
 
 from semdec.errors import SemdecError
-from semdec.inputs.columns import USUAL_NAMES, Columns, choose, missing, plain
-from semdec.inputs.rows import JSON, Numeral, Record, Row, read_rows
-from semdec.inputs.text_files import MAX_LINE_CHARACTERS, lines_of, open_text
+from semdec.inputs.cells import JSON_DECODER, JsonNumber
+from semdec.inputs.column_detection import COMMON_NAMES, has_required_columns
+from semdec.inputs.columns import Columns, plain
+from semdec.inputs.rows import Record, Row, read_rows
+from semdec.inputs.text_files import MAX_LINE_CHARACTERS, iter_lines, open_text
 
-MAX_JSON_CHARACTERS = 1 << 30
-_SPACE = re.compile(r"[\s\ufeff]*")
+_MAX_DOCUMENT_CHARACTERS = 1 << 30
+_NON_WHITESPACE = re.compile(r"[^\s\ufeff]")  # a byte order mark counts as whitespace
 
 
 def read_json(path: Path, columns: Columns) -> Iterator[Row]:
-    return read_rows(_records(path, columns), columns, str(path))
+    return read_rows(_read_records(path, columns), columns, str(path))
 
 
-def starts_as_json(path: Path) -> bool:
+def looks_like_json(path: Path) -> bool:
+    """Return whether a file starts like a JSON object, or like a list of objects."""
     with open_text(path) as file:
         return bool(re.match(r'\s*(\[\s*)?{\s*"[^"]*"\s*:', file.read(1 << 16)))
 
 
-def is_a_row(line: bytes, columns: Columns) -> bool:
-    """Whether it is a whole object that has the columns, and not one that holds many rows."""
+def is_jsonl_record(line: bytes, columns: Columns) -> bool:
+    """Return whether a line is a complete JSON object with the required columns, and not a wrapper of many records."""
     with suppress(ValueError, RecursionError):
-        if isinstance(record := json.loads(line), dict) and not missing(choose(record, columns), record, ""):
-            return _unwrapped(record, columns, "") is record
+        value = json.loads(line)
+        if isinstance(value, dict) and has_required_columns(value, columns, input_name=""):
+            return _unwrap_records(value, columns, input_name="") is value
     return False
 
 
-def line_records(lines: Iterable[tuple[int, str]], name: str, columns: Columns) -> Iterator[Record]:
-    """From numbered lines of JSONL."""
-    decoder = _decoder(columns)
-    for number, line in lines:
-        for where, value in _values(line.rstrip(), name, number, decoder):
-            yield from _in(value, where, name)
+def parse_jsonl(numbered_lines: Iterable[tuple[int, str]], input_name: str, columns: Columns) -> Iterator[Record]:
+    """Yield the records in lines of JSONL, which are given as (line number, line)."""
+    for location, value in _decode_lines(numbered_lines, input_name, _make_decoder(columns)):
+        yield from _to_records(value, location, input_name)
 
 
-def _decoder(columns: Columns) -> json.JSONDecoder:
-    """It packs features as each object ends. As Python's objects, their numbers take nine times the room."""
-    names = {plain(part) for name in columns.features.values() for part in (name, name.rpartition(".")[2])}
+def _read_records(path: Path, columns: Columns) -> Iterator[Record]:
+    input_name = str(path)
+    decoder = _make_decoder(columns)
+    if _first_line_is_object(path):
+        values = _decode_lines(enumerate(iter_lines(path), 1), input_name, decoder)
+    else:
+        values = _decode_values(_read_document(path), input_name, decoder, first_line=1)
+    first_values = list(islice(values, 2))
+    has_single_value = len(first_values) == 1
+    for location, value in chain(first_values, values):
+        if has_single_value and isinstance(value, dict):
+            value = _unwrap_records(value, columns, input_name)
+        yield from _to_records(value, location, input_name)
 
-    def packed(record: dict[str, Any]) -> dict[str, Any]:
+
+def _make_decoder(columns: Columns) -> json.JSONDecoder:
+    """Return a decoder that converts lists of precomputed features to arrays as soon as each object is parsed.
+
+    As Python objects, the numbers would take nine times the memory.
+    """
+    feature_keys = set()
+    for choice in columns.features.values():
+        innermost_key = choice.rpartition(".")[2]
+        feature_keys |= {plain(choice), plain(innermost_key)}
+    if not feature_keys:
+        return JSON_DECODER
+
+    def convert_features(record: dict[str, Any]) -> dict[str, Any]:
         for key, value in record.items():
-            if isinstance(value, list) and plain(key) in names:
-                with suppress(ValueError, TypeError), np.errstate(over="ignore"):  # which its row then explains
+            if isinstance(value, list) and plain(key) in feature_keys:
+                # A bad list stays a list. It raises later, when the error can name its row.
+                with suppress(ValueError, TypeError), np.errstate(over="ignore"):
                     record[key] = np.array(value, np.float32)
         return record
 
-    return json.JSONDecoder(parse_int=Numeral, parse_float=Numeral, object_hook=packed) if names else JSON
+    return json.JSONDecoder(parse_int=JsonNumber, parse_float=JsonNumber, object_hook=convert_features)
 
 
-def _records(path: Path, columns: Columns) -> Iterator[Record]:
-    values = (_by_line if _starts_with_a_whole_object(path) else _of_document)(path, _decoder(columns))
-    first = list(islice(values, 2))
-    for where, value in chain(first, values):
-        if len(first) == 1 and isinstance(value, dict):
-            value = _unwrapped(value, columns, path)
-        yield from _in(value, where, path)
-
-
-def _in(value: Any, where: str, path: Path | str) -> Iterator[Record]:
-    """The record that a value is, or those that it lists."""
-    items = ((f"{path}, item {n}", item) for n, item in enumerate(value, 1)) if isinstance(value, list) else None
-    for place, record in items or [(where, value)]:
-        if not isinstance(record, dict):
-            raise SemdecError(f"{place} is not a JSON object.", 'Write rows as {"problem": …, "solution": …}.')
-        yield place, record
-
-
-def _starts_with_a_whole_object(path: Path) -> bool:
+def _first_line_is_object(path: Path) -> bool:
+    """Return whether the first non-blank line is a complete JSON object, as in JSONL."""
     with open_text(path) as file:
-        line = next(filter(str.strip, iter(lambda: file.readline(MAX_LINE_CHARACTERS), "")), "")
+        lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS), "")
+        first_line = next((line for line in lines if line.strip()), "")
     try:
-        return line.lstrip().startswith("{") and isinstance(JSON.decode(line), dict)
+        return first_line.lstrip().startswith("{") and isinstance(JSON_DECODER.decode(first_line), dict)
     except (ValueError, RecursionError):
         return False
 
 
-def _by_line(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(lines_of(path), 1):
-        yield from _values(line.rstrip(), path, number, decoder)
-
-
-def _of_document(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:
+def _read_document(path: Path) -> str:
     with open_text(path) as file:
-        text = file.read(MAX_JSON_CHARACTERS + 1)
-    if len(text) > MAX_JSON_CHARACTERS:
+        text = file.read(_MAX_DOCUMENT_CHARACTERS + 1)
+    if len(text) > _MAX_DOCUMENT_CHARACTERS:
         raise SemdecError(
             f"{path} is one piece of JSON of over 1 GiB.", "Convert it to JSONL, one object on each line."
         )
-    yield from _values(text, path, 1, decoder)
+    return text
 
 
-def _values(text: str, path: Path | str, first_line: int, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:
-    """One value after another, as `jq` writes them."""
-    line, start, end = first_line, 0, 0
-    while (at := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, start = line + text.count("\n", start, at), at
+def _decode_lines(
+    numbered_lines: Iterable[tuple[int, str]], input_name: str, decoder: json.JSONDecoder
+) -> Iterator[tuple[str, Any]]:
+    for number, line in numbered_lines:
+        yield from _decode_values(line.rstrip(), input_name, decoder, first_line=number)
+
+
+def _decode_values(text: str, input_name: str, decoder: json.JSONDecoder, first_line: int) -> Iterator[tuple[str, Any]]:
+    """Yield (location, value) for each JSON value in a text. There may be several, as `jq` prints them."""
+    line_number = first_line
+    previous_start = 0
+    end = 0
+    while match := _NON_WHITESPACE.search(text, end):
+        start = match.start()
+        line_number += text.count("\n", previous_start, start)
+        previous_start = start
         try:
-            value, end = decoder.raw_decode(text, at)
+            value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise SemdecError(
-                f"{path}, line {first_line + error.lineno - 1} is not JSON: {error.msg}.",
+                f"{input_name}, line {first_line + error.lineno - 1} is not JSON: {error.msg}.",
                 "Mend it. The file must hold an object for each row, or one list of them.",
             ) from None
         except RecursionError:
-            raise SemdecError(f"{path}, line {line} is nested too deeply to read.", "Flatten it.") from None
-        yield f"{path}, line {line}", value
+            raise SemdecError(
+                f"{input_name}, line {line_number} is nested too deeply to read.", "Flatten it."
+            ) from None
+        yield f"{input_name}, line {line_number}", value
 
 
-def _unwrapped(whole: dict[str, Any], columns: Columns, path: Path | str) -> Any:
-    """A file's only object is a row, or holds the rows: in one list, or by number as pandas writes them."""
-    values = list(whole.values())
-    if values and all(isinstance(value, dict) for value in values):
-        if all(key.isdecimal() for key in whole):
-            return values
-        if all(value.keys() == values[0].keys() for value in values) and all(key.isdecimal() for key in values[0]):
-            return [{name: column[number] for name, column in whole.items()} for number in values[0]]
-    usual = {*chain(*USUAL_NAMES.values())} & {plain(name) for name, value in whole.items() if isinstance(value, str)}
-    if usual or not missing(choose(whole, columns), whole, str(path)):
-        return whole
-    lists = [name for name, value in whole.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    fitting = [name for name in lists if not missing(choose(whole[name][0], columns), whole[name][0], str(path))]
-    if len(lists := fitting or lists) > 1:
-        raise SemdecError(f"{path} holds several lists of rows: {', '.join(map(repr, lists))}.", "Save each as a file.")
-    if not lists and {"columns", "data"} <= whole.keys():
-        raise SemdecError(f"{path} holds a table without its names in the rows.", 'Save it with orient="records".')
-    return whole[lists[0]] if lists else whole
+def _to_records(value: Any, location: str, input_name: str) -> Iterator[Record]:
+    """Yield a JSON object as one record, or each item of a JSON list as a record."""
+    if isinstance(value, list):
+        for number, item in enumerate(value, 1):
+            yield _to_record(item, f"{input_name}, item {number}")
+    else:
+        yield _to_record(value, location)
+
+
+def _to_record(value: Any, location: str) -> Record:
+    if not isinstance(value, dict):
+        raise SemdecError(f"{location} is not a JSON object.", 'Write rows as {"problem": …, "solution": …}.')
+    return location, value
+
+
+def _unwrap_records(document: dict[str, Any], columns: Columns, input_name: str) -> Any:
+    """Return the list of records that a file's only object wraps, or the object itself if it is a single record."""
+    pandas_records = _unwrap_pandas(document)
+    if pandas_records is not None:
+        return pandas_records
+    string_keys = {plain(key) for key, value in document.items() if isinstance(value, str)}
+    has_common_column = not string_keys.isdisjoint(chain(*COMMON_NAMES.values()))
+    if has_common_column or has_required_columns(document, columns, input_name):
+        return document
+
+    list_keys = [key for key, value in document.items() if _is_list_of_objects(value)]
+    matching_keys = [key for key in list_keys if has_required_columns(document[key][0], columns, input_name)]
+    candidates = matching_keys or list_keys
+    if len(candidates) > 1:
+        raise SemdecError(
+            f"{input_name} holds several lists of rows: {', '.join(map(repr, candidates))}.", "Save each as a file."
+        )
+    if candidates:
+        return document[candidates[0]]
+    if {"columns", "data"} <= document.keys():  # pandas' orient="split"
+        raise SemdecError(
+            f"{input_name} holds a table without its names in the rows.", 'Save it with orient="records".'
+        )
+    return document
+
+
+def _unwrap_pandas(document: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """Return the records of a DataFrame that was saved with orient="index" or "columns", or None for other objects."""
+    values = list(document.values())
+    if not values or not all(isinstance(value, dict) for value in values):
+        return None
+    if all(key.isdecimal() for key in document):  # {row number: {column name: value}}
+        return values
+    row_numbers = values[0].keys()  # {column name: {row number: value}}
+    if all(column.keys() == row_numbers for column in values) and all(number.isdecimal() for number in row_numbers):
+        return [{name: column[number] for name, column in document.items()} for number in row_numbers]
+    return None
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)

@@ -1,4 +1,4 @@
-"""Rows from files that have a text on each line: one file alone, or two whose lines belong together."""
+"""This module reads files that have one text on each line: a single file, or two line-aligned files."""
 
 import re
 from collections.abc import Iterator
@@ -7,44 +7,55 @@ from itertools import zip_longest
 from pathlib import Path
 
 from semdec.errors import SemdecError
-from semdec.inputs.columns import Columns, choose, missing
-from semdec.inputs.json_files import starts_as_json
-from semdec.inputs.rows import MAX_TEXT_CHARACTERS, Row, Usage, as_typed
-from semdec.inputs.text_files import lines_of, open_text
+from semdec.inputs.cells import MAX_TEXT_CHARACTERS, to_text
+from semdec.inputs.column_detection import has_required_columns
+from semdec.inputs.columns import Columns
+from semdec.inputs.json_files import looks_like_json
+from semdec.inputs.rows import Row, Usage
+from semdec.inputs.text_files import iter_lines, open_text
 from semdec.shards.samples import Text
 
 
 @dataclass(frozen=True)
 class Pair:
+    """A `FilePair` is two aligned files: entry n of `problems` belongs to entry n of `solutions`.
+
+    The problems are lines of text, or the vectors of a .npy matrix.
+    """
+
     problems: Path
     solutions: Path
 
     @staticmethod
-    def named(source: str) -> "Pair | None":
-        """As `a+b`, where both are files. Their own names may have a + in them."""
-        splits = ((Path(source[: at.start()]), Path(source[at.end() :])) for at in re.finditer(r"\+", source))
-        return next((Pair(*files) for files in splits if all(map(Path.is_file, files))), None)
+    def named(data_source: str) -> "Pair | None":
+        """Parse `a+b`, or return None unless both parts are files. The file names may contain a + too."""
+        for plus in re.finditer(r"\+", data_source):
+            problems = Path(data_source[: plus.start()])
+            solutions = Path(data_source[plus.end() :])
+            if problems.is_file() and solutions.is_file():
+                return Pair(problems, solutions)
+        return None
 
     def __str__(self) -> str:
         return f"{self.problems}+{self.solutions}"
 
 
-def _usage(problem: str, solution: str) -> Usage:
-    return Usage((("problem", problem), ("solution", solution)), ())
+def line_to_row(line: str, location: str) -> Row:
+    """Return a row that has the line as both its problem and its solution."""
+    text = to_text(line, location)
+    usage = Usage(used=(("problem", "each line"), ("solution", "the same line")), unused=())
+    return Row(Text(problem=text, thinking="", solution=text), location, usage)
 
 
 def each_line(path: Path) -> Iterator[Row]:
-    return (line_row(line, f"{path}, line {number}") for number, line in enumerate(lines_of(path), 1))
+    """Yield a row for every line of a file, including the blank lines."""
+    for number, line in enumerate(iter_lines(path), 1):
+        yield line_to_row(line, f"{path}, line {number}")
 
 
-def line_row(line: str, where: str) -> Row:
-    """The line as a problem and as its solution."""
-    return Row(Text(text := as_typed(line, where), "", text), where, _usage("each line", "the same line"))
-
-
-def read_lines(path: Path, columns: Columns) -> Iterator[Row]:
-    """The same for a build, where a table that was saved as .txt must not pass for texts."""
-    if columns.has_features or has_header(path, columns) or starts_as_json(path) or "\t" in _first_line(path):
+def read_txt(path: Path, columns: Columns) -> Iterator[Row]:
+    """Return a row for each non-blank line of a .txt file, or raise if the file is really a table or JSON."""
+    if columns.has_features or has_header(path, columns) or looks_like_json(path) or "\t" in _first_line(path):
         raise SemdecError(
             f"{path} has columns, and a .txt file is read as one text on each line.",
             "Name it .jsonl, .csv or .tsv.",
@@ -53,51 +64,66 @@ def read_lines(path: Path, columns: Columns) -> Iterator[Row]:
 
 
 def has_header(path: Path, columns: Columns) -> bool:
-    """Whether its first line has the names of all the columns that are needed, and of more than one."""
-    cells = re.split("[,;\t]", _first_line(path).replace('"', ""))
-    return len(cells) > 1 and not missing(choose(cells, columns), set(cells), str(path))
+    """Return whether a file's first line lists several column names, which include all the required ones."""
+    names = re.split("[,;\t]", _first_line(path).replace('"', ""))
+    return len(names) > 1 and has_required_columns(set(names), columns, str(path))
 
 
 def _first_line(path: Path) -> str:
-    return next(filter(None, map(str.strip, lines_of(path))), "")
+    """Return a file's first non-blank line, stripped."""
+    return next((line.strip() for line in iter_lines(path) if line.strip()), "")
 
 
-def solution_lines(path: Path) -> Iterator[Row]:
-    """For a matrix beside them. Empty lines count."""
-    for number, line in enumerate(_aligned_lines(path), 1):
-        where = f"{path}, line {number}"
-        yield Row(Text("", "", as_typed(line, where)), where, Usage((("solution", "each line"),), ()))
+def read_solution_lines(path: Path) -> Iterator[Row]:
+    """Yield a row with only a solution for every line. Blank lines are included, to stay aligned with a matrix."""
+    usage = Usage(used=(("solution", "each line"),), unused=())
+    for number, line in enumerate(_iter_aligned_lines(path), 1):
+        location = f"{path}, line {number}"
+        yield Row(Text(problem="", thinking="", solution=to_text(line, location)), location, usage)
 
 
 def read_pair(pair: Pair) -> Iterator[Row]:
-    """Empty lines count, since they keep the two aligned. Only at its end may one file have more of them."""
-    files, lone_blanks = (pair.problems, pair.solutions), dict[Path, str]()
-    for number, lines in enumerate(zip_longest(*map(_aligned_lines, files)), 1):
-        places = [f"{file}, line {number}" for file in files]
-        problem, solution = map(as_typed, lines, places)
-        if None in lines and (problem or solution):
+    """Yield the rows of two line-aligned text files, and raise if the files seem to be misaligned.
+
+    Blank lines count towards the alignment. One file may be longer than the other only by blank lines at its end.
+    """
+    usage = Usage(used=(("problem", str(pair.problems)), ("solution", str(pair.solutions))), unused=())
+    first_unmatched_blank: dict[Path, str] = {}  # for each file, the first blank line opposite a line of text
+    line_pairs = zip_longest(_iter_aligned_lines(pair.problems), _iter_aligned_lines(pair.solutions))
+    for number, (problem_line, solution_line) in enumerate(line_pairs, 1):
+        location = f"{pair.problems}, line {number}"
+        problem = to_text(problem_line, location)
+        solution = to_text(solution_line, f"{pair.solutions}, line {number}")
+        if not problem and not solution:
+            continue
+        if problem_line is None or solution_line is None:
+            shorter_file = pair.problems if problem_line is None else pair.solutions
             raise SemdecError(
-                f"{files[lines.index(None)]} ends after {number - 1:,} lines, and the other file of its pair goes on.",
+                f"{shorter_file} ends after {number - 1:,} lines, and the other file of its pair goes on.",
                 "Give both a line for each row.",
             )
-        if bool(problem) != bool(solution):
-            lone_blanks.setdefault(files[bool(problem)], places[bool(problem)])
-        if len(lone_blanks) == 2:
+        if not problem or not solution:
+            blank_file = pair.solutions if problem else pair.problems
+            first_unmatched_blank.setdefault(blank_file, f"{blank_file}, line {number}")
+        if len(first_unmatched_blank) == 2:
             raise SemdecError(
-                f"{' and '.join(lone_blanks.values())} are blank on one side only, so lines may be shifted.",
+                f"{' and '.join(first_unmatched_blank.values())} are blank on one side only, so lines may be shifted.",
                 "If they are, delete the stray blank lines. If not, delete such rows from both files.",
             )
-        if problem or solution:
-            yield Row(Text(problem, "", solution), places[0], _usage(*map(str, files)))
+        yield Row(Text(problem=problem, thinking="", solution=solution), location, usage)
 
 
-def _aligned_lines(path: Path) -> Iterator[str]:
-    """A CR ends a line only in a file with no LF, since a stray one would shift all that follows."""
+def _iter_aligned_lines(path: Path) -> Iterator[str]:
+    """Return the lines of one file of a pair.
+
+    A CR ends a line only if the file has no LF, because a stray CR would shift all later lines out of alignment.
+    """
     with open_text(path, newline="") as file:
-        start = file.read(2 * MAX_TEXT_CHARACTERS).strip()
-    if starts_as_json(path) and path.suffix.lower() != ".txt":
+        head = file.read(2 * MAX_TEXT_CHARACTERS).strip()
+    if looks_like_json(path) and path.suffix.lower() != ".txt":
         raise SemdecError(
             f"{path} is JSON, and each file of a pair has a plain text on each line.",
             "Put both texts of a row in one JSONL file. If the JSON itself is the text, name the file .txt.",
         )
-    return lines_of(path, "\r" if "\r" in start and "\n" not in start else "\n")
+    newline = "\r" if "\r" in head and "\n" not in head else "\n"
+    return iter_lines(path, newline)

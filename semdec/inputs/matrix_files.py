@@ -1,4 +1,4 @@
-"""Rows from a .npy file that has a vector in each row: alone, or beside a file of texts."""
+"""This module reads a .npy matrix that has one Data A vector for each problem, alone or with a file of texts."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,7 +8,8 @@ import numpy as np
 
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
-from semdec.inputs.features import PrecomputedFeatures, as_array, open_npy, read_cells
+from semdec.inputs.feature_cells import read_feature_cells
+from semdec.inputs.features import PrecomputedFeatures, as_array, open_npy
 from semdec.inputs.rows import Row
 from semdec.shards.samples import Text
 
@@ -18,23 +19,34 @@ def is_matrix(path: Path) -> bool:
 
 
 def read_vectors(path: Path) -> Iterator[Row]:
+    """Yield a row with no text for each vector of a matrix."""
     for number, vector in enumerate(np.atleast_2d(open_npy(path, "--file")), 1):
-        where = f"{path}, row {number}"
-        yield Row(Text("", "", ""), where, features=PrecomputedFeatures(as_array(vector, 1, where), None))
+        location = f"{path}, row {number}"
+        features = PrecomputedFeatures(a=as_array(vector, ndim=1, location=location), b=None)
+        yield Row(Text("", "", ""), location, features=features)
 
 
-def with_vectors(path: Path, rows: Iterator[Row], texts: Path, columns: Columns) -> Iterator[Row]:
-    """Row n of the matrix is Data A for row n of the texts, and for all its references. Blank ones may follow."""
-    matrix, at, count = np.atleast_2d(open_npy(path, "the matrix")), -1, 0
+def attach_vectors(matrix_path: Path, rows: Iterator[Row], texts_path: Path, columns: Columns) -> Iterator[Row]:
+    """Give the rows of record n in `texts_path` vector n of the matrix as their Data A.
+
+    Raise if the numbers of vectors and records differ. Extra records at the end are ignored if they are blank.
+    """
+    matrix = np.atleast_2d(open_npy(matrix_path, "the matrix"))
+    index = -1
+    text_count = 0
     for row in rows:
-        at += row.note != "more_references"
-        if at < len(matrix):
-            vector = read_cells([matrix[at]], 1, path.parent, where := f"{path}, row {at + 1}")
-            features = None if vector is None else PrecomputedFeatures(vector, None, columns.stored_as)
-            yield replace(row, where=where, features=features)
-        count = at + 1 if at < len(matrix) or row.text.solution else count
-    if count != len(matrix):
+        if row.note != "more_references":  # all the references of one record get the same vector
+            index += 1
+        has_vector = index < len(matrix)
+        if has_vector:
+            location = f"{matrix_path}, row {index + 1}"
+            vector = read_feature_cells([matrix[index]], ndim=1, folder=matrix_path.parent, location=location)
+            features = None if vector is None else PrecomputedFeatures(a=vector, b=None, stored_as=columns.stored_as)
+            yield replace(row, where=location, features=features)
+        if has_vector or row.text.solution:
+            text_count = index + 1
+    if text_count != len(matrix):
         raise SemdecError(
-            f"{path} has {len(matrix):,} vectors, and {texts} has {count:,} texts.",
+            f"{matrix_path} has {len(matrix):,} vectors, and {texts_path} has {text_count:,} texts.",
             "Give a line or a row for each vector, in the same order. A blank line counts.",
         )

@@ -1,4 +1,4 @@
-"""A recording or a picture: from a cell or an argument to its identity, and to what a processor takes."""
+"""This module defines `Media`, a recording or a picture that is decoded only on demand."""
 
 import io
 import os
@@ -18,90 +18,109 @@ from semdec.inputs import pictures, sound
 from semdec.shards.manifest import MediaKind
 
 _SUFFIXES: dict[MediaKind, set[str]] = {"audio": sound.SUFFIXES, "image": pictures.SUFFIXES}
-_FORMS = {"audio": "a path, or a pair of samples and their rate", "image": "a path, a PIL image or an array of pixels"}
-_MOST_BYTES = 1 << 30
+_ACCEPTED_VALUES = {
+    "audio": "a path, or a pair of samples and their rate",
+    "image": "a path, a PIL image or an array of pixels",
+}
+_MAX_FILE_BYTES = 1 << 30
+_HASH_CHUNK_BYTES = 1 << 20
 
 
-def kind_of(name: object) -> MediaKind | None:
-    """By a file's suffix."""
-    suffix = os.path.splitext(str(name).strip())[1].lower()
+def media_kind(file_name: str | Path) -> MediaKind | None:
+    """Return "audio" or "image" according to a file's suffix, or None for any other suffix."""
+    suffix = os.path.splitext(str(file_name).strip())[1].lower()
     return next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
 
 
 @dataclass(frozen=True, eq=False)
 class Media:
-    """Making one reads nothing, and it keeps nothing that it has decoded."""
+    """A `Media` refers to one recording or picture, which is either a file or a value in memory.
+
+    Creating it reads no file, and it never caches decoded data, so it is cheap to hold many.
+    """
 
     kind: MediaKind
     content: Any = field(repr=False)
-    """A file's path or bytes, a PIL image, or a pair of samples and their rate."""
+    """A file's `Path`, a file's bytes, a `sound.Waveform`, a PIL image or an array of pixels."""
     name: str
-    """Its path as the user gave it, if it has one. That is only shown."""
-    where: str
+    """The file's path as the user gave it, or "" if there is none. The file is opened by `content`, not by this."""
+    location: str
+    """The location of the row or argument that it came from, for error messages."""
 
     @staticmethod
-    def of(value: Any, kind: MediaKind, folder: Path, where: str) -> "Media | None":
-        """None for an empty cell. A path starts from this folder."""
-        name = ""
-        if isinstance(value, Mapping) and "array" in value:  # as `datasets` decodes a cell
-            value = value["array"], value.get("sampling_rate")
-        elif hasattr(value, "get_all_samples"):  # and as it does through torchcodec
-            value = (decoded := value.get_all_samples()).data, decoded.sample_rate
-        elif isinstance(value, Mapping) and {"bytes", "path"} & value.keys():  # and as it stores one
-            value, name = value.get("bytes") or value.get("path"), str(value.get("path") or "")
+    def of(value: Any, kind: MediaKind, folder: Path, location: str) -> "Media | None":
+        """Create a `Media` from a cell or an argument, or return None if the value is empty.
+
+        A relative path starts from `folder`.
+        """
+        value, name = _unwrap_datasets_cell(value)
         if value is None or (isinstance(value, float) and np.isnan(value)):
             return None
         if isinstance(value, str | os.PathLike):
             name = os.fspath(value).strip()
-            return Media(kind, folder / os.path.expanduser(name), name, where) if name else None
+            return Media(kind, folder / os.path.expanduser(name), name, location) if name else None
         if isinstance(value, bytes):
-            return Media(kind, value, name, where) if value else None
+            return Media(kind, value, name, location) if value else None
         if kind == "audio" and isinstance(value, tuple | list) and len(value) == 2 and np.isscalar(value[1]):
-            return Media(kind, sound.from_array(value[0], value[1], where), "", where)
-        if kind == "image" and hasattr(value, "__array_interface__" if hasattr(value, "mode") else "__array__"):
-            return Media(kind, pictures.from_object(value, where), "", where)
-        shown = "an array with no rate" if kind == "audio" and hasattr(value, "shape") else reprlib.repr(value)
-        raise SemdecError(f"{where} is {shown}.", f"Give {_FORMS[kind]}.")
+            samples, rate = value
+            return Media(kind, sound.to_waveform(samples, rate, location), name="", location=location)
+        if kind == "image" and pictures.is_image_or_array(value):
+            return Media(kind, pictures.validate_in_memory(value, location), name="", location=location)
+        description = "an array with no rate" if kind == "audio" and hasattr(value, "shape") else reprlib.repr(value)
+        raise SemdecError(f"{location} is {description}.", f"Give {_ACCEPTED_VALUES[kind]}.")
 
     def __str__(self) -> str:
-        return f"{self.where} ({self.name!r})" if self.name and self.name not in self.where else self.where
+        if self.name and self.name not in self.location:
+            return f"{self.location} ({self.name!r})"
+        return self.location
 
     @cached_property
     def digest(self) -> int:
-        """Of its file's bytes. What has no file has that of its samples or its pixels."""
-        with self._opened() as content:
-            if isinstance(content, tuple):
-                return xxh3_64_intdigest(content[0].tobytes(), seed=content[1])
-            if not isinstance(content, io.BufferedIOBase):
-                return xxh3_64_intdigest((picture := pictures.read(content)).tobytes(), seed=picture.width)
-            digest = xxh3_64()
-            while chunk := content.read(1 << 20):
-                digest.update(chunk)
-            return digest.intdigest()
+        """A 64-bit hash of the file's bytes or, if there is no file, of the waveform or the pixels."""
+        with self._open() as content:
+            if isinstance(content, sound.Waveform):
+                return xxh3_64_intdigest(content.samples.tobytes(), seed=content.rate)
+            if isinstance(content, io.BufferedIOBase):
+                hasher = xxh3_64()
+                while chunk := content.read(_HASH_CHUNK_BYTES):
+                    hasher.update(chunk)
+                return hasher.intdigest()
+            picture = pictures.decode_picture(content)
+            return xxh3_64_intdigest(picture.tobytes(), seed=picture.width)
 
     @cached_property
     def seconds(self) -> float:
-        """0 for a picture. Either is decoded to its end, so this also finds one that is damaged."""
-        with self._opened() as content:
+        """The duration of a recording, or 0 for a picture.
+
+        Both kinds are decoded to the end, so reading this property also raises if the file is damaged.
+        """
+        with self._open() as content:
             if self.kind == "audio":
-                return sound.seconds_of(content)
-            pictures.check(content)
+                return sound.measure_seconds(content)
+            pictures.check_decodes(content)
             return 0
 
     def decoded(self, rate: int) -> Any:
-        """One channel of samples at this rate, or an upright RGB picture."""
-        with self._opened() as content:
-            return sound.read(content, rate) if self.kind == "audio" else pictures.read(content)
+        """Decode a recording to a mono waveform at `rate` Hz, or a picture to an upright RGB PIL image."""
+        with self._open() as content:
+            if self.kind == "audio":
+                return sound.decode_waveform(content, rate)
+            return pictures.decode_picture(content)
 
     @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        """Its content, as an open file if it is one. A failure inside the block is explained with its row."""
+    def _open(self) -> Iterator[Any]:
+        """Yield the content, as a binary file object if it is a path or bytes.
+
+        A decoder's exception inside the `with` block becomes a `SemdecError` that names the row.
+        """
         try:
             if isinstance(self.content, Path):
                 with self._file(self.content) as file:
                     yield file
+            elif isinstance(self.content, bytes):
+                yield io.BytesIO(self.content)
             else:
-                yield io.BytesIO(self.content) if isinstance(self.content, bytes) else self.content
+                yield self.content
         except ImportError as error:
             raise SemdecError(
                 f"reading {self} needs the package {error.name}.",
@@ -109,7 +128,7 @@ class Media:
             ) from error
         except (SemdecError, MemoryError):
             raise
-        except Exception as error:  # each format's decoder raises its own
+        except Exception as error:  # every format's decoder has different exception types
             cause = getattr(error, "strerror", None) or getattr(error, "error_string", None) or summary(error)
             formats = sound.FORMATS if self.kind == "audio" else pictures.FORMATS
             raise SemdecError(
@@ -117,11 +136,25 @@ class Media:
             ) from error
 
     def _file(self, path: Path) -> BinaryIO:
+        """Open a file for reading, or raise if it is missing or too large."""
         if not os.path.isfile(path):
             raise SemdecError(
-                f"{self.where}: there is no file {str(path)[:200]!r}.",
-                f"Give {_FORMS[self.kind]}. A path in a file starts from that file's folder.",
+                f"{self.location}: there is no file {str(path)[:200]!r}.",
+                f"Give {_ACCEPTED_VALUES[self.kind]}. A path in a file starts from that file's folder.",
             )
-        if (size := path.stat().st_size) > _MOST_BYTES:
+        size = path.stat().st_size
+        if size > _MAX_FILE_BYTES:
             raise SemdecError(f"{self} has {size / 2**30:,.1f} GiB.", "Give files of at most 1 GiB.")
         return path.open("rb")
+
+
+def _unwrap_datasets_cell(value: Any) -> tuple[Any, str]:
+    """Return the content and the file name of a `datasets` Audio or Image cell. Any other value gets no name."""
+    if isinstance(value, Mapping) and "array" in value:  # a decoded Audio cell
+        return (value["array"], value.get("sampling_rate")), ""
+    if hasattr(value, "get_all_samples"):  # an Audio cell that torchcodec decodes
+        audio = value.get_all_samples()
+        return (audio.data, audio.sample_rate), ""
+    if isinstance(value, Mapping) and {"bytes", "path"} & value.keys():  # a cell as Arrow stores it
+        return value.get("bytes") or value.get("path"), str(value.get("path") or "")
+    return value, ""

@@ -1,4 +1,4 @@
-"""Input from a pipe, which has no name to tell its type, and can be read only once."""
+"""This module reads from a named pipe or standard input, which has no suffix and can be read only once."""
 
 import io
 import shutil
@@ -12,66 +12,101 @@ from typing import Any
 
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
-from semdec.inputs.data_sources import read_problems, with_problems
-from semdec.inputs.json_files import is_a_row, line_records, starts_as_json
-from semdec.inputs.line_files import has_header, line_row
+from semdec.inputs.data_sources import read_problems, require_problems
+from semdec.inputs.json_files import is_jsonl_record, looks_like_json, parse_jsonl
+from semdec.inputs.line_files import has_header, line_to_row
 from semdec.inputs.rows import Row, read_rows
-from semdec.inputs.text_files import MAX_LINE_CHARACTERS
+from semdec.inputs.text_files import BYTE_ORDER_MARK, MAX_LINE_CHARACTERS
 
-_MOST_AT_ONCE = 1 << 16  # bytes
-
-
-def is_pipe(source: str) -> bool:
-    return source in ("-", "/dev/stdin") or Path(source).is_fifo()
+_MAX_READ_BYTES = 1 << 16
 
 
-def spooled(source: str, columns: Columns, cleanup: ExitStack) -> str:
-    """A pipe, or `-` for standard input, as a file that lasts until `cleanup` ends. Any other source as it is."""
-    return str(_saved(b"", _opened(source, cleanup), columns, cleanup)) if is_pipe(source) else source
+def is_pipe(data_source: str) -> bool:
+    return data_source in ("-", "/dev/stdin") or Path(data_source).is_fifo()
 
 
-def arriving_problems(source: str, columns: Columns) -> Iterator[list[Row]]:
-    """A pipe's rows, in groups as they arrive if each is one line. A table or a JSON document is read to its end."""
+def spool_if_pipe(data_source: str, columns: Columns, cleanup: ExitStack) -> str:
+    """Copy a pipe to a temporary file and return that file's path. Any other data source is returned unchanged.
+
+    The file is deleted when `cleanup` exits.
+    """
+    if not is_pipe(data_source):
+        return data_source
+    pipe = _open_pipe(data_source, cleanup)
+    return str(_save_temporary_file(b"", pipe, columns, cleanup))
+
+
+def arriving_problems(data_source: str, columns: Columns) -> Iterator[list[Row]]:
+    """Yield a pipe's problems in batches, as soon as they arrive.
+
+    That needs one problem on each line, as text or JSONL. A table or a JSON document is read to its end, as one batch.
+    """
     with ExitStack() as cleanup:
-        pipe, start = _opened(source, cleanup), b""
-        while not start.strip() and (more := _whole_lines(pipe)):
-            start += more
-        kind, first = _saved(start, io.BytesIO(), columns, cleanup).suffix, start.strip().partition(b"\n")[0]
-        if not (is_a_row(first, columns) or (kind == ".txt" and first.strip() not in (b"[", b"{"))):
-            yield list(read_problems(str(_saved(start, pipe, columns, cleanup)), columns))
-            return
-        name, done = "standard input" if source == "-" else source, 0
-        for raw in chain([start], iter(lambda: _whole_lines(pipe), b"")):
-            try:
-                lines = list(enumerate(io.StringIO(raw.decode("utf-8-sig"), newline=None), done + 1))
-            except UnicodeDecodeError as error:
-                raise SemdecError(f"{name} is not UTF-8 text ({error.reason}).", "Convert it to UTF-8.") from None
-            done += len(lines)
-            if kind == ".txt":
-                yield [line_row(line.removeprefix("\ufeff"), f"{name}, line {number}") for number, line in lines]
-            elif records := list(line_records(lines, name, columns)):
-                yield list(with_problems(read_rows(records, columns, name), columns))
+        pipe = _open_pipe(data_source, cleanup)
+        chunks = iter(lambda: _read_available_lines(pipe), b"")
+        head = b""
+        for chunk in chunks:
+            head += chunk
+            if head.strip():
+                break
+
+        is_text = _save_temporary_file(head, io.BytesIO(), columns, cleanup).suffix == ".txt"
+        first_line = head.strip().partition(b"\n")[0]
+        opens_json_document = first_line.strip() in (b"[", b"{")
+        if is_jsonl_record(first_line, columns) or (is_text and not opens_json_document):
+            input_name = "standard input" if data_source == "-" else data_source
+            yield from _parse_chunks(chain([head], chunks), is_text, input_name, columns)
+        else:
+            path = _save_temporary_file(head, pipe, columns, cleanup)
+            yield list(read_problems(str(path), columns))
 
 
-def _opened(source: str, cleanup: ExitStack) -> Any:
-    return sys.stdin.buffer if source == "-" else cleanup.enter_context(open(source, "rb"))
+def _parse_chunks(chunks: Iterator[bytes], is_text: bool, input_name: str, columns: Columns) -> Iterator[list[Row]]:
+    """Yield the rows in each chunk of complete lines. The lines are plain text if `is_text`, and otherwise JSONL."""
+    next_line_number = 1
+    for chunk in chunks:
+        try:
+            text = chunk.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise SemdecError(f"{input_name} is not UTF-8 text ({error.reason}).", "Convert it to UTF-8.") from None
+        numbered_lines = list(enumerate(io.StringIO(text, newline=None), next_line_number))
+        next_line_number += len(numbered_lines)
+        if is_text:
+            yield [
+                line_to_row(line.removeprefix(BYTE_ORDER_MARK), f"{input_name}, line {number}")
+                for number, line in numbered_lines
+            ]
+        elif records := list(parse_jsonl(numbered_lines, input_name, columns)):
+            yield list(require_problems(read_rows(records, columns, input_name), columns))
 
 
-def _whole_lines(pipe: Any) -> bytes:
-    """What has arrived, up to the end of its last line."""
-    raw = pipe.read1(_MOST_AT_ONCE)
-    rest = b"" if not raw or raw.endswith(b"\n") else pipe.readline(MAX_LINE_CHARACTERS)
-    if len(rest) == MAX_LINE_CHARACTERS:
+def _open_pipe(data_source: str, cleanup: ExitStack) -> Any:
+    return sys.stdin.buffer if data_source == "-" else cleanup.enter_context(open(data_source, "rb"))
+
+
+def _read_available_lines(pipe: Any) -> bytes:
+    """Wait for data, and return what has arrived plus the rest of its last line. Return b"" at the end of the pipe."""
+    chunk = pipe.read1(_MAX_READ_BYTES)
+    if not chunk or chunk.endswith(b"\n"):
+        return chunk
+    rest_of_line = pipe.readline(MAX_LINE_CHARACTERS)
+    if len(rest_of_line) == MAX_LINE_CHARACTERS:
         raise SemdecError(f"a piped line has over {MAX_LINE_CHARACTERS:,} bytes.", "Shorten it, or name a file.")
-    return raw + rest
+    return chunk + rest_of_line
 
 
-def _saved(start: bytes, rest: Any, columns: Columns, cleanup: ExitStack) -> Path:
-    """With the suffix that its content calls for."""
+def _save_temporary_file(head: bytes, stream: Any, columns: Columns, cleanup: ExitStack) -> Path:
+    """Save `head` and then the rest of `stream` to a temporary file, whose suffix is guessed from its content."""
     path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "piped")
     with path.open("wb") as file:
-        file.write(start)
-        shutil.copyfileobj(rest, file)
-    is_named = any([columns.problem, columns.solution, columns.messages, columns.features, columns.media])
-    is_table = is_named or has_header(path, columns)
-    return path.rename(path.with_suffix(".jsonl" if starts_as_json(path) else ".csv" if is_table else ".txt"))
+        file.write(head)
+        shutil.copyfileobj(stream, file)
+    return path.rename(path.with_suffix(_guess_suffix(path, columns)))
+
+
+def _guess_suffix(path: Path, columns: Columns) -> str:
+    has_column_flags = any([columns.problem, columns.solution, columns.messages, columns.features, columns.media])
+    is_table = has_column_flags or has_header(path, columns)
+    if looks_like_json(path):
+        return ".jsonl"
+    return ".csv" if is_table else ".txt"

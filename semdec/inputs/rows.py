@@ -1,324 +1,355 @@
-"""From a record with any columns to a problem, its thinking and its solution."""
+"""This module defines `Row`, and converts records with arbitrary columns to rows."""
 
-import ast
-import json
-import math
-import pathlib
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
 from itertools import chain, islice
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from semdec.errors import SemdecError, check_text
+from semdec.errors import SemdecError
+from semdec.inputs.cells import (
+    clean_text,
+    contains_text,
+    get_cell,
+    parse_nested,
+    stripped,
+    to_multiline_text,
+    to_text,
+)
 from semdec.inputs.chat import Turn, is_conversation, read_turns
-from semdec.inputs.columns import MEDIA_ROLES, ColumnPath, Columns, choose, missing, paths_of, plain, require
-from semdec.inputs.features import PrecomputedFeatures, names_a_file, read_cells
-from semdec.inputs.media import Media, kind_of
+from semdec.inputs.column_detection import choose_columns, missing_columns, require_columns
+from semdec.inputs.columns import MEDIA_ROLES, ColumnPath, Columns, existing_paths, plain
+from semdec.inputs.feature_cells import is_npy_path, read_feature_cells
+from semdec.inputs.features import PrecomputedFeatures
+from semdec.inputs.media import Media, media_kind
 from semdec.shards.samples import Text, text_hash
 
-MAX_TEXT_CHARACTERS = 1_000_000
-_RECORDS_THAT_SHOW_THE_COLUMNS = 100
+_RECORDS_TO_DETECT_COLUMNS = 100
 _TEXT_ROLES = "problem", "thinking", "solution"
-_SWITCHES = {"on", "off", "true", "false", "low", "medium", "high"}  # what a column called `reasoning` may hold instead
-_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?")
-
-
-class Numeral(str):
-    """A number of JSON's as it was typed: 1.50 is not 1.5."""
-
-
-JSON = json.JSONDecoder(parse_int=Numeral, parse_float=Numeral)
-
-Record = tuple[str, Mapping[str, Any]]
-"""With its place in the file, for errors."""
+# A string in one of these columns may be a conversation that was saved as JSON.
+_COLUMNS_WITH_CONVERSATIONS = "prompt", "completion", "messages", "conversations"
+# A column called `reasoning` may hold one of these settings of a model, instead of the model's reasoning.
+_REASONING_SETTINGS = {"on", "off", "true", "false", "low", "medium", "high"}
 
 
 @dataclass(frozen=True)
 class Usage:
+    """A `ColumnUsage` records which columns a row was read from, so that a build can show them to the user."""
+
     used: tuple[tuple[str, str], ...]
-    """Each role with its choice of columns."""
+    """The pairs of a role and the column that was read for it, such as ("problem", "question")."""
     unused: tuple[str, ...]
-    """The other columns that hold text."""
+    """The names of the columns that hold text and were not read."""
+
+    @property
+    def has_media_column(self) -> bool:
+        return any(role in MEDIA_ROLES for role, _ in self.used)
 
 
 @dataclass(frozen=True)
 class Row:
+    """A `Row` is one example from the user's data, before it is tokenized or encoded.
+
+    The problem is usually `text.problem`. If `media` or `features` is set, the problem is that recording, that picture
+    or those features instead, and the model never sees `text.problem`.
+    """
+
     text: Text
+    """The problem, the thinking and the solution. A part that the row lacks is an empty string."""
     where: str
+    """The row's location for error messages, such as "train.jsonl, line 7"."""
     usage: Usage | None = None
+    """The columns that the row was read from, or None if the row was given directly."""
     turns: tuple[str, ...] = ()
-    """A conversation's problem in parts, of which the oldest may go. The last starts at the last question."""
+    """The turns of a problem that is a conversation, so that the oldest can be dropped if the problem is too long.
+
+    The last item holds the last user message and all that follows it. A problem with a single turn has no items.
+    """
     note: str | None = None
-    """The name of a count that it adds to."""
+    """The counter in the build's summary that this row adds to: "more_references", "tool_answers" or "tool_history"."""
     features: PrecomputedFeatures | None = None
+    """The problem's Data A and Data B, if the user supplies them."""
     media: Media | None = None
+    """The problem's recording or picture, if it has one."""
     kept: dict[str, str] = field(default_factory=dict)
-    """The values of --columns.keep and --columns.group, by their columns' names."""
+    """The values of the columns that --columns.keep and --columns.group name, which are stored with the sample."""
     group: str = ""
+    """The row's value in --columns.group, case-folded. All rows of a group go to the same split."""
 
     @property
     def stand_in(self) -> PrecomputedFeatures | Media | None:
-        """What is the problem, if its text is not."""
+        """The precomputed features or the media that replace the problem's text, or None for a text problem."""
         return self.features or self.media
 
     @property
     def problem_hash(self) -> int:
+        """A 64-bit hash of the problem's content, whether that is text, media or precomputed features."""
         return self.stand_in.digest if self.stand_in else text_hash(self.text.problem)
 
     def has_problem(self, columns: Columns) -> bool:
-        has_media = self.usage and self.usage.used[0][0] in MEDIA_ROLES
-        return bool(self.stand_in if columns.has_features or has_media else self.text.problem)
+        """Return whether the problem is non-empty. Text does not count if the input should have features or media."""
+        if columns.has_features or (self.usage and self.usage.has_media_column):
+            return self.stand_in is not None
+        return bool(self.text.problem)
 
 
-def read_rows(records: Iterable[Record], columns: Columns, name: str, other_texts: Iterable[str] = ()) -> Iterator[Row]:
-    """The first records show what a file has. Any of them may leave out a value, which counts as empty.
+Record = tuple[str, Mapping[str, Any]]
+"""A record's location for error messages, and its cells by column name."""
 
-    `other_texts` are text columns that the file has and the records were read without.
+
+def read_rows(
+    records: Iterable[Record], columns: Columns, input_name: str, unread_text_columns: Iterable[str] = ()
+) -> Iterator[Row]:
+    """Convert the records of one input to rows. A record with several reference solutions gives a row for each.
+
+    The input's columns are detected from its first records. A record may omit a column, which then counts as empty.
+    `unread_text_columns` are columns that the input has but its reader skipped. They are reported as unused.
     """
     records = iter(records)
-    first = list(islice(records, _RECORDS_THAT_SHOW_THE_COLUMNS))
-    if not first:
-        raise SemdecError(f"{name} has no rows.", "Name a file with problems and solutions in it.")
-    usual = require({plain(key): key for _, record in first for key in record}.values(), columns, name)
-    known: dict[tuple[str, ...], tuple[dict[str, list[ColumnPath]], Usage]] = {}
-    folder = file if (file := pathlib.Path(name)).is_dir() else file.parent if file.exists() else pathlib.Path()
-    for where, record in chain(first, records):
-        if (keys := tuple(record)) not in known:
-            chosen = usual if missing(own := choose(keys, columns), keys, name) else own
-            paths = {role: list(filter(None, paths_of(choice, keys, name))) for role, choice in chosen.items()}
-            read = {path[0] for path in chain(*paths.values())}
-            unused = [key for key in keys if key.strip() and key not in read and _holds_text(record[key])]
-            known[keys] = paths, Usage(tuple(chosen.items()), (*unused, *other_texts))
-            _check_paths(chain(*paths.values()), [(where, record), *first])
-        paths, usage = known[keys]
-        if columns_of_text := _columns_of_text(record, paths):
-            yield _text_row(columns_of_text, paths, usage, columns, where)
+    first_records = list(islice(records, _RECORDS_TO_DETECT_COLUMNS))
+    if not first_records:
+        raise SemdecError(f"{input_name} has no rows.", "Name a file with problems and solutions in it.")
+    column_names = {plain(name): name for _, record in first_records for name in record}
+    default_choices = require_columns(column_names.values(), columns, input_name)
+    folder = _base_folder(Path(input_name))
+
+    # The records of a JSON file may differ in their keys, so each set of keys gets a parser.
+    parsers: dict[tuple[str, ...], _RecordParser] = {}
+    for location, record in chain(first_records, records):
+        keys = tuple(record)
+        if keys not in parsers:
+            choices = choose_columns(keys, columns)
+            if missing_columns(choices, keys, input_name):
+                choices = default_choices
+            paths = {role: existing_paths(choice, keys, input_name) for role, choice in choices.items()}
+            _check_nested_paths(chain(*paths.values()), [(location, record), *first_records])
+            unused = (*_unused_text_columns(record, paths), *unread_text_columns)
+            parsers[keys] = _RecordParser(columns, paths, Usage(tuple(choices.items()), unused), folder)
+        parser = parsers[keys]
+        if texts := _columns_of_text(record, parser.paths):
+            yield parser.parse_plain_text(texts, location)
+        else:
+            yield from parser.parse(record, location)
+
+
+def _base_folder(input_path: Path) -> Path:
+    """Return the folder that relative paths in an input's cells start from."""
+    if input_path.is_dir():
+        return input_path
+    return input_path.parent if input_path.exists() else Path()
+
+
+def _unused_text_columns(record: Mapping[str, Any], paths: dict[str, list[ColumnPath]]) -> list[str]:
+    used_names = {path[0] for path in chain(*paths.values())}
+    return [name for name in record if name.strip() and name not in used_names and contains_text(record[name])]
+
+
+def _check_nested_paths(paths: Iterable[ColumnPath], records: list[Record]) -> None:
+    """Raise if no record has a value at a path such as `a.b`. A mistyped key would otherwise just read as empty."""
+    for path in paths:
+        if len(path) == 1 or any(get_cell(record, path) is not None for _, record in records):
             continue
-        features = _features(record, paths, folder, columns, where) if columns.features else None
-        media, (kept, group) = _media(record, paths, folder, where), _kept(record, paths, where)
-        for number, solution in enumerate(_references(record, paths, where)):
-            row = _row(record, paths, usage, columns, where, solution)
-            row = replace(row, features=features, media=media, kept=kept, group=group)
-            yield replace(row, note="more_references") if number else row
+        location, record = records[0]
+        parent = parse_nested(get_cell(record, path[:-1]))
+        contents = f"the keys {', '.join(map(repr, list(parent)[:10]))}" if isinstance(parent, dict) else "no such part"
+        raise SemdecError(
+            f"{location} has nothing at {'.'.join(path)!r}: {path[-2]!r} has {contents}.", "Mend the path."
+        )
 
 
 def _columns_of_text(record: Mapping[str, Any], paths: dict[str, list[ColumnPath]]) -> dict[str, str] | None:
-    """Each role's text, if each has one column with plain text. That is the usual row, and it takes a short way."""
-    found = {}
-    for role, own in paths.items():
-        value = record.get(own[0][0]) if len(own) == 1 and len(own[0]) == 1 and role in _TEXT_ROLES else None
+    """Return each role's text if every role is one top-level column with a plain string, and otherwise None."""
+    texts = {}
+    for role, role_paths in paths.items():
+        if role not in _TEXT_ROLES or len(role_paths) != 1 or len(role_paths[0]) != 1:
+            return None
+        value = record.get(role_paths[0][0])
         if type(value) is not str or "\r" in value or value.lstrip().startswith(("[", "{")):
             return None
-        found[role] = value
-    return found
+        texts[role] = value
+    return texts
 
 
-def _text_row(
-    texts: dict[str, str], paths: dict[str, list[ColumnPath]], usage: Usage, columns: Columns, where: str
-) -> Row:
-    """What `_row` makes of them, without its steps for conversations and lists."""
-    problem, thinking, solution = (
-        _checked(texts[role], f"{where}, column {paths[role][0][0]!r}") if role in texts else "" for role in _TEXT_ROLES
-    )
-    return Row(Text(problem, _thinking("", thinking, usage, columns), solution), where, usage)
+class _Cell(NamedTuple):
+    path: ColumnPath
+    value: Any
+    location: str
 
 
-def _references(record: Mapping[str, Any], paths: dict[str, list[ColumnPath]], where: str) -> list[str] | list[None]:
-    """The texts of a solution that is a list of several."""
-    value, *joined = [_value(record, path) for path in paths.get("solution", [])] or [None]
-    if joined or not isinstance(value, list) or not all(item is None or type(item) is str for item in value):
-        return [None]
-    texts = list(filter(None, dict.fromkeys(as_typed(item, where) for item in value)))
-    return texts if len(texts) > 1 else [None]
+@dataclass(frozen=True)
+class _RecordParser:
+    """A `_RecordParser` converts records that all have the same keys to rows."""
 
+    columns: Columns
+    paths: dict[str, list[ColumnPath]]
+    """The columns to read for each role."""
+    usage: Usage
+    folder: Path
+    """The folder that relative paths in cells start from."""
 
-def _features(
-    record: Mapping[str, Any], paths: dict[str, list[ColumnPath]], folder: pathlib.Path, columns: Columns, where: str
-) -> PrecomputedFeatures | None:
-    """None if a cell is empty."""
-    found, files = {}, []
-    for role, name in columns.features.items():
-        cells = [_value(record, path) for path in paths[role]]
-        found[role] = read_cells(cells, 1 if role == "data_a" else 2, folder, f"{where}, column {name[:40]!r}")
-        files += [str(folder / cell.strip()) for cell in cells if names_a_file(cell)]
-    if any(array is None for array in found.values()):
-        return None
-    return PrecomputedFeatures(found.get("data_a"), found.get("data_b"), columns.stored_as, tuple(files))
+    def parse_plain_text(self, texts: dict[str, str], location: str) -> Row:
+        """Build a row from one plain string for each role.
 
-
-def _media(
-    record: Mapping[str, Any], paths: dict[str, list[ColumnPath]], folder: pathlib.Path, where: str
-) -> Media | None:
-    if not (role := next((role for role in MEDIA_ROLES if paths.get(role)), None)):
-        return None
-    if len(paths[role]) > 1:
-        raise SemdecError(f"--columns.{role} names several columns.", "Name one.")
-    cell = _value(record, paths[role][0])
-    if role != "file_name":
-        return Media.of(cell, "audio" if role == "audio" else "image", folder, where)
-    name = as_typed(cell, where).replace("\\", "/")  # a table that was written on Windows
-    if not (kind := kind_of(name)) and name:
-        raise SemdecError(
-            f"{where} names {name[:80]!r}, whose suffix is not that of a recording or a picture.",
-            "Pass --columns.audio file_name or --columns.image file_name. For text, pass --columns.problem.",
+        This is the fast path, which most records take. It gives the same row as `parse`.
+        """
+        problem, thinking, solution = (
+            clean_text(texts[role], f"{location}, column {self.paths[role][0][0]!r}") if role in texts else ""
+            for role in _TEXT_ROLES
         )
-    return kind and Media.of(name, kind, folder, where)
+        thinking = self._choose_thinking(from_answer="", from_column=thinking)
+        return Row(Text(problem, thinking, solution), location, self.usage)
 
+    def parse(self, record: Mapping[str, Any], location: str) -> Iterator[Row]:
+        """Yield a record's row, or a row for each of its solutions if it lists several."""
+        features = self._read_features(record, location)
+        media = self._read_media(record, location)
+        group_values = self._read_values(record, "group", location)
+        kept_values = self._read_values(record, "keep", location) | group_values
+        group = plain("\n".join(group_values.values()))
+        references = self._read_references(record, location)
+        for index, reference in enumerate(references or [""]):
+            row = self._read_text(record, location, reference)
+            row = replace(row, features=features, media=media, kept=kept_values, group=group)
+            yield replace(row, note="more_references") if index > 0 else row
 
-def _kept(record: Mapping[str, Any], paths: dict[str, list[ColumnPath]], where: str) -> tuple[dict[str, str], str]:
-    """And the row's group, which does not depend on letter case."""
+    def _cells(self, record: Mapping[str, Any], role: str, location: str) -> list[_Cell]:
+        return [
+            _Cell(path, get_cell(record, path), f"{location}, column {'.'.join(path)!r}")
+            for path in self.paths.get(role, [])
+        ]
 
-    def values(role: str) -> dict[str, str]:
-        named = ((".".join(path), _value(record, path)) for path in paths.get(role, []))
-        return {plain(name): as_typed(value, f"{where}, column {name!r}") for name, value in named}
+    def _read_features(self, record: Mapping[str, Any], location: str) -> PrecomputedFeatures | None:
+        """Read the precomputed features. Return None if no flag names any, or if Data A or Data B is empty."""
+        arrays = {}
+        files = []
+        for role, choice in self.columns.features.items():
+            values = [get_cell(record, path) for path in self.paths[role]]
+            ndim = 1 if role == "data_a" else 2
+            arrays[role] = read_feature_cells(values, ndim, self.folder, f"{location}, column {choice[:40]!r}")
+            files += [str(self.folder / value.strip()) for value in values if is_npy_path(value)]
+        if not arrays or any(array is None for array in arrays.values()):
+            return None
+        return PrecomputedFeatures(arrays.get("data_a"), arrays.get("data_b"), self.columns.stored_as, tuple(files))
 
-    group = values("group")
-    return values("keep") | group, plain("\n".join(group.values()))
+    def _read_media(self, record: Mapping[str, Any], location: str) -> Media | None:
+        """Return the record's recording or picture, or None if it has none."""
+        role = next((role for role in MEDIA_ROLES if self.paths.get(role)), None)
+        if role is None:
+            return None
+        if len(self.paths[role]) > 1:
+            raise SemdecError(f"--columns.{role} names several columns.", "Name one.")
+        value = get_cell(record, self.paths[role][0])
+        if role != "file_name":
+            return Media.of(value, "audio" if role == "audio" else "image", self.folder, location)
+        file_name = to_text(value, location).replace("\\", "/")  # the table may have been saved on Windows
+        if not file_name:
+            return None
+        kind = media_kind(file_name)
+        if kind is None:
+            raise SemdecError(
+                f"{location} names {file_name[:80]!r}, whose suffix is not that of a recording or a picture.",
+                "Pass --columns.audio file_name or --columns.image file_name. For text, pass --columns.problem.",
+            )
+        return Media.of(file_name, kind, self.folder, location)
 
+    def _read_values(self, record: Mapping[str, Any], role: str, location: str) -> dict[str, str]:
+        """Return the text in each of a role's columns, by normalized column name."""
+        cells = self._cells(record, role, location)
+        return {plain(".".join(cell.path)): to_text(cell.value, cell.location) for cell in cells}
 
-def _row(
-    record: Mapping[str, Any],
-    paths: dict[str, list[ColumnPath]],
-    usage: Usage,
-    columns: Columns,
-    where: str,
-    reference: str | None,
-) -> Row:
-    def values(role: str) -> list[tuple[Any, str]]:
-        return [(_value(record, path), f"{where}, column {'.'.join(path)!r}") for path in paths.get(role, [])]
+    def _read_references(self, record: Mapping[str, Any], location: str) -> list[str]:
+        """Return the unique solutions if the solution's cell is a list of several strings, and otherwise []."""
+        paths = self.paths.get("solution", [])
+        if len(paths) != 1:
+            return []
+        value = get_cell(record, paths[0])
+        if not isinstance(value, list) or not all(item is None or type(item) is str for item in value):
+            return []
+        unique_texts = dict.fromkeys(to_text(item, location) for item in value)
+        references = [text for text in unique_texts if text]
+        return references if len(references) > 1 else []
 
-    def turns(role: str, speaker: str) -> list[Turn]:
-        found, texts = [], []
-        for path, (value, place) in zip(paths.get(role, []), values(role), strict=True):
-            if role == "messages" or plain(path[0]) in ("prompt", "completion", "messages", "conversations"):
-                value = nested if is_conversation(nested := _unpacked(value)) or role == "messages" else value
+    def _read_text(self, record: Mapping[str, Any], location: str, reference: str) -> Row:
+        """Build a row with only the record's text. A non-empty `reference` replaces the record's solution."""
+        history, answer = self._read_conversation(record, location, reference)
+        thinking_cells = self._cells(record, "thinking", location)
+        column_thinking = _join_paragraphs(to_multiline_text(cell.value, cell.location) for cell in thinking_cells)
+        problem_turns = _problem_turns(history)
+        solution = answer.text if answer.is_assistant and not answer.calls_tool else ""
+        text = Text(
+            problem=clean_text(_join_paragraphs(problem_turns), location),
+            thinking=clean_text(self._choose_thinking(answer.thinking, column_thinking), location),
+            solution=clean_text(solution, location),
+        )
+        turns = tuple(stripped(turn.replace("\r\n", "\n")) for turn in problem_turns if turn.strip())
+        return Row(
+            text, location, self.usage, turns=turns if len(turns) > 1 else (), note=_tool_counter(history, answer)
+        )
+
+    def _read_conversation(self, record: Mapping[str, Any], location: str, reference: str) -> tuple[list[Turn], Turn]:
+        """Read any record as a conversation. Return the problem's turns and the turn that answers them."""
+        no_answer = Turn("assistant", "")
+        if "messages" in self.paths:
+            messages = self._read_turns(record, "messages", location)
+            if messages and messages[-1].is_assistant:
+                return messages[:-1], messages[-1]
+            return [] if self.columns.needs_solution else messages, no_answer
+        history = self._read_turns(record, "problem", location)
+        answers = [Turn("assistant", reference)] if reference else self._read_turns(record, "solution", location)
+        if not answers:
+            return history, no_answer
+        # The model generates only the last turn, so any earlier turns of the solution become part of the problem.
+        return history + answers[:-1], answers[-1]
+
+    def _read_turns(self, record: Mapping[str, Any], role: str, location: str) -> list[Turn]:
+        """Read a role's cells as turns. The cells that are not conversations are joined into one last turn."""
+        turns = []
+        texts = []
+        for cell in self._cells(record, role, location):
+            may_be_json = role == "messages" or plain(cell.path[0]) in _COLUMNS_WITH_CONVERSATIONS
+            value = parse_nested(cell.value) if may_be_json else cell.value
             if role == "messages" or is_conversation(value):
-                found += read_turns(value, place)
+                turns += read_turns(value, cell.location)
+            elif role == "problem":
+                texts.append(to_multiline_text(cell.value, cell.location))
             else:
-                texts.append(_as_lines(value, place) if role == "problem" else as_typed(value, place))
-        return [*found, Turn(speaker, _joined(texts))] if texts else found
+                texts.append(to_text(cell.value, cell.location))
+        if texts:
+            speaker = "user" if role == "problem" else "assistant"
+            turns.append(Turn(speaker, _join_paragraphs(texts)))
+        return turns
 
-    asked = turns("problem", "user")
-    answer = [Turn("assistant", reference)] if reference else turns("solution", "assistant")
-    if "messages" in paths:
-        asked = turns("messages", "user")
-        asked, answer = (asked[:-1], asked[-1:]) if asked and asked[-1].is_assistant else (asked, [])
-    asked = asked + answer[:-1]  # only the last turn of an answer is written
-    last = answer[-1] if answer else Turn("assistant", "")
-    if "messages" in paths and not answer and columns.needs_solution:
-        asked = []
+    def _choose_thinking(self, from_answer: str, from_column: str) -> str:
+        """Choose between the thinking inside the answer and the thinking in a separate column.
 
-    thinking = _thinking(last.thinking, _joined(_as_lines(*value) for value in values("thinking")), usage, columns)
-    question = max((at for at, turn in enumerate(asked) if turn.is_user), default=len(asked) - 1)
-    parts = [*(turn.text for turn in asked[:question]), _joined(turn.text for turn in asked[question:])]
-    solution = last.text if last.is_assistant and not last.calls_tool else ""
-    text = Text(*(as_typed(part, where) for part in (_joined(parts), thinking, solution)))
-    note = "tool_answers" if last.calls_tool else "tool_history" if any(turn.calls_tool for turn in asked) else None
-    kept = tuple(stripped(part.replace("\r\n", "\n")) for part in parts if part.strip())
-    return Row(text, where, usage, kept if len(kept) > 1 else (), note)
+        The column has priority if --columns.thinking names it, and the answer has priority if it was only detected.
+        """
+        if self.columns.thinking == "":
+            return ""
+        if self.columns.thinking is not None:
+            return from_column or from_answer
+        if from_column.casefold() in _REASONING_SETTINGS and dict(self.usage.used)["thinking"] != "thinking":
+            return from_answer
+        return from_answer or from_column
 
 
-def _thinking(in_answer: str, in_column: str, usage: Usage, columns: Columns) -> str:
-    """A column that a flag names comes before the answer's own thinking, and one that was only found comes after."""
-    if columns.thinking is not None:
-        return columns.thinking and (in_column or in_answer)
-    is_switch = in_column.casefold() in _SWITCHES and dict(usage.used)["thinking"] != "thinking"
-    return in_answer or ("" if is_switch else in_column)
+def _problem_turns(history: list[Turn]) -> list[str]:
+    """Return the text of each turn, with the last user message and all later turns joined into one."""
+    user_indices = [index for index, turn in enumerate(history) if turn.is_user]
+    last_question = user_indices[-1] if user_indices else len(history) - 1
+    texts = [turn.text for turn in history]
+    return [*texts[:last_question], _join_paragraphs(texts[last_question:])]
 
 
-def _joined(texts: Iterable[str]) -> str:
-    return "\n\n".join(stripped(text) for text in texts if text.strip())
-
-
-def _value(record: Mapping[str, Any], path: ColumnPath) -> Any:
-    value = record.get(path[0])
-    for key in path[1:]:
-        value = _inner(_unpacked(value), key)
-    return value
-
-
-def _inner(value: Any, key: str) -> Any:
-    """A key of an object, a place in a list, or a key of each object in a list. None if it is not there."""
-    if isinstance(value, list | np.ndarray):
-        if key.isdecimal():
-            return value[int(key)] if int(key) < len(value) else None
-        return [inner for item in value if isinstance(item, dict) and (inner := _inner(item, key)) is not None] or None
-    if isinstance(value, dict):
-        return value[key] if key in value else next((v for k, v in value.items() if plain(str(k)) == plain(key)), None)
+def _tool_counter(history: list[Turn], answer: Turn) -> str | None:
+    """Return the counter that a conversation with tool calls adds to, or None if it has no tool calls."""
+    if answer.calls_tool:
+        return "tool_answers"
+    if any(turn.calls_tool for turn in history):
+        return "tool_history"
     return None
 
 
-def _unpacked(value: Any) -> Any:
-    """A CSV cell holds a list or an object as JSON or, from pandas, in Python's spelling. Neither is ever run."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (JSON.decode, ast.literal_eval):
-            try:
-                return parse(value.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-    return value.strip() if isinstance(value, str) else value
-
-
-def _check_paths(paths: Iterable[ColumnPath], records: list[Record]) -> None:
-    """A mistyped key would otherwise read as empty in every row."""
-    for path in paths:
-        if len(path) > 1 and all(_value(record, path) is None for _, record in records):
-            where, outer = records[0][0], _unpacked(_value(records[0][1], path[:-1]))
-            has = f"the keys {', '.join(map(repr, list(outer)[:10]))}" if isinstance(outer, dict) else "no such part"
-            raise SemdecError(f"{where} has nothing at {'.'.join(path)!r}: {path[-2]!r} has {has}.", "Mend the path.")
-
-
-def _holds_text(value: Any, depth: int = 3) -> bool:
-    if isinstance(value, dict | list):
-        inner = value.values() if isinstance(value, dict) else value
-        return depth > 0 and any(_holds_text(item, depth - 1) for item in inner)
-    return isinstance(value, str) and not _NUMBER.fullmatch(value)
-
-
-def _as_lines(value: Any, where: str) -> str:
-    """A list of several texts, such as choices or steps, has one on each line."""
-    texts = [as_typed(item, where) for item in value] if isinstance(value, list) else []
-    return "\n".join(filter(None, texts)) if len(set(texts)) > 1 else as_typed(value, where)
-
-
-def as_typed(value: Any, where: str) -> str:
-    """An absent or null value is empty, and a list of one text, however often repeated, is that text."""
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
-        if len(texts := {as_typed(item, where) for item in value} - {""}) > 1:
-            raise SemdecError(f"{where} holds a list of {len(texts)} texts.", "Add .0 to its name to take the first.")
-        return texts.pop() if texts else ""
-    if value is None or value != value:  # NaN is how pandas writes a missing value
-        return ""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, dict):
-        keys = ", ".join(map(repr, list(value)[:10]))
-        raise SemdecError(f"{where} holds an object with the keys {keys}.", "Add a dot and one of them to its name.")
-    if not isinstance(value, str | int | float | Decimal):
-        raise SemdecError(f"{where} holds a {type(value).__name__}, not text.", "Name a column of text, or convert it.")
-    # A binary format keeps no spelling. There 42 turns into 42.0 as soon as its column holds a fraction or a null.
-    return _checked(str(int(value) if isinstance(value, float) and value.is_integer() else value), where)
-
-
-def _checked(text: str, where: str) -> str:
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise SemdecError(f"{where} has {len(text):,} characters.", f"Shorten it to {MAX_TEXT_CHARACTERS:,}.")
-    check_text(text, where)
-    return stripped(text.replace("\r\n", "\n"))
-
-
-def stripped(text: str) -> str:
-    """Without the white space around it, but for a first line's indentation, which code needs.
-
-    That is a tab or four spaces, and before several lines two. One line with spaces after it too is only padded.
-    """
-    if (body := text.strip()) == text:
-        return text
-    indent = text[: len(text) - len(text.lstrip())].rpartition("\n")[2]
-    least = 2 if "\n" in body else math.inf if text.endswith((" ", "\t")) else 4
-    return indent + body if body and not indent.strip(" \t") and len(indent.expandtabs(4)) >= least else body
+def _join_paragraphs(texts: Iterable[str]) -> str:
+    """Join the non-blank texts, with a blank line between them."""
+    return "\n\n".join(stripped(text) for text in texts if text.strip())

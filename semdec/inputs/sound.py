@@ -1,81 +1,112 @@
-"""Decoding sound, with soundfile and soxr. A `ValueError` says what is wrong with it."""
+"""These functions decode recordings, with soundfile and soxr.
+
+A bad recording raises a `ValueError`, whose message `Media` puts into an error that names the row.
+"""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from semdec.errors import SemdecError
 
 FORMATS = "WAV, FLAC, MP3, Ogg or AIFF"
-# The last four are known only so that their rows get an error, where they would otherwise be passed over.
-SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".sph", ".caf"}
-SUFFIXES |= {".m4a", ".aac", ".wma", ".webm"}
-_MOST_SECONDS, _MOST_CHANNELS, _RATES, _BLOCK = 600, 8, range(1000, 768_001), 1 << 16
-_UNKNOWN_SIZE = 0x7FFF0000  # from here on: what a header says of a stream whose length was not known yet
+_SUPPORTED_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".sph", ".caf"}
+# These suffixes are recognized so that such a file gets an error, instead of being skipped silently.
+_UNSUPPORTED_SUFFIXES = {".m4a", ".aac", ".wma", ".webm"}
+SUFFIXES = _SUPPORTED_SUFFIXES | _UNSUPPORTED_SUFFIXES
 
-Samples = tuple[np.ndarray, int]
-"""One channel in fp32, and its rate."""
+_MAX_SECONDS = 600
+_MAX_CHANNELS = 8
+_VALID_RATES = range(1000, 768_001)
+_BLOCK_FRAMES = 1 << 16
+# A header that was saved before the stream's length was known has a placeholder size of at least this many bytes.
+_MIN_PLACEHOLDER_BYTES = 0x7FFF0000
+# libsndfile reports at least this many frames for a file of unknown length.
+_MIN_PLACEHOLDER_FRAMES = 2**62
 
 
-def from_array(samples: Any, rate: Any, where: str) -> Samples:
-    """Its channels may come first or last. Integers are scaled as those of a file are."""
+class Waveform(NamedTuple):
+    """A `Waveform` is a mono recording in memory, as fp32 audio samples and their rate in Hz."""
+
+    samples: np.ndarray
+    rate: int
+
+
+def to_waveform(samples: Any, rate: Any, location: str) -> Waveform:
+    """Convert a user's array or tensor to a `Waveform`.
+
+    The channels may be the first or the last dimension, and are averaged. Integers are scaled to [-1, 1), as in a file.
+    """
     remedy = "Give a pair of samples, as (samples,) or with their channels, and their rate, such as 16000."
     array = np.asarray(samples.detach().cpu() if hasattr(samples, "detach") else samples)
-    if isinstance(rate, str) or rate not in _RATES:
-        raise SemdecError(f"{where} has the rate {rate!r}.", remedy)
-    if array.dtype.kind not in "fi" or array.ndim not in (1, 2) or min(np.atleast_2d(array).shape) > _MOST_CHANNELS:
-        raise SemdecError(f"{where} has samples of type {array.dtype} and shape {array.shape}.", remedy)
-    if array.dtype.kind == "i":  # Python's own integers do not say how many bits they have, and 16 is usual
-        array = array / (2**15 if array.itemsize == 8 else -np.iinfo(array.dtype).min)
-    return (array if array.ndim == 1 else array.mean(np.argmin(array.shape))).astype(np.float32), int(rate)
+    if isinstance(rate, str) or rate not in _VALID_RATES:
+        raise SemdecError(f"{location} has the rate {rate!r}.", remedy)
+    channels = min(np.atleast_2d(array).shape)
+    if array.dtype.kind not in "fi" or array.ndim not in (1, 2) or channels > _MAX_CHANNELS:
+        raise SemdecError(f"{location} has samples of type {array.dtype} and shape {array.shape}.", remedy)
+    if array.dtype.kind == "i":
+        # A list of Python ints becomes int64 whatever its real bit depth, so assume the usual 16 bits.
+        full_scale = 2**15 if array.itemsize == 8 else -np.iinfo(array.dtype).min
+        array = array / full_scale
+    if array.ndim == 2:
+        array = array.mean(np.argmin(array.shape))
+    return Waveform(array.astype(np.float32), int(rate))
 
 
-def seconds_of(content: BinaryIO | Samples) -> float:
-    """It decodes all of it, and keeps none."""
-    with _blocks(content) as (blocks, rate):
+def measure_seconds(content: BinaryIO | Waveform) -> float:
+    """Return a recording's duration. It is decoded to the end, but only one block is in memory at a time."""
+    with _open_blocks(content) as (blocks, rate):
         return sum(map(len, blocks)) / rate
 
 
-def read(content: BinaryIO | Samples, rate: int) -> np.ndarray:
+def decode_waveform(content: BinaryIO | Waveform, rate: int) -> np.ndarray:
+    """Decode a recording to mono fp32 audio, resampled to `rate` Hz."""
     import soxr
 
-    with _blocks(content) as (blocks, own_rate):
+    with _open_blocks(content) as (blocks, native_rate):
         samples = np.concatenate(list(blocks))
-    return samples if own_rate == rate else soxr.resample(samples, own_rate, rate)
+    return samples if native_rate == rate else soxr.resample(samples, native_rate, rate)
 
 
 @contextmanager
-def _blocks(content: BinaryIO | Samples) -> Iterator[tuple[Iterator[np.ndarray], int]]:
-    """Of its channels' mean, and their rate."""
-    if isinstance(content, tuple):
-        yield _checked(iter([content[0]]), len(content[0]), content[1]), content[1]
+def _open_blocks(content: BinaryIO | Waveform) -> Iterator[tuple[Iterator[np.ndarray], int]]:
+    """Yield an iterator over validated blocks of mono audio, and the recording's sample rate."""
+    if isinstance(content, Waveform):
+        yield _validate_blocks(iter([content.samples]), len(content.samples), content.rate), content.rate
         return
 
     import soundfile
 
     with soundfile.SoundFile(content) as file:
-        # libsndfile reads a WAV or AIFF file that is cut short without an error, and tells only its log.
-        sizes = re.search(r"(?:data|SSND) *: (\d+) \(should be (\d+)\)", file.extra_info)
-        if sizes and int(sizes[2]) + 1024 < int(sizes[1]) < _UNKNOWN_SIZE:
-            raise ValueError("it is cut short")
-        reads = (file.read(_BLOCK, "float32", always_2d=True).mean(1) for _ in range(0, file.frames, _BLOCK))
-        yield _checked(reads, file.frames, file.samplerate), file.samplerate
+        _check_not_truncated(file.extra_info)
+        starts = range(0, file.frames, _BLOCK_FRAMES)
+        blocks = (file.read(_BLOCK_FRAMES, "float32", always_2d=True).mean(1) for _ in starts)
+        yield _validate_blocks(blocks, file.frames, file.samplerate), file.samplerate
 
 
-def _checked(blocks: Iterator[np.ndarray], stated: int, rate: int) -> Iterator[np.ndarray]:
-    if stated > _MOST_SECONDS * rate:
-        is_known = stated < 2**62
-        raise ValueError(f"it lasts over {_MOST_SECONDS // 60} minutes" if is_known else "it does not say its length")
-    count = 0
+def _check_not_truncated(libsndfile_log: str) -> None:
+    """Raise if a WAV or AIFF file is shorter than its header says. libsndfile reports that only in its log."""
+    sizes = re.search(r"(?:data|SSND) *: (?P<declared>\d+) \(should be (?P<actual>\d+)\)", libsndfile_log)
+    if sizes and int(sizes["actual"]) + 1024 < int(sizes["declared"]) < _MIN_PLACEHOLDER_BYTES:
+        raise ValueError("it is cut short")
+
+
+def _validate_blocks(blocks: Iterator[np.ndarray], declared_frames: int, rate: int) -> Iterator[np.ndarray]:
+    """Yield the blocks, and raise if the recording is too long, not finite, empty or truncated."""
+    if declared_frames >= _MIN_PLACEHOLDER_FRAMES:
+        raise ValueError("it does not say its length")
+    if declared_frames > _MAX_SECONDS * rate:
+        raise ValueError(f"it lasts over {_MAX_SECONDS // 60} minutes")
+    frames = 0
     for block in blocks:
         if not np.isfinite(block).all():
             raise ValueError("it has samples that are not finite")
-        count += len(block)
+        frames += len(block)
         yield block
-    if not count:
+    if not frames:
         raise ValueError("it has no samples")
-    if count < 0.95 * stated - 0.1 * rate:  # an MP3's length may be an estimate
+    if frames < 0.95 * declared_frames - 0.1 * rate:  # an MP3's declared length may be only an estimate
         raise ValueError("it is cut short")

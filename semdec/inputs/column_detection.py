@@ -1,0 +1,190 @@
+"""These functions choose the columns for each role, from the flags and from the column names of common data sets.
+
+Throughout, `available` is the set of an input's normalized column names, and `explicit` holds the values of
+--columns.problem and --columns.solution, if the user passed them.
+"""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import fields
+
+from semdec.errors import SemdecError
+from semdec.inputs.columns import MEDIA_ROLES, ColumnChoices, Columns, existing_paths, plain, resolve_paths
+
+_STANDARD_LAYOUT = {"problem": "problem", "solution": "solution"}
+_TEXT_LAYOUTS = (
+    _STANDARD_LAYOUT,
+    {"problem": "instruction", "solution": "output"},  # Alpaca
+    {"problem": "prompt", "solution": "completion"},  # TRL
+)
+_CONVERSATION_NAMES = "messages", "conversations", "conversation"
+_THINKING_NAMES = "thinking", "reasoning_content", "reasoning"
+_MEDIA_TEXT_NAMES = "solution", "transcription", "transcript", "sentence", "caption", "captions", "text", "label"
+
+COMMON_NAMES = {
+    "problem": ("question", "prompt", "instruction", "input", "query", *_CONVERSATION_NAMES),
+    "thinking": ("reasoning", "reasoning_content", "rationale"),
+    "solution": ("answer", "response", "output", "completion"),
+}
+"""The column names that data sets often use for each role. An error for a missing column suggests them."""
+
+
+def require_columns(
+    column_names: Iterable[str], columns: Columns, input_name: str, extra_hint: str = ""
+) -> ColumnChoices:
+    """Choose the columns for each role. If one is missing, raise an error that suggests the flags to pass."""
+    column_names = list(column_names)
+    choices = choose_columns(column_names, columns)
+    missing = missing_columns(choices, column_names, input_name)
+    if not missing:
+        return choices
+    flags = _suggest_flags(column_names, columns, choices, missing)
+    remedy = f"Pass {flags}.\nA name may be a path (a.b), or several joined (a+b).{extra_hint}"
+    may_have_media = any(plain(name) in (*MEDIA_ROLES, "path", "file", "filename") for name in column_names)
+    if may_have_media and not choices.keys() & MEDIA_ROLES:
+        remedy += "\nFor sound or pictures, pass --columns.audio or --columns.image in place of the problem."
+    if columns.among_others:
+        remedy += "\nFlags hold for all files. Build one with other columns by itself, with --like the others' set"
+        remedy += " (and --val_fraction 1, for validation)."
+    missing_names = " or ".join(map(repr, missing.values()))
+    existing_names = ", ".join(map(_printable_name, column_names[:20]))
+    raise SemdecError(f"{input_name} has no column {missing_names} (it has: {existing_names}).", remedy)
+
+
+def has_required_columns(column_names: Iterable[str], columns: Columns, input_name: str) -> bool:
+    """Return whether `require_columns` would find all its columns."""
+    column_names = list(column_names)
+    return not missing_columns(choose_columns(column_names, columns), column_names, input_name)
+
+
+def missing_columns(choices: ColumnChoices, column_names: Iterable[str], input_name: str) -> ColumnChoices:
+    """Return the choices that refer to a column that the input lacks."""
+    column_names = list(column_names)
+    return {role: choice for role, choice in choices.items() if None in resolve_paths(choice, column_names, input_name)}
+
+
+def choose_columns(column_names: Iterable[str], columns: Columns) -> ColumnChoices:
+    """Choose the columns for each role. If no known layout fits, the result names columns that the input lacks."""
+    available = {plain(name) for name in column_names}
+    explicit = columns.choices_for("problem", "solution")
+    if media_choices := _choose_media(available, explicit, columns):
+        choices = media_choices | explicit
+    elif conversation := _choose_conversation(available, explicit, columns):
+        choices = {"messages": conversation}
+    else:
+        choices = _choose_text(available, explicit, columns)
+    if thinking := _choose_thinking(available, explicit, columns, choices):
+        choices["thinking"] = thinking
+    return choices | columns.features | columns.metadata
+
+
+def _choose_media(available: set[str], explicit: ColumnChoices, columns: Columns) -> ColumnChoices:
+    """Choose the column of recordings or pictures and the column of their texts. Return {} for other problems."""
+    choices = columns.media
+    has_text_problem = columns.messages or "problem" in explicit or available & {"problem", *COMMON_NAMES["problem"]}
+    if not (choices or has_text_problem or columns.has_features):
+        detected_role = next((role for role in MEDIA_ROLES if role in available), None)
+        if detected_role:
+            choices = {detected_role: detected_role}
+    # `datasets` presents a `file_name` column as `audio` or `image`, so a user may pass either name for it.
+    for role, choice in choices.items():
+        if choice == role and role not in available and "file_name" in available:
+            choices[role] = "file_name"
+    if not choices or not columns.needs_solution:
+        return choices
+
+    taken = {plain(part) for choice in (choices | columns.metadata).values() for part in choice.split("+")}
+    remaining = available - taken - {""}
+    fallback = next(iter(remaining)) if len(remaining) == 1 else "text"
+    solution = next((name for name in _MEDIA_TEXT_NAMES if name in remaining), fallback)
+    return choices | {"solution": solution}
+
+
+def _choose_conversation(available: set[str], explicit: ColumnChoices, columns: Columns) -> str | None:
+    """Return the column to read as a conversation, or None to read a problem and a solution instead."""
+
+    def exists(choice: str) -> bool:
+        return bool(existing_paths(plain(choice), available, input_name=""))
+
+    name = columns.messages or next((name for name in _CONVERSATION_NAMES if name in available), None)
+    if not name:
+        return None
+    has_standard_column = bool(available & {"problem", "solution"})
+    if explicit:
+        # --columns.problem and --columns.solution are ignored only if they must be meant for another input.
+        flags_fit = has_standard_column or any(map(exists, explicit.values()))
+        is_conversation = exists(name) and not flags_fit and bool(columns.messages or columns.among_others)
+    elif columns.messages:
+        is_conversation = exists(name) or not (columns.among_others and has_standard_column)
+    else:
+        is_conversation = not has_standard_column
+    return name if is_conversation else None
+
+
+def _choose_text(available: set[str], explicit: ColumnChoices, columns: Columns) -> ColumnChoices:
+    """Choose the problem and the solution: from the flags, or else from the first layout whose columns exist."""
+    roles_to_detect = []
+    if not columns.has_features and "problem" not in explicit:
+        roles_to_detect.append("problem")
+    if columns.needs_solution and "solution" not in explicit:
+        roles_to_detect.append("solution")
+    matches = (layout for layout in _TEXT_LAYOUTS if all(layout[role] in available for role in roles_to_detect))
+    layout = next(matches, _STANDARD_LAYOUT)
+
+    choices = {"problem": layout["problem"]}
+    if layout["problem"] == "instruction" and "input" in available:
+        choices["problem"] = "instruction+input"
+    if "solution" in roles_to_detect:
+        choices["solution"] = layout["solution"]
+    choices |= explicit
+    if columns.has_features and "problem" not in explicit and "problem" not in available:
+        del choices["problem"]
+    return choices
+
+
+def _choose_thinking(
+    available: set[str], explicit: ColumnChoices, columns: Columns, other_choices: ColumnChoices
+) -> str | None:
+    """Return the column to read as the thinking. The result is None or empty if there is no such column."""
+    if columns.thinking is not None:
+        return columns.thinking
+    if not columns.needs_solution:
+        return None
+    # A column such as `reasoning` is detected only beside a detected Alpaca or TRL problem.
+    is_alpaca_or_trl = not explicit and other_choices.get("problem", "problem") != "problem"
+    candidates = _THINKING_NAMES if is_alpaca_or_trl else ("thinking",)
+    remaining = available - {plain(choice) for choice in other_choices.values()}
+    return next((name for name in candidates if name in remaining), None)
+
+
+def _suggest_flags(column_names: list[str], columns: Columns, choices: ColumnChoices, missing: ColumnChoices) -> str:
+    """Return flags that would probably supply the missing columns, with NAME wherever there is no good guess."""
+    guesses = _guess_columns(column_names, columns)
+    flag_order = [field.name for field in fields(Columns)]
+    roles = sorted(missing, key=flag_order.index)
+    if guesses["thinking"] and "thinking" not in choices and columns.thinking is None:
+        roles.insert(1, "thinking")
+    return " ".join(f"--columns.{role} {shlex.quote(guesses.get(role) or 'NAME')}" for role in roles)
+
+
+def _guess_columns(column_names: list[str], columns: Columns) -> dict[str, str | None]:
+    """Guess the problem's, the thinking's and the solution's columns from `COMMON_NAMES`."""
+    original_names = {plain(name): name.strip() for name in column_names}
+    guesses = {
+        role: next((original_names[name] for name in names if name in original_names), None)
+        for role, names in COMMON_NAMES.items()
+    }
+    if problem := guesses["problem"]:
+        # A question alone would lack the text that it asks about.
+        other_names = original_names.keys() - {plain(problem)}
+        context = [original_names[name] for name in ("context", "passage", "input") if name in other_names]
+        parts = [problem, *context] if plain(problem) == "instruction" else [*context, problem]
+        guesses["problem"] = "+".join(parts)
+    if columns.has_features and not guesses["solution"]:
+        guesses["solution"] = original_names.get("text")
+    return guesses
+
+
+def _printable_name(name: str) -> str:
+    """Shorten a column's name for an error message, and escape it if it has control characters."""
+    return name[:40] if name.isprintable() else ascii(name[:40])[1:-1]
