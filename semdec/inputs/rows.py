@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ class Usage:
     unused: tuple[str, ...]
     """The names of the columns that hold text and were not read."""
 
-    @property
+    @cached_property
     def has_media_column(self) -> bool:
         return any(role in MEDIA_ROLES for role, _ in self.used)
 
