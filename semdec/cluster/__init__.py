@@ -1,1 +1,1 @@
-"""The ranks of a job: finding them, talking to them, and stopping together."""
+"""The processes of a job: finding their ranks, communicating between them, and stopping them together."""

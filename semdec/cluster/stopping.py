@@ -1,4 +1,4 @@
-"""How a job ends: the signals that ask it to, and its exit status."""
+"""Ending a job: recording the signals that ask it to stop, and exiting with the right status."""
 
 import atexit
 import os
@@ -12,41 +12,46 @@ from typing import Any
 
 
 class StopRequest:
-    """Signals are only noted here: the loop acts on them between steps."""
+    """A `StopRequest` records stop signals, so that the training loop can act on them between steps.
 
-    def __init__(self, second_interrupt: Any = signal.SIG_DFL) -> None:
-        self._second_interrupt = second_interrupt
+    After the first Ctrl-C, SIGINT goes to `second_interrupt_handler`, so that a second Ctrl-C takes effect at once.
+    """
+
+    def __init__(self, second_interrupt_handler: Any = signal.SIG_DFL) -> None:
+        self._second_interrupt_handler = second_interrupt_handler
         self.signal = 0
-        """The highest signal so far, so that a cancellation (TERM) beats a request to requeue (USR1)."""
+        """The highest signal number so far, or 0. So a cancellation (SIGTERM) overrides a requeue request (SIGUSR1)."""
 
     @contextmanager
     def on(self, *signals: signal.Signals) -> Iterator[None]:
-        """Python gives signals only to its main thread."""
-        is_main = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._note) for number in signals if is_main}
+        """Record these signals inside the block. Python gives signals only to the main thread, so others do nothing."""
+        previous_handlers = {}
+        if threading.current_thread() is threading.main_thread():
+            previous_handlers = {number: signal.signal(number, self._record) for number in signals}
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _record(self, number: int, frame: FrameType | None) -> None:
         self.signal = max(self.signal, number)
         if number == signal.SIGINT:
-            signal.signal(signal.SIGINT, self._second_interrupt)  # a second Ctrl-C does not wait
+            signal.signal(signal.SIGINT, self._second_interrupt_handler)
 
 
 @contextmanager
 def abrupt_exit_among_ranks() -> Iterator[None]:
-    """One of several ranks exits with this block's status, after the exit handlers and before Python's teardown.
+    """In a job with several ranks, exit with this block's status after the exit handlers, and skip Python's teardown.
 
-    A collective's thread that lets go of a tensor during the teardown aborts the process, and the status decides
-    whether Slurm's job has failed or is requeued.
+    If a collective's background thread frees a tensor during the teardown, the process aborts. That would replace the
+    exit status, which decides whether a Slurm job has failed or is requeued.
     """
     status = 1
 
-    @atexit.register  # before those of torch and wandb, so that it runs after them
-    def leave() -> None:
+    # Exit handlers run in reverse order, so this one runs after those that torch and wandb register later.
+    @atexit.register
+    def exit_immediately() -> None:
         if os.environ.get("WORLD_SIZE", "1") != "1":
             sys.stdout.flush()
             sys.stderr.flush()
@@ -55,6 +60,6 @@ def abrupt_exit_among_ranks() -> Iterator[None]:
     try:
         yield
         status = 0
-    except SystemExit as stop:
-        status = int(stop.code or 0)
+    except SystemExit as system_exit:
+        status = int(system_exit.code or 0)
         raise

@@ -1,1 +1,1 @@
-"""Using a CPU or a GPU well: the choice of kernels, CUDA graphs, and copies that do not wait."""
+"""Using a CPU or a GPU efficiently: kernel selection, CUDA graphs, packed layouts and asynchronous copies."""

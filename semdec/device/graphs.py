@@ -1,6 +1,7 @@
-"""CUDA graphs: a function's kernels are captured once, and later calls replay them without running its Python.
+"""CUDA graphs: a function's kernels are captured once, and later calls replay them without running its Python code.
 
-A replay has the addresses, the sizes and the Python numbers of the capture. So whatever changes must be in a tensor.
+A replay reuses the memory addresses, shapes and Python numbers of the capture, so every value that changes between
+calls must be in a tensor.
 """
 
 import gc
@@ -15,18 +16,24 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-_thread = threading.local()
-"""Its `capturing` is the `Graphs` that this thread is in a capture of."""
+
+class _ThreadState(threading.local):
+    capturing: "Graphs | None" = None
+    """The `GraphRunner` that is capturing on this thread, if any."""
+
+
+_thread_state = _ThreadState()
 
 
 @dataclass(frozen=True)
 class Replay(Generic[T]):
-    """A captured call. It returns the same tensors each time, with new values."""
+    """A captured function call. Calling it replays the call, and returns the same output tensors with new values."""
 
     device: torch.device
     parts: list[Callable[[], Any]]
-    """Its graphs, and what is done between them."""
+    """The `replay` method of each graph, in order, with the actions from `run_between_graphs` between them."""
     inputs: tuple[Any, ...]
+    """The arguments of the captured call. To pass new values, copy them into these tensors."""
     result: T
 
     def __call__(self) -> T:
@@ -37,75 +44,95 @@ class Replay(Generic[T]):
 
 
 class Graphs:
-    """Captures functions on one stream and into one pool of memory, so a replay may overwrite the others' results.
+    """A `GraphRunner` captures function calls as CUDA graphs, all on one stream and in one memory pool.
 
-    A function must have run once before, because a capture cannot compile or start a library.
+    Because the graphs use the same pool, replaying one may overwrite the results of another. A function must have run
+    once before it is captured, because a capture cannot compile code or initialize a library.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._pool, self._capture = device, torch.cuda.graph_pool_handle(), ExitStack()
-        # A backward pass runs on the stream of its forward pass, which may be in an earlier graph. And freeing a graph
-        # frees its stream's cuBLAS workspace, which only stays with the others because it is in their pool.
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+        # One stream is required, because a backward pass runs on the stream of its forward pass, which may be in an
+        # earlier graph. Also, freeing a graph frees its stream's cuBLAS workspace. The other graphs can keep using
+        # that workspace only because it lies in their pool.
         self._stream = torch.cuda.Stream(device)
         self._known: dict[str, Replay] = {}
-        self._parts: list[Callable[[], Any]] = []
-        self._first: list[Callable[[], Any]] = []
-        """The first capture's graphs. A pool ends with the last of its graphs, and could then take no other."""
+        """The calls that `run` has captured, by the function's qualified name."""
+        self._open_graph = ExitStack()
+        """The context of the graph that is being captured. Closing it ends that graph."""
+        self._current_parts: list[Callable[[], Any]] = []
+        self._first_parts: list[Callable[[], Any]] = []
+        """The first capture's graphs, which keep the pool alive. A pool that has lost all graphs cannot be reused."""
         self.has_failed = False
-        """Whether a capture has. Then no other may be tried."""
+        """Whether a capture has failed, after which no other capture may be attempted."""
 
-    def __call__(self, function: Callable[..., T], *args: Any) -> T:
-        """Replay the function, which the first call captures. Each round must call them in the order of the first.
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Replay the function, capturing it first if this is its first call.
 
-        A tensor among `args` is copied in. Any other must be the object of the first call.
+        Functions are identified by `__qualname__`, and must be replayed in the order in which they were captured.
+        Tensor arguments are copied into the graph's inputs. Any other argument must be the same object in every call.
         """
-        if (name := function.__qualname__) not in self._known:
-            self._known[name] = self.capture(function, *(x.clone() if isinstance(x, Tensor) else x for x in args))
+        name = function.__qualname__
+        if name not in self._known:
+            graph_inputs = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
+            self._known[name] = self.capture(function, *graph_inputs)
         replay = self._known[name]
-        for given, own in zip(args, replay.inputs, strict=True):
-            if isinstance(own, Tensor):
-                own.copy_(given)
+        for arg, graph_input in zip(args, replay.inputs, strict=True):
+            if isinstance(graph_input, Tensor):
+                graph_input.copy_(arg)
             else:
-                assert given is own
+                assert arg is graph_input
         return replay()
 
     def capture(self, function: Callable[..., T], *args: Any) -> Replay[T]:
-        """Record a call with these very arguments. It computes nothing until it is replayed."""
-        self.has_failed, self._parts = True, []
-        with self._capturing(), self._capture:
-            self._begin()
+        """Capture a call that reads these arguments directly, without copies. Nothing is computed until a replay."""
+        self.has_failed = True  # stays set if the capture raises
+        self._current_parts = []
+        with self._capture_context(), self._open_graph:
+            self._begin_graph()
             result = function(*args)
-        self.has_failed, self._first = False, self._first or self._parts
-        return Replay(self._device, self._parts, args, result)
+        self.has_failed = False
+        if not self._first_parts:
+            self._first_parts = self._current_parts
+        return Replay(self._device, self._current_parts, args, result)
 
-    @contextmanager
-    def _capturing(self) -> Iterator[None]:
-        """The collector is off, because freeing a stale graph would spoil the capture."""
-        collects, _thread.capturing = gc.isenabled(), self
-        gc.disable()
-        try:
-            # torch's own block leaves its stream current if the capture fails.
-            with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.current_stream(self._device)):
-                yield
-        finally:
-            _thread.capturing = None
-            if collects:
-                gc.enable()
+    def insert_graph_break(self, action: Callable[[], Any]) -> None:
+        """End the graph that is being captured and begin another. Every replay will run `action` between the two."""
+        self._open_graph.close()
+        self._current_parts.append(action)
+        self._begin_graph()
 
-    def _begin(self) -> None:
+    def _begin_graph(self) -> None:
         graph = torch.cuda.CUDAGraph()
-        self._parts.append(graph.replay)
-        # By default, a capture would fail if a reading thread pinned memory meanwhile.
-        self._capture.enter_context(
+        self._current_parts.append(graph.replay)
+        # In the default error mode, the capture would fail if a data-loading thread pinned memory at the same time.
+        self._open_graph.enter_context(
             torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
         )
 
+    @contextmanager
+    def _capture_context(self) -> Iterator[None]:
+        """Mark this thread as capturing, and pause garbage collection, since freeing an old graph breaks a capture."""
+        gc_was_enabled = gc.isenabled()
+        gc.disable()
+        _thread_state.capturing = self
+        try:
+            # Restore the current stream on exit, which `torch.cuda.graph` does not do if the capture fails.
+            with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.current_stream(self._device)):
+                yield
+        finally:
+            _thread_state.capturing = None
+            if gc_was_enabled:
+                gc.enable()
+
 
 def run_between_graphs(action: Callable[[], Any]) -> None:
-    """Do it now. During a capture, end the graph here, have each replay do it, and begin the next graph."""
-    if graphs := getattr(_thread, "capturing", None):
-        graphs._capture.close()
-        graphs._parts.append(action)
-        graphs._begin()
+    """Run an action that must stay outside CUDA graphs, such as a collective.
+
+    Normally the action runs immediately. During a capture, the graph is split here, and every replay runs the action.
+    """
+    if _thread_state.capturing:
+        _thread_state.capturing.insert_graph_break(action)
     else:
         action()

@@ -1,4 +1,4 @@
-"""Sequences of different lengths on the host, end to end in one tensor, and the ways to a device and back."""
+"""Asynchronous copies between the host and the device, and the offsets of packed sequences."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,23 +9,27 @@ from torch import Tensor
 
 
 def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """Copy from the host without making it wait for the GPU."""
+    """Copy an array from the host to the device, without waiting for the GPU."""
     tensor = torch.as_tensor(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 class AsyncHostCopy:
-    """A tensor on its way to the host. Waiting for it does not wait for what the GPU was given later."""
+    """An `AsyncHostCopy` starts copying a tensor to the host, and lets the caller wait for the result later."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._copy, self._copied = tensor.to("cpu", non_blocking=True), None
+        self._host_tensor = tensor.to("cpu", non_blocking=True)
+        self._copy_done: torch.cuda.Event | None = None
         if tensor.is_cuda:
-            self._copied = torch.cuda.current_stream(tensor.device).record_event(torch.cuda.Event(blocking=True))
+            self._copy_done = torch.cuda.current_stream(tensor.device).record_event(torch.cuda.Event(blocking=True))
 
     def get(self) -> np.ndarray:
-        if self._copied:
-            self._copied.synchronize()
-        return self._copy.numpy()
+        """Wait for the copy and return its values. This does not wait for GPU work that was queued after the copy."""
+        if self._copy_done:
+            self._copy_done.synchronize()
+        return self._host_tensor.numpy()
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""How a step runs: eagerly at its exact sizes, or at fixed ones, which it can compile and replay as CUDA graphs."""
+"""How a training step runs: eagerly at its exact shapes, or at static shapes with `torch.compile` and CUDA graphs."""
 
 import os
 from collections.abc import Callable
@@ -16,48 +16,66 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class ExecutionMode:
-    """Any but `EAGER` has fixed sizes."""
+    """An `ExecutionMode` decides whether a step's functions are compiled, and whether they are replayed as CUDA graphs.
+
+    Every mode except the `EAGER` instance pads micro-batches to static shapes, even if both flags are off.
+    """
 
     compiles: bool = False
     replays: bool = False
     graphs: Graphs | None = None
-    """Once all has run without them."""
-    _compiled: dict[Callable, Callable] = field(default_factory=dict)
+    """The mode's CUDA graphs. The parity check sets this after one step has run without graphs, as a warm-up."""
+    _compiled_functions: dict[Callable, Callable] = field(default_factory=dict)
 
     @staticmethod
     def asked(train: TrainConfig, device: torch.device) -> "ExecutionMode":
+        """Return the mode that the settings request. By default, a GPU uses both features and a CPU runs eagerly."""
         if device.type == "cuda":
-            return ExecutionMode(train.compile is not False, train.graphs is not False)
+            return ExecutionMode(compiles=train.compile is not False, replays=train.graphs is not False)
         return ExecutionMode(compiles=True) if train.compile else EAGER
 
-    def compiled(self, function: Callable[..., T]) -> Callable[..., T]:
-        if self.compiles and function not in self._compiled:
-            self._compiled[function] = torch.compile(function, fullgraph=True, dynamic=False)
-        return self._compiled.get(function, function)
+    def compile(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Return the cached `torch.compile` of the function, or the function itself if this mode does not compile."""
+        if not self.compiles:
+            return function
+        if function not in self._compiled_functions:
+            self._compiled_functions[function] = torch.compile(function, fullgraph=True, dynamic=False)
+        return self._compiled_functions[function]
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
-        return self.graphs(function, *args) if self.graphs else function(*args)
+        """Call the function, through a CUDA graph if this mode has graphs."""
+        return self.graphs.run(function, *args) if self.graphs else function(*args)
 
     def __str__(self) -> str:
-        extras = " and ".join(["compiled code"] * self.compiles + ["CUDA graphs"] * self.replays)
-        return "eagerly" if self is EAGER else f"with {extras or 'fixed sizes'}"
+        """Describe the mode as a phrase that completes "a step runs ..."."""
+        if self is EAGER:
+            return "eagerly"
+        features = []
+        if self.compiles:
+            features.append("compiled code")
+        if self.replays:
+            features.append("CUDA graphs")
+        return f"with {' and '.join(features) or 'fixed sizes'}"
 
 
 EAGER = ExecutionMode()
 
 
 def keep_compiled_code() -> None:
-    """In the user's cache folder, where a job that is requeued onto another node finds it. torch's is the node's own.
+    """Point Inductor's cache at the user's cache folder, unless the user chose another or the folder is not writable.
 
-    A run's folder would not do: opening somebody else's must not run their code.
+    The default cache is local to a node, so a job that is requeued onto another node would compile again. The cache
+    cannot go in the run's folder, because opening someone else's run must not execute their code.
     """
+    # torch has no public way to get this default, and writes it to the environment variable on first use.
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) != default_cache_dir():
+        return
     folder = user_cache() / "compiled"
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError:
-            return
-        if os.access(folder, os.W_OK):
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return
+    if os.access(folder, os.W_OK):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)

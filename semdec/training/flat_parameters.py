@@ -1,52 +1,85 @@
-"""All the weights end to end in one vector, which is what DeepSpeed is given and cuts into shards."""
+"""The layout of all trainable parameters in one flat vector, which is the only parameter that DeepSpeed sees."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from semdec.models.joint import ParameterGroup
 
-ALIGNMENT = 64  # a weight that starts anywhere else misses the fast product kernels
+ALIGNMENT = 64
+"""Every parameter starts at a multiple of this many elements, which the fast matmul kernels require."""
+
+
+class ParameterSpan(NamedTuple):
+    """The location of one parameter in the flat vector."""
+
+    start: int
+    shape: torch.Size
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.shape.numel()
+
+    def view(self, vector: Tensor) -> Tensor:
+        return vector[self.start : self.stop].view(self.shape)
+
+
+class GroupSpan(NamedTuple):
+    """The location of one parameter group in the flat vector, including its padding."""
+
+    start: int
+    stop: int
+    group: ParameterGroup
 
 
 class FlatParameters:
-    """Where each parameter lies in the vector, group after group. The ranks get equal shards."""
+    """A `FlatParameters` records where each parameter lies in the flat vector. It does not hold the vector itself.
 
-    def __init__(self, groups: Sequence[ParameterGroup], ranks: int) -> None:
-        self.offsets: dict[str, tuple[int, torch.Size]] = {}
-        self.groups: list[tuple[int, int, ParameterGroup]] = []
-        """Each with its start and its end."""
+    The groups follow each other in order. The end is padded so that every rank gets a partition of the same size.
+    """
+
+    def __init__(self, groups: Sequence[ParameterGroup], world_size: int) -> None:
         self.parameters = [parameter for group in groups for parameter in group.parameters.values()]
-        end = 0
+        self.offsets: dict[str, ParameterSpan] = {}
+        """The location of each parameter by name, in the order of `parameters`."""
+        self.groups: list[GroupSpan] = []
+        offset = 0
         for group in groups:
-            start = end
+            group_start = offset
             for name, parameter in group.parameters.items():
-                self.offsets[name] = end, parameter.shape
-                end += _round_up(parameter.numel(), ALIGNMENT)
-            self.groups.append((start, end, group))
-        self.size = _round_up(end, ALIGNMENT * ranks)
+                self.offsets[name] = ParameterSpan(offset, parameter.shape)
+                offset += _round_up(parameter.numel(), ALIGNMENT)
+            self.groups.append(GroupSpan(group_start, offset, group))
+        self.size = _round_up(offset, ALIGNMENT * world_size)
+        self.partition_size = self.size // world_size
+
+        spans = list(self.offsets.values())
+        next_starts = [span.start for span in spans[1:]] + [self.size]
+        self._paddings = [next_start - span.stop for span, next_start in zip(spans, next_starts, strict=True)]
+        """The number of unused elements after each parameter."""
 
     def join(self, tensors: Iterable[Tensor]) -> Tensor:
-        """The vector, from a tensor for each of `offsets`, in their order. Zeros fill the gaps."""
-        parts, ends = [], [*(start for start, _ in self.offsets.values()), self.size][1:]
-        for tensor, (start, shape), end in zip(tensors, self.offsets.values(), ends, strict=True):
-            gap = end - start - shape.numel()
-            parts += [tensor.flatten(), tensor.new_zeros(gap)] if gap else [tensor.flatten()]
-        return torch.cat(parts)
-
-    def view(self, vector: Tensor, parameter: Tensor) -> Tensor:
-        start, shape = next(
-            at for at, own in zip(self.offsets.values(), self.parameters, strict=True) if own is parameter
-        )
-        return vector[start : start + shape.numel()].view(shape)
+        """Concatenate one tensor per parameter, in the order of `parameters`, into a zero-padded flat vector."""
+        pieces = []
+        for tensor, padding in zip(tensors, self._paddings, strict=True):
+            pieces.append(tensor.flatten())
+            if padding:
+                pieces.append(tensor.new_zeros(padding))
+        return torch.cat(pieces)
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
-        """Views of it, by name."""
-        return {
-            name: vector[start : start + shape.numel()].view(shape) for name, (start, shape) in self.offsets.items()
-        }
+        """Return a view of a flat vector for each parameter, by name."""
+        return {name: span.view(vector) for name, span in self.offsets.items()}
+
+    def view(self, vector: Tensor, parameter: Tensor) -> Tensor:
+        """Return the view of a flat vector that corresponds to `parameter`."""
+        for candidate, span in zip(self.parameters, self.offsets.values(), strict=True):
+            if candidate is parameter:
+                return span.view(vector)
+        raise ValueError("the parameter is not in the flat vector")
 
 
 def _round_up(count: int, multiple: int) -> int:
-    return count + -count % multiple
+    return (count + multiple - 1) // multiple * multiple

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024): Nesterov momentum, with the update of each matrix orthogonalized."""
+"""Muon (Jordan et al., 2024): Nesterov momentum, with the update of each weight matrix orthogonalized."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,74 +8,102 @@ from torch import Tensor
 
 from semdec.training.flat_parameters import FlatParameters
 
-# With the usual five steps, it takes over a fifth of a small decoder's time.
-_MOMENTUM, _NEWTON_SCHULZ, _STEPS = 0.9, (3.4445, -4.7750, 2.0315), 3
+_MOMENTUM = 0.9
+_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_STEPS = 3  # with the usual five, Muon takes over a fifth of a small decoder's training time
+_UPDATE_RMS = 0.2  # about the RMS of an Adam update, so that both optimizers can use the same learning rate
 
 
-class Stack(NamedTuple):
-    """Matrices of one shape that lie end to end in the vector, so that a view of it is a batch of them."""
+class MatrixStack(NamedTuple):
+    """A range of the flat vector that holds consecutive matrices of one shape, and so can be viewed as a batch."""
 
     start: int
     stop: int
     shape: tuple[int, int]
 
 
-def nesterov(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tensor, goes: Tensor) -> None:
-    """Add `scale * grad` to the momentum if the step `goes` ahead, and write a multiple of Nesterov's direction."""
-    grad.mul_(scale).nan_to_num_(0, 0, 0)  # a skipped step adds 0 times this
-    momentum.lerp_(grad, goes * (1 - _MOMENTUM))
-    direction.copy_(grad.add_(momentum, alpha=_MOMENTUM / (1 - _MOMENTUM)))
+def nesterov_direction(out: Tensor, grad: Tensor, momentum: Tensor, grad_scale: Tensor, apply: Tensor) -> None:
+    """Update `momentum` with `grad_scale * grad`, and write a multiple of the Nesterov direction to `out`.
 
-
-def orthogonalized(x: Tensor, rate: Tensor) -> Tensor:
-    """Matrices (B, m, n) with their singular values brought near one value by Newton-Schulz steps, times the `rate`.
-
-    That value gives their elements about the size of an update of Adam's, so that both take the same learning rate.
-    Each step multiplies by a polynomial of the Gram matrix. So the steps run on that, which is smaller, and their
-    product is applied once.
+    `apply` is 1, or 0 for a skipped step, which leaves the momentum unchanged. `grad` is overwritten.
     """
-    (a, b, c), is_wide = _NEWTON_SCHULZ, x.shape[1] <= x.shape[2]
-    gram = x @ x.mT if is_wide else x.mT @ x
-    squared_norm = gram.diagonal(0, 1, 2).sum(1, dtype=torch.float32).clamp(min=1e-14)[:, None, None]
-    gram, product = gram.div_(squared_norm), None
-    for step in range(1, _STEPS + 1):
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(0, 1, 2).add_(a)
-        product = factor if product is None else factor @ product
-        if step < _STEPS:
-            gram = factor @ gram @ factor
+    grad.mul_(grad_scale).nan_to_num_(0, 0, 0)  # a skipped step multiplies this by 0, which would not remove a NaN
+    momentum.lerp_(grad, apply * (1 - _MOMENTUM))
+    out.copy_(grad.add_(momentum, alpha=_MOMENTUM / (1 - _MOMENTUM)))
+
+
+def orthogonalize(matrices: Tensor, scale: Tensor) -> Tensor:
+    """Approximately orthogonalize a batch of matrices (B, m, n) by Newton-Schulz iteration.
+
+    The elements of the result have an RMS of about `_UPDATE_RMS * scale`.
+
+    Each iteration multiplies the matrix by a polynomial of its Gram matrix. So we iterate on the Gram matrix, which is
+    smaller, accumulate the product of the polynomials, and apply that product to the matrix once.
+    """
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
+    _, height, width = matrices.shape
+    is_wide = height <= width
+    gram = matrices @ matrices.mT if is_wide else matrices.mT @ matrices
+    squared_norm = gram.diagonal(dim1=1, dim2=2).sum(1, dtype=torch.float32).clamp(min=1e-14)[:, None, None]
+    gram.div_(squared_norm)
+
+    product = None
+    for iteration in range(1, _NEWTON_SCHULZ_STEPS + 1):
+        # polynomial = a * I + b * gram + c * gram @ gram
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        polynomial.diagonal(dim1=1, dim2=2).add_(a)
+        product = polynomial if product is None else polynomial @ product
+        if iteration < _NEWTON_SCHULZ_STEPS:
+            gram = polynomial @ gram @ polynomial
     assert product is not None
-    product.mul_(rate * 0.2 * max(x.shape[1:]) ** 0.5 * squared_norm.rsqrt())
-    return product @ x if is_wide else x @ product.mT
+
+    product.mul_(scale * _UPDATE_RMS * max(height, width) ** 0.5 * squared_norm.rsqrt())
+    return product @ matrices if is_wide else matrices @ product.mT
 
 
-def stacks_in(flat: FlatParameters, shard: slice) -> list[Stack]:
-    """Those of the weights that reach into this stretch of the vector."""
-    stacks = list[Stack]()
-    for weight in _weights(flat):
-        if weight.start < shard.stop and shard.start < weight.stop:
-            adjoins = stacks and (stacks[-1].stop, stacks[-1].shape) == (weight.start, weight.shape)
-            stacks.append(stacks.pop()._replace(stop=weight.stop) if adjoins else weight)
+def overlapping_stacks(flat: FlatParameters, start: int, stop: int) -> list[MatrixStack]:
+    """Return the Muon parameters that overlap a range of the flat vector, merging adjacent ones of the same shape."""
+    stacks: list[MatrixStack] = []
+    for parameter in _muon_parameters(flat):
+        if parameter.stop <= start or stop <= parameter.start:
+            continue
+        if stacks and stacks[-1].stop == parameter.start and stacks[-1].shape == parameter.shape:
+            stacks[-1] = MatrixStack(stacks[-1].start, parameter.stop, parameter.shape)
+        else:
+            stacks.append(parameter)
     return stacks
 
 
-def reach_of(flat: FlatParameters, ranks: int) -> int:
-    """The size of the largest of Muon's weights that lies in more than one shard."""
-    size = flat.size // ranks
-    return max((stop - start for start, stop, _ in _weights(flat) if start // size != (stop - 1) // size), default=0)
+def reach_of(flat: FlatParameters, world_size: int) -> int:
+    """Return how many elements a rank may need from beyond each end of its partition to complete its matrices.
+
+    This is the size of the largest Muon parameter that crosses a partition boundary, or 0 if none does.
+    """
+    partition_size = flat.size // world_size
+    largest = 0
+    for parameter in _muon_parameters(flat):
+        first_rank = parameter.start // partition_size
+        last_rank = (parameter.stop - 1) // partition_size
+        if first_rank != last_rank:
+            largest = max(largest, parameter.stop - parameter.start)
+    return largest
 
 
 def muon_flops(flat: FlatParameters, ranks: int) -> float:
-    """About what the busiest rank computes: its share of the matrices, or the largest weight."""
-    each = [0.0]
-    for start, stop, shape in _weights(flat):
-        short, long = sorted(shape)
-        each.append((stop - start) / (short * long) * short**2 * (4 * long + 2 * (4 * _STEPS - 3) * short))
-    return max(sum(each) / ranks, *each)
+    """Estimate Muon's FLOPs per step on the busiest rank: an even split, or the costliest parameter if that is more."""
+    gram_sized_matmuls = 4 * _NEWTON_SCHULZ_STEPS - 3
+    parameter_flops = []
+    for parameter in _muon_parameters(flat):
+        short_side, long_side = sorted(parameter.shape)
+        matrix_count = (parameter.stop - parameter.start) / (short_side * long_side)
+        parameter_flops.append(matrix_count * short_side**2 * (4 * long_side + 2 * gram_sized_matmuls * short_side))
+    return max(sum(parameter_flops) / ranks, max(parameter_flops, default=0.0))
 
 
-def _weights(flat: FlatParameters) -> Iterator[Stack]:
-    for *_, group in flat.groups:
-        for name, count in group.matrices.items():
-            start, (rows, columns) = flat.offsets[name]
-            yield Stack(start, start + rows * columns, (rows // count, columns))
+def _muon_parameters(flat: FlatParameters) -> Iterator[MatrixStack]:
+    """Yield each parameter that Muon trains. A fused parameter, such as a QKV projection, holds several matrices."""
+    for group_span in flat.groups:
+        for name, matrix_count in group_span.group.matrices.items():
+            span = flat.offsets[name]
+            height, width = span.shape
+            yield MatrixStack(span.start, span.stop, (height // matrix_count, width))

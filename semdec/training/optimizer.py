@@ -1,4 +1,4 @@
-"""The learning rate, and AdamW and Muon on one rank's shard of all the weights, which lie end to end in one vector."""
+"""The learning rate schedule, and the optimizer that applies AdamW and Muon to one partition of the flat vector."""
 
 from functools import cached_property
 from typing import Any
@@ -10,77 +10,125 @@ from torch.optim.adamw import adamw
 from semdec.cluster.world import World
 from semdec.saved.checkpoint import MOMENTS
 from semdec.settings.run import TrainConfig
-from semdec.training.execution_mode import EAGER
+from semdec.training.execution_mode import EAGER, ExecutionMode
 from semdec.training.flat_parameters import ALIGNMENT, FlatParameters
-from semdec.training.muon import nesterov, orthogonalized, reach_of, stacks_in
+from semdec.training.muon import nesterov_direction, orthogonalize, overlapping_stacks, reach_of
 
-_BETAS = {"adamw": (0.9, 0.999), "muon": (0.8, 0.95)}  # AdamW's, alone and beside Muon
-_DECAYING_TENTHS = {"adamw": 2, "muon": 9}  # of a run
-
-
-def warmup_steps(train: TrainConfig, steps: int, guarded: bool) -> int:
-    """At most a third of the run, or a short one would never reach its rate."""
-    return min(train.warmup_steps, steps // 3) if guarded else train.warmup_steps
+# Both are keyed by `TrainConfig.optimizer`. A Muon run still uses AdamW for the parameters that Muon does not train.
+_ADAMW_BETAS = {"adamw": (0.9, 0.999), "muon": (0.8, 0.95)}
+_LR_DECAY_PERCENT = {"adamw": 20, "muon": 90}  # the final part of the run in which the learning rate decays
 
 
-def learning_rate(step: int, steps: int, warmup: int, train: TrainConfig) -> float:
-    """Warm up, hold, and decay linearly. Steps count from 1, and none has a rate of 0."""
-    decaying = steps * _DECAYING_TENTHS[train.optimizer] // 10
-    return train.lr * min(step / max(1, warmup), 1, (steps + 1 - step) / (decaying + 1))
+def warmup_steps(train: TrainConfig, total_steps: int, cap_warmup: bool) -> int:
+    """Return the length of the warm-up, capped at a third of the run if `cap_warmup` is set.
+
+    Without the cap, a short run would never reach its peak learning rate.
+    """
+    return min(train.warmup_steps, total_steps // 3) if cap_warmup else train.warmup_steps
 
 
-class ShardedOptimizer(torch.optim.Optimizer):
-    """Clips by the global norm and skips a step that is not finite. Both are decided on the device, with no wait.
+def learning_rate(step: int, total_steps: int, warmup: int, train: TrainConfig) -> float:
+    """Return a step's learning rate: a linear warm-up, then a constant rate, then a linear decay.
 
-    ZeRO replaces the vector that it is given with this rank's fp32 shard of it.
+    Steps count from 1, and no step has a rate of 0.
+    """
+    decay_steps = total_steps * _LR_DECAY_PERCENT[train.optimizer] // 100
+    warmup_factor = step / max(1, warmup)
+    decay_factor = (total_steps + 1 - step) / (decay_steps + 1)
+    return train.lr * min(warmup_factor, 1, decay_factor)
+
+
+class PartitionOptimizer(torch.optim.Optimizer):
+    """A `PartitionOptimizer` updates this rank's partition of the flat vector.
+
+    It clips the gradient by its global norm, and skips the update if that norm is not finite. Both decisions are made
+    on the device, so a step never synchronizes with it.
     """
 
     def __init__(self, vector: Tensor, flat: FlatParameters, train: TrainConfig, world: World) -> None:
         super().__init__([vector], {"lr": 0.0})
-        self._vector, self._flat, self._train, self._world = vector, flat, train, world
-        size = flat.size // world.size
-        self._own = slice(world.rank * size, (world.rank + 1) * size)
-        self.moments = {key: torch.zeros(size, device=world.device) for key in MOMENTS}
-        self.updates = torch.zeros(len(flat.groups), device=world.device)
-        self.grad_norm, self._lr = torch.zeros(()), torch.zeros((), device=world.device)
-        self.mode = EAGER
-        self._reach, self._stacks = reach_of(flat, world.size), stacks_in(flat, self._own)
+        self._vector = vector
+        self._flat = flat
+        self._train = train
+        self._world = world
+        self._mode = EAGER
+
+        # The bounds of this rank's partition in the flat vector.
+        self._start = world.rank * flat.partition_size
+        self._stop = self._start + flat.partition_size
+        self._muon_stacks = overlapping_stacks(flat, self._start, self._stop)
+        self._halo_size = reach_of(flat, world.size)
+
+        self.moments = {name: torch.zeros(flat.partition_size, device=world.device) for name in MOMENTS}
+        self.step_counts = torch.zeros(len(flat.groups), device=world.device)
+        """The number of updates so far for each parameter group, which AdamW needs for its bias correction."""
+        self.grad_norm = torch.zeros(())
+        """The global gradient norm of the latest step, before clipping."""
+        self._lr = torch.zeros((), device=world.device)  # a tensor, because a CUDA graph would freeze a float
 
     @property
-    def shard(self) -> Tensor:
+    def partition(self) -> Tensor:
+        """This rank's fp32 weights. ZeRO substitutes them for the flat vector that the constructor was given."""
         return self.param_groups[0]["params"][0]
 
     @cached_property
-    def _directions(self) -> Tensor:
-        """Muon's, in the run's precision, which DeepSpeed sets. It is 0 for the rest of the shard."""
-        return torch.zeros_like(self.shard, dtype=self._vector.dtype)
+    def _muon_directions(self) -> Tensor:
+        """A buffer for Muon's update directions. It covers the whole partition, and is 0 outside Muon's matrices.
+
+        It is created on first use, because its dtype is the run's precision, which DeepSpeed sets after `__init__`.
+        """
+        return torch.zeros_like(self.partition, dtype=self._vector.dtype)
+
+    def prepare_step(self, lr: float, mode: ExecutionMode) -> None:
+        """Set the learning rate and execution mode for the next `step`, which DeepSpeed calls without arguments."""
+        self.param_groups[0]["lr"] = lr
+        self._mode = mode
 
     def step(self, closure: Any = None) -> Any:
         self._lr.fill_(self.param_groups[0]["lr"])
-        self.grad_norm = self.mode.run(self._update, self.shard.grad)
+        self.grad_norm = self._mode.run(self._update, self.partition.grad)
 
     @torch.no_grad()
     def _update(self, grad: Tensor) -> Tensor:
-        squares = self.mode.compiled(_sum_of_squares)(grad)
-        norm, clip = self._world.all_reduce_sum(squares).sqrt_(), self._train.max_grad_norm
-        excess = ((norm + 1e-6) / clip).clamp_(min=1) if clip else None
+        """Update the partition from its gradient, and return the global gradient norm.
+
+        The update of each group divides the gradient by `clip_divisor`, which is None if clipping is off, and changes
+        nothing if `skip` is 1.
+        """
+        sum_of_squares = self._mode.compile(_sum_of_squares)(grad)
+        norm = self._world.all_reduce_sum(sum_of_squares).sqrt_()
+        max_norm = self._train.max_grad_norm
+        clip_divisor = ((norm + 1e-6) / max_norm).clamp_(min=1) if max_norm else None
         skip = (~norm.isfinite()).float()
-        for (start, end, group), updates in zip(self._flat.groups, self.updates, strict=True):
-            part = slice(max(start - self._own.start, 0), max(end - self._own.start, 0))
+
+        for (start, stop, group), step_count in zip(self._flat.groups, self.step_counts, strict=True):
+            # The group's slice of this partition, which is empty if the group lies entirely on other ranks.
+            group_slice = slice(max(start - self._start, 0), max(stop - self._start, 0))
             lr = self._lr * group.lr_multiplier
-            if group.matrices:
-                self._muon(grad, part, lr, excess, skip)
-            elif len(grad[part]):
-                self._adamw(updates, grad, part, lr, excess, skip)
+            if group.matrices:  # Muon communicates, so it runs even for an empty slice
+                self._muon(grad, group_slice, lr, clip_divisor, skip)
+            elif len(grad[group_slice]):
+                self._adamw(grad, group_slice, lr, clip_divisor, skip, step_count)
         return norm
 
     def _adamw(
-        self, updates: Tensor, grad: Tensor, part: slice, lr: Tensor, excess: Tensor | None, skip: Tensor
+        self,
+        grad: Tensor,
+        group_slice: slice,
+        lr: Tensor,
+        clip_divisor: Tensor | None,
+        skip: Tensor,
+        step_count: Tensor,
     ) -> None:
-        weights, grads, means, variances = ([x[part]] for x in (self.shard, grad, *self.moments.values()))
-        beta1, beta2 = _BETAS[self._train.optimizer]
+        """Apply AdamW to a slice of the partition. The fused kernel's loss-scaling inputs clip and skip."""
+        beta1, beta2 = _ADAMW_BETAS[self._train.optimizer]
         adamw(
-            *(weights, grads, means, variances, [], [updates]),
+            params=[self.partition[group_slice]],
+            grads=[grad[group_slice]],
+            exp_avgs=[self.moments["exp_avg"][group_slice]],
+            exp_avg_sqs=[self.moments["exp_avg_sq"][group_slice]],
+            max_exp_avg_sqs=[],
+            state_steps=[step_count],
             lr=lr,
             weight_decay=self._train.weight_decay or 0.0,
             beta1=beta1,
@@ -89,35 +137,54 @@ class ShardedOptimizer(torch.optim.Optimizer):
             amsgrad=False,
             maximize=False,
             fused=True,
-            grad_scale=excess,
+            grad_scale=clip_divisor,
             found_inf=skip,
         )
 
-    def _muon(self, grad: Tensor, part: slice, lr: Tensor, excess: Tensor | None, skip: Tensor) -> None:
-        """Shards cut through matrices. Each rank takes all of those that it touches, so its neighbours do too."""
-        goes, own = 1 - skip, self._directions
-        scale = goes if excess is None else goes / excess
-        self.mode.compiled(nesterov)(own[part], grad[part], self.moments["exp_avg"][part], scale, goes)
+    def _muon(self, grad: Tensor, group_slice: slice, lr: Tensor, clip_divisor: Tensor | None, skip: Tensor) -> None:
+        """Apply Muon to a slice of the partition.
 
-        directions, first = self._with_neighbours(own)
-        rate, decay = goes * -lr, 1 - goes * lr * (self._train.weight_decay or 0.0)
-        for start, stop, shape in self._stacks:
-            update = orthogonalized(directions[start - first : stop - first].view(-1, *shape), rate).flatten()
-            low, high = max(start, self._own.start), min(stop, self._own.stop)
-            weights = self.shard[low - self._own.start : high - self._own.start]
-            torch.addcmul(update[low - start : high - start], weights, decay, out=weights)
+        A partition boundary can cut through a matrix, and orthogonalization needs the whole matrix. So every rank
+        that holds a piece of a matrix orthogonalizes all of it, and then applies only its piece of the result.
+        """
+        apply = 1 - skip
+        directions = self._muon_directions
+        grad_scale = apply if clip_divisor is None else apply / clip_divisor
+        self._mode.compile(nesterov_direction)(
+            directions[group_slice], grad[group_slice], self.moments["exp_avg"][group_slice], grad_scale, apply
+        )
 
-    def _with_neighbours(self, own: Tensor) -> tuple[Tensor, int]:
-        """A stretch of the vector that holds this shard and every matrix that it touches, and where that starts."""
-        reach, rank, ranks = self._reach, self._world.rank, self._world.size
-        if not reach:
-            return own, self._own.start
-        if 2 * reach >= len(own):
-            return self._world.all_gather(own), 0
-        edges = self._world.all_gather(torch.cat([own[:reach], own[-reach:]])).view(ranks, 2, reach)
-        return torch.cat([edges[rank - 1, 1], own, edges[(rank + 1) % ranks, 0]]), self._own.start - reach
+        window, window_start = self._gather_halo(directions)
+        update_scale = apply * -lr
+        decay_factor = 1 - apply * lr * (self._train.weight_decay or 0.0)
+        for stack in self._muon_stacks:
+            matrices = window[stack.start - window_start : stack.stop - window_start].view(-1, *stack.shape)
+            update = orthogonalize(matrices, update_scale).flatten()
+            overlap_start = max(stack.start, self._start)
+            overlap_stop = min(stack.stop, self._stop)
+            weights = self.partition[overlap_start - self._start : overlap_stop - self._start]
+            update = update[overlap_start - stack.start : overlap_stop - stack.start]
+            torch.addcmul(update, weights, decay_factor, out=weights)  # weights = update + weights * decay_factor
+
+    def _gather_halo(self, directions: Tensor) -> tuple[Tensor, int]:
+        """Extend this rank's directions with enough of its neighbours' to complete the matrices at its boundaries.
+
+        Return the extended window, and the offset in the flat vector at which it starts.
+        """
+        halo_size = self._halo_size
+        if halo_size == 0:
+            return directions, self._start
+        if 2 * halo_size >= len(directions):  # the two edges cover the whole partition
+            return self._world.all_gather(directions), 0
+
+        rank, world_size = self._world.rank, self._world.size
+        edges = torch.cat([directions[:halo_size], directions[-halo_size:]])
+        all_edges = self._world.all_gather(edges).view(world_size, 2, halo_size)
+        end_of_previous = all_edges[rank - 1, 1]
+        start_of_next = all_edges[(rank + 1) % world_size, 0]
+        return torch.cat([end_of_previous, directions, start_of_next]), self._start - halo_size
 
 
 def _sum_of_squares(x: Tensor) -> Tensor:
-    """In two stages, because a CPU adds up one long norm in sequence, and loses digits."""
+    """Sum the squares in two stages, because a CPU accumulates one long norm sequentially and loses precision."""
     return torch.linalg.vector_norm(x.view(-1, ALIGNMENT), dim=1).square().sum()

@@ -1,4 +1,4 @@
-"""The check at the start of a job: a fast route must give the eager one's results here, or the job takes another."""
+"""The parity check at the start of a job: a fast execution mode must reproduce eager results, or the job falls back."""
 
 import gc
 import logging
@@ -16,54 +16,91 @@ from semdec.training.step import Objective
 
 log = logging.getLogger("semdec")
 
-_TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 0.1}
-_SMALLEST_NORM = 0.1  # that an error is held against. A model that knows its batch has a gradient of mere rounding
+_RELATIVE_TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 0.1}
+# The floor on the denominator of a relative error. If the model has memorized the batch, its gradient is only noise.
+_MIN_REFERENCE_NORM = 0.1
+_MAX_FAILURE_CHARACTERS = 200
 
 
 def verified_mode(mode: ExecutionMode, objective: Objective, engine: Engine, batch: Batch) -> ExecutionMode:
-    """This route if it works on every rank, or else a slower one. It is collective, and changes nothing in the run."""
-    if mode is EAGER:
-        return mode
-    log.info(f"Checking a step {mode}." + " The first compilation can take minutes." * mode.compiles)
-    world, failure = objective.world, ""
+    """Return `mode` if it passes the parity check on every rank, or else a slower mode that does.
+
+    All ranks must call this. It leaves the weights and the optimizer state unchanged.
+    """
+    world = objective.world
+    while mode is not EAGER:
+        compile_notice = " The first compilation can take minutes." if mode.compiles else ""
+        log.info(f"Checking a step {mode}.{compile_notice}")
+        failure = _find_failure(mode, objective, engine, batch)
+        failed_rank = world.all_reduce_max(world.rank if failure else -1)
+        if failed_rank < 0:
+            break
+
+        capture_failed = bool(world.all_reduce_max(mode.graphs is not None and mode.graphs.has_failed))
+        fallback = _fallback_mode(mode, capture_failed)
+        cause = world.broadcast_object(failure, failed_rank)
+        log.warning(
+            f"a step {mode} does not work on rank {failed_rank}: {cause}. Going on {fallback}, which is slower."
+        )
+        mode.graphs = None
+        gc.collect()  # frees the graphs' memory
+        mode = fallback
+    return mode
+
+
+def _fallback_mode(mode: ExecutionMode, capture_failed: bool) -> ExecutionMode:
+    """Return the mode to try after `mode` has failed.
+
+    CUDA graphs need no compiler and give most of the speed-up, so they are worth trying alone. But after a capture
+    has failed, CUDA cannot do another.
+    """
+    if mode.compiles and mode.replays and not capture_failed:
+        return ExecutionMode(replays=True)
+    return EAGER
+
+
+def _find_failure(mode: ExecutionMode, objective: Objective, engine: Engine, batch: Batch) -> str:
+    """Run the check on this rank alone. Return why it failed, or an empty string if it passed."""
     try:
-        with world.alone(), engine.dry_run():
-            _check(mode, objective, engine, batch)
+        with objective.world.without_communication(), engine.dry_run():
+            _check_parity(mode, objective, engine, batch)
     except torch.OutOfMemoryError:
-        failure = "the GPU ran out of memory"
+        return "the GPU ran out of memory"
     except Exception as error:  # a compiler or a kernel can raise anything
-        failure = summary(getattr(error, "inner_exception", error))[:200]
-    if (rank := world.all_reduce_max(world.rank if failure else -1)) < 0:
-        return mode
-    # Graphs need no compiler, and bring most of the gain. But a capture that has failed leaves CUDA unfit for another.
-    has_spoiled_capture = world.all_reduce_max(bool(mode.graphs and mode.graphs.has_failed))
-    slower = ExecutionMode(replays=True) if mode.compiles and mode.replays and not has_spoiled_capture else EAGER
-    cause = world.broadcast_object(failure, rank)
-    log.warning(f"a step {mode} does not work on rank {rank}: {cause}. Going on {slower}, which is slower.")
-    mode.graphs = None
-    gc.collect()  # of their memory
-    return verified_mode(slower, objective, engine, batch)
+        cause = getattr(error, "inner_exception", error)  # torch.compile wraps the errors of its backend
+        return summary(cause)[:_MAX_FAILURE_CHARACTERS]
+    return ""
 
 
-def _check(mode: ExecutionMode, objective: Objective, engine: Engine, batch: Batch) -> None:
-    """The first micro-batch is taken twice, which reaches all that a step can run."""
+def _check_parity(mode: ExecutionMode, objective: Objective, engine: Engine, batch: Batch) -> None:
+    """Raise unless a step in `mode` gives the gradient, losses and update of an eager step.
+
+    This is also where the mode's functions are compiled and its CUDA graphs are captured.
+    """
     if not batch.static_shapes:
         raise ValueError("the first batch does not fit the fixed sizes")
-    batch = replace(batch, packed_batches=batch.packed_batches[:1] * 2)
+    # Two micro-batches are enough to reach every stage of a step.
+    first_micro_batch = batch.packed_batches[0]
+    batch = replace(batch, packed_batches=[first_micro_batch, first_micro_batch])
 
-    def results(way: ExecutionMode, applied: Tensor | None = None) -> dict[str, Tensor]:
-        gradient, losses = objective.gradient(batch, way)
-        found = {"gradient": gradient / objective.world.size, "loss": torch.stack([*losses.values()])}
-        return found | {"update": engine.trial_update(found["gradient"] if applied is None else applied, way)}
+    def run_step(step_mode: ExecutionMode, update_gradient: Tensor | None = None) -> dict[str, Tensor]:
+        gradient, losses = objective.gradient(batch, step_mode)
+        gradient = gradient / objective.world.size
+        loss = torch.stack(list(losses.values()))
+        update = engine.preview_update(gradient if update_gradient is None else update_gradient, step_mode)
+        return {"gradient": gradient, "loss": loss, "update": update}
 
     if mode.compiles:
-        torch.compiler.reset()  # or the jobs of an ablation would use up the recompilations that it allows
-    found = results(mode)
+        torch.compiler.reset()  # otherwise the jobs of an ablation, which run in one process, hit the recompile limit
+    actual = run_step(mode)
     if mode.replays:
         mode.graphs = Graphs(objective.world.device)
-        found = results(mode)
-    expected = results(EAGER, found["gradient"])  # last, to show too that an eager step has room beside the graphs
-    for name, ours in found.items():
-        error = float((ours - expected[name]).norm() / expected[name].norm().clamp(min=_SMALLEST_NORM))
-        if not error <= _TOLERANCES[engine.dtype]:
+        actual = run_step(mode)
+    # The eager step runs last, to show that it fits in memory beside the graphs. It updates from the same gradient,
+    # so that the updates are compared independently of the gradients.
+    expected = run_step(EAGER, update_gradient=actual["gradient"])
+
+    for name in actual:
+        error = float((actual[name] - expected[name]).norm() / expected[name].norm().clamp(min=_MIN_REFERENCE_NORM))
+        if not error <= _RELATIVE_TOLERANCES[engine.dtype]:  # also true for NaN
             raise ArithmeticError(f"its {name} differs from the eager one by {error:.1%}")

@@ -1,6 +1,7 @@
-"""The rows of the table that a sampled softmax compares each label with (Jean et al., 2015).
+"""The negative sampler of the sampled softmax (Jean et al., 2015), and the token counts that it needs.
 
-They follow from the seed, the step and the corpus, so all ranks draw the same ones without a word to each other.
+A step's negatives depend only on the seed, the step and the corpus, so all ranks draw the same ones without
+communicating.
 """
 
 import math
@@ -16,74 +17,109 @@ from semdec.models.head import Candidates
 from semdec.saved.checkpoint import Draw
 from semdec.terminal import progress_bar
 
-# A larger corpus is counted on evenly spaced samples. The counts only steer the draw, which is unbiased for any.
-_COUNTED_SAMPLES, _COUNTED_TOKENS = 1 << 15, 1 << 20
+# Past these limits, tokens are counted on evenly spaced samples only. The softmax's normalizer is estimated without
+# bias whatever the counts are.
+_MAX_COUNTED_SAMPLES = 1 << 15
+_COUNTED_TOKENS = 1 << 20
 _SAMPLES_PER_READ = 64
-_UNSEEN_SHARE = 1 / 8  # of the rows, where the seen tokens could take them all
+_MIN_UNSEEN_SHARE = 1 / 8  # the fraction of each draw that is reserved for tokens with a count of 0
 
 
 class NegativeSampler:
-    """Draws exactly `size` distinct rows, fewer than the table has. Frequent tokens are always among them."""
+    """A `NegativeSampler` draws exactly `num_negatives` unique token ids per step, fewer than the vocabulary has.
+
+    A token's probability of being drawn grows with its count, and the most frequent tokens are always drawn.
+
+    It uses systematic sampling: each token gets an interval as long as its probability, the intervals are laid end to
+    end, and the tokens at the points `offset + 0, offset + 1, ...` are drawn. Unlike an independent draw per token,
+    this gives every step the same shapes.
+    """
 
     def __init__(
-        self, counts: np.ndarray, size: int, seed: int, device: torch.device, draw: Draw = "seen_first"
+        self, counts: np.ndarray, num_negatives: int, seed: int, device: torch.device, draw: Draw = "seen_first"
     ) -> None:
-        weights, self._seed, self._rng = (counts + 0.3) ** 0.75, seed, np.random.RandomState()
-        chances = _seen_first(weights, counts > 0, size) if draw == "seen_first" else _chances(weights, size)
-        certain, rest = np.flatnonzero(chances == 1), np.flatnonzero(chances < 1)
-        teeth, log_weights = np.arange(size - len(certain), dtype=float), -np.log(chances).astype(np.float32)
-        self._certain, self._rest, self._ends, self._teeth, self._log_weights = (
-            torch.from_numpy(x).to(device) for x in (certain, rest, chances[rest].cumsum()[:-1], teeth, log_weights)
-        )
+        self._seed = seed
+        self._rng = np.random.RandomState()
+
+        weights = (counts + 0.3) ** 0.75
+        if draw == "seen_first":
+            probabilities = _seen_first_probabilities(weights, counts > 0, num_negatives)
+        else:
+            probabilities = _inclusion_probabilities(weights, num_negatives)
+        certain_ids = np.flatnonzero(probabilities == 1)
+        uncertain_ids = np.flatnonzero(probabilities < 1)
+        interval_boundaries = probabilities[uncertain_ids].cumsum()[:-1]
+        points = np.arange(num_negatives - len(certain_ids), dtype=float)
+        log_weights = -np.log(probabilities).astype(np.float32)
+
+        self._certain_ids = torch.from_numpy(certain_ids).to(device)
+        self._uncertain_ids = torch.from_numpy(uncertain_ids).to(device)
+        self._interval_boundaries = torch.from_numpy(interval_boundaries).to(device)
+        self._points = torch.from_numpy(points).to(device)
+        self._log_weights = torch.from_numpy(log_weights).to(device)
 
     def shift(self, step: int) -> float:
-        """All that is random in this step's draw."""
+        """Return this step's offset in [0, 1), which is the only random input of `draw`."""
         self._rng.seed([self._seed, step, 1])
         return self._rng.random_sample()
 
-    def draw(self, shift: Tensor) -> Candidates:
-        # Systematic sampling: lay the chances end to end, and take the rows under a randomly shifted comb.
-        # Unlike a coin for each row, it gives every step the same shapes.
-        drawn = self._rest[torch.searchsorted(self._ends, self._teeth + shift, right=True)]
-        ids = torch.cat([self._certain, drawn]).sort().values
+    def draw(self, offset: Tensor) -> Candidates:
+        """Return the drawn token ids in ascending order, with their log importance weights."""
+        intervals = torch.searchsorted(self._interval_boundaries, self._points + offset, right=True)
+        ids = torch.cat([self._certain_ids, self._uncertain_ids[intervals]]).sort().values
         return Candidates(ids, self._log_weights[ids])
 
 
-def _seen_first(weights: np.ndarray, is_seen: np.ndarray, size: int) -> np.ndarray:
-    """Chances that give the unseen tokens the rows that the seen ones leave, or else a small share.
+def _seen_first_probabilities(weights: np.ndarray, is_seen: np.ndarray, num_negatives: int) -> np.ndarray:
+    """Return inclusion probabilities that favour the tokens that occur in the corpus.
 
-    By their weights they would take nearly all the rows of a small set, whose own tokens would seldom be negatives.
+    Unseen tokens get the part of the draw that the seen ones cannot fill, and at least `_MIN_UNSEEN_SHARE` of it. By
+    weight alone they would fill nearly the whole draw for a small corpus, whose tokens would then rarely be negatives.
     """
-    seen, chances = int(is_seen.sum()), np.empty(len(weights))
-    for_unseen = min(len(weights) - seen, max(size - seen, _UNSEEN_SHARE * size))
-    chances[is_seen] = _chances(weights[is_seen], size - for_unseen)
-    chances[~is_seen] = _chances(weights[~is_seen], for_unseen)
-    return chances
+    num_seen = int(is_seen.sum())
+    num_unseen = len(weights) - num_seen
+    unseen_draws = min(num_unseen, max(num_negatives - num_seen, _MIN_UNSEEN_SHARE * num_negatives))
+    probabilities = np.empty(len(weights))
+    probabilities[is_seen] = _inclusion_probabilities(weights[is_seen], num_negatives - unseen_draws)
+    probabilities[~is_seen] = _inclusion_probabilities(weights[~is_seen], unseen_draws)
+    return probabilities
 
 
-def _chances(weights: np.ndarray, size: float) -> np.ndarray:
-    """`min(1, c * weights)`, with the `c` that makes them add up to `size`."""
-    if size >= len(weights):
+def _inclusion_probabilities(weights: np.ndarray, total: float) -> np.ndarray:
+    """Return `min(1, scale * weights)`, with the scale that makes the result sum to `total`."""
+    if total >= len(weights):
         return np.ones(len(weights))
-    certain, ordered = np.arange(math.ceil(size)), np.sort(weights)
-    scales = (size - certain) / ordered.cumsum()[::-1][certain]  # if the first 0, 1, … rows are certain
+    # For each k, find the scale on the assumption that the k largest weights are capped at 1. The largest is correct.
+    num_capped = np.arange(math.ceil(total))
+    uncapped_weight = np.sort(weights).cumsum()[::-1][num_capped]
+    scales = (total - num_capped) / uncapped_weight
     return np.minimum(1, scales.max() * weights)
 
 
 def target_counts(data: Mixture, world: World, threads: int) -> np.ndarray:
-    """(V,): how often each row of the table is a label. All ranks share the reading."""
-    sampled = min(len(data.train), _COUNTED_SAMPLES)
-    with world.together():
-        tokens = int(data.train.entries(data.spaced(sampled)[world.rank :: world.size])["target"].sum())
-    share = min(1.0, _COUNTED_TOKENS / int(world.all_reduce_sum(torch.tensor(tokens, device=world.device))))
-    mine = data.spaced(max(1, round(share * sampled)))[world.rank :: world.size]
-    reads = [mine[start : start + _SAMPLES_PER_READ] for start in range(0, len(mine), _SAMPLES_PER_READ)]
+    """Count how often each vocabulary entry is a label in the training data. All ranks call this and split the work."""
+    sample_numbers = data.spaced(_num_samples_to_count(data, world))[world.rank :: world.size]
+    read_starts = range(0, len(sample_numbers), _SAMPLES_PER_READ)
+    reads = [sample_numbers[start : start + _SAMPLES_PER_READ] for start in read_starts]
 
-    def labels(numbers: np.ndarray) -> np.ndarray:
-        return np.concatenate([target[1:] for target in data.train.targets(data.train.entries(numbers))])
+    def read_labels(numbers: np.ndarray) -> np.ndarray:
+        targets = data.train.targets(data.train.entries(numbers))
+        return np.concatenate([target[1:] for target in targets])  # BOS is not a label
 
-    counts = np.zeros(data.manifest.encoder.shape.table_rows, np.int64)
+    vocabulary_size = data.manifest.encoder.shape.table_rows
+    counts = np.zeros(vocabulary_size, np.int64)
     with world.together(), ThreadPoolExecutor(threads) as pool:
-        for found in progress_bar("Counting tokens", "reads", len(reads), pool.map(labels, reads)):
-            np.add.at(counts, found, 1)
+        for labels in progress_bar("Counting tokens", "reads", len(reads), pool.map(read_labels, reads)):
+            np.add.at(counts, labels, 1)
     return world.all_reduce_sum(torch.from_numpy(counts).to(world.device)).cpu().numpy()
+
+
+def _num_samples_to_count(data: Mixture, world: World) -> int:
+    """Return how many samples stay within the limits on counted samples and tokens. All ranks must call this."""
+    num_samples = min(len(data.train), _MAX_COUNTED_SAMPLES)
+    with world.together():
+        rank_entries = data.train.entries(data.spaced(num_samples)[world.rank :: world.size])
+        rank_tokens = int(rank_entries["target"].sum())
+    total_tokens = int(world.all_reduce_sum(torch.tensor(rank_tokens, device=world.device)))
+    fraction = min(1.0, _COUNTED_TOKENS / total_tokens)
+    return max(1, round(fraction * num_samples))

@@ -1,10 +1,10 @@
-"""The loss of one global batch and its gradient, the same however the batch is split over ranks and micro-batches.
+"""The loss and gradient of one global batch, which do not depend on how it is split over ranks and micro-batches.
 
-A step is a few functions of tensors alone, which never wait for the device. So each can be replayed as a CUDA graph.
+A step is a sequence of stages, each of which is called through `ExecutionMode.run`. A stage takes everything that
+changes between steps as tensors and never synchronizes with the device, so it can be replayed as a CUDA graph.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -28,141 +28,231 @@ from semdec.training.infonce import InfoNCE, texts_of
 from semdec.training.sampled_softmax import NegativeSampler
 
 
+@dataclass(frozen=True)
+class _StepScalars:
+    """A step's scalar inputs, packed into one fp64 vector so that they reach the device in a single copy."""
+
+    vector: Tensor
+
+    @staticmethod
+    def pack(seed: int, step: int, global_tokens: int, sampler_offset: float) -> np.ndarray:
+        return np.array([seed, step, global_tokens, sampler_offset], np.float64)
+
+    def seed_and_step(self) -> Tensor:
+        return self.vector[:2].long()
+
+    def global_tokens(self) -> Tensor:
+        return self.vector[2].float()
+
+    def sampler_offset(self) -> Tensor:
+        return self.vector[3]
+
+
 @dataclass
-class _Step:
+class _StepState:
+    """The values that the stages of one step pass to each other."""
+
     mode: ExecutionMode
     seed_and_step: Tensor
-    tokens: Tensor
-    """To predict, on all ranks."""
+    """The run's seed and the step number, which together determine the dropout masks."""
+    global_tokens: Tensor
+    """The number of target tokens in the global batch, by which every per-token loss is divided."""
     head: Head
+    """The output head, which is built once and used by all micro-batches."""
     infonce: InfoNCE | None
     losses: dict[str, Tensor] = field(default_factory=dict)
+    """This rank's contribution to each loss, before weighting."""
     gradients: list[Tensor] = field(default_factory=list)
-    """Of the weights' vector and, if they have one, of the head's keys."""
-    sums: list[Tensor] = field(default_factory=list)
-    """The same in fp32, while further micro-batches add to them."""
+    """The gradient of the flat vector. If the head's output weights (`head.keys`) require a gradient, it follows."""
+    fp32_gradients: list[Tensor] = field(default_factory=list)
+    """The fp32 accumulators for `gradients`, used when there are several micro-batches."""
 
 
 @dataclass(frozen=True)
 class Objective:
+    """An `Objective` computes the training loss of a batch and its gradient.
+
+    The loss is the decoder's cross-entropy, plus an InfoNCE term if the model has an aligner. "Embeddings" here are
+    the aligner's outputs, two per sample, which InfoNCE compares across the global batch.
+    """
+
     model: JointModel
     flat: FlatParameters
+    """The layout of the flat vector that holds all of the model's parameters."""
     embedding_matrix: Tensor
+    """The frozen token embeddings, from which the output head is built."""
     mask_bank: MaskBank
+    """The precomputed random values from which dropout masks are taken."""
     prefetcher: Prefetcher
     train: TrainConfig
     world: World
     negative_sampler: NegativeSampler | None = None
-    """Draws the rows of a sampled softmax."""
+    """The sampler of negatives for a sampled softmax, or None for the full softmax."""
 
     def gradient(self, batch: Batch, mode: ExecutionMode = EAGER) -> tuple[Tensor, dict[str, Tensor]]:
-        """This rank's part of the gradient, times the ranks, over which DeepSpeed averages. And the whole batch's
-        `loss`, with its terms unweighted.
+        """Return this rank's flat gradient and the losses of the global batch. All ranks must call this.
 
-        InfoNCE needs every embedding of the batch before any backward pass can start (GradCache). So all micro-batches
-        but the first are run for their embeddings alone, and later again in full.
+        The gradient is multiplied by the world size, because DeepSpeed averages over ranks and we need the sum.
+        The losses are the weighted total under "loss", and each unweighted term under its name.
+
+        InfoNCE needs the embeddings of the whole batch before any backward pass can start. So, as in GradCache, all
+        micro-batches but the first run twice: once for their embeddings alone, and later in full.
         """
-        mode = mode if batch.static_shapes else EAGER
-        embedded = batch.packed_batches[1:] if self.model.aligner else []
+        if not batch.static_shapes:  # the job has none, or this batch does not fit them
+            mode = EAGER
         static_shapes = None if mode is EAGER else batch.static_shapes
-        fed = self.prefetcher.feed([*embedded, *batch.packed_batches], static_shapes)
-        step = mode.run(self._begin, mode, *self._inputs(batch), static_shapes or batch.tokens // self.world.size)
-        for _ in embedded:
-            mode.run(self._embed, step, next(fed))
-        mode.run(self._first_pass, step, next(fed))
+        to_embed = batch.packed_batches[1:] if self.model.aligner else []
+        micro_batches = self.prefetcher.feed([*to_embed, *batch.packed_batches], static_shapes)
+
+        scalars, text_hashes = self._device_inputs(batch)
+        state = mode.run(self._begin, mode, scalars, text_hashes, static_shapes or self._tokens_per_rank(batch))
+        for _ in to_embed:
+            mode.run(self._record_embeddings, state, next(micro_batches))
+        mode.run(self._run_first_micro_batch, state, next(micro_batches))
         if len(batch.packed_batches) > 1:
-            mode.run(self._widen, step)
-            for packed in fed:
-                mode.run(self._further_pass, step, packed)
-            mode.run(self._narrow, step)
-        return mode.run(self._end, step)
+            mode.run(self._start_accumulation, state)
+            for packed in micro_batches:
+                mode.run(self._accumulate_micro_batch, state, packed)
+            mode.run(self._finish_accumulation, state)
+        return mode.run(self._finish, state)
 
     def is_finite(self, batch: Batch) -> bool:
-        """Whether the weights, and all that they compute on this batch, are finite on every rank."""
-        results = list[Tensor | None](self.model.parameters())
+        """Return whether the weights, and the model's outputs on this batch, are finite on every rank."""
+        tensors: list[Tensor] = list(self.model.parameters())
         with evaluating(self.model), fast_kernels():
-            head = self._begin(EAGER, *self._inputs(batch), batch.tokens // self.world.size).head
+            scalars, text_hashes = self._device_inputs(batch)
+            head = self._begin(EAGER, scalars, text_hashes, self._tokens_per_rank(batch)).head
             for packed in self.prefetcher.feed(batch.packed_batches):
-                token_losses, pairs = self.model(packed.unpack(), head)
-                results += [*token_losses.values(), pairs]
-        finite = torch.stack([x.isfinite().all() for x in results if x is not None])
-        return not self.world.all_reduce_max(not finite.all())
+                token_losses, embeddings = self.model(packed.unpack(), head)
+                tensors.extend(token_losses.values())
+                if embeddings is not None:
+                    tensors.append(embeddings)
+        finite_here = torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
+        any_rank_failed = self.world.all_reduce_max(not finite_here)
+        return not any_rank_failed
 
-    def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        shift = self.negative_sampler.shift(batch.step) if self.negative_sampler else 0
-        numbers = to_device(np.array([self.train.seed, batch.step, batch.tokens, shift], float), self.world.device)
-        texts = to_device(texts_of(batch), self.world.device) if self.model.aligner else None
-        return numbers, texts
+    def _tokens_per_rank(self, batch: Batch) -> int:
+        return batch.tokens // self.world.size
 
-    def _begin(self, mode: ExecutionMode, numbers: Tensor, texts: Tensor | None, size: int | StaticShapes) -> _Step:
-        tokens = size.passes * size.rows[1] if isinstance(size, StaticShapes) else size
-        head = self.model.decoder.head(
-            self.embedding_matrix, tokens, self.negative_sampler.draw(numbers[3]) if self.negative_sampler else None
-        )
-        aligner = self.model.aligner
-        infonce = InfoNCE(texts, aligner.config.embed_dim, self.world) if aligner and texts is not None else None
-        return _Step(mode, numbers[:2].long(), numbers[2].float(), head, infonce)
+    def _device_inputs(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Copy the step's scalars to the device, and the hashes by which InfoNCE finds samples with the same text."""
+        sampler_offset = self.negative_sampler.shift(batch.step) if self.negative_sampler else 0
+        host_scalars = _StepScalars.pack(self.train.seed, batch.step, batch.tokens, sampler_offset)
+        scalars = to_device(host_scalars, self.world.device)
+        text_hashes = to_device(texts_of(batch), self.world.device) if self.model.aligner else None
+        return scalars, text_hashes
+
+    def _begin(
+        self, mode: ExecutionMode, scalar_vector: Tensor, text_hashes: Tensor | None, size: int | StaticShapes
+    ) -> _StepState:
+        """Build the output head and the rest of the step's state.
+
+        `size` tells the head roughly how many target tokens this rank will process. It is either that count or, since
+        the non-tensor arguments of a CUDA graph cannot change, the job's static shapes.
+        """
+        if isinstance(size, StaticShapes):
+            labels_per_micro_batch = size.rows[1]
+            rank_tokens = size.passes * labels_per_micro_batch
+        else:
+            rank_tokens = size
+
+        scalars = _StepScalars(scalar_vector)
+        candidates = self.negative_sampler.draw(scalars.sampler_offset()) if self.negative_sampler else None
+        head = self.model.decoder.head(self.embedding_matrix, rank_tokens, candidates)
+        infonce = None
+        if self.model.aligner:
+            assert text_hashes is not None
+            infonce = InfoNCE(text_hashes, self.model.aligner.config.embed_dim, self.world)
+        return _StepState(mode, scalars.seed_and_step(), scalars.global_tokens(), head, infonce)
 
     @torch.no_grad()
-    def _embed(self, step: _Step, packed: PackedBatch) -> None:
-        assert step.infonce
-        with fast_kernels(reroute=step.mode is EAGER):
-            pairs = step.mode.compiled(_embeddings)(self.model, packed, self.mask_bank, step.seed_and_step)
-        step.infonce.note(packed.column("slot"), pairs)
+    def _record_embeddings(self, state: _StepState, packed: PackedBatch) -> None:
+        """Compute a micro-batch's embeddings without gradients, and record them for InfoNCE."""
+        assert state.infonce
+        with fast_kernels(reroute_linear=state.mode is EAGER):
+            embed = state.mode.compile(_micro_batch_embeddings)
+            embeddings = embed(self.model, packed, self.mask_bank, state.seed_and_step)
+        state.infonce.note(packed.column("slot"), embeddings)
 
-    def _first_pass(self, step: _Step, packed: PackedBatch) -> None:
-        step.losses, pairs = self._forward(step, packed)
-        terms = dict(step.losses)
-        if step.infonce:
-            step.infonce.note(packed.column("slot"), pairs)
-            step.losses["infonce"] = step.infonce.solve(step.mode.compiled)
-        step.gradients = self._backward(step, packed, terms, pairs)
-        step.losses = {name: loss.detach().clone() for name, loss in step.losses.items()}
+    def _run_first_micro_batch(self, state: _StepState, packed: PackedBatch) -> None:
+        """Run the first forward and backward pass. Between the two, all embeddings are known, so compute InfoNCE."""
+        losses, embeddings = self._forward(state, packed)
+        reported_losses = dict(losses)
+        if state.infonce:
+            assert embeddings is not None
+            state.infonce.note(packed.column("slot"), embeddings)
+            reported_losses["infonce"] = state.infonce.solve(state.mode.compile)
+        state.gradients = self._backward(state, packed, losses, embeddings)
+        state.losses = {name: loss.detach().clone() for name, loss in reported_losses.items()}
 
-    def _widen(self, step: _Step) -> None:
-        step.sums = [x.to(torch.float32, copy=True) for x in step.gradients]
+    def _start_accumulation(self, state: _StepState) -> None:
+        """Copy the gradients to fp32, because a sum in bf16 would lose small contributions."""
+        state.fp32_gradients = [gradient.to(torch.float32, copy=True) for gradient in state.gradients]
 
-    def _narrow(self, step: _Step) -> None:
-        torch._foreach_copy_(step.gradients, step.sums)
+    def _accumulate_micro_batch(self, state: _StepState, packed: PackedBatch) -> None:
+        """Run another forward and backward pass, and add its gradients and losses to the totals."""
+        losses, embeddings = self._forward(state, packed)
+        gradients = self._backward(state, packed, losses, embeddings)
+        for total, gradient in zip(state.fp32_gradients, gradients, strict=True):
+            total.add_(gradient)
+        for name, loss in losses.items():
+            state.losses[name].add_(loss.detach())
 
-    def _further_pass(self, step: _Step, packed: PackedBatch) -> None:
-        terms, pairs = self._forward(step, packed)
-        for total, part in zip(step.sums, self._backward(step, packed, terms, pairs), strict=True):
-            total.add_(part)
-        for name, term in terms.items():
-            step.losses[name].add_(term.detach())
+    def _finish_accumulation(self, state: _StepState) -> None:
+        """Cast the accumulated gradients back to the run's precision."""
+        torch._foreach_copy_(state.gradients, state.fp32_gradients)  # one fused copy, which has no public name
 
-    def _forward(self, step: _Step, packed: PackedBatch) -> tuple[dict[str, Tensor], Any]:
-        with fast_kernels(reroute=step.mode is EAGER):
-            losses = step.mode.compiled(_losses)
-            return losses(self.model, packed, self.mask_bank, step.seed_and_step, step.head, step.tokens)
+    def _finish(self, state: _StepState) -> tuple[Tensor, dict[str, Tensor]]:
+        """Backpropagate from `head.keys` to the parameters that they were built from, and sum the losses over ranks."""
+        flat_gradient = state.gradients[0]
+        if state.head.keys.requires_grad:
+            keys_gradient = state.gradients[1]
+            for parameter, gradient in state.head.gradients(keys_gradient).items():
+                self.flat.view(flat_gradient, parameter).add_(gradient)
 
-    def _backward(self, step: _Step, packed: PackedBatch, terms: dict[str, Tensor], pairs: Tensor) -> list[Tensor]:
-        if step.infonce:
-            terms = terms | {"infonce": step.infonce.term(packed.column("slot"), pairs)}
-        weights, keys = self.flat.parameters, [step.head.keys] * step.head.keys.requires_grad
-        found = torch.autograd.grad(self._weighted(terms) * self.world.size, [*weights, *keys])
-        return [self.flat.join(found[: len(weights)]), *found[len(weights) :]]
+        totals = self.world.all_reduce_sum(torch.stack(list(state.losses.values())))
+        losses = dict(zip(state.losses, totals, strict=True))
+        return flat_gradient, {"loss": self._weighted_sum(losses), **losses}
 
-    def _end(self, step: _Step) -> tuple[Tensor, dict[str, Tensor]]:
-        gradient, *of_keys = step.gradients
-        for weight, part in step.head.gradients(*of_keys).items() if of_keys else ():
-            self.flat.view(gradient, weight).add_(part)
-        losses = dict(zip(step.losses, self.world.all_reduce_sum(torch.stack([*step.losses.values()])), strict=True))
-        return gradient, {"loss": self._weighted(losses), **losses}
+    def _forward(self, state: _StepState, packed: PackedBatch) -> tuple[dict[str, Tensor], Tensor | None]:
+        with fast_kernels(reroute_linear=state.mode is EAGER):
+            forward = state.mode.compile(_micro_batch_forward)
+            return forward(self.model, packed, self.mask_bank, state.seed_and_step, state.head, state.global_tokens)
 
-    def _weighted(self, terms: dict[str, Tensor]) -> Tensor:
-        weights = {"ce": 1.0, "infonce": self.train.infonce_weight}
-        return torch.stack([weights[name] * term for name, term in terms.items()]).sum()
+    def _backward(
+        self, state: _StepState, packed: PackedBatch, losses: dict[str, Tensor], embeddings: Tensor | None
+    ) -> list[Tensor]:
+        """Return one micro-batch's gradients, in the order of `_StepState.gradients`."""
+        if state.infonce:
+            assert embeddings is not None
+            losses = losses | {"infonce": state.infonce.term(packed.column("slot"), embeddings)}
+        loss = self._weighted_sum(losses) * self.world.size
+
+        parameters = self.flat.parameters
+        if not state.head.keys.requires_grad:
+            return [self.flat.join(torch.autograd.grad(loss, parameters))]
+        *parameter_gradients, keys_gradient = torch.autograd.grad(loss, [*parameters, state.head.keys])
+        return [self.flat.join(parameter_gradients), keys_gradient]
+
+    def _weighted_sum(self, losses: dict[str, Tensor]) -> Tensor:
+        loss_weights = {"ce": 1.0, "infonce": self.train.infonce_weight}
+        return torch.stack([loss_weights[name] * loss for name, loss in losses.items()]).sum()
 
 
-def _losses(
-    model: JointModel, packed: PackedBatch, mask_bank: MaskBank, seed_and_step: Tensor, head: Head, tokens: Tensor
+def _micro_batch_forward(
+    model: JointModel,
+    packed: PackedBatch,
+    mask_bank: MaskBank,
+    seed_and_step: Tensor,
+    head: Head,
+    global_tokens: Tensor,
 ) -> tuple[dict[str, Tensor], Tensor | None]:
-    """From a micro-batch's bytes, its part of each mean over the batch's tokens, and its embeddings."""
-    token_losses, pairs = model(packed.unpack(mask_bank, seed_and_step), head)
-    return {name: losses.sum() / tokens for name, losses in token_losses.items()}, pairs
+    """Return a micro-batch's contribution to each per-token loss, and its embeddings if the model has an aligner."""
+    token_losses, embeddings = model(packed.unpack(mask_bank, seed_and_step), head)
+    return {name: losses.sum() / global_tokens for name, losses in token_losses.items()}, embeddings
 
 
-def _embeddings(model: JointModel, packed: PackedBatch, mask_bank: MaskBank, seed_and_step: Tensor) -> Tensor:
+def _micro_batch_embeddings(
+    model: JointModel, packed: PackedBatch, mask_bank: MaskBank, seed_and_step: Tensor
+) -> Tensor:
     return model.embeddings(packed.unpack(mask_bank, seed_and_step))

@@ -1,4 +1,4 @@
-"""Where a run's figures go: `metrics.jsonl`, the progress line, and wandb. For rank 0 alone."""
+"""Reporting a run's metrics to `metrics.jsonl`, the terminal, wandb and the user's callback. Only rank 0 does this."""
 
 import json
 import logging
@@ -24,170 +24,250 @@ from semdec.inference.answers import Answer
 from semdec.models.flops import Flops, bf16_peak
 from semdec.saved.checkpoint import Header, Progress
 from semdec.settings.run import Config
+from semdec.shards.samples import Text
 from semdec.training.validation import Report
 
 log = logging.getLogger("semdec")
 
-METRICS = "metrics.jsonl"
-_PROGRESS_SECONDS = 5
-_ANSWER_COLUMNS, _SHOWN_CHARACTERS = ["problem", "reference", "answer"], 200
-_WANDB_CLOSING_SECONDS = 30
+_METRICS_FILE = "metrics.jsonl"
+_PROGRESS_INTERVAL_SECONDS = 5
+_EXAMPLE_COLUMNS = ["problem", "reference", "answer"]
+_MAX_SHOWN_CHARACTERS = 200
+_MAX_WANDB_CLOSE_SECONDS = 30
 
 Callback = Callable[[dict[str, Any]], Any]
+"""A user's function that receives each record of `metrics.jsonl`, and returns True to stop the run."""
 
 
 class Tracker:
-    def __init__(self, header: Header, steps: int, world: World, dtype: torch.dtype, callback: Callback | None) -> None:
-        config, self._rows = header.config, header.shape.table_rows
-        self._config, self._steps, self._ranks, self._callback = config, steps, world.size, callback
+    """A `Tracker` turns the results of steps and validations into records, and sends each record to every output."""
+
+    def __init__(
+        self, header: Header, total_steps: int, world: World, dtype: torch.dtype, callback: Callback | None
+    ) -> None:
+        config = header.config
+        self._config = config
+        self._total_steps = total_steps
+        self._world_size = world.size
+        self._vocabulary_size = header.shape.table_rows
         self._flops = Flops(config.model, config.aligner, config.train, header.shape)
+        self._peak_flops = bf16_peak(world.device) if dtype == torch.bfloat16 else None
+
+        self._callback = callback
         self.is_told_to_end = False
+        """Whether the callback has asked to stop the run, or has raised."""
         self.callbacks_error: Exception | None = None
-        self._path = Path(header.config.out) / METRICS
-        self._drop_lines_after(header.progress)
-        self._wandb = _Wandb(header.config) if header.config.wandb.project else None
-        self._peak = bf16_peak(world.device) if dtype == torch.bfloat16 else None
-        self._start, self._started = header.progress.step, time.perf_counter()
-        self._shown, self._tokens, self._last_ce = self._started, 0, 0.0
-        self._eager_steps = 0
-        """Since the last line."""
+        """The exception that the callback raised. The training loop raises it again after saving the run."""
+
+        self._metrics_path = Path(config.out) / _METRICS_FILE
+        self._drop_records_after(header.progress)
+        self._wandb = _WandbLogger(config) if config.wandb.project else None
+        self._progress_line = _ProgressLine(header.progress.step, total_steps)
+        self._latest_cross_entropy = 0.0
+        self._eager_steps_since_record = 0
 
     def step(
         self,
         batch: Batch,
         losses: dict[str, float],
-        norm: float,
+        grad_norm: float,
         lr: float,
         seconds: float,
-        waited: float,
-        eager: bool | None,
+        data_wait: float,
+        ran_eagerly: bool | None,
     ) -> None:
-        """`eager` is whether some rank had to leave its fixed sizes. It is None in a job that has none."""
-        config, step = self._config, batch.step
-        assert step
-        self._last_ce = losses["ce"]
-        self._eager_steps += bool(eager)
-        if config.train.head_rows(self._rows) < self._rows:
-            losses = {"ce_sampled" if name == "ce" else name: loss for name, loss in losses.items()}
-        if step % config.train.log_every == 0 or step == self._steps:
-            line = losses | {"grad_norm": norm, "lr": lr}
-            if config.aligns:
-                line["lr_y"] = lr * config.y_encoder.lr_multiplier
-            line |= {"tokens": batch.tokens, "tokens_per_s": batch.tokens / seconds, "data_wait": waited}
-            if self._peak:
-                line["mfu"] = self._flops.of_step(batch.entries, self._ranks) / (seconds * self._peak * self._ranks)
-            if eager is not None:
-                line["eager_steps"], self._eager_steps = self._eager_steps, 0
-            self._write(step, line)
-        self._tokens += batch.tokens
-        self._show(step, losses)
+        """Report a training step that took `seconds`, and waited `data_wait` seconds for its data.
+
+        `ran_eagerly` is whether the batch exceeded the static shapes on any rank. It is None if the job has none.
+        """
+        assert batch.step
+        self._latest_cross_entropy = losses["ce"]
+        if ran_eagerly:
+            self._eager_steps_since_record += 1
+        uses_sampled_softmax = self._config.train.head_rows(self._vocabulary_size) < self._vocabulary_size
+        if uses_sampled_softmax:
+            losses = {("ce_sampled" if name == "ce" else name): loss for name, loss in losses.items()}
+
+        if batch.step % self._config.train.log_every == 0 or batch.step == self._total_steps:
+            metrics = losses | {"grad_norm": grad_norm, "lr": lr}
+            if self._config.aligns:
+                metrics["lr_y"] = lr * self._config.y_encoder.lr_multiplier
+            metrics |= {"tokens": batch.tokens, "tokens_per_s": batch.tokens / seconds, "data_wait": data_wait}
+            if self._peak_flops:
+                step_flops = self._flops.of_step(batch.entries, self._world_size)
+                metrics["mfu"] = step_flops / (seconds * self._peak_flops * self._world_size)
+            if ran_eagerly is not None:
+                metrics["eager_steps"] = self._eager_steps_since_record
+                self._eager_steps_since_record = 0
+            self._record(batch.step, metrics)
+        self._progress_line.update(batch.step, batch.tokens, losses)
 
     def validation(self, report: Report) -> None:
-        found, sets = report.whole, report.sets if self._config.mix else {}
-        each = {f"val_nll/{folder}": one.nll for folder, one in sets.items()}
-        self._write(found.step, {"val_nll": found.nll, "val_nll_shuffled": found.nll_shuffled, **each})
-        other = "" if found.nll_shuffled is None else f", {found.nll_shuffled:.3f} with another problem"
-        log.info(f"step {found.step}/{self._steps}  validation: {found.nll:.3f} nats per token{other}")
-        for folder, one in sets.items():
-            log.info(f"  {one.nll:.3f} on {folder}")
-        rows = [[t.problem, str(Answer(t.thinking, t.solution, True)), str(answer)] for t, answer in report.answers]
-        for row in rows:  # quoted, so that line breaks show and escape codes stay text
-            cells = (f"  {name:<11}{_clipped(text)}" for name, text in zip(_ANSWER_COLUMNS, row, strict=True) if text)
-            log.info("\n".join(cells))
-        if self._wandb and rows:
-            self._wandb.lines.put({"step": found.step, "answers": rows})
+        """Report a validation's losses and example answers."""
+        overall = report.whole
+        by_folder = report.by_folder if self._config.mix else {}
+        metrics = {"val_nll": overall.nll, "val_nll_shuffled": overall.nll_shuffled}
+        metrics |= {f"val_nll/{folder}": result.nll for folder, result in by_folder.items()}
+        self._record(overall.step, metrics)
+
+        mismatched = "" if overall.nll_shuffled is None else f", {overall.nll_shuffled:.3f} with another problem"
+        log.info(f"step {overall.step}/{self._total_steps}  validation: {overall.nll:.3f} nats per token{mismatched}")
+        for folder, result in by_folder.items():
+            log.info(f"  {result.nll:.3f} on {folder}")
+        self._log_examples(overall.step, report.examples)
 
     def warn_if_useless(self, progress: Progress) -> None:
-        loss = progress.latest.nll if progress.latest else self._last_ce
-        if loss > (uniform := math.log(self._rows)):
+        """Warn if the final loss is worse than that of a uniform distribution over the vocabulary."""
+        loss = progress.latest.nll if progress.latest else self._latest_cross_entropy
+        uniform_loss = math.log(self._vocabulary_size)
+        if loss > uniform_loss:
             log.warning(
-                f"the run ends at {loss:.2f} nats per token, which is worse than a uniform guess ({uniform:.2f}).\n"
+                f"the run ends at {loss:.2f} nats per token, "
+                f"which is worse than a uniform guess ({uniform_loss:.2f}).\n"
                 "If its training loss is low, it has overfitted: use model-best/. If not, try another --train.lr."
             )
 
     def close(self) -> None:
         if self._wandb:
-            # The other ranks wait meanwhile.
-            self._wandb.close(min(_WANDB_CLOSING_SECONDS, self._config.train.timeout / 2))
+            # The other ranks are waiting in a collective, which must not time out.
+            self._wandb.close(timeout=min(_MAX_WANDB_CLOSE_SECONDS, self._config.train.timeout / 2))
             self._wandb = None
 
-    def _show(self, step: int, losses: dict[str, float]) -> None:
-        now = time.perf_counter()
-        if now - self._shown < _PROGRESS_SECONDS and step not in (self._start + 1, self._steps):
-            return
-        shown = "  ".join(f"{name} {x:.3f}" for name, x in losses.items())
-        if "ce_sampled" in losses:
-            shown = f"sampled {shown}"
-        rate = self._tokens / (now - self._shown)
-        left = timedelta(seconds=round((now - self._started) / (step - self._start) * (self._steps - step)))
-        log.info(f"step {step}/{self._steps}  {shown}  {rate:,.0f} tokens/s  {left} left")
-        self._shown, self._tokens = now, 0
+    def _log_examples(self, step: int, examples: list[tuple[Text, Answer]]) -> None:
+        table = []
+        for text, answer in examples:
+            reference = Answer(text.thinking, text.solution, finished=True)
+            cells = [text.problem, str(reference), str(answer)]
+            table.append(cells)
+            named_cells = zip(_EXAMPLE_COLUMNS, cells, strict=True)
+            log.info("\n".join(f"  {column:<11}{_quote_and_truncate(cell)}" for column, cell in named_cells if cell))
+        if self._wandb and table:
+            self._wandb.send({"step": step, "answers": table})
 
-    def _write(self, step: int, figures: Mapping[str, float | None]) -> None:
-        line = {"step": step} | {k: v if v is not None and math.isfinite(v) else None for k, v in figures.items()}
+    def _record(self, step: int, metrics: Mapping[str, float | None]) -> None:
+        """Send one record to `metrics.jsonl`, wandb and the callback. JSON has no NaN or inf, so those become null."""
+        record: dict[str, float | None] = {"step": step}
+        for name, value in metrics.items():
+            record[name] = value if value is not None and math.isfinite(value) else None
         try:
-            with self._path.open("a") as file:
-                file.write(json.dumps(line) + "\n")
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(self._path)) from error
+            with self._metrics_path.open("a") as file:
+                file.write(json.dumps(record) + "\n")
+        except OSError as error:  # the error of a failed write does not name the file
+            raise OSError(error.errno, error.strerror, str(self._metrics_path)) from error
         if self._wandb:
-            self._wandb.lines.put(line)
-        if self._callback and not self.callbacks_error:
-            try:
-                answer = self._callback(dict(line))
-                self.is_told_to_end |= answer is True or answer is np.True_  # and not, say, what `file.write` returns
-            except Exception as error:  # which waits until the run is saved
-                self.is_told_to_end, self.callbacks_error = True, error
+            self._wandb.send(record)
+        self._run_callback(record)
 
-    def _drop_lines_after(self, saved: Progress) -> None:
-        """Those steps and validations will be run again. Damaged lines go too."""
-        with replacing(self._path) as partial, partial.open("w") as file:
-            for line in read_metrics(self._path.parent):
-                if line["step"] <= (saved.validated_step if "val_nll" in line else saved.step):
-                    file.write(json.dumps(line) + "\n")
+    def _run_callback(self, record: dict[str, Any]) -> None:
+        if not self._callback or self.callbacks_error:
+            return
+        try:
+            result = self._callback(dict(record))
+        except Exception as error:
+            self.callbacks_error = error
+            self.is_told_to_end = True
+            return
+        # Other truthy values do not count, because a lambda may return one by accident, as from `file.write`.
+        if result is True or result is np.True_:
+            self.is_told_to_end = True
+
+    def _drop_records_after(self, saved: Progress) -> None:
+        """Rewrite `metrics.jsonl` without damaged lines, and without the steps and validations that will run again."""
+        with replacing(self._metrics_path) as temporary_path, temporary_path.open("w") as file:
+            for record in read_metrics(self._metrics_path.parent):
+                last_saved_step = saved.validated_step if "val_nll" in record else saved.step
+                if record["step"] <= last_saved_step:
+                    file.write(json.dumps(record) + "\n")
 
 
-def _clipped(text: str) -> str:
-    return repr(text[:_SHOWN_CHARACTERS]) + "…" * (len(text) > _SHOWN_CHARACTERS)
+class _ProgressLine:
+    """A `_ProgressLine` logs the losses, throughput and remaining time every few seconds."""
+
+    def __init__(self, start_step: int, total_steps: int) -> None:
+        self._start_step = start_step
+        self._total_steps = total_steps
+        self._start_time = time.perf_counter()
+        self._last_line_time = self._start_time
+        self._tokens_since_line = 0
+
+    def update(self, step: int, tokens: int, losses: dict[str, float]) -> None:
+        """Count a step's tokens, and log a line if one is due. The job's first and last steps always get one."""
+        self._tokens_since_line += tokens
+        current_time = time.perf_counter()
+        seconds_since_line = current_time - self._last_line_time
+        is_first_or_last = step in (self._start_step + 1, self._total_steps)
+        if seconds_since_line < _PROGRESS_INTERVAL_SECONDS and not is_first_or_last:
+            return
+
+        loss_text = "  ".join(f"{name} {loss:.3f}" for name, loss in losses.items())
+        if "ce_sampled" in losses:
+            loss_text = f"sampled {loss_text}"
+        tokens_per_second = self._tokens_since_line / seconds_since_line
+        seconds_per_step = (current_time - self._start_time) / (step - self._start_step)
+        time_left = timedelta(seconds=round(seconds_per_step * (self._total_steps - step)))
+        log.info(f"step {step}/{self._total_steps}  {loss_text}  {tokens_per_second:,.0f} tokens/s  {time_left} left")
+        self._last_line_time = current_time
+        self._tokens_since_line = 0
+
+
+def _quote_and_truncate(text: str) -> str:
+    """Return the `repr` of the start of a text, so that line breaks are visible and escape codes have no effect."""
+    ellipsis = "…" if len(text) > _MAX_SHOWN_CHARACTERS else ""
+    return repr(text[:_MAX_SHOWN_CHARACTERS]) + ellipsis
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
-    """The whole lines of a run's metrics.jsonl. A last one that a crash cut short is not worth a warning."""
-    if not (path := run / METRICS).is_file():
+    """Yield the records of a run's `metrics.jsonl`.
+
+    A damaged line is skipped with a warning. An unfinished last line, as a crash leaves, is skipped silently.
+    """
+    path = run / _METRICS_FILE
+    if not path.is_file():
         return
     with path.open("rb") as file:
-        for number, text in enumerate(file, 1):
-            if not text.endswith(b"\n") or not text.strip():
+        for line_number, line in enumerate(file, 1):
+            if not line.endswith(b"\n") or not line.strip():
                 continue
-            try:
-                line = json.loads(text)
-            except (ValueError, RecursionError):
-                line = None
-            has_step = isinstance(line, dict) and isinstance(line.get("step"), int)
-            if has_step and all(isinstance(value, int | float | None) for value in line.values()):
-                yield line
+            if record := _parse_record(line):
+                yield record
             else:
-                log.warning(f"{path}, line {number} is damaged, and is passed over.")
+                log.warning(f"{path}, line {line_number} is damaged, and is passed over.")
 
 
-class _Wandb:
-    """Talks to wandb from a thread of its own, so that neither its errors nor its silence can hold up training."""
+def _parse_record(line: bytes) -> dict[str, Any] | None:
+    """Parse a line of `metrics.jsonl`. Return None unless it has an integer step, and only numbers and nulls."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(record, dict) or not isinstance(record.get("step"), int):
+        return None
+    return record if all(isinstance(value, int | float | None) for value in record.values()) else None
+
+
+class _WandbLogger:
+    """A `_WandbLogger` sends records to wandb from a background thread, so wandb cannot crash or stall training."""
 
     def __init__(self, config: Config) -> None:
-        self.lines: queue.SimpleQueue[dict | None] = queue.SimpleQueue()
-        id_file = Path(config.out) / "wandb_id"
+        self._queue: queue.SimpleQueue[dict | None] = queue.SimpleQueue()
+        """The records that are waiting to be sent. None tells the thread to finish."""
+        id_file = Path(config.out) / "wandb_id"  # lets a resumed job continue the same wandb run
         if not id_file.exists():
             write_atomically(id_file, secrets.token_hex(8))
-        self._thread = threading.Thread(target=self._send, args=(config, id_file.read_text()), daemon=True)
+        self._thread = threading.Thread(target=self._drain_queue, args=(config, id_file.read_text()), daemon=True)
         self._thread.start()
 
-    def close(self, patience: float) -> None:
-        self.lines.put(None)
-        self._thread.join(patience)
+    def send(self, record: dict[str, Any]) -> None:
+        self._queue.put(record)
+
+    def close(self, timeout: float) -> None:
+        """Wait up to `timeout` seconds for the queued records to be sent."""
+        self._queue.put(None)
+        self._thread.join(timeout)
         if self._thread.is_alive():
             log.warning("wandb does not answer. metrics.jsonl has every figure.")
 
-    def _send(self, config: Config, run_id: str) -> None:
+    def _drain_queue(self, config: Config, run_id: str) -> None:
         try:
             import wandb
 
@@ -196,19 +276,19 @@ class _Wandb:
                 name=Path(config.out).resolve().name,
                 id=run_id,
                 resume="allow",
-                reinit="create_new",  # beside any run of the caller's own
+                reinit="create_new",  # leaves alone any wandb run that the calling program has open
                 dir=config.out,
                 config=asdict(config),
                 settings=wandb.Settings(console="off", quiet=True),
             )
-            # wandb's own step may not go back, and a resumed run's does.
+            # Plot against our step. wandb's built-in step may not decrease, and a resumed run repeats some steps.
             run.define_metric("*", step_metric="step")
-            for line in iter(self.lines.get, None):
-                if "answers" in line:
-                    line["answers"] = wandb.Table(columns=_ANSWER_COLUMNS, data=line["answers"])
-                run.log(line)
+            for record in iter(self._queue.get, None):
+                if "answers" in record:
+                    record["answers"] = wandb.Table(columns=_EXAMPLE_COLUMNS, data=record["answers"])
+                run.log(record)
             run.finish()
         except Exception as error:
             log.warning(f"wandb failed, and training goes on without it: {summary(error)}.")
-            for _ in iter(self.lines.get, None):
+            for _ in iter(self._queue.get, None):  # discard further records, so that the queue does not grow
                 pass

@@ -1,4 +1,8 @@
-"""Validation loss with each answer's own problem, and with another one's. The gap is what the conditioning gives."""
+"""Validation during training, and the per-sample measurements on all ranks that `semdec eval` also uses.
+
+Each target is scored twice: with its own problem, and with a different one. The gap between the two losses shows how
+much the model gains from its conditioning.
+"""
 
 import math
 from collections.abc import Callable
@@ -30,13 +34,16 @@ from semdec.shards.split import Split
 from semdec.terminal import progress_bar
 from semdec.training.step import Objective
 
-_ANSWERS, _ANSWER_TOKENS = 3, 64
+_NUM_EXAMPLE_ANSWERS = 3
+_MAX_EXAMPLE_TOKENS = 64
 
 
-def other_problems(problems: np.ndarray) -> np.ndarray | None:
-    """For each row, a row with a different problem, given the problems' hashes. None if there is only one."""
-    distinct, first_row, which = np.unique(problems, return_index=True, return_inverse=True)
-    return first_row[(which + 1) % len(distinct)] if len(distinct) > 1 else None
+def other_problems(problem_hashes: np.ndarray) -> np.ndarray | None:
+    """For each sample, return the index of a sample with a different problem. Return None if all have the same one."""
+    unique_hashes, first_samples, problem_ids = np.unique(problem_hashes, return_index=True, return_inverse=True)
+    if len(unique_hashes) <= 1:
+        return None
+    return first_samples[(problem_ids + 1) % len(unique_hashes)]
 
 
 def visit_share(
@@ -48,17 +55,20 @@ def visit_share(
     problems: np.ndarray | None = None,
     rows: int = 64,
 ) -> None:
-    """This rank's share of these samples, as micro-batches of about this many `rows` and their places in `entries`.
+    """Split the samples in `entries` over the ranks, and call `visit` on each of this rank's micro-batches.
 
-    It is collective.
+    All ranks must call this. `visit` also gets the indices of the micro-batch's samples in `entries`. `label` names
+    the progress bar. If `problems` is given, sample i takes its problem from the sample `problems[i]`. A rank reads
+    about `samples_per_rank` samples at a time.
     """
-    world, size = reader.world, rows * reader.world.size
+    world = reader.world
+    batch_size = rows * world.size
     with world.together(), fast_kernels(), progress_bar(label, "samples", len(entries)) as bar:
-        for start in range(0, len(entries), size):
-            span = slice(start, start + size)
-            batch = reader.read(entries[span], None if problems is None else problems[span])
-            for own, packed in zip(batch.rows, prefetcher.feed(batch.packed_batches), strict=True):
-                visit(packed.unpack(), start + own)
+        for start in range(0, len(entries), batch_size):
+            batch_slice = slice(start, start + batch_size)
+            batch = reader.read(entries[batch_slice], None if problems is None else problems[batch_slice])
+            for batch_indices, packed in zip(batch.rows, prefetcher.feed(batch.packed_batches), strict=True):
+                visit(packed.unpack(), start + batch_indices)
             bar.update(len(batch.entries))
 
 
@@ -71,109 +81,170 @@ def per_sample(
     shape: tuple[int, ...] = (),
     problems: np.ndarray | None = None,
 ) -> np.ndarray:
-    """(N, *shape): `measure` of each sample, on all ranks."""
-    found = torch.zeros(len(entries), *shape, device=reader.world.device)
+    """Apply `measure` to all N samples in `entries`, and return the results (N, *shape) on every rank."""
+    results = torch.zeros(len(entries), *shape, device=reader.world.device)
 
-    def visit(micro: MicroBatch, places: np.ndarray) -> None:
-        found[to_device(places, found.device)] = measure(micro).to(found)
+    def store(micro_batch: MicroBatch, indices: np.ndarray) -> None:
+        results[to_device(indices, results.device)] = measure(micro_batch).to(results)
 
-    visit_share(reader, prefetcher, entries, visit, label, problems)
-    return reader.world.all_reduce_sum(found).cpu().numpy().astype(float)
+    visit_share(reader, prefetcher, entries, store, label, problems)
+    # Each sample was measured on one rank, and is 0 on the others.
+    return reader.world.all_reduce_sum(results).cpu().numpy().astype(float)
 
 
 def losses(
-    nll: Callable[[MicroBatch], Tensor], reader: BatchReader, prefetcher: Prefetcher, entries: np.ndarray
+    token_nll: Callable[[MicroBatch], Tensor], reader: BatchReader, prefetcher: Prefetcher, entries: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Each sample's sum of its tokens' `nll`, with its own problem, and with another one if there is any."""
+    """Return each sample's total loss with its own problem, and with a mismatched problem.
 
-    def measure(micro: MicroBatch) -> Tensor:
-        return micro.targets.sums(nll(micro))
+    The second array is None if all samples have the same problem.
+    """
 
-    own = per_sample(reader, prefetcher, entries, measure, "Loss")
-    if (others := other_problems(entries["problem"])) is None:
-        return own, None
-    return own, per_sample(reader, prefetcher, entries, measure, "Loss with other problems", problems=entries[others])
+    def sample_nll(micro_batch: MicroBatch) -> Tensor:
+        return micro_batch.targets.sums(token_nll(micro_batch))
+
+    matched = per_sample(reader, prefetcher, entries, sample_nll, "Loss")
+    mismatched_indices = other_problems(entries["problem"])
+    if mismatched_indices is None:
+        return matched, None
+    problems = entries[mismatched_indices]
+    mismatched = per_sample(reader, prefetcher, entries, sample_nll, "Loss with other problems", problems=problems)
+    return matched, mismatched
 
 
 @dataclass(frozen=True)
 class Report:
+    """The results of one validation."""
+
     whole: Validation
-    """Of a mixture, the mean of its sets by their shares."""
-    sets: dict[str, Validation]
-    answers: list[tuple[Text, Answer]]
-    """A few, and only on rank 0."""
+    """The mean of the shard sets' losses, weighted by their mixture weights."""
+    by_folder: dict[str, Validation]
+    """The losses on each shard set."""
+    examples: list[tuple[Text, Answer]]
+    """A few samples' texts, each with the answer that the model generated. This is empty except on rank 0."""
+
+
+@dataclass(frozen=True)
+class _ValidationSet:
+    """The samples of one shard set that every validation uses."""
+
+    folder: str
+    reader: BatchReader
+    entries: np.ndarray
+    mixture_weight: float
+
+    @property
+    def label_count(self) -> int:
+        return int((self.entries["target"] - 1).sum())  # BOS is not a label
 
 
 class Validator:
-    """Takes both losses on a fixed random part of each set's validation split, and writes a few answers."""
+    """A `Validator` measures the loss on a fixed random subset of each validation split, and generates examples."""
 
     def __init__(
         self,
-        reader: BatchReader,
+        train_reader: BatchReader,
         data: Mixture,
         objective: Objective,
         vocabulary: Vocabulary,
         shuffle: Shuffle,
-        steps: int,
+        total_steps: int,
     ) -> None:
-        """`reader` is that of training."""
-        self._objective, self._vocabulary, self._steps, train = objective, vocabulary, steps, objective.train
-        self._sets: dict[str, tuple[BatchReader, np.ndarray, float]] = {}
-        with reader.world.together():
-            for (folder, manifest), share in zip(data.sets, data.shares, strict=True):
-                if size := len(split := Split(folder, manifest, "val")):
-                    numbers = Order(size, 0, shuffle).at(np.arange(min(size, train.eval_samples)))
-                    self._sets[folder] = replace(reader, split=split), split.entries(np.sort(numbers)), share
+        self._objective = objective
+        self._vocabulary = vocabulary
+        self._total_steps = total_steps
+
+        self._sets: dict[str, _ValidationSet] = {}
+        with train_reader.world.together():
+            for (folder, manifest), mixture_weight in zip(data.sets, data.shares, strict=True):
+                split = Split(folder, manifest, "val")
+                if len(split) == 0:
+                    continue
+                subset_size = min(len(split), objective.train.eval_samples)
+                sample_numbers = Order(len(split), 0, shuffle).at(np.arange(subset_size))
+                entries = split.entries(np.sort(sample_numbers))
+                self._sets[folder] = _ValidationSet(folder, replace(train_reader, split=split), entries, mixture_weight)
+
         self.has_rows = data.folders[0] in self._sets
-        if train.patience and not self._sets:
+        """Whether the run's main shard set, as opposed to those that are mixed in, has validation samples."""
+        if objective.train.patience and not self._sets:
             raise SemdecError("--train.patience needs validation rows.", "Build the shards with --val SOURCE.")
 
     def is_due(self, progress: Progress) -> bool:
         if not self._sets or progress.validated_step == progress.step:
             return False
-        return progress.is_due(self._objective.train.eval_every, self._steps)
+        return progress.is_due(self._objective.train.eval_every, self._total_steps)
 
     def run(self, step: int, stop: StopRequest) -> Report | None:
-        """None, on all ranks, if a signal came to any. The time that is then left is for the save."""
-        model, world, found = self._objective.model, self._objective.world, dict[str, Validation]()
-        tokens = {folder: int((entries["target"] - 1).sum()) for folder, (_, entries, _) in self._sets.items()}
+        """Validate the model. All ranks must call this.
 
-        def nll(micro: MicroBatch) -> Tensor:
-            return torch.zeros_like(micro.labels) if stop.signal else model.nll(micro, head)
+        If any rank receives a stop signal, all return None early, to leave the remaining time for the checkpoint.
+        """
+        model = self._objective.model
+        world = self._objective.world
+        sets = self._sets.values()
+        rank_tokens = 2 * sum(val_set.label_count for val_set in sets) // world.size  # each label is scored twice
 
         with evaluating(model):
-            head = model.decoder.head(self._objective.embedding_matrix, 2 * sum(tokens.values()) // world.size)
-            for folder, (reader, entries, _) in self._sets.items():
-                own, other = losses(nll, reader, self._objective.prefetcher, entries)
-                shuffled = None if other is None else float(other.sum()) / tokens[folder]
-                found[folder] = Validation(step, len(entries), float(own.sum()) / tokens[folder], shuffled)
-            whole = _mean(list(found.values()), [share for *_, share in self._sets.values()])
+            head = model.decoder.head(self._objective.embedding_matrix, rank_tokens)
+            by_folder = {val_set.folder: self._measure_losses(val_set, head, step, stop) for val_set in sets}
+            overall = _weighted_mean(list(by_folder.values()), [val_set.mixture_weight for val_set in sets])
+            examples = []
             with world.together(), fast_kernels():
-                answers = self._answers(head) if world.is_main and not stop.signal and math.isfinite(whole.nll) else []
-        return None if world.all_reduce_max(stop.signal) else Report(whole, found, answers)
+                if world.is_main and not stop.signal and math.isfinite(overall.nll):
+                    examples = self._generate_examples(head)
 
-    def _answers(self, head: Head) -> list[tuple[Text, Answer]]:
-        model, found, read = self._objective.model, [], AnswerReader(self._vocabulary).answer
+        if world.all_reduce_max(stop.signal):
+            return None
+        return Report(overall, by_folder, examples)
+
+    def _measure_losses(self, val_set: _ValidationSet, head: Head, step: int, stop: StopRequest) -> Validation:
+        def token_nll(micro_batch: MicroBatch) -> Tensor:
+            if stop.signal:  # skip the model, but keep making the collective calls that the other ranks expect
+                return torch.zeros_like(micro_batch.labels)
+            return self._objective.model.nll(micro_batch, head)
+
+        matched, mismatched = losses(token_nll, val_set.reader, self._objective.prefetcher, val_set.entries)
+        return Validation(
+            step=step,
+            samples=len(val_set.entries),
+            nll=float(matched.sum()) / val_set.label_count,
+            nll_shuffled=None if mismatched is None else float(mismatched.sum()) / val_set.label_count,
+        )
+
+    def _generate_examples(self, head: Head) -> list[tuple[Text, Answer]]:
+        """Generate answers for the first few samples of each shard set, on this rank alone."""
+        model = self._objective.model
         generator = SequenceGenerator(model.decoder, head, self._vocabulary.ids)
-        for reader, entries, _ in self._sets.values():
-            entries = entries[: -(-_ANSWERS // len(self._sets))]
-            batch = replace(reader, world=World(0, 1, reader.world.device)).read(entries)
-            decoding = Decoding(max_new_tokens=min(_ANSWER_TOKENS, 2 * int(entries["target"].max())))
-            written = dict[int, Answer]()
-            for rows, packed in zip(batch.rows, self._objective.prefetcher.feed(batch.packed_batches), strict=True):
-                some = generator.write(Request(model.context(packed.unpack(), head.embedding_matrix), decoding))
-                written |= {row: read(one) for row, (one,) in zip(rows, some, strict=True)}
-            found += [(sample.text, written[row]) for row, sample in enumerate(reader.split.fetch(entries))]
-        return found
+        answer_reader = AnswerReader(self._vocabulary)
+        single_rank = World(rank=0, size=1, device=self._objective.world.device)
+        examples_per_set = math.ceil(_NUM_EXAMPLE_ANSWERS / len(self._sets))
+
+        examples = []
+        for val_set in self._sets.values():
+            entries = val_set.entries[:examples_per_set]
+            batch = replace(val_set.reader, world=single_rank).read(entries)
+            decoding = Decoding(max_new_tokens=min(_MAX_EXAMPLE_TOKENS, 2 * int(entries["target"].max())))
+            micro_batches = self._objective.prefetcher.feed(batch.packed_batches)
+            answers: dict[int, Answer] = {}
+            for batch_indices, packed in zip(batch.rows, micro_batches, strict=True):
+                context = model.context(packed.unpack(), head.embedding_matrix)
+                sequences = generator.write(Request(context, decoding))
+                for index, (sequence,) in zip(batch_indices, sequences, strict=True):
+                    answers[index] = answer_reader.answer(sequence)
+            for index, sample in enumerate(val_set.reader.split.fetch(entries)):
+                examples.append((sample.text, answers[index]))
+        return examples
 
 
-def _mean(sets: list[Validation], shares: list[float]) -> Validation:
-    """A set that is not trained on counts only if no other has validation rows."""
-    weights = np.array(shares) if any(shares) else np.ones(len(sets))
-    weights, shuffled = weights / weights.sum(), [one.nll_shuffled for one in sets if one.nll_shuffled is not None]
+def _weighted_mean(results: list[Validation], mixture_weights: list[float]) -> Validation:
+    """Average the shard sets' losses by their mixture weights, or evenly if all of those weights are 0."""
+    weights = np.array(mixture_weights) if any(mixture_weights) else np.ones(len(results))
+    weights = weights / weights.sum()
+    mismatched = [result.nll_shuffled for result in results if result.nll_shuffled is not None]
     return Validation(
-        step=sets[0].step,
-        samples=sum(one.samples for one in sets),
-        nll=float(weights @ [one.nll for one in sets]),
-        nll_shuffled=float(weights @ shuffled) if len(shuffled) == len(sets) else None,
+        step=results[0].step,
+        samples=sum(result.samples for result in results),
+        nll=float(weights @ [result.nll for result in results]),
+        nll_shuffled=float(weights @ mismatched) if len(mismatched) == len(results) else None,
     )
