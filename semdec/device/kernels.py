@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 # Below this many multiplications, building a oneDNN kernel for the shape costs more than it saves.
-_MIN_ONEDNN_MULTIPLICATIONS = 1 << 26
+_SMALLEST_ONEDNN_PRODUCT = 1 << 26
 # A matmul whose input has at most this many rows is memory-bound: it takes as long as reading the weight.
 _FEW_ROWS = 32
 # With a weight too large for the CPU's caches, MKL stays just as slow up to more rows.
@@ -70,7 +70,7 @@ def _uses_onednn(x: Tensor, weight: Tensor) -> bool:
     if x.dtype != torch.float32:
         return x.dtype == torch.bfloat16
     rows = x.numel() // x.shape[-1]
-    if max(rows, _FEW_ROWS) * weight.numel() < _MIN_ONEDNN_MULTIPLICATIONS:
+    if max(rows, _FEW_ROWS) * weight.numel() < _SMALLEST_ONEDNN_PRODUCT:
         return False
     row_limit = _FEW_ROWS_IF_UNCACHED if weight.numel() >= _MIN_UNCACHED_WEIGHT_ELEMENTS else _FEW_ROWS
     return prefers_onednn(rows <= row_limit)
