@@ -21,6 +21,7 @@ from semdec.errors import SemdecError, machine_errors_explained
 from semdec.inputs.in_memory import InMemory
 from semdec.reports import compare as comparing
 from semdec.reports import scores
+from semdec.reports.user_metrics import check_metrics
 from semdec.settings.commands import CompareConfig, EvalConfig
 from semdec.settings.flags import check_known, converted, flags_of, flattened, from_values
 from semdec.settings.run import Config
@@ -142,7 +143,7 @@ def evaluate(
     Each function in `metrics` scores an answer against a reference. Its mean is returned under its name.
     """
     settings = from_values(EvalConfig, _flag_values(locals(), EvalConfig))
-    user_metrics = scores.check_metrics(metrics or {})
+    user_metrics = check_metrics(metrics or {})
     with _api_call():
         result = scores.evaluate(_run_path(run), settings, _parse_trust(trust_remote_code), user_metrics)
     return json.loads(json.dumps(result.as_dict()))  # the round trip turns NumPy's types into Python's

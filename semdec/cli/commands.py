@@ -111,7 +111,8 @@ def evaluate(parser: Parser, args: list[str]) -> None:
     settings = from_values(EvalConfig, values)
 
     from semdec.cluster.world import is_rank_0
-    from semdec.reports.scores import evaluate, render
+    from semdec.reports.score_report import render
+    from semdec.reports.scores import evaluate
 
     scores = evaluate(Path(values["run"]), settings, values["trust_remote_code"])
     if is_rank_0():

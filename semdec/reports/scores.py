@@ -16,10 +16,10 @@ from semdec.inputs.columns import plain
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.exact_match import final_answer
 from semdec.reports.retrieval import effective_rank, retrieval_ranks
-from semdec.reports.score_report import Scores, render  # noqa: F401
+from semdec.reports.score_report import Scores
 from semdec.reports.statistics import Interval, hit_rate, ratio
 from semdec.reports.text_metrics import Overlap
-from semdec.reports.user_metrics import UserMetric, best_metric_value, check_metrics  # noqa: F401
+from semdec.reports.user_metrics import UserMetric, best_metric_value
 from semdec.settings.commands import EvalConfig
 from semdec.settings.run import TrainConfig
 from semdec.terminal import progress_bar

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from semdec.reports.exact_match import final_answer  # noqa: F401
-from semdec.reports.retrieval import effective_rank, retrieval_ranks  # noqa: F401
-
 _NUM_RESAMPLES = 1000
 
 

@@ -6,7 +6,7 @@ import pytest
 import sacrebleu
 
 from semdec import evaluate, load
-from semdec.reports.statistics import final_answer
+from semdec.reports.exact_match import final_answer
 from semdec.reports.text_metrics import Overlap
 from tests.support import MINILM, MODERN, WORD_PIECES, build, scores, semdec, train, write_jsonl
 

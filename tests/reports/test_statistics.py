@@ -4,7 +4,9 @@ import torch
 
 from semdec.hashing import hashed
 from semdec.inference.next_token import _draw
-from semdec.reports.statistics import effective_rank, final_answer, hit_rate, mean_over_seeds, ratio, retrieval_ranks
+from semdec.reports.exact_match import final_answer
+from semdec.reports.retrieval import effective_rank, retrieval_ranks
+from semdec.reports.statistics import hit_rate, mean_over_seeds, ratio
 from semdec.settings.commands import Decoding
 
 
