@@ -1,4 +1,8 @@
-"""The settings that follow from the shard set and the run's length. A run records them as they come out here."""
+"""This module fills in the automatic settings: those that the user left at None, or at 0 for the batch size.
+
+A new run chooses them once, from its data and its length (`resolve_config`), and stores them in its checkpoints. A
+resumed run loads them from there (`restore_config`).
+"""
 
 import math
 from dataclasses import replace
@@ -12,40 +16,75 @@ from semdec.errors import SemdecError
 from semdec.settings.run import FREE_TOKENS, Config, ModelConfig
 from semdec.shards.manifest import Manifest
 
-_TOKENS_PER_CHANNEL, _MEASURED_SAMPLES, _SMALLEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 14, 256, 8, 100
+_MEASURED_SAMPLES = 256
 _SAMPLES_PER_READ = 32
+
+_BATCH_TOKENS_PER_CHANNEL = 14
+_MIN_BATCH_SIZE = 8
+_MIN_STEPS_PER_EPOCH = 100
+
+# Dropout and weight decay rise from their minimum at `_FEW_EPOCHS` to their maximum at `_MANY_EPOCHS`.
 _FEW_EPOCHS, _MANY_EPOCHS = 2, 8
-_REPEATING_SHARE = 0.15  # of the samples. Multi30k has 0.07, and WebNLG and GSM8K have 0.99
-_DROPOUT, _WEIGHT_DECAY = (0.0, 0.2), (0.05, 0.3)  # for up to few epochs, and for many or more
+_MIN_DROPOUT, _MAX_DROPOUT = 0.0, 0.2
+_MIN_WEIGHT_DECAY, _MAX_WEIGHT_DECAY = 0.05, 0.3
+
+_MIN_COPYING_SHARE = 0.15
+"""`spans` is on if more than this share of targets copy from their problem.
+
+The share is 0.07 in Multi30k, and 0.99 in WebNLG and GSM8K.
+"""
+_ANSWER_LENGTH_MARGIN = 1.5
 
 
-def resolve_config(config: Config, data: Mixture, begun: Config | None = None) -> Config:
-    """A run keeps what it has `begun` with, however far it is extended."""
-    model, train = _fitted_model(config.model, data.manifest), config.train
-    if model.copies and model.spans is None:
-        model = replace(model, spans=begun.model.spans if begun else _repeats_problems(data))
-    if model.ordered is None and model.uses_b:
-        model = replace(model, ordered=begun.model.ordered if begun else bool(data.manifest.encoder.media) or None)
-    if not len(data.train):
+def resolve_config(config: Config, data: Mixture) -> Config:
+    """Return the config of a new run, with every automatic setting chosen from the data and the run's length."""
+    model = _adapt_to_shards(config.model, data.manifest)
+    if model.spans is None and model.copies:
+        model = replace(model, spans=_targets_copy_spans(data))
+    if model.ordered is None and model.uses_b and data.manifest.encoder.media:
+        model = replace(model, ordered=True)
+    model = _with_measured_pace(model, data)
+    if not len(data.train):  # There is nothing to measure. `TrainConfig.total_steps` reports the error.
         return replace(config, model=model)
-    if model.pace is None and data.manifest.encoder.media:
-        model = replace(model, pace=_pace(model, data))
-    train = replace(train, batch_size=train.batch_size or _batch_size(model, data))
+
+    train = config.train
+    if train.batch_size == 0:
+        train = replace(train, batch_size=_choose_batch_size(model, data))
     epochs = train.total_steps(data.epoch) * train.batch_size / data.epoch
     if model.dropout is None:
-        model = replace(model, dropout=begun.model.dropout if begun else _for_epochs(epochs, *_DROPOUT))
+        model = replace(model, dropout=_interpolate_by_epochs(epochs, _MIN_DROPOUT, _MAX_DROPOUT))
     if train.weight_decay is None:
-        train = replace(train, weight_decay=begun.train.weight_decay if begun else _for_epochs(epochs, *_WEIGHT_DECAY))
+        train = replace(train, weight_decay=_interpolate_by_epochs(epochs, _MIN_WEIGHT_DECAY, _MAX_WEIGHT_DECAY))
     return replace(config, model=model, train=train)
 
 
-def _for_epochs(epochs: float, least: float, most: float) -> float:
-    share = math.log(epochs / _FEW_EPOCHS) / math.log(_MANY_EPOCHS / _FEW_EPOCHS)
-    return round(least + (most - least) * min(max(share, 0), 1), 2)
+def restore_config(config: Config, data: Mixture, stored: Config) -> Config:
+    """Return the config of a resumed run, with the automatic settings copied from its checkpoint's config, `stored`.
+
+    The run thus keeps its values even where the choice would now be different, as after it is extended by more epochs.
+    The exception is `pace`, which does not affect training and may change from job to job.
+    """
+    model = _adapt_to_shards(config.model, data.manifest)
+    if model.spans is None and model.copies:
+        model = replace(model, spans=stored.model.spans)
+    if model.ordered is None and model.uses_b:
+        model = replace(model, ordered=stored.model.ordered)
+    if model.dropout is None:
+        model = replace(model, dropout=stored.model.dropout)
+
+    train = config.train
+    if train.batch_size == 0:
+        train = replace(train, batch_size=stored.train.batch_size)
+    if train.weight_decay is None:
+        train = replace(train, weight_decay=stored.train.weight_decay)
+    return replace(config, model=_with_measured_pace(model, data), train=train)
 
 
-def _fitted_model(model: ModelConfig, manifest: Manifest) -> ModelConfig:
-    """Where there is no Data B, Data A makes the memory. Where there are no ids to copy, the head is tied."""
+def _adapt_to_shards(model: ModelConfig, manifest: Manifest) -> ModelConfig:
+    """Replace the options that the shards cannot support.
+
+    Without Data B, the decoder's memory is made from Data A. Without token ids to copy, a copy head becomes tied.
+    """
     if manifest.features == "a" and model.conditioning == "b_only":
         raise SemdecError(
             "--model.conditioning b_only needs Data B, and the shard set has Data A alone.",
@@ -55,33 +94,56 @@ def _fitted_model(model: ModelConfig, manifest: Manifest) -> ModelConfig:
         model = replace(model, conditioning="a_spread")
     if model.copies and not manifest.encoder.has_ids_to_copy:
         model = replace(model, head="tied")
-    return replace(model, spans=model.spans if model.copies else None)
+    if not model.copies:
+        model = replace(model, spans=None)
+    return model
 
 
-def _repeats_problems(data: Mixture) -> bool:
-    """Whether enough targets have two tokens in a row of their own problem. If not, spans only cost time."""
-    numbers, repeating = np.unique(data.spaced(min(_MEASURED_SAMPLES, len(data.train)))), 0
-    for start in range(0, len(numbers), _SAMPLES_PER_READ):
-        for sample in data.train.read(numbers[start : start + _SAMPLES_PER_READ]):
-            problem = sample.source if sample.spelling is None else sample.spelling[:, 0]
-            repeating += not set(pairwise(problem.tolist())).isdisjoint(pairwise(sample.target[1:-1].tolist()))
-    return repeating > _REPEATING_SHARE * len(numbers)
+def _targets_copy_spans(data: Mixture) -> bool:
+    """Return whether enough targets repeat a token bigram of their problem for `spans` to be worth its cost."""
+    indices = np.unique(data.spaced(min(_MEASURED_SAMPLES, len(data.train))))
+    num_copying = 0
+    for start in range(0, len(indices), _SAMPLES_PER_READ):
+        for sample in data.train.read(indices[start : start + _SAMPLES_PER_READ]):
+            # If the encoder has another vocabulary than the decoder, use the ids of the retokenized source.
+            source_ids = sample.source if sample.spelling is None else sample.spelling[:, 0]
+            target_ids = sample.target[1:-1]  # Drop BOS and EOS.
+            if set(pairwise(source_ids.tolist())) & set(pairwise(target_ids.tolist())):
+                num_copying += 1
+    return num_copying > _MIN_COPYING_SHARE * len(indices)
 
 
-def _pace(model: ModelConfig, data: Mixture) -> float:
-    """One that leaves room for targets half as long again. A decoder that loops would otherwise write thousands of
-    tokens about a clip of a second, and a few such answers would swamp an error rate."""
+def _with_measured_pace(model: ModelConfig, data: Mixture) -> ModelConfig:
+    """For audio and images, set `pace`, the maximum number of answer tokens per vector of the decoder's memory.
+
+    The limit allows answers 50% longer than the training targets. Without a limit, a decoder that gets stuck in a loop
+    would generate thousands of tokens for a one-second clip, and a few such answers would dominate an error rate.
+    """
+    if model.pace is not None or not data.manifest.encoder.media or not len(data.train):
+        return model
     entries = np.concatenate([data.train.entries(data.spaced(_MEASURED_SAMPLES)), data.train.longest()])
-    paces = (1.5 * entries["target"] - FREE_TOKENS) / model.memory_lengths(entries["source"])
-    return math.ceil(1000 * max(0, paces.max())) / 1000
+    answer_lengths = _ANSWER_LENGTH_MARGIN * entries["target"]
+    length_ratios = (answer_lengths - FREE_TOKENS) / model.memory_lengths(entries["source"])
+    return replace(model, pace=math.ceil(1000 * max(0, length_ratios.max())) / 1000)
 
 
-def _batch_size(model: ModelConfig, data: Mixture) -> int:
-    """That of a step with a fixed number of tokens, whatever the task's lengths are.
+def _choose_batch_size(model: ModelConfig, data: Mixture) -> int:
+    """Return the batch size that gives a step a fixed number of tokens, however long the samples are.
 
-    That number grows with the width, as Muon's own arithmetic does. A small set still gets many steps in an epoch.
+    That number of tokens grows with the model's width, as does the cost of Muon's update. The batch size is capped so
+    that a small data set still gets many steps per epoch.
     """
     entries = data.train.entries(data.spaced(_MEASURED_SAMPLES))
-    entries["spelling"] *= model.copies
-    by_tokens = round(_TOKENS_PER_CHANNEL * model.d_model / (tokens_of(lengths_of(entries)) + 1).mean())
-    return max(_SMALLEST_BATCH, min(by_tokens, len(data.train) // _FEWEST_STEPS_PER_EPOCH))
+    if not model.copies:
+        entries["spelling"] = 0  # Only a copy head reads the retokenized source.
+    tokens_per_sample = (tokens_of(lengths_of(entries)) + 1).mean()
+    batch_size = round(_BATCH_TOKENS_PER_CHANNEL * model.d_model / tokens_per_sample)
+    max_batch_size = len(data.train) // _MIN_STEPS_PER_EPOCH
+    return max(_MIN_BATCH_SIZE, min(batch_size, max_batch_size))
+
+
+def _interpolate_by_epochs(epochs: float, low: float, high: float) -> float:
+    """Interpolate from `low` at `_FEW_EPOCHS` to `high` at `_MANY_EPOCHS`, linearly in the logarithm of `epochs`."""
+    fraction = math.log(epochs / _FEW_EPOCHS) / math.log(_MANY_EPOCHS / _FEW_EPOCHS)
+    fraction = min(max(fraction, 0), 1)
+    return round(low + (high - low) * fraction, 2)

@@ -1,7 +1,8 @@
-"""What makes up for the scale of an encoder's outputs, so that one learning rate suits every encoder.
+"""This module compensates for the scale of an encoder's outputs, so that one learning rate suits every encoder.
 
-Each channel of Data A and Data B is standardized, and the table has fixed gains. A checkpoint's weights expect both.
-A model folder has them folded into its weights, whose projections are then plain linear layers.
+Each channel of Data A and Data B is standardized by a `FeatureNorm`, and the projections to and from the frozen
+embedding matrix are multiplied by fixed `ScaleFactors`. A checkpoint's weights expect both to be applied. A model
+folder has both folded into its weights, so its projections are plain linear layers.
 """
 
 from collections.abc import Mapping
@@ -11,16 +12,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_READERS = {"proj_a": "standard_a", "spread_a": "standard_a", "proj_b": "standard_b"}
+_NORM_BEFORE_PROJECTION = {"proj_a": "standard_a", "spread_a": "standard_a", "proj_b": "standard_b"}
+"""The state-dict name of each linear layer that reads features, and that of the `FeatureNorm` on its input."""
 
 
 class FeatureNorm(nn.Module):
-    """Works in fp32, because bf16 would round away all that varies around a large centre."""
+    """A `FeatureNorm` standardizes each channel of its input with a fixed centre and scale.
+
+    It computes in fp32, because bf16 would round away small variations around a large centre.
+    """
 
     centre: Tensor
     scale: Tensor
     length: Tensor
-    """Of the training vectors if they have one length, and otherwise 0."""
+    """The L2 norm of the training vectors if they all have the same norm, and otherwise 0."""
 
     def __init__(self, width: int, scale: float = 1.0) -> None:
         super().__init__()
@@ -32,57 +37,76 @@ class FeatureNorm(nn.Module):
         return (x - self.centre).div_(self.scale)
 
 
+def is_feature_norm(name: str) -> bool:
+    """Return whether a state-dict name belongs to a `FeatureNorm`."""
+    return name.startswith("standard_")
+
+
 def with_feature_norms(weights: Mapping[str, Tensor], a_gain: float = 1.0, b_gain: float = 1.0) -> dict[str, Tensor]:
-    """For weights from before format 3, which had no centre and one gain for all channels."""
-    found = dict(weights)
-    for side, gain in (("a", a_gain), ("b", b_gain)):
-        if (weight := weights.get(f"proj_{side}.weight")) is not None:
-            found = FeatureNorm(weight.shape[1], 1 / gain).state_dict(prefix=f"standard_{side}.") | found
-    return found
+    """Add any missing feature norms to `weights`. An added norm only multiplies all channels by the given gain."""
+    result = dict(weights)
+    for projection, gain in (("proj_a", a_gain), ("proj_b", b_gain)):
+        if f"{projection}.weight" in weights:
+            norm = FeatureNorm(width=weights[f"{projection}.weight"].shape[1], scale=1 / gain)
+            result = norm.state_dict(prefix=f"{_NORM_BEFORE_PROJECTION[projection]}.") | result
+    return result
 
 
 @dataclass(frozen=True)
 class ScaleFactors:
-    """Each has the name of the decoder's projection that applies it, and is a power of two."""
+    """`ScaleFactors` holds the fixed gains of two of the decoder's projections, each under that projection's name.
+
+    Each gain is a power of two, so folding it into a weight causes no rounding.
+    """
 
     dec_embed_proj: float = 1.0
     output_proj: float = 1.0
 
     def fold(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """From the weights of a model with these gains and its standards, those of the same function with neither."""
-        found = self._scaled(weights, power=1)
-        for name in _READERS.keys() & {name.removesuffix(".weight") for name in weights}:
-            weight = found[f"{name}.weight"] = weights[f"{name}.weight"] / weights[f"{_READERS[name]}.scale"]
-            found[f"{name}.bias"] = (weights[f"{name}.bias"] - _at_centre(weight, weights, name)).float()
-        return found
+        """Fold these gains and the feature norms into the weights, which then compute the same function without them.
+
+        The norms' tensors stay in the result, so that `unfold` can reverse this.
+        """
+        folded = self._apply_gains(weights, exponent=1)
+        for projection, norm in _NORM_BEFORE_PROJECTION.items():
+            if f"{projection}.weight" in weights:
+                # W ((x - centre) / scale) + b = (W / scale) x + (b - (W / scale) centre)
+                folded_weight = weights[f"{projection}.weight"] / weights[f"{norm}.scale"]
+                shift = folded_weight.double() @ weights[f"{norm}.centre"].double()
+                folded[f"{projection}.weight"] = folded_weight
+                folded[f"{projection}.bias"] = (weights[f"{projection}.bias"] - shift).float()
+        return folded
 
     def unfold(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        found = self._scaled(weights, power=-1)
-        for name in _READERS.keys() & {name.removesuffix(".weight") for name in weights}:
-            weight = weights[f"{name}.weight"]
-            found[f"{name}.weight"] = weight * weights[f"{_READERS[name]}.scale"]
-            found[f"{name}.bias"] = (weights[f"{name}.bias"] + _at_centre(weight, weights, name)).float()
-        return found
+        """Reverse `fold`: return the weights for a model that applies these gains and the feature norms itself."""
+        unfolded = self._apply_gains(weights, exponent=-1)
+        for projection, norm in _NORM_BEFORE_PROJECTION.items():
+            if f"{projection}.weight" in weights:
+                folded_weight = weights[f"{projection}.weight"]
+                shift = folded_weight.double() @ weights[f"{norm}.centre"].double()
+                unfolded[f"{projection}.weight"] = folded_weight * weights[f"{norm}.scale"]
+                unfolded[f"{projection}.bias"] = (weights[f"{projection}.bias"] + shift).float()
+        return unfolded
 
-    def _scaled(self, weights: Mapping[str, Tensor], power: int) -> dict[str, Tensor]:
-        factors = {f"{name}.weight": gain**power for name, gain in asdict(self).items()}
+    def _apply_gains(self, weights: Mapping[str, Tensor], exponent: int) -> dict[str, Tensor]:
+        factors = {f"{projection}.weight": gain**exponent for projection, gain in asdict(self).items()}
         return {name: weight * factors[name] if name in factors else weight for name, weight in weights.items()}
 
 
 NO_SCALING = ScaleFactors()
 
 
-def _at_centre(weight: Tensor, weights: Mapping[str, Tensor], reader: str) -> Tensor:
-    return weight.double() @ weights[f"{_READERS[reader]}.centre"].double()
-
-
 class ScaledLinear(nn.Linear):
-    """Multiplies its input by a gain. Other initial weights would not also scale the effect of Adam's steps."""
+    """A `ScaledLinear` is a linear layer without bias whose input is multiplied by a fixed gain.
 
-    def __init__(self, inputs: int, outputs: int, gain: float) -> None:
-        super().__init__(inputs, outputs, bias=False)
+    Scaling the initial weights instead is not equivalent, because that would not scale the effect of Adam's updates.
+    """
+
+    def __init__(self, in_features: int, out_features: int, gain: float) -> None:
+        super().__init__(in_features, out_features, bias=False)
         self.gain = gain
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight if self.gain == 1 else self.weight * self.gain  # which is smaller than a batch of inputs
+        # The gain is applied to the weight, which has fewer elements than a batch of inputs.
+        weight = self.weight if self.gain == 1 else self.weight * self.gain
         return F.linear(x.to(weight.dtype), weight)

@@ -1,1 +1,1 @@
-"""The two forms in which a run is stored: checkpoints to resume from, and a model folder to use."""
+"""This package reads and writes the two stored forms of a run: checkpoints for resuming, and model folders for use."""

@@ -1,24 +1,27 @@
-"""The checkpoint format: one safetensors file that knows no world size and holds nothing frozen."""
+"""This module defines the checkpoint format.
+
+A checkpoint is one safetensors file with the weights, the optimizer's moments, and a JSON header in its metadata. It
+does not depend on the number of ranks, and it holds neither the frozen encoder nor the frozen embedding matrix.
+"""
 
 import json
 import logging
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from itertools import accumulate
 from pathlib import Path
 from typing import Literal
 
-import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from semdec.batches.order import Shuffle
 from semdec.errors import SemdecError, check_format, summary
-from semdec.files import replacing
-from semdec.models.scaling import ScaleFactors, with_feature_norms
+from semdec.models.scaling import ScaleFactors
+from semdec.saved.tensor_file import write_tensors
+from semdec.saved.upgrade import upgrade_checkpoint_header, upgrade_checkpoint_weights
 from semdec.settings.run import Config, TrainConfig
-from semdec.settings.schema import from_dict
+from semdec.settings.schema import defining_settings, from_dict
 from semdec.shards.manifest import EncoderShape, Manifest
 
 log = logging.getLogger("semdec")
@@ -27,92 +30,142 @@ FORMAT_VERSION = 3
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 Draw = Literal["smoothed", "seen_first"]
-"""How a sampled softmax shares out its rows. `smoothed` is only for the runs that began with it."""
+"""The distribution from which a sampled softmax draws its negatives. New runs use `seen_first`."""
 
 
 class DamagedCheckpoint(SemdecError):
-    pass
+    """A checkpoint cannot be parsed, or does not match its checksum."""
 
 
 @dataclass(frozen=True)
 class State:
+    """A `State` holds the tensors of a checkpoint."""
+
     weights: dict[str, Tensor]
-    """fp32, by parameter name."""
+    """The fp32 weights, by parameter name."""
     moments: dict[str, Tensor]
-    """Adam's, by `exp_avg/NAME` and `exp_avg_sq/NAME`."""
+    """The optimizer's moments, under the keys `exp_avg/NAME` and `exp_avg_sq/NAME` for each parameter."""
 
 
 @dataclass(frozen=True)
 class Validation:
-    """Losses in nats per token, with the right problems and, if there are any, with other ones."""
+    """A `Validation` records the validation losses at one step, in nats per token."""
 
     step: int
     samples: int
     nll: float
     nll_shuffled: float | None
+    """The loss when each target is paired with another sample's problem, or None if there is no other problem."""
 
 
 @dataclass(frozen=True)
 class Progress:
-    """With the tensors, this is all of a run's state: the data order and the dropout follow from the step."""
+    """A `Progress` records how far a run has come.
+
+    Together with the tensors, it is the run's entire state, because the data order and dropout follow from the step.
+    """
 
     step: int = 0
+    """The number of steps taken, including skipped steps."""
     skipped: int = 0
-    """Steps with a non-finite gradient, in all and lately in a row."""
+    """The number of steps whose update was skipped because the gradient was not finite."""
     skipped_in_a_row: int = 0
+    """The number of steps skipped since the last update."""
     latest: Validation | None = None
+    """The most recent validation."""
     best: Validation | None = None
+    """The validation with the lowest loss."""
     since_best: int = 0
-    """Validations in a row without a new lowest loss."""
+    """The number of validations since the best one."""
 
     @property
     def validated_step(self) -> int:
+        """The step of the most recent validation, or 0."""
         return self.latest.step if self.latest else 0
 
-    def after_step(self, learned: bool) -> "Progress":
-        if learned:
-            return replace(self, step=self.step + 1, skipped_in_a_row=0)
+    def after_update(self) -> "Progress":
+        return replace(self, step=self.step + 1, skipped_in_a_row=0)
+
+    def after_skipped_step(self) -> "Progress":
         return replace(self, step=self.step + 1, skipped=self.skipped + 1, skipped_in_a_row=self.skipped_in_a_row + 1)
 
-    def after_validation(self, found: Validation) -> "Progress":
-        if self.best and self.best.nll <= found.nll:
-            return replace(self, latest=found, since_best=self.since_best + 1)
-        return replace(self, latest=found, best=found, since_best=0)
+    def after_validation(self, validation: Validation) -> "Progress":
+        if self.best and self.best.nll <= validation.nll:
+            return replace(self, latest=validation, since_best=self.since_best + 1)
+        return replace(self, latest=validation, best=validation, since_best=0)
 
     def has_stalled(self, train: TrainConfig) -> bool:
+        """Return whether early stopping ends the run: the loss has not improved in `train.patience` validations."""
         return train.patience is not None and self.since_best >= train.patience
 
-    def is_due(self, every: int, steps: int) -> bool:
-        """Whether it is time for something periodic, which also ends a run. A skipped step is not worth it."""
-        is_multiple = self.step > 0 and every > 0 and self.step % every == 0
-        return self.step == steps or (is_multiple and not self.skipped_in_a_row)
+    def is_due(self, interval: int, total_steps: int) -> bool:
+        """Return whether it is time for an action that runs every `interval` steps, and after the run's last step.
+
+        The periodic action is left out after a skipped step. An interval of 0 leaves only the action at the end.
+        """
+        if self.step == total_steps:
+            return True
+        is_multiple = self.step > 0 and interval > 0 and self.step % interval == 0
+        return is_multiple and not self.skipped_in_a_row
 
 
 @dataclass(frozen=True)
 class Header:
-    """A run keeps the last four as it began with them. Their defaults are what format 1 had."""
+    """A `Header` holds everything in a checkpoint but the tensors.
+
+    `shuffle`, `head_gain`, `guarded` and `draw` are not settings. They are fixed when a run starts, so that it trains
+    the same way to its end even if a later release starts new runs differently.
+    """
 
     progress: Progress
     config: Config
     fingerprint: str
+    """The fingerprint of the run's data. See `MixtureFingerprint`."""
     shape: EncoderShape
-    """The weights are stored without its gains, and mean something else with others."""
-    shuffle: Shuffle = "array"
-    head_gain: float = 1.0
-    guarded: bool = False
-    """Whether it shortens a long warm-up, and leaves out of a mixture what any of its sets holds out."""
-    draw: Draw = "smoothed"
-
-    @property
-    def scale_factors(self) -> ScaleFactors:
-        return ScaleFactors(self.shape.table.gain, self.head_gain)
+    """The widths and gains of the encoder's outputs. The stored weights are only valid with these gains."""
+    shuffle: Shuffle
+    """The algorithm that permutes the samples of each epoch."""
+    head_gain: float
+    """The scale factor of the decoder's output projection."""
+    guarded: bool
+    """The stored switch behind both `caps_warmup` and `excludes_held_out`."""
+    draw: Draw
 
     @staticmethod
     def of_new_run(config: Config, manifest: Manifest) -> "Header":
-        shape = manifest.encoder.shape
         return Header(
-            Progress(), config, manifest.fingerprint, shape, "feistel", shape.head_gain, guarded=True, draw="seen_first"
+            progress=Progress(),
+            config=config,
+            fingerprint=manifest.fingerprint,
+            shape=manifest.encoder.shape,
+            shuffle="feistel",
+            head_gain=manifest.encoder.shape.head_gain,
+            guarded=True,
+            draw="seen_first",
         )
+
+    @property
+    def caps_warmup(self) -> bool:
+        """Whether the learning rate's warm-up is limited to a third of the run."""
+        return self.guarded
+
+    @property
+    def excludes_held_out(self) -> bool:
+        """Whether training on a mixture excludes the problems that any of its shard sets holds out for validation."""
+        return self.guarded
+
+    @property
+    def scale_factors(self) -> ScaleFactors:
+        return ScaleFactors(dec_embed_proj=self.shape.table.gain, output_proj=self.head_gain)
+
+    @property
+    def run_id(self) -> str:
+        return compute_run_id(self.fingerprint, self.config)
+
+
+def compute_run_id(fingerprint: str, config: Config) -> str:
+    """Return a hash of the data and the settings that define a run."""
+    return xxhash.xxh3_64_hexdigest(json.dumps([fingerprint, defining_settings(config)]).encode())
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -120,18 +173,20 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def saved_steps(run: Path) -> list[int]:
-    """Oldest first."""
-    return sorted(int(path.stem[5:]) for path in (run / "checkpoints").glob(f"step-{'[0-9]' * 8}.safetensors"))
+    """Return the steps for which the run has a checkpoint, in ascending order."""
+    paths = (run / "checkpoints").glob(f"step-{'[0-9]' * 8}.safetensors")
+    return sorted(int(path.stem.removeprefix("step-")) for path in paths)
 
 
 def write_checkpoint(path: Path, header: Header, state: State) -> None:
-    tensors, text = state.weights | state.moments, json.dumps(asdict(header))
-    metadata = {"format_version": str(FORMAT_VERSION), "header": text, "checksum": _checksum(text, tensors)}
-    write_tensors(path, tensors, metadata)
+    tensors = state.weights | state.moments
+    header_json = json.dumps(asdict(header))
+    checksum = _checksum(header_json, tensors)
+    write_tensors(path, tensors, {"format_version": str(FORMAT_VERSION), "header": header_json, "checksum": checksum})
 
 
 def read_checkpoint(path: Path) -> tuple[Header, State]:
-    remedy = "Restore it from a copy, or start again with another --out."
+    """Read a checkpoint of any supported format. Raise `DamagedCheckpoint` if it is not intact."""
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -140,65 +195,64 @@ def read_checkpoint(path: Path) -> tuple[Header, State]:
         if _checksum(metadata["header"], tensors) != metadata["checksum"]:
             raise ValueError("it does not match its checksum")
     except (SafetensorError, KeyError, ValueError) as error:
-        raise DamagedCheckpoint(f"{path} is damaged: {summary(error)}.", remedy) from error
+        raise DamagedCheckpoint(
+            f"{path} is damaged: {summary(error)}.", "Restore it from a copy, or start again with another --out."
+        ) from error
+    header = _parse_header(metadata["header"], path)
     weights = {name: tensor for name, tensor in tensors.items() if "/" not in name}
     moments = {name: tensor for name, tensor in tensors.items() if "/" in name}
-    header = from_dict(Header, json.loads(metadata["header"]), path)
-    return header, State(with_feature_norms(weights, header.shape.a.gain, header.shape.b.gain), moments)
+    return header, State(upgrade_checkpoint_weights(weights, header.shape), moments)
 
 
-def read_as_model(path: Path) -> dict[str, Tensor]:
-    """A checkpoint's weights as a model folder has them."""
+def read_folded_weights(path: Path) -> dict[str, Tensor]:
+    """Return a checkpoint's weights as a model folder stores them, with scale factors and feature norms folded in."""
     header, state = read_checkpoint(path)
     return header.scale_factors.fold(state.weights)
 
 
 def newest_whole(run: Path) -> tuple[Header | None, list[Path]]:
-    """That checkpoint's header, and the damaged ones after it. If all are damaged, that is an error."""
-    steps, damaged = saved_steps(run), list[Path]()
+    """Return the header of the run's newest intact checkpoint, and the paths of any damaged checkpoints after it.
+
+    The header is None if the run has no checkpoints. If it has only damaged ones, raise `DamagedCheckpoint`.
+    """
+    steps = saved_steps(run)
+    damaged_paths: list[Path] = []
     for step in reversed(steps):
+        path = checkpoint_path(run, step)
         try:
-            return read_checkpoint(checkpoint_path(run, step))[0], damaged
+            header, _ = read_checkpoint(path)
         except DamagedCheckpoint as error:
             if step == steps[0]:
                 raise
             log.warning(f"{summary(error)}. Falling back to the checkpoint before it.")
-            damaged.append(checkpoint_path(run, step))
-    return None, damaged
+            damaged_paths.append(path)
+        else:
+            return header, damaged_paths
+    return None, damaged_paths
 
 
-def begun_with(run: Path) -> Config | None:
-    """The settings in its newest checkpoint that can be read. No tensor is read, so every rank may ask."""
-    for path in (checkpoint_path(run, step) for step in reversed(saved_steps(run))):
+def peek_newest_header(run: Path) -> Header | None:
+    """Return the run's newest header that can be parsed, or None.
+
+    This reads no tensors, so it is cheap enough for every rank to call, but it cannot verify the checksum. Errors are
+    ignored here, because rank 0 reports them when it chooses the checkpoint to resume from.
+    """
+    for step in reversed(saved_steps(run)):
+        path = checkpoint_path(run, step)
         with (
             suppress(SafetensorError, OSError, KeyError, TypeError, ValueError, SemdecError),
             safe_open(path, "pt") as file,
         ):
-            return from_dict(Config, json.loads(file.metadata()["header"])["config"], path)
+            return _parse_header(file.metadata()["header"], path)
     return None
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """A safetensors file of contiguous fp32 tensors, which appears whole or not at all.
-
-    It is written from a thread, beside training. The library's `save` copies every tensor while it holds the GIL, for
-    seconds, and its `save_file` hides a full disk in an error of its own.
-    """
-    assert all(tensor.dtype == torch.float32 for tensor in tensors.values())
-    names = sorted(tensors)
-    header: dict[str, object] = {"__metadata__": metadata}
-    for name, end in zip(names, accumulate(tensors[name].nbytes for name in names), strict=True):
-        header[name] = {"dtype": "F32", "shape": tensors[name].shape, "data_offsets": [end - tensors[name].nbytes, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with replacing(path) as partial, partial.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            file.write(tensors[name].numpy().data)
+def _parse_header(header_json: str, path: Path) -> Header:
+    return from_dict(Header, upgrade_checkpoint_header(json.loads(header_json)), path)
 
 
-def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
-    digest = xxhash.xxh3_64(header.encode())
+def _checksum(header_json: str, tensors: dict[str, Tensor]) -> str:
+    digest = xxhash.xxh3_64(header_json.encode())
     for name in sorted(tensors):
         digest.update(name.encode())
         digest.update(tensors[name].numpy().data)

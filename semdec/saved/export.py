@@ -1,4 +1,4 @@
-"""`semdec export`: a model folder with its encoder and its table inside, which opens with no network."""
+"""This module implements `semdec export`, which bundles a model with its pretrained parts for offline use."""
 
 import shutil
 import tempfile
@@ -13,24 +13,41 @@ from semdec.frozen.revisions import adapter_of, mark_as_copy
 from semdec.saved.model_folder import ModelFolder
 from semdec.shards.manifest import EMBEDDING_FILE
 
-# No pickled weights, and none of the checkpoints and logs that may lie in the folder of a model.
-_FILES = "*.json", "*.safetensors", "*.py", "*.jinja", "*.model", "vocab*", "merges.txt", "README.md", "LICENSE*"
-_MODULES = "[0-9]*_*/*.json", "[0-9]*_*/*.safetensors"  # of sentence-transformers
+# Only these files are copied from the encoder's folder. That excludes pickled weights, checkpoints and logs.
+_ENCODER_FILE_PATTERNS = (
+    "*.json",
+    "*.safetensors",
+    "*.py",
+    "*.jinja",
+    "*.model",
+    "vocab*",
+    "merges.txt",
+    "README.md",
+    "LICENSE*",
+    # sentence-transformers keeps its modules in subfolders such as 1_Pooling/.
+    "[0-9]*_*/*.json",
+    "[0-9]*_*/*.safetensors",
+)
 
 
 def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
-    """The folder appears when it is whole. Returns its bytes."""
+    """Write a self-contained copy of the model to the folder `out`, atomically, and return its size in bytes.
+
+    The copy includes the frozen encoder and the embedding matrix, so it loads without a network.
+    """
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise SemdecError(f"{out} exists.", "Name a folder that is new or empty.")
     info = model.info.encoder
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.absolute().parent) as beside:
-        model.copy_to(folder := Path(beside, "model"))
+    with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.absolute().parent) as staging:
+        folder = Path(staging, "model")
+        model.copy_to(folder)
         if not info.is_own:
             encoder = Pretrained.recorded(info, model.path, trust_remote_code)
-            _check_stands_alone(encoder)
-            load_encoder(info, model.path, trust_remote_code, torch.device("cpu"))  # which fetches what it needs
-            _copy(encoder.folder(), folder / "encoder")
+            _check_self_contained(encoder)
+            # Loading the encoder downloads any of its files that are not in the cache yet.
+            load_encoder(info, model.path, trust_remote_code, torch.device("cpu"))
+            _copy_encoder_files(encoder.folder(), folder / "encoder")
             mark_as_copy(folder / "encoder", info.revision)
         if info.vocabulary:
             embedding_matrix = Pretrained.recorded(info.vocabulary, model.path, trust_remote_code).embedding_matrix()
@@ -41,7 +58,8 @@ def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
     return sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
 
 
-def _check_stands_alone(encoder: Pretrained) -> None:
+def _check_self_contained(encoder: Pretrained) -> None:
+    """Raise if the encoder uses code from another repository, or is an adapter on another model's weights."""
     if "+" in encoder.revision or adapter_of(Path(encoder.name)):
         raise SemdecError(
             f"{encoder.name} takes code or weights from another model, so a copy of it would still need that one.",
@@ -49,7 +67,9 @@ def _check_stands_alone(encoder: Pretrained) -> None:
         )
 
 
-def _copy(source: Path, target: Path) -> None:
-    for file in {file for pattern in (*_FILES, *_MODULES) for file in source.glob(pattern) if file.is_file()}:
-        (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+def _copy_encoder_files(encoder_folder: Path, destination: Path) -> None:
+    files = {path for pattern in _ENCODER_FILE_PATTERNS for path in encoder_folder.glob(pattern) if path.is_file()}
+    for file in files:
+        copy = destination / file.relative_to(encoder_folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)

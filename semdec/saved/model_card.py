@@ -1,4 +1,4 @@
-"""A model folder's README.md, with the front matter that the Hugging Face hub reads."""
+"""This module renders a model folder's README.md, with the front matter that the Hugging Face hub reads."""
 
 import textwrap
 from dataclasses import asdict
@@ -10,11 +10,11 @@ from semdec.settings.run import Config
 from semdec.settings.schema import stored
 from semdec.shards.manifest import NOUNS, EncoderInfo
 
-_FROM_ENCODER = "It writes answers from the features of a frozen encoder of {}."
-_EXAMPLES = {None: "A problem", "audio": "clip.wav", "image": "photo.jpg"}
-_TASKS = {None: "text-generation", "audio": "automatic-speech-recognition", "image": "image-to-text"}
-_FROM_FEATURES = "It writes text from features that were made elsewhere. Their widths are below."
-_CARD = """\
+_PURPOSE_WITH_ENCODER = "It writes answers from the features of a frozen encoder of {}."
+_PURPOSE_WITH_PRECOMPUTED_FEATURES = "It writes text from features that were made elsewhere. Their widths are below."
+_EXAMPLE_PROBLEMS = {None: "A problem", "audio": "clip.wav", "image": "photo.jpg"}
+_PIPELINE_TAGS = {None: "text-generation", "audio": "automatic-speech-recognition", "image": "image-to-text"}
+_TEMPLATE = """\
 ---
 {front_matter}---
 
@@ -25,7 +25,7 @@ _CARD = """\
 ```python
 import semdec
 
-print(semdec.load("path/to/this/folder").{call}[0])
+print(semdec.load("path/to/this/folder").{example_call}[0])
 ```
 
 If the encoder has Python code of its own, read that code and pass `trust_remote_code=True`.
@@ -36,45 +36,63 @@ If the encoder has Python code of its own, read that code and pass `trust_remote
 
 ## Encoder and data
 
-{origin}
+{encoder_and_data}
 ## Settings
 
 {settings}"""
 
 
 def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int, validation: Validation | None) -> str:
-    base = encoder.name or encoder.vocabulary_name
-    hub = {} if base.startswith("./") else {"base_model": base}
-    origin = {key: value for key, value in stored(encoder).items() if key not in ("name", "shape") and value != ""}
-    origin = {**encoder.own_widths, **origin} if encoder.is_own else {"encoder": encoder.name, **origin}
-    purpose, call = _FROM_ENCODER.format(NOUNS[encoder.kind]), f'generate("{_EXAMPLES[encoder.kind]}")'
+    """Return the Markdown text of a model's card."""
     if encoder.is_own:
-        purpose, call = _FROM_FEATURES, "decode(a, b)" if config.model.uses_b else "decode(a)"
-    sections = ("train", "model", "y_encoder") if config.aligns else ("train", "model")
-    return _CARD.format(
-        front_matter=yaml.safe_dump({"library_name": "semdec", "pipeline_tag": _TASKS[encoder.kind], **hub}),
+        purpose = _PURPOSE_WITH_PRECOMPUTED_FEATURES
+        example_call = "decode(a, b)" if config.model.uses_b else "decode(a)"
+        encoder_facts: dict[str, object] = dict(encoder.own_widths)
+    else:
+        purpose = _PURPOSE_WITH_ENCODER.format(NOUNS[encoder.kind])
+        example_call = f'generate("{_EXAMPLE_PROBLEMS[encoder.kind]}")'
+        encoder_facts = {"encoder": encoder.name}
+    for key, value in stored(encoder).items():
+        if key not in ("name", "shape") and value != "":
+            encoder_facts[key] = value
+
+    settings = {"train": asdict(config.train), "model": asdict(config.model)}
+    if config.aligns:
+        settings["y_encoder"] = asdict(config.y_encoder)
+    return _TEMPLATE.format(
+        front_matter=_front_matter(encoder),
         purpose=purpose,
-        call=call,
-        scores=_scores(validation, step),
-        origin=_block(origin | {"data_fingerprint": fingerprint}),
-        settings=_block({name: asdict(getattr(config, name)) for name in sections}),
+        example_call=example_call,
+        scores=_scores_section(validation, step),
+        encoder_and_data=_yaml_block(encoder_facts | {"data_fingerprint": fingerprint}),
+        settings=_yaml_block(settings),
     )
 
 
-def _scores(validation: Validation | None, step: int) -> str:
-    weights = f"These are the weights of step {step:,}."
+def _front_matter(encoder: EncoderInfo) -> str:
+    values = {"library_name": "semdec", "pipeline_tag": _PIPELINE_TAGS[encoder.kind]}
+    base_model = encoder.name or encoder.vocabulary_name
+    if not base_model.startswith("./"):  # A model from a local folder has no page on the hub.
+        values["base_model"] = base_model
+    return yaml.safe_dump(values)
+
+
+def _scores_section(validation: Validation | None, step: int) -> str:
+    introduction = f"These are the weights of step {step:,}."
     if not validation:
-        return f"{weights} The run has not been validated."
-    losses = {"The right problem": validation.nll, "Another problem's features": validation.nll_shuffled}
-    return "\n".join(
-        [
-            f"{weights} At step {validation.step:,}, on {validation.samples:,} validation samples:\n",
-            "| Given | Nats per token |\n|---|---|",
-            *(f"| {given} | {nll:.4f} |" for given, nll in losses.items() if nll is not None),
-        ]
-    )
+        return f"{introduction} The run has not been validated."
+    lines = [
+        f"{introduction} At step {validation.step:,}, on {validation.samples:,} validation samples:",
+        "",
+        "| Given | Nats per token |",
+        "|---|---|",
+        f"| The right problem | {validation.nll:.4f} |",
+    ]
+    if validation.nll_shuffled is not None:
+        lines.append(f"| Another problem's features | {validation.nll_shuffled:.4f} |")
+    return "\n".join(lines)
 
 
-def _block(values: dict) -> str:
-    """Indented code, which unlike a fenced block no value can break out of."""
+def _yaml_block(values: dict) -> str:
+    """Render `values` as an indented code block. A fenced block could be closed early by a value with backticks."""
     return textwrap.indent(yaml.safe_dump(values, sort_keys=False), "    ")

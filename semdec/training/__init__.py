@@ -1,1 +1,1 @@
-"""The training job. `loop.py` tells its story, and the other files are its nouns."""
+"""This package runs a training job. Start reading at `loop.py`, and see `start.py` for how the job is assembled."""

@@ -1,11 +1,15 @@
-"""A run's settings, in layers: presets, the run that it starts from, files, and flags."""
+"""This module builds a run's `Config` from several layers of settings.
+
+From the lowest priority to the highest, the layers are the defaults, the presets and `--config` files in the order
+given, and the flags. With `--init_from`, the trained model's settings replace those of the defaults and the presets.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -14,45 +18,48 @@ from semdec.settings.flags import check_known, converted, flags_of, flattened, f
 from semdec.settings.run import Config
 
 PRESETS = "small", "base"
-_INHERITED = "model.", "y_encoder.", "train.infonce_weight"
-"""What `init_from` takes from the other run, in place of the defaults or a preset's."""
+_INHERITED_PREFIXES = "model.", "y_encoder.", "train.infonce_weight"
+"""The flags with these prefixes default to the values of the model that `--init_from` names."""
 _SECTIONS = "train", "model", "y_encoder", "wandb", "cluster"
 
 
+class _ConfigFile(NamedTuple):
+    name: str
+    """The name of a preset, or the path of a YAML file."""
+    values: dict[str, Any]
+    """The file's settings by flag name, such as `train.lr`."""
+
+
 def layered(flags: Mapping[str, Any], others: Collection[str] = ()) -> dict[str, Any]:
-    """These flags over the presets and files in their `config`, which may set a run's flags and these `others`."""
-    layers = [
-        layer for name in converted("config", list[str] | None, flags.get("config")) or () for layer in _read(name)
-    ]
-    starts_from_a_run = any(own.get("init_from") for own in (flags, *(own for _, own in layers)))
-    values: dict[str, Any] = {}
-    for name, own in layers:
-        if converted("trust_remote_code", bool, own.pop("trust_remote_code", False)):
+    """Merge `flags` over the presets and YAML files that `flags["config"]` names, and return the values by flag name.
+
+    A file may set any field of `Config`, and also the flags that are listed in `others`.
+    """
+    names = converted("config", list[str] | None, flags.get("config")) or []
+    config_files = [file for name in names for file in _read_with_preset(name)]
+    has_init_from = flags.get("init_from") or any(file.values.get("init_from") for file in config_files)
+
+    merged: dict[str, Any] = {}
+    for name, values in config_files:
+        if converted("trust_remote_code", bool, values.pop("trust_remote_code", False)):
             raise SemdecError(f"{name} sets trust_remote_code, which no file may.", "Pass it as a flag.")
-        check_known(own, [*flags_of(Config), *others], f" in {name}")
-        gives_way = _INHERITED if starts_from_a_run and name in PRESETS else ()
-        values |= {flag: value for flag, value in own.items() if value is None or not flag.startswith(gives_way)}
-    if "train.epochs" in flags:  # which a file's steps would beat
-        values["train.steps"] = None
-    return values | dict(flags)
+        check_known(values, [*flags_of(Config), *others], f" in {name}")
+        if has_init_from and name in PRESETS:
+            # A preset's null still applies, so that an automatic setting such as dropout is chosen for the new run.
+            values = {flag: value for flag, value in values.items() if value is None or not _is_inherited(flag)}
+        merged |= values
+    if "train.epochs" in flags:
+        merged["train.steps"] = None  # Otherwise a file's `steps` would take precedence over the flag.
+    return merged | dict(flags)
 
 
 def run_config(values: Mapping[str, Any]) -> Config:
-    """With `init_from`, the model's settings default to that run's, and on a resume to the run's own."""
-    if not (start := converted("init_from", str | None, values.get("init_from"))):
+    """Build a `Config` from values by flag name. With `init_from`, the model's settings are inherited by default."""
+    init_from = converted("init_from", str | None, values.get("init_from"))
+    if not init_from:
         return from_values(Config, values)
-
-    from semdec.saved.checkpoint import newest_whole
-    from semdec.saved.model_folder import ModelFolder
-
-    own, _ = newest_whole(Path(converted("out", str, values.get("out", Config.out))))
-    theirs = own.config if own else ModelFolder(Path(start)).info.config
-    kept = {name: x for name, x in flattened(asdict(theirs)).items() if name.startswith(_INHERITED)}
-    if not own:  # new rows may have longer texts
-        del kept["model.pace"]
-    if theirs.model.copies and not own:  # one from before this setting has no spans
-        kept["model.spans"] = theirs.model.has_match_features
-    return from_values(Config, kept | dict(values))
+    run = Path(converted("out", str, values.get("out", Config.out)))
+    return from_values(Config, _inherited_settings(Path(init_from), run) | dict(values))
 
 
 def deepspeed_file(values: Mapping[str, Any]) -> Path | None:
@@ -60,35 +67,89 @@ def deepspeed_file(values: Mapping[str, Any]) -> Path | None:
     return Path(name) if name else None
 
 
-def _read(name: str) -> list[tuple[str, dict[str, Any]]]:
-    """Its name and its flags, after those of the preset that it may build on, as `config: small`."""
+def _inherited_settings(init_from: Path, run: Path) -> dict[str, Any]:
+    """Return the settings, by flag name, that the run inherits from the model at `init_from`.
+
+    Once the run has a checkpoint, they are loaded from there, so that resuming does not need that model.
+    """
+    # These modules import torch, which the command line loads only after it has parsed its arguments.
+    from semdec.saved.checkpoint import newest_whole
+    from semdec.saved.model_folder import ModelFolder
+
+    header, _ = newest_whole(run)
+    if header:
+        return _inheritable_settings(header.config)
+
+    trained = ModelFolder(init_from).info.config
+    settings = _inheritable_settings(trained)
+    del settings["model.pace"]  # This limits an answer's length, and the new data may have longer targets.
+    if trained.model.copies:
+        # A stored None means off, whereas passing None on would ask for an automatic choice.
+        settings["model.spans"] = trained.model.has_match_features
+    return settings
+
+
+def _inheritable_settings(config: Config) -> dict[str, Any]:
+    return {flag: value for flag, value in flattened(asdict(config)).items() if _is_inherited(flag)}
+
+
+def _is_inherited(flag: str) -> bool:
+    return flag.startswith(_INHERITED_PREFIXES)
+
+
+def _read_with_preset(name: str) -> list[_ConfigFile]:
+    """Read a preset or a YAML file. If it extends a preset, as with `config: small`, that preset comes first."""
+    values = _read_yaml(name)
+    preset = values.pop("config", None)
+    if preset is None:
+        return [_ConfigFile(name, values)]
+    if preset not in PRESETS:
+        raise SemdecError(f"{name} builds on {preset!r}, which is no preset.", "Pass each file as a --config.")
+    return [*_read_with_preset(preset), _ConfigFile(name, values)]
+
+
+def _read_yaml(name: str) -> dict[str, Any]:
+    """Return the settings of a preset or a YAML file by flag name."""
     path = files("semdec.settings") / f"{name}.yaml" if name in PRESETS else Path(name).expanduser()
     try:
         document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-        pairs = list(_flags(document)) if document else []
+        pairs = list(_flatten_mapping(document)) if document else []
     except (OSError, yaml.YAMLError, RecursionError) as error:
-        remedy = f"Pass a YAML file with the flags as nested keys, or a preset: {' or '.join(PRESETS)}."
-        raise SemdecError(f"cannot read --config {name}: {' '.join(str(error).split())}.", remedy) from error
-    if twice := [flag for flag, times in Counter(flag for flag, _ in pairs).items() if times > 1]:
-        raise SemdecError(f"{name} sets {twice[0]} twice.", "Remove one of them.")
-    if (preset := (values := dict(pairs)).pop("config", None)) not in (None, *PRESETS):
-        raise SemdecError(f"{name} builds on {preset!r}, which is no preset.", "Pass each file as a --config.")
-    return [*(_read(preset) if preset else ()), (name, values)]
+        message = " ".join(str(error).split())
+        raise SemdecError(
+            f"cannot read --config {name}: {message}.",
+            f"Pass a YAML file with the flags as nested keys, or a preset: {' or '.join(PRESETS)}.",
+        ) from error
+    for flag, count in Counter(flag for flag, _ in pairs).items():
+        if count > 1:
+            raise SemdecError(f"{name} sets {flag} twice.", "Remove one of them.")
+    return dict(pairs)
 
 
-def _flags(node: yaml.Node, section: str = "") -> Iterator[tuple[str, Any]]:
-    """As texts, like a command line's. YAML's own types would turn the folder 1.10 into 1.1."""
+def _flatten_mapping(node: yaml.Node, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the flag name and the value of each setting in a YAML mapping.
+
+    The values stay strings, as on a command line. YAML's types would turn a folder named 1.10 into the number 1.1.
+    """
     if not isinstance(node, yaml.MappingNode):
-        raise yaml.YAMLError(f"{section.rstrip('.') or 'it'} is not a YAML mapping")
+        raise yaml.YAMLError(f"{prefix.rstrip('.') or 'it'} is not a YAML mapping")
     for key, value in node.value:
-        name, is_section = f"{section}{_text(key)}", isinstance(value, yaml.MappingNode) and not section
-        if is_section or name in _SECTIONS:
-            yield from () if value.tag.endswith(":null") else _flags(value, f"{name}.")
+        name = f"{prefix}{_scalar_text(key)}"
+        is_top_level_mapping = not prefix and isinstance(value, yaml.MappingNode)
+        if is_top_level_mapping or name in _SECTIONS:
+            if not _is_null(value):
+                yield from _flatten_mapping(value, f"{name}.")
+        elif isinstance(value, yaml.SequenceNode):
+            yield name, [_scalar_text(item) for item in value.value]
         else:
-            yield name, list(map(_text, value.value)) if isinstance(value, yaml.SequenceNode) else _text(value)
+            yield name, _scalar_text(value)
 
 
-def _text(node: yaml.Node) -> str | None:
+def _scalar_text(node: yaml.Node) -> str | None:
     if not isinstance(node, yaml.ScalarNode) or "python" in node.tag:
         raise yaml.YAMLError(f"line {node.start_mark.line + 1} has no plain value")
-    return None if node.tag.endswith(":null") else node.value
+    return None if _is_null(node) else node.value
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag.endswith(":null")

@@ -1,12 +1,15 @@
-"""The training loop: take a batch, compute the gradient, update, log, validate, save."""
+"""This module is the training loop: take a batch, compute the gradient, update the weights, log, validate and save.
+
+Every rank runs the same loop. On a GPU, the host launches the next step before it reads the results of the current
+step, so that the GPU never waits for the host.
+"""
 
 import logging
 import math
 import signal
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,155 +24,193 @@ from semdec.settings.run import Config
 from semdec.training.execution_mode import EAGER
 from semdec.training.optimizer import learning_rate
 from semdec.training.start import Job, start_job
+from semdec.training.status import PendingStatus, StepStatus, StopReason
 from semdec.training.tracking import Callback
 
 log = logging.getLogger("semdec")
 
-MAX_SKIPPED_IN_A_ROW = 5
+MAX_CONSECUTIVE_SKIPS = 5
+"""The run fails once this many consecutive steps have been skipped for a non-finite gradient."""
 
 
 @dataclass(frozen=True)
-class Alarm:
-    """Why the job must stop, as all ranks have agreed. It is false if all is well."""
-
-    signal: int = 0
-    fault: bool = False
-    """Some rank could not read the next batch, or a save has failed."""
-    callback: bool = False
-
-    def __bool__(self) -> bool:
-        return self.signal > 0 or self.fault or self.callback
-
-
-@dataclass(frozen=True)
-class StepInFlight:
-    """A step that the device has been given."""
+class LaunchedStep:
+    """A `LaunchedStep` is a training step that is queued on the device, and whose results may not be ready yet."""
 
     batch: Batch
     lr: float
-    started: float
-    waited: float
-    names: list[str]
-    numbers: AsyncHostCopy
-    """The losses of these names, and then the gradient's norm."""
-    alarms: AsyncHostCopy
-    """Over all ranks, the highest signal, minus the fewest further steps that any is ready for, and whether any has
-    a sample past its fixed sizes."""
+    launch_time: float
+    data_wait_seconds: float
+    loss_names: list[str]
+    losses_and_grad_norm: AsyncHostCopy
+    """One value for each of `loss_names`, followed by the gradient norm."""
+    status: PendingStatus
 
 
 def train(
     config: Config, ds_config: Path | None, trust_remote_code: bool, stop: StopRequest, callback: Callback | None = None
 ) -> int:
-    """Train to the end and return 0, or until a signal comes and return its number."""
-    with _out_of_memory_explained(config.train.micro_tokens), ExitStack() as cleanup:
-        job, progress = start_job(config, ds_config, trust_remote_code, cleanup, callback)
-        cleanup.enter_context(stop.on(signal.SIGTERM, signal.SIGINT))  # until here, there was nothing to save
+    """Start or resume the run in `config.out`. Return the number of the signal that stopped the job, or 0."""
+    try:
+        with ExitStack() as cleanup:
+            job, progress = start_job(config, ds_config, trust_remote_code, cleanup, callback)
+            # Until now there was nothing to save, so these signals could simply end the process.
+            cleanup.enter_context(stop.on(signal.SIGTERM, signal.SIGINT))
+            progress, stop_reason = _training_loop(job, progress, stop)
+            _finish(job, progress, stop_reason)
+            return stop_reason.signal
+    except torch.OutOfMemoryError as error:
+        raise SemdecError(
+            f"the GPU ran out of memory with --train.micro_tokens {config.train.micro_tokens}.",
+            "Run the same command with a lower one, which does not change the result.",
+        ) from error
 
-        alarm = Alarm()
-        if job.validator.is_due(progress):  # the last job was stopped before it got to this one
-            progress, alarm = validate(job, progress, stop)
-            alarm = alarm or _callbacks_answer(job)
+
+def _training_loop(job: Job, progress: Progress, stop: StopRequest) -> tuple[Progress, StopReason]:
+    """Train until the last step, until early stopping ends the run, or until there is a `StopReason`."""
+    stop_reason = StopReason()
+    if job.validator.is_due(progress):  # The previous job was stopped before it could finish this validation.
+        progress, stop_reason = _validate(job, progress, stop)
+        stop_reason = stop_reason or _poll_callback(job)
+        job.saver.save(progress)
+
+    while progress.step < job.steps and not progress.has_stalled(job.config.train) and not stop_reason:
+        progress, stop_reason = take_steps(job, progress, stop, _next_sync_step(job, progress.step))
+        if job.validator.is_due(progress) and not stop_reason:
+            progress, stop_reason = _validate(job, progress, stop)
+        stop_reason = stop_reason or _poll_callback(job)
+        if job.saver.is_due(progress) or stop_reason:
             job.saver.save(progress)
-
-        while progress.step < job.steps and not progress.has_stalled(job.config.train) and not alarm:
-            progress, alarm = take_steps(job, progress, stop, _next_pause(job, progress.step))
-            if job.validator.is_due(progress) and not alarm:
-                progress, alarm = validate(job, progress, stop)
-            alarm = alarm or _callbacks_answer(job)
-            if job.saver.is_due(progress) or alarm:
-                job.saver.save(progress)
-
-        _leave(job, progress, alarm)
-        return alarm.signal
+    return progress, stop_reason
 
 
-def take_steps(job: Job, progress: Progress, stop: StopRequest, last: int) -> tuple[Progress, Alarm]:
-    """Up to step `last`, or until an alarm. On a GPU, a step's numbers are read while the next one runs."""
-    running, alarm, ready, ended = deque[StepInFlight](), Alarm(), 1, 0.0
-    while steps := max(len(running), min(ready, last - progress.step)):
-        running.extend([launch(job, stop) for _ in range(steps - len(running))])
-        step = running.popleft()
-        *losses, grad_norm = step.numbers.get().tolist()
-        signal_number, unready, overflowed = step.alarms.get().tolist()
-        alarm, ready = Alarm(signal_number, fault=not unready and not signal_number), -unready
+def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) -> tuple[Progress, StopReason]:
+    """Train up to and including `last_step`, or until a rank has to stop. No step is in flight on return."""
+    in_flight: deque[LaunchedStep] = deque()
+    stop_reason = StopReason()
+    ready_steps = 1
+    previous_end_time = 0.0
+    while True:
+        # Launch as many steps as all ranks are ready for: up to two on a GPU, and one on a CPU.
+        while len(in_flight) < min(ready_steps, last_step - progress.step):
+            in_flight.append(launch(job, stop))
+        if not in_flight:
+            return progress, stop_reason
 
-        started, ended = max(step.started, ended), time.perf_counter()
+        # Wait for the results of the oldest step.
+        step = in_flight.popleft()
+        *losses, grad_norm = step.losses_and_grad_norm.get().tolist()
+        status = step.status.get()
+        ready_steps = status.ready_steps
+        stop_reason = status.stop_reason
+
+        # Steps overlap, so a step's time counts only from the end of the previous step.
+        end_time = time.perf_counter()
+        seconds = end_time - max(step.launch_time, previous_end_time)
+        previous_end_time = end_time
         if job.tracker:
-            named = dict(zip(step.names, losses, strict=True))
-            eager = None if job.mode is EAGER else bool(overflowed)
-            job.tracker.step(step.batch, named, grad_norm, step.lr, ended - started, step.waited, eager)
-        progress = progress.after_step(learned=math.isfinite(grad_norm))
-        if progress.skipped_in_a_row:
-            _report_skipped(progress)
+            named_losses = dict(zip(step.loss_names, losses, strict=True))
+            fell_back_to_eager = None if job.mode is EAGER else status.lacks_static_shapes
+            job.tracker.step(
+                step.batch, named_losses, grad_norm, step.lr, seconds, step.data_wait_seconds, fell_back_to_eager
+            )
+
+        # The optimizer has skipped the update if the gradient was not finite.
+        if math.isfinite(grad_norm):
+            progress = progress.after_update()
+            job.saver.last_trained_batch = step.batch
         else:
-            job.saver.learned_from = step.batch
-    return progress, alarm
+            progress = progress.after_skipped_step()
+            _report_skipped_step(progress)
 
 
-def launch(job: Job, stop: StopRequest) -> StepInFlight:
-    """Give the device the next step. Nothing here waits for it."""
-    started, batch = time.perf_counter(), job.stream.take()
+def launch(job: Job, stop: StopRequest) -> LaunchedStep:
+    """Queue the next training step on the device, without waiting for any of its results."""
+    launch_time = time.perf_counter()
+    batch = job.stream.take()
     lr = learning_rate(batch.step, job.steps, job.warmup_steps, job.config.train)
     gradient, losses = job.objective.gradient(batch, job.mode)
-    norm = job.engine.update(gradient, lr, losses["loss"], job.mode)
-    numbers = AsyncHostCopy(torch.stack([*losses.values(), norm]))
+    grad_norm = job.engine.update(gradient, lr, losses["loss"], job.mode)
+    losses_and_grad_norm = AsyncHostCopy(torch.stack([*losses.values(), grad_norm]))
 
-    # Only the rank that meets a signal or a fault knows of it until here.
-    ready = job.stream.advance(wait=not stop.signal)
+    # A signal or an I/O error may reach only one rank. The others learn of it from the all-reduce of the status.
+    ready_steps = job.stream.advance(wait=not stop.signal)
     signal_number = stop.signal
-    unready = 0 if signal_number or job.saver.has_failed() else -ready
-    alarms = job.world.all_reduce_max_async(signal_number, unready, not batch.static_shapes)
-    return StepInFlight(batch, lr, started, job.stream.waited, list(losses), numbers, alarms)
-
-
-def _next_pause(job: Job, step: int) -> int:
-    """The first later step that a validation, a save or a callback's end may follow. No step may run ahead of those."""
-    train = job.config.train
-    periods = train.eval_every, train.save_every, train.log_every * job.calls_back
-    return min([job.steps, *(step + period - step % period for period in periods if period)])
-
-
-def _callbacks_answer(job: Job) -> Alarm:
-    return Alarm(
-        callback=job.calls_back and bool(job.world.all_reduce_max(bool(job.tracker and job.tracker.is_told_to_end)))
+    if signal_number or job.saver.has_failed():
+        ready_steps = 0
+    status = StepStatus(signal_number, ready_steps, lacks_static_shapes=not batch.static_shapes)
+    return LaunchedStep(
+        batch=batch,
+        lr=lr,
+        launch_time=launch_time,
+        data_wait_seconds=job.stream.waited,
+        loss_names=list(losses),
+        losses_and_grad_norm=losses_and_grad_norm,
+        status=status.all_reduce_async(job.world),
     )
 
 
-def validate(job: Job, progress: Progress, stop: StopRequest) -> tuple[Progress, Alarm]:
-    """A signal cuts it short, and it is then left to the job that resumes the run."""
+def _next_sync_step(job: Job, step: int) -> int:
+    """Return the next step after which the job may validate, save, or be stopped by the callback.
+
+    These need the weights of exactly that step, so no later step may be launched before them.
+    """
+    train = job.config.train
+    intervals = [train.eval_every, train.save_every]
+    if job.has_callback:
+        intervals.append(train.log_every)
+    next_multiples = [(step // interval + 1) * interval for interval in intervals if interval > 0]
+    return min([job.steps, *next_multiples])
+
+
+def _validate(job: Job, progress: Progress, stop: StopRequest) -> tuple[Progress, StopReason]:
+    """Compute and log the validation loss. If a signal interrupts this, the job that resumes the run repeats it."""
     report = job.validator.run(progress.step, stop)
     if not report:
-        return progress, Alarm(job.world.all_reduce_max(stop.signal))
+        return progress, StopReason(signal=job.world.all_reduce_max(stop.signal))
     if job.tracker:
         job.tracker.validation(report)
     if not math.isfinite(report.whole.nll):
         raise diverged(progress.step)
-    return progress.after_validation(report.whole), Alarm()
+    return progress.after_validation(report.whole), StopReason()
 
 
-def _leave(job: Job, progress: Progress, alarm: Alarm) -> None:
-    """All wait for rank 0's last save and log lines, because a launcher may end them soon after the first exits."""
-    job.saver.wait()
-    if alarm.signal:
-        name = signal.Signals(alarm.signal).name
-        log.info(f"Stopped by {name}, and saved step {progress.step}. The same command resumes.")
-    elif alarm.fault:
+def _poll_callback(job: Job) -> StopReason:
+    """Tell all ranks whether the user's callback, which runs on rank 0, has asked to stop."""
+    if not job.has_callback:
+        return StopReason()
+    asked_to_stop = job.tracker is not None and job.tracker.is_told_to_end
+    return StopReason(callback=bool(job.world.all_reduce_max(asked_to_stop)))
+
+
+def _report_skipped_step(progress: Progress) -> None:
+    """Warn about a skipped step, or raise if too many consecutive steps have been skipped."""
+    if progress.skipped_in_a_row >= MAX_CONSECUTIVE_SKIPS:
+        raise SemdecError(
+            f"the loss or its gradient was not finite in {progress.skipped_in_a_row} steps in a row, "
+            f"up to step {progress.step}.",
+            START_ANEW,
+        )
+    log.warning(f"skipped step {progress.step}: its gradient is not finite ({progress.skipped} so far).")
+
+
+def _finish(job: Job, progress: Progress, stop_reason: StopReason) -> None:
+    """Report how the job ended, and raise any error that was deferred until the run was saved.
+
+    All ranks wait for rank 0's last save and log lines, because a launcher may kill every rank once one has exited.
+    """
+    job.saver.wait()  # This raises if a save has failed.
+    if stop_reason.signal:
+        signal_name = signal.Signals(stop_reason.signal).name
+        log.info(f"Stopped by {signal_name}, and saved step {progress.step}. The same command resumes.")
+    elif stop_reason.io_error:
         with job.world.together():
-            job.stream.peek()
-    elif alarm.callback and progress.step < job.steps:
+            job.stream.peek()  # This raises the error of the rank that could not read its batch.
+    elif stop_reason.callback and progress.step < job.steps:
         log.info(f"Ended by the callback, and saved step {progress.step}. The same call resumes.")
     else:
-        if progress.best and progress.step < job.steps:
-            log.info(
-                f"The validation loss has not fallen since step {progress.best.step}, whose weights are the result."
-            )
-        run = quoted(job.config.out)
-        then = f"Next: semdec eval {run}"
-        if not job.validator.has_rows:
-            then = f"The shards have no validation rows to score it on. Next: semdec generate {run} --file FILE"
-        log.info(f"Finished at step {progress.step}. {then}")
-        if job.tracker:
-            job.tracker.warn_if_useless(progress)
+        _log_finished_run(job, progress)
+
     with job.world.together():
         if job.tracker:
             job.tracker.close()
@@ -177,19 +218,15 @@ def _leave(job: Job, progress: Progress, alarm: Alarm) -> None:
         raise job.tracker.callbacks_error
 
 
-def _report_skipped(progress: Progress) -> None:
-    if (in_a_row := progress.skipped_in_a_row) >= MAX_SKIPPED_IN_A_ROW:
-        cause = f"the loss or its gradient was not finite in {in_a_row} steps in a row, up to step {progress.step}."
-        raise SemdecError(cause, START_ANEW)
-    log.warning(f"skipped step {progress.step}: its gradient is not finite ({progress.skipped} so far).")
-
-
-@contextmanager
-def _out_of_memory_explained(micro_tokens: int) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise SemdecError(
-            f"the GPU ran out of memory with --train.micro_tokens {micro_tokens}.",
-            "Run the same command with a lower one, which does not change the result.",
-        ) from error
+def _log_finished_run(job: Job, progress: Progress) -> None:
+    stopped_early = progress.step < job.steps
+    if stopped_early and progress.best:
+        log.info(f"The validation loss has not fallen since step {progress.best.step}, whose weights are the result.")
+    run = quoted(job.config.out)
+    if job.validator.has_rows:
+        advice = f"Next: semdec eval {run}"
+    else:
+        advice = f"The shards have no validation rows to score it on. Next: semdec generate {run} --file FILE"
+    log.info(f"Finished at step {progress.step}. {advice}")
+    if job.tracker:
+        job.tracker.warn_if_useless(progress)

@@ -1,57 +1,57 @@
-"""Claiming a run's folder, and choosing the checkpoint to resume from. For rank 0 alone."""
+"""This module locks a run's folder, tidies it, and chooses the checkpoint to resume from. Only rank 0 calls it."""
 
 import fcntl
 import logging
-import os
 from contextlib import ExitStack
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 
 import torch
 import yaml
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import Tensor
 
-from semdec.errors import SemdecError, quoted
+from semdec.errors import SemdecError
 from semdec.files import PARTIAL, write_atomically
+from semdec.models.scaling import is_feature_norm
 from semdec.saved.checkpoint import (
     DamagedCheckpoint,
     Header,
     checkpoint_path,
     newest_whole,
-    read_as_model,
+    read_folded_weights,
     saved_steps,
 )
-from semdec.saved.model_folder import BEST, LATEST, WEIGHTS, info_if_whole
+from semdec.saved.model_files import WEIGHTS_FILE, info_if_whole
+from semdec.saved.model_folder import BEST, LATEST
+from semdec.saved.path_cache import remember_paths, shards_key
 from semdec.settings.run import Config
-from semdec.settings.schema import defining_settings
 from semdec.shards.manifest import Manifest
+from semdec.shards.storage import Location
+from semdec.training.resume_check import check_can_resume
 
 log = logging.getLogger("semdec")
 
-_LOCK = ".semdec-lock"
+_LOCK_FILE = ".semdec-lock"
 
 
-def claim(config: Config, manifest: Manifest, steps: int, cleanup: ExitStack) -> int:
-    """Hold the folder until `cleanup` ends, and return the step to resume from, or 0."""
+def claim_run_folder(config: Config, manifest: Manifest, steps: int, cleanup: ExitStack) -> int:
+    """Lock the run's folder until `cleanup` closes, and return the step to resume from, or 0 for a new run."""
     run = Path(config.out)
-    ours = (run / _LOCK).exists() or saved_steps(run)
-    if not ours and any((run / name).exists() for name in ("config.yaml", "metrics.jsonl", LATEST, BEST)):
-        raise SemdecError(f"{run} holds files that a new run would overwrite.", "Pass another --out.")
+    _check_no_foreign_files(run)
     (run / "checkpoints").mkdir(parents=True, exist_ok=True)
     _lock(run, cleanup)
-    header, damaged = newest_whole(run)
+
+    header, damaged_checkpoints = newest_whole(run)
     if header:
-        _check_same_run(header, config, manifest, steps)
+        check_can_resume(header, config, manifest, steps)
         for name in (LATEST, BEST):
-            _keep_if_only_copy(run / name, header)
-    elif trained := [name for name in (LATEST, BEST) if (run / name).exists()]:
-        raise SemdecError(
-            f"{run} holds a trained model, and no checkpoint to resume it from.",
-            f"Pass another --out, or move {' and '.join(f'{name}/' for name in trained)} away.",
-        )
-    for path in damaged:
+            _back_up_if_irreplaceable(run / name, header)
+    else:
+        _check_no_trained_model(run)
+
+    for path in damaged_checkpoints:
         path.rename(path.with_suffix(".damaged"))
     for path in (*run.glob(PARTIAL), *run.glob(f"*/{PARTIAL}")):
         path.unlink()
@@ -59,84 +59,96 @@ def claim(config: Config, manifest: Manifest, steps: int, cleanup: ExitStack) ->
     return header.progress.step if header else 0
 
 
+def remember_input_paths(run: Path, manifest: Manifest, shard_folders: list[str]) -> None:
+    """Record in the path cache where the run's shard sets and local pretrained models are on this machine."""
+    absolute_folders = []
+    for folder in shard_folders:
+        local_path = Location(folder).local
+        absolute_folders.append(str(local_path.absolute()) if local_path else folder)
+    remember_paths(run, shards_key(shard_folders[0], manifest.fingerprint), absolute_folders)
+    for pretrained in (manifest.encoder, manifest.encoder.vocabulary):
+        if pretrained and Path(pretrained.name).is_absolute():
+            remember_paths(run, pretrained.revision, [pretrained.name])
+
+
+def _check_no_foreign_files(run: Path) -> None:
+    """Raise if training would overwrite files that another program wrote."""
+    is_semdec_run = (run / _LOCK_FILE).exists() or saved_steps(run)
+    if not is_semdec_run and any((run / name).exists() for name in ("config.yaml", "metrics.jsonl", LATEST, BEST)):
+        raise SemdecError(f"{run} holds files that a new run would overwrite.", "Pass another --out.")
+
+
+def _check_no_trained_model(run: Path) -> None:
+    model_folders = [f"{name}/" for name in (LATEST, BEST) if (run / name).exists()]
+    if model_folders:
+        raise SemdecError(
+            f"{run} holds a trained model, and no checkpoint to resume it from.",
+            f"Pass another --out, or move {' and '.join(model_folders)} away.",
+        )
+
+
 def _lock(run: Path, cleanup: ExitStack) -> None:
-    # The kernel drops the lock with the process, however that ends.
-    file = cleanup.enter_context((run / _LOCK).open("a"))
+    # The kernel releases the lock when the process ends, even if it is killed.
+    file = cleanup.enter_context((run / _LOCK_FILE).open("a"))
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise SemdecError(f"another job is training in {run}.", "Stop it, or pass another --out.") from None
-    except OSError as error:  # Lustre, for one, may be mounted without locks
+    except OSError as error:  # Some file systems, such as Lustre, may be mounted without support for locks.
         log.warning(f"cannot lock {run} ({error.strerror}): see to it that no second job uses it.")
 
 
-def _keep_if_only_copy(folder: Path, newest: Header) -> None:
-    """Move a model out of the run's way, unless a checkpoint has its weights or the run has gone on from them."""
-    run, info, progress = folder.parent, info_if_whole(folder), newest.progress
+def _back_up_if_irreplaceable(folder: Path, resume_header: Header) -> None:
+    """Rename a model folder if resuming would overwrite the only copy of its weights.
+
+    Overwriting is safe if a checkpoint has the same weights, or if the run has already trained on from them.
+    """
+    run = folder.parent
+    progress = resume_header.progress
+    info = info_if_whole(folder)
     try:
-        weights = _trained(load_file(folder / WEIGHTS))
+        weights = _without_feature_norms(load_file(folder / WEIGHTS_FILE))
     except (OSError, SafetensorError):
         return
-    step = info.step if info else 0
-    if info and info.is_of(newest) and step < progress.step and not _weights_at(run, step):
+    model_step = info.step if info else 0
+
+    is_earlier_in_run = info is not None and info.run_id == resume_header.run_id and model_step < progress.step
+    if is_earlier_in_run and not _checkpoint_weights(run, model_step):
+        return  # The run has trained on from these weights, and has pruned their checkpoint.
+    candidate_steps = [model_step, progress.step]
+    if progress.best:
+        candidate_steps.append(progress.best.step)
+    if any(_are_same_weights(_checkpoint_weights(run, step), weights) for step in dict.fromkeys(candidate_steps)):
         return
-    for saved in dict.fromkeys([step, progress.step, progress.best.step if progress.best else step]):
-        theirs = _weights_at(run, saved)
-        if theirs.keys() == weights.keys() and all(_is_same(theirs[name], weights[name]) for name in theirs):
-            return
-    names = (f"model-step-{step}" + f"-{number}" * (number > 1) for number in count(1))
-    kept = folder.rename(next(run / name for name in names if not (run / name).exists()))
-    log.warning(f"no whole checkpoint has the weights in {folder.name}/. It is kept as {kept}.")
+
+    backup = folder.rename(_unused_backup_path(run, model_step))
+    log.warning(f"no whole checkpoint has the weights in {folder.name}/. It is kept as {backup}.")
 
 
-def _is_same(x: torch.Tensor, y: torch.Tensor) -> bool:
-    """But for the last digit, which folding on another machine may change."""
-    return x.shape == y.shape and torch.allclose(x, y, rtol=2e-7, atol=0)
+def _unused_backup_path(run: Path, step: int) -> Path:
+    path = run / f"model-step-{step}"
+    number = 1
+    while path.exists():
+        number += 1
+        path = run / f"model-step-{step}-{number}"
+    return path
 
 
-def _weights_at(run: Path, step: int) -> dict[str, torch.Tensor]:
-    """There are none if the checkpoint is gone or damaged."""
+def _checkpoint_weights(run: Path, step: int) -> dict[str, Tensor]:
+    """Return a checkpoint's weights as a model folder stores them, or `{}` if the checkpoint is missing or damaged."""
     try:
-        return _trained(read_as_model(checkpoint_path(run, step)))
+        return _without_feature_norms(read_folded_weights(checkpoint_path(run, step)))
     except (DamagedCheckpoint, FileNotFoundError):
         return {}
 
 
-def _trained(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name: weight for name, weight in weights.items() if not name.startswith("standard_")}
+def _without_feature_norms(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: weight for name, weight in weights.items() if not is_feature_norm(name)}
 
 
-def _check_same_run(header: Header, config: Config, manifest: Manifest, steps: int) -> None:
-    run = config.out
-    (own, _, mixed), (given, _, mixed_now) = (of.fingerprint.partition("+") for of in (header, manifest))
-    if own == given and mixed != mixed_now:
-        flags = " ".join(f"--mix {quoted(argument)}" for argument in header.config.mix or ()) or "no --mix"
-        raise SemdecError(
-            f"{run} was trained on another mixture, last seen as {flags}.",
-            f"Pass the same sets and shares to resume it, or another --out and --init_from {quoted(run)}.",
-        )
-    if own != given:
-        raise SemdecError(
-            f"{run} was trained on other data: fingerprint {header.fingerprint[:12]}, "
-            f"where --data {config.data} has {manifest.fingerprint[:12]}.",
-            f"Pass its own shards (last seen in {header.config.data}), or another --out for a new run.",
-        )
-    if header.shape != manifest.encoder.shape:
-        raise SemdecError(
-            f"the features in {config.data} have other gains than those that {run} was trained on.",
-            f"Pass its own shards (last seen in {header.config.data}), or new ones built with --like them.",
-        )
-    then, now = defining_settings(header.config), defining_settings(config)
-    if then["init_from"] and now["init_from"] and len({os.path.realpath(s["init_from"]) for s in (then, now)}) == 1:
-        del now["init_from"]
-    then = {"model.spans": False, "model.ordered": False} | then
-    if changed := [f"--{flag} {then[flag]} (not {now[flag]})" for flag in now if then[flag] != now[flag]]:
-        raise SemdecError(
-            f"{run} was trained with {', '.join(changed)}.",
-            "Pass the same settings to resume it, or another --out for a new run.",
-        )
-    if header.progress.step > steps:
-        raise SemdecError(
-            f"{run} is at step {header.progress.step}, past the {steps} steps asked for.",
-            "Raise --train.steps, or pass another --out for a new run.",
-        )
+def _are_same_weights(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
+    """Compare two sets of weights up to the last bit, which `ScaleFactors.fold` may round differently elsewhere."""
+    return first.keys() == second.keys() and all(
+        first[name].shape == second[name].shape and torch.allclose(first[name], second[name], rtol=2e-7, atol=0)
+        for name in first
+    )

@@ -1,15 +1,22 @@
-"""Putting a job together, for a new run or from its checkpoint."""
+"""This module assembles a training job, either for a new run or from a run's newest checkpoint.
+
+A run is one training from its first step to its last, stored in the folder `--out`. A job is one launch of the
+training command. A run that is interrupted or extended takes several jobs.
+"""
 
 import logging
 import os
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from semdec.batches.auto_settings import resolve_config
+from semdec.batches.auto_settings import resolve_config, restore_config
 from semdec.batches.mixture import Mixture
 from semdec.batches.prefetcher import Prefetcher
 from semdec.batches.reader import BatchReader
@@ -19,38 +26,37 @@ from semdec.errors import SemdecError, counted
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary, read_embedding_matrix
 from semdec.models.joint import JointModel
-from semdec.models.scaling import NO_SCALING
-from semdec.saved.checkpoint import Header, Progress, State, begun_with, checkpoint_path, read_checkpoint, saved_steps
-from semdec.saved.model_folder import ModelFolder
+from semdec.saved.checkpoint import Header, Progress, State, checkpoint_path, peek_newest_header, read_checkpoint
 from semdec.settings.run import Config, TrainConfig
-from semdec.settings.schema import defining_settings
 from semdec.shards.manifest import Manifest
 from semdec.training.ds_config import read_ds_config, with_precision
 from semdec.training.engine import Engine
 from semdec.training.execution_mode import EAGER, ExecutionMode, keep_compiled_code
+from semdec.training.init_from import load_initial_weights
 from semdec.training.normalization import fit_feature_norms
 from semdec.training.optimizer import warmup_steps
 from semdec.training.parity_check import verified_mode
-from semdec.training.run_folder import claim
+from semdec.training.run_folder import claim_run_folder, remember_input_paths
 from semdec.training.sampled_softmax import NegativeSampler, target_counts
-from semdec.training.saver import Saver, remember_paths
+from semdec.training.saver import Saver
 from semdec.training.step import Objective
 from semdec.training.tracking import Callback, Tracker
 from semdec.training.validation import Validator
 
 log = logging.getLogger("semdec")
 
-_SIZES = "model.d_model", "model.nhead", "model.num_decoder_layers", "model.dim_feedforward", "model.block"
-_Y_SIZES = "y_encoder.hidden_dim", "y_encoder.embed_dim", "y_encoder.num_heads", "y_encoder.num_blocks"
+_HOST_BYTES_PER_PARAMETER = 8  # The fp32 weights are created on the host, and copied once.
 
 
 @dataclass(frozen=True)
 class Job:
-    """One process's part in a run."""
+    """A `Job` holds everything that one rank needs to run the training loop."""
 
     config: Config
+    """The run's settings, with the automatic ones resolved."""
     world: World
     steps: int
+    """The total number of steps in the run, including those that earlier jobs have taken."""
     warmup_steps: int
     stream: BatchStream
     objective: Objective
@@ -59,173 +65,287 @@ class Job:
     validator: Validator
     saver: Saver
     tracker: Tracker | None
-    """Only rank 0 has one."""
-    calls_back: bool
-    """Whether a caller hears of each logged line, and may end the run there."""
+    """The logger of metrics, which only rank 0 has."""
+    has_callback: bool
+    """Whether the user passed a callback, which receives each line of metrics and may stop the job."""
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """A `_Setup` holds the settings and inputs that a rank loads before it connects to the other ranks."""
+
+    config: Config
+    data: Mixture
+    world: World
+    steps: int
+    requested_mode: ExecutionMode
+    ds_config: dict[str, Any]
+    prefetcher: Prefetcher
+    embedding_matrix: Tensor
+    tokenizers: Tokenizers
+
+    @cached_property
+    def token_counts(self) -> np.ndarray:
+        """The frequency of each token id in the training targets. All ranks must make the first access together."""
+        return target_counts(self.data, self.world, self.config.train.read_threads)
 
 
 def start_job(
     config: Config, ds_path: Path | None, trust_remote_code: bool, cleanup: ExitStack, callback: Callback | None = None
 ) -> tuple[Job, Progress]:
-    """The job, which lasts until `cleanup` ends, and how far its run has come."""
-    # Whatever a rank can refuse by itself comes first, before it waits for the others.
-    data, world = Mixture(config.data, config.mix, config.aligns), find_world()
-    asked, config = config, resolve_config(config, data, begun_with(Path(config.out)))
-    manifest, train = data.manifest, config.train
-    train.check_ranks(world.size)
-    _check_fits(config, manifest)
-    if (mode := ExecutionMode.asked(train, world.device)).compiles:
-        keep_compiled_code()
-    steps, ds_config = train.total_steps(data.epoch), read_ds_config(ds_path, train, world)
-    if not saved_steps(Path(config.out)):
-        train.check_patience(steps)
-    prefetcher = Prefetcher.of(config.data, manifest, config.model, trust_remote_code, world.device)
-    embedding_matrix, tokenizers = (
-        read_embedding_matrix(config.data, manifest),
-        Tokenizers.of_shards(config.data, manifest),
+    """Build this rank's job, and return it with the run's progress so far. Closing `cleanup` releases the job."""
+    setup = _load_and_check_inputs(config, ds_path, trust_remote_code)
+    setup = _connect_ranks(setup, cleanup)
+    header, model, checkpoint_state = _create_or_resume_run(setup, cleanup)
+
+    reader = _make_reader(setup, header)
+    if checkpoint_state is None:
+        _initialize_model(setup, header, model, reader)
+    engine = _start_engine(setup, header, model, checkpoint_state, cleanup)
+    objective = _make_objective(setup, header, model, engine)
+    saver = _start_saver(setup, header, objective, engine, checkpoint_state, cleanup)
+    validator = _make_validator(setup, header, reader, objective)
+    stream, mode = _start_stream_and_verify_mode(setup, header, reader, objective, engine, cleanup)
+    tracker = _start_tracker(setup, header, engine, callback, cleanup)
+
+    job = Job(
+        config=setup.config,
+        world=setup.world,
+        steps=setup.steps,
+        warmup_steps=warmup_steps(setup.config.train, setup.steps, header.caps_warmup),
+        stream=stream,
+        objective=objective,
+        mode=mode,
+        engine=engine,
+        validator=validator,
+        saver=saver,
+        tracker=tracker,
+        has_callback=bool(setup.world.all_reduce_max(callback is not None)),
     )
-
-    log.info("Starting DeepSpeed." if world.size == 1 else f"Waiting for {world.size} ranks, and starting DeepSpeed.")
-    cleanup.enter_context(connected(world, train.timeout))
-    ds_config = with_precision(ds_config, train, world)
-    done = world.on_main(lambda: claim(config, manifest, steps, cleanup))
-    world.on_main(lambda: remember_paths(Path(config.out), manifest, data.folders))
-    with world.together():
-        header, model, state = _resume(config, manifest, done) if done else _begin(config, manifest)
-    if header.guarded and config.mix:
-        data.leave_out(world.on_main(data.held_out_elsewhere))
-    reader = BatchReader(data.train, config.model, config.aligner, train, world)
-    count_targets = cache(lambda: target_counts(data, world, train.read_threads))
-    if not state:
-        fit_feature_norms(model.decoder, reader, prefetcher, data.spaced)
-        with world.together():
-            if config.init_from:
-                _take_weights(config.init_from, model, header, manifest)
-        if model.decoder.prior:
-            model.decoder.prior.recount(torch.from_numpy(count_targets()))
-    engine = cleanup.enter_context(closing(Engine(model.parameter_groups(train.optimizer), train, ds_config, world)))
-    if state:
-        engine.load(state, updates=done - header.progress.skipped)
-
-    embedding_matrix, rows = embedding_matrix.to(world.device, engine.dtype), train.head_rows(len(embedding_matrix))
-    model.to(world.device)
-    negative_sampler = (
-        NegativeSampler(count_targets(), rows, train.seed, world.device, header.draw)
-        if rows < len(embedding_matrix)
-        else None
-    )
-    objective = Objective(
-        model,
-        engine.flat,
-        embedding_matrix,
-        model.mask_bank(embedding_matrix),
-        prefetcher,
-        train,
-        world,
-        negative_sampler,
-    )
-
-    saver = cleanup.enter_context(closing(Saver(header, manifest, tokenizers, objective, engine, steps)))
-    if state:  # the last job may have died before it wrote the model folders, or the checkpoint may be an older one
-        world.on_main(lambda: saver.restore_models(header, state))
-    order = data.order(train.seed, train.batch_size, header.shuffle)
-    validator = Validator(reader, data, objective, Vocabulary(tokenizers.main, manifest.text), header.shuffle, steps)
-    reader = reader if mode is EAGER or done == steps else reader.with_static_shapes(data.spaced)
-    lead = int(world.device.type == "cuda")  # a CPU is its own host
-    stream = cleanup.enter_context(closing(BatchStream(reader, order, range(done + 1, steps + 1), lead)))
-    with world.together():
-        first = stream.peek()
-        trial = reader.within_static_shapes(first) if first else None
-    mode = verified_mode(mode, objective, engine, trial) if trial else EAGER
-    tracker = None
-    if world.is_main:
-        tracker = cleanup.enter_context(closing(Tracker(header, steps, world, engine.dtype, callback)))
-
-    warmup, calls_back = warmup_steps(train, steps, header.guarded), bool(world.all_reduce_max(callback is not None))
-    job = Job(config, world, steps, warmup, stream, objective, mode, engine, validator, saver, tracker, calls_back)
-    _announce(job, asked, data, done)
+    _log_job_summary(job, config, setup.data, header.progress.step)
     return job, header.progress
 
 
-def _begin(config: Config, manifest: Manifest) -> tuple[Header, JointModel, State | None]:
-    header = Header.of_new_run(config, manifest)
-    torch.manual_seed(config.train.seed)
-    return header, _model(config, header, manifest), None
+def _load_and_check_inputs(requested: Config, ds_path: Path | None, trust_remote_code: bool) -> _Setup:
+    """Do everything that needs no other rank, so that a bad command fails at once and not after a wait for them."""
+    data = Mixture(requested.data, requested.mix, requested.aligns)
+    world = find_world()
+    stored_header = peek_newest_header(Path(requested.out))
+    if stored_header:  # The run is being resumed.
+        config = restore_config(requested, data, stored_header.config)
+    else:
+        config = resolve_config(requested, data)
+
+    config.train.check_ranks(world.size)
+    _check_model_fits_in_memory(config, data.manifest)
+    requested_mode = ExecutionMode.asked(config.train, world.device)
+    if requested_mode.compiles:
+        keep_compiled_code()
+    steps = config.train.total_steps(data.epoch)
+    ds_config = read_ds_config(ds_path, config.train, world)
+    if not stored_header:
+        config.train.check_patience(steps)
+    return _Setup(
+        config=config,
+        data=data,
+        world=world,
+        steps=steps,
+        requested_mode=requested_mode,
+        ds_config=ds_config,
+        prefetcher=Prefetcher.of(config.data, data.manifest, config.model, trust_remote_code, world.device),
+        embedding_matrix=read_embedding_matrix(config.data, data.manifest),
+        tokenizers=Tokenizers.of_shards(config.data, data.manifest),
+    )
 
 
-def _resume(config: Config, manifest: Manifest, step: int) -> tuple[Header, JointModel, State | None]:
-    header, state = read_checkpoint(checkpoint_path(Path(config.out), step))
-    model = _model(config, header, manifest)
-    model.load_weights(state.weights)
-    return replace(header, config=replace(config, init_from=header.config.init_from)), model, state
-
-
-def _model(config: Config, header: Header, manifest: Manifest) -> JointModel:
-    return JointModel(config.model, config.aligner, header.shape, manifest.text.max_target_tokens, header.scale_factors)
-
-
-def _take_weights(path: str, model: JointModel, header: Header, manifest: Manifest) -> None:
-    """For `--init_from`: those that the other run has too. They give its function under this run's standards."""
-    folder, config, wanted = ModelFolder(Path(path)), header.config, model.weights() | model.constants()
-    info, limit = folder.info, manifest.text.max_target_tokens
-    folder.check_suits(config.data, replace(manifest, text=info.text))  # its targets may be longer
-    then, now = defining_settings(info.config), defining_settings(config)
-    sizes = [flag for flag in now if flag in _SIZES or (flag in _Y_SIZES and config.aligns and info.config.aligns)]
-    if changed := [f"--{flag} {then[flag]}" for flag in sizes if then[flag] != now[flag]]:
-        raise SemdecError(f"--init_from {path} has other sizes.", f"Pass {' '.join(changed)}.")
-    other = folder.load(torch.device("cpu"))
-    theirs = NO_SCALING.fold(other.weights() | other.constants())
-    theirs |= {name: x for name, x in wanted.items() if name.startswith("standard_")}
-    weights = {name: weight.data for name, weight in theirs.items() if name in wanted}
-    positions = weights["pos_embed.weight"][:limit]
-    weights["pos_embed.weight"] = torch.cat([positions, wanted["pos_embed.weight"].data[len(positions) :]])
-    model.load_weights(wanted | header.scale_factors.unfold(weights))
-    new, old = model.weights().keys(), other.weights().keys()
-    changes = {"with new": new - old, "without its": old - new}
-    parts = {change: sorted({name.split(".")[0] for name in names}) for change, names in changes.items() if names}
-    notes = "".join(f", {change} {', '.join(names)}" for change, names in parts.items())
-    log.info(f"Starting from {path} at its step {info.step}{notes}.")
-
-
-def _check_fits(config: Config, manifest: Manifest) -> None:
-    """The weights are made on the host, and copied once. If that cannot fit, nothing can."""
+def _check_model_fits_in_memory(config: Config, manifest: Manifest) -> None:
+    """Raise if the host's memory is too small even to create the weights."""
     with torch.device("meta"):
         model = JointModel(config.model, config.aligner, manifest.encoder.shape, manifest.text.max_target_tokens)
-    size, memory = sum(p.numel() for p in model.parameters()), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if 8 * size > memory:
+    num_parameters = sum(parameter.numel() for parameter in model.parameters())
+    host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if num_parameters * _HOST_BYTES_PER_PARAMETER > host_bytes:
         raise SemdecError(
-            f"these sizes give {size:,} parameters, which do not fit in this machine's {memory / 2**30:,.0f} GiB.",
+            f"these sizes give {num_parameters:,} parameters, "
+            f"which do not fit in this machine's {host_bytes / 2**30:,.0f} GiB.",
             "Pass a smaller --model.d_model, or lower the other --model and --y_encoder sizes.",
         )
 
 
-def _announce(job: Job, asked: Config, data: Mixture, done: int) -> None:
-    train, objective, dtype = job.config.train, job.objective, str(job.engine.dtype).removeprefix("torch.")
+def _connect_ranks(setup: _Setup, cleanup: ExitStack) -> _Setup:
+    """Join the process group, and add a precision that all ranks support to the DeepSpeed config."""
+    world = setup.world
+    log.info("Starting DeepSpeed." if world.size == 1 else f"Waiting for {world.size} ranks, and starting DeepSpeed.")
+    cleanup.enter_context(connected(world, setup.config.train.timeout))
+    return replace(setup, ds_config=with_precision(setup.ds_config, setup.config.train, world))
+
+
+def _create_or_resume_run(setup: _Setup, cleanup: ExitStack) -> tuple[Header, JointModel, State | None]:
+    """Lock the run's folder, and return the run's header, its model and its checkpoint's tensors.
+
+    A new run gets a randomly initialized model, and None for the tensors.
+    """
+    config = setup.config
+    manifest = setup.data.manifest
+    run = Path(config.out)
+    resume_step = setup.world.on_main(lambda: claim_run_folder(config, manifest, setup.steps, cleanup))
+    setup.world.on_main(lambda: remember_input_paths(run, manifest, setup.data.folders))
+
+    with setup.world.together():
+        if resume_step == 0:
+            header = Header.of_new_run(config, manifest)
+            torch.manual_seed(config.train.seed)
+            return header, _make_model(header, manifest), None
+
+        header, state = read_checkpoint(checkpoint_path(run, resume_step))
+        # Later checkpoints record this job's settings, such as a higher number of steps. `init_from` keeps its
+        # original spelling, because that string is hashed into the run's id.
+        header = replace(header, config=replace(config, init_from=header.config.init_from))
+        model = _make_model(header, manifest)
+        model.load_weights(state.weights)
+        return header, model, state
+
+
+def _make_model(header: Header, manifest: Manifest) -> JointModel:
+    config = header.config
+    return JointModel(config.model, config.aligner, header.shape, manifest.text.max_target_tokens, header.scale_factors)
+
+
+def _make_reader(setup: _Setup, header: Header) -> BatchReader:
+    """Return the reader of training batches, after excluding the samples that another shard set validates on."""
+    config = setup.config
+    if config.mix and header.excludes_held_out:
+        setup.data.leave_out(setup.world.on_main(setup.data.held_out_elsewhere))
+    return BatchReader(setup.data.train, config.model, config.aligner, config.train, setup.world)
+
+
+def _initialize_model(setup: _Setup, header: Header, model: JointModel, reader: BatchReader) -> None:
+    """Set the parts of a new run's model that are not random: feature norms, `--init_from` weights and token prior."""
+    fit_feature_norms(model.decoder, reader, setup.prefetcher, setup.data.spaced)
+    with setup.world.together():
+        if setup.config.init_from:
+            load_initial_weights(model, setup.config.init_from, header, setup.data.manifest)
+    if model.decoder.prior:
+        model.decoder.prior.recount(torch.from_numpy(setup.token_counts))
+
+
+def _start_engine(
+    setup: _Setup, header: Header, model: JointModel, checkpoint_state: State | None, cleanup: ExitStack
+) -> Engine:
+    """Start the DeepSpeed engine, and restore the optimizer's state if the run is being resumed."""
+    train = setup.config.train
+    engine = Engine(model.parameter_groups(train.optimizer), train, setup.ds_config, setup.world)
+    cleanup.enter_context(closing(engine))
+    if checkpoint_state:
+        engine.load(checkpoint_state, updates=header.progress.step - header.progress.skipped)
+    return engine
+
+
+def _make_objective(setup: _Setup, header: Header, model: JointModel, engine: Engine) -> Objective:
+    """Move the model and the frozen embedding matrix to the device, and build the training loss on them."""
+    train = setup.config.train
+    device = setup.world.device
+    embedding_matrix = setup.embedding_matrix.to(device, engine.dtype)
+    model.to(device)
+
+    vocab_size = len(embedding_matrix)
+    softmax_size = train.head_rows(vocab_size)
+    negative_sampler = None
+    if softmax_size < vocab_size:
+        negative_sampler = NegativeSampler(setup.token_counts, softmax_size, train.seed, device, header.draw)
+    mask_bank = model.mask_bank(embedding_matrix)
+    return Objective(
+        model, engine.flat, embedding_matrix, mask_bank, setup.prefetcher, train, setup.world, negative_sampler
+    )
+
+
+def _start_saver(
+    setup: _Setup,
+    header: Header,
+    objective: Objective,
+    engine: Engine,
+    checkpoint_state: State | None,
+    cleanup: ExitStack,
+) -> Saver:
+    """Start the saver, and make the model folders match the checkpoint if the run is being resumed."""
+    saver = Saver(header, setup.data.manifest, setup.tokenizers, objective, engine, setup.steps)
+    cleanup.enter_context(closing(saver))
+    if checkpoint_state:
+        # The previous job may have died before it wrote the model folders, or its newest checkpoint may be lost.
+        setup.world.on_main(lambda: saver.restore_models(checkpoint_state))
+    return saver
+
+
+def _make_validator(setup: _Setup, header: Header, reader: BatchReader, objective: Objective) -> Validator:
+    vocabulary = Vocabulary(setup.tokenizers.main, setup.data.manifest.text)
+    return Validator(reader, setup.data, objective, vocabulary, header.shuffle, setup.steps)
+
+
+def _start_stream_and_verify_mode(
+    setup: _Setup, header: Header, reader: BatchReader, objective: Objective, engine: Engine, cleanup: ExitStack
+) -> tuple[BatchStream, ExecutionMode]:
+    """Start reading the batches of the remaining steps, and test the requested execution mode on the first batch.
+
+    The returned mode is a slower one if the requested mode fails the parity check against eager execution.
+    """
+    train = setup.config.train
+    remaining_steps = range(header.progress.step + 1, setup.steps + 1)
+    if remaining_steps and setup.requested_mode is not EAGER:
+        reader = reader.with_static_shapes(setup.data.spaced)
+    order = setup.data.order(train.seed, train.batch_size, header.shuffle)
+    # The host can launch one step ahead of a GPU. On a CPU, launching a step is the same as running it.
+    steps_ahead = 1 if setup.world.device.type == "cuda" else 0
+    stream = BatchStream(reader, order, remaining_steps, steps_ahead)
+    cleanup.enter_context(closing(stream))
+
+    with setup.world.together():
+        first_batch = stream.peek()
+        test_batch = reader.within_static_shapes(first_batch) if first_batch else None
+    if not test_batch:
+        return stream, EAGER
+    return stream, verified_mode(setup.requested_mode, objective, engine, test_batch)
+
+
+def _start_tracker(
+    setup: _Setup, header: Header, engine: Engine, callback: Callback | None, cleanup: ExitStack
+) -> Tracker | None:
+    if not setup.world.is_main:
+        return None
+    return cleanup.enter_context(closing(Tracker(header, setup.steps, setup.world, engine.dtype, callback)))
+
+
+def _log_job_summary(job: Job, requested: Config, data: Mixture, resume_step: int) -> None:
+    """Log what the job will train, which settings were chosen automatically, and which look like mistakes."""
+    model = job.config.model
+    train = job.config.train
+    dtype = str(job.engine.dtype).removeprefix("torch.")
+    features = "live" if job.objective.prefetcher.encoder else "stored"
     log.info(
-        f"Training {objective.model.trained_parameters():,} parameters with ZeRO-2 "
-        f"on {counted(job.world.size, 'rank')} "
-        f"({job.world.device.type}, {dtype}, {'live' if objective.prefetcher.encoder else 'stored'} features): "
+        f"Training {job.objective.model.trained_parameters():,} parameters with ZeRO-2 "
+        f"on {counted(job.world.size, 'rank')} ({job.world.device.type}, {dtype}, {features} features): "
         f"{counted(job.steps, 'step')} of {train.batch_size} from {len(data.train):,} samples."
     )
     if job.config.mix:
         parts = (f"{share:.1%} from {folder}" for share, folder in zip(data.shares, data.folders, strict=True))
         log.info(f"Each batch has {', '.join(parts)}.")
-    if job.config.model.conditioning != asked.model.conditioning:
+
+    if model.conditioning != requested.model.conditioning:
         log.info("The shards have Data A alone, so --model.conditioning is a_spread.")
-    if job.config.model.head != asked.model.head:
+    if model.head != requested.model.head:
         log.info("The problems have no ids of the vocabulary to copy, so --model.head is tied.")
-    if asked.model.spans is None and job.config.model.spans is False and not done:
+    if requested.model.spans is None and model.spans is False and not resume_step:
         log.info("The targets seldom repeat their problems, so --model.spans is false.")
-    if None in (asked.model.dropout, asked.train.weight_decay):
-        log.info(f"--model.dropout is {job.config.model.dropout}, and --train.weight_decay {train.weight_decay}.")
-    if objective.negative_sampler:
+    if requested.model.dropout is None or requested.train.weight_decay is None:
+        log.info(f"--model.dropout is {model.dropout}, and --train.weight_decay {train.weight_decay}.")
+    if job.objective.negative_sampler:
         log.info(
-            f"The softmax is over {train.sampled_rows:,} of {len(objective.embedding_matrix):,} rows, "
+            f"The softmax is over {train.sampled_rows:,} of {len(job.objective.embedding_matrix):,} rows, "
             "so the training loss is an estimate that reads low. Validation is exact."
         )
-    if train.optimizer == "muon" and not job.config.model.is_modern:
+
+    if train.optimizer == "muon" and not model.is_modern:
         log.warning("Muon has trained the classic block worse than AdamW does. Pass --model.block modern with it.")
     if train.steps and train.epochs != TrainConfig.epochs:
         log.warning("train.steps beats train.epochs. To undo a --config file's steps, pass --train.steps null.")
-    if done:
-        log.info(f"Resuming {job.config.out} after step {done}.")
+    if resume_step:
+        log.info(f"Resuming {job.config.out} after step {resume_step}.")

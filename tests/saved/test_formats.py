@@ -1,4 +1,4 @@
-"""Data written in format 1 keeps opening. The files in format1/ are never written again: a new format adds its own."""
+"""Files in every earlier format still load. The stored files are never rewritten: a new format adds a new folder."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from semdec import load
+from semdec.saved.model_folder import ModelFolder
 from tests.support import assert_same_curve, curve, metrics, prep, refusal, scores, semdec
 
 STORED = Path(__file__).with_name("format1")
@@ -18,31 +19,32 @@ CHECKPOINT = Path("run/checkpoints/step-00000090.safetensors")
 
 
 @pytest.fixture(autouse=True)
-def copy(tmp_path, monkeypatch):
+def work_in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
 
 
 @pytest.mark.parametrize("shards", ["shards", "shards-int8", "shards-live"])
-def test_a_shard_set_is_whole_and_gives_the_loss_that_it_gave(shards, capsys):
+def test_a_shard_set_passes_verification_and_gives_its_recorded_loss(shards, capsys):
     shutil.copytree("encoder", f"{shards}/encoder")
     prep("verify", shards)
     assert "is whole: 8 samples" in capsys.readouterr().out
     assert scores(capsys, "run", "--data", shards)["nll"] == pytest.approx(EXPECTED["run"]["nll"], rel=3e-3)
 
 
-def test_a_checkpoint_resumes_to_the_end_that_its_run_had(capsys):
+def test_a_checkpoint_resumes_to_its_recorded_curve_and_weights(capsys):
     semdec("train", "--config", "run/config.yaml")
     assert "after step 90" in capsys.readouterr().err
     assert metrics(Path("run"))[-1]["step"] == 93
     assert_same_curve(curve(Path("run")), curve(STORED / "run"))
-    ours, theirs = (load_file(folder / "run/model/model.safetensors") for folder in (Path(), STORED))
-    for name in theirs:
-        if "in_proj_bias" not in name:  # a key's bias has a gradient of pure rounding, which Adam makes a whole step
-            torch.testing.assert_close(ours[name], theirs[name], atol=1e-3, rtol=0)
+    weights = load_file("run/model/model.safetensors")
+    for name, expected in load_file(STORED / "run/model/model.safetensors").items():
+        # The gradient of attention's key bias is pure rounding error, which Adam scales up to a full-size update.
+        if "in_proj_bias" not in name:
+            torch.testing.assert_close(weights[name], expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "folder"), [("run", "run/model"), ("untied", "untied")])
-def test_a_model_folder_gives_the_scores_and_answers_that_it_gave(name, folder, capsys):
+def test_a_model_folder_gives_its_recorded_scores_and_answers(name, folder, capsys):
     shutil.copytree("encoder", f"{folder}/encoder")
     answers = load(folder).generate(EXPECTED["problems"], max_new_tokens=16)
     assert [str(answer) for answer in answers] == EXPECTED[name]["answers"]
@@ -66,8 +68,9 @@ def test_a_checkpoint_of_format_2_resumes_with_its_order_and_its_dropout():
     assert_same_curve(curve(Path("new")), curve(STORED.with_name("format2")))
 
 
-def test_format_3_keeps_its_fp32_features_its_standards_and_its_short_warm_up(capsys, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(stored := STORED.with_name("format3"), "new"))
+def test_format_3_keeps_its_fp32_features_its_feature_norms_and_its_short_warm_up(capsys, monkeypatch):
+    stored = STORED.with_name("format3")
+    monkeypatch.chdir(shutil.copytree(stored, "new"))
     prep("verify", "shards")
     assert scores(capsys, "run")["nll"] == pytest.approx(metrics(stored / "run", "val_nll")[0]["val_nll"], rel=1e-3)
     shutil.rmtree("run/model")
@@ -77,8 +80,9 @@ def test_format_3_keeps_its_fp32_features_its_standards_and_its_short_warm_up(ca
 
 
 def test_a_copy_head_without_spans_gives_its_answers_and_resumes_under_its_preset(capsys):
-    """copying/ is a run of `--config small` at step 22 of 24, from when that had no spans and no dropout."""
-    shutil.copytree(stored := STORED.with_name("copying"), "new")
+    """copying/ is a run of `--config small` at step 22 of 24, from before that preset had spans or dropout."""
+    stored = STORED.with_name("copying")
+    shutil.copytree(stored, "new")
     shutil.copytree("encoder", "new/model/encoder")
     expected = json.loads((stored / "expected.json").read_text())
     answers = load("new/model").generate(EXPECTED["problems"], max_new_tokens=16)
@@ -92,20 +96,29 @@ def test_a_copy_head_without_spans_gives_its_answers_and_resumes_under_its_prese
     assert_same_curve(curve(Path("new")), curve(stored), 1e-3)
 
 
-def test_format_4_keeps_its_spellings_and_its_marks(capsys, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(stored := STORED.with_name("format4"), "new"))
+def test_format_4_keeps_its_retokenized_sources_and_its_match_features(capsys, monkeypatch):
+    stored = STORED.with_name("format4")
+    monkeypatch.chdir(shutil.copytree(stored, "new"))
     prep("verify", "shards")
     expected = metrics(stored / "run", "val_nll")[-1]["val_nll"]
     assert scores(capsys, "run/model", "--data=shards")["nll"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_format_5_keeps_its_files_its_columns_and_its_exported_encoder(capsys, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(stored := STORED.with_name("format5"), "new"))
+    stored = STORED.with_name("format5")
+    monkeypatch.chdir(shutil.copytree(stored, "new"))
     prep("verify", "shards")
     expected = json.loads((stored / "expected.json").read_text())
-    found = scores(capsys, "exported", "--data=shards", "--by=speaker")["groups"]
-    assert {name: own["nll"] for name, own in found.items()} == pytest.approx(expected["groups"], rel=1e-4)
+    groups = scores(capsys, "exported", "--data=shards", "--by=speaker")["groups"]
+    assert {name: group["nll"] for name, group in groups.items()} == pytest.approx(expected["groups"], rel=1e-4)
     assert load("exported").score(["0.wav"], ["low"]) == pytest.approx(expected["scores"], rel=1e-3)
+
+
+def test_an_old_model_finds_its_shards_at_the_absolute_path_that_it_stores():
+    moved_shards = Path("shards").rename("moved").absolute()
+    config_file = Path("run/model/config.json")
+    config_file.write_text(json.dumps(json.loads(config_file.read_text()) | {"shards": str(moved_shards)}))
+    assert list(ModelFolder(Path("run")).shard_sets()) == [str(moved_shards)]
 
 
 def test_a_model_whose_encoder_has_moved_says_where_to_put_it(capsys):
@@ -126,6 +139,7 @@ def test_newer_shards_and_models_are_refused(file, capsys):
 def test_a_newer_checkpoint_is_refused_and_not_taken_for_damage(capsys):
     with safe_open(STORED / CHECKPOINT, "pt") as file:
         metadata = file.metadata() | {"format_version": "4"}
-    save_file(load_file(STORED / CHECKPOINT), newer := CHECKPOINT.with_name("step-00000091.safetensors"), metadata)
+    newer = CHECKPOINT.with_name("step-00000091.safetensors")
+    save_file(load_file(STORED / CHECKPOINT), newer, metadata)
     assert "Upgrade semdec" in refusal(capsys, semdec, "train", "--config", "run/config.yaml")
     assert newer.exists()

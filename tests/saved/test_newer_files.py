@@ -1,4 +1,4 @@
-"""A file that needs a newer release is refused by name, and never read as something else."""
+"""A file that needs a newer release is refused with an error that names the unknown key or choice."""
 
 import json
 import shutil
@@ -12,7 +12,8 @@ from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, write_chec
 from tests.support import refusal, semdec, snapshot, train
 
 
-def put(values, path, value):
+def set_nested(values, path, value):
+    """Set the entry of nested dicts at a dotted `path`, and return the outermost dict."""
     *outer, key = path.split(".")
     inner = values
     for name in outer:
@@ -21,8 +22,8 @@ def put(values, path, value):
     return values
 
 
-def edit(file, path, value):
-    file.write_text(json.dumps(put(json.loads(file.read_text()), path, value)))
+def edit_json(file, path, value):
+    file.write_text(json.dumps(set_nested(json.loads(file.read_text()), path, value)))
 
 
 @pytest.mark.parametrize(
@@ -34,22 +35,22 @@ def edit(file, path, value):
         ("encoder.pooling", "max", "encoder.pooling 'max'"),
     ],
 )
-def test_a_model_with_an_unknown_key_or_choice(run, tmp_path, capsys, path, value, named):
+def test_a_model_with_an_unknown_key_or_choice_is_refused(run, tmp_path, capsys, path, value, named):
     model = shutil.copytree(run / "model", tmp_path / "model")
-    edit(model / "config.json", path, value)
+    edit_json(model / "config.json", path, value)
     error = refusal(capsys, semdec, "generate", model, "fox", "--trust_remote_code")
     assert named in error
     assert "Upgrade semdec" in error
 
 
-def test_shards_with_an_unknown_kind_of_features(shards, tmp_path, capsys):
-    edit(shutil.copytree(shards, tmp_path / "shards") / "manifest.json", "b_dtype", "fp8")
+def test_shards_with_an_unknown_kind_of_features_are_refused(shards, tmp_path, capsys):
+    edit_json(shutil.copytree(shards, tmp_path / "shards") / "manifest.json", "b_dtype", "fp8")
     assert "b_dtype 'fp8'" in refusal(capsys, train, tmp_path / "shards", tmp_path / "run")
 
 
 def test_a_checkpoint_with_an_unknown_key_is_not_taken_for_a_damaged_one(run, shards, tmp_path, capsys):
     out = shutil.copytree(run, tmp_path / "run")
-    with patch.object(checkpoint, "asdict", lambda header: put(asdict(header), "config.train.ema", 0.99)):
+    with patch.object(checkpoint, "asdict", lambda header: set_nested(asdict(header), "config.train.ema", 0.99)):
         write_checkpoint(checkpoint_path(out, 6), *read_checkpoint(checkpoint_path(run, 6)))
     before = snapshot(out)
     assert "'config.train.ema'" in refusal(capsys, train, shards, out, {"train.steps": 8})

@@ -1,4 +1,4 @@
-"""Running the same command again."""
+"""Running the same command again resumes a run, and a command that differs is refused."""
 
 import json
 import re
@@ -63,7 +63,7 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(shards, run, c
     assert snapshot(copy / "model")["model.safetensors"] == snapshot(run / "model")["model.safetensors"]
 
 
-def test_a_run_with_no_whole_checkpoint_does_not_start_over(shards, copy, capsys):
+def test_a_run_with_no_intact_checkpoint_does_not_start_over(shards, copy, capsys):
     for step in saved_steps(copy):
         flip_a_bit(checkpoint_path(copy, step))
     before = snapshot(copy)
@@ -89,13 +89,11 @@ def test_other_settings_are_refused_by_name(shards, run, copy, capsys, change, e
 
 def test_the_settings_that_may_change_are_those_that_the_manual_lists():
     sentence = re.search(r"These settings may change: ([^.]*)", (ROOT / "docs/training.md").read_text())[1]
-    listed = {f"train.{name}" for name in re.findall(r"`(\w+)`", sentence)}
+    documented = {f"train.{name}" for name in re.findall(r"`(\w+)`", sentence)}
     sections = {name: values for name, values in asdict(Config()).items() if isinstance(values, dict)}
-    every = {f"{section}.{name}" for section, values in sections.items() for name in values}
-    assert every - defining_settings(Config(model=ModelConfig(spans=True, ordered=True))).keys() == listed | {
-        "wandb.project",
-        "model.pace",
-    }
+    all_flags = {f"{section}.{name}" for section, values in sections.items() for name in values}
+    defining_flags = defining_settings(Config(model=ModelConfig(spans=True, ordered=True))).keys()
+    assert all_flags - defining_flags == documented | {"wandb.project", "model.pace"}
 
 
 def test_other_data_is_refused(encoder, run, copy, tmp_path, capsys):
@@ -125,11 +123,12 @@ def test_the_last_checkpoints_and_the_best_one_are_kept(overfitted_run):
 
 
 def test_a_checkpoint_holds_fp32_weights_and_moments_and_nothing_frozen(run, shards):
-    tensors, table = load_file(checkpoint_path(run, 6)), load_file(shards / "table.safetensors")["table"]
+    tensors = load_file(checkpoint_path(run, 6))
+    embedding_matrix = load_file(shards / "table.safetensors")["table"]
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("standard_")}
     weights = {name for name in tensors if "/" not in name}
     assert set(tensors) - weights == {f"{moment}/{name}" for moment in ("exp_avg", "exp_avg_sq") for name in weights}
-    assert all(tensor.dtype == torch.float32 and tensor.shape != table.shape for tensor in tensors.values())
+    assert all(tensor.dtype == torch.float32 and tensor.shape != embedding_matrix.shape for tensor in tensors.values())
 
 
 def test_a_second_job_is_refused_while_the_first_lives_and_not_after_it_is_killed(shards, tmp_path, capsys):
@@ -140,15 +139,17 @@ def test_a_second_job_is_refused_while_the_first_lives_and_not_after_it_is_kille
 
 
 def test_a_run_starts_from_anothers_weights_on_new_data_and_resumes_without_it(shards, encoder, copy, tmp_path, capsys):
-    rows, out = write_jsonl(tmp_path / "new.jsonl", make_rows(20, seed=2)), tmp_path / "tuned"
+    rows = write_jsonl(tmp_path / "new.jsonl", make_rows(20, seed=2))
+    out = tmp_path / "tuned"
     start = {"init_from": copy, "train.lr": 0, "train.steps": 1, "model.head": "copy"}
     assert "--like" in refusal(capsys, train, build(rows, tmp_path / "unlike", encoder), out, start)
     new = build(rows, tmp_path / "new", encoder, "--like", shards)
     assert "Pass --model.nhead 4" in refusal(capsys, train, new, out, start, {"model.nhead": 2})
 
-    theirs, ours = (plain_weights(run / "model") for run in (copy, train(new, out, start)))
+    original = plain_weights(copy / "model")
+    tuned = plain_weights(train(new, out, start) / "model")
     assert "with new copy_head" in capsys.readouterr().err
-    torch.testing.assert_close({name: ours[name] for name in theirs}, theirs)
+    torch.testing.assert_close({name: tuned[name] for name in original}, original)
     shutil.rmtree(copy)
     assert logged_steps(train(new, out, start, {"train.steps": 2})) == 2
 
@@ -161,5 +162,5 @@ def test_a_start_from_another_run_names_the_weights_that_it_leaves_out(shards, r
 def test_a_run_in_bf16_starts_from_the_unrounded_weights(shards, run, tmp_path):
     (tmp_path / "bf16.json").write_text('{"zero_optimization": {"stage": 2}, "bf16": {"enabled": true}}')
     start = {"init_from": run, "train.lr": 0, "train.steps": 1, "deepspeed": tmp_path / "bf16.json"}
-    ours = load_file(train(shards, tmp_path / "run", start) / "model/model.safetensors")
-    torch.testing.assert_close(ours, load_file(run / "model/model.safetensors"))
+    tuned = load_file(train(shards, tmp_path / "run", start) / "model/model.safetensors")
+    torch.testing.assert_close(tuned, load_file(run / "model/model.safetensors"))
