@@ -28,8 +28,11 @@ def fit_feature_norms(
     `spaced_indices(n)` returns the indices of n evenly spaced samples. All ranks must call this function: rank 0 reads
     the samples and broadcasts the statistics.
     """
-    norms = {name: getattr(decoder, f"standard_{name}", None) for name in ("a", "b")}
-    norms = {name: norm for name, norm in norms.items() if norm is not None}
+    norms = {}
+    for name in ("a", "b"):
+        norm = getattr(decoder, f"standard_{name}", None)  # The decoder has a norm only for the features that it uses.
+        if norm is not None:
+            norms[name] = norm
     if not norms:
         return
 

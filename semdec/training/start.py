@@ -130,11 +130,9 @@ def _load_and_check_inputs(requested: Config, ds_path: Path | None, trust_remote
     """Do everything that needs no other rank, so that a bad command fails at once and not after a wait for them."""
     data = Mixture(requested.data, requested.mix, requested.aligns)
     world = find_world()
-    stored_header = peek_newest_header(Path(requested.out))
-    if stored_header:  # The run is being resumed.
-        config = restore_config(requested, data, stored_header.config)
-    else:
-        config = resolve_config(requested, data)
+    # A resumed run loads its automatic settings from its checkpoint, and a new run chooses them from the data.
+    header = peek_newest_header(Path(requested.out))
+    config = restore_config(requested, data, header.config) if header else resolve_config(requested, data)
 
     config.train.check_ranks(world.size)
     _check_model_fits_in_memory(config, data.manifest)
@@ -143,7 +141,7 @@ def _load_and_check_inputs(requested: Config, ds_path: Path | None, trust_remote
         keep_compiled_code()
     steps = config.train.total_steps(data.epoch)
     ds_config = read_ds_config(ds_path, config.train, world)
-    if not stored_header:
+    if not header:
         config.train.check_patience(steps)
     return _Setup(
         config=config,
