@@ -114,7 +114,8 @@ def test_format_5_keeps_its_files_its_columns_and_its_exported_encoder(capsys, m
     assert load("exported").score(["0.wav"], ["low"]) == pytest.approx(expected["scores"], rel=1e-3)
 
 
-def test_an_old_model_finds_its_shards_at_the_absolute_path_that_it_stores():
+def test_an_old_model_finds_its_shards_at_the_absolute_path_that_it_stores(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # Other tests have cached paths of the same shards.
     moved_shards = Path("shards").rename("moved").absolute()
     config_file = Path("run/model/config.json")
     config_file.write_text(json.dumps(json.loads(config_file.read_text()) | {"shards": str(moved_shards)}))
