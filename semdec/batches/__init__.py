@@ -1,1 +1,1 @@
-"""The way from a step's number to its micro-batches on a device."""
+"""This package turns a step number into that step's micro-batches on a device."""

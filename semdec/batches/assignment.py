@@ -1,65 +1,118 @@
-"""Which rank computes which of a batch's samples, and in which micro-batch. All ranks get the same answer."""
+"""These functions divide a global batch among the ranks, and cut each rank's samples into micro-batches.
+
+They are deterministic, so all ranks reach the same assignment without communicating.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from semdec.batches.static_shapes import StaticShapes, lengths_of, tokens_of
+from semdec.batches.lengths import lengths_of, tokens_of
+from semdec.batches.static_shapes import StaticShapes
 from semdec.models.flops import Flops
 
-_MOST_ROUNDS = 64  # past this many samples for each rank, they are dealt in bundles
+# A batch with more samples per rank than this is assigned in groups of samples, which bounds the time that it takes.
+_MAX_ITEMS_PER_RANK = 64
+
+
+class MicroBatchPlan(NamedTuple):
+    """A `MicroBatchPlan` says how one rank's samples are cut into micro-batches."""
+
+    slots: list[np.ndarray]
+    """For each micro-batch, its samples' slots. A slot is a sample's index among the rank's samples."""
+    bins: list[np.ndarray]
+    """For each micro-batch, its samples' bins in ascending order. They are all 0 unless the static shapes have bins."""
+    fits_static_shapes: bool
+    """Whether there are static shapes, and every micro-batch is within them."""
 
 
 def assign_batch(entries: np.ndarray, flops: Flops, ranks: int) -> np.ndarray:
-    return assign(flops.of_samples(entries), ranks) if ranks > 1 else np.arange(len(entries))[None]
+    """Assign the samples that have these index entries to ranks by their FLOPs. See `assign_by_cost`."""
+    if ranks == 1:
+        return np.arange(len(entries))[None]
+    return assign_by_cost(flops.of_samples(entries), ranks)
 
 
-def assign(costs: np.ndarray, ranks: int) -> np.ndarray:
-    """(ranks, the largest share): each rank's positions in the batch, in their order, and then -1.
+def assign_by_cost(costs: np.ndarray, ranks: int) -> np.ndarray:
+    """Assign samples to ranks so that the ranks' total costs are nearly equal.
 
-    Ranks get nearly equal costs. Each gets a sample, if there are enough.
+    Return a matrix with a row for each rank, which lists the batch indices of that rank's samples in ascending order,
+    padded with -1. Every rank gets a sample if there are enough.
     """
-    owners = _deal(costs, _descending(costs), ranks)
-    counts = np.bincount(owners, minlength=ranks)
-    shares = np.full((ranks, counts.max()), -1)
-    shares[np.arange(counts.max()) < counts[:, None]] = np.argsort(owners, kind="stable")
-    return shares
+    sample_ranks = _choose_ranks(costs, ranks)
+    counts = np.bincount(sample_ranks, minlength=ranks)
+    is_filled = np.arange(counts.max()) < counts[:, None]
+    assignment = np.full(is_filled.shape, -1)
+    assignment[is_filled] = np.argsort(sample_ranks, kind="stable")
+    return assignment
 
 
-def micro_batches(
-    share: np.ndarray, micro_tokens: int, static_shapes: StaticShapes | None
-) -> tuple[list[np.ndarray], bool]:
-    """The places of these entries in parts, each as full as it can be, and whether they are all within a capacity.
+def micro_batches(entries: np.ndarray, micro_tokens: int, static_shapes: StaticShapes | None) -> MicroBatchPlan:
+    """Cut one rank's samples, given by their index entries, into consecutive micro-batches that are as full as can be.
 
-    A part is within that, or without one has up to `micro_tokens`. A sample that is too long gets a part to itself.
+    A micro-batch is limited by `static_shapes` if they are given, and otherwise by `micro_tokens`. A sample that
+    exceeds the limit by itself gets its own micro-batch.
     """
-    parts, start, fits, tokens = [], 0, static_shapes is not None, tokens_of(lengths_of(share)) + 1
-    while start < len(share):
+    all_slots = []
+    all_bins = []
+    all_fit = True
+    start = 0
+    while start < len(entries):
         if static_shapes:
-            count = static_shapes.holds(share[start:])
+            count, bins = static_shapes.fill_micro_batch(entries[start:])
         else:
-            count = int((tokens[start : start + micro_tokens].cumsum() <= micro_tokens).sum())
-        parts.append(np.arange(start, start + max(1, count)))
-        start, fits = start + max(1, count), fits and count > 0
-    return parts, fits
+            count = _count_within_tokens(entries[start:], micro_tokens)
+            bins = np.zeros(count, int)
+        if count == 0:  # the next sample is too long
+            count = 1
+            bins = np.zeros(1, int)
+            all_fit = False
+        by_bin = np.argsort(bins, kind="stable")  # the samples that share a bin must be adjacent
+        all_slots.append(start + by_bin)
+        all_bins.append(bins[by_bin])
+        start += count
+    return MicroBatchPlan(all_slots, all_bins, fits_static_shapes=all_fit and static_shapes is not None)
 
 
-def _deal(costs: np.ndarray, dearest_first: np.ndarray, ranks: int) -> np.ndarray:
-    """Each sample's rank: the dearest sample goes first, to the rank with the least so far."""
-    if len(costs) > (most := _MOST_ROUNDS * ranks):
-        bundles = np.arange(len(costs)) % most
-        sums = np.bincount(bundles, costs)
-        return _deal(sums, _descending(sums), ranks)[bundles]
-    owners, loads, dealt = np.empty(len(costs), np.min_scalar_type(ranks)), np.zeros(ranks), 0
-    while len(samples := dearest_first[dealt : dealt + ranks]):
-        # A whole round at once, up to the first rank that has more than one already served in it.
-        lightest = np.argsort(loads, kind="stable")[: len(samples)]
-        after = loads[lightest] + costs[samples]
-        count = 1 + int((loads[lightest[1:]] <= np.minimum.accumulate(after)[:-1]).sum())
-        owners[samples[:count]], loads[lightest[:count]] = lightest[:count], after[:count]
-        dealt += count
-    return owners
+def _count_within_tokens(entries: np.ndarray, micro_tokens: int) -> int:
+    """Return how many samples from the start of `entries` fit in `micro_tokens` tokens."""
+    candidates = entries[:micro_tokens]  # every sample has at least one token
+    tokens = tokens_of(lengths_of(candidates)) + 1  # the labels leave out BOS, which counts here
+    return int((tokens.cumsum() <= micro_tokens).sum())
 
 
-def _descending(costs: np.ndarray) -> np.ndarray:
-    """An argsort that breaks ties alike on every CPU, at a tenth of a stable one's time."""
-    keys = costs.astype(np.float32).view(np.int32).astype(np.int64) << 32 | np.arange(len(costs))
+def _choose_ranks(costs: np.ndarray, ranks: int) -> np.ndarray:
+    """Return each sample's rank. In order of decreasing cost, each sample goes to the rank with the lowest load."""
+    max_items = _MAX_ITEMS_PER_RANK * ranks
+    if len(costs) > max_items:
+        sample_groups = np.arange(len(costs)) % max_items
+        group_costs = np.bincount(sample_groups, weights=costs)
+        return _choose_ranks(group_costs, ranks)[sample_groups]
+
+    sample_ranks = np.empty(len(costs), np.min_scalar_type(ranks))
+    loads = np.zeros(ranks)
+    unassigned = _argsort_descending(costs)
+    while len(unassigned):
+        # Taking one sample at a time would be slow. So pair the next samples with the ranks in order of load, and
+        # accept the pairs for as long as the one-at-a-time rule would have made the same choice. That is until a rank
+        # which has just received a sample still has a lower load than the next rank in the order.
+        samples = unassigned[:ranks]
+        candidates = np.argsort(loads, kind="stable")[: len(samples)]
+        new_loads = loads[candidates] + costs[samples]
+        lowest_new_load = np.minimum.accumulate(new_loads)
+        accepted = 1 + int((loads[candidates[1:]] <= lowest_new_load[:-1]).sum())
+
+        sample_ranks[samples[:accepted]] = candidates[:accepted]
+        loads[candidates[:accepted]] = new_loads[:accepted]
+        unassigned = unassigned[accepted:]
+    return sample_ranks
+
+
+def _argsort_descending(costs: np.ndarray) -> np.ndarray:
+    """Return the indices that sort non-negative costs in descending order, with the same tie-breaking on every CPU.
+
+    A stable argsort would take ten times as long. Instead, each cost and its index are packed into one unique int64.
+    """
+    cost_bits = costs.astype(np.float32).view(np.int32)  # non-negative floats sort as their bit patterns do
+    keys = (cost_bits.astype(np.int64) << 32) | np.arange(len(costs))
     return np.sort(keys)[::-1] & 0xFFFFFFFF

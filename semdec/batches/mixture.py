@@ -1,18 +1,18 @@
-"""The shard sets that a run trains on, which are `--data` and each `--mix`, and their shares of each batch."""
+"""A run trains on a mixture of shard sets: the main set from `--data`, and one more for each `--mix`."""
 
 import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from semdec.batches.order import MixedOrder, Order, Shuffle, skipping
+from semdec.batches.order import MixedOrder, Order, Shuffle, skip_excluded
 from semdec.errors import SemdecError, counted, quoted
 from semdec.frozen.compatibility import differences
 from semdec.frozen.tokens import Tokenizers
+from semdec.shards.index import INDEX
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import ShardSet, Split, among
 
@@ -20,105 +20,153 @@ log = logging.getLogger("semdec")
 
 
 class Mixture:
-    def __init__(self, data: str, mix: list[str] | None, aligns: bool) -> None:
-        named = [(data, None), *map(folder_and_share, mix or ())]
-        self.folders, given = [folder for folder, _ in named], [share for _, share in named]
+    """A `Mixture` presents a run's shard sets as one training split, with a weight for each set."""
+
+    def __init__(self, data: str, mix: list[str] | None, has_aligner: bool) -> None:
+        """Open the main set `data`, and each set in `mix`, which is given as "FOLDER" or "FOLDER=WEIGHT"."""
+        self.folders = [data]
+        requested_weights: list[float | None] = [None]
+        for argument in mix or ():
+            folder, weight = folder_and_share(argument)
+            self.folders.append(folder)
+            requested_weights.append(weight)
+
         self.sets = [(folder, Manifest.read(folder)) for folder in self.folders]
         self._sizes = [sum(manifest.shards["train"].values()) for _, manifest in self.sets]
         self._starts = np.cumsum([0, *self._sizes])
-        self.shares = _shares(self.folders, given, self._sizes)
-        self.manifest = _joined(self.sets, given, aligns)
+        """The number of each set's first sample in `train`, followed by the total number of samples."""
+        self.shares = _resolve_weights(self.folders, requested_weights, self._sizes)
+        """The fraction of every batch that comes from each set."""
+
+        _check_compatible(self.sets, has_aligner)
+        self.manifest = _merge_manifests([manifest for _, manifest in self.sets], requested_weights)
         self.train = Split(data, self.manifest, "train", more=self.sets[1:])
-        self._without = [np.empty(0, int) for _ in self.sets]
+        self._excluded = [np.empty(0, int) for _ in self.sets]
 
     @property
     def epoch(self) -> int:
-        """How many samples it takes to pass over `--data` once."""
+        """The number of samples, from all sets together, that are drawn during one pass over the main set."""
         return round(self._sizes[0] / self.shares[0]) if self._sizes[0] else 0
 
     def held_out_elsewhere(self) -> list[list[int]]:
-        """For each set, its training samples whose problem another set validates on and does not train on."""
-        numbers = self.train.where(partial(_has_one_of, problems_held_out(self.sets)))
-        found = [
-            (numbers[(numbers >= start) & (numbers < end)] - start).tolist() for start, end in pairwise(self._starts)
-        ]
-        for folder, size, own in zip(self.folders, self._sizes, found, strict=True):
-            if own and len(own) == size:
-                raise SemdecError(f"all of {folder} is validation data of another set.", "Leave out one of them.")
-            if own:
-                log.info(f"Not training on {counted(len(own), 'row')} of {folder} that another set validates on.")
-        return found
+        """Find the training samples whose problem another set holds out for validation.
 
-    def leave_out(self, numbers: list[list[int]]) -> None:
-        """From `order` and `spaced`. The sets' shares and the length of an epoch stay."""
-        self._without = [np.array(some, int) for some in numbers]
+        Return a list for each set, with the samples' numbers within that set.
+        """
+        numbers = _samples_with_problems(self.train, problems_held_out(self.sets))
+        leaks = []
+        for folder, (start, end) in zip(self.folders, pairwise(self._starts), strict=True):
+            set_leaks = (numbers[(numbers >= start) & (numbers < end)] - start).tolist()
+            if set_leaks and len(set_leaks) == end - start:
+                raise SemdecError(f"all of {folder} is validation data of another set.", "Leave out one of them.")
+            if set_leaks:
+                log.info(f"Not training on {counted(len(set_leaks), 'row')} of {folder} that another set validates on.")
+            leaks.append(set_leaks)
+        return leaks
+
+    def leave_out(self, numbers_per_set: list[list[int]]) -> None:
+        """Exclude these samples from `order` and `spaced`. The weights and the size of an epoch do not change."""
+        self._excluded = [np.array(numbers, int) for numbers in numbers_per_set]
 
     def order(self, seed: int, batch_size: int, shuffle: Shuffle = "feistel") -> Order | MixedOrder:
-        orders = [Order(size, seed, shuffle, without) for size, without in zip(self._sizes, self._without, strict=True)]
+        """Return the order in which a run with this seed draws the samples of `train`."""
+        orders = [
+            Order(size, seed, shuffle, excluded) for size, excluded in zip(self._sizes, self._excluded, strict=True)
+        ]
         return MixedOrder(orders, self.shares, batch_size) if len(orders) > 1 else orders[0]
 
     def spaced(self, count: int) -> np.ndarray:
-        """The numbers of this many samples, from each set by its share."""
-        counts = np.diff(np.rint(count * self.shares.cumsum()).astype(int), prepend=0)
-        parts = (
-            start + skipping(np.arange(own) * (size - len(without)) // max(1, own), without)
-            for start, size, without, own in zip(self._starts, self._sizes, self._without, counts, strict=False)
-        )
-        return np.concatenate(list(parts))
+        """Return the numbers of `count` samples, divided among the sets by weight and evenly spaced in each set."""
+        set_counts = np.diff(np.rint(count * self.shares.cumsum()).astype(int), prepend=0)
+        numbers = []
+        for i, set_count in enumerate(set_counts):
+            available = self._sizes[i] - len(self._excluded[i])
+            indices = np.arange(set_count) * available // max(1, set_count)
+            numbers.append(self._starts[i] + skip_excluded(indices, self._excluded[i]))
+        return np.concatenate(numbers)
 
 
 def problems_held_out(sets: Sequence[ShardSet]) -> np.ndarray:
-    """Those that a mixture of these leaves out: any set validates on them, and does not itself train on them."""
-    found = [np.empty(0, "<u8")]
-    for folder, manifest in sets if len(sets) > 1 else ():
-        problems, train = Split(folder, manifest, "val").problems(), Split(folder, manifest, "train")
-        found.append(np.setdiff1d(problems, train.entries(train.where(partial(_has_one_of, problems)))["problem"]))
-    return np.unique(np.concatenate(found))
+    """Return the sorted hashes of the problems that a mixture of these sets must not train on.
 
-
-def _has_one_of(problems: np.ndarray, index: np.ndarray) -> np.ndarray:
-    return among(index["problem"], problems)
+    These are the problems that a set has in its validation split and not in its training split. A single set cannot
+    train on such a problem, so the result is empty unless there are several sets.
+    """
+    held_out = [np.empty(0, INDEX["problem"])]
+    if len(sets) > 1:
+        for folder, manifest in sets:
+            val_problems = Split(folder, manifest, "val").problems()
+            train = Split(folder, manifest, "train")
+            also_in_train = train.entries(_samples_with_problems(train, val_problems))["problem"]
+            held_out.append(np.setdiff1d(val_problems, also_in_train))
+    return np.unique(np.concatenate(held_out))
 
 
 def folder_and_share(argument: str) -> tuple[str, float | None]:
-    """A folder's own name may end in "=2020"."""
+    """Parse a `--mix` argument, which is "FOLDER" or "FOLDER=WEIGHT", into the folder and the weight or None."""
     argument = os.path.expanduser(argument)
-    folder, _, share = argument.rpartition("=")
+    folder, _, weight = argument.rpartition("=")
+    if not folder or os.path.isdir(argument):  # an existing folder may have a name such as "year=2020"
+        return argument, None
     try:
-        return (folder, float(share)) if folder and not os.path.isdir(argument) else (argument, None)
+        return folder, float(weight)
     except ValueError:
         return argument, None
 
 
-def _shares(folders: list[str], given: Sequence[float | None], sizes: list[int]) -> np.ndarray:
-    """The sets without a share divide what is left by their sizes."""
-    fixed = np.array([share or 0.0 for share in given])
-    if not all(share is None or share > 0 for share in given) or fixed.sum() >= 1:
+def _samples_with_problems(split: Split, problem_hashes: np.ndarray) -> np.ndarray:
+    """Return the numbers of the samples whose problem has one of these sorted hashes."""
+    return split.where(lambda index: among(index["problem"], problem_hashes))
+
+
+def _resolve_weights(folders: list[str], requested_weights: list[float | None], sizes: list[int]) -> np.ndarray:
+    """Return a weight for every set. The sets with no requested weight divide the remainder in proportion to size."""
+    given = [weight for weight in requested_weights if weight is not None]
+    fixed_weights = np.array([weight or 0.0 for weight in requested_weights])
+    if not all(weight > 0 for weight in given) or fixed_weights.sum() >= 1:
         raise SemdecError(
-            f"--mix has the shares {', '.join(f'{share:g}' for share in given if share is not None)}.",
+            f"--mix has the shares {', '.join(f'{weight:g}' for weight in given)}.",
             "Each must be above 0, and their sum below 1: what is left is for --data.",
         )
-    for folder, share, size in zip(folders, given, sizes, strict=True):
-        if share and not size:
+    for folder, weight, size in zip(folders, requested_weights, sizes, strict=True):
+        if weight and not size:
             raise SemdecError(f"{folder} has no training rows for its share.", "Leave out its share.")
-    free = np.array(sizes) * (fixed == 0)
-    return fixed + (1 - fixed.sum()) * free / max(1, free.sum())
+    unweighted_sizes = np.where(fixed_weights == 0, sizes, 0)
+    remainder = 1 - fixed_weights.sum()
+    return fixed_weights + remainder * unweighted_sizes / max(1, unweighted_sizes.sum())
 
 
-def _joined(sets: list[tuple[str, Manifest]], given: Sequence[float | None], aligns: bool) -> Manifest:
-    """The first set's manifest, with a fingerprint that names them all. The others must suit its models."""
-    (data, first), *others = sets
-    if not others:
-        return first
-    tokenizers, fingerprint = Tokenizers.of_shards(data, first), first.fingerprint
-    for (folder, other), share in zip(others, given[1:], strict=True):
-        found = differences(first.encoder, first.text, tokenizers, aligns, folder, other)
-        found += ["another type of features"] * (other.encoder.dtype != first.encoder.dtype)
-        if found := found + ["other --features"] * (other.features != first.features):
+def _check_compatible(sets: list[tuple[str, Manifest]], has_aligner: bool) -> None:
+    """Raise an error if any set was built in a way that does not suit a model of the first set."""
+    (main_folder, main), *other_sets = sets
+    if not other_sets:
+        return
+    tokenizers = Tokenizers.of_shards(main_folder, main)
+    for folder, other in other_sets:
+        mismatches = differences(main.encoder, main.text, tokenizers, has_aligner, folder, other)
+        if other.encoder.stored_as != main.encoder.stored_as:
+            mismatches.append("another type of features")
+        if other.features != main.features:
+            mismatches.append("other --features")
+        if mismatches:
             raise SemdecError(
-                f"--mix {folder} was built with {' and '.join(found)} than --data {data}.",
-                f"Build it with `--like {quoted(data)}`.",
+                f"--mix {folder} was built with {' and '.join(mismatches)} than --data {main_folder}.",
+                f"Build it with `--like {quoted(main_folder)}`.",
             )
-        fingerprint += f"+{other.fingerprint[:16]}" + (f"={share}" if share else "")
-    marker = next((manifest.text.marker for _, manifest in sets if manifest.text.marker), None)
-    return replace(first, fingerprint=fingerprint, text=replace(first.text, marker=marker))
+
+
+def _merge_manifests(manifests: list[Manifest], requested_weights: list[float | None]) -> Manifest:
+    """Return the first set's manifest, with a fingerprint that identifies all the sets and their requested weights.
+
+    The marker that separates thinking from solution comes from the first set that has one.
+    """
+    main = manifests[0]
+    if len(manifests) == 1:
+        return main
+    fingerprint = main.fingerprint
+    for manifest, weight in zip(manifests[1:], requested_weights[1:], strict=True):
+        fingerprint += f"+{manifest.fingerprint[:16]}"
+        if weight:
+            fingerprint += f"={weight}"
+    marker = next((manifest.text.marker for manifest in manifests if manifest.text.marker), None)
+    return replace(main, fingerprint=fingerprint, text=replace(main.text, marker=marker))

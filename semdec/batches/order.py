@@ -1,4 +1,7 @@
-"""The order of the samples: an endless stream of epochs, each a seeded permutation of a whole split."""
+"""Training reads an endless sequence of epochs, each of which is a seeded permutation of the samples.
+
+The sample at any position of that sequence is computed directly, so a data loader has no state to save.
+"""
 
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -9,82 +12,114 @@ import numpy as np
 from semdec.hashing import hashed
 
 Shuffle = Literal["feistel", "array"]
-"""How an epoch is permuted. `array` holds 8 bytes per sample, and is only for runs begun in checkpoint format 1."""
+"""The way in which an epoch is permuted.
 
-_ROUNDS = 6
-_CYCLE, _GOLDEN_STRIDE = 1 << 16, 40503  # steps after which the sets' counts repeat, and 0.618 of that
+"feistel" needs no memory. "array" stores the permutation at 8 bytes per sample, and is only used to resume a run whose
+first checkpoint had format 1.
+"""
+
+_FEISTEL_ROUNDS = 6
+
+# `MixedOrder` repeats its per-step sample counts after this many steps.
+_CYCLE_STEPS = 1 << 16
+# The cycle's length divided by the golden ratio. Multiples of this stride cover the cycle evenly.
+_GOLDEN_STRIDE = 40503
 
 
 @dataclass(frozen=True)
 class Order:
+    """An `Order` is the endless shuffled sequence of the samples of one split."""
+
     samples: int
+    """The number of samples in the split."""
     seed: int
     shuffle: Shuffle = "feistel"
     without: np.ndarray = field(default_factory=lambda: np.empty(0, int))
-    """The ascending numbers of samples that it never gives."""
+    """The sorted numbers of the samples that are left out of every epoch."""
 
     def at(self, positions: np.ndarray) -> np.ndarray:
-        """The sample number at each of these positions of the stream."""
-        size = self.samples - len(self.without)
-        epochs, places = np.divmod(positions, size)
+        """Return the number of the sample at each of these positions in the sequence."""
+        epoch_size = self.samples - len(self.without)
+        epochs, indices = np.divmod(positions, epoch_size)
         if self.shuffle == "feistel":
-            places = _feistel(places, size, hashed(self.seed, epochs))
+            indices = _feistel_permute(indices, epoch_size, keys=hashed(self.seed, epochs))
         else:
             for epoch in np.unique(epochs).tolist():
-                places[epochs == epoch] = _array(size, self.seed, epoch)[places[epochs == epoch]]
-        return skipping(places, self.without)
+                in_epoch = epochs == epoch
+                indices[in_epoch] = _stored_permutation(epoch_size, self.seed, epoch)[indices[in_epoch]]
+        return skip_excluded(indices, self.without)
 
     def of_step(self, step: int, batch_size: int) -> np.ndarray:
-        """Steps count from 1."""
+        """Return the numbers of the samples in a step's batch. Steps count from 1."""
         return self.at((step - 1) * batch_size + np.arange(batch_size))
 
 
 class MixedOrder:
-    """Several streams in one. Each step has each stream's share of its samples, rounded up or down.
+    """A `MixedOrder` interleaves several orders, so that each fills a fixed fraction of every batch.
 
-    The shares lie end to end on a batch, and the lines between them move by a fraction of a sample from step to step.
+    A batch is divided into one segment for each order, in proportion to the mixture weights. The segments' boundaries
+    are shifted by a fraction of a sample, which differs from step to step, and then rounded down. So each order's count
+    in a step is within one sample of its weight, and is right on average.
     """
 
-    def __init__(self, orders: list[Order], shares: np.ndarray, batch_size: int) -> None:
-        self._orders, self._batch_size = orders, batch_size
-        shifts = (np.arange(_CYCLE) * _GOLDEN_STRIDE % _CYCLE + 0.5) / _CYCLE
-        self._ends = (batch_size * shares.cumsum() + shifts[:, None]).astype(np.int64)
-        """(cycle, streams): where in each step a stream's samples end,"""
-        self._taken = np.diff(self._ends, prepend=0).cumsum(0)
-        """and how many it has given by then."""
+    def __init__(self, orders: list[Order], weights: np.ndarray, batch_size: int) -> None:
+        self._orders = orders
+        self._batch_size = batch_size
+        shifts = (np.arange(_CYCLE_STEPS) * _GOLDEN_STRIDE % _CYCLE_STEPS + 0.5) / _CYCLE_STEPS
+        self._segment_ends = (batch_size * weights.cumsum() + shifts[:, None]).astype(np.int64)
+        """The batch index at which each order's segment ends, with the shape (steps in a cycle, orders)."""
+        self._cumulative_counts = np.diff(self._segment_ends, prepend=0).cumsum(0)
+        """The number of samples that each order has supplied by the end of each step, with the same shape."""
 
     def at(self, positions: np.ndarray) -> np.ndarray:
-        """Sample numbers, which count through the streams' splits."""
-        steps, slots = np.divmod(positions, self._batch_size)
-        cycles, steps = np.divmod(steps, _CYCLE)
-        owners = (self._ends[steps] <= slots[:, None]).sum(1)
-        numbers = cycles * self._taken[-1, owners] + self._taken[steps, owners] - self._ends[steps, owners] + slots
-        start = 0
-        for at, order in enumerate(self._orders):
-            numbers[owners == at] = start + order.at(numbers[owners == at])
-            start += order.samples
+        """Return the number of the sample at each of these positions. The numbers count through all the splits."""
+        steps, batch_indices = np.divmod(positions, self._batch_size)
+        cycles, cycle_steps = np.divmod(steps, _CYCLE_STEPS)
+        order_ids = (self._segment_ends[cycle_steps] <= batch_indices[:, None]).sum(1)
+
+        # A sample's position within its order is counted back from the end of its segment.
+        counts_per_cycle = self._cumulative_counts[-1, order_ids]
+        count_after_step = cycles * counts_per_cycle + self._cumulative_counts[cycle_steps, order_ids]
+        distance_to_segment_end = self._segment_ends[cycle_steps, order_ids] - batch_indices
+        order_positions = count_after_step - distance_to_segment_end
+
+        numbers = np.empty_like(order_positions)
+        first_number = 0
+        for order_id, order in enumerate(self._orders):
+            in_order = order_ids == order_id
+            numbers[in_order] = first_number + order.at(order_positions[in_order])
+            first_number += order.samples
         return numbers
 
 
-def skipping(places: np.ndarray, without: np.ndarray) -> np.ndarray:
-    """The numbers at these places of 0, 1, 2 and so on, if those ascending ones are left out."""
-    return places + np.searchsorted(without - np.arange(len(without)), places, side="right")
+def skip_excluded(indices: np.ndarray, excluded: np.ndarray) -> np.ndarray:
+    """Index into the sequence 0, 1, 2, ... from which the sorted numbers `excluded` have been removed."""
+    kept_before_each_excluded = excluded - np.arange(len(excluded))
+    return indices + np.searchsorted(kept_before_each_excluded, indices, side="right")
 
 
-def _feistel(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
-    """A Feistel network permutes a power of four. A number past `size` goes through it again (cycle walking)."""
-    bits = max(2, ((size - 1).bit_length() + 1) // 2)
-    numbers, walking, half = places.astype(np.uint64), np.arange(len(places)), (1 << bits) - 1
-    while len(walking):
-        left, right = numbers[walking] >> bits, numbers[walking] & half
-        for round_ in range(_ROUNDS):
-            left, right = right, left ^ hashed(keys[walking] + (right << 8 | round_)) & half
-        numbers[walking] = left << bits | right
-        walking = walking[numbers[walking] >= size]
-    return numbers.astype(np.int64)
+def _feistel_permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+    """Map each index through the pseudorandom permutation of `range(size)` that its key selects.
+
+    A Feistel network permutes the integers below a power of four. A result that is not below `size` is passed through
+    the network again until it is, which is known as cycle walking.
+    """
+    half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
+    half_mask = (1 << half_bits) - 1
+    values = indices.astype(np.uint64)
+    pending = np.arange(len(indices))
+    while len(pending):
+        left = values[pending] >> half_bits
+        right = values[pending] & half_mask
+        for round_number in range(_FEISTEL_ROUNDS):
+            round_output = hashed(keys[pending] + ((right << 8) | round_number)) & half_mask
+            left, right = right, left ^ round_output
+        values[pending] = (left << half_bits) | right
+        pending = pending[values[pending] >= size]
+    return values.astype(np.int64)
 
 
-@lru_cache(maxsize=3)  # two epochs, and the validation split
-def _array(samples: int, seed: int, epoch: int) -> np.ndarray:
-    # NumPy promises that RandomState's stream never changes. It makes no such promise for Generator.
-    return np.random.RandomState([seed, epoch]).permutation(samples)
+@lru_cache(maxsize=3)  # a batch can span two training epochs, and validation has its own permutation
+def _stored_permutation(size: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy guarantees that the output of RandomState never changes. It gives no such guarantee for Generator.
+    return np.random.RandomState([seed, epoch]).permutation(size)

@@ -1,4 +1,8 @@
-"""A micro-batch as it travels: one buffer with a table and its samples' bytes, which the device unpacks."""
+"""A micro-batch travels to the device as a single byte buffer, which is unpacked there into tensors.
+
+The buffer starts with a header that has one record for each sample. The samples follow, byte for byte as they are
+stored in their tars. So the host parses nothing, and makes one copy to the device for each micro-batch.
+"""
 
 from dataclasses import dataclass
 
@@ -6,100 +10,190 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from semdec.batches.lengths import Lengths, unstack_lengths
 from semdec.batches.static_shapes import StaticShapes
 from semdec.device.layout import Layout, windows
 from semdec.models.buckets import Bins
 from semdec.models.copying import RetokenizedSource
 from semdec.models.dropout import Dropout, MaskBank
 from semdec.models.joint import MicroBatch
+from semdec.shards.arrays import ARRAYS, RETOKENIZED_COLUMNS
 from semdec.shards.int8 import dequantize
-from semdec.shards.samples import ARRAYS
 
-LENGTHS = "source_length", "target_length", "y_length", "spelling_length"
-COLUMNS = *ARRAYS, *LENGTHS, "place", "slot", "bin"
-"""Of the table, in int64: the byte at which each of a sample's arrays starts, its lengths, with the target's one
-short, its position in the global batch and in its rank's share, and its bin. A spare row has lengths of 0."""
+_HEADER_COLUMNS = (
+    *(f"{spec.name}_offset" for spec in ARRAYS),  # the byte offset of each array in the buffer, or 0 if it is absent
+    *(f"{kind}_length" for kind in Lengths._fields),
+    "batch_index",  # the sample's index in the global batch
+    "slot",  # the sample's index among all of this rank's samples in the step
+    "bin",  # see `StaticShapes.bins`
+)
+_HEADER_RECORD = np.dtype([(name, np.int64) for name in _HEADER_COLUMNS])
+_HEADER_RECORD_BYTES = _HEADER_RECORD.itemsize
 
 
 @dataclass(frozen=True)
-class Contents:
-    """What a run takes from its samples. A width is 0 for features that are not stored or not used."""
+class UnpackConfig:
+    """An `UnpackConfig` says which of the samples' optional arrays the model needs, and how they are stored."""
 
     a_width: int
+    """The width of Data A, or 0 if it is not stored or not needed."""
     b_width: int
-    b_dtypes: frozenset[str]
-    floats: torch.dtype
-    y: bool
-    spelling: bool
+    """The width of Data B, or 0 if it is not stored or not needed."""
+    float_dtype: torch.dtype
+    has_int8_b: bool
+    """Whether any shard set stores Data B as int8."""
+    has_float_b: bool
+    """Whether any shard set stores Data B as floats. A mixture can have both kinds."""
+    needs_y: bool
+    needs_retokenized: bool
 
 
 @dataclass(frozen=True)
 class PackedBatch:
+    """A `PackedBatch` is a micro-batch in the form of one byte buffer, on the host or on a device."""
+
     buffer: Tensor
-    """Bytes: the table, and then the samples as they lie in their tars."""
-    contents: Contents
+    """The header followed by the samples, as uint8."""
+    contents: UnpackConfig
     sizes: np.ndarray | StaticShapes
-    """The table's (B, 4) lengths, to unpack it at its exact sizes. Or else the fixed ones."""
+    """The static shapes to pad to, or else the samples' lengths array (N, 4), to unpack them without padding."""
     features: tuple[Tensor, ...] = ()
-    """Data A and Data B from a live encoder."""
+    """Data A and Data B, if the encoder runs during training. Otherwise this is empty, and they are in the buffer."""
 
     def unpack(self, mask_bank: MaskBank | None = None, seed_and_step: Tensor | None = None) -> MicroBatch:
-        """With these two, it has dropout."""
-        sources, targets = self._layout("source"), self._layout("target")
-        ys = self._layout("y") if self.contents.y else None
-        a, b = self.features or (self._data_a(), self._data_b(sources))
-        bins = self.sizes.bins if isinstance(self.sizes, StaticShapes) else 0
+        """Gather the model's inputs from the buffer. Dropout is enabled if both arguments are given.
+
+        This never waits for the device, and `torch.compile` can trace it as one graph.
+        """
+        source_layout = self._layout("source")
+        label_layout = self._layout("labels")
+        y_layout = self._layout("y") if self.contents.needs_y else None
+        a, b = self.features or (self._data_a(), self._data_b(source_layout))
+
+        dropout = None
+        if mask_bank and seed_and_step is not None:
+            dropout = Dropout(mask_bank, seed_and_step, self.column("batch_index"))
+        bins = None
+        if isinstance(self.sizes, StaticShapes) and self.sizes.bins:
+            bins = Bins(self.column("bin"), self.sizes.bins)
+
         return MicroBatch(
-            *(sources, self._ids("source", sources), a, b, self._spelling() if self.contents.spelling else None),
-            *(targets, self._ids("target", targets), self._ids("target", targets, skip=1)),
-            *(ys, self._ids("y", ys) if ys else None),
-            dropout=Dropout(mask_bank, seed_and_step, self.column("place"))
-            if mask_bank and seed_and_step is not None
-            else None,
-            bins=Bins(self.column("bin"), bins) if bins else None,
+            sources=source_layout,
+            source=self._gather_ints("source", source_layout),
+            a=a,
+            b=b,
+            retokenized=self._retokenized_source() if self.contents.needs_retokenized else None,
+            targets=label_layout,
+            inputs=self._gather_ints("target", label_layout),
+            labels=self._gather_ints("target", label_layout, start=1),
+            ys=y_layout,
+            y=self._gather_ints("y", y_layout) if y_layout else None,
+            dropout=dropout,
+            bins=bins,
         )
 
     def source(self) -> Tensor:
-        return self._ids("source", self._layout("source"))
+        """Gather only the packed source ids from the buffer."""
+        return self._gather_ints("source", self._layout("source"))
 
     def column(self, name: str) -> Tensor:
-        count = self.sizes.samples if isinstance(self.sizes, StaticShapes) else len(self.sizes)
-        return self.buffer[: header_bytes_for(count)].view(torch.int64)[COLUMNS.index(name) :: len(COLUMNS)]
+        """Return a view of one column of the header, with an int64 for each sample."""
+        samples = self.sizes.samples if isinstance(self.sizes, StaticShapes) else len(self.sizes)
+        header = self.buffer[: header_bytes_for(samples)].view(torch.int64)
+        return header[_HEADER_COLUMNS.index(name) :: len(_HEADER_COLUMNS)]
 
-    def _layout(self, ids: str) -> Layout:
-        lengths, kind = self.column(f"{ids}_length"), LENGTHS.index(f"{ids}_length")
+    def _layout(self, kind: str) -> Layout:
+        """Return the layout of one kind of sequence. `kind` is the name of a field of `Lengths`."""
+        lengths = self.column(f"{kind}_length")
         if isinstance(self.sizes, StaticShapes):
-            return Layout.of(lengths, self.sizes.rows[kind], self.sizes.longest[kind])
-        on_host = self.sizes[:, kind]
-        return Layout.of(lengths, int(on_host.sum()), int(on_host.max()), on_host)
+            return Layout.of(lengths, getattr(self.sizes.rows, kind), getattr(self.sizes.longest, kind))
+        host_lengths = getattr(unstack_lengths(self.sizes), kind)
+        return Layout.of(lengths, int(host_lengths.sum()), int(host_lengths.max()), host_lengths)
 
-    def _ids(self, name: str, layout: Layout, skip: int = 0, columns: int = 1) -> Tensor:
-        starts = self.column(name)[layout.owners] // 4
-        return self.buffer.view(torch.int32)[starts + columns * layout.positions + skip].long()
+    def _token_offsets(self, array_name: str, layout: Layout) -> Tensor:
+        """Return, for each token of the layout, the byte offset of the named array in that token's sample."""
+        return self.column(f"{array_name}_offset")[layout.owners]
 
-    def _spelling(self) -> RetokenizedSource:
-        layout = self._layout("spelling")
-        return RetokenizedSource(layout, *(self._ids("spelling", layout, column, columns=3) for column in range(3)))
+    def _gather_ints(self, array_name: str, layout: Layout, start: int = 0, stride: int = 1) -> Tensor:
+        """Concatenate `array[start::stride]` of every sample's int32 array, cut to the lengths in the layout."""
+        array_starts = self._token_offsets(array_name, layout) // torch.int32.itemsize
+        return self.buffer.view(torch.int32)[array_starts + stride * layout.positions + start].long()
+
+    def _gather_floats(self, byte_offsets: Tensor, width: int) -> Tensor:
+        """Return the vector of `width` floats that starts at each of N byte offsets, as (N, width)."""
+        dtype = self.contents.float_dtype
+        return windows(self.buffer.view(dtype), byte_offsets // dtype.itemsize, width)
+
+    def _retokenized_source(self) -> RetokenizedSource:
+        layout = self._layout("retokenized")
+        stride = len(RETOKENIZED_COLUMNS)
+        ids, starts, stops = (self._gather_ints("spelling", layout, column, stride) for column in range(stride))
+        return RetokenizedSource(layout, ids, starts, stops)
 
     def _data_a(self) -> Tensor | None:
-        return self._floats(self.column("a"), self.contents.a_width) if self.contents.a_width else None
+        width = self.contents.a_width
+        return self._gather_floats(self.column("a_offset"), width) if width else None
 
     def _data_b(self, layout: Layout) -> Tensor | None:
-        if not (width := self.contents.b_width):
+        width = self.contents.b_width
+        if not width:
             return None
-        starts, before, each = self.column("b")[layout.owners], layout.positions * width, self.contents.floats.itemsize
-        if "int8" not in self.contents.b_dtypes:
-            return self._floats(starts + each * before, width)
-        scales = self.column("b_scale")[layout.owners]
-        b = windows(self.buffer.view(torch.int8), starts + before, width)
-        b = dequantize(b, self._floats(scales, width), self._floats(scales + each * width, width))
-        if len(self.contents.b_dtypes) == 1:
-            return b
-        return b.where(scales[:, None] > 0, self._floats((starts + each * before) * (scales == 0), width))
+        float_vector_bytes = width * self.contents.float_dtype.itemsize
+        b_offsets = self._token_offsets("b", layout)
+        if not self.contents.has_int8_b:
+            return self._gather_floats(b_offsets + layout.positions * float_vector_bytes, width)
 
-    def _floats(self, starts: Tensor, width: int) -> Tensor:
-        return windows(self.buffer.view(self.contents.floats), starts // self.contents.floats.itemsize, width)
+        quantized = windows(self.buffer.view(torch.int8), b_offsets + layout.positions * width, width)
+        scale_offsets = self._token_offsets("b_scale", layout)
+        centres = self._gather_floats(scale_offsets, width)
+        steps = self._gather_floats(scale_offsets + float_vector_bytes, width)
+        dequantized = dequantize(quantized, centres, steps)
+        if not self.contents.has_float_b:
+            return dequantized
+
+        # With both kinds of sample, read every token both ways and select. The tokens of int8 samples read their
+        # floats from offset 0, because their float offsets could lie past the end of the buffer.
+        is_int8 = scale_offsets > 0
+        float_offsets = (b_offsets + layout.positions * float_vector_bytes) * ~is_int8
+        return torch.where(is_int8[:, None], dequantized, self._gather_floats(float_offsets, width))
 
 
 def header_bytes_for(samples: int) -> int:
-    return 8 * len(COLUMNS) * samples
+    """Return the size of a header that has records for this many samples."""
+    return samples * _HEADER_RECORD_BYTES
+
+
+def write_header(
+    header_buffer: np.ndarray,
+    *,
+    problem_offsets: np.ndarray,
+    answer_offsets: np.ndarray,
+    lengths: np.ndarray,
+    batch_indices: np.ndarray,
+    slots: np.ndarray,
+    bins: np.ndarray,
+) -> None:
+    """Write the header of a packed batch into a uint8 buffer. Each keyword argument has an item for each sample.
+
+    The two sets of offsets come from `Split.read_into`. They are the same, unless the answers are paired with the
+    problems of other samples. If the buffer has room for more records, these become padding, with lengths of 0.
+    """
+    header_buffer.fill(0)
+    header = header_buffer.view(_HEADER_RECORD)
+    records = header[: len(slots)]
+    for spec in ARRAYS:
+        offsets = problem_offsets if spec.belongs_to_problem else answer_offsets
+        records[f"{spec.name}_offset"] = offsets[spec.name]
+    for kind, kind_lengths in unstack_lengths(lengths)._asdict().items():
+        records[f"{kind}_length"] = kind_lengths
+    records["batch_index"] = batch_indices
+    records["slot"] = slots
+    records["bin"] = bins
+
+    padding = header[len(slots) :]
+    if len(padding):
+        padding["slot"] = -1
+        # Padding points at the first sample's arrays, so that whatever is gathered for it is finite.
+        for spec in ARRAYS:
+            column = f"{spec.name}_offset"
+            padding[column] = records[column][0]

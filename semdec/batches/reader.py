@@ -1,4 +1,4 @@
-"""From the index entries of a whole batch to this rank's micro-batches, on the host. No sample is parsed."""
+"""Given the index entries of a global batch, this module reads one rank's micro-batches into host memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,141 +8,193 @@ import numpy as np
 import torch
 
 from semdec.batches.assignment import assign_batch, micro_batches
-from semdec.batches.packed_batch import COLUMNS, Contents, PackedBatch, header_bytes_for
-from semdec.batches.static_shapes import StaticShapes, first_fit, lengths_of
+from semdec.batches.lengths import lengths_of
+from semdec.batches.packed_batch import PackedBatch, UnpackConfig, header_bytes_for, write_header
+from semdec.batches.static_shapes import StaticShapes
 from semdec.cluster.world import World
-from semdec.device.transfer import starts_of
 from semdec.models.flops import Flops
 from semdec.settings.run import ModelConfig, TrainConfig, YEncoderConfig
-from semdec.shards.samples import ARRAYS
+from semdec.shards.samples import WIDE_FEATURE
 from semdec.shards.split import Split
 
-_MEASURED_PLACES, _NEIGHBOURS = 8192, 32  # neighbours in the index cost no further read
-_SPARE_SAMPLES = 61
-_OF_THE_PROBLEM = [ARRAYS.index(name) for name in ("a", "b", "b_scale", "source", "spelling")]
+# Static shapes are measured on runs of consecutive samples, because a run of index records costs only one read.
+_MEASURED_RUNS = 8192
+_SAMPLES_PER_RUN = 32
+
+_REPLACEMENT_CANDIDATES = 61
+_PROBLEM_LENGTH_FIELDS = ["source", "spelling"]
+
+PickSamples = Callable[[int], np.ndarray]
+"""A function that returns the numbers of a given count of representative samples, such as `Mixture.spaced`."""
 
 
 @dataclass(frozen=True)
 class Batch:
+    """A `Batch` describes one global batch, and holds this rank's micro-batches of it."""
+
     step: int
-    """0 outside training."""
+    """The number of the training step, or 0 outside training."""
     entries: np.ndarray
-    """Index entries of the global batch."""
+    """The index entries of the global batch, with a length of 0 for any sequence that the model does not use."""
     tokens: int
-    """Target tokens to predict, on all ranks."""
+    """The number of target tokens to predict in the global batch."""
     shares: np.ndarray
-    """(ranks, n): each rank's positions in the global batch, and then -1."""
+    """A matrix with a row for each rank, which lists the batch indices of that rank's samples, padded with -1."""
     packed_batches: list[PackedBatch]
     """This rank's micro-batches, on the host."""
     rows: list[np.ndarray]
-    """For each of those, its samples' positions in the global batch."""
+    """For each of this rank's micro-batches, the indices of its samples in the global batch."""
     static_shapes: StaticShapes | None
-    """The reader's, if all of it is within that."""
+    """The reader's static shapes if this rank's micro-batches all fit them, and otherwise None."""
 
 
 @dataclass(frozen=True)
 class BatchReader:
+    """A `BatchReader` assigns a global batch to the ranks, and reads this rank's samples as packed batches."""
+
     split: Split
     model: ModelConfig
-    y: YEncoderConfig | None
+    y_encoder: YEncoderConfig | None
     train: TrainConfig
     world: World
     static_shapes: StaticShapes | None = None
-    """Without one, `micro_tokens` alone bounds a micro-batch."""
+    """The limits of a micro-batch. If this is None, the only limit is `train.micro_tokens`."""
 
-    def with_static_shapes(self, spaced: Callable[[int], np.ndarray]) -> "BatchReader":
-        """One with the `measure_static_shapes`. It is collective."""
-        return replace(
-            self, static_shapes=StaticShapes(**self.world.on_main(lambda: vars(self.measure_static_shapes(spaced))))
+    def with_static_shapes(self, pick_samples: PickSamples) -> "BatchReader":
+        """Return a copy of this reader with static shapes, which rank 0 measures. All ranks must call this."""
+        values = self.world.on_main(lambda: vars(self.measure_static_shapes(pick_samples)))
+        return replace(self, static_shapes=StaticShapes.from_json(values))
+
+    def measure_static_shapes(self, pick_samples: PickSamples) -> StaticShapes:
+        """Choose static shapes that suit the split's samples, the batch size and the number of ranks."""
+
+        def split_among_ranks(entries: np.ndarray) -> list[np.ndarray]:
+            return [entries[indices[indices >= 0]] for indices in self._assigned(entries)]
+
+        run_starts = pick_samples(_MEASURED_RUNS)
+        numbers = (run_starts[:, None] + np.arange(_SAMPLES_PER_RUN)) % len(self.split)
+        entries = self._as_used(self.split.entries(numbers.ravel()))
+        return StaticShapes.measure(
+            entries, self.train.batch_size, self.train.micro_tokens, split_among_ranks, has_copy_head=self.model.copies
         )
 
-    def measure_static_shapes(self, spaced: Callable[[int], np.ndarray]) -> StaticShapes:
-        """The fixed sizes for this many ranks, and for samples like those whose numbers are `spaced`."""
-
-        def shares(entries: np.ndarray) -> list[np.ndarray]:
-            return [entries[share[share >= 0]] for share in self._assigned(entries)]
-
-        numbers = (spaced(_MEASURED_PLACES)[:, None] + np.arange(_NEIGHBOURS)) % len(self.split)
-        entries = self._as_used(self.split.entries(numbers.ravel()))
-        return StaticShapes.of(entries, self.train.batch_size, self.train.micro_tokens, shares, self.model.copies)
-
     def read(self, entries: np.ndarray, problems: np.ndarray | None = None, step: int = 0) -> Batch:
-        """With the entries of other `problems`, the answers are paired with those."""
-        paired, static_shapes = self._as_used(entries), self.static_shapes
+        """Read this rank's part of the global batch that has these index entries.
+
+        If `problems` is given, sample i takes its answer from `entries[i]` and its problem from `problems[i]`.
+        Validation uses such mismatched pairs to measure how much the model relies on the problem.
+        """
+        batch_entries = self._as_used(entries)
         if problems is not None:
-            paired[["source", "spelling"]] = self._as_used(problems)[["source", "spelling"]]
-        shares = self._assigned(paired)
-        mine = shares[self.world.rank, shares[self.world.rank] >= 0]
-        parts, fits = micro_batches(paired[mine], self.train.micro_tokens, static_shapes)
-        binned = [self._in_bins(paired[mine], slots) for slots in parts]
-        packed_batches = [self._parcel(entries, problems, paired, mine[slots], slots, bins) for slots, bins in binned]
-        if static_shapes and (room := static_shapes.share - shares.shape[1]):
-            shares, fits = np.hstack([shares, np.full((len(shares), max(0, room)), -1)]), fits and room > 0
-        tokens = int(entries["target"].sum()) - len(entries)
+            batch_entries[_PROBLEM_LENGTH_FIELDS] = self._as_used(problems)[_PROBLEM_LENGTH_FIELDS]
+
+        assignment = self._assigned(batch_entries)
+        rank_indices = assignment[self.world.rank]
+        rank_indices = rank_indices[rank_indices >= 0]
+        plan = micro_batches(batch_entries.take(rank_indices), self.train.micro_tokens, self.static_shapes)
+
+        lengths = lengths_of(batch_entries)
+        micro_batch_indices = [rank_indices[slots] for slots in plan.slots]
+        packed_batches = []
+        for indices, slots, bins in zip(micro_batch_indices, plan.slots, plan.bins, strict=True):
+            packed = self._read_micro_batch(
+                entries=entries.take(indices),
+                problems=None if problems is None else problems.take(indices),
+                lengths=lengths[indices],
+                batch_indices=indices,
+                slots=slots,
+                bins=bins,
+            )
+            packed_batches.append(packed)
+
+        fits_static_shapes = plan.fits_static_shapes
+        if self.static_shapes:
+            # InfoNCE's inputs take their shape from the assignment, so that must be static too.
+            spare_columns = self.static_shapes.rank_samples - assignment.shape[1]
+            if spare_columns >= 0:
+                assignment = np.hstack([assignment, np.full((len(assignment), spare_columns), -1)])
+            else:
+                fits_static_shapes = False
+
         return Batch(
-            step,
-            paired,
-            tokens,
-            shares,
-            packed_batches,
-            [mine[slots] for slots, _ in binned],
-            static_shapes if fits else None,
+            step=step,
+            entries=batch_entries,
+            tokens=int(entries["target"].sum()) - len(entries),  # BOS is not predicted
+            shares=assignment,
+            packed_batches=packed_batches,
+            rows=micro_batch_indices,
+            static_shapes=self.static_shapes if fits_static_shapes else None,
         )
 
     def within_static_shapes(self, batch: Batch) -> Batch:
-        """For a trial: the same, with a sample that fits the capacity in place of any that is past it."""
-        if batch.static_shapes or not (static_shapes := self.static_shapes):
-            return batch
-        spares = self._as_used(self.split.entries(self.split.spaced(_SPARE_SAMPLES)))
-        spare = max(spares[:, None], key=static_shapes.holds)["number"]
-        fits = [static_shapes.holds(one) for one in batch.entries[:, None]]
-        return self.read(self.split.entries(np.where(fits, batch.entries["number"], spare)))
+        """Return this batch with every sample that is too long for the static shapes replaced by one that fits.
 
-    def _in_bins(self, share: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A micro-batch's slots in the order of their bins, and those bins."""
-        if not (self.static_shapes and self.static_shapes.bins):
-            return slots, np.zeros_like(slots)
-        bins = first_fit(lengths_of(share[slots]), self.static_shapes.longest)
-        order = np.argsort(bins, kind="stable")
-        return slots[order], bins[order]
+        This lets a job check its compiled step at startup even if its first batch has an outlier.
+        """
+        static_shapes = self.static_shapes
+        if batch.static_shapes or not static_shapes:
+            return batch
+
+        def fits_alone(entries: np.ndarray) -> np.ndarray:
+            counts = [static_shapes.fill_micro_batch(entries[i : i + 1])[0] for i in range(len(entries))]
+            return np.array(counts) > 0
+
+        candidates = self._as_used(self.split.entries(self.split.spaced(_REPLACEMENT_CANDIDATES)))
+        replacement = candidates["number"][fits_alone(candidates).argmax()]
+        numbers = np.where(fits_alone(batch.entries), batch.entries["number"], replacement)
+        return self.read(self.split.entries(numbers))
 
     def _as_used(self, entries: np.ndarray) -> np.ndarray:
-        used = entries.copy()
-        used["y"] *= bool(self.y)
-        used["spelling"] *= self._contents.spelling
-        return used
+        """Return a copy of these index entries in which the sequences that the model does not use have length 0."""
+        entries = entries.copy()
+        if not self._unpack_config.needs_y:
+            entries["y"] = 0
+        if not self._unpack_config.needs_retokenized:
+            entries["spelling"] = 0
+        return entries
 
     def _assigned(self, entries: np.ndarray) -> np.ndarray:
-        flops = Flops(self.model, self.y, self.train, self.split.manifest.encoder.shape)
+        """Assign the samples of a global batch to the ranks, and return the matrix that `Batch.assignment` holds."""
+        flops = Flops(self.model, self.y_encoder, self.train, self.split.manifest.encoder.shape)
         return assign_batch(entries, flops, self.world.size)
 
     @cached_property
-    def _contents(self) -> Contents:
-        model, manifest = self.model, self.split.manifest
-        a_width = manifest.encoder.shape.a.width * (model.uses_a and manifest.features != "none")
-        b_width = manifest.encoder.shape.b.width * (model.uses_b and manifest.features == "ab")
-        floats = torch.float32 if manifest.encoder.dtype else torch.float16
-        spelling = manifest.encoder.spells and model.copies
-        return Contents(a_width, b_width, self.split.b_dtypes, floats, bool(self.y), spelling)
+    def _unpack_config(self) -> UnpackConfig:
+        stored = self.split.sample_format
+        return UnpackConfig(
+            a_width=stored.a_width if stored.has_a and self.model.uses_a else 0,
+            b_width=stored.b_width if stored.has_b and self.model.uses_b else 0,
+            float_dtype=torch.float32 if stored.float_dtype == WIDE_FEATURE else torch.float16,
+            has_int8_b="int8" in self.split.b_dtypes,
+            has_float_b=self.split.b_dtypes != {"int8"},
+            needs_y=self.y_encoder is not None,
+            needs_retokenized=stored.has_retokenized and self.model.copies,
+        )
 
-    def _parcel(
+    def _read_micro_batch(
         self,
         entries: np.ndarray,
         problems: np.ndarray | None,
-        paired: np.ndarray,
-        rows: np.ndarray,
+        lengths: np.ndarray,
+        batch_indices: np.ndarray,
         slots: np.ndarray,
         bins: np.ndarray,
     ) -> PackedBatch:
-        wanted = entries[rows] if problems is None else np.concatenate([entries[rows], problems[rows]])
-        sizes, count = wanted["size"].astype(np.int64), self.static_shapes.samples if self.static_shapes else len(rows)
-        pins = self.world.device.type == "cuda"
-        buffer = torch.empty(header_bytes_for(count) + int(sizes.sum()), dtype=torch.uint8, pin_memory=pins)
-        arrays = self.split.read_into(wanted, buffer.numpy(), header_bytes_for(count) + starts_of(sizes))
-        if problems is not None:
-            arrays[: len(rows), _OF_THE_PROBLEM] = arrays[len(rows) :, _OF_THE_PROBLEM]
-        lengths = lengths_of(paired[rows])
-        table = buffer.numpy()[: header_bytes_for(count)].view(np.int64).reshape(count, len(COLUMNS))
-        table[: len(rows)] = np.column_stack([arrays[: len(rows)], lengths, rows, slots, bins])
-        table[len(rows) :] = *arrays[0], 0, 0, 0, 0, 0, -1, 0
-        return PackedBatch(buffer, self._contents, lengths)
+        """Read one micro-batch's samples into a new buffer, and write its header. Each argument has N items."""
+        count = len(entries)
+        header_size = header_bytes_for(self.static_shapes.samples if self.static_shapes else count)
+        to_read = entries if problems is None else np.concatenate([entries, problems])
+        buffer_size = header_size + int(to_read["size"].sum())
+        buffer = torch.empty(buffer_size, dtype=torch.uint8, pin_memory=self.world.device.type == "cuda")
+
+        offsets = self.split.read_into(to_read, buffer.numpy(), start=header_size)
+        write_header(
+            buffer.numpy()[:header_size],
+            problem_offsets=offsets if problems is None else offsets[count:],
+            answer_offsets=offsets[:count],
+            lengths=lengths,
+            batch_indices=batch_indices,
+            slots=slots,
+            bins=bins,
+        )
+        return PackedBatch(buffer, self._unpack_config, sizes=lengths)

@@ -1,14 +1,17 @@
-"""The batches of a training run, read ahead of their steps, at a cost to each rank that hardly grows with the others.
+"""This module reads a run's batches ahead of their steps, at a cost per rank that barely grows with the cluster.
 
-A batch goes through three stages. A thread looks up this rank's slice of its index entries. The ranks gather those.
-Then a thread assigns the whole batch to the ranks, and reads the samples that fall to this rank.
+Each batch passes through three stages:
+
+1. A background thread looks up the index entries of this rank's slice of the batch.
+2. The main thread all-gathers those entries, so that every rank has the entries of the whole batch.
+3. A background thread assigns the batch to the ranks, and reads this rank's samples.
 """
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
 
 import numpy as np
 import torch
@@ -18,88 +21,128 @@ from semdec.batches.reader import Batch, BatchReader
 from semdec.device.transfer import AsyncHostCopy
 from semdec.shards.split import ENTRY
 
-_SHUFFLED_AT_ONCE = 8192  # samples. For fewer, the order takes nearly as long
+# The order is evaluated for several steps at once, because a call for fewer samples than this takes nearly as long.
+_SAMPLES_PER_ORDER_CALL = 8192
 
 
 class BatchStream:
-    """Making one and `advance` are collective."""
+    """A `BatchStream` supplies the batch of each training step in turn.
+
+    The constructor and `advance` are collective operations, so all ranks must call them together.
+    """
 
     def __init__(self, reader: BatchReader, order: Order | MixedOrder, steps: range, lead: int) -> None:
-        """`lead` is how many steps the host may start while it has not heard of the one before."""
-        train, world = reader.train, reader.world
-        self._reader, self._order, self._batch_size, self.lead = reader, order, train.batch_size, lead
-        self._slice_size = -(-train.batch_size // world.size)
-        self._pool = ThreadPoolExecutor(2 * train.read_threads, initializer=_start_thread, initargs=(world.device,))
-        self._message = np.dtype([("found", bool), ("entries", ENTRY, (self._slice_size,))])
-        """What each rank tells the others of a batch."""
-        self._to_look_up = ((step, self._pool.submit(reader.split.entries, own)) for step, own in self._numbers(steps))
-        self._lookups = deque(islice(self._to_look_up, train.read_threads + 1))
-        self._batches: deque[Future[Batch | None]] = deque()
+        """Start to read the batches of `steps`.
+
+        `lead` is the number of steps that the host may launch before it has the results of the previous step.
+        """
+        self.lead = lead
         self.waited = 0.0
-        """Seconds that the last `advance` spent on reads that were not ready."""
-        # With a lead, entries come back from the device two steps late, and a batch must be whole one step sooner.
-        for _ in range(train.read_threads + 1 + 3 * lead):
-            self._gather(wait=True)
+        """The seconds that the last call of `advance` spent waiting for reads."""
+        self._reader = reader
+        self._order = order
+        self._batch_size = reader.train.batch_size
+        self._slice_size = math.ceil(self._batch_size / reader.world.size)
+        self._message_dtype = np.dtype([("succeeded", bool), ("entries", ENTRY, (self._slice_size,))])
+        """The record that each rank contributes to the all-gather of a batch's entries."""
+
+        threads = reader.train.read_threads
+        self._pool = ThreadPoolExecutor(2 * threads, initializer=_init_thread, initargs=(reader.world.device,))
+        self._upcoming_slices = self._iter_slices(steps)
+        self._lookups: deque[tuple[int, Future[np.ndarray]]] = deque()
+        """The step and the pending lookup of each batch in stage 1."""
+        self._batches: deque[Future[Batch | None]] = deque()
+        """The pending read of each batch in stage 3."""
+
+        for _ in range(threads + 1):
+            self._start_lookup()
+        # A lead needs three more batches in flight. Gathered entries come back from the device two steps later, and
+        # each batch must be ready one step sooner.
+        for _ in range(threads + 1 + 3 * lead):
+            self._gather_and_start_read(wait=True)
 
     def take(self) -> Batch:
-        """The next step's batch, which all ranks must have found whole."""
+        """Remove and return the next step's batch. All ranks must know that it was read successfully."""
         batch = self._batches.popleft().result()
         assert batch is not None
         return batch
 
     def advance(self, wait: bool) -> int:
-        """Start on one more batch, and count how many of the next `1 + lead` are whole, up to one that is not.
+        """Start to read one more batch, wait for the next `1 + lead` batches, and return how many of them are ready.
 
-        A rank that will not `wait` spoils a batch for all, so the job must stop.
+        The count stops at the first batch that failed. Steps past the end of the run count as ready.
+
+        With `wait=False`, this rank waits for nothing and returns 0. It then contributes no entries to the new batch,
+        which fails on all ranks, so the job must stop.
         """
-        started, whole = time.perf_counter(), 0
-        self._gather(wait)
-        while wait and whole <= self.lead and (whole >= len(self._batches) or _is_whole(self._batches[whole])):
-            whole += 1
+        started = time.perf_counter()
+        self._gather_and_start_read(wait)
+        ready = self._count_ready() if wait else 0
         self.waited = time.perf_counter() - started
-        return whole
+        return ready
 
     def peek(self) -> Batch | None:
-        """The next step's batch, or whatever this rank met in reading it. None if another rank did, or at the end."""
+        """Return the next step's batch without removing it, or raise the error that this rank met in reading it.
+
+        Return None if another rank failed to look up its entries, or if no steps are left.
+        """
         return self._batches[0].result() if self._batches else None
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def _numbers(self, steps: range) -> Iterator[tuple[int, np.ndarray]]:
-        """Each step, and the samples in this rank's slice of it."""
-        rows = self._reader.world.rank * self._slice_size + np.arange(self._slice_size)
-        rows, count = rows[rows < self._batch_size], -(-_SHUFFLED_AT_ONCE // self._slice_size)
-        for start in range(0, len(steps), count):
-            some = steps[start : start + count]
-            positions = (np.array(some)[:, None] - 1) * self._batch_size + rows
-            yield from zip(some, self._order.at(positions.ravel()).reshape(positions.shape), strict=True)
+    def _iter_slices(self, steps: range) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each step, with the numbers of the samples in this rank's slice of its batch."""
+        slice_start = self._reader.world.rank * self._slice_size
+        batch_indices = np.arange(slice_start, min(slice_start + self._slice_size, self._batch_size))
+        steps_per_call = math.ceil(_SAMPLES_PER_ORDER_CALL / self._slice_size)
+        for start in range(0, len(steps), steps_per_call):
+            chunk = steps[start : start + steps_per_call]
+            positions = (np.array(chunk)[:, None] - 1) * self._batch_size + batch_indices
+            numbers = self._order.at(positions.ravel()).reshape(positions.shape)
+            yield from zip(chunk, numbers, strict=True)
 
-    def _gather(self, wait: bool) -> None:
+    def _start_lookup(self) -> None:
+        """Begin stage 1 for one more step, if any is left."""
+        upcoming = next(self._upcoming_slices, None)
+        if upcoming is not None:
+            step, numbers = upcoming
+            self._lookups.append((step, self._pool.submit(self._reader.split.entries, numbers)))
+
+    def _gather_and_start_read(self, wait: bool) -> None:
+        """Run stage 2 for the oldest lookup, if any is left, and begin its stage 3."""
         if not self._lookups:
             return
         step, lookup = self._lookups.popleft()
-        self._lookups.extend(islice(self._to_look_up, 1))
-        mine = np.zeros(1, self._message)
+        self._start_lookup()
+        # A rank whose lookup failed still takes part in the all-gather, or the other ranks would hang.
+        message = np.zeros(1, self._message_dtype)
         if wait and not lookup.exception():
-            mine["found"] = True
-            mine["entries"][0, : len(lookup.result())] = lookup.result()
-        gathered = self._reader.world.all_gather_array(mine.view(np.uint8))
-        self._batches.append(self._pool.submit(self._read, step, lookup, gathered))
+            entries = lookup.result()
+            message["succeeded"] = True
+            message["entries"][0, : len(entries)] = entries
+        gathered = self._reader.world.all_gather_array(message.view(np.uint8))
+        self._batches.append(self._pool.submit(self._read_batch, step, lookup, gathered))
 
-    def _read(self, step: int, lookup: Future[np.ndarray], gathered: AsyncHostCopy) -> Batch | None:
-        """None if another rank could not look up its slice. That rank raises the cause."""
-        lookup.result()
-        messages = gathered.get().view(self._message)
-        if not messages["found"].all():
+    def _read_batch(self, step: int, lookup: Future[np.ndarray], gathered: AsyncHostCopy) -> Batch | None:
+        """Run stage 3. Return None if another rank's lookup failed, in which case that rank raises the error."""
+        lookup.result()  # raises the error if this rank's lookup failed
+        messages = gathered.get().view(self._message_dtype)
+        if not messages["succeeded"].all():
             return None
-        return self._reader.read(messages["entries"].ravel()[: self._batch_size], step=step)
+        entries = messages["entries"].ravel()[: self._batch_size]
+        return self._reader.read(entries, step=step)
+
+    def _count_ready(self) -> int:
+        """Wait for the next `1 + lead` batches, and return how many of them come before the first failure."""
+        required = 1 + self.lead
+        for i in range(min(required, len(self._batches))):
+            batch = self._batches[i]
+            if batch.exception() or batch.result() is None:
+                return i
+        return required
 
 
-def _start_thread(device: torch.device) -> None:
+def _init_thread(device: torch.device) -> None:
     if device.type == "cuda":
-        torch.cuda.set_device(device)  # a new thread would pin its memory through GPU 0
-
-
-def _is_whole(batch: Future[Batch | None]) -> bool:
-    return not batch.exception() and batch.result() is not None
+        torch.cuda.set_device(device)  # otherwise a new thread would pin its memory through GPU 0

@@ -1,1 +1,1 @@
-"""The shard format: WebDataset tars, each with an index for random access, and a manifest."""
+"""This package reads and writes shard sets: WebDataset tars, each with an index for random access, and a manifest."""

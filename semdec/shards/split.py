@@ -1,4 +1,4 @@
-"""Reading the samples of one split by their numbers."""
+"""This module reads the samples of a split, such as "train", in any order, and verifies them as it reads."""
 
 import hashlib
 import io
@@ -8,220 +8,290 @@ from dataclasses import astuple
 from functools import cached_property
 from itertools import compress
 from tokenize import TokenError
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from semdec.errors import summary
 from semdec.settings.schema import additions, stored
+from semdec.shards.arrays import SampleFormat, locate_arrays, npy_sizes
+from semdec.shards.index import INDEX, LENGTH_FIELDS, index_name, is_plausible, resize_records, upgrade_index
 from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damaged
-from semdec.shards.samples import ARRAYS, ID, INDEX, SHORT_INDEX, Sample, decode_sample, find_arrays, index_name, recast
+from semdec.shards.samples import ID, Sample, decode_sample
 from semdec.shards.storage import Location, PathOrUrl
 
 ENTRY = np.dtype([*INDEX.descr, ("number", "<i8")])
-"""An index record with its sample's number, which is all that it takes to read the sample."""
+"""An entry is a sample's index record plus its number in the split, which is all that is required to read it."""
+
 ShardSet = tuple[PathOrUrl, Manifest]
-_MOST_HELD = 1 << 20  # samples in a split whose index is kept in memory, at 64 bytes each
-_FILES_AT_ONCE = 64
-_LARGEST_SAMPLE, _LARGEST_TAR = 1 << 31, 1 << 60  # bytes
+"""The folder and the manifest of a shard set."""
+
+# A split with up to this many samples keeps its index in memory, at 64 bytes for each sample.
+_MOST_HELD = 1 << 20
+_INDEX_FILES_PER_READ = 64
+_MAX_INDEX_HEADER_BYTES = 4096
+
+
+class _SplitFolder(NamedTuple):
+    """The folder in which one shard set keeps the tars of a split."""
+
+    location: Location
+    sample_counts: dict[str, int]
+    """The number of samples in each tar, by the tar's name."""
+    sample_format: SampleFormat
 
 
 class Split:
-    """The samples of one split by number, whatever tar they are in. Safe to share between threads.
+    """A `Split` gives random access to samples by their numbers, which count from 0 through all of its tars.
 
-    Opening a large one reads nothing: each record of its index is read when it is needed.
+    It is thread-safe. Opening a small split loads its indexes. Opening a large split reads nothing, and each index
+    record is read when it is needed.
     """
 
     def __init__(self, folder: PathOrUrl, manifest: Manifest, name: str, more: Sequence[ShardSet] = ()) -> None:
-        """The numbers count on through that split of `more` sets, which must suit the same model."""
-        self.manifest, sets = manifest, [(folder, manifest), *more]
-        self._folders = [(Location(place) / name, own.shards[name]) for place, own in sets]
-        self.tars = [tar for _, counts in self._folders for tar in counts]
-        self._starts = np.cumsum([0, *(count for _, counts in self._folders for count in counts.values())])
-        self._set_of = np.repeat(np.arange(len(sets)), [len(counts) for _, counts in self._folders])
-        """For each tar."""
-        self._b_dtypes = np.array([own.b_dtype for _, own in sets])
-        self.b_dtypes = frozenset(self._b_dtypes.tolist())
-        self._held = np.concatenate([np.empty(0, INDEX), *self.indexes()]) if len(self) <= _MOST_HELD else None
+        """Open the split called `name` of the shard set in `folder`.
+
+        The same split of each shard set in `more` is appended to it. All the sets must suit the same model.
+        """
+        shard_sets = [(folder, manifest), *more]
+        self.manifest = manifest
+        self.b_dtypes = frozenset(set_manifest.b_dtype for _, set_manifest in shard_sets)
+        """The dtypes in which the shard sets store Data B. This is the only way in which their formats may differ."""
+        self._folders = [_split_folder(shard_set, name) for shard_set in shard_sets]
+        self.sample_format = self._folders[0].sample_format
+
+        self.tars = [tar for folder in self._folders for tar in folder.sample_counts]
+        """The file name of each shard."""
+        shard_counts = [len(folder.sample_counts) for folder in self._folders]
+        self._folder_of_shard = np.repeat(np.arange(len(self._folders)), shard_counts)
+        sample_counts = [count for folder in self._folders for count in folder.sample_counts.values()]
+        self._shard_starts = np.cumsum([0, *sample_counts])
+        """The number of each shard's first sample, followed by the total number of samples."""
+
+        self._cached_index: np.ndarray | None = None
+        if len(self) <= _MOST_HELD:
+            self._cached_index = np.concatenate([np.empty(0, INDEX), *self.indexes()])
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self._shard_starts[-1])
 
     def indexes(self) -> Iterator[np.ndarray]:
-        return (index for folder, counts in self._folders for index in read_indexes(folder, counts))
+        """Read and yield the index of each shard in turn."""
+        for folder in self._folders:
+            yield from _read_indexes(folder.location, folder.sample_counts)
 
     def entries(self, numbers: np.ndarray) -> np.ndarray:
-        """The index entries of these samples. No tar is opened."""
-        records = self._read_records(numbers) if self._held is None else self._held.take(numbers)
-        entries = recast(records, ENTRY)
+        """Return the `ENTRY` of each of these samples, without opening any tar."""
+        records = self._read_index_records(numbers) if self._cached_index is None else self._cached_index.take(numbers)
+        entries = resize_records(records, ENTRY)
         entries["number"] = numbers
         return entries
 
     def problems(self) -> np.ndarray:
-        """Their hashes, in order of size and each once."""
-        return np.unique(np.concatenate([np.empty(0, "<u8"), *(index["problem"].copy() for index in self.indexes())]))
+        """Return the unique hashes of the split's problems, sorted."""
+        hashes = [index["problem"].copy() for index in self.indexes()]  # a view would keep the whole index alive
+        return np.unique(np.concatenate([np.empty(0, INDEX["problem"]), *hashes]))
 
-    def where(self, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """The numbers of the samples whose index records pass this test."""
-        found = (
-            start + np.flatnonzero(test(index)) for start, index in zip(self._starts, self.indexes(), strict=False)
-        )
-        return np.concatenate([np.empty(0, int), *found])
+    def where(self, predicate: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Return the numbers of the samples that `predicate` selects. It maps a shard's index to a boolean mask."""
+        matches = [np.empty(0, int)]
+        for shard, index in enumerate(self.indexes()):
+            matches.append(self._shard_starts[shard] + np.flatnonzero(predicate(index)))
+        return np.concatenate(matches)
 
     def longest(self) -> np.ndarray:
-        """The entries with the longest of each kind of ids. Empty if the index is too large to hold."""
-        if self._held is None:
+        """Return the entry of the longest sample by each of `LENGTH_FIELDS`, or none if the index is not in memory."""
+        if self._cached_index is None:
             return np.empty(0, ENTRY)
-        return self.entries(np.array([self._held[ids].argmax() for ids in ("source", "target", "y", "spelling")]))
+        return self.entries(np.array([self._cached_index[field].argmax() for field in LENGTH_FIELDS]))
 
     def spaced(self, count: int) -> np.ndarray:
-        """The numbers of this many samples at even intervals."""
+        """Return the numbers of `count` samples that are evenly spaced through the split."""
         return np.arange(count) * len(self) // max(1, count)
 
     def file_of(self, number: int, index: bool = False) -> Location:
-        """This sample's tar, or that tar's index."""
-        shard = int(self._shards(np.array(number)))
-        return self._folders[self._set_of[shard]][0] / (index_name(self.tars[shard]) if index else self.tars[shard])
+        """Return the location of the tar that holds a sample or, with `index`, the location of that tar's index."""
+        shard = int(self._find_shards(np.array(number)))
+        return self._index_location(shard) if index else self._tar_location(shard)
 
     def read(self, numbers: np.ndarray) -> list[Sample]:
+        """Read and parse the samples that have these numbers."""
         return self.fetch(self.entries(numbers))
 
     def fetch(self, entries: np.ndarray) -> list[Sample]:
-        buffer, _ = self._read_anew(entries)
-        return [
-            decode_sample(raw.tobytes()) for raw in np.split(buffer, entries["size"].astype(np.int64).cumsum())[:-1]
-        ]
+        """Read and parse the samples that have these entries."""
+        sizes = entries["size"].astype(np.int64)
+        buffer = np.empty(sizes.sum(), np.uint8)
+        self.read_into(entries, buffer)
+        ends = sizes.cumsum()
+        return [decode_sample(buffer[start:end].tobytes()) for start, end in zip(ends - sizes, ends, strict=True)]
 
     def targets(self, entries: np.ndarray) -> list[np.ndarray]:
-        """Those of `fetch`, without its parsing."""
-        buffer, arrays = self._read_anew(entries)
-        starts = arrays[:, ARRAYS.index("target")].tolist()
-        return [
-            np.frombuffer(buffer, ID, n, start) for start, n in zip(starts, entries["target"].tolist(), strict=True)
-        ]
+        """Read these samples and return only their target ids, which is faster than parsing whole samples."""
+        buffer = np.empty(entries["size"].sum(), np.uint8)
+        offsets = self.read_into(entries, buffer)["target"].tolist()
+        lengths = entries["target"].tolist()
+        return [np.frombuffer(buffer, ID, length, offset) for offset, length in zip(offsets, lengths, strict=True)]
 
-    def _read_anew(self, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def read_into(self, entries: np.ndarray, buffer: np.ndarray, start: int = 0) -> np.ndarray:
+        """Read the raw bytes of these samples into a uint8 buffer, back to back from offset `start`, and verify them.
+
+        Return the offset in the buffer of each sample's arrays, as `locate_arrays` gives it.
+        """
         sizes = entries["size"].astype(np.int64)
-        return (buffer := np.empty(sizes.sum(), np.uint8)), self.read_into(entries, buffer, sizes.cumsum() - sizes)
+        ends = start + sizes.cumsum()
+        starts = ends - sizes
+        destinations = _slice_buffer(buffer, starts, ends)
+        shards = self._find_shards(entries["number"])
+        tars = [self.tars[shard] for shard in shards.tolist()]
+        self._read_ranges(shards, tars, entries["offset"], destinations)
 
-    def read_into(self, entries: np.ndarray, buffer: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """Read these samples to these bytes of the buffer, and check them. Returns where each one's `ARRAYS` start."""
-        numbers, offsets = entries["number"], entries["offset"]
-        ends, shards = starts + entries["size"].astype(np.int64), self._shards(numbers)
-        parts = self._read(shards, str, offsets, buffer, starts, ends)
-        for at in np.flatnonzero(np.array(list(map(xxh3_64_intdigest, parts)), np.uint64) != entries["checksum"]):
-            index = index_name(self.tars[shards[at]])
-            how = f"the sample at byte {offsets[at]:,} does not match its checksum in {index}"
-            raise damaged(self.file_of(numbers[at]), how)
-        is_int8 = self._b_dtypes[self._set_of[shards]] == "int8"
-        arrays, agree = find_arrays(buffer, starts, ends, self._array_bytes(entries, is_int8))
-        for at in np.flatnonzero(~agree):
-            raise damaged(self.file_of(numbers[at], index=True), f"it has the wrong lengths for byte {offsets[at]:,}")
-        return arrays
+        checksums = np.array([xxh3_64_intdigest(raw) for raw in destinations], np.uint64)
+        checksums_match = checksums == entries["checksum"]
+        if not checksums_match.all():
+            i = checksums_match.argmin()
+            reason = f"the sample at byte {entries['offset'][i]:,} does not match its checksum in {index_name(tars[i])}"
+            raise damaged(self._tar_location(shards[i]), reason)
 
-    def _read(
-        self,
-        shards: np.ndarray,
-        file: Callable[[str], str],
-        offsets: np.ndarray,
-        buffer: np.ndarray,
-        starts: np.ndarray,
-        ends: np.ndarray,
-    ) -> list[memoryview]:
-        """These parts of a buffer, each filled from an offset in a `file` that is named after its tar."""
-        whole = buffer.data
-        parts = [whole[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-        ranges = list(zip((file(self.tars[shard]) for shard in shards.tolist()), offsets.tolist(), parts, strict=True))
-        for at, (folder, _) in enumerate(self._folders):
-            folder.read_into(list(compress(ranges, (self._set_of[shards] == at).tolist())))
-        return parts
+        array_offsets, sizes_match = locate_arrays(buffer, starts, ends, self._npy_sizes(entries, shards))
+        if not sizes_match.all():
+            i = sizes_match.argmin()
+            raise damaged(
+                self._index_location(shards[i]), f"it has the wrong lengths for byte {entries['offset'][i]:,}"
+            )
+        return array_offsets
 
-    def _array_bytes(self, entries: np.ndarray, is_int8: np.ndarray) -> np.ndarray:
-        manifest, sizes = self.manifest, np.full((len(entries), 8), -1)
-        shape, each = manifest.encoder.shape, manifest.encoder.stored_as.itemsize
-        sizes[:, 4], sizes[:, 6], sizes[:, 7] = entries["source"], entries["target"], entries["y"]
-        if manifest.features != "none":
-            sizes[:, 0] = each * shape.a.width
-        if manifest.features == "ab":
-            sizes[:, 1] = sizes[:, 4] * shape.b.width * np.where(is_int8, 1, each)
-            sizes[:, 2] = np.where(is_int8, 2 * each * shape.b.width, -1)
-        if not manifest.encoder.reads_text:
-            sizes[:, 3] = 8
-        if manifest.encoder.spells:
-            sizes[:, 5] = 3 * entries["spelling"]
-        sizes[:, 4:] *= 4
+    def _npy_sizes(self, entries: np.ndarray, shards: np.ndarray) -> np.ndarray:
+        """Return the `npy_sizes` of these samples, each by the format of the shard set that it comes from."""
+        sizes = npy_sizes(self.sample_format, entries)
+        for i, folder in enumerate(self._folders):
+            if folder.sample_format != self.sample_format:
+                in_folder = self._folder_of_shard[shards] == i
+                sizes[in_folder] = npy_sizes(folder.sample_format, entries[in_folder])
         return sizes
 
-    def _read_records(self, numbers: np.ndarray) -> np.ndarray:
-        """From the tars' indexes, with one read for each run of neighbours."""
-        header_bytes, dtype = self._header
-        shards, records, size = self._shards(numbers), np.zeros(len(numbers), dtype), dtype.itemsize
-        firsts = np.flatnonzero((np.diff(numbers, prepend=-2) != 1) | (np.diff(shards, prepend=-1) != 0))
-        offsets = header_bytes + size * (numbers - self._starts[shards])[firsts]
-        ends = np.append(firsts, len(numbers))[1:]
-        self._read(shards[firsts], index_name, offsets, records.view(np.uint8), size * firsts, size * ends)
-        records = recast(records, INDEX)
-        for number in numbers[~_is_plausible(records)]:
-            raise damaged(self.file_of(number, index=True), "it does not list all of the manifest's samples")
+    def _read_ranges(
+        self, shards: np.ndarray, file_names: list[str], offsets: np.ndarray, destinations: list[memoryview]
+    ) -> None:
+        """Fill `destinations[i]` from byte `offsets[i]` of the file `file_names[i]` in the folder of `shards[i]`."""
+        ranges = list(zip(file_names, offsets.tolist(), destinations, strict=True))
+        for i, folder in enumerate(self._folders):
+            in_folder = self._folder_of_shard[shards] == i
+            folder.location.read_into(list(compress(ranges, in_folder.tolist())))
+
+    def _read_index_records(self, numbers: np.ndarray) -> np.ndarray:
+        """Read these samples' records from the index files, with one read for each run of consecutive records."""
+        header_bytes, stored_dtype = self._index_header
+        record_bytes = stored_dtype.itemsize
+        shards = self._find_shards(numbers)
+
+        starts_run = np.ones(len(numbers), bool)
+        starts_run[1:] = (np.diff(numbers) != 1) | (np.diff(shards) != 0)
+        run_starts = np.flatnonzero(starts_run)
+        run_ends = np.append(run_starts, len(numbers))[1:]
+        run_shards = shards[run_starts]
+
+        records = np.zeros(len(numbers), stored_dtype)
+        destinations = _slice_buffer(records.view(np.uint8), record_bytes * run_starts, record_bytes * run_ends)
+        file_names = [index_name(self.tars[shard]) for shard in run_shards.tolist()]
+        offsets = header_bytes + record_bytes * (numbers[run_starts] - self._shard_starts[run_shards])
+        self._read_ranges(run_shards, file_names, offsets, destinations)
+
+        records = upgrade_index(records)
+        plausible = is_plausible(records)
+        if not plausible.all():
+            bad_index = self._index_location(shards[plausible.argmin()])
+            raise damaged(bad_index, "it does not list all of the manifest's samples")
         return records
 
     @cached_property
-    def _header(self) -> tuple[int, np.dtype]:
-        """Where the records start, and their type. NumPy pads a header to one size, so one index tells for all."""
-        name, folder = index_name(self.tars[0]), self._folders[self._set_of[0]][0]
-        start = io.BytesIO(folder.read_ranges([(name, 0, 4096)])[0])
+    def _index_header(self) -> tuple[int, np.dtype]:
+        """The size of an index file's header, and the dtype of its records.
+
+        NumPy pads the header to a fixed size, so the first index file tells both for all the others.
+        """
+        folder = self._folders[self._folder_of_shard[0]].location
+        name = index_name(self.tars[0])
+        (content,) = folder.read_ranges([(name, 0, _MAX_INDEX_HEADER_BYTES)])
+        file = io.BytesIO(content)
         try:
-            np.lib.format.read_magic(start)
-            _, _, dtype = np.lib.format.read_array_header_1_0(start)
+            np.lib.format.read_magic(file)
+            _, _, dtype = np.lib.format.read_array_header_1_0(file)
         except (ValueError, TokenError) as error:
             raise damaged(folder / name, summary(error)) from error
-        if dtype not in (INDEX, SHORT_INDEX):
+        if upgrade_index(np.empty(0, dtype)).dtype != INDEX:
             raise damaged(folder / name, "it is not an index of samples")
-        return start.tell(), dtype
+        return file.tell(), dtype
 
-    def _shards(self, numbers: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._starts, numbers, side="right") - 1
+    def _find_shards(self, numbers: np.ndarray) -> np.ndarray:
+        """Return the position in `tars` of the shard that holds each of these samples."""
+        return np.searchsorted(self._shard_starts, numbers, side="right") - 1
+
+    def _tar_location(self, shard: int) -> Location:
+        return self._folders[self._folder_of_shard[shard]].location / self.tars[shard]
+
+    def _index_location(self, shard: int) -> Location:
+        return self._folders[self._folder_of_shard[shard]].location / index_name(self.tars[shard])
 
 
-def among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
-    """`np.isin`, which would sort the second again for each tar."""
-    return ascending.searchsorted(values, "right") > ascending.searchsorted(values)
-
-
-def _is_plausible(index: np.ndarray) -> np.ndarray:
-    """Buffers are made and batches are planned by these numbers, before any checksum can vouch for them."""
-    sizes, lengths = index["size"], np.array([index["source"], index["target"], index["y"], index["spelling"]])
-    in_range = (sizes > 0) & (sizes < _LARGEST_SAMPLE) & (index["offset"] < _LARGEST_TAR)
-    return (in_range & (lengths >= 0) & (lengths < sizes)).all(0) & (index["target"] > 0)
+def among(values: np.ndarray, sorted_values: np.ndarray) -> np.ndarray:
+    """Return `np.isin(values, sorted_values)`, without sorting the second array again in every call."""
+    return sorted_values.searchsorted(values, "right") > sorted_values.searchsorted(values, "left")
 
 
 def fingerprint(folder: PathOrUrl, shards: dict[str, dict[str, int]], encoder: EncoderInfo, text: TextFormat) -> str:
-    """Names a set's content: texts, ids, settings and encoder revision, and not how any of it is stored."""
-    sizes = [sum(shards[split].values()) for split in SPLITS]
-    added = [(key, stored(encoder)[key]) for key in additions(encoder)]
-    added = [(key, value["revision"] if key == "vocabulary" else value) for key, value in added]
-    digest = hashlib.sha256(json.dumps([encoder.revision, encoder.pooling, *astuple(text), *sizes, *added]).encode())
+    """Hash a shard set's content: its texts, token ids, settings and encoder revision.
+
+    The result does not depend on how that content is stored, such as where one tar ends and the next begins.
+    """
+    split_sizes = [sum(shards[split].values()) for split in SPLITS]
+    settings = [encoder.revision, encoder.pooling, *astuple(text), *split_sizes]
+    for key in additions(encoder):  # the optional fields that are set
+        value = stored(encoder)[key]
+        settings.append((key, value["revision"] if key == "vocabulary" else value))
+
+    digest = hashlib.sha256(json.dumps(settings).encode())
     for split in SPLITS:
-        for index in read_indexes(Location(folder) / split, shards[split]):
+        for index in _read_indexes(Location(folder) / split, shards[split]):
             digest.update(index["content"].tobytes())
     return digest.hexdigest()
 
 
-def read_indexes(folder: Location, counts: dict[str, int]) -> Iterator[np.ndarray]:
-    """Each tar's whole index, checked against its count in the manifest and the size of the tar."""
-    sizes, tars = folder.sizes(), list(counts)
-    if missing := [name for name in (*tars, *map(index_name, tars)) if name not in sizes]:
-        raise damaged(folder, f"{folder / missing[0]} is missing")
-    for start in range(0, len(tars), _FILES_AT_ONCE):
-        ranges = [(name, 0, sizes[name]) for name in map(index_name, tars[start : start + _FILES_AT_ONCE])]
-        for tar, content in zip(tars[start:], folder.read_ranges(ranges), strict=False):
-            try:
-                index = np.load(io.BytesIO(content))
-            except (ValueError, EOFError, TokenError) as error:
-                raise damaged(folder / index_name(tar), summary(error)) from error
-            index = recast(index, INDEX) if index.dtype == SHORT_INDEX and index.ndim == 1 else index
-            if index.dtype != INDEX or len(index) != counts[tar] or not _is_plausible(index).all():
-                raise damaged(folder / index_name(tar), f"it does not list the manifest's {counts[tar]} samples")
-            if len(index) and sizes[tar] < index[-1]["offset"] + index[-1]["size"]:
+def _split_folder(shard_set: ShardSet, split: str) -> _SplitFolder:
+    folder, manifest = shard_set
+    sample_format = SampleFormat.create(manifest.encoder, manifest.features, manifest.b_dtype)
+    return _SplitFolder(Location(folder) / split, manifest.shards[split], sample_format)
+
+
+def _slice_buffer(buffer: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> list[memoryview]:
+    view = buffer.data
+    return [view[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+
+
+def _read_indexes(folder: Location, sample_counts: dict[str, int]) -> Iterator[np.ndarray]:
+    """Yield each tar's index, after checking it against the manifest's count of samples and the size of the tar."""
+    file_sizes = folder.sizes()
+    tars = list(sample_counts)
+    for name in [*tars, *map(index_name, tars)]:
+        if name not in file_sizes:
+            raise damaged(folder, f"{folder / name} is missing")
+
+    for start in range(0, len(tars), _INDEX_FILES_PER_READ):
+        chunk = tars[start : start + _INDEX_FILES_PER_READ]
+        contents = folder.read_ranges([(name, 0, file_sizes[name]) for name in map(index_name, chunk)])
+        for tar, content in zip(chunk, contents, strict=True):
+            index = _parse_index(content, folder / index_name(tar), sample_counts[tar])
+            if len(index) and file_sizes[tar] < index[-1]["offset"] + index[-1]["size"]:
                 raise damaged(folder / tar, "it is cut short")
             yield index
+
+
+def _parse_index(content: bytes, location: Location, sample_count: int) -> np.ndarray:
+    try:
+        index = upgrade_index(np.load(io.BytesIO(content)))
+    except (ValueError, EOFError, TokenError) as error:
+        raise damaged(location, summary(error)) from error
+    if index.dtype != INDEX or len(index) != sample_count or not is_plausible(index).all():
+        raise damaged(location, f"it does not list the manifest's {sample_count} samples")
+    return index

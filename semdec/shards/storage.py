@@ -1,4 +1,4 @@
-"""The files of a shard set, on a disk or in an object store, through fsspec."""
+"""A shard set can be on a local disk or in an object store. This module gives both the same file operations."""
 
 import errno
 import logging
@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import groupby
-from operator import add, itemgetter
+from operator import itemgetter
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any, TypeVar
@@ -22,18 +22,27 @@ from semdec.shards.s3 import S3_OPTIONS, read_signed
 log = logging.getLogger("semdec")
 T = TypeVar("T")
 
-OUTAGE_SECONDS = 120
-_MOST_SIGNING_FAILURES = 8  # in a row, where the store's own client did get the bytes
-_has_answered: set[Any] = set()
-_signing_failures = Counter[Any]()
+FileSystem = Any
+"""An fsspec file system. fsspec is imported only when a URL is used."""
+ByteRange = tuple[str, int, int]
+"""A file's name or URL, an offset in that file, and a number of bytes."""
+
+_MAX_OUTAGE_SECONDS = 120
+_MAX_SIGNING_FAILURES = 8
+
+_reached_file_systems: set[FileSystem] = set()
+"""The file systems on which at least one request has succeeded."""
+_signing_failures = Counter[FileSystem]()
+"""For each file system, the number of consecutive calls in which all signed reads failed and s3fs itself succeeded."""
 
 
 class Location:
-    """A path, or a URL such as `s3://bucket/shards`."""
+    """A `Location` is a file or a folder, named by a local path or by a URL such as `s3://bucket/shards`."""
 
-    def __init__(self, where: "PathOrUrl") -> None:
-        self.url = str(where).removeprefix("file://")
+    def __init__(self, path_or_url: "PathOrUrl") -> None:
+        self.url = str(path_or_url).removeprefix("file://")
         self.local = None if "://" in self.url else Path(self.url)
+        """The path on a local disk, or None if the location is remote."""
 
     def __str__(self) -> str:
         return self.url
@@ -42,127 +51,173 @@ class Location:
         return Location(self.local / name if self.local else f"{self.url.rstrip('/')}/{name}")
 
     def is_file(self) -> bool:
-        return self.local.is_file() if self.local else self._remote(lambda fs: fs.exists(self.url))
+        return self.local.is_file() if self.local else self._request(lambda fs: fs.exists(self.url))
 
     def sizes(self) -> dict[str, int]:
-        """Each file below this folder by its relative name, if the folder exists."""
+        """Return the size of every file under this folder, by relative path. A missing folder has no files."""
         if self.local:
-            sizes, links = {}, (path for path in self.local.glob("*") if path.is_symlink() and path.is_dir())
-            for path in (path for top in (self.local, *links) for path in top.rglob("*")):
-                with suppress(FileNotFoundError):  # another worker has just renamed it
-                    if S_ISREG((status := path.stat()).st_mode):
-                        sizes[path.relative_to(self.local).as_posix()] = status.st_size
-            return sizes
-        start, found = self._remote(lambda fs: (len(fs._strip_protocol(self.url)) + 1, fs.find(self.url, detail=True)))
-        return {name[start:]: info["size"] for name, info in found.items()}
+            return _local_file_sizes(self.local)
+        files = self._request(lambda fs: fs.find(self.url, detail=True))
+        _, root = self._resolve_url()
+        return {path[len(f"{root}/") :]: details["size"] for path, details in files.items()}
 
     def read_bytes(self) -> bytes:
-        return self.local.read_bytes() if self.local else self._remote(lambda fs: fs.cat_file(self.url))
+        return self.local.read_bytes() if self.local else self._request(lambda fs: fs.cat_file(self.url))
 
-    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-        """Parts of the files in this folder, each as (name, offset, size). A store gets all the requests at once."""
+    def read_ranges(self, ranges: Sequence[ByteRange]) -> list[bytes]:
+        """Read byte ranges of the files in this folder. An object store is sent all of the requests concurrently."""
         if self.local:
-            return [_read_range(f"{self.url}/{name}", offset, size) for name, offset, size in ranges]
-        wanted = [(f"{self.url.rstrip('/')}/{name}", offset, size) for name, offset, size in ranges]
-        return self._remote(lambda fs: _read_remote_ranges(fs, wanted)) if ranges else []
+            return [_read_local_range(f"{self.url}/{name}", offset, size) for name, offset, size in ranges]
+        if not ranges:
+            return []
+        url_ranges = [(f"{self.url.rstrip('/')}/{name}", offset, size) for name, offset, size in ranges]
+        return self._request(lambda fs: _read_remote_ranges(fs, url_ranges))
 
     def read_into(self, ranges: Sequence[tuple[str, int, memoryview]]) -> None:
-        """The same into buffers, each as (name, offset, buffer). What lies past a file's end is left as it was."""
-        if not self.local:
+        """Fill buffers from the files in this folder. Each range is a file's name, an offset and a buffer.
+
+        If a file ends before its buffer is full, the rest of the buffer is left unchanged.
+        """
+        if self.local:
+            file_name = itemgetter(0)
+            for name, file_ranges in groupby(sorted(ranges, key=file_name), key=file_name):
+                with open(f"{self.url}/{name}", "rb", buffering=0) as file:
+                    for _, offset, buffer in file_ranges:
+                        os.preadv(file.fileno(), [buffer], offset)
+        else:
             contents = self.read_ranges([(name, offset, len(buffer)) for name, offset, buffer in ranges])
-            for (*_, buffer), content in zip(ranges, contents, strict=True):
+            for (_, _, buffer), content in zip(ranges, contents, strict=True):
                 buffer[: len(content)] = content
-            return
-        for name, its in groupby(sorted(ranges, key=itemgetter(0)), itemgetter(0)):
-            with open(f"{self.url}/{name}", "rb", buffering=0) as file:
-                for _, offset, buffer in its:
-                    os.preadv(file.fileno(), [buffer], offset)
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
-        """A local file to write, which appears here whole when the block ends well."""
+        """Yield a temporary local path to write to. If the block succeeds, the file appears here atomically."""
         if self.local:
             self.local.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self.local) as partial:
-                yield partial
-            return
-        with tempfile.NamedTemporaryFile() as file:
-            yield Path(file.name)
-            self._remote(lambda fs: fs.put_file(file.name, self.url))
+            with replacing(self.local) as temporary_path:
+                yield temporary_path
+        else:
+            with tempfile.NamedTemporaryFile() as file:
+                yield Path(file.name)
+                self._request(lambda fs: fs.put_file(file.name, self.url))
 
     def write_bytes(self, content: bytes) -> None:
         with self.writing() as path:
             path.write_bytes(content)
 
-    def move_to(self, target: "Location") -> None:
-        if self.local and target.local:
-            target.local.parent.mkdir(exist_ok=True)
+    def move_to(self, destination: "Location") -> None:
+        if self.local and destination.local:
+            destination.local.parent.mkdir(exist_ok=True)
             try:
-                self.local.replace(target.local)
+                self.local.replace(destination.local)
             except OSError as error:
-                if error.errno != errno.EXDEV:  # a folder links to another file system
+                if error.errno != errno.EXDEV:
                     raise
-                with target.writing() as copy:
-                    shutil.copyfile(self.local, copy)
+                # A symlinked folder is on another file system, so the file must be copied.
+                with destination.writing() as path:
+                    shutil.copyfile(self.local, path)
                 self.unlink()
         else:
-            self._remote(lambda fs: fs.cp_file(self.url, target.url))
+            self._request(lambda fs: fs.cp_file(self.url, destination.url))
             self.unlink()
 
     def unlink(self) -> None:
+        """Delete this file if it exists."""
         with suppress(FileNotFoundError):
-            self.local.unlink() if self.local else self._remote(lambda fs: fs.rm_file(self.url))
+            if self.local:
+                self.local.unlink()
+            else:
+                self._request(lambda fs: fs.rm_file(self.url))
 
-    def _remote(self, request: Callable[[Any], T]) -> T:
-        """A store that has answered before is given time to come back. One that never has is likely misnamed."""
+    def _resolve_url(self) -> tuple[FileSystem, str]:
+        """Return the file system that serves this URL, and the URL's path within that file system."""
         import fsspec
 
         options = S3_OPTIONS if self.url.startswith("s3") else {}
-        remedy = "Check the address, the credentials and the network, then run the same command again."
-        fs, started, warned = None, time.monotonic(), False
+        return fsspec.url_to_fs(self.url, use_listings_cache=False, **options)
+
+    def _request(self, operation: Callable[[FileSystem], T]) -> T:
+        """Run an operation on this URL's file system, and retry it during an outage.
+
+        Only a store that has been reached before is retried. Otherwise the address is probably wrong.
+        """
+        deadline = time.monotonic() + _MAX_OUTAGE_SECONDS
+        fs = None
+        has_warned = False
         while True:
             try:
-                fs = fsspec.url_to_fs(self.url, use_listings_cache=False, **options)[0]
-                result = request(fs)
+                fs, _ = self._resolve_url()
+                result = operation(fs)
             except (FileNotFoundError, PermissionError) as error:
                 raise type(error)(f"{self.url}: {summary(error)}") from error
-            except Exception as error:  # each store's client raises its own
-                if fs not in _has_answered or time.monotonic() - started > OUTAGE_SECONDS:
-                    raise SemdecError(f"cannot reach {self.url}: {summary(error)}.", remedy) from error
-                if not warned:
-                    log.warning(f"cannot reach {self.url} ({summary(error)}). Trying for {OUTAGE_SECONDS} s.")
-                warned = True
+            except Exception as error:  # each store's client has different exception types
+                if fs not in _reached_file_systems or time.monotonic() > deadline:
+                    raise SemdecError(
+                        f"cannot reach {self.url}: {summary(error)}.",
+                        "Check the address, the credentials and the network, then run the same command again.",
+                    ) from error
+                if not has_warned:
+                    log.warning(f"cannot reach {self.url} ({summary(error)}). Trying for {_MAX_OUTAGE_SECONDS} s.")
+                    has_warned = True
                 time.sleep(1)
             else:
-                _has_answered.add(fs)
+                _reached_file_systems.add(fs)
                 return result
 
 
 PathOrUrl = str | Path | Location
 
 
-def _read_remote_ranges(fs: Any, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-    """The store's own client takes whatever signed reads leave, because it retries and names the cause."""
-    signs = "s3" in fs.protocol and _signing_failures[fs] < _MOST_SIGNING_FAILURES
-    parts: list[Any] = read_signed(fs, ranges) if signs else [None] * len(ranges)
-    if left := [at for at, part in enumerate(parts) if part is None]:
-        urls, starts, sizes = zip(*(ranges[at] for at in left), strict=True)
-        again = fs.cat_ranges(list(urls), list(starts), list(map(add, starts, sizes)), on_error="return")
-        for at, url, part in zip(left, urls, again, strict=True):
-            if isinstance(part, Exception):
-                raise FileNotFoundError(f"{url} is missing") if isinstance(part, FileNotFoundError) else part
-            parts[at] = part
-    if signs:  # a proxy, or a region that s3fs learns by redirect, can fail them all
-        _signing_failures[fs] = _signing_failures[fs] + 1 if len(left) == len(ranges) else 0
-        if _signing_failures[fs] == _MOST_SIGNING_FAILURES:
-            log.warning(
-                "signed reads fail on this store, so reading is slower. Check AWS_DEFAULT_REGION and any proxy."
-            )
-    return parts
+def _local_file_sizes(folder: Path) -> dict[str, int]:
+    # `rglob` does not follow symlinks, and a subfolder such as `train` may be one.
+    linked_folders = [path for path in folder.glob("*") if path.is_symlink() and path.is_dir()]
+    sizes = {}
+    for root in (folder, *linked_folders):
+        for path in root.rglob("*"):
+            with suppress(FileNotFoundError):  # another worker may have just renamed the file
+                status = path.stat()
+                if S_ISREG(status.st_mode):
+                    sizes[path.relative_to(folder).as_posix()] = status.st_size
+    return sizes
 
 
-def _read_range(path: str, offset: int, size: int) -> bytes:
-    """It is cut at the file's end first, because a damaged index can ask for anything."""
+def _read_local_range(path: str, offset: int, size: int) -> bytes:
     with open(path, "rb", buffering=0) as file:
-        end = os.fstat(file.fileno()).st_size
-        return os.pread(file.fileno(), min(size, end), min(offset, end))
+        # A damaged index can ask for any size and offset, so both are clamped before `pread` allocates memory.
+        file_size = os.fstat(file.fileno()).st_size
+        return os.pread(file.fileno(), min(size, file_size), min(offset, file_size))
+
+
+def _read_remote_ranges(fs: FileSystem, ranges: Sequence[ByteRange]) -> list[bytes]:
+    """Read byte ranges from an object store. On S3, try the faster presigned URLs first.
+
+    Any range that fails there is read again through fsspec, which retries and reports the cause of an error.
+    """
+    if "s3" not in fs.protocol or _signing_failures[fs] >= _MAX_SIGNING_FAILURES:
+        return _read_with_fsspec(fs, ranges)
+
+    contents = read_signed(fs, ranges)
+    failed = [byte_range for byte_range, content in zip(ranges, contents, strict=True) if content is None]
+    retried = iter(_read_with_fsspec(fs, failed) if failed else [])
+
+    # Signed reads can fail for good: behind a proxy, or if s3fs only learns the bucket's region from a redirect.
+    if len(failed) == len(ranges):
+        _signing_failures[fs] += 1
+    else:
+        _signing_failures[fs] = 0
+    if _signing_failures[fs] == _MAX_SIGNING_FAILURES:
+        log.warning("signed reads fail on this store, so reading is slower. Check AWS_DEFAULT_REGION and any proxy.")
+    return [next(retried) if content is None else content for content in contents]
+
+
+def _read_with_fsspec(fs: FileSystem, ranges: Sequence[ByteRange]) -> list[bytes]:
+    urls = [url for url, _, _ in ranges]
+    starts = [offset for _, offset, _ in ranges]
+    ends = [offset + size for _, offset, size in ranges]
+    results = fs.cat_ranges(urls, starts, ends, on_error="return")
+    for url, result in zip(urls, results, strict=True):
+        if isinstance(result, FileNotFoundError):
+            raise FileNotFoundError(f"{url} is missing")
+        if isinstance(result, Exception):
+            raise result
+    return results

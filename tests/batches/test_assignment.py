@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.workload import PROFILES, SIZES, lengths
-from semdec.batches.assignment import assign, micro_batches
+from semdec.batches.assignment import assign_by_cost, micro_batches
 from semdec.batches.auto_settings import resolve_config
-from semdec.batches.static_shapes import StaticShapes, lengths_of
+from semdec.batches.lengths import lengths_of
+from semdec.batches.static_shapes import StaticShapes
 from semdec.models.flops import Flops
 from semdec.settings.run import Config, ModelConfig, TrainConfig
 from semdec.shards.split import ENTRY
@@ -19,64 +20,82 @@ TOKENS = st.lists(st.integers(1, 300), min_size=1, max_size=60).map(np.array)
 
 
 def entries_of(tokens):
+    """Make index entries whose sources have these lengths, and whose labels have the same lengths in reverse."""
     entries = np.zeros(len(tokens), ENTRY)
-    entries["source"], entries["target"], entries["y"], entries["size"] = tokens, tokens[::-1] + 1, 3, 512 * tokens
+    entries["source"] = tokens
+    entries["target"] = tokens[::-1] + 1
+    entries["y"] = 3
+    entries["size"] = 512 * tokens
     return entries
+
+
+def rank_loads(costs, assignment):
+    return [costs[indices[indices >= 0]].sum() for indices in assignment]
 
 
 @given(TOKENS, st.sampled_from([1, 30]), st.integers(1, 9))
 def test_each_sample_goes_to_one_rank_and_no_rank_is_left_out(tokens, repeats, ranks):
-    shares = assign(np.tile(tokens, repeats) ** 2.0, ranks)
-    assert sorted(shares[shares >= 0]) == list(range(repeats * len(tokens)))
-    assert (shares[:, 0] >= 0).sum() == min(ranks, repeats * len(tokens))
+    assignment = assign_by_cost(np.tile(tokens, repeats) ** 2.0, ranks)
+    assert sorted(assignment[assignment >= 0]) == list(range(repeats * len(tokens)))
+    assert (assignment[:, 0] >= 0).sum() == min(ranks, repeats * len(tokens))
 
 
 @given(TOKENS, st.integers(1, 900))
 def test_micro_batches_are_as_full_as_micro_tokens_allows(tokens, micro_tokens):
-    parts, _ = micro_batches(entries := entries_of(tokens), micro_tokens, None)
+    entries = entries_of(tokens)
+    plan = micro_batches(entries, micro_tokens, None)
     tokens = entries["source"] + entries["target"]
-    assert np.concatenate(parts).tolist() == list(range(len(tokens)))
-    assert all(len(rows) == 1 or 0 < tokens[rows].sum() <= micro_tokens for rows in parts)
-    assert all(tokens[earlier].sum() + tokens[later[0]] > micro_tokens for earlier, later in pairwise(parts))
+    assert np.concatenate(plan.slots).tolist() == list(range(len(tokens)))
+    assert all(len(slots) == 1 or 0 < tokens[slots].sum() <= micro_tokens for slots in plan.slots)
+    assert all(tokens[earlier].sum() + tokens[later[0]] > micro_tokens for earlier, later in pairwise(plan.slots))
 
 
 @given(TOKENS, TOKENS, st.integers(1, 3000))
-def test_any_share_is_cut_to_a_capacity_or_said_not_to_fit(known, tokens, micro_tokens):
-    static_shapes = StaticShapes.of(entries_of(known), 8192, micro_tokens, lambda batch: [batch[:9]], copies=False)
-    parts, fits = micro_batches(entries := entries_of(tokens), micro_tokens, static_shapes)
-    assert np.concatenate(parts).tolist() == list(range(len(tokens)))
-    assert fits == all(
-        len(part) <= static_shapes.samples
-        and part["size"].sum() <= static_shapes.bytes
-        and (lengths_of(part).sum(0) <= static_shapes.rows).all()
-        and (lengths_of(part) <= static_shapes.longest).all()
-        for part in (entries[rows] for rows in parts)
+def test_micro_batches_are_within_the_static_shapes_or_reported_not_to_be(measured_tokens, tokens, micro_tokens):
+    static_shapes = StaticShapes.measure(
+        entries_of(measured_tokens), 8192, micro_tokens, lambda batch: [batch[:9]], has_copy_head=False
     )
-    assert fits or known.max() < tokens.max() or tokens.max() > micro_tokens
+    entries = entries_of(tokens)
+    plan = micro_batches(entries, micro_tokens, static_shapes)
+
+    def fits(micro_batch):
+        return (
+            len(micro_batch) <= static_shapes.samples
+            and micro_batch["size"].sum() <= static_shapes.bytes
+            and (lengths_of(micro_batch).sum(0) <= static_shapes.rows).all()
+            and (lengths_of(micro_batch) <= static_shapes.longest).all()
+        )
+
+    assert np.concatenate(plan.slots).tolist() == list(range(len(tokens)))
+    assert plan.fits_static_shapes == all(fits(entries[slots]) for slots in plan.slots)
+    assert plan.fits_static_shapes or measured_tokens.max() < tokens.max() or tokens.max() > micro_tokens
 
 
 @given(TOKENS, st.integers(1, 9))
-def test_ranks_get_the_loads_of_dealing_one_by_one_to_the_lightest(tokens, ranks):
+def test_loads_equal_those_of_giving_one_sample_at_a_time_to_the_least_loaded_rank(tokens, ranks):
+    costs = tokens**2.0
     loads = [0] * ranks
-    for cost in sorted(tokens**2, reverse=True):
+    for cost in sorted(costs, reverse=True):
         heapq.heapreplace(loads, loads[0] + cost)
-    assert sorted((tokens[rows[rows >= 0]] ** 2).sum() for rows in assign(tokens**2.0, ranks)) == sorted(loads)
+    assert sorted(rank_loads(costs, assign_by_cost(costs, ranks))) == sorted(loads)
 
 
-def test_a_large_batch_on_few_ranks_is_still_even():
+def test_a_large_batch_on_few_ranks_is_still_balanced():
     costs = np.random.default_rng(0).lognormal(size=32768)
-    assert max(costs[rows[rows >= 0]].sum() for rows in assign(costs, 8)) < 1.005 * costs.sum() / 8
+    assert max(rank_loads(costs, assign_by_cost(costs, 8))) < 1.005 * costs.sum() / 8
 
 
 @pytest.mark.parametrize("profile", PROFILES)
 @pytest.mark.parametrize("ranks", [8, 64, 256])
 def test_the_slowest_rank_is_planned_within_five_percent_of_the_mean(profile, ranks):
-    rng, entries, config = np.random.default_rng(0), np.zeros(20_000, ENTRY), Config()
+    rng = np.random.default_rng(0)
+    config = Config()
+    entries = np.zeros(20_000, ENTRY)
     entries["source"], entries["target"] = lengths(profile, len(entries), rng)
     entries["y"] = np.minimum(512, entries["target"] * 3 // 4)
     costs = Flops(config.model, config.aligner, config.train, SIZES["full"].shape).of_samples(entries)
-    for batch in rng.choice(costs, (10, 16 * ranks)):
-        assert np.append(batch, 0)[assign(batch, ranks)].sum(1).max() < 1.05 * batch.sum() / ranks
+    for batch_costs in rng.choice(costs, (10, 16 * ranks)):
+        assert max(rank_loads(batch_costs, assign_by_cost(batch_costs, ranks))) < 1.05 * batch_costs.sum() / ranks
 
 
 @pytest.mark.parametrize(("samples", "tokens", "expected"), [(10**6, 35, 102), (10**6, 10**4, 8), (2500, 35, 25)])

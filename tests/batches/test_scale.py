@@ -1,4 +1,4 @@
-"""No rank pays for the whole corpus or the whole batch."""
+"""A rank's reads and memory must not grow with the size of the corpus or of the global batch."""
 
 import gc
 import shutil
@@ -19,12 +19,14 @@ from tests.support import assert_same_curve, curve, semdec, train_flags
 
 
 def hold_no_index():
+    """Make every split read its index records on demand, as a very large split does."""
     split_module._MOST_HELD = 0
 
 
 @pytest.mark.parametrize("numbers", [[], [5], [7, 3, 3, 4, 5, 30, 0], range(34)])
 def test_a_large_split_reads_nothing_to_open_and_finds_the_entries_of_a_small_one(shards, numbers):
-    manifest, numbers = Manifest.read(shards), np.array(numbers, int)
+    manifest = Manifest.read(shards)
+    numbers = np.array(numbers, int)
     with patch.object(split_module, "_MOST_HELD", 0), patch.object(Location, "read_ranges", side_effect=AssertionError):
         large = Split(shards, manifest, "train")
     np.testing.assert_array_equal(large.entries(numbers), Split(shards, manifest, "train").entries(numbers))
@@ -46,14 +48,14 @@ def test_a_damaged_index_that_one_rank_meets_late_stops_all_with_its_name(shards
     assert all(index.name in log and "is damaged" in log and "Traceback" not in log for log in logs), logs
 
 
-def test_one_rank_of_many_resumes_over_a_billion_samples_and_reads_only_its_own(tmp_path):
-    found = isolated(ranks.play, ranks.write_billion(tmp_path, shards=2000), 256, 0.1, True, 3)
-    assert found["reads"] <= 2.5 * ranks.PER_RANK * (3 + 4)  # an entry and a sample each, also for the steps ahead
-    assert found["memory"] < 2**30
+def test_one_rank_of_many_resumes_over_a_billion_samples_and_reads_only_its_samples(tmp_path):
+    usage = isolated(ranks.play, ranks.write_billion(tmp_path, shards=2000), 256, 0.1, True, 3)
+    assert usage["reads"] <= 2.5 * ranks.PER_RANK * (3 + 4)  # two reads per sample, for 3 steps and 4 prefetched
+    assert usage["memory"] < 2**30
 
 
 def test_an_ablation_keeps_no_tensor_of_a_finished_run(shards, tmp_path):
-    def held_after(runs):
+    def tensor_bytes_after(runs):
         seeds = ",".join(map(str, range(2 * runs)))
         semdec(
             "ablate",
@@ -66,8 +68,8 @@ def test_an_ablation_keeps_no_tensor_of_a_finished_run(shards, tmp_path):
         )
 
     gc.collect()
-    gc.disable()  # a collection that happens to come would hide a cycle
+    gc.disable()  # an automatic collection would hide a reference cycle
     try:
-        assert held_after(1) >= held_after(3)
+        assert tensor_bytes_after(1) >= tensor_bytes_after(3)
     finally:
         gc.enable()

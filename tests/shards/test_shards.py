@@ -22,7 +22,8 @@ from tests.support import prep, refusal, train
 
 @pytest.mark.parametrize("name", ["train", "val"])
 def test_stock_webdataset_reads_what_the_index_finds(shards, name):
-    split, stock = Split(shards, Manifest.read(shards), name), read_split(shards, name)
+    split = Split(shards, Manifest.read(shards), name)
+    stock = read_split(shards, name)
     assert len(split.tars) > 1
     assert len(stock) == len(split) == len({sample["__key__"] for sample in stock})
     entries = split.entries(np.arange(len(split))[::-1])[::-1]
@@ -37,17 +38,20 @@ def test_stock_webdataset_reads_what_the_index_finds(shards, name):
 
 @given(st.lists(st.tuples(st.text(), st.integers(1, 700), st.sampled_from(["<f2", "<f4", "i1", None])), max_size=5))
 def test_a_tar_has_the_bytes_that_webdataset_would_write(rows):
-    ours, theirs = io.BytesIO(), io.BytesIO()
-    writer = ShardWriter(ours, "000123")
-    with webdataset.TarWriter(theirs, mtime=0) as stock:
+    actual = io.BytesIO()
+    expected = io.BytesIO()
+    writer = ShardWriter(actual, "000123")
+    with webdataset.TarWriter(expected, mtime=0) as stock:
         for number, (text, length, dtype) in enumerate(rows):
-            ids, b = np.arange(length, dtype="<i4"), np.ones((length, 3), dtype)
-            more = {"a": b[0], "b": b, "b_scale": b[:2], "digest": np.ones(1, "<u8")} if dtype else {}
-            writer.add(sample := Sample(Text(text, "", "x"), ids, ids[:5], ids[:0], **more))
+            ids = np.arange(length, dtype="<i4")
+            b = np.ones((length, 3), dtype)
+            features = {"a": b[0], "b": b, "b_scale": b[:2], "digest": np.ones(1, "<u8")} if dtype else {}
+            sample = Sample(Text(text, "", "x"), ids, ids[:5], ids[:0], **features)
+            writer.add(sample)
             arrays = {f"{name}.npy": x for name, x in vars(sample).items() if isinstance(x, np.ndarray)}
             stock.write({"__key__": f"000123-{number:07}", "text.json": vars(sample.text), **arrays})
     writer.close()
-    assert ours.getvalue() == theirs.getvalue()
+    assert actual.getvalue() == expected.getvalue()
 
 
 def test_features_in_fortran_order_are_read_back_as_they_were(shards, tmp_path):
@@ -97,22 +101,19 @@ def test_a_newer_format_is_refused(shards, tmp_path, capsys):
 
 
 def test_the_documented_format_gives_the_checksums_and_the_fingerprint(shards):
-    """A second reader, written from docs/shard-format.md alone."""
-    manifest, contents = json.loads((shards / "manifest.json").read_text()), b""
+    """This test is a second reader of the format, written from docs/shard-format.md alone."""
+    manifest = json.loads((shards / "manifest.json").read_text())
+    contents = b""
     for split in ("train", "val"):
         for name in manifest["shards"][split]:
-            tar, index = (
-                (shards / split / name).read_bytes(),
-                np.load(shards / split / name.replace("tar", "index.npy")),
-            )
+            tar = (shards / split / name).read_bytes()
+            index = np.load(shards / split / name.replace("tar", "index.npy"))
             for entry in index:
                 raw = tar[entry["offset"] :][: entry["size"]]
                 with tarfile.open(fileobj=io.BytesIO(raw)) as members:
                     sample = {m.name.split(".")[1]: members.extractfile(m).read() for m in members}
-                text, ids = (
-                    json.loads(sample["text"]),
-                    [np.load(io.BytesIO(sample[k])) for k in ("source", "target", "y")],
-                )
+                text = json.loads(sample["text"])
+                ids = [np.load(io.BytesIO(sample[key])) for key in ("source", "target", "y")]
                 head = json.dumps([text["problem"], text["thinking"], text["solution"], *map(len, ids)]).encode()
                 hashed = raw, text["problem"].encode(), head + b"".join(array.tobytes() for array in ids)
                 assert entry[["checksum", "problem", "content"]].item() == tuple(map(xxh3_64_intdigest, hashed))
