@@ -3,6 +3,8 @@
 A record holds enough to plan batches and to find duplicates without opening the tar.
 """
 
+from operator import itemgetter
+
 import numpy as np
 
 INDEX = np.dtype(
@@ -24,7 +26,9 @@ INDEX = np.dtype(
 SHORT_INDEX = np.dtype(INDEX.descr[:-1])
 """The dtype of an index record on disk in a shard set without retokenized sources. It lacks the `spelling` field."""
 
-INDEX_FIELDS = tuple(name for name, *_ in INDEX.descr)
+index_record = itemgetter(*(name for name, *_ in INDEX.descr))
+"""A function that turns a dict of a record's fields into a tuple in the order of `INDEX`."""
+
 LENGTH_FIELDS = "source", "target", "y", "spelling"
 """The fields of a record that count tokens."""
 

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from semdec.shards.index import INDEX, INDEX_FIELDS, index_name, to_stored_index
+from semdec.shards.index import INDEX, index_name, index_record, to_stored_index
 from semdec.shards.index import SHORT_INDEX as SHORT_INDEX
 from semdec.shards.storage import Location
 from semdec.shards.tar import decode_npy, encode_npy, encode_sample_members, end_of_archive, iter_members, member_bytes
@@ -144,7 +144,7 @@ class ShardWriter:
             "content": content_hash(sample),
             "spelling": 0 if sample.spelling is None else len(sample.spelling),
         }
-        self.entries.append(tuple(record[name] for name in INDEX_FIELDS))
+        self.entries.append(index_record(record))
         self._bytes_written += len(raw)
 
     def close(self) -> None:

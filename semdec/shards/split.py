@@ -125,7 +125,7 @@ class Split:
         buffer = np.empty(sizes.sum(), np.uint8)
         self.read_into(entries, buffer)
         ends = sizes.cumsum()
-        return [decode_sample(buffer[start:end].tobytes()) for start, end in zip(ends - sizes, ends, strict=True)]
+        return [decode_sample(bytes(raw)) for raw in _slice_buffer(buffer, ends - sizes, ends)]
 
     def targets(self, entries: np.ndarray) -> list[np.ndarray]:
         """Read these samples and return only their target ids, which is faster than parsing whole samples."""

@@ -88,7 +88,7 @@ def encode_npy(array: np.ndarray) -> bytes:
 def decode_npy(content: memoryview) -> np.ndarray:
     """Return a view of the array in the content of a `.npy` file."""
     dtype, shape = _parse_npy_header(bytes(content[:NPY_HEADER_BYTES]))
-    return np.frombuffer(content, dtype, offset=NPY_HEADER_BYTES).reshape(shape)
+    return np.ndarray(shape, dtype, buffer=content, offset=NPY_HEADER_BYTES)
 
 
 class _HeaderTemplate(NamedTuple):
