@@ -1,4 +1,7 @@
-"""Where each sequence lies in packed rows. The device works that out from the lengths."""
+"""Packed sequences: many sequences concatenated along the first dimension of one tensor.
+
+Shapes use B for the number of sequences, and N for the number of tokens in the packed tensor.
+"""
 
 from dataclasses import dataclass
 
@@ -12,102 +15,122 @@ from semdec.device.transfer import to_device
 
 @dataclass(frozen=True)
 class Layout:
-    """B sequences, end to end in N rows.
+    """A `Layout` records where each sequence lies in a packed tensor. It is computed on the device from the lengths.
 
-    An exact one has no other rows. A fixed one has sizes that do not depend on the lengths, so its last sequences may
-    be empty and its last rows padding. Those stand for the first row, which keeps all that they compute finite.
+    An exact layout has no padding. A static layout has shapes that do not depend on the lengths, as CUDA graphs
+    require, so it may end in empty sequences and in padding tokens. A padding token has the sequence index and the
+    position of the very first token, which keeps everything that is computed from it finite.
     """
 
     lengths: Tensor
-    """(B,)"""
+    """The length of each sequence, (B,)."""
     bounds: Tensor
-    """(B + 1,): where each sequence starts, and where the last one ends."""
+    """The offset at which each sequence starts, followed by the offset at which the last one ends, (B + 1,)."""
     owners: Tensor
-    """(N,): each row's sequence,"""
+    """The index of each token's sequence, (N,)."""
     positions: Tensor
-    """its position in that,"""
-    real: Tensor
-    """and whether it is no padding."""
-    longest: int
-    """No sequence is longer."""
-    on_host: np.ndarray | None
-    """The lengths of an exact one."""
+    """The position of each token within its sequence, (N,)."""
+    mask: Tensor
+    """The padding mask, which is True at real tokens, (N,)."""
+    max_length: int
+    """An upper bound on the lengths."""
+    host_lengths: np.ndarray | None
+    """A copy of the lengths on the host. A static layout has None."""
 
     @staticmethod
-    def of(lengths: Tensor, rows: int, longest: int, on_host: np.ndarray | None = None) -> "Layout":
-        bounds, numbers = F.pad(lengths.cumsum(0), (1, 0)), torch.arange(rows, device=lengths.device)
-        real = numbers < bounds[-1]
-        owners = torch.searchsorted(lengths.cumsum(0), numbers, right=True) * real
-        return Layout(lengths, bounds, owners, (numbers - bounds[owners]) * real, real, longest, on_host)
+    def of(lengths: Tensor, num_tokens: int, max_length: int, host_lengths: np.ndarray | None = None) -> "Layout":
+        """Lay out sequences of these lengths in `num_tokens` tokens. Without `host_lengths` the layout is static."""
+        bounds = F.pad(lengths.cumsum(0), (1, 0))
+        token_indices = torch.arange(num_tokens, device=lengths.device)
+        mask = token_indices < bounds[-1]
+        owners = torch.searchsorted(lengths.cumsum(0), token_indices, right=True) * mask
+        positions = (token_indices - bounds[owners]) * mask
+        return Layout(lengths, bounds, owners, positions, mask, max_length, host_lengths)
 
     @staticmethod
     def exact(lengths: np.ndarray, device: torch.device) -> "Layout":
+        """Lay out sequences of these lengths with no padding."""
         lengths = lengths.astype(np.int64)
-        return Layout.of(to_device(lengths, device), int(lengths.sum()), int(lengths.max()), lengths)
+        return Layout.of(to_device(lengths, device), int(lengths.sum()), int(lengths.max()), host_lengths=lengths)
 
     @property
-    def count(self) -> int:
+    def is_exact(self) -> bool:
+        return self.host_lengths is not None
+
+    @property
+    def num_sequences(self) -> int:
         return self.lengths.shape[0]
 
     @property
     def rows(self) -> int:
+        """The number of tokens, including padding."""
         return self.owners.shape[0]
 
-    def each(self, length: int) -> "Layout":
-        """As many sequences, all of this length."""
-        if self.on_host is not None:
-            return Layout.exact(np.full(self.count, length), self.lengths.device)
-        return Layout.of(length * self.lengths.sign(), length * self.count, length)
+    def with_uniform_length(self, length: int) -> "Layout":
+        """Return a layout with as many sequences, all of this length. In a static layout, empty ones stay empty."""
+        if self.is_exact:
+            return Layout.exact(np.full(self.num_sequences, length), self.lengths.device)
+        return Layout.of(length * self.lengths.sign(), length * self.num_sequences, length)
 
-    def with_prefixes(self) -> "Layout":
-        """The same with one more row in front of each sequence."""
-        if self.on_host is not None:
-            return Layout.exact(self.on_host + 1, self.lengths.device)
-        return Layout.of(self.lengths + self.lengths.sign(), self.rows + self.count, self.longest + 1)
+    def add_prefixes(self, x: Tensor, prefixes: Tensor) -> tuple[Tensor, "Layout"]:
+        """Insert one of `prefixes` (B, ...) before each sequence of x (N, ...). Return the result and its layout."""
+        layout = self._with_prefixes()
+        # Both are indices into the concatenation of x and the prefixes.
+        token_indices = self.bounds[layout.owners] + layout.positions - 1
+        prefix_indices = self.rows + layout.owners
+        indices = torch.where(layout.positions > 0, token_indices, prefix_indices)
+        return torch.cat([x, prefixes]).index_select(0, indices), layout
 
-    def prefixed(self, x: Tensor, prefixes: Tensor) -> tuple[Tensor, "Layout"]:
-        """Rows (N, ...) with each sequence's prefix (B, ...) in front of it."""
-        both = self.with_prefixes()
-        order = torch.where(both.positions > 0, self.bounds[both.owners] + both.positions - 1, self.rows + both.owners)
-        return torch.cat([x, prefixes]).index_select(0, order), both
-
-    def without_prefixes(self, x: Tensor) -> Tensor:
-        """The inverse of `prefixed`."""
+    def remove_prefixes(self, x: Tensor) -> Tensor:
+        """Undo `add_prefixes`. Call it on the original layout, which does not have the prefixes."""
         return x.index_select(0, self.bounds[self.owners] + self.owners + self.positions + 1)
 
-    def masked(self, x: Tensor) -> Tensor:
-        """(N, ...) with zeros for the padding, whatever stood there."""
-        return x if self.on_host is not None else torch.where(self.real.view(-1, *[1] * (x.dim() - 1)), x, 0)
+    def _with_prefixes(self) -> "Layout":
+        """Return the layout in which each sequence is one token longer. In a static layout, empty ones stay empty."""
+        if self.host_lengths is not None:
+            return Layout.exact(self.host_lengths + 1, self.lengths.device)
+        return Layout.of(self.lengths + self.lengths.sign(), self.rows + self.num_sequences, self.max_length + 1)
+
+    def zero_padding(self, x: Tensor) -> Tensor:
+        """Return x (N, ...) with zeros at the padding tokens, even where they held NaN."""
+        if self.is_exact:
+            return x
+        return torch.where(expand_mask_dims(self.mask, x), x, 0)
 
     def sums(self, x: Tensor) -> Tensor:
-        """(B, ...): each sequence's sum, in fp32."""
-        zeros = x.new_zeros((self.count, *x.shape[1:]), dtype=torch.float32)
-        return zeros.index_add(0, self.owners, self.masked(x).float())
+        """Sum x (N, ...) over the tokens of each sequence, giving (B, ...) in fp32."""
+        zeros = x.new_zeros((self.num_sequences, *x.shape[1:]), dtype=torch.float32)
+        return zeros.index_add(0, self.owners, self.zero_padding(x).float())
 
-    def slots(self, sequences: Tensor | slice, longest: int) -> tuple[Tensor, Tensor]:
-        """The row behind each slot of a padded batch (n, longest) of these sequences, and which slots are real.
+    def padded_indices(self, sequences: Tensor | slice, length: int) -> tuple[Tensor, Tensor]:
+        """Return the token indices (n, length) that gather n `sequences` into a right-padded batch, and its mask.
 
-        A slot of padding repeats a row, so it is never NaN. An empty sequence has one real slot for the same reason.
+        The padding repeats a real token, so it is never NaN. For the same reason, the mask of an empty sequence is True
+        at its first element.
         """
-        columns, lengths = torch.arange(longest, device=self.lengths.device), self.lengths[sequences, None].clamp(min=1)
-        rows = self.bounds[:-1][sequences, None] + torch.minimum(columns, lengths - 1)
-        return rows.clamp(max=self.rows - 1), columns < lengths
-
-    def padded(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, longest, ...) with the padding on the right, and the mask of real slots."""
-        slots, real = self.slots(slice(None), self.longest)
-        return x[slots], real
+        positions = torch.arange(length, device=self.lengths.device)
+        lengths = self.lengths[sequences, None].clamp(min=1)
+        starts = self.bounds[:-1][sequences, None]
+        indices = starts + torch.minimum(positions, lengths - 1)
+        return indices.clamp(max=self.rows - 1), positions < lengths
 
 
 def unpadded(padded: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Layout]:
-    """The real rows of a batch (B, L, ...)."""
+    """Pack a padded batch (B, L, ...), keeping the tokens where `mask` (B, L) is true. Return them and their layout."""
     if mask is None:
         return padded.flatten(0, 1), Layout.exact(np.full(len(padded), padded.shape[1]), padded.device)
-    return padded[mask.bool()], Layout.exact(mask.bool().sum(1).cpu().numpy(), padded.device)
+    mask = mask.bool()
+    return padded[mask], Layout.exact(mask.sum(1).cpu().numpy(), padded.device)
+
+
+def expand_mask_dims(mask: Tensor, x: Tensor) -> Tensor:
+    """View a mask (N,) as (N, 1, ..., 1), so that it broadcasts against x (N, ...)."""
+    trailing_dims = [1] * (x.dim() - 1)
+    return mask.view(-1, *trailing_dims)
 
 
 def windows(values: Tensor, starts: Tensor, width: int) -> Tensor:
-    """(N, width): the stretch of a vector from each of these starts."""
+    """Gather `values[start : start + width]` from a vector for each of `starts`, giving (len(starts), width)."""
     if torch.compiler.is_compiling():
         return values[starts[:, None] + torch.arange(width, device=values.device)]
-    return values.unfold(0, width, 1).index_select(0, starts)  # which needs no index for each element
+    return values.unfold(0, width, 1).index_select(0, starts)  # this way needs no index for each element

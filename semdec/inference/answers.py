@@ -1,4 +1,4 @@
-"""From the ids that a search has written to an answer's texts: whole, cut at a stop text, or piece by piece."""
+"""Turning generated token ids into the text of an answer, all at once or piece by piece."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -13,69 +13,125 @@ from semdec.hashing import hashed
 from semdec.inference.generator import Hypothesis
 from semdec.settings.commands import Decoding
 
+_UNSTABLE_CHARACTERS = "\ufffd\b"
+"""The characters that a later token can change at the end of a text.
+
+They are the placeholder for an incomplete UTF-8 sequence, and the retokenizer's marker that cancels the next space.
+"""
+
 
 @dataclass(frozen=True)
 class Answer:
+    """An `Answer` is the text that a model generated for one problem: its thinking, if any, and its solution."""
+
     thinking: str
     solution: str
     finished: bool
-    """False if the token limit ended it, and not its own EOS or a stop text."""
+    """Whether the answer ended at its EOS or at a stop text. It is False if the token limit ended the answer."""
     log_probability: float = field(default=nan, compare=False)
-    """Of all its tokens with the EOS or the stop text, in nats, whatever the temperature."""
+    """The log-probability of all tokens, including the EOS or the stop text, in nats. It ignores the temperature."""
 
     def __str__(self) -> str:
-        return "\n\n".join(filter(None, (self.thinking, self.solution)))
+        return _join(self.thinking, self.solution)
 
 
 @dataclass(frozen=True)
 class AnswerReader:
+    """An `AnswerParser` detokenizes generated ids, separates the thinking from the solution, and applies stop texts."""
+
     vocabulary: Vocabulary
     stops: Sequence[str] = ()
-    """A solution ends before the first of these that it has."""
+    """The stop texts. A solution is cut just before the earliest stop text that it contains."""
 
-    def answer(self, written: Hypothesis) -> Answer:
-        ids = written.ids
-        if self.has_stopped(ids):  # how much further the search went depends on the hardware, and must not show
-            ids = ids[: bisect_left(range(len(ids)), True, key=lambda length: self.has_stopped(ids[:length]))]
-        thinking, solution = self._texts(ids)
-        end = self._stop_in(solution)
-        finished = end is not None or ids[-1] == self.vocabulary.ids.eos
-        return Answer(thinking, solution[:end], finished, written.totals[len(ids) - 1])
+    def answer(self, hypothesis: Hypothesis) -> Answer:
+        """Return the `Answer` for a finished hypothesis."""
+        ids = self._cut_after_stop(hypothesis.ids)
+        thinking, solution = self._detokenize(ids)
+        stop_index = self._find_stop(solution)
+        return Answer(
+            thinking=thinking,
+            solution=solution[:stop_index],
+            finished=stop_index is not None or ids[-1] == self.vocabulary.ids.eos,
+            log_probability=hypothesis.cumulative_log_probs[len(ids) - 1],
+        )
 
     def has_stopped(self, ids: Sequence[int]) -> bool:
-        return bool(self.stops) and self._stop_in(self._texts(ids)[1]) is not None
+        """Return whether the solution in these ids contains a stop text."""
+        if not self.stops:
+            return False
+        _, solution = self._detokenize(ids)
+        return self._find_stop(solution) is not None
 
-    def pieces(self, growing: Iterable[list[int]]) -> Generator[str, None, Answer]:
-        """Texts that add up to `str(answer)`, from its ids after each token. What may yet change is held back."""
-        given, ids = "", list[int]()
-        for ids in growing:
+    def pieces(self, partial_answers: Iterable[list[int]]) -> Generator[str, None, Answer]:
+        """Yield pieces of text that add up to `str(answer)`, and then return the answer.
+
+        `partial_answers` gives all the ids so far after each new token. Text that may still change is held back.
+        """
+        yielded = ""
+        ids: list[int] = []
+        for ids in partial_answers:
             if self.has_stopped(ids):
                 break
-            text = "\n\n".join(filter(None, self._texts(self.vocabulary.without_open_marker(ids))))
-            sure = text[: self._stop_in(text) if not self._texts(ids)[1] else None].rstrip("\ufffd\b")
-            if begun := [n for stop in self.stops for n in range(1, len(stop)) if sure.endswith(stop[:n])]:
-                sure = sure[: -max(begun)]
-            if len(sure := sure.rstrip()) > len(given) and sure.startswith(given):
-                yield sure[len(given) :]
-                given = sure
-        answer = self.answer(Hypothesis(tuple(ids), (nan,) * len(ids)))
-        if rest := str(answer)[len(given) :]:
-            yield rest
+            text = self._stable_text(ids)
+            if len(text) > len(yielded) and text.startswith(yielded):
+                yield text[len(yielded) :]
+                yielded = text
+
+        answer = self.answer(Hypothesis(tuple(ids), cumulative_log_probs=(nan,) * len(ids)))
+        remainder = str(answer)[len(yielded) :]
+        if remainder:
+            yield remainder
         return answer
 
-    def _texts(self, ids: Sequence[int]) -> tuple[str, str]:
-        finished = bool(ids) and ids[-1] == self.vocabulary.ids.eos
-        return self.vocabulary.read_target(list(ids[:-1] if finished else ids), finished)
+    def _stable_text(self, ids: list[int]) -> str:
+        """Return the beginning of a partial answer's text that no later token can change."""
+        text = _join(*self._detokenize(self.vocabulary.without_open_marker(ids)))
+        _, solution = self._detokenize(ids)
+        if not solution:
+            # The thinking becomes the solution if the answer ends with no marker between the two. Stops then apply.
+            text = text[: self._find_stop(text)]
+        text = text.rstrip(_UNSTABLE_CHARACTERS)
 
-    def _stop_in(self, text: str) -> int | None:
+        # The end of the text may be the beginning of a stop text.
+        overlaps = [length for stop in self.stops for length in range(1, len(stop)) if text.endswith(stop[:length])]
+        if overlaps:
+            text = text[: -max(overlaps)]
+        return text.rstrip()
+
+    def _cut_after_stop(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        """Drop the ids after the token that completes a stop text.
+
+        How far a search runs past a stop text depends on the hardware, and must not affect the answer.
+        """
+        if not self.has_stopped(ids):
+            return ids
+        shortest_length = bisect_left(range(len(ids)), True, key=lambda length: self.has_stopped(ids[:length]))
+        return ids[:shortest_length]
+
+    def _detokenize(self, ids: Sequence[int]) -> tuple[str, str]:
+        """Return the thinking and the solution in these ids."""
+        ends_in_eos = bool(ids) and ids[-1] == self.vocabulary.ids.eos
+        return self.vocabulary.read_target(list(ids[:-1] if ends_in_eos else ids), ends_in_eos)
+
+    def _find_stop(self, text: str) -> int | None:
+        """Return the index of the earliest stop text in `text`, or None if it has none."""
         return min((text.index(stop) for stop in self.stops if stop in text), default=None)
 
 
 def answer_seeds(problems: Sequence[int], decoding: Decoding, seen: Counter[int] | None = None) -> np.ndarray:
-    """(B, num_answers), from the problems' hashes. One that is repeated, or was `seen`, gets its next answers."""
-    seen, firsts = Counter() if seen is None else seen, []
-    for problem in problems:
-        firsts.append(seen[problem])
-        seen[problem] += decoding.num_answers
-    numbers = np.array(firsts, int)[:, None] + np.arange(decoding.num_answers)
-    return hashed(decoding.seed % 2**64, np.array(problems, np.uint64)[:, None], numbers)
+    """Return a sampling seed for each answer, (len(problems), num_answers), given the hashes of the problems.
+
+    A seed depends on the problem and on how many answers it has had already, so a repeated problem gets new answers.
+    `seen` carries these counts from one call to the next, and is updated in place.
+    """
+    answer_counts = Counter[int]() if seen is None else seen
+    first_indices = []
+    for problem_hash in problems:
+        first_indices.append(answer_counts[problem_hash])
+        answer_counts[problem_hash] += decoding.num_answers
+    answer_indices = np.array(first_indices, int)[:, None] + np.arange(decoding.num_answers)
+    return hashed(decoding.seed % 2**64, np.array(problems, np.uint64)[:, None], answer_indices)
+
+
+def _join(thinking: str, solution: str) -> str:
+    return "\n\n".join(part for part in (thinking, solution) if part)

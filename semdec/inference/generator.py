@@ -1,10 +1,8 @@
-"""The decoding loop. The host gives the device step after step, and now and then takes the searches that are done."""
+"""The decoding loop. The host queues search steps on the device, and periodically collects the searches that ended."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import count
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,47 +12,68 @@ from semdec.device.transfer import to_device
 from semdec.errors import DIVERGED, SMALLER_BATCH, SemdecError, out_of_memory_explained
 from semdec.frozen.vocabulary import TokenIds
 from semdec.inference.graph_cache import GraphCache
-from semdec.inference.next_token import TokenSelector
-from semdec.inference.search import BeamSearch
+from semdec.inference.next_token import NO_TOKEN, TokenSelector
+from semdec.inference.search import ANSWER_POSITION, BOS_POSITION, BeamSearch, initial_tokens
 from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Head
 from semdec.settings.commands import Decoding
 from semdec.settings.run import FREE_TOKENS
 
-_FIRST_ROOM = 32
-# Each shape needs a graph of its own, so with graphs these sizes are far apart. Powers of two follow them.
-_COUNTS, _ROWS, _ROOMS = (2, 8, 32), (128, 512), (64, 256, 1024)
-_SAMPLES_AT_ONCE = 32  # or one for each problem, if those are more. Each has a copy of its problem's memory
-_LOOK_EVERY = 8  # tokens. On a GPU a look waits for the device, and elsewhere only a search for stop texts costs time
+# Each combination of shapes needs its own CUDA graph, so with graphs every size is rounded up to one of a few values.
+# A size above the last value is rounded up to a power of two.
+_GRAPH_BATCH_SIZES = (2, 8, 32)
+_GRAPH_MEMORY_LENGTHS = (128, 512)
+_GRAPH_CAPACITIES = (64, 256, 1024)
+
+_MIN_CAPACITY = 32
+"""The number of positions that a search allocates at first, without graphs."""
+_MAX_SAMPLING_BATCH = 32
+"""The most searches that sample at once, unless there are more problems. Each holds a copy of its problem's memory."""
+_CHECK_INTERVAL = 8
+"""The number of steps between costly checks: for ended searches on a GPU, which is a host sync, and for stop texts."""
 
 
 @dataclass(frozen=True)
 class Hypothesis:
+    """A `Hypothesis` is one generated token sequence. It has no BOS, and ends in EOS unless it was cut short."""
+
     ids: tuple[int, ...]
-    totals: tuple[float, ...]
-    """The log-probability up to each."""
+    cumulative_log_probs: tuple[float, ...]
+    """The log-probability of the sequence up to and including each token."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """A `Request` holds a batch of encoded problems and the options for generating their answers."""
+
     context: Context
     decoding: Decoding
     seeds: np.ndarray = field(default_factory=lambda: np.empty(0))
-    """(problems, num_answers), for sampling."""
+    """The seed of each answer, (problems, num_answers). Only sampling needs seeds."""
     starts: Sequence[Sequence[int]] = ()
-    """The ids that each problem's answers must begin with."""
+    """For each problem, the token ids that its answers are forced to start with."""
     has_stopped: Callable[[Sequence[int]], bool] | None = None
-    """Whether an answer of these ids need not go on. Beams are not asked."""
+    """A function that tells from a partial answer's ids whether it can end early. It is ignored with several beams."""
+
+    @property
+    def searches_per_problem(self) -> int:
+        """Sampling runs one search for each answer, while one beam search yields all the answers to its problem."""
+        return self.decoding.num_answers if self.decoding.temperature else 1
 
 
 @contextmanager
-def _computing() -> Iterator[None]:
+def generation_mode() -> Iterator[None]:
+    """Disable gradients, select the fastest kernels, and turn an out-of-memory error into a message with a remedy."""
     with out_of_memory_explained(SMALLER_BATCH), torch.no_grad(), fast_kernels():
         yield
 
 
 class SequenceGenerator:
-    """Threads may share it. For `many` answers on a GPU, it pads to a few shapes and replays a graph of each."""
+    """A `SequenceGenerator` generates token sequences by greedy decoding, sampling or beam search. It is thread-safe.
+
+    With `use_graphs`, a generator on a GPU pads its tensors to a few shapes and replays a CUDA graph for each shape.
+    Capturing the graphs pays off only if it generates many answers.
+    """
 
     def __init__(self, decoder: Decoder, head: Head, ids: TokenIds, many: bool = False) -> None:
         self._device = head.embedding_matrix.device
@@ -62,104 +81,186 @@ class SequenceGenerator:
         self._graph_cache = GraphCache(self._selector) if many and has_graphs(self._device) else None
 
     def write(self, request: Request) -> list[list[Hypothesis]]:
-        """Each problem's answers. One ends at its EOS, after `max_new_tokens` or its pace, or at the last position."""
-        problems, wanted = request.context.layout.count, request.decoding.num_answers
-        each, size = wanted if request.decoding.temperature else 1, max(problems, _SAMPLES_AT_ONCE)
-        numbers, found = np.arange(problems * each), dict[int, list[Hypothesis]]()
-        for start in range(0, len(numbers), size):
-            found |= self._search(request, numbers[start : start + size], each)
-        return [[one for at in own for one in found[at]][:wanted] for own in numbers.reshape(-1, each).tolist()]
+        """Return `num_answers` hypotheses for each problem. Each ends at its EOS or at its maximum length."""
+        num_problems = request.context.layout.num_sequences
+        # The searches are numbered problem by problem.
+        search_ids = np.arange(num_problems * request.searches_per_problem)
+        batch_size = max(num_problems, _MAX_SAMPLING_BATCH)
+        results: dict[int, list[Hypothesis]] = {}
+        for first in range(0, len(search_ids), batch_size):
+            results |= self._run_searches(request, search_ids[first : first + batch_size])
+
+        answers = []
+        for problem_search_ids in search_ids.reshape(-1, request.searches_per_problem).tolist():
+            hypotheses = [hypothesis for search_id in problem_search_ids for hypothesis in results[search_id]]
+            answers.append(hypotheses[: request.decoding.num_answers])
+        return answers
 
     def stream(self, request: Request) -> Iterator[list[int]]:
-        """The ids of the first problem's answer, after each one. There must be one beam."""
-        searches, _ = self._begin(request, np.arange(1), 1)
-        for place in count(1):
-            searches = self._steps(searches, request, place, 1)
+        """Generate an answer to the first problem, and yield all its ids after each step. It requires a single beam."""
+        first_search = np.array([0])
+        searches, _ = self._start_searches(request, first_search)
+        position = BOS_POSITION
+        while True:
+            searches = self._run_steps(searches, request, position, num_steps=1)
+            position += 1
             if searches.done.item():
-                yield list(self._answers(searches, np.arange(1))[0][0].ids)
-                return
-            yield searches.tokens[0, 2 : place + 2, 0].tolist()
+                break
+            yield searches.partial_answers(position)[0].tolist()
+        (hypotheses,) = self._read_hypotheses(searches, first_search)
+        yield list(hypotheses[0].ids)
 
-    def _search(self, request: Request, numbers: np.ndarray, each: int) -> dict[int, list[Hypothesis]]:
-        """The answers of the searches that have these numbers. A problem has `each` in a row."""
-        wanted = np.arange(self._rounded(len(numbers), _COUNTS)) < len(numbers)
-        numbers, place, found = np.resize(numbers, len(wanted)), 1, dict[int, list[Hypothesis]]()
-        searches, last = self._begin(request, numbers, each)
-        every = 1 if self._device.type == "cpu" and not self._graph_cache else _LOOK_EVERY
-        while wanted.any():
-            steps = min(every - place % every, last + 1 - place)
-            searches, place = self._steps(searches, request, place, steps), place + steps
-            going = wanted & ~searches.done.cpu().numpy()
-            if request.has_stopped and request.decoding.beams == 1 and place % _LOOK_EVERY == 0:
-                stopped = list(map(request.has_stopped, searches.tokens[:, 2 : place + 1, 0].tolist()))
-                searches.limit.masked_fill_(to_device(np.array(stopped), self._device), 0)
+    def _run_searches(self, request: Request, search_ids: np.ndarray) -> dict[int, list[Hypothesis]]:
+        """Run one batch of searches to the end, and return their hypotheses by search id."""
+        # The batch is padded with repeats of its searches. Only the real searches have a result to collect.
+        batch_size = self._round_up_for_graphs(len(search_ids), _GRAPH_BATCH_SIZES)
+        is_uncollected = np.arange(batch_size) < len(search_ids)
+        search_ids = np.resize(search_ids, batch_size)
+        searches, max_steps = self._start_searches(request, search_ids)
 
-            size = self._rounded(int(going.sum()), _COUNTS)
-            if size < len(going):  # searches that are done leave
-                done = np.flatnonzero(wanted & ~going)
-                found |= zip(numbers[done].tolist(), self._answers(searches, done), strict=True)
-                movers = size + np.flatnonzero(going[size:])
-                holes = np.flatnonzero(~going)[: len(movers)]
-                searches = searches.shrunk(size, *(to_device(x, self._device) for x in (holes, movers)))
-                numbers[holes], going[holes] = numbers[movers], True
-                numbers, wanted = numbers[:size], going[:size]
-        return found
+        checks_are_free = self._device.type == "cpu" and not self._graph_cache
+        check_interval = 1 if checks_are_free else _CHECK_INTERVAL
+        position = BOS_POSITION
+        results: dict[int, list[Hypothesis]] = {}
+        while is_uncollected.any():
+            steps_until_check = check_interval - position % check_interval
+            steps_left = BOS_POSITION + max_steps - position
+            num_steps = min(steps_until_check, steps_left)
+            searches = self._run_steps(searches, request, position, num_steps)
+            position += num_steps
 
-    @_computing()
-    def _begin(self, request: Request, numbers: np.ndarray, each: int) -> tuple[BeamSearch, int]:
-        """The searches, and the most tokens that any may write."""
-        context, decoder, problems = request.context, self._selector.decoder, numbers // each
-        starts = [request.starts[problem] if request.starts else () for problem in problems.tolist()]
-        lengths, positions = np.array(list(map(len, starts))), decoder.pos_embed.num_embeddings
-        room: Any = min(request.decoding.max_new_tokens or positions, positions)
-        if decoder.config.pace is not None and not request.decoding.max_new_tokens:
-            room = FREE_TOKENS + (decoder.config.pace * context.layout.lengths.cpu().numpy()[problems]).astype(int)
-        limits = np.minimum(lengths + room, positions)
-        given = np.full((len(starts), self._room(int(lengths.max()) + 2)), -1)
-        for row, start in zip(given, starts, strict=True):
-            row[1 : 2 + len(start)] = self._selector.ids.bos, *start
-        seeds = request.seeds.ravel()[numbers].astype(np.int64) if request.decoding.temperature else numbers
-        rows = self._rounded(context.layout.longest, _ROWS)
-        inputs = (to_device(x, self._device) for x in (problems, given, limits, seeds.copy()))
-        return BeamSearch.of(decoder, context, rows, request.decoding.beams, *inputs), int(limits.max())
+            is_running = is_uncollected & ~searches.done.cpu().numpy()
+            if position % _CHECK_INTERVAL == 0:
+                self._end_stopped_searches(searches, request, position)
 
-    @_computing()
-    def _steps(self, searches: BeamSearch, request: Request, place: int, steps: int) -> BeamSearch:
-        """From this place on."""
-        if place + steps >= searches.room:
-            searches = searches.grown(self._room(place + steps + 1))
+            # Searches that have ended stay in the batch until the running ones fit into a smaller batch.
+            batch_size = self._round_up_for_graphs(int(is_running.sum()), _GRAPH_BATCH_SIZES)
+            if batch_size < searches.num_searches:
+                ended = np.flatnonzero(is_uncollected & ~is_running)
+                results.update(zip(search_ids[ended].tolist(), self._read_hypotheses(searches, ended), strict=True))
+                searches, old_indices = self._shrink_batch(searches, is_running, batch_size)
+                search_ids = search_ids[old_indices]
+                is_uncollected = is_running[old_indices]
+        return results
+
+    @generation_mode()
+    def _start_searches(self, request: Request, search_ids: np.ndarray) -> tuple[BeamSearch, int]:
+        """Create the searches on the device. Return them with the largest number of steps that any of them can take."""
+        problem_indices = search_ids // request.searches_per_problem
+        starts = [request.starts[problem] if request.starts else () for problem in problem_indices.tolist()]
+        start_lengths = np.array([len(start) for start in starts])
+        capacity = self._choose_capacity(ANSWER_POSITION + int(start_lengths.max()))
+        tokens = initial_tokens(self._selector.ids.bos, starts, capacity)
+
+        decoder = self._selector.decoder
+        max_new_tokens = self._max_new_tokens(request, problem_indices)
+        max_length = np.minimum(start_lengths + max_new_tokens, decoder.max_positions)
+        if request.decoding.temperature:
+            seeds = request.seeds.ravel()[search_ids].astype(np.int64)
+        else:
+            seeds = np.zeros_like(search_ids)
+
+        searches = BeamSearch.start(
+            decoder,
+            request.context,
+            problem_indices=to_device(problem_indices, self._device),
+            tokens=to_device(tokens, self._device),
+            max_length=to_device(max_length, self._device),
+            seeds=to_device(seeds, self._device),
+            num_beams=request.decoding.beams,
+            memory_length=self._round_up_for_graphs(request.context.layout.max_length, _GRAPH_MEMORY_LENGTHS),
+        )
+        return searches, int(max_length.max())
+
+    def _max_new_tokens(self, request: Request, problem_indices: np.ndarray) -> int | np.ndarray:
+        """Return how many tokens may follow the forced start, as one limit for all searches or as a limit for each."""
+        decoder = self._selector.decoder
+        if request.decoding.max_new_tokens:
+            return min(request.decoding.max_new_tokens, decoder.max_positions)
+        max_length_ratio = decoder.config.pace  # answer tokens per vector of the memory
+        if max_length_ratio is None:
+            return decoder.max_positions
+        memory_lengths = request.context.layout.lengths.cpu().numpy()[problem_indices]
+        return FREE_TOKENS + (max_length_ratio * memory_lengths).astype(int)
+
+    @generation_mode()
+    def _run_steps(self, searches: BeamSearch, request: Request, position: int, num_steps: int) -> BeamSearch:
+        """Advance the searches from `position` by `num_steps`. Return them, in larger tensors if they had to grow."""
+        end_position = position + num_steps
+        if end_position >= searches.capacity:
+            searches = searches.grow(self._choose_capacity(end_position + 1))
+
+        # The step at position p generates the p-th token. The graphs are captured without forced tokens.
         longest_start = max(map(len, request.starts), default=0)
-        if not (
-            self._graph_cache and place > longest_start and self._graph_cache.steps(searches, request.decoding, steps)
-        ):
-            for at in range(place, place + steps):
-                searches.step(self._selector, request.decoding, at + 1, has_given=at <= longest_start)
+        graph_cache = self._graph_cache if position > longest_start else None
+        if graph_cache and graph_cache.try_replay(searches, request.decoding, num_steps):
+            return searches
+        for p in range(position, end_position):
+            searches.step(self._selector, request.decoding, cache_length=p + 1, force_tokens=p <= longest_start)
         return searches
 
-    def _answers(self, searches: BeamSearch, which: np.ndarray) -> list[list[Hypothesis]]:
-        found = []
-        for beams in searches.answers(to_device(which, self._device)).cpu().numpy():
-            if beams[0, 0, 0] < 0:
+    def _end_stopped_searches(self, searches: BeamSearch, request: Request, position: int) -> None:
+        """Make each search whose partial answer satisfies `request.has_stopped` end at its next step."""
+        if request.has_stopped and request.decoding.beams == 1:
+            has_stopped = np.array([request.has_stopped(ids) for ids in searches.partial_answers(position).tolist()])
+            searches.max_length.masked_fill_(to_device(has_stopped, self._device), 0)
+
+    def _shrink_batch(
+        self, searches: BeamSearch, is_running: np.ndarray, batch_size: int
+    ) -> tuple[BeamSearch, np.ndarray]:
+        """Cut the batch to `batch_size`, after moving the running searches beyond that size into free indices.
+
+        Return the smaller batch, and the index that each of its searches had before.
+        """
+        move_from = batch_size + np.flatnonzero(is_running[batch_size:])
+        move_to = np.flatnonzero(~is_running)[: len(move_from)]
+        old_indices = np.arange(batch_size)
+        old_indices[move_to] = move_from
+        searches = searches.shrink(
+            batch_size, move_from=to_device(move_from, self._device), move_to=to_device(move_to, self._device)
+        )
+        return searches, old_indices
+
+    def _read_hypotheses(self, searches: BeamSearch, indices: np.ndarray) -> list[list[Hypothesis]]:
+        """Copy the finished hypotheses of the searches at `indices` to the host. Each search has one for each beam."""
+        results = []
+        for padded_hypotheses in searches.finished_hypotheses(to_device(indices, self._device)).cpu().numpy():
+            hypotheses = [_unpad_hypothesis(ids, log_probs) for ids, log_probs in padded_hypotheses]
+            best = hypotheses[0]
+            if not best.ids:
                 raise SemdecError("the model has diverged: its output is not finite.", DIVERGED)
-            # With more beams than there are possible answers, the best stands in for those that are missing.
-            own = ((ids, totals) if ids[0] >= 0 else beams[0] for ids, totals in beams)
-            found.append([Hypothesis(tuple(i[i >= 0].astype(int).tolist()), tuple(t[i >= 0].tolist())) for i, t in own])
-        return found
+            # If there are more beams than possible answers, the best hypothesis replaces the missing ones.
+            results.append([hypothesis if hypothesis.ids else best for hypothesis in hypotheses])
+        return results
 
-    def _rounded(self, least: int, sizes: Sequence[int]) -> int:
-        if not (self._graph_cache and least):
-            return least
-        return next((size for size in sizes if size >= least), _power_of_two(least))
+    def _round_up_for_graphs(self, size: int, graph_sizes: Sequence[int]) -> int:
+        """If graphs are used, round `size` up to one of `graph_sizes` or, above those, to a power of two."""
+        if not self._graph_cache or size == 0:
+            return size
+        for graph_size in graph_sizes:
+            if graph_size >= size:
+                return graph_size
+        return _next_power_of_two(size)
 
-    def _room(self, places: int) -> int:
-        """For at least this many. No search needs more than the decoder's positions, the prefix and its last token."""
-        room = self._rounded(places, _ROOMS) if self._graph_cache else _power_of_two(max(_FIRST_ROOM, places))
-        return max(places, min(room, self._selector.decoder.pos_embed.num_embeddings + 2))
+    def _choose_capacity(self, required: int) -> int:
+        """Return how many positions to allocate: at least `required`, and enough more that growing is rare."""
+        if self._graph_cache:
+            rounded = self._round_up_for_graphs(required, _GRAPH_CAPACITIES)
+        else:
+            rounded = _next_power_of_two(max(_MIN_CAPACITY, required))
+        longest_possible = ANSWER_POSITION + self._selector.decoder.max_positions
+        return max(required, min(rounded, longest_possible))
 
 
 def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def _unpad_hypothesis(ids: np.ndarray, cumulative_log_probs: np.ndarray) -> Hypothesis:
+    is_token = ids != NO_TOKEN
+    return Hypothesis(tuple(ids[is_token].astype(int).tolist()), tuple(cumulative_log_probs[is_token].tolist()))
+
+
+def _next_power_of_two(n: int) -> int:
+    """Return the smallest power of two that is at least n."""
+    return 1 << (n - 1).bit_length()

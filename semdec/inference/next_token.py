@@ -1,4 +1,7 @@
-"""From hidden states to the next token's options: the likeliest few, or one that is drawn."""
+"""Choosing the next token from the decoder's hidden states, by taking the most likely tokens or by sampling.
+
+Shapes use N for searches, W for beams per search, S for the padded source length, and V for the vocabulary size.
+"""
 
 from typing import NamedTuple
 
@@ -9,103 +12,167 @@ from torch import Tensor
 
 from semdec.device.transfer import to_device
 from semdec.frozen.vocabulary import TokenIds
-from semdec.models.copying import mixed_log_probabilities
+from semdec.models.copying import mixed_log_probs
 from semdec.models.decoder import Context, Decoder, States
-from semdec.models.dropout import hashed_on_device
+from semdec.models.dropout import hash_on_device
 from semdec.models.head import Head
 from semdec.settings.commands import Decoding
 
-_ROWS_AT_ONCE = 128
-_BLOCK = 128  # columns
-_LEAST_FORCED = -1e4  # a token that must be written has at least this log-probability
+NO_TOKEN = -1
+"""The value that marks an empty element in a tensor of token ids."""
+
+_MIN_FORCED_LOG_PROB = -1e4  # keeps a beam alive even if its forced token has probability 0
+_MAX_CHUNK_TOKENS = 128  # limits how many tokens' logits `greedy_tokens` holds at once
+_TOPK_BLOCK_SIZE = 128
+_UNIFORM_BITS = 24  # the precision of fp32
 
 
 class CopyInputs(NamedTuple):
-    """What a copy head knows of N problems."""
+    """The tensors that a copy head needs in order to copy tokens from the problems of N searches."""
 
     keys: Tensor
-    """(N, S, d_model)"""
-    ids: Tensor
-    real: Tensor
+    """The copy head's key for each source token, (N, S, d_model)."""
+    source_ids: Tensor
+    """The id of each source token, (N, S)."""
+    source_mask: Tensor
+    """The padding mask of the source, which is True at real tokens, (N, S)."""
     match_features: Tensor | None
-    """(MARKS, N, W, S)"""
+    """The n-gram match features between each beam and each source token, (features, N, W, S), if the head uses any."""
 
 
 class TokenSelector:
-    def __init__(self, decoder: Decoder, head: Head, ids: TokenIds) -> None:
-        self.decoder, self.head, self.ids = decoder, head, ids
-        self._banned = to_device(
-            np.array([*ids.controls, *range(ids.count, len(head.embedding_matrix))], int), head.embedding_matrix.device
-        )
+    """A `TokenSelector` proposes the next tokens for each beam of a search.
 
-    def options(
+    It never proposes a control token, or an id that has an embedding but is unknown to the tokenizer.
+    """
+
+    def __init__(self, decoder: Decoder, head: Head, ids: TokenIds) -> None:
+        self.decoder = decoder
+        self.head = head
+        self.ids = ids
+        unknown_ids = range(ids.count, len(head.embedding_matrix))
+        self._banned_ids = to_device(np.array([*ids.controls, *unknown_ids], int), head.embedding_matrix.device)
+
+    def select(
         self,
         hidden: Tensor,
-        source: CopyInputs,
+        copy_inputs: CopyInputs,
         decoding: Decoding,
         seeds: Tensor,
-        position: Tensor,
-        forced: Tensor | None,
+        target_position: Tensor,
+        forced_tokens: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """Log-probabilities and ids (N * W, K) for W beams of N problems, with enough of them for a search.
+        """Return the log-probabilities and the ids, both (N * W, K), of K possible next tokens for each beam.
 
-        Where `forced` (N * W, 1) is not -1, that is the only option.
+        Without a temperature these are the W + 1 most likely tokens, so that W remain if one is EOS. With a temperature
+        the token is sampled, and its randomness depends only on the search's seed and on `target_position`.
+        A beam whose element of `forced_tokens` (N * W, 1) is not `NO_TOKEN` gets that token as its only choice.
         """
-        scores = self._scores(hidden, source).index_fill_(1, self._banned, -torch.inf)
+        vocab_log_probs = self._log_probs(hidden, copy_inputs).index_fill_(1, self._banned_ids, -torch.inf)
         if decoding.temperature:
-            ids = _draw(scores, decoding, hashed_on_device(seeds, position)).expand(-1, 2)
-            found = F.pad(scores.gather(1, ids[:, :1]), (0, 1), value=-torch.inf)
+            sampled_ids = _draw(vocab_log_probs, decoding, hash_on_device(seeds, target_position))
+            # The search takes two candidates per beam, so the sampled token is followed by an impossible one.
+            log_probs = _pad_with_impossible(vocab_log_probs.gather(1, sampled_ids), width=2)
+            ids = sampled_ids.expand_as(log_probs)
         else:
-            found, ids = largest(scores, min(decoding.beams + 1, scores.shape[1]))
-        if forced is None:
-            return found, ids
-        only = scores.gather(1, forced.clamp(min=0)).clamp(min=_LEAST_FORCED)
-        only = F.pad(only, (0, ids.shape[1] - 1), value=-torch.inf)
-        return found.where(forced < 0, only), ids.where(forced < 0, forced)
+            vocab_size = vocab_log_probs.shape[1]
+            log_probs, ids = blockwise_topk(vocab_log_probs, min(decoding.beams + 1, vocab_size))
+        if forced_tokens is None:
+            return log_probs, ids
 
-    def _scores(self, hidden: Tensor, source: CopyInputs) -> Tensor:
-        """Log-probabilities (N * W, V)."""
+        forced_log_probs = vocab_log_probs.gather(1, forced_tokens.clamp(min=0)).clamp(min=_MIN_FORCED_LOG_PROB)
+        forced_log_probs = _pad_with_impossible(forced_log_probs, width=ids.shape[1])
+        is_forced = forced_tokens != NO_TOKEN
+        return torch.where(is_forced, forced_log_probs, log_probs), torch.where(is_forced, forced_tokens, ids)
+
+    def _log_probs(self, hidden: Tensor, copy_inputs: CopyInputs) -> Tensor:
+        """Return the log-probability of every token in the vocabulary, (N * W, V), in fp32."""
         logits = self.head.logits(hidden)
-        if not (copy := self.decoder.copy_head):
-            return torch.log_softmax(logits := logits.float(), 1, out=logits)
-        questions = copy.questions(hidden).unflatten(0, (len(source.ids), -1))
-        log_shares = copy.log_shares(questions, source.keys, source.real[:, None], source.match_features)
-        copied = source.ids.repeat_interleave(questions.shape[1], 0)
-        return mixed_log_probabilities(logits, log_shares.flatten(0, 1), copied)
+        copy_head = self.decoder.copy_head
+        if not copy_head:
+            logits = logits.float()
+            return torch.log_softmax(logits, 1, out=logits)
+
+        num_searches = len(copy_inputs.source_ids)
+        num_beams = len(hidden) // num_searches
+        projections = copy_head.project(hidden).unflatten(0, (num_searches, num_beams))
+        pointer_log_probs = copy_head.pointer_log_probs(
+            projections, copy_inputs.keys, copy_inputs.source_mask[:, None], copy_inputs.match_features
+        )
+        source_ids = copy_inputs.source_ids.repeat_interleave(num_beams, 0)
+        return mixed_log_probs(logits, pointer_log_probs.flatten(0, 1), source_ids)
 
 
 def likeliest(decoder: Decoder, context: Context, head: Head, states: States) -> Tensor:
-    """(N,): the likeliest token after each of these states."""
-    hidden, pairs = states
-    if not (decoder.copy_head and pairs):
-        return torch.cat([largest(head.logits(some), 1)[1][:, 0] for some in hidden.split(_ROWS_AT_ONCE)])
-    queries, found = pairs.buckets.queries, []
-    all_logs = decoder.copy_head.in_buckets(pairs, hidden, context.memory)
-    for logs, source, slots in zip(all_logs, pairs.ids, queries.slots, strict=True):
-        rows = (x.flatten(0, 1).split(_ROWS_AT_ONCE) for x in (hidden[slots], logs, source.expand_as(logs[..., 1:])))
-        for some, log_shares, columns in zip(*rows, strict=True):
-            found.append(largest(mixed_log_probabilities(head.logits(some), log_shares, columns), 1)[1][:, 0])
-    return torch.cat(found)[queries.places]
+    """Return the most likely next token for each hidden state of a teacher-forced forward pass."""
+    hidden, copy_batch = states
+    if not (decoder.copy_head and copy_batch):
+        return torch.cat([_argmax(head.logits(chunk)) for chunk in hidden.split(_MAX_CHUNK_TOKENS)])
+
+    # A copy head works on padded buckets. So predict a token for every padded slot, and then pick out the real ones.
+    padding = copy_batch.buckets.queries
+    predictions = []
+    for bucket, pointer_log_probs in enumerate(decoder.copy_head.in_buckets(copy_batch, hidden, context.memory)):
+        slot_hidden = hidden[padding.token_indices[bucket]].flatten(0, 1)
+        slot_source_ids = copy_batch.source_ids[bucket].expand(-1, pointer_log_probs.shape[1], -1).flatten(0, 1)
+        slot_pointer_log_probs = pointer_log_probs.flatten(0, 1)
+        for start in range(0, len(slot_hidden), _MAX_CHUNK_TOKENS):
+            chunk = slice(start, start + _MAX_CHUNK_TOKENS)
+            logits = head.logits(slot_hidden[chunk])
+            predictions.append(_argmax(mixed_log_probs(logits, slot_pointer_log_probs[chunk], slot_source_ids[chunk])))
+    return torch.cat(predictions)[padding.slot_indices]
 
 
-def largest(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`x.topk(count)` of (N, V), several times as fast: those lie in the blocks that have the highest maxima."""
-    blocks, arange = x.shape[1] // _BLOCK, torch.arange(_BLOCK, device=x.device)
-    if blocks <= count:
-        return x.topk(count)
-    best = x[:, : blocks * _BLOCK].unflatten(1, (blocks, _BLOCK)).amax(2).topk(count).indices
-    rest = (blocks * _BLOCK + arange[: x.shape[1] % _BLOCK]).expand(len(x), -1)
-    columns = torch.cat([(best[:, :, None] * _BLOCK + arange).flatten(1), rest], 1)
-    values, at = x.gather(1, columns).topk(count)
-    return values, columns.gather(1, at)
+def blockwise_topk(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Compute `x.topk(k)` for a matrix x, several times faster than torch when x has many columns.
+
+    The columns are split into blocks. The k largest values must lie in the k blocks with the largest maxima, or in the
+    columns that are left over after the last full block, so only those are searched.
+    """
+    num_blocks, num_leftover = divmod(x.shape[1], _TOPK_BLOCK_SIZE)
+    if num_blocks <= k:
+        return x.topk(k)
+    blocks_end = num_blocks * _TOPK_BLOCK_SIZE
+    block_maxima = x[:, :blocks_end].unflatten(1, (num_blocks, _TOPK_BLOCK_SIZE)).amax(2)
+    best_blocks = block_maxima.topk(k).indices
+
+    offsets = torch.arange(_TOPK_BLOCK_SIZE, device=x.device)
+    block_columns = (best_blocks[:, :, None] * _TOPK_BLOCK_SIZE + offsets).flatten(1)
+    leftover_columns = (blocks_end + offsets[:num_leftover]).expand(len(x), -1)
+    columns = torch.cat([block_columns, leftover_columns], 1)
+    values, indices = x.gather(1, columns).topk(k)
+    return values, columns.gather(1, indices)
 
 
-def _draw(scores: Tensor, decoding: Decoding, bits: Tensor) -> Tensor:
-    """(N, 1): an id for each row's random bits, from the fewest likeliest ones that hold `top_p` of the probability."""
-    shifted = scores - scores.amax(1, keepdim=True)  # or a tiny temperature underflows
-    weights = shifted.div_(decoding.temperature).exp_()
-    weights, ids = weights.sort(dim=1, descending=True, stable=True) if decoding.top_p < 1 else (weights, None)
-    cumulative, last = weights.cumsum_(1), scores.shape[1] - 1  # NaN would lead past the last
-    total = cumulative.gather(1, torch.searchsorted(cumulative, decoding.top_p * cumulative[:, -1:]).clamp(max=last))
-    chosen = torch.searchsorted(cumulative, total * ((bits[:, None] >> 40 & 2**24 - 1) + 1) / 2**24).clamp(max=last)
-    return chosen if ids is None else ids.gather(1, chosen)
+def _draw(log_probs: Tensor, decoding: Decoding, random_bits: Tensor) -> Tensor:
+    """Sample token ids (N, 1) from `log_probs` (N, V), with the temperature and the top-p cutoff of `decoding`.
+
+    `random_bits` (N,) holds a random int64 for each id, which is mapped through the inverse cumulative distribution.
+    """
+    # Subtracting the maximum keeps a tiny temperature from underflowing every weight.
+    weights = (log_probs - log_probs.amax(1, keepdim=True)).div_(decoding.temperature).exp_()
+    sorted_ids = None
+    if decoding.top_p < 1:
+        weights, sorted_ids = weights.sort(dim=1, descending=True, stable=True)
+    cumulative = weights.cumsum_(1)
+
+    def first_index_reaching(mass: Tensor) -> Tensor:
+        last_index = cumulative.shape[1] - 1
+        return torch.searchsorted(cumulative, mass).clamp(max=last_index)  # a NaN would give an index out of range
+
+    # The nucleus is the smallest set of most likely tokens that holds `top_p` of the total mass.
+    nucleus_mass = cumulative.gather(1, first_index_reaching(decoding.top_p * cumulative[:, -1:]))
+    top_bits = (random_bits[:, None] >> (64 - _UNIFORM_BITS)) & (2**_UNIFORM_BITS - 1)
+    sampled_mass = nucleus_mass * (top_bits + 1) / 2**_UNIFORM_BITS  # uniform in (0, nucleus_mass]
+    indices = first_index_reaching(sampled_mass)
+    return indices if sorted_ids is None else sorted_ids.gather(1, indices)
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    _, indices = blockwise_topk(scores, 1)
+    return indices[:, 0]
+
+
+def _pad_with_impossible(log_probs: Tensor, width: int) -> Tensor:
+    """Pad a single column of log-probabilities with -inf, up to `width` columns."""
+    return F.pad(log_probs, (0, width - 1), value=-torch.inf)

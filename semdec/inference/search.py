@@ -1,194 +1,436 @@
-"""One token of many beam searches, on the device. A greedy or a sampled answer is a search with one beam.
+"""Batched beam search on the device, one token per step. Greedy decoding and sampling are searches with one beam.
 
-A step changes its tensors in place and never waits for the device, so it can be replayed as a CUDA graph.
+A step updates its tensors in place and never synchronizes with the host, so it can be replayed as a CUDA graph.
+The loop that calls it is in `generator.py`.
+
+Shapes use these letters:
+    N: searches in the batch
+    W: beams per search
+    T: the capacity, which is the number of positions allocated for each search
+    S: the padded length of the memory, which is the encoded problem that cross-attention reads
+    D: channels per attention head
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from semdec.inference.next_token import CopyInputs, TokenSelector
-from semdec.models.attention import Attend, rotated
-from semdec.models.copying import next_match_features
+from semdec.inference.next_token import NO_TOKEN, CopyInputs, TokenSelector
+from semdec.models.attention import Attend, with_rope
 from semdec.models.decoder import Context, Decoder
+from semdec.models.match_features import next_match_features
 from semdec.settings.commands import Decoding
 
-_UNFINISHED = -1e9  # added to the rank of an answer that the limit has cut, which puts it after all others
-_BY_PLACE = {"cache": 3, "tokens": 1, "totals": 1, "paths": 2, "ended_paths": 2}  # the dimension that is T
+# The positions of a search hold the prefix embedding (unused if the model has none), then BOS, then the answer.
+# So the step whose input is at position p generates the p-th token of the answer.
+_PREFIX_POSITION = 0
+BOS_POSITION = 1
+ANSWER_POSITION = 2
+
+# The columns of `BeamSearch.finished`. They share one tensor so that a step reorders them with one gather.
+_FINISHED_COLUMNS = range(4)
+_SCORE, _LENGTH, _LAST_TOKEN, _LOG_PROB = _FINISHED_COLUMNS
+
+_NO_SLOT = -1
+_TRUNCATION_PENALTY = -1e9  # ranks a hypothesis that hit the length limit below every hypothesis that ends in EOS
 
 
-@dataclass(frozen=True)
+class _BeamCandidates(NamedTuple):
+    """The 2W best one-token extensions of each search's beams, in descending order of log-probability."""
+
+    tokens: Tensor
+    """The new token of each candidate, (N, 2W)."""
+    log_probs: Tensor
+    """The cumulative log-probability of each candidate, including its new token, (N, 2W)."""
+    parent_beams: Tensor
+    """The index of the beam that each candidate extends, (N, 2W)."""
+    back_pointers: Tensor
+    """The back-pointers of each candidate's parent beam, (N, 2W, T)."""
+    is_eos: Tensor
+    """Whether each candidate's new token is EOS, (N, 2W)."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class BeamSearch:
-    """N searches of W beams, with room for T places. Place 0 is the prefix, and place 1 is BOS.
+    """A `BeamSearch` holds the state of N independent searches, which advance together.
 
-    What is written at a place stays in the slot of the beam that wrote it. A beam is a path through those slots,
-    so when it goes on from another, only that path is copied, and never the cache.
+    Each position has W slots, and a step stores the token, keys and values of beam w in slot w. Stored values never
+    move. Instead, each beam has back-pointers, which name the slot that its history uses at each position. Reordering
+    the beams therefore copies only their back-pointers, and never the KV cache.
+
+    Every field is a tensor whose first dimension is N, so that searches can be copied and dropped field by field.
     """
 
-    place: Tensor
-    """(N,): of the next input, the same for all."""
-    limit: Tensor
-    """(N,): the most tokens to write."""
-    seed: Tensor
-    memory: Tensor
-    """(N, 2 * layers, heads, S, D): the keys and values of the problem,"""
-    real: Tensor
-    """(N, S): which of its rows are no padding,"""
-    copy_keys: Tensor
-    source: Tensor
-    """and what a copy head needs of them. Without one, both are empty."""
-    matches: Tensor
-    """(N, W, 2, S): the state of each beam's marks, if the head knows any."""
-    cache: Tensor
-    """(N, 2 * layers, heads, T, W, D)"""
-    tokens: Tensor
-    """(N, T, W): each slot's token. One that is yet to be written is -1, or the one that it must be."""
-    totals: Tensor
-    """(N, T, W): the log-probability of each slot's path."""
-    paths: Tensor
-    """(N, W, T): each beam's slots, or -1. The beams are in order, the likeliest first."""
-    ended_paths: Tensor
-    ended: Tensor
-    """(N, W, 4): the best answers so far, in order. Each has its rank, its length, and its last token and total."""
+    # Progress.
+    position: Tensor
+    """The position of the next input token, (N,). It is the same for all searches."""
+    max_length: Tensor
+    """The maximum number of tokens in each search's answer, (N,)."""
+    seeds: Tensor
+    """The seed that each search samples with, (N,)."""
     done: Tensor
+    """Whether each search has ended, (N,). Further steps do not change the result of such a search."""
+
+    # The problem. These tensors do not change during the search.
+    memory_kv: Tensor
+    """The cross-attention keys and values of each layer in turn, (N, 2 * layers, heads, S, D)."""
+    memory_mask: Tensor
+    """The padding mask of the memory, which is True at real tokens, (N, S)."""
+    copy_keys: Tensor
+    """The copy head's key for each source token, (N, S, d_model). The tensor is empty without a copy head."""
+    source_ids: Tensor
+    """The token ids that the copy head can copy, (N, S). The tensor is empty without a copy head."""
+
+    # The slots.
+    kv_cache: Tensor
+    """The self-attention keys and values of each layer in turn, (N, 2 * layers, heads, T, W, D)."""
+    tokens: Tensor
+    """The token in each slot, (N, T, W). Future positions hold `NO_TOKEN`, or a token that is forced there."""
+    cumulative_log_probs: Tensor
+    """The log-probability of the sequence that ends in each slot, (N, T, W)."""
+
+    # The live beams, in descending order of log-probability.
+    back_pointers: Tensor
+    """The slot that each beam uses at each position, or `_NO_SLOT`, (N, W, T)."""
+    match_state: Tensor
+    """Each beam's state for `next_match_features`, (N, W, 2, S). The tensor is empty if the model uses none."""
+
+    # The best finished hypotheses so far, in descending order of score.
+    finished: Tensor
+    """The score, length, last token and log-probability of each hypothesis, (N, W, 4). Unused ones score -inf."""
+    finished_back_pointers: Tensor
+    """The back-pointers of each hypothesis, (N, W, T). They omit its last token, which is stored in no slot."""
 
     @staticmethod
-    def of(
+    def start(
         decoder: Decoder,
         context: Context,
-        rows: int,
-        beams: int,
-        problems: Tensor,
-        given: Tensor,
-        limit: Tensor,
-        seed: Tensor,
+        *,
+        problem_indices: Tensor,
+        tokens: Tensor,
+        max_length: Tensor,
+        seeds: Tensor,
+        num_beams: int,
+        memory_length: int,
     ) -> "BeamSearch":
-        """One for each of these problems of the context, padded to this many `rows`, with its `given` tokens (N, T)."""
-        slots, real = context.layout.slots(problems, rows)
-        parts = [x for layer in decoder.layers for x in layer.multihead_attn.keys_and_values(context.memory)]
-        memory = torch.stack([x[slots].transpose(1, 2) for x in parts], 1)
-        copy_keys, source = memory.new_empty(len(slots), 0), slots[:, :0]
-        if decoder.copy_head and context.source is not None:
-            copy_keys, source = decoder.copy_head.key(context.memory)[slots], context.source[slots].long()
-        count, sides, heads, _, width = memory.shape
-        room = given.shape[1]
-        totals = memory.new_full((count, room, beams), -torch.inf, dtype=torch.float64)
-        paths, ended = slots.new_full((count, beams, room), -1), totals.new_ones(count, beams, 4)
-        totals[:, 1, 0], paths[:, :, 1], ended[:, :, 0] = 0, 0, -torch.inf
-        matches = real.new_zeros(count, beams, 2, rows * decoder.config.has_match_features, dtype=torch.uint8)
+        """Create one search for each of `problem_indices` (N,), which select problems of `context`.
+
+        `tokens` (N, T) comes from `initial_tokens`. Every problem's memory is padded to `memory_length`.
+        """
+        num_searches, capacity = tokens.shape
+        memory_indices, memory_mask = context.layout.padded_indices(problem_indices, memory_length)
+        memory_kv = _memory_keys_and_values(decoder, context.memory, memory_indices)
+        _, kv_count, heads, _, head_dim = memory_kv.shape
+
+        if decoder.copy_head and context.source_ids is not None:
+            copy_keys = decoder.copy_head.key(context.memory)[memory_indices]
+            source_ids = context.source_ids[memory_indices].long()
+        else:
+            copy_keys = memory_kv.new_empty(num_searches, 0)
+            source_ids = memory_indices.new_empty(num_searches, 0)
+        match_length = memory_length if decoder.config.has_match_features else 0
+
+        # All beams begin with the same BOS. Only the first is live, or the first step would find duplicate candidates.
+        cumulative_log_probs = memory_kv.new_full((num_searches, capacity, num_beams), -torch.inf, dtype=torch.float64)
+        cumulative_log_probs[:, BOS_POSITION, 0] = 0
+        back_pointers = memory_indices.new_full((num_searches, num_beams, capacity), _NO_SLOT)
+        back_pointers[:, :, BOS_POSITION] = 0
+        finished = cumulative_log_probs.new_ones(num_searches, num_beams, len(_FINISHED_COLUMNS))
+        finished[:, :, _SCORE] = -torch.inf
+
         searches = BeamSearch(
-            *(torch.zeros_like(limit), limit, seed, memory, real, copy_keys, source, matches),
-            *(memory.new_zeros(count, sides, heads, room, beams, width), given[:, :, None].repeat(1, 1, beams), totals),
-            *(paths, paths.clone(), ended, real.new_zeros(count)),
+            position=torch.full_like(max_length, _PREFIX_POSITION),
+            max_length=max_length,
+            seeds=seeds,
+            done=memory_mask.new_zeros(num_searches),
+            memory_kv=memory_kv,
+            memory_mask=memory_mask,
+            copy_keys=copy_keys,
+            source_ids=source_ids,
+            kv_cache=memory_kv.new_zeros(num_searches, kv_count, heads, capacity, num_beams, head_dim),
+            tokens=tokens[:, :, None].repeat(1, 1, num_beams),
+            cumulative_log_probs=cumulative_log_probs,
+            back_pointers=back_pointers,
+            match_state=memory_mask.new_zeros(num_searches, num_beams, 2, match_length, dtype=torch.uint8),
+            finished=finished,
+            finished_back_pointers=back_pointers.clone(),
         )
-        if context.prefix is not None:
-            paths[:, :, 0] = 0
-            searches.advance(decoder, context.prefix[problems].repeat_interleave(beams, 0), seen=1)
-        searches.place.add_(1)
+        if context.prefix is not None:  # cache the keys and values of the prefix
+            searches.back_pointers[:, :, _PREFIX_POSITION] = 0
+            prefixes = context.prefix[problem_indices].repeat_interleave(num_beams, 0)
+            searches._run_layers(decoder, prefixes, cache_length=1)
+        searches.position.fill_(BOS_POSITION)
         return searches
 
     @property
-    def room(self) -> int:
+    def num_searches(self) -> int:
+        return self.tokens.shape[0]
+
+    @property
+    def capacity(self) -> int:
         return self.tokens.shape[1]
 
-    def take(self, other: "BeamSearch") -> None:
-        torch._foreach_copy_([*vars(self).values()], [*vars(other).values()])
+    @property
+    def num_beams(self) -> int:
+        return self.tokens.shape[2]
 
-    def grown(self, room: int) -> "BeamSearch":
-        def padded(name: str, at: int) -> Tensor:
-            x = getattr(self, name)
-            return F.pad(
-                x, [0, 0] * (x.dim() - 1 - at) + [0, room - self.room], value=0 if x.is_floating_point() else -1
+    @property
+    def _shared_position(self) -> Tensor:
+        """The position of all searches as a (1,) view, which can be used as an index without a host sync."""
+        return self.position[:1]
+
+    def step(self, selector: TokenSelector, decoding: Decoding, cache_length: int, force_tokens: bool = False) -> None:
+        """Extend every search by one token.
+
+        Self-attention reads the first `cache_length` positions, which must include the current one. Later positions
+        are masked, so a CUDA graph can pass the whole capacity. With `force_tokens`, a search whose next position
+        already holds a token must choose that token.
+        """
+        hidden, match_features, match_state = self._decode_position(selector, cache_length)
+        candidates = self._score_candidates(selector, decoding, hidden, match_features, force_tokens)
+        at_max_length = self.position >= self.max_length
+        self._record_finished(candidates, at_max_length)
+        kept, kept_log_probs = self._choose_live_beams(candidates)
+        self._update_done(kept_log_probs, at_max_length)
+        self.position.add_(1)
+        self._store_live_beams(candidates, kept, kept_log_probs, match_state)
+
+    def _decode_position(
+        self, selector: TokenSelector, cache_length: int
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Run the decoder on each beam's latest token.
+
+        Return the hidden states (N * W, d_model), the copy head's match features, and each beam's next match state.
+        The last two are None for a model without match features.
+        """
+        decoder = selector.decoder
+        input_ids = self.tokens.index_select(1, self._shared_position)[:, 0]
+        match_features = match_state = None
+        if decoder.config.has_match_features:
+            match_features, match_state = next_match_features(
+                self.match_state, input_ids, self.source_ids, self.memory_mask
             )
+        target_position = self._shared_position - BOS_POSITION  # position embeddings count from BOS
+        x = decoder.embed(input_ids.flatten(), target_position, selector.head.embedding_matrix)
+        return self._run_layers(decoder, x, cache_length, match_features), match_features, match_state
 
-        return replace(self, **{name: padded(name, at) for name, at in _BY_PLACE.items()})
+    def _score_candidates(
+        self,
+        selector: TokenSelector,
+        decoding: Decoding,
+        hidden: Tensor,
+        match_features: Tensor | None,
+        force_tokens: bool,
+    ) -> _BeamCandidates:
+        """Return the 2W most likely extensions of each search's beams.
 
-    def shrunk(self, count: int, holes: Tensor, movers: Tensor) -> "BeamSearch":
-        """The first `count`, once these later ones have taken the places of those."""
-        for x in vars(self).values():
-            x[holes] = x[movers]
-        return BeamSearch(**{name: x[:count] for name, x in vars(self).items()})
+        Each beam has only one extension that is EOS, so at least W of the 2W candidates can continue.
+        """
+        position = self._shared_position
+        forced_tokens = self.tokens.index_select(1, position + 1).view(-1, 1) if force_tokens else None
+        copy_inputs = CopyInputs(self.copy_keys, self.source_ids, self.memory_mask, match_features)
+        token_log_probs, tokens = selector.select(
+            hidden, copy_inputs, decoding, self.seeds, position - BOS_POSITION, forced_tokens
+        )
+        tokens_per_beam = tokens.shape[1]
 
-    def advance(self, decoder: Decoder, x: Tensor, seen: int, match_features: Tensor | None = None) -> Tensor:
-        """The hidden states (N * W, d_model) after these inputs. They attend to the first `seen` places."""
-        count, beams, _ = self.paths.shape
-        place, slots = self.place[:1], torch.arange(beams, device=x.device)
-        on_path, rope = (self.paths[:, :, :seen, None] == slots).flatten(2), decoder.rope(place)
-        own_mask, memory_mask = (_as_bias(mask, x)[:, None] for mask in (on_path, self.real[:, None]))
+        beam_log_probs = self.cumulative_log_probs.index_select(1, position).view(-1, 1)
+        log_probs, best = (token_log_probs + beam_log_probs).view(self.num_searches, -1).topk(2 * self.num_beams)
+        tokens = tokens.view(self.num_searches, -1).gather(1, best)
+        parent_beams = best // tokens_per_beam
+        return _BeamCandidates(
+            tokens=tokens,
+            log_probs=log_probs,
+            parent_beams=parent_beams,
+            back_pointers=_gather_beams(self.back_pointers, parent_beams),
+            is_eos=tokens == selector.ids.eos,
+        )
+
+    def _record_finished(self, candidates: _BeamCandidates, at_max_length: Tensor) -> None:
+        """Merge the candidates that end at this step into the W best finished hypotheses.
+
+        A candidate ends if it is EOS and among the W most likely. Its score is then its mean log-probability per token.
+        At the maximum length the candidates that are not EOS end too, with a penalty.
+        """
+        answer_length = self._shared_position
+        is_top_ranked = torch.arange(2 * self.num_beams, device=answer_length.device) < self.num_beams
+        is_truncated = at_max_length[:, None] & ~candidates.is_eos
+        scores = torch.where(is_truncated, candidates.log_probs + _TRUNCATION_PENALTY, -torch.inf)
+        scores = torch.where(candidates.is_eos & is_top_ranked, candidates.log_probs / answer_length, scores)
+        scores = scores.masked_fill(self.done[:, None], -torch.inf)
+
+        columns = {
+            _SCORE: scores,
+            _LENGTH: answer_length.expand_as(scores),
+            _LAST_TOKEN: candidates.tokens,
+            _LOG_PROB: candidates.log_probs,
+        }
+        new_hypotheses = torch.stack([columns[column] for column in _FINISHED_COLUMNS], 2)
+        hypotheses = torch.cat([self.finished, new_hypotheses], 1)
+        back_pointers = torch.cat([self.finished_back_pointers, candidates.back_pointers], 1)
+        best = hypotheses[:, :, _SCORE].argsort(dim=1, descending=True, stable=True)[:, : self.num_beams]
+        self.finished.copy_(_gather_beams(hypotheses, best))
+        self.finished_back_pointers.copy_(_gather_beams(back_pointers, best))
+
+    def _choose_live_beams(self, candidates: _BeamCandidates) -> tuple[Tensor, Tensor]:
+        """Return the indices and the log-probabilities, both (N, W), of the best candidates that are not EOS."""
+        log_probs, indices = candidates.log_probs.masked_fill(candidates.is_eos, -torch.inf).topk(self.num_beams)
+        return indices, log_probs
+
+    def _update_done(self, live_log_probs: Tensor, at_max_length: Tensor) -> None:
+        """End each search that is at its maximum length, or whose best live beam beats no finished hypothesis."""
+        answer_length = self._shared_position
+        best_live_score = live_log_probs[:, 0] / answer_length
+        worst_finished_score = self.finished[:, -1, _SCORE]
+        can_improve = best_live_score > worst_finished_score  # False for NaN, so a diverged model's search ends too
+        self.done.logical_or_(at_max_length | ~can_improve)
+
+    def _store_live_beams(
+        self, candidates: _BeamCandidates, kept: Tensor, kept_log_probs: Tensor, match_state: Tensor | None
+    ) -> None:
+        """Store the candidates at the indices `kept` (N, W) in the current position's slots, as the new live beams."""
+        position = self._shared_position
+        self.tokens.index_copy_(1, position, candidates.tokens.gather(1, kept)[:, None])
+        self.cumulative_log_probs.index_copy_(1, position, kept_log_probs[:, None])
+
+        # Beam w inherits its parent's back-pointers, and points to slot w at this position.
+        slots = torch.arange(self.num_beams, device=position.device).expand(self.num_searches, -1)
+        self.back_pointers.copy_(_gather_beams(candidates.back_pointers, kept))
+        self.back_pointers.index_copy_(2, position, slots[:, :, None])
+
+        if match_state is not None:
+            parent_beams = candidates.parent_beams.gather(1, kept)
+            self.match_state.copy_(_gather_beams(match_state.flatten(2), parent_beams).view_as(match_state))
+
+    def _run_layers(
+        self, decoder: Decoder, x: Tensor, cache_length: int, match_features: Tensor | None = None
+    ) -> Tensor:
+        """Return the hidden states for the embeddings x (N * W, d_model), and cache their keys and values."""
+        # Self-attention runs over all slots of a search, and each beam masks the slots that it does not point to.
+        slots = torch.arange(self.num_beams, device=x.device)
+        is_in_history = self.back_pointers[:, :, :cache_length, None] == slots
+        history_bias = _mask_to_bias(is_in_history.flatten(2), like=x)[:, None]
+        memory_bias = _mask_to_bias(self.memory_mask, like=x)[:, None, None]
         if decoder.copy_head and match_features is not None:
-            memory_mask = memory_mask + decoder.copy_head.attention_bias(match_features, x.dtype)
+            memory_bias = memory_bias + decoder.copy_head.attention_bias(match_features, x.dtype)
+        rope = decoder.rope(self._shared_position)
 
-        def by_search(x: Tensor) -> Tensor:
-            return x.unflatten(0, (count, beams)).transpose(1, 2)
+        def cross_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return self._attend(q, k, v, memory_bias)
 
-        def to_memory(q: Tensor, k: Tensor, v: Tensor, mask: Tensor = memory_mask) -> Tensor:
-            return F.scaled_dot_product_attention(by_search(q), k, v, mask).transpose(1, 2).flatten(0, 1)
-
-        def to_self(keys: Tensor, values: Tensor) -> Attend:
-            def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-                keys.index_copy_(2, place, by_search(k)[:, :, None])
-                values.index_copy_(2, place, by_search(v)[:, :, None])
-                return to_memory(q, keys[:, :, :seen].flatten(2, 3), values[:, :, :seen].flatten(2, 3), own_mask)
-
-            return rotated(attend, rope)
-
-        for at, layer in enumerate(decoder.layers):
-            own, memory = (kept[:, 2 * at : 2 * at + 2].unbind(1) for kept in (self.cache, self.memory))
-            x = layer(x, to_self(*own), to_memory, memory)
+        for index, layer in enumerate(decoder.layers):
+            self_attention = self._cached_self_attention(index, cache_length, history_bias)
+            x = layer(x, with_rope(self_attention, rope), cross_attention, _layer_kv(self.memory_kv, index))
         return decoder.output_norm(x)
 
-    def step(self, selector: TokenSelector, decoding: Decoding, seen: int, has_given: bool = False) -> None:
-        """Write one more token. Only if some search `has_given` one for it are those looked at."""
-        (count, beams, _), place, decoder = self.paths.shape, self.place[:1], selector.decoder
-        inputs, match_features, matches = self.tokens.index_select(1, place)[:, 0], None, self.matches
-        if decoder.config.has_match_features:
-            match_features, matches = next_match_features(matches, inputs, self.source, self.real)
-        hidden = self.advance(
-            decoder, decoder.embed(inputs.flatten(), place - 1, selector.head.embedding_matrix), seen, match_features
+    def _cached_self_attention(self, layer_index: int, cache_length: int, bias: Tensor) -> Attend:
+        """Return a function that stores new keys and values in this layer's cache, and then attends to the cache."""
+        key_cache, value_cache = _layer_kv(self.kv_cache, layer_index)  # each is (N, heads, T, W, D)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            key_cache.index_copy_(2, self._shared_position, self._group_by_search(k)[:, :, None])
+            value_cache.index_copy_(2, self._shared_position, self._group_by_search(v)[:, :, None])
+            keys = key_cache[:, :, :cache_length].flatten(2, 3)
+            values = value_cache[:, :, :cache_length].flatten(2, 3)
+            return self._attend(q, keys, values, bias)
+
+        return attend
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        """Attend from each beam's query (N * W, heads, D) to its search's keys and values (N, heads, length, D)."""
+        output = F.scaled_dot_product_attention(self._group_by_search(q), k, v, bias)
+        return output.transpose(1, 2).flatten(0, 1)
+
+    def _group_by_search(self, x: Tensor) -> Tensor:
+        """Reshape (N * W, heads, D) to (N, heads, W, D), so that attention treats a search's beams as one sequence."""
+        return x.unflatten(0, (self.num_searches, self.num_beams)).transpose(1, 2)
+
+    def partial_answers(self, position: int) -> Tensor:
+        """Return each search's answer up to and including `position`. The searches must have a single beam."""
+        return self.tokens[:, ANSWER_POSITION : position + 1, 0]
+
+    def finished_hypotheses(self, indices: Tensor) -> Tensor:
+        """Return the finished hypotheses of the searches at `indices` (n,), best first, as a tensor (n, W, 2, T).
+
+        Each hypothesis is a pair of vectors: its token ids and its cumulative log-probabilities. Both are padded with
+        `NO_TOKEN`. If a search finished fewer than W hypotheses, the missing ones are all padding.
+        """
+        finished = self.finished[indices]
+        slot_values = torch.stack([self.tokens[indices].mT, self.cumulative_log_probs[indices].mT], 2)
+        slots = self.finished_back_pointers[indices].clamp(min=0)[:, :, None].expand_as(slot_values)
+        history = slot_values.gather(1, slots).roll(-ANSWER_POSITION, 3)  # the answer now starts at index 0
+
+        # The last token is stored in `finished`, and not in a slot.
+        last_values = torch.stack([finished[:, :, _LAST_TOKEN], finished[:, :, _LOG_PROB]], 2)[:, :, :, None]
+        lengths = finished[:, :, _LENGTH].where(finished[:, :, _SCORE] > -torch.inf, 0)
+        last_index = (lengths - 1)[:, :, None, None]
+        index = torch.arange(self.capacity, device=indices.device)
+        last_or_padding = torch.where(index == last_index, last_values, NO_TOKEN)
+        return torch.where(index < last_index, history, last_or_padding)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return every field by name."""
+        return dict(vars(self))
+
+    def copy_from(self, other: "BeamSearch") -> None:
+        # A loop over the public `copy_` would launch a kernel for each field.
+        torch._foreach_copy_(list(self.tensors().values()), list(other.tensors().values()))
+
+    def grow(self, capacity: int) -> "BeamSearch":
+        """Return the same searches with a larger capacity."""
+
+        def pad(x: Tensor, dim: int, value: int) -> Tensor:
+            later_dims = [0, 0] * (x.dim() - 1 - dim)  # F.pad lists the dimensions from the last to the first
+            return F.pad(x, [*later_dims, 0, capacity - self.capacity], value=value)
+
+        return replace(
+            self,
+            kv_cache=pad(self.kv_cache, dim=3, value=0),
+            tokens=pad(self.tokens, dim=1, value=NO_TOKEN),
+            cumulative_log_probs=pad(self.cumulative_log_probs, dim=1, value=0),
+            back_pointers=pad(self.back_pointers, dim=2, value=_NO_SLOT),
+            finished_back_pointers=pad(self.finished_back_pointers, dim=2, value=_NO_SLOT),
         )
-        source = CopyInputs(self.copy_keys, self.source, self.real, match_features)
-        forced = self.tokens.index_select(1, place + 1).view(-1, 1) if has_given else None
-        scores, tokens = selector.options(hidden, source, decoding, self.seed, place - 1, forced)
 
-        # Each beam has one way to end, so twice as many options as beams leave enough that go on.
-        totals, options = (scores + self.totals.index_select(1, place).view(-1, 1)).view(count, -1).topk(2 * beams)
-        tokens, parents = tokens.view(count, -1).gather(1, options), options // scores.shape[1]
-        paths = _of(self.paths, parents)
-        is_eos, at_limit = tokens == selector.ids.eos, self.place >= self.limit
-
-        ends = is_eos & (torch.arange(2 * beams, device=place.device) < beams)
-        ranks = torch.where(ends, totals / place, (totals + _UNFINISHED).where(at_limit[:, None] & ~is_eos, -torch.inf))
-        ranks = ranks.masked_fill(self.done[:, None], -torch.inf)
-        answers = torch.cat([self.ended, torch.stack([ranks, place.expand_as(ranks), tokens, totals], 2)], 1)
-        best = answers[:, :, 0].argsort(dim=1, descending=True, stable=True)[:, :beams]
-        self.ended.copy_(_of(answers, best))
-        self.ended_paths.copy_(_of(torch.cat([self.ended_paths, paths], 1), best))
-
-        totals, going = totals.masked_fill(is_eos, -torch.inf).topk(beams)
-        self.done.logical_or_(at_limit | ~(totals[:, 0] / place > self.ended[:, -1, 0]))  # NaN ends it too
-        self.place.add_(1)
-        self.tokens.index_copy_(1, place, tokens.gather(1, going)[:, None])
-        self.totals.index_copy_(1, place, totals[:, None])
-        self.paths.copy_(_of(paths, going))
-        self.paths.index_copy_(2, place, torch.arange(beams, device=place.device).expand(count, -1)[:, :, None])
-        if match_features is not None:
-            self.matches.copy_(_of(matches.flatten(2), parents.gather(1, going)).view_as(matches))
-
-    def answers(self, which: Tensor) -> Tensor:
-        """(n, W, 2, T) of these searches: each ended answer's tokens and their totals, and then -1."""
-        ended, paths, places = self.ended[which], self.ended_paths[which], torch.arange(self.room, device=which.device)
-        slots = torch.stack([self.tokens[which].mT, self.totals[which].mT], 2)
-        on_paths = slots.gather(1, paths[:, :, None].clamp(min=0).expand(-1, -1, 2, -1)).roll(-2, 3)
-        last = (ended[:, :, 1] - 1).where(ended[:, :, 0] > -torch.inf, -1)[:, :, None, None]
-        return on_paths.where(places < last, ended[:, :, 2:, None].where(places == last, -1))
+    def shrink(self, num_searches: int, *, move_from: Tensor, move_to: Tensor) -> "BeamSearch":
+        """Move the searches at `move_from` to the indices `move_to` in place, and return the first `num_searches`."""
+        for x in self.tensors().values():
+            x[move_to] = x[move_from]
+        return BeamSearch(**{name: x[:num_searches] for name, x in self.tensors().items()})
 
 
-def _of(x: Tensor, which: Tensor) -> Tensor:
-    """(N, K, M): these rows (N, K) of each search's."""
-    return x.gather(1, which[:, :, None].expand(-1, -1, x.shape[2]))
+def initial_tokens(bos: int, forced_starts: Sequence[Sequence[int]], capacity: int) -> np.ndarray:
+    """Return the tokens (N, T) that are known before the searches begin: BOS, and the forced start of each answer."""
+    tokens = np.full((len(forced_starts), capacity), NO_TOKEN)
+    tokens[:, BOS_POSITION] = bos
+    for index, start in enumerate(forced_starts):
+        tokens[index, ANSWER_POSITION : ANSWER_POSITION + len(start)] = start
+    return tokens
 
 
-def _as_bias(mask: Tensor, like: Tensor) -> Tensor:
-    return like.new_zeros(()).where(mask, -torch.inf)
+def _memory_keys_and_values(decoder: Decoder, memory: Tensor, memory_indices: Tensor) -> Tensor:
+    """Project the packed memory for every layer, and pad it with `memory_indices` (N, S) to give `memory_kv`."""
+    projections: list[Tensor] = []
+    for layer in decoder.layers:
+        projections.extend(layer.multihead_attn.keys_and_values(memory))
+    return torch.stack([x[memory_indices].transpose(1, 2) for x in projections], 1)
+
+
+def _layer_kv(kv: Tensor, layer_index: int) -> tuple[Tensor, Tensor]:
+    """Return views of one layer's keys and values in a tensor (N, 2 * layers, ...)."""
+    return kv[:, 2 * layer_index], kv[:, 2 * layer_index + 1]
+
+
+def _gather_beams(x: Tensor, indices: Tensor) -> Tensor:
+    """Select from x (N, beams, M) the beams that `indices` (N, K) names for each search, giving (N, K, M)."""
+    return x.gather(1, indices[:, :, None].expand(-1, -1, x.shape[2]))
+
+
+def _mask_to_bias(mask: Tensor, like: Tensor) -> Tensor:
+    """Turn a boolean mask into an additive attention bias, which is 0 where the mask is True and -inf elsewhere."""
+    return torch.where(mask, like.new_zeros(()), -torch.inf)

@@ -1,1 +1,1 @@
-"""Models and losses: plain modules and functions that know nothing of files or launchers."""
+"""The PyTorch modules and their losses. Nothing here depends on files or on how a job is launched."""

@@ -1,17 +1,22 @@
-"""What InfoNCE aligns: the Y-Encoder's embedding of a solution, and a predictor's guess at it from the problem."""
+"""The two models that InfoNCE aligns.
+
+The Y-Encoder embeds a solution, and the predictor predicts that embedding from the problem.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.device.layout import Layout
-from semdec.models.attention import Attention, attend_within
+from semdec.models.attention import Attention, make_attend
 from semdec.models.decoder import Context
 from semdec.models.y_encoder import YEncoder
 from semdec.settings.run import ModelConfig, YEncoderConfig
 
 
 class Predictor(nn.Module):
+    """A `Predictor` pools a problem's features by attention with one learned query, and passes the result to an MLP."""
+
     def __init__(self, width: int, heads: int, embed_dim: int) -> None:
         super().__init__()
         self.query = nn.Parameter(0.02 * torch.randn(1, width))
@@ -19,17 +24,20 @@ class Predictor(nn.Module):
         self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, embed_dim))
 
     def forward(self, features: Tensor, layout: Layout) -> Tensor:
-        """Unit vectors (B, embed_dim) in fp32, from each problem's packed, projected features."""
-        attend = attend_within(layout.each(1), layout, features, self.attn.heads)
-        pooled = self.attn(self.query.expand(layout.count, -1), attend, self.attn.keys_and_values(features))
+        """Map the packed features of B problems to unit vectors (B, embed_dim) in fp32."""
+        attend = make_attend(layout.with_uniform_length(1), layout, features, self.attn.heads)
+        pooled = self.attn(self.query.expand(layout.num_sequences, -1), attend, self.attn.keys_and_values(features))
         return F.normalize(self.mlp(pooled).float(), dim=-1)
 
 
 class Aligner(nn.Module):
-    def __init__(self, model: ModelConfig, config: YEncoderConfig) -> None:
+    """An `Aligner` holds the predictor and the Y-Encoder."""
+
+    def __init__(self, model_config: ModelConfig, config: YEncoderConfig) -> None:
         super().__init__()
-        self.config, self._has_memory = config, model.has_memory
-        self.predictor = Predictor(model.d_model, model.nhead, config.embed_dim)
+        self.config = config
+        self._has_memory = model_config.has_memory
+        self.predictor = Predictor(model_config.d_model, model_config.nhead, config.embed_dim)
         self.y_encoder = YEncoder(
             hidden_dim=config.hidden_dim,
             embed_dim=config.embed_dim,
@@ -39,13 +47,16 @@ class Aligner(nn.Module):
         )
 
     def predict(self, context: Context) -> Tensor:
-        """The predictor sees what the decoder does, through the decoder's projections."""
+        """Predict the embedding of each problem's solution, from the same prefix and memory that the decoder sees."""
         if context.prefix is None:
             return self.predictor(context.memory, context.layout)
-        if not self._has_memory:
+        if not self._has_memory:  # the layout then has one vector for each problem, just like the prefix
             return self.predictor(context.prefix, context.layout)
-        return self.predictor(*context.layout.prefixed(context.memory, context.prefix))
+        features, layout = context.layout.add_prefixes(context.memory, context.prefix)
+        return self.predictor(features, layout)
 
-    def idle_parameters(self) -> int:
-        """With the prefix alone there is one key, so the learned query gets no gradient either."""
-        return 0 if self._has_memory else self.predictor.attn.idle_with_one_key() + self.predictor.query.numel()
+    def count_unused_parameters(self) -> int:
+        """Count the parameters that get no gradient. If the prefix is the only key, the query has no effect."""
+        if self._has_memory:
+            return 0
+        return self.predictor.attn.count_query_key_parameters() + self.predictor.query.numel()

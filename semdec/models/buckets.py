@@ -1,4 +1,8 @@
-"""Packed queries and keys as a few padded batches, for the kernels that take no packed sequences."""
+"""Padding packed queries and keys into a few batches, for the kernels that cannot take packed sequences.
+
+A bucket is one such padded batch, of shape (n, L, ...), and a slot is one of its n * L cells. Sequences of similar
+length share a bucket, so that one long sequence does not pad all the others. N is the number of packed tokens.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,128 +11,200 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.device.layout import Layout
+from semdec.device.layout import Layout, expand_mask_dims
 from semdec.device.transfer import to_device
 
-Group = tuple[Tensor | slice, int]
-"""The sequences of one bucket, and the length that they are padded to."""
+_SMALLEST_BUCKET_LENGTH = 32  # all sequences up to this length share one bucket
+_GPU_LENGTH_MULTIPLE = 8  # at other lengths, a GPU's attention kernel pads its mask again in every layer
 
 
 class Bins(NamedTuple):
-    """At fixed sizes, consecutive samples share a row of the padded batch, which has room for the longest alone."""
+    """An assignment of samples to bins, which limits the padding when shapes are static.
+
+    There is then a single bucket, whose rows are long enough for the longest sample. Each row is a bin, which is filled
+    with as many consecutive samples as fit.
+    """
 
     of_samples: Tensor
-    """(B,): each one's row."""
+    """The index of each sample's bin."""
     total: int
+    """The number of bins."""
+
+
+class _BucketSpec(NamedTuple):
+    """The sequences that go into one bucket, and the length that they are padded to."""
+
+    sequences: Tensor | slice
+    length: int
 
 
 @dataclass(frozen=True)
 class Padding:
-    """Where N packed rows lie among the slots of the buckets.
+    """A `Padding` maps packed tokens to the slots of the buckets, and back.
 
-    Each real row has one slot. So both ways are a gather, and so are their gradients, which need no atomic sums.
+    Each real token fills exactly one slot. So both directions are gathers, and so are their gradients, which therefore
+    need no atomic additions.
     """
 
-    slots: list[Tensor]
-    """For each bucket (n, L), the row behind each slot,"""
-    filled: list[Tensor]
-    """and whether the slot is that row's own."""
-    places: Tensor
-    """(N,): each row's slot, counted through all buckets,"""
-    real: Tensor | None
-    """and whether it has one. None if all have."""
+    token_indices: list[Tensor]
+    """For each bucket, the index of the token in each slot, (n, L). A slot that is not filled repeats some token."""
+    is_filled: list[Tensor]
+    """For each bucket, whether each slot is filled, as opposed to padding, (n, L)."""
+    slot_indices: Tensor
+    """The slot that each token fills, as an index into the flattened and concatenated buckets, (N,)."""
+    token_mask: Tensor | None
+    """The mask (N,) of the real tokens in a static layout, or None if all tokens are real."""
 
     @staticmethod
-    def of(layout: Layout, groups: list[Group]) -> "Padding":
-        slots, filled, firsts, taken = [], [], torch.zeros_like(layout.lengths), 0
-        for sequences, longest in groups:
-            rows, is_real = layout.slots(sequences, longest)
-            slots.append(rows)
-            filled.append(is_real & (layout.lengths[sequences, None] > 0))
-            firsts[sequences] = taken + longest * torch.arange(len(rows), device=rows.device)
-            taken += rows.numel()
-        real = layout.real if layout.on_host is None else None
-        return Padding(slots, filled, firsts[layout.owners] + layout.positions, real)
+    def from_layout(layout: Layout, specs: list[_BucketSpec]) -> "Padding":
+        token_indices = []
+        is_filled = []
+        first_slots = torch.zeros_like(layout.lengths)  # the slot of each sequence's first token
+        num_slots = 0
+        for sequences, length in specs:
+            indices, mask = layout.padded_indices(sequences, length)
+            token_indices.append(indices)
+            is_filled.append(mask & (layout.lengths[sequences, None] > 0))
+            first_slots[sequences] = num_slots + length * torch.arange(len(indices), device=indices.device)
+            num_slots += indices.numel()
+        return Padding(
+            token_indices=token_indices,
+            is_filled=is_filled,
+            slot_indices=first_slots[layout.owners] + layout.positions,
+            token_mask=None if layout.is_exact else layout.mask,
+        )
 
     def pad(self, x: Tensor) -> list[Tensor]:
-        """From (N, ...), one (n, L, ...) for each bucket. What is computed from an unfilled slot gets no gradient."""
-        x = x.float() if x.is_cpu and x.dtype == torch.bfloat16 else x  # a CPU attends four times slower in bf16
-        padded = _Gather.apply(x, _joined(self.slots), self.places, self.real)
-        parts = padded.split([rows.numel() for rows in self.slots])
-        return [part.unflatten(0, rows.shape) for part, rows in zip(parts, self.slots, strict=True)]
+        """Pad x (N, ...) into one tensor (n, L, ...) for each bucket. No gradient flows back from unfilled slots."""
+        if x.is_cpu and x.dtype == torch.bfloat16:
+            x = x.float()  # attention on a CPU is four times slower in bf16
+        padded = _InvertibleGather.apply(x, _concat_slots(self.token_indices), self.slot_indices, self.token_mask)
+        buckets = padded.split([indices.numel() for indices in self.token_indices])
+        return [bucket.unflatten(0, indices.shape) for bucket, indices in zip(buckets, self.token_indices, strict=True)]
 
     def unpad(self, buckets: list[Tensor]) -> Tensor:
-        """The inverse of `pad`."""
-        return _Gather.apply(_joined(buckets), self.places, _joined(self.slots), _joined(self.filled))
+        """Pack the buckets into one tensor (N, ...), which undoes `pad`."""
+        return _InvertibleGather.apply(
+            _concat_slots(buckets), self.slot_indices, _concat_slots(self.token_indices), _concat_slots(self.is_filled)
+        )
 
-    def without_prefixes(self, layout: Layout) -> "Padding":
-        """The same slots for the rows of `layout`, given that this padding is of those rows with their prefixes."""
-        numbers = torch.arange(layout.rows, device=self.places.device)
-        rows, _ = layout.prefixed(numbers, numbers.new_full((layout.count,), -1))
-        slots = [rows[some] for some in self.slots]
-        filled = [own & (some >= 0) for own, some in zip(self.filled, slots, strict=True)]
-        real = None if self.real is None else layout.real
-        return Padding([some.clamp(min=0) for some in slots], filled, layout.without_prefixes(self.places), real)
+    def remove_prefixes(self, layout: Layout) -> "Padding":
+        """Convert a padding of sequences with prefixes into a padding of the same sequences without them.
+
+        `layout` is the layout without prefixes. Every token keeps its slot, and the prefixes' slots become unfilled.
+        """
+        # For each token of the layout with prefixes, find its index in the layout without. A prefix gets -1.
+        indices = torch.arange(layout.rows, device=self.slot_indices.device)
+        new_indices, _ = layout.add_prefixes(indices, indices.new_full((layout.num_sequences,), -1))
+        token_indices = [new_indices[old_indices] for old_indices in self.token_indices]
+        return Padding(
+            token_indices=[indices.clamp(min=0) for indices in token_indices],
+            is_filled=[filled & (indices >= 0) for filled, indices in zip(self.is_filled, token_indices, strict=True)],
+            slot_indices=layout.remove_prefixes(self.slot_indices),
+            token_mask=None if self.token_mask is None else layout.mask,
+        )
 
 
 @dataclass(frozen=True)
 class Buckets:
-    """Each sequence of queries with its own sequence of keys."""
+    """A `Buckets` pads queries and keys so that a sample's queries and keys are in the same row of the same bucket."""
 
     queries: Padding
     keys: Padding
-    sees: list[Tensor]
-    """For each bucket, which keys each query sees: (n, T or 1, S). Each sees at least one, so no softmax is NaN."""
+    attention_masks: list[Tensor]
+    """For each bucket, which keys each query may attend to, (n, query length or 1, key length).
+
+    Every query may attend to at least one key, so no softmax is NaN.
+    """
 
     @staticmethod
-    def of(queries: Layout, keys: Layout, bins: Bins | None = None) -> "Buckets":
+    def from_layouts(query_layout: Layout, key_layout: Layout, bins: Bins | None = None) -> "Buckets":
         if bins:
-            return Buckets._in_bins(queries, keys, bins)
-        q_groups, k_groups = _groups(queries, keys)
-        sees = [keys.slots(*group)[1][:, None] for group in k_groups]
-        return Buckets(Padding.of(queries, q_groups), Padding.of(keys, k_groups), sees)
+            return Buckets._from_bins(query_layout, key_layout, bins)
+        query_specs, key_specs = _group_by_length(query_layout, key_layout)
+        attention_masks = []
+        for sequences, length in key_specs:
+            _, key_mask = key_layout.padded_indices(sequences, length)
+            attention_masks.append(key_mask[:, None])
+        return Buckets(
+            queries=Padding.from_layout(query_layout, query_specs),
+            keys=Padding.from_layout(key_layout, key_specs),
+            attention_masks=attention_masks,
+        )
 
     @staticmethod
-    def _in_bins(queries: Layout, keys: Layout, bins: Bins) -> "Buckets":
-        def padding(layout: Layout) -> Padding:
-            lengths = layout.lengths.new_zeros(bins.total).index_add(0, bins.of_samples, layout.lengths)
-            return Padding.of(Layout.of(lengths, layout.rows, layout.longest), [(slice(None), layout.longest)])
+    def _from_bins(query_layout: Layout, key_layout: Layout, bins: Bins) -> "Buckets":
+        """Make a single bucket with one row for each bin, and a mask that keeps the samples in a bin apart."""
 
-        q, k = padding(queries), padding(keys)
-        same_sample = queries.owners[q.slots[0]][:, :, None] == keys.owners[k.slots[0]][:, None]
-        return Buckets(q, k, [same_sample & k.filled[0][:, None] | ~q.filled[0][:, :, None]])
+        def pad_into_bins(layout: Layout) -> Padding:
+            bin_lengths = layout.lengths.new_zeros(bins.total).index_add(0, bins.of_samples, layout.lengths)
+            bin_layout = Layout.of(bin_lengths, layout.rows, layout.max_length)
+            return Padding.from_layout(bin_layout, [_single_bucket(bin_layout)])
 
-
-def _groups(queries: Layout, keys: Layout) -> tuple[list[Group], list[Group]]:
-    """For the queries and for the keys. Sequences of known lengths share a bucket if they are within a factor of 2."""
-    if (q := queries.on_host) is None or (k := keys.on_host) is None:
-        return [(slice(None), queries.longest)], [(slice(None), keys.longest)]
-    sizes = np.ceil(np.log2(np.maximum(q, k).clip(min=32)))
-    multiple = 1 if queries.lengths.is_cpu else 8  # or a GPU's attention pads its mask again in every layer
-    q_groups, k_groups = list[Group](), list[Group]()
-    for size in np.unique(sizes[q > 0]):
-        members = np.flatnonzero((q > 0) & (sizes == size))
-        sequences = to_device(members, queries.lengths.device)
-        for groups, longest in ((q_groups, int(q[members].max())), (k_groups, int(k[members].max()))):
-            groups.append((sequences, longest + -longest % multiple))
-    return q_groups, k_groups
+        queries = pad_into_bins(query_layout)
+        keys = pad_into_bins(key_layout)
+        query_samples = query_layout.owners[queries.token_indices[0]]
+        key_samples = key_layout.owners[keys.token_indices[0]]
+        is_key_of_sample = (query_samples[:, :, None] == key_samples[:, None]) & keys.is_filled[0][:, None]
+        is_padding_query = ~queries.is_filled[0][:, :, None]  # such a query attends to all keys, to avoid a NaN
+        return Buckets(queries, keys, [is_key_of_sample | is_padding_query])
 
 
-def _joined(buckets: list[Tensor]) -> Tensor:
-    """The slots of all, end to end."""
-    return torch.cat([x.flatten(0, 1) for x in buckets]) if len(buckets) > 1 else buckets[0].flatten(0, 1)
+def _group_by_length(query_layout: Layout, key_layout: Layout) -> tuple[list[_BucketSpec], list[_BucketSpec]]:
+    """Group the samples into buckets, and return the buckets' specs for the queries and for the keys.
+
+    Samples share a bucket if their lengths round up to the same power of two. The lengths of a static layout are not
+    known on the host, so it gets a single bucket.
+    """
+    query_lengths = query_layout.host_lengths
+    key_lengths = key_layout.host_lengths
+    if query_lengths is None or key_lengths is None:
+        return [_single_bucket(query_layout)], [_single_bucket(key_layout)]
+
+    multiple = 1 if query_layout.lengths.is_cpu else _GPU_LENGTH_MULTIPLE
+
+    def padded_length(lengths: np.ndarray) -> int:
+        longest = int(lengths.max())
+        return longest + (-longest % multiple)
+
+    log2_lengths = np.ceil(np.log2(np.maximum(query_lengths, key_lengths).clip(min=_SMALLEST_BUCKET_LENGTH)))
+    has_queries = query_lengths > 0
+    query_specs = []
+    key_specs = []
+    for log2_length in np.unique(log2_lengths[has_queries]):
+        members = np.flatnonzero(has_queries & (log2_lengths == log2_length))
+        sequences = to_device(members, query_layout.lengths.device)
+        query_specs.append(_BucketSpec(sequences, padded_length(query_lengths[members])))
+        key_specs.append(_BucketSpec(sequences, padded_length(key_lengths[members])))
+    return query_specs, key_specs
 
 
-class _Gather(torch.autograd.Function):
-    """`x[there]`, where row i of x counts only at `back[i]`, and only if it is `used`."""
+def _single_bucket(layout: Layout) -> _BucketSpec:
+    return _BucketSpec(sequences=slice(None), length=layout.max_length)
+
+
+def _concat_slots(buckets: list[Tensor]) -> Tensor:
+    """Flatten each bucket (n, L, ...) to (n * L, ...), and concatenate them. A single bucket is not copied."""
+    if len(buckets) == 1:
+        return buckets[0].flatten(0, 1)
+    return torch.cat([bucket.flatten(0, 1) for bucket in buckets])
+
+
+class _InvertibleGather(torch.autograd.Function):
+    """Compute `x[indices]` with a backward pass that is also a gather.
+
+    The gradient of `x[i]` is the gradient of the output at `inverse_indices[i]`, or zero where `mask[i]` is False.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, there: Tensor, back: Tensor, used: Tensor | None) -> Tensor:
-        ctx.save_for_backward(back, used)
-        return x.index_select(0, there)
+    def forward(ctx: Any, x: Tensor, indices: Tensor, inverse_indices: Tensor, mask: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inverse_indices, mask)
+        return x.index_select(0, indices)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        back, used = ctx.saved_tensors
-        grad = grad.index_select(0, back)
-        return grad if used is None else grad.mul_(used.view(-1, *[1] * (grad.dim() - 1))), None, None, None
+        inverse_indices, mask = ctx.saved_tensors
+        grad = grad.index_select(0, inverse_indices)
+        if mask is not None:
+            grad = grad.mul_(expand_mask_dims(mask, grad))
+        return grad, None, None, None

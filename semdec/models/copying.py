@@ -1,152 +1,176 @@
-"""Copying from the problem: which of its tokens go on with the answer or are in it already, and the head that picks."""
+"""The copy head, a pointer-generator that lets the decoder copy tokens from the problem.
+
+A pointer softmax chooses between each source token and one more option, which is to generate from the vocabulary.
+Shapes use N for packed target tokens and V for the vocabulary size. A padded bucket has n rows, with T target positions
+and S source tokens in each.
+"""
 
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.device.layout import Layout
 from semdec.models.buckets import Buckets
+from semdec.models.match_features import MATCH_FEATURES, NUM_CONTINUATION_FEATURES, all_match_features
 
-MATCH_FEATURES, _SPAN_FEATURES = 6, 4
-"""What is known of each token of the problem, at each place of the answer. The first four say that the tokens before it
-are the answer's last: one, two or three of them, and as many as before any other. The rest say that the answer has it
-already: alone, and with the token before it."""
-_DOUBLINGS = 1, 2, 4, 8, 16
-_LONGEST_MATCH = 2 * _DOUBLINGS[-1]
+# These three constants are applied in the forward pass, so stored weights do not include them.
+_INITIAL_CONTINUATION_BONUS = 2.0
+_INITIAL_GENERATE_SCORE = 3.0
+_ATTENTION_BIAS_SCALE = 10.0  # makes the attention bias learn faster
 
-# Stored weights include none of these. The first two are where training starts, and the last makes it learn faster.
-_FIRST_BONUS, _FIRST_GATE, _FOCUS_GAIN = 2.0, 3.0, 10.0
-_TINY = 1e-30
+_MIN_PROBABILITY = 1e-30
 
 
 @dataclass(frozen=True)
 class RetokenizedSource:
-    """The problems in a vocabulary that is not the encoder's."""
+    """The problems, tokenized with the decoder's vocabulary because that differs from the encoder's.
+
+    Each of these tokens is aligned with the range of Data B vectors that cover its characters.
+    """
 
     layout: Layout
     ids: Tensor
     starts: Tensor
+    """The start of each token's range, as a position within its problem's Data B."""
     stops: Tensor
-    """Of the rows that have each token's characters, within its problem's Data B."""
+    """The exclusive end of each token's range. The range is empty if the encoder did not read the token."""
 
-    def states(self, b: Tensor, layout: Layout) -> Tensor:
-        """For each token, the sum of its first and its last row. That is 0 if the encoder did not read it."""
-        before, is_read = layout.bounds[self.layout.owners], self.stops > self.starts
-        first, last = (b.index_select(0, (before + at) * is_read) for at in (self.starts, self.stops - 1))
-        return (first + last) * is_read[:, None]
+    def align_features(self, b: Tensor, b_layout: Layout) -> Tensor:
+        """Return a vector for each token: the sum of the first and last vectors of its range in `b`, or 0 if empty."""
+        problem_offsets = b_layout.bounds[self.layout.owners]
+        has_range = self.stops > self.starts
+        first = b.index_select(0, (problem_offsets + self.starts) * has_range)
+        last = b.index_select(0, (problem_offsets + (self.stops - 1)) * has_range)
+        return (first + last) * has_range[:, None]
 
 
 @dataclass(frozen=True)
-class Pairs:
-    """Each place of an answer with each token of its problem, in buckets. Attention and the copy head share them."""
+class CopyBatch:
+    """A `CopyBatch` pairs each target position with each source token of its problem, in padded buckets.
+
+    The cross-attention and the copy head both use it.
+    """
 
     buckets: Buckets
-    ids: list[Tensor]
-    """For each bucket, the problems' ids (n, 1, S),"""
+    source_ids: list[Tensor]
+    """For each bucket, the source token ids, (n, 1, S)."""
     match_features: list[Tensor | None]
-    """and the marks (MARKS, n, T, S) once each place is written. They are None for a head without spans."""
+    """For each bucket, the n-gram match features, (features, n, T, S), or None if the head uses none."""
 
     @staticmethod
-    def of(buckets: Buckets, written: Tensor, source: Tensor, positions: Tensor, spans: bool) -> "Pairs":
-        """`written` has the id at each place, and `positions` are those of the `source`."""
-        ids, match_features = [source[slots][:, None] for slots in buckets.keys.slots], []
-        for q, k, own, sees in zip(buckets.queries.slots, buckets.keys.slots, ids, buckets.sees, strict=True):
-            match_features.append(_marks_of_answers(written[q], own, positions[k][:, None], sees) if spans else None)
-        return Pairs(buckets, ids, match_features)
+    def build(
+        buckets: Buckets, *, target_ids: Tensor, source_ids: Tensor, source_positions: Tensor, has_match_features: bool
+    ) -> "CopyBatch":
+        """Pad the packed source ids into `buckets`, and compute their match features with the packed target ids."""
+        padded_source_ids = [source_ids[indices][:, None] for indices in buckets.keys.token_indices]
 
-    def without_prefixes(self, layout: Layout) -> "Pairs":
-        return replace(self, buckets=replace(self.buckets, queries=self.buckets.queries.without_prefixes(layout)))
+        def match_features(bucket: int) -> Tensor:
+            return all_match_features(
+                target_ids=target_ids[buckets.queries.token_indices[bucket]],
+                source_ids=padded_source_ids[bucket],
+                source_positions=source_positions[buckets.keys.token_indices[bucket]][:, None],
+                mask=buckets.attention_masks[bucket],
+            )
 
+        features = [match_features(bucket) if has_match_features else None for bucket in range(len(padded_source_ids))]
+        return CopyBatch(buckets, padded_source_ids, features)
 
-def _marks_of_answers(written: Tensor, source: Tensor, positions: Tensor, sees: Tensor) -> Tensor:
-    """For one bucket's written ids (n, T), and the ids and positions (n, 1, S) of its problems."""
-    matched, length = ((written[:, :, None] == source) & sees).byte(), written.shape[1]
-    for step in _DOUBLINGS:  # a match of this length goes on with the one that ends as many tokens earlier
-        earlier = F.pad(matched, (step, 0, step, 0))[:, :-step, :-step]
-        matched = matched + earlier * ((matched == step) & (positions >= step))
-    places = torch.arange(length, dtype=torch.int32, device=written.device)[:, None]
-    firsts = [places.where(matched >= least, length).amin(1, keepdim=True) for least in (1, 2)]
-    return _marks(matched, [places >= first for first in firsts], sees)
-
-
-def next_match_features(state: Tensor, written: Tensor, source: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """The same one token at a time, for these ids (N, W) and a `source` (N, S). And the next `state` (N, W, 2, S).
-
-    That has the length of the match that ends at each token, and the greatest so far. It starts at 0.
-    """
-    longer = (F.pad(state[:, :, 0], (1, -1)) + 1).clamp(max=_LONGEST_MATCH)
-    matched = longer * (written[:, :, None] == source[:, None])
-    most = torch.maximum(state[:, :, 1], matched)
-    return _marks(matched, [most >= 1, most >= 2], real[:, None]), torch.stack([matched, most], 2)
-
-
-def _marks(matched: Tensor, said: list[Tensor], real: Tensor) -> Tensor:
-    follows = F.pad(matched, (1, -1)) * real
-    least = 1, 2, 3, follows.amax(2, keepdim=True).clamp(min=1)
-    return torch.stack([follows >= length for length in least] + said)
+    def remove_prefixes(self, layout: Layout) -> "CopyBatch":
+        """Return the same batch for targets whose prefixes have been removed, and whose layout is now `layout`."""
+        buckets = replace(self.buckets, queries=self.buckets.queries.remove_prefixes(layout))
+        return replace(self, buckets=buckets)
 
 
 class CopyHead(nn.Module):
-    """One softmax over the problem's tokens and the table, which then writes a token of its own.
+    """A `CopyHead` computes the pointer softmax over the source tokens and the option to generate.
 
-    Without `spans` it knows no marks, and the table's share does not depend on how well the problem's tokens fit.
+    With match features, each feature adds a bonus to the source tokens that have it. Without them, the probability of
+    generating comes from a gate alone, and does not depend on how well the source tokens score.
     """
 
-    def __init__(self, width: int, heads: int, spans: bool) -> None:
+    def __init__(self, width: int, heads: int, has_match_features: bool) -> None:
         super().__init__()
-        self.query, self.key, self.gate = nn.Linear(width, width), nn.Linear(width, width, False), nn.Linear(width, 1)
-        self.spans = spans
-        if spans:
-            self.bonus, self.focus = (
-                nn.Linear(width, MATCH_FEATURES, False),
-                nn.Parameter(torch.zeros(heads, MATCH_FEATURES)),
-            )
+        self.has_match_features = has_match_features
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width, bias=False)
+        self.gate = nn.Linear(width, 1)  # the score of the option to generate
+        if has_match_features:
+            self.bonus = nn.Linear(width, MATCH_FEATURES, bias=False)
+            self.focus = nn.Parameter(torch.zeros(heads, MATCH_FEATURES))  # each feature's bias in each attention head
 
     def attention_bias(self, match_features: Tensor, dtype: torch.dtype) -> Tensor:
-        """(n, heads, T, S): what the marks add to the scores with which the layers attend to the problem."""
-        focus = _FOCUS_GAIN * self.focus.to(dtype)
-        return (focus @ match_features.flatten(1).to(dtype)).unflatten(1, match_features.shape[1:]).transpose(0, 1)
+        """Turn match features (features, n, T, S) into a bias (n, heads, T, S) for the cross-attention scores."""
+        weight = _ATTENTION_BIAS_SCALE * self.focus.to(dtype)
+        bias = weight @ match_features.flatten(1).to(dtype)
+        return bias.unflatten(1, match_features.shape[1:]).transpose(0, 1)
 
-    def questions(self, hidden: Tensor) -> Tensor:
-        """(N, ...): each state's query, its score for the table, and its bonus for each mark."""
-        parts = [self.query(hidden) / hidden.shape[-1] ** 0.5, self.gate(hidden)]
-        return torch.cat([*parts, self.bonus(hidden)] if self.spans else parts, -1)
+    def project(self, hidden: Tensor) -> Tensor:
+        """Project each hidden state to its pointer query, its score for generating, and its bonus for each feature.
 
-    def log_shares(self, questions: Tensor, keys: Tensor, real: Tensor, match_features: Tensor | None) -> Tensor:
-        """(n, T, S + 1) in fp32, with the table's last, for questions (n, T, ...) to keys (n, S, width)."""
-        queries, gate, bonus = questions.tensor_split([keys.shape[2], keys.shape[2] + 1], 2)
-        scores, gate = (queries @ keys.mT).float().where(real, -torch.inf), gate.float()
+        They are concatenated along the last dimension, so that they can be padded together.
+        """
+        projections = [self.query(hidden) / hidden.shape[-1] ** 0.5, self.gate(hidden)]
+        if self.has_match_features:
+            projections.append(self.bonus(hidden))
+        return torch.cat(projections, -1)
+
+    def pointer_log_probs(
+        self, projections: Tensor, keys: Tensor, mask: Tensor, match_features: Tensor | None
+    ) -> Tensor:
+        """Return the log-probabilities (n, T, S + 1) of copying each source token and, last, of generating, in fp32.
+
+        `projections` (n, T, ...) comes from `project`, `keys` is (n, S, width), and `mask` is True at copyable tokens.
+        """
+        width = keys.shape[2]
+        queries, gate, bonuses = projections.tensor_split([width, width + 1], 2)
+        copy_scores = torch.where(mask, (queries @ keys.mT).float(), -torch.inf)
+        gate = gate.float()
         if match_features is None:
-            return torch.cat([scores, gate + scores.logsumexp(2, keepdim=True)], 2).log_softmax(2)
-        bonus = bonus.float() + _FIRST_BONUS * (torch.arange(MATCH_FEATURES, device=bonus.device) < _SPAN_FEATURES)
-        return torch.cat(
-            [scores + (bonus.movedim(2, 0)[..., None] * match_features).sum(0), gate + _FIRST_GATE], 2
-        ).log_softmax(2)
+            generate_score = gate + copy_scores.logsumexp(2, keepdim=True)  # so its probability is sigmoid(gate)
+        else:
+            is_continuation = torch.arange(MATCH_FEATURES, device=bonuses.device) < NUM_CONTINUATION_FEATURES
+            bonuses = bonuses.float() + _INITIAL_CONTINUATION_BONUS * is_continuation
+            copy_scores = copy_scores + (bonuses.movedim(2, 0)[..., None] * match_features).sum(0)
+            generate_score = gate + _INITIAL_GENERATE_SCORE
+        return torch.cat([copy_scores, generate_score], 2).log_softmax(2)
 
-    def in_buckets(self, pairs: Pairs, hidden: Tensor, memory: Tensor) -> list[Tensor]:
-        """The `log_shares` of each bucket, from packed states."""
-        buckets = pairs.buckets
-        questions, keys = buckets.queries.pad(self.questions(hidden)), buckets.keys.pad(self.key(memory))
+    def in_buckets(self, batch: CopyBatch, hidden: Tensor, memory: Tensor) -> list[Tensor]:
+        """Return the `pointer_log_probs` of each bucket, given the packed hidden states and the packed memory."""
+        projections = batch.buckets.queries.pad(self.project(hidden))
+        keys = batch.buckets.keys.pad(self.key(memory))
         return [
-            self.log_shares(*parts) for parts in zip(questions, keys, buckets.sees, pairs.match_features, strict=True)
+            self.pointer_log_probs(projections[bucket], keys[bucket], mask, batch.match_features[bucket])
+            for bucket, mask in enumerate(batch.buckets.attention_masks)
         ]
 
 
-def mixed_nll(log_shares: list[Tensor], pairs: Pairs, table_nll: Tensor, labels: Tensor) -> Tensor:
-    """The loss (N,) with a copy head's shares, from the table's own."""
-    queries, parts = pairs.buckets.queries, []
-    for logs, ids, slots in zip(log_shares, pairs.ids, queries.slots, strict=True):
-        of_label = (logs[..., :-1].exp() * (labels[slots][..., None] == ids)).sum(2)
-        parts.append(torch.stack([of_label, logs[..., -1]], 2))
-    copied, log_written = queries.unpad(parts).unbind(1)
-    # Where the label is not in the problem, a true log(0) would give a gradient of NaN.
-    log_copied = copied.clamp(min=_TINY).log().masked_fill(copied == 0, -torch.inf)
-    return -torch.logaddexp(log_written - table_nll, log_copied)
+def mixed_nll(pointer_log_probs: list[Tensor], batch: CopyBatch, vocab_nll: Tensor, labels: Tensor) -> Tensor:
+    """Return the loss (N,) of each label under the mixture of copying and generating.
+
+    `vocab_nll` (N,) is the loss of each label under the vocabulary's softmax alone.
+    """
+    padding = batch.buckets.queries
+    padded = []
+    for log_probs, source_ids, indices in zip(pointer_log_probs, batch.source_ids, padding.token_indices, strict=True):
+        is_label = labels[indices][..., None] == source_ids
+        copy_prob = (log_probs[..., :-1].exp() * is_label).sum(2)
+        generate_log_prob = log_probs[..., -1]
+        padded.append(torch.stack([copy_prob, generate_log_prob], 2))  # so that one gather unpads both
+    copy_prob, generate_log_prob = padding.unpad(padded).unbind(1)
+
+    # Where the label is not in the source, a plain log(0) would give a gradient of NaN.
+    copy_log_prob = copy_prob.clamp(min=_MIN_PROBABILITY).log().masked_fill(copy_prob == 0, -torch.inf)
+    return -torch.logaddexp(generate_log_prob - vocab_nll, copy_log_prob)
 
 
-def mixed_log_probabilities(logits: Tensor, log_shares: Tensor, columns: Tensor) -> Tensor:
-    """(N, V) from the table's logits, among whose `columns` (N, S) are the problem's tokens."""
-    shares = log_shares.exp()
-    return (shares[:, -1:] * logits.float().softmax(1)).scatter_add_(1, columns, shares[:, :-1]).log_()
+def mixed_log_probs(logits: Tensor, pointer_log_probs: Tensor, source_ids: Tensor) -> Tensor:
+    """Return the log-probabilities (N, V) of the mixture of copying and generating.
+
+    The inputs are the vocabulary's `logits` (N, V), the `pointer_log_probs` (N, S + 1) and the `source_ids` (N, S).
+    """
+    pointer_probs = pointer_log_probs.exp()
+    copy_probs = pointer_probs[:, :-1]
+    generate_prob = pointer_probs[:, -1:]
+    probs = generate_prob * logits.float().softmax(1)
+    return probs.scatter_add_(1, source_ids, copy_probs).log_()

@@ -1,4 +1,7 @@
-"""The decoder: target ids and the encoder's features in, hidden states out."""
+"""The decoder, which turns target token ids and the encoder's features into hidden states.
+
+Sequences are packed (see `Layout`). Shapes use B for the number of samples and N for the number of target tokens.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,135 +14,149 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.device.layout import Layout
-from semdec.models.attention import Attend, attend_padded, attend_within, normed, rotated, rotations, sinusoids
+from semdec.models.attention import (
+    Attend,
+    attend_padded,
+    make_attend,
+    norm,
+    rope_cos_sin,
+    sinusoidal_embedding,
+    with_rope,
+)
 from semdec.models.buckets import Bins, Buckets
-from semdec.models.copying import CopyHead, Pairs, RetokenizedSource, mixed_nll
-from semdec.models.dropout import Dropout, Masks, Part
-from semdec.models.head import Candidates, Head, TokenPrior
+from semdec.models.copying import CopyBatch, CopyHead, RetokenizedSource, mixed_nll
+from semdec.models.dropout import Dropout, DropoutScope, Masks
+from semdec.models.head import Candidates, Head
 from semdec.models.layers import LAYERS
 from semdec.models.scaling import NO_SCALING, FeatureNorm, ScaledLinear, ScaleFactors
+from semdec.models.token_prior import TokenPrior
 from semdec.settings.run import SPREAD_TOKENS, ModelConfig
 from semdec.shards.manifest import EncoderShape
 
 
 @dataclass(frozen=True)
 class Context:
-    """What the decoder knows of a batch of problems, at its own width."""
+    """A `Context` is what the decoder is conditioned on: a batch of problems, projected to the decoder's width."""
 
     prefix: Tensor | None
+    """The projected Data A, (B, d_model), which is inserted in front of each target as one extra token."""
     memory: Tensor
+    """The packed vectors that cross-attention reads, each of width d_model. They are usually projected Data B."""
     layout: Layout
-    """The memory's."""
-    source: Tensor | None = None
-    """For a copy head: the id behind each row of the memory."""
+    """The layout of `memory`."""
+    source_ids: Tensor | None = None
+    """The token id of each vector in `memory`. Only a copy head needs the ids."""
 
 
 class States(NamedTuple):
+    """The result of the decoder's layers, from which the output head computes logits or losses."""
+
     hidden: Tensor
-    """(N, d_model): the state that predicts the token after each input."""
-    pairs: Pairs | None
-    """Of those states with the problems' tokens, for a copy head."""
+    """The hidden state of each input token, which predicts the next token, (N, d_model)."""
+    copy_batch: CopyBatch | None
+    """The pairing of these tokens with their problems' tokens, if the model has a copy head."""
 
 
 class Decoder(nn.Module):
-    """Holds only what trains, and only what its conditioning uses. The frozen table is an argument.
+    """A Transformer decoder that is conditioned on a frozen encoder's features.
 
-    The classic block has dropout within its layers. The modern one has it on what goes into them and comes out.
+    It holds only trainable parameters, and only those that its conditioning uses. The frozen embedding matrix is passed
+    to each method that needs it. With the classic block, dropout is applied inside the layers. With the modern block,
+    it is applied to the inputs and the output of the stack of layers.
     """
 
     def __init__(
         self, config: ModelConfig, shape: EncoderShape, max_target_tokens: int, scale_factors: ScaleFactors = NO_SCALING
     ) -> None:
         super().__init__()
-        self.config, self.d_model, self.dropout_rate = config, config.d_model, config.dropout or 0.0
+        self.config = config
+        self.d_model = config.d_model
+        self.dropout_rate = config.dropout or 0.0
+        vocab_size = shape.table_rows
+        embedding_dim = shape.table.width
+
+        # The attribute names below are the keys of stored checkpoints.
         if config.uses_a:
-            self.standard_a, self.proj_a = FeatureNorm(shape.a.width), nn.Linear(shape.a.width, config.d_model)
+            self.standard_a = FeatureNorm(shape.a.width)
+            self.proj_a = nn.Linear(shape.a.width, config.d_model)
         if config.uses_b:
-            self.standard_b, self.proj_b = FeatureNorm(shape.b.width), nn.Linear(shape.b.width, config.d_model)
-        elif config.spreads_a:
+            self.standard_b = FeatureNorm(shape.b.width)
+            self.proj_b = nn.Linear(shape.b.width, config.d_model)
+        elif config.spreads_a:  # the memory is a few vectors that are projected from Data A
             self.spread_a = nn.Linear(shape.a.width, SPREAD_TOKENS * config.d_model)
-        else:
+        else:  # the memory is one learned vector, whatever the problem
             self.null_memory = nn.Parameter(0.02 * torch.randn(1, 1, config.d_model))
-        self.dec_embed_proj = ScaledLinear(shape.table.width, config.d_model, scale_factors.dec_embed_proj)
+
+        self.dec_embed_proj = ScaledLinear(embedding_dim, config.d_model, scale_factors.dec_embed_proj)
         self.pos_embed = nn.Embedding(max_target_tokens, config.d_model)
         nn.init.normal_(self.pos_embed.weight, std=0.02)
+
         layers = nn.ModuleList(LAYERS[config.block](config) for _ in range(config.num_decoder_layers))
-        self.decoder = nn.ModuleDict({"layers": layers})  # the names that nn.TransformerDecoder gives them
+        self.decoder = nn.ModuleDict({"layers": layers})  # gives the layers the same keys as in nn.TransformerDecoder
+
         if config.head == "untied":
-            self.lm_head = nn.Linear(config.d_model, shape.table_rows, bias=False)
+            self.lm_head = nn.Linear(config.d_model, vocab_size, bias=False)
         else:
-            self.output_proj = ScaledLinear(config.d_model, shape.table.width, scale_factors.output_proj)
-        self.prior = TokenPrior(shape.table_rows, config.d_model) if config.has_prior else None
-        self.copy_head = CopyHead(config.d_model, config.nhead, bool(config.spans)) if config.copies else None
+            self.output_proj = ScaledLinear(config.d_model, embedding_dim, scale_factors.output_proj)
+        self.prior = TokenPrior(vocab_size, config.d_model) if config.has_prior else None
+        self.copy_head = CopyHead(config.d_model, config.nhead, config.has_match_features) if config.copies else None
 
     @property
     def layers(self) -> Any:
         return self.decoder["layers"]
+
+    @property
+    def max_positions(self) -> int:
+        """The maximum number of input tokens in a target."""
+        return self.pos_embed.num_embeddings
 
     def context(
         self,
         a: Tensor | None,
         b: Tensor | None,
         layout: Layout,
-        source: Tensor | None = None,
+        source_ids: Tensor | None = None,
         dropout: Dropout | None = None,
     ) -> Context:
-        """Project Data A, and Data B in this layout. One that the conditioning does not use may be None."""
-        a = self.standard_a(a).to(self.proj_a.weight.dtype) if self.config.uses_a else None
-        prefix = self.proj_a(a) if self.config.uses_a else None
+        """Project Data A, and Data B as packed in `layout`. Either may be None if the model does not use it."""
+        prefix = None
+        if self.config.uses_a:
+            a = self.standard_a(a).to(self.proj_a.weight.dtype)
+            prefix = self.proj_a(a)
         if self.config.spreads_a:
-            return Context(prefix, self.spread_a(a).view(-1, self.d_model), layout.each(SPREAD_TOKENS))
+            memory = self.spread_a(a).view(-1, self.d_model)
+            return Context(prefix, memory, layout.with_uniform_length(SPREAD_TOKENS))
         if not self.config.uses_b:
-            return Context(prefix, self.null_memory[0].expand(layout.count, -1), layout.each(1))
+            memory = self.null_memory[0].expand(layout.num_sequences, -1)
+            return Context(prefix, memory, layout.with_uniform_length(1))
+
         b = self.standard_b(b).to(self.proj_b.weight.dtype)
-        masks = self._masks(dropout, Part.MEMORY, layout) if self.config.is_modern else None
+        masks = self._dropout_masks(dropout, DropoutScope.MEMORY, layout) if self.config.is_modern else None
         memory = self.proj_b(masks(b) if masks else b)
-        if self.config.ordered:  # attention is blind to order, and wav2vec 2.0's frames know only their neighbours
-            memory = memory + sinusoids(layout.positions, self.d_model).to(memory.dtype)
-        return Context(prefix, memory, layout, source)
+        if self.config.ordered:  # attention ignores order, and wav2vec 2.0's frames encode only relative positions
+            memory = memory + sinusoidal_embedding(layout.positions, self.d_model).to(memory.dtype)
+        return Context(prefix, memory, layout, source_ids)
 
     def with_tokens(self, context: Context, retokenized: RetokenizedSource | None, embedding_matrix: Tensor) -> Context:
-        """For a copy head the memory has a row for each token that it can copy, which says what token that is.
+        """Prepare the memory for a copy head, so that it has one vector for each token that can be copied.
 
-        It also has the token before, moved by one channel to tell the two apart. That shows where a span begins.
+        If the head uses match features, each vector also gets the embeddings of its token and of the previous token.
+        The previous token shows where a span begins. Without a copy head, the context is returned unchanged.
         """
         if not self.copy_head:
             return context
         if retokenized:
-            states = retokenized.states(context.memory, context.layout)
-            context = Context(context.prefix, states, retokenized.layout, retokenized.ids)
-        if not self.copy_head.spans:
+            memory = retokenized.align_features(context.memory, context.layout)
+            context = Context(context.prefix, memory, retokenized.layout, retokenized.ids)
+        if not self.copy_head.has_match_features:
             return context
-        assert context.source is not None
-        rows = normed(self.dec_embed_proj(F.embedding(context.source, embedding_matrix)))
-        before = rows.roll((1, 1), (0, 1)).where(context.layout.positions[:, None] > 0, 0)
-        return replace(context, memory=normed(context.memory) + rows + before)
 
-    def head(self, embedding_matrix: Tensor, tokens: int, candidates: Candidates | None = None) -> Head:
-        """The output head for about this many tokens. Valid until the weights change."""
-        if self.config.head == "untied":
-            return Head(embedding_matrix, self.lm_head.weight, None, tokens)
-        return Head(embedding_matrix, self.output_proj.weight, self.output_proj.gain, tokens, self.prior, candidates)
-
-    def nll(self, states: States, labels: Tensor, layout: Layout, context: Context, head: Head) -> Tensor:
-        """(N,): each label's loss. Padding has none."""
-        nll = head.nll(states.hidden, labels)
-        if self.copy_head and states.pairs:
-            log_shares = self.copy_head.in_buckets(states.pairs, states.hidden, context.memory)
-            nll = mixed_nll(log_shares, states.pairs, nll, labels)
-        return layout.masked(nll)
-
-    def embed(self, ids: Tensor, positions: Tensor, embedding_matrix: Tensor, masks: Masks | None = None) -> Tensor:
-        x = self.dec_embed_proj(F.embedding(ids, embedding_matrix))
-        return (masks(masks.tokens(x)) if masks else x) + self.pos_embed(positions)
-
-    def rope(self, places: Tensor) -> Tensor | None:
-        """What self-attention is `rotated` by, for tokens at these places of their sequences."""
-        return rotations(places, self.d_model // self.config.nhead) if self.config.is_modern else None
-
-    def output_norm(self, x: Tensor) -> Tensor:
-        """A classic layer ends with a norm of its own."""
-        return normed(x) if self.config.is_modern else x
+        assert context.source_ids is not None
+        embeddings = norm(self.dec_embed_proj(F.embedding(context.source_ids, embedding_matrix)))
+        # Rolling the channels as well as the tokens keeps the two embeddings distinguishable in their sum.
+        previous_embeddings = embeddings.roll(shifts=(1, 1), dims=(0, 1))
+        previous_embeddings = torch.where(context.layout.positions[:, None] > 0, previous_embeddings, 0)
+        return replace(context, memory=norm(context.memory) + embeddings + previous_embeddings)
 
     def states(
         self,
@@ -150,70 +167,138 @@ class Decoder(nn.Module):
         dropout: Dropout | None = None,
         bins: Bins | None = None,
     ) -> States:
-        """Run the layers over these packed inputs."""
-        if layout.longest > (limit := self.pos_embed.num_embeddings):
-            raise ValueError(f"a target has {layout.longest} tokens and the decoder has {limit} positions: shorten it")
-        outer = self._masks(dropout, Part.DECODER, layout) if self.config.is_modern else None
-        x, places = self.embed(ids, layout.positions, embedding_matrix, outer), layout
+        """Run the layers over the packed target tokens `ids` (N,), whose layout is `layout`."""
+        if layout.max_length > self.max_positions:
+            raise ValueError(
+                f"a target has {layout.max_length} tokens "
+                f"and the decoder has {self.max_positions} positions: shorten it"
+            )
+        masks = self._dropout_masks(dropout, DropoutScope.DECODER, layout) if self.config.is_modern else None
+        x = self.embed(ids, layout.positions, embedding_matrix, masks)
+        query_layout = layout
         if context.prefix is not None:
-            x, places = layout.prefixed(x, context.prefix)
-        parts = [] if self.config.is_modern else [(Part.DECODER, places), (Part.MEMORY, context.layout)]
-        inner = [self._masks(dropout, *part) for part in parts]
-        to_self = attend_within(places, places, x, self.config.nhead, causal=True)
-        to_self = rotated(to_self, self.rope(places.positions))
-        pairs = self._pairs(ids, layout, context, bins) if self.copy_head else None
-        to_memory = self._to_memory(places, context, pairs, x)
+            x, query_layout = layout.add_prefixes(x, context.prefix)
+
+        layer_dropout = self._layer_dropout(dropout, query_layout, context.layout)
+        self_attention = make_attend(query_layout, query_layout, x, self.config.nhead, causal=True)
+        self_attention = with_rope(self_attention, self.rope(query_layout.positions))
+        copy_batch = self._make_copy_batch(ids, layout, context, bins) if self.copy_head else None
+        cross_attention = self._to_memory(query_layout, context, copy_batch, x)
         for layer in self.layers:
-            x = layer(x, to_self, to_memory, layer.multihead_attn.keys_and_values(context.memory), *inner)
+            project_memory = layer.multihead_attn.keys_and_values
+            x = layer(x, self_attention, cross_attention, project_memory(context.memory), **layer_dropout)
+
         if context.prefix is not None:
-            x, pairs = layout.without_prefixes(x), pairs and pairs.without_prefixes(layout)
+            x = layout.remove_prefixes(x)
+            if copy_batch:
+                copy_batch = copy_batch.remove_prefixes(layout)
         x = self.output_norm(x)
-        return States(outer(x) if outer else x, pairs)
+        return States(masks(x) if masks else x, copy_batch)
 
-    def _pairs(self, ids: Tensor, layout: Layout, context: Context, bins: Bins | None) -> Pairs:
-        assert context.source is not None
+    def head(self, embedding_matrix: Tensor, tokens: int, candidates: Candidates | None = None) -> Head:
+        """Build the output head, optimized for about this many `tokens`. It is valid until the weights change."""
+        if self.config.head == "untied":
+            return Head(embedding_matrix, self.lm_head.weight, scale=None, num_tokens=tokens)
+        return Head(
+            embedding_matrix,
+            self.output_proj.weight,
+            scale=self.output_proj.gain,
+            num_tokens=tokens,
+            prior=self.prior,
+            candidates=candidates,
+        )
+
+    def nll(self, states: States, labels: Tensor, layout: Layout, context: Context, head: Head) -> Tensor:
+        """Return the negative log-likelihood of each label, (N,). It is 0 at padding tokens."""
+        nll = head.nll(states.hidden, labels)
+        if self.copy_head and states.copy_batch:
+            pointer_log_probs = self.copy_head.in_buckets(states.copy_batch, states.hidden, context.memory)
+            nll = mixed_nll(pointer_log_probs, states.copy_batch, nll, labels)
+        return layout.zero_padding(nll)
+
+    def embed(self, ids: Tensor, positions: Tensor, embedding_matrix: Tensor, masks: Masks | None = None) -> Tensor:
+        """Return the input of the first layer: each token's projected embedding plus its position embedding."""
+        x = self.dec_embed_proj(F.embedding(ids, embedding_matrix))
+        if masks:
+            x = masks(masks.drop_tokens(x))
+        return x + self.pos_embed(positions)
+
+    def rope(self, positions: Tensor) -> Tensor | None:
+        """Return the rotary position embedding for these positions, or None for the classic block, which has none."""
+        return rope_cos_sin(positions, self.d_model // self.config.nhead) if self.config.is_modern else None
+
+    def output_norm(self, x: Tensor) -> Tensor:
+        """Normalize the output of the last layer. A classic layer is post-norm, so its output needs nothing more."""
+        return norm(x) if self.config.is_modern else x
+
+    def _make_copy_batch(self, ids: Tensor, layout: Layout, context: Context, bins: Bins | None) -> CopyBatch:
+        assert context.source_ids is not None
         if context.prefix is not None:
-            ids, layout = layout.prefixed(ids, ids.new_full((layout.count,), -1))
-        buckets = Buckets.of(layout, context.layout, bins)
-        return Pairs.of(buckets, ids, context.source, context.layout.positions, self.config.has_match_features)
+            prefix_ids = ids.new_full((layout.num_sequences,), -1)  # an id that matches no source token
+            ids, layout = layout.add_prefixes(ids, prefix_ids)
+        return CopyBatch.build(
+            Buckets.from_layouts(layout, context.layout, bins),
+            target_ids=ids,
+            source_ids=context.source_ids,
+            source_positions=context.layout.positions,
+            has_match_features=self.config.has_match_features,
+        )
 
-    def _to_memory(self, places: Layout, context: Context, pairs: Pairs | None, like: Tensor) -> Attend:
-        """A copy head's marks bias it. Flash attention takes no bias, so then it is padded on a GPU too."""
-        if not (self.copy_head and pairs and self.config.has_match_features):
-            return attend_within(places, context.layout, like, self.config.nhead)
-        dtype = torch.float32 if like.is_cpu else like.dtype
-        biases = [
-            self.copy_head.attention_bias(match_features, dtype).where(sees[:, None], -torch.inf)
-            for match_features, sees in zip(pairs.match_features, pairs.buckets.sees, strict=True)
-            if match_features is not None
-        ]
-        return partial(attend_padded, pairs.buckets, biases)
+    def _to_memory(self, query_layout: Layout, context: Context, copy_batch: CopyBatch | None, x: Tensor) -> Attend:
+        """Return the function with which the tokens x attend to the memory.
 
-    def _masks(self, dropout: Dropout | None, part: Part, layout: Layout) -> Masks | None:
-        return dropout.masks(part, layout, self.dropout_rate) if dropout else None
-
-    def matrices(self) -> dict[nn.Parameter, int]:
-        """The weights that suit Muon, each with the number of matrices that stand one above the other in it.
-
-        Each head's queries, keys and values count as matrices of their own, which are far cheaper to orthogonalize.
+        A copy head's match features bias the attention scores. Flash attention takes no bias, so in that case the
+        sequences are padded even on a GPU.
         """
-        found: dict[Any, int] = {}
-        for layer in self.layers:
-            found |= {linear.weight: 1 for linear in layer.modules() if isinstance(linear, nn.Linear)}
-            for attention in (layer.self_attn, layer.multihead_attn):
-                found[attention.in_proj_weight] = 3 * attention.heads
-        projections = {"proj_b": 1, "spread_a": SPREAD_TOKENS, "dec_embed_proj": 1, "output_proj": 1}
-        return found | {getattr(self, name).weight: count for name, count in projections.items() if hasattr(self, name)}
+        if not (self.copy_head and copy_batch and self.config.has_match_features):
+            return make_attend(query_layout, context.layout, x, self.config.nhead)
+        dtype = torch.float32 if x.is_cpu else x.dtype  # `Padding.pad` converts to fp32 on a CPU
+        biases = []
+        for match_features, mask in zip(copy_batch.match_features, copy_batch.buckets.attention_masks, strict=True):
+            assert match_features is not None
+            biases.append(torch.where(mask[:, None], self.copy_head.attention_bias(match_features, dtype), -torch.inf))
+        return partial(attend_padded, copy_batch.buckets, biases)
 
-    def idle_parameters(self) -> int:
-        """How many get no gradient, because the memory is one constant."""
-        idle = sum(layer.multihead_attn.idle_with_one_key() for layer in self.layers)
-        return 0 if self.config.has_memory else idle
+    def _layer_dropout(
+        self, dropout: Dropout | None, query_layout: Layout, memory_layout: Layout
+    ) -> dict[str, Masks | None]:
+        """Return the keyword arguments that give a layer its dropout masks. A modern layer takes none."""
+        if self.config.is_modern:
+            return {}
+        return {
+            "masks": self._dropout_masks(dropout, DropoutScope.DECODER, query_layout),
+            "memory_masks": self._dropout_masks(dropout, DropoutScope.MEMORY, memory_layout),
+        }
+
+    def _dropout_masks(self, dropout: Dropout | None, scope: DropoutScope, layout: Layout) -> Masks | None:
+        return dropout.masks(scope, layout, self.dropout_rate) if dropout else None
+
+    def muon_matrix_counts(self) -> dict[nn.Parameter, int]:
+        """Map each weight that Muon should train to the number of separate matrices that are stacked in it.
+
+        Each attention head's query, key and value projections count as separate matrices, which are far cheaper to
+        orthogonalize than the whole weight.
+        """
+        counts: dict[Any, int] = {}
+        for layer in self.layers:
+            counts |= {module.weight: 1 for module in layer.modules() if isinstance(module, nn.Linear)}
+            for attention in (layer.self_attn, layer.multihead_attn):
+                counts[attention.in_proj_weight] = 3 * attention.heads
+        for name, count in {"proj_b": 1, "spread_a": SPREAD_TOKENS, "dec_embed_proj": 1, "output_proj": 1}.items():
+            if hasattr(self, name):
+                counts[getattr(self, name).weight] = count
+        return counts
+
+    def count_unused_parameters(self) -> int:
+        """Count the parameters that get no gradient. If the memory is a single vector, its keys have no effect."""
+        if self.config.has_memory:
+            return 0
+        return sum(layer.multihead_attn.count_query_key_parameters() for layer in self.layers)
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients inside the block; afterwards the model is as it was."""
+    """Put the model in eval mode and disable gradients inside the block. Restore the model's mode afterwards."""
     was_training = model.training
     try:
         with torch.no_grad():

@@ -1,4 +1,8 @@
-"""Dropout whose masks follow from each token's key, and so are the same on any rank and in any micro-batch."""
+"""Deterministic dropout. A token's masks come from a hash, so they are the same on any rank and in any micro-batch.
+
+No random numbers are drawn during training. Each dropout site, which is one call of dropout in the forward pass, has a
+long precomputed random mask in a `MaskBank`. A token's mask is the slice of it that starts at the token's hash.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,85 +16,121 @@ from torch import Tensor
 from semdec.device.layout import Layout, windows
 from semdec.hashing import MULTIPLIERS, STEP
 
-_KEYS = 1 << 16
+_NUM_OFFSETS = 1 << 16
 _SITES_PER_LAYER = 5
 
 MaskBank = dict[float, Tensor]
-"""For each rate, a ring of scaled draws for each site. A mask is a window on one, so every column is fair."""
+"""For each dropout rate, a matrix with one long mask for each site. Its values are 0 or 1 / (1 - rate).
+
+Each mask is cyclic, so every channel is dropped at exactly the same rate when averaged over all offsets.
+"""
 
 
-class Part(IntEnum):
-    DECODER, MEMORY, Y = range(3)
+class DropoutScope(IntEnum):
+    """The sets of tokens that dropout is applied to. The value is hashed, so each scope gets independent masks."""
+
+    DECODER = 0
+    MEMORY = 1
+    Y_ENCODER = 2
 
 
 def make_mask_bank(rates: Collection[float], layers: int, width: int, like: Tensor) -> MaskBank:
-    """For masks of up to this width, in up to this many layers."""
-    return {
-        rate: torch.from_numpy((_draws(layers, width) >= rate * _KEYS) / (1 - rate)).to(like) for rate in rates if rate
-    }
+    """Precompute masks for the nonzero `rates`, for models with up to this many layers and up to this width.
+
+    The masks have the dtype and the device of `like`.
+    """
+    mask_bank = {}
+    for rate in rates:
+        if rate:
+            is_kept = _cyclic_permutations(layers, width) >= rate * _NUM_OFFSETS
+            mask_bank[rate] = torch.from_numpy(is_kept / (1 - rate)).to(like)
+    return mask_bank
 
 
 @lru_cache(maxsize=2)
-def _draws(layers: int, width: int) -> np.ndarray:
-    around, sites = np.arange(_KEYS + width - 1) % _KEYS, range(_SITES_PER_LAYER * layers)
-    return np.array([np.random.RandomState(site).permutation(_KEYS)[around] for site in sites], np.uint16)
+def _cyclic_permutations(layers: int, width: int) -> np.ndarray:
+    """Return a fixed random permutation for each site, extended cyclically so that `width` values follow any offset."""
+    indices = np.arange(_NUM_OFFSETS + width - 1) % _NUM_OFFSETS
+    sites = range(_SITES_PER_LAYER * layers)
+    return np.array([np.random.RandomState(site).permutation(_NUM_OFFSETS)[indices] for site in sites], np.uint16)
 
 
 @dataclass(frozen=True)
 class Dropout:
-    """A micro-batch's. A token's key is a hash of the seed, the step, its sample's place and its position."""
+    """A `Dropout` holds everything that determines the dropout masks of one micro-batch."""
 
     mask_bank: MaskBank
     seed_and_step: Tensor
+    """The run's seed and the step number, (2,)."""
     places: Tensor
-    """(B,): in the global batch."""
+    """The index of each sample in the global batch."""
 
     @staticmethod
     def drawn(mask_bank: MaskBank, samples: int, device: torch.device) -> "Dropout":
-        """For a module outside a run: its seed comes from torch's generator."""
-        return Dropout(mask_bank, torch.randint(2**62, (2,), device=device), torch.arange(samples, device=device))
+        """Create the dropout for a module that is used outside a training run, seeded from torch's generator."""
+        return Dropout(
+            mask_bank=mask_bank,
+            seed_and_step=torch.randint(2**62, (2,), device=device),
+            places=torch.arange(samples, device=device),
+        )
 
-    def masks(self, part: Part, layout: Layout, rate: float) -> "Masks | None":
+    def masks(self, scope: DropoutScope, layout: Layout, rate: float) -> "Masks | None":
+        """Return the masks for the tokens of `layout`, or None if the rate is 0."""
         if not rate:
             return None
-        samples = hashed_on_device(*self.seed_and_step.unbind(), int(part), self.places)
-        return Masks(self.mask_bank, hashed_on_device(samples[layout.owners], layout.positions) & _KEYS - 1, rate)
+        seed, step = self.seed_and_step.unbind()
+        sample_hashes = hash_on_device(seed, step, int(scope), self.places)
+        token_hashes = hash_on_device(sample_hashes[layout.owners], layout.positions)
+        return Masks(self.mask_bank, token_hashes & (_NUM_OFFSETS - 1), rate)
 
 
 class Masks:
-    """For one forward pass over some packed tokens. Each call is the next site of dropout, with masks of its own."""
+    """A `Masks` applies dropout to N packed tokens during one forward pass.
 
-    def __init__(self, mask_bank: MaskBank, keys: Tensor, rate: float) -> None:
-        self._mask_bank, self._keys, self._rate, self._site = mask_bank, keys, rate, -1
+    Each call uses the next site of the mask bank, so the order of the calls determines the masks.
+    """
+
+    def __init__(self, mask_bank: MaskBank, token_offsets: Tensor, rate: float) -> None:
+        self._mask_bank = mask_bank
+        self._token_offsets = token_offsets
+        self._rate = rate
+        self._next_site = 0
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Drop elements of (N, width), or whole heads of (N, heads, D)."""
-        mask = self._next(self._rate, x.shape[1])
+        """Drop single channels of x (N, width), or whole heads of x (N, heads, head width)."""
+        mask = self._next_mask(self._rate, width=x.shape[1])
         return x * (mask if x.dim() == 2 else mask[:, :, None])
 
-    def tokens(self, x: Tensor) -> Tensor:
-        """Drop whole rows of (N, width), at half the rate."""
-        return x * self._next(self._rate / 2, 1)
+    def drop_tokens(self, x: Tensor) -> Tensor:
+        """Drop whole tokens of x (N, width), at half the rate."""
+        return x * self._next_mask(self._rate / 2, width=1)
 
-    def _next(self, rate: float, width: int) -> Tensor:
-        self._site += 1
-        return windows(self._mask_bank[rate][self._site], self._keys, width)
+    def _next_mask(self, rate: float, width: int) -> Tensor:
+        site_mask = self._mask_bank[rate][self._next_site]
+        self._next_site += 1
+        return windows(site_mask, self._token_offsets, width)
 
 
-def unmasked(x: Tensor) -> Tensor:
+def no_dropout(x: Tensor) -> Tensor:
     return x
 
 
-def hashed_on_device(*parts: Tensor | int) -> Tensor:
-    """`semdec.hashing.hashed` on the device, which has only signed integers."""
-
-    def shifted(x: Tensor, bits: int) -> Tensor:
-        return x >> bits & (1 << 64 - bits) - 1
-
+def hash_on_device(*parts: Tensor | int) -> Tensor:
+    """Compute the same hash as `semdec.hashing.hashed` with torch, which has only signed 64-bit arithmetic."""
     state = torch.zeros_like(parts[0])  # type: ignore[arg-type]
     for part in parts:
-        state = state + part + (STEP - 2**64)
-        state = (state ^ shifted(state, 30)) * (MULTIPLIERS[0] - 2**64)
-        state = (state ^ shifted(state, 27)) * (MULTIPLIERS[1] - 2**64)
-        state = state ^ shifted(state, 31)
+        state = state + part + _as_signed(STEP)
+        state = (state ^ _logical_shift_right(state, 30)) * _as_signed(MULTIPLIERS[0])
+        state = (state ^ _logical_shift_right(state, 27)) * _as_signed(MULTIPLIERS[1])
+        state = state ^ _logical_shift_right(state, 31)
     return state
+
+
+def _as_signed(constant: int) -> int:
+    """Return the int64 with the same bits as an unsigned 64-bit constant whose top bit is set."""
+    return constant - 2**64
+
+
+def _logical_shift_right(x: Tensor, bits: int) -> Tensor:
+    """Shift an int64 tensor right and fill in zeros, where `>>` alone would copy the sign bit."""
+    return (x >> bits) & ((1 << (64 - bits)) - 1)

@@ -1,8 +1,14 @@
-"""The output head and its loss. At the default sizes it is 90% of the decoder's arithmetic.
+"""The output head and its loss. At the default sizes, it accounts for 90% of the decoder's FLOPs.
 
-A token's cross-entropy is `softplus(others - own)`, where `own` is its label's logit and `others` the log-sum-exp of
-the rest. Written so, a confident token's gradient is no difference of near-equal sums, which bf16 could not hold, and
-a sampled loss only has to estimate `others`.
+The head is written like attention: a logit is the dot product of a query, which comes from the hidden state, with the
+key of a vocabulary entry.
+
+A token's cross-entropy is computed as `softplus(margin)`. The margin is the log-sum-exp of the negatives' logits minus
+the label's logit, where the negatives are all entries but the label. In this form the gradient of a confident token is
+not a difference of nearly equal sums, which bf16 could not represent, and a sampled softmax only has to estimate the
+log-sum-exp.
+
+Shapes use N for tokens, V for the vocabulary size, and H for the width of the frozen embeddings.
 """
 
 from dataclasses import dataclass
@@ -10,260 +16,288 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from semdec.device.kernels import matmul, rounded_up
+from semdec.models.token_prior import CORRECTION_SCALE, TokenPrior
 
-CHUNK_LOGITS = 1 << 28  # held at once on a GPU: 2,048 tokens at 131,072 rows
-TILE = 2048, 1024  # tokens and rows of the table at once on a CPU, so that the logits stay in its cache
-_CPU_LOGITS, _FEWEST_CPU_TOKENS = 1 << 24, 256  # in a chunk of whole rows. More only adds page faults
-CORRECTED_ROWS = 2048
-_CORRECTION_GAIN = 0.25  # which slows its learning. Stored weights do not include it
-_MASKED = -1e30  # finite, so that a tile with no other row gives no NaN
-_ROW_MULTIPLE = 8
+# The loss is computed for one chunk of tokens at a time.
+CHUNK_LOGITS = 1 << 28  # on a GPU. That is 2,048 tokens with a vocabulary of 131,072
+_MAX_CPU_CHUNK_LOGITS = 1 << 24  # larger chunks only add page faults
+_MIN_CPU_CHUNK_TOKENS = 256
+# Where it can, a CPU also splits the keys, into tiles whose logits stay in its cache.
+_CPU_TILE_TOKENS = 2048
+_CPU_TILE_KEYS = 1024
+
+_MASKED_LOGIT = -1e30  # finite, so that a tile whose keys are all masked gives no NaN
+_GPU_KEY_MULTIPLE = 8
 
 
-def folding_pays(tokens: int, table_width: int, d_model: int) -> bool:
-    """Whether folding `output_proj` into the table costs less than it saves on this many tokens."""
-    return tokens * (table_width - d_model) > table_width * d_model
+def is_folding_cheaper(num_tokens: int, embedding_dim: int, d_model: int) -> bool:
+    """Return whether folding the head saves FLOPs on this many tokens.
+
+    Folding multiplies the output projection into the embedding matrix once, instead of applying it to every hidden
+    state. The keys then have width `d_model` instead of `embedding_dim`.
+    """
+    return num_tokens * (embedding_dim - d_model) > embedding_dim * d_model
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """The rows of the table that one step's sampled softmax is over."""
+    """The K vocabulary entries that one step's sampled softmax uses in place of the whole vocabulary."""
 
     ids: Tensor
-    """(K,), ascending."""
+    """The sampled token ids in ascending order, (K,)."""
     log_weights: Tensor
-    """(K,): minus the logarithm of each one's chance of being drawn."""
+    """The importance weight of each id, as the negative log of its probability of being sampled, (K,)."""
 
-    def columns(self, labels: Tensor) -> Tensor:
-        """Each label's place among the candidates, or -1."""
-        columns = torch.searchsorted(self.ids, labels).clamp(max=len(self.ids) - 1)
-        return columns.masked_fill(self.ids[columns] != labels, -1)
-
-
-class TokenPrior(nn.Module):
-    """What a modern decoder knows of tokens beside the table: their counts, and a correction for the frequent ones."""
-
-    counts: Tensor
-    slots: Tensor
-
-    def __init__(self, rows: int, width: int) -> None:
-        super().__init__()
-        self.correction = nn.Embedding(1 + min(rows, CORRECTED_ROWS), width, padding_idx=0)
-        nn.init.zeros_(self.correction.weight)
-        self.register_buffer("counts", torch.zeros(rows))
-        self.register_buffer("slots", torch.zeros(rows, dtype=torch.long), persistent=False)
-        self.register_load_state_dict_post_hook(TokenPrior._loaded)
-
-    def _loaded(self, _: object) -> None:
-        self.set_counts(self.counts)
-
-    def set_counts(self, counts: Tensor) -> None:
-        """(V,): how often each row is a label. The most frequent get the slots from 1 on, and the others slot 0."""
-        places = counts.argsort(descending=True, stable=True).argsort() + 1
-        self.counts, self.slots = counts.float(), places.where(places < self.correction.num_embeddings, 0)
-
-    @torch.no_grad()
-    def recount(self, counts: Tensor) -> None:
-        """For other data. A token that stays frequent takes its correction along to its new slot."""
-        weight, before = self.correction.weight, self.slots
-        self.set_counts(counts)
-        frequent = self.slots > 0
-        weight[self.slots[frequent]] = weight[before[frequent]]
-
-    def bias(self, ids: Tensor) -> Tensor:
-        return (self.counts[ids] + 0.3).log()
-
-    def corrections(self, ids: Tensor) -> Tensor:
-        return _CORRECTION_GAIN * self.correction(self.slots[ids])
+    def find(self, labels: Tensor) -> Tensor:
+        """Return each label's index among the candidates, or -1 if it was not sampled."""
+        indices = torch.searchsorted(self.ids, labels).clamp(max=len(self.ids) - 1)
+        return indices.masked_fill(self.ids[indices] != labels, -1)
 
 
 class Head:
-    """A token's logit is the product of its key with the hidden state, plus its bias. Valid until the weights change.
+    """A `Head` turns hidden states into logits or losses. It is valid only until the weights change.
 
-    A key is the token's row of the table times `gain * weight`, plus the prior's correction. With no `gain` the head is
-    untied, and the keys are the rows of `weight`. With `candidates` the loss is over those, and there are no logits.
+    There are three kinds, which differ in their keys:
+    - Tied: a key is a frozen embedding, projected by `scale * weight`.
+    - Tied with a `prior`: the prior also adds a correction to the key, and a bias to the logit.
+    - Untied, which `scale=None` selects: the keys are the rows of `weight`.
 
-    The keys are made once, for about `tokens` tokens. Where they need a gradient of their own they are a leaf, and
-    `gradients` hands on its sum over all micro-batches.
+    The keys are computed once, in the form that is cheapest for about `num_tokens` tokens. For the last two kinds,
+    `keys` is a leaf tensor. The caller sums its gradient over all micro-batches, and passes the sum to `gradients`.
+
+    With `candidates`, the loss is a sampled softmax over those entries, and `logits` is not available.
     """
 
     def __init__(
         self,
         embedding_matrix: Tensor,
         weight: Tensor,
-        gain: float | None,
-        tokens: int,
+        scale: float | None,
+        num_tokens: int,
         prior: TokenPrior | None = None,
         candidates: Candidates | None = None,
     ) -> None:
-        self.embedding_matrix, self._weight, self._gain, self._prior, self._candidates = (
-            embedding_matrix,
-            weight,
-            gain,
-            prior,
-            candidates,
-        )
-        self._ids = (
-            candidates.ids if candidates else torch.arange(len(embedding_matrix), device=embedding_matrix.device)
-        )
-        rows = (
-            weight.detach()
-            if gain is None
-            else embedding_matrix.index_select(0, self._ids)
-            if candidates
-            else embedding_matrix
-        )
-        biases = [candidates.log_weights] if candidates else []
-        biases += [prior.bias(self._ids)] if prior else []
-        self._rows, self.bias = _in_whole_tiles(
-            rows, torch.stack(biases).sum(0).to(embedding_matrix.dtype) if biases else None
-        )
+        self.embedding_matrix = embedding_matrix
+        self._weight = weight
+        self._scale = scale
+        self._prior = prior
+        self._candidates = candidates
+        if candidates:
+            self._key_ids = candidates.ids
+        else:
+            self._key_ids = torch.arange(len(embedding_matrix), device=embedding_matrix.device)
+        self._embeddings, self.bias = _pad_for_fast_matmul(self._select_embeddings(), self._compute_bias())
 
-        self._only_projects = gain is not None and not prior
-        self._is_folded = not self._only_projects or folding_pays(tokens, *weight.shape)
-        with torch.no_grad():
-            keys = matmul(self._rows, gain * weight.T) if gain and self._is_folded else self._rows
-            if prior:
-                keys[: len(rows)] += prior.corrections(self._ids)
-        trains = not self._only_projects and weight.requires_grad and torch.is_grad_enabled()
-        self.keys = keys.detach().requires_grad_(trains)
+        self._is_plain_tied = scale is not None and not prior
+        self._projects_queries = self._is_plain_tied and not is_folding_cheaper(num_tokens, *weight.shape)
+        keys_need_grad = not self._is_plain_tied and weight.requires_grad and torch.is_grad_enabled()
+        self.keys = self._compute_keys().detach().requires_grad_(keys_need_grad)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """(N, V), for generation."""
-        queries = hidden if self._is_folded else self._projected(hidden)
-        return matmul(queries, self.keys, self.bias)[:, : len(self.embedding_matrix)]
+    def _select_embeddings(self) -> Tensor:
+        """Return the vector that each key is computed from."""
+        if self._scale is None:
+            return self._weight.detach()
+        if self._candidates:
+            return self.embedding_matrix.index_select(0, self._key_ids)
+        return self.embedding_matrix
 
-    def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        """Cross-entropy (N,) of hidden (N, d_model), in fp32, never holding more than a chunk of the logits."""
-        columns = (self._candidates.columns(labels) if self._candidates else labels)[:, None]
-        if self._only_projects:
-            return F.softplus(self._projected_margins(hidden, labels, columns))
-        own_keys = F.embedding(labels, self._weight if self._gain is None else self.embedding_matrix)
-        own_bias = self._prior.bias(labels) if self._prior else 0
-        if self._prior and self._gain:
-            own_keys = F.linear(own_keys, self._gain * self._weight.T) + self._prior.corrections(labels)
-        return F.softplus(self._others(hidden, columns) - (hidden * own_keys).sum(1, dtype=torch.float32) - own_bias)
+    def _compute_bias(self) -> Tensor | None:
+        terms = []
+        if self._candidates:
+            terms.append(self._candidates.log_weights)
+        if self._prior:
+            terms.append(self._prior.bias(self._key_ids))
+        return torch.stack(terms).sum(0).to(self.embedding_matrix.dtype) if terms else None
 
     @torch.no_grad()
-    def gradients(self, of_keys: Tensor) -> dict[Tensor, Tensor]:
-        """What a gradient of the keys adds to those of the weights."""
-        of_keys = of_keys[: len(self._ids)]
-        if not (self._prior and self._gain):
-            return {self._weight: of_keys}
-        correction, slots = self._prior.correction.weight, self._prior.slots[self._ids]
-        of_correction = torch.zeros_like(correction, dtype=of_keys.dtype).index_add_(0, slots, of_keys)
-        of_correction[0].zero_()
-        of_weight = matmul(self._rows[: len(slots)].T, of_keys.to(self._rows.dtype).T)
-        return {self._weight: self._gain * of_weight, correction: _CORRECTION_GAIN * of_correction}
+    def _compute_keys(self) -> Tensor:
+        if self._scale is None or self._projects_queries:
+            return self._embeddings
+        keys = matmul(self._embeddings, self._scale * self._weight.T)
+        if self._prior:
+            keys[: len(self._key_ids)] += self._prior.corrections(self._key_ids)
+        return keys
 
-    def _others(self, hidden: Tensor, columns: Tensor) -> Tensor:
-        """If the logits are too many to keep, the backward pass computes each chunk's again."""
-        chunks = _slices(len(hidden), _chunk_tokens(self.keys, in_tiles=False))
-        parts = [(hidden[rows], self.keys, self.bias, columns[rows]) for rows in chunks]
-        if len(parts) == 1 or not torch.is_grad_enabled():
-            return torch.cat([_LogSumExp.apply(*part) for part in parts])
-        return torch.cat(
-            [checkpoint(_LogSumExp.apply, *part, use_reentrant=False, preserve_rng_state=False) for part in parts]
-        )
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return the logits (N, V) of hidden states (N, d_model), for generation."""
+        queries = self._project_to_embeddings(hidden) if self._projects_queries else hidden
+        vocab_size = len(self.embedding_matrix)
+        return matmul(queries, self.keys, self.bias)[:, :vocab_size]
 
-    def _projected_margins(self, hidden: Tensor, labels: Tensor, columns: Tensor) -> Tensor:
-        """`others - own` where the keys need no gradient, since the table is frozen and the projection has its own.
+    def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """Return the cross-entropy (N,) of hidden states (N, d_model) in fp32, with one chunk of logits at a time."""
+        label_columns = self._candidates.find(labels) if self._candidates else labels
+        if self._is_plain_tied:
+            return F.softplus(self._plain_tied_margins(hidden, labels, label_columns[:, None]))
+        return F.softplus(self._trained_key_margins(hidden, labels, label_columns[:, None]))
 
-        That is the other rows' mean under their softmax, less the label's row. It is taken while the logits are at
-        hand, so they are neither kept nor computed again.
+    @torch.no_grad()
+    def gradients(self, keys_grad: Tensor) -> dict[Tensor, Tensor]:
+        """Backpropagate the gradient of `keys`, and return the amount to add to the gradient of each parameter."""
+        num_keys = len(self._key_ids)
+        keys_grad = keys_grad[:num_keys]  # without the padding
+        if not (self._prior and self._scale):  # the head is untied
+            return {self._weight: keys_grad}
+
+        correction = self._prior.correction.weight
+        correction_grad = torch.zeros_like(correction, dtype=keys_grad.dtype)
+        correction_grad.index_add_(0, self._prior.slots[self._key_ids], keys_grad)
+        correction_grad[0].zero_()  # the slot of the tokens that have no correction
+        weight_grad = matmul(self._embeddings[:num_keys].T, keys_grad.to(self._embeddings.dtype).T)
+        return {self._weight: self._scale * weight_grad, correction: CORRECTION_SCALE * correction_grad}
+
+    def _trained_key_margins(self, hidden: Tensor, labels: Tensor, label_columns: Tensor) -> Tensor:
+        """Return the margins (N,) of a head whose keys need a gradient: an untied head, or one with a prior."""
+        # The labels' keys are computed from the parameters, because a label may not be among the candidates.
+        label_keys = F.embedding(labels, self._weight if self._scale is None else self.embedding_matrix)
+        label_bias = self._prior.bias(labels) if self._prior else 0
+        if self._prior and self._scale:
+            label_keys = F.linear(label_keys, self._scale * self._weight.T) + self._prior.corrections(labels)
+        logsumexp = self._negatives_logsumexp(hidden, label_columns)
+        return logsumexp - (hidden * label_keys).sum(1, dtype=torch.float32) - label_bias
+
+    def _negatives_logsumexp(self, hidden: Tensor, label_columns: Tensor) -> Tensor:
+        """Return the log-sum-exp (N,) of the negatives. With several chunks, backward recomputes the logits."""
+        chunks = _even_slices(len(hidden), _max_chunk_tokens(self.keys))
+        recompute = len(chunks) > 1 and torch.is_grad_enabled()
+        results = []
+        for chunk in chunks:
+            args = (hidden[chunk], self.keys, self.bias, label_columns[chunk])
+            if recompute:
+                results.append(checkpoint(_LogSumExp.apply, *args, use_reentrant=False, preserve_rng_state=False))
+            else:
+                results.append(_LogSumExp.apply(*args))
+        return torch.cat(results)
+
+    def _plain_tied_margins(self, hidden: Tensor, labels: Tensor, label_columns: Tensor) -> Tensor:
+        """Return the margins (N,) of a tied head with no prior, whose keys need no gradient.
+
+        The embeddings are frozen, so only the projected hidden states need a gradient. That gradient is the negatives'
+        mean embedding under their softmax, minus the label's embedding. It is computed in the forward pass, so the
+        logits are neither stored nor recomputed.
         """
-        projected, margins = self._projected(hidden), []
-        queries = (hidden if self._is_folded else projected).detach()
-        for rows in _slices(len(labels), _chunk_tokens(self.keys, in_tiles=True)):
-            others, mean = self._attended(queries[rows], columns[rows], with_mean=projected.requires_grad)
-            own, own_rows = projected[rows].detach(), F.embedding(labels[rows], self.embedding_matrix).float()
-            margin = others - (own * own_rows).sum(1)
-            margins.append(margin if mean is None else margin + ((projected[rows] - own) * (mean - own_rows)).sum(1))
+        projected = self._project_to_embeddings(hidden)
+        queries = (projected if self._projects_queries else hidden).detach()
+        chunk_tokens = _CPU_TILE_TOKENS if _uses_tiles(self.keys) else _max_chunk_tokens(self.keys)
+        margins = []
+        for chunk in _even_slices(len(labels), chunk_tokens):
+            logsumexp, mean_embeddings = self._attend_to_negatives(
+                queries[chunk], label_columns[chunk], needs_mean=projected.requires_grad
+            )
+            detached = projected[chunk].detach()
+            label_embeddings = F.embedding(labels[chunk], self.embedding_matrix).float()
+            margin = logsumexp - (detached * label_embeddings).sum(1)
+            if mean_embeddings is not None:  # add a term whose value is zero and whose gradient is the margin's
+                margin = margin + ((projected[chunk] - detached) * (mean_embeddings - label_embeddings)).sum(1)
+            margins.append(margin)
         return torch.cat(margins)
 
-    def _attended(self, queries: Tensor, columns: Tensor, with_mean: bool) -> tuple[Tensor, Tensor | None]:
-        """The other rows' log-sum-exp (N,) and mean (N, H): attention over the table, in tiles as flash attention's."""
-        count, queries, columns = len(queries), rounded_up(queries), rounded_up(columns)
-        total: Tensor | None = None
-        mean: Tensor | None = None
-        for tile in _slices(len(self.keys), TILE[1] if _takes_tiles(self.keys) else len(self.keys)):
-            bias = None if self.bias is None else self.bias[tile]
-            weights, top, mass = _softmax(queries, self.keys[tile], bias, columns - tile.start)
-            before, of_tile = total, top + mass.log()
-            total = of_tile if before is None else torch.logaddexp(before, of_tile)
-            if with_mean:
-                part = matmul(weights, self._rows[tile].T).float().mul_((top - total).exp())
-                mean = part if mean is None or before is None else part.addcmul_(mean, (before - total).exp())
-        assert total is not None
-        return total[:count, 0], None if mean is None else mean[:count]
+    def _attend_to_negatives(
+        self, queries: Tensor, label_columns: Tensor, needs_mean: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the negatives' log-sum-exp (N,) and, if it is needed, their softmax-weighted mean embedding (N, H).
 
-    def _projected(self, hidden: Tensor) -> Tensor:
-        assert self._gain
-        return F.linear(hidden * self._gain, self._weight)
+        This is attention over the vocabulary. Tiles of keys are combined by an online softmax, as in flash attention.
+        """
+        num_tokens = len(queries)
+        queries = rounded_up(queries)
+        label_columns = rounded_up(label_columns)
+        tile_keys = _CPU_TILE_KEYS if _uses_tiles(self.keys) else len(self.keys)
+        logsumexp: Tensor | None = None
+        mean: Tensor | None = None
+        for tile in _even_slices(len(self.keys), tile_keys):
+            bias = None if self.bias is None else self.bias[tile]
+            exps, max_logit, exp_sum = _exp_logits(queries, self.keys[tile], bias, label_columns - tile.start)
+            tile_logsumexp = max_logit + exp_sum.log()
+            old_logsumexp = logsumexp
+            logsumexp = tile_logsumexp if old_logsumexp is None else torch.logaddexp(old_logsumexp, tile_logsumexp)
+            if needs_mean:
+                new_mean = matmul(exps, self._embeddings[tile].T).float().mul_((max_logit - logsumexp).exp())
+                if mean is not None and old_logsumexp is not None:  # add the earlier tiles, renormalized
+                    new_mean = new_mean.addcmul_(mean, (old_logsumexp - logsumexp).exp())
+                mean = new_mean
+        assert logsumexp is not None
+        return logsumexp[:num_tokens, 0], None if mean is None else mean[:num_tokens]
+
+    def _project_to_embeddings(self, hidden: Tensor) -> Tensor:
+        """Project hidden states (N, d_model) into the space of the frozen embeddings, (N, H)."""
+        assert self._scale
+        return F.linear(hidden * self._scale, self._weight)
 
 
 class _LogSumExp(torch.autograd.Function):
-    """Of `_softmax`'s logits, in their own memory. torch's makes four copies."""
+    """Compute the log-sum-exp of the negatives' logits in place. torch's own operations would make four copies."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, bias: Tensor | None, columns: Tensor) -> Tensor:
-        count, queries = len(queries), rounded_up(queries)
-        weights, top, mass = _softmax(queries, keys, bias, rounded_up(columns))
-        ctx.save_for_backward(queries, keys, weights, mass)
-        return (top + mass.log())[:count, 0].clone()
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, bias: Tensor | None, label_columns: Tensor) -> Tensor:
+        num_tokens = len(queries)
+        queries = rounded_up(queries)
+        exps, max_logit, exp_sum = _exp_logits(queries, keys, bias, rounded_up(label_columns))
+        ctx.save_for_backward(queries, keys, exps, exp_sum)
+        return (max_logit + exp_sum.log())[:num_tokens, 0].clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        queries, keys, weights, mass = ctx.saved_tensors
-        scale = rounded_up(grad[:, None]) / mass
-        of_queries = (matmul(weights, keys.T) * scale).to(queries.dtype)[: len(grad)]
-        return of_queries, matmul(weights.T, (queries * scale).to(queries.dtype).T), None, None
+        queries, keys, exps, exp_sum = ctx.saved_tensors
+        scale = rounded_up(grad[:, None]) / exp_sum  # the gradient of the logits is `exps * scale`
+        queries_grad = (matmul(exps, keys.T) * scale).to(queries.dtype)[: len(grad)]
+        keys_grad = matmul(exps.T, (queries * scale).to(queries.dtype).T)
+        return queries_grad, keys_grad, None, None
 
 
-def _softmax(queries: Tensor, keys: Tensor, bias: Tensor | None, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`exp(logits - top)`, and in fp32 each row's top and its sum of those, without its own one of `columns` (N, 1).
+def _exp_logits(
+    queries: Tensor, keys: Tensor, bias: Tensor | None, label_columns: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Compute the unnormalized softmax of each query over the keys, leaving out the query's label.
 
-    Only the compiler takes bf16 logits to fp32, because it needs no copy for that.
+    Return `exp(logits - max_logit)`, and in fp32 each query's `max_logit` and sum of exponentials, both (N, 1).
+    A value in `label_columns` (N, 1) that is outside the range of the keys leaves out nothing.
     """
     logits = matmul(queries, keys, bias)
-    if torch.compiler.is_compiling():
-        logits = logits.float().masked_fill(columns == torch.arange(len(keys), device=keys.device), _MASKED)
+    if torch.compiler.is_compiling():  # only compiled code can convert the logits to fp32 without a copy
+        is_label = label_columns == torch.arange(len(keys), device=keys.device)
+        logits = logits.float().masked_fill(is_label, _MASKED_LOGIT)
     else:
-        inside = columns.clamp(0, len(keys) - 1)
-        logits.scatter_add_(1, inside, (inside == columns).to(logits.dtype) * _MASKED)
-    top = logits.amax(1, keepdim=True)
-    weights = logits.sub_(top).exp_()
-    return weights.to(queries.dtype), top.float(), weights.sum(1, keepdim=True).float()
+        clamped_columns = label_columns.clamp(0, len(keys) - 1)
+        is_in_range = clamped_columns == label_columns
+        logits.scatter_add_(1, clamped_columns, is_in_range.to(logits.dtype) * _MASKED_LOGIT)
+    max_logit = logits.amax(1, keepdim=True)
+    exps = logits.sub_(max_logit).exp_()
+    return exps.to(queries.dtype), max_logit.float(), exps.sum(1, keepdim=True).float()
 
 
-def _in_whole_tiles(rows: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """With rows added, where that is needed, which their bias masks."""
-    if not ((missing := -len(rows) % _ROW_MULTIPLE) and _needs_whole_tiles(rows)):
-        return rows, bias
-    bias = rows.new_zeros(len(rows)) if bias is None else bias
-    return F.pad(rows, (0, 0, 0, missing)), F.pad(bias, (0, missing), value=_MASKED)
+def _pad_for_fast_matmul(embeddings: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Pad the embeddings to a multiple of 8 entries if the device needs that, and mask the padding through the bias."""
+    num_missing = -len(embeddings) % _GPU_KEY_MULTIPLE
+    if not (num_missing and _needs_padded_keys(embeddings)):
+        return embeddings, bias
+    if bias is None:
+        bias = embeddings.new_zeros(len(embeddings))
+    return F.pad(embeddings, (0, 0, 0, num_missing)), F.pad(bias, (0, num_missing), value=_MASKED_LOGIT)
 
 
-def _needs_whole_tiles(embedding_matrix: Tensor) -> bool:
-    """A GPU's fast bf16 products take sizes in multiples of 8, which 30,522 and 50,257 rows are not."""
-    return not embedding_matrix.is_cpu and embedding_matrix.dtype == torch.bfloat16
+def _needs_padded_keys(embeddings: Tensor) -> bool:
+    """A GPU's fast bf16 matmuls require sizes that are multiples of 8, unlike vocabularies of 30,522 or 50,257."""
+    return not embeddings.is_cpu and embeddings.dtype == torch.bfloat16
 
 
-def _takes_tiles(keys: Tensor) -> bool:
+def _uses_tiles(keys: Tensor) -> bool:
     return keys.is_cpu and not torch.compiler.is_compiling()
 
 
-def _chunk_tokens(keys: Tensor, in_tiles: bool) -> int:
-    if in_tiles and _takes_tiles(keys):
-        return TILE[0]
-    return max(_FEWEST_CPU_TOKENS, _CPU_LOGITS // len(keys)) if keys.is_cpu else max(1, CHUNK_LOGITS // len(keys))
+def _max_chunk_tokens(keys: Tensor) -> int:
+    """Return the number of tokens whose logits for all keys may be held at once."""
+    if keys.is_cpu:
+        return max(_MIN_CPU_CHUNK_TOKENS, _MAX_CPU_CHUNK_LOGITS // len(keys))
+    return max(1, CHUNK_LOGITS // len(keys))
 
 
-def _slices(count: int, most: int) -> list[slice]:
-    """Of nearly equal sizes."""
-    size = -(-count // -(-count // most))
-    return [slice(start, start + size) for start in range(0, count, size)]
+def _even_slices(length: int, max_size: int) -> list[slice]:
+    """Split `range(length)` into as few slices of at most `max_size` as possible, with nearly equal sizes."""
+    num_slices = (length + max_size - 1) // max_size
+    size = (length + num_slices - 1) // num_slices
+    return [slice(start, start + size) for start in range(0, length, size)]

@@ -1,4 +1,7 @@
-"""All that trains in one job, which is the decoder and for InfoNCE the aligner, with their losses for each token."""
+"""The model that a job trains: the decoder and, if the InfoNCE loss is used, the aligner.
+
+Shapes use B for the number of samples and N for the number of packed target tokens.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,43 +24,56 @@ from semdec.shards.manifest import EncoderShape
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """What one forward pass takes: packed ids and features, and their layouts."""
+    """A `MicroBatch` is the input of one forward pass: packed token ids and features, with their layouts."""
 
     sources: Layout
+    """The layout of the problems' token ids and of Data B."""
     source: Tensor
+    """The problems' token ids."""
     a: Tensor | None
+    """Data A, which has one vector for each problem."""
     b: Tensor | None
+    """Data B, which has one vector for each token or frame of a problem."""
     retokenized: RetokenizedSource | None
+    """The problems in the decoder's vocabulary, if a copy head needs them and the encoder has another vocabulary."""
     targets: Layout
+    """The layout of `inputs` and `labels`."""
     inputs: Tensor
-    """The targets without their EOS,"""
+    """The target ids without their EOS."""
     labels: Tensor
-    """and without their BOS."""
+    """The target ids without their BOS."""
     ys: Layout | None = None
+    """The layout of the Y-Encoder's input, if there is an aligner."""
     y: Tensor | None = None
-    """Only for an aligner."""
+    """The solutions' token ids in the Y-Encoder's vocabulary, if there is an aligner."""
     dropout: Dropout | None = None
     bins: Bins | None = None
-    """Only for a copy head at fixed sizes."""
+    """The samples' bins, which only a copy head with static shapes needs."""
 
 
 @dataclass(frozen=True)
 class ParameterGroup:
+    """A `ParameterGroup` is a set of parameters that share an update rule and a learning rate."""
+
     parameters: dict[str, nn.Parameter]
-    """By their stored names."""
+    """The parameters, by the names under which they are stored."""
     lr_multiplier: float = 1.0
     matrices: dict[str, int] = field(default_factory=dict)
-    """Only in Muon's group: how many matrices stand one above the other in each parameter."""
+    """The number of matrices that are stacked in each parameter. It is empty except in the group that Muon trains."""
 
 
 class Outputs(NamedTuple):
+    """The result of a forward pass of `JointModel`."""
+
     token_losses: dict[str, Tensor]
-    """By name, a value (N,) for each target token. It is 0 for padding. A step minimizes their means."""
-    pairs: Tensor | None
-    """If there is an aligner, unit vectors (B, 2, E): each sample's predicted embedding, and its true one."""
+    """Each loss by name, with a value for each target token, (N,), and 0 for padding. A step minimizes their means."""
+    embedding_pairs: Tensor | None
+    """The result of `JointModel.embeddings`, if there is an aligner."""
 
 
 class JointModel(nn.Module):
+    """A `JointModel` holds the decoder and the optional aligner, and computes their outputs for a micro-batch."""
+
     def __init__(
         self,
         model: ModelConfig,
@@ -67,32 +83,30 @@ class JointModel(nn.Module):
         scale_factors: ScaleFactors = NO_SCALING,
     ) -> None:
         super().__init__()
-        self.decoder, self._b_width = Decoder(model, shape, max_target_tokens, scale_factors), shape.b.width
+        self.decoder = Decoder(model, shape, max_target_tokens, scale_factors)
         self.aligner = Aligner(model, y) if y else None
-
-    def mask_bank(self, like: Tensor) -> MaskBank:
-        """For all of its dropout."""
-        model, rate = self.decoder.config, self.decoder.dropout_rate
-        rates, layers = {rate, rate / 2 * model.is_modern}, model.num_decoder_layers
-        width = max(model.d_model, model.dim_feedforward, self._b_width)
-        if y := self.aligner and self.aligner.config:
-            rates, layers, width = rates | {y.dropout}, max(layers, y.num_blocks), max(width, y.hidden_dim)
-        return make_mask_bank(rates, layers, width, like)
+        self._b_width = shape.b.width
 
     def forward(self, micro: MicroBatch, head: Head) -> Outputs:
-        context = self._projected(micro)
-        token_losses = {
-            "ce": self._nll(micro, self.decoder.with_tokens(context, micro.retokenized, head.embedding_matrix), head)
-        }
-        return Outputs(token_losses, self._pairs(micro, context) if self.aligner else None)
+        projected = self._project_features(micro)
+        context = self.decoder.with_tokens(projected, micro.retokenized, head.embedding_matrix)
+        token_losses = {"ce": self._nll(micro, context, head)}
+        return Outputs(token_losses, self._embedding_pairs(micro, projected) if self.aligner else None)
 
     def nll(self, micro: MicroBatch, head: Head) -> Tensor:
-        """Only the cross-entropy (N,)."""
+        """Return the cross-entropy of each target token, (N,), without running the aligner."""
         return self._nll(micro, self.context(micro, head.embedding_matrix), head)
 
     def embeddings(self, micro: MicroBatch) -> Tensor:
-        """Only the pairs."""
-        return self._pairs(micro, self._projected(micro))
+        """Return unit vectors (B, 2, embed_dim): each sample's predicted embedding, and the Y-Encoder's actual one."""
+        return self._embedding_pairs(micro, self._project_features(micro))
+
+    def context(self, micro: MicroBatch, embedding_matrix: Tensor) -> Context:
+        """Return the context that the decoder is conditioned on."""
+        return self.decoder.with_tokens(self._project_features(micro), micro.retokenized, embedding_matrix)
+
+    def _project_features(self, micro: MicroBatch) -> Context:
+        return self.decoder.context(micro.a, micro.b, micro.sources, micro.source, micro.dropout)
 
     def _nll(self, micro: MicroBatch, context: Context, head: Head) -> Tensor:
         states = self.decoder.states(
@@ -100,54 +114,76 @@ class JointModel(nn.Module):
         )
         return self.decoder.nll(states, micro.labels, micro.targets, context, head)
 
-    def _pairs(self, micro: MicroBatch, context: Context) -> Tensor:
+    def _embedding_pairs(self, micro: MicroBatch, context: Context) -> Tensor:
         assert self.aligner is not None
         assert micro.ys is not None
         assert micro.y is not None
         actual = self.aligner.y_encoder.embed_packed(micro.y, micro.ys, micro.dropout)
-        return torch.stack([self.aligner.predict(context), actual], 1)
+        predicted = self.aligner.predict(context)
+        return torch.stack([predicted, actual], 1)
 
-    def context(self, micro: MicroBatch, embedding_matrix: Tensor) -> Context:
-        """What the decoder writes from."""
-        return self.decoder.with_tokens(self._projected(micro), micro.retokenized, embedding_matrix)
-
-    def _projected(self, micro: MicroBatch) -> Context:
-        return self.decoder.context(micro.a, micro.b, micro.sources, micro.source, micro.dropout)
+    def mask_bank(self, like: Tensor) -> MaskBank:
+        """Create a mask bank that covers every dropout site of the model, with the dtype and the device of `like`."""
+        config = self.decoder.config
+        rates = {self.decoder.dropout_rate}
+        if config.is_modern:
+            rates.add(self.decoder.dropout_rate / 2)  # for `Masks.drop_tokens`
+        layers = config.num_decoder_layers
+        width = max(config.d_model, config.dim_feedforward, self._b_width)
+        if self.aligner:
+            y_config = self.aligner.config
+            rates.add(y_config.dropout)
+            layers = max(layers, y_config.num_blocks)
+            width = max(width, y_config.hidden_dim)
+        return make_mask_bank(rates, layers, width, like)
 
     def weights(self) -> dict[str, nn.Parameter]:
-        """All parameters, by the names that checkpoints and model folders have for them."""
+        """Return all parameters, by the names that they have in checkpoints and model folders."""
         return {_stored_name(name): parameter for name, parameter in self.named_parameters()}
 
     def constants(self) -> dict[str, Tensor]:
-        """What is stored beside them, and does not train."""
+        """Return the persistent buffers, which are stored with the parameters but are not trained."""
         buffers = dict(self.decoder.named_buffers())
         return {name: buffers[name] for name in self.decoder.state_dict() if name in buffers}
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Take these tensors as the parameters and constants. There must be one for each, of its shape."""
-        names = {_stored_name(name): name for name in self.state_dict()}
-        self.load_state_dict({names.get(name, name): weight for name, weight in weights.items()}, assign=True)
+        """Use these tensors, without copying them, as the parameters and constants. All names and shapes must match."""
+        module_names = {_stored_name(name): name for name in self.state_dict()}
+        self.load_state_dict({module_names.get(name, name): weight for name, weight in weights.items()}, assign=True)
 
     def parameter_groups(self, optimizer: str) -> list[ParameterGroup]:
-        """The Y-Encoder has a learning rate of its own, and Muon's matrices a group of their own."""
-        rest, groups = self.weights(), []
+        """Split the parameters into a default group, Muon's matrices, and the Y-Encoder with its own learning rate."""
+        remaining = self.weights()
+        groups = []
         if optimizer == "muon":
-            suited = self.decoder.matrices()
-            matrices = {name: suited[parameter] for name, parameter in rest.items() if parameter in suited}
-            by_shape = sorted(matrices, key=lambda name: (len(rest[name]) // matrices[name], rest[name].shape[1]))
-            matrices = {name: matrices[name] for name in by_shape}  # so that Muon finds like ones side by side
-            groups.append(ParameterGroup({name: rest.pop(name) for name in matrices}, matrices=matrices))
+            matrix_counts = self._muon_matrix_counts()
+            parameters = {name: remaining.pop(name) for name in matrix_counts}
+            groups.append(ParameterGroup(parameters, matrices=matrix_counts))
         if self.aligner:
-            own = {name: rest.pop(name) for name, _ in self.aligner.y_encoder.named_parameters("y_encoder")}
-            groups.append(ParameterGroup(own, self.aligner.config.lr_multiplier))
-        return [ParameterGroup(rest), *groups]
+            parameters = {name: remaining.pop(name) for name, _ in self.aligner.y_encoder.named_parameters("y_encoder")}
+            groups.append(ParameterGroup(parameters, lr_multiplier=self.aligner.config.lr_multiplier))
+        return [ParameterGroup(remaining), *groups]
+
+    def _muon_matrix_counts(self) -> dict[str, int]:
+        """Return `Decoder.muon_matrix_counts` by stored name, sorted so that Muon finds equal shapes side by side."""
+        weights = self.weights()
+        counts_by_weight = self.decoder.muon_matrix_counts()
+        counts = {name: counts_by_weight[weight] for name, weight in weights.items() if weight in counts_by_weight}
+
+        def matrix_shape(name: str) -> tuple[int, int]:
+            stacked_height, width = weights[name].shape
+            return stacked_height // counts[name], width
+
+        return {name: counts[name] for name in sorted(counts, key=matrix_shape)}
 
     def trained_parameters(self) -> int:
-        """How many parameters get a gradient with this conditioning."""
-        idle = self.decoder.idle_parameters() + (self.aligner.idle_parameters() if self.aligner else 0)
-        return sum(parameter.numel() for parameter in self.parameters()) - idle
+        """Count the parameters that get a gradient with this model's conditioning."""
+        unused = self.decoder.count_unused_parameters()
+        if self.aligner:
+            unused += self.aligner.count_unused_parameters()
+        return sum(parameter.numel() for parameter in self.parameters()) - unused
 
 
 def _stored_name(name: str) -> str:
-    """A parameter is stored under the name that it has within its part."""
+    """Return the name under which a parameter is stored, which is its name within the decoder or the aligner."""
     return name.removeprefix("decoder.") if name.startswith("decoder.") else name.removeprefix("aligner.")

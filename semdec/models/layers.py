@@ -1,4 +1,4 @@
-"""The two kinds of decoder layer, for packed tokens."""
+"""The two kinds of decoder layer. Both work on packed tokens (N, d_model)."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from semdec.models.attention import Attend, Attention, normed
-from semdec.models.dropout import Masks, unmasked
+from semdec.models.attention import Attend, Attention, norm
+from semdec.models.dropout import Masks, no_dropout
 from semdec.settings.run import ModelConfig
 
 
 class DecoderLayer(nn.Module):
-    """`nn.TransformerDecoderLayer` (post-norm, GELU)."""
+    """The classic layer: `nn.TransformerDecoderLayer` with post-norm and GELU, under the same parameter names."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -21,25 +21,30 @@ class DecoderLayer(nn.Module):
         self.multihead_attn = Attention(width, config.nhead)
         self.linear1 = nn.Linear(width, config.dim_feedforward)
         self.linear2 = nn.Linear(config.dim_feedforward, width)
-        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.norm3 = nn.LayerNorm(width)
 
     def forward(
         self,
         x: Tensor,
-        to_self: Attend,
-        to_memory: Attend,
-        memory: tuple[Tensor, ...],
+        self_attention: Attend,
+        cross_attention: Attend,
+        memory_kv: tuple[Tensor, ...],
         masks: Masks | None = None,
         memory_masks: Masks | None = None,
     ) -> Tensor:
-        drop = masks or unmasked
-        x = self.norm1(x + drop(self.self_attn(x, to_self, masks=masks)))
-        x = self.norm2(x + drop(self.multihead_attn(x, to_memory, memory, memory_masks)))
-        return self.norm3(x + drop(self.linear2(drop(F.gelu(self.linear1(x))))))
+        dropout = masks or no_dropout
+        x = self.norm1(x + dropout(self.self_attn(x, self_attention, masks=masks)))
+        x = self.norm2(x + dropout(self.multihead_attn(x, cross_attention, memory_kv, masks=memory_masks)))
+        return self.norm3(x + dropout(self.linear2(dropout(F.gelu(self.linear1(x))))))
 
 
 class ModernLayer(nn.Module):
-    """Pre-norm, with a squared ReLU, no biases and no dropout. It starts as the identity. After modded-nanogpt."""
+    """A pre-norm layer with a squared ReLU, no biases and no dropout, following modded-nanogpt.
+
+    Its output projections are initialized to zero, so the layer starts as the identity.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -50,26 +55,29 @@ class ModernLayer(nn.Module):
         self.linear2 = nn.Linear(config.dim_feedforward, width, bias=False)
         nn.init.zeros_(self.linear2.weight)
 
-    def forward(self, x: Tensor, to_self: Attend, to_memory: Attend, memory: tuple[Tensor, ...]) -> Tensor:
-        x = x + self.self_attn(normed(x), to_self)
-        x = x + self.multihead_attn(normed(x), to_memory, memory)
-        return x + self.linear2(_SquaredReLU.apply(self.linear1(normed(x))))
+    def forward(
+        self, x: Tensor, self_attention: Attend, cross_attention: Attend, memory_kv: tuple[Tensor, ...]
+    ) -> Tensor:
+        x = x + self.self_attn(norm(x), self_attention)
+        x = x + self.multihead_attn(norm(x), cross_attention, memory_kv)
+        return x + self.linear2(_SquaredReLU.apply(self.linear1(norm(x))))
 
 
 class _SquaredReLU(torch.autograd.Function):
-    """Its gradient is one product, where autograd would take two, their sum and a mask."""
+    """Compute `relu(x) ** 2` with a backward pass of one multiplication. Autograd would use two, a sum and a mask."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(positive := x.relu())
+        positive = x.relu()
+        ctx.save_for_backward(positive)
         return positive * positive
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (positive,) = ctx.saved_tensors
-        return torch.addcmul(grad.new_zeros(()), grad, positive, value=2)
+        return torch.addcmul(grad.new_zeros(()), grad, positive, value=2)  # 2 * grad * positive in one kernel
 
 
 Layer = DecoderLayer | ModernLayer
 LAYERS: dict[str, type[Layer]] = {"classic": DecoderLayer, "modern": ModernLayer}
-"""By `ModelConfig.block`."""
+"""The layer class for each value of `ModelConfig.block`."""

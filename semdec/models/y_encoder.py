@@ -1,4 +1,4 @@
-"""The Y-Encoder: a solution's tokens in, one unit vector out."""
+"""The Y-Encoder, which embeds the tokens of a solution as one unit vector."""
 
 import torch
 import torch.nn.functional as F
@@ -6,28 +6,30 @@ from torch import Tensor, nn
 
 from semdec.device.kernels import without_cudnn_attention
 from semdec.device.layout import Layout, unpadded
-from semdec.models.attention import Attend, Attention, attend_within
-from semdec.models.dropout import Dropout, Masks, Part, make_mask_bank, unmasked
+from semdec.models.attention import Attend, Attention, make_attend
+from semdec.models.dropout import Dropout, DropoutScope, Masks, make_mask_bank, no_dropout
 from semdec.settings.run import Y_MAX_TOKENS, Y_VOCAB_SIZE, YEncoderConfig
 
 
 class TransformerBlock(nn.Module):
-    """Pre-norm and bidirectional, for packed tokens."""
+    """A pre-norm, bidirectional Transformer block that works on packed tokens."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
         self.self_attn = Attention(width, heads)
-        self.linear1, self.linear2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.linear1 = nn.Linear(width, 4 * width)
+        self.linear2 = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor, attend: Attend, masks: Masks | None) -> Tensor:
-        drop = masks or unmasked
-        x = x + drop(self.self_attn(self.norm1(x), attend, masks=masks))
-        return x + drop(self.linear2(F.gelu(self.linear1(self.norm2(x)))))
+        dropout = masks or no_dropout
+        x = x + dropout(self.self_attn(self.norm1(x), attend, masks=masks))
+        return x + dropout(self.linear2(F.gelu(self.linear1(self.norm2(x)))))
 
 
 class YEncoder(nn.Module):
-    """Embeds an answer in the space that the predictor aims at."""
+    """A Transformer encoder with mean pooling. The predictor is trained to match its embedding of a solution."""
 
     def __init__(
         self,
@@ -40,7 +42,10 @@ class YEncoder(nn.Module):
         dropout: float = YEncoderConfig.dropout,
     ) -> None:
         super().__init__()
-        self.hidden_dim, self.embed_dim, self._heads, self._rate = hidden_dim, embed_dim, num_heads, dropout
+        self.hidden_dim = hidden_dim
+        self.embed_dim = embed_dim
+        self._num_heads = num_heads
+        self._dropout_rate = dropout
         self.token_embed = nn.Embedding(vocab_size, hidden_dim, padding_idx=0)
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, max_seq_len, hidden_dim))
         self.blocks = nn.ModuleList(TransformerBlock(hidden_dim, num_heads) for _ in range(num_blocks))
@@ -48,19 +53,27 @@ class YEncoder(nn.Module):
         self.proj = nn.Linear(hidden_dim, embed_dim)
 
     def forward(self, token_ids: Tensor, padding_mask: Tensor | None = None) -> Tensor:
-        """Unit vectors (B, embed_dim) for ids (B, L). `padding_mask` is true at the real tokens."""
-        mask_bank = make_mask_bank([self._rate * self.training], len(self.blocks), self.hidden_dim, self.pos_embed)
-        dropout = Dropout.drawn(mask_bank, len(token_ids), token_ids.device) if mask_bank else None
+        """Embed a padded batch of ids (B, L) as unit vectors (B, embed_dim). `padding_mask` is true at real tokens."""
+        dropout = None
+        if self.training and self._dropout_rate:
+            mask_bank = make_mask_bank([self._dropout_rate], len(self.blocks), self.hidden_dim, like=self.pos_embed)
+            dropout = Dropout.drawn(mask_bank, len(token_ids), token_ids.device)
+        ids, layout = unpadded(token_ids, padding_mask)
         with without_cudnn_attention():
-            return self.embed_packed(*unpadded(token_ids, padding_mask), dropout).to(self.pos_embed.dtype)
+            return self.embed_packed(ids, layout, dropout).to(self.pos_embed.dtype)
 
     def embed_packed(self, ids: Tensor, layout: Layout, dropout: Dropout | None = None) -> Tensor:
-        """The same in fp32, for training. Not public."""
-        if layout.longest > (limit := self.pos_embed.shape[1]):
-            raise ValueError(f"a text has {layout.longest} tokens and the Y-Encoder has {limit} positions: shorten it")
-        masks = dropout.masks(Part.Y, layout, self._rate) if dropout else None
-        x = (masks or unmasked)(self.token_embed(ids) + F.embedding(layout.positions, self.pos_embed[0]))
-        attend = attend_within(layout, layout, x, self._heads)
+        """Embed packed sequences as unit vectors (B, embed_dim) in fp32. This method is not part of the public API."""
+        max_positions = self.pos_embed.shape[1]
+        if layout.max_length > max_positions:
+            raise ValueError(
+                f"a text has {layout.max_length} tokens and the Y-Encoder has {max_positions} positions: shorten it"
+            )
+        masks = dropout.masks(DropoutScope.Y_ENCODER, layout, self._dropout_rate) if dropout else None
+        x = self.token_embed(ids) + F.embedding(layout.positions, self.pos_embed[0])
+        if masks:
+            x = masks(x)
+        attend = make_attend(layout, layout, x, self._num_heads)
         for block in self.blocks:
             x = block(x, attend, masks)
         means = layout.sums(self.norm(x)) / layout.lengths.clamp(min=1)[:, None]

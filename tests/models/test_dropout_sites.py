@@ -1,4 +1,4 @@
-"""Where dropout lands in a training step. Fixed factors stand in for the masks, here and in the plain model."""
+"""Where dropout is applied in a training step. Fixed factors replace the masks, in our model and in the plain one."""
 
 import numpy as np
 import pytest
@@ -30,11 +30,11 @@ class Scale(nn.Module):
 
 
 def scale_heads(attention):
-    """As a factor on each head's attention weights would."""
+    """Scale each head's output, which is equivalent to scaling its attention weights."""
     attention.out_proj.weight.data *= factors(attention.num_heads).repeat_interleave(attention.head_dim)
 
 
-def as_torchs_layers_drop(plain):
+def scale_inside_layers(plain):
     for layer in plain.decoder.layers:
         for name, child in layer.named_children():
             if isinstance(child, nn.Dropout):
@@ -43,7 +43,7 @@ def as_torchs_layers_drop(plain):
                 scale_heads(child)
 
 
-def at_the_edges(plain):
+def scale_around_layers(plain):
     plain.proj_b.register_forward_pre_hook(lambda _, x: Scale()(*x))
     plain.dec_embed_proj.register_forward_hook(lambda _, __, x: Scale()(x) * factors(1, 0.1))
     plain.decoder.register_forward_hook(lambda _, __, x: Scale()(x))
@@ -63,7 +63,7 @@ def test_masks_land_where_the_plain_model_has_them_and_nothing_is_drawn(shards, 
         parameter.data += 0.1 * torch.randn_like(parameter)
     if model.decoder.prior:
         model.decoder.prior.set_counts(torch.arange(len(table)))
-    monkeypatch.setattr(Masks, "_next", lambda _, rate, width: factors(width, rate)[None])
+    monkeypatch.setattr(Masks, "_next_mask", lambda _, rate, width: factors(width, rate)[None])
     with Operations() as seen:
         micro = batch.packed_batches[0].unpack(model.mask_bank(table), torch.tensor([0, 1]))
         losses, pairs = model(micro, model.decoder.head(table, 0))
@@ -71,7 +71,7 @@ def test_masks_land_where_the_plain_model_has_them_and_nothing_is_drawn(shards, 
 
     plain = plain_model(config, stored(manifest.encoder.shape))
     plain.load_state_dict({k: x for k, x in (model.weights() | model.constants()).items() if "standard" not in k})
-    (as_torchs_layers_drop if block == "classic" else at_the_edges)(plain)
+    (scale_inside_layers if block == "classic" else scale_around_layers)(plain)
     for weight in (plain.y_encoder.token_embed.weight, plain.y_encoder.pos_embed):
         weight.data *= factors(24)
     for layer in plain.y_encoder.blocks:

@@ -7,21 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from semdec.models import head
-from semdec.models.head import Candidates, Head, TokenPrior
+from semdec.models import head, token_prior
+from semdec.models.head import Candidates, Head
+from semdec.models.token_prior import TokenPrior
 from tests.oracle.model import PlainPrior
 from tests.oracle.step import plain_sampled_nll
 
 
-def gradients(head, loss, *inputs):
-    """With what the keys' own gradient adds, as a step takes them."""
-    *found, of_keys = (
-        torch.autograd.grad(loss, (*inputs, head.keys))
-        if head.keys.requires_grad
-        else (*torch.autograd.grad(loss, inputs), None)
-    )
-    more = {} if of_keys is None else head.gradients(of_keys)
-    return tuple(gradient + more.get(x, 0) for gradient, x in zip(found, inputs, strict=True))
+def gradients(output_head, loss, *inputs):
+    """Return the gradients of `inputs`, including the part that a training step gets through the head's keys."""
+    if not output_head.keys.requires_grad:
+        return torch.autograd.grad(loss, inputs)
+    *direct, keys_grad = torch.autograd.grad(loss, (*inputs, output_head.keys))
+    through_keys = output_head.gradients(keys_grad)
+    return tuple(gradient + through_keys.get(x, 0) for gradient, x in zip(direct, inputs, strict=True))
 
 
 @given(
@@ -34,64 +33,87 @@ def gradients(head, loss, *inputs):
 )
 def test_the_chunked_head_has_the_loss_and_gradients_of_full_logits(tokens, chunk, scale, kind, sampled, padded):
     torch.manual_seed(tokens)
-    table, labels, weights = scale * torch.randn(37, 12), torch.randint(37, (tokens,)), torch.rand(tokens)
-    hidden, weight = torch.randn(tokens, 5, requires_grad=True), torch.randn(12, 5, requires_grad=True)
-    ids, chances = torch.randperm(37)[: sampled or 37].sort().values, torch.rand(sampled or 37) ** bool(sampled)
+    embeddings = scale * torch.randn(37, 12)
+    labels = torch.randint(37, (tokens,))
+    token_weights = torch.rand(tokens)
+    hidden = torch.randn(tokens, 5, requires_grad=True)
+    weight = torch.randn(12, 5, requires_grad=True)
+    ids = torch.randperm(37)[: sampled or 37].sort().values
+    probabilities = torch.rand(sampled) if sampled else torch.ones(37)
     if kind == "untied":
-        weight, sampled = (table @ weight).detach().requires_grad_(), 0
-    logits = hidden.double() @ (weight.double() if kind == "untied" else table.double() @ weight.double()).T
-    gain, candidates = None if kind == "untied" else 1.0, Candidates(ids, -chances.log()) if sampled else None
-    with patch.object(head, "_needs_whole_tiles", lambda _: padded):  # as on a GPU in bf16
-        ours = Head(table, weight, gain, 10**6 * (kind == "folded"), candidates=candidates)
-    assert (len(ours.keys) % 8 == 0, ours.keys.shape[1]) == (padded, 12 if kind == "tied" else 5)
-    with patch.multiple(head, _CPU_LOGITS=1, _FEWEST_CPU_TOKENS=chunk, TILE=(chunk, 41 - 2 * chunk)):
-        nll = ours.nll(hidden, labels)
+        weight, sampled = (embeddings @ weight).detach().requires_grad_(), 0
+    logits = hidden.double() @ (weight.double() if kind == "untied" else embeddings.double() @ weight.double()).T
+    head_scale = None if kind == "untied" else 1.0
+    candidates = Candidates(ids, -probabilities.log()) if sampled else None
+    with patch.object(head, "_needs_padded_keys", lambda _: padded):  # as on a GPU in bf16
+        output_head = Head(
+            embeddings, weight, head_scale, num_tokens=10**6 if kind == "folded" else 0, candidates=candidates
+        )
+    assert (len(output_head.keys) % 8 == 0, output_head.keys.shape[1]) == (padded, 12 if kind == "tied" else 5)
+    with patch.multiple(
+        head,
+        _MAX_CPU_CHUNK_LOGITS=1,
+        _MIN_CPU_CHUNK_TOKENS=chunk,
+        _CPU_TILE_TOKENS=chunk,
+        _CPU_TILE_KEYS=41 - 2 * chunk,
+    ):
+        nll = output_head.nll(hidden, labels)
     plain = (
-        plain_sampled_nll(logits, labels, ids, chances)
+        plain_sampled_nll(logits, labels, ids, probabilities)
         if sampled
         else F.cross_entropy(logits, labels, reduction="none")
     )
 
     tolerance = {"rtol": 1e-3, "atol": 1e-4 * scale}
     torch.testing.assert_close(nll, plain.float(), **tolerance)
-    expected = torch.autograd.grad(plain.float() @ weights, (hidden, weight))
-    torch.testing.assert_close(gradients(ours, nll @ weights, hidden, weight), expected, **tolerance)
+    expected = torch.autograd.grad(plain.float() @ token_weights, (hidden, weight))
+    torch.testing.assert_close(gradients(output_head, nll @ token_weights, hidden, weight), expected, **tolerance)
     if not sampled:
-        torch.testing.assert_close(ours.logits(hidden), logits.float(), **tolerance)
+        torch.testing.assert_close(output_head.logits(hidden), logits.float(), **tolerance)
 
 
 @given(st.integers(1, 600), st.sampled_from([0, 1, 9, 36]), st.booleans())
 def test_the_corrected_head_has_the_loss_and_gradients_of_full_logits(tokens, sampled, padded):
     torch.manual_seed(tokens)
-    table, labels, weights = torch.randn(37, 12), torch.randint(37, (tokens,)), torch.rand(tokens)
-    hidden, weight = torch.randn(tokens, 5, requires_grad=True), torch.randn(12, 5, requires_grad=True)
-    ids, chances = torch.randperm(37)[: sampled or 37].sort().values, torch.rand(sampled or 37) ** bool(sampled)
+    embeddings = torch.randn(37, 12)
+    labels = torch.randint(37, (tokens,))
+    token_weights = torch.rand(tokens)
+    hidden = torch.randn(tokens, 5, requires_grad=True)
+    weight = torch.randn(12, 5, requires_grad=True)
+    ids = torch.randperm(37)[: sampled or 37].sort().values
+    probabilities = torch.rand(sampled) if sampled else torch.ones(37)
     plain_prior = PlainPrior(37, 5, corrected=10)
-    plain_prior.counts, plain_prior.correction.weight.data[0] = torch.randint(6, (37,)).float(), 0
-    logits = 0.5 * hidden @ weight.T @ table.T + plain_prior.logits(hidden)
-    plain = plain_sampled_nll(logits, labels, ids, chances)
+    plain_prior.counts = torch.randint(6, (37,)).float()
+    plain_prior.correction.weight.data[0] = 0
+    logits = 0.5 * hidden @ weight.T @ embeddings.T + plain_prior.logits(hidden)
+    plain = plain_sampled_nll(logits, labels, ids, probabilities)
 
-    with patch.multiple(head, CORRECTED_ROWS=10, _CPU_LOGITS=1, _needs_whole_tiles=lambda _: padded):
+    with (
+        patch.object(token_prior, "MAX_CORRECTED_TOKENS", 10),
+        patch.multiple(head, _MAX_CPU_CHUNK_LOGITS=1, _needs_padded_keys=lambda _: padded),
+    ):
         prior = TokenPrior(37, 5)
         prior.load_state_dict(plain_prior.state_dict())
-        ours = Head(table, weight, 0.5, tokens, prior, Candidates(ids, -chances.log()) if sampled else None)
-        nll = ours.nll(hidden, labels)
-        found = nll, gradients(ours, nll @ weights, hidden, weight, prior.correction.weight)
-    expected = plain, torch.autograd.grad(plain @ weights, (hidden, weight, plain_prior.correction.weight))
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+        output_head = Head(
+            embeddings, weight, 0.5, tokens, prior, Candidates(ids, -probabilities.log()) if sampled else None
+        )
+        nll = output_head.nll(hidden, labels)
+        actual = nll, gradients(output_head, nll @ token_weights, hidden, weight, prior.correction.weight)
+    expected = plain, torch.autograd.grad(plain @ token_weights, (hidden, weight, plain_prior.correction.weight))
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
     if not sampled:
-        torch.testing.assert_close(ours.logits(hidden), logits, rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(output_head.logits(hidden), logits, rtol=1e-3, atol=1e-4)
 
 
 def test_bf16_keeps_the_small_gradient_of_a_confident_token():
     torch.manual_seed(0)
-    table, labels = torch.randn(3000, 64).bfloat16(), torch.arange(40)
-    hidden, weight = (0.3 * table[labels]).requires_grad_(), torch.eye(64).bfloat16()
-    (ours,) = torch.autograd.grad(Head(table, weight, 1.0, 0).nll(hidden, labels).sum(), hidden)
-    plain = F.cross_entropy(hidden.double() @ table.double().T, labels, reduction="none")
+    embeddings, labels = torch.randn(3000, 64).bfloat16(), torch.arange(40)
+    hidden, weight = (0.3 * embeddings[labels]).requires_grad_(), torch.eye(64).bfloat16()
+    (actual,) = torch.autograd.grad(Head(embeddings, weight, 1.0, 0).nll(hidden, labels).sum(), hidden)
+    plain = F.cross_entropy(hidden.double() @ embeddings.double().T, labels, reduction="none")
     (expected,) = torch.autograd.grad(plain.sum(), hidden)
     assert plain.median() < 2**-8
-    assert ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.05
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.05
 
 
 @pytest.mark.parametrize("kind", ["tied", "corrected", "untied"])
@@ -104,13 +126,17 @@ def test_no_head_ever_holds_the_full_logits(kind):
             sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    tokens, rows = 1024, 16384
-    weight, prior = torch.randn(rows if kind == "untied" else 4, 4, requires_grad=True), TokenPrior(rows, 4)
-    ours = Head(
-        torch.randn(rows, 4), weight, None if kind == "untied" else 1.0, tokens, prior if kind == "corrected" else None
+    tokens, vocab_size = 1024, 16384
+    weight, prior = torch.randn(vocab_size if kind == "untied" else 4, 4, requires_grad=True), TokenPrior(vocab_size, 4)
+    output_head = Head(
+        torch.randn(vocab_size, 4),
+        weight,
+        None if kind == "untied" else 1.0,
+        tokens,
+        prior if kind == "corrected" else None,
     )
     keeping = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x)
-    with Sizes(), keeping, patch.object(head, "_CPU_LOGITS", 1):
-        ours.nll(torch.randn(tokens, 4), torch.randint(rows, (tokens,))).sum().backward()
-    assert rows < max(sizes) <= tokens * rows // 4
-    assert sum(saved) < tokens * rows // 4
+    with Sizes(), keeping, patch.object(head, "_MAX_CPU_CHUNK_LOGITS", 1):
+        output_head.nll(torch.randn(tokens, 4), torch.randint(vocab_size, (tokens,))).sum().backward()
+    assert vocab_size < max(sizes) <= tokens * vocab_size // 4
+    assert sum(saved) < tokens * vocab_size // 4

@@ -1,4 +1,4 @@
-"""What a copy head knows of the answer so far, against the plain comparison of ids."""
+"""The copy head's n-gram match features, checked against a plain comparison of ids."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from semdec.batches.static_shapes import first_fit
 from semdec.device.layout import Layout
 from semdec.models.buckets import Bins, Buckets
-from semdec.models.copying import Pairs, next_match_features
+from semdec.models.copying import CopyBatch
+from semdec.models.match_features import next_match_features
 from tests.oracle.model import plain_marks
 
 IDS = st.lists(st.integers(0, 1), min_size=1, max_size=12)
@@ -26,41 +27,48 @@ def plain(answer, problem):
 @pytest.mark.parametrize("in_bins", [False, True])
 @given(PAIRS)
 @example(LONG)
-def test_a_whole_answer_has_the_plain_marks(in_bins, pairs):
-    lengths, bins = np.array([(len(problem), len(answer), 0, 0) for answer, problem in pairs]), None
-    longest = lengths.max(0) + 6
+def test_the_features_of_whole_answers_are_the_plain_ones(in_bins, pairs):
+    lengths = np.array([(len(problem), len(answer), 0, 0) for answer, problem in pairs])
+    max_lengths = lengths.max(0) + 6
+    bins = None
     if in_bins:
-        order = (numbers := first_fit(lengths, longest)).argsort(kind="stable")
-        pairs, lengths, bins = [pairs[at] for at in order], lengths[order], Bins(torch.tensor(numbers[order]), 5)
-    problems, answers = (
-        Layout.of(torch.tensor(own), int(own.sum()), int(most), None if in_bins else own)
-        for own, most in zip(lengths.T[:2], longest, strict=False)
+        bin_indices = first_fit(lengths, max_lengths)
+        order = bin_indices.argsort(kind="stable")
+        pairs = [pairs[index] for index in order]
+        lengths = lengths[order]
+        bins = Bins(torch.tensor(bin_indices[order]), 5)
+
+    def make_layout(lengths, max_length):
+        return Layout.of(torch.tensor(lengths), int(lengths.sum()), int(max_length), None if in_bins else lengths)
+
+    source_layout = make_layout(lengths[:, 0], max_lengths[0])
+    buckets = Buckets.from_layouts(make_layout(lengths[:, 1], max_lengths[1]), source_layout, bins)
+    batch = CopyBatch.build(
+        buckets,
+        target_ids=torch.cat([torch.tensor(answer) for answer, _ in pairs]),
+        source_ids=torch.cat([torch.tensor(problem) for _, problem in pairs]),
+        source_positions=source_layout.positions,
+        has_match_features=True,
     )
-    written, source = (torch.cat(list(map(torch.tensor, side))) for side in zip(*pairs, strict=True))
-    buckets = Buckets.of(answers, problems, bins)
-    rows = [
-        one[:, keep]
-        for match_features, sees in zip(
-            Pairs.of(buckets, written, source, problems.positions, True).match_features, buckets.sees, strict=True
-        )
-        for one, keep in zip(
-            match_features.movedim(0, 2).flatten(0, 1), sees.expand_as(match_features[0]).flatten(0, 1), strict=True
-        )
-    ]
-    expected = [row for pair in pairs for row in plain(*pair).tolist()]
-    assert [rows[at].tolist() for at in buckets.queries.places] == expected
+
+    features_by_slot = []
+    for features, mask in zip(batch.match_features, buckets.attention_masks, strict=True):
+        slot_features = features.movedim(0, 2).flatten(0, 1)
+        slot_masks = mask.expand_as(features[0]).flatten(0, 1)
+        features_by_slot += [x[:, is_visible] for x, is_visible in zip(slot_features, slot_masks, strict=True)]
+    expected = [features for answer, problem in pairs for features in plain(answer, problem).tolist()]
+    assert [features_by_slot[slot].tolist() for slot in buckets.queries.slot_indices] == expected
 
 
 @given(PAIRS)
 @example(LONG)
-def test_so_has_one_token_at_a_time(pairs):
+def test_the_incremental_features_are_the_plain_ones(pairs):
+    answer = pairs[0][0]
     source = pad_sequence([torch.tensor(problem) for _, problem in pairs], batch_first=True, padding_value=-1)
-    answer, state = pairs[0][0], torch.zeros(len(pairs), 1, 2, source.shape[1], dtype=torch.uint8)
-    expected = [plain(answer, problem) for _, problem in pairs]
-    for at, token in enumerate(answer):
-        match_features, state = next_match_features(
-            state, torch.full((len(pairs), 1), token), source.clamp(min=0), source >= 0
-        )
-        assert all(
-            torch.equal(x[:, 0, : y.shape[2]], y[at]) for x, y in zip(match_features.unbind(1), expected, strict=True)
-        )
+    state = torch.zeros(len(pairs), 1, 2, source.shape[1], dtype=torch.uint8)
+    plain_features = [plain(answer, problem) for _, problem in pairs]
+    for position, token in enumerate(answer):
+        new_ids = torch.full((len(pairs), 1), token)
+        features, state = next_match_features(state, new_ids, source.clamp(min=0), source >= 0)
+        for actual, expected in zip(features.unbind(1), plain_features, strict=True):
+            assert torch.equal(actual[:, 0, : expected.shape[2]], expected[position])

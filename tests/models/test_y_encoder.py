@@ -14,8 +14,8 @@ def y_encoder():
 def test_it_is_a_plain_pre_norm_transformer(y_encoder):
     plain, ids = PlainYEncoder(24, 10, 2, 2), torch.randint(1, 8192, (3, 9))
     plain.load_state_dict(y_encoder.state_dict())
-    real = torch.arange(9) < torch.tensor([[9], [1], [4]])
-    torch.testing.assert_close(y_encoder(ids, real), plain(ids, real))
+    mask = torch.arange(9) < torch.tensor([[9], [1], [4]])
+    torch.testing.assert_close(y_encoder(ids, mask), plain(ids, mask))
 
 
 def test_padding_does_not_change_the_y_embedding(y_encoder):
