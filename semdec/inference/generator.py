@@ -28,7 +28,7 @@ _GRAPH_CAPACITIES = (64, 256, 1024)
 _MIN_CAPACITY = 32
 """The number of positions that a search allocates at first, without graphs."""
 _MAX_SAMPLING_BATCH = 32
-"""The most searches that sample at once, unless there are more problems. Each holds a copy of its problem's memory."""
+"""The batch size for sampling, unless there are more problems. Each search holds a copy of its problem's memory."""
 _CHECK_INTERVAL = 8
 """The number of steps between costly checks: for ended searches on a GPU, which is a host sync, and for stop texts."""
 

@@ -86,7 +86,7 @@ class BeamSearch:
     source_ids: Tensor
     """The token ids that the copy head can copy, (N, S). The tensor is empty without a copy head."""
 
-    # The slots.
+    # The values stored in the slots.
     kv_cache: Tensor
     """The self-attention keys and values of each layer in turn, (N, 2 * layers, heads, T, W, D)."""
     tokens: Tensor
@@ -160,7 +160,7 @@ class BeamSearch:
             finished=finished,
             finished_back_pointers=back_pointers.clone(),
         )
-        if context.prefix is not None:  # cache the keys and values of the prefix
+        if context.prefix is not None:  # run the prefix through the layers, only to cache its keys and values
             searches.back_pointers[:, :, _PREFIX_POSITION] = 0
             prefixes = context.prefix[problem_indices].repeat_interleave(num_beams, 0)
             searches._run_layers(decoder, prefixes, cache_length=1)
@@ -205,8 +205,8 @@ class BeamSearch:
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Run the decoder on each beam's latest token.
 
-        Return the hidden states (N * W, d_model), the copy head's match features, and each beam's next match state.
-        The last two are None for a model without match features.
+        Return the hidden states (N * W, d_model), the copy head's n-gram match features (see `match_features.py`), and
+        each beam's next `match_state`. The last two are None for a model without match features.
         """
         decoder = selector.decoder
         input_ids = self.tokens.index_select(1, self._shared_position)[:, 0]
@@ -283,7 +283,7 @@ class BeamSearch:
         return indices, log_probs
 
     def _update_done(self, live_log_probs: Tensor, at_max_length: Tensor) -> None:
-        """End each search that is at its maximum length, or whose best live beam beats no finished hypothesis."""
+        """End each search that is at its maximum length, or whose W finished hypotheses all beat its best live beam."""
         answer_length = self._shared_position
         best_live_score = live_log_probs[:, 0] / answer_length
         worst_finished_score = self.finished[:, -1, _SCORE]

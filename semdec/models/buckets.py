@@ -107,7 +107,7 @@ class Padding:
 
 @dataclass(frozen=True)
 class Buckets:
-    """A `Buckets` pads queries and keys so that a sample's queries and keys are in the same row of the same bucket."""
+    """The paddings of the queries and the keys, which put both sides of a sample in the same row of the same bucket."""
 
     queries: Padding
     keys: Padding

@@ -85,7 +85,7 @@ class Dropout:
 
 
 class Masks:
-    """A `Masks` applies dropout to N packed tokens during one forward pass.
+    """A `Masks` object applies dropout to N packed tokens during one forward pass.
 
     Each call uses the next site of the mask bank, so the order of the calls determines the masks.
     """

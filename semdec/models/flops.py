@@ -24,7 +24,7 @@ def bf16_peak(device: torch.device) -> float | None:
 
 @dataclass(frozen=True)
 class Flops:
-    """A `Flops` counts the matmul FLOPs of the forward and backward passes, from the lengths in samples' index entries.
+    """A counter of the matmul FLOPs in the forward and backward passes, given the lengths in samples' index entries.
 
     A weight costs 6 FLOPs per token: 2 for the forward pass, 2 for its own gradient and 2 for its input's gradient.
     It costs 4 if one of the gradients is not needed, and 8 if the forward pass is recomputed. The frozen encoder is

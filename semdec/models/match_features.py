@@ -7,8 +7,8 @@ Every pair of a target position and a source token has six boolean features:
     5: The target already contains this token together with the source token before it.
 
 The first four help to continue a span that is being copied, and the last two help to avoid repeating one. They are all
-derived from match lengths. The match length of a pair is the number of tokens for which the target up to that position
-and the source up to that token end alike.
+derived from match lengths. The match length of a pair is the length of the longest common suffix of the target up to
+that position and the source up to that token.
 
 Shapes use T for the target length and S for the source length.
 """

@@ -107,8 +107,10 @@ def test_the_corrected_head_has_the_loss_and_gradients_of_full_logits(tokens, sa
 
 def test_bf16_keeps_the_small_gradient_of_a_confident_token():
     torch.manual_seed(0)
-    embeddings, labels = torch.randn(3000, 64).bfloat16(), torch.arange(40)
-    hidden, weight = (0.3 * embeddings[labels]).requires_grad_(), torch.eye(64).bfloat16()
+    embeddings = torch.randn(3000, 64).bfloat16()
+    labels = torch.arange(40)
+    hidden = (0.3 * embeddings[labels]).requires_grad_()
+    weight = torch.eye(64).bfloat16()
     (actual,) = torch.autograd.grad(Head(embeddings, weight, 1.0, 0).nll(hidden, labels).sum(), hidden)
     plain = F.cross_entropy(hidden.double() @ embeddings.double().T, labels, reduction="none")
     (expected,) = torch.autograd.grad(plain.sum(), hidden)
@@ -127,7 +129,8 @@ def test_no_head_ever_holds_the_full_logits(kind):
             return result
 
     tokens, vocab_size = 1024, 16384
-    weight, prior = torch.randn(vocab_size if kind == "untied" else 4, 4, requires_grad=True), TokenPrior(vocab_size, 4)
+    weight = torch.randn(vocab_size if kind == "untied" else 4, 4, requires_grad=True)
+    prior = TokenPrior(vocab_size, 4)
     output_head = Head(
         torch.randn(vocab_size, 4),
         weight,
