@@ -9,7 +9,7 @@ from benchmarks.workload import lengths, random_embedding_matrix
 from semdec.device.layout import unpadded
 from semdec.frozen.vocabulary import TokenIds
 from semdec.inference.generator import Request, SequenceGenerator
-from semdec.settings.commands import Decoding
+from semdec.settings.decoding import Decoding
 
 PROMPTS, TOKENS = 16, 256
 

@@ -17,10 +17,8 @@ from semdec.settings.ranges import NonNegativeFloat, NonNegativeInt, PositiveInt
 from semdec.settings.run import DEFAULT_SHARDS
 from semdec.settings.schema import ADDED, MAY_CHANGE
 from semdec.settings.validation import check_ranges
-from semdec.shards.manifest import NOUNS, Features, MediaKind
+from semdec.shards.manifest import Features
 
-DEFAULT_ENCODER = "ukung/semantic-lite-2"
-DEFAULT_MEDIA_ENCODERS = {"audio": "openai/whisper-tiny", "image": "facebook/dinov2-small"}
 DEFAULT_VAL_FRACTION = 0.02
 
 _Fraction = Annotated[NonNegativeFloat, Field(le=1)]
@@ -92,23 +90,6 @@ class BuildConfig:
             raise SemdecError("--layer chooses Data B, which --features a does not store.", "Leave out --layer.")
         if self.val and self.val_fraction is not None:
             raise SemdecError("--val and --val_fraction both choose the validation rows.", "Pass one of them.")
-
-    def check_suits(self, kind: MediaKind) -> None:
-        """Raise a `SemdecError` if a setting does not apply to this kind of media.
-
-        This is not part of `__post_init__`, because the kind may be known only once the rows have been read.
-        """
-        unused_flags = ["prefix", "language"]
-        if kind == "image":
-            unused_flags.append("max_source_tokens")
-        for flag in unused_flags:
-            if getattr(self, flag) is not None:
-                raise SemdecError(f"--{flag} has no effect on {NOUNS[kind]}.", "Leave it out.")
-        if self.features == "none":
-            raise SemdecError(
-                f"--features none would run the encoder in training, and shards do not hold {NOUNS[kind]}.",
-                "Leave it out. For a smaller set, pass --b_dtype int8 or --features a.",
-            )
 
     def _check_precomputed_features(self) -> None:
         """Raise a `SemdecError` if a setting does not apply to features that the user supplies."""

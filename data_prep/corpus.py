@@ -269,7 +269,7 @@ def _suggested_split(data_input: Input, all_inputs: list[Input]) -> str | None:
     return None if is_common_folder else infer_split(path.parent.name)
 
 
-def _resolve_columns(inputs: list[Input], config: BuildConfig, like: Like | None) -> Columns:
+def _resolve_columns(inputs: list[Input], config: BuildConfig, like: Reference | None) -> Columns:
     """Return the --columns flags, completed with the settings that depend on the inputs and on --like."""
     matrix_count = sum(map(has_matrix, inputs))
     if 0 < matrix_count < len(inputs) and not config.columns.data_a:

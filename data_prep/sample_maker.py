@@ -20,12 +20,11 @@ from semdec.frozen.probes import is_accurate_in_fp16
 from semdec.frozen.tokens import Tokenized
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.inputs.rows import Row
+from semdec.shards.arrays import SampleDims, SampleFormat, index_record_bytes, sample_bytes
 from semdec.shards.int8 import quantize
-from semdec.shards.samples import DIGEST, ID, INDEX, SHORT_INDEX, Sample, tar_bytes
+from semdec.shards.samples import DIGEST, ID, Sample
 
 log = logging.getLogger("semdec")
-
-_NPY_HEADER = 128
 
 
 class TokenizedRow(NamedTuple):
@@ -90,9 +89,9 @@ class SampleMaker:
         rows = [Row(text, "") for text in stats.examples]
         problems = self._encoder.typical_problems(stats, self._recipe.drops_overlong)
         examples = self._tokenize_answers([""] * len(rows), rows, problems)
-        total = sum(self._stored_bytes(example) for example in examples if self._outcome(example) == "kept")
-        index_entry = INDEX if self._recipe.info.retokenizes else SHORT_INDEX
-        return total / len(rows) + index_entry.itemsize
+        sample_format = SampleFormat.create(self._recipe.info, self._recipe.features, self._recipe.b_dtype)
+        total = sum(_stored_bytes(example, sample_format) for example in examples if self._outcome(example) == "kept")
+        return total / len(rows) + index_record_bytes(sample_format)
 
     def _tokenize_answers(
         self, splits: Sequence[str], rows: Sequence[Row], problems: Sequence[PreparedProblem]
@@ -147,18 +146,6 @@ class SampleMaker:
             b, b_scale = quantize(b, dtype)
         return replace(_sample_without_features(row, len(b)), a=a.astype(dtype), b=b, b_scale=b_scale)
 
-    def _stored_bytes(self, row: TokenizedRow) -> int:
-        recipe, shape = self._recipe, self._recipe.info.shape
-        sample = _sample_without_features(row, b_length=0)
-        each, b = recipe.info.stored_as.itemsize, int(row.problem.length) or 1
-        all_ids = sample.source, sample.spelling, sample.target, sample.y, sample.digest
-        arrays = [ids.nbytes for ids in all_ids if ids is not None]
-        arrays += [each * shape.a.width] * (recipe.features != "none")
-        if recipe.features == "ab":
-            width = shape.b.width
-            arrays += [b * width, 2 * each * width] if recipe.b_dtype == "int8" else [each * b * width]
-        return tar_bytes([len(sample.text_member()), *(_NPY_HEADER + size for size in arrays)])
-
 
 def _sample_without_features(tokenized: TokenizedRow, b_length: int) -> Sample:
     row, problem = tokenized.row, tokenized.problem
@@ -177,6 +164,18 @@ def _sample_without_features(tokenized: TokenizedRow, b_length: int) -> Sample:
         file=row.media.name if row.media else "",
         kept=row.kept,
     )
+
+
+def _stored_bytes(row: TokenizedRow, sample_format: SampleFormat) -> int:
+    sample = _sample_without_features(row, b_length=0)
+    dims = SampleDims(
+        source_tokens=len(sample.source),
+        retokenized_tokens=0 if sample.spelling is None else len(sample.spelling),
+        target_tokens=len(sample.target),
+        y_tokens=len(sample.y),
+        b_vectors=max(1, int(row.problem.length)),
+    )
+    return sample_bytes(sample_format, dims, text_bytes=len(sample.text_member()))
 
 
 def _source_is_cut(row: TokenizedRow) -> bool:

@@ -106,13 +106,13 @@ class PackedBatch:
         """Return the layout of one kind of sequence. `kind` is the name of a field of `Lengths`."""
         lengths = self.column(f"{kind}_length")
         if isinstance(self.sizes, StaticShapes):
-            return Layout.of(lengths, getattr(self.sizes.rows, kind), getattr(self.sizes.longest, kind))
+            return Layout.from_lengths(lengths, getattr(self.sizes.rows, kind), getattr(self.sizes.longest, kind))
         host_lengths = getattr(unstack_lengths(self.sizes), kind)
-        return Layout.of(lengths, int(host_lengths.sum()), int(host_lengths.max()), host_lengths)
+        return Layout.from_lengths(lengths, int(host_lengths.sum()), int(host_lengths.max()), host_lengths)
 
     def _token_offsets(self, array_name: str, layout: Layout) -> Tensor:
         """Return, for each token of the layout, the byte offset of the named array in that token's sample."""
-        return self.column(f"{array_name}_offset")[layout.owners]
+        return self.column(f"{array_name}_offset")[layout.sequence_indices]
 
     def _gather_ints(self, array_name: str, layout: Layout, start: int = 0, stride: int = 1) -> Tensor:
         """Concatenate `array[start::stride]` of every sample's int32 array, cut to the lengths in the layout."""

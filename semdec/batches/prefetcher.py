@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from semdec.batches.lengths import unstack_lengths
 from semdec.batches.packed_batch import PackedBatch, header_bytes_for
 from semdec.batches.static_shapes import StaticShapes
 from semdec.encoders.base import Encoder, EncoderRecord, Outputs, PreparedProblem
@@ -67,7 +68,8 @@ class Prefetcher:
         if not self.encoder:
             return ()
         assert isinstance(batch.sizes, np.ndarray)
-        sources = np.split(batch.source().numpy(), batch.sizes[:, 0].cumsum()[:-1])
+        source_ends = unstack_lengths(batch.sizes).source.cumsum()
+        sources = np.split(batch.source().numpy(), source_ends[:-1])
         features = self.encoder.encode([PreparedProblem(content=token_ids) for token_ids in sources])
         return features.a, features.b
 
@@ -94,7 +96,7 @@ class Prefetcher:
         buffer = torch.zeros(header_bytes_for(shapes.samples) + shapes.bytes, dtype=torch.uint8, device=self.device)
         if features:
             a, b = features
-            features = a.new_zeros(shapes.samples, a.shape[1]), b.new_zeros(shapes.rows[0], b.shape[1])
+            features = a.new_zeros(shapes.samples, a.shape[1]), b.new_zeros(shapes.rows.source, b.shape[1])
         return PackedBatch(buffer, batch.contents, shapes, features)
 
     def _copy(self, host: Tensor, destination: Tensor) -> None:

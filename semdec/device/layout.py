@@ -24,9 +24,9 @@ class Layout:
 
     lengths: Tensor
     """The length of each sequence, (B,)."""
-    bounds: Tensor
+    offsets: Tensor
     """The offset at which each sequence starts, followed by the offset at which the last one ends, (B + 1,)."""
-    owners: Tensor
+    sequence_indices: Tensor
     """The index of each token's sequence, (N,)."""
     positions: Tensor
     """The position of each token within its sequence, (N,)."""
@@ -38,20 +38,24 @@ class Layout:
     """A copy of the lengths on the host. A static layout has None."""
 
     @staticmethod
-    def of(lengths: Tensor, num_tokens: int, max_length: int, host_lengths: np.ndarray | None = None) -> "Layout":
+    def from_lengths(
+        lengths: Tensor, num_tokens: int, max_length: int, host_lengths: np.ndarray | None = None
+    ) -> "Layout":
         """Lay out sequences of these lengths in `num_tokens` tokens. Without `host_lengths` the layout is static."""
-        bounds = F.pad(lengths.cumsum(0), (1, 0))
+        offsets = F.pad(lengths.cumsum(0), (1, 0))
         token_indices = torch.arange(num_tokens, device=lengths.device)
-        mask = token_indices < bounds[-1]
-        owners = torch.searchsorted(lengths.cumsum(0), token_indices, right=True) * mask
-        positions = (token_indices - bounds[owners]) * mask
-        return Layout(lengths, bounds, owners, positions, mask, max_length, host_lengths)
+        mask = token_indices < offsets[-1]
+        sequence_indices = torch.searchsorted(lengths.cumsum(0), token_indices, right=True) * mask
+        positions = (token_indices - offsets[sequence_indices]) * mask
+        return Layout(lengths, offsets, sequence_indices, positions, mask, max_length, host_lengths)
 
     @staticmethod
     def exact(lengths: np.ndarray, device: torch.device) -> "Layout":
         """Lay out sequences of these lengths with no padding."""
         lengths = lengths.astype(np.int64)
-        return Layout.of(to_device(lengths, device), int(lengths.sum()), int(lengths.max()), host_lengths=lengths)
+        return Layout.from_lengths(
+            to_device(lengths, device), int(lengths.sum()), int(lengths.max()), host_lengths=lengths
+        )
 
     @property
     def is_exact(self) -> bool:
@@ -62,34 +66,36 @@ class Layout:
         return self.lengths.shape[0]
 
     @property
-    def rows(self) -> int:
+    def num_tokens(self) -> int:
         """The number of tokens, including padding."""
-        return self.owners.shape[0]
+        return self.sequence_indices.shape[0]
 
     def with_uniform_length(self, length: int) -> "Layout":
         """Return a layout with as many sequences, all of this length. In a static layout, empty ones stay empty."""
         if self.is_exact:
             return Layout.exact(np.full(self.num_sequences, length), self.lengths.device)
-        return Layout.of(length * self.lengths.sign(), length * self.num_sequences, length)
+        return Layout.from_lengths(length * self.lengths.sign(), length * self.num_sequences, length)
 
     def add_prefixes(self, x: Tensor, prefixes: Tensor) -> tuple[Tensor, "Layout"]:
         """Insert one of `prefixes` (B, ...) before each sequence of x (N, ...). Return the result and its layout."""
         layout = self._with_prefixes()
         # Both are indices into the concatenation of x and the prefixes.
-        token_indices = self.bounds[layout.owners] + layout.positions - 1
-        prefix_indices = self.rows + layout.owners
+        token_indices = self.offsets[layout.sequence_indices] + layout.positions - 1
+        prefix_indices = self.num_tokens + layout.sequence_indices
         indices = torch.where(layout.positions > 0, token_indices, prefix_indices)
         return torch.cat([x, prefixes]).index_select(0, indices), layout
 
     def remove_prefixes(self, x: Tensor) -> Tensor:
         """Undo `add_prefixes`. Call it on the original layout, which does not have the prefixes."""
-        return x.index_select(0, self.bounds[self.owners] + self.owners + self.positions + 1)
+        return x.index_select(0, self.offsets[self.sequence_indices] + self.sequence_indices + self.positions + 1)
 
     def _with_prefixes(self) -> "Layout":
         """Return the layout in which each sequence is one token longer. In a static layout, empty ones stay empty."""
         if self.host_lengths is not None:
             return Layout.exact(self.host_lengths + 1, self.lengths.device)
-        return Layout.of(self.lengths + self.lengths.sign(), self.rows + self.num_sequences, self.max_length + 1)
+        return Layout.from_lengths(
+            self.lengths + self.lengths.sign(), self.num_tokens + self.num_sequences, self.max_length + 1
+        )
 
     def zero_padding(self, x: Tensor) -> Tensor:
         """Return x (N, ...) with zeros at the padding tokens, even where they held NaN."""
@@ -100,7 +106,7 @@ class Layout:
     def sums(self, x: Tensor) -> Tensor:
         """Sum x (N, ...) over the tokens of each sequence, giving (B, ...) in fp32."""
         zeros = x.new_zeros((self.num_sequences, *x.shape[1:]), dtype=torch.float32)
-        return zeros.index_add(0, self.owners, self.zero_padding(x).float())
+        return zeros.index_add(0, self.sequence_indices, self.zero_padding(x).float())
 
     def padded_indices(self, sequences: Tensor | slice, length: int) -> tuple[Tensor, Tensor]:
         """Return the token indices (n, length) that gather n `sequences` into a right-padded batch, and its mask.
@@ -110,9 +116,9 @@ class Layout:
         """
         positions = torch.arange(length, device=self.lengths.device)
         lengths = self.lengths[sequences, None].clamp(min=1)
-        starts = self.bounds[:-1][sequences, None]
+        starts = self.offsets[:-1][sequences, None]
         indices = starts + torch.minimum(positions, lengths - 1)
-        return indices.clamp(max=self.rows - 1), positions < lengths
+        return indices.clamp(max=self.num_tokens - 1), positions < lengths
 
 
 def unpadded(padded: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Layout]:

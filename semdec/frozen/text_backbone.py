@@ -59,7 +59,7 @@ class TextBackbone(Backbone):
 
         a_parts, b_parts, sequence_order, token_order = [], [], [], []
         for batch in _batch_by_length(lengths, self.max_batch_positions, min_fill):
-            token_indices, is_real = layout.slots(torch.from_numpy(batch), int(lengths[batch].max()))
+            token_indices, is_real = layout.padded_indices(torch.from_numpy(batch), int(lengths[batch].max()))
             a, b = self._encode_or_explain(
                 to_device(token_ids[token_indices], device), to_device(is_real.long(), device)
             )

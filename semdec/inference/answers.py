@@ -11,7 +11,7 @@ import numpy as np
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.hashing import hashed
 from semdec.inference.generator import Hypothesis
-from semdec.settings.commands import Decoding
+from semdec.settings.decoding import Decoding
 
 _UNSTABLE_CHARACTERS = "\ufffd\b"
 """The characters that a later token can change at the end of a text.

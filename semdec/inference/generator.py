@@ -16,7 +16,7 @@ from semdec.inference.next_token import NO_TOKEN, TokenSelector
 from semdec.inference.search import ANSWER_POSITION, BOS_POSITION, BeamSearch, initial_tokens
 from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Head
-from semdec.settings.commands import Decoding
+from semdec.settings.decoding import Decoding
 from semdec.settings.run import FREE_TOKENS
 
 # Each combination of shapes needs its own CUDA graph, so with graphs every size is rounded up to one of a few values.

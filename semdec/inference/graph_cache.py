@@ -10,7 +10,7 @@ from semdec.device.graphs import Graphs, Replay
 from semdec.errors import summary
 from semdec.inference.next_token import TokenSelector
 from semdec.inference.search import BeamSearch
-from semdec.settings.commands import Decoding
+from semdec.settings.decoding import Decoding
 
 log = logging.getLogger("semdec")
 

@@ -25,7 +25,7 @@ from semdec.inputs.arguments import Texts, as_texts
 from semdec.models.aligner import Aligner
 from semdec.models.head import Head
 from semdec.saved.model_folder import ModelFolder
-from semdec.settings.commands import Decoding
+from semdec.settings.decoding import Decoding
 
 log = logging.getLogger("semdec")
 

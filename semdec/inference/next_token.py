@@ -16,7 +16,7 @@ from semdec.models.copying import mixed_log_probs
 from semdec.models.decoder import Context, Decoder, States
 from semdec.models.dropout import hash_on_device
 from semdec.models.head import Head
-from semdec.settings.commands import Decoding
+from semdec.settings.decoding import Decoding
 
 NO_TOKEN = -1
 """The value that marks an empty element in a tensor of token ids."""

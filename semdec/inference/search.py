@@ -24,7 +24,7 @@ from semdec.inference.next_token import NO_TOKEN, CopyInputs, TokenSelector
 from semdec.models.attention import Attend, with_rope
 from semdec.models.decoder import Context, Decoder
 from semdec.models.match_features import next_match_features
-from semdec.settings.commands import Decoding
+from semdec.settings.decoding import Decoding
 
 # The positions of a search hold the prefix embedding (unused if the model has none), then BOS, then the answer.
 # So the step whose input is at position p generates the p-th token of the answer.

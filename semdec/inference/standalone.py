@@ -16,7 +16,7 @@ from semdec.inference.generator import Request, SequenceGenerator
 from semdec.models.decoder import Context, Decoder, evaluating
 from semdec.models.dropout import Dropout, make_mask_bank
 from semdec.models.scaling import ScaleFactors, with_feature_norms
-from semdec.settings.commands import Decoding
+from semdec.settings.decoding import Decoding
 from semdec.settings.run import MAX_TARGET_TOKENS, Conditioning, ModelConfig
 
 _OTHER_PARTS_OF_A_RUN = "encoder", "predictor", "y_encoder", "standard_a", "standard_b"
@@ -75,7 +75,9 @@ class _Standalone(Decoder):
         rate = self.dropout_rate if self.training else 0
         width = max(self.config.d_model, self.config.dim_feedforward)
         mask_bank = make_mask_bank([rate], self.config.num_decoder_layers, width, embedding_matrix)
-        dropout = Dropout.drawn(mask_bank, len(decoder_input_ids), decoder_input_ids.device) if mask_bank else None
+        dropout = (
+            Dropout.from_torch_rng(mask_bank, len(decoder_input_ids), decoder_input_ids.device) if mask_bank else None
+        )
         with without_cudnn_attention():
             hidden = self.states(*unpadded(decoder_input_ids), context, embedding_matrix, dropout).hidden
         return F.linear(self.output_proj(hidden), embedding_matrix).unflatten(0, decoder_input_ids.shape)

@@ -76,6 +76,8 @@ class Row:
     """The values of the columns that --columns.keep and --columns.group name, which are stored with the sample."""
     group: str = ""
     """The row's value in --columns.group, case-folded. All rows of a group go to the same split."""
+    folder: Path = field(default=Path())
+    """Where a relative path starts from, if `text.problem` turns out to name a recording or a picture."""
 
     @property
     def stand_in(self) -> PrecomputedFeatures | Media | None:

@@ -25,9 +25,9 @@ class Bins(NamedTuple):
     with as many consecutive samples as fit.
     """
 
-    of_samples: Tensor
+    bin_indices: Tensor
     """The index of each sample's bin."""
-    total: int
+    num_bins: int
     """The number of bins."""
 
 
@@ -70,7 +70,7 @@ class Padding:
         return Padding(
             token_indices=token_indices,
             is_filled=is_filled,
-            slot_indices=first_slots[layout.owners] + layout.positions,
+            slot_indices=first_slots[layout.sequence_indices] + layout.positions,
             token_mask=None if layout.is_exact else layout.mask,
         )
 
@@ -94,7 +94,7 @@ class Padding:
         `layout` is the layout without prefixes. Every token keeps its slot, and the prefixes' slots become unfilled.
         """
         # For each token of the layout with prefixes, find its index in the layout without. A prefix gets -1.
-        indices = torch.arange(layout.rows, device=self.slot_indices.device)
+        indices = torch.arange(layout.num_tokens, device=self.slot_indices.device)
         new_indices, _ = layout.add_prefixes(indices, indices.new_full((layout.num_sequences,), -1))
         token_indices = [new_indices[old_indices] for old_indices in self.token_indices]
         return Padding(
@@ -137,14 +137,14 @@ class Buckets:
         """Make a single bucket with one row for each bin, and a mask that keeps the samples in a bin apart."""
 
         def pad_into_bins(layout: Layout) -> Padding:
-            bin_lengths = layout.lengths.new_zeros(bins.total).index_add(0, bins.of_samples, layout.lengths)
-            bin_layout = Layout.of(bin_lengths, layout.rows, layout.max_length)
+            bin_lengths = layout.lengths.new_zeros(bins.num_bins).index_add(0, bins.bin_indices, layout.lengths)
+            bin_layout = Layout.from_lengths(bin_lengths, layout.num_tokens, layout.max_length)
             return Padding.from_layout(bin_layout, [_single_bucket(bin_layout)])
 
         queries = pad_into_bins(query_layout)
         keys = pad_into_bins(key_layout)
-        query_samples = query_layout.owners[queries.token_indices[0]]
-        key_samples = key_layout.owners[keys.token_indices[0]]
+        query_samples = query_layout.sequence_indices[queries.token_indices[0]]
+        key_samples = key_layout.sequence_indices[keys.token_indices[0]]
         is_key_of_sample = (query_samples[:, :, None] == key_samples[:, None]) & keys.is_filled[0][:, None]
         is_padding_query = ~queries.is_filled[0][:, :, None]  # such a query attends to all keys, to avoid a NaN
         return Buckets(queries, keys, [is_key_of_sample | is_padding_query])

@@ -38,7 +38,7 @@ class RetokenizedSource:
 
     def align_features(self, b: Tensor, b_layout: Layout) -> Tensor:
         """Return a vector for each token: the sum of the first and last vectors of its range in `b`, or 0 if empty."""
-        problem_offsets = b_layout.bounds[self.layout.owners]
+        problem_offsets = b_layout.offsets[self.layout.sequence_indices]
         has_range = self.stops > self.starts
         first = b.index_select(0, (problem_offsets + self.starts) * has_range)
         last = b.index_select(0, (problem_offsets + (self.stops - 1)) * has_range)

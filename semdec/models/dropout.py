@@ -62,16 +62,16 @@ class Dropout:
     mask_bank: MaskBank
     seed_and_step: Tensor
     """The run's seed and the step number, (2,)."""
-    places: Tensor
+    batch_indices: Tensor
     """The index of each sample in the global batch."""
 
     @staticmethod
-    def drawn(mask_bank: MaskBank, samples: int, device: torch.device) -> "Dropout":
+    def from_torch_rng(mask_bank: MaskBank, samples: int, device: torch.device) -> "Dropout":
         """Create the dropout for a module that is used outside a training run, seeded from torch's generator."""
         return Dropout(
             mask_bank=mask_bank,
             seed_and_step=torch.randint(2**62, (2,), device=device),
-            places=torch.arange(samples, device=device),
+            batch_indices=torch.arange(samples, device=device),
         )
 
     def masks(self, scope: DropoutScope, layout: Layout, rate: float) -> "Masks | None":
@@ -79,8 +79,8 @@ class Dropout:
         if not rate:
             return None
         seed, step = self.seed_and_step.unbind()
-        sample_hashes = hash_on_device(seed, step, int(scope), self.places)
-        token_hashes = hash_on_device(sample_hashes[layout.owners], layout.positions)
+        sample_hashes = hash_on_device(seed, step, int(scope), self.batch_indices)
+        token_hashes = hash_on_device(sample_hashes[layout.sequence_indices], layout.positions)
         return Masks(self.mask_bank, token_hashes & (_NUM_OFFSETS - 1), rate)
 
 

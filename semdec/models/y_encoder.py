@@ -57,7 +57,7 @@ class YEncoder(nn.Module):
         dropout = None
         if self.training and self._dropout_rate:
             mask_bank = make_mask_bank([self._dropout_rate], len(self.blocks), self.hidden_dim, like=self.pos_embed)
-            dropout = Dropout.drawn(mask_bank, len(token_ids), token_ids.device)
+            dropout = Dropout.from_torch_rng(mask_bank, len(token_ids), token_ids.device)
         ids, layout = unpadded(token_ids, padding_mask)
         with without_cudnn_attention():
             return self.embed_packed(ids, layout, dropout).to(self.pos_embed.dtype)

@@ -78,7 +78,7 @@ def _make_sketcher(split: Split) -> Callable[[Sample], np.ndarray]:
 
     Text is sketched by a hash of its token ids. Other inputs have no ids, so their Data A is randomly projected.
     """
-    if split.manifest.encoder.reads_text:
+    if split.manifest.encoder.has_token_ids:
         # The shift leaves 52 bits, which a float holds exactly.
         return lambda sample: np.array([xxh3_64_intdigest(sample.source.tobytes()) >> 12], float)
 

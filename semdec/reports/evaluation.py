@@ -24,7 +24,7 @@ from semdec.models.joint import JointModel, MicroBatch
 from semdec.reports.contamination import find_contaminated
 from semdec.reports.text_metrics import in_order_for
 from semdec.saved.model_folder import ModelFolder
-from semdec.settings.commands import Decoding
+from semdec.settings.decoding import Decoding
 from semdec.shards.manifest import Manifest
 from semdec.shards.samples import Sample, Text
 from semdec.shards.split import Split
@@ -195,7 +195,7 @@ class Evaluation:
     def text_metric_names(self, references: list[list[str]]) -> list[str]:
         """Return the names of all text metrics, starting with the most relevant to this task."""
         encoder = self.info.encoder
-        compression = self.entries["source"].sum() / self.token_counts.sum() if encoder.reads_text else 1
+        compression = self.entries["source"].sum() / self.token_counts.sum() if encoder.has_token_ids else 1
         return in_order_for(encoder.kind, references, compression)
 
     def contaminated_mask(self) -> np.ndarray | None:

@@ -5,9 +5,9 @@ configs and the encoder's shape that it holds.
 """
 
 from semdec.batches.static_shapes import StaticShapes
-from semdec.models.copying import MATCH_FEATURES
 from semdec.models.flops import Flops
 from semdec.models.head import CHUNK_LOGITS
+from semdec.models.match_features import MATCH_FEATURES
 from semdec.settings.run import ModelConfig
 
 _FP32_BYTES = 4

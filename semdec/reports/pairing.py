@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from semdec.batches.mixture_fingerprint import MixtureFingerprint
 from semdec.errors import SemdecError
 from semdec.reports.evaluation import Evaluation
 from semdec.shards.samples import text_hash
@@ -16,7 +17,7 @@ def check_same_feature_origin(evaluations: Sequence[Evaluation]) -> None:
     model produced precomputed features, so the runs must have trained on the same shard set.
     """
     first = evaluations[0]
-    if not first.info.encoder.is_own:
+    if first.info.encoder.kind != "precomputed":
         return
     for other in evaluations:
         if _main_fingerprint(other) != _main_fingerprint(first):
@@ -28,7 +29,7 @@ def check_same_feature_origin(evaluations: Sequence[Evaluation]) -> None:
 
 def _main_fingerprint(evaluation: Evaluation) -> str:
     """Return the fingerprint of the run's main shard set, without the sets that were mixed in."""
-    return evaluation.info.fingerprint.partition("+")[0]
+    return MixtureFingerprint.parse(evaluation.info.fingerprint).main
 
 
 def check_same_truncation(evaluations: Sequence[Evaluation]) -> int:

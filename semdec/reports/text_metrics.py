@@ -84,7 +84,7 @@ class Overlap:
         return interval
 
 
-def in_order_for(input_kind: str | None, references: list[list[str]], compression: float) -> list[str]:
+def in_order_for(input_kind: str, references: list[list[str]], compression: float) -> list[str]:
     """Return the names of all text metrics, starting with the most relevant to the task.
 
     `compression` is the number of source tokens per target token, or 1 if the input is not text.

@@ -10,7 +10,7 @@ from semdec.inference.answers import Answer
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.retrieval import retrieval_ranks
 from semdec.reports.text_metrics import Overlap
-from semdec.settings.commands import Decoding
+from semdec.settings.decoding import Decoding
 
 NUM_EXAMPLES = 4  # The HTML report shows each variant's answers to this many problems.
 _MAX_EXAMPLE_TOKENS = 256

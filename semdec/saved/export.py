@@ -45,17 +45,17 @@ def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
     with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.absolute().parent) as staging:
         folder = Path(staging, "model")
         model.copy_to(folder)
-        if not info.is_own:
+        if info.name:  # precomputed features have no model to copy
             encoder = Pretrained.recorded(info, model.path, trust_remote_code)
             _check_self_contained(encoder)
             # Loading the encoder downloads any of its files that are not in the cache yet.
-            load_encoder(info, model.path, trust_remote_code, torch.device("cpu"))
+            record = model.encoder_record(trust_remote_code)
+            open_encoder(record, Outputs(), torch.device("cpu")).load()
             _copy_encoder_files(encoder.folder(), folder / "encoder")
             mark_as_copy(folder / "encoder", info.revision)
         if info.vocabulary:
-            embedding_matrix = load_embedding_matrix(
-                Pretrained.recorded(info.vocabulary, model.path, trust_remote_code)
-            )
+            vocabulary = Pretrained.recorded(info.vocabulary, model.path, trust_remote_code)
+            embedding_matrix = load_embedding_matrix(vocabulary)
             (folder / "vocabulary").mkdir()
             (folder / "vocabulary" / EMBEDDING_FILE).write_bytes(save({"table": embedding_matrix.contiguous()}))
             mark_as_copy(folder / "vocabulary", info.vocabulary.revision)
@@ -65,7 +65,7 @@ def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
 
 def _check_self_contained(encoder: Pretrained) -> None:
     """Raise if the encoder uses code from another repository, or is an adapter on another model's weights."""
-    if "+" in encoder.revision or adapter_of(Path(encoder.name)):
+    if encoder.has_external_code or adapter_of(Path(encoder.name)):
         raise SemdecError(
             f"{encoder.name} takes code or weights from another model, so a copy of it would still need that one.",
             "Copy model/ together with HF_HOME, and set HF_HUB_OFFLINE=1 there.",

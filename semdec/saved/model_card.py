@@ -12,8 +12,8 @@ from semdec.shards.manifest import NOUNS, EncoderInfo
 
 _PURPOSE_WITH_ENCODER = "It writes answers from the features of a frozen encoder of {}."
 _PURPOSE_WITH_PRECOMPUTED_FEATURES = "It writes text from features that were made elsewhere. Their widths are below."
-_EXAMPLE_PROBLEMS = {None: "A problem", "audio": "clip.wav", "image": "photo.jpg"}
-_PIPELINE_TAGS = {None: "text-generation", "audio": "automatic-speech-recognition", "image": "image-to-text"}
+_EXAMPLE_PROBLEMS = {"audio": "clip.wav", "image": "photo.jpg"}
+_PIPELINE_TAGS = {"audio": "automatic-speech-recognition", "image": "image-to-text"}
 _TEMPLATE = """\
 ---
 {front_matter}---
@@ -44,13 +44,14 @@ If the encoder has Python code of its own, read that code and pass `trust_remote
 
 def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int, validation: Validation | None) -> str:
     """Return the Markdown text of a model's card."""
-    if encoder.is_own:
+    if encoder.kind == "precomputed":
         purpose = _PURPOSE_WITH_PRECOMPUTED_FEATURES
         example_call = "decode(a, b)" if config.model.uses_b else "decode(a)"
-        encoder_facts: dict[str, object] = dict(encoder.own_widths)
+        encoder_facts: dict[str, object] = dict(encoder.precomputed_widths)
     else:
         purpose = _PURPOSE_WITH_ENCODER.format(NOUNS[encoder.kind])
-        example_call = f'generate("{_EXAMPLE_PROBLEMS[encoder.kind]}")'
+        problem = _EXAMPLE_PROBLEMS.get(encoder.kind, "A problem")
+        example_call = f'generate("{problem}")'
         encoder_facts = {"encoder": encoder.name}
     for key, value in stored(encoder).items():
         if key not in ("name", "shape") and value != "":
@@ -70,7 +71,7 @@ def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int
 
 
 def _front_matter(encoder: EncoderInfo) -> str:
-    values = {"library_name": "semdec", "pipeline_tag": _PIPELINE_TAGS[encoder.kind]}
+    values = {"library_name": "semdec", "pipeline_tag": _PIPELINE_TAGS.get(encoder.kind, "text-generation")}
     base_model = encoder.name or encoder.vocabulary_name
     if not base_model.startswith("./"):  # A model from a local folder has no page on the hub.
         values["base_model"] = base_model

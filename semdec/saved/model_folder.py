@@ -11,6 +11,7 @@ from torch import Tensor
 
 from semdec.batches.mixture import folder_and_share
 from semdec.batches.mixture_fingerprint import MixtureFingerprint
+from semdec.encoders.base import EncoderRecord
 from semdec.errors import SemdecError, quoted, summary
 from semdec.frozen.compatibility import differences
 from semdec.frozen.tokens import Tokenizers
@@ -70,6 +71,9 @@ class ModelFolder:
         self.info = replace(self.info, encoder=self._with_local_paths(self.info.encoder))
         self.tokenizers = Tokenizers.read(self.path, self.info.encoder)
         self.vocabulary = Vocabulary(self.tokenizers.main, self.info.text)
+
+    def encoder_record(self, trust_remote_code: bool) -> EncoderRecord:
+        return EncoderRecord(self.info.encoder, self.info.text, self.tokenizers, self.path, trust_remote_code)
 
     def load(self, device: torch.device) -> JointModel:
         """Read the weights, and return the model on `device`, frozen and in evaluation mode."""

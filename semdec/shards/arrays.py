@@ -38,8 +38,8 @@ class SampleFormat:
         return SampleFormat(
             has_a=features != "none",
             has_b=features == "ab",
-            has_digest=not encoder.reads_text,
-            has_retokenized=encoder.spells,
+            has_digest=not encoder.has_token_ids,
+            has_retokenized=encoder.retokenizes,
             a_width=encoder.shape.a.width,
             b_width=encoder.shape.b.width,
             float_dtype=encoder.stored_as,

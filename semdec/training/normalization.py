@@ -76,7 +76,7 @@ def _read_features(
 
 def _evenly_spaced_indices(layout: Layout) -> Tensor:
     """Return indices into a packed tensor that select up to `_B_VECTORS_PER_SAMPLE` positions of each sequence."""
-    starts = layout.bounds[:-1, None]
+    starts = layout.offsets[:-1, None]
     lengths = layout.lengths[:, None]
     offsets = torch.arange(_B_VECTORS_PER_SAMPLE, device=lengths.device) * lengths // _B_VECTORS_PER_SAMPLE
     return (starts + offsets).cpu().unique()

@@ -151,7 +151,7 @@ class Objective:
         the non-tensor arguments of a CUDA graph cannot change, the job's static shapes.
         """
         if isinstance(size, StaticShapes):
-            labels_per_micro_batch = size.rows[1]
+            labels_per_micro_batch = size.rows.labels
             rank_tokens = size.passes * labels_per_micro_batch
         else:
             rank_tokens = size

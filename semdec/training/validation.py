@@ -28,7 +28,7 @@ from semdec.models.decoder import evaluating
 from semdec.models.head import Head
 from semdec.models.joint import MicroBatch
 from semdec.saved.checkpoint import Progress, Validation
-from semdec.settings.commands import Decoding
+from semdec.settings.decoding import Decoding
 from semdec.shards.samples import Text
 from semdec.shards.split import Split
 from semdec.terminal import progress_bar

@@ -136,14 +136,14 @@ def test_the_copy_head_and_its_attention_keep_under_a_gibibyte_and_the_plan_know
             patches.enter_context(patch.object(owner, name, recording_saved_tensors(getattr(owner, name))))
         model = decoder.Decoder(MODEL, SHAPE, 2048).bfloat16()
         lengths = torch.empty(BATCH, dtype=torch.long)
-        sources = Layout.of(lengths, static_shapes.rows.source, static_shapes.longest.source)
-        targets = Layout.of(lengths, static_shapes.rows.labels, static_shapes.longest.labels)
+        sources = Layout.from_lengths(lengths, static_shapes.rows.source, static_shapes.longest.source)
+        targets = Layout.from_lengths(lengths, static_shapes.rows.labels, static_shapes.longest.labels)
         embedding_matrix = torch.empty(8192, SHAPE.table.width, dtype=torch.bfloat16)
-        a, b = torch.empty(BATCH, SHAPE.a.width), torch.empty(sources.rows, SHAPE.b.width)
-        context = model.context(a, b, sources, sources.owners)
-        ids = targets.owners
+        a, b = torch.empty(BATCH, SHAPE.a.width), torch.empty(sources.num_tokens, SHAPE.b.width)
+        context = model.context(a, b, sources, sources.sequence_indices)
+        ids = targets.sequence_indices
         states = model.states(ids, targets, context, embedding_matrix, bins=Bins(lengths, static_shapes.bins))
-        model.nll(states, ids, targets, context, model.head(embedding_matrix, targets.rows))
+        model.nll(states, ids, targets, context, model.head(embedding_matrix, targets.num_tokens))
     total = sum(storage.nbytes() for storage in saved_storages.values())
     assert total < 2**30
     assert copying_bytes(MODEL, static_shapes, 2) == pytest.approx(total, rel=0.15)

@@ -21,7 +21,7 @@ from semdec.inference.generator import Request, SequenceGenerator
 from semdec.inference.next_token import TokenSelector, blockwise_topk
 from semdec.inference.search import BeamSearch
 from semdec.models.decoder import Decoder
-from semdec.settings.commands import Decoding
+from semdec.settings.decoding import Decoding
 from semdec.settings.run import Config, ModelConfig, TrainConfig
 from semdec.settings.schema import stored
 from semdec.shards.manifest import EncoderShape, FeatureSpec
@@ -221,8 +221,8 @@ def test_calls_of_mixed_sizes_capture_few_graphs_which_share_a_stream_a_pool_and
         for count in rng.integers(1, 33, 300):  # the lengths are like GSM8K's, and 3% of the answers never end
             problem_lengths, answer_lengths = rng.lognormal(np.log([56, 115]), [0.35, 0.42], (count, 2)).astype(int).T
             layout = Layout.exact(problem_lengths, torch.device("cpu"))
-            ids = torch.tensor(np.where(rng.random(count) < 0.03, 9999, answer_lengths))[layout.owners]
-            context = case.decoder.context(torch.ones(count, 8), torch.ones(layout.rows, 8), layout, ids)
+            ids = torch.tensor(np.where(rng.random(count) < 0.03, 9999, answer_lengths))[layout.sequence_indices]
+            context = case.decoder.context(torch.ones(count, 8), torch.ones(layout.num_tokens, 8), layout, ids)
             request = Request(context, Decoding())
             generator.write(request)
         assert 10 < graph_class.call_count <= 30

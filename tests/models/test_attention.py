@@ -20,11 +20,11 @@ def make_layout(lengths, mode, slack):
     if mode == "exact":
         return Layout.exact(lengths, CPU)
     padded_lengths = F.pad(torch.tensor(lengths), (0, slack))
-    return Layout.of(padded_lengths, int(lengths.sum()) + slack, int(lengths.max()) + slack)
+    return Layout.from_lengths(padded_lengths, int(lengths.sum()) + slack, int(lengths.max()) + slack)
 
 
 def pad_with_junk(x, layout):
-    return F.pad(x, (0, 0, 0, 0, 0, layout.rows - len(x)), value=7)
+    return F.pad(x, (0, 0, 0, 0, 0, layout.num_tokens - len(x)), value=7)
 
 
 def plain_attention(q, k, v, causal):
@@ -62,4 +62,4 @@ def test_each_sequence_attends_as_if_it_were_alone(lengths, causal, mode, slack)
 def test_one_long_sequence_does_not_pad_the_short_ones():
     layout = Layout.exact(np.array([2000] + [20] * 100), CPU)
     buckets = Buckets.from_layouts(layout, layout)
-    assert sum(indices.numel() for indices in buckets.keys.token_indices) == layout.rows
+    assert sum(indices.numel() for indices in buckets.keys.token_indices) == layout.num_tokens

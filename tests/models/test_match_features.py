@@ -39,7 +39,9 @@ def test_the_features_of_whole_answers_are_the_plain_ones(in_bins, pairs):
         bins = Bins(torch.tensor(bin_indices[order]), 5)
 
     def make_layout(lengths, max_length):
-        return Layout.of(torch.tensor(lengths), int(lengths.sum()), int(max_length), None if in_bins else lengths)
+        return Layout.from_lengths(
+            torch.tensor(lengths), int(lengths.sum()), int(max_length), None if in_bins else lengths
+        )
 
     source_layout = make_layout(lengths[:, 0], max_lengths[0])
     buckets = Buckets.from_layouts(make_layout(lengths[:, 1], max_lengths[1]), source_layout, bins)

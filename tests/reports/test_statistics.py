@@ -7,7 +7,7 @@ from semdec.inference.next_token import _draw
 from semdec.reports.exact_match import final_answer
 from semdec.reports.retrieval import effective_rank, retrieval_ranks
 from semdec.reports.statistics import hit_rate, mean_over_seeds, ratio
-from semdec.settings.commands import Decoding
+from semdec.settings.decoding import Decoding
 
 
 def test_an_interval_is_that_of_the_standard_error():
