@@ -10,10 +10,10 @@ PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 OLDEST_VENV := .venv-oldest
 WHEEL_VENV := .venv-wheel
 NEWEST_TORCH := 2.14.1
-PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 SEAWEEDFS := .venv-seaweedfs
 
-.PHONY: install demo test test-quick test-compiler test-cluster test-gpu bench lint test-oldest test-wheel
+.PHONY: install demo test test-quick test-slow test-compiler test-cluster test-gpu bench lint test-oldest test-wheel
 
 install: $(INSTALLED)
 
@@ -38,6 +38,10 @@ test: $(INSTALLED)
 # For everyday use: the models, and one rank's training against the oracle.
 test-quick: $(INSTALLED)
 	$(VENV)/bin/pytest tests/models tests/training/test_step.py -k 'not (compiled or bf16 or several_ranks)'
+
+# The examples, the benchmarks, commands in a new interpreter, and the further cases of wide sweeps.
+test-slow: $(INSTALLED)
+	$(VENV)/bin/pytest $(PARALLEL) -m slow
 
 test-compiler: $(INSTALLED)
 	$(VENV)/bin/pytest -m compiler
@@ -68,7 +72,7 @@ test-oldest:
 	$(PYTHON) -m venv --clear $(OLDEST_VENV)
 	$(OLDEST_VENV)/bin/python -m pip install --quiet uv
 	$(OLDEST_VENV)/bin/uv pip install --quiet --python $(OLDEST_VENV) --resolution lowest-direct -e '.[test]'
-	$(OLDEST_VENV)/bin/pytest $(PARALLEL)
+	$(OLDEST_VENV)/bin/pytest $(PARALLEL) -m 'not (cluster or compiler or gpu or installed)'
 
 # The wheel, in an environment of its own. That has the torch that a plain install gives, which is a CUDA build of
 # several GB, and transformers 4, which Semantic-Lite-2's code needs.

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -36,6 +37,41 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("markexpr") != "gpu":  # all other tests have fp32's tolerances
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Import the test modules without garbage collection: their libraries make millions of objects and no garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_survivors():
+    """Hide what earlier modules have imported from the garbage collector, which would scan it for half a second."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shortcuts():
+    from tests import shortcuts  # here, because it imports torch, which must see the environment of `pytest_configure`
+
+    shortcuts.start()
+    yield shortcuts
+    shortcuts.stop()
+
+
+@pytest.fixture
+def no_shortcuts(_shortcuts):
+    """Undo `tests.shortcuts` in this process during the test."""
+    _shortcuts.stop()
+    yield
+    _shortcuts.start()
 
 
 @pytest.fixture

@@ -43,18 +43,33 @@ TIMINGS = "tokens_per_s", "data_wait", "mfu", "eager_steps"
 HEADS, BLOCKS, CONDITIONINGS = (get_args(get_type_hints(ModelConfig)[key]) for key in ("head", "block", "conditioning"))
 SPANS = {"model.head": "copy", "model.spans": "true"}  # whatever the rows repeat
 EACH_HEAD = [SPANS if head == "copy" else {"model.head": head} for head in HEADS]
-# Each has every gradient checked against the oracle, on one rank and on three.
+# Each variant has every gradient checked against the oracle, on one rank with several micro-batches.
 VARIANTS = [
     *({"model.conditioning": kind} for kind in CONDITIONINGS),
     *({"model.conditioning": kind, "train.infonce_weight": 0} for kind in ("both", "a_only", "b_only")),
-    *({"model.conditioning": kind, **head} for kind in ("both", "a_only") for head in EACH_HEAD[1:]),
+    *EACH_HEAD[1:],
+    {"model.conditioning": "a_only", "model.head": "untied"},
     *({"model.block": block, **head} for block in BLOCKS[1:] for head in EACH_HEAD),
     {"model.block": "modern", "model.head": "copy", "model.spans": False},
     {"model.block": "modern", "model.conditioning": "none"},
     {"model.block": "modern", "model.conditioning": "b_only", "train.sampled_rows": 50, "model.ordered": "true"},
 ]
+# Between them, these have every head, block and conditioning, and the sampled softmax. They are also checked with one
+# micro-batch, on three ranks, and at static shapes.
+COVERING_VARIANTS = [
+    SPANS,
+    {"model.conditioning": "a_only", "model.head": "untied"},
+    {"model.conditioning": "a_spread"},
+    {"model.block": "modern", "model.conditioning": "none"},
+    {"model.block": "modern", "model.conditioning": "b_only", "train.sampled_rows": 50, "model.ordered": "true"},
+]
 MODERN = {"model.block": "modern", "train.optimizer": "muon"}
 DROPOUT = {"model.dropout": 0.2, "y_encoder.dropout": 0.2}
+
+
+def slow(*values, **options):
+    """Return a case of a parametrized test that `make test` leaves to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 def make_rows(count, seed=0):

@@ -113,7 +113,7 @@ def test_eval_writes_the_answers_of_generate_and_gives_sacrebleus_scores(trained
 
 
 @pytest.mark.parametrize("trained", ["tied"], indirect=True)
-def test_compare_pairs_bleu_by_sample(trained, plain_shards, tmp_path, capsys):
+def test_compare_pairs_bleu_by_sample(trained, plain_shards, tmp_path, capsys, no_shortcuts):
     worse = train(plain_shards, tmp_path / "worse", {"train.steps": 3})
     ours, theirs = (scores(capsys, run, "--beams=2")["bleu"] for run in (trained, worse))
     semdec(

@@ -191,7 +191,7 @@ def plain_run(run, shards, follows=False):
         optimizer.step()
         if follows:
             saved = load_file(run / f"checkpoints/step-{step:08}.safetensors")
-            model.load_state_dict({name: weight for name, weight in saved.items() if name in model.state_dict()})
+            model.load_state_dict({name: saved[name] for name in model.state_dict()})
         figures = {"loss": loss, **terms, "grad_norm": norm}
         if candidates:
             figures["ce_sampled"] = figures.pop("ce")
@@ -204,7 +204,7 @@ def plain_run(run, shards, follows=False):
 
 # A large first step leaves no bias at 0 and no norm at 1, which would hide mistakes in the second.
 TWO_STEPS = {"train.steps": 2, "train.batch_size": 13, "train.lr": 0.02, "train.warmup_steps": 1}
-TWO_STEPS |= {"train.save_every": 1, "train.max_grad_norm": 0, "y_encoder.lr_multiplier": 1}
+TWO_STEPS |= {"train.save_every": 1, "train.max_grad_norm": 0, "y_encoder.lr_multiplier": 1, "train.eval_samples": 2}
 
 
 def assert_plain_gradients(run, shards):

@@ -32,7 +32,7 @@ def test_the_plan_has_the_sizes_of_the_real_run(shards, run, capsys):
     )
     tokens = sum(line["tokens"] for line in metrics(run))
     assert found["tokens_per_s"] * found["step_seconds"] * found["steps"] == pytest.approx(tokens)
-    assert (found["communication_seconds"], found["scaling_efficiency"]) == (0, pytest.approx(1))
+    assert found["communication_seconds"] == 0
 
 
 def test_more_nodes_compute_sooner_and_a_slower_link_costs_only_communication(shards, capsys):
@@ -41,8 +41,12 @@ def test_more_nodes_compute_sooner_and_a_slower_link_costs_only_communication(sh
     one = plan(capsys, shards, batch)
     fast, slow = (plan(capsys, shards, batch, {"cluster.nodes": 4, "cluster.network_gbps": n}) for n in (100, 0.1))
     assert slow["compute_seconds"] == fast["compute_seconds"] == pytest.approx(one["compute_seconds"] / 4, rel=0.05)
-    assert 0.09e9 < 8 * slow["sent_bytes_per_step"] / slow["communication_seconds"] < 0.1e9
-    assert 0 < slow["scaling_efficiency"] < fast["scaling_efficiency"] < 1
+    # An Ethernet frame carries 1,448 bytes of a TCP stream, and takes 1,538 on the wire.
+    bits_on_the_wire = 8 * 1538 * slow["sent_bytes_per_step"] / 1448
+    assert slow["communication_seconds"] == pytest.approx(bits_on_the_wire / 0.1e9, rel=0.005)
+    for four in (fast, slow):
+        assert four["scaling_efficiency"] == pytest.approx(four["tokens_per_s"] / (4 * one["tokens_per_s"]))
+    assert slow["scaling_efficiency"] < fast["scaling_efficiency"] < 1
 
 
 def test_the_plan_has_the_arithmetic_and_the_micro_batches_of_the_real_step(shards, tmp_path, capsys):

@@ -7,6 +7,8 @@ from semdec.inference.next_token import _draw
 from semdec.reports.statistics import effective_rank, final_answer, hit_rate, mean_over_seeds, ratio, retrieval_ranks
 from semdec.settings.commands import Decoding
 
+pytestmark = pytest.mark.usefixtures("no_shortcuts")
+
 
 def test_an_interval_is_that_of_the_standard_error():
     values = np.random.default_rng(0).normal(3, 2, 900)

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ import torch
 from semdec.batches import reader, static_shapes
 from semdec.batches.assignment import assign_batch
 from semdec.batches.order import Order
+from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
@@ -25,10 +27,10 @@ from tests.oracle.step import TWO_STEPS, assert_plain_gradients
 from tests.ranks import training
 from tests.support import (
     BIN,
+    COVERING_VARIANTS,
     DROPOUT,
     MODERN,
     SPANS,
-    VARIANTS,
     assert_same_curve,
     build,
     curve,
@@ -44,24 +46,47 @@ from tests.support import (
 EVERYTHING = DROPOUT | MODERN | SPANS | {"train.sampled_rows": 64, "train.micro_tokens": 400}
 
 
+@contextmanager
+def forward_passes():
+    """Yield a list that gets, for each step, the target length of every forward pass that Python runs in it."""
+    steps = []
+
+    def record(module, inputs, outputs):
+        if isinstance(module, JointModel):
+            steps[-1].append(len(outputs.token_losses["ce"]))
+
+    def launch(*args, real=loop.launch):
+        steps.append([])
+        with torch.nn.modules.module.register_module_forward_hook(record):
+            return real(*args)
+
+    with patch.object(loop, "launch", launch):
+        yield steps
+
+
 @pytest.fixture
 def fast(warnings):
-    """`train` as on a GPU, which must not fall back, and takes all but `eager_steps` at its fixed sizes."""
+    """Return a `train` as on a GPU, which asserts that all steps but `eager_steps` really ran at static shapes."""
 
-    def run(*args, eager_steps=0, **options):
-        with as_on_a_gpu(**options):
-            before, out = Graph.replays, train(*args)
+    def run(*args, eager_steps=0, replays=True, packed=True):
+        with as_on_a_gpu(packed, replays), forward_passes() as steps:
+            out = train(*args)
         assert not [line for line in warnings if "does not work" in line]
-        assert Graph.replays - before > 6 or not options.get("replays", True)
+        assert steps
+        if replays:  # a replay runs no Python
+            assert sum(map(bool, steps)) == eager_steps
+        else:
+            assert all(steps)
+            assert len({length for lengths in steps for length in lengths}) == 1
         assert sum(line["eager_steps"] for line in metrics(out)) == eager_steps
         return out
 
     return run
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize("variant", COVERING_VARIANTS, ids=str)
 def test_fixed_sizes_give_the_oracles_loss_and_every_gradient(fast, shards, tmp_path, variant):
-    options = {"packed": VARIANTS.index(variant) % 2, "replays": False}
+    options = {"packed": COVERING_VARIANTS.index(variant) % 2 == 0, "replays": False}
     assert_plain_gradients(fast(shards, tmp_path, TWO_STEPS, variant, {"train.micro_tokens": 700}, **options), shards)
 
 

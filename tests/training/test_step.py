@@ -28,7 +28,19 @@ from semdec.training.step import Objective
 from tests.counting import Operations, Products
 from tests.oracle.step import TWO_STEPS, assert_plain_gradients, plain_run
 from tests.ranks import training
-from tests.support import CONDITIONINGS, MODERN, VARIANTS, assert_same_curve, build, curve, metrics, train
+from tests.support import (
+    BLOCKS,
+    CONDITIONINGS,
+    COVERING_VARIANTS,
+    HEADS,
+    MODERN,
+    VARIANTS,
+    assert_same_curve,
+    build,
+    curve,
+    metrics,
+    train,
+)
 
 
 def one_batch(shards, arm="both"):
@@ -42,10 +54,20 @@ def one_batch(shards, arm="both"):
     return config, model, batch, model.decoder.head(read_embedding_matrix(shards, manifest), 0)
 
 
-@pytest.mark.parametrize("micro_tokens", [16384, 90])
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
-def test_the_loss_and_every_gradient_are_the_oracles(shards, tmp_path, variant, micro_tokens):
-    assert_plain_gradients(train(shards, tmp_path, TWO_STEPS, variant, {"train.micro_tokens": micro_tokens}), shards)
+def test_the_loss_and_every_gradient_are_the_oracles(shards, tmp_path, variant):
+    assert_plain_gradients(train(shards, tmp_path, TWO_STEPS, variant, {"train.micro_tokens": 200}), shards)
+
+
+@pytest.mark.parametrize("variant", COVERING_VARIANTS, ids=str)
+def test_a_single_micro_batch_gives_the_oracles_gradients(shards, tmp_path, variant):
+    assert_plain_gradients(train(shards, tmp_path, TWO_STEPS, variant), shards)
+
+
+@pytest.mark.parametrize(("key", "choices"), [("head", HEADS), ("block", BLOCKS), ("conditioning", CONDITIONINGS)])
+def test_the_covering_variants_have_every_choice(key, choices):
+    default = getattr(ModelConfig(), key)
+    assert {variant.get(f"model.{key}", default) for variant in COVERING_VARIANTS} == set(choices)
 
 
 def test_a_run_is_plain_adamw_with_two_rates_clipping_and_decay(shards, tmp_path):

@@ -48,7 +48,7 @@ def test_the_callers_own_wandb_run_goes_on(shards, tmp_path):
     assert len(list(tmp_path.glob("run/wandb/offline-run-*"))) == 1
 
 
-def test_a_validation_shows_the_answers_that_generate_gives(shards, tmp_path, capsys):
+def test_a_validation_shows_the_answers_that_generate_gives(shards, tmp_path, capsys, no_shortcuts):
     train(shards, tmp_path, {"train.micro_tokens": 90})
     shown = re.findall(r"problem +(.*)\n  reference +(.*)\n  answer +(.*)", capsys.readouterr().err)
     texts = [sample["text.json"] for sample in read_split(shards, "val")[:3]]

@@ -1,0 +1,29 @@
+"""Shortcuts through work that nearly every command repeats, and that few tests look at.
+
+They apply in pytest's process and in the forked ranks. A test that looks at this work asks for `no_shortcuts`.
+"""
+
+from functools import cache
+from unittest.mock import patch
+
+from semdec.cli import parser
+from semdec.reports import statistics
+from semdec.training import validation
+
+SHORTCUTS = [
+    # An untrained model generates up to the limit, which takes as long as the rest of a tiny run.
+    patch.object(validation, "_ANSWER_TOKENS", 2),
+    patch.object(statistics, "_RESAMPLES", 40),
+    # Every command parses the source of its settings for their help texts.
+    patch.object(parser, "docstrings", cache(parser.docstrings)),
+]
+
+
+def start():
+    for shortcut in SHORTCUTS:
+        shortcut.start()
+
+
+def stop():
+    for shortcut in SHORTCUTS:
+        shortcut.stop()
