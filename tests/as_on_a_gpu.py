@@ -1,4 +1,4 @@
-"""A GPU's way through a step, on the CPU: fixed sizes, graphs, packed attention, and a host that is one step ahead.
+"""Run a step on the CPU as a GPU would: static shapes, graphs, packed attention, and a host that is one step ahead.
 
 It imitates what torch documents of the parts that only CUDA has, so it cannot show their speed or their faults.
 """

@@ -160,6 +160,7 @@ def test_a_long_call_shows_progress_with_no_logging_set_up(run, monkeypatch, cap
     assert all(line in shown for line in ("Answering: 3 of 3", "Scoring: 1 of 1", "Embedding: 2 of 2"))
 
 
+@pytest.mark.slow
 def test_the_example_notebook_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))

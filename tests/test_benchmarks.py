@@ -12,6 +12,8 @@ from benchmarks.rivals import Rival
 from benchmarks.workload import SIZES, preset, write_shards
 from tests.support import make_rows
 
+pytestmark = pytest.mark.slow
+
 TINY = SIZES["tiny"]
 
 

@@ -11,6 +11,8 @@ import transformers as T
 import semdec
 from tests.support import MINILM, ROOT
 
+pytestmark = pytest.mark.slow
+
 invert = runpy.run_path(f"{ROOT}/examples/invert.py")
 
 TEXTS = [f"A {colour} {animal} can run" for colour in ("red", "blue", "white") for animal in ("fox", "hen", "dog")]

@@ -58,7 +58,7 @@ OPEN_MPI = {f"OMPI_COMM_WORLD_{name}": n for name, n in {"RANK": "1", "SIZE": "2
         ({"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}, ("1", "2", "127.0.0.1")),
     ],
 )
-def test_a_rank_finds_its_place(env, expected):
+def test_a_rank_finds_its_number_the_world_size_and_the_master(env, expected):
     assert tuple(map((env | rank_variables(env)).get, ("RANK", "WORLD_SIZE", "MASTER_ADDR"))) == expected
 
 

@@ -150,7 +150,7 @@ def test_workers_and_like_give_the_same_set_and_one_changed_number_gives_another
         ("a", "[1. 2. ... 6.]", "was shortened"),
     ],
 )
-def test_a_bad_cell_is_refused_with_its_place(key, value, cause, tmp_path, capsys):
+def test_a_bad_cell_is_refused_with_its_location(key, value, cause, tmp_path, capsys):
     class Bomb:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "unpickled"),)

@@ -40,7 +40,7 @@ from tests.support import semdec as command
 pytestmark = pytest.mark.gpu
 BF16 = 5e-2
 FLASH = {"y_encoder.num_heads": 3}  # flash attention takes heads whose width is a multiple of 8
-ROUTES = {
+MODES = {
     "compiled": {},
     "graphs": {"train.compile": "false"},
     "eager": {"train.compile": "false", "train.graphs": "false"},
@@ -66,11 +66,11 @@ def long_shards(tmp_path_factory, encoder):
     return shards
 
 
-@pytest.mark.parametrize("mode", ROUTES)
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("micro_tokens", "sampled_rows"), [(16384, 0), (1200, 64)])
-def test_each_route_follows_the_oracle(long_shards, tmp_path, capsys, mode, micro_tokens, sampled_rows):
+def test_each_execution_mode_follows_the_oracle(long_shards, tmp_path, capsys, mode, micro_tokens, sampled_rows):
     settings = {"train.micro_tokens": micro_tokens, "train.sampled_rows": sampled_rows}
-    train(long_shards, tmp_path, settings, ROUTES[mode], FLASH)
+    train(long_shards, tmp_path, settings, MODES[mode], FLASH)
     log = capsys.readouterr().err
     assert ("cuda, bfloat16" if has_bf16(torch.device("cuda")) else "cuda, float32") in log
     assert "does not work" not in log
@@ -83,7 +83,7 @@ def test_a_preset_with_dropout_follows_its_eager_curve(long_shards, tmp_path, ca
     settings = {"config": preset, "data": long_shards, "train.steps": 4, "train.batch_size": 7, "model.dropout": 0.1}
     settings |= {"model.spans": "true", "train.sampled_rows": 64, "train.eval_samples": 2}
     for name in (mode, "eager"):
-        command("train", *flags(settings | ROUTES[name] | {"out": tmp_path / name}))
+        command("train", *flags(settings | MODES[name] | {"out": tmp_path / name}))
     assert "does not work" not in capsys.readouterr().err
     assert not any(line["eager_steps"] for line in metrics(tmp_path / mode))
     assert_same_curve(curve(tmp_path / mode), curve(tmp_path / "eager"), BF16)
@@ -98,7 +98,7 @@ def test_launching_a_step_never_waits_for_the_gpu(long_shards, tmp_path):
             torch.cuda.set_sync_debug_mode("default")
 
     with patch.object(loop, "launch", launch):
-        assert len(metrics(train(long_shards, tmp_path, ROUTES["graphs"], FLASH, MODERN, DROPOUT))) == 6
+        assert len(metrics(train(long_shards, tmp_path, MODES["graphs"], FLASH, MODERN, DROPOUT))) == 6
 
 
 @pytest.mark.parametrize("more", [{}, MODERN], ids=["classic", "modern"])
@@ -124,7 +124,7 @@ def test_a_resumed_run_gets_the_same_dropout(shards, tmp_path):
 
 @pytest.mark.parametrize("more", [{}, MODERN | SPANS], ids=["classic", "modern"])
 def test_replayed_answers_are_those_of_a_cpu(shards, tmp_path, warnings, more):
-    run, problems = train(shards, tmp_path, ROUTES["eager"], more), ["red fox", "add 1 and 2", "hen " * 50]
+    run, problems = train(shards, tmp_path, MODES["eager"], more), ["red fox", "add 1 and 2", "hen " * 50]
     gpu, cpu = (semdec.load(run, trust_remote_code=True, device=device) for device in ("cuda", "cpu"))
     for options in ({}, {"beams": 3, "start": "So"}, {"temperature": 0.5, "top_p": 0.9, "seed": 0, "stop": "."}):
         ours, theirs = (model.generate(problems, max_new_tokens=40, **options) for model in (gpu, cpu))
@@ -140,7 +140,7 @@ def test_replayed_answers_are_those_of_a_cpu(shards, tmp_path, warnings, more):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_model_on_the_second_gpu_captures_and_replays_there(shards, tmp_path, warnings):
-    run = train(shards, tmp_path, ROUTES["eager"])
+    run = train(shards, tmp_path, MODES["eager"])
     gpu, cpu = (semdec.load(run, trust_remote_code=True, device=device) for device in ("cuda:1", "cpu"))
     assert gpu.generate("red fox", max_new_tokens=20) == cpu.generate("red fox", max_new_tokens=20)
     assert (gpu._writer._graph_cache._graphs._stream.device.index, torch.cuda.current_device()) == (1, 0)
@@ -163,10 +163,10 @@ def test_a_capture_that_fails_leaves_the_stream_as_it_was():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("mode", ROUTES)
+@pytest.mark.parametrize("mode", MODES)
 def test_two_gpus_follow_one(run, shards, tmp_path, capfd, mode):
     launcher = [BIN / "deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "launch/train.py"]
-    subprocess.run([*launcher, *train_flags(shards, tmp_path, ROUTES[mode])], cwd=ROOT, check=True, timeout=900)
+    subprocess.run([*launcher, *train_flags(shards, tmp_path, MODES[mode])], cwd=ROOT, check=True, timeout=900)
     assert "does not work" not in capfd.readouterr().err
     assert_same_curve(curve(tmp_path), curve(run), BF16)
 
@@ -175,7 +175,7 @@ def test_two_gpus_follow_one(run, shards, tmp_path, capfd, mode):
 def test_long_sequences_never_reach_cudnn(long_shards, tmp_path, mode):
     """Its attention builds a plan for each new shape."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        train(long_shards, tmp_path, FLASH, ROUTES[mode])
+        train(long_shards, tmp_path, FLASH, MODES[mode])
     assert not [event.key for event in profile.key_averages() if "cudnn" in event.key]
 
 

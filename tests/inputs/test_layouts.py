@@ -47,7 +47,7 @@ LAYOUTS = {
         ("C\n\nP", "", "A"),
     ),
     "a list of objects": ({"problem": "P", "all": [{"text": "A"}]}, {"solution": "all.text"}, PLAIN),
-    "a place in a list": ({"problem": "P", "all": ["A", "B"]}, {"solution": "all.0"}, PLAIN),
+    "an index into a list": ({"problem": "P", "all": ["A", "B"]}, {"solution": "all.0"}, PLAIN),
     "real names win": (
         {"a+b": "P", "a": "x", "b": "y", "t.de": "A", "t": {"de": "z"}},
         {"problem": "a+b", "solution": "t.de"},

@@ -20,7 +20,7 @@ from tests.support import prep, read, refusal, semdec, write_jsonl
 
 TEXTS = ["A fox.", "A hen runs.", "Red", "It is 4."]
 VECTORS = np.random.default_rng(0).normal(size=(4, 12)).round(3).astype("f4")
-SPELLINGS = {
+NOTATIONS = {
     "printed": lambda v: np.array2string(v, max_line_width=30),
     "repr": repr,
     "scalars": lambda v: repr(list(v)),
@@ -52,9 +52,9 @@ def build(source, out, encoder, *more):
     return Manifest.read(out)
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
-def test_each_spelling_of_a_vector(tmp_path, name):
-    assert_the_four(rows_of(cells(tmp_path / "a.csv", map(SPELLINGS[name], VECTORS)), data_a="x"))
+@pytest.mark.parametrize("name", NOTATIONS)
+def test_each_notation_of_a_vector_is_read(tmp_path, name):
+    assert_the_four(rows_of(cells(tmp_path / "a.csv", map(NOTATIONS[name], VECTORS)), data_a="x"))
 
 
 @pytest.mark.parametrize("cell", ["[1, 2", "1,5 2,5", "{1:0.5}/12", "[1 2] and so on", "7", str(np.zeros(2000))])

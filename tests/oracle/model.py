@@ -11,14 +11,17 @@ from torch.nn.utils.rnn import pad_sequence
 
 
 class PlainDecoder(nn.Module):
-    def __init__(self, a_width, b_width, table_width, width, heads, layers, feedforward, arm="both", positions=2048):
+    def __init__(
+        self, a_width, b_width, table_width, width, heads, layers, feedforward, conditioning="both", positions=2048
+    ):
         super().__init__()
-        self.prefixed, self.remembers = arm in ("both", "a_only", "a_spread"), arm in ("both", "b_only")
+        self.prefixed = conditioning in ("both", "a_only", "a_spread")
+        self.remembers = conditioning in ("both", "b_only")
         if self.prefixed:
             self.proj_a = nn.Linear(a_width, width)
         if self.remembers:
             self.proj_b = nn.Linear(b_width, width)
-        elif arm == "a_spread":
+        elif conditioning == "a_spread":
             self.spread_a = nn.Linear(a_width, 8 * width)
         else:
             self.null_memory = nn.Parameter(torch.randn(1, 1, width))
@@ -32,8 +35,10 @@ class PlainDecoder(nn.Module):
         rows = self.proj_b(b)
         return rows + plain_positions(*rows.shape[1:]) if getattr(self, "ordered", False) else rows
 
-    def forward(self, a, b, b_real, inputs, table, table_gain=1, source=None, written=None, head_gain=1, spelling=None):
-        """`written` stands in for the softmax over the table. `spelling` is each sample's, as a list."""
+    def forward(
+        self, a, b, b_real, inputs, table, table_gain=1, source=None, written=None, head_gain=1, retokenized=None
+    ):
+        """`written` stands in for the softmax over the table. `retokenized` lists each sample's retokenized source."""
         count, length = inputs.shape
         x = self.dec_embed_proj(table[inputs] * table_gain) + self.pos_embed.weight[:length]
         if self.prefixed:
@@ -45,14 +50,14 @@ class PlainDecoder(nn.Module):
         else:
             memory, hidden = self.null_memory.repeat(count, 1, 1), None
         copy, bias = getattr(self, "copy_head", None), None
-        if copy and spelling:
-            memory, source, hidden = plain_spelled(memory, spelling)
+        if copy and retokenized:
+            memory, source, hidden = plain_retokenized_memory(memory, retokenized)
         if spans := hasattr(copy, "focus"):
             rows = standardized(self.dec_embed_proj(table[source] * table_gain))
             before = F.pad(torch.cat([rows[:, :-1, -1:], rows[:, :-1, :-1]], 2), (0, 0, 1, 0))
             memory = standardized(memory) + rows + before
-            marks = plain_marks(inputs, source, hidden)
-            bias = torch.einsum("btsm,hm->bhts", F.pad(marks, (0, 0, 0, 0, self.prefixed * 1, 0)), 10 * copy.focus)
+            matches = plain_marks(inputs, source, hidden)
+            bias = torch.einsum("btsm,hm->bhts", F.pad(matches, (0, 0, 0, 0, self.prefixed * 1, 0)), 10 * copy.focus)
             bias = bias.flatten(0, 1)
         future = nn.Transformer.generate_square_subsequent_mask(x.shape[1], device=x.device, dtype=x.dtype)
         padding = None if hidden is None else torch.where(hidden, -torch.inf, 0).to(x.dtype)
@@ -66,7 +71,7 @@ class PlainDecoder(nn.Module):
         scores = copy.query(x) @ copy.key(memory).mT / x.shape[-1] ** 0.5 + padding[:, None]
         gate = copy.gate(x)
         if spans:
-            scores = scores + torch.einsum("btsm,btm->bts", marks, copy.bonus(x) + torch.tensor([2, 2, 2, 2, 0, 0]))
+            scores = scores + torch.einsum("btsm,btm->bts", matches, copy.bonus(x) + torch.tensor([2, 2, 2, 2, 0, 0]))
             gate = gate + 3 - scores.logsumexp(-1, keepdim=True)
         copied = scores.softmax(-1) @ F.one_hot(source, len(table)).float()
         return (
@@ -80,9 +85,9 @@ def plain_positions(length, width):
 
 
 def plain_marks(inputs, source, hidden):
-    """(B, T, S, 6), by comparing stretches of ids."""
+    """Return the n-gram match features (batch, target, source, 6), by comparing lists of ids."""
 
-    def of_place(said, problem):
+    def at_position(said, problem):
         singles, pairs, backwards = set(said), set(pairwise(said)), said[:-33:-1]
         shared = [sum(takewhile(bool, map(eq, backwards, problem[:s][::-1]))) for s in range(len(problem))]
         return [
@@ -91,16 +96,17 @@ def plain_marks(inputs, source, hidden):
         ] + [[False] * 6] * (source.shape[1] - len(problem))
 
     rows = zip(inputs.tolist(), [ids[~pad].tolist() for ids, pad in zip(source, hidden, strict=True)], strict=True)
-    return torch.tensor([[of_place(ids[: t + 1], problem) for t in range(len(ids))] for ids, problem in rows]).float()
+    matches = [[at_position(ids[: t + 1], problem) for t in range(len(ids))] for ids, problem in rows]
+    return torch.tensor(matches).float()
 
 
-def plain_spelled(memory, spelling):
-    """The memory, its ids and its padding."""
+def plain_retokenized_memory(memory, retokenized):
+    """Return the memory at the tokens of the retokenized source, their ids, and the padding mask."""
     rows = [
         torch.stack([own[start] + own[stop - 1] if stop > start else 0 * own[0] for _, start, stop in tokens])
-        for own, tokens in zip(memory, spelling, strict=True)
+        for own, tokens in zip(memory, retokenized, strict=True)
     ]
-    ids = pad_sequence([torch.tensor(tokens)[:, 0] for tokens in spelling], batch_first=True, padding_value=-1)
+    ids = pad_sequence([torch.tensor(tokens)[:, 0] for tokens in retokenized], batch_first=True, padding_value=-1)
     return pad_sequence(rows, batch_first=True), ids.clamp(min=0), ids < 0
 
 

@@ -10,13 +10,13 @@ def plain_search(log_probabilities, width, steps, eos, start=()):
         return beam[1] / len(beam[0])
 
     beams, ended = [((), 0.0)], []
-    for place in range(len(start) + steps):
+    for position in range(len(start) + steps):
         scores = log_probabilities([ids for ids, _ in beams]).tolist()
         longer = [
             ((*ids, token), total + score)
             for (ids, total), own in zip(beams, scores, strict=True)
             for token, score in enumerate(own)
-            if score > -torch.inf and (place >= len(start) or token == start[place])
+            if score > -torch.inf and (position >= len(start) or token == start[position])
         ]
         longer.sort(key=lambda beam: -beam[1])
         ended = sorted(ended + [beam for beam in longer[:width] if beam[0][-1] == eos], key=mean, reverse=True)[:width]

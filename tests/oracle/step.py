@@ -59,8 +59,8 @@ def plain_chances(samples, rows, size):
     return (high * weights).clamp(max=1).where(counts > 0, (size - for_seen) / max(1, unseen))
 
 
-def plain_standard(vectors):
-    """Each channel's centre and scale."""
+def plain_centre_and_scale(vectors):
+    """Return each channel's centre and scale."""
     channels = torch.stack(vectors).float().T.tolist()
     centres = list(map(statistics.median, channels))
     deviations = [[abs(x - centre) for x in xs if x != centre] for xs, centre in zip(channels, centres, strict=True)]
@@ -70,15 +70,15 @@ def plain_standard(vectors):
     return torch.tensor(centres), torch.tensor(list(map(max, scales, floors)))
 
 
-def plain_standards(samples):
-    """Of a set of at most 251 samples, from up to 16 rows of each one's Data B."""
+def plain_feature_norms(samples):
+    """Return the centres and scales of Data A and Data B for at most 251 samples, from up to 16 tokens of each."""
     all_b = [torch.tensor(s["b.npy"]) for s in samples]
     rows = [b[at] for b in all_b for at in {n * len(b) // 16 for n in range(16)}]
-    return plain_standard([torch.tensor(s["a.npy"]) for s in samples]), plain_standard(rows)
+    return plain_centre_and_scale([torch.tensor(s["a.npy"]) for s in samples]), plain_centre_and_scale(rows)
 
 
 def plain_weights(folder):
-    """A model folder's, which need no standards."""
+    """Return a model folder's weights, which already include the feature normalization."""
     return {name: x for name, x in load_file(folder / "model.safetensors").items() if not name.startswith("standard_")}
 
 
@@ -94,8 +94,8 @@ def plain_losses(model, samples, table, scale_factors=((0, 1), (0, 1), 1, 1), ca
         return plain_sampled_nll(logits, target[:, 1:], *candidates).neg().exp()[..., None].expand_as(logits)
 
     source = pad([s["source.npy"] for s in samples], torch.long)[0]
-    spelling = [s["spelling.npy"].tolist() for s in samples if "spelling.npy" in s]
-    options = scale_factors[2], source, written if candidates else None, scale_factors[3], spelling
+    retokenized = [s["spelling.npy"].tolist() for s in samples if "spelling.npy" in s]
+    options = scale_factors[2], source, written if candidates else None, scale_factors[3], retokenized
     logits = model(a, b, b_real, target[:, :-1], table, *options)
     logits, labels = logits[real[:, 1:]], target[:, 1:][real[:, 1:]]
     ce = (F.nll_loss if candidates else F.cross_entropy)(logits, labels)
@@ -162,7 +162,7 @@ def plain_run(run, shards, follows=False):
         JointModel(config.model, config.aligner, Manifest.read(shards).encoder.shape, 2048).weights() | constants
     )
 
-    scale_factors = [*plain_standards(samples), shape["table"]["gain"]]
+    scale_factors = [*plain_feature_norms(samples), shape["table"]["gain"]]
     scale_factors.append(scale_factors[2] / 8)  # the power of two nearest to the root of the tiny table's width
     groups = [{"params": [p], "slow": name.startswith("y_encoder")} for name, p in model.named_parameters()]
     muon, lines = {"adamw": lambda *_: None, "muon": PlainMuon}[train.optimizer](model, config), []

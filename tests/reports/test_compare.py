@@ -28,8 +28,8 @@ def ablation(tmp_path_factory, source, encoder):
     return out
 
 
-def runs(ablation, arm):
-    return [ablation / f"model.conditioning={arm},train.seed={seed}" for seed in (0, 1)]
+def runs(ablation, conditioning):
+    return [ablation / f"model.conditioning={conditioning},train.seed={seed}" for seed in (0, 1)]
 
 
 def test_each_run_of_an_ablation_is_the_one_that_train_gives(ablation, tmp_path):
@@ -44,13 +44,13 @@ def test_an_ablation_varies_the_data_and_the_length(shards, source, encoder, tmp
     grid = f"--vary=data={sets[0]},{sets[1]}", "--vary=train.epochs=0.3,0.6"
     capsys.readouterr()
     semdec("ablate", *train_flags(shards, tmp_path / "runs"), *grid)
-    arms = [line.split("  ")[0] for line in capsys.readouterr().out.splitlines()[1:5]]
-    assert arms == [f"steps={steps} data={sets[at]}" for at, steps in ((0, 1), (0, 2), (1, 3), (1, 5))]
+    variants = [line.split("  ")[0] for line in capsys.readouterr().out.splitlines()[1:5]]
+    assert variants == [f"steps={steps} data={sets[at]}" for at, steps in ((0, 1), (0, 2), (1, 3), (1, 5))]
     assert "typo holds no" in refusal(capsys, semdec, "ablate", "--out", tmp_path / "new", f"--vary=data={shards},typo")
     assert not (tmp_path / "new").exists()
 
 
-def test_the_table_groups_seeds_and_sets_arms_against_each_other_as_eval_scores_them(ablation, tmp_path, capsys):
+def test_the_table_groups_seeds_and_sets_variants_against_each_other_as_eval_scores_them(ablation, tmp_path, capsys):
     none, both = runs(ablation, "none"), runs(ablation, "both")
     third = [train(ablation.parent / "shards", tmp_path / "a", {"model.conditioning": "a_only", "train.lr": 0.01})]
     capsys.readouterr()
@@ -65,7 +65,7 @@ def test_the_table_groups_seeds_and_sets_arms_against_each_other_as_eval_scores_
         )
 
     def means(key):
-        return [np.mean([scores(capsys, run).get(key, np.nan) for run in arm]) for arm in (none, both, third)]
+        return [np.mean([scores(capsys, run).get(key, np.nan) for run in seeds]) for seeds in (none, both, third)]
 
     nll, recall = means("nll"), means("recall_at_10")
     assert lines[2].startswith("train.lr=0.01 model.conditioning=a_only ")
@@ -105,6 +105,7 @@ def test_the_page_replaces_only_an_earlier_comparison(run, tmp_path, capsys):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium, which .ci/run installs")
+@pytest.mark.slow
 def test_a_browser_shows_users_text_as_text_and_draws_every_run(ablation, tmp_path):
     probe = """<script>document.title = JSON.stringify({
         title: document.title, problem: document.querySelector("blockquote").textContent,

@@ -55,7 +55,7 @@ def test_another_problem_is_never_the_same_one(problems):
     assert others is None if len(set(problems)) == 1 else (problems[others] != problems).all()
 
 
-def test_the_unconditioned_arm_does_not_care_about_the_problem_and_needs_no_encoder(live_shards, tmp_path, capsys):
+def test_the_unconditioned_model_does_not_care_about_the_problem_and_needs_no_encoder(live_shards, tmp_path, capsys):
     result = scores(capsys, train(live_shards, tmp_path, {"model.conditioning": "none"}))
     assert result["nll"] == pytest.approx(result["nll_shuffled"], rel=1e-6)
 

@@ -62,7 +62,7 @@ def test_another_runs_model_keeps_its_own_weights_and_is_never_overwritten(overf
     assert snapshot(copy / "model-best")[WEIGHTS] == snapshot(overfitted_run / "model-best")[WEIGHTS]
 
 
-def test_the_best_models_of_two_seeds_are_one_arm(overfitted_run, other, tmp_path, capsys):
+def test_the_best_models_of_two_seeds_are_one_variant(overfitted_run, other, tmp_path, capsys):
     shared = [shutil.copytree(run / "model-best", tmp_path / str(at)) for at, run in enumerate((overfitted_run, other))]
     capsys.readouterr()
     semdec("compare", *shared, "--out", tmp_path / "a.html")
@@ -100,7 +100,7 @@ def test_a_patience_that_could_never_end_the_run_is_refused(data, tmp_path, caps
     assert "Pass --train.eval_every 1 or less" in refusal(capsys, train, data, tmp_path, settings)
 
 
-def test_a_seed_that_patience_ends_and_one_that_runs_out_are_one_arm(data, tmp_path, capsys):
+def test_a_seed_that_patience_ends_and_one_that_runs_out_are_one_variant(data, tmp_path, capsys):
     ended = train(data, tmp_path / "0", AS_OVERFITTED, {"train.patience": 2})
     whole = train(
         data, tmp_path / "1", {"train.steps": 12, "train.seed": 1, "train.patience": 2, "train.eval_every": 3}

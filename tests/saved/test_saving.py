@@ -114,7 +114,7 @@ def test_no_fault_in_a_save_a_prune_or_a_resume_costs_the_run_or_changes_it(shar
     assert not list(out.rglob("*.partial"))
 
 
-def test_a_file_is_synced_whole_before_it_takes_the_old_ones_place(tmp_path, monkeypatch):
+def test_a_file_is_synced_whole_before_it_replaces_the_old_one(tmp_path, monkeypatch):
     """Only a power cut would show the difference."""
     path, synced = tmp_path / "file", []
     path.write_text("old")

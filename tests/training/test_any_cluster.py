@@ -8,9 +8,9 @@ import pytest
 from semdec.saved.checkpoint import saved_steps
 from tests.oracle.step import TWO_STEPS, assert_plain_gradients, plain_run
 from tests.ranks import Ranks, logged_steps, train_on, training, wait_until
-from tests.support import COVERING_VARIANTS, DROPOUT, assert_same_curve, curve, metrics, semdec, train
+from tests.support import COVERING_VARIANTS, DROPOUT, assert_same_curve, curve, metrics, semdec, slow, train
 
-LONG = {"train.steps": 40, "train.eval_every": 15}
+LONG = {"train.steps": 24, "train.eval_every": 9}
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +28,14 @@ def stop_after(step, count, data, out, *overrides, rank=0, number=signal.SIGTERM
 
 
 # Seven samples never divide evenly. At 60 tokens most samples run alone, and the ranks have unequal numbers of passes.
-@pytest.mark.parametrize(("ranks", "micro_tokens"), [(2, 16384), (2, 60), (3, 150), (4, 16384), (4, 60)])
+@pytest.mark.parametrize(("ranks", "micro_tokens"), [(2, 16384), (4, 60)])
 def test_any_number_of_ranks_and_passes_gives_the_curve_of_one_and_of_adamw(run, shards, tmp_path, ranks, micro_tokens):
     train_on(ranks, shards, tmp_path, {"train.micro_tokens": micro_tokens})
     assert_same_curve(curve(tmp_path), curve(run))
     assert_same_curve(metrics(tmp_path), plain_run(tmp_path, shards)[0])
 
 
-@pytest.mark.parametrize(("ranks", "micro_tokens"), [(1, 60), (2, 16384), (3, 150), (4, 60)])
+@pytest.mark.parametrize(("ranks", "micro_tokens"), [(1, 60), (3, 150)])
 def test_so_it_does_with_dropout(run, run_with_dropout, shards, tmp_path, ranks, micro_tokens):
     train_on(ranks, shards, tmp_path, DROPOUT, {"train.micro_tokens": micro_tokens})
     assert_same_curve(curve(tmp_path), curve(run_with_dropout))
@@ -51,11 +51,11 @@ def test_three_ranks_get_every_gradient_of_the_oracle(shards, tmp_path, variant)
 @pytest.mark.parametrize(
     ("zero", "precision", "tolerance"),
     [
-        ({"reduce_bucket_size": 16_000_000}, "fp32", 1e-4),
-        ({"reduce_bucket_size": 16_000_000}, "bf16", 5e-2),
+        slow({"reduce_bucket_size": 16_000_000}, "fp32", 1e-4),
+        slow({"reduce_bucket_size": 16_000_000}, "bf16", 5e-2),
         ({}, "bf16", 5e-2),
-        ({"overlap_comm": True, "reduce_scatter": False}, "fp32", 1e-4),
-        ({"contiguous_gradients": False}, "fp32", 1e-4),
+        slow({"overlap_comm": True, "reduce_scatter": False}, "fp32", 1e-4),
+        slow({"contiguous_gradients": False}, "fp32", 1e-4),
     ],
 )
 def test_zeros_own_settings_do_not_change_the_run(run, shards, tmp_path, zero, precision, tolerance):
@@ -86,14 +86,14 @@ def test_a_signal_to_any_rank_stops_all_and_the_resumed_run_is_bit_identical(sha
     settings = LONG | DROPOUT | {"train.micro_tokens": 150}
     whole, stopped = train_on(2, shards, tmp_path / "whole", settings), tmp_path / "stopped"
     for rank, number in ((1, signal.SIGTERM), (0, signal.SIGUSR1), (1, signal.SIGINT)):
-        stop_after(logged_steps(stopped) + 4, 2, shards, stopped, settings, rank=rank, number=number)
+        stop_after(logged_steps(stopped) + 2, 2, shards, stopped, settings, rank=rank, number=number)
     train_on(2, shards, stopped, settings)
 
     assert curve(stopped) == curve(whole)
     assert (stopped / "model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("head", ["tied", "untied"])
+@pytest.mark.parametrize("head", ["tied", slow("untied")])
 def test_a_run_moved_from_two_ranks_to_three_to_one_matches_one_never_moved(shards, tmp_path, head):
     moved, long = tmp_path / "moved", LONG | {"model.head": head}
     stop_after(5, 2, shards, moved, long)

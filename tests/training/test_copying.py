@@ -30,39 +30,41 @@ COPY = MODERN | SPANS | {"train.optimizer": "adamw"}
 
 
 @pytest.fixture(scope="module")
-def spelled(tmp_path_factory, bert, encoder):
+def retokenized(tmp_path_factory, bert, encoder):
     """The encoder has no token for a line break, one for several of the vocabulary's, and several for one."""
-    folder = tmp_path_factory.mktemp("spelled")
+    folder = tmp_path_factory.mktemp("retokenized")
     rows = [row | {"problem": row["problem"].replace(": ", ":\n\nÄ北 ")} for row in make_rows(48)]
     return build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", bert, "--vocabulary", encoder, *AS_SHARDS)
 
 
 @pytest.mark.parametrize("more", [{"model.block": "classic"}, {"model.conditioning": "b_only"}, {"model.spans": False}])
-def test_every_gradient_is_the_oracles(spelled, tmp_path, more):
-    assert_plain_gradients(train(spelled, tmp_path, TWO_STEPS, COPY, more, {"train.micro_tokens": 200}), spelled)
+def test_every_gradient_is_the_oracles(retokenized, tmp_path, more):
+    assert_plain_gradients(
+        train(retokenized, tmp_path, TWO_STEPS, COPY, more, {"train.micro_tokens": 200}), retokenized
+    )
 
 
 @pytest.mark.parametrize("micro_tokens", [250, 16384])
-def test_fixed_sizes_and_graphs_give_the_oracles_gradients(spelled, tmp_path, warnings, micro_tokens):
+def test_static_shapes_and_graphs_give_the_oracles_gradients(retokenized, tmp_path, warnings, micro_tokens):
     with as_on_a_gpu():
-        train(spelled, tmp_path, TWO_STEPS, COPY, {"train.micro_tokens": micro_tokens})
+        train(retokenized, tmp_path, TWO_STEPS, COPY, {"train.micro_tokens": micro_tokens})
     assert warnings == []
-    assert_plain_gradients(tmp_path, spelled)
+    assert_plain_gradients(tmp_path, retokenized)
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.compiler)])
-def test_the_compiled_loss_gives_the_oracles_gradients(spelled, tmp_path, warnings, backend):
+def test_the_compiled_loss_gives_the_oracles_gradients(retokenized, tmp_path, warnings, backend):
     small = {"model.num_decoder_layers": 1, "train.infonce_weight": 0}
     with patch.object(torch, "compile", partial(torch.compile, backend=backend)):
-        train(spelled, tmp_path, TWO_STEPS, COPY, small, {"train.compile": "true"})
+        train(retokenized, tmp_path, TWO_STEPS, COPY, small, {"train.compile": "true"})
     assert warnings == []
-    assert_plain_gradients(tmp_path, spelled)
+    assert_plain_gradients(tmp_path, retokenized)
 
 
-def test_three_ranks_get_the_oracles_gradients(spelled, tmp_path):
-    with training(3, spelled, tmp_path, TWO_STEPS, COPY, {"train.micro_tokens": 150}) as job:
+def test_three_ranks_get_the_oracles_gradients(retokenized, tmp_path):
+    with training(3, retokenized, tmp_path, TWO_STEPS, COPY, {"train.micro_tokens": 150}) as job:
         assert job.finish()[0] == [0] * 3
-    assert_plain_gradients(tmp_path, spelled)
+    assert_plain_gradients(tmp_path, retokenized)
 
 
 def name(rng, rare="ÉīñßŁ北京海"):
@@ -101,6 +103,6 @@ def test_score_beams_decode_and_validation_agree(copier, capsys):
     assert [answers[at].log_probability for at in right] == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_set_without_spellings_is_not_taken_for_one_with(copier, bert, encoder, tmp_path, capsys):
+def test_a_set_without_retokenized_sources_is_not_taken_for_one_with(copier, bert, encoder, tmp_path, capsys):
     alone = build(copier.parent / "rows.jsonl", tmp_path, bert, "--vocabulary", encoder, "--features=a")
     assert "another way to copy" in refusal(capsys, semdec, "eval", copier, "--data", alone)

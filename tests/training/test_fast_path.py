@@ -1,4 +1,4 @@
-"""Steps of fixed sizes, compiled or replayed, with the host one step ahead. And the check that a job makes of them."""
+"""Steps at static shapes, compiled or replayed, with the host one step ahead, and a job's parity check of them."""
 
 import gc
 import os
@@ -38,6 +38,7 @@ from tests.support import (
     metrics,
     refusal,
     signalled_in,
+    slow,
     train,
     train_flags,
     write_jsonl,
@@ -85,14 +86,14 @@ def fast(warnings):
 
 
 @pytest.mark.parametrize("variant", COVERING_VARIANTS, ids=str)
-def test_fixed_sizes_give_the_oracles_loss_and_every_gradient(fast, shards, tmp_path, variant):
+def test_static_shapes_give_the_oracles_loss_and_every_gradient(fast, shards, tmp_path, variant):
     options = {"packed": COVERING_VARIANTS.index(variant) % 2 == 0, "replays": False}
     assert_plain_gradients(fast(shards, tmp_path, TWO_STEPS, variant, {"train.micro_tokens": 700}, **options), shards)
 
 
 @pytest.mark.parametrize(
     ("settings", "packed"),
-    [(DROPOUT, True), (EVERYTHING, False), ({"model.head": "untied", "train.precision": "bf16"}, True)],
+    [(DROPOUT, True), (EVERYTHING, False), slow({"model.head": "untied", "train.precision": "bf16"}, True)],
     ids=["default", "everything", "untied in bf16"],
 )
 def test_replays_follow_the_eager_curve(fast, shards, tmp_path, settings, packed):
@@ -103,6 +104,7 @@ def test_replays_follow_the_eager_curve(fast, shards, tmp_path, settings, packed
     assert_same_curve(curve(found), curve(expected), 5e-2 if "train.precision" in settings else 1e-4)
 
 
+@pytest.mark.slow
 def test_three_ranks_replay_the_curve_of_one_that_does_not(shards, tmp_path):
     with training(3, shards, tmp_path / "three", EVERYTHING, {"train.micro_tokens": 300}, prepare=as_on_a_gpu) as job:
         codes, logs = job.finish()
@@ -110,6 +112,7 @@ def test_three_ranks_replay_the_curve_of_one_that_does_not(shards, tmp_path):
     assert_same_curve(curve(tmp_path / "three"), curve(train(shards, tmp_path / "one", EVERYTHING)))
 
 
+@pytest.mark.slow
 def test_live_features_and_a_mixture_with_int8_are_replayed_too(fast, source, encoder, shards, live_shards, tmp_path):
     rows = write_jsonl(tmp_path / "more.jsonl", make_rows(20, seed=1))
     int8 = build(rows, tmp_path / "int8", encoder, "--like", shards, "--b_dtype=int8")
@@ -118,7 +121,7 @@ def test_live_features_and_a_mixture_with_int8_are_replayed_too(fast, source, en
         assert_same_curve(*(curve(way(data, tmp_path / name / way.__name__, more)) for way in (fast, train)))
 
 
-def test_a_step_with_a_sample_past_the_fixed_sizes_runs_eagerly_even_if_it_is_the_first(
+def test_a_step_with_a_sample_past_the_static_shapes_runs_eagerly_even_if_it_is_the_first(
     fast, encoder, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(static_shapes, "_WITHOUT_OUTLIER", 0.5)
@@ -159,7 +162,7 @@ def test_the_host_launches_a_step_before_it_reads_the_last_except_at_a_save(fast
     assert read == [0, 1, 1, 2, 3, 5, 6, 6, 7]
 
 
-@pytest.mark.parametrize("step", [1, 3, 4])
+@pytest.mark.parametrize("step", [slow(1), 3, slow(4)])
 def test_a_signal_saves_every_step_that_was_launched_and_the_run_resumes_exactly(fast, shards, tmp_path, step):
     run = partial(fast, replays=False)
     with signalled_in(step, signal.SIGUSR1), pytest.raises(SystemExit):
@@ -169,7 +172,7 @@ def test_a_signal_saves_every_step_that_was_launched_and_the_run_resumes_exactly
     assert curve(run(shards, tmp_path / "stopped", DROPOUT)) == curve(run(shards, tmp_path / "whole", DROPOUT))
 
 
-@pytest.mark.parametrize("step", [2, 3, 5])
+@pytest.mark.parametrize("step", [2, 3, slow(5)])
 def test_just_the_steps_before_a_damaged_sample_are_taken_and_saved(fast, shards, tmp_path, capsys, step):
     copy = shutil.copytree(shards, tmp_path / "copy")
     split = Split(copy, Manifest.read(copy), "train")
@@ -230,7 +233,7 @@ def test_after_a_capture_that_fails_no_other_is_tried(run, shards, tmp_path, war
     assert_same_curve(curve(tmp_path), curve(run), 1e-5)
 
 
-def test_a_route_that_fails_on_one_rank_is_given_up_on_all(run, shards, tmp_path):
+def test_a_mode_that_fails_on_one_rank_is_given_up_on_all(run, shards, tmp_path):
     with training(2, shards, tmp_path, prepare=partial(spoil_replays, "memory")) as job:
         assert "does not work on rank 1: the GPU ran out of memory. Going on eagerly" in job.finish()[1][0]
     assert_same_curve(curve(tmp_path), curve(run))
@@ -239,7 +242,7 @@ def test_a_route_that_fails_on_one_rank_is_given_up_on_all(run, shards, tmp_path
 @pytest.mark.parametrize(
     ("settings", "backend"),
     [
-        (DROPOUT | {"train.micro_tokens": 400}, "eager"),
+        slow(DROPOUT | {"train.micro_tokens": 400}, "eager"),
         pytest.param(EVERYTHING | {"train.infonce_weight": 0}, "inductor", marks=pytest.mark.compiler),
     ],
     ids=["default", "everything"],
@@ -275,7 +278,7 @@ def test_a_missing_compiler_costs_one_line_and_not_the_run(shards, tmp_path):
     assert curve(tmp_path / "run") == curve(train(shards, tmp_path / "eager", small))
 
 
-def test_compiled_code_is_kept_in_the_users_cache_unless_they_chose_a_place(tmp_path):
+def test_compiled_code_is_kept_in_the_users_cache_unless_they_chose_a_folder(tmp_path):
     with patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path), TORCHINDUCTOR_CACHE_DIR="/chosen"):
         keep_compiled_code()
         assert os.environ.pop("TORCHINDUCTOR_CACHE_DIR") == "/chosen"

@@ -18,7 +18,7 @@ from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
 from semdec.training import normalization
 from tests.ranks import logged_steps, train_on, training, wait_until
-from tests.support import DROPOUT, assert_same_curve, curve, metrics, refusal, snapshot, train
+from tests.support import DROPOUT, assert_same_curve, curve, metrics, refusal, slow, snapshot, train
 
 ENDLESS = {"train.steps": 10**6, "train.save_every": 2}
 
@@ -41,7 +41,7 @@ def test_sudden_death_never_costs_the_run_or_changes_its_curve(shards, tmp_path)
     assert not list(killed.rglob("*.partial"))
 
 
-@pytest.mark.parametrize(("victim", "number"), [(0, signal.SIGKILL), (2, signal.SIGKILL), (1, signal.SIGSTOP)])
+@pytest.mark.parametrize(("victim", "number"), [(0, signal.SIGKILL), slow(2, signal.SIGKILL), slow(1, signal.SIGSTOP)])
 def test_a_dead_or_frozen_rank_ends_the_others(shards, tmp_path, victim, number):
     with training(3, shards, tmp_path, ENDLESS, {"train.timeout": 8}) as job:
         wait_until(lambda: saved_steps(tmp_path))
@@ -55,7 +55,7 @@ def test_a_dead_or_frozen_rank_ends_the_others(shards, tmp_path, victim, number)
     train(shards, tmp_path, {"train.steps": logged_steps(tmp_path) + 1})
 
 
-@pytest.mark.parametrize("split", ["train", "val"])
+@pytest.mark.parametrize("split", ["train", slow("val")])
 def test_damage_that_one_rank_reads_stops_all_with_the_files_name(shards, tmp_path, split):
     copy = shutil.copytree(shards, tmp_path / "copy")
     for tar in (copy / split).glob("*.tar"):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import semdec as library
 from semdec.shards.channels import centre_and_scale
-from tests.oracle.step import plain_standard, read_split
+from tests.oracle.step import plain_centre_and_scale, read_split
 from tests.support import assert_same_curve, curve, flags, prep, refusal, scores, semdec, train, write_jsonl
 
 WORDS = "red", "green", "fox", "hen"
@@ -98,5 +98,5 @@ def test_the_statistics_are_the_plain_ones_for_sparse_and_constant_channels_too(
     rng = np.random.default_rng(count)
     vectors = rng.normal(size=(count, 1 + len(sizes))) * [1, *sizes] * (rng.random((count, 1 + len(sizes))) < share)
     vectors = np.vstack([vectors, np.eye(2, 1 + len(sizes))]).astype("f4")
-    expected = plain_standard(list(torch.tensor(vectors)))
+    expected = plain_centre_and_scale(list(torch.tensor(vectors)))
     np.testing.assert_allclose(centre_and_scale(vectors), torch.stack(expected), rtol=1e-4, atol=1e-12)

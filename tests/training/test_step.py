@@ -39,12 +39,13 @@ from tests.support import (
     build,
     curve,
     metrics,
+    slow,
     train,
 )
 
 
-def one_batch(shards, arm="both"):
-    config = Config(model=ModelConfig(32, 4, 2, 40, 0.0, arm), y_encoder=YEncoderConfig(24, 20, 2, 2, 0.0))
+def one_batch(shards, conditioning="both"):
+    config = Config(model=ModelConfig(32, 4, 2, 40, 0.0, conditioning), y_encoder=YEncoderConfig(24, 20, 2, 2, 0.0))
     manifest = Manifest.read(shards)
     reader = BatchReader(
         Split(shards, manifest, "train"), config.model, config.aligner, config.train, World(0, 1, torch.device("cpu"))
@@ -113,14 +114,14 @@ def count_waits():
     loop.launch = counted
 
 
-@pytest.mark.parametrize(("precision", "more"), [("fp32", {}), ("bf16", {}), ("bf16", MODERN)])
+@pytest.mark.parametrize(("precision", "more"), [("fp32", {}), slow("bf16", {}), ("bf16", MODERN)])
 def test_launching_a_step_on_several_ranks_never_waits_for_the_device(shards, tmp_path, precision, more):
-    settings = {"train.precision": precision, "train.micro_tokens": 150, "train.sampled_rows": 64}
+    settings = {"train.steps": 3, "train.precision": precision, "train.micro_tokens": 150, "train.sampled_rows": 64}
     with training(2, shards, tmp_path, settings, more, prepare=count_waits) as job:
         codes, logs = job.finish()
     assert codes == [0, 0]
     for log in logs:
-        assert [int(line) for line in log.splitlines() if line.isdigit()] == [0] * 6
+        assert [int(line) for line in log.splitlines() if line.isdigit()] == [0] * 3
 
 
 def list_collectives():
@@ -144,7 +145,7 @@ def list_collectives():
 
 def test_a_steps_collectives_do_not_depend_on_its_micro_batches(shards, tmp_path):
     def steps(micro_tokens):
-        settings = {"train.batch_size": 17, "train.micro_tokens": micro_tokens}
+        settings = {"train.steps": 2, "train.batch_size": 17, "train.micro_tokens": micro_tokens}
         with training(2, shards, tmp_path / str(micro_tokens), settings, prepare=list_collectives) as job:
             codes, logs = job.finish()
         assert codes == [0, 0], logs
@@ -183,7 +184,9 @@ def test_a_rank_sums_its_micro_batches_in_fp32(shards, tmp_path):
     assert metrics(tmp_path)[0]["grad_norm"] == 1 + 2**-4
 
 
-@pytest.mark.parametrize("variant", [{"train.sampled_rows": 0}, MODERN, MODERN | {"train.sampled_rows": 50}], ids=str)
+@pytest.mark.parametrize(
+    "variant", [{"train.sampled_rows": 0}, slow(MODERN), MODERN | {"train.sampled_rows": 50}], ids=str
+)
 def test_micro_batches_add_no_arithmetic_since_the_table_is_folded_once(shards, tmp_path, variant):
     def flops(micro_tokens):
         settings = {"train.steps": 1, "train.infonce_weight": 0, "train.micro_tokens": micro_tokens}
@@ -194,6 +197,7 @@ def test_micro_batches_add_no_arithmetic_since_the_table_is_folded_once(shards, 
     assert flops(1) == flops(10**6) > 0
 
 
+@pytest.mark.slow
 def test_muon_sends_little_more_than_adamw(shards, tmp_path):
     def gathered(optimizer):
         settings = MODERN | {
@@ -232,9 +236,9 @@ def test_no_padding_reaches_a_linear_layer(shards):
     assert batch.tokens < 0.7 * 16 * batch.entries["target"].max()
 
 
-@pytest.mark.parametrize("arm", CONDITIONINGS)
-def test_the_reported_parameters_are_those_that_get_a_gradient(shards, arm):
-    _, model, batch, head = one_batch(shards, arm)
+@pytest.mark.parametrize("conditioning", CONDITIONINGS)
+def test_the_reported_parameters_are_those_that_get_a_gradient(shards, conditioning):
+    _, model, batch, head = one_batch(shards, conditioning)
     token_losses, pairs = model(batch.packed_batches[0].unpack(), head)
     (token_losses["ce"].sum() + (0 if pairs is None else (pairs * torch.randn_like(pairs)).sum())).backward()
 

@@ -7,7 +7,7 @@ import pytest
 import semdec
 from tests.oracle.step import read_split
 from tests.ranks import train_on, training
-from tests.support import curve, metrics, train
+from tests.support import curve, metrics, slow, train
 
 WANDB = {"wandb.project": "tests"}
 
@@ -59,7 +59,7 @@ def test_a_validation_shows_the_answers_that_generate_gives(shards, tmp_path, ca
         assert [cell.rstrip("…") for cell in cells] == [repr(part[:200]) for part in expected]
 
 
-@pytest.mark.parametrize("fault", ["refuses", "is silent"])
+@pytest.mark.parametrize("fault", ["refuses", slow("is silent")])
 def test_training_goes_on_when_wandb_fails(run, shards, tmp_path, monkeypatch, fault):
     with socket.create_server(("127.0.0.1", 0)) as server:
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
