@@ -31,7 +31,7 @@ from tests import support  # noqa: E402
 
 
 def pytest_addoption(parser):
-    parser.addoption("--faults", type=int, default=14, help="How many faults test_saving.py injects.")
+    parser.addoption("--faults", type=int, default=7, help="How many faults test_saving.py injects for each seed.")
 
 
 def pytest_configure(config):

@@ -4,12 +4,13 @@ import os
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from semdec.cluster.launchers import rank_variables
 from semdec.errors import SemdecError
-from tests.ranks import free_port
+from tests.ranks import Ranks, free_port
 from tests.support import BIN, ROOT, assert_same_curve, curve, refusal, semdec, train_flags
 
 SCRIPT = ["launch/train.py", "--deepspeed", "ds_configs/zero2.json"]
@@ -24,6 +25,7 @@ SCRIPT = ["launch/train.py", "--deepspeed", "ds_configs/zero2.json"]
     ],
     ids=["deepspeed", "torchrun", "python"],
 )
+@pytest.mark.slow
 def test_every_launcher_gives_the_same_run(run, shards, tmp_path, command, ranks):
     args = [str(word).replace("{port}", str(free_port())) for word in command] + train_flags(shards, tmp_path)
     result = subprocess.run(args, cwd=ROOT, capture_output=True, text=True, timeout=300)
@@ -75,13 +77,17 @@ def test_a_variable_that_is_missing_or_wrong_is_named(env, cause):
         rank_variables(env)
 
 
+def become_first_of_two_ranks(port):
+    os.environ.update(WORLD_SIZE="2", MASTER_PORT=str(port))
+
+
 def test_a_port_that_is_taken_is_named():
     with socket.create_server(("127.0.0.1", 0)) as holder:
-        port = str(holder.getsockname()[1])
-        env = os.environ | {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        result = subprocess.run([BIN / "semdec", "doctor", "--timeout=5"], env=env, capture_output=True, text=True)
-    assert result.returncode == 1
-    assert f"port {port} on" in result.stderr
+        port = holder.getsockname()[1]
+        with Ranks(1, "doctor", "--timeout=5", prepare=partial(become_first_of_two_ranks, port)) as job:
+            (code,), (log,) = job.finish()
+    assert code == 1
+    assert f"port {port} on" in log
 
 
 def test_a_file_that_cannot_be_written_is_refused_before_the_run_is_opened(capsys):

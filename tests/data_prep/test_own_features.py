@@ -280,6 +280,7 @@ def test_decode_refuses_what_the_model_cannot_read_and_warns_of_another_scale(ve
     assert "2 of 3 are far from the trained scale" in warnings[0]
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_as_the_rows_grow_tenfold(encoder, tmp_path):
     def peak(rows):
         values = pyarrow.array(np.random.default_rng(0).standard_normal(rows * 100 * 500, np.float32))

@@ -115,6 +115,7 @@ def test_a_language_mark_is_shown_and_can_be_chosen(encoder, tmp_path, capsys):
         assert remedy in refusal(capsys, build, source, tmp_path / "other", model, "--language=de")
 
 
+@pytest.mark.slow
 def test_offline_a_pooling_file_that_was_never_fetched_is_not_a_missing_one(source, tmp_path):
     from huggingface_hub import hf_hub_download
 
@@ -150,6 +151,7 @@ def test_an_encoder_that_shortens_or_cannot_take_a_text_is_explained(tokenizer, 
     build(*command[1:], whole, "--prefix=1 2 3 4 5 6 ", "--overwrite")
 
 
+@pytest.mark.slow
 def test_code_from_another_repository_stays_at_its_commit(encoder, source, tmp_path):
     def publish(commit, more=""):
         (repository / "snapshots" / commit).mkdir(parents=True)

@@ -124,6 +124,7 @@ def test_the_table_that_is_fetched_alone_is_the_models_and_is_kept(tmp_path, mon
         byte_level_table()
 
 
+@pytest.mark.slow
 def test_offline_and_without_it_the_build_is_refused_with_the_remedy(bert, tmp_path):
     env = os.environ | {"HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
     command = (

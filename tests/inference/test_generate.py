@@ -26,7 +26,13 @@ def learned(tmp_path_factory, encoder, request):
     run = train(
         shards,
         folder / "run",
-        {"train.steps": 120, "train.batch_size": 3, "train.lr": 0.01, "model.head": request.param},
+        {
+            "train.steps": 120,
+            "train.batch_size": 3,
+            "train.lr": 0.01,
+            "train.infonce_weight": 0,
+            "model.head": request.param,
+        },
     )
     build(folder / "rows.jsonl", folder / "as val", encoder, "--like", shards, "--val_fraction=1")
     model = shutil.move(run / "model", folder / "copy")
@@ -160,6 +166,7 @@ def test_an_empty_problem_or_a_negative_temperature_is_refused(learned):
 
 
 @pytest.mark.parametrize("learned", ["tied"], indirect=True)
+@pytest.mark.slow
 def test_loading_needs_no_deepspeed(learned):
     script = (
         "import sys, semdec; print(semdec.load(sys.argv[1], trust_remote_code=True).generate('red fox')[0].solution);"

@@ -113,6 +113,7 @@ def test_a_terminal_gets_the_text_that_a_file_does(learned, capsys, monkeypatch)
 
 @pytest.mark.parametrize("learned", ["plain"], indirect=True)
 @pytest.mark.parametrize("as_line", [str, lambda text: json.dumps({"problem": text})], ids=["text", "JSONL"])
+@pytest.mark.slow
 def test_a_pipe_is_answered_line_by_line_as_a_file_would_be(learned, model, as_line):
     flags = "--json", "--temperature=3", "--seed=1", "--max_new_tokens=6", "--trust_remote_code"
     problems, found = [*PROBLEMS, PROBLEMS[0]], []

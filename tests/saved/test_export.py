@@ -13,6 +13,7 @@ from tests.support import BIN, MINILM, build, refusal, scores, semdec, snapshot,
 PAIR = ["Task 3: add 1 and 2."], ["It is 3."]
 
 
+@pytest.mark.slow
 def test_it_answers_with_no_network_and_an_empty_cache(source, tmp_path, capsys):
     """MiniLM is a sentence-transformers model on the hub, and gets the vocabulary of another."""
     shards = build(source, tmp_path / "shards", MINILM, "--val_fraction=0.25", "--max_target_tokens=16")

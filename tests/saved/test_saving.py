@@ -19,7 +19,7 @@ from semdec.models.layers import DecoderLayer
 from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
 from semdec.saved.model_folder import ModelFolder
 from tests.ranks import logged_steps, training, wait_until
-from tests.support import DROPOUT, assert_same_curve, curve, metrics, snapshot, train
+from tests.support import DROPOUT, assert_same_curve, curve, metrics, slow, snapshot, train
 
 SETTINGS = DROPOUT | {"train.steps": 10**6, "train.save_every": 1, "train.keep_checkpoints": 2, "train.eval_every": 3}
 SETTINGS |= {"train.infonce_weight": 0, "train.batch_size": 2, "train.eval_samples": 2}
@@ -83,8 +83,9 @@ def assert_whole(out, before):
         assert folder.info.step <= steps[-1]
 
 
-def test_no_fault_in_a_save_a_prune_or_a_resume_costs_the_run_or_changes_it(shards, tmp_path, pytestconfig):
-    out, report, rng, landed = tmp_path / "run", tmp_path / "report", random.Random(0), Counter()
+@pytest.mark.parametrize("seed", [0, slow(1)])
+def test_no_fault_in_a_save_a_prune_or_a_resume_costs_the_run_or_changes_it(shards, tmp_path, pytestconfig, seed):
+    out, report, rng, landed = tmp_path / "run", tmp_path / "report", random.Random(seed), Counter()
     with training(1, shards, out, SETTINGS):
         wait_until(lambda: (out / "model-best/config.json").exists())
     with training(1, shards, out, SETTINGS, prepare=partial(list_points, out, report)) as job:
@@ -163,7 +164,7 @@ def signal_in(module_is_training, passes):
 
 
 @pytest.mark.parametrize("when", [(True, 3), (False, 1)], ids=["before it", "during it"])
-@pytest.mark.parametrize("steps", [3, 6])
+@pytest.mark.parametrize("steps", [slow(3), 6])
 def test_a_signal_saves_without_a_due_validation_and_the_resumed_run_makes_up_for_it(shards, tmp_path, steps, when):
     out, settings = tmp_path / "run", {"train.steps": steps, "train.eval_every": 3, "model.num_decoder_layers": 1}
     with training(2, shards, out, settings, prepare=partial(signal_in, *when)) as job:
