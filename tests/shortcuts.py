@@ -7,12 +7,13 @@ from functools import cache
 from unittest.mock import patch
 
 from semdec.cli import parser
-from semdec.reports import statistics
+from semdec.reports import statistics, variants
 from semdec.training import validation
 
 SHORTCUTS = [
     # An untrained model generates up to the limit, which takes as long as the rest of a tiny run.
     patch.object(validation, "_ANSWER_TOKENS", 2),
+    patch.object(variants, "_SHOWN_TOKENS", 2),
     patch.object(statistics, "_RESAMPLES", 40),
     # Every command parses the source of its settings for their help texts.
     patch.object(parser, "docstrings", cache(parser.docstrings)),

@@ -89,7 +89,8 @@ def manifest(shards):
 @pytest.fixture(scope="module")
 def own(tmp_path_factory, encoder):
     folder = tmp_path_factory.mktemp("own")
-    return build(save("jsonl", own_rows(), folder), folder / "shards", encoder, A, B)
+    # An untrained model generates up to the limit.
+    return build(save("jsonl", own_rows(), folder), folder / "shards", encoder, A, B, "--max_target_tokens=100")
 
 
 @pytest.fixture(scope="module")

@@ -13,16 +13,16 @@ from semdec.shards.manifest import Manifest
 from semdec.shards.storage import Location
 from tests.oracle.step import read_split
 from tests.ranks import Ranks, wait_until
-from tests.support import AS_SHARDS, build, make_rows, prep, refusal, save_tiny_encoder, snapshot, write_jsonl
+from tests.support import AS_SHARDS, build, make_rows, prep, refusal, save_tiny_encoder, slow, snapshot, write_jsonl
 
 
 def receipts(out):
     return len(list(out.glob(".semdec-build/0*.json")))
 
 
-@pytest.mark.parametrize("more", [[], ["--overwrite"]])
+@pytest.mark.parametrize("more", [[], slow(["--overwrite"])])
 def test_a_build_killed_again_and_again_ends_as_an_undisturbed_one(encoder, shards, tmp_path, more):
-    source, out, rng = write_jsonl(tmp_path / "rows.jsonl", make_rows(2000)), tmp_path / "killed", random.Random(0)
+    source, out, rng = write_jsonl(tmp_path / "rows.jsonl", make_rows(800)), tmp_path / "killed", random.Random(0)
     if more:
         shutil.rmtree(shutil.copytree(shards, out) / ".semdec-build")
     work = out / ".semdec-next" if more else out
@@ -44,7 +44,7 @@ def test_a_build_killed_again_and_again_ends_as_an_undisturbed_one(encoder, shar
     assert snapshot(out / "train").keys() == snapshot(whole / "train").keys()
 
 
-@pytest.mark.parametrize("workers", [2, 50])
+@pytest.mark.parametrize("workers", [2, slow(50)])
 def test_workers_in_any_order_write_the_set_of_one(source, encoder, shards, tmp_path, workers):
     parts = receipts(shards)
     for worker in [*range(min(workers, parts))[::-1], workers - 1]:

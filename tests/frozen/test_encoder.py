@@ -27,6 +27,7 @@ from tests.support import (
     prep,
     refusal,
     save_tiny_encoder,
+    slow,
     train,
     write_jsonl,
 )
@@ -53,10 +54,10 @@ def test_semantic_lite_features_are_those_of_each_problem_alone(shards, encoder)
     ("name", "pooling", "bos_and_eos"),
     [
         (MINILM, "mean", ["[CLS]", "[SEP]"]),
-        (MINILM, "cls", ["[CLS]", "[SEP]"]),
-        ("distilbert/distilgpt2", "last", ["<|endoftext|>", "<|endoftext|>"]),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "mean", ["<|im_start|>", "<|im_end|>"]),
-        ("google-t5/t5-small", "mean", ["<pad>", "</s>"]),
+        slow(MINILM, "cls", ["[CLS]", "[SEP]"]),
+        slow("distilbert/distilgpt2", "last", ["<|endoftext|>", "<|endoftext|>"]),
+        slow("HuggingFaceTB/SmolLM2-135M-Instruct", "mean", ["<|im_start|>", "<|im_end|>"]),
+        slow("google-t5/t5-small", "mean", ["<pad>", "</s>"]),
     ],
 )
 def test_a_hub_models_features_are_those_of_each_problem_alone(tmp_path, name, pooling, bos_and_eos):
@@ -87,7 +88,7 @@ def test_a_hub_models_features_are_those_of_each_problem_alone(tmp_path, name, p
 
 @torch.no_grad()
 @pytest.mark.parametrize(
-    ("name", "layer", "index"), [(MINILM, 0, 0), ("google-t5/t5-small", -3, 4), ("distilbert/distilgpt2", 2, 2)]
+    ("name", "layer", "index"), [(MINILM, 0, 0), slow("google-t5/t5-small", -3, 4), slow("distilbert/distilgpt2", 2, 2)]
 )
 def test_a_layer_gives_data_b_and_leaves_data_a(tmp_path, name, layer, index):
     source, out = write_jsonl(tmp_path / "rows.jsonl", make_rows(3)), tmp_path / "shards"

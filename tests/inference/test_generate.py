@@ -8,7 +8,7 @@ from unittest.mock import ANY
 import pytest
 
 from semdec import SemdecError, load
-from tests.support import HEADS, build, prep, refusal, scores, semdec, train, write_jsonl
+from tests.support import HEADS, build, prep, refusal, scores, semdec, slow, train, write_jsonl
 
 ROWS = [
     {"problem": "red fox", "thinking": "So 1 plus 2.", "solution": "It is 3."},
@@ -18,7 +18,7 @@ ROWS = [
 PROBLEMS = [row["problem"] for row in ROWS]
 
 
-@pytest.fixture(scope="module", params=HEADS)
+@pytest.fixture(scope="module", params=[slow(head) if head == "untied" else head for head in HEADS])
 def learned(tmp_path_factory, encoder, request):
     """The model folder of a run that knows its rows by heart. The run and its shards are gone."""
     folder = tmp_path_factory.mktemp("learned")

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from semdec import SemdecError, load
-from tests.support import BIN, MODERN, build, refusal, semdec, train, write_jsonl
+from tests.support import BIN, MODERN, build, refusal, semdec, slow, train, write_jsonl
 
 ROWS = [
     {"problem": "red fox", "thinking": "So 1 plus 2. Yes.", "solution": "It is 3. Yes. 狐狸 runs."},
@@ -41,7 +41,8 @@ def model(learned):
         {"max_new_tokens": 9},
         {"stop": ["Yes!", "s. S", "狸"]},
         {"start": "So hen"},
-        *({"temperature": 4, "seed": seed, "stop": "e."} for seed in range(4)),
+        {"temperature": 4, "seed": 0, "stop": "e."},
+        *(slow({"temperature": 4, "seed": seed, "stop": "e."}) for seed in (1, 2, 3)),
     ],
     ids=str,
 )

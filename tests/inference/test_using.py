@@ -15,7 +15,7 @@ from semdec import SemdecError, load
 from semdec.training.configure import layered, run_config
 from tests.oracle.model import plain_model
 from tests.oracle.step import plain_losses, plain_weights, read_split
-from tests.support import MODERN, build, make_rows, metrics, refusal, scores, semdec, snapshot, train, write_jsonl
+from tests.support import MODERN, build, make_rows, metrics, refusal, scores, semdec, slow, snapshot, train, write_jsonl
 
 PROBLEMS = ["red fox", "green hen runs runs runs", "Task 7: add 1 and 2."]
 
@@ -33,7 +33,7 @@ def plain_shards(tmp_path_factory, encoder):
     )
 
 
-@pytest.fixture(scope="module", params=["tied", "copy", "modern"])
+@pytest.fixture(scope="module", params=["tied", slow("copy"), "modern"])
 def trained(tmp_path_factory, plain_shards, request):
     kind = MODERN if request.param == "modern" else {"model.head": request.param}
     return train(plain_shards, tmp_path_factory.mktemp("trained"), {"train.steps": 50, "train.lr": 0.01}, kind)
@@ -113,6 +113,7 @@ def test_eval_writes_the_answers_of_generate_and_gives_sacrebleus_scores(trained
 
 
 @pytest.mark.parametrize("trained", ["tied"], indirect=True)
+@pytest.mark.slow
 def test_compare_pairs_bleu_by_sample(trained, plain_shards, tmp_path, capsys, no_shortcuts):
     worse = train(plain_shards, tmp_path / "worse", {"train.steps": 3})
     ours, theirs = (scores(capsys, run, "--beams=2")["bleu"] for run in (trained, worse))

@@ -162,6 +162,7 @@ def report_peak():
     build._finish = lambda *args: print(open("/proc/self/status").read(), flush=True) or finish(*args)  # noqa: SIM115
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_as_the_recordings_grow_tenfold(built, tmp_path):
     def peak(rows):
         write_table(tmp_path, [("file_name", "text"), *[("long.wav", "a")] * rows])

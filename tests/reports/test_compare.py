@@ -106,7 +106,8 @@ def test_the_page_replaces_only_an_earlier_comparison(run, tmp_path, capsys):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium, which .ci/run installs")
 @pytest.mark.slow
-def test_a_browser_shows_users_text_as_text_and_draws_every_run(ablation, tmp_path):
+def test_a_browser_shows_users_text_as_text_and_draws_every_run(ablation, tmp_path, no_shortcuts):
+    semdec("ablate", *train_flags(ablation.parent / "shards", ablation), *GRID)  # for answers of their full length
     probe = """<script>document.title = JSON.stringify({
         title: document.title, problem: document.querySelector("blockquote").textContent,
         foreign: document.querySelectorAll("img, b, script, link").length - 1,

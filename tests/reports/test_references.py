@@ -11,13 +11,14 @@ from semdec.reports.text_metrics import Overlap
 from tests.support import MINILM, MODERN, WORD_PIECES, build, scores, semdec, train, write_jsonl
 
 LEARNED = MODERN | {"train.steps": 60, "train.lr": 0.02, "train.batch_size": 2, "train.infonce_weight": 0}
+FLAGS = "--val_fraction=0", "--max_target_tokens=40"  # a sampled answer may run up to the limit
 ANSWERS = {"red": "2 red hens run to the fox", "green": "a green fox runs to 3 hens"}
 
 
 @pytest.fixture(scope="module")
 def learned(tmp_path_factory, encoder):
     folder, rows = tmp_path_factory.mktemp("learned"), [{"problem": p, "solution": s} for p, s in ANSWERS.items()]
-    shards = build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", encoder, "--val_fraction=0")
+    shards = build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", encoder, *FLAGS)
     return train(shards, folder / "run", LEARNED)
 
 

@@ -141,14 +141,14 @@ def test_training_goes_on_while_a_save_is_written_and_a_signal_waits_for_it(shar
 
 
 def test_a_failed_save_stops_all_ranks_long_before_the_next_one(shards, tmp_path):
-    out, settings = tmp_path / "run", {"train.steps": 10**6, "train.save_every": 40}
+    out, settings = tmp_path / "run", {"train.steps": 10**6, "train.save_every": 20, "train.batch_size": 2}
     with training(
         2, shards, out, settings, prepare=partial(inject, out, tmp_path / "report", "full disk", "save", 1, 0)
     ) as job:
         codes, logs = job.finish()
     assert (codes, saved_steps(out)) == ([1, 1], [])
     assert all("No space left" in log for log in logs)
-    assert logged_steps(out) < 80
+    assert logged_steps(out) < 40
 
 
 def signal_in(module_is_training, passes):

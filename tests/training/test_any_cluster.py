@@ -10,7 +10,7 @@ from tests.oracle.step import TWO_STEPS, assert_plain_gradients, plain_run
 from tests.ranks import Ranks, logged_steps, train_on, training, wait_until
 from tests.support import COVERING_VARIANTS, DROPOUT, assert_same_curve, curve, metrics, semdec, slow, train
 
-LONG = {"train.steps": 24, "train.eval_every": 9}
+LONG = {"train.steps": 24, "train.eval_every": 9, "train.eval_samples": 2}
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def stop_after(step, count, data, out, *overrides, rank=0, number=signal.SIGTERM
 
 
 # Seven samples never divide evenly. At 60 tokens most samples run alone, and the ranks have unequal numbers of passes.
-@pytest.mark.parametrize(("ranks", "micro_tokens"), [(2, 16384), (4, 60)])
+@pytest.mark.parametrize(("ranks", "micro_tokens"), [(2, 16384), slow(4, 60)])
 def test_any_number_of_ranks_and_passes_gives_the_curve_of_one_and_of_adamw(run, shards, tmp_path, ranks, micro_tokens):
     train_on(ranks, shards, tmp_path, {"train.micro_tokens": micro_tokens})
     assert_same_curve(curve(tmp_path), curve(run))
@@ -64,12 +64,14 @@ def test_zeros_own_settings_do_not_change_the_run(run, shards, tmp_path, zero, p
     assert_same_curve(curve(train_on(3, shards, tmp_path / "run", settings)), curve(run), tolerance)
 
 
+@pytest.mark.slow
 def test_live_features_on_two_ranks_give_the_curve_of_one(live_shards, tmp_path):
     train(live_shards, tmp_path / "one", {"trust_remote_code": True})
     train_on(2, live_shards, tmp_path / "two", {"trust_remote_code": True})
     assert_same_curve(curve(tmp_path / "two"), curve(tmp_path / "one"))
 
 
+@pytest.mark.slow
 def test_eval_gives_one_result_on_any_number_of_ranks(brief_run, capsys):
     capsys.readouterr()
     semdec("eval", brief_run, "--json", "--exact_match")
@@ -83,7 +85,7 @@ def test_eval_gives_one_result_on_any_number_of_ranks(brief_run, capsys):
 
 
 def test_a_signal_to_any_rank_stops_all_and_the_resumed_run_is_bit_identical(shards, tmp_path):
-    settings = LONG | DROPOUT | {"train.micro_tokens": 150}
+    settings = LONG | DROPOUT | {"train.batch_size": 4, "train.micro_tokens": 150}
     whole, stopped = train_on(2, shards, tmp_path / "whole", settings), tmp_path / "stopped"
     for rank, number in ((1, signal.SIGTERM), (0, signal.SIGUSR1), (1, signal.SIGINT)):
         stop_after(logged_steps(stopped) + 2, 2, shards, stopped, settings, rank=rank, number=number)

@@ -22,6 +22,7 @@ from tests.support import (
     refusal,
     scores,
     semdec,
+    slow,
     train,
     write_jsonl,
 )
@@ -37,14 +38,16 @@ def retokenized(tmp_path_factory, bert, encoder):
     return build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", bert, "--vocabulary", encoder, *AS_SHARDS)
 
 
-@pytest.mark.parametrize("more", [{"model.block": "classic"}, {"model.conditioning": "b_only"}, {"model.spans": False}])
+@pytest.mark.parametrize(
+    "more", [{"model.block": "classic"}, slow({"model.conditioning": "b_only"}), slow({"model.spans": False})]
+)
 def test_every_gradient_is_the_oracles(retokenized, tmp_path, more):
     assert_plain_gradients(
         train(retokenized, tmp_path, TWO_STEPS, COPY, more, {"train.micro_tokens": 200}), retokenized
     )
 
 
-@pytest.mark.parametrize("micro_tokens", [250, 16384])
+@pytest.mark.parametrize("micro_tokens", [250, slow(16384)])
 def test_static_shapes_and_graphs_give_the_oracles_gradients(retokenized, tmp_path, warnings, micro_tokens):
     with as_on_a_gpu():
         train(retokenized, tmp_path, TWO_STEPS, COPY, {"train.micro_tokens": micro_tokens})
@@ -61,6 +64,7 @@ def test_the_compiled_loss_gives_the_oracles_gradients(retokenized, tmp_path, wa
     assert_plain_gradients(tmp_path, retokenized)
 
 
+@pytest.mark.slow
 def test_three_ranks_get_the_oracles_gradients(retokenized, tmp_path):
     with training(3, retokenized, tmp_path, TWO_STEPS, COPY, {"train.micro_tokens": 150}) as job:
         assert job.finish()[0] == [0] * 3

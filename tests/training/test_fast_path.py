@@ -136,6 +136,7 @@ def test_a_step_with_a_sample_past_the_static_shapes_runs_eagerly_even_if_it_is_
     assert_same_curve(found, curve(train(shards, tmp_path / "eager", settings)))
 
 
+@pytest.mark.slow
 def test_a_step_that_is_eager_on_another_rank_alone_is_counted_on_the_next_logged_line(encoder, tmp_path):
     long = Order(100, 0).of_step(2, 2)[0]
     rows = [{"problem": f"Task {n}.", "solution": "It is. " * (40 if n == long else 2)} for n in range(100)]
@@ -172,7 +173,7 @@ def test_a_signal_saves_every_step_that_was_launched_and_the_run_resumes_exactly
     assert curve(run(shards, tmp_path / "stopped", DROPOUT)) == curve(run(shards, tmp_path / "whole", DROPOUT))
 
 
-@pytest.mark.parametrize("step", [2, 3, slow(5)])
+@pytest.mark.parametrize("step", [slow(2), 3, slow(5)])
 def test_just_the_steps_before_a_damaged_sample_are_taken_and_saved(fast, shards, tmp_path, capsys, step):
     copy = shutil.copytree(shards, tmp_path / "copy")
     split = Split(copy, Manifest.read(copy), "train")
@@ -212,7 +213,7 @@ def spoil_replays(how):
     return changes
 
 
-@pytest.mark.parametrize(("how", "cause"), [("add_", "its gradient differs"), ("adamw", "its update differs")])
+@pytest.mark.parametrize(("how", "cause"), [("add_", "its gradient differs"), slow("adamw", "its update differs")])
 def test_a_wrong_replay_is_found_and_the_check_leaves_no_trace(run, shards, tmp_path, warnings, how, cause):
     with spoil_replays(how):
         train(shards, tmp_path, {"train.save_every": 2})

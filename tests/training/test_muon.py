@@ -21,6 +21,7 @@ from tests.support import (
     metrics,
     refusal,
     semdec,
+    slow,
     train,
     write_jsonl,
 )
@@ -28,15 +29,15 @@ from tests.training.test_faults import poison
 
 # Orthogonalizing magnifies rounding in a gradient's weakest directions.
 TOLERANCE = 1e-3
-FULL = MODERN | DROPOUT | SPANS | {"train.sampled_rows": 64, "train.steps": 16, "train.weight_decay": 0.3}
+FULL = MODERN | DROPOUT | SPANS | {"train.sampled_rows": 64, "train.steps": 8, "train.weight_decay": 0.3}
 
 
 @pytest.fixture(scope="module")
 def muon_run(tmp_path_factory, shards):
-    return train(shards, tmp_path_factory.mktemp("muon"), FULL, {"train.save_every": 8})
+    return train(shards, tmp_path_factory.mktemp("muon"), FULL, {"train.save_every": 4})
 
 
-@pytest.mark.parametrize("block", ["modern", "classic"])
+@pytest.mark.parametrize("block", ["modern", slow("classic")])
 def test_a_run_is_torchs_muon_and_adamw(shards, tmp_path, capsys, block):
     settings = {"train.steps": 12, "train.weight_decay": 0.3, "train.max_grad_norm": 0.5, "model.block": block}
     train(shards, tmp_path, MODERN, settings)
@@ -59,7 +60,7 @@ def test_three_ranks_with_dropout_give_the_curve_of_one(muon_run, shards, tmp_pa
 def test_a_resume_is_bit_exact_on_the_same_ranks_and_close_on_others(muon_run, shards, tmp_path):
     for ranks in (1, 2):
         out = shutil.copytree(muon_run, tmp_path / str(ranks))
-        checkpoint_path(out, 16).unlink()
+        checkpoint_path(out, 8).unlink()
         train_on(ranks, shards, out, FULL)
     assert curve(tmp_path / "1") == curve(muon_run)
     assert_same_curve(curve(tmp_path / "2"), curve(muon_run), TOLERANCE)

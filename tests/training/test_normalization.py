@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import semdec as library
 from semdec.shards.channels import centre_and_scale
 from tests.oracle.step import plain_centre_and_scale, read_split
-from tests.support import assert_same_curve, curve, flags, prep, refusal, scores, semdec, train, write_jsonl
+from tests.support import assert_same_curve, curve, flags, prep, refusal, scores, semdec, slow, train, write_jsonl
 
 WORDS = "red", "green", "fox", "hen"
 RNG = np.random.default_rng(0)
@@ -43,7 +43,7 @@ def learn(shards):
     return settings["out"]
 
 
-@pytest.mark.parametrize("name", SCALES)
+@pytest.mark.parametrize("name", [name if name in ("far", "wild row") else slow(name) for name in SCALES])
 def test_every_word_is_learned_and_decoded_in_either_precision(encoder, tmp_path, name):
     vectors, dtype = SCALES[name]
     shards = build(tmp_path, vectors, encoder, "--val_fraction=0")

@@ -114,7 +114,7 @@ def count_waits():
     loop.launch = counted
 
 
-@pytest.mark.parametrize(("precision", "more"), [("fp32", {}), slow("bf16", {}), ("bf16", MODERN)])
+@pytest.mark.parametrize(("precision", "more"), [slow("fp32", {}), slow("bf16", {}), ("bf16", MODERN)])
 def test_launching_a_step_on_several_ranks_never_waits_for_the_device(shards, tmp_path, precision, more):
     settings = {"train.steps": 3, "train.precision": precision, "train.micro_tokens": 150, "train.sampled_rows": 64}
     with training(2, shards, tmp_path, settings, more, prepare=count_waits) as job:
@@ -185,7 +185,7 @@ def test_a_rank_sums_its_micro_batches_in_fp32(shards, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "variant", [{"train.sampled_rows": 0}, slow(MODERN), MODERN | {"train.sampled_rows": 50}], ids=str
+    "variant", [{"train.sampled_rows": 0}, slow(MODERN), slow(MODERN | {"train.sampled_rows": 50})], ids=str
 )
 def test_micro_batches_add_no_arithmetic_since_the_table_is_folded_once(shards, tmp_path, variant):
     def flops(micro_tokens):
