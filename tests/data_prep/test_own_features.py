@@ -89,7 +89,8 @@ def manifest(shards):
 @pytest.fixture(scope="module")
 def own(tmp_path_factory, encoder):
     folder = tmp_path_factory.mktemp("own")
-    return build(save("jsonl", own_rows(), folder), folder / "shards", encoder, A, B)
+    # An untrained model generates up to the limit.
+    return build(save("jsonl", own_rows(), folder), folder / "shards", encoder, A, B, "--max_target_tokens=100")
 
 
 @pytest.fixture(scope="module")
@@ -150,7 +151,7 @@ def test_workers_and_like_give_the_same_set_and_one_changed_number_gives_another
         ("a", "[1. 2. ... 6.]", "was shortened"),
     ],
 )
-def test_a_bad_cell_is_refused_with_its_place(key, value, cause, tmp_path, capsys):
+def test_a_bad_cell_is_refused_with_its_location(key, value, cause, tmp_path, capsys):
     class Bomb:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "unpickled"),)
@@ -280,6 +281,7 @@ def test_decode_refuses_what_the_model_cannot_read_and_warns_of_another_scale(ve
     assert "2 of 3 are far from the trained scale" in warnings[0]
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_as_the_rows_grow_tenfold(encoder, tmp_path):
     def peak(rows):
         values = pyarrow.array(np.random.default_rng(0).standard_normal(rows * 100 * 500, np.float32))

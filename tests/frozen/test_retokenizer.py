@@ -111,6 +111,7 @@ def test_features_of_ones_own_get_the_byte_level_vocabulary(tmp_path):
     assert torch.equal(load_file(tmp_path / "shards/table.safetensors")["table"], expected)
 
 
+@pytest.mark.slow
 def test_offline_and_without_it_the_build_is_refused_with_the_remedy(bert, tmp_path):
     env = os.environ | {"HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
     command = (

@@ -8,7 +8,7 @@ from unittest.mock import ANY
 import pytest
 
 from semdec import SemdecError, load
-from tests.support import HEADS, build, prep, refusal, scores, semdec, train, write_jsonl
+from tests.support import HEADS, build, prep, refusal, scores, semdec, slow, train, write_jsonl
 
 ROWS = [
     {"problem": "red fox", "thinking": "So 1 plus 2.", "solution": "It is 3."},
@@ -18,7 +18,7 @@ ROWS = [
 PROBLEMS = [row["problem"] for row in ROWS]
 
 
-@pytest.fixture(scope="module", params=HEADS)
+@pytest.fixture(scope="module", params=[slow(head) if head == "untied" else head for head in HEADS])
 def learned(tmp_path_factory, encoder, request):
     """The model folder of a run that knows its rows by heart. The run and its shards are gone."""
     folder = tmp_path_factory.mktemp("learned")
@@ -26,7 +26,13 @@ def learned(tmp_path_factory, encoder, request):
     run = train(
         shards,
         folder / "run",
-        {"train.steps": 120, "train.batch_size": 3, "train.lr": 0.01, "model.head": request.param},
+        {
+            "train.steps": 120,
+            "train.batch_size": 3,
+            "train.lr": 0.01,
+            "train.infonce_weight": 0,
+            "model.head": request.param,
+        },
     )
     build(folder / "rows.jsonl", folder / "as val", encoder, "--like", shards, "--val_fraction=1")
     model = shutil.move(run / "model", folder / "copy")
@@ -160,6 +166,7 @@ def test_an_empty_problem_or_a_negative_temperature_is_refused(learned):
 
 
 @pytest.mark.parametrize("learned", ["tied"], indirect=True)
+@pytest.mark.slow
 def test_loading_needs_no_deepspeed(learned):
     script = (
         "import sys, semdec; print(semdec.load(sys.argv[1], trust_remote_code=True).generate('red fox')[0].solution);"

@@ -168,6 +168,7 @@ def report_peak():
     build._write_manifest = finish_and_report
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_as_the_recordings_grow_tenfold(built, tmp_path):
     def peak(rows):
         write_table(tmp_path, [("file_name", "text"), *[("long.wav", "a")] * rows])

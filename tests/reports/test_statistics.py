@@ -9,6 +9,8 @@ from semdec.reports.retrieval import effective_rank, retrieval_ranks
 from semdec.reports.statistics import hit_rate, mean_over_seeds, ratio
 from semdec.settings.decoding import Decoding
 
+pytestmark = pytest.mark.usefixtures("no_shortcuts")
+
 
 def test_an_interval_is_that_of_the_standard_error():
     values = np.random.default_rng(0).normal(3, 2, 900)

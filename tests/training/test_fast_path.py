@@ -1,10 +1,11 @@
-"""Steps of fixed sizes, compiled or replayed, with the host one step ahead. And the check that a job makes of them."""
+"""Steps at static shapes, compiled or replayed, with the host one step ahead, and a job's parity check of them."""
 
 import gc
 import os
 import shutil
 import signal
 import subprocess
+from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ import torch
 from semdec.batches import reader, static_shapes
 from semdec.batches.assignment import assign_batch
 from semdec.batches.order import Order
+from semdec.models.joint import JointModel
 from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
@@ -25,10 +27,10 @@ from tests.oracle.step import TWO_STEPS, assert_plain_gradients
 from tests.ranks import training
 from tests.support import (
     BIN,
+    COVERING_VARIANTS,
     DROPOUT,
     MODERN,
     SPANS,
-    VARIANTS,
     assert_same_curve,
     build,
     curve,
@@ -36,6 +38,7 @@ from tests.support import (
     metrics,
     refusal,
     signalled_in,
+    slow,
     train,
     train_flags,
     write_jsonl,
@@ -44,30 +47,53 @@ from tests.support import (
 EVERYTHING = DROPOUT | MODERN | SPANS | {"train.sampled_rows": 64, "train.micro_tokens": 400}
 
 
+@contextmanager
+def forward_passes():
+    """Yield a list that gets, for each step, the target length of every forward pass that Python runs in it."""
+    steps = []
+
+    def record(module, inputs, outputs):
+        if isinstance(module, JointModel):
+            steps[-1].append(len(outputs.token_losses["ce"]))
+
+    def launch(*args, real=loop.launch):
+        steps.append([])
+        with torch.nn.modules.module.register_module_forward_hook(record):
+            return real(*args)
+
+    with patch.object(loop, "launch", launch):
+        yield steps
+
+
 @pytest.fixture
 def fast(warnings):
-    """`train` as on a GPU, which must not fall back, and takes all but `eager_steps` at its fixed sizes."""
+    """Return a `train` as on a GPU, which asserts that all steps but `eager_steps` really ran at static shapes."""
 
-    def run(*args, eager_steps=0, **options):
-        with as_on_a_gpu(**options):
-            before, out = Graph.replays, train(*args)
+    def run(*args, eager_steps=0, replays=True, packed=True):
+        with as_on_a_gpu(packed, replays), forward_passes() as steps:
+            out = train(*args)
         assert not [line for line in warnings if "does not work" in line]
-        assert Graph.replays - before > 6 or not options.get("replays", True)
+        assert steps
+        if replays:  # a replay runs no Python
+            assert sum(map(bool, steps)) == eager_steps
+        else:
+            assert all(steps)
+            assert len({length for lengths in steps for length in lengths}) == 1
         assert sum(line["eager_steps"] for line in metrics(out)) == eager_steps
         return out
 
     return run
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=str)
-def test_fixed_sizes_give_the_oracles_loss_and_every_gradient(fast, shards, tmp_path, variant):
-    options = {"packed": VARIANTS.index(variant) % 2, "replays": False}
+@pytest.mark.parametrize("variant", COVERING_VARIANTS, ids=str)
+def test_static_shapes_give_the_oracles_loss_and_every_gradient(fast, shards, tmp_path, variant):
+    options = {"packed": COVERING_VARIANTS.index(variant) % 2 == 0, "replays": False}
     assert_plain_gradients(fast(shards, tmp_path, TWO_STEPS, variant, {"train.micro_tokens": 700}, **options), shards)
 
 
 @pytest.mark.parametrize(
     ("settings", "packed"),
-    [(DROPOUT, True), (EVERYTHING, False), ({"model.head": "untied", "train.precision": "bf16"}, True)],
+    [(DROPOUT, True), (EVERYTHING, False), slow({"model.head": "untied", "train.precision": "bf16"}, True)],
     ids=["default", "everything", "untied in bf16"],
 )
 def test_replays_follow_the_eager_curve(fast, shards, tmp_path, settings, packed):
@@ -78,6 +104,7 @@ def test_replays_follow_the_eager_curve(fast, shards, tmp_path, settings, packed
     assert_same_curve(curve(found), curve(expected), 5e-2 if "train.precision" in settings else 1e-4)
 
 
+@pytest.mark.slow
 def test_three_ranks_replay_the_curve_of_one_that_does_not(shards, tmp_path):
     with training(3, shards, tmp_path / "three", EVERYTHING, {"train.micro_tokens": 300}, prepare=as_on_a_gpu) as job:
         codes, logs = job.finish()
@@ -85,6 +112,7 @@ def test_three_ranks_replay_the_curve_of_one_that_does_not(shards, tmp_path):
     assert_same_curve(curve(tmp_path / "three"), curve(train(shards, tmp_path / "one", EVERYTHING)))
 
 
+@pytest.mark.slow
 def test_live_features_and_a_mixture_with_int8_are_replayed_too(fast, source, encoder, shards, live_shards, tmp_path):
     rows = write_jsonl(tmp_path / "more.jsonl", make_rows(20, seed=1))
     int8 = build(rows, tmp_path / "int8", encoder, "--like", shards, "--b_dtype=int8")
@@ -93,7 +121,7 @@ def test_live_features_and_a_mixture_with_int8_are_replayed_too(fast, source, en
         assert_same_curve(*(curve(way(data, tmp_path / name / way.__name__, more)) for way in (fast, train)))
 
 
-def test_a_step_with_a_sample_past_the_fixed_sizes_runs_eagerly_even_if_it_is_the_first(
+def test_a_step_with_a_sample_past_the_static_shapes_runs_eagerly_even_if_it_is_the_first(
     fast, encoder, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(static_shapes, "_WITHOUT_OUTLIER", 0.5)
@@ -108,6 +136,7 @@ def test_a_step_with_a_sample_past_the_fixed_sizes_runs_eagerly_even_if_it_is_th
     assert_same_curve(found, curve(train(shards, tmp_path / "eager", settings)))
 
 
+@pytest.mark.slow
 def test_a_step_that_is_eager_on_another_rank_alone_is_counted_on_the_next_logged_line(encoder, tmp_path):
     long = Order(100, 0).of_step(2, 2)[0]
     rows = [{"problem": f"Task {n}.", "solution": "It is. " * (40 if n == long else 2)} for n in range(100)]
@@ -134,7 +163,7 @@ def test_the_host_launches_a_step_before_it_reads_the_last_except_at_a_save(fast
     assert read == [0, 1, 1, 2, 3, 5, 6, 6, 7]
 
 
-@pytest.mark.parametrize("step", [1, 3, 4])
+@pytest.mark.parametrize("step", [slow(1), 3, slow(4)])
 def test_a_signal_saves_every_step_that_was_launched_and_the_run_resumes_exactly(fast, shards, tmp_path, step):
     run = partial(fast, replays=False)
     with signalled_in(step, signal.SIGUSR1), pytest.raises(SystemExit):
@@ -144,7 +173,7 @@ def test_a_signal_saves_every_step_that_was_launched_and_the_run_resumes_exactly
     assert curve(run(shards, tmp_path / "stopped", DROPOUT)) == curve(run(shards, tmp_path / "whole", DROPOUT))
 
 
-@pytest.mark.parametrize("step", [2, 3, 5])
+@pytest.mark.parametrize("step", [slow(2), 3, slow(5)])
 def test_just_the_steps_before_a_damaged_sample_are_taken_and_saved(fast, shards, tmp_path, capsys, step):
     copy = shutil.copytree(shards, tmp_path / "copy")
     split = Split(copy, Manifest.read(copy), "train")
@@ -184,7 +213,7 @@ def spoil_replays(how):
     return changes
 
 
-@pytest.mark.parametrize(("how", "cause"), [("add_", "its gradient differs"), ("adamw", "its update differs")])
+@pytest.mark.parametrize(("how", "cause"), [("add_", "its gradient differs"), slow("adamw", "its update differs")])
 def test_a_wrong_replay_is_found_and_the_check_leaves_no_trace(run, shards, tmp_path, warnings, how, cause):
     with spoil_replays(how):
         train(shards, tmp_path, {"train.save_every": 2})
@@ -205,7 +234,7 @@ def test_after_a_capture_that_fails_no_other_is_tried(run, shards, tmp_path, war
     assert_same_curve(curve(tmp_path), curve(run), 1e-5)
 
 
-def test_a_route_that_fails_on_one_rank_is_given_up_on_all(run, shards, tmp_path):
+def test_a_mode_that_fails_on_one_rank_is_given_up_on_all(run, shards, tmp_path):
     with training(2, shards, tmp_path, prepare=partial(spoil_replays, "memory")) as job:
         assert "does not work on rank 1: the GPU ran out of memory. Going on eagerly" in job.finish()[1][0]
     assert_same_curve(curve(tmp_path), curve(run))
@@ -214,7 +243,7 @@ def test_a_route_that_fails_on_one_rank_is_given_up_on_all(run, shards, tmp_path
 @pytest.mark.parametrize(
     ("settings", "backend"),
     [
-        (DROPOUT | {"train.micro_tokens": 400}, "eager"),
+        slow(DROPOUT | {"train.micro_tokens": 400}, "eager"),
         pytest.param(EVERYTHING | {"train.infonce_weight": 0}, "inductor", marks=pytest.mark.compiler),
     ],
     ids=["default", "everything"],
@@ -250,7 +279,7 @@ def test_a_missing_compiler_costs_one_line_and_not_the_run(shards, tmp_path):
     assert curve(tmp_path / "run") == curve(train(shards, tmp_path / "eager", small))
 
 
-def test_compiled_code_is_kept_in_the_users_cache_unless_they_chose_a_place(tmp_path):
+def test_compiled_code_is_kept_in_the_users_cache_unless_they_chose_a_folder(tmp_path):
     with patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path), TORCHINDUCTOR_CACHE_DIR="/chosen"):
         keep_compiled_code()
         assert os.environ.pop("TORCHINDUCTOR_CACHE_DIR") == "/chosen"

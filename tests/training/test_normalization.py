@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import semdec as library
 from semdec.shards.channels import centre_and_scale
-from tests.oracle.step import plain_standard, read_split
-from tests.support import assert_same_curve, curve, flags, prep, refusal, scores, semdec, train, write_jsonl
+from tests.oracle.step import plain_centre_and_scale, read_split
+from tests.support import assert_same_curve, curve, flags, prep, refusal, scores, semdec, slow, train, write_jsonl
 
 WORDS = "red", "green", "fox", "hen"
 RNG = np.random.default_rng(0)
@@ -43,7 +43,7 @@ def learn(shards):
     return settings["out"]
 
 
-@pytest.mark.parametrize("name", SCALES)
+@pytest.mark.parametrize("name", [name if name in ("far", "wild row") else slow(name) for name in SCALES])
 def test_every_word_is_learned_and_decoded_in_either_precision(encoder, tmp_path, name):
     vectors, dtype = SCALES[name]
     shards = build(tmp_path, vectors, encoder, "--val_fraction=0")
@@ -98,5 +98,5 @@ def test_the_statistics_are_the_plain_ones_for_sparse_and_constant_channels_too(
     rng = np.random.default_rng(count)
     vectors = rng.normal(size=(count, 1 + len(sizes))) * [1, *sizes] * (rng.random((count, 1 + len(sizes))) < share)
     vectors = np.vstack([vectors, np.eye(2, 1 + len(sizes))]).astype("f4")
-    expected = plain_standard(list(torch.tensor(vectors)))
+    expected = plain_centre_and_scale(list(torch.tensor(vectors)))
     np.testing.assert_allclose(centre_and_scale(vectors), torch.stack(expected), rtol=1e-4, atol=1e-12)
