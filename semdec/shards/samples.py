@@ -10,7 +10,6 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from semdec.shards.index import INDEX, index_name, index_record, to_stored_index
-from semdec.shards.index import SHORT_INDEX as SHORT_INDEX
 from semdec.shards.storage import Location
 from semdec.shards.tar import decode_npy, encode_npy, encode_sample_members, end_of_archive, iter_members, member_bytes
 
