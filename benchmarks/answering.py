@@ -15,8 +15,8 @@ import torch
 
 import semdec
 from benchmarks.measure import DEVICE, clock, hardware, median_and_range, run_interleaved
-from benchmarks.rivals import BATCH, Rival
-from semdec.inputs.line_files import each_line
+from benchmarks.rivals import BATCH, Baseline
+from semdec.inputs.line_files import read_each_line
 
 BEAMS, MAX_TOKENS = 5, 100
 
@@ -27,7 +27,7 @@ def load_semdec(args):
 
 
 def load_transformers(args):
-    rival = Rival(args.model, args.prefix, lora=False)
+    rival = Baseline(args.model, args.prefix, lora=False)
     return lambda problems: rival.answers(problems, BEAMS, MAX_TOKENS)
 
 
@@ -56,7 +56,7 @@ def run(load, args, *load_args):
     `load` returns a function from a list of problems to their answers.
     """
     generate = load(args, *load_args)
-    problems = [row.text.problem for row in each_line(args.problems)][: args.count]
+    problems = [row.text.problem for row in read_each_line(args.problems)][: args.count]
     generate(problems[:4])  # Warm up.
     started = clock()
     answers = generate(problems)

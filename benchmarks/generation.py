@@ -6,9 +6,9 @@ import torch
 from benchmarks.measure import DEVICE, clock, median_and_range, run_interleaved
 from benchmarks.step import reference_model
 from benchmarks.workload import lengths, random_embedding_matrix
-from semdec.device.layout import unpadded
+from semdec.device.layout import pack_padded
 from semdec.frozen.vocabulary import TokenIds
-from semdec.inference.generator import Request, SequenceGenerator
+from semdec.inference.generator import GenerationRequest, SequenceGenerator
 from semdec.settings.decoding import Decoding
 
 PROMPTS, TOKENS = 16, 256
@@ -40,10 +40,10 @@ def semdec(size, a, b, source_mask, embedding_matrix):
     generator = SequenceGenerator(model, head, TokenIds(0, -1, len(embedding_matrix)), many=True)
 
     def generate(num_tokens, greedy):
-        context = model.context(a, *unpadded(b, source_mask))
+        context = model.context(a, *pack_padded(b, source_mask))
         decoding = Decoding(num_tokens, temperature=0 if greedy else 1)
         seeds = np.arange(PROMPTS)[:, None]
-        return [list(sequence.ids) for (sequence,) in generator.write(Request(context, decoding, seeds))]
+        return [list(sequence.ids) for (sequence,) in generator.generate(GenerationRequest(context, decoding, seeds))]
 
     return generate
 

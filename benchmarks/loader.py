@@ -19,7 +19,7 @@ def run(size, data):
     split = Split(data, Manifest.read(data), "train")
     reader = reader_of(split, size.config(), World(0, 1, DEVICE))
     steps = len(split) // BATCH
-    batches = np.split(Order(len(split), 0).at(np.arange(steps * BATCH)), steps)
+    batches = np.split(Order(len(split), 0).sample_numbers(np.arange(steps * BATCH)), steps)
     for _ in range(2):  # the first time warms the cache
         started = clock()
         bytes_read = sum(int(reader.read(split.entries(numbers), step=1).entries["size"].sum()) for numbers in batches)

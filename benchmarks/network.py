@@ -64,7 +64,8 @@ def report(size, folder):
             planned = estimate(config, ClusterConfig(2, 1, tflops, megabits / 1000, precision="fp32"))
             yield {
                 "Link": f"{megabits:,} Mbit/s",
-                "Run": ("Y-Encoder" if config.aligns else "decoder only") + f", {planned.passes:.1f} micro-batches",
+                "Run": ("Y-Encoder" if config.has_aligner else "decoder only")
+                + f", {planned.passes:.1f} micro-batches",
                 "Estimate": f"{planned.step_seconds:.1f} s, {planned.communication_seconds:.1f} of them on the link",
                 "Real step": f"{step_seconds:.1f} s",
                 "Error": f"{planned.step_seconds / step_seconds - 1:+.0%}",

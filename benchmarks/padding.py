@@ -9,33 +9,33 @@ import numpy as np
 import torch
 
 from benchmarks.workload import SIZES, preset, reader_of, write_shards
-from semdec.batches.assignment import micro_batches
+from semdec.batches.assignment import plan_micro_batches
 from semdec.batches.auto_settings import resolve_config
 from semdec.batches.mixture import Mixture
-from semdec.batches.static_shapes import lengths_of
+from semdec.batches.static_shapes import sample_lengths
 from semdec.cluster.world import World
 
 
 def padding(config, ranks, steps=200):
     """Return the share of padding, and the share of steps in which some rank needs an extra micro-batch."""
-    data = Mixture(config.data, None, config.aligns)
+    data = Mixture(config.data, None, config.has_aligner)
     config = resolve_config(config, data)
     reader = reader_of(data.train, config, World(0, ranks, torch.device("cpu")))
-    static_shapes = reader.measure_static_shapes(data.spaced)
+    static_shapes = reader.measure_static_shapes(data.evenly_spaced)
     order = data.order(0, config.train.batch_size)
     real_tokens = 0
     micro_batch_counts = []  # (steps, ranks)
     for step in range(1, steps + 1):
-        entries = reader._as_used(data.train.entries(order.of_step(step, config.train.batch_size)))
-        entries_by_rank = (entries[indices[indices >= 0]] for indices in reader._assigned(entries))
+        entries = reader.zero_unused_lengths(data.train.entries(order.batch_numbers(step, config.train.batch_size)))
+        entries_by_rank = (entries[indices[indices >= 0]] for indices in reader.assign_to_ranks(entries))
         micro_batch_counts.append(
             [
-                len(micro_batches(rank_entries, config.train.micro_tokens, static_shapes)[0])
+                len(plan_micro_batches(rank_entries, config.train.micro_tokens, static_shapes)[0])
                 for rank_entries in entries_by_rank
             ]
         )
-        real_tokens += lengths_of(entries).sum()
-    is_used = lengths_of(entries).any(0)  # A model may not use every kind of sequence.
+        real_tokens += sample_lengths(entries).sum()
+    is_used = sample_lengths(entries).any(0)  # A model may not use every kind of sequence.
     tokens_per_micro_batch = np.dot(static_shapes.rows, is_used)
     padding_share = 1 - real_tokens / np.sum(micro_batch_counts) / tokens_per_micro_batch
     return padding_share, np.mean(np.max(micro_batch_counts, 1) > static_shapes.passes)
@@ -44,7 +44,7 @@ def padding(config, ranks, steps=200):
 def report_shards(data):
     for name in ("small", "base", None):
         config = preset(name, data)
-        config = resolve_config(config, Mixture(config.data, None, config.aligns))
+        config = resolve_config(config, Mixture(config.data, None, config.has_aligner))
         size = config.train.batch_size
         cases = {"1 rank": (1, size), "8 ranks": (8, size), "8 ranks, 8 times the batch": (8, 8 * size)}
         results = {case: padding(preset(name, data, batch_size=batch), ranks) for case, (ranks, batch) in cases.items()}

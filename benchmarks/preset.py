@@ -37,14 +37,14 @@ def run(config):
         mfu = np.median([line.get("mfu") or np.nan for line in metrics(Path(job.config.out))[WARM_UP:]])
         should_compile = config.train.compile is not False
         should_replay = ON_GPU and config.train.graphs is not False
-        if job.mode.compiles != should_compile or job.mode.replays != should_replay:
+        if job.mode.uses_compiler != should_compile or job.mode.replays != should_replay:
             raise SystemExit(f"The step ran {job.mode}, which is not the way that was to be timed.")
     manifest = Manifest.read(config.data)
     split = Split(config.data, manifest, "train")
     order = Order(len(split), 0)
-    batches = (split.entries(order.of_step(WARM_UP + i + 1, config.train.batch_size)) for i in range(STEPS))
+    batches = (split.entries(order.batch_numbers(WARM_UP + i + 1, config.train.batch_size)) for i in range(STEPS))
     flops = Flops(config.model, config.aligner, config.train, manifest.encoder.shape)
-    return seconds, sum(map(flops.of_step, batches)), muon, mfu, startup_seconds
+    return seconds, sum(map(flops.step_flops, batches)), muon, mfu, startup_seconds
 
 
 def cases(size):

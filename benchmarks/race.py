@@ -28,9 +28,9 @@ from matplotlib.figure import Figure
 
 import semdec
 from benchmarks.measure import hardware
-from benchmarks.rivals import Rival
-from semdec.inputs.line_files import Pair, read_pair
-from semdec.saved.checkpoint import checkpoint_path, saved_steps
+from benchmarks.rivals import Baseline
+from semdec.inputs.line_files import FilePair, read_pair
+from semdec.saved.checkpoint import checkpoint_path, checkpoint_steps
 
 MAX_TOKENS, LOSS_ROWS = 128, 256
 NAMES = {"semdec": "semdec", "whole": "All weights tuned", "lora": "LoRA"}
@@ -38,7 +38,7 @@ NAMES = {"semdec": "semdec", "whole": "All weights tuned", "lora": "LoRA"}
 
 def read(name):
     """Read a pair of line files or a JSONL file, and return each problem with its list of references."""
-    if pair := Pair.named(name):
+    if pair := FilePair.parse(name):
         return [(row.text.problem, [row.text.solution]) for row in read_pair(pair)]
     rows = map(json.loads, Path(name).read_text().splitlines())
     return [
@@ -51,14 +51,14 @@ def examples(name):
     return [{"problem": problem, "solution": text} for problem, references in read(name) for text in references]
 
 
-def new_rival(args):
-    return Rival(args.model, args.prefix, args.contender == "lora", args.batch)
+def new_baseline(args):
+    return Baseline(args.model, args.prefix, args.contender == "lora", args.batch)
 
 
-def rival_snapshots(args):
+def baseline_snapshots(args):
     """Fine-tune a baseline. Yield the time of each snapshot, and its function from (problems, beams) to answers."""
     started = time.monotonic()
-    rival = new_rival(args)
+    rival = new_baseline(args)
     snapshot_seconds = [60 * args.minutes * share for share in args.shares]
     for seconds, weights in rival.tune(examples(args.train), args.lr[0], args.precision, started, snapshot_seconds):
         yield seconds, partial(rival.with_weights(weights).answers, max_new_tokens=MAX_TOKENS)
@@ -68,14 +68,14 @@ def losses_by_rate(args):
     """Return a baseline's validation loss after `--minutes` of training at each learning rate."""
     losses = {}
     for lr in args.lr:
-        rival = new_rival(args)
+        rival = new_baseline(args)
         rival.tune(examples(args.train), lr, args.precision, time.monotonic(), [60 * args.minutes])
         losses[lr] = rival.loss(examples(args.val)[:LOSS_ROWS])
     return losses
 
 
 def semdec_snapshots(args, train_flags):
-    """Run semdec's real commands, and yield as `rival_snapshots` does. A checkpoint's time is that of its file."""
+    """Run semdec's real commands, and yield as `baseline_snapshots` does. A checkpoint's time is that of its file."""
     with tempfile.TemporaryDirectory() as folder:
         shards, run = Path(folder, "shards"), Path(folder, "run")
         started = time.time()
@@ -88,7 +88,7 @@ def semdec_snapshots(args, train_flags):
         def answers(model, problems, beams):
             return [answer.solution for answer in model.generate(problems, beams=beams, max_new_tokens=MAX_TOKENS)]
 
-        for path in (checkpoint_path(run, step) for step in saved_steps(run)):
+        for path in (checkpoint_path(run, step) for step in checkpoint_steps(run)):
             yield path.stat().st_mtime - started, partial(answers, semdec.load(path))
 
 
@@ -106,7 +106,7 @@ def score_answers(generate, rows, beams):
 
 def race(args, train_flags):
     """Train one contender. Score every snapshot on the validation rows, and the last one on the test rows."""
-    snapshots = semdec_snapshots(args, train_flags) if args.contender == "semdec" else rival_snapshots(args)
+    snapshots = semdec_snapshots(args, train_flags) if args.contender == "semdec" else baseline_snapshots(args)
     curve = []
     for seconds, generate in snapshots:
         curve.append({"minutes": seconds / 60, **score_answers(generate, read(args.val), beams=1)[0]})

@@ -21,7 +21,7 @@ from benchmarks.measure import gib, median_and_range, process_memory, run_interl
 from benchmarks.workload import SIZES, running, write_shards
 from semdec.batches.assignment import assign_batch
 from semdec.batches.order import Order
-from semdec.saved.checkpoint import MOMENTS, Header, Progress, State, checkpoint_path, write_checkpoint
+from semdec.saved.checkpoint import MOMENT_NAMES, CheckpointTensors, Header, Progress, checkpoint_path, write_checkpoint
 from semdec.shards import storage
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
@@ -29,7 +29,7 @@ from semdec.shards.split import Split
 TINY, PER_RANK, SAMPLES = SIZES["tiny"], 32, 10**9
 
 
-def write_billion(folder, shards=100_000):
+def write_billion_samples(folder, shards=100_000):
     """Write a shard set of a billion samples, in which all shards are symlinks to one tar and one index."""
     (folder / "billion").mkdir()
     data = write_shards(TINY, folder / "billion", "GSM8K", 512, encode=False)
@@ -46,13 +46,13 @@ def write_fake_checkpoint(config, step):
     """Write a checkpoint at the given step, from which a job can resume."""
     manifest = Manifest.read(config.data)
     weights = TINY.model(config).requires_grad_(False).weights()
-    moments = {f"{key}/{name}": torch.zeros_like(x) for key in MOMENTS for name, x in weights.items()}
-    header = replace(Header.of_new_run(config, manifest), progress=Progress(step))
+    moments = {f"{key}/{name}": torch.zeros_like(x) for key in MOMENT_NAMES for name, x in weights.items()}
+    header = replace(Header.for_new_run(config, manifest), progress=Progress(step))
     (Path(config.out) / "checkpoints").mkdir()
-    write_checkpoint(checkpoint_path(Path(config.out), step), header, State(weights, moments))
+    write_checkpoint(checkpoint_path(Path(config.out), step), header, CheckpointTensors(weights, moments))
 
 
-def play(data, ranks, infonce_weight, resumes, steps):
+def simulate_rank_0(data, ranks, infonce_weight, resumes, steps):
     """Run rank 0 of a job with `ranks` ranks.
 
     Return the seconds until the end of its first step, its CPU seconds per later step, its peak memory, and its
@@ -90,14 +90,18 @@ def planning_seconds(data, ranks):
     """Return the time to look up one rank's index entries and to assign the whole batch to ranks."""
     split = Split(data, Manifest.read(data), "train")
     order = Order(SAMPLES, 0)
-    plan = partial(assign_batch, split.entries(order.of_step(1, PER_RANK * ranks)), TINY.flops(TINY.config()), ranks)
-    return np.median(repeat(lambda: (split.entries(order.of_step(2, PER_RANK)), plan()), number=1, repeat=9))
+    plan = partial(
+        assign_batch, split.entries(order.batch_numbers(1, PER_RANK * ranks)), TINY.flops(TINY.config()), ranks
+    )
+    return np.median(repeat(lambda: (split.entries(order.batch_numbers(2, PER_RANK)), plan()), number=1, repeat=9))
 
 
 def report(size, folder):
-    data = write_billion(folder)
+    data = write_billion_samples(folder)
     cases = {
-        (ranks, weight): (play, data, ranks, weight, bool(weight), 20) for weight in (0, 0.1) for ranks in (8, 64, 1024)
+        (ranks, weight): (simulate_rank_0, data, ranks, weight, bool(weight), 20)
+        for weight in (0, 0.1)
+        for ranks in (8, 64, 1024)
     }
     results = run_interleaved(cases)
     for (ranks, weight), rounds in results.items():

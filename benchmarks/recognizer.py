@@ -9,7 +9,7 @@ from transformers import pipeline
 
 from semdec.inputs.columns import Columns
 from semdec.inputs.data_sources import find_inputs, read_input
-from semdec.reports.text_metrics import TEXT_METRICS, Overlap
+from semdec.reports.text_metrics import TEXT_METRICS, CorpusScore
 
 if __name__ == "__main__":
     rows = [row for input_file in find_inputs(sys.argv[1]) for row in read_input(input_file, Columns())]
@@ -17,7 +17,7 @@ if __name__ == "__main__":
         recognize = pipeline("automatic-speech-recognition", model, device="cpu")
         options = {"generate_kwargs": {"language": "en", "num_beams": 1}} if "whisper" in recognize.type else {}
         rate = recognize.feature_extractor.sampling_rate
-        answers = [recognize(row.media.decoded(rate), **options)["text"].strip() for row in rows]
+        answers = [recognize(row.media.decode(rate), **options)["text"].strip() for row in rows]
         for name in ("wer", "wer_normalized", "cer"):
-            score = Overlap.of(name, answers, [[row.text.solution] for row in rows])
+            score = CorpusScore.compute(name, answers, [[row.text.solution] for row in rows])
             print(f"{model}  {TEXT_METRICS[name].label} {score.interval(score.counts):.1%}")

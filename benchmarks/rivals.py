@@ -16,7 +16,7 @@ _IS_TRANSFORMERS_4 = hasattr(transformers.TrainingArguments, "group_by_length")
 GROUPING = {"group_by_length": True} if _IS_TRANSFORMERS_4 else {"train_sampling_strategy": "group_by_length"}
 
 
-class Rival:
+class Baseline:
     """A `Baseline` is a pretrained model that is fine-tuned on the task.
 
     It is either an encoder-decoder such as T5, or a causal model that generates the solution on the line after the

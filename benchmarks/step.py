@@ -51,7 +51,7 @@ def padded_flops(size, config, count, source, target, y=0):
     """Return the FLOPs of `count` samples that are all padded to the given lengths."""
     entry = np.zeros(1, ENTRY)
     entry["source"], entry["target"], entry["y"] = source, target, y
-    return count * size.flops(config).of_samples(entry)[0]
+    return count * size.flops(config).sample_flops(entry)[0]
 
 
 def plain(size, config):
@@ -69,7 +69,9 @@ def plain(size, config):
             measure.reset_peak_memory()
             started = clock()
             nll = infonce_loss = all_tokens = flops = 0
-        batch = [samples[number] for number in Order(len(samples), train.seed).of_step(step + 1, train.batch_size)]
+        batch = [
+            samples[number] for number in Order(len(samples), train.seed).batch_numbers(step + 1, train.batch_size)
+        ]
         (source, source_mask), (target, target_mask), (y, y_mask) = (
             [tensor.to(DEVICE) for tensor in pad([sample[key] for sample in batch], torch.long)]
             for key in ("source.npy", "target.npy", "y.npy")
@@ -85,7 +87,7 @@ def plain(size, config):
             del logits
             (loss / tokens).backward()
             nll += loss.detach()
-        if config.aligns:
+        if config.has_aligner:
             with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
                 features = torch.cat([model.proj_a(a)[:, None], model.proj_b(b)], 1)
                 predicted = model.predictor(features, F.pad(source_mask, (1, 0), value=True))
@@ -131,7 +133,9 @@ def semdec(size, config):
         [line.get("ce") or line["ce_sampled"] for line in lines], weights=[line["tokens"] for line in lines]
     )
     loss = ce + train.infonce_weight * np.mean([line.get("infonce", 0) for line in lines])
-    batches = (split.entries(Order(len(split), train.seed).of_step(line["step"], train.batch_size)) for line in lines)
+    batches = (
+        split.entries(Order(len(split), train.seed).batch_numbers(line["step"], train.batch_size)) for line in lines
+    )
     return Result(seconds, loss, sum(size.flops(config).of_step(batch) for batch in batches), measure.peak_memory())
 
 

@@ -32,7 +32,7 @@ def rate(endpoint, threads, is_large):
     """Stream batches from the endpoint, and return the samples per second and the CPU seconds per sample."""
     os.environ["AWS_ENDPOINT_URL"] = endpoint
     if is_large:
-        split_module._MOST_HELD = 0
+        split_module._MAX_CACHED_RECORDS = 0
     split = split_module.Split(URL, Manifest.read(URL), "train")
     reader = reader_of(
         split, SIZES["tiny"].config(batch_size=64, read_threads=threads), World(0, 1, torch.device("cpu"))

@@ -20,7 +20,7 @@ from semdec.frozen.tokens import Tokenizers
 from semdec.models.flops import Flops
 from semdec.models.joint import JointModel
 from semdec.models.scaling import ScaleFactors
-from semdec.settings.flags import flattened
+from semdec.settings.flags import flatten_sections
 from semdec.settings.run import Y_MAX_TOKENS, Y_VOCAB_SIZE, Config, ModelConfig, TrainConfig, YEncoderConfig
 from semdec.shards.manifest import (
     EMBEDDING_FILE,
@@ -31,10 +31,10 @@ from semdec.shards.manifest import (
     TextFormat,
     checksum,
 )
-from semdec.shards.samples import FEATURE, ID, Sample, Text, writing_shard
+from semdec.shards.samples import FEATURE_DTYPE, ID_DTYPE, Sample, Text, open_shard_writer
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
-from semdec.training.configure import layered, run_config
+from semdec.training.configure import build_run_config, merge_config_layers
 from semdec.training.loop import take_steps
 from semdec.training.normalization import fit_feature_norms
 from semdec.training.start import start_job
@@ -76,7 +76,7 @@ class Size:
         if config.data:
             cpu, split = torch.device("cpu"), Split(config.data, Manifest.read(config.data), "train")
             fit_feature_norms(
-                model.decoder, reader_of(split, config, World(0, 1, cpu)), Prefetcher(cpu, None), split.spaced
+                model.decoder, reader_of(split, config, World(0, 1, cpu)), Prefetcher(cpu, None), split.evenly_spaced
             )
         model.load_weights(
             ScaleFactors(self.shape.table.gain, self.shape.head_gain).fold(model.weights() | model.constants())
@@ -165,12 +165,14 @@ def write_shards(size, folder, profile, count, encode=True):
         save_file({"table": random_embedding_matrix(shape)}, folder / EMBEDDING_FILE)
     (out / EMBEDDING_FILE).hardlink_to(folder / EMBEDDING_FILE)
     encoder = RandomEncoder(shape, load_embedding_matrix(out)) if encode else None
-    noise = rng.standard_normal((2048, shape.b.width)).astype(FEATURE)
+    noise = rng.standard_normal((2048, shape.b.width)).astype(FEATURE_DTYPE)
 
-    with writing_shard(Location(out / "train"), "000000.tar") as writer:
+    with open_shard_writer(Location(out / "train"), "000000.tar") as writer:
         for number, (source_length, target_length) in enumerate(zip(*lengths(profile, count, rng), strict=True)):
-            source, target = (rng.integers(3, shape.table_rows, n, dtype=ID) for n in (source_length, target_length))
-            y = rng.integers(1, Y_VOCAB_SIZE, min(Y_MAX_TOKENS, target_length * 3 // 4), dtype=ID)
+            source, target = (
+                rng.integers(3, shape.table_rows, n, dtype=ID_DTYPE) for n in (source_length, target_length)
+            )
+            y = rng.integers(1, Y_VOCAB_SIZE, min(Y_MAX_TOKENS, target_length * 3 // 4), dtype=ID_DTYPE)
             a, b = noise[0, : shape.a.width], noise[:source_length]
             if encoder:
                 ids, mask = (tensor.to(DEVICE) for tensor in pad([source], torch.long))
@@ -188,7 +190,7 @@ def write_shards(size, folder, profile, count, encode=True):
 
 def preset(name, data, **train):
     """Return the config of `--config NAME`, or the default config if `name` is None."""
-    return run_config(layered({"config": name, "data": data, **flattened(train, "train.")}))
+    return build_run_config(merge_config_layers({"config": name, "data": data, **flatten_sections(train, "train.")}))
 
 
 @contextmanager

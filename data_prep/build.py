@@ -28,7 +28,7 @@ from data_prep.shared_scan import shared_scan
 from data_prep.state import BuildState, tar_name
 from semdec.encoders.kinds import ENCODERS
 from semdec.errors import SemdecError
-from semdec.inputs.in_memory import InMemory
+from semdec.inputs.in_memory import InMemoryInput
 from semdec.shards.manifest import SPLITS, Manifest
 from semdec.shards.split import fingerprint
 from semdec.shards.storage import Location
@@ -39,7 +39,7 @@ _COUNTS_IN_EVERY_MANIFEST = "kept", "skipped", "repeated", "dropped", "cut", "cu
 
 
 def build(
-    data_sources: Sequence[str | InMemory], config: BuildConfig, trust_remote_code: bool
+    data_sources: Sequence[str | InMemoryInput], config: BuildConfig, trust_remote_code: bool
 ) -> dict[str, Any] | None:
     """Write this worker's missing parts. Return the set's description, or None if other workers have parts left."""
     with ExitStack() as cleanup:
@@ -81,7 +81,7 @@ def _scan_rows(corpus: Corpus, output: BuildState, config: BuildConfig, referenc
     """Read all rows once. If the folder has a plan, the rows are split and hashed as they were for that plan."""
     stored_plan = None if config.overwrite else output.read_plan()
     if stored_plan and not stored_plan.inherits_splits:
-        corpus.inherited = {}
+        corpus.inherited_splits = {}
     plan_is_fp16 = stored_plan is not None and stored_plan.encoder.dtype != "fp32"
     may_choose_fp32 = not reference and not plan_is_fp16
     if config.workers > 1 and not output.is_finished():
@@ -118,7 +118,7 @@ def _resolve_plan(job: BuildJob) -> tuple[BuildPlan, Recipe]:
         encoder=recipe.info,
         checksums=recipe.checksums(),
         part_rows=max(1, round(job.config.shard_megabytes * 2**20 / row_bytes)),
-        inherits_splits=True if job.corpus.inherited else None,
+        inherits_splits=True if job.corpus.inherited_splits else None,
         text=recipe.text,
         features=recipe.features,
         b_dtype=recipe.b_dtype,

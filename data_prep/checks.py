@@ -9,7 +9,7 @@ import numpy as np
 from semdec.errors import SemdecError
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import BYTE_LEVEL, Vocabulary
-from semdec.shards.manifest import MANIFEST, SPLITS, Manifest, damaged
+from semdec.shards.manifest import MANIFEST, SPLITS, Manifest, damage_error
 from semdec.shards.samples import Text, content_hash, text_hash
 from semdec.shards.split import Split, fingerprint
 from semdec.shards.storage import Location
@@ -26,7 +26,7 @@ _MAX_ROUND_TRIP_CHARACTERS = 4096
 _EXCERPT_CHARACTERS = 40
 
 
-def check_whole(folder: str) -> int:
+def verify_shard_set(folder: str) -> int:
     """Verify all of a shard set, and return its number of samples. Raise at the first damaged file."""
     manifest = Manifest.read(folder)
     for name in manifest.checksums:
@@ -40,7 +40,7 @@ def check_whole(folder: str) -> int:
                 _verify_samples(split, indices)
                 bar.update(len(indices))
     if fingerprint(folder, manifest.shards, manifest.encoder, manifest.text) != manifest.fingerprint:
-        raise damaged(Location(folder) / MANIFEST, "its fingerprint is not that of the shards")
+        raise damage_error(Location(folder) / MANIFEST, "its fingerprint is not that of the shards")
     return sample_count
 
 
@@ -50,21 +50,21 @@ def _verify_samples(split: Split, indices: np.ndarray) -> None:
     for index, sample, expected in zip(indices, split.read(indices), stored_hashes, strict=True):
         actual = (sample.problem_hash, text_hash(sample.text.solution), content_hash(sample))
         if actual != expected:
-            raise damaged(split.file_of(index, index=True), f"it has the wrong hashes for sample {index}")
+            raise damage_error(split.locate_sample(index, index=True), f"it has the wrong hashes for sample {index}")
 
 
-def check_writable(texts: list[Text], vocabulary: Vocabulary, vocabulary_name: str, is_inherited: bool) -> None:
+def check_unknown_tokens(texts: list[Text], vocabulary: Vocabulary, vocabulary_name: str, is_inherited: bool) -> None:
     """Raise if too many of these texts' targets contain the unknown token.
 
     `is_inherited` says that the vocabulary came from --like, which changes the error's advice.
     """
-    targets = vocabulary.targets([text.thinking for text in texts], [text.solution for text in texts])
+    targets = vocabulary.encode_targets([text.thinking for text in texts], [text.solution for text in texts])
     with_unknown = [(text, ids) for text, (ids, _) in zip(texts, targets, strict=True) if vocabulary.has_unknown(ids)]
     if len(with_unknown) <= _MAX_UNKNOWN_FRACTION * len(texts):
         return
     shortest_text, shortest_ids = min(with_unknown, key=lambda pair: len(pair[1]))
     original = shortest_text.thinking + shortest_text.solution
-    decoded_text = "".join(vocabulary.read_target(shortest_ids[1:-1].tolist()))  # without BOS and EOS
+    decoded_text = "".join(vocabulary.decode_target(shortest_ids[1:-1].tolist()))  # without BOS and EOS
     like_advice = ", and leave out --like" if is_inherited else ""
     raise SemdecError(
         f"the tokenizer of {vocabulary_name} has no tokens for parts of {len(with_unknown):,} of {len(texts):,} "
@@ -80,9 +80,9 @@ class RoundTrip(NamedTuple):
     result: str
 
 
-def check_targets(texts: list[Text], vocabulary: Vocabulary, vocabulary_name: str) -> None:
+def warn_if_lossy(texts: list[Text], vocabulary: Vocabulary, vocabulary_name: str) -> None:
     """Warn if tokenizing and decoding changes the thinking or the solution of any of these texts."""
-    round_trips = changed(texts, vocabulary)
+    round_trips = lossy_round_trips(texts, vocabulary)
     if not round_trips:
         return
     targets = _target_strings(texts)
@@ -90,24 +90,24 @@ def check_targets(texts: list[Text], vocabulary: Vocabulary, vocabulary_name: st
     lost_fraction = lost_characters / sum(map(len, targets))
     log.warning(
         f"the tokenizer of {vocabulary_name} cannot write {len(round_trips):,} of {len(targets):,} sampled targets "
-        f"as they are, and loses {lost_fraction:.0%} of all characters: {shown(round_trips)}.\n"
+        f"as they are, and loses {lost_fraction:.0%} of all characters: {describe_worst_round_trip(round_trips)}.\n"
         f"If that matters, build with a byte-level tokenizer, such as that of --vocabulary {_LOSSLESS_VOCABULARY}."
     )
 
 
-def check_stored_targets(folder: str) -> None:
+def warn_if_shards_lossy(folder: str) -> None:
     """Warn if tokenizing and decoding changes the targets of evenly spaced samples from a shard set's larger split."""
     manifest = Manifest.read(folder)
     split = max((Split(folder, manifest, name) for name in SPLITS), key=len)
-    samples = split.read(np.unique(split.spaced(_ROUND_TRIP_SAMPLES)))
+    samples = split.read(np.unique(split.evenly_spaced(_ROUND_TRIP_SAMPLES)))
     vocabulary = Vocabulary(Tokenizers.of_shards(folder, manifest).main, manifest.text)
-    check_targets([sample.text for sample in samples], vocabulary, manifest.encoder.vocabulary_name)
+    warn_if_lossy([sample.text for sample in samples], vocabulary, manifest.encoder.vocabulary_name)
 
 
-def changed(texts: list[Text], vocabulary: Vocabulary) -> list[RoundTrip]:
+def lossy_round_trips(texts: list[Text], vocabulary: Vocabulary) -> list[RoundTrip]:
     """Tokenize and decode each thinking and solution, and return the round trips that change the text."""
     originals = _target_strings(texts)
-    results = vocabulary.as_written(originals)
+    results = vocabulary.round_trip(originals)
     return [
         RoundTrip(original, result)
         for original, result in zip(originals, results, strict=True)
@@ -115,7 +115,7 @@ def changed(texts: list[Text], vocabulary: Vocabulary) -> list[RoundTrip]:
     ]
 
 
-def shown(round_trips: list[RoundTrip]) -> str:
+def describe_worst_round_trip(round_trips: list[RoundTrip]) -> str:
     """Describe the round trip that loses the largest fraction of its text, with an excerpt of its first difference."""
 
     def lost_fraction(round_trip: RoundTrip) -> float:

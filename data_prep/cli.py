@@ -3,13 +3,13 @@
 import json
 from collections.abc import Sequence
 
-from data_prep.checks import check_stored_targets, check_whole
+from data_prep.checks import verify_shard_set, warn_if_shards_lossy
 from data_prep.config import BuildConfig
 from data_prep.report import describe, describe_sample, render, render_details
 from semdec.cli import console
 from semdec.cli.parser import Parser
-from semdec.errors import SemdecError, quoted
-from semdec.settings.flags import from_values
+from semdec.errors import SemdecError, shell_quote
+from semdec.settings.flags import from_flags
 
 
 def build(parser: Parser, args: list[str]) -> None:
@@ -24,7 +24,7 @@ def build(parser: Parser, args: list[str]) -> None:
     parser.add_settings(BuildConfig)
     parser.add_trust_flag()
     values = parser.parse(args)
-    config = from_values(BuildConfig, values)
+    config = from_flags(BuildConfig, values)
     data_sources = values["sources"]
     trust_remote_code = values["trust_remote_code"]
     _check_single_val_source(args, data_sources)
@@ -33,7 +33,7 @@ def build(parser: Parser, args: list[str]) -> None:
 
     description = build(data_sources, config, trust_remote_code)
     if description:  # there is none while other workers are still building
-        next_command = f"semdec train --data {quoted(config.out)}"
+        next_command = f"semdec train --data {shell_quote(config.out)}"
         if trust_remote_code and description["features"] == "none":  # training will run the encoder
             next_command += " --trust_remote_code"
         print(f"{render(description)}\n\nNext: {next_command}")
@@ -59,7 +59,7 @@ def inspect(parser: Parser, args: list[str]) -> None:
     values = parser.parse(args)
     folder = values["folder"]
     description = describe(folder) | {"sample": describe_sample(folder, values["sample"])}
-    check_stored_targets(folder)
+    warn_if_shards_lossy(folder)
     if values["json"]:
         print(json.dumps(description))
     else:
@@ -70,7 +70,7 @@ def verify(parser: Parser, args: list[str]) -> None:
     """Read a whole shard set and check it for damage."""
     parser.add_argument("folder", help="The shard set.")
     folder = parser.parse(args)["folder"]
-    print(f"{folder} is whole: {check_whole(folder):,} samples.")
+    print(f"{folder} is whole: {verify_shard_set(folder):,} samples.")
 
 
 COMMANDS = {"build": build, "inspect": inspect, "verify": verify}

@@ -11,13 +11,13 @@ from pydantic import Field
 
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.columns import Columns
-from semdec.inputs.in_memory import InMemory
+from semdec.inputs.in_memory import InMemoryInput
 from semdec.settings.commands import check_worker_index
 from semdec.settings.ranges import NonNegativeFloat, NonNegativeInt, PositiveInt
 from semdec.settings.run import DEFAULT_SHARDS
 from semdec.settings.schema import ADDED, MAY_CHANGE
 from semdec.settings.validation import check_ranges
-from semdec.shards.manifest import Features
+from semdec.shards.manifest import StoredFeatures
 
 DEFAULT_VAL_FRACTION = 0.02
 
@@ -37,7 +37,7 @@ class BuildConfig:
     vocabulary: str | None = field(default=None, metadata=ADDED)
     """The model whose tokenizer and embedding matrix the decoder uses. The default is the encoder if its tokenizer can
     reproduce the targets, and otherwise distilbert/distilgpt2."""
-    features: Features | None = None
+    features: StoredFeatures | None = None
     """The features to store: Data A and B (ab, the default), Data A alone (a), or none, in which case the encoder runs
     during training."""
     b_dtype: Literal["fp16", "int8"] | None = None
@@ -52,7 +52,7 @@ class BuildConfig:
     language: str | None = field(default=None, metadata=ADDED)
     """The problems' language, such as deu_Latn, for a tokenizer that adds a language token, as in NLLB and mBART."""
     columns: Columns = field(default_factory=Columns, metadata=MAY_CHANGE)
-    val: str | InMemory | None = field(default=None, metadata=MAY_CHANGE)
+    val: str | InMemoryInput | None = field(default=None, metadata=MAY_CHANGE)
     """The data source to read validation rows from."""
     val_fraction: _Fraction | None = field(default=None, metadata=MAY_CHANGE)
     """The fraction of problems to hold out for validation if there is no --val. The default is 0.02."""
@@ -98,13 +98,13 @@ class BuildConfig:
             "layer": self.layer is not None,
             "prefix": self.prefix is not None,
             "language": self.language is not None,
-            "pooling": self.pooling and (columns.data_a or columns.matrix),  # Data A is supplied, so none is pooled
+            "pooling": self.pooling and (columns.data_a or columns.has_matrix),  # Data A is supplied, so none is pooled
             "encoder": self.encoder and self.vocabulary,  # here the encoder would only supply the vocabulary
         }
         for flag, is_unused in given_but_unused.items():
             if is_unused:
                 raise SemdecError(f"--{flag} has no effect on features of your own.", "Leave it out.")
-        if columns.matrix and columns.data_b:
+        if columns.has_matrix and columns.data_b:
             raise SemdecError("a matrix gives Data A alone.", "For both, name a .npy file in each row's cells.")
         if self.features == "none" or (self.features == "ab" and not columns.data_b):
             raise SemdecError(f"--features {self.features} needs an encoder, and these are your own.", "Leave it out.")

@@ -14,21 +14,21 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
-from data_prep.groups import held_out_groups
+from data_prep.groups import choose_held_out_groups
 from data_prep.reference import Reference
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
 from semdec.inputs.data_sources import Input, find_inputs, has_matrix, input_version, read_input
-from semdec.inputs.in_memory import InMemory
+from semdec.inputs.in_memory import InMemoryInput
 from semdec.inputs.pipes import spool_if_pipe
 from semdec.inputs.rows import Row
 from semdec.inputs.split_names import infer_split
 from semdec.shards.samples import text_hash
-from semdec.shards.split import among
+from semdec.shards.split import isin_sorted
 
 log = logging.getLogger("semdec")
 
-MOST_SHOWN = 8
+MAX_ITEMS_LOGGED = 8
 """The maximum number of items that a log message lists."""
 
 
@@ -62,13 +62,13 @@ class Corpus:
 
     columns: Columns
     """The settings by which the inputs are read."""
-    inherited: dict[str, np.ndarray]
+    inherited_splits: dict[str, np.ndarray]
     """The sorted problem hashes of each split of the --like data set. A problem that is listed keeps that split."""
     val_groups: set[str] | None
-    """The groups that go to validation, once `choose_groups` has run. This is None without --columns.group."""
+    """The groups that go to validation, once `choose_val_groups` has run. This is None without --columns.group."""
 
     def __init__(
-        self, sources: Sequence[str | InMemory], config: BuildConfig, like: Reference | None, cleanup: ExitStack
+        self, sources: Sequence[str | InMemoryInput], config: BuildConfig, like: Reference | None, cleanup: ExitStack
     ) -> None:
         self._val_fraction = DEFAULT_VAL_FRACTION if config.val_fraction is None else config.val_fraction
         selection = _select_inputs(sources, config, cleanup)
@@ -79,21 +79,21 @@ class Corpus:
         self._ignored_inputs = selection.ignored
 
         self.columns = _resolve_columns(selection.train + selection.val, config, like)
-        self.inherited = like.problems() if like and 0 < self._val_fraction < 1 else {}
+        self.inherited_splits = like.problems() if like and 0 < self._val_fraction < 1 else {}
         self.val_groups = None
 
     def __len__(self) -> int:
         """Return the number of inputs, not of rows."""
         return len(self._inputs)
 
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         """Return a hash that changes with the inputs' names and content, and with how they are read and split."""
         versions = [input_version(corpus_input.data_input) for corpus_input in self._inputs]
         description = json.dumps([asdict(self.columns), self._inputs, versions], default=str)
-        inherited_bytes = b"".join(problem_hashes.tobytes() for problem_hashes in self.inherited.values())
+        inherited_bytes = b"".join(problem_hashes.tobytes() for problem_hashes in self.inherited_splits.values())
         return xxh3_64_hexdigest(description.encode() + inherited_bytes)
 
-    def announce(self) -> None:
+    def log_inputs(self) -> None:
         """Log what each input is used for, and warn if a training input is named like held-out data."""
         train = [data_input for data_input, val_fraction in self._inputs if val_fraction != 1]
         val = [data_input for data_input, val_fraction in self._inputs if val_fraction == 1]
@@ -111,18 +111,18 @@ class Corpus:
                 "If that is not meant, name only the training files."
             )
 
-    def choose_groups(self) -> list[str] | None:
+    def choose_val_groups(self) -> list[str] | None:
         """Choose, store and return the groups that go to validation. Without --columns.group, return None.
 
         This reads all the rows, because the choice depends on the size of each group.
         """
         if not self.columns.group:
             return None
-        groups = held_out_groups(self._iter_row_groups(), self._val_fraction)
+        groups = choose_held_out_groups(self._iter_row_groups(), self._val_fraction)
         self.val_groups = set(groups)
         return groups
 
-    def rows_of(self, number: int, counts: Counter[str], start: int = 0) -> Iterator[tuple[str, Row]]:
+    def iter_input_rows(self, number: int, counts: Counter[str], start: int = 0) -> Iterator[tuple[str, Row]]:
         """Yield (split, row) for the input at index `number`, beginning with its row `start`.
 
         `counts` is updated for the rows that are skipped or need a mention in the build's summary. The media files of
@@ -135,21 +135,21 @@ class Corpus:
         for row in islice(rows, start, None):
             yield self._assign_split(row, corpus_input), row
 
-    def rows_from(self, start: int, input_rows: list[int]) -> Iterator[tuple[str, Row]]:
+    def iter_rows(self, start: int, input_rows: list[int]) -> Iterator[tuple[str, Row]]:
         """Yield (split, row) for all the inputs, beginning with row `start` of the corpus.
 
         `input_rows` gives the number of rows in each input, so the inputs that end before `start` are not opened.
         """
         for index, row_count in enumerate(input_rows):
             if start < row_count:
-                yield from self.rows_of(index, Counter(), start)
+                yield from self.iter_input_rows(index, Counter(), start)
             start = max(0, start - row_count)
 
     def _iter_complete_rows(self, data_input: Input, counts: Counter[str]) -> Iterator[Row]:
         """Yield the rows of an input that have both a problem and a solution, and count the others as skipped."""
         for row in read_input(data_input, self.columns):
-            if row.note:
-                counts[row.note] += 1
+            if row.counter_name:
+                counts[row.counter_name] += 1
             if row.has_problem(self.columns) and row.text.solution:
                 yield row
             else:
@@ -172,7 +172,7 @@ class Corpus:
             for row in self._iter_complete_rows(corpus_input.data_input, Counter()):
                 if not row.group:
                     raise SemdecError(
-                        f"{row.where} has no value in {self.columns.group!r}.", "Give each row its group."
+                        f"{row.location} has no value in {self.columns.group!r}.", "Give each row its group."
                     )
                 yield row.group, corpus_input.fixed_split or self._inherited_split(row)
 
@@ -189,8 +189,8 @@ class Corpus:
 
     def _inherited_split(self, row: Row) -> str | None:
         """Return the split that has this row's problem in the --like data set, or None."""
-        for split, problem_hashes in self.inherited.items():
-            if among(np.array(row.problem_hash, np.uint64), problem_hashes):
+        for split, problem_hashes in self.inherited_splits.items():
+            if isin_sorted(np.array(row.problem_hash, np.uint64), problem_hashes):
                 return split
         return None
 
@@ -198,12 +198,14 @@ class Corpus:
 def row_hash(split: str, row: Row) -> int:
     """Return a 64-bit hash of a row's split, its texts, and its media or precomputed features."""
     parts = [split, row.text.problem, row.text.thinking, row.text.solution]
-    if row.stand_in:
-        parts.append(str(row.stand_in.digest))
+    if row.non_text_problem:
+        parts.append(str(row.non_text_problem.digest))
     return text_hash("\0".join(parts))
 
 
-def _select_inputs(data_sources: Sequence[str | InMemory], config: BuildConfig, cleanup: ExitStack) -> _InputSelection:
+def _select_inputs(
+    data_sources: Sequence[str | InMemoryInput], config: BuildConfig, cleanup: ExitStack
+) -> _InputSelection:
     """Find the inputs of the data sources and of --val, and decide what each one is used for."""
     train = _expand_data_sources(data_sources, config.columns, cleanup)
     val = _expand_data_sources([config.val], config.columns, cleanup) if config.val else []
@@ -213,7 +215,9 @@ def _select_inputs(data_sources: Sequence[str | InMemory], config: BuildConfig, 
     return _apply_split_names(train, val, config.val_fraction)
 
 
-def _expand_data_sources(data_sources: Sequence[str | InMemory], columns: Columns, cleanup: ExitStack) -> list[Input]:
+def _expand_data_sources(
+    data_sources: Sequence[str | InMemoryInput], columns: Columns, cleanup: ExitStack
+) -> list[Input]:
     inputs: list[Input] = []
     for data_source in data_sources:
         if isinstance(data_source, str):
@@ -259,7 +263,7 @@ def _group_by_split_name(inputs: list[Input]) -> dict[str | None, list[Input]]:
 
 def _suggested_split(data_input: Input, all_inputs: list[Input]) -> str | None:
     """Infer an input's split from its name, or else from its folder's name."""
-    if isinstance(data_input, InMemory):
+    if isinstance(data_input, InMemoryInput):
         return "train"
     path = Path(str(data_input))
     if split := infer_split(path.name):
@@ -275,12 +279,14 @@ def _resolve_columns(inputs: list[Input], config: BuildConfig, like: Reference |
     if 0 < matrix_count < len(inputs) and not config.columns.data_a:
         raise SemdecError("some sources have no matrix.", "Give each as MATRIX.npy+TEXTS, or name a --columns.data_a.")
     in_fp32 = bool(like and like.encoder.dtype)
-    columns = replace(config.columns, among_others=len(inputs) > 1, matrix=matrix_count > 0, in_fp32=in_fp32)
+    columns = replace(
+        config.columns, has_several_inputs=len(inputs) > 1, has_matrix=matrix_count > 0, store_in_fp32=in_fp32
+    )
     # Creating a `BuildConfig` validates it, which rejects the flags that conflict with a matrix.
     return replace(config, columns=columns).columns
 
 
 def _format_inputs(inputs: list[Input]) -> str:
     """List the first few inputs for a message, followed by the number of others."""
-    names = ", ".join(map(str, inputs[:MOST_SHOWN]))
-    return f"{names} and {len(inputs) - MOST_SHOWN:,} more" if len(inputs) > MOST_SHOWN else names
+    names = ", ".join(map(str, inputs[:MAX_ITEMS_LOGGED]))
+    return f"{names} and {len(inputs) - MAX_ITEMS_LOGGED:,} more" if len(inputs) > MAX_ITEMS_LOGGED else names

@@ -7,7 +7,7 @@ from semdec.errors import SemdecError
 from semdec.shards.samples import text_hash
 
 
-def held_out_groups(rows: Iterable[tuple[str, str | None]], val_fraction: float) -> list[str]:
+def choose_held_out_groups(rows: Iterable[tuple[str, str | None]], val_fraction: float) -> list[str]:
     """Return the groups to hold out, so that they have about `val_fraction` of the rows.
 
     `rows` gives each row's group, and the row's split if that is already fixed. The groups with no fixed split are

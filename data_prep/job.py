@@ -47,7 +47,7 @@ class BuildJob:
 
     def rows_from(self, start: int) -> Iterator[tuple[str, Row]]:
         """Yield each row with its split, from the row with this index on."""
-        return self.corpus.rows_from(start, self.scan.rows_per_input)
+        return self.corpus.iter_rows(start, self.scan.rows_per_input)
 
     def matches(self, plan: BuildPlan) -> bool:
         """Return whether the plan was made from the same rows, flags and models.

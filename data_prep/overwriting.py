@@ -26,7 +26,7 @@ def swap_in_replacement(old: BuildState) -> None:
             (old.folder / name).unlink()
         removal_list.write_bytes(b"[]")
         # The manifest moves last, because it marks a set as finished.
-        for name in (*sorted(new.folder.sizes().keys() - {MANIFEST, _REMOVAL_LIST}), MANIFEST):
+        for name in (*sorted(new.folder.file_sizes().keys() - {MANIFEST, _REMOVAL_LIST}), MANIFEST):
             (new.folder / name).move_to(old.folder / name)
     if removal_list.is_file():
         discard(new)
@@ -34,7 +34,7 @@ def swap_in_replacement(old: BuildState) -> None:
 
 def discard(replacement: BuildState) -> None:
     """Delete a replacement's folder, if it exists."""
-    for name in replacement.folder.sizes():
+    for name in replacement.folder.file_sizes():
         (replacement.folder / name).unlink()
     if replacement.folder.local:
         shutil.rmtree(replacement.folder.local, ignore_errors=True)

@@ -18,7 +18,7 @@ from data_prep.sample_maker import SampleMaker, TokenizedRow
 from data_prep.state import BuildState, DoneMarker, tar_name
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row
-from semdec.shards.samples import Sample, ShardWriter, writing_shard
+from semdec.shards.samples import Sample, ShardWriter, open_shard_writer
 from semdec.terminal import progress_bar
 
 In = TypeVar("In")
@@ -85,12 +85,12 @@ def _write_part(
             for chunk in _map_one_ahead(encoder_thread, encode, tokenized_chunks):
                 for row, sample in zip(chunk.kept, chunk.samples, strict=True):
                     if row.split not in writers:
-                        shard = writing_shard(state.folder / row.split, tar_name(part))
+                        shard = open_shard_writer(state.folder / row.split, tar_name(part))
                         writers[row.split] = open_tars.enter_context(shard)
                     writers[row.split].add(sample)
                 report_progress(chunk.num_rows)
         state.check_plan_is_unchanged()  # before the tars get their final names
-    return DoneMarker(dict(counts), {split: len(writer.entries) for split, writer in writers.items()})
+    return DoneMarker(dict(counts), {split: len(writer.records) for split, writer in writers.items()})
 
 
 def _map_one_ahead(thread: Executor, function: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from semdec.settings.schema import ADDED, from_dict, stored
-from semdec.shards.manifest import BDtype, EncoderInfo, Features, TextFormat
+from semdec.settings.schema import ADDED, from_record, to_record
+from semdec.shards.manifest import BDtype, EncoderInfo, StoredFeatures, TextFormat
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,15 @@ class BuildPlan:
     """True if a problem that the `--like` set also has goes into the same split as there."""
     text: TextFormat | None = field(default=None, metadata=ADDED)
     """The special ids and the limits. A plan from before version 0.5 lacks this field and the two below."""
-    features: Features | None = field(default=None, metadata=ADDED)
+    features: StoredFeatures | None = field(default=None, metadata=ADDED)
     b_dtype: BDtype | None = field(default=None, metadata=ADDED)
 
     @staticmethod
     def parse(content: bytes, path: object) -> "BuildPlan":
-        return from_dict(BuildPlan, json.loads(content), path)
+        return from_record(BuildPlan, json.loads(content), path)
 
     def serialize(self) -> bytes:
-        return json.dumps(stored(self), indent=2).encode()
+        return json.dumps(to_record(self), indent=2).encode()
 
     def writes_same_parts_as(self, other: "BuildPlan") -> bool:
         """Compare two plans by the fields that every version stores. The others follow from those."""

@@ -3,7 +3,7 @@
 import logging
 import shutil
 
-from data_prep.checks import check_targets, check_writable
+from data_prep.checks import check_unknown_tokens, warn_if_lossy
 from data_prep.job import BuildJob
 from data_prep.recipe import Recipe
 from data_prep.sample_maker import SampleMaker
@@ -19,8 +19,8 @@ def check_before_writing(job: BuildJob, recipe: Recipe, folder: Location, keeps_
     maker = SampleMaker(recipe)
     has_training_rows = bool(job.scan.solutions)
     if has_training_rows:
-        check_writable(stats.examples, maker.vocabulary, recipe.info.vocabulary_name, job.reference is not None)
-    check_targets(stats.examples, maker.vocabulary, recipe.info.vocabulary_name)
+        check_unknown_tokens(stats.examples, maker.vocabulary, recipe.info.vocabulary_name, job.reference is not None)
+    warn_if_lossy(stats.examples, maker.vocabulary, recipe.info.vocabulary_name)
     recipe.encoder.log_advice(stats, limit_is_default=not job.reference and not job.config.max_source_tokens)
 
     size = round(stats.rows * maker.estimate_row_bytes(stats)) + sum(map(len, recipe.files.values()))
@@ -33,7 +33,7 @@ def _check_disk_space(folder: Location, size: int, keeps_old_set: bool) -> None:
         return
     nearest_existing = next(path for path in (folder.local, *folder.local.absolute().parents) if path.exists())
     # The files that are in the folder already are either kept as part of the set or removed.
-    available = shutil.disk_usage(nearest_existing).free + sum(folder.sizes().values())
+    available = shutil.disk_usage(nearest_existing).free + sum(folder.file_sizes().values())
     if size <= available:
         return
     remedy = "Pass an --out on a larger disk, or --b_dtype int8 for half the size, or --features none."

@@ -23,7 +23,7 @@ from semdec.frozen.feature_specs import encoder_shape
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import MARKER
 from semdec.settings.run import MAX_TARGET_TOKENS
-from semdec.shards.manifest import EMBEDDING_FILE, BDtype, EncoderInfo, Features, TextFormat, checksum
+from semdec.shards.manifest import EMBEDDING_FILE, BDtype, EncoderInfo, StoredFeatures, TextFormat, checksum
 
 log = logging.getLogger("semdec")
 
@@ -33,7 +33,7 @@ class Recipe:
     """Everything that decides how a row becomes a sample."""
 
     encoder: Encoder
-    features: Features
+    features: StoredFeatures
     b_dtype: BDtype
     drops_overlong: bool
     files: dict[str, bytes]
@@ -152,7 +152,7 @@ def _check_flags_agree(job: BuildJob, reference: Reference) -> None:
         raise SemdecError(f"--like {reference.name} brings its tokenizer, with its language.", "Leave out --language.")
 
 
-def _load_encoder(record: EncoderRecord, features: Features) -> Encoder:
+def _load_encoder(record: EncoderRecord, features: StoredFeatures) -> Encoder:
     encoder = open_encoder(record, Outputs(data_b=features == "ab"), local_device())
     encoder.load()
     return encoder

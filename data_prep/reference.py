@@ -20,8 +20,8 @@ from semdec.shards.manifest import (
     SPLITS,
     BDtype,
     EncoderInfo,
-    Features,
     Manifest,
+    StoredFeatures,
     TextFormat,
     checksum,
 )
@@ -37,7 +37,7 @@ class Reference(ABC):
     folder: PathOrUrl
     encoder: EncoderInfo
     text: TextFormat
-    features: Features
+    features: StoredFeatures
     """The features that the new set stores unless a flag says otherwise."""
     b_dtype: BDtype | None
 
@@ -73,7 +73,7 @@ class Reference(ABC):
             return {}
         hashes = {}
         for split in SPLITS:
-            of_each_set = [Split(folder, manifest, split).problems() for folder, manifest in shard_sets.items()]
+            of_each_set = [Split(folder, manifest, split).problem_hashes() for folder, manifest in shard_sets.items()]
             hashes[split] = np.unique(np.concatenate(of_each_set))
         return hashes
 
@@ -140,7 +140,7 @@ class _ModelReference(Reference):
         return load_embedding_matrix(Pretrained.recorded(owner, self.folder, trust_remote_code))
 
     def _shard_sets(self) -> dict[str, Manifest]:
-        return self._model.shard_sets_at_hand()
+        return self._model.find_local_shard_sets()
 
 
 def _without_names(info: EncoderInfo) -> EncoderInfo:

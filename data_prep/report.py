@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from semdec.errors import SemdecError, counted
+from semdec.errors import SemdecError, pluralize
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import SPLITS, Manifest
 from semdec.shards.split import Split
@@ -41,7 +41,7 @@ def describe(folder: str) -> dict[str, Any]:
         name: {2**exponent: histogram[exponent] for exponent in range(min(histogram), max(histogram) + 1)}
         for name, histogram in histograms.items()
     }
-    description["bytes"] = sum(Location(folder).sizes().values())
+    description["bytes"] = sum(Location(folder).file_sizes().values())
     return description
 
 
@@ -86,7 +86,7 @@ def render(description: dict[str, Any]) -> str:
     for name, split in description["splits"].items():
         lines[name] = (
             f"{split['samples']:,} samples, {split['source_tokens']:,} source and {split['target_tokens']:,} "
-            f"target tokens, {counted(split['shards'], 'shard')}"
+            f"target tokens, {pluralize(split['shards'], 'shard')}"
         )
     lines["encoder"] = _name_and_revision(encoder) if encoder["name"] else "none: the features are your own"
     if encoder["vocabulary"]:

@@ -22,7 +22,7 @@ from semdec.frozen.vocabulary import Vocabulary
 from semdec.inputs.rows import Row
 from semdec.shards.arrays import SampleDims, SampleFormat, index_record_bytes, sample_bytes
 from semdec.shards.int8 import quantize
-from semdec.shards.samples import DIGEST, ID, Sample
+from semdec.shards.samples import DIGEST_DTYPE, ID_DTYPE, Sample
 
 log = logging.getLogger("semdec")
 
@@ -97,8 +97,8 @@ class SampleMaker:
         self, splits: Sequence[str], rows: Sequence[Row], problems: Sequence[PreparedProblem]
     ) -> list[TokenizedRow]:
         solutions = [row.text.solution for row in rows]
-        targets = self.vocabulary.targets([row.text.thinking for row in rows], solutions)
-        ys = self._recipe.tokenizers.ys(solutions)
+        targets = self.vocabulary.encode_targets([row.text.thinking for row in rows], solutions)
+        ys = self._recipe.tokenizers.encode_for_y(solutions)
         return [TokenizedRow(*fields) for fields in zip(splits, rows, problems, targets, ys, strict=True)]
 
     def _outcome(self, row: TokenizedRow) -> str:
@@ -123,7 +123,7 @@ class SampleMaker:
 
     def _encode_within_range(self, problems: list[PreparedProblem]) -> FeatureBatch:
         """Encode the problems, and refuse features that the stored type cannot hold."""
-        max_storable = float(np.finfo(self._recipe.info.stored_as).max)
+        max_storable = float(np.finfo(self._recipe.info.storage_dtype).max)
         if self._encodes_in_fp16:
             with torch.autocast(self._encoder.device.type, torch.float16):
                 features = self._encoder.encode(problems)
@@ -138,7 +138,7 @@ class SampleMaker:
         return features
 
     def _sample_with_features(self, row: TokenizedRow, a: np.ndarray, b: np.ndarray) -> Sample:
-        dtype = self._recipe.info.stored_as
+        dtype = self._recipe.info.storage_dtype
         if self._recipe.features == "a":
             return replace(_sample_without_features(row, b_length=0), a=a.astype(dtype))
         b_scale = None
@@ -152,8 +152,8 @@ def _sample_without_features(tokenized: TokenizedRow, b_length: int) -> Sample:
     source, digest = problem.token_ids, None
     if source is None:
         # In the shard format the length of `source` is also that of Data B, so zeros stand in for missing token ids.
-        source = np.zeros(max(1, b_length), ID)
-        digest = np.array([problem.hash], DIGEST)
+        source = np.zeros(max(1, b_length), ID_DTYPE)
+        digest = np.array([problem.hash], DIGEST_DTYPE)
     return Sample(
         text=row.text,
         source=source,
@@ -162,7 +162,7 @@ def _sample_without_features(tokenized: TokenizedRow, b_length: int) -> Sample:
         digest=digest,
         spelling=problem.retokenized,
         file=row.media.name if row.media else "",
-        kept=row.kept,
+        kept=row.metadata,
     )
 
 
@@ -175,7 +175,7 @@ def _stored_bytes(row: TokenizedRow, sample_format: SampleFormat) -> int:
         y_tokens=len(sample.y),
         b_vectors=max(1, int(row.problem.length)),
     )
-    return sample_bytes(sample_format, dims, text_bytes=len(sample.text_member()))
+    return sample_bytes(sample_format, dims, text_bytes=len(sample.text_json()))
 
 
 def _source_is_cut(row: TokenizedRow) -> bool:

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from data_prep.corpus import MOST_SHOWN, Corpus, row_hash
+from data_prep.corpus import MAX_ITEMS_LOGGED, Corpus, row_hash
 from semdec.encoders.stats import FeatureStatsAccumulator, ProblemStats
-from semdec.errors import SemdecError, counted
-from semdec.inputs.rows import Row, Usage
+from semdec.errors import SemdecError, pluralize
+from semdec.inputs.rows import ColumnUsage, Row
 from semdec.shards.manifest import NOUNS, InputKind
 from semdec.shards.samples import Text
 from semdec.terminal import progress_bar
@@ -53,17 +53,17 @@ class Scan:
 
 def scan_corpus(corpus: Corpus, may_choose_fp32: bool) -> Scan:
     """Read all rows. With `may_choose_fp32`, precomputed features that fp16 would blur are switched to fp32."""
-    corpus.announce()
+    corpus.log_inputs()
     scan = _scan(corpus, shows_columns=True)
     if scan.val_groups:
-        groups = ", ".join(repr(group[:40]) for group in scan.val_groups[:MOST_SHOWN])
-        log.info(f"Holding out {counted(len(scan.val_groups), 'group')}: {groups}")
+        groups = ", ".join(repr(group[:40]) for group in scan.val_groups[:MAX_ITEMS_LOGGED])
+        log.info(f"Holding out {pluralize(len(scan.val_groups), 'group')}: {groups}")
 
     needs_fp32 = any(features.needs_fp32 for features in scan.stats.features.values())
     if needs_fp32 and may_choose_fp32 and not scan.in_fp32:
         log.info("fp16 would lose the differences between these features, so they are stored in fp32.")
         # A row's hash, which decides its split, is that of its features as they are stored. So the scan starts again.
-        corpus.columns = replace(corpus.columns, in_fp32=True)
+        corpus.columns = replace(corpus.columns, store_in_fp32=True)
         return _scan(corpus, shows_columns=False)
     return scan
 
@@ -78,12 +78,12 @@ def file_version(path: str) -> list[int]:
 
 
 def _scan(corpus: Corpus, shows_columns: bool) -> Scan:
-    val_groups = corpus.choose_groups()
+    val_groups = corpus.choose_val_groups()
     scanner = _Scanner(corpus, shows_columns)
     rows = (
         (input_index, split, row)
         for input_index in range(len(corpus))
-        for split, row in corpus.rows_of(input_index, scanner.counts)
+        for split, row in corpus.iter_input_rows(input_index, scanner.counts)
     )
     for input_index, split, row in progress_bar("Reading", "rows", items=rows):
         scanner.add(input_index, split, row)
@@ -100,7 +100,7 @@ class _Scanner:
         self._rows_per_input = [0] * len(corpus)
         self._row_hashes = array("Q")
         self._problem_hashes = {"train": array("Q"), "val": array("Q")}
-        self._usages: set[Usage] = set()
+        self._usages: set[ColumnUsage] = set()
         self._kind: InputKind | None = None
         self._has_thinking = False
         self._solutions: list[str] = []
@@ -118,14 +118,14 @@ class _Scanner:
         self._rows_per_input[input_index] += 1
         self._row_hashes.append(row_hash(split, row))
         self._problem_hashes[split].append(row.problem_hash)
-        if row.usage and row.usage not in self._usages:
-            self._usages.add(row.usage)
-            if self._shows_columns and len(self._usages) <= MOST_SHOWN:
+        if row.column_usage and row.column_usage not in self._usages:
+            self._usages.add(row.column_usage)
+            if self._shows_columns and len(self._usages) <= MAX_ITEMS_LOGGED:
                 _log_columns(row)
         self._add_problem(row)
-        if row.kept:
-            self._kept_digest.update(json.dumps(row.kept).encode())
-            self._kept_columns |= dict.fromkeys(row.kept)
+        if row.metadata:
+            self._kept_digest.update(json.dumps(row.metadata).encode())
+            self._kept_columns |= dict.fromkeys(row.metadata)
         self._has_thinking |= bool(row.text.thinking)
         if split == "train" and self._solution_characters < _Y_TOKENIZER_CHARACTERS:
             self._solutions.append(row.text.solution)
@@ -162,7 +162,7 @@ class _Scanner:
             solutions=self._solutions,
             kept_columns=list(self._kept_columns),
             val_groups=val_groups,
-            in_fp32=self._columns.in_fp32,
+            in_fp32=self._columns.store_in_fp32,
             feature_files=self._feature_files,
         )
 
@@ -177,11 +177,11 @@ class _Scanner:
             for role, values in row.features.arrays().items():
                 if role not in self._feature_stats:
                     self._feature_stats[role] = FeatureStatsAccumulator(role)
-                self._feature_stats[role].add(values, row.where)
+                self._feature_stats[role].add(values, row.location)
             self._feature_files |= {path: file_version(path) for path in row.features.files}
         if self._kind and kind != self._kind:
             raise SemdecError(
-                f"{row.where} is {NOUNS[kind]}, and the rows before it are {NOUNS[self._kind]}.",
+                f"{row.location} is {NOUNS[kind]}, and the rows before it are {NOUNS[self._kind]}.",
                 "Build a set for each kind.",
             )
         self._kind = kind
@@ -206,11 +206,11 @@ class _Scanner:
 
 def _log_columns(row: Row) -> None:
     """Show which columns a file is read by, and its first row. Texts are quoted, so escape codes stay harmless."""
-    assert row.usage
-    lines = ["Columns: " + ", ".join(f"{role} = {column!r}" for role, column in row.usage.used)]
-    if row.usage.unused:
-        lines.append(f"Text columns left unused: {', '.join(map(repr, row.usage.unused[:20]))}")
-    lines.append(f"First row ({row.where}):")
+    assert row.column_usage
+    lines = ["Columns: " + ", ".join(f"{role} = {column!r}" for role, column in row.column_usage.used)]
+    if row.column_usage.unused:
+        lines.append(f"Text columns left unused: {', '.join(map(repr, row.column_usage.unused[:20]))}")
+    lines.append(f"First row ({row.location}):")
     for role, text in vars(row.text).items():
         if text:
             lines.append(f"  {role:<10}{text[:200]!r}{'…' if len(text) > 200 else ''}")
@@ -218,6 +218,6 @@ def _log_columns(row: Row) -> None:
         lines += [f"  {role:<10}an array of {values.shape}" for role, values in row.features.arrays().items()]
     if row.media:
         lines.append(f"  {row.media.kind:<10}{row.media.name[:200]!r}")
-    if row.stand_in and row.text.problem:
+    if row.non_text_problem and row.text.problem:
         lines.append("The decoder is given the features, and not the problem's text.")
     log.info("\n".join(lines))

@@ -22,7 +22,7 @@ log = logging.getLogger("semdec")
 
 def shared_scan(corpus: Corpus, may_choose_fp32: bool, state: BuildState) -> Scan:
     """Load the scan that another worker has made of the same input, or else make it and store it for the others."""
-    name = f"scan-{corpus.identity()}"
+    name = f"scan-{corpus.cache_key()}"
     json_file = state.state_folder / f"{name}.json"
     hashes_file = state.state_folder / f"{name}.hashes"
     with _exclusive(state.state_folder / name):
@@ -34,7 +34,7 @@ def shared_scan(corpus: Corpus, may_choose_fp32: bool, state: BuildState) -> Sca
             return scan
 
     log.info("Another worker has read the input.")
-    corpus.columns = replace(corpus.columns, in_fp32=scan.in_fp32)
+    corpus.columns = replace(corpus.columns, store_in_fp32=scan.in_fp32)
     corpus.val_groups = None if scan.val_groups is None else set(scan.val_groups)
     return scan
 

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from data_prep.plan import BuildPlan
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, first_line
 from semdec.frozen.tokens import TOKENIZER_FILES
 from semdec.shards.manifest import BUILD_STATE, EMBEDDING_FILE, MANIFEST, SPLITS, Manifest, checksum
 from semdec.shards.samples import index_name
@@ -81,7 +81,7 @@ class BuildState:
             Manifest.read(self.folder)  # it may be a set that was copied without its state, or another program's
         except SemdecError as error:
             raise SemdecError(
-                f"{self.folder} exists, and is not a shard set that semdec can read: {summary(error)}.",
+                f"{self.folder} exists, and is not a shard set that semdec can read: {first_line(error)}.",
                 "Not even --overwrite touches such a folder. Pass an --out that is new or empty.",
             ) from error
 
@@ -105,16 +105,16 @@ class BuildState:
         with suppress(SemdecError):
             tars |= {f"{split}/{tar}" for split, names in Manifest.read(self.folder).shards.items() for tar in names}
         if not self.is_finished():  # an interrupted part has no marker, but its index is written before its tar
-            indexes = filter(_INDEX_NAME.fullmatch, self.folder.sizes())
+            indexes = filter(_INDEX_NAME.fullmatch, self.folder.file_sizes())
             tars |= {name.replace(".index.npy", ".tar") for name in indexes}
         shard_files = [name for tar in sorted(tars) for name in (tar, index_name(tar))]
-        state_files = [f"{BUILD_STATE}/{name}" for name in self.state_folder.sizes()]
+        state_files = [f"{BUILD_STATE}/{name}" for name in self.state_folder.file_sizes()]
         return [MANIFEST, EMBEDDING_FILE, *TOKENIZER_FILES, *shard_files, *state_files]
 
     def check_tar_names_are_free(self, parts: range) -> None:
         """Refuse to replace a user's file that has the name of one of these parts."""
         needed = {f"{split}/{tar_name(part)}" for split in SPLITS for part in parts}
-        if taken := (needed & self.folder.sizes().keys()) - set(self.files_written_by_builds()):
+        if taken := (needed & self.folder.file_sizes().keys()) - set(self.files_written_by_builds()):
             raise SemdecError(f"{self.folder / min(taken)} is not from this build, which needs that name.", "Move it.")
 
     # The plan
@@ -153,7 +153,7 @@ class BuildState:
     # The parts
 
     def done_parts(self) -> set[int]:
-        matches = map(_MARKER_NAME.fullmatch, self.state_folder.sizes())
+        matches = map(_MARKER_NAME.fullmatch, self.state_folder.file_sizes())
         return {int(match[1]) for match in matches if match}
 
     def write_marker(self, part: int, marker: DoneMarker) -> None:
@@ -169,7 +169,7 @@ class BuildState:
     def forget_lost_parts(self) -> None:
         """Remove each done marker that is damaged or whose files are gone, so that its part is written again."""
         done_parts = self.done_parts()
-        existing = self.folder.sizes()
+        existing = self.folder.file_sizes()
         for part in done_parts:
             marker = self._read_marker(part)
             names = tar_name(part), index_name(tar_name(part))
@@ -210,7 +210,7 @@ class BuildState:
 
     def remove_scratch_files(self) -> None:
         """Remove what only an unfinished build needs from the state folder, such as the workers' shared scan."""
-        for name in self.state_folder.sizes():
+        for name in self.state_folder.file_sizes():
             is_being_written = name.endswith(".partial")
             if name != _PLAN and not _MARKER_NAME.fullmatch(name) and not is_being_written:
                 (self.state_folder / name).unlink()
@@ -218,12 +218,12 @@ class BuildState:
     def _is_empty(self) -> bool:
         path = self.folder.local
         if not path:
-            return not self.folder.sizes()
+            return not self.folder.file_sizes()
         return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
     def _has_state_folder(self) -> bool:
         path = self.state_folder.local
-        return path.is_dir() if path else bool(self.state_folder.sizes())
+        return path.is_dir() if path else bool(self.state_folder.file_sizes())
 
     def _marker_file(self, part: int) -> Location:
         return self.state_folder / f"{part:06}.json"

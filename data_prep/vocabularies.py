@@ -3,10 +3,10 @@
 import logging
 from dataclasses import replace
 
-from data_prep.checks import changed, shown
+from data_prep.checks import describe_worst_round_trip, lossy_round_trips
 from data_prep.job import BuildJob
 from semdec.encoders.base import EncoderSetup
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, first_line
 from semdec.frozen.hub import Pretrained
 from semdec.frozen.pretrained_vocabulary import PretrainedVocabulary
 from semdec.frozen.retokenizer import with_uniform_words
@@ -61,10 +61,10 @@ def _describe_damage(candidate: PretrainedVocabulary, examples: list[Text]) -> s
         candidate.bos_id, candidate.eos_id, marker=None, max_source_tokens=0, max_target_tokens=MAX_TARGET_TOKENS
     )
     vocabulary = Vocabulary(candidate.tokenizer, text)
-    changes_by_row = [changes for example in examples if (changes := changed([example], vocabulary))]
+    changes_by_row = [changes for example in examples if (changes := lossy_round_trips([example], vocabulary))]
     if len(changes_by_row) <= _MAX_CHANGED_FRACTION * len(examples):
         return None
-    worst = shown([change for changes in changes_by_row for change in changes])
+    worst = describe_worst_round_trip([change for changes in changes_by_row for change in changes])
     return (
         f"the tokenizer of {candidate.pretrained.name} changes {len(changes_by_row):,} of {len(examples):,} "
         f"sampled targets ({worst})"
@@ -76,7 +76,7 @@ def _load_default(reason: str, other_remedy: str) -> PretrainedVocabulary:
     try:
         vocabulary = PretrainedVocabulary.load(pretrained)
     except SemdecError as error:
-        failure = summary(error.__cause__ or error)
+        failure = first_line(error.__cause__ or error)
         raise SemdecError(
             f"{reason}, and {pretrained.name}, which writes any text, cannot be loaded: {failure}.",
             f"Run this once with a network and the same HF_HOME. {other_remedy}",

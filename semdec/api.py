@@ -17,17 +17,17 @@ import torch.distributed as dist
 from data_prep import build as building
 from data_prep.config import BuildConfig
 from semdec.cluster.stopping import StopRequest
-from semdec.errors import SemdecError, machine_errors_explained
-from semdec.inputs.in_memory import InMemory
+from semdec.errors import SemdecError, explain_system_errors
+from semdec.inputs.in_memory import InMemoryInput
 from semdec.reports import compare as comparing
 from semdec.reports import scores
 from semdec.reports.user_metrics import check_metrics
 from semdec.settings.commands import CompareConfig, EvalConfig
-from semdec.settings.flags import check_known, converted, flags_of, flattened, from_values
+from semdec.settings.flags import check_known_flags, convert_flag, flags_of, flatten_sections, from_flags
 from semdec.settings.run import Config
 from semdec.terminal import stderr_handler
 from semdec.training import loop
-from semdec.training.configure import deepspeed_file, layered, run_config
+from semdec.training.configure import build_run_config, deepspeed_file, merge_config_layers
 from semdec.training.engine import end_process_group
 from semdec.training.tracking import read_metrics
 
@@ -79,7 +79,7 @@ def build(
         raise SemdecError("there is nothing to build from.", "Give a path, a Dataset, a DataFrame or a list of dicts.")
     data_sources = [_data_source(source, f"argument {number}") for number, source in enumerate(sources, 1)]
     with _api_call():
-        return building.build(data_sources, from_values(BuildConfig, values), _parse_trust(trust_remote_code))
+        return building.build(data_sources, from_flags(BuildConfig, values), _parse_trust(trust_remote_code))
 
 
 def train(
@@ -108,9 +108,9 @@ def train(
     """
     flags = _flag_values(locals(), Config, "config", "deepspeed")
     stop = StopRequest(signal.default_int_handler)
-    with _api_call(), stop.on(signal.SIGUSR1):
-        values = layered(flags, others=["deepspeed"])
-        settings = run_config(values)
+    with _api_call(), stop.listen(signal.SIGUSR1):
+        values = merge_config_layers(flags, others=["deepspeed"])
+        settings = build_run_config(values)
         stop_signal = loop.train(settings, deepspeed_file(values), _parse_trust(trust_remote_code), stop, callback)
         if stop_signal == signal.SIGINT:
             raise KeyboardInterrupt
@@ -142,7 +142,7 @@ def evaluate(
 
     Each function in `metrics` scores an answer against a reference. Its mean is returned under its name.
     """
-    settings = from_values(EvalConfig, _flag_values(locals(), EvalConfig))
+    settings = from_flags(EvalConfig, _flag_values(locals(), EvalConfig))
     user_metrics = check_metrics(metrics or {})
     with _api_call():
         result = scores.evaluate(_run_path(run), settings, _parse_trust(trust_remote_code), user_metrics)
@@ -164,7 +164,7 @@ def compare(
     """
     values = _flag_values(locals(), CompareConfig)
     values.setdefault("out", None)  # the command's default would write report.html
-    settings = from_values(CompareConfig, values)
+    settings = from_flags(CompareConfig, values)
     paths: list[Path] = []
     for argument in runs:
         group = argument if isinstance(argument, list | tuple) else [argument]
@@ -180,17 +180,17 @@ def _flag_values(arguments: dict[str, Any], cls: type, *extra_flags: str) -> dic
     """
     known = [*flags_of(cls), *extra_flags]
     argument_names = {flag.partition(".")[0] for flag in known}  # `train.lr` is inside the argument `train`
-    flags = flattened({name: arguments[name] for name in argument_names})
+    flags = flatten_sections({name: arguments[name] for name in argument_names})
     values = {name: value for name, value in flags.items() if value is not None}
-    check_known(values, known)
+    check_known_flags(values, known)
     return values
 
 
-def _data_source(argument: Any, name: str) -> str | InMemory:
+def _data_source(argument: Any, name: str) -> str | InMemoryInput:
     """Return a path as text, and wrap anything else as rows in memory, which errors will call `name`."""
     if isinstance(argument, str | os.PathLike):
         return os.path.expanduser(argument)
-    return InMemory.of(argument, name)
+    return InMemoryInput.wrap(argument, name)
 
 
 def _run_path(run: Any) -> Path:
@@ -201,7 +201,7 @@ def _run_path(run: Any) -> Path:
 
 def _parse_trust(trust_remote_code: Any) -> bool:
     """Convert `trust_remote_code` as a flag would be, because `bool("false")` is True."""
-    return converted("trust_remote_code", bool, trust_remote_code or False)
+    return convert_flag("trust_remote_code", bool, trust_remote_code or False)
 
 
 @contextmanager
@@ -212,7 +212,7 @@ def _api_call() -> Iterator[None]:
     with _CALL_LOCK, _logging_to_stderr(), _preserving_process_state(), torch.enable_grad():
         _THREAD_STATE.in_call = True
         try:
-            with machine_errors_explained():
+            with explain_system_errors():
                 yield
         finally:
             _THREAD_STATE.in_call = False

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # Remedies that several errors give.
-DIVERGED = "Try its checkpoint with the lowest validation loss (--best), or train again with a lower --train.lr."
-SMALLER_BATCH = "Pass a lower --batch_size (in Python, batch_size), fewer beams, or shorter problems."
-START_ANEW = "What was saved before is untouched. Start a new run with a lower --train.lr."
+TRY_BEST_CHECKPOINT_REMEDY = (
+    "Try its checkpoint with the lowest validation loss (--best), or train again with a lower --train.lr."
+)
+SMALLER_BATCH_REMEDY = "Pass a lower --batch_size (in Python, batch_size), fewer beams, or shorter problems."
+NEW_RUN_REMEDY = "What was saved before is untouched. Start a new run with a lower --train.lr."
 
 
 class SemdecError(Exception):
@@ -19,7 +21,7 @@ class SemdecError(Exception):
 
 
 @contextmanager
-def machine_errors_explained() -> Iterator[None]:
+def explain_system_errors() -> Iterator[None]:
     """Turn an `OSError` or an out-of-memory error in the block into a `SemdecError` with a remedy."""
     try:
         yield
@@ -33,11 +35,11 @@ def machine_errors_explained() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         remedy = "Pass a smaller batch, or smaller sizes."
-        raise SemdecError(f"the machine ran out of memory: {summary(error)}.", remedy) from error
+        raise SemdecError(f"the machine ran out of memory: {first_line(error)}.", remedy) from error
 
 
 @contextmanager
-def out_of_memory_explained(remedy: str) -> Iterator[None]:
+def explain_out_of_memory(remedy: str) -> Iterator[None]:
     """Turn an out-of-memory error in the block into a `SemdecError` with this remedy.
 
     This also replaces a `SemdecError` that inner code raised from such an error, as the caller knows a better remedy.
@@ -59,23 +61,23 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return isinstance(error, MemoryError)
 
 
-def diverged(step: int) -> SemdecError:
+def divergence_error(step: int) -> SemdecError:
     """Return the error for a run whose loss is no longer finite."""
-    return SemdecError(f"the run has diverged: after step {step}, its loss is not finite.", START_ANEW)
+    return SemdecError(f"the run has diverged: after step {step}, its loss is not finite.", NEW_RUN_REMEDY)
 
 
-def summary(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     """Return the first line of an error's message without its full stop, to quote in another message."""
     message = str(error).strip() or type(error).__name__
     return message.splitlines()[0].rstrip(".")
 
 
-def quoted(path: object) -> str:
+def shell_quote(path: object) -> str:
     """Quote a path for the shell, to use in a command that a message suggests."""
     return shlex.quote(str(path))
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     """Return a count with its noun in the singular or plural, as in "1 step" or "2,000 steps"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from semdec.errors import SemdecError
 
-PARTIAL = ".*.partial"
-"""The glob pattern of the temporary files that a crash inside `replacing` can leave behind."""
+PARTIAL_FILE_GLOB = ".*.partial"
+"""The glob pattern of the temporary files that a crash inside `atomic_replace` can leave behind."""
 
 
-def user_cache() -> Path:
+def user_cache_dir() -> Path:
     """Return the folder for this user's cached files, which is ~/.cache/semdec by default."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "semdec"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_replace(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write to, and rename it to `path` atomically if the block succeeds."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -36,7 +36,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
-    with replacing(path) as partial:
+    with atomic_replace(path) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 

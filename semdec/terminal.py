@@ -11,12 +11,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("semdec")
 
-LINE_SECONDS = 15
+PROGRESS_LINE_SECONDS = 15
 """The number of seconds between lines of progress in a log file."""
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # any but tab and newline
 
 
-def printable(text: str) -> str:
+def escape_control_characters(text: str) -> str:
     """Replace control characters with their escapes, so that a user's text cannot send commands to the terminal."""
     return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0]).strip("'"), text)
 
@@ -27,7 +27,7 @@ class _MessageFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         indent = " " * len(prefix)
-        return prefix + printable(record.getMessage()).replace("\n", f"\n{indent}")
+        return prefix + escape_control_characters(record.getMessage()).replace("\n", f"\n{indent}")
 
 
 def stderr_handler() -> logging.Handler:
@@ -48,7 +48,7 @@ class _LineStream:
 def progress_bar(label: str, unit: str, total: int | None = None, items: Iterable | None = None) -> "tqdm":
     """Return a progress bar. Iterate over it if it has `items`, or else call its `update`.
 
-    A terminal or a notebook shows a bar, and a log file gets a line every `LINE_SECONDS`. Nothing is shown for work
+    A terminal or a notebook shows a bar, and a log file gets a line every `PROGRESS_LINE_SECONDS`. Nothing is shown for work
     that ends quickly, or on ranks other than 0, whose log level is above INFO.
     """
     from tqdm import tqdm  # imported here to keep `--help` quick
@@ -61,14 +61,14 @@ def progress_bar(label: str, unit: str, total: int | None = None, items: Iterabl
         options = {
             "file": _LineStream(),
             "bar_format": "{desc}: {n:,} of {total:,}{unit}, {remaining} left" if total else "{desc}: {n:,}{unit}",
-            "delay": LINE_SECONDS,
-            "mininterval": LINE_SECONDS,
+            "delay": PROGRESS_LINE_SECONDS,
+            "mininterval": PROGRESS_LINE_SECONDS,
             "miniters": 1,  # otherwise tqdm's monitor thread repeats each line
         }
     return tqdm(items, label, total, unit=f" {unit}", leave=False, disable=log.level > logging.INFO, **options)
 
 
-def aligned(rows: list[list[str]]) -> list[str]:
+def format_table(rows: list[list[str]]) -> list[str]:
     """Format rows of cells as the lines of a table with left-aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []

@@ -103,9 +103,9 @@ def as_on_a_gpu(packed=True, replays=True):
         patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture, graph_pool_handle=tuple, Stream=str),
         patch.multiple(torch.cuda, device=nullcontext, stream=nullcontext, current_stream=str),
         patch.object(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 << 30)),
-        patch.object(ExecutionMode, "asked", lambda *_: ExecutionMode(replays=replays)),
+        patch.object(ExecutionMode, "from_config", lambda *_: ExecutionMode(uses_graphs=replays)),
         patch.object(start, "BatchStream", lambda *args: BatchStream(*args[:-1], lead=1)),
-        patch.object(generator, "has_graphs", lambda _: replays),
+        patch.object(generator, "supports_graphs", lambda _: replays),
         *[packed_attention()] * packed,
     ):
         changes.enter_context(change)

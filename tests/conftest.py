@@ -7,12 +7,12 @@ import tempfile
 import pytest
 from hypothesis import settings
 
-from semdec.files import user_cache
+from semdec.files import user_cache_dir
 
 _CACHE = tempfile.TemporaryDirectory()  # or a model would find the encoders that earlier tests have left
 os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "HF_HOME": os.environ.get("HF_HOME") or f"{user_cache().parent}/huggingface",
+    "HF_HOME": os.environ.get("HF_HOME") or f"{user_cache_dir().parent}/huggingface",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OMP_NUM_THREADS": "1",  # the models are tiny, and idle threads spin
     "TORCHINDUCTOR_CACHE_DIR": os.environ.get(

@@ -17,12 +17,12 @@ class Counting(TorchDispatchMode):
     def in_steps(cls):
         """Only while a run launches its steps."""
 
-        def launch(*args, real=loop.launch):
+        def launch(*args, real=loop.launch_step):
             with counting:
                 return real(*args)
 
         counting = cls()
-        with patch.object(loop, "launch", launch):
+        with patch.object(loop, "launch_step", launch):
             yield counting
 
 

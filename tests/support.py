@@ -166,12 +166,12 @@ def signalled_in(step, number):
     """While this step is launched, the process gets the signal."""
     from semdec.training import loop
 
-    def launch(job, stop, real=loop.launch):
+    def launch(job, stop, real=loop.launch_step):
         if job.stream.peek().step == step:
             signal.raise_signal(number)
         return real(job, stop)
 
-    return patch.object(loop, "launch", launch)
+    return patch.object(loop, "launch_step", launch)
 
 
 def refusal(capsys, command, *args):

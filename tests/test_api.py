@@ -23,7 +23,7 @@ from transformers import AutoModel, AutoTokenizer
 import semdec
 from data_prep.config import BuildConfig
 from semdec import terminal
-from semdec.saved.checkpoint import saved_steps
+from semdec.saved.checkpoint import checkpoint_steps
 from semdec.settings.commands import CompareConfig, EvalConfig
 from semdec.settings.run import Config
 from semdec.training.engine import end_process_group
@@ -106,7 +106,7 @@ def test_a_callback_hears_each_line_and_ends_the_run_at_its_step(shards, run, tm
 def test_a_callbacks_error_comes_after_a_save(shards, tmp_path):
     with pytest.raises(ZeroDivisionError):
         semdec.train(data=shards, out=tmp_path, **sections(TINY), callback=lambda line: 1 / (line["step"] - 2))
-    assert saved_steps(tmp_path) == [2]
+    assert checkpoint_steps(tmp_path) == [2]
 
 
 def test_a_callback_that_calls_semdec_is_refused_and_does_not_wait_for_ever(shards, run, tmp_path):
@@ -124,7 +124,7 @@ def test_rank_0s_callback_ends_the_run_on_all_ranks(shards, tmp_path):
     with Ranks(2, "train", prepare=partial(train_until_step_2, shards, tmp_path)) as job:
         codes, logs = job.finish()
     assert codes == [0, 0], logs
-    assert saved_steps(tmp_path) == [2]
+    assert checkpoint_steps(tmp_path) == [2]
 
 
 def test_compare_returns_the_figures_of_its_table(shards, run, tmp_path, capsys, monkeypatch):
@@ -154,7 +154,7 @@ def test_a_function_names_every_setting_of_its_command(function, settings):
 def test_a_long_call_shows_progress_with_no_logging_set_up(run, monkeypatch, caplog, capsys):
     model = semdec.load(run, trust_remote_code=True)
     caplog.set_level(logging.NOTSET, "semdec")
-    monkeypatch.setattr(terminal, "LINE_SECONDS", 0)
+    monkeypatch.setattr(terminal, "PROGRESS_LINE_SECONDS", 0)
     model.generate(["fox"] * 3, max_new_tokens=1), model.score(["fox"], ["hen"]), model.embed_solutions(["a", "b"])
     shown = capsys.readouterr().err
     assert all(line in shown for line in ("Answering: 3 of 3", "Scoring: 1 of 1", "Embedding: 2 of 2"))

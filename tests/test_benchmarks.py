@@ -8,7 +8,7 @@ import transformers
 
 from benchmarks import generation, operations, padding, step
 from benchmarks.measure import isolated
-from benchmarks.rivals import Rival
+from benchmarks.rivals import Baseline
 from benchmarks.workload import SIZES, preset, write_shards
 from tests.support import make_rows
 
@@ -53,11 +53,11 @@ def test_a_rival_learns_and_answers_with_what_it_learned(tmp_path, encoder, lora
     config = transformers.GPT2Config(vocab_size=400, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=1)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     transformers.PreTrainedTokenizerFast.from_pretrained(encoder).save_pretrained(tmp_path)
-    rival, rows = Rival(tmp_path, "Say: ", lora, training_batch=4), make_rows(8)
+    rival, rows = Baseline(tmp_path, "Say: ", lora, training_batch=4), make_rows(8)
     rival.model.eval()
     before = rival.loss(rows)
     ((_, weights),) = rival.tune(rows, 1e-2, "fp32", time.monotonic(), [3])
     rival.model.eval()
-    untuned = Rival(tmp_path, "Say: ", lora, training_batch=4)
+    untuned = Baseline(tmp_path, "Say: ", lora, training_batch=4)
     assert untuned.with_weights(weights).loss(rows) == pytest.approx(rival.loss(rows), abs=1e-4)
     assert rival.loss(rows) < before - 0.01

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from semdec.batches.lengths import lengths_of, tokens_of
+from semdec.batches.lengths import count_tokens, sample_lengths
 from semdec.batches.static_shapes import StaticShapes
 from semdec.models.flops import Flops
 
@@ -30,7 +30,7 @@ def assign_batch(entries: np.ndarray, flops: Flops, ranks: int) -> np.ndarray:
     """Assign the samples that have these index entries to ranks by their FLOPs. See `assign_by_cost`."""
     if ranks == 1:
         return np.arange(len(entries))[None]
-    return assign_by_cost(flops.of_samples(entries), ranks)
+    return assign_by_cost(flops.sample_flops(entries), ranks)
 
 
 def assign_by_cost(costs: np.ndarray, ranks: int) -> np.ndarray:
@@ -47,7 +47,7 @@ def assign_by_cost(costs: np.ndarray, ranks: int) -> np.ndarray:
     return assignment
 
 
-def micro_batches(entries: np.ndarray, micro_tokens: int, static_shapes: StaticShapes | None) -> MicroBatchPlan:
+def plan_micro_batches(entries: np.ndarray, micro_tokens: int, static_shapes: StaticShapes | None) -> MicroBatchPlan:
     """Cut one rank's samples, given by their index entries, into consecutive micro-batches that are as full as can be.
 
     A micro-batch is limited by `static_shapes` if they are given, and otherwise by `micro_tokens`. A sample that
@@ -77,7 +77,7 @@ def micro_batches(entries: np.ndarray, micro_tokens: int, static_shapes: StaticS
 def _count_within_tokens(entries: np.ndarray, micro_tokens: int) -> int:
     """Return how many samples from the start of `entries` fit in `micro_tokens` tokens."""
     candidates = entries[:micro_tokens]  # every sample has at least one token
-    tokens = tokens_of(lengths_of(candidates)) + 1  # the labels leave out BOS, which counts here
+    tokens = count_tokens(sample_lengths(candidates)) + 1  # the labels leave out BOS, which counts here
     return int((tokens.cumsum() <= micro_tokens).sum())
 
 

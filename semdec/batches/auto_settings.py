@@ -11,9 +11,9 @@ from itertools import pairwise
 import numpy as np
 
 from semdec.batches.mixture import Mixture
-from semdec.batches.static_shapes import lengths_of, tokens_of
+from semdec.batches.static_shapes import count_tokens, sample_lengths
 from semdec.errors import SemdecError
-from semdec.settings.run import FREE_TOKENS, Config, ModelConfig
+from semdec.settings.run import LENGTH_LIMIT_BASE_TOKENS, Config, ModelConfig
 from semdec.shards.manifest import Manifest
 
 _MEASURED_SAMPLES = 256
@@ -39,7 +39,7 @@ _ANSWER_LENGTH_MARGIN = 1.5
 def resolve_config(config: Config, data: Mixture) -> Config:
     """Return the config of a new run, with every automatic setting chosen from the data and the run's length."""
     model = _adapt_to_shards(config.model, data.manifest)
-    if model.spans is None and model.copies:
+    if model.spans is None and model.has_copy_head:
         model = replace(model, spans=_targets_copy_spans(data))
     if model.ordered is None and model.uses_b and data.manifest.encoder.media:
         model = replace(model, ordered=True)
@@ -50,7 +50,7 @@ def resolve_config(config: Config, data: Mixture) -> Config:
     train = config.train
     if train.batch_size == 0:
         train = replace(train, batch_size=_choose_batch_size(model, data))
-    epochs = train.total_steps(data.epoch) * train.batch_size / data.epoch
+    epochs = train.total_steps(data.epoch_size) * train.batch_size / data.epoch_size
     if model.dropout is None:
         model = replace(model, dropout=_interpolate_by_epochs(epochs, _MIN_DROPOUT, _MAX_DROPOUT))
     if train.weight_decay is None:
@@ -65,7 +65,7 @@ def restore_config(config: Config, data: Mixture, stored: Config) -> Config:
     The exception is `pace`, which does not affect training and may change from job to job.
     """
     model = _adapt_to_shards(config.model, data.manifest)
-    if model.spans is None and model.copies:
+    if model.spans is None and model.has_copy_head:
         model = replace(model, spans=stored.model.spans)
     if model.ordered is None and model.uses_b:
         model = replace(model, ordered=stored.model.ordered)
@@ -92,16 +92,16 @@ def _adapt_to_shards(model: ModelConfig, manifest: Manifest) -> ModelConfig:
         )
     if manifest.features == "a" and model.conditioning == "both":
         model = replace(model, conditioning="a_spread")
-    if model.copies and not manifest.encoder.has_ids_to_copy:
+    if model.has_copy_head and not manifest.encoder.has_ids_to_copy:
         model = replace(model, head="tied")
-    if not model.copies:
+    if not model.has_copy_head:
         model = replace(model, spans=None)
     return model
 
 
 def _targets_copy_spans(data: Mixture) -> bool:
     """Return whether enough targets repeat a token bigram of their problem for `spans` to be worth its cost."""
-    indices = np.unique(data.spaced(min(_MEASURED_SAMPLES, len(data.train))))
+    indices = np.unique(data.evenly_spaced(min(_MEASURED_SAMPLES, len(data.train))))
     num_copying = 0
     for start in range(0, len(indices), _SAMPLES_PER_READ):
         for sample in data.train.read(indices[start : start + _SAMPLES_PER_READ]):
@@ -121,9 +121,9 @@ def _with_measured_pace(model: ModelConfig, data: Mixture) -> ModelConfig:
     """
     if model.pace is not None or not data.manifest.encoder.media or not len(data.train):
         return model
-    entries = np.concatenate([data.train.entries(data.spaced(_MEASURED_SAMPLES)), data.train.longest()])
+    entries = np.concatenate([data.train.entries(data.evenly_spaced(_MEASURED_SAMPLES)), data.train.longest_entries()])
     answer_lengths = _ANSWER_LENGTH_MARGIN * entries["target"]
-    length_ratios = (answer_lengths - FREE_TOKENS) / model.memory_lengths(entries["source"])
+    length_ratios = (answer_lengths - LENGTH_LIMIT_BASE_TOKENS) / model.memory_lengths(entries["source"])
     return replace(model, pace=math.ceil(1000 * max(0, length_ratios.max())) / 1000)
 
 
@@ -133,10 +133,10 @@ def _choose_batch_size(model: ModelConfig, data: Mixture) -> int:
     That number of tokens grows with the model's width, as does the cost of Muon's update. The batch size is capped so
     that a small data set still gets many steps per epoch.
     """
-    entries = data.train.entries(data.spaced(_MEASURED_SAMPLES))
-    if not model.copies:
+    entries = data.train.entries(data.evenly_spaced(_MEASURED_SAMPLES))
+    if not model.has_copy_head:
         entries["spelling"] = 0  # Only a copy head reads the retokenized source.
-    tokens_per_sample = (tokens_of(lengths_of(entries)) + 1).mean()
+    tokens_per_sample = (count_tokens(sample_lengths(entries)) + 1).mean()
     batch_size = round(_BATCH_TOKENS_PER_CHANNEL * model.d_model / tokens_per_sample)
     max_batch_size = len(data.train) // _MIN_STEPS_PER_EPOCH
     return max(_MIN_BATCH_SIZE, min(batch_size, max_batch_size))

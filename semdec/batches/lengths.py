@@ -27,7 +27,7 @@ def unstack_lengths(lengths: np.ndarray) -> Lengths[np.ndarray]:
     return Lengths._make(lengths.T)
 
 
-def lengths_of(entries: np.ndarray) -> np.ndarray:
+def sample_lengths(entries: np.ndarray) -> np.ndarray:
     """Return the lengths array (N, 4) of the samples that have these N index entries."""
     columns = Lengths(
         source=entries["source"],
@@ -38,7 +38,7 @@ def lengths_of(entries: np.ndarray) -> np.ndarray:
     return np.array(columns, np.int64).T
 
 
-def tokens_of(lengths: np.ndarray) -> np.ndarray:
+def count_tokens(lengths: np.ndarray) -> np.ndarray:
     """Return the tokens that count towards `micro_tokens`, for each row of a lengths array.
 
     These are the labels, plus the longer of the source and the retokenized source.

@@ -9,12 +9,12 @@ from itertools import pairwise
 import numpy as np
 
 from semdec.batches.order import MixedOrder, Order, Shuffle, skip_excluded
-from semdec.errors import SemdecError, counted, quoted
-from semdec.frozen.compatibility import differences
+from semdec.errors import SemdecError, pluralize, shell_quote
+from semdec.frozen.compatibility import find_incompatibilities
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.index import INDEX
 from semdec.shards.manifest import Manifest
-from semdec.shards.split import ShardSet, Split, among
+from semdec.shards.split import ShardSet, Split, isin_sorted
 
 log = logging.getLogger("semdec")
 
@@ -27,7 +27,7 @@ class Mixture:
         self.folders = [data]
         requested_weights: list[float | None] = [None]
         for argument in mix or ():
-            folder, weight = folder_and_share(argument)
+            folder, weight = parse_mix_argument(argument)
             self.folders.append(folder)
             requested_weights.append(weight)
 
@@ -35,7 +35,7 @@ class Mixture:
         self._sizes = [sum(manifest.shards["train"].values()) for _, manifest in self.sets]
         self._starts = np.cumsum([0, *self._sizes])
         """The number of each set's first sample in `train`, followed by the total number of samples."""
-        self.shares = _resolve_weights(self.folders, requested_weights, self._sizes)
+        self.weights = _resolve_weights(self.folders, requested_weights, self._sizes)
         """The fraction of every batch that comes from each set."""
 
         _check_compatible(self.sets, has_aligner)
@@ -44,28 +44,30 @@ class Mixture:
         self._excluded = [np.empty(0, int) for _ in self.sets]
 
     @property
-    def epoch(self) -> int:
+    def epoch_size(self) -> int:
         """The number of samples, from all sets together, that are drawn during one pass over the main set."""
-        return round(self._sizes[0] / self.shares[0]) if self._sizes[0] else 0
+        return round(self._sizes[0] / self.weights[0]) if self._sizes[0] else 0
 
-    def held_out_elsewhere(self) -> list[list[int]]:
+    def find_validation_leaks(self) -> list[list[int]]:
         """Find the training samples whose problem another set holds out for validation.
 
         Return a list for each set, with the samples' numbers within that set.
         """
-        numbers = _samples_with_problems(self.train, problems_held_out(self.sets))
+        numbers = _samples_with_problems(self.train, held_out_problems(self.sets))
         leaks = []
         for folder, (start, end) in zip(self.folders, pairwise(self._starts), strict=True):
             set_leaks = (numbers[(numbers >= start) & (numbers < end)] - start).tolist()
             if set_leaks and len(set_leaks) == end - start:
                 raise SemdecError(f"all of {folder} is validation data of another set.", "Leave out one of them.")
             if set_leaks:
-                log.info(f"Not training on {counted(len(set_leaks), 'row')} of {folder} that another set validates on.")
+                log.info(
+                    f"Not training on {pluralize(len(set_leaks), 'row')} of {folder} that another set validates on."
+                )
             leaks.append(set_leaks)
         return leaks
 
-    def leave_out(self, numbers_per_set: list[list[int]]) -> None:
-        """Exclude these samples from `order` and `spaced`. The weights and the size of an epoch do not change."""
+    def exclude(self, numbers_per_set: list[list[int]]) -> None:
+        """Exclude these samples from `order` and `evenly_spaced`. The weights and the size of an epoch do not change."""
         self._excluded = [np.array(numbers, int) for numbers in numbers_per_set]
 
     def order(self, seed: int, batch_size: int, shuffle: Shuffle = "feistel") -> Order | MixedOrder:
@@ -73,11 +75,11 @@ class Mixture:
         orders = [
             Order(size, seed, shuffle, excluded) for size, excluded in zip(self._sizes, self._excluded, strict=True)
         ]
-        return MixedOrder(orders, self.shares, batch_size) if len(orders) > 1 else orders[0]
+        return MixedOrder(orders, self.weights, batch_size) if len(orders) > 1 else orders[0]
 
-    def spaced(self, count: int) -> np.ndarray:
+    def evenly_spaced(self, count: int) -> np.ndarray:
         """Return the numbers of `count` samples, divided among the sets by weight and evenly spaced in each set."""
-        set_counts = np.diff(np.rint(count * self.shares.cumsum()).astype(int), prepend=0)
+        set_counts = np.diff(np.rint(count * self.weights.cumsum()).astype(int), prepend=0)
         numbers = []
         for i, set_count in enumerate(set_counts):
             available = self._sizes[i] - len(self._excluded[i])
@@ -86,7 +88,7 @@ class Mixture:
         return np.concatenate(numbers)
 
 
-def problems_held_out(sets: Sequence[ShardSet]) -> np.ndarray:
+def held_out_problems(sets: Sequence[ShardSet]) -> np.ndarray:
     """Return the sorted hashes of the problems that a mixture of these sets must not train on.
 
     These are the problems that a set has in its validation split and not in its training split. A single set cannot
@@ -95,14 +97,14 @@ def problems_held_out(sets: Sequence[ShardSet]) -> np.ndarray:
     held_out = [np.empty(0, INDEX["problem"])]
     if len(sets) > 1:
         for folder, manifest in sets:
-            val_problems = Split(folder, manifest, "val").problems()
+            val_problems = Split(folder, manifest, "val").problem_hashes()
             train = Split(folder, manifest, "train")
             also_in_train = train.entries(_samples_with_problems(train, val_problems))["problem"]
             held_out.append(np.setdiff1d(val_problems, also_in_train))
     return np.unique(np.concatenate(held_out))
 
 
-def folder_and_share(argument: str) -> tuple[str, float | None]:
+def parse_mix_argument(argument: str) -> tuple[str, float | None]:
     """Parse a `--mix` argument, which is "FOLDER" or "FOLDER=WEIGHT", into the folder and the weight or None."""
     argument = os.path.expanduser(argument)
     folder, _, weight = argument.rpartition("=")
@@ -116,7 +118,7 @@ def folder_and_share(argument: str) -> tuple[str, float | None]:
 
 def _samples_with_problems(split: Split, problem_hashes: np.ndarray) -> np.ndarray:
     """Return the numbers of the samples whose problem has one of these sorted hashes."""
-    return split.where(lambda index: among(index["problem"], problem_hashes))
+    return split.find_samples(lambda index: isin_sorted(index["problem"], problem_hashes))
 
 
 def _resolve_weights(folders: list[str], requested_weights: list[float | None], sizes: list[int]) -> np.ndarray:
@@ -143,15 +145,15 @@ def _check_compatible(sets: list[tuple[str, Manifest]], has_aligner: bool) -> No
         return
     tokenizers = Tokenizers.of_shards(main_folder, main)
     for folder, other in other_sets:
-        mismatches = differences(main.encoder, main.text, tokenizers, has_aligner, folder, other)
-        if other.encoder.stored_as != main.encoder.stored_as:
+        mismatches = find_incompatibilities(main.encoder, main.text, tokenizers, has_aligner, folder, other)
+        if other.encoder.storage_dtype != main.encoder.storage_dtype:
             mismatches.append("another type of features")
         if other.features != main.features:
             mismatches.append("other --features")
         if mismatches:
             raise SemdecError(
                 f"--mix {folder} was built with {' and '.join(mismatches)} than --data {main_folder}.",
-                f"Build it with `--like {quoted(main_folder)}`.",
+                f"Build it with `--like {shell_quote(main_folder)}`.",
             )
 
 

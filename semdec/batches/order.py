@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from semdec.hashing import hashed
+from semdec.hashing import hash_integers
 
 Shuffle = Literal["feistel", "array"]
 """The way in which an epoch is permuted.
@@ -34,24 +34,24 @@ class Order:
     """The number of samples in the split."""
     seed: int
     shuffle: Shuffle = "feistel"
-    without: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    excluded: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     """The sorted numbers of the samples that are left out of every epoch."""
 
-    def at(self, positions: np.ndarray) -> np.ndarray:
+    def sample_numbers(self, positions: np.ndarray) -> np.ndarray:
         """Return the number of the sample at each of these positions in the sequence."""
-        epoch_size = self.samples - len(self.without)
+        epoch_size = self.samples - len(self.excluded)
         epochs, indices = np.divmod(positions, epoch_size)
         if self.shuffle == "feistel":
-            indices = _feistel_permute(indices, epoch_size, keys=hashed(self.seed, epochs))
+            indices = _feistel_permute(indices, epoch_size, keys=hash_integers(self.seed, epochs))
         else:
             for epoch in np.unique(epochs).tolist():
                 in_epoch = epochs == epoch
                 indices[in_epoch] = _stored_permutation(epoch_size, self.seed, epoch)[indices[in_epoch]]
-        return skip_excluded(indices, self.without)
+        return skip_excluded(indices, self.excluded)
 
-    def of_step(self, step: int, batch_size: int) -> np.ndarray:
+    def batch_numbers(self, step: int, batch_size: int) -> np.ndarray:
         """Return the numbers of the samples in a step's batch. Steps count from 1."""
-        return self.at((step - 1) * batch_size + np.arange(batch_size))
+        return self.sample_numbers((step - 1) * batch_size + np.arange(batch_size))
 
 
 class MixedOrder:
@@ -71,7 +71,7 @@ class MixedOrder:
         self._cumulative_counts = np.diff(self._segment_ends, prepend=0).cumsum(0)
         """The number of samples that each order has supplied by the end of each step, with the same shape."""
 
-    def at(self, positions: np.ndarray) -> np.ndarray:
+    def sample_numbers(self, positions: np.ndarray) -> np.ndarray:
         """Return the number of the sample at each of these positions. The numbers count through all the splits."""
         steps, batch_indices = np.divmod(positions, self._batch_size)
         cycles, cycle_steps = np.divmod(steps, _CYCLE_STEPS)
@@ -87,7 +87,7 @@ class MixedOrder:
         first_number = 0
         for order_id, order in enumerate(self._orders):
             in_order = order_ids == order_id
-            numbers[in_order] = first_number + order.at(order_positions[in_order])
+            numbers[in_order] = first_number + order.sample_numbers(order_positions[in_order])
             first_number += order.samples
         return numbers
 
@@ -112,7 +112,7 @@ def _feistel_permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.nda
         left = values[pending] >> half_bits
         right = values[pending] & half_mask
         for round_number in range(_FEISTEL_ROUNDS):
-            round_output = hashed(keys[pending] + ((right << 8) | round_number)) & half_mask
+            round_output = hash_integers(keys[pending] + ((right << 8) | round_number)) & half_mask
             left, right = right, left ^ round_output
         values[pending] = (left << half_bits) | right
         pending = pending[values[pending] >= size]

@@ -54,7 +54,7 @@ class PackedBatch:
 
     buffer: Tensor
     """The header followed by the samples, as uint8."""
-    contents: UnpackConfig
+    config: UnpackConfig
     sizes: np.ndarray | StaticShapes
     """The static shapes to pad to, or else the samples' lengths array (N, 4), to unpack them without padding."""
     features: tuple[Tensor, ...] = ()
@@ -67,52 +67,52 @@ class PackedBatch:
         """
         source_layout = self._layout("source")
         label_layout = self._layout("labels")
-        y_layout = self._layout("y") if self.contents.needs_y else None
+        y_layout = self._layout("y") if self.config.needs_y else None
         a, b = self.features or (self._data_a(), self._data_b(source_layout))
 
         dropout = None
         if mask_bank and seed_and_step is not None:
-            dropout = Dropout(mask_bank, seed_and_step, self.column("batch_index"))
+            dropout = Dropout(mask_bank, seed_and_step, self.header_column("batch_index"))
         bins = None
         if isinstance(self.sizes, StaticShapes) and self.sizes.bins:
-            bins = Bins(self.column("bin"), self.sizes.bins)
+            bins = Bins(self.header_column("bin"), self.sizes.bins)
 
         return MicroBatch(
-            sources=source_layout,
-            source=self._gather_ints("source", source_layout),
+            source_layout=source_layout,
+            source_ids=self._gather_ints("source", source_layout),
             a=a,
             b=b,
-            retokenized=self._retokenized_source() if self.contents.needs_retokenized else None,
-            targets=label_layout,
+            retokenized=self._retokenized_source() if self.config.needs_retokenized else None,
+            target_layout=label_layout,
             inputs=self._gather_ints("target", label_layout),
             labels=self._gather_ints("target", label_layout, start=1),
-            ys=y_layout,
-            y=self._gather_ints("y", y_layout) if y_layout else None,
+            y_layout=y_layout,
+            y_ids=self._gather_ints("y", y_layout) if y_layout else None,
             dropout=dropout,
             bins=bins,
         )
 
-    def source(self) -> Tensor:
+    def source_ids(self) -> Tensor:
         """Gather only the packed source ids from the buffer."""
         return self._gather_ints("source", self._layout("source"))
 
-    def column(self, name: str) -> Tensor:
+    def header_column(self, name: str) -> Tensor:
         """Return a view of one column of the header, with an int64 for each sample."""
         samples = self.sizes.samples if isinstance(self.sizes, StaticShapes) else len(self.sizes)
-        header = self.buffer[: header_bytes_for(samples)].view(torch.int64)
+        header = self.buffer[: header_bytes(samples)].view(torch.int64)
         return header[_HEADER_COLUMNS.index(name) :: len(_HEADER_COLUMNS)]
 
     def _layout(self, kind: str) -> Layout:
         """Return the layout of one kind of sequence. `kind` is the name of a field of `Lengths`."""
-        lengths = self.column(f"{kind}_length")
+        lengths = self.header_column(f"{kind}_length")
         if isinstance(self.sizes, StaticShapes):
-            return Layout.from_lengths(lengths, getattr(self.sizes.rows, kind), getattr(self.sizes.longest, kind))
+            return Layout.from_lengths(lengths, getattr(self.sizes.tokens, kind), getattr(self.sizes.max_lengths, kind))
         host_lengths = getattr(unstack_lengths(self.sizes), kind)
         return Layout.from_lengths(lengths, int(host_lengths.sum()), int(host_lengths.max()), host_lengths)
 
     def _token_offsets(self, array_name: str, layout: Layout) -> Tensor:
         """Return, for each token of the layout, the byte offset of the named array in that token's sample."""
-        return self.column(f"{array_name}_offset")[layout.sequence_indices]
+        return self.header_column(f"{array_name}_offset")[layout.sequence_indices]
 
     def _gather_ints(self, array_name: str, layout: Layout, start: int = 0, stride: int = 1) -> Tensor:
         """Concatenate `array[start::stride]` of every sample's int32 array, cut to the lengths in the layout."""
@@ -121,7 +121,7 @@ class PackedBatch:
 
     def _gather_floats(self, byte_offsets: Tensor, width: int) -> Tensor:
         """Return the vector of `width` floats that starts at each of N byte offsets, as (N, width)."""
-        dtype = self.contents.float_dtype
+        dtype = self.config.float_dtype
         return windows(self.buffer.view(dtype), byte_offsets // dtype.itemsize, width)
 
     def _retokenized_source(self) -> RetokenizedSource:
@@ -131,16 +131,16 @@ class PackedBatch:
         return RetokenizedSource(layout, ids, starts, stops)
 
     def _data_a(self) -> Tensor | None:
-        width = self.contents.a_width
-        return self._gather_floats(self.column("a_offset"), width) if width else None
+        width = self.config.a_width
+        return self._gather_floats(self.header_column("a_offset"), width) if width else None
 
     def _data_b(self, layout: Layout) -> Tensor | None:
-        width = self.contents.b_width
+        width = self.config.b_width
         if not width:
             return None
-        float_vector_bytes = width * self.contents.float_dtype.itemsize
+        float_vector_bytes = width * self.config.float_dtype.itemsize
         b_offsets = self._token_offsets("b", layout)
-        if not self.contents.has_int8_b:
+        if not self.config.has_int8_b:
             return self._gather_floats(b_offsets + layout.positions * float_vector_bytes, width)
 
         quantized = windows(self.buffer.view(torch.int8), b_offsets + layout.positions * width, width)
@@ -148,7 +148,7 @@ class PackedBatch:
         centres = self._gather_floats(scale_offsets, width)
         steps = self._gather_floats(scale_offsets + float_vector_bytes, width)
         dequantized = dequantize(quantized, centres, steps)
-        if not self.contents.has_float_b:
+        if not self.config.has_float_b:
             return dequantized
 
         # With both kinds of sample, read every token both ways and select. The tokens of int8 samples read their
@@ -158,7 +158,7 @@ class PackedBatch:
         return torch.where(is_int8[:, None], dequantized, self._gather_floats(float_offsets, width))
 
 
-def header_bytes_for(samples: int) -> int:
+def header_bytes(samples: int) -> int:
     """Return the size of a header that has records for this many samples."""
     return samples * _HEADER_RECORD_BYTES
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from semdec.batches.lengths import unstack_lengths
-from semdec.batches.packed_batch import PackedBatch, header_bytes_for
+from semdec.batches.packed_batch import PackedBatch, header_bytes
 from semdec.batches.static_shapes import StaticShapes
 from semdec.encoders.base import Encoder, EncoderRecord, Outputs, PreparedProblem
 from semdec.encoders.kinds import open_encoder
@@ -69,7 +69,7 @@ class Prefetcher:
             return ()
         assert isinstance(batch.sizes, np.ndarray)
         source_ends = unstack_lengths(batch.sizes).source.cumsum()
-        sources = np.split(batch.source().numpy(), source_ends[:-1])
+        sources = np.split(batch.source_ids().numpy(), source_ends[:-1])
         features = self.encoder.encode([PreparedProblem(content=token_ids) for token_ids in sources])
         return features.a, features.b
 
@@ -93,11 +93,11 @@ class Prefetcher:
     def _allocate_static_batch(
         self, batch: PackedBatch, features: tuple[Tensor, ...], shapes: StaticShapes
     ) -> PackedBatch:
-        buffer = torch.zeros(header_bytes_for(shapes.samples) + shapes.bytes, dtype=torch.uint8, device=self.device)
+        buffer = torch.zeros(header_bytes(shapes.samples) + shapes.bytes, dtype=torch.uint8, device=self.device)
         if features:
             a, b = features
-            features = a.new_zeros(shapes.samples, a.shape[1]), b.new_zeros(shapes.rows.source, b.shape[1])
-        return PackedBatch(buffer, batch.contents, shapes, features)
+            features = a.new_zeros(shapes.samples, a.shape[1]), b.new_zeros(shapes.tokens.source, b.shape[1])
+        return PackedBatch(buffer, batch.config, shapes, features)
 
     def _copy(self, host: Tensor, destination: Tensor) -> None:
         """Copy bytes to the device. On a GPU they go through a staging buffer on a side stream, to overlap compute."""

@@ -7,14 +7,14 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from semdec.batches.assignment import assign_batch, micro_batches
-from semdec.batches.lengths import lengths_of
-from semdec.batches.packed_batch import PackedBatch, UnpackConfig, header_bytes_for, write_header
+from semdec.batches.assignment import assign_batch, plan_micro_batches
+from semdec.batches.lengths import sample_lengths
+from semdec.batches.packed_batch import PackedBatch, UnpackConfig, header_bytes, write_header
 from semdec.batches.static_shapes import StaticShapes
 from semdec.cluster.world import World
 from semdec.models.flops import Flops
 from semdec.settings.run import ModelConfig, TrainConfig, YEncoderConfig
-from semdec.shards.samples import WIDE_FEATURE
+from semdec.shards.samples import FP32_FEATURE_DTYPE
 from semdec.shards.split import Split
 
 # Static shapes are measured on runs of consecutive samples, because a run of index records costs only one read.
@@ -25,7 +25,7 @@ _REPLACEMENT_CANDIDATES = 61
 _PROBLEM_LENGTH_FIELDS = ["source", "spelling"]
 
 PickSamples = Callable[[int], np.ndarray]
-"""A function that returns the numbers of a given count of representative samples, such as `Mixture.spaced`."""
+"""A function that returns the numbers of a given count of representative samples, such as `Mixture.evenly_spaced`."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ class Batch:
     """The index entries of the global batch, with a length of 0 for any sequence that the model does not use."""
     tokens: int
     """The number of target tokens to predict in the global batch."""
-    shares: np.ndarray
+    assignment: np.ndarray
     """A matrix with a row for each rank, which lists the batch indices of that rank's samples, padded with -1."""
     packed_batches: list[PackedBatch]
     """This rank's micro-batches, on the host."""
-    rows: list[np.ndarray]
+    batch_indices: list[np.ndarray]
     """For each of this rank's micro-batches, the indices of its samples in the global batch."""
     static_shapes: StaticShapes | None
     """The reader's static shapes if this rank's micro-batches all fit them, and otherwise None."""
@@ -62,20 +62,24 @@ class BatchReader:
 
     def with_static_shapes(self, pick_samples: PickSamples) -> "BatchReader":
         """Return a copy of this reader with static shapes, which rank 0 measures. All ranks must call this."""
-        values = self.world.on_main(lambda: vars(self.measure_static_shapes(pick_samples)))
+        values = self.world.run_on_main(lambda: vars(self.measure_static_shapes(pick_samples)))
         return replace(self, static_shapes=StaticShapes.from_json(values))
 
     def measure_static_shapes(self, pick_samples: PickSamples) -> StaticShapes:
         """Choose static shapes that suit the split's samples, the batch size and the number of ranks."""
 
         def split_among_ranks(entries: np.ndarray) -> list[np.ndarray]:
-            return [entries[indices[indices >= 0]] for indices in self._assigned(entries)]
+            return [entries[indices[indices >= 0]] for indices in self.assign_to_ranks(entries)]
 
         run_starts = pick_samples(_MEASURED_RUNS)
         numbers = (run_starts[:, None] + np.arange(_SAMPLES_PER_RUN)) % len(self.split)
-        entries = self._as_used(self.split.entries(numbers.ravel()))
+        entries = self.zero_unused_lengths(self.split.entries(numbers.ravel()))
         return StaticShapes.measure(
-            entries, self.train.batch_size, self.train.micro_tokens, split_among_ranks, has_copy_head=self.model.copies
+            entries,
+            self.train.batch_size,
+            self.train.micro_tokens,
+            split_among_ranks,
+            has_copy_head=self.model.has_copy_head,
         )
 
     def read(self, entries: np.ndarray, problems: np.ndarray | None = None, step: int = 0) -> Batch:
@@ -84,16 +88,16 @@ class BatchReader:
         If `problems` is given, sample i takes its answer from `entries[i]` and its problem from `problems[i]`.
         Validation uses such mismatched pairs to measure how much the model relies on the problem.
         """
-        batch_entries = self._as_used(entries)
+        batch_entries = self.zero_unused_lengths(entries)
         if problems is not None:
-            batch_entries[_PROBLEM_LENGTH_FIELDS] = self._as_used(problems)[_PROBLEM_LENGTH_FIELDS]
+            batch_entries[_PROBLEM_LENGTH_FIELDS] = self.zero_unused_lengths(problems)[_PROBLEM_LENGTH_FIELDS]
 
-        assignment = self._assigned(batch_entries)
+        assignment = self.assign_to_ranks(batch_entries)
         rank_indices = assignment[self.world.rank]
         rank_indices = rank_indices[rank_indices >= 0]
-        plan = micro_batches(batch_entries.take(rank_indices), self.train.micro_tokens, self.static_shapes)
+        plan = plan_micro_batches(batch_entries.take(rank_indices), self.train.micro_tokens, self.static_shapes)
 
-        lengths = lengths_of(batch_entries)
+        lengths = sample_lengths(batch_entries)
         micro_batch_indices = [rank_indices[slots] for slots in plan.slots]
         packed_batches = []
         for indices, slots, bins in zip(micro_batch_indices, plan.slots, plan.bins, strict=True):
@@ -120,13 +124,13 @@ class BatchReader:
             step=step,
             entries=batch_entries,
             tokens=int(entries["target"].sum()) - len(entries),  # BOS is not predicted
-            shares=assignment,
+            assignment=assignment,
             packed_batches=packed_batches,
-            rows=micro_batch_indices,
+            batch_indices=micro_batch_indices,
             static_shapes=self.static_shapes if fits_static_shapes else None,
         )
 
-    def within_static_shapes(self, batch: Batch) -> Batch:
+    def replace_outliers(self, batch: Batch) -> Batch:
         """Return this batch with every sample that is too long for the static shapes replaced by one that fits.
 
         This lets a job check its compiled step at startup even if its first batch has an outlier.
@@ -139,12 +143,12 @@ class BatchReader:
             counts = [static_shapes.fill_micro_batch(entries[i : i + 1])[0] for i in range(len(entries))]
             return np.array(counts) > 0
 
-        candidates = self._as_used(self.split.entries(self.split.spaced(_REPLACEMENT_CANDIDATES)))
+        candidates = self.zero_unused_lengths(self.split.entries(self.split.evenly_spaced(_REPLACEMENT_CANDIDATES)))
         replacement = candidates["number"][fits_alone(candidates).argmax()]
         numbers = np.where(fits_alone(batch.entries), batch.entries["number"], replacement)
         return self.read(self.split.entries(numbers))
 
-    def _as_used(self, entries: np.ndarray) -> np.ndarray:
+    def zero_unused_lengths(self, entries: np.ndarray) -> np.ndarray:
         """Return a copy of these index entries in which the sequences that the model does not use have length 0."""
         entries = entries.copy()
         if not self._unpack_config.needs_y:
@@ -153,7 +157,7 @@ class BatchReader:
             entries["spelling"] = 0
         return entries
 
-    def _assigned(self, entries: np.ndarray) -> np.ndarray:
+    def assign_to_ranks(self, entries: np.ndarray) -> np.ndarray:
         """Assign the samples of a global batch to the ranks, and return the matrix that `Batch.assignment` holds."""
         flops = Flops(self.model, self.y_encoder, self.train, self.split.manifest.encoder.shape)
         return assign_batch(entries, flops, self.world.size)
@@ -164,11 +168,11 @@ class BatchReader:
         return UnpackConfig(
             a_width=stored.a_width if stored.has_a and self.model.uses_a else 0,
             b_width=stored.b_width if stored.has_b and self.model.uses_b else 0,
-            float_dtype=torch.float32 if stored.float_dtype == WIDE_FEATURE else torch.float16,
+            float_dtype=torch.float32 if stored.float_dtype == FP32_FEATURE_DTYPE else torch.float16,
             has_int8_b="int8" in self.split.b_dtypes,
             has_float_b=self.split.b_dtypes != {"int8"},
             needs_y=self.y_encoder is not None,
-            needs_retokenized=stored.has_retokenized and self.model.copies,
+            needs_retokenized=stored.has_retokenized and self.model.has_copy_head,
         )
 
     def _read_micro_batch(
@@ -182,7 +186,7 @@ class BatchReader:
     ) -> PackedBatch:
         """Read one micro-batch's samples into a new buffer, and write its header. Each argument has N items."""
         count = len(entries)
-        header_size = header_bytes_for(self.static_shapes.samples if self.static_shapes else count)
+        header_size = header_bytes(self.static_shapes.samples if self.static_shapes else count)
         to_read = entries if problems is None else np.concatenate([entries, problems])
         buffer_size = header_size + int(to_read["size"].sum())
         buffer = torch.empty(buffer_size, dtype=torch.uint8, pin_memory=self.world.device.type == "cuda")

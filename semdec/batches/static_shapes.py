@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from semdec.batches.lengths import Lengths, lengths_of, tokens_of, unstack_lengths
+from semdec.batches.lengths import Lengths, count_tokens, sample_lengths, unstack_lengths
 
 _Count = TypeVar("_Count", int, np.ndarray)
 
@@ -27,7 +27,7 @@ _CAPACITY_QUANTILE = 0.98
 # A sequence is an outlier if it exceeds, by more than a headroom factor, the length that this share of the steps stays
 # within. A dataset with a short tail thus has no outliers. A step with an outlier runs eagerly, which costs less than
 # leaving room for the outlier in every step.
-_WITHOUT_OUTLIER = 0.9
+_OUTLIER_FREE_SHARE = 0.9
 _HEADROOM = 2
 _HEADROOM_WITH_BINS = 1.25  # flash attention skips padding, but a copy head computes on all the padding in its bins
 
@@ -44,9 +44,9 @@ class StaticShapes:
 
     samples: int
     """The maximum number of samples in a micro-batch."""
-    rows: Lengths[int]
+    tokens: Lengths[int]
     """The number of tokens of each kind in a micro-batch, including padding."""
-    longest: Lengths[int]
+    max_lengths: Lengths[int]
     """The maximum length of a single sequence of each kind."""
     bytes: int
     """The maximum total size of a micro-batch's samples, as they are stored in their tars."""
@@ -70,8 +70,8 @@ class StaticShapes:
         The simulation does not use the run's own seed, so a resumed job gets the shapes that it has compiled before.
         """
         headroom = _HEADROOM_WITH_BINS if has_copy_head else _HEADROOM
-        longest = _max_sequence_lengths(lengths_of(entries), batch_size, micro_tokens, headroom)
-        is_within_limits = (lengths_of(entries) <= longest).all(1)
+        longest = _max_sequence_lengths(sample_lengths(entries), batch_size, micro_tokens, headroom)
+        is_within_limits = (sample_lengths(entries) <= longest).all(1)
         if is_within_limits.any():
             entries = entries[is_within_limits]
 
@@ -91,8 +91,8 @@ class StaticShapes:
         # The limits on bytes and on a rank's samples cost no compute, so both get a generous margin.
         return StaticShapes(
             samples=math.ceil(max_rank_samples / passes),
-            rows=Lengths._make(token_capacity.tolist()),
-            longest=longest,
+            tokens=Lengths._make(token_capacity.tolist()),
+            max_lengths=longest,
             bytes=2 * int(max_bytes),
             bins=bins,
             rank_samples=min(batch_size, max_rank_samples + max_rank_samples // 2 + 2),
@@ -114,12 +114,12 @@ class StaticShapes:
         Return the number of samples taken, and the bin of each. Without a copy head, every sample's bin is 0.
         """
         entries = entries[: self.samples]
-        lengths = lengths_of(entries)
-        fits = (lengths <= self.longest).all(1)
-        fits &= (lengths.cumsum(0) <= self.rows).all(1)
+        lengths = sample_lengths(entries)
+        fits = (lengths <= self.max_lengths).all(1)
+        fits &= (lengths.cumsum(0) <= self.tokens).all(1)
         fits &= entries["size"].cumsum() <= self.bytes
         if self.bins:
-            bins = first_fit(lengths, self.longest)
+            bins = first_fit(lengths, self.max_lengths)
             fits &= bins < self.bins
         else:
             bins = np.zeros(len(entries), int)
@@ -164,7 +164,7 @@ def first_fit(lengths: np.ndarray, longest: Sequence[int]) -> np.ndarray:
 def _max_sequence_lengths(lengths: np.ndarray, batch_size: int, micro_tokens: int, headroom: float) -> Lengths[int]:
     """Return the greatest length of each kind in a lengths array, ignoring outliers."""
     # If each sample is within a length with probability p, then a whole batch is within it with p ** batch_size.
-    sample_quantile = _WITHOUT_OUTLIER ** (1 / batch_size)
+    sample_quantile = _OUTLIER_FREE_SHARE ** (1 / batch_size)
     outlier_threshold = headroom * np.quantile(lengths, sample_quantile, axis=0, method="higher")
     maxima = lengths.max(0, where=lengths <= outlier_threshold, initial=1).clip(max=_round_up(micro_tokens))
     longest = Lengths._make(maxima.tolist())
@@ -193,13 +193,13 @@ def _simulate_steps(entries: np.ndarray, batch_size: int, split_among_ranks: Spl
 
 def _choose_passes(steps: _PerStepAndRank, micro_tokens: int, max_passes: int) -> tuple[int, np.ndarray]:
     """Return the fewest micro-batches per rank that keep each within `micro_tokens`, and their token capacity (4,)."""
-    token_totals = _running_totals(steps, lambda rank_entries: lengths_of(rank_entries).cumsum(0))
-    busiest_rank_tokens = [max(tokens_of(rank_totals[-1]) for rank_totals in step) for step in token_totals]
+    token_totals = _running_totals(steps, lambda rank_entries: sample_lengths(rank_entries).cumsum(0))
+    busiest_rank_tokens = [max(count_tokens(rank_totals[-1]) for rank_totals in step) for step in token_totals]
     lower_bound = int(np.median(busiest_rank_tokens)) // micro_tokens
     passes = min(max_passes, max(1, lower_bound))
     while True:
         token_capacity = _capacity(token_totals, passes)
-        if tokens_of(token_capacity) <= micro_tokens or passes == max_passes:
+        if count_tokens(token_capacity) <= micro_tokens or passes == max_passes:
             return passes, token_capacity
         passes += 1
 
@@ -211,7 +211,7 @@ def _running_totals(steps: _PerStepAndRank, accumulate: Callable[[np.ndarray], n
 
 def _bins_in_use(entries: np.ndarray, longest: Lengths[int]) -> np.ndarray:
     """Return the number of bins that are in use after each of these samples is added."""
-    return np.maximum.accumulate(first_fit(lengths_of(entries), longest)) + 1
+    return np.maximum.accumulate(first_fit(sample_lengths(entries), longest)) + 1
 
 
 def _capacity(totals: _PerStepAndRank, passes: int) -> np.ndarray:

@@ -37,7 +37,7 @@ class BatchStream:
         `lead` is the number of steps that the host may launch before it has the results of the previous step.
         """
         self.lead = lead
-        self.waited = 0.0
+        self.wait_seconds = 0.0
         """The seconds that the last call of `advance` spent waiting for reads."""
         self._reader = reader
         self._order = order
@@ -78,7 +78,7 @@ class BatchStream:
         started = time.perf_counter()
         self._gather_and_start_read(wait)
         ready = self._count_ready() if wait else 0
-        self.waited = time.perf_counter() - started
+        self.wait_seconds = time.perf_counter() - started
         return ready
 
     def peek(self) -> Batch | None:
@@ -99,7 +99,7 @@ class BatchStream:
         for start in range(0, len(steps), steps_per_call):
             chunk = steps[start : start + steps_per_call]
             positions = (np.array(chunk)[:, None] - 1) * self._batch_size + batch_indices
-            numbers = self._order.at(positions.ravel()).reshape(positions.shape)
+            numbers = self._order.sample_numbers(positions.ravel()).reshape(positions.shape)
             yield from zip(chunk, numbers, strict=True)
 
     def _start_lookup(self) -> None:

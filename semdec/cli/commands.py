@@ -13,7 +13,7 @@ from pathlib import Path
 
 from semdec.cli import console
 from semdec.cli.parser import Parser
-from semdec.cluster.stopping import StopRequest, abrupt_exit_among_ranks
+from semdec.cluster.stopping import StopRequest, exit_without_teardown
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
 from semdec.settings.commands import (
@@ -24,9 +24,9 @@ from semdec.settings.commands import (
     EvalConfig,
     GenerateConfig,
 )
-from semdec.settings.flags import flags_of, from_values
+from semdec.settings.flags import flags_of, from_flags
 from semdec.settings.run import Config
-from semdec.training.configure import deepspeed_file, layered, run_config
+from semdec.training.configure import build_run_config, deepspeed_file, merge_config_layers
 
 log = logging.getLogger("semdec")
 
@@ -47,9 +47,9 @@ def train(parser: Parser, args: list[str]) -> None:
     )
     parser.add_argument("--local_rank", metavar="N", help="Passed by the deepspeed launcher, and ignored.")
     stop = StopRequest()
-    with stop.on(signal.SIGUSR1):  # the scheduler's warning can arrive while the job is still starting
-        values = layered(parser.parse(args), others=["deepspeed"])
-        config = run_config(values)
+    with stop.listen(signal.SIGUSR1):  # the scheduler's warning can arrive while the job is still starting
+        values = merge_config_layers(parser.parse(args), others=["deepspeed"])
+        config = build_run_config(values)
 
         from semdec.training.loop import train
 
@@ -63,9 +63,9 @@ def plan(parser: Parser, args: list[str]) -> None:
     _add_run_settings(parser)
     parser.add_settings(ClusterConfig, "cluster.")
     parser.add_switch("json", "Print one JSON object.")
-    values = layered(parser.parse(args), others=["deepspeed", *flags_of(ClusterConfig, "cluster.")])
-    config = run_config(values)
-    cluster = from_values(ClusterConfig, values, "cluster.")
+    values = merge_config_layers(parser.parse(args), others=["deepspeed", *flags_of(ClusterConfig, "cluster.")])
+    config = build_run_config(values)
+    cluster = from_flags(ClusterConfig, values, "cluster.")
 
     from semdec.reports.plan import estimate, render
 
@@ -79,16 +79,16 @@ def ablate(parser: Parser, args: list[str]) -> None:
     parser.add_settings(AblateConfig)
     parser.add_trust_flag()
     stop = StopRequest()
-    with stop.on(signal.SIGUSR1):
-        values = layered(parser.parse(args), others=flags_of(AblateConfig))
-        settings = from_values(AblateConfig, values)
+    with stop.listen(signal.SIGUSR1):
+        values = merge_config_layers(parser.parse(args), others=flags_of(AblateConfig))
+        settings = from_flags(AblateConfig, values)
         trust_remote_code = values["trust_remote_code"]
 
-        from semdec.reports.ablation import is_finished, train_each, variations
+        from semdec.reports.ablation import grid_configs, is_finished, train_all
 
-        configs = variations(values, settings.vary or [])
+        configs = grid_configs(values, settings.vary or [])
         worker_configs = configs[settings.worker :: settings.workers]
-        stop_signal = train_each(worker_configs, trust_remote_code, stop)
+        stop_signal = train_all(worker_configs, trust_remote_code, stop)
         if stop_signal:
             console.exit_for_signal(stop_signal)
 
@@ -108,7 +108,7 @@ def evaluate(parser: Parser, args: list[str]) -> None:
     parser.add_trust_flag()
     parser.add_switch("json", "Print one JSON object.")
     values = parser.parse(args)
-    settings = from_values(EvalConfig, values)
+    settings = from_flags(EvalConfig, values)
 
     from semdec.cluster.world import is_rank_0
     from semdec.reports.score_report import render
@@ -128,7 +128,7 @@ def compare(parser: Parser, args: list[str]) -> None:
     parser.add_trust_flag()
     values = parser.parse(args)
     runs = [Path(run) for run in values["runs"]]
-    _show_comparison(runs, from_values(CompareConfig, values), values["trust_remote_code"])
+    _show_comparison(runs, from_flags(CompareConfig, values), values["trust_remote_code"])
 
 
 def generate(parser: Parser, args: list[str]) -> None:
@@ -142,7 +142,7 @@ def generate(parser: Parser, args: list[str]) -> None:
     parser.add_trust_flag()
     parser.add_switch("json", "Print a JSON object per answer.")
     values = parser.parse(args)
-    settings, columns = from_values(GenerateConfig, values), from_values(Columns, values, "columns.")
+    settings, columns = from_flags(GenerateConfig, values), from_flags(Columns, values, "columns.")
     if settings.file and any(map(os.path.isfile, values["problems"])):
         raise SemdecError("several files follow --file, which takes one source.", "Name a folder, or a glob in quotes.")
 
@@ -170,15 +170,15 @@ def export(parser: Parser, args: list[str]) -> None:
 def doctor(parser: Parser, args: list[str]) -> None:
     """Check that a job will work on these ranks. Start it with the launcher that you will train with."""
     parser.add_settings(DoctorConfig)
-    settings = from_values(DoctorConfig, parser.parse(args))
+    settings = from_flags(DoctorConfig, parser.parse(args))
 
-    from semdec.cluster.world import connected, find_world
-    from semdec.reports.doctor import examine
+    from semdec.cluster.world import find_world, join_process_group
+    from semdec.reports.doctor import run_checks
 
     world = find_world()
     failures = []
-    with connected(world, settings.timeout):
-        for finding in examine(world, Path(settings.out), settings.timeout):
+    with join_process_group(world, settings.timeout):
+        for finding in run_checks(world, Path(settings.out), settings.timeout):
             if finding.remedy:
                 failures.append(f"{finding.subject}: {finding.result.rstrip('.')}.\n{finding.remedy}")
             if world.is_main:
@@ -226,5 +226,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         argv = sys.argv[1:]
     # `deepspeed --module semdec train` puts this flag before the command. The variable LOCAL_RANK has the same value.
     args = dropwhile(lambda arg: arg.startswith("--local_rank="), argv)
-    with abrupt_exit_among_ranks():
+    with exit_without_teardown():
         console.run("semdec", COMMANDS, list(args))

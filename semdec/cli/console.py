@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from semdec.cli.parser import Parser
-from semdec.errors import SemdecError, machine_errors_explained
+from semdec.errors import SemdecError, explain_system_errors
 from semdec.terminal import stderr_handler
 from semdec.version import __version__
 
@@ -37,7 +37,7 @@ def run(program: str, commands: Mapping[str, Command], argv: Sequence[str] | Non
         if name not in commands:
             raise SemdecError(f"{program} has no command {name!r}.", f"Choose one of: {', '.join(commands)}.")
         command = commands[name]
-        with machine_errors_explained():
+        with explain_system_errors():
             command(Parser(f"{program} {name}", command.__doc__), args)
     except SemdecError as error:
         log.error(error)

@@ -15,11 +15,11 @@ from semdec.inference.answers import Answer
 from semdec.inference.model import SamplingState, TrainedModel, load
 from semdec.inputs.columns import Columns
 from semdec.inputs.data_sources import read_problems
-from semdec.inputs.pipes import arriving_problems, is_pipe
+from semdec.inputs.pipes import is_pipe, stream_problems
 from semdec.inputs.rows import Row
 from semdec.settings.commands import GenerateConfig
 from semdec.shards.samples import Text
-from semdec.terminal import printable
+from semdec.terminal import escape_control_characters
 
 log = logging.getLogger("semdec")
 
@@ -32,7 +32,7 @@ def print_answers(
     """Answer the problems in `texts` and in `settings.file`. A blank line of the file gets an empty answer."""
     columns = replace(columns, needs_solution=False)
     file = settings.file
-    pipe = arriving_problems(file, columns) if file and is_pipe(file) else None
+    pipe = stream_problems(file, columns) if file and is_pipe(file) else None
     argument_rows = _argument_rows(texts)
     file_rows = _file_rows(file, columns) if file and not pipe else []
     if argument_rows and any(row.features for row in file_rows):
@@ -111,14 +111,14 @@ class _AnswerPrinter:
     def _print_text(self, row: Row, pieces: Iterable[str]) -> None:
         header, footer = ([f"> {_label(row)}\n"], ["\n\n"]) if self._shows_problems else ([], ["\n"])
         for piece in chain(header, pieces, footer):
-            print(printable(piece), end="", flush=True)
+            print(escape_control_characters(piece), end="", flush=True)
 
 
 def _argument_rows(texts: list[str]) -> list[Row]:
     rows = [Row(Text(text, "", ""), f"problem {number}") for number, text in enumerate(texts, 1)]
     for row in rows:
         if not row.text.problem.strip():
-            raise SemdecError(f"{row.where} is empty.", "Leave it out.")
+            raise SemdecError(f"{row.location} is empty.", "Leave it out.")
     return rows
 
 
@@ -128,14 +128,14 @@ def _file_rows(file: str, columns: Columns) -> list[Row]:
 
 
 def _is_blank(row: Row) -> bool:
-    return not (row.stand_in or row.text.problem)
+    return not (row.non_text_problem or row.text.problem)
 
 
 def _label(row: Row) -> str:
     """Return what is printed as the row's problem: its text, its file's path, or the location of its features."""
     if row.media:
-        return row.media.name or row.where
-    return row.where if row.features else row.text.problem
+        return row.media.name or row.location
+    return row.location if row.features else row.text.problem
 
 
 def _no_problem() -> SemdecError:

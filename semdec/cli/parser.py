@@ -1,4 +1,4 @@
-"""Parses a command line into a dict of the values that it gives. The values stay text, for `from_values` to convert."""
+"""Parses a command line into a dict of the values that it gives. The values stay text, for `from_flags` to convert."""
 
 import argparse
 from collections.abc import Collection
@@ -7,7 +7,7 @@ from types import NoneType
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 from semdec.errors import SemdecError
-from semdec.settings.flags import Flag, check_known, flags_of
+from semdec.settings.flags import Flag, check_known_flags, flags_of
 from semdec.settings.validation import member_types
 
 _REMEDY_IF_REPEATED = {
@@ -112,7 +112,7 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unknown flag {flag}. Write -{flag}")
         looks_like_flag = text == "-h" or (flag.startswith("--") and " " not in flag)
         if looks_like_flag:
-            check_known([flag.lstrip("-")], [known.lstrip("-") for known in known_flags])
+            check_known_flags([flag.lstrip("-")], [known.lstrip("-") for known in known_flags])
         return looks_like_flag
 
     def _separate(self, words: list[_Word]) -> tuple[list[str], list[str]]:

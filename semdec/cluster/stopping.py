@@ -23,7 +23,7 @@ class StopRequest:
         """The highest signal number so far, or 0. So a cancellation (SIGTERM) overrides a requeue request (SIGUSR1)."""
 
     @contextmanager
-    def on(self, *signals: signal.Signals) -> Iterator[None]:
+    def listen(self, *signals: signal.Signals) -> Iterator[None]:
         """Record these signals inside the block. Python gives signals only to the main thread, so others do nothing."""
         previous_handlers = {}
         if threading.current_thread() is threading.main_thread():
@@ -41,7 +41,7 @@ class StopRequest:
 
 
 @contextmanager
-def abrupt_exit_among_ranks() -> Iterator[None]:
+def exit_without_teardown() -> Iterator[None]:
     """In a job with several ranks, exit with this block's status after the exit handlers, and skip Python's teardown.
 
     If a collective's background thread frees a tensor during the teardown, the process aborts. That would replace the

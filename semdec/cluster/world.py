@@ -21,12 +21,12 @@ from torch import Tensor
 from semdec.cluster.launchers import rank_variables, require_variables
 from semdec.device.graphs import run_between_graphs
 from semdec.device.transfer import AsyncHostCopy, to_device
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, first_line
 
 log = logging.getLogger("semdec")
 T = TypeVar("T")
 
-_GPU_FILES = Path("/dev")
+_DEVICE_FOLDER = Path("/dev")
 _all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
 
 
@@ -128,7 +128,7 @@ class World:
         return value
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def fail_together(self) -> Iterator[None]:
         """Make all ranks raise if this block raises a `SemdecError` or `OSError` on any rank.
 
         Otherwise the other ranks would hang in their next collective. The block itself must contain no collectives.
@@ -138,16 +138,16 @@ class World:
             yield
         except (SemdecError, OSError) as error:
             failed_rank = self.all_reduce_max(self.rank)
-            self.broadcast_object(summary(error), failed_rank)
+            self.broadcast_object(first_line(error), failed_rank)
             raise
         failed_rank = self.all_reduce_max(-1)
         if failed_rank >= 0:
             message = self.broadcast_object("", failed_rank)
             raise SemdecError(f"rank {failed_rank} failed: {message}.")
 
-    def on_main(self, action: Callable[[], T]) -> T:
+    def run_on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0, and return its JSON-serializable result on every rank. If it fails, all raise."""
-        with self.together():
+        with self.fail_together():
             result = action() if self.is_main else None
         return self.broadcast_object(result, 0)  # type: ignore[return-value]
 
@@ -172,7 +172,7 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def unusable_gpu() -> str | None:
+def unusable_gpu_warning() -> str | None:
     """Return a warning with a remedy if there is a GPU that torch cannot use, unless it was hidden on purpose."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
     if is_hidden or has_gpu() or not _has_gpu_hardware():
@@ -190,12 +190,12 @@ def _has_gpu_hardware() -> bool:
     """Return whether this machine, or this Slurm allocation, has an NVIDIA GPU."""
     if "SLURM_JOB_ID" in os.environ:  # a job that was allocated no GPU still sees its node's device files
         return bool(os.environ.get("SLURM_GPUS_ON_NODE"))
-    return any(_GPU_FILES.glob("nvidia[0-9]*"))
+    return any(_DEVICE_FOLDER.glob("nvidia[0-9]*"))
 
 
 def local_device(index: int = 0) -> torch.device:
     """Return the GPU with this index after checking that it works, or the CPU if torch has no GPU."""
-    if index == 0 and (warning := unusable_gpu()):
+    if index == 0 and (warning := unusable_gpu_warning()):
         log.warning(warning)
     if not has_gpu():
         return torch.device("cpu")
@@ -203,7 +203,7 @@ def local_device(index: int = 0) -> torch.device:
         return torch.ones(1, device=torch.device("cuda", index)).device
     except RuntimeError as error:
         raise SemdecError(
-            f"torch sees GPU {index} on {socket.gethostname()} and cannot run on it: {summary(error)}.",
+            f"torch sees GPU {index} on {socket.gethostname()} and cannot run on it: {first_line(error)}.",
             "See in nvidia-smi that it is free. If it is an older card, install a torch built for an older CUDA.",
         ) from error
 
@@ -253,7 +253,7 @@ def is_rank_0() -> bool:
 
 
 @contextmanager
-def connected(world: World, timeout: float) -> Iterator[None]:
+def join_process_group(world: World, timeout: float) -> Iterator[None]:
     """Join the process group, and turn a communication failure inside the block into a short `SemdecError`.
 
     `timeout` is in seconds. The group stays open until the process exits, so a later block reuses it.
@@ -325,11 +325,11 @@ def _explain_communication_error(error: RuntimeError, world: World, timeout: flo
     other_gpus_are_hidden = world.device.type == "cuda" and torch.cuda.device_count() == 1 and _ranks_on_this_node() > 1
     if other_gpus_are_hidden and re.search("invalid device ordinal|unhandled cuda error", str(error)):
         return SemdecError(
-            f"NCCL failed on rank {world.rank}, which sees only its own GPU of its node's: {summary(error)}.",
+            f"NCCL failed on rank {world.rank}, which sees only its own GPU of its node's: {first_line(error)}.",
             "Let every task see them all: in Slurm, ask with --gres in place of --gpus-per-task or --gpu-bind.",
         )
     return SemdecError(
-        f"rank {world.rank} lost contact with the other ranks: {summary(error)}.",
+        f"rank {world.rank} lost contact with the other ranks: {first_line(error)}.",
         f"One of them failed, a link is down, or one took over the timeout of {timeout:g} seconds. "
         "Look for another rank's error, then run the same command again to resume.",
     )

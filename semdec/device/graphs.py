@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class _ThreadState(threading.local):
-    capturing: "Graphs | None" = None
+    capturing: "GraphRunner | None" = None
     """The `GraphRunner` that is capturing on this thread, if any."""
 
 
@@ -26,7 +26,7 @@ _thread_state = _ThreadState()
 
 
 @dataclass(frozen=True)
-class Replay(Generic[T]):
+class CapturedCall(Generic[T]):
     """A captured function call. Calling it replays the call, and returns the same output tensors with new values."""
 
     device: torch.device
@@ -43,7 +43,7 @@ class Replay(Generic[T]):
         return self.result
 
 
-class Graphs:
+class GraphRunner:
     """A `GraphRunner` captures function calls as CUDA graphs, all on one stream and in one memory pool.
 
     Because the graphs use the same pool, replaying one may overwrite the results of another. A function must have run
@@ -57,7 +57,7 @@ class Graphs:
         # earlier graph. Also, freeing a graph frees its stream's cuBLAS workspace. The other graphs can keep using
         # that workspace only because it lies in their pool.
         self._stream = torch.cuda.Stream(device)
-        self._known: dict[str, Replay] = {}
+        self._captured_calls: dict[str, CapturedCall] = {}
         """The calls that `run` has captured, by the function's qualified name."""
         self._open_graph = ExitStack()
         """The context of the graph that is being captured. Closing it ends that graph."""
@@ -74,10 +74,10 @@ class Graphs:
         Tensor arguments are copied into the graph's inputs. Any other argument must be the same object in every call.
         """
         name = function.__qualname__
-        if name not in self._known:
+        if name not in self._captured_calls:
             graph_inputs = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
-            self._known[name] = self.capture(function, *graph_inputs)
-        replay = self._known[name]
+            self._captured_calls[name] = self.capture(function, *graph_inputs)
+        replay = self._captured_calls[name]
         for arg, graph_input in zip(args, replay.inputs, strict=True):
             if isinstance(graph_input, Tensor):
                 graph_input.copy_(arg)
@@ -85,7 +85,7 @@ class Graphs:
                 assert arg is graph_input
         return replay()
 
-    def capture(self, function: Callable[..., T], *args: Any) -> Replay[T]:
+    def capture(self, function: Callable[..., T], *args: Any) -> CapturedCall[T]:
         """Capture a call that reads these arguments directly, without copies. Nothing is computed until a replay."""
         self.has_failed = True  # stays set if the capture raises
         self._current_parts = []
@@ -95,7 +95,7 @@ class Graphs:
         self.has_failed = False
         if not self._first_parts:
             self._first_parts = self._current_parts
-        return Replay(self._device, self._current_parts, args, result)
+        return CapturedCall(self._device, self._current_parts, args, result)
 
     def insert_graph_break(self, action: Callable[[], Any]) -> None:
         """End the graph that is being captured and begin another. Every replay will run `action` between the two."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 # Below this many multiplications, building a oneDNN kernel for the shape costs more than it saves.
-_SMALLEST_ONEDNN_PRODUCT = 1 << 26
+_MIN_ONEDNN_MULTIPLICATIONS = 1 << 26
 # A matmul whose input has at most this many rows is memory-bound: it takes as long as reading the weight.
 _FEW_ROWS = 32
 # With a weight too large for the CPU's caches, MKL stays just as slow up to more rows.
@@ -50,7 +50,7 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def rounded_up(x: Tensor) -> Tensor:
+def pad_rows(x: Tensor) -> Tensor:
     """Pad a 2-D CPU tensor with rows of zeros, so that only a few different row counts occur.
 
     oneDNN builds a kernel for each new shape, which takes milliseconds and keeps a megabyte of memory.
@@ -70,7 +70,7 @@ def _uses_onednn(x: Tensor, weight: Tensor) -> bool:
     if x.dtype != torch.float32:
         return x.dtype == torch.bfloat16
     rows = x.numel() // x.shape[-1]
-    if max(rows, _FEW_ROWS) * weight.numel() < _SMALLEST_ONEDNN_PRODUCT:
+    if max(rows, _FEW_ROWS) * weight.numel() < _MIN_ONEDNN_MULTIPLICATIONS:
         return False
     row_limit = _FEW_ROWS_IF_UNCACHED if weight.numel() >= _MIN_UNCACHED_WEIGHT_ELEMENTS else _FEW_ROWS
     return prefers_onednn(rows <= row_limit)
@@ -138,7 +138,7 @@ class _PaddedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        padded_x = rounded_up(x)
+        padded_x = pad_rows(x)
         ctx.save_for_backward(padded_x, weight)
         # Without `detach` the result would be a view, which autograd would not let the caller modify.
         return matmul(padded_x, weight, bias)[: len(x)].detach()
@@ -147,7 +147,7 @@ class _PaddedLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         padded_x, weight = ctx.saved_tensors
         needs_x_grad, needs_weight_grad, needs_bias_grad = ctx.needs_input_grad
-        padded_grad = rounded_up(grad)
+        padded_grad = pad_rows(grad)
         x_grad = matmul(padded_grad, weight.T)[: len(grad)] if needs_x_grad else None
         weight_grad = matmul(padded_grad.T, padded_x.T) if needs_weight_grad else None
         bias_grad = grad.sum(0) if needs_bias_grad else None

@@ -121,7 +121,7 @@ class Layout:
         return indices.clamp(max=self.num_tokens - 1), positions < lengths
 
 
-def unpadded(padded: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Layout]:
+def pack_padded(padded: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Layout]:
     """Pack a padded batch (B, L, ...), keeping the tokens where `mask` (B, L) is true. Return them and their layout."""
     if mask is None:
         return padded.flatten(0, 1), Layout.exact(np.full(len(padded), padded.shape[1]), padded.device)

@@ -21,7 +21,7 @@ from semdec.frozen.pretrained_vocabulary import PretrainedVocabulary
 from semdec.frozen.tokens import Tokenizers
 from semdec.inputs.rows import Row
 from semdec.settings.run import Pooling
-from semdec.shards.manifest import NOUNS, EncoderInfo, Features, FeatureSpec, MediaInfo, TextFormat
+from semdec.shards.manifest import NOUNS, EncoderInfo, FeatureSpec, MediaInfo, StoredFeatures, TextFormat
 from semdec.shards.storage import PathOrUrl
 
 B = TypeVar("B", bound=Backbone | None)
@@ -72,7 +72,7 @@ class EncoderOptions:
     prefix: str | None
     language: str | None
     max_source_tokens: int | None
-    features: Features | None
+    features: StoredFeatures | None
     trust_remote_code: bool
 
 

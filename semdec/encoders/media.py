@@ -48,7 +48,7 @@ class MediaEncoder(Encoder[MediaBackbone]):
         return [self._prepare_file(row.media) for row in rows if row.media]
 
     def encode(self, problems: Sequence[PreparedProblem]) -> FeatureBatch:
-        decoded = (problem.content.decoded(self.backbone.sampling_rate) for problem in problems)
+        decoded = (problem.content.decode(self.backbone.sampling_rate) for problem in problems)
         return self.backbone(decoded, self.outputs.data_b)
 
     @property
@@ -127,7 +127,7 @@ class MediaEncoder(Encoder[MediaBackbone]):
 
     def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[Any]:
         problems = (problem for row in rows for problem in self.prepare([row]) if not problem.too_long)
-        return [problem.content.decoded(self.backbone.sampling_rate) for problem in islice(problems, FP16_PROBE_SIZE)]
+        return [problem.content.decode(self.backbone.sampling_rate) for problem in islice(problems, FP16_PROBE_SIZE)]
 
 
 class ImageEncoder(MediaEncoder):

@@ -9,7 +9,7 @@ import numpy as np
 from semdec.errors import SemdecError
 from semdec.shards.channels import centre_and_scale
 from semdec.shards.manifest import InputKind
-from semdec.shards.samples import FEATURE, Text
+from semdec.shards.samples import FEATURE_DTYPE, Text
 
 _SAMPLE_SIZE = 256  # the accumulator keeps between this many rows and twice as many
 _MAX_FP16_ERROR = 0.02  # as a fraction of a channel's scale
@@ -96,8 +96,8 @@ class FeatureStatsAccumulator:
             self._check_for_placeholders(centre, scale)
 
         is_typical = mean_squares <= _OUTLIER_RMS**2 * np.median(mean_squares)
-        overflows = self._max_magnitude > float(np.finfo(FEATURE).max)
-        fp16_error = np.inf if overflows else np.abs(vectors.astype(FEATURE) - vectors)[is_typical].mean(0)
+        overflows = self._max_magnitude > float(np.finfo(FEATURE_DTYPE).max)
+        fp16_error = np.inf if overflows else np.abs(vectors.astype(FEATURE_DTYPE) - vectors)[is_typical].mean(0)
         return FeatureStats(
             width=self._width,
             rms=float(mean_squares[is_typical].mean() ** 0.5),

@@ -22,7 +22,7 @@ from semdec.encoders.base import (
     PreparedProblem,
 )
 from semdec.encoders.stats import ProblemStats
-from semdec.errors import SemdecError, quoted
+from semdec.errors import SemdecError, shell_quote
 from semdec.frozen.backbone import FeatureBatch
 from semdec.frozen.feature_specs import measure_text_features
 from semdec.frozen.hub import Pretrained
@@ -243,7 +243,7 @@ def _max_source_tokens(requested: int | None, backbone: TextBackbone, tokenizer:
 def _suggest_prompts(pretrained: Pretrained) -> None:
     """Log the prompts of a sentence-transformers model that has no default prompt."""
     prompts = (pretrained.read_json("config_sentence_transformers.json") or {}).get("prompts") or {}
-    flags = [f"--prefix {quoted(text)} for its prompt {name!r}" for name, text in prompts.items() if text]
+    flags = [f"--prefix {shell_quote(text)} for its prompt {name!r}" for name, text in prompts.items() if text]
     if flags:
         suggestions = ", or ".join(flags[:_MAX_SUGGESTED_PROMPTS])
         log.info(f"{pretrained.name} has prompts, and gets none unless you pass {suggestions}.")

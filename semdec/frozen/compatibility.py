@@ -5,12 +5,12 @@ from semdec.shards.manifest import EncoderInfo, Manifest, TextFormat
 from semdec.shards.storage import PathOrUrl
 
 
-def differences(
+def find_incompatibilities(
     encoder: EncoderInfo, text: TextFormat, tokenizers: Tokenizers, aligns: bool, data: PathOrUrl, manifest: Manifest
 ) -> list[str]:
     """Name each way in which the shard set `data` does not suit a model, for an error message.
 
-    The model is given by its `encoder`, `text` and `tokenizers`, and `aligns` says whether it has a Y-Encoder.
+    The model is given by its `encoder`, `text` and `tokenizers`, and `has_aligner` says whether it has a Y-Encoder.
     """
     other = manifest.encoder
     other_tokenizers = Tokenizers.of_shards(data, manifest)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from semdec.errors import SemdecError, summary
-from semdec.frozen.hub_errors import explained
+from semdec.errors import SemdecError, first_line
+from semdec.frozen.hub_errors import explain_loading_errors
 from semdec.frozen.revisions import ORIGIN_FILE, Revision, folder_revisions
 from semdec.shards.manifest import EncoderInfo, VocabularyInfo
 from semdec.shards.storage import Location, PathOrUrl
@@ -80,7 +80,7 @@ class Pretrained:
         options |= {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
         if self.has_external_code and auto_class is not AutoConfig:
             options["config"] = self.load(AutoConfig)  # the config's code may come from yet another repository
-        with explained(self.name, self.trust_remote_code):
+        with explain_loading_errors(self.name, self.trust_remote_code):
             return auto_class.from_pretrained(self.name, **options, **self.code_options(auto_class.__name__))
 
     def code_options(self, auto_class_name: str) -> dict[str, str]:
@@ -118,7 +118,7 @@ class Pretrained:
             return json.loads(path.read_bytes()) if path else None
         except Exception as error:  # the hub, the network and a damaged file raise errors of many types
             raise SemdecError(
-                f"cannot read {name} of {self.name}, which would say how it pools: {summary(error)}.",
+                f"cannot read {name} of {self.name}, which would say how it pools: {first_line(error)}.",
                 "Try again with a network, or pass --pooling (most encoders have mean).",
             ) from error
 
@@ -155,7 +155,7 @@ def _latest_commit(repository: str, file: str = "config.json") -> str:
     """Return a hub repository's latest commit, which names the cache folder that a download of `file` goes to."""
     from transformers.utils import cached_file
 
-    with explained(repository):
+    with explain_loading_errors(repository):
         return Path(cached_file(repository, file)).parents[file.count("/")].name
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, first_line
 
 
-def untrusted(name: str) -> SemdecError:
+def untrusted_code_error(name: str) -> SemdecError:
     """Return the error for a model with remote code that the user has not allowed to run."""
     return SemdecError(
         f"the encoder {name} comes with Python code of its own.",
@@ -15,7 +15,7 @@ def untrusted(name: str) -> SemdecError:
 
 
 @contextmanager
-def explained(name: str, runs_remote_code: bool = False) -> Iterator[None]:
+def explain_loading_errors(name: str, runs_remote_code: bool = False) -> Iterator[None]:
     """Silence transformers except for download progress, and turn its failures into short errors."""
     from huggingface_hub.utils import enable_progress_bars
     from transformers.utils import logging as hf_logging
@@ -43,7 +43,7 @@ def _loading_error(name: str, error: Exception, runs_remote_code: bool) -> Semde
 
     message = str(error)
     if "trust_remote_code" in message and not runs_remote_code:
-        return untrusted(name)
+        return untrusted_code_error(name)
     if "tiktoken` file" in message or "sentencepiece" in message.lower():  # transformers tries both readers
         cause = f"cannot read the tokenizer of {name}, which is in a .model file."
         return SemdecError(cause, "Run `pip install sentencepiece protobuf`.")
@@ -58,4 +58,4 @@ def _loading_error(name: str, error: Exception, runs_remote_code: bool) -> Semde
         remedy = "Its code may need transformers 4. Install semdec's extra [semantic-lite], or 'transformers==4.57.*'."
     else:
         remedy = "Check its name, the network and your hub login, or name a folder with safetensors weights."
-    return SemdecError(f"cannot load the encoder {name}: {summary(error)}.", remedy)
+    return SemdecError(f"cannot load the encoder {name}: {first_line(error)}.", remedy)

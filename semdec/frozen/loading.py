@@ -14,7 +14,7 @@ from semdec.device.kernels import has_bf16
 from semdec.errors import SemdecError
 from semdec.frozen.backbone import Backbone
 from semdec.frozen.hub import Pretrained
-from semdec.frozen.hub_errors import explained, untrusted
+from semdec.frozen.hub_errors import explain_loading_errors, untrusted_code_error
 from semdec.frozen.media_backbone import MediaBackbone
 from semdec.frozen.probes import depends_on_any, find_text_backbone, is_padding_invariant
 from semdec.frozen.revisions import adapter_of
@@ -50,7 +50,9 @@ def load_text_backbone(pretrained: Pretrained, pooling: Pooling | None, device: 
         backbone.model.to(device, compute_dtype)
         return backbone
 
-    with explained(pretrained.name, pretrained.trust_remote_code):  # outdated remote code may load and then fail
+    with explain_loading_errors(
+        pretrained.name, pretrained.trust_remote_code
+    ):  # outdated remote code may load and then fail
         backbone = find_text_backbone(model, wrap)
     if type(backbone.model) is not type(model):
         log.info(f"Of {pretrained.name}, a {type(model).__name__}, the {type(backbone.model).__name__} reads the text.")
@@ -71,7 +73,7 @@ def load_sentence_backbone(pretrained: Pretrained, prefix: str | None, device: t
 
     _check_sentence_modules_are_safe(pretrained)
     model_options = {"dtype": "auto", "use_safetensors": True} | pretrained.code_options("AutoModel")
-    with explained(pretrained.name, pretrained.trust_remote_code):
+    with explain_loading_errors(pretrained.name, pretrained.trust_remote_code):
         model = SentenceTransformer(
             pretrained.name,
             device="cpu",
@@ -102,7 +104,7 @@ def load_media_backbone(
     processor = _load_processor(pretrained, media.kind)
     model_type = (pretrained.read_json("config.json") or {}).get("model_type", "")
     model, loading_info = _load_model(pretrained, _CLASSES_OUTSIDE_AUTO_MODEL.get(model_type, "AutoModel"))
-    with explained(pretrained.name, pretrained.trust_remote_code):
+    with explain_loading_errors(pretrained.name, pretrained.trust_remote_code):
         backbone = MediaBackbone.find_in(model.float(), processor.from_dict(dict(media.processor)), media.kind)
     backbone.model.to(device)
     if media.padded_to:
@@ -124,7 +126,7 @@ def _load_processor(pretrained: Pretrained, kind: MediaKind) -> Any:
         f"{pretrained.name} has no processor for {NOUNS[kind]}.",
         f"Pass an --encoder that reads {NOUNS[kind]}, and has a preprocessor_config.json.",
     )
-    with explained(pretrained.name):
+    with explain_loading_errors(pretrained.name):
         has_settings = pretrained.file("preprocessor_config.json") or pretrained.file("processor_config.json")
     if not has_settings:
         raise no_processor
@@ -179,9 +181,9 @@ def _check_sentence_modules_are_safe(pretrained: Pretrained) -> None:
         has_custom_activation = activation and not activation.startswith("torch.nn.")
         if has_custom_activation or not package.startswith("sentence_transformers."):
             if not pretrained.trust_remote_code:
-                raise untrusted(pretrained.name)
+                raise untrusted_code_error(pretrained.name)
         elif class_name not in _SENTENCE_MODULES_WITHOUT_WEIGHTS:
-            with explained(pretrained.name):
+            with explain_loading_errors(pretrained.name):
                 if not pretrained.file(f"{module['path']}/model.safetensors"):
                     raise SemdecError(
                         f"the {class_name} module of {pretrained.name} has no safetensors, "

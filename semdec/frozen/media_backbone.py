@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from semdec.device.kernels import fast_kernels
 from semdec.device.transfer import to_device
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, first_line
 from semdec.frozen.backbone import FORWARD_LOCK, Backbone, FeatureBatch, accepts_argument
 from semdec.settings.run import Pooling
 from semdec.shards.manifest import MediaKind
@@ -184,7 +184,7 @@ class MediaBackbone(Backbone):
         except RuntimeError as error:  # this includes a GPU that runs out of memory
             shape = tuple(next(iter(inputs.values())).shape)
             raise SemdecError(
-                f"the encoder fails on an input of {shape}: {summary(error)}.",
+                f"the encoder fails on an input of {shape}: {first_line(error)}.",
                 "Build with --overwrite, and with another --encoder or a lower --max_source_tokens.",
             ) from error
 

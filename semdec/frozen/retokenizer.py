@@ -13,7 +13,7 @@ from tokenizers import Regex, Tokenizer, decoders, normalizers
 
 from semdec.frozen.tokens import PlainTokenizer, Tokenized, Tokenizers, TokensWithOffsets
 from semdec.shards.manifest import TextFormat
-from semdec.shards.samples import ID
+from semdec.shards.samples import ID_DTYPE
 
 _CANCELLED_SPACE = "\b "
 # Matches at the start of a word that has no space before it, and inside a text's literal _CANCELLED_SPACE.
@@ -108,4 +108,4 @@ class Retokenizer:
         ends = np.where(past_last > first, positions[past_last - 1] + 1, starts)
         bos = [self._text.bos_id, 0, positions[0]]
         eos = [self._text.eos_id, end_of_text, source_length]
-        return np.vstack([bos, np.column_stack([tokens.ids, starts, ends]), eos]).astype(ID)
+        return np.vstack([bos, np.column_stack([tokens.ids, starts, ends]), eos]).astype(ID_DTYPE)

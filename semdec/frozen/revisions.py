@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, first_line
 
 ORIGIN_FILE = "origin.txt"
 """The file in an exported copy of a model that holds the copy's hash and the revision of the original."""
@@ -70,7 +70,7 @@ def _weight_revisions(folder: Path, latest_commit: Callable[[str], str]) -> list
     try:
         base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
     except (ValueError, KeyError, TypeError) as error:
-        raise SemdecError(f"{adapter} names no base model: {summary(error)}.", "Save the adapter again.") from error
+        raise SemdecError(f"{adapter} names no base model: {first_line(error)}.", "Save the adapter again.") from error
     if (folder / "config.json").exists():  # the base model is in this folder too
         base_revision = ""
     elif Path(base).is_dir():

@@ -12,7 +12,7 @@ from torch import Tensor
 from semdec.frozen.backbone import accepts_argument
 from semdec.frozen.text_backbone import TextBackbone
 from semdec.frozen.tokens import Tokenized
-from semdec.shards.samples import ID
+from semdec.shards.samples import ID_DTYPE
 
 _PROBE_TEXTS = "a", "    Two  Dogs\n\n\tRUN, 1,250.", "Äpfel 狗 🐔"
 _TOKENIZER_LOCK = threading.Lock()  # the length limit is an attribute of the model, which threads may share
@@ -47,7 +47,7 @@ class SentenceBackbone(TextBackbone):
         if not self._fast_tokenizer:
             return self._tokenize_with_library(problems, limit)
         encodings = self._fast_tokenizer.encode_batch_fast([self.prefix + problem for problem in problems])
-        results = [Tokenized(np.array(encoding.ids, ID), is_cut=False) for encoding in encodings]
+        results = [Tokenized(np.array(encoding.ids, ID_DTYPE), is_cut=False) for encoding in encodings]
         too_long = [index for index, encoding in enumerate(encodings) if len(encoding) > limit]
         truncated = self._tokenize_with_library([problems[index] for index in too_long], limit)
         for index, result in zip(too_long, truncated, strict=True):
@@ -86,7 +86,7 @@ class SentenceBackbone(TextBackbone):
             self._sentence_model.max_seq_length = limit
             batch = self._sentence_model.preprocess(list(problems), prompt=self.prefix)
         masks = batch["attention_mask"].bool().numpy()
-        return [ids[mask].astype(ID) for ids, mask in zip(batch["input_ids"].numpy(), masks, strict=True)]
+        return [ids[mask].astype(ID_DTYPE) for ids, mask in zip(batch["input_ids"].numpy(), masks, strict=True)]
 
     def _forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Any]:
         # The library calls the transformer's `forward` directly, which skips hooks. So the method is replaced.

@@ -12,7 +12,7 @@ from torch import Tensor
 from semdec.device.kernels import fast_kernels
 from semdec.device.layout import Layout
 from semdec.device.transfer import to_device
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, first_line
 from semdec.frozen.backbone import FORWARD_LOCK, Backbone, FeatureBatch, accepts_argument
 from semdec.frozen.vocabulary import embedding_matrix_of
 from semdec.settings.run import Pooling
@@ -101,7 +101,7 @@ class TextBackbone(Backbone):
             ) from error
         except (RuntimeError, IndexError) as error:
             raise SemdecError(
-                f"the encoder fails on a problem of {length:,} tokens: {summary(error)}.",
+                f"the encoder fails on a problem of {length:,} tokens: {first_line(error)}.",
                 "Build with --overwrite, and with a --prefix if that is short, or a lower --max_source_tokens.",
             ) from error
 

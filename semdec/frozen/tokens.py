@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, first_line
 from semdec.settings.run import Y_MAX_TOKENS
 from semdec.shards.manifest import EncoderInfo, Manifest, TextFormat
-from semdec.shards.samples import ID
+from semdec.shards.samples import ID_DTYPE
 from semdec.shards.storage import PathOrUrl
 
 Y_TOKENIZER_FILE = "y_tokenizer.json"
@@ -103,7 +103,9 @@ class Tokenizers:
         try:
             return Tokenizers(*(Tokenizer.from_buffer((folder / name).read_bytes()) for name in _file_names(encoder)))
         except (ValueError, OSError) as error:
-            raise SemdecError(f"cannot read the tokenizers in {folder}: {summary(error)}.", "Copy it again.") from error
+            raise SemdecError(
+                f"cannot read the tokenizers in {folder}: {first_line(error)}.", "Copy it again."
+            ) from error
 
     @staticmethod
     def from_files(files: dict[str, bytes]) -> "Tokenizers":
@@ -115,10 +117,11 @@ class Tokenizers:
         named = zip(TOKENIZER_FILES, (self.main, self.y, self.source), strict=True)
         return {name: tokenizer.to_str().encode() for name, tokenizer in named if tokenizer}
 
-    def ys(self, solutions: Sequence[str]) -> list[Tokenized]:
+    def encode_for_y(self, solutions: Sequence[str]) -> list[Tokenized]:
         """Tokenize solutions for the Y-Encoder."""
         return [
-            Tokenized(np.array(ids[:Y_MAX_TOKENS], ID), len(ids) > Y_MAX_TOKENS) for ids in _encode(self.y, solutions)
+            Tokenized(np.array(ids[:Y_MAX_TOKENS], ID_DTYPE), len(ids) > Y_MAX_TOKENS)
+            for ids in _encode(self.y, solutions)
         ]
 
 
@@ -141,7 +144,7 @@ class SourceTokenizer:
     def tokenize(self, problems: Sequence[str]) -> list[Tokenized]:
         leading, trailing, limit = self._plain.leading_ids, self._plain.trailing_ids, self._max_text_tokens
         all_ids = self._plain.encode([self._prefix + problem for problem in problems])
-        return [Tokenized(np.array(leading + ids[:limit] + trailing, ID), len(ids) > limit) for ids in all_ids]
+        return [Tokenized(np.array(leading + ids[:limit] + trailing, ID_DTYPE), len(ids) > limit) for ids in all_ids]
 
 
 def _file_names(encoder: EncoderInfo) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from semdec.errors import SemdecError
 from semdec.frozen.tokens import PlainTokenizer, Tokenized
 from semdec.shards.manifest import EMBEDDING_FILE, Manifest, TextFormat
-from semdec.shards.samples import ID
+from semdec.shards.samples import ID_DTYPE
 from semdec.shards.storage import PathOrUrl
 
 if TYPE_CHECKING:  # `semdec-prep inspect` reads targets without waiting for torch
@@ -35,7 +35,7 @@ class TokenIds:
 
     bos: int
     eos: int
-    count: int
+    vocab_size: int
     """The tokenizer's size. The embedding matrix may be larger, and ids from here on are never generated."""
     controls: tuple[int, ...] = ()
     """The control tokens, such as [CLS], which are never generated although a copy head sees them in the source."""
@@ -52,7 +52,7 @@ class Vocabulary:
         controls = tuple(self._plain.control_ids - {text.eos_id})
         self.ids = TokenIds(text.bos_id, text.eos_id, tokenizer.get_vocab_size(), controls)
 
-    def targets(self, thinkings: Sequence[str], solutions: Sequence[str]) -> list[Tokenized]:
+    def encode_targets(self, thinkings: Sequence[str], solutions: Sequence[str]) -> list[Tokenized]:
         """Tokenize answers as targets. An answer without thinking has no marker.
 
         An answer that is too long loses the end of its thinking first. A solution that is cut gets no EOS, or the
@@ -67,14 +67,14 @@ class Vocabulary:
                 ids += kept_thinking + self._marker
             ids += [*solution, self.ids.eos][: limit + 1]
             is_cut = len(kept_thinking) < len(thinking) or len(solution) > limit
-            targets.append(Tokenized(np.array(ids, ID), is_cut))
+            targets.append(Tokenized(np.array(ids, ID_DTYPE), is_cut))
         return targets
 
     def has_unknown(self, target: np.ndarray) -> bool:
         """Return whether a target has the unknown token, such as [UNK], between its BOS and its EOS."""
         return self._unknown_id is not None and self._unknown_id in target.tolist()[1:-1]
 
-    def read_target(self, ids: list[int], finished: bool = True) -> tuple[str, str]:
+    def decode_target(self, ids: list[int], finished: bool = True) -> tuple[str, str]:
         """Decode a target without its BOS and EOS into its thinking and its solution.
 
         If the marker is absent, the text is the solution. In an unfinished answer of a model that thinks, it is the
@@ -92,14 +92,14 @@ class Vocabulary:
             solution = ids
         return self._tokenizer.decode(thinking, False), self._tokenizer.decode(solution, False)
 
-    def without_open_marker(self, ids: list[int]) -> list[int]:
+    def strip_partial_marker(self, ids: list[int]) -> list[int]:
         """Remove the last ids if they could be the beginning of the marker."""
         for length in range(len(self._marker) - 1, 0, -1):
             if ids[-length:] == self._marker[:length]:
                 return ids[:-length]
         return ids[:]
 
-    def starts(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode_starts(self, texts: Sequence[str]) -> list[list[int]]:
         """Tokenize the texts that answers are forced to start with."""
         all_ids = self._plain.encode(texts)
         for text, ids in zip(texts, all_ids, strict=True):
@@ -109,7 +109,7 @@ class Vocabulary:
                 raise SemdecError(f"a start is past the model's limit of {self.max_tokens} tokens.", "Shorten it.")
         return all_ids
 
-    def as_written(self, texts: Sequence[str], cut: bool = False) -> list[str]:
+    def round_trip(self, texts: Sequence[str], cut: bool = False) -> list[str]:
         """Tokenize and decode the texts, which gives the closest that a decoder can come to them.
 
         With `cut`, they are also truncated to the token limit.

@@ -9,7 +9,7 @@ from math import nan
 import numpy as np
 
 from semdec.frozen.vocabulary import Vocabulary
-from semdec.hashing import hashed
+from semdec.hashing import hash_integers
 from semdec.inference.generator import Hypothesis
 from semdec.settings.decoding import Decoding
 
@@ -36,14 +36,14 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class AnswerReader:
+class AnswerParser:
     """An `AnswerParser` detokenizes generated ids, separates the thinking from the solution, and applies stop texts."""
 
     vocabulary: Vocabulary
     stops: Sequence[str] = ()
     """The stop texts. A solution is cut just before the earliest stop text that it contains."""
 
-    def answer(self, hypothesis: Hypothesis) -> Answer:
+    def parse(self, hypothesis: Hypothesis) -> Answer:
         """Return the `Answer` for a finished hypothesis."""
         ids = self._cut_after_stop(hypothesis.ids)
         thinking, solution = self._detokenize(ids)
@@ -62,7 +62,7 @@ class AnswerReader:
         _, solution = self._detokenize(ids)
         return self._find_stop(solution) is not None
 
-    def pieces(self, partial_answers: Iterable[list[int]]) -> Generator[str, None, Answer]:
+    def stream_text(self, partial_answers: Iterable[list[int]]) -> Generator[str, None, Answer]:
         """Yield pieces of text that add up to `str(answer)`, and then return the answer.
 
         `partial_answers` gives all the ids so far after each new token. Text that may still change is held back.
@@ -77,7 +77,7 @@ class AnswerReader:
                 yield text[len(yielded) :]
                 yielded = text
 
-        answer = self.answer(Hypothesis(tuple(ids), cumulative_log_probs=(nan,) * len(ids)))
+        answer = self.parse(Hypothesis(tuple(ids), cumulative_log_probs=(nan,) * len(ids)))
         remainder = str(answer)[len(yielded) :]
         if remainder:
             yield remainder
@@ -85,7 +85,7 @@ class AnswerReader:
 
     def _stable_text(self, ids: list[int]) -> str:
         """Return the beginning of a partial answer's text that no later token can change."""
-        text = _join(*self._detokenize(self.vocabulary.without_open_marker(ids)))
+        text = _join(*self._detokenize(self.vocabulary.strip_partial_marker(ids)))
         _, solution = self._detokenize(ids)
         if not solution:
             # The thinking becomes the solution if the answer ends with no marker between the two. Stops then apply.
@@ -111,7 +111,7 @@ class AnswerReader:
     def _detokenize(self, ids: Sequence[int]) -> tuple[str, str]:
         """Return the thinking and the solution in these ids."""
         ends_in_eos = bool(ids) and ids[-1] == self.vocabulary.ids.eos
-        return self.vocabulary.read_target(list(ids[:-1] if ends_in_eos else ids), ends_in_eos)
+        return self.vocabulary.decode_target(list(ids[:-1] if ends_in_eos else ids), ends_in_eos)
 
     def _find_stop(self, text: str) -> int | None:
         """Return the index of the earliest stop text in `text`, or None if it has none."""
@@ -130,7 +130,7 @@ def answer_seeds(problems: Sequence[int], decoding: Decoding, seen: Counter[int]
         first_indices.append(answer_counts[problem_hash])
         answer_counts[problem_hash] += decoding.num_answers
     answer_indices = np.array(first_indices, int)[:, None] + np.arange(decoding.num_answers)
-    return hashed(decoding.seed % 2**64, np.array(problems, np.uint64)[:, None], answer_indices)
+    return hash_integers(decoding.seed % 2**64, np.array(problems, np.uint64)[:, None], answer_indices)
 
 
 def _join(thinking: str, solution: str) -> str:

@@ -46,7 +46,7 @@ class ContextBuilder:
         self._device = device
         self._info = folder.info.encoder
         record = folder.encoder_record(trust_remote_code)
-        copies = decoder.config.copies
+        copies = decoder.config.has_copy_head
 
         # A decoder that ignores Data A needs only the layers up to Data B. `encode` returns Data A, and needs them all.
         self._full_encoder = open_encoder(record, Outputs(retokenized=copies), device)
@@ -98,7 +98,9 @@ class ContextBuilder:
         if arrays := [problem.retokenized for problem in batch if problem.retokenized is not None]:
             columns, layout = self.pack(arrays)
             retokenized = RetokenizedSource(layout, *columns.long().unbind(1))
-        return self._decoder.with_tokens(self.projected(problem_set, indices), retokenized, self.embedding_matrix)
+        return self._decoder.prepare_for_copying(
+            self.projected(problem_set, indices), retokenized, self.embedding_matrix
+        )
 
     def pack(self, sequences: list[np.ndarray]) -> tuple[Tensor, Layout]:
         """Concatenate sequences on the device, and return them with their layout."""
@@ -113,11 +115,11 @@ class ContextBuilder:
             if problem.too_long:
                 raise problem.too_long
             if problem.is_empty:
-                raise SemdecError(f"{row.where} is empty.", "Leave it out.")
+                raise SemdecError(f"{row.location} is empty.", "Leave it out.")
             if problem.lost_turns:
-                log.warning(f"{row.where} loses its oldest turns to the model's limit.")
+                log.warning(f"{row.location} loses its oldest turns to the model's limit.")
             if problem.is_cut:
-                log.warning(f"{row.where} is cut to the model's limit of {problem.length} tokens.")
+                log.warning(f"{row.location} is cut to the model's limit of {problem.length} tokens.")
         return ProblemSet(problems, partial(self._encode_in_model_precision, encoder))
 
     def _encode_in_model_precision(self, encoder: Encoder, problems: Sequence[PreparedProblem]) -> FeatureBatch:

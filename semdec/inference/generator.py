@@ -9,7 +9,7 @@ import torch
 
 from semdec.device.kernels import fast_kernels
 from semdec.device.transfer import to_device
-from semdec.errors import DIVERGED, SMALLER_BATCH, SemdecError, out_of_memory_explained
+from semdec.errors import SMALLER_BATCH_REMEDY, TRY_BEST_CHECKPOINT_REMEDY, SemdecError, explain_out_of_memory
 from semdec.frozen.vocabulary import TokenIds
 from semdec.inference.graph_cache import GraphCache
 from semdec.inference.next_token import NO_TOKEN, TokenSelector
@@ -17,7 +17,7 @@ from semdec.inference.search import ANSWER_POSITION, BOS_POSITION, BeamSearch, i
 from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Head
 from semdec.settings.decoding import Decoding
-from semdec.settings.run import FREE_TOKENS
+from semdec.settings.run import LENGTH_LIMIT_BASE_TOKENS
 
 # Each combination of shapes needs its own CUDA graph, so with graphs every size is rounded up to one of a few values.
 # A size above the last value is rounded up to a power of two.
@@ -43,8 +43,8 @@ class Hypothesis:
 
 
 @dataclass(frozen=True)
-class Request:
-    """A `Request` holds a batch of encoded problems and the options for generating their answers."""
+class GenerationRequest:
+    """A `GenerationRequest` holds a batch of encoded problems and the options for generating their answers."""
 
     context: Context
     decoding: Decoding
@@ -64,7 +64,7 @@ class Request:
 @contextmanager
 def generation_mode() -> Iterator[None]:
     """Disable gradients, select the fastest kernels, and turn an out-of-memory error into a message with a remedy."""
-    with out_of_memory_explained(SMALLER_BATCH), torch.no_grad(), fast_kernels():
+    with explain_out_of_memory(SMALLER_BATCH_REMEDY), torch.no_grad(), fast_kernels():
         yield
 
 
@@ -78,9 +78,9 @@ class SequenceGenerator:
     def __init__(self, decoder: Decoder, head: Head, ids: TokenIds, many: bool = False) -> None:
         self._device = head.embedding_matrix.device
         self._selector = TokenSelector(decoder, head, ids)
-        self._graph_cache = GraphCache(self._selector) if many and has_graphs(self._device) else None
+        self._graph_cache = GraphCache(self._selector) if many and supports_graphs(self._device) else None
 
-    def write(self, request: Request) -> list[list[Hypothesis]]:
+    def generate(self, request: GenerationRequest) -> list[list[Hypothesis]]:
         """Return `num_answers` hypotheses for each problem. Each ends at its EOS or at its maximum length."""
         num_problems = request.context.layout.num_sequences
         # The searches are numbered problem by problem.
@@ -96,7 +96,7 @@ class SequenceGenerator:
             answers.append(hypotheses[: request.decoding.num_answers])
         return answers
 
-    def stream(self, request: Request) -> Iterator[list[int]]:
+    def stream(self, request: GenerationRequest) -> Iterator[list[int]]:
         """Generate an answer to the first problem, and yield all its ids after each step. It requires a single beam."""
         first_search = np.array([0])
         searches, _ = self._start_searches(request, first_search)
@@ -110,7 +110,7 @@ class SequenceGenerator:
         (hypotheses,) = self._read_hypotheses(searches, first_search)
         yield list(hypotheses[0].ids)
 
-    def _run_searches(self, request: Request, search_ids: np.ndarray) -> dict[int, list[Hypothesis]]:
+    def _run_searches(self, request: GenerationRequest, search_ids: np.ndarray) -> dict[int, list[Hypothesis]]:
         """Run one batch of searches to the end, and return their hypotheses by search id."""
         # The batch is padded with repeats of its searches. Only the real searches have a result to collect.
         batch_size = self._round_up_for_graphs(len(search_ids), _GRAPH_BATCH_SIZES)
@@ -144,7 +144,7 @@ class SequenceGenerator:
         return results
 
     @generation_mode()
-    def _start_searches(self, request: Request, search_ids: np.ndarray) -> tuple[BeamSearch, int]:
+    def _start_searches(self, request: GenerationRequest, search_ids: np.ndarray) -> tuple[BeamSearch, int]:
         """Create the searches on the device. Return them with the largest number of steps that any of them can take."""
         problem_indices = search_ids // request.searches_per_problem
         starts = [request.starts[problem] if request.starts else () for problem in problem_indices.tolist()]
@@ -172,7 +172,7 @@ class SequenceGenerator:
         )
         return searches, int(max_length.max())
 
-    def _max_new_tokens(self, request: Request, problem_indices: np.ndarray) -> int | np.ndarray:
+    def _max_new_tokens(self, request: GenerationRequest, problem_indices: np.ndarray) -> int | np.ndarray:
         """Return how many tokens may follow the forced start, as one limit for all searches or as a limit for each."""
         decoder = self._selector.decoder
         if request.decoding.max_new_tokens:
@@ -181,10 +181,10 @@ class SequenceGenerator:
         if max_length_ratio is None:
             return decoder.max_positions
         memory_lengths = request.context.layout.lengths.cpu().numpy()[problem_indices]
-        return FREE_TOKENS + (max_length_ratio * memory_lengths).astype(int)
+        return LENGTH_LIMIT_BASE_TOKENS + (max_length_ratio * memory_lengths).astype(int)
 
     @generation_mode()
-    def _run_steps(self, searches: BeamSearch, request: Request, position: int, num_steps: int) -> BeamSearch:
+    def _run_steps(self, searches: BeamSearch, request: GenerationRequest, position: int, num_steps: int) -> BeamSearch:
         """Advance the searches from `position` by `num_steps`. Return them, in larger tensors if they had to grow."""
         end_position = position + num_steps
         if end_position >= searches.capacity:
@@ -199,7 +199,7 @@ class SequenceGenerator:
             searches.step(self._selector, request.decoding, cache_length=p + 1, force_tokens=p <= longest_start)
         return searches
 
-    def _end_stopped_searches(self, searches: BeamSearch, request: Request, position: int) -> None:
+    def _end_stopped_searches(self, searches: BeamSearch, request: GenerationRequest, position: int) -> None:
         """Make each search whose partial answer satisfies `request.has_stopped` end at its next step."""
         if request.has_stopped and request.decoding.beams == 1:
             has_stopped = np.array([request.has_stopped(ids) for ids in searches.partial_answers(position).tolist()])
@@ -228,7 +228,7 @@ class SequenceGenerator:
             hypotheses = [_unpad_hypothesis(ids, log_probs) for ids, log_probs in padded_hypotheses]
             best = hypotheses[0]
             if not best.ids:
-                raise SemdecError("the model has diverged: its output is not finite.", DIVERGED)
+                raise SemdecError("the model has diverged: its output is not finite.", TRY_BEST_CHECKPOINT_REMEDY)
             # If there are more beams than possible answers, the best hypothesis replaces the missing ones.
             results.append([hypothesis if hypothesis.ids else best for hypothesis in hypotheses])
         return results
@@ -252,7 +252,7 @@ class SequenceGenerator:
         return max(required, min(rounded, longest_possible))
 
 
-def has_graphs(device: torch.device) -> bool:
+def supports_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from semdec.encoders.base import FeatureRules, PreparedProblem
 from semdec.encoders.precomputed import prepare_features
 from semdec.errors import SemdecError
-from semdec.inputs.features import PrecomputedFeatures, as_array
+from semdec.inputs.features import PrecomputedFeatures, to_feature_array
 from semdec.settings.run import ModelConfig
-from semdec.shards.channels import SAME_LENGTH
+from semdec.shards.channels import SAME_NORM_RATIO
 from semdec.shards.manifest import EncoderInfo
 
 log = logging.getLogger("semdec")
@@ -63,7 +63,7 @@ def prepare_given_features(
 
     problems = []
     for one_a, one_b, given in zip_longest(all_a, all_b, given_b or given_a):
-        problem = prepare_features(PrecomputedFeatures(one_a, one_b, encoder.stored_as), rules.max_b_length)
+        problem = prepare_features(PrecomputedFeatures(one_a, one_b, encoder.storage_dtype), rules.max_b_length)
         problems.append(_with_origin(problem, given, model, encoder))
     if num_cut := sum(problem.is_cut for problem in problems):
         log.warning(f"{num_cut:,} of Data B are cut to the model's limit of {rules.max_b_length:,} rows.")
@@ -87,7 +87,7 @@ def _with_origin(problem: PreparedProblem, given: Any, model: ModelConfig, encod
     """Restore the hash and the tokens that `attach_origin` noted on the `given` tensor."""
     tokens, problem_hash = getattr(given, _ORIGIN_ATTRIBUTE, (None, problem.hash))
     problem = problem._replace(hash=problem_hash)
-    if not model.copies:
+    if not model.has_copy_head:
         return problem
     if tokens is None or np.ndim(tokens) != (2 if encoder.retokenizes else 1):
         raise SemdecError(
@@ -114,7 +114,7 @@ def _split_batch(values: Any, dimensions: int, name: str) -> list[Any]:
 
 
 def _as_arrays(items: list[Any], dimensions: int, name: str, width: int) -> list[np.ndarray]:
-    arrays = [as_array(item, dimensions, f"{name} {number}") for number, item in enumerate(items, 1)]
+    arrays = [to_feature_array(item, dimensions, f"{name} {number}") for number, item in enumerate(items, 1)]
     for number, array in enumerate(arrays, 1):
         if array.shape[-1] != width:
             raise SemdecError(
@@ -130,7 +130,7 @@ def _rescale(vectors: np.ndarray, norm: float) -> np.ndarray:
     Features with a large common offset differ only slightly, so even a small correction would distort them.
     """
     ratios = np.linalg.norm(vectors.astype(float), axis=-1, keepdims=True) / norm
-    is_off = (ratios > SAME_LENGTH) | ((ratios > 0) & (ratios < 1 / SAME_LENGTH))
+    is_off = (ratios > SAME_NORM_RATIO) | ((ratios > 0) & (ratios < 1 / SAME_NORM_RATIO))
     return vectors / np.where(is_off, ratios, 1).astype(np.float32)
 
 

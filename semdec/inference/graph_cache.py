@@ -6,21 +6,21 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from semdec.device.graphs import Graphs, Replay
-from semdec.errors import summary
+from semdec.device.graphs import CapturedCall, GraphRunner
+from semdec.errors import first_line
 from semdec.inference.next_token import TokenSelector
 from semdec.inference.search import BeamSearch
 from semdec.settings.decoding import Decoding
 
 log = logging.getLogger("semdec")
 
-_MOST_GRAPHS = 64  # each combination of shapes, temperature and top-p needs its own graph
+_MAX_GRAPHS = 64  # each combination of shapes, temperature and top-p needs its own graph
 _MAX_BUFFER_FRACTION = 1 / 16  # of the GPU's memory. All buffers together take less than twice this fraction
 _ALIGNMENT_BYTES = 512
 
 _GRAPH_LOCK = threading.Lock()
 """The lock for every capture and replay. Graphs share memory, and a process can capture only one at a time."""
-_GRAPHS_BY_DEVICE = WeakValueDictionary[torch.device, Graphs]()
+_GRAPHS_BY_DEVICE = WeakValueDictionary[torch.device, GraphRunner]()
 """All models on a device capture on one stream. torch has only 32, so two models could otherwise collide by chance."""
 
 
@@ -37,9 +37,9 @@ class GraphCache:
         self._is_disabled = False
         self._max_buffer_bytes = _MAX_BUFFER_FRACTION * torch.cuda.get_device_properties(device).total_memory
         self._buffer = torch.empty(0, dtype=torch.uint8, device=device)
-        self._known: dict[tuple, Replay] = {}  # ordered from the least to the most recently used
+        self._replays: dict[tuple, CapturedCall] = {}  # ordered from the least to the most recently used
         with _GRAPH_LOCK:
-            self._graphs = _GRAPHS_BY_DEVICE.get(device) or Graphs(device)
+            self._graphs = _GRAPHS_BY_DEVICE.get(device) or GraphRunner(device)
             _GRAPHS_BY_DEVICE[device] = self._graphs
 
     def try_replay(self, searches: BeamSearch, decoding: Decoding, num_steps: int) -> bool:
@@ -50,12 +50,12 @@ class GraphCache:
         shapes = tuple(x.shape for x in searches.tensors().values())
         key = (shapes, decoding.temperature, decoding.top_p)
         with _GRAPH_LOCK:
-            replay = self._known.pop(key, None) or self._capture(searches, decoding)
+            replay = self._replays.pop(key, None) or self._capture(searches, decoding)
             if not replay:
                 return False
-            self._known[key] = replay
-            for stale_key in list(self._known)[:-_MOST_GRAPHS]:
-                del self._known[stale_key]
+            self._replays[key] = replay
+            for stale_key in list(self._replays)[:-_MAX_GRAPHS]:
+                del self._replays[stale_key]
 
             static_searches = replay.inputs[0]
             static_searches.copy_from(searches)
@@ -64,7 +64,7 @@ class GraphCache:
             searches.copy_from(static_searches)
         return True
 
-    def _capture(self, searches: BeamSearch, decoding: Decoding) -> Replay | None:
+    def _capture(self, searches: BeamSearch, decoding: Decoding) -> CapturedCall | None:
         """Capture a step for these shapes, and check that it gives the result of an eager step. Return None if not."""
         if self._is_disabled or self._graphs.has_failed:
             return None
@@ -82,9 +82,9 @@ class GraphCache:
             actual = static_searches.cumulative_log_probs
             torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0, equal_nan=True)
         except Exception as error:  # a capture or a kernel can raise anything
-            log.warning(f"CUDA graphs do not work for writing answers: {summary(error)}. Going on without them.")
+            log.warning(f"CUDA graphs do not work for writing answers: {first_line(error)}. Going on without them.")
             self._is_disabled = True
-            self._known.clear()
+            self._replays.clear()
             return None
         return replay
 

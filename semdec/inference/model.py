@@ -16,11 +16,11 @@ from torch import Tensor
 
 from semdec.cluster.world import local_device
 from semdec.device.kernels import without_cudnn_attention
-from semdec.errors import SMALLER_BATCH, SemdecError, out_of_memory_explained
-from semdec.inference.answers import Answer, AnswerReader, answer_seeds
+from semdec.errors import SMALLER_BATCH_REMEDY, SemdecError, explain_out_of_memory
+from semdec.inference.answers import Answer, AnswerParser, answer_seeds
 from semdec.inference.arguments import batch_slices, stops_and_starts
 from semdec.inference.contexts import ContextBuilder, ProblemSet
-from semdec.inference.generator import Request, SequenceGenerator
+from semdec.inference.generator import GenerationRequest, SequenceGenerator
 from semdec.inputs.arguments import Texts, as_texts
 from semdec.models.aligner import Aligner
 from semdec.models.head import Head
@@ -53,7 +53,7 @@ class SamplingState:
 
 @contextmanager
 def _inference() -> Iterator[None]:
-    with out_of_memory_explained(SMALLER_BATCH), without_cudnn_attention():
+    with explain_out_of_memory(SMALLER_BATCH_REMEDY), without_cudnn_attention():
         yield
 
 
@@ -116,7 +116,7 @@ class TrainedModel:
         decoding = Decoding(max_new_tokens, temperature, top_p, sampling.seed)
         problem_set = self._contexts.from_problems([problem])
         reader, make_request = self._plan_requests(problem_set, decoding, sampling, stop, start)
-        return reader.pieces(self._generator.stream(make_request([0])))
+        return reader.stream_text(self._generator.stream(make_request([0])))
 
     @_inference()
     def encode(self, texts: Problems, *, batch_size: int = 32) -> tuple[Tensor, list[Tensor]]:
@@ -170,7 +170,7 @@ class TrainedModel:
         """Return the Y-Encoder's embedding of each solution, as unit vectors in the space of `embed_problems`."""
         aligner = self._require_aligner()
         all_ids = []
-        for number, (ids, is_cut) in enumerate(self._tokenizers.ys(as_texts(texts, "solution")), 1):
+        for number, (ids, is_cut) in enumerate(self._tokenizers.encode_for_y(as_texts(texts, "solution")), 1):
             if not len(ids):
                 raise SemdecError(f"solution {number} is empty.", "Leave it out.")
             if is_cut:
@@ -190,7 +190,7 @@ class TrainedModel:
                 f"there are {len(indices)} problems and {len(solutions)} solutions.", "Give one of each for every pair."
             )
         targets = []
-        for number, (ids, is_cut) in enumerate(self._vocabulary.targets([""] * len(solutions), solutions), 1):
+        for number, (ids, is_cut) in enumerate(self._vocabulary.encode_targets([""] * len(solutions), solutions), 1):
             if is_cut:
                 raise SemdecError(f"solution {number} is past the model's limit of {len(ids)} tokens.", "Shorten it.")
             targets.append(ids)
@@ -220,8 +220,8 @@ class TrainedModel:
         answers: list[list[Answer]] = [[] for _ in longest_first]
         for batch in batch_slices(len(longest_first), batch_size, "Answering"):
             indices = longest_first[batch]
-            for index, hypotheses in zip(indices, self._generator.write(make_request(indices)), strict=True):
-                answers[index] = [reader.answer(hypothesis) for hypothesis in hypotheses]
+            for index, hypotheses in zip(indices, self._generator.generate(make_request(indices)), strict=True):
+                answers[index] = [reader.parse(hypothesis) for hypothesis in hypotheses]
         return [answer for problem_answers in answers for answer in problem_answers]
 
     def _plan_requests(
@@ -231,18 +231,20 @@ class TrainedModel:
         sampling: SamplingState,
         stop: Texts | None,
         start: Texts | None,
-    ) -> tuple[AnswerReader, Callable[[list[int]], Request]]:
+    ) -> tuple[AnswerParser, Callable[[list[int]], GenerationRequest]]:
         """Return what turns generated ids into answers, and a function that makes the request for a batch."""
         hashes = [problem.hash for problem in problem_set.problems]
         stops, start_texts = stops_and_starts(stop, start, len(hashes))
-        reader = AnswerReader(self._vocabulary, stops)
-        starts = self._vocabulary.starts(start_texts)
+        reader = AnswerParser(self._vocabulary, stops)
+        starts = self._vocabulary.encode_starts(start_texts)
         seeds = answer_seeds(hashes, decoding, sampling.answers_so_far)
 
-        def make_request(indices: list[int]) -> Request:
+        def make_request(indices: list[int]) -> GenerationRequest:
             context = self._contexts.context(problem_set, indices)
             batch_starts = [starts[index] for index in indices]
-            return Request(context, decoding, seeds[indices], batch_starts, reader.has_stopped if stops else None)
+            return GenerationRequest(
+                context, decoding, seeds[indices], batch_starts, reader.has_stopped if stops else None
+            )
 
         return reader, make_request
 
@@ -283,5 +285,5 @@ def load(
         raise SemdecError(f"precision is {precision!r}.", "It must be 'fp32' or 'bf16'.")
     device = local_device() if device is None else torch.device(device)
     folder = ModelFolder(Path(path).expanduser(), best, revision)
-    with out_of_memory_explained("Free some of it, or pass --precision bf16 (in Python, precision or device)."):
+    with explain_out_of_memory("Free some of it, or pass --precision bf16 (in Python, precision or device)."):
         return TrainedModel(folder, trust_remote_code, device, _DTYPES[precision])

@@ -50,7 +50,7 @@ class TokenSelector:
         self.decoder = decoder
         self.head = head
         self.ids = ids
-        unknown_ids = range(ids.count, len(head.embedding_matrix))
+        unknown_ids = range(ids.vocab_size, len(head.embedding_matrix))
         self._banned_ids = to_device(np.array([*ids.controls, *unknown_ids], int), head.embedding_matrix.device)
 
     def select(
@@ -70,7 +70,7 @@ class TokenSelector:
         """
         vocab_log_probs = self._log_probs(hidden, copy_inputs).index_fill_(1, self._banned_ids, -torch.inf)
         if decoding.temperature:
-            sampled_ids = _draw(vocab_log_probs, decoding, hash_on_device(seeds, target_position))
+            sampled_ids = sample_tokens(vocab_log_probs, decoding, hash_on_device(seeds, target_position))
             # The search takes two candidates per beam, so the sampled token is followed by an impossible one.
             log_probs = _pad_with_impossible(vocab_log_probs.gather(1, sampled_ids), width=2)
             ids = sampled_ids.expand_as(log_probs)
@@ -103,7 +103,7 @@ class TokenSelector:
         return mixed_log_probs(logits, pointer_log_probs.flatten(0, 1), source_ids)
 
 
-def likeliest(decoder: Decoder, context: Context, head: Head, states: States) -> Tensor:
+def greedy_tokens(decoder: Decoder, context: Context, head: Head, states: States) -> Tensor:
     """Return the most likely next token for each hidden state of a teacher-forced forward pass."""
     hidden, copy_batch = states
     if not (decoder.copy_head and copy_batch):
@@ -112,7 +112,9 @@ def likeliest(decoder: Decoder, context: Context, head: Head, states: States) ->
     # A copy head works on padded buckets. So predict a token for every padded slot, and then pick out the real ones.
     padding = copy_batch.buckets.queries
     predictions = []
-    for bucket, pointer_log_probs in enumerate(decoder.copy_head.in_buckets(copy_batch, hidden, context.memory)):
+    for bucket, pointer_log_probs in enumerate(
+        decoder.copy_head.pointer_log_probs_by_bucket(copy_batch, hidden, context.memory)
+    ):
         slot_hidden = hidden[padding.token_indices[bucket]].flatten(0, 1)
         slot_source_ids = copy_batch.source_ids[bucket].expand(-1, pointer_log_probs.shape[1], -1).flatten(0, 1)
         slot_pointer_log_probs = pointer_log_probs.flatten(0, 1)
@@ -144,7 +146,7 @@ def blockwise_topk(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values, columns.gather(1, indices)
 
 
-def _draw(log_probs: Tensor, decoding: Decoding, random_bits: Tensor) -> Tensor:
+def sample_tokens(log_probs: Tensor, decoding: Decoding, random_bits: Tensor) -> Tensor:
     """Sample token ids (N, 1) from `log_probs` (N, V), with the temperature and the top-p cutoff of `decoding`.
 
     `random_bits` (N,) holds a random int64 for each id, which is mapped through the inverse cumulative distribution.

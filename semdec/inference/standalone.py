@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.device.kernels import without_cudnn_attention
-from semdec.device.layout import unpadded
+from semdec.device.layout import pack_padded
 from semdec.frozen.feature_specs import encoder_shape, measure_text_features
 from semdec.frozen.text_backbone import TextBackbone
 from semdec.frozen.vocabulary import TokenIds, embedding_matrix_of, special_ids
-from semdec.inference.generator import Request, SequenceGenerator
-from semdec.models.decoder import Context, Decoder, evaluating
+from semdec.inference.generator import GenerationRequest, SequenceGenerator
+from semdec.models.decoder import Context, Decoder, eval_mode
 from semdec.models.dropout import Dropout, make_mask_bank
-from semdec.models.scaling import ScaleFactors, with_feature_norms
+from semdec.models.scaling import ScaleFactors, add_missing_feature_norms
 from semdec.settings.decoding import Decoding
 from semdec.settings.run import MAX_TARGET_TOKENS, Conditioning, ModelConfig
 
@@ -45,7 +45,7 @@ class _Standalone(Decoder):
 
         # The scales that a run applies to its inputs are folded into the initial weights, leaving plain linear layers.
         self.standard_a = self.standard_b = nn.Identity()  # type: ignore[assignment]
-        weights = with_feature_norms(self.state_dict(), shape.a.gain, shape.b.gain)
+        weights = add_missing_feature_norms(self.state_dict(), shape.a.gain, shape.b.gain)
         self.load_state_dict(ScaleFactors(shape.table.gain, shape.head_gain).fold(weights), strict=False)
         if self._conditioning == "none":  # these are never used, but give both classes the same parameter names
             self.proj_a = nn.Linear(shape.a.width, d_model).requires_grad_(False)
@@ -79,7 +79,7 @@ class _Standalone(Decoder):
             Dropout.from_torch_rng(mask_bank, len(decoder_input_ids), decoder_input_ids.device) if mask_bank else None
         )
         with without_cudnn_attention():
-            hidden = self.states(*unpadded(decoder_input_ids), context, embedding_matrix, dropout).hidden
+            hidden = self.states(*pack_padded(decoder_input_ids), context, embedding_matrix, dropout).hidden
         return F.linear(self.output_proj(hidden), embedding_matrix).unflatten(0, decoder_input_ids.shape)
 
     def generate(
@@ -92,11 +92,11 @@ class _Standalone(Decoder):
             num_tokens = len(self.tokenizer) if hasattr(self.tokenizer, "__len__") else self.vocab_size
             decoding = Decoding(max_new_tokens, temperature)
             seeds = torch.randint(2**62, (len(input_ids), 1), device="cpu").numpy()
-            with evaluating(self):
-                request = Request(self._context(input_ids, attention_mask), decoding, seeds)
+            with eval_mode(self):
+                request = GenerationRequest(self._context(input_ids, attention_mask), decoding, seeds)
                 head = self.head(self._embedding_matrix(), len(answers) * max_new_tokens)
                 generator = SequenceGenerator(self, head, TokenIds(self.bos_id, self.eos_id, num_tokens))
-                answers = [hypothesis.ids for (hypothesis,) in generator.write(request)]
+                answers = [hypothesis.ids for (hypothesis,) in generator.generate(request)]
         longest = max(map(len, answers))
         pad_id = self.eos_id if self.pad_id is None else self.pad_id
         return input_ids.new_tensor([[self.bos_id, *ids] + [pad_id] * (longest - len(ids)) for ids in answers])
@@ -106,10 +106,10 @@ class _Standalone(Decoder):
 
     def _context(self, input_ids: Tensor, attention_mask: Tensor) -> Context:
         if self._conditioning == "none":
-            _, layout = unpadded(input_ids)
+            _, layout = pack_padded(input_ids)
             return self.context(None, None, layout)
         a, b = self.encode(input_ids, attention_mask)
-        return self.context(a, *unpadded(b, attention_mask))
+        return self.context(a, *pack_padded(b, attention_mask))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `.to()`, `.cuda()` and `.half()` all go through this method, and torch has no public hook for them.

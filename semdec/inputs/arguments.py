@@ -13,7 +13,7 @@ import numpy as np
 
 from semdec.errors import SemdecError, check_text
 from semdec.inputs.media import Media
-from semdec.inputs.rows import Row, stripped
+from semdec.inputs.rows import Row, strip_keeping_indent
 from semdec.shards.manifest import NOUNS, MediaKind
 from semdec.shards.samples import Text
 
@@ -23,7 +23,7 @@ Texts = str | Iterable[str]
 def as_texts(texts: Texts, noun: str, strip: bool = True) -> list[str]:
     """Return one text or several as a list. Error messages call each of them by this `noun`."""
     checked = [_checked_text(text, f"{noun} {number}") for number, text in enumerate(_as_list(texts, noun), 1)]
-    return [stripped(text) for text in checked] if strip else checked
+    return [strip_keeping_indent(text) for text in checked] if strip else checked
 
 
 def as_text_rows(problems: Any) -> list[Row]:
@@ -34,9 +34,9 @@ def as_text_rows(problems: Any) -> list[Row]:
             raise SemdecError(
                 f"{row.media} is {NOUNS[row.media.kind]}, which this model does not read.", "Name another model."
             )
-        text = stripped(_checked_text(row.text.problem, row.where))
+        text = strip_keeping_indent(_checked_text(row.text.problem, row.location))
         if not text:
-            raise SemdecError(f"{row.where} is empty.", "Leave it out.")
+            raise SemdecError(f"{row.location} is empty.", "Leave it out.")
         rows.append(row if text == row.text.problem else replace(row, text=Text(text, "", "")))
     return rows
 
@@ -47,11 +47,11 @@ def as_media_rows(problems: Any, kind: MediaKind) -> list[Row]:
     rows = []
     for number, item in enumerate([problems] if _is_one_file(problems) else problems, 1):
         if isinstance(item, Row):
-            location = item.where
-            media = item.media or Media.of(item.text.problem, kind, item.folder, location)
+            location = item.location
+            media = item.media or Media.from_value(item.text.problem, kind, item.folder, location)
         else:
             location = f"problem {number}"
-            media = Media.of(item, kind, Path(), location)
+            media = Media.from_value(item, kind, Path(), location)
         if not media:
             raise SemdecError(f"{location} is empty.", "Leave it out.")
         if media.kind != kind:

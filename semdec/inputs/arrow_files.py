@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 import pyarrow
 import pyarrow.parquet
 
-from semdec.errors import SemdecError, quoted, summary
+from semdec.errors import SemdecError, first_line, shell_quote
 from semdec.inputs.column_detection import require_columns
-from semdec.inputs.columns import MEDIA_ROLES, ColumnChoices, Columns, existing_paths, plain
+from semdec.inputs.columns import MEDIA_ROLES, ColumnChoices, Columns, existing_paths, normalize_name
 from semdec.inputs.rows import Record, Row, read_rows
 from semdec.inputs.text_files import DECOMPRESSORS, READ_ERRORS, open_bytes
 
@@ -39,7 +39,7 @@ def read_parquet(path: Path, columns: Columns) -> Iterator[Row]:
 
             yield from _read_arrow(parquet.schema_arrow, iter_batches, columns, str(path))
     except (pyarrow.ArrowException, *READ_ERRORS) as error:
-        raise SemdecError(f"cannot read {path}: {summary(error)}.", "Check that the file is whole.") from error
+        raise SemdecError(f"cannot read {path}: {first_line(error)}.", "Check that the file is whole.") from error
 
 
 @contextmanager
@@ -64,11 +64,11 @@ def read_saved_data_set(path: Path, columns: Columns) -> Iterator[Row]:
     try:
         data_set = datasets.load_from_disk(str(path))
     except (OSError, ValueError, KeyError) as error:
-        raise SemdecError(f"cannot read {path}: {summary(error)}.", "Save the data set again.") from error
+        raise SemdecError(f"cannot read {path}: {first_line(error)}.", "Save the data set again.") from error
     if isinstance(data_set, datasets.DatasetDict):
         splits = list(data_set)
         raise SemdecError(
-            f"{path} holds the splits {', '.join(splits)}.", f"Name one, such as {quoted(path / splits[0])}."
+            f"{path} holds the splits {', '.join(splits)}.", f"Name one, such as {shell_quote(path / splits[0])}."
         )
     return read_data_set(data_set, columns, str(path))
 
@@ -93,7 +93,7 @@ def _load_hub_data_set(data_set_id: str) -> Any:
         return datasets.load_dataset(match["name"], match["config"], split=match["split"] or "train")
     except Exception as error:  # the hub, the network and every file format raise different exception types
         raise SemdecError(
-            f"{match['name']} is no file here, and does not load as a data set: {summary(error)}.",
+            f"{match['name']} is no file here, and does not load as a data set: {first_line(error)}.",
             "Check the path, or name a hub data set as OWNER/NAME, OWNER/NAME:SPLIT or OWNER/NAME:CONFIG:SPLIT.",
         ) from error
 
@@ -113,7 +113,7 @@ def _read_arrow(schema: Any, iter_batches: _IterBatches, columns: Columns, input
     has_media = bool(choices.keys() & MEDIA_ROLES)
     class_names = _class_names(schema) if has_media else {}
     used_names = sorted(_referenced_columns(choices, schema.names, input_name))
-    feature_names = {plain(name) for name in _referenced_columns(columns.features, used_names, input_name)}
+    feature_names = {normalize_name(name) for name in _referenced_columns(columns.features, used_names, input_name)}
     unread_text_names = [field.name for field in schema if field.name not in used_names and "string" in str(field.type)]
     batch_size = _BATCH_ROWS_WITH_LARGE_CELLS if columns.data_b or has_media else _BATCH_ROWS
     batches = iter_batches(used_names, batch_size)
@@ -121,7 +121,7 @@ def _read_arrow(schema: Any, iter_batches: _IterBatches, columns: Columns, input
     def column_values(column: Any, name: str) -> Iterable[Any]:
         if name in class_names:
             return map(class_names[name].get, column.to_pylist())
-        if plain(name) in feature_names and not pyarrow.types.is_struct(column.type):
+        if normalize_name(name) in feature_names and not pyarrow.types.is_struct(column.type):
             return _to_numpy(column)  # Python floats would take ten times the memory and the time
         if column.type == pyarrow.float32():
             column = column.cast("string").cast("double")  # cast directly, 0.1 would become 0.10000000149

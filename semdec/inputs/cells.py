@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from semdec.errors import SemdecError, check_text
-from semdec.inputs.columns import ColumnPath, plain
+from semdec.inputs.columns import ColumnPath, normalize_name
 
 MAX_TEXT_CHARACTERS = 1_000_000
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?")
@@ -49,7 +49,7 @@ def _get_child(value: Any, key: str) -> Any:
         if key in value:
             return value[key]
         for name, child in value.items():
-            if plain(str(name)) == plain(key):
+            if normalize_name(str(name)) == normalize_name(key):
                 return child
     return None
 
@@ -124,10 +124,10 @@ def clean_text(text: str, location: str) -> str:
     if len(text) > MAX_TEXT_CHARACTERS:
         raise SemdecError(f"{location} has {len(text):,} characters.", f"Shorten it to {MAX_TEXT_CHARACTERS:,}.")
     check_text(text, location)
-    return stripped(text.replace("\r\n", "\n"))
+    return strip_keeping_indent(text.replace("\r\n", "\n"))
 
 
-def stripped(text: str) -> str:
+def strip_keeping_indent(text: str) -> str:
     """Strip the whitespace around a text, but keep the first line's indentation, which matters in code.
 
     Indentation is at least a tab or four spaces, or at least two spaces if the text has several lines. A single line

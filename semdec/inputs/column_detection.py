@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import fields
 
 from semdec.errors import SemdecError
-from semdec.inputs.columns import MEDIA_ROLES, ColumnChoices, Columns, existing_paths, plain, resolve_paths
+from semdec.inputs.columns import MEDIA_ROLES, ColumnChoices, Columns, existing_paths, normalize_name, resolve_paths
 
 _STANDARD_LAYOUT = {"problem": "problem", "solution": "solution"}
 _TEXT_LAYOUTS = (
@@ -40,10 +40,10 @@ def require_columns(
         return choices
     flags = _suggest_flags(column_names, columns, choices, missing)
     remedy = f"Pass {flags}.\nA name may be a path (a.b), or several joined (a+b).{extra_hint}"
-    may_have_media = any(plain(name) in (*MEDIA_ROLES, "path", "file", "filename") for name in column_names)
+    may_have_media = any(normalize_name(name) in (*MEDIA_ROLES, "path", "file", "filename") for name in column_names)
     if may_have_media and not choices.keys() & MEDIA_ROLES:
         remedy += "\nFor sound or pictures, pass --columns.audio or --columns.image in place of the problem."
-    if columns.among_others:
+    if columns.has_several_inputs:
         remedy += "\nFlags hold for all files. Build one with other columns by itself, with --like the others' set"
         remedy += " (and --val_fraction 1, for validation)."
     missing_names = " or ".join(map(repr, missing.values()))
@@ -65,7 +65,7 @@ def missing_columns(choices: ColumnChoices, column_names: Iterable[str], input_n
 
 def choose_columns(column_names: Iterable[str], columns: Columns) -> ColumnChoices:
     """Choose the columns for each role. If no known layout fits, the result names columns that the input lacks."""
-    available = {plain(name) for name in column_names}
+    available = {normalize_name(name) for name in column_names}
     explicit = columns.choices_for("problem", "solution")
     if media_choices := _choose_media(available, explicit, columns):
         choices = media_choices | explicit
@@ -93,7 +93,7 @@ def _choose_media(available: set[str], explicit: ColumnChoices, columns: Columns
     if not choices or not columns.needs_solution:
         return choices
 
-    taken = {plain(part) for choice in (choices | columns.metadata).values() for part in choice.split("+")}
+    taken = {normalize_name(part) for choice in (choices | columns.metadata).values() for part in choice.split("+")}
     remaining = available - taken - {""}
     fallback = next(iter(remaining)) if len(remaining) == 1 else "text"
     solution = next((name for name in _MEDIA_TEXT_NAMES if name in remaining), fallback)
@@ -104,7 +104,7 @@ def _choose_conversation(available: set[str], explicit: ColumnChoices, columns: 
     """Return the column to read as a conversation, or None to read a problem and a solution instead."""
 
     def exists(choice: str) -> bool:
-        return bool(existing_paths(plain(choice), available, input_name=""))
+        return bool(existing_paths(normalize_name(choice), available, input_name=""))
 
     name = columns.messages or next((name for name in _CONVERSATION_NAMES if name in available), None)
     if not name:
@@ -113,9 +113,9 @@ def _choose_conversation(available: set[str], explicit: ColumnChoices, columns: 
     if explicit:
         # --columns.problem and --columns.solution are ignored only if they must be meant for another input.
         flags_fit = has_standard_column or any(map(exists, explicit.values()))
-        is_conversation = exists(name) and not flags_fit and bool(columns.messages or columns.among_others)
+        is_conversation = exists(name) and not flags_fit and bool(columns.messages or columns.has_several_inputs)
     elif columns.messages:
-        is_conversation = exists(name) or not (columns.among_others and has_standard_column)
+        is_conversation = exists(name) or not (columns.has_several_inputs and has_standard_column)
     else:
         is_conversation = not has_standard_column
     return name if is_conversation else None
@@ -153,7 +153,7 @@ def _choose_thinking(
     # A column such as `reasoning` is detected only beside a detected Alpaca or TRL problem.
     is_alpaca_or_trl = not explicit and other_choices.get("problem", "problem") != "problem"
     candidates = _THINKING_NAMES if is_alpaca_or_trl else ("thinking",)
-    remaining = available - {plain(choice) for choice in other_choices.values()}
+    remaining = available - {normalize_name(choice) for choice in other_choices.values()}
     return next((name for name in candidates if name in remaining), None)
 
 
@@ -169,16 +169,16 @@ def _suggest_flags(column_names: list[str], columns: Columns, choices: ColumnCho
 
 def _guess_columns(column_names: list[str], columns: Columns) -> dict[str, str | None]:
     """Guess the problem's, the thinking's and the solution's columns from `COMMON_NAMES`."""
-    original_names = {plain(name): name.strip() for name in column_names}
+    original_names = {normalize_name(name): name.strip() for name in column_names}
     guesses = {
         role: next((original_names[name] for name in names if name in original_names), None)
         for role, names in COMMON_NAMES.items()
     }
     if problem := guesses["problem"]:
         # A question alone would lack the text that it asks about.
-        other_names = original_names.keys() - {plain(problem)}
+        other_names = original_names.keys() - {normalize_name(problem)}
         context = [original_names[name] for name in ("context", "passage", "input") if name in other_names]
-        parts = [problem, *context] if plain(problem) == "instruction" else [*context, problem]
+        parts = [problem, *context] if normalize_name(problem) == "instruction" else [*context, problem]
         guesses["problem"] = "+".join(parts)
     if columns.has_features and not guesses["solution"]:
         guesses["solution"] = original_names.get("text")

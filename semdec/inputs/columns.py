@@ -13,7 +13,7 @@ import numpy as np
 
 from semdec.errors import SemdecError
 from semdec.settings.flags import NO_FLAG
-from semdec.shards.samples import FEATURE, WIDE_FEATURE
+from semdec.shards.samples import FEATURE_DTYPE, FP32_FEATURE_DTYPE
 
 ColumnChoices = dict[str, str]
 """The choice for each role, such as {"problem": "context+question", "solution": "answers.text"}."""
@@ -54,14 +54,14 @@ class Columns:
     """A column such as the speaker. Rows with the same value are held out together, and the value is stored."""
     needs_solution: bool = field(default=True, metadata=NO_FLAG)
     """Whether the input must have solutions. This is False when a model only answers the problems."""
-    among_others: bool = field(default=False, metadata=NO_FLAG)
+    has_several_inputs: bool = field(default=False, metadata=NO_FLAG)
     """Whether the same flags apply to several inputs.
 
     If so, an input that has none of the columns that the flags name may be read by its detected columns instead.
     """
-    matrix: bool = field(default=False, metadata=NO_FLAG)
+    has_matrix: bool = field(default=False, metadata=NO_FLAG)
     """Whether Data A comes from a separate .npy file, given as MATRIX.npy+TEXTS."""
-    in_fp32: bool = field(default=False, metadata=NO_FLAG)
+    store_in_fp32: bool = field(default=False, metadata=NO_FLAG)
     """Whether precomputed features will be stored in fp32 instead of fp16. Their hashes depend on this."""
 
     def __post_init__(self) -> None:
@@ -77,14 +77,14 @@ class Columns:
             )
 
     @property
-    def stored_as(self) -> np.dtype:
+    def storage_dtype(self) -> np.dtype:
         """The dtype in which precomputed features will be stored."""
-        return WIDE_FEATURE if self.in_fp32 else FEATURE
+        return FP32_FEATURE_DTYPE if self.store_in_fp32 else FEATURE_DTYPE
 
     @property
     def has_features(self) -> bool:
         """Whether the rows have precomputed features, in which case they need no problem text."""
-        return self.matrix or bool(self.features)
+        return self.has_matrix or bool(self.features)
 
     @property
     def features(self) -> ColumnChoices:
@@ -106,7 +106,7 @@ class Columns:
         return {role: choice for role in roles if (choice := getattr(self, role))}
 
 
-def plain(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Normalize a name for comparisons that ignore letter case and surrounding whitespace."""
     return name.strip().casefold()
 
@@ -143,11 +143,11 @@ class _ColumnIndex:
         self._input_name = input_name
         self._by_normalized_name = defaultdict[str, list[str]](list)
         for name in self._names:
-            self._by_normalized_name[plain(name)].append(name)
+            self._by_normalized_name[normalize_name(name)].append(name)
 
     def find_name(self, query: str) -> str | None:
         """Return the name of the matching column, if any. An exact match has priority, and a tie is an error."""
-        candidates = self._by_normalized_name[plain(query)]
+        candidates = self._by_normalized_name[normalize_name(query)]
         matches = [name for name in candidates if name == query] or candidates
         if len(matches) > 1:
             raise SemdecError(
@@ -166,7 +166,7 @@ class _ColumnIndex:
 
     def find_numbered(self, prefix: str) -> list[ColumnPath]:
         """Return the columns whose name is `prefix` followed by a number, in numeric order."""
-        pattern = re.compile(rf"{re.escape(plain(prefix))}(?P<number>\d+)")
-        matches = [match for name in self._names if (match := pattern.fullmatch(plain(name)))]
+        pattern = re.compile(rf"{re.escape(normalize_name(prefix))}(?P<number>\d+)")
+        matches = [match for name in self._names if (match := pattern.fullmatch(normalize_name(name)))]
         matches.sort(key=lambda match: int(match["number"]))
         return [(self.find_name(match.group()) or "",) for match in matches]

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from semdec.errors import SemdecError
 from semdec.inputs.column_detection import COMMON_NAMES, choose_columns, missing_columns, require_columns
-from semdec.inputs.columns import MEDIA_ROLES, Columns, existing_paths, plain
+from semdec.inputs.columns import MEDIA_ROLES, Columns, existing_paths, normalize_name
 from semdec.inputs.rows import Record, Row, read_rows
 from semdec.inputs.text_files import MAX_LINE_CHARACTERS, iter_lines
 from semdec.inputs.tsv_quotes import has_literal_quotes
@@ -124,14 +124,14 @@ def _numbered_header(path: Path, columns: Columns) -> _Header | None:
     previews = _preview_tables(path)
     max_number = max(map(int, numbers))
     delimiters = [delimiter for delimiter, rows in previews.items() if min(map(len, rows)) >= max_number]
-    numbers_are_names = any(set(numbers) <= set(map(plain, rows[0])) for rows in previews.values())
+    numbers_are_names = any(set(numbers) <= set(map(normalize_name, rows[0])) for rows in previews.values())
     if not delimiters or numbers_are_names:
         return None
 
     delimiter = _choose_delimiter(delimiters, previews, path)
     first_row = previews[delimiter][0]
     typical_names = {"text", "vector", *COMMON_NAMES, *chain(*COMMON_NAMES.values())}
-    if all(plain(first_row[int(number) - 1]) in typical_names for number in numbers):
+    if all(normalize_name(first_row[int(number) - 1]) in typical_names for number in numbers):
         raise SemdecError(f"{path} starts with a header, and its columns are given by number.", "Give their names.")
     names = [str(number) for number in range(1, len(first_row) + 1)]
     return _Header(last_line=0, delimiter=delimiter, names=names)

@@ -19,19 +19,19 @@ from semdec.inputs.arrow_files import (
 )
 from semdec.inputs.columns import Columns
 from semdec.inputs.csv_files import read_csv
-from semdec.inputs.in_memory import InMemory
+from semdec.inputs.in_memory import InMemoryInput
 from semdec.inputs.json_files import looks_like_json, read_json
-from semdec.inputs.line_files import Pair, each_line, read_pair, read_solution_lines, read_txt
+from semdec.inputs.line_files import FilePair, read_each_line, read_pair, read_solution_lines, read_txt
 from semdec.inputs.matrix_files import attach_vectors, is_matrix, read_vectors
 from semdec.inputs.media import Media, media_kind
 from semdec.inputs.media_folders import MediaFolder, find_media_folders, read_label_folders
 from semdec.inputs.rows import Row, read_rows
 from semdec.inputs.text_files import DECOMPRESSORS
-from semdec.settings.run import HUB_ID
+from semdec.settings.run import HUB_ID_PATTERN
 from semdec.shards.manifest import BUILD_STATE
 from semdec.shards.samples import Text, text_hash
 
-Input = Path | Pair | MediaFolder | InMemory | str
+Input = Path | FilePair | MediaFolder | InMemoryInput | str
 """An `Input` is one thing to read rows from.
 
 A `Path` is a file or the folder of a saved data set. A `str` is a hub data set, as `OWNER/NAME[[:CONFIG]:SPLIT]`.
@@ -59,9 +59,9 @@ def find_inputs(data_source: str) -> list[Input]:
         return list(media_folders)
     if files:
         return list(files)
-    if pair := Pair.named(data_source):
+    if pair := FilePair.parse(data_source):
         if is_matrix(pair.solutions):  # TEXTS+MATRIX.npy means the same as MATRIX.npy+TEXTS
-            pair = Pair(problems=pair.solutions, solutions=pair.problems)
+            pair = FilePair(problems=pair.solutions, solutions=pair.problems)
         return [pair]
     if _is_data_set_id(data_source):
         return [data_source]
@@ -71,13 +71,13 @@ def find_inputs(data_source: str) -> list[Input]:
 
 def read_input(data_input: Input, columns: Columns) -> Iterator[Row]:
     """Return an iterator over an input's rows. A row may lack its problem or its solution."""
-    if isinstance(data_input, Pair):
+    if isinstance(data_input, FilePair):
         return _read_matrix_pair(data_input, columns) if has_matrix(data_input) else read_pair(data_input)
     if isinstance(data_input, MediaFolder):
         if data_input.metadata_file:
             return filter(data_input.contains, read_input(data_input.metadata_file, columns))
         return read_label_folders(data_input, columns)
-    if isinstance(data_input, InMemory):
+    if isinstance(data_input, InMemoryInput):
         if data_input.is_arrow:
             return read_data_set(data_input.rows, columns, data_input.name)
         return read_rows(data_input.iter_records(), columns, data_input.name)
@@ -90,14 +90,14 @@ def read_input(data_input: Input, columns: Columns) -> Iterator[Row]:
 
 def has_matrix(data_input: Input) -> bool:
     """Return whether an input is MATRIX.npy+TEXTS."""
-    return isinstance(data_input, Pair) and is_matrix(data_input.problems)
+    return isinstance(data_input, FilePair) and is_matrix(data_input.problems)
 
 
 def input_version(data_input: Input) -> object:
     """Return a JSON-serializable value that changes when an input's content does, without reading that content."""
-    if isinstance(data_input, Pair):
+    if isinstance(data_input, FilePair):
         return input_version(data_input.problems), input_version(data_input.solutions)
-    if isinstance(data_input, InMemory):
+    if isinstance(data_input, InMemoryInput):
         return data_input.version
     if isinstance(data_input, str):
         return hub_data_set_version(data_input)
@@ -117,25 +117,25 @@ def read_problems(data_source: str, columns: Columns) -> Iterator[Row]:
     """
     path = Path(data_source)
     is_other_file = path.is_file() and not _has_columns(path)
-    if is_matrix(path) and not Pair.named(data_source):
+    if is_matrix(path) and not FilePair.parse(data_source):
         yield from read_vectors(path)
     elif media_rows := _media_file_rows(data_source):
         yield from media_rows
     elif is_other_file and not _is_txt(path) and looks_like_json(path):
         yield from require_problems(read_json(path, columns), columns)
     elif is_other_file and not columns.features:
-        yield from each_line(path)
+        yield from read_each_line(path)
     else:
         for data_input in find_inputs(data_source):
             rows = read_input(data_input, columns)
-            yield from require_problems(rows, replace(columns, matrix=has_matrix(data_input)))
+            yield from require_problems(rows, replace(columns, has_matrix=has_matrix(data_input)))
 
 
 def require_problems(rows: Iterator[Row], columns: Columns) -> Iterator[Row]:
     """Yield the rows, and raise at the first one that has no problem."""
     for row in rows:
         if not row.has_problem(columns):
-            raise SemdecError(f"{row.where} has no problem.", "Give it one, or leave it out.")
+            raise SemdecError(f"{row.location} has no problem.", "Give it one, or leave it out.")
         yield row
 
 
@@ -153,13 +153,13 @@ def _read_file(path: Path, columns: Columns) -> Iterator[Row]:
     return _READERS[_format_suffix(path)](path, columns)
 
 
-def _read_matrix_pair(pair: Pair, columns: Columns) -> Iterator[Row]:
+def _read_matrix_pair(pair: FilePair, columns: Columns) -> Iterator[Row]:
     """Read MATRIX.npy+TEXTS, where TEXTS has columns or has a solution on each line."""
     texts_path = pair.solutions
-    text_columns = replace(columns, matrix=True, data_a=None)
+    text_columns = replace(columns, has_matrix=True, data_a=None)
     if _has_columns(texts_path):
         rows = read_input(texts_path, text_columns)
-    elif columns.solution and not columns.among_others:
+    elif columns.solution and not columns.has_several_inputs:
         raise SemdecError(f"{texts_path} is read as one text on each line.", "Name it .jsonl, .csv or .tsv.")
     else:
         rows = read_solution_lines(texts_path)
@@ -204,7 +204,7 @@ def _is_data_set_id(data_source: str) -> bool:
     match = DATA_SET_ID.fullmatch(data_source)
     if match is None:
         return False
-    return bool(HUB_ID.fullmatch(match["name"])) or Path(match["name"]).is_dir()
+    return bool(HUB_ID_PATTERN.fullmatch(match["name"])) or Path(match["name"]).is_dir()
 
 
 def _format_suffix(path: Path) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from semdec.errors import SemdecError
-from semdec.inputs.features import as_array, open_npy
+from semdec.inputs.features import open_npy, to_feature_array
 
 # This matches `np.float32(...)` around a number, and `array(...)` or `tensor(..., dtype=...)` around the whole text.
 _CONSTRUCTOR_CALL = re.compile(r"np\.\w+\(([^()\[\]]*)\)|^(?:array|tensor)\((.*?)(?:,\s*[a-z_]+=.*)?\)$", re.DOTALL)
@@ -26,7 +26,7 @@ def read_feature_cells(values: list[Any], ndim: int, folder: Path, location: str
     if all(map(_is_empty, values)):
         return None
     if len(values) > 1 and not any(map(_holds_array, values)):  # each column holds one number
-        array = as_array([None if _is_empty(value) else value for value in values], ndim, location)
+        array = to_feature_array([None if _is_empty(value) else value for value in values], ndim, location)
     else:
         array = np.concatenate([_read_cell(value, ndim, folder, location) for value in values], axis=-1)
     return array if array.any() else None
@@ -48,10 +48,10 @@ def _holds_array(value: Any) -> bool:
 
 def _read_cell(value: Any, ndim: int, folder: Path, location: str) -> np.ndarray:
     if is_npy_path(value):
-        return as_array(open_npy(folder / value.strip(), location), ndim, f"{location} ({value})")
+        return to_feature_array(open_npy(folder / value.strip(), location), ndim, f"{location} ({value})")
     if isinstance(value, str):
         value = _parse_printed_array(value.strip(), location)
-    return as_array(value, ndim, location)
+    return to_feature_array(value, ndim, location)
 
 
 def _parse_printed_array(text: str, location: str) -> list[str] | list[list[str]]:

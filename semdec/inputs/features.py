@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, first_line
 from semdec.settings.run import Pooling
-from semdec.shards.samples import FEATURE
+from semdec.shards.samples import FEATURE_DTYPE
 
 _MAX_MAGNITUDE = 1e30
 _SHAPE_REMEDIES = {
@@ -34,7 +34,7 @@ class PrecomputedFeatures:
     """Data A, one vector for the problem, with shape (width,)."""
     b: np.ndarray | None
     """Data B, one vector for each token or frame, with shape (length, width)."""
-    stored_as: np.dtype = FEATURE
+    storage_dtype: np.dtype = FEATURE_DTYPE
     """The dtype in which a shard stores the arrays."""
     files: tuple[str, ...] = ()
     """The paths of any .npy files that the arrays were read from, so that a build can notice if one changes."""
@@ -57,7 +57,7 @@ class PrecomputedFeatures:
     def digest(self) -> int:
         """A 64-bit hash of the arrays in their storage dtype, which does not depend on the input's file format."""
         with np.errstate(over="ignore"):
-            stored_bytes = b"".join(array.astype(self.stored_as).tobytes() for array in self.arrays().values())
+            stored_bytes = b"".join(array.astype(self.storage_dtype).tobytes() for array in self.arrays().values())
         return xxh3_64_intdigest(stored_bytes)
 
 
@@ -66,14 +66,14 @@ def open_npy(path: Path, location: str) -> np.ndarray:
     try:
         return np.lib.format.open_memmap(path, "r")
     except (OSError, ValueError, EOFError) as error:
-        cause = getattr(error, "strerror", None) or summary(error)
+        cause = getattr(error, "strerror", None) or first_line(error)
         raise SemdecError(
             f"{location}: cannot read {path}: {cause}.",
             "Write an array of numbers there with `numpy.save`. A path in a cell starts from its file's folder.",
         ) from error
 
 
-def as_array(value: Any, ndim: int, location: str) -> np.ndarray:
+def to_feature_array(value: Any, ndim: int, location: str) -> np.ndarray:
     """Convert a tensor, an array or nested lists to a validated fp32 array with `ndim` dimensions.
 
     A leading batch dimension of size 1, as a model returns it, is removed.

@@ -16,7 +16,7 @@ _REMEDY = "Give a path, a Dataset, a DataFrame, or a list with a dict for each r
 
 
 @dataclass(frozen=True, eq=False)
-class InMemory:
+class InMemoryInput:
     """An `InMemoryInput` wraps a `datasets.Dataset`, a DataFrame, a dict of columns or a list of dicts."""
 
     name: str
@@ -29,7 +29,7 @@ class InMemory:
         return self.name
 
     @staticmethod
-    def of(rows: Any, name: str) -> "InMemory":
+    def wrap(rows: Any, name: str) -> "InMemoryInput":
         """Validate and wrap a program's rows. An iterator is copied to a list, because a build reads its rows twice."""
         if not isinstance(rows, Iterable) or isinstance(rows, bytes | np.ndarray):
             raise SemdecError(f"{name} is a {type(rows).__name__}.", _REMEDY)
@@ -37,7 +37,7 @@ class InMemory:
             _check_columns(rows, name)
         is_data_set = hasattr(rows, "with_format")
         is_rereadable = is_data_set or _is_columnar(rows) or isinstance(rows, Sequence)
-        return InMemory(name, rows if is_rereadable else list(rows))
+        return InMemoryInput(name, rows if is_rereadable else list(rows))
 
     @property
     def is_arrow(self) -> bool:

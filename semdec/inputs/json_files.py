@@ -13,7 +13,7 @@ import numpy as np
 from semdec.errors import SemdecError
 from semdec.inputs.cells import JSON_DECODER, JsonNumber
 from semdec.inputs.column_detection import COMMON_NAMES, has_required_columns
-from semdec.inputs.columns import Columns, plain
+from semdec.inputs.columns import Columns, normalize_name
 from semdec.inputs.rows import Record, Row, read_rows
 from semdec.inputs.text_files import MAX_LINE_CHARACTERS, iter_lines, open_text
 
@@ -69,13 +69,13 @@ def _make_decoder(columns: Columns) -> json.JSONDecoder:
     feature_keys = set()
     for choice in columns.features.values():
         innermost_key = choice.rpartition(".")[2]
-        feature_keys |= {plain(choice), plain(innermost_key)}
+        feature_keys |= {normalize_name(choice), normalize_name(innermost_key)}
     if not feature_keys:
         return JSON_DECODER
 
     def convert_features(record: dict[str, Any]) -> dict[str, Any]:
         for key, value in record.items():
-            if isinstance(value, list) and plain(key) in feature_keys:
+            if isinstance(value, list) and normalize_name(key) in feature_keys:
                 # A bad list stays a list. It raises later, when the error can name its row.
                 with suppress(ValueError, TypeError), np.errstate(over="ignore"):
                     record[key] = np.array(value, np.float32)
@@ -155,7 +155,7 @@ def _unwrap_records(document: dict[str, Any], columns: Columns, input_name: str)
     pandas_records = _unwrap_pandas(document)
     if pandas_records is not None:
         return pandas_records
-    string_keys = {plain(key) for key, value in document.items() if isinstance(value, str)}
+    string_keys = {normalize_name(key) for key, value in document.items() if isinstance(value, str)}
     has_common_column = not string_keys.isdisjoint(chain(*COMMON_NAMES.values()))
     if has_common_column or has_required_columns(document, columns, input_name):
         return document

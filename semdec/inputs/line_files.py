@@ -11,13 +11,13 @@ from semdec.inputs.cells import MAX_TEXT_CHARACTERS, to_text
 from semdec.inputs.column_detection import has_required_columns
 from semdec.inputs.columns import Columns
 from semdec.inputs.json_files import looks_like_json
-from semdec.inputs.rows import Row, Usage
+from semdec.inputs.rows import ColumnUsage, Row
 from semdec.inputs.text_files import iter_lines, open_text
 from semdec.shards.samples import Text
 
 
 @dataclass(frozen=True)
-class Pair:
+class FilePair:
     """A `FilePair` is two aligned files: entry n of `problems` belongs to entry n of `solutions`.
 
     The problems are lines of text, or the vectors of a .npy matrix.
@@ -27,13 +27,13 @@ class Pair:
     solutions: Path
 
     @staticmethod
-    def named(data_source: str) -> "Pair | None":
+    def parse(data_source: str) -> "FilePair | None":
         """Parse `a+b`, or return None unless both parts are files. The file names may contain a + too."""
         for plus in re.finditer(r"\+", data_source):
             problems = Path(data_source[: plus.start()])
             solutions = Path(data_source[plus.end() :])
             if problems.is_file() and solutions.is_file():
-                return Pair(problems, solutions)
+                return FilePair(problems, solutions)
         return None
 
     def __str__(self) -> str:
@@ -43,11 +43,11 @@ class Pair:
 def line_to_row(line: str, location: str) -> Row:
     """Return a row that has the line as both its problem and its solution."""
     text = to_text(line, location)
-    usage = Usage(used=(("problem", "each line"), ("solution", "the same line")), unused=())
+    usage = ColumnUsage(used=(("problem", "each line"), ("solution", "the same line")), unused=())
     return Row(Text(problem=text, thinking="", solution=text), location, usage)
 
 
-def each_line(path: Path) -> Iterator[Row]:
+def read_each_line(path: Path) -> Iterator[Row]:
     """Yield a row for every line of a file, including the blank lines."""
     for number, line in enumerate(iter_lines(path), 1):
         yield line_to_row(line, f"{path}, line {number}")
@@ -60,7 +60,7 @@ def read_txt(path: Path, columns: Columns) -> Iterator[Row]:
             f"{path} has columns, and a .txt file is read as one text on each line.",
             "Name it .jsonl, .csv or .tsv.",
         )
-    return (row for row in each_line(path) if row.text.problem)
+    return (row for row in read_each_line(path) if row.text.problem)
 
 
 def has_header(path: Path, columns: Columns) -> bool:
@@ -76,18 +76,18 @@ def _first_line(path: Path) -> str:
 
 def read_solution_lines(path: Path) -> Iterator[Row]:
     """Yield a row with only a solution for every line. Blank lines are included, to stay aligned with a matrix."""
-    usage = Usage(used=(("solution", "each line"),), unused=())
+    usage = ColumnUsage(used=(("solution", "each line"),), unused=())
     for number, line in enumerate(_iter_aligned_lines(path), 1):
         location = f"{path}, line {number}"
         yield Row(Text(problem="", thinking="", solution=to_text(line, location)), location, usage)
 
 
-def read_pair(pair: Pair) -> Iterator[Row]:
+def read_pair(pair: FilePair) -> Iterator[Row]:
     """Yield the rows of two line-aligned text files, and raise if the files seem to be misaligned.
 
     Blank lines count towards the alignment. One file may be longer than the other only by blank lines at its end.
     """
-    usage = Usage(used=(("problem", str(pair.problems)), ("solution", str(pair.solutions))), unused=())
+    usage = ColumnUsage(used=(("problem", str(pair.problems)), ("solution", str(pair.solutions))), unused=())
     first_unmatched_blank: dict[Path, str] = {}  # for each file, the first blank line opposite a line of text
     line_pairs = zip_longest(_iter_aligned_lines(pair.problems), _iter_aligned_lines(pair.solutions))
     for number, (problem_line, solution_line) in enumerate(line_pairs, 1):

@@ -9,7 +9,7 @@ import numpy as np
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
 from semdec.inputs.feature_cells import read_feature_cells
-from semdec.inputs.features import PrecomputedFeatures, as_array, open_npy
+from semdec.inputs.features import PrecomputedFeatures, open_npy, to_feature_array
 from semdec.inputs.rows import Row
 from semdec.shards.samples import Text
 
@@ -22,7 +22,7 @@ def read_vectors(path: Path) -> Iterator[Row]:
     """Yield a row with no text for each vector of a matrix."""
     for number, vector in enumerate(np.atleast_2d(open_npy(path, "--file")), 1):
         location = f"{path}, row {number}"
-        features = PrecomputedFeatures(a=as_array(vector, ndim=1, location=location), b=None)
+        features = PrecomputedFeatures(a=to_feature_array(vector, ndim=1, location=location), b=None)
         yield Row(Text("", "", ""), location, features=features)
 
 
@@ -35,14 +35,16 @@ def attach_vectors(matrix_path: Path, rows: Iterator[Row], texts_path: Path, col
     index = -1
     text_count = 0
     for row in rows:
-        if row.note != "more_references":  # all the references of one record get the same vector
+        if row.counter_name != "more_references":  # all the references of one record get the same vector
             index += 1
         has_vector = index < len(matrix)
         if has_vector:
             location = f"{matrix_path}, row {index + 1}"
             vector = read_feature_cells([matrix[index]], ndim=1, folder=matrix_path.parent, location=location)
-            features = None if vector is None else PrecomputedFeatures(a=vector, b=None, stored_as=columns.stored_as)
-            yield replace(row, where=location, features=features)
+            features = (
+                None if vector is None else PrecomputedFeatures(a=vector, b=None, storage_dtype=columns.storage_dtype)
+            )
+            yield replace(row, location=location, features=features)
         if has_vector or row.text.solution:
             text_count = index + 1
     if text_count != len(matrix):

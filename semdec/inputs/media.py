@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, first_line
 from semdec.inputs import pictures, sound
 from semdec.shards.manifest import MediaKind
 
@@ -48,7 +48,7 @@ class Media:
     """The location of the row or argument that it came from, for error messages."""
 
     @staticmethod
-    def of(value: Any, kind: MediaKind, folder: Path, location: str) -> "Media | None":
+    def from_value(value: Any, kind: MediaKind, folder: Path, location: str) -> "Media | None":
         """Create a `Media` from a cell or an argument, or return None if the value is empty.
 
         A relative path starts from `folder`.
@@ -100,7 +100,7 @@ class Media:
             pictures.check_decodes(content)
             return 0
 
-    def decoded(self, rate: int) -> Any:
+    def decode(self, rate: int) -> Any:
         """Decode a recording to a mono waveform at `rate` Hz, or a picture to an upright RGB PIL image."""
         with self._open() as content:
             if self.kind == "audio":
@@ -115,7 +115,7 @@ class Media:
         """
         try:
             if isinstance(self.content, Path):
-                with self._file(self.content) as file:
+                with self._open_file(self.content) as file:
                     yield file
             elif isinstance(self.content, bytes):
                 yield io.BytesIO(self.content)
@@ -129,13 +129,13 @@ class Media:
         except (SemdecError, MemoryError):
             raise
         except Exception as error:  # every format's decoder has different exception types
-            cause = getattr(error, "strerror", None) or getattr(error, "error_string", None) or summary(error)
+            cause = getattr(error, "strerror", None) or getattr(error, "error_string", None) or first_line(error)
             formats = sound.FORMATS if self.kind == "audio" else pictures.FORMATS
             raise SemdecError(
                 f"cannot read {self}: {cause.rstrip('.')}.", f"Save it again as one of {formats}, or leave it out."
             ) from error
 
-    def _file(self, path: Path) -> BinaryIO:
+    def _open_file(self, path: Path) -> BinaryIO:
         """Open a file for reading, or raise if it is missing or too large."""
         if not os.path.isfile(path):
             raise SemdecError(

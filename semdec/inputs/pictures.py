@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, first_line
 
 FORMATS = "JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF or PPM"
 _SUPPORTED_SUFFIXES = {
@@ -102,7 +102,7 @@ def _open_picture(content: Any) -> Any:
         except UnidentifiedImageError:
             raise ValueError("it is no picture of a known format") from None
         except Image.DecompressionBombError as error:
-            raise ValueError(summary(error).partition(", could")[0]) from None
+            raise ValueError(first_line(error).partition(", could")[0]) from None
     width, height = picture.size
     if width * height > _MAX_PIXELS or max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
         limits = f"{_MAX_PIXELS // 10**6} megapixels, and sides of {_MAX_ASPECT_RATIO} to 1"

@@ -36,7 +36,7 @@ def spool_if_pipe(data_source: str, columns: Columns, cleanup: ExitStack) -> str
     return str(_save_temporary_file(b"", pipe, columns, cleanup))
 
 
-def arriving_problems(data_source: str, columns: Columns) -> Iterator[list[Row]]:
+def stream_problems(data_source: str, columns: Columns) -> Iterator[list[Row]]:
     """Yield a pipe's problems in batches, as soon as they arrive.
 
     That needs one problem on each line, as text or JSONL. A table or a JSON document is read to its end, as one batch.

@@ -13,13 +13,13 @@ from semdec.inputs.cells import (
     contains_text,
     get_cell,
     parse_nested,
-    stripped,
+    strip_keeping_indent,
     to_multiline_text,
     to_text,
 )
 from semdec.inputs.chat import Turn, is_conversation, read_turns
 from semdec.inputs.column_detection import choose_columns, missing_columns, require_columns
-from semdec.inputs.columns import MEDIA_ROLES, ColumnPath, Columns, existing_paths, plain
+from semdec.inputs.columns import MEDIA_ROLES, ColumnPath, Columns, existing_paths, normalize_name
 from semdec.inputs.feature_cells import is_npy_path, read_feature_cells
 from semdec.inputs.features import PrecomputedFeatures
 from semdec.inputs.media import Media, media_kind
@@ -34,7 +34,7 @@ _REASONING_SETTINGS = {"on", "off", "true", "false", "low", "medium", "high"}
 
 
 @dataclass(frozen=True)
-class Usage:
+class ColumnUsage:
     """A `ColumnUsage` records which columns a row was read from, so that a build can show them to the user."""
 
     used: tuple[tuple[str, str], ...]
@@ -57,22 +57,22 @@ class Row:
 
     text: Text
     """The problem, the thinking and the solution. A part that the row lacks is an empty string."""
-    where: str
+    location: str
     """The row's location for error messages, such as "train.jsonl, line 7"."""
-    usage: Usage | None = None
+    column_usage: ColumnUsage | None = None
     """The columns that the row was read from, or None if the row was given directly."""
     turns: tuple[str, ...] = ()
     """The turns of a problem that is a conversation, so that the oldest can be dropped if the problem is too long.
 
     The last item holds the last user message and all that follows it. A problem with a single turn has no items.
     """
-    note: str | None = None
+    counter_name: str | None = None
     """The counter in the build's summary that this row adds to: "more_references", "tool_answers" or "tool_history"."""
     features: PrecomputedFeatures | None = None
     """The problem's Data A and Data B, if the user supplies them."""
     media: Media | None = None
     """The problem's recording or picture, if it has one."""
-    kept: dict[str, str] = field(default_factory=dict)
+    metadata: dict[str, str] = field(default_factory=dict)
     """The values of the columns that --columns.keep and --columns.group name, which are stored with the sample."""
     group: str = ""
     """The row's value in --columns.group, case-folded. All rows of a group go to the same split."""
@@ -80,19 +80,19 @@ class Row:
     """Where a relative path starts from, if `text.problem` turns out to name a recording or a picture."""
 
     @property
-    def stand_in(self) -> PrecomputedFeatures | Media | None:
+    def non_text_problem(self) -> PrecomputedFeatures | Media | None:
         """The precomputed features or the media that replace the problem's text, or None for a text problem."""
         return self.features or self.media
 
     @property
     def problem_hash(self) -> int:
         """A 64-bit hash of the problem's content, whether that is text, media or precomputed features."""
-        return self.stand_in.digest if self.stand_in else text_hash(self.text.problem)
+        return self.non_text_problem.digest if self.non_text_problem else text_hash(self.text.problem)
 
     def has_problem(self, columns: Columns) -> bool:
         """Return whether the problem is non-empty. Text does not count if the input should have features or media."""
-        if columns.has_features or (self.usage and self.usage.has_media_column):
-            return self.stand_in is not None
+        if columns.has_features or (self.column_usage and self.column_usage.has_media_column):
+            return self.non_text_problem is not None
         return bool(self.text.problem)
 
 
@@ -112,7 +112,7 @@ def read_rows(
     first_records = list(islice(records, _RECORDS_TO_DETECT_COLUMNS))
     if not first_records:
         raise SemdecError(f"{input_name} has no rows.", "Name a file with problems and solutions in it.")
-    column_names = {plain(name): name for _, record in first_records for name in record}
+    column_names = {normalize_name(name): name for _, record in first_records for name in record}
     default_choices = require_columns(column_names.values(), columns, input_name)
     folder = _base_folder(Path(input_name))
 
@@ -127,9 +127,9 @@ def read_rows(
             paths = {role: existing_paths(choice, keys, input_name) for role, choice in choices.items()}
             _check_nested_paths(chain(*paths.values()), [(location, record), *first_records])
             unused = (*_unused_text_columns(record, paths), *unread_text_columns)
-            parsers[keys] = _RecordParser(columns, paths, Usage(tuple(choices.items()), unused), folder)
+            parsers[keys] = _RecordParser(columns, paths, ColumnUsage(tuple(choices.items()), unused), folder)
         parser = parsers[keys]
-        if texts := _columns_of_text(record, parser.paths):
+        if texts := _plain_text_cells(record, parser.paths):
             yield parser.parse_plain_text(texts, location)
         else:
             yield from parser.parse(record, location)
@@ -160,7 +160,7 @@ def _check_nested_paths(paths: Iterable[ColumnPath], records: list[Record]) -> N
         )
 
 
-def _columns_of_text(record: Mapping[str, Any], paths: dict[str, list[ColumnPath]]) -> dict[str, str] | None:
+def _plain_text_cells(record: Mapping[str, Any], paths: dict[str, list[ColumnPath]]) -> dict[str, str] | None:
     """Return each role's text if every role is one top-level column with a plain string, and otherwise None."""
     texts = {}
     for role, role_paths in paths.items():
@@ -186,7 +186,7 @@ class _RecordParser:
     columns: Columns
     paths: dict[str, list[ColumnPath]]
     """The columns to read for each role."""
-    usage: Usage
+    usage: ColumnUsage
     folder: Path
     """The folder that relative paths in cells start from."""
 
@@ -208,12 +208,12 @@ class _RecordParser:
         media = self._read_media(record, location)
         group_values = self._read_values(record, "group", location)
         kept_values = self._read_values(record, "keep", location) | group_values
-        group = plain("\n".join(group_values.values()))
+        group = normalize_name("\n".join(group_values.values()))
         references = self._read_references(record, location)
         for index, reference in enumerate(references or [""]):
             row = self._read_text(record, location, reference)
-            row = replace(row, features=features, media=media, kept=kept_values, group=group)
-            yield replace(row, note="more_references") if index > 0 else row
+            row = replace(row, features=features, media=media, metadata=kept_values, group=group)
+            yield replace(row, counter_name="more_references") if index > 0 else row
 
     def _cells(self, record: Mapping[str, Any], role: str, location: str) -> list[_Cell]:
         return [
@@ -232,7 +232,7 @@ class _RecordParser:
             files += [str(self.folder / value.strip()) for value in values if is_npy_path(value)]
         if not arrays or any(array is None for array in arrays.values()):
             return None
-        return PrecomputedFeatures(arrays.get("data_a"), arrays.get("data_b"), self.columns.stored_as, tuple(files))
+        return PrecomputedFeatures(arrays.get("data_a"), arrays.get("data_b"), self.columns.storage_dtype, tuple(files))
 
     def _read_media(self, record: Mapping[str, Any], location: str) -> Media | None:
         """Return the record's recording or picture, or None if it has none."""
@@ -243,7 +243,7 @@ class _RecordParser:
             raise SemdecError(f"--columns.{role} names several columns.", "Name one.")
         value = get_cell(record, self.paths[role][0])
         if role != "file_name":
-            return Media.of(value, "audio" if role == "audio" else "image", self.folder, location)
+            return Media.from_value(value, "audio" if role == "audio" else "image", self.folder, location)
         file_name = to_text(value, location).replace("\\", "/")  # the table may have been saved on Windows
         if not file_name:
             return None
@@ -253,12 +253,12 @@ class _RecordParser:
                 f"{location} names {file_name[:80]!r}, whose suffix is not that of a recording or a picture.",
                 "Pass --columns.audio file_name or --columns.image file_name. For text, pass --columns.problem.",
             )
-        return Media.of(file_name, kind, self.folder, location)
+        return Media.from_value(file_name, kind, self.folder, location)
 
     def _read_values(self, record: Mapping[str, Any], role: str, location: str) -> dict[str, str]:
         """Return the text in each of a role's columns, by normalized column name."""
         cells = self._cells(record, role, location)
-        return {plain(".".join(cell.path)): to_text(cell.value, cell.location) for cell in cells}
+        return {normalize_name(".".join(cell.path)): to_text(cell.value, cell.location) for cell in cells}
 
     def _read_references(self, record: Mapping[str, Any], location: str) -> list[str]:
         """Return the unique solutions if the solution's cell is a list of several strings, and otherwise []."""
@@ -284,9 +284,13 @@ class _RecordParser:
             thinking=clean_text(self._choose_thinking(answer.thinking, column_thinking), location),
             solution=clean_text(solution, location),
         )
-        turns = tuple(stripped(turn.replace("\r\n", "\n")) for turn in problem_turns if turn.strip())
+        turns = tuple(strip_keeping_indent(turn.replace("\r\n", "\n")) for turn in problem_turns if turn.strip())
         return Row(
-            text, location, self.usage, turns=turns if len(turns) > 1 else (), note=_tool_counter(history, answer)
+            text,
+            location,
+            self.usage,
+            turns=turns if len(turns) > 1 else (),
+            counter_name=_tool_counter(history, answer),
         )
 
     def _read_conversation(self, record: Mapping[str, Any], location: str, reference: str) -> tuple[list[Turn], Turn]:
@@ -309,7 +313,7 @@ class _RecordParser:
         turns = []
         texts = []
         for cell in self._cells(record, role, location):
-            may_be_json = role == "messages" or plain(cell.path[0]) in _COLUMNS_WITH_CONVERSATIONS
+            may_be_json = role == "messages" or normalize_name(cell.path[0]) in _COLUMNS_WITH_CONVERSATIONS
             value = parse_nested(cell.value) if may_be_json else cell.value
             if role == "messages" or is_conversation(value):
                 turns += read_turns(value, cell.location)
@@ -355,4 +359,4 @@ def _tool_counter(history: list[Turn], answer: Turn) -> str | None:
 
 def _join_paragraphs(texts: Iterable[str]) -> str:
     """Join the non-blank texts, with a blank line between them."""
-    return "\n\n".join(stripped(text) for text in texts if text.strip())
+    return "\n\n".join(strip_keeping_indent(text) for text in texts if text.strip())

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import pyarrow
 
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, first_line
 from semdec.inputs.cells import MAX_TEXT_CHARACTERS
 
 MAX_LINE_CHARACTERS = 16 * MAX_TEXT_CHARACTERS
@@ -41,7 +41,7 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
     except UnicodeDecodeError as error:
         raise SemdecError(f"{path} is not UTF-8 text ({error.reason}).", "Save it again as UTF-8.") from None
     except READ_ERRORS as error:
-        raise SemdecError(f"cannot read {path}: {summary(error)}.", "Check that the file is whole.") from error
+        raise SemdecError(f"cannot read {path}: {first_line(error)}.", "Check that the file is whole.") from error
 
 
 def iter_lines(path: Path, newline: str | None = None) -> Iterator[str]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from semdec.device.layout import Layout
 from semdec.models.buckets import Buckets
-from semdec.models.match_features import MATCH_FEATURES, NUM_CONTINUATION_FEATURES, all_match_features
+from semdec.models.match_features import NUM_CONTINUATION_FEATURES, NUM_MATCH_FEATURES, all_match_features
 
 # These three constants are applied in the forward pass, so stored weights do not include them.
 _INITIAL_CONTINUATION_BONUS = 2.0
@@ -96,8 +96,10 @@ class CopyHead(nn.Module):
         self.key = nn.Linear(width, width, bias=False)
         self.gate = nn.Linear(width, 1)  # the score of the option to generate
         if has_match_features:
-            self.bonus = nn.Linear(width, MATCH_FEATURES, bias=False)
-            self.focus = nn.Parameter(torch.zeros(heads, MATCH_FEATURES))  # each feature's bias in each attention head
+            self.bonus = nn.Linear(width, NUM_MATCH_FEATURES, bias=False)
+            self.focus = nn.Parameter(
+                torch.zeros(heads, NUM_MATCH_FEATURES)
+            )  # each feature's bias in each attention head
 
     def attention_bias(self, match_features: Tensor, dtype: torch.dtype) -> Tensor:
         """Turn match features (features, n, T, S) into a bias (n, heads, T, S) for the cross-attention scores."""
@@ -129,13 +131,13 @@ class CopyHead(nn.Module):
         if match_features is None:
             generate_score = gate + copy_scores.logsumexp(2, keepdim=True)  # so its probability is sigmoid(gate)
         else:
-            is_continuation = torch.arange(MATCH_FEATURES, device=bonuses.device) < NUM_CONTINUATION_FEATURES
+            is_continuation = torch.arange(NUM_MATCH_FEATURES, device=bonuses.device) < NUM_CONTINUATION_FEATURES
             bonuses = bonuses.float() + _INITIAL_CONTINUATION_BONUS * is_continuation
             copy_scores = copy_scores + (bonuses.movedim(2, 0)[..., None] * match_features).sum(0)
             generate_score = gate + _INITIAL_GENERATE_SCORE
         return torch.cat([copy_scores, generate_score], 2).log_softmax(2)
 
-    def in_buckets(self, batch: CopyBatch, hidden: Tensor, memory: Tensor) -> list[Tensor]:
+    def pointer_log_probs_by_bucket(self, batch: CopyBatch, hidden: Tensor, memory: Tensor) -> list[Tensor]:
         """Return the `pointer_log_probs` of each bucket, given the packed hidden states and the packed memory."""
         projections = batch.buckets.queries.pad(self.project(hidden))
         keys = batch.buckets.keys.pad(self.key(memory))

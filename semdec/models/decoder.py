@@ -99,7 +99,9 @@ class Decoder(nn.Module):
         else:
             self.output_proj = ScaledLinear(config.d_model, embedding_dim, scale_factors.output_proj)
         self.prior = TokenPrior(vocab_size, config.d_model) if config.has_prior else None
-        self.copy_head = CopyHead(config.d_model, config.nhead, config.has_match_features) if config.copies else None
+        self.copy_head = (
+            CopyHead(config.d_model, config.nhead, config.has_match_features) if config.has_copy_head else None
+        )
 
     @property
     def layers(self) -> Any:
@@ -137,7 +139,9 @@ class Decoder(nn.Module):
             memory = memory + sinusoidal_embedding(layout.positions, self.d_model).to(memory.dtype)
         return Context(prefix, memory, layout, source_ids)
 
-    def with_tokens(self, context: Context, retokenized: RetokenizedSource | None, embedding_matrix: Tensor) -> Context:
+    def prepare_for_copying(
+        self, context: Context, retokenized: RetokenizedSource | None, embedding_matrix: Tensor
+    ) -> Context:
         """Prepare the memory for a copy head, so that it has one vector for each token that can be copied.
 
         If the head uses match features, each vector also gets the embeddings of its token and of the previous token.
@@ -183,7 +187,7 @@ class Decoder(nn.Module):
         self_attention = make_attend(query_layout, query_layout, x, self.config.nhead, causal=True)
         self_attention = with_rope(self_attention, self.rope(query_layout.positions))
         copy_batch = self._make_copy_batch(ids, layout, context, bins) if self.copy_head else None
-        cross_attention = self._to_memory(query_layout, context, copy_batch, x)
+        cross_attention = self._make_cross_attention(query_layout, context, copy_batch, x)
         for layer in self.layers:
             project_memory = layer.multihead_attn.keys_and_values
             x = layer(x, self_attention, cross_attention, project_memory(context.memory), **layer_dropout)
@@ -212,7 +216,9 @@ class Decoder(nn.Module):
         """Return the negative log-likelihood of each label, (N,). It is 0 at padding tokens."""
         nll = head.nll(states.hidden, labels)
         if self.copy_head and states.copy_batch:
-            pointer_log_probs = self.copy_head.in_buckets(states.copy_batch, states.hidden, context.memory)
+            pointer_log_probs = self.copy_head.pointer_log_probs_by_bucket(
+                states.copy_batch, states.hidden, context.memory
+            )
             nll = mixed_nll(pointer_log_probs, states.copy_batch, nll, labels)
         return layout.zero_padding(nll)
 
@@ -244,7 +250,9 @@ class Decoder(nn.Module):
             has_match_features=self.config.has_match_features,
         )
 
-    def _to_memory(self, query_layout: Layout, context: Context, copy_batch: CopyBatch | None, x: Tensor) -> Attend:
+    def _make_cross_attention(
+        self, query_layout: Layout, context: Context, copy_batch: CopyBatch | None, x: Tensor
+    ) -> Attend:
         """Return the function with which the tokens x attend to the memory.
 
         A copy head's match features bias the attention scores. Flash attention takes no bias, so in that case the
@@ -297,7 +305,7 @@ class Decoder(nn.Module):
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def eval_mode(model: nn.Module) -> Iterator[None]:
     """Put the model in eval mode and disable gradients inside the block. Restore the model's mode afterwards."""
     was_training = model.training
     try:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from semdec.device.layout import Layout, windows
-from semdec.hashing import MULTIPLIERS, STEP
+from semdec.hashing import SPLITMIX_INCREMENT, SPLITMIX_MULTIPLIERS
 
 _NUM_OFFSETS = 1 << 16
 _SITES_PER_LAYER = 5
@@ -116,12 +116,12 @@ def no_dropout(x: Tensor) -> Tensor:
 
 
 def hash_on_device(*parts: Tensor | int) -> Tensor:
-    """Compute the same hash as `semdec.hashing.hashed` with torch, which has only signed 64-bit arithmetic."""
+    """Compute the same hash as `semdec.hashing.hash_integers` with torch, which has only signed 64-bit arithmetic."""
     state = torch.zeros_like(parts[0])  # type: ignore[arg-type]
     for part in parts:
-        state = state + part + _as_signed(STEP)
-        state = (state ^ _logical_shift_right(state, 30)) * _as_signed(MULTIPLIERS[0])
-        state = (state ^ _logical_shift_right(state, 27)) * _as_signed(MULTIPLIERS[1])
+        state = state + part + _as_signed(SPLITMIX_INCREMENT)
+        state = (state ^ _logical_shift_right(state, 30)) * _as_signed(SPLITMIX_MULTIPLIERS[0])
+        state = (state ^ _logical_shift_right(state, 27)) * _as_signed(SPLITMIX_MULTIPLIERS[1])
         state = state ^ _logical_shift_right(state, 31)
     return state
 

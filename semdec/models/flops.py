@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from semdec.models.head import CHUNK_LOGITS, is_folding_cheaper
+from semdec.models.head import MAX_GPU_CHUNK_LOGITS, is_folding_cheaper
 from semdec.settings.run import ModelConfig, TrainConfig, YEncoderConfig
 from semdec.shards.manifest import EncoderShape
 
@@ -36,7 +36,7 @@ class Flops:
     train: TrainConfig
     shape: EncoderShape
 
-    def of_samples(self, entries: np.ndarray, folded: bool = False) -> np.ndarray:
+    def sample_flops(self, entries: np.ndarray, folded: bool = False) -> np.ndarray:
         """Return the FLOPs of each sample. `folded` says whether the head is folded (see `is_folding_cheaper`)."""
         model = self.model
         d_model = model.d_model
@@ -49,7 +49,7 @@ class Flops:
             feature_width = self.shape.b.width if model.uses_b else self.shape.a.width
             flops += memory_lengths * 4 * d_model * feature_width
 
-        if model.copies:
+        if model.has_copy_head:
             # After that projection, the memory has the length of the retokenized source, if the sample has one.
             memory_lengths = np.where(entries["spelling"] > 0, entries["spelling"], memory_lengths)
             flops += 6 * d_model * (d_model * (target_lengths + memory_lengths) + target_lengths * memory_lengths)
@@ -57,9 +57,9 @@ class Flops:
             flops += memory_lengths * embedding_flops
 
         flops += model.num_decoder_layers * self._layer_flops(target_lengths, memory_lengths)
-        return flops + self.of_alignment(entries)
+        return flops + self.aligner_flops(entries)
 
-    def of_alignment(self, entries: np.ndarray) -> np.ndarray:
+    def aligner_flops(self, entries: np.ndarray) -> np.ndarray:
         """Return the part of each sample's FLOPs that is spent in the predictor and the Y-Encoder."""
         if not self.y:
             return np.zeros(len(entries))
@@ -71,17 +71,17 @@ class Flops:
             flops += 12.0 * self.model.memory_lengths(entries["source"]) * self.model.d_model**2
         return flops
 
-    def of_step(self, entries: np.ndarray, ranks: int = 1) -> float:
+    def step_flops(self, entries: np.ndarray, ranks: int = 1) -> float:
         """Return the total FLOPs of a batch that is split among `ranks`, each of which may fold the head for itself."""
         model = self.model
         embedding_dim = self.shape.table.width
-        folding_flops = 2 * self.train.head_rows(self.shape.table_rows) * embedding_dim * model.d_model * ranks
+        folding_flops = 2 * self.train.softmax_size(self.shape.table_rows) * embedding_dim * model.d_model * ranks
         if model.has_prior:  # such a head is always folded, and its folding has a backward pass too
-            return float(self.of_samples(entries).sum()) + 2 * folding_flops
+            return float(self.sample_flops(entries).sum()) + 2 * folding_flops
         tokens_per_rank = int((entries["target"] - 1).sum()) // ranks
         if model.head != "untied" and is_folding_cheaper(tokens_per_rank, embedding_dim, model.d_model):
-            return float(self.of_samples(entries, folded=True).sum()) + folding_flops
-        return float(self.of_samples(entries).sum())
+            return float(self.sample_flops(entries, folded=True).sum()) + folding_flops
+        return float(self.sample_flops(entries).sum())
 
     def _layer_flops(self, target_lengths: np.ndarray, memory_lengths: np.ndarray) -> np.ndarray:
         d_model = self.model.d_model
@@ -94,8 +94,8 @@ class Flops:
     def _head_flops_per_token(self, folded: bool) -> int:
         d_model = self.model.d_model
         embedding_dim = self.shape.table.width
-        num_keys = self.train.head_rows(self.shape.table_rows)
-        recomputes_logits = num_keys * self.train.micro_tokens > CHUNK_LOGITS
+        num_keys = self.train.softmax_size(self.shape.table_rows)
+        recomputes_logits = num_keys * self.train.micro_tokens > MAX_GPU_CHUNK_LOGITS
         flops_per_trained_weight = 8 if recomputes_logits else 6
         if self.model.head == "untied":
             return flops_per_trained_weight * self.shape.table_rows * d_model

@@ -19,11 +19,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from semdec.device.kernels import matmul, rounded_up
+from semdec.device.kernels import matmul, pad_rows
 from semdec.models.token_prior import CORRECTION_SCALE, TokenPrior
 
 # The loss is computed for one chunk of tokens at a time.
-CHUNK_LOGITS = 1 << 28  # on a GPU. That is 2,048 tokens with a vocabulary of 131,072
+MAX_GPU_CHUNK_LOGITS = 1 << 28  # on a GPU. That is 2,048 tokens with a vocabulary of 131,072
 _MAX_CPU_CHUNK_LOGITS = 1 << 24  # larger chunks only add page faults
 _MIN_CPU_CHUNK_TOKENS = 256
 # Where it can, a CPU also splits the keys, into tiles whose logits stay in its cache.
@@ -67,7 +67,7 @@ class Head:
     - Untied, which `scale=None` selects: the keys are the rows of `weight`.
 
     The keys are computed once, in the form that is cheapest for about `num_tokens` tokens. For the last two kinds,
-    `keys` is a leaf tensor. The caller sums its gradient over all micro-batches, and passes the sum to `gradients`.
+    `keys` is a leaf tensor. The caller sums its gradient over all micro-batches, and passes the sum to `parameter_gradients`.
 
     With `candidates`, the loss is a sampled softmax over those entries, and `logits` is not available.
     """
@@ -136,7 +136,7 @@ class Head:
         return F.softplus(self._trained_key_margins(hidden, labels, label_columns[:, None]))
 
     @torch.no_grad()
-    def gradients(self, keys_grad: Tensor) -> dict[Tensor, Tensor]:
+    def parameter_gradients(self, keys_grad: Tensor) -> dict[Tensor, Tensor]:
         """Backpropagate the gradient of `keys`, and return the amount to add to the gradient of each parameter."""
         num_keys = len(self._key_ids)
         keys_grad = keys_grad[:num_keys]  # without the padding
@@ -204,8 +204,8 @@ class Head:
         This is attention over the vocabulary. Tiles of keys are combined by an online softmax, as in flash attention.
         """
         num_tokens = len(queries)
-        queries = rounded_up(queries)
-        label_columns = rounded_up(label_columns)
+        queries = pad_rows(queries)
+        label_columns = pad_rows(label_columns)
         tile_keys = _CPU_TILE_KEYS if _uses_tiles(self.keys) else len(self.keys)
         logsumexp: Tensor | None = None
         mean: Tensor | None = None
@@ -235,15 +235,15 @@ class _LogSumExp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, bias: Tensor | None, label_columns: Tensor) -> Tensor:
         num_tokens = len(queries)
-        queries = rounded_up(queries)
-        exps, max_logit, exp_sum = _exp_logits(queries, keys, bias, rounded_up(label_columns))
+        queries = pad_rows(queries)
+        exps, max_logit, exp_sum = _exp_logits(queries, keys, bias, pad_rows(label_columns))
         ctx.save_for_backward(queries, keys, exps, exp_sum)
         return (max_logit + exp_sum.log())[:num_tokens, 0].clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, exps, exp_sum = ctx.saved_tensors
-        scale = rounded_up(grad[:, None]) / exp_sum  # the gradient of the logits is `exps * scale`
+        scale = pad_rows(grad[:, None]) / exp_sum  # the gradient of the logits is `exps * scale`
         queries_grad = (matmul(exps, keys.T) * scale).to(queries.dtype)[: len(grad)]
         keys_grad = matmul(exps.T, (queries * scale).to(queries.dtype).T)
         return queries_grad, keys_grad, None, None
@@ -293,7 +293,7 @@ def _max_chunk_tokens(keys: Tensor) -> int:
     """Return the number of tokens whose logits for all keys may be held at once."""
     if keys.is_cpu:
         return max(_MIN_CPU_CHUNK_TOKENS, _MAX_CPU_CHUNK_LOGITS // len(keys))
-    return max(1, CHUNK_LOGITS // len(keys))
+    return max(1, MAX_GPU_CHUNK_LOGITS // len(keys))
 
 
 def _even_slices(length: int, max_size: int) -> list[slice]:

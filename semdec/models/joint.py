@@ -26,9 +26,9 @@ from semdec.shards.manifest import EncoderShape
 class MicroBatch:
     """A `MicroBatch` is the input of one forward pass: packed token ids and features, with their layouts."""
 
-    sources: Layout
+    source_layout: Layout
     """The layout of the problems' token ids and of Data B."""
-    source: Tensor
+    source_ids: Tensor
     """The problems' token ids."""
     a: Tensor | None
     """Data A, which has one vector for each problem."""
@@ -36,15 +36,15 @@ class MicroBatch:
     """Data B, which has one vector for each token or frame of a problem."""
     retokenized: RetokenizedSource | None
     """The problems in the decoder's vocabulary, if a copy head needs them and the encoder has another vocabulary."""
-    targets: Layout
+    target_layout: Layout
     """The layout of `inputs` and `labels`."""
     inputs: Tensor
     """The target ids without their EOS."""
     labels: Tensor
     """The target ids without their BOS."""
-    ys: Layout | None = None
+    y_layout: Layout | None = None
     """The layout of the Y-Encoder's input, if there is an aligner."""
-    y: Tensor | None = None
+    y_ids: Tensor | None = None
     """The solutions' token ids in the Y-Encoder's vocabulary, if there is an aligner."""
     dropout: Dropout | None = None
     bins: Bins | None = None
@@ -89,7 +89,7 @@ class JointModel(nn.Module):
 
     def forward(self, micro: MicroBatch, head: Head) -> Outputs:
         projected = self._project_features(micro)
-        context = self.decoder.with_tokens(projected, micro.retokenized, head.embedding_matrix)
+        context = self.decoder.prepare_for_copying(projected, micro.retokenized, head.embedding_matrix)
         token_losses = {"ce": self._nll(micro, context, head)}
         return Outputs(token_losses, self._embedding_pairs(micro, projected) if self.aligner else None)
 
@@ -103,22 +103,22 @@ class JointModel(nn.Module):
 
     def context(self, micro: MicroBatch, embedding_matrix: Tensor) -> Context:
         """Return the context that the decoder is conditioned on."""
-        return self.decoder.with_tokens(self._project_features(micro), micro.retokenized, embedding_matrix)
+        return self.decoder.prepare_for_copying(self._project_features(micro), micro.retokenized, embedding_matrix)
 
     def _project_features(self, micro: MicroBatch) -> Context:
-        return self.decoder.context(micro.a, micro.b, micro.sources, micro.source, micro.dropout)
+        return self.decoder.context(micro.a, micro.b, micro.source_layout, micro.source_ids, micro.dropout)
 
     def _nll(self, micro: MicroBatch, context: Context, head: Head) -> Tensor:
         states = self.decoder.states(
-            micro.inputs, micro.targets, context, head.embedding_matrix, micro.dropout, micro.bins
+            micro.inputs, micro.target_layout, context, head.embedding_matrix, micro.dropout, micro.bins
         )
-        return self.decoder.nll(states, micro.labels, micro.targets, context, head)
+        return self.decoder.nll(states, micro.labels, micro.target_layout, context, head)
 
     def _embedding_pairs(self, micro: MicroBatch, context: Context) -> Tensor:
         assert self.aligner is not None
-        assert micro.ys is not None
-        assert micro.y is not None
-        actual = self.aligner.y_encoder.embed_packed(micro.y, micro.ys, micro.dropout)
+        assert micro.y_layout is not None
+        assert micro.y_ids is not None
+        actual = self.aligner.y_encoder.embed_packed(micro.y_ids, micro.y_layout, micro.dropout)
         predicted = self.aligner.predict(context)
         return torch.stack([predicted, actual], 1)
 
@@ -176,7 +176,7 @@ class JointModel(nn.Module):
 
         return {name: counts[name] for name in sorted(counts, key=matrix_shape)}
 
-    def trained_parameters(self) -> int:
+    def count_trained_parameters(self) -> int:
         """Count the parameters that get a gradient with this model's conditioning."""
         unused = self.decoder.count_unused_parameters()
         if self.aligner:

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-MATCH_FEATURES = 6
+NUM_MATCH_FEATURES = 6
 NUM_CONTINUATION_FEATURES = 4
 
 _DOUBLING_STEPS = (1, 2, 4, 8, 16)

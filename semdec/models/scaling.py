@@ -42,7 +42,9 @@ def is_feature_norm(name: str) -> bool:
     return name.startswith("standard_")
 
 
-def with_feature_norms(weights: Mapping[str, Tensor], a_gain: float = 1.0, b_gain: float = 1.0) -> dict[str, Tensor]:
+def add_missing_feature_norms(
+    weights: Mapping[str, Tensor], a_gain: float = 1.0, b_gain: float = 1.0
+) -> dict[str, Tensor]:
     """Add any missing feature norms to `weights`. An added norm only multiplies all channels by the given gain."""
     result = dict(weights)
     for projection, gain in (("proj_a", a_gain), ("proj_b", b_gain)):

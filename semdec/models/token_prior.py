@@ -38,7 +38,7 @@ class TokenPrior(nn.Module):
         self.slots = torch.where(frequency_ranks < self.correction.num_embeddings, frequency_ranks, 0)
 
     @torch.no_grad()
-    def recount(self, counts: Tensor) -> None:
+    def switch_counts(self, counts: Tensor) -> None:
         """Switch to the counts of a new data set. A token that stays frequent keeps its learned correction."""
         old_slots = self.slots
         self.set_counts(counts)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.device.kernels import without_cudnn_attention
-from semdec.device.layout import Layout, unpadded
+from semdec.device.layout import Layout, pack_padded
 from semdec.models.attention import Attend, Attention, make_attend
 from semdec.models.dropout import Dropout, DropoutScope, Masks, make_mask_bank, no_dropout
 from semdec.settings.run import Y_MAX_TOKENS, Y_VOCAB_SIZE, YEncoderConfig
@@ -58,7 +58,7 @@ class YEncoder(nn.Module):
         if self.training and self._dropout_rate:
             mask_bank = make_mask_bank([self._dropout_rate], len(self.blocks), self.hidden_dim, like=self.pos_embed)
             dropout = Dropout.from_torch_rng(mask_bank, len(token_ids), token_ids.device)
-        ids, layout = unpadded(token_ids, padding_mask)
+        ids, layout = pack_padded(token_ids, padding_mask)
         with without_cudnn_attention():
             return self.embed_packed(ids, layout, dropout).to(self.pos_embed.dtype)
 

@@ -12,12 +12,12 @@ from semdec.batches.auto_settings import resolve_config
 from semdec.batches.mixture import Mixture
 from semdec.cluster.stopping import StopRequest
 from semdec.errors import SemdecError
-from semdec.saved.checkpoint import newest_whole
-from semdec.saved.model_folder import LATEST, info_if_whole
+from semdec.saved.checkpoint import newest_intact_checkpoint
+from semdec.saved.model_folder import LATEST_MODEL, try_read_model_info
 from semdec.settings.run import Config
 from semdec.settings.schema import defining_settings
 from semdec.shards.manifest import Manifest
-from semdec.training.configure import run_config
+from semdec.training.configure import build_run_config
 from semdec.training.loop import train
 
 log = logging.getLogger("semdec")
@@ -25,7 +25,7 @@ log = logging.getLogger("semdec")
 _RUN_LENGTH_SETTINGS = {"train.steps", "train.epochs"}
 
 
-def variations(values: Mapping[str, Any], vary: list[str]) -> list[Config]:
+def grid_configs(values: Mapping[str, Any], vary: list[str]) -> list[Config]:
     """Return a config for each point of the grid, with a separate run folder under `out`.
 
     `values` holds the settings that all runs share. Each item of `vary` has the form `SETTING=VALUE,VALUE`.
@@ -41,7 +41,7 @@ def variations(values: Mapping[str, Any], vary: list[str]) -> list[Config]:
         point = dict(zip(grid, combination, strict=True))
         folder_name = quote(",".join(f"{setting}={value}" for setting, value in point.items()), safe="=,")
         overrides = {setting: None if value == "null" else value for setting, value in point.items()}
-        configs.append(run_config(base_values | overrides | {"out": f"{parent_folder}/{folder_name}"}))
+        configs.append(build_run_config(base_values | overrides | {"out": f"{parent_folder}/{folder_name}"}))
 
     # Report a mistyped data folder now, and not hours later when its run starts.
     for data_folder in {config.data for config in configs}:
@@ -66,7 +66,7 @@ def _parse_grid(vary: list[str]) -> dict[str, list[str]]:
     return grid
 
 
-def train_each(configs: list[Config], trust_remote_code: bool, stop: StopRequest) -> int:
+def train_all(configs: list[Config], trust_remote_code: bool, stop: StopRequest) -> int:
     """Train or resume the runs in order. Return the number of the signal that stopped a run, or 0 if none did."""
     for config in configs:
         log.info(f"\n{config.out}")
@@ -79,14 +79,14 @@ def train_each(configs: list[Config], trust_remote_code: bool, stop: StopRequest
 
 def is_finished(config: Config) -> bool:
     """Return whether a run has saved its final model, either after its last step or after stopping early."""
-    data = Mixture(config.data, config.mix, config.aligns)
+    data = Mixture(config.data, config.mix, config.has_aligner)
     run = Path(config.out)
-    info = info_if_whole(run / LATEST)
+    info = try_read_model_info(run / LATEST_MODEL)
     if not info:
         return False
-    if info.step == resolve_config(config, data).train.total_steps(data.epoch):
+    if info.step == resolve_config(config, data).train.total_steps(data.epoch_size):
         return True
     if not config.train.patience:
         return False
-    header, _ = newest_whole(run)
-    return header is not None and header.progress.has_stalled(config.train) and bool(info.best)
+    header, _ = newest_intact_checkpoint(run)
+    return header is not None and header.progress.should_stop_early(config.train) and bool(info.best)

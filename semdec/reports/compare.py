@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from semdec.cluster.world import World, connected, find_world
+from semdec.cluster.world import World, find_world, join_process_group
 from semdec.errors import SemdecError
 from semdec.files import check_output, write_atomically
 from semdec.reports.comparison_table import Comparison
@@ -21,7 +21,7 @@ from semdec.reports.html_report import PAGE_PREFIX, render_page
 from semdec.reports.pairing import check_same_feature_origin, check_same_truncation, pair_samples
 from semdec.reports.variant_settings import name_variants, run_settings
 from semdec.reports.variants import NUM_EXAMPLES, Variant
-from semdec.saved.model_folder import BEST, LATEST
+from semdec.saved.model_folder import BEST_MODEL, LATEST_MODEL
 from semdec.settings.commands import CompareConfig
 from semdec.settings.run import TrainConfig
 from semdec.training.tracking import read_metrics
@@ -41,7 +41,7 @@ def compare(runs: list[Path], settings: CompareConfig, trust_remote_code: bool) 
         check_output(Path(settings.out), ".html", PAGE_PREFIX.encode())
 
     world = find_world()
-    with connected(world, TrainConfig.timeout):
+    with join_process_group(world, TrainConfig.timeout):
         evaluations = _open_evaluations(runs, settings, trust_remote_code, world)
         comparison = _build_comparison(evaluations, settings)
 
@@ -77,7 +77,7 @@ def _build_comparison(evaluations: deque[Evaluation], settings: CompareConfig) -
     # All runs now have the same texts in the same order, so the first run can stand for all.
     target_bytes = np.array([len((text.thinking + text.solution).encode()) for text in evaluations[0].texts()])
     example_samples = evaluations[0].samples(evaluations[0].first_sample_of_problem[:NUM_EXAMPLES])
-    examples = [replace(sample.text, problem=sample.shown_problem) for sample in example_samples]
+    examples = [replace(sample.text, problem=sample.display_problem) for sample in example_samples]
     num_solutions = len(np.unique(evaluations[0].entries["solution"]))
 
     variants = _score_variants(evaluations, settings)
@@ -123,6 +123,6 @@ def _run_folder(path: Path) -> Path:
     """Return the run folder, given a checkpoint file, a model folder inside the run, or the run folder itself."""
     if path.is_file():
         return path.parent.parent
-    if path.name in (LATEST, BEST):
+    if path.name in (LATEST_MODEL, BEST_MODEL):
         return path.parent
     return path

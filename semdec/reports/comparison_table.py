@@ -12,7 +12,7 @@ from semdec.reports.statistics import Interval, bootstrap, hit_rate, mean_over_s
 from semdec.reports.text_metrics import TEXT_METRICS, Display
 from semdec.reports.variants import Variant
 from semdec.shards.samples import Text
-from semdec.terminal import aligned
+from semdec.terminal import format_table
 
 # The keys are those of `Comparison.as_dicts`. The column "arm" holds the variant's name.
 _COLUMNS = {
@@ -49,7 +49,7 @@ class Comparison:
     """The number of truncated targets, which are the same for all variants."""
 
     def __str__(self) -> str:
-        return "\n".join([*aligned(self.table()), "", self.caption()])
+        return "\n".join([*format_table(self.table()), "", self.caption()])
 
     def as_dicts(self) -> list[dict[str, Any]]:
         """Return each variant's statistics as plain values. Confidence intervals go under the key "intervals"."""

@@ -6,10 +6,10 @@ from operator import itemgetter
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from semdec.batches.mixture import problems_held_out
+from semdec.batches.mixture import held_out_problems
 from semdec.shards.channels import centre_and_scale
 from semdec.shards.samples import Sample
-from semdec.shards.split import ShardSet, Split, among
+from semdec.shards.split import ShardSet, Split, isin_sorted
 from semdec.terminal import progress_bar
 
 _SAMPLES_PER_READ = 64
@@ -31,12 +31,14 @@ def find_contaminated(
     """
     folder, manifest = train_sets[0]
     train_split = Split(folder, manifest, "train", more=train_sets[1:])
-    held_out = problems_held_out(train_sets if skips_held_out else [])
+    held_out = held_out_problems(train_sets if skips_held_out else [])
 
     def matching_train_entries(entries: np.ndarray, key: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Return the index entries of the training samples that have the same key as any of `entries`."""
         keys = np.unique(key(entries))
-        numbers = train_split.where(lambda index: among(key(index), keys) & ~among(index["problem"], held_out))
+        numbers = train_split.find_samples(
+            lambda index: isin_sorted(key(index), keys) & ~isin_sorted(index["problem"], held_out)
+        )
         return train_split.entries(numbers)
 
     same_problem = matching_train_entries(val_entries, key=itemgetter("problem"))
@@ -82,7 +84,7 @@ def _make_sketcher(split: Split) -> Callable[[Sample], np.ndarray]:
         # The shift leaves 52 bits, which a float holds exactly.
         return lambda sample: np.array([xxh3_64_intdigest(sample.source.tobytes()) >> 12], float)
 
-    entries = split.entries(split.spaced(min(len(split), _SAMPLES_FOR_SCALE)))
+    entries = split.entries(split.evenly_spaced(min(len(split), _SAMPLES_FOR_SCALE)))
     data_a = np.array([sample.a for sample in _read_samples(split, entries)], float)
     _, channel_scales = centre_and_scale(data_a)
     width = len(channel_scales)
@@ -94,4 +96,4 @@ def _make_sketcher(split: Split) -> Callable[[Sample], np.ndarray]:
 def _read_samples(split: Split, entries: np.ndarray) -> Iterator[Sample]:
     chunks = [entries[start : start + _SAMPLES_PER_READ] for start in range(0, len(entries), _SAMPLES_PER_READ)]
     for chunk in progress_bar("Finding repeats", "reads", len(chunks), chunks):
-        yield from split.fetch(chunk)
+        yield from split.read_entries(chunk)

@@ -19,17 +19,17 @@ from torch import Tensor
 
 from semdec.batches.prefetcher import Prefetcher
 from semdec.batches.reader import BatchReader
-from semdec.cluster.world import World, unusable_gpu
+from semdec.cluster.world import World, unusable_gpu_warning
 from semdec.device.kernels import has_bf16
 from semdec.models.joint import JointModel
 from semdec.settings.run import ModelConfig, TrainConfig, YEncoderConfig
 from semdec.shards.manifest import EncoderInfo, EncoderShape, FeatureSpec, Manifest, TextFormat
-from semdec.shards.samples import FEATURE, ID, Sample, Text, writing_shard
+from semdec.shards.samples import FEATURE_DTYPE, ID_DTYPE, Sample, Text, open_shard_writer
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
-from semdec.training.ds_config import read_ds_config, with_precision
+from semdec.training.ds_config import read_ds_config, resolve_precision
 from semdec.training.engine import Engine
-from semdec.training.execution_mode import EAGER, ExecutionMode, keep_compiled_code
+from semdec.training.execution_mode import EAGER, ExecutionMode, use_persistent_compile_cache
 from semdec.training.flat_parameters import FlatParameters
 from semdec.training.parity_check import verified_mode
 from semdec.training.step import Objective
@@ -72,7 +72,7 @@ class _StepResult(NamedTuple):
     adam_moments: dict[str, Tensor]
 
 
-def examine(world: World, out: Path, timeout: float) -> Iterator[Finding]:
+def run_checks(world: World, out: Path, timeout: float) -> Iterator[Finding]:
     """Run all checks and yield each finding at once, so that a hanging check leaves the earlier ones on the screen."""
     yield from _check_devices(world)
     yield _check_shared_folder(world, out)
@@ -97,7 +97,7 @@ def _check_devices(world: World) -> Iterator[Finding]:
         "has bf16" if has_bf16(device) else "no bf16",
         f"torch {torch.__version__}",
     ]
-    reports = world.all_gather_object([", ".join(details), unusable_gpu() or ""])
+    reports = world.all_gather_object([", ".join(details), unusable_gpu_warning() or ""])
     for rank, (description, gpu_error) in enumerate(reports):
         cause, _, remedy = gpu_error.partition("\n")
         yield Finding(f"rank {rank}", f"{description}. {cause}" if cause else description, remedy)
@@ -117,7 +117,7 @@ def _check_shared_folder(world: World, out: Path) -> Finding:
                 return "", f"rank 0 cannot write to {folder}: {error.strerror}"
             return str(folder / Path(file.name).name), ""
 
-        path, failure = world.on_main(write_test_file)
+        path, failure = world.run_on_main(write_test_file)
         visible_by_rank = world.all_gather_object(_wait_for_file(Path(path)))
 
     if not failure and not all(visible_by_rank):
@@ -174,7 +174,7 @@ def _check_training_step(world: World, timeout: float, split: Split) -> Iterator
     embedding_matrix = 0.1 * torch.randn(_ENCODER_SHAPE.table_rows, _ENCODER_SHAPE.table.width)
     entries = split.entries(np.arange(len(split)))
 
-    ds_config = with_precision(read_ds_config(None, train, world), train, world)
+    ds_config = resolve_precision(read_ds_config(None, train, world), train, world)
     with closing(Engine(model.parameter_groups(train.optimizer), train, ds_config, world)) as engine:
         device_matrix = embedding_matrix.to(world.device, engine.dtype)
         reader = BatchReader(split, _MODEL, _Y_ENCODER, train, world)
@@ -182,19 +182,19 @@ def _check_training_step(world: World, timeout: float, split: Split) -> Iterator
         objective = Objective(model.to(world.device), engine.flat, device_matrix, {}, prefetcher, train, world)
 
         mode = EAGER
-        requested_mode = ExecutionMode.asked(train, world.device)
+        requested_mode = ExecutionMode.from_config(train, world.device)
         if requested_mode is not EAGER:
-            keep_compiled_code()
-            reader = reader.with_static_shapes(split.spaced)
+            use_persistent_compile_cache()
+            reader = reader.with_static_shapes(split.evenly_spaced)
             mode = verified_mode(requested_mode, objective, engine, reader.read(entries))
             remedy = "A job would run all the same, and slower. The warning above has the cause."
             yield Finding("fast path", f"a step runs {mode}", "" if mode is requested_mode else remedy)
 
-        gradient, losses = objective.gradient(reader.read(entries), mode)
+        gradient, losses = objective.compute_gradient(reader.read(entries), mode)
         engine.update(gradient, 0, losses["loss"], mode)
-        step = _StepResult(losses["loss"], engine.state().moments)
+        step = _StepResult(losses["loss"], engine.gather_state().moments)
 
-    error = world.on_main(lambda: _error_against_cpu(step, reference_model, embedding_matrix, split, train))
+    error = world.run_on_main(lambda: _error_against_cpu(step, reference_model, embedding_matrix, split, train))
     precision = "bf16" if engine.dtype == torch.bfloat16 else "fp32"
     result = f"in {precision}, its loss and gradient are within {error:.1e} of one CPU's in fp32"
     remedy = "Run the doctor on each node alone to find a faulty one. If all fail, reinstall torch and DeepSpeed."
@@ -209,10 +209,10 @@ def _error_against_cpu(
     flat = FlatParameters(model.parameter_groups(train.optimizer), 1)
     objective = Objective(model, flat, embedding_matrix, {}, Prefetcher(cpu_world.device, None), train, cpu_world)
     reader = BatchReader(split, _MODEL, _Y_ENCODER, train, cpu_world)
-    expected_gradient, expected_losses = objective.gradient(reader.read(split.entries(np.arange(len(split)))))
+    expected_gradient, expected_losses = objective.compute_gradient(reader.read(split.entries(np.arange(len(split)))))
 
     # After one step, Adam's first moment is a tenth of the gradient that DeepSpeed reduced.
-    gradient = flat.join(10 * step.adam_moments[f"exp_avg/{name}"] for name in flat.offsets)
+    gradient = flat.join(10 * step.adam_moments[f"exp_avg/{name}"] for name in flat.spans)
     loss_error = abs(float(step.loss) / float(expected_losses["loss"]) - 1)
     gradient_error = (gradient - expected_gradient).norm() / expected_gradient.norm()
     return float(np.max([loss_error, gradient_error]))  # Unlike the built-in max, np.max always propagates NaN.
@@ -221,12 +221,12 @@ def _error_against_cpu(
 def _write_random_split(folder: str, num_samples: int) -> Split:
     """Write a training split of random samples, which are the same on every rank. The first has the maximum length."""
     rng = np.random.default_rng(0)
-    with writing_shard(Location(folder) / "train", "0.tar") as writer:
+    with open_shard_writer(Location(folder) / "train", "0.tar") as writer:
         for i in range(num_samples):
             lengths = [_MAX_TOKENS] * 3 if i == 0 else rng.integers(2, 24, size=3)
-            source, target, y = (rng.integers(1, _ENCODER_SHAPE.table_rows, length, ID) for length in lengths)
-            a = rng.standard_normal(_ENCODER_SHAPE.a.width).astype(FEATURE)
-            b = rng.standard_normal((len(source), _ENCODER_SHAPE.b.width)).astype(FEATURE)
+            source, target, y = (rng.integers(1, _ENCODER_SHAPE.table_rows, length, ID_DTYPE) for length in lengths)
+            a = rng.standard_normal(_ENCODER_SHAPE.a.width).astype(FEATURE_DTYPE)
+            b = rng.standard_normal((len(source), _ENCODER_SHAPE.b.width)).astype(FEATURE_DTYPE)
             writer.add(Sample(Text(problem=str(i), thinking="", solution=str(i)), source, target, y, a, b))
 
     manifest = Manifest(

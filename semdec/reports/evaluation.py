@@ -14,21 +14,21 @@ from torch import Tensor
 from semdec.batches.prefetcher import Prefetcher
 from semdec.batches.reader import BatchReader
 from semdec.cluster.world import World
-from semdec.errors import DIVERGED, SemdecError, quoted
+from semdec.errors import TRY_BEST_CHECKPOINT_REMEDY, SemdecError, shell_quote
 from semdec.frozen.vocabulary import Vocabulary, read_embedding_matrix
-from semdec.inference.answers import Answer, AnswerReader, answer_seeds
-from semdec.inference.generator import Request, SequenceGenerator
-from semdec.inference.next_token import likeliest
+from semdec.inference.answers import Answer, AnswerParser, answer_seeds
+from semdec.inference.generator import GenerationRequest, SequenceGenerator
+from semdec.inference.next_token import greedy_tokens
 from semdec.models.head import Head
 from semdec.models.joint import JointModel, MicroBatch
 from semdec.reports.contamination import find_contaminated
-from semdec.reports.text_metrics import in_order_for
+from semdec.reports.text_metrics import metrics_by_relevance
 from semdec.saved.model_folder import ModelFolder
 from semdec.settings.decoding import Decoding
 from semdec.shards.manifest import Manifest
 from semdec.shards.samples import Sample, Text
 from semdec.shards.split import Split
-from semdec.training.validation import losses, per_sample, visit_share
+from semdec.training.validation import for_each_micro_batch, matched_and_mismatched_losses, measure_samples
 
 _SAMPLES_PER_READ = 64
 _PASSES_THROUGH_HEAD = 3  # One pass each for the loss, the loss with other problems, and the token accuracy.
@@ -67,7 +67,7 @@ class Evaluation:
         else:
             data_folder, manifest = _find_training_shards(run, self._model_folder)
         self.data_folder = data_folder
-        self._model_folder.check_suits(data_folder, manifest)
+        self._model_folder.check_compatible(data_folder, manifest)
         if config.model.uses_b and manifest.features == "a":
             raise SemdecError(
                 f"{data_folder} has Data A alone, and {run} reads Data B.", "Build it with --features ab."
@@ -119,7 +119,7 @@ class Evaluation:
         The second array is None if all samples have the same problem.
         """
         token_nll = partial(self.model.nll, head=self._head)
-        nll, shuffled_nll = losses(token_nll, self._reader, self._prefetcher, self.entries)
+        nll, shuffled_nll = matched_and_mismatched_losses(token_nll, self._reader, self._prefetcher, self.entries)
         self._check_finite(nll)
         if shuffled_nll is not None:
             self._check_finite(shuffled_nll)
@@ -132,11 +132,11 @@ class Evaluation:
             decoder = self.model.decoder
             embedding_matrix = self._head.embedding_matrix
             context = self.model.context(micro_batch, embedding_matrix)
-            hidden = decoder.states(micro_batch.inputs, micro_batch.targets, context, embedding_matrix)
-            predictions = likeliest(decoder, context, self._head, hidden)
-            return micro_batch.targets.sums(predictions == micro_batch.labels)
+            hidden = decoder.states(micro_batch.inputs, micro_batch.target_layout, context, embedding_matrix)
+            predictions = greedy_tokens(decoder, context, self._head, hidden)
+            return micro_batch.target_layout.sums(predictions == micro_batch.labels)
 
-        return per_sample(self._reader, self._prefetcher, self.entries, count_correct, "Accuracy")
+        return measure_samples(self._reader, self._prefetcher, self.entries, count_correct, "Accuracy")
 
     def embeddings(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the predictor's embeddings of the problems and the Y-Encoder's embeddings of the solutions.
@@ -144,7 +144,7 @@ class Evaluation:
         Both have the shape (samples, embed_dim).
         """
         pair_shape = (2, self.info.config.y_encoder.embed_dim)
-        pairs = per_sample(
+        pairs = measure_samples(
             self._reader, self._prefetcher, self.entries, self.model.embeddings, "Embeddings", pair_shape
         )
         self._check_finite(pairs)
@@ -158,7 +158,7 @@ class Evaluation:
         entries = self.entries[self.first_sample_of_problem[:max_problems]]
         seeds = answer_seeds(entries["problem"].tolist(), decoding)
         longest_first = np.argsort(-entries["source"], kind="stable")
-        to_answer = AnswerReader(self._vocabulary).answer
+        to_answer = AnswerParser(self._vocabulary).parse
         generator = SequenceGenerator(self.model.decoder, self._head, self._vocabulary.ids, many=True)
 
         # Ranks exchange JSON, so each answer travels as the tuple of its fields, next to its problem's index.
@@ -167,12 +167,14 @@ class Evaluation:
         def generate_micro_batch(micro_batch: MicroBatch, sorted_indices: np.ndarray) -> None:
             problem_indices = longest_first[sorted_indices]
             context = self.model.context(micro_batch, self._head.embedding_matrix)
-            outputs = generator.write(Request(context, decoding, seeds[problem_indices]))
+            outputs = generator.generate(GenerationRequest(context, decoding, seeds[problem_indices]))
             for problem_index, sequences in zip(problem_indices.tolist(), outputs, strict=True):
                 rank_results.append((problem_index, [astuple(to_answer(sequence)) for sequence in sequences]))
 
         sorted_entries = entries[longest_first]
-        visit_share(self._reader, self._prefetcher, sorted_entries, generate_micro_batch, "Answers", rows=batch_size)
+        for_each_micro_batch(
+            self._reader, self._prefetcher, sorted_entries, generate_micro_batch, "Answers", rows=batch_size
+        )
         results = dict(chain.from_iterable(self._world.all_gather_object(rank_results)))
         return [[Answer(*fields) for fields in results[i]] for i in range(len(entries))]
 
@@ -180,7 +182,7 @@ class Evaluation:
         """Read all samples, or those at the given indices."""
         entries = self.entries[indices]
         for start in range(0, len(entries), _SAMPLES_PER_READ):
-            yield from self.split.fetch(entries[start : start + _SAMPLES_PER_READ])
+            yield from self.split.read_entries(entries[start : start + _SAMPLES_PER_READ])
 
     def texts(self) -> Iterator[Text]:
         return (sample.text for sample in self.samples())
@@ -196,20 +198,20 @@ class Evaluation:
         """Return the names of all text metrics, starting with the most relevant to this task."""
         encoder = self.info.encoder
         compression = self.entries["source"].sum() / self.token_counts.sum() if encoder.has_token_ids else 1
-        return in_order_for(encoder.kind, references, compression)
+        return metrics_by_relevance(encoder.kind, references, compression)
 
     def contaminated_mask(self) -> np.ndarray | None:
         """Return a mask of the samples whose problem the run trained on, or None without local training shards."""
 
         def find_indices() -> list[int] | None:
             with suppress(SemdecError):  # The training split may have been deleted.
-                train_sets = list(self._model_folder.shard_sets_at_hand().items())
+                train_sets = list(self._model_folder.find_local_shard_sets().items())
                 if train_sets:
                     indices = find_contaminated(train_sets, self.split, self.entries, skips_held_out=self.info.guarded)
                     return indices.tolist()
             return None
 
-        indices = self._world.on_main(find_indices)
+        indices = self._world.run_on_main(find_indices)
         if indices is None:
             return None
         return np.isin(self.problem_of_sample, self.problem_of_sample[indices])
@@ -219,7 +221,7 @@ class Evaluation:
         vocabulary = Vocabulary(self._model_folder.tokenizers.main, self.split.manifest.text)
         mask = []
         for text in self.texts():
-            _, is_truncated = vocabulary.targets([text.thinking], [text.solution])[0]
+            _, is_truncated = vocabulary.encode_targets([text.thinking], [text.solution])[0]
             mask.append(is_truncated)
         return np.array(mask)
 
@@ -228,16 +230,16 @@ class Evaluation:
         count = 0
         for sample in self.samples():
             ids = sample.target[1:-1].tolist()  # Drop BOS and EOS.
-            count += self._vocabulary.read_target(ids) != (sample.text.thinking, sample.text.solution)
+            count += self._vocabulary.decode_target(ids) != (sample.text.thinking, sample.text.solution)
         return count
 
     def round_trip(self, text: str, truncate: bool = False) -> str:
         """Tokenize a text and decode it again, optionally at the token limit. The model cannot get any closer to it."""
-        return self._vocabulary.as_written([text], truncate)[0]
+        return self._vocabulary.round_trip([text], truncate)[0]
 
     def _check_finite(self, values: np.ndarray) -> None:
         if not np.isfinite(values).all():
-            raise SemdecError(f"{self.run} has diverged: its loss is not finite.", DIVERGED)
+            raise SemdecError(f"{self.run} has diverged: its loss is not finite.", TRY_BEST_CHECKPOINT_REMEDY)
 
 
 def _find_training_shards(run: Path, model_folder: ModelFolder) -> tuple[str, Manifest]:
@@ -245,7 +247,9 @@ def _find_training_shards(run: Path, model_folder: ModelFolder) -> tuple[str, Ma
 
     A set that was rebuilt in the same folder is not accepted, since it may validate on samples that the run trained on.
     """
-    if shard_sets := model_folder.shard_sets():
+    if shard_sets := model_folder.find_shard_sets():
         return next(iter(shard_sets.items()))
-    remedy = f"Name a shard set with --data. `semdec-prep build ROWS --like {quoted(run)} --val_fraction 1` makes one."
+    remedy = (
+        f"Name a shard set with --data. `semdec-prep build ROWS --like {shell_quote(run)} --val_fraction 1` makes one."
+    )
     raise SemdecError(f"the shards that {run} trained on are no longer where it had them.", remedy)

@@ -6,8 +6,8 @@ configs and the encoder's shape that it holds.
 
 from semdec.batches.static_shapes import StaticShapes
 from semdec.models.flops import Flops
-from semdec.models.head import CHUNK_LOGITS
-from semdec.models.match_features import MATCH_FEATURES
+from semdec.models.head import MAX_GPU_CHUNK_LOGITS
+from semdec.models.match_features import NUM_MATCH_FEATURES
 from semdec.settings.run import ModelConfig
 
 _FP32_BYTES = 4
@@ -17,7 +17,7 @@ def model_state_bytes(flops: Flops, num_parameters: int, itemsize: int, ranks: i
     """Return the memory for the embedding matrix, the weights, their gradients and the optimizer's state."""
     vocab_size = flops.shape.table_rows
     embedding_dim = flops.shape.table.width
-    logits_per_token = flops.train.head_rows(vocab_size)
+    logits_per_token = flops.train.softmax_size(vocab_size)
 
     embedding_elements = vocab_size * embedding_dim
     if logits_per_token < vocab_size:  # A sampled softmax copies the embeddings of its candidates.
@@ -35,7 +35,7 @@ def model_state_bytes(flops: Flops, num_parameters: int, itemsize: int, ranks: i
 def micro_batch_bytes(flops: Flops, static_shapes: StaticShapes, itemsize: int) -> int:
     """Estimate the memory of a micro-batch: the activations saved for the backward pass, and one chunk of logits."""
     model, y_encoder, shape = flops.model, flops.y, flops.shape
-    source_tokens, target_tokens, y_tokens, retokenized_tokens = static_shapes.rows
+    source_tokens, target_tokens, y_tokens, retokenized_tokens = static_shapes.tokens
 
     per_layer = 20 * model.d_model + 3 * model.dim_feedforward
     elements = target_tokens * (4 * shape.table.width + model.num_decoder_layers * per_layer)
@@ -44,17 +44,17 @@ def micro_batch_bytes(flops: Flops, static_shapes: StaticShapes, itemsize: int) 
         elements += max(source_tokens, retokenized_tokens) * per_source_token
     if y_encoder:
         elements += y_tokens * 20 * y_encoder.hidden_dim * y_encoder.num_blocks
-    elements += 2 * min(CHUNK_LOGITS, flops.train.head_rows(shape.table_rows) * target_tokens)
-    return itemsize * elements + copying_bytes(model, static_shapes, itemsize)
+    elements += 2 * min(MAX_GPU_CHUNK_LOGITS, flops.train.softmax_size(shape.table_rows) * target_tokens)
+    return itemsize * elements + copy_head_bytes(model, static_shapes, itemsize)
 
 
-def copying_bytes(model: ModelConfig, static_shapes: StaticShapes, itemsize: int) -> int:
+def copy_head_bytes(model: ModelConfig, static_shapes: StaticShapes, itemsize: int) -> int:
     """Return the memory that a copy head saves for the backward pass.
 
     The head scores every (query, key) pair in each bin of its padded batch. With n-gram match features, the
     decoder's cross-attention uses the same bins, and is counted here too.
     """
-    max_source, max_target, _, max_retokenized = static_shapes.longest
+    max_source, max_target, _, max_retokenized = static_shapes.max_lengths
     queries = max_target + 1  # The Data A prefix takes one position.
     keys = max(max_source, max_retokenized)
 
@@ -62,7 +62,7 @@ def copying_bytes(model: ModelConfig, static_shapes: StaticShapes, itemsize: int
     bytes_per_token = itemsize * model.d_model  # A query or a key.
     if model.has_match_features:
         # The features as booleans and as floats, and one attention bias per head, which all layers share.
-        bytes_per_pair += MATCH_FEATURES + itemsize * (MATCH_FEATURES + model.nhead)
+        bytes_per_pair += NUM_MATCH_FEATURES + itemsize * (NUM_MATCH_FEATURES + model.nhead)
         # Each layer saves a query and an output, or a key and a value.
         bytes_per_token += 2 * itemsize * model.d_model * model.num_decoder_layers
     return static_shapes.bins * (bytes_per_pair * queries * keys + bytes_per_token * (queries + keys))

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from semdec.batches.assignment import assign_batch, micro_batches
+from semdec.batches.assignment import assign_batch, plan_micro_batches
 from semdec.batches.auto_settings import resolve_config
 from semdec.batches.mixture import Mixture
 from semdec.batches.reader import BatchReader
 from semdec.cluster.world import World
-from semdec.errors import counted
+from semdec.errors import pluralize
 from semdec.models.flops import Flops
 from semdec.models.joint import JointModel
 from semdec.reports.memory import micro_batch_bytes, model_state_bytes
@@ -22,7 +22,7 @@ from semdec.settings.run import Config
 from semdec.shards.storage import Location
 from semdec.training.flat_parameters import FlatParameters
 from semdec.training.infonce import infonce_bytes, infonce_flops
-from semdec.training.muon import muon_flops, reach_of
+from semdec.training.muon import muon_flops, muon_halo_size
 
 # An estimate looks at no more than this many steps and samples.
 _MAX_STEPS = 8
@@ -75,11 +75,11 @@ class _GatherCost(NamedTuple):
 def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     """Estimate the cost of a run on a cluster. No samples are read and no weights are allocated."""
     ranks = cluster.ranks
-    data = Mixture(config.data, config.mix, config.aligns)
+    data = Mixture(config.data, config.mix, config.has_aligner)
     config = resolve_config(config, data)
     train = config.train
     train.check_ranks(ranks)
-    total_steps = train.total_steps(data.epoch)
+    total_steps = train.total_steps(data.epoch_size)
 
     shape = data.manifest.encoder.shape
     flops = Flops(config.model, config.aligner, train, shape)
@@ -112,9 +112,9 @@ def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     batch_bytes = float(np.mean([batch["size"].sum() for batch in batches]))
     batch_tokens = float(np.mean([(batch["target"] - 1).sum() for batch in batches]))
     return Estimate(
-        parameters=model.trained_parameters(),
+        parameters=model.count_trained_parameters(),
         memory_bytes=memory_bytes,
-        shard_bytes=sum(sum(Location(folder).sizes().values()) for folder in data.folders),
+        shard_bytes=sum(sum(Location(folder).file_sizes().values()) for folder in data.folders),
         run_folder_bytes=_run_folder_bytes(num_parameters, train.keep_checkpoints),
         read_bytes_per_s=batch_bytes / step_seconds,
         sent_bytes_per_step=sent_bytes,
@@ -133,7 +133,7 @@ def _first_batches(data: Mixture, config: Config, total_steps: int) -> list[np.n
     """Return the index entries of the first few batches that the run would train on."""
     batch_size = config.train.batch_size
     num_steps = min(total_steps, _MAX_STEPS, math.ceil(_MAX_SAMPLES / batch_size))
-    sample_numbers = data.order(config.train.seed, batch_size).at(np.arange(num_steps * batch_size))
+    sample_numbers = data.order(config.train.seed, batch_size).sample_numbers(np.arange(num_steps * batch_size))
     return np.split(data.train.entries(sample_numbers), num_steps)
 
 
@@ -142,7 +142,7 @@ def _split_batch(batch: np.ndarray, flops: Flops, ranks: int) -> list[RankBatch]
     rank_batches = []
     for padded_indices in assign_batch(batch, flops, ranks):
         rank_entries = batch[padded_indices[padded_indices >= 0]]
-        micro_batch_indices = micro_batches(rank_entries, flops.train.micro_tokens, None)[0]
+        micro_batch_indices = plan_micro_batches(rank_entries, flops.train.micro_tokens, None)[0]
         rank_batches.append([rank_entries[indices] for indices in micro_batch_indices])
     return rank_batches
 
@@ -164,24 +164,24 @@ def _rank_flops(rank_batch: RankBatch, flops: Flops, is_bf16: bool) -> float:
     entries = np.concatenate(rank_batch)
     # InfoNCE needs all embeddings at once, so every micro-batch but the first runs the aligner's forward pass twice.
     # A forward pass is a third of the forward and backward total.
-    recomputed = sum(flops.of_alignment(micro_batch).sum() / 3 for micro_batch in rank_batch[1:])
+    recomputed = sum(flops.aligner_flops(micro_batch).sum() / 3 for micro_batch in rank_batch[1:])
     infonce = infonce_flops(len(entries), flops.train.batch_size, flops.y.embed_dim) if flops.y else 0
     infonce_speed = _FP32_SPEED_RELATIVE_TO_BF16 if is_bf16 else 1
-    return flops.of_step(entries) + recomputed + infonce / infonce_speed
+    return flops.step_flops(entries) + recomputed + infonce / infonce_speed
 
 
 def _gather_cost(
     config: Config, steps: list[list[RankBatch]], flat: FlatParameters, num_parameters: int, itemsize: int
 ) -> _GatherCost:
     gathered_bytes = memory_bytes = 0
-    if config.aligns:
+    if config.has_aligner:
         max_rank_samples = max(sum(map(len, rank_batch)) for rank_batches in steps for rank_batch in rank_batches)
         embed_dim = config.y_encoder.embed_dim
         gathered_bytes, memory_bytes = infonce_bytes(max_rank_samples, config.train.batch_size, embed_dim)
     if config.train.optimizer == "muon":
         # Muon needs whole matrices, so the ranks gather both ends of each partition of the update.
         ranks = len(steps[0])
-        boundary_bytes = itemsize * min(num_parameters, 2 * ranks * reach_of(flat, ranks))
+        boundary_bytes = itemsize * min(num_parameters, 2 * ranks * muon_halo_size(flat, ranks))
         gathered_bytes += boundary_bytes
         memory_bytes += boundary_bytes
     return _GatherCost(gathered_bytes, memory_bytes)
@@ -192,7 +192,7 @@ def _communication_seconds(sent_bytes: float, config: Config, cluster: ClusterCo
     intra_node_gbps = cluster.link_gbps if cluster.gpus_per_node > 1 else np.inf
     inter_node_gbps = cluster.network_gbps if cluster.nodes > 1 else np.inf
     bits_per_second = min(intra_node_gbps, inter_node_gbps) * 1e9 * _LINK_UTILIZATION
-    collectives_per_step = 8 if config.aligns else 6
+    collectives_per_step = 8 if config.has_aligner else 6
     latency = collectives_per_step * math.log2(cluster.ranks) * _SECONDS_PER_HOP
     return 8 * sent_bytes / bits_per_second + latency
 
@@ -200,7 +200,7 @@ def _communication_seconds(sent_bytes: float, config: Config, cluster: ClusterCo
 def _activation_bytes(data: Mixture, config: Config, flops: Flops, itemsize: int, ranks: int) -> int:
     world = World(rank=0, size=ranks, device=torch.device("cpu"))
     reader = BatchReader(data.train, config.model, config.aligner, config.train, world)
-    activation_bytes = micro_batch_bytes(flops, reader.measure_static_shapes(data.spaced), itemsize)
+    activation_bytes = micro_batch_bytes(flops, reader.measure_static_shapes(data.evenly_spaced), itemsize)
     if config.train.graphs is not False:
         # CUDA graphs keep their memory, and a step that falls back to eager mode needs the same amount again.
         activation_bytes *= 2
@@ -229,7 +229,7 @@ def render(cost: Estimate, cluster: ClusterConfig) -> str:
         ),
         "speed": f"~{cost.tokens_per_s:,.0f} target tokens/s",
         "scaling efficiency": f"~{cost.scaling_efficiency:.0%}",
-        "whole run": f"~{duration} for {counted(cost.steps, 'step')}",
+        "whole run": f"~{duration} for {pluralize(cost.steps, 'step')}",
     }
     lines = [f"Estimates for {cluster.nodes} x {cluster.gpus_per_node} ranks at {cluster.tflops:g} TFLOP/s each"]
     lines += [f"  {label:<22}{value}" for label, value in values.items()]

@@ -5,7 +5,7 @@ from typing import Any
 
 from semdec.reports.statistics import Interval
 from semdec.reports.text_metrics import TEXT_METRICS, Display
-from semdec.terminal import aligned
+from semdec.terminal import format_table
 
 # An indented label continues the line above it, so the table of groups does not use that metric as a column.
 BUILT_IN_METRICS = TEXT_METRICS | {
@@ -119,4 +119,4 @@ def _group_table(scores: Scores) -> list[str]:
         quoted_name = repr(name[:_MAX_GROUP_NAME_CHARS])  # repr keeps escape codes in the data from the terminal.
         cells = [format(group_scores.intervals[metric], BUILT_IN_METRICS[metric].format_spec) for metric in metrics]
         table.append([quoted_name, f"{group_scores.details['samples']:,}", *cells])
-    return aligned(table)
+    return format_table(table)

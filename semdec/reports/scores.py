@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from semdec.cluster.world import connected, find_world
+from semdec.cluster.world import find_world, join_process_group
 from semdec.errors import SemdecError
 from semdec.files import check_output, write_atomically
 from semdec.inference.answers import Answer
-from semdec.inputs.columns import plain
+from semdec.inputs.columns import normalize_name
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.exact_match import final_answer
 from semdec.reports.retrieval import effective_rank, retrieval_ranks
 from semdec.reports.score_report import Scores
 from semdec.reports.statistics import Interval, hit_rate, ratio
-from semdec.reports.text_metrics import Overlap
+from semdec.reports.text_metrics import CorpusScore
 from semdec.reports.user_metrics import UserMetric, best_metric_value
 from semdec.settings.commands import EvalConfig
 from semdec.settings.run import TrainConfig
@@ -49,7 +49,7 @@ def evaluate(
     if settings.samples:
         check_output(Path(settings.samples), ".jsonl", b'{"sample": ')
     world = find_world()
-    with connected(world, TrainConfig.timeout):
+    with join_process_group(world, TrainConfig.timeout):
         evaluation = Evaluation(run, settings.data, settings.best, trust_remote_code, world)
         scores = _score(evaluation, settings, metrics or {})
     if world.is_main and settings.samples:
@@ -64,7 +64,7 @@ def _score(evaluation: Evaluation, settings: EvalConfig, user_metrics: Mapping[s
     tokens = _score_tokens(evaluation)
     retrieval = _score_retrieval(evaluation) if evaluation.model.aligner else _Results()
     answers = _Results()
-    if settings.writes_answers or user_metrics or evaluation.always_scores_answers:
+    if settings.generates_answers or user_metrics or evaluation.always_scores_answers:
         answers = _score_answers(evaluation, settings, user_metrics)
 
     estimators = answers.estimators | tokens.estimators | retrieval.estimators
@@ -155,11 +155,11 @@ def _score_answers(evaluation: Evaluation, settings: EvalConfig, user_metrics: M
 
     best_possible = [evaluation.round_trip(texts[0], truncate=True) for texts in references]
     for metric in evaluation.text_metric_names(references):
-        score = Overlap.of(metric, solutions, references)
+        score = CorpusScore.compute(metric, solutions, references)
         estimators[metric] = _over_problems(evaluation, score.interval, score.counts)
         if score.signature:  # BLEU and chrF are corpus-level metrics, so they get no value per problem.
             details[f"{metric}_signature"] = score.signature
-            details[f"{metric}_ceiling"] = Overlap.of(metric, best_possible, references).value
+            details[f"{metric}_ceiling"] = CorpusScore.compute(metric, best_possible, references).value
         else:
             problem_values[metric] = [score.score_from_counts(counts) for counts in score.counts]
     details["tokenizer_changes"] = sum(after != before for after, before in zip(round_tripped, references, strict=True))
@@ -214,14 +214,14 @@ def _single_run_hit_rate(hits: np.ndarray) -> Interval:
 def _group_masks(evaluation: Evaluation, column: str) -> dict[str, np.ndarray]:
     """Return a mask of the samples for each value of a column that the build kept. Letter case is ignored."""
     kept_columns = evaluation.split.manifest.kept or []
-    if plain(column) not in kept_columns:
+    if normalize_name(column) not in kept_columns:
         available = ", ".join(map(repr, kept_columns)) or "none"
         raise SemdecError(
             f"{evaluation.data_folder} has not kept a column {column!r} (it has: {available}).",
             "Repeat its build with --columns.keep and --overwrite. The run needs no new training.",
         )
-    values = [sample.kept.get(plain(column), "") for sample in evaluation.samples()]
-    normalized_values = np.array([plain(value) for value in values], object)
+    values = [sample.kept.get(normalize_name(column), "") for sample in evaluation.samples()]
+    normalized_values = np.array([normalize_name(value) for value in values], object)
     _, first_indices, group_of_sample = np.unique(normalized_values, return_index=True, return_inverse=True)
     if len(first_indices) > _MAX_GROUPS:
         raise SemdecError(
@@ -235,7 +235,7 @@ def _sample_lines(evaluation: Evaluation, scores: Scores) -> Iterator[str]:
     """Yield a JSON line for each sample, with its texts, its results and the columns that the build kept."""
     samples = progress_bar("Writing", "samples", len(evaluation.entries), evaluation.samples())
     for i, sample in enumerate(samples):
-        record = {"sample": i, "problem": sample.shown_problem, "solution": sample.text.solution}
+        record = {"sample": i, "problem": sample.display_problem, "solution": sample.text.solution}
         record |= {key: values[i] for key, values in scores.sample_values.items()}
         # A kept column gets a prefix if its name clashes with a result.
         record |= {f"kept_{name}" if name in record else name: value for name, value in sample.kept.items()}

@@ -45,7 +45,7 @@ _MIN_SUMMARY_COMPRESSION = 4  # A task counts as summarization if its targets ar
 
 
 @dataclass(frozen=True)
-class Overlap:
+class CorpusScore:
     """A `CorpusScore` is the result of one text metric on a list of answers."""
 
     counts: np.ndarray
@@ -58,7 +58,7 @@ class Overlap:
     """The best possible value of a metric that is a fraction: 0 for an error rate, and 1 for ROUGE-L."""
 
     @staticmethod
-    def of(metric: str, answers: list[str], references: list[list[str]]) -> "Overlap":
+    def compute(metric: str, answers: list[str], references: list[list[str]]) -> "CorpusScore":
         """Score answers, each of which has a list of references. Error rates and ROUGE-L use the closest reference."""
         if metric == "bleu":
             return _sacrebleu_score(BLEU(force=True, tokenize=_choose_bleu_tokenizer(references)), answers, references)
@@ -84,7 +84,7 @@ class Overlap:
         return interval
 
 
-def in_order_for(input_kind: str, references: list[list[str]], compression: float) -> list[str]:
+def metrics_by_relevance(input_kind: str, references: list[list[str]], compression: float) -> list[str]:
     """Return the names of all text metrics, starting with the most relevant to the task.
 
     `compression` is the number of source tokens per target token, or 1 if the input is not text.
@@ -112,7 +112,7 @@ def _choose_bleu_tokenizer(references: list[list[str]]) -> str:
     return "zh" if num_han > 10 * num_other_unspaced else "char"
 
 
-def _sacrebleu_score(metric: BLEU | CHRF, answers: list[str], references: list[list[str]]) -> Overlap:
+def _sacrebleu_score(metric: BLEU | CHRF, answers: list[str], references: list[list[str]]) -> CorpusScore:
     """Score answers with BLEU or chrF.
 
     This is the only function that uses sacrebleu's private methods. The public API does not expose chrF's per-sentence
@@ -130,10 +130,10 @@ def _sacrebleu_score(metric: BLEU | CHRF, answers: list[str], references: list[l
     # The signature includes the number of references per answer, where -1 means that it varies.
     reference_counts = {len(answer_references) for answer_references in references}
     metric.num_refs = reference_counts.pop() if len(reference_counts) == 1 else -1
-    return Overlap(np.array(counts, float), score_from_counts, signature=str(metric.get_signature()))
+    return CorpusScore(np.array(counts, float), score_from_counts, signature=str(metric.get_signature()))
 
 
-def _rouge_l_score(answers: list[str], references: list[list[str]]) -> Overlap:
+def _rouge_l_score(answers: list[str], references: list[list[str]]) -> CorpusScore:
     """Score answers with the mean ROUGE-L F-measure."""
     from rouge_score.rouge_scorer import RougeScorer
 
@@ -142,7 +142,7 @@ def _rouge_l_score(answers: list[str], references: list[list[str]]) -> Overlap:
         (scorer.score_multi(answer_references, answer)["rougeL"].fmeasure, 1)
         for answer, answer_references in zip(answers, references, strict=True)
     ]
-    return Overlap(np.array(counts, float), _fraction, perfect_value=1.0)
+    return CorpusScore(np.array(counts, float), _fraction, perfect_value=1.0)
 
 
 def _rouge_words(text: str) -> list[str]:
@@ -153,12 +153,12 @@ def _rouge_words(text: str) -> list[str]:
     return "".join(char if is_word_character(char) else " " for char in text).split()
 
 
-def _error_rate_score(metric: str, answers: list[str], references: list[list[str]]) -> Overlap:
+def _error_rate_score(metric: str, answers: list[str], references: list[list[str]]) -> CorpusScore:
     """Score answers with WER, normalized WER or CER."""
     counts = []
     for answer, answer_references in zip(answers, references, strict=True):
         counts.append(min((_count_edits(metric, answer, reference) for reference in answer_references), key=_fraction))
-    return Overlap(np.array(counts, float), _fraction, perfect_value=0.0)
+    return CorpusScore(np.array(counts, float), _fraction, perfect_value=0.0)
 
 
 def _count_edits(metric: str, answer: str, reference: str) -> tuple[int, int]:

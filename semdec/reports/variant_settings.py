@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from semdec.reports.variants import TrainingLog, Variant
-from semdec.saved.model_folder import BEST, ModelInfo
+from semdec.saved.model_folder import BEST_MODEL, ModelInfo
 from semdec.settings.schema import defining_settings
 from semdec.shards.manifest import EncoderInfo
 from semdec.training.optimizer import learning_rate, warmup_steps
@@ -32,7 +32,7 @@ def run_settings(run: Path, info: ModelInfo, training_log: TrainingLog) -> dict[
     # With best weights or early stopping, each seed ends at a different step. The seeds still form one variant, so
     # the step is replaced by the rule that chose it.
     train = info.config.train
-    is_best_folder = run.name == BEST
+    is_best_folder = run.name == BEST_MODEL
     if info.best or is_best_folder or (train.patience and _has_ended(training_log, info)):
         rule = f"patience-{train.patience}" if train.patience and not is_best_folder else "best"
         length = train.steps or f"{train.epochs:g}-epochs"

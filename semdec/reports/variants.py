@@ -9,7 +9,7 @@ import numpy as np
 from semdec.inference.answers import Answer
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.retrieval import retrieval_ranks
-from semdec.reports.text_metrics import Overlap
+from semdec.reports.text_metrics import CorpusScore
 from semdec.settings.decoding import Decoding
 
 NUM_EXAMPLES = 4  # The HTML report shows each variant's answers to this many problems.
@@ -42,7 +42,7 @@ class Variant:
     """The increase in each sample's summed loss when it is given another problem, with one array per run."""
     in_top_10: list[np.ndarray] = field(default_factory=list)
     """Whether each sample's solution is among the ten best retrieved, with one array per run that has a Y-Encoder."""
-    text_scores: dict[str, list[Overlap]] = field(default_factory=dict)
+    text_scores: dict[str, list[CorpusScore]] = field(default_factory=dict)
     """Each run's score for each text metric. The metrics that are most relevant to the task come first."""
 
     def add_run(
@@ -52,7 +52,7 @@ class Variant:
         is_first_run = not self.nll
         self.training_logs[evaluation.run] = training_log
         if is_first_run:
-            self.num_parameters = evaluation.model.trained_parameters()
+            self.num_parameters = evaluation.model.count_trained_parameters()
             self.token_counts = evaluation.token_counts
             self.num_lossy_targets = evaluation.count_lossy_targets()
 
@@ -77,4 +77,4 @@ class Variant:
     def _add_text_scores(self, evaluation: Evaluation, solutions: list[str]) -> None:
         references = evaluation.references()
         for metric in evaluation.text_metric_names(references):
-            self.text_scores.setdefault(metric, []).append(Overlap.of(metric, solutions, references))
+            self.text_scores.setdefault(metric, []).append(CorpusScore.compute(metric, solutions, references))

@@ -16,20 +16,20 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from semdec.batches.order import Shuffle
-from semdec.errors import SemdecError, check_format, summary
+from semdec.errors import SemdecError, check_format, first_line
 from semdec.models.scaling import ScaleFactors
 from semdec.saved.tensor_file import write_tensors
 from semdec.saved.upgrade import upgrade_checkpoint_header, upgrade_checkpoint_weights
 from semdec.settings.run import Config, TrainConfig
-from semdec.settings.schema import defining_settings, from_dict
+from semdec.settings.schema import defining_settings, from_record
 from semdec.shards.manifest import EncoderShape, Manifest
 
 log = logging.getLogger("semdec")
 
 FORMAT_VERSION = 3
-MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENT_NAMES = ("exp_avg", "exp_avg_sq")
 
-Draw = Literal["smoothed", "seen_first"]
+NegativeDistribution = Literal["smoothed", "seen_first"]
 """The distribution from which a sampled softmax draws its negatives. New runs use `seen_first`."""
 
 
@@ -38,8 +38,8 @@ class DamagedCheckpoint(SemdecError):
 
 
 @dataclass(frozen=True)
-class State:
-    """A `State` holds the tensors of a checkpoint."""
+class CheckpointTensors:
+    """A `CheckpointTensors` holds the tensors of a checkpoint."""
 
     weights: dict[str, Tensor]
     """The fp32 weights, by parameter name."""
@@ -48,8 +48,8 @@ class State:
 
 
 @dataclass(frozen=True)
-class Validation:
-    """A `Validation` records the validation losses at one step, in nats per token."""
+class ValidationResult:
+    """A `ValidationResult` records the validation losses at one step, in nats per token."""
 
     step: int
     samples: int
@@ -71,15 +71,15 @@ class Progress:
     """The number of steps whose update was skipped because the gradient was not finite."""
     skipped_in_a_row: int = 0
     """The number of steps skipped since the last update."""
-    latest: Validation | None = None
+    latest: ValidationResult | None = None
     """The most recent validation."""
-    best: Validation | None = None
+    best: ValidationResult | None = None
     """The validation with the lowest loss."""
     since_best: int = 0
     """The number of validations since the best one."""
 
     @property
-    def validated_step(self) -> int:
+    def last_validated_step(self) -> int:
         """The step of the most recent validation, or 0."""
         return self.latest.step if self.latest else 0
 
@@ -89,12 +89,12 @@ class Progress:
     def after_skipped_step(self) -> "Progress":
         return replace(self, step=self.step + 1, skipped=self.skipped + 1, skipped_in_a_row=self.skipped_in_a_row + 1)
 
-    def after_validation(self, validation: Validation) -> "Progress":
+    def after_validation(self, validation: ValidationResult) -> "Progress":
         if self.best and self.best.nll <= validation.nll:
             return replace(self, latest=validation, since_best=self.since_best + 1)
         return replace(self, latest=validation, best=validation, since_best=0)
 
-    def has_stalled(self, train: TrainConfig) -> bool:
+    def should_stop_early(self, train: TrainConfig) -> bool:
         """Return whether early stopping ends the run: the loss has not improved in `train.patience` validations."""
         return train.patience is not None and self.since_best >= train.patience
 
@@ -129,10 +129,10 @@ class Header:
     """The scale factor of the decoder's output projection."""
     guarded: bool
     """The stored switch behind both `caps_warmup` and `excludes_held_out`."""
-    draw: Draw
+    draw: NegativeDistribution
 
     @staticmethod
-    def of_new_run(config: Config, manifest: Manifest) -> "Header":
+    def for_new_run(config: Config, manifest: Manifest) -> "Header":
         return Header(
             progress=Progress(),
             config=config,
@@ -172,20 +172,20 @@ def checkpoint_path(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:08}.safetensors"
 
 
-def saved_steps(run: Path) -> list[int]:
+def checkpoint_steps(run: Path) -> list[int]:
     """Return the steps for which the run has a checkpoint, in ascending order."""
     paths = (run / "checkpoints").glob(f"step-{'[0-9]' * 8}.safetensors")
     return sorted(int(path.stem.removeprefix("step-")) for path in paths)
 
 
-def write_checkpoint(path: Path, header: Header, state: State) -> None:
+def write_checkpoint(path: Path, header: Header, state: CheckpointTensors) -> None:
     tensors = state.weights | state.moments
     header_json = json.dumps(asdict(header))
     checksum = _checksum(header_json, tensors)
     write_tensors(path, tensors, {"format_version": str(FORMAT_VERSION), "header": header_json, "checksum": checksum})
 
 
-def read_checkpoint(path: Path) -> tuple[Header, State]:
+def read_checkpoint(path: Path) -> tuple[Header, CheckpointTensors]:
     """Read a checkpoint of any supported format. Raise `DamagedCheckpoint` if it is not intact."""
     try:
         with safe_open(path, "pt") as file:
@@ -196,12 +196,12 @@ def read_checkpoint(path: Path) -> tuple[Header, State]:
             raise ValueError("it does not match its checksum")
     except (SafetensorError, KeyError, ValueError) as error:
         raise DamagedCheckpoint(
-            f"{path} is damaged: {summary(error)}.", "Restore it from a copy, or start again with another --out."
+            f"{path} is damaged: {first_line(error)}.", "Restore it from a copy, or start again with another --out."
         ) from error
     header = _parse_header(metadata["header"], path)
     weights = {name: tensor for name, tensor in tensors.items() if "/" not in name}
     moments = {name: tensor for name, tensor in tensors.items() if "/" in name}
-    return header, State(upgrade_checkpoint_weights(weights, header.shape), moments)
+    return header, CheckpointTensors(upgrade_checkpoint_weights(weights, header.shape), moments)
 
 
 def read_folded_weights(path: Path) -> dict[str, Tensor]:
@@ -210,12 +210,12 @@ def read_folded_weights(path: Path) -> dict[str, Tensor]:
     return header.scale_factors.fold(state.weights)
 
 
-def newest_whole(run: Path) -> tuple[Header | None, list[Path]]:
+def newest_intact_checkpoint(run: Path) -> tuple[Header | None, list[Path]]:
     """Return the header of the run's newest intact checkpoint, and the paths of any damaged checkpoints after it.
 
     The header is None if the run has no checkpoints. If it has only damaged ones, raise `DamagedCheckpoint`.
     """
-    steps = saved_steps(run)
+    steps = checkpoint_steps(run)
     damaged_paths: list[Path] = []
     for step in reversed(steps):
         path = checkpoint_path(run, step)
@@ -224,7 +224,7 @@ def newest_whole(run: Path) -> tuple[Header | None, list[Path]]:
         except DamagedCheckpoint as error:
             if step == steps[0]:
                 raise
-            log.warning(f"{summary(error)}. Falling back to the checkpoint before it.")
+            log.warning(f"{first_line(error)}. Falling back to the checkpoint before it.")
             damaged_paths.append(path)
         else:
             return header, damaged_paths
@@ -237,7 +237,7 @@ def peek_newest_header(run: Path) -> Header | None:
     This reads no tensors, so it is cheap enough for every rank to call, but it cannot verify the checksum. Errors are
     ignored here, because rank 0 reports them when it chooses the checkpoint to resume from.
     """
-    for step in reversed(saved_steps(run)):
+    for step in reversed(checkpoint_steps(run)):
         path = checkpoint_path(run, step)
         with (
             suppress(SafetensorError, OSError, KeyError, TypeError, ValueError, SemdecError),
@@ -248,7 +248,7 @@ def peek_newest_header(run: Path) -> Header | None:
 
 
 def _parse_header(header_json: str, path: Path) -> Header:
-    return from_dict(Header, upgrade_checkpoint_header(json.loads(header_json)), path)
+    return from_record(Header, upgrade_checkpoint_header(json.loads(header_json)), path)
 
 
 def _checksum(header_json: str, tensors: dict[str, Tensor]) -> str:

@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 import yaml
 
-from semdec.saved.checkpoint import Validation
+from semdec.saved.checkpoint import ValidationResult
 from semdec.settings.run import Config
-from semdec.settings.schema import stored
+from semdec.settings.schema import to_record
 from semdec.shards.manifest import NOUNS, EncoderInfo
 
 _PURPOSE_WITH_ENCODER = "It writes answers from the features of a frozen encoder of {}."
@@ -42,7 +42,9 @@ If the encoder has Python code of its own, read that code and pass `trust_remote
 {settings}"""
 
 
-def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int, validation: Validation | None) -> str:
+def model_card(
+    config: Config, encoder: EncoderInfo, fingerprint: str, step: int, validation: ValidationResult | None
+) -> str:
     """Return the Markdown text of a model's card."""
     if encoder.kind == "precomputed":
         purpose = _PURPOSE_WITH_PRECOMPUTED_FEATURES
@@ -53,12 +55,12 @@ def model_card(config: Config, encoder: EncoderInfo, fingerprint: str, step: int
         problem = _EXAMPLE_PROBLEMS.get(encoder.kind, "A problem")
         example_call = f'generate("{problem}")'
         encoder_facts = {"encoder": encoder.name}
-    for key, value in stored(encoder).items():
+    for key, value in to_record(encoder).items():
         if key not in ("name", "shape") and value != "":
             encoder_facts[key] = value
 
     settings = {"train": asdict(config.train), "model": asdict(config.model)}
-    if config.aligns:
+    if config.has_aligner:
         settings["y_encoder"] = asdict(config.y_encoder)
     return _TEMPLATE.format(
         front_matter=_front_matter(encoder),
@@ -78,7 +80,7 @@ def _front_matter(encoder: EncoderInfo) -> str:
     return yaml.safe_dump(values)
 
 
-def _scores_section(validation: Validation | None, step: int) -> str:
+def _scores_section(validation: ValidationResult | None, step: int) -> str:
     introduction = f"These are the weights of step {step:,}."
     if not validation:
         return f"{introduction} The run has not been validated."

@@ -17,16 +17,16 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from torch import Tensor
 
-from semdec.errors import SemdecError, check_format, summary
+from semdec.errors import SemdecError, check_format, first_line
 from semdec.files import write_atomically
 from semdec.frozen.tokens import TOKENIZER_FILES, Tokenizers
-from semdec.saved.checkpoint import Validation, compute_run_id
+from semdec.saved.checkpoint import ValidationResult, compute_run_id
 from semdec.saved.model_card import model_card
 from semdec.saved.path_cache import anonymize_path
 from semdec.saved.tensor_file import write_tensors
 from semdec.saved.upgrade import upgrade_model_info, upgrade_model_weights
 from semdec.settings.run import Config, WandbConfig
-from semdec.settings.schema import ADDED, from_dict, stored
+from semdec.settings.schema import ADDED, from_record, to_record
 from semdec.shards.manifest import EncoderInfo, TextFormat
 
 FORMAT_VERSION = 3
@@ -81,18 +81,24 @@ class ModelConfigFile(NamedTuple):
 
 
 def write_model(
-    folder: Path, info: ModelInfo, validation: Validation | None, weights: dict[str, Tensor], tokenizers: Tokenizers
+    folder: Path,
+    info: ModelInfo,
+    validation: ValidationResult | None,
+    weights: dict[str, Tensor],
+    tokenizers: Tokenizers,
 ) -> None:
     """Write a model folder. `weights` must have their scale factors and feature norms folded in."""
     info = replace(info, config=_anonymize_config(info.config), encoder=_anonymize_encoder(info.encoder))
-    if not info.config.aligns:
+    if not info.config.has_aligner:
         # The Y-Encoder's vocabulary consists of words from the user's data, so it is left out unless it is needed.
         tokenizers = Tokenizers(tokenizers.main, Tokenizer(BPE()), tokenizers.source)
     files: dict[str, bytes | str] = {
         **tokenizers.files(),
         "tokenizer_config.json": json.dumps(_tokenizer_config(tokenizers, info.text), indent=2),
         "README.md": model_card(info.config, info.encoder, info.fingerprint, info.step, validation),
-        CONFIG_FILE: json.dumps({"model_type": "semdec", "format_version": FORMAT_VERSION, **stored(info)}, indent=2),
+        CONFIG_FILE: json.dumps(
+            {"model_type": "semdec", "format_version": FORMAT_VERSION, **to_record(info)}, indent=2
+        ),
     }
     folder.mkdir(exist_ok=True)
     write_tensors(folder / WEIGHTS_FILE, weights, {"format": "pt", "run": info.run or ""})
@@ -108,10 +114,10 @@ def read_config_file(folder: Path) -> ModelConfigFile:
         del values["format_version"]
         values.pop("model_type", None)
         upgraded = upgrade_model_info(values)
-        return ModelConfigFile(from_dict(ModelInfo, upgraded.values, folder / CONFIG_FILE), upgraded.shard_paths)
+        return ModelConfigFile(from_record(ModelInfo, upgraded.values, folder / CONFIG_FILE), upgraded.shard_paths)
 
 
-def info_if_whole(folder: Path) -> ModelInfo | None:
+def try_read_model_info(folder: Path) -> ModelInfo | None:
     """Return a model folder's `ModelInfo`, or None if its `config.json` is missing or unreadable."""
     try:
         return read_config_file(folder).info
@@ -139,7 +145,7 @@ def explain_damage(folder: Path) -> Iterator[None]:
         yield
     except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         raise SemdecError(
-            f"{folder} is damaged, or is not a semdec model: {summary(error)}.",
+            f"{folder} is damaged, or is not a semdec model: {first_line(error)}.",
             "Run its training command again, which rewrites it from its checkpoint.",
         ) from error
 

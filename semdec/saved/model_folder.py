@@ -9,16 +9,22 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from semdec.batches.mixture import folder_and_share
+from semdec.batches.mixture import parse_mix_argument
 from semdec.batches.mixture_fingerprint import MixtureFingerprint
 from semdec.encoders.base import EncoderRecord
-from semdec.errors import SemdecError, quoted, summary
-from semdec.frozen.compatibility import differences
+from semdec.errors import SemdecError, first_line, shell_quote
+from semdec.frozen.compatibility import find_incompatibilities
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.models.joint import JointModel
 from semdec.models.scaling import NO_SCALING
-from semdec.saved.checkpoint import checkpoint_path, newest_whole, read_checkpoint, read_folded_weights, saved_steps
+from semdec.saved.checkpoint import (
+    checkpoint_path,
+    checkpoint_steps,
+    newest_intact_checkpoint,
+    read_checkpoint,
+    read_folded_weights,
+)
 from semdec.saved.model_files import (
     CONFIG_FILE,
     LOCAL_ENCODER,
@@ -27,19 +33,19 @@ from semdec.saved.model_files import (
     WEIGHTS_FILE,
     ModelInfo,
     explain_damage,
-    info_if_whole,
     read_config_file,
     read_weights,
+    try_read_model_info,
     write_model,
 )
 from semdec.saved.path_cache import recall_paths, shards_key
-from semdec.settings.run import HUB_ID
+from semdec.settings.run import HUB_ID_PATTERN
 from semdec.shards.manifest import MANIFEST, EncoderInfo, Manifest
 from semdec.shards.storage import Location
 
-LATEST = "model"
+LATEST_MODEL = "model"
 """The subfolder of a run that holds its final or most recent model."""
-BEST = "model-best"
+BEST_MODEL = "model-best"
 """The subfolder of a run that holds the model with the lowest validation loss."""
 
 
@@ -56,7 +62,7 @@ class ModelFolder:
 
     def __init__(self, path: Path, best: bool = False, revision: str | None = None) -> None:
         # A path such as runs/typo looks like a hub id too, but must not download a stranger's model if runs/ exists.
-        if HUB_ID.fullmatch(str(path)) and not path.parent.exists():
+        if HUB_ID_PATTERN.fullmatch(str(path)) and not path.parent.exists():
             path = _download_from_hub(path, revision)
         elif revision:
             raise SemdecError(f"{path} is no hub id, so it has no revisions.", "Leave out `revision`.")
@@ -99,17 +105,19 @@ class ModelFolder:
             if (self.path / name).is_file():
                 shutil.copyfile(self.path / name, destination / name)
 
-    def check_suits(self, data: str, manifest: Manifest) -> None:
+    def check_compatible(self, data: str, manifest: Manifest) -> None:
         """Raise if the token ids or the features in the shard set `data` mean something else to this model."""
         info = self.info
-        mismatches = differences(info.encoder, info.text, self.tokenizers, info.config.aligns, data, manifest)
+        mismatches = find_incompatibilities(
+            info.encoder, info.text, self.tokenizers, info.config.has_aligner, data, manifest
+        )
         if mismatches:
             raise SemdecError(
                 f"{data} was built with {' and '.join(mismatches)} than the model's shards.",
-                f"Build it with `--like {quoted(self.path)}`.",
+                f"Build it with `--like {shell_quote(self.path)}`.",
             )
 
-    def shard_sets(self, search_object_stores: bool = True) -> dict[str, Manifest]:
+    def find_shard_sets(self, search_object_stores: bool = True) -> dict[str, Manifest]:
         """Find the shard sets that the model was trained on, and return their manifests by path, `--data` first.
 
         A `--mix` set that is not found is left out. If the `--data` set is gone or was rebuilt with other content, the
@@ -132,11 +140,11 @@ class ModelFolder:
             return {}
         return dict(matches[prefix] for prefix in prefixes if prefix in matches)
 
-    def shard_sets_at_hand(self) -> dict[str, Manifest]:
-        """Return the same as `shard_sets` if every set is on a local disk, and otherwise an empty dict."""
+    def find_local_shard_sets(self) -> dict[str, Manifest]:
+        """Return the same as `find_shard_sets` if every set is on a local disk, and otherwise an empty dict."""
         num_sets = len(MixtureFingerprint.parse(self.info.fingerprint).prefixes())
         with suppress(SemdecError, OSError):
-            local_sets = self.shard_sets(search_object_stores=False)
+            local_sets = self.find_shard_sets(search_object_stores=False)
             if len(local_sets) == num_sets:
                 return local_sets
         return {}
@@ -159,18 +167,18 @@ class ModelFolder:
     def _switch_to_best_weights(self, opened_as_run: bool) -> None:
         """Use the run's checkpoint with the lowest validation loss, or else its `model-best/` folder."""
         run = self.path.parent
-        header, _ = newest_whole(run)
+        header, _ = newest_intact_checkpoint(run)
         if header and header.run_id == self.info.run_id:
             best = header.progress.best
-            if best and best.step in saved_steps(run):
+            if best and best.step in checkpoint_steps(run):
                 self._checkpoint = checkpoint_path(run, best.step)
                 return
 
-        best_info = info_if_whole(run / BEST)
+        best_info = try_read_model_info(run / BEST_MODEL)
         if not best_info or best_info.run_id != self.info.run_id:
             cause = f"{run} has no weights" if opened_as_run else f"{self.path} is not beside its run's weights"
             raise SemdecError(f"{cause} with a validation loss.", "Leave out --best.")
-        self._open_folder(run / BEST)
+        self._open_folder(run / BEST_MODEL)
 
     def _read_weights(self) -> dict[str, Tensor]:
         if self._checkpoint:
@@ -183,7 +191,7 @@ class ModelFolder:
         cached_paths = recall_paths(self.path.parent, shards_key(config.data, self.info.fingerprint))
         paths = [config.data, *cached_paths, *self._stored_shard_paths]
         for argument in config.mix or []:
-            folder, _ = folder_and_share(argument)
+            folder, _ = parse_mix_argument(argument)
             paths.append(folder)
         return paths
 
@@ -216,7 +224,7 @@ def _download_from_hub(hub_id: Path, revision: str | None) -> Path:
             return Path(snapshot_download(str(hub_id), revision=revision, allow_patterns=patterns))
         except Exception as error:  # The hub client and the network raise many unrelated types.
             raise SemdecError(
-                f"{hub_id} is no folder here, and does not load from the hub: {summary(error)}.",
+                f"{hub_id} is no folder here, and does not load from the hub: {first_line(error)}.",
                 "Name the --out folder of a run that has saved once, or check the network and your hub login.",
             ) from error
 
@@ -230,14 +238,14 @@ def _download_from_hub(hub_id: Path, revision: str | None) -> Path:
 
 def _find_model_folder(path: Path, best: bool) -> Path:
     """Return the model folder in the run's folder `path`, or `path` itself if it is a model folder."""
-    candidates = [path / LATEST, path]
+    candidates = [path / LATEST_MODEL, path]
     if best:
-        candidates.append(path / BEST)
+        candidates.append(path / BEST_MODEL)
     for folder in candidates:
         if (folder / CONFIG_FILE).is_file():
             return folder
-    if (path / BEST / CONFIG_FILE).is_file():
-        raise SemdecError(f"{path} has no {LATEST}/.", f"Name {path / BEST}.")
+    if (path / BEST_MODEL / CONFIG_FILE).is_file():
+        raise SemdecError(f"{path} has no {LATEST_MODEL}/.", f"Name {path / BEST_MODEL}.")
     raise SemdecError(f"{path} holds no trained model.", "Name the --out folder of a run that has saved once.")
 
 
@@ -248,11 +256,11 @@ def _find_model_near_checkpoint(checkpoint: Path, fingerprint: str) -> Path:
     """
     checkpoint_folder = checkpoint.absolute().parent
     run = checkpoint_folder.parent
-    for folder in (run / LATEST, run / BEST, checkpoint_folder / LATEST, checkpoint_folder):
-        info = info_if_whole(folder)
+    for folder in (run / LATEST_MODEL, run / BEST_MODEL, checkpoint_folder / LATEST_MODEL, checkpoint_folder):
+        info = try_read_model_info(folder)
         if info and info.fingerprint == fingerprint:
             return folder
     raise SemdecError(
         f"{checkpoint} has no model of its run beside it, from which to take the encoder and the tokenizers.",
-        f"Put it in its run's checkpoints/. If {LATEST}/ is gone, run the training command again.",
+        f"Put it in its run's checkpoints/. If {LATEST_MODEL}/ is gone, run the training command again.",
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
-from semdec.files import user_cache, write_atomically
+from semdec.files import user_cache_dir, write_atomically
 
 _MAX_EARLIER_PATHS = 32
 
@@ -54,4 +54,4 @@ def _read_paths(file: Path) -> list[str]:
 
 def _cache_files(run: Path, key: str) -> list[Path]:
     name = f"{xxh3_64_hexdigest(key.encode())}.json"
-    return [run / ".places" / name, user_cache() / "places" / name]
+    return [run / ".places" / name, user_cache_dir() / "places" / name]

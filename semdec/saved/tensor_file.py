@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from semdec.files import replacing
+from semdec.files import atomic_replace
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
@@ -26,7 +26,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     header_bytes = json.dumps(header).encode()
     header_bytes += b" " * (-len(header_bytes) % 8)  # Align the tensors' data to 8 bytes.
 
-    with replacing(path) as partial_path, partial_path.open("wb") as file:
+    with atomic_replace(path) as partial_path, partial_path.open("wb") as file:
         file.write(len(header_bytes).to_bytes(8, "little") + header_bytes)
         for name in names:
             file.write(tensors[name].numpy().data)

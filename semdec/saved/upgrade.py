@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from semdec.models.scaling import with_feature_norms
+from semdec.models.scaling import add_missing_feature_norms
 from semdec.shards.manifest import EncoderShape
 
 
@@ -28,7 +28,7 @@ def upgrade_checkpoint_header(values: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_checkpoint_weights(weights: dict[str, Tensor], shape: EncoderShape) -> dict[str, Tensor]:
     """Add the feature norms that formats 1 and 2 lack. They had no centre, and one gain for all channels."""
-    return with_feature_norms(weights, shape.a.gain, shape.b.gain)
+    return add_missing_feature_norms(weights, shape.a.gain, shape.b.gain)
 
 
 class UpgradedModelInfo(NamedTuple):
@@ -47,4 +47,4 @@ def upgrade_model_info(values: dict[str, Any]) -> UpgradedModelInfo:
 
 def upgrade_model_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Add the feature norms that formats 1 and 2 lack. They are identities, since the gains are already folded in."""
-    return with_feature_norms(weights)
+    return add_missing_feature_norms(weights)

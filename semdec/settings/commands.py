@@ -87,7 +87,7 @@ class EvalConfig(_SamplingConfig):
     """Also report the scores for each value of this column. The build must have stored it with --columns.keep."""
 
     @property
-    def writes_answers(self) -> bool:
+    def generates_answers(self) -> bool:
         """Whether a flag asks for generated answers, in addition to the loss."""
         return bool(self.exact_match or self.beams or self.temperature)
 

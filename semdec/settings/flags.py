@@ -46,18 +46,18 @@ def flags_of(cls: Any, prefix: str = "") -> dict[str, Flag]:
     return flags
 
 
-def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+def flatten_sections(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Flatten nested dicts to flag names: `{"train": {"lr": 1}}` becomes `{"train.lr": 1}`."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, Mapping):
-            flat |= flattened(value, f"{prefix}{name}.")
+            flat |= flatten_sections(value, f"{prefix}{name}.")
         else:
             flat[f"{prefix}{name}"] = value
     return flat
 
 
-def from_values(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+def from_flags(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     """Build a dataclass from values that are keyed by flag name, and ignore the values of any other flags.
 
     A value may be text, as on a command line. `prefix` starts the names of the dataclass's flags, as in "cluster.".
@@ -72,13 +72,13 @@ def from_values(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     return validate(cls, _nest_by_section(cls, values, prefix), make_error)
 
 
-def converted(name: str, annotation: Any, value: Any) -> Any:
-    """Convert the value of the single flag `name` to the annotated type, as `from_values` would."""
+def convert_flag(name: str, annotation: Any, value: Any) -> Any:
+    """Convert the value of the single flag `name` to the annotated type, as `from_flags` would."""
     normalized = _normalize(name, annotation, value)
     return validate(annotation, normalized, lambda violations: violations[0].as_error(f"--{name}"))
 
 
-def check_known(names: Collection[str], known: Collection[str], where: str = "") -> None:
+def check_known_flags(names: Collection[str], known: Collection[str], where: str = "") -> None:
     """Raise a `SemdecError` for the first name that is not a known flag. `where` follows the name in the message."""
     for name in names:
         if name not in known:

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from semdec.errors import SemdecError, counted
+from semdec.errors import SemdecError, pluralize
 from semdec.settings.ranges import NonNegativeFloat, NonNegativeInt, PositiveInt, TimeoutSeconds
 from semdec.settings.schema import ADDED, MAY_CHANGE
 from semdec.settings.validation import check_ranges
@@ -21,12 +21,12 @@ Conditioning = Literal["both", "a_only", "a_spread", "b_only", "none"]
 Pooling = Literal["mean", "cls", "last", "sentence-transformers"]
 
 DEFAULT_SHARDS = "data/shards"
-HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+HUB_ID_PATTERN = re.compile(r"\w[\w.-]*/[\w.-]+")
 """The pattern of a name on the Hugging Face hub: OWNER/NAME."""
 MAX_TARGET_TOKENS = 2048
 SPREAD_TOKENS = 8
 """The number of memory vectors that Data A is projected to under `--model.conditioning a_spread`."""
-FREE_TOKENS = 8
+LENGTH_LIMIT_BASE_TOKENS = 8
 """The constant term of the length limit that `ModelConfig.pace` sets."""
 Y_VOCAB_SIZE = 8192
 Y_MAX_TOKENS = 512
@@ -123,14 +123,14 @@ class ModelConfig:
         return np.full_like(source_lengths, SPREAD_TOKENS if self.spreads_a else 1)
 
     @property
-    def copies(self) -> bool:
+    def has_copy_head(self) -> bool:
         """Whether the decoder has a copy head, which needs Data B to attend to."""
         return self.head == "copy" and self.uses_b
 
     @property
     def has_match_features(self) -> bool:
         """Whether the copy head is given n-gram match features, which is what `spans` turns on."""
-        return self.copies and bool(self.spans)
+        return self.has_copy_head and bool(self.spans)
 
     @property
     def has_prior(self) -> bool:
@@ -227,7 +227,7 @@ class TrainConfig:
         """The precision that the user chose, "fp32" or "bf16", or None if it depends on the hardware."""
         return self.precision if self.precision in ("fp32", "bf16") else None
 
-    def head_rows(self, vocab_size: int) -> int:
+    def softmax_size(self, vocab_size: int) -> int:
         """Return the number of vocabulary entries in a training step's softmax."""
         return min(self.sampled_rows or vocab_size, vocab_size)
 
@@ -251,8 +251,8 @@ class TrainConfig:
             else:
                 remedy = "Leave it out, or train for longer."
             raise SemdecError(
-                f"--train.patience {self.patience} could never end this run: in its {counted(steps, 'step')}, "
-                f"it has {counted(validations, 'validation')} before the last.",
+                f"--train.patience {self.patience} could never end this run: in its {pluralize(steps, 'step')}, "
+                f"it has {pluralize(validations, 'validation')} before the last.",
                 remedy,
             )
 
@@ -299,11 +299,11 @@ class Config:
             )
 
     @property
-    def aligns(self) -> bool:
+    def has_aligner(self) -> bool:
         """Whether the run trains an aligner: a predictor and a Y-Encoder, with the InfoNCE loss."""
         return self.train.infonce_weight > 0 and self.model.conditioning != "none"
 
     @property
     def aligner(self) -> YEncoderConfig | None:
         """The Y-Encoder's settings, or None if the run has no aligner."""
-        return self.y_encoder if self.aligns else None
+        return self.y_encoder if self.has_aligner else None

@@ -21,17 +21,17 @@ class InvalidRecord(SemdecError, ValueError):
     """A stored record lacks a key or has a bad value. As a `ValueError`, it is caught along with bad JSON."""
 
 
-def stored(record: Any) -> dict[str, Any]:
+def to_record(record: Any) -> dict[str, Any]:
     """Return a dataclass as nested dicts, like `asdict`, but without the `ADDED` fields that are None."""
     values = {}
     for field in _stored_fields(record):
         value = getattr(record, field.name)
-        values[field.name] = stored(value) if is_dataclass(value) else value
+        values[field.name] = to_record(value) if is_dataclass(value) else value
     return values
 
 
-def from_dict(cls: type[T], values: dict[str, Any], origin: object) -> T:
-    """Build a dataclass from a stored record. This is the inverse of `stored`, and `origin` names the file in errors.
+def from_record(cls: type[T], values: dict[str, Any], origin: object) -> T:
+    """Build a dataclass from a stored record. This is the inverse of `to_record`, and `origin` names the file in errors.
 
     A missing key takes its default, so that old files keep opening. An unknown key or choice is refused: a newer
     release wrote it, and ignoring it would change what the file means.
@@ -49,7 +49,7 @@ def from_dict(cls: type[T], values: dict[str, Any], origin: object) -> T:
     return validate(cls, values, make_error, is_stored=True)
 
 
-def additions(record: Any) -> dict[str, Any]:
+def added_fields(record: Any) -> dict[str, Any]:
     """Return the `ADDED` fields that are not None, by name."""
     return {field.name: getattr(record, field.name) for field in _stored_fields(record) if field.metadata.get("added")}
 

@@ -2,8 +2,8 @@
 
 Values arrive in three ways. `validate` checks them all, and each caller words the error for its own reader:
 
-- flags and `--config` files: `from_values` in flags.py
-- stored records: `from_dict` in schema.py
+- flags and `--config` files: `from_flags` in flags.py
+- stored records: `from_record` in schema.py
 - arguments in Python: `convert_number` and `check_ranges`, below
 """
 

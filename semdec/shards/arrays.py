@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from semdec.shards.index import INDEX, SHORT_INDEX
-from semdec.shards.manifest import BDtype, EncoderInfo, Features
-from semdec.shards.samples import DIGEST, ID, TEXT_MEMBER
+from semdec.shards.manifest import BDtype, EncoderInfo, StoredFeatures
+from semdec.shards.samples import DIGEST_DTYPE, ID_DTYPE, TEXT_MEMBER
 from semdec.shards.tar import BLOCK_BYTES, NPY_HEADER_BYTES, member_bytes, read_content_sizes
 
 Count = int | np.ndarray
@@ -34,7 +34,7 @@ class SampleFormat:
     b_is_int8: bool
 
     @staticmethod
-    def create(encoder: EncoderInfo, features: Features, b_dtype: BDtype) -> "SampleFormat":
+    def create(encoder: EncoderInfo, features: StoredFeatures, b_dtype: BDtype) -> "SampleFormat":
         return SampleFormat(
             has_a=features != "none",
             has_b=features == "ab",
@@ -42,7 +42,7 @@ class SampleFormat:
             has_retokenized=encoder.retokenizes,
             a_width=encoder.shape.a.width,
             b_width=encoder.shape.b.width,
-            float_dtype=encoder.stored_as,
+            float_dtype=encoder.storage_dtype,
             b_is_int8=b_dtype == "int8",
         )
 
@@ -115,33 +115,33 @@ ARRAYS = (
     ArraySpec(
         "digest",
         belongs_to_problem=True,
-        dtype=lambda fmt: DIGEST,
+        dtype=lambda fmt: DIGEST_DTYPE,
         shape=lambda fmt, dims: (1,),
         is_stored=lambda fmt: fmt.has_digest,
     ),
     ArraySpec(
         "source",
         belongs_to_problem=True,
-        dtype=lambda fmt: ID,
+        dtype=lambda fmt: ID_DTYPE,
         shape=lambda fmt, dims: (dims.source_tokens,),
     ),
     ArraySpec(
         "spelling",
         belongs_to_problem=True,
-        dtype=lambda fmt: ID,
+        dtype=lambda fmt: ID_DTYPE,
         shape=lambda fmt, dims: (dims.retokenized_tokens, len(RETOKENIZED_COLUMNS)),
         is_stored=lambda fmt: fmt.has_retokenized,
     ),
     ArraySpec(
         "target",
         belongs_to_problem=False,
-        dtype=lambda fmt: ID,
+        dtype=lambda fmt: ID_DTYPE,
         shape=lambda fmt, dims: (dims.target_tokens,),
     ),
     ArraySpec(
         "y",
         belongs_to_problem=False,
-        dtype=lambda fmt: ID,
+        dtype=lambda fmt: ID_DTYPE,
         shape=lambda fmt, dims: (dims.y_tokens,),
     ),
 )

@@ -9,7 +9,7 @@ _MAX_NORMALIZED_VALUE = 8
 # No channel is amplified by more than this factor, relative to a typical channel.
 _MAX_AMPLIFICATION = 1000
 
-SAME_LENGTH = 1.02
+SAME_NORM_RATIO = 1.02
 """Two norms whose ratio is within this factor count as equal. Vectors that were normalized in bf16 differ by 1%."""
 
 
@@ -34,7 +34,7 @@ def centre_and_scale(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return centre, np.where(varies, np.maximum(scale, floor), typical_scale).astype(np.float32)
 
 
-def common_length(vectors: np.ndarray) -> float:
+def common_norm(vectors: np.ndarray) -> float:
     """Return the L2 norm that all of the vectors (N, H) have in common, or 0 if their norms differ."""
     norms = np.linalg.norm(vectors.astype(float), axis=1)
-    return float(np.median(norms)) if norms.max() <= SAME_LENGTH * norms.min() else 0.0
+    return float(np.median(norms)) if norms.max() <= SAME_NORM_RATIO * norms.min() else 0.0

@@ -11,10 +11,10 @@ from typing import Any, Literal
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from semdec.errors import SemdecError, check_format, quoted, summary
+from semdec.errors import SemdecError, check_format, first_line, shell_quote
 from semdec.settings.run import Pooling
-from semdec.settings.schema import ADDED, additions, from_dict, stored
-from semdec.shards.samples import FEATURE, WIDE_FEATURE
+from semdec.settings.schema import ADDED, added_fields, from_record, to_record
+from semdec.shards.samples import FEATURE_DTYPE, FP32_FEATURE_DTYPE
 from semdec.shards.storage import Location, PathOrUrl
 
 FORMAT_VERSION = 5
@@ -23,7 +23,7 @@ EMBEDDING_FILE = "table.safetensors"
 BUILD_STATE = ".semdec-build"
 SPLITS = ("train", "val")
 
-Features = Literal["ab", "a", "none"]
+StoredFeatures = Literal["ab", "a", "none"]
 """Which features the shards hold: Data A and Data B, Data A alone, or none, so that training runs the encoder."""
 BDtype = Literal["fp16", "fp32", "int8"]
 MediaKind = Literal["audio", "image"]
@@ -133,9 +133,9 @@ class EncoderInfo:
         return self.kind == "text"
 
     @property
-    def stored_as(self) -> np.dtype:
+    def storage_dtype(self) -> np.dtype:
         """The floating-point type of the stored features."""
-        return WIDE_FEATURE if self.dtype else FEATURE
+        return FP32_FEATURE_DTYPE if self.dtype else FEATURE_DTYPE
 
     @property
     def precomputed_widths(self) -> dict[str, int]:
@@ -189,7 +189,7 @@ class Manifest:
     """A hash of the set's content, by which a run recognizes its data."""
     encoder: EncoderInfo
     text: TextFormat
-    features: Features
+    features: StoredFeatures
     b_dtype: BDtype
     counts: dict[str, int]
     """How many rows were kept, skipped, cut and so on."""
@@ -209,20 +209,20 @@ class Manifest:
             return 4
         if self.encoder.dtype or self.encoder.pooling == "sentence-transformers":
             return 3
-        return 2 if self.features == "a" or additions(self.encoder) else 1
+        return 2 if self.features == "a" or added_fields(self.encoder) else 1
 
     def write(self, folder: PathOrUrl) -> None:
-        values = {"format_version": self.format_version, **stored(self)}
+        values = {"format_version": self.format_version, **to_record(self)}
         (Location(folder) / MANIFEST).write_bytes(json.dumps(values, indent=2).encode())
 
     def read_file(self, folder: PathOrUrl, name: str) -> bytes:
         """Read the embedding matrix's or a tokenizer's file, and verify its checksum."""
         path = Location(folder) / name
         if not path.is_file():
-            raise damaged(folder, f"{path} is missing")
+            raise damage_error(folder, f"{path} is missing")
         content = path.read_bytes()
         if checksum(content) != self.checksums[name]:
-            raise damaged(path, "it does not match its checksum")
+            raise damage_error(path, "it does not match its checksum")
         return content
 
     @staticmethod
@@ -231,12 +231,12 @@ class Manifest:
         if not path.is_file():
             raise SemdecError(
                 f"{folder} holds no finished shard set: it has no {MANIFEST}.",
-                f"Build one with `semdec-prep build YOUR_FILE.jsonl --out {quoted(folder)}`, or name another folder.",
+                f"Build one with `semdec-prep build YOUR_FILE.jsonl --out {shell_quote(folder)}`, or name another folder.",
             )
         try:
-            return from_dict(Manifest, upgrade(json.loads(path.read_bytes()), path), path)
+            return from_record(Manifest, upgrade(json.loads(path.read_bytes()), path), path)
         except (ValueError, KeyError, TypeError) as error:
-            raise damaged(path, summary(error)) from error
+            raise damage_error(path, first_line(error)) from error
 
 
 def upgrade(values: dict[str, Any], path: PathOrUrl) -> dict[str, Any]:
@@ -252,7 +252,7 @@ def checksum(content: bytes) -> str:
     return xxh3_64_hexdigest(content)
 
 
-def damaged(path: PathOrUrl, how: str) -> SemdecError:
+def damage_error(path: PathOrUrl, how: str) -> SemdecError:
     """Return the error for a damaged file of a shard set."""
     remedy = "Copy the shard set again, or rebuild it with `semdec-prep build --overwrite`."
     return SemdecError(f"{path} is damaged: {how}.", remedy)

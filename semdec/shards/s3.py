@@ -30,7 +30,7 @@ def read_signed(fs: Any, ranges: Sequence[tuple[str, int, int]]) -> list[bytes |
         headers = {"Range": f"bytes={offset}-{offset + size - 1}"}
         period = int(time.time()) // _URL_REUSE_SECONDS
         try:
-            signed_url = URL(await _link(fs, url, period), encoded=True)
+            signed_url = URL(await _presign(fs, url, period), encoded=True)
             async with _http_session(fs.loop).get(signed_url, headers=headers, allow_redirects=False) as response:
                 content = await response.read()
         except Exception:  # signing or the connection failed, and the caller will retry through s3fs
@@ -45,7 +45,7 @@ def read_signed(fs: Any, ranges: Sequence[tuple[str, int, int]]) -> list[bytes |
 
 
 @lru_cache(maxsize=1 << 14)
-def _link(fs: Any, url: str, period: int) -> asyncio.Future[str]:
+def _presign(fs: Any, url: str, period: int) -> asyncio.Future[str]:
     """Start to presign a URL. `period` is only a cache key, which makes each URL be signed again before it expires."""
     # `_url` is the coroutine behind the public `fs.sign`, which cannot be called from the event loop. Calling `sign`
     # from another thread takes about 1.7 times as long, and a large split has a new URL for almost every sample.

@@ -14,10 +14,10 @@ from semdec.shards.storage import Location
 from semdec.shards.tar import decode_npy, encode_npy, encode_sample_members, end_of_archive, iter_members, member_bytes
 
 # The dtypes in which a sample's arrays are stored.
-ID = np.dtype("<i4")
-FEATURE = np.dtype("<f2")
-WIDE_FEATURE = np.dtype("<f4")
-DIGEST = np.dtype("<u8")
+ID_DTYPE = np.dtype("<i4")
+FEATURE_DTYPE = np.dtype("<f2")
+FP32_FEATURE_DTYPE = np.dtype("<f4")
+DIGEST_DTYPE = np.dtype("<u8")
 
 TEXT_MEMBER = "text.json"
 """The suffix of the one member of a sample that is not an array."""
@@ -63,7 +63,7 @@ class Sample:
     """The extra columns that the user asked to keep. They do not affect `content_hash`."""
 
     @property
-    def shown_problem(self) -> str:
+    def display_problem(self) -> str:
         """The problem as a report displays it: its text, or else the path of its file."""
         return self.text.problem or self.file
 
@@ -71,7 +71,7 @@ class Sample:
     def problem_hash(self) -> int:
         return text_hash(self.text.problem) if self.digest is None else int(self.digest[0])
 
-    def text_member(self) -> bytes:
+    def text_json(self) -> bytes:
         """Return the content of this sample's `text.json`."""
         values = dict(vars(self.text))
         if self.file:
@@ -101,7 +101,7 @@ def tar_bytes(content_sizes: Iterable[int]) -> int:
 
 def encode_sample(sample: Sample, key: str) -> bytes:
     """Return a sample as consecutive tar members, whose names all start with `key`."""
-    contents = {TEXT_MEMBER: sample.text_member()}
+    contents = {TEXT_MEMBER: sample.text_json()}
     for name, value in vars(sample).items():
         if isinstance(value, np.ndarray):
             contents[f"{name}.npy"] = encode_npy(value)
@@ -125,11 +125,11 @@ class ShardWriter:
         self._file = file
         self._key_prefix = key_prefix
         self._bytes_written = 0
-        self.entries: list[tuple[int, ...]] = []
+        self.records: list[tuple[int, ...]] = []
         """The index record of each sample so far."""
 
     def add(self, sample: Sample) -> None:
-        raw = encode_sample(sample, key=f"{self._key_prefix}-{len(self.entries):07}")
+        raw = encode_sample(sample, key=f"{self._key_prefix}-{len(self.records):07}")
         self._file.write(raw)
         record = {
             "offset": self._bytes_written,
@@ -143,7 +143,7 @@ class ShardWriter:
             "content": content_hash(sample),
             "spelling": 0 if sample.spelling is None else len(sample.spelling),
         }
-        self.entries.append(index_record(record))
+        self.records.append(index_record(record))
         self._bytes_written += len(raw)
 
     def close(self) -> None:
@@ -152,15 +152,15 @@ class ShardWriter:
 
 
 @contextmanager
-def writing_shard(folder: Location, tar: str) -> Iterator[ShardWriter]:
+def open_shard_writer(folder: Location, tar: str) -> Iterator[ShardWriter]:
     """Yield a writer for a new shard. The tar and its index appear in `folder` only if the block succeeds.
 
     The index appears first, so a tar without an index was not written by semdec.
     """
-    with (folder / tar).writing() as tar_path:
+    with (folder / tar).atomic_write() as tar_path:
         with tar_path.open("wb", buffering=_WRITE_BUFFER_BYTES) as tar_file:
             writer = ShardWriter(tar_file, key_prefix=tar.removesuffix(".tar"))
             yield writer
             writer.close()
-        with (folder / index_name(tar)).writing() as index_path, index_path.open("wb") as index_file:
-            np.save(index_file, to_stored_index(np.array(writer.entries, INDEX)))
+        with (folder / index_name(tar)).atomic_write() as index_path, index_path.open("wb") as index_file:
+            np.save(index_file, to_stored_index(np.array(writer.records, INDEX)))

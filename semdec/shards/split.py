@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from semdec.errors import summary
-from semdec.settings.schema import additions, stored
+from semdec.errors import first_line
+from semdec.settings.schema import added_fields, to_record
 from semdec.shards.arrays import SampleFormat, locate_arrays, npy_sizes
 from semdec.shards.index import INDEX, LENGTH_FIELDS, index_name, is_plausible, resize_records, upgrade_index
-from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damaged
-from semdec.shards.samples import ID, Sample, decode_sample
+from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damage_error
+from semdec.shards.samples import ID_DTYPE, Sample, decode_sample
 from semdec.shards.storage import Location, PathOrUrl
 
 ENTRY = np.dtype([*INDEX.descr, ("number", "<i8")])
@@ -28,7 +28,7 @@ ShardSet = tuple[PathOrUrl, Manifest]
 """The folder and the manifest of a shard set."""
 
 # A split with up to this many samples keeps its index in memory, at 64 bytes for each sample.
-_MOST_HELD = 1 << 20
+_MAX_CACHED_RECORDS = 1 << 20
 _INDEX_FILES_PER_READ = 64
 _MAX_INDEX_HEADER_BYTES = 4096
 
@@ -70,7 +70,7 @@ class Split:
         """The number of each shard's first sample, followed by the total number of samples."""
 
         self._cached_index: np.ndarray | None = None
-        if len(self) <= _MOST_HELD:
+        if len(self) <= _MAX_CACHED_RECORDS:
             self._cached_index = np.concatenate([np.empty(0, INDEX), *self.indexes()])
 
     def __len__(self) -> int:
@@ -88,38 +88,38 @@ class Split:
         entries["number"] = numbers
         return entries
 
-    def problems(self) -> np.ndarray:
+    def problem_hashes(self) -> np.ndarray:
         """Return the unique hashes of the split's problems, sorted."""
         hashes = [index["problem"].copy() for index in self.indexes()]  # a view would keep the whole index alive
         return np.unique(np.concatenate([np.empty(0, INDEX["problem"]), *hashes]))
 
-    def where(self, predicate: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def find_samples(self, predicate: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Return the numbers of the samples that `predicate` selects. It maps a shard's index to a boolean mask."""
         matches = [np.empty(0, int)]
         for shard, index in enumerate(self.indexes()):
             matches.append(self._shard_starts[shard] + np.flatnonzero(predicate(index)))
         return np.concatenate(matches)
 
-    def longest(self) -> np.ndarray:
+    def longest_entries(self) -> np.ndarray:
         """Return the entry of the longest sample by each of `LENGTH_FIELDS`, or none if the index is not in memory."""
         if self._cached_index is None:
             return np.empty(0, ENTRY)
         return self.entries(np.array([self._cached_index[field].argmax() for field in LENGTH_FIELDS]))
 
-    def spaced(self, count: int) -> np.ndarray:
+    def evenly_spaced(self, count: int) -> np.ndarray:
         """Return the numbers of `count` samples that are evenly spaced through the split."""
         return np.arange(count) * len(self) // max(1, count)
 
-    def file_of(self, number: int, index: bool = False) -> Location:
+    def locate_sample(self, number: int, index: bool = False) -> Location:
         """Return the location of the tar that holds a sample or, with `index`, the location of that tar's index."""
         shard = int(self._find_shards(np.array(number)))
         return self._index_location(shard) if index else self._tar_location(shard)
 
     def read(self, numbers: np.ndarray) -> list[Sample]:
         """Read and parse the samples that have these numbers."""
-        return self.fetch(self.entries(numbers))
+        return self.read_entries(self.entries(numbers))
 
-    def fetch(self, entries: np.ndarray) -> list[Sample]:
+    def read_entries(self, entries: np.ndarray) -> list[Sample]:
         """Read and parse the samples that have these entries."""
         sizes = entries["size"].astype(np.int64)
         buffer = np.empty(sizes.sum(), np.uint8)
@@ -127,12 +127,14 @@ class Split:
         ends = sizes.cumsum()
         return [decode_sample(bytes(raw)) for raw in _slice_buffer(buffer, ends - sizes, ends)]
 
-    def targets(self, entries: np.ndarray) -> list[np.ndarray]:
+    def read_targets(self, entries: np.ndarray) -> list[np.ndarray]:
         """Read these samples and return only their target ids, which is faster than parsing whole samples."""
         buffer = np.empty(entries["size"].sum(), np.uint8)
         offsets = self.read_into(entries, buffer)["target"].tolist()
         lengths = entries["target"].tolist()
-        return [np.frombuffer(buffer, ID, length, offset) for offset, length in zip(offsets, lengths, strict=True)]
+        return [
+            np.frombuffer(buffer, ID_DTYPE, length, offset) for offset, length in zip(offsets, lengths, strict=True)
+        ]
 
     def read_into(self, entries: np.ndarray, buffer: np.ndarray, start: int = 0) -> np.ndarray:
         """Read the raw bytes of these samples into a uint8 buffer, back to back from offset `start`, and verify them.
@@ -152,12 +154,12 @@ class Split:
         if not checksums_match.all():
             i = checksums_match.argmin()
             reason = f"the sample at byte {entries['offset'][i]:,} does not match its checksum in {index_name(tars[i])}"
-            raise damaged(self._tar_location(shards[i]), reason)
+            raise damage_error(self._tar_location(shards[i]), reason)
 
         array_offsets, sizes_match = locate_arrays(buffer, starts, ends, self._npy_sizes(entries, shards))
         if not sizes_match.all():
             i = sizes_match.argmin()
-            raise damaged(
+            raise damage_error(
                 self._index_location(shards[i]), f"it has the wrong lengths for byte {entries['offset'][i]:,}"
             )
         return array_offsets
@@ -202,7 +204,7 @@ class Split:
         plausible = is_plausible(records)
         if not plausible.all():
             bad_index = self._index_location(shards[plausible.argmin()])
-            raise damaged(bad_index, "it does not list all of the manifest's samples")
+            raise damage_error(bad_index, "it does not list all of the manifest's samples")
         return records
 
     @cached_property
@@ -219,9 +221,9 @@ class Split:
             np.lib.format.read_magic(file)
             _, _, dtype = np.lib.format.read_array_header_1_0(file)
         except (ValueError, TokenError) as error:
-            raise damaged(folder / name, summary(error)) from error
+            raise damage_error(folder / name, first_line(error)) from error
         if upgrade_index(np.empty(0, dtype)).dtype != INDEX:
-            raise damaged(folder / name, "it is not an index of samples")
+            raise damage_error(folder / name, "it is not an index of samples")
         return file.tell(), dtype
 
     def _find_shards(self, numbers: np.ndarray) -> np.ndarray:
@@ -235,7 +237,7 @@ class Split:
         return self._folders[self._folder_of_shard[shard]].location / index_name(self.tars[shard])
 
 
-def among(values: np.ndarray, sorted_values: np.ndarray) -> np.ndarray:
+def isin_sorted(values: np.ndarray, sorted_values: np.ndarray) -> np.ndarray:
     """Return `np.isin(values, sorted_values)`, without sorting the second array again in every call."""
     return sorted_values.searchsorted(values, "right") > sorted_values.searchsorted(values, "left")
 
@@ -247,8 +249,8 @@ def fingerprint(folder: PathOrUrl, shards: dict[str, dict[str, int]], encoder: E
     """
     split_sizes = [sum(shards[split].values()) for split in SPLITS]
     settings = [encoder.revision, encoder.pooling, *astuple(text), *split_sizes]
-    for key in additions(encoder):  # the optional fields that are set
-        value = stored(encoder)[key]
+    for key in added_fields(encoder):  # the optional fields that are set
+        value = to_record(encoder)[key]
         settings.append((key, value["revision"] if key == "vocabulary" else value))
 
     digest = hashlib.sha256(json.dumps(settings).encode())
@@ -271,11 +273,11 @@ def _slice_buffer(buffer: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> l
 
 def _read_indexes(folder: Location, sample_counts: dict[str, int]) -> Iterator[np.ndarray]:
     """Yield each tar's index, after checking it against the manifest's count of samples and the size of the tar."""
-    file_sizes = folder.sizes()
+    file_sizes = folder.file_sizes()
     tars = list(sample_counts)
     for name in [*tars, *map(index_name, tars)]:
         if name not in file_sizes:
-            raise damaged(folder, f"{folder / name} is missing")
+            raise damage_error(folder, f"{folder / name} is missing")
 
     for start in range(0, len(tars), _INDEX_FILES_PER_READ):
         chunk = tars[start : start + _INDEX_FILES_PER_READ]
@@ -283,7 +285,7 @@ def _read_indexes(folder: Location, sample_counts: dict[str, int]) -> Iterator[n
         for tar, content in zip(chunk, contents, strict=True):
             index = _parse_index(content, folder / index_name(tar), sample_counts[tar])
             if len(index) and file_sizes[tar] < index[-1]["offset"] + index[-1]["size"]:
-                raise damaged(folder / tar, "it is cut short")
+                raise damage_error(folder / tar, "it is cut short")
             yield index
 
 
@@ -291,7 +293,7 @@ def _parse_index(content: bytes, location: Location, sample_count: int) -> np.nd
     try:
         index = upgrade_index(np.load(io.BytesIO(content)))
     except (ValueError, EOFError, TokenError) as error:
-        raise damaged(location, summary(error)) from error
+        raise damage_error(location, first_line(error)) from error
     if index.dtype != INDEX or len(index) != sample_count or not is_plausible(index).all():
-        raise damaged(location, f"it does not list the manifest's {sample_count} samples")
+        raise damage_error(location, f"it does not list the manifest's {sample_count} samples")
     return index

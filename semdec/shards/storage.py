@@ -15,8 +15,8 @@ from pathlib import Path
 from stat import S_ISREG
 from typing import Any, TypeVar
 
-from semdec.errors import SemdecError, summary
-from semdec.files import replacing
+from semdec.errors import SemdecError, first_line
+from semdec.files import atomic_replace
 from semdec.shards.s3 import S3_OPTIONS, read_signed
 
 log = logging.getLogger("semdec")
@@ -53,7 +53,7 @@ class Location:
     def is_file(self) -> bool:
         return self.local.is_file() if self.local else self._request(lambda fs: fs.exists(self.url))
 
-    def sizes(self) -> dict[str, int]:
+    def file_sizes(self) -> dict[str, int]:
         """Return the size of every file under this folder, by relative path. A missing folder has no files."""
         if self.local:
             return _local_file_sizes(self.local)
@@ -90,11 +90,11 @@ class Location:
                 buffer[: len(content)] = content
 
     @contextmanager
-    def writing(self) -> Iterator[Path]:
+    def atomic_write(self) -> Iterator[Path]:
         """Yield a temporary local path to write to. If the block succeeds, the file appears here atomically."""
         if self.local:
             self.local.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self.local) as temporary_path:
+            with atomic_replace(self.local) as temporary_path:
                 yield temporary_path
         else:
             with tempfile.NamedTemporaryFile() as file:
@@ -102,7 +102,7 @@ class Location:
                 self._request(lambda fs: fs.put_file(file.name, self.url))
 
     def write_bytes(self, content: bytes) -> None:
-        with self.writing() as path:
+        with self.atomic_write() as path:
             path.write_bytes(content)
 
     def move_to(self, destination: "Location") -> None:
@@ -114,7 +114,7 @@ class Location:
                 if error.errno != errno.EXDEV:
                     raise
                 # A symlinked folder is on another file system, so the file must be copied.
-                with destination.writing() as path:
+                with destination.atomic_write() as path:
                     shutil.copyfile(self.local, path)
                 self.unlink()
         else:
@@ -149,15 +149,15 @@ class Location:
                 fs, _ = self._resolve_url()
                 result = operation(fs)
             except (FileNotFoundError, PermissionError) as error:
-                raise type(error)(f"{self.url}: {summary(error)}") from error
+                raise type(error)(f"{self.url}: {first_line(error)}") from error
             except Exception as error:  # each store's client has different exception types
                 if fs not in _reached_file_systems or time.monotonic() > deadline:
                     raise SemdecError(
-                        f"cannot reach {self.url}: {summary(error)}.",
+                        f"cannot reach {self.url}: {first_line(error)}.",
                         "Check the address, the credentials and the network, then run the same command again.",
                     ) from error
                 if not has_warned:
-                    log.warning(f"cannot reach {self.url} ({summary(error)}). Trying for {_MAX_OUTAGE_SECONDS} s.")
+                    log.warning(f"cannot reach {self.url} ({first_line(error)}). Trying for {_MAX_OUTAGE_SECONDS} s.")
                     has_warned = True
                 time.sleep(1)
             else:

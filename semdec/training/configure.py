@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from semdec.errors import SemdecError
-from semdec.settings.flags import check_known, converted, flags_of, flattened, from_values
+from semdec.settings.flags import check_known_flags, convert_flag, flags_of, flatten_sections, from_flags
 from semdec.settings.run import Config
 
 PRESETS = "small", "base"
@@ -30,20 +30,20 @@ class _ConfigFile(NamedTuple):
     """The file's settings by flag name, such as `train.lr`."""
 
 
-def layered(flags: Mapping[str, Any], others: Collection[str] = ()) -> dict[str, Any]:
+def merge_config_layers(flags: Mapping[str, Any], others: Collection[str] = ()) -> dict[str, Any]:
     """Merge `flags` over the presets and YAML files that `flags["config"]` names, and return the values by flag name.
 
     A file may set any field of `Config`, and also the flags that are listed in `others`.
     """
-    names = converted("config", list[str] | None, flags.get("config")) or []
+    names = convert_flag("config", list[str] | None, flags.get("config")) or []
     config_files = [file for name in names for file in _read_with_preset(name)]
     has_init_from = flags.get("init_from") or any(file.values.get("init_from") for file in config_files)
 
     merged: dict[str, Any] = {}
     for name, values in config_files:
-        if converted("trust_remote_code", bool, values.pop("trust_remote_code", False)):
+        if convert_flag("trust_remote_code", bool, values.pop("trust_remote_code", False)):
             raise SemdecError(f"{name} sets trust_remote_code, which no file may.", "Pass it as a flag.")
-        check_known(values, [*flags_of(Config), *others], f" in {name}")
+        check_known_flags(values, [*flags_of(Config), *others], f" in {name}")
         if has_init_from and name in PRESETS:
             # A preset's null still applies, so that an automatic setting such as dropout is chosen for the new run.
             values = {flag: value for flag, value in values.items() if value is None or not _is_inherited(flag)}
@@ -53,17 +53,17 @@ def layered(flags: Mapping[str, Any], others: Collection[str] = ()) -> dict[str,
     return merged | dict(flags)
 
 
-def run_config(values: Mapping[str, Any]) -> Config:
+def build_run_config(values: Mapping[str, Any]) -> Config:
     """Build a `Config` from values by flag name. With `init_from`, the model's settings are inherited by default."""
-    init_from = converted("init_from", str | None, values.get("init_from"))
+    init_from = convert_flag("init_from", str | None, values.get("init_from"))
     if not init_from:
-        return from_values(Config, values)
-    run = Path(converted("out", str, values.get("out", Config.out)))
-    return from_values(Config, _inherited_settings(Path(init_from), run) | dict(values))
+        return from_flags(Config, values)
+    run = Path(convert_flag("out", str, values.get("out", Config.out)))
+    return from_flags(Config, _inherited_settings(Path(init_from), run) | dict(values))
 
 
 def deepspeed_file(values: Mapping[str, Any]) -> Path | None:
-    name = converted("deepspeed", str | None, values.get("deepspeed"))
+    name = convert_flag("deepspeed", str | None, values.get("deepspeed"))
     return Path(name) if name else None
 
 
@@ -73,24 +73,24 @@ def _inherited_settings(init_from: Path, run: Path) -> dict[str, Any]:
     Once the run has a checkpoint, they are loaded from there, so that resuming does not need that model.
     """
     # These modules import torch, which the command line loads only after it has parsed its arguments.
-    from semdec.saved.checkpoint import newest_whole
+    from semdec.saved.checkpoint import newest_intact_checkpoint
     from semdec.saved.model_folder import ModelFolder
 
-    header, _ = newest_whole(run)
+    header, _ = newest_intact_checkpoint(run)
     if header:
         return _inheritable_settings(header.config)
 
     trained = ModelFolder(init_from).info.config
     settings = _inheritable_settings(trained)
     del settings["model.pace"]  # This limits an answer's length, and the new data may have longer targets.
-    if trained.model.copies:
+    if trained.model.has_copy_head:
         # A stored None means off, whereas passing None on would ask for an automatic choice.
         settings["model.spans"] = trained.model.has_match_features
     return settings
 
 
 def _inheritable_settings(config: Config) -> dict[str, Any]:
-    return {flag: value for flag, value in flattened(asdict(config)).items() if _is_inherited(flag)}
+    return {flag: value for flag, value in flatten_sections(asdict(config)).items() if _is_inherited(flag)}
 
 
 def _is_inherited(flag: str) -> bool:

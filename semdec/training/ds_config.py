@@ -8,7 +8,7 @@ from typing import Any
 
 from semdec.cluster.world import World
 from semdec.device.kernels import has_bf16
-from semdec.errors import SemdecError, summary
+from semdec.errors import SemdecError, first_line
 from semdec.settings.run import TrainConfig
 
 log = logging.getLogger("semdec")
@@ -25,7 +25,7 @@ def read_ds_config(path: Path | None, train: TrainConfig, world: World) -> dict[
         _check_conflicts(config, path, train, world.size)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise SemdecError(
-            f"{path} is not a DeepSpeed config: {summary(error)}.",
+            f"{path} is not a DeepSpeed config: {first_line(error)}.",
             "Start from ds_configs/zero2.json, or leave out --deepspeed.",
         ) from error
     _set_defaults(config)
@@ -33,7 +33,7 @@ def read_ds_config(path: Path | None, train: TrainConfig, world: World) -> dict[
     return config
 
 
-def with_precision(config: dict[str, Any], train: TrainConfig, world: World) -> dict[str, Any]:
+def resolve_precision(config: dict[str, Any], train: TrainConfig, world: World) -> dict[str, Any]:
     """Return the config with `bf16.enabled` decided. All ranks must call this, and all reach the same decision."""
     any_rank_lacks_bf16 = world.all_reduce_max(not has_bf16(world.device))
     all_have_bf16 = not any_rank_lacks_bf16

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from semdec.cluster.world import World
 from semdec.errors import SemdecError
 from semdec.models.joint import ParameterGroup
-from semdec.saved.checkpoint import State
+from semdec.saved.checkpoint import CheckpointTensors
 from semdec.settings.run import TrainConfig
 from semdec.training.execution_mode import ExecutionMode
 from semdec.training.flat_parameters import FlatParameters
@@ -99,7 +99,7 @@ class Engine:
             partition.grad = None
             return partition.data - original_weights
 
-    def state(self) -> State:
+    def gather_state(self) -> CheckpointTensors:
         """Gather the fp32 weights and optimizer moments on rank 0, by parameter name.
 
         All ranks must call this. The other ranks get an empty state.
@@ -109,15 +109,15 @@ class Engine:
         for moment_name, partition in self._optimizer.moments.items():
             for name, tensor in self._gather_by_name(partition).items():
                 moments[f"{moment_name}/{name}"] = tensor
-        return State(weights, moments)
+        return CheckpointTensors(weights, moments)
 
-    def load(self, state: State, updates: int) -> None:
+    def load_state(self, state: CheckpointTensors, updates: int) -> None:
         """Load the weights and this rank's partition of the optimizer state, as saved after `updates` updates."""
-        weights = self.flat.join(state.weights[name] for name in self.flat.offsets)
+        weights = self.flat.join(state.weights[name] for name in self.flat.spans)
         self._module.weights.data.copy_(weights)
         self._optimizer.partition.data.copy_(self._rank_partition(weights))
         for moment_name, partition in self._optimizer.moments.items():
-            moment = self.flat.join(state.moments[f"{moment_name}/{name}"] for name in self.flat.offsets)
+            moment = self.flat.join(state.moments[f"{moment_name}/{name}"] for name in self.flat.spans)
             partition.copy_(self._rank_partition(moment))
         self._optimizer.step_counts.fill_(updates)
 

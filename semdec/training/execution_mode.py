@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from semdec.device.graphs import Graphs
-from semdec.files import user_cache
+from semdec.device.graphs import GraphRunner
+from semdec.files import user_cache_dir
 from semdec.settings.run import TrainConfig
 
 T = TypeVar("T")
@@ -21,22 +21,22 @@ class ExecutionMode:
     Every mode except the `EAGER` instance pads micro-batches to static shapes, even if both flags are off.
     """
 
-    compiles: bool = False
-    replays: bool = False
-    graphs: Graphs | None = None
+    uses_compiler: bool = False
+    uses_graphs: bool = False
+    graphs: GraphRunner | None = None
     """The mode's CUDA graphs. The parity check sets this after one step has run without graphs, as a warm-up."""
     _compiled_functions: dict[Callable, Callable] = field(default_factory=dict)
 
     @staticmethod
-    def asked(train: TrainConfig, device: torch.device) -> "ExecutionMode":
+    def from_config(train: TrainConfig, device: torch.device) -> "ExecutionMode":
         """Return the mode that the settings request. By default, a GPU uses both features and a CPU runs eagerly."""
         if device.type == "cuda":
-            return ExecutionMode(compiles=train.compile is not False, replays=train.graphs is not False)
-        return ExecutionMode(compiles=True) if train.compile else EAGER
+            return ExecutionMode(uses_compiler=train.compile is not False, uses_graphs=train.graphs is not False)
+        return ExecutionMode(uses_compiler=True) if train.compile else EAGER
 
     def compile(self, function: Callable[..., T]) -> Callable[..., T]:
         """Return the cached `torch.compile` of the function, or the function itself if this mode does not compile."""
-        if not self.compiles:
+        if not self.uses_compiler:
             return function
         if function not in self._compiled_functions:
             self._compiled_functions[function] = torch.compile(function, fullgraph=True, dynamic=False)
@@ -51,9 +51,9 @@ class ExecutionMode:
         if self is EAGER:
             return "eagerly"
         features = []
-        if self.compiles:
+        if self.uses_compiler:
             features.append("compiled code")
-        if self.replays:
+        if self.uses_graphs:
             features.append("CUDA graphs")
         return f"with {' and '.join(features) or 'fixed sizes'}"
 
@@ -61,7 +61,7 @@ class ExecutionMode:
 EAGER = ExecutionMode()
 
 
-def keep_compiled_code() -> None:
+def use_persistent_compile_cache() -> None:
     """Point Inductor's cache at the user's cache folder, unless the user chose another or the folder is not writable.
 
     The default cache is local to a node, so a job that is requeued onto another node would compile again. The cache
@@ -72,7 +72,7 @@ def keep_compiled_code() -> None:
 
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) != default_cache_dir():
         return
-    folder = user_cache() / "compiled"
+    folder = user_cache_dir() / "compiled"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

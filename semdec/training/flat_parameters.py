@@ -42,20 +42,20 @@ class FlatParameters:
 
     def __init__(self, groups: Sequence[ParameterGroup], world_size: int) -> None:
         self.parameters = [parameter for group in groups for parameter in group.parameters.values()]
-        self.offsets: dict[str, ParameterSpan] = {}
+        self.spans: dict[str, ParameterSpan] = {}
         """The location of each parameter by name, in the order of `parameters`."""
         self.groups: list[GroupSpan] = []
         offset = 0
         for group in groups:
             group_start = offset
             for name, parameter in group.parameters.items():
-                self.offsets[name] = ParameterSpan(offset, parameter.shape)
+                self.spans[name] = ParameterSpan(offset, parameter.shape)
                 offset += _round_up(parameter.numel(), ALIGNMENT)
             self.groups.append(GroupSpan(group_start, offset, group))
         self.size = _round_up(offset, ALIGNMENT * world_size)
         self.partition_size = self.size // world_size
 
-        spans = list(self.offsets.values())
+        spans = list(self.spans.values())
         next_starts = [span.start for span in spans[1:]] + [self.size]
         self._paddings = [next_start - span.stop for span, next_start in zip(spans, next_starts, strict=True)]
         """The number of unused elements after each parameter."""
@@ -71,11 +71,11 @@ class FlatParameters:
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
         """Return a view of a flat vector for each parameter, by name."""
-        return {name: span.view(vector) for name, span in self.offsets.items()}
+        return {name: span.view(vector) for name, span in self.spans.items()}
 
     def view(self, vector: Tensor, parameter: Tensor) -> Tensor:
         """Return the view of a flat vector that corresponds to `parameter`."""
-        for candidate, span in zip(self.parameters, self.offsets.values(), strict=True):
+        for candidate, span in zip(self.parameters, self.spans.values(), strict=True):
             if candidate is parameter:
                 return span.view(vector)
         raise ValueError("the parameter is not in the flat vector")

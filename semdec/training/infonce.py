@@ -20,16 +20,16 @@ from semdec.batches.reader import Batch
 from semdec.cluster.world import World
 
 TEMPERATURE = 0.07
-_CHUNK_LOGITS = 1 << 23
+_MAX_CHUNK_LOGITS = 1 << 23
 
 # The rows of the array that `slot_text_hashes` returns.
 _HASHES = slice(0, 2)
 _IS_SAMPLE = 2
 
 
-def texts_of(batch: Batch) -> np.ndarray:
+def slot_text_hashes(batch: Batch) -> np.ndarray:
     """Return a (3, N) array of each slot's problem hash, its solution hash, and 1 for a sample or 0 for padding."""
-    batch_indices = batch.shares.ravel()  # -1 for padding
+    batch_indices = batch.assignment.ravel()  # -1 for padding
     problem_hashes = batch.entries["problem"][batch_indices]
     solution_hashes = batch.entries["solution"][batch_indices]
     return np.stack([problem_hashes, solution_hashes, batch_indices >= 0]).view(np.int64)
@@ -52,11 +52,11 @@ class InfoNCE:
         # The extra last slot absorbs the writes of padding, whose index is -1.
         self._embeddings = torch.zeros(slots_per_rank + 1, 2, embed_dim, device=text_hashes.device)
 
-    def note(self, slots: Tensor, embeddings: Tensor) -> None:
+    def record_embeddings(self, slots: Tensor, embeddings: Tensor) -> None:
         """Store a micro-batch's embeddings in their slots."""
         self._embeddings[slots] = embeddings.detach()
 
-    def solve(self, compile_function: Callable[[Callable], Callable]) -> Tensor:
+    def compute_loss(self, compile_function: Callable[[Callable], Callable]) -> Tensor:
         """Return this rank's contribution to the loss, and cache its embeddings' gradient. All ranks must call this."""
         queries = self._embeddings[:-1]
         first_slot = self._world.rank * len(queries)
@@ -67,7 +67,7 @@ class InfoNCE:
         self._gradient = compile_function(_gradient)(queries, keys, self._text_hashes, first_slot, all_log_sums)
         return loss
 
-    def term(self, slots: Tensor, embeddings: Tensor) -> Tensor:
+    def surrogate_loss(self, slots: Tensor, embeddings: Tensor) -> Tensor:
         """Return a scalar that has the same gradient with respect to `embeddings` as the global loss has."""
         return (embeddings * self._gradient[slots]).sum()
 
@@ -114,7 +114,7 @@ def _gradient(queries: Tensor, keys: Tensor, text_hashes: Tensor, first_slot: in
 
 def _similarity_chunks(queries: Tensor, keys: Tensor, text_hashes: Tensor, first_slot: int) -> Iterator[_Chunk]:
     """Yield the logits of this rank's `queries` (n, 2, E) against all ranks' `keys` (N, 2, E), in chunks."""
-    chunk_size = max(1, _CHUNK_LOGITS // (2 * len(keys)))
+    chunk_size = max(1, _MAX_CHUNK_LOGITS // (2 * len(keys)))
     all_slots = torch.arange(len(keys), device=queries.device)
     hashes = text_hashes[_HASHES]
     is_sample = text_hashes[_IS_SAMPLE]
@@ -139,5 +139,5 @@ def infonce_bytes(rank_samples: int, batch_size: int, embed_dim: int) -> tuple[i
     pair_bytes = 2 * embed_dim * 4  # two fp32 embeddings
     gathered = batch_size * pair_bytes
     embeddings_and_gradient = 2 * rank_samples * pair_bytes
-    chunk_temporaries = 16 * min(_CHUNK_LOGITS, rank_samples * batch_size)
+    chunk_temporaries = 16 * min(_MAX_CHUNK_LOGITS, rank_samples * batch_size)
     return gathered, gathered + embeddings_and_gradient + chunk_temporaries

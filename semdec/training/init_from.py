@@ -31,7 +31,7 @@ def load_initial_weights(model: JointModel, path: str, header: Header, manifest:
     """
     folder = ModelFolder(Path(path))
     # The text format is left out of the check, because the new data may have longer targets.
-    folder.check_suits(header.config.data, replace(manifest, text=folder.info.text))
+    folder.check_compatible(header.config.data, replace(manifest, text=folder.info.text))
     _check_same_sizes(folder.info.config, header.config, path)
     trained_model = folder.load(torch.device("cpu"))
 
@@ -53,7 +53,7 @@ def load_initial_weights(model: JointModel, path: str, header: Header, manifest:
 def _check_same_sizes(trained: Config, requested: Config, path: str) -> None:
     """Raise if the two configs give different shapes to a module that both models have."""
     size_flags = _DECODER_SIZES
-    if trained.aligns and requested.aligns:
+    if trained.has_aligner and requested.has_aligner:
         size_flags = _DECODER_SIZES | _Y_ENCODER_SIZES
     trained_settings = defining_settings(trained)
     required_flags = [

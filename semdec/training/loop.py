@@ -18,7 +18,7 @@ import torch
 from semdec.batches.reader import Batch
 from semdec.cluster.stopping import StopRequest
 from semdec.device.transfer import AsyncHostCopy
-from semdec.errors import START_ANEW, SemdecError, diverged, quoted
+from semdec.errors import NEW_RUN_REMEDY, SemdecError, divergence_error, shell_quote
 from semdec.saved.checkpoint import Progress
 from semdec.settings.run import Config
 from semdec.training.execution_mode import EAGER
@@ -55,7 +55,7 @@ def train(
         with ExitStack() as cleanup:
             job, progress = start_job(config, ds_config, trust_remote_code, cleanup, callback)
             # Until now there was nothing to save, so these signals could simply end the process.
-            cleanup.enter_context(stop.on(signal.SIGTERM, signal.SIGINT))
+            cleanup.enter_context(stop.listen(signal.SIGTERM, signal.SIGINT))
             progress, stop_reason = _training_loop(job, progress, stop)
             _finish(job, progress, stop_reason)
             return stop_reason.signal
@@ -74,7 +74,7 @@ def _training_loop(job: Job, progress: Progress, stop: StopRequest) -> tuple[Pro
         stop_reason = stop_reason or _poll_callback(job)
         job.saver.save(progress)
 
-    while progress.step < job.steps and not progress.has_stalled(job.config.train) and not stop_reason:
+    while progress.step < job.steps and not progress.should_stop_early(job.config.train) and not stop_reason:
         progress, stop_reason = take_steps(job, progress, stop, _next_sync_step(job, progress.step))
         if job.validator.is_due(progress) and not stop_reason:
             progress, stop_reason = _validate(job, progress, stop)
@@ -93,7 +93,7 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) 
     while True:
         # Launch as many steps as all ranks are ready for: up to two on a GPU, and one on a CPU.
         while len(in_flight) < min(ready_steps, last_step - progress.step):
-            in_flight.append(launch(job, stop))
+            in_flight.append(launch_step(job, stop))
         if not in_flight:
             return progress, stop_reason
 
@@ -111,7 +111,7 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) 
         if job.tracker:
             named_losses = dict(zip(step.loss_names, losses, strict=True))
             fell_back_to_eager = None if job.mode is EAGER else status.lacks_static_shapes
-            job.tracker.step(
+            job.tracker.log_step(
                 step.batch, named_losses, grad_norm, step.lr, seconds, step.data_wait_seconds, fell_back_to_eager
             )
 
@@ -124,12 +124,12 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) 
             _report_skipped_step(progress)
 
 
-def launch(job: Job, stop: StopRequest) -> LaunchedStep:
+def launch_step(job: Job, stop: StopRequest) -> LaunchedStep:
     """Queue the next training step on the device, without waiting for any of its results."""
     launch_time = time.perf_counter()
     batch = job.stream.take()
     lr = learning_rate(batch.step, job.steps, job.warmup_steps, job.config.train)
-    gradient, losses = job.objective.gradient(batch, job.mode)
+    gradient, losses = job.objective.compute_gradient(batch, job.mode)
     grad_norm = job.engine.update(gradient, lr, losses["loss"], job.mode)
     losses_and_grad_norm = AsyncHostCopy(torch.stack([*losses.values(), grad_norm]))
 
@@ -143,7 +143,7 @@ def launch(job: Job, stop: StopRequest) -> LaunchedStep:
         batch=batch,
         lr=lr,
         launch_time=launch_time,
-        data_wait_seconds=job.stream.waited,
+        data_wait_seconds=job.stream.wait_seconds,
         loss_names=list(losses),
         losses_and_grad_norm=losses_and_grad_norm,
         status=status.all_reduce_async(job.world),
@@ -169,17 +169,17 @@ def _validate(job: Job, progress: Progress, stop: StopRequest) -> tuple[Progress
     if not report:
         return progress, StopReason(signal=job.world.all_reduce_max(stop.signal))
     if job.tracker:
-        job.tracker.validation(report)
-    if not math.isfinite(report.whole.nll):
-        raise diverged(progress.step)
-    return progress.after_validation(report.whole), StopReason()
+        job.tracker.log_validation(report)
+    if not math.isfinite(report.overall.nll):
+        raise divergence_error(progress.step)
+    return progress.after_validation(report.overall), StopReason()
 
 
 def _poll_callback(job: Job) -> StopReason:
     """Tell all ranks whether the user's callback, which runs on rank 0, has asked to stop."""
     if not job.has_callback:
         return StopReason()
-    asked_to_stop = job.tracker is not None and job.tracker.is_told_to_end
+    asked_to_stop = job.tracker is not None and job.tracker.stop_requested
     return StopReason(callback=bool(job.world.all_reduce_max(asked_to_stop)))
 
 
@@ -189,7 +189,7 @@ def _report_skipped_step(progress: Progress) -> None:
         raise SemdecError(
             f"the loss or its gradient was not finite in {progress.skipped_in_a_row} steps in a row, "
             f"up to step {progress.step}.",
-            START_ANEW,
+            NEW_RUN_REMEDY,
         )
     log.warning(f"skipped step {progress.step}: its gradient is not finite ({progress.skipped} so far).")
 
@@ -204,29 +204,29 @@ def _finish(job: Job, progress: Progress, stop_reason: StopReason) -> None:
         signal_name = signal.Signals(stop_reason.signal).name
         log.info(f"Stopped by {signal_name}, and saved step {progress.step}. The same command resumes.")
     elif stop_reason.io_error:
-        with job.world.together():
+        with job.world.fail_together():
             job.stream.peek()  # This raises the error of the rank that could not read its batch.
     elif stop_reason.callback and progress.step < job.steps:
         log.info(f"Ended by the callback, and saved step {progress.step}. The same call resumes.")
     else:
         _log_finished_run(job, progress)
 
-    with job.world.together():
+    with job.world.fail_together():
         if job.tracker:
             job.tracker.close()
-    if job.tracker and job.tracker.callbacks_error:
-        raise job.tracker.callbacks_error
+    if job.tracker and job.tracker.callback_error:
+        raise job.tracker.callback_error
 
 
 def _log_finished_run(job: Job, progress: Progress) -> None:
     stopped_early = progress.step < job.steps
     if stopped_early and progress.best:
         log.info(f"The validation loss has not fallen since step {progress.best.step}, whose weights are the result.")
-    run = quoted(job.config.out)
-    if job.validator.has_rows:
+    run = shell_quote(job.config.out)
+    if job.validator.main_set_has_samples:
         advice = f"Next: semdec eval {run}"
     else:
         advice = f"The shards have no validation rows to score it on. Next: semdec generate {run} --file FILE"
     log.info(f"Finished at step {progress.step}. {advice}")
     if job.tracker:
-        job.tracker.warn_if_useless(progress)
+        job.tracker.warn_if_worse_than_uniform(progress)

@@ -74,7 +74,7 @@ def overlapping_stacks(flat: FlatParameters, start: int, stop: int) -> list[Matr
     return stacks
 
 
-def reach_of(flat: FlatParameters, world_size: int) -> int:
+def muon_halo_size(flat: FlatParameters, world_size: int) -> int:
     """Return how many elements a rank may need from beyond each end of its partition to complete its matrices.
 
     This is the size of the largest Muon parameter that crosses a partition boundary, or 0 if none does.
@@ -104,6 +104,6 @@ def _muon_parameters(flat: FlatParameters) -> Iterator[MatrixStack]:
     """Yield each parameter that Muon trains. A fused parameter, such as a QKV projection, holds several matrices."""
     for group_span in flat.groups:
         for name, matrix_count in group_span.group.matrices.items():
-            span = flat.offsets[name]
+            span = flat.spans[name]
             height, width = span.shape
             yield MatrixStack(span.start, span.stop, (height // matrix_count, width))

@@ -12,9 +12,9 @@ from semdec.batches.reader import BatchReader
 from semdec.cluster.world import World
 from semdec.device.layout import Layout
 from semdec.models.decoder import Decoder
-from semdec.shards.channels import centre_and_scale, common_length
+from semdec.shards.channels import centre_and_scale, common_norm
 
-_SAMPLES = 251
+_MEASURED_SAMPLES = 251
 """The number of training samples on which the features are measured."""
 _SAMPLES_PER_READ = 16
 _B_VECTORS_PER_SAMPLE = 16
@@ -37,12 +37,12 @@ def fit_feature_norms(
         return
 
     def measure() -> dict[str, dict]:
-        entries = reader.split.entries(spaced_indices(min(_SAMPLES, len(reader.split))))
+        entries = reader.split.entries(spaced_indices(min(_MEASURED_SAMPLES, len(reader.split))))
         single_rank_reader = replace(reader, world=World(0, 1, reader.world.device))
         features = _read_features(single_rank_reader, prefetcher, entries, list(norms))
         return {name: _statistics(vectors) for name, vectors in features.items()}
 
-    for name, statistics in reader.world.on_main(measure).items():
+    for name, statistics in reader.world.run_on_main(measure).items():
         norms[name].centre = torch.tensor(statistics["centre"])
         norms[name].scale = torch.tensor(statistics["scale"])
         norms[name].length = torch.tensor(statistics["length"])
@@ -51,7 +51,7 @@ def fit_feature_norms(
 def _statistics(vectors: np.ndarray) -> dict:
     """Return the values of a `FeatureNorm` for these vectors as plain Python numbers, which can be broadcast."""
     centre, scale = centre_and_scale(vectors)
-    return {"centre": centre.tolist(), "scale": scale.tolist(), "length": common_length(vectors)}
+    return {"centre": centre.tolist(), "scale": scale.tolist(), "length": common_norm(vectors)}
 
 
 def _read_features(
@@ -69,7 +69,7 @@ def _read_features(
             for name in names:
                 vectors = getattr(micro_batch, name)
                 if name == "b":
-                    vectors = vectors[_evenly_spaced_indices(micro_batch.sources)]
+                    vectors = vectors[_evenly_spaced_indices(micro_batch.source_layout)]
                 chunks[name].append(vectors.float().cpu().numpy())
     return {name: np.concatenate(arrays) for name, arrays in chunks.items()}
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from semdec.cluster.world import World
-from semdec.saved.checkpoint import MOMENTS
+from semdec.saved.checkpoint import MOMENT_NAMES
 from semdec.settings.run import TrainConfig
 from semdec.training.execution_mode import EAGER, ExecutionMode
 from semdec.training.flat_parameters import ALIGNMENT, FlatParameters
-from semdec.training.muon import nesterov_direction, orthogonalize, overlapping_stacks, reach_of
+from semdec.training.muon import muon_halo_size, nesterov_direction, orthogonalize, overlapping_stacks
 
 # Both are keyed by `TrainConfig.optimizer`. A Muon run still uses AdamW for the parameters that Muon does not train.
 _ADAMW_BETAS = {"adamw": (0.9, 0.999), "muon": (0.8, 0.95)}
@@ -57,9 +57,9 @@ class PartitionOptimizer(torch.optim.Optimizer):
         self._start = world.rank * flat.partition_size
         self._stop = self._start + flat.partition_size
         self._muon_stacks = overlapping_stacks(flat, self._start, self._stop)
-        self._halo_size = reach_of(flat, world.size)
+        self._halo_size = muon_halo_size(flat, world.size)
 
-        self.moments = {name: torch.zeros(flat.partition_size, device=world.device) for name in MOMENTS}
+        self.moments = {name: torch.zeros(flat.partition_size, device=world.device) for name in MOMENT_NAMES}
         self.step_counts = torch.zeros(len(flat.groups), device=world.device)
         """The number of updates so far for each parameter group, which AdamW needs for its bias correction."""
         self.grad_norm = torch.zeros(())

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from semdec.batches.reader import Batch
-from semdec.device.graphs import Graphs
-from semdec.errors import summary
+from semdec.device.graphs import GraphRunner
+from semdec.errors import first_line
 from semdec.training.engine import Engine
 from semdec.training.execution_mode import EAGER, ExecutionMode
 from semdec.training.step import Objective
@@ -29,7 +29,7 @@ def verified_mode(mode: ExecutionMode, objective: Objective, engine: Engine, bat
     """
     world = objective.world
     while mode is not EAGER:
-        compile_notice = " The first compilation can take minutes." if mode.compiles else ""
+        compile_notice = " The first compilation can take minutes." if mode.uses_compiler else ""
         log.info(f"Checking a step {mode}.{compile_notice}")
         failure = _find_failure(mode, objective, engine, batch)
         failed_rank = world.all_reduce_max(world.rank if failure else -1)
@@ -54,8 +54,8 @@ def _fallback_mode(mode: ExecutionMode, capture_failed: bool) -> ExecutionMode:
     CUDA graphs need no compiler and give most of the speed-up, so they are worth trying alone. But after a capture
     has failed, CUDA cannot do another.
     """
-    if mode.compiles and mode.replays and not capture_failed:
-        return ExecutionMode(replays=True)
+    if mode.uses_compiler and mode.uses_graphs and not capture_failed:
+        return ExecutionMode(uses_graphs=True)
     return EAGER
 
 
@@ -68,7 +68,7 @@ def _find_failure(mode: ExecutionMode, objective: Objective, engine: Engine, bat
         return "the GPU ran out of memory"
     except Exception as error:  # a compiler or a kernel can raise anything
         cause = getattr(error, "inner_exception", error)  # torch.compile wraps the errors of its backend
-        return summary(cause)[:_MAX_FAILURE_CHARACTERS]
+        return first_line(cause)[:_MAX_FAILURE_CHARACTERS]
     return ""
 
 
@@ -84,17 +84,17 @@ def _check_parity(mode: ExecutionMode, objective: Objective, engine: Engine, bat
     batch = replace(batch, packed_batches=[first_micro_batch, first_micro_batch])
 
     def run_step(step_mode: ExecutionMode, update_gradient: Tensor | None = None) -> dict[str, Tensor]:
-        gradient, losses = objective.gradient(batch, step_mode)
+        gradient, losses = objective.compute_gradient(batch, step_mode)
         gradient = gradient / objective.world.size
         loss = torch.stack(list(losses.values()))
         update = engine.preview_update(gradient if update_gradient is None else update_gradient, step_mode)
         return {"gradient": gradient, "loss": loss, "update": update}
 
-    if mode.compiles:
+    if mode.uses_compiler:
         torch.compiler.reset()  # otherwise the jobs of an ablation, which run in one process, hit the recompile limit
     actual = run_step(mode)
-    if mode.replays:
-        mode.graphs = Graphs(objective.world.device)
+    if mode.uses_graphs:
+        mode.graphs = GraphRunner(objective.world.device)
         actual = run_step(mode)
     # The eager step runs last, to show that it fits in memory beside the graphs. It updates from the same gradient,
     # so that the updates are compared independently of the gradients.

@@ -3,7 +3,7 @@
 import os
 
 from semdec.batches.mixture_fingerprint import MixtureFingerprint
-from semdec.errors import SemdecError, quoted
+from semdec.errors import SemdecError, shell_quote
 from semdec.saved.checkpoint import Header
 from semdec.settings.run import Config
 from semdec.settings.schema import defining_settings
@@ -35,10 +35,10 @@ def _check_same_data(header: Header, config: Config, manifest: Manifest) -> None
             f"Pass its own shards (last seen in {header.config.data}), or another --out for a new run.",
         )
     if stored.mixed != requested.mixed:
-        mix_flags = " ".join(f"--mix {quoted(argument)}" for argument in header.config.mix or [])
+        mix_flags = " ".join(f"--mix {shell_quote(argument)}" for argument in header.config.mix or [])
         raise SemdecError(
             f"{run} was trained on another mixture, last seen as {mix_flags or 'no --mix'}.",
-            f"Pass the same sets and shares to resume it, or another --out and --init_from {quoted(run)}.",
+            f"Pass the same sets and shares to resume it, or another --out and --init_from {shell_quote(run)}.",
         )
     if header.shape != manifest.encoder.shape:
         raise SemdecError(

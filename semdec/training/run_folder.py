@@ -13,18 +13,18 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from semdec.errors import SemdecError
-from semdec.files import PARTIAL, write_atomically
+from semdec.files import PARTIAL_FILE_GLOB, write_atomically
 from semdec.models.scaling import is_feature_norm
 from semdec.saved.checkpoint import (
     DamagedCheckpoint,
     Header,
     checkpoint_path,
-    newest_whole,
+    checkpoint_steps,
+    newest_intact_checkpoint,
     read_folded_weights,
-    saved_steps,
 )
-from semdec.saved.model_files import WEIGHTS_FILE, info_if_whole
-from semdec.saved.model_folder import BEST, LATEST
+from semdec.saved.model_files import WEIGHTS_FILE, try_read_model_info
+from semdec.saved.model_folder import BEST_MODEL, LATEST_MODEL
 from semdec.saved.path_cache import remember_paths, shards_key
 from semdec.settings.run import Config
 from semdec.shards.manifest import Manifest
@@ -43,17 +43,17 @@ def claim_run_folder(config: Config, manifest: Manifest, steps: int, cleanup: Ex
     (run / "checkpoints").mkdir(parents=True, exist_ok=True)
     _lock(run, cleanup)
 
-    header, damaged_checkpoints = newest_whole(run)
+    header, damaged_checkpoints = newest_intact_checkpoint(run)
     if header:
         check_can_resume(header, config, manifest, steps)
-        for name in (LATEST, BEST):
+        for name in (LATEST_MODEL, BEST_MODEL):
             _back_up_if_irreplaceable(run / name, header)
     else:
         _check_no_trained_model(run)
 
     for path in damaged_checkpoints:
         path.rename(path.with_suffix(".damaged"))
-    for path in (*run.glob(PARTIAL), *run.glob(f"*/{PARTIAL}")):
+    for path in (*run.glob(PARTIAL_FILE_GLOB), *run.glob(f"*/{PARTIAL_FILE_GLOB}")):
         path.unlink()
     write_atomically(run / "config.yaml", yaml.safe_dump(asdict(config), sort_keys=False))
     return header.progress.step if header else 0
@@ -73,13 +73,15 @@ def remember_input_paths(run: Path, manifest: Manifest, shard_folders: list[str]
 
 def _check_no_foreign_files(run: Path) -> None:
     """Raise if training would overwrite files that another program wrote."""
-    is_semdec_run = (run / _LOCK_FILE).exists() or saved_steps(run)
-    if not is_semdec_run and any((run / name).exists() for name in ("config.yaml", "metrics.jsonl", LATEST, BEST)):
+    is_semdec_run = (run / _LOCK_FILE).exists() or checkpoint_steps(run)
+    if not is_semdec_run and any(
+        (run / name).exists() for name in ("config.yaml", "metrics.jsonl", LATEST_MODEL, BEST_MODEL)
+    ):
         raise SemdecError(f"{run} holds files that a new run would overwrite.", "Pass another --out.")
 
 
 def _check_no_trained_model(run: Path) -> None:
-    model_folders = [f"{name}/" for name in (LATEST, BEST) if (run / name).exists()]
+    model_folders = [f"{name}/" for name in (LATEST_MODEL, BEST_MODEL) if (run / name).exists()]
     if model_folders:
         raise SemdecError(
             f"{run} holds a trained model, and no checkpoint to resume it from.",
@@ -105,7 +107,7 @@ def _back_up_if_irreplaceable(folder: Path, resume_header: Header) -> None:
     """
     run = folder.parent
     progress = resume_header.progress
-    info = info_if_whole(folder)
+    info = try_read_model_info(folder)
     try:
         weights = _without_feature_norms(load_file(folder / WEIGHTS_FILE))
     except (OSError, SafetensorError):

@@ -14,13 +14,13 @@ from torch import Tensor
 from semdec.batches.mixture import Mixture
 from semdec.cluster.world import World
 from semdec.models.head import Candidates
-from semdec.saved.checkpoint import Draw
+from semdec.saved.checkpoint import NegativeDistribution
 from semdec.terminal import progress_bar
 
 # Past these limits, tokens are counted on evenly spaced samples only. The softmax's normalizer is estimated without
 # bias whatever the counts are.
 _MAX_COUNTED_SAMPLES = 1 << 15
-_COUNTED_TOKENS = 1 << 20
+_MAX_COUNTED_TOKENS = 1 << 20
 _SAMPLES_PER_READ = 64
 _MIN_UNSEEN_SHARE = 1 / 8  # the fraction of each draw that is reserved for tokens with a count of 0
 
@@ -36,7 +36,12 @@ class NegativeSampler:
     """
 
     def __init__(
-        self, counts: np.ndarray, num_negatives: int, seed: int, device: torch.device, draw: Draw = "seen_first"
+        self,
+        counts: np.ndarray,
+        num_negatives: int,
+        seed: int,
+        device: torch.device,
+        draw: NegativeDistribution = "seen_first",
     ) -> None:
         self._seed = seed
         self._rng = np.random.RandomState()
@@ -58,7 +63,7 @@ class NegativeSampler:
         self._points = torch.from_numpy(points).to(device)
         self._log_weights = torch.from_numpy(log_weights).to(device)
 
-    def shift(self, step: int) -> float:
+    def random_offset(self, step: int) -> float:
         """Return this step's offset in [0, 1), which is the only random input of `draw`."""
         self._rng.seed([self._seed, step, 1])
         return self._rng.random_sample()
@@ -96,19 +101,19 @@ def _inclusion_probabilities(weights: np.ndarray, total: float) -> np.ndarray:
     return np.minimum(1, scales.max() * weights)
 
 
-def target_counts(data: Mixture, world: World, threads: int) -> np.ndarray:
+def count_target_tokens(data: Mixture, world: World, threads: int) -> np.ndarray:
     """Count how often each vocabulary entry is a label in the training data. All ranks call this and split the work."""
-    sample_numbers = data.spaced(_num_samples_to_count(data, world))[world.rank :: world.size]
+    sample_numbers = data.evenly_spaced(_num_samples_to_count(data, world))[world.rank :: world.size]
     read_starts = range(0, len(sample_numbers), _SAMPLES_PER_READ)
     reads = [sample_numbers[start : start + _SAMPLES_PER_READ] for start in read_starts]
 
     def read_labels(numbers: np.ndarray) -> np.ndarray:
-        targets = data.train.targets(data.train.entries(numbers))
+        targets = data.train.read_targets(data.train.entries(numbers))
         return np.concatenate([target[1:] for target in targets])  # BOS is not a label
 
     vocabulary_size = data.manifest.encoder.shape.table_rows
     counts = np.zeros(vocabulary_size, np.int64)
-    with world.together(), ThreadPoolExecutor(threads) as pool:
+    with world.fail_together(), ThreadPoolExecutor(threads) as pool:
         for labels in progress_bar("Counting tokens", "reads", len(reads), pool.map(read_labels, reads)):
             np.add.at(counts, labels, 1)
     return world.all_reduce_sum(torch.from_numpy(counts).to(world.device)).cpu().numpy()
@@ -117,9 +122,9 @@ def target_counts(data: Mixture, world: World, threads: int) -> np.ndarray:
 def _num_samples_to_count(data: Mixture, world: World) -> int:
     """Return how many samples stay within the limits on counted samples and tokens. All ranks must call this."""
     num_samples = min(len(data.train), _MAX_COUNTED_SAMPLES)
-    with world.together():
-        rank_entries = data.train.entries(data.spaced(num_samples)[world.rank :: world.size])
+    with world.fail_together():
+        rank_entries = data.train.entries(data.evenly_spaced(num_samples)[world.rank :: world.size])
         rank_tokens = int(rank_entries["target"].sum())
     total_tokens = int(world.all_reduce_sum(torch.tensor(rank_tokens, device=world.device)))
-    fraction = min(1.0, _COUNTED_TOKENS / total_tokens)
+    fraction = min(1.0, _MAX_COUNTED_TOKENS / total_tokens)
     return max(1, round(fraction * num_samples))

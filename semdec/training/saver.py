@@ -6,21 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from semdec.batches.reader import Batch
-from semdec.errors import diverged, summary
+from semdec.errors import divergence_error, first_line
 from semdec.frozen.tokens import Tokenizers
 from semdec.saved.checkpoint import (
+    CheckpointTensors,
     DamagedCheckpoint,
     Header,
     Progress,
-    State,
-    Validation,
+    ValidationResult,
     checkpoint_path,
+    checkpoint_steps,
     read_checkpoint,
-    saved_steps,
     write_checkpoint,
 )
-from semdec.saved.model_files import ModelInfo, info_if_whole, write_model
-from semdec.saved.model_folder import BEST, LATEST
+from semdec.saved.model_files import ModelInfo, try_read_model_info, write_model
+from semdec.saved.model_folder import BEST_MODEL, LATEST_MODEL
 from semdec.shards.manifest import Manifest
 from semdec.training.engine import Engine
 from semdec.training.step import Objective
@@ -60,22 +60,24 @@ class Saver:
     def is_due(self, progress: Progress) -> bool:
         """Return whether to save: at a new best loss, at early stopping, every `save_every` steps, or at the end."""
         is_best = progress.best is not None and progress.best.step == progress.step
-        return is_best or progress.has_stalled(self._train) or progress.is_due(self._train.save_every, self._steps)
+        return (
+            is_best or progress.should_stop_early(self._train) or progress.is_due(self._train.save_every, self._steps)
+        )
 
     def save(self, progress: Progress) -> None:
         """Wait for the previous save, gather the state on rank 0, and start writing it in the background."""
         # No step has run with the newest weights yet. If they have diverged, they must not replace good weights.
         if self.last_trained_batch and not self._objective.is_finite(self.last_trained_batch):
-            raise diverged(progress.step)
+            raise divergence_error(progress.step)
         self.wait()
-        state = self._engine.state()
+        state = self._engine.gather_state()
         if self._engine.world.is_main:
             state.weights.update({name: tensor.cpu() for name, tensor in self._objective.model.constants().items()})
-            self._last_write = self._executor.submit(self._write_all, progress, state)
+            self._last_write = self._executor.submit(self._write_checkpoint_and_models, progress, state)
 
     def wait(self) -> None:
         """Wait until the last save is written. If writing failed, raise the error on all ranks."""
-        with self._engine.world.together():
+        with self._engine.world.fail_together():
             if self._last_write:
                 self._last_write.result()
 
@@ -87,46 +89,51 @@ class Saver:
     def close(self) -> None:
         self._executor.shutdown()
 
-    def restore_models(self, state: State) -> None:
+    def restore_models(self, state: CheckpointTensors) -> None:
         """Rewrite both model folders to match the checkpoint that the job resumes from. Only rank 0 calls this."""
         progress = self._header.progress
         self._write_models(progress, state)
         if progress.best and progress.best.step != progress.step:
-            self._write_best_from_checkpoint(BEST, progress.best)
+            self._write_best_from_checkpoint(BEST_MODEL, progress.best)
 
-    def _write_all(self, progress: Progress, state: State) -> None:
+    def _write_checkpoint_and_models(self, progress: Progress, state: CheckpointTensors) -> None:
         write_checkpoint(checkpoint_path(self._run, progress.step), replace(self._header, progress=progress), state)
         self._prune(progress.best)
         self._write_models(progress, state)
 
-    def _prune(self, best: Validation | None) -> None:
+    def _prune(self, best: ValidationResult | None) -> None:
         """Delete all checkpoints but the newest `keep_checkpoints` and the one with the best validation loss."""
-        for step in saved_steps(self._run)[: -self._train.keep_checkpoints]:
+        for step in checkpoint_steps(self._run)[: -self._train.keep_checkpoints]:
             if not best or step != best.step:
                 checkpoint_path(self._run, step).unlink()
 
-    def _write_models(self, progress: Progress, state: State) -> None:
+    def _write_models(self, progress: Progress, state: CheckpointTensors) -> None:
         """Write the current weights to `model/`, and also to `model-best/` if they are the best so far."""
-        self._write_model(LATEST, progress.step, progress.latest, state)
+        self._write_model(LATEST_MODEL, progress.step, progress.latest, state)
         if progress.best and progress.best.step == progress.step:
-            self._write_model(BEST, progress.step, progress.best, state, is_best=True)
-        elif progress.best and progress.has_stalled(self._train):
+            self._write_model(BEST_MODEL, progress.step, progress.best, state, is_best=True)
+        elif progress.best and progress.should_stop_early(self._train):
             # The result of a run that stops early is its best step, and not its last.
-            self._write_best_from_checkpoint(LATEST, progress.best)
+            self._write_best_from_checkpoint(LATEST_MODEL, progress.best)
 
-    def _write_best_from_checkpoint(self, folder_name: str, best: Validation) -> None:
+    def _write_best_from_checkpoint(self, folder_name: str, best: ValidationResult) -> None:
         """Write the weights of the best step's checkpoint to a model folder, or warn if that checkpoint is lost."""
         try:
             _, state = read_checkpoint(checkpoint_path(self._run, best.step))
         except (DamagedCheckpoint, FileNotFoundError) as error:
-            existing = info_if_whole(self._run / folder_name)
+            existing = try_read_model_info(self._run / folder_name)
             if not existing or existing.step != best.step:
-                log.warning(f"cannot write the best weights to {self._run / folder_name}: {summary(error)}.")
+                log.warning(f"cannot write the best weights to {self._run / folder_name}: {first_line(error)}.")
         else:
             self._write_model(folder_name, best.step, best, state, is_best=True)
 
     def _write_model(
-        self, folder_name: str, step: int, validation: Validation | None, state: State, is_best: bool = False
+        self,
+        folder_name: str,
+        step: int,
+        validation: ValidationResult | None,
+        state: CheckpointTensors,
+        is_best: bool = False,
     ) -> None:
         info = ModelInfo(
             config=self._header.config,

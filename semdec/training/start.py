@@ -21,23 +21,30 @@ from semdec.batches.mixture import Mixture
 from semdec.batches.prefetcher import Prefetcher
 from semdec.batches.reader import BatchReader
 from semdec.batches.stream import BatchStream
-from semdec.cluster.world import World, connected, find_world
-from semdec.errors import SemdecError, counted
+from semdec.cluster.world import World, find_world, join_process_group
+from semdec.errors import SemdecError, pluralize
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary, read_embedding_matrix
 from semdec.models.joint import JointModel
-from semdec.saved.checkpoint import Header, Progress, State, checkpoint_path, peek_newest_header, read_checkpoint
+from semdec.saved.checkpoint import (
+    CheckpointTensors,
+    Header,
+    Progress,
+    checkpoint_path,
+    peek_newest_header,
+    read_checkpoint,
+)
 from semdec.settings.run import Config, TrainConfig
 from semdec.shards.manifest import Manifest
-from semdec.training.ds_config import read_ds_config, with_precision
+from semdec.training.ds_config import read_ds_config, resolve_precision
 from semdec.training.engine import Engine
-from semdec.training.execution_mode import EAGER, ExecutionMode, keep_compiled_code
+from semdec.training.execution_mode import EAGER, ExecutionMode, use_persistent_compile_cache
 from semdec.training.init_from import load_initial_weights
 from semdec.training.normalization import fit_feature_norms
 from semdec.training.optimizer import warmup_steps
 from semdec.training.parity_check import verified_mode
 from semdec.training.run_folder import claim_run_folder, remember_input_paths
-from semdec.training.sampled_softmax import NegativeSampler, target_counts
+from semdec.training.sampled_softmax import NegativeSampler, count_target_tokens
 from semdec.training.saver import Saver
 from semdec.training.step import Objective
 from semdec.training.tracking import Callback, Tracker
@@ -87,7 +94,7 @@ class _Setup:
     @cached_property
     def token_counts(self) -> np.ndarray:
         """The frequency of each token id in the training targets. All ranks must make the first access together."""
-        return target_counts(self.data, self.world, self.config.train.read_threads)
+        return count_target_tokens(self.data, self.world, self.config.train.read_threads)
 
 
 def start_job(
@@ -128,7 +135,7 @@ def start_job(
 
 def _load_and_check_inputs(requested: Config, ds_path: Path | None, trust_remote_code: bool) -> _Setup:
     """Do everything that needs no other rank, so that a bad command fails at once and not after a wait for them."""
-    data = Mixture(requested.data, requested.mix, requested.aligns)
+    data = Mixture(requested.data, requested.mix, requested.has_aligner)
     world = find_world()
     # A resumed run loads its automatic settings from its checkpoint, and a new run chooses them from the data.
     header = peek_newest_header(Path(requested.out))
@@ -136,10 +143,10 @@ def _load_and_check_inputs(requested: Config, ds_path: Path | None, trust_remote
 
     config.train.check_ranks(world.size)
     _check_model_fits_in_memory(config, data.manifest)
-    requested_mode = ExecutionMode.asked(config.train, world.device)
-    if requested_mode.compiles:
-        keep_compiled_code()
-    steps = config.train.total_steps(data.epoch)
+    requested_mode = ExecutionMode.from_config(config.train, world.device)
+    if requested_mode.uses_compiler:
+        use_persistent_compile_cache()
+    steps = config.train.total_steps(data.epoch_size)
     ds_config = read_ds_config(ds_path, config.train, world)
     if not header:
         config.train.check_patience(steps)
@@ -174,11 +181,11 @@ def _connect_ranks(setup: _Setup, cleanup: ExitStack) -> _Setup:
     """Join the process group, and add a precision that all ranks support to the DeepSpeed config."""
     world = setup.world
     log.info("Starting DeepSpeed." if world.size == 1 else f"Waiting for {world.size} ranks, and starting DeepSpeed.")
-    cleanup.enter_context(connected(world, setup.config.train.timeout))
-    return replace(setup, ds_config=with_precision(setup.ds_config, setup.config.train, world))
+    cleanup.enter_context(join_process_group(world, setup.config.train.timeout))
+    return replace(setup, ds_config=resolve_precision(setup.ds_config, setup.config.train, world))
 
 
-def _create_or_resume_run(setup: _Setup, cleanup: ExitStack) -> tuple[Header, JointModel, State | None]:
+def _create_or_resume_run(setup: _Setup, cleanup: ExitStack) -> tuple[Header, JointModel, CheckpointTensors | None]:
     """Lock the run's folder, and return the run's header, its model and its checkpoint's tensors.
 
     A new run gets a randomly initialized model, and None for the tensors.
@@ -186,12 +193,12 @@ def _create_or_resume_run(setup: _Setup, cleanup: ExitStack) -> tuple[Header, Jo
     config = setup.config
     manifest = setup.data.manifest
     run = Path(config.out)
-    resume_step = setup.world.on_main(lambda: claim_run_folder(config, manifest, setup.steps, cleanup))
-    setup.world.on_main(lambda: remember_input_paths(run, manifest, setup.data.folders))
+    resume_step = setup.world.run_on_main(lambda: claim_run_folder(config, manifest, setup.steps, cleanup))
+    setup.world.run_on_main(lambda: remember_input_paths(run, manifest, setup.data.folders))
 
-    with setup.world.together():
+    with setup.world.fail_together():
         if resume_step == 0:
-            header = Header.of_new_run(config, manifest)
+            header = Header.for_new_run(config, manifest)
             torch.manual_seed(config.train.seed)
             return header, _make_model(header, manifest), None
 
@@ -213,29 +220,29 @@ def _make_reader(setup: _Setup, header: Header) -> BatchReader:
     """Return the reader of training batches, after excluding the samples that another shard set validates on."""
     config = setup.config
     if config.mix and header.excludes_held_out:
-        setup.data.leave_out(setup.world.on_main(setup.data.held_out_elsewhere))
+        setup.data.exclude(setup.world.run_on_main(setup.data.find_validation_leaks))
     return BatchReader(setup.data.train, config.model, config.aligner, config.train, setup.world)
 
 
 def _initialize_model(setup: _Setup, header: Header, model: JointModel, reader: BatchReader) -> None:
     """Set the parts of a new run's model that are not random: feature norms, `--init_from` weights and token prior."""
-    fit_feature_norms(model.decoder, reader, setup.prefetcher, setup.data.spaced)
-    with setup.world.together():
+    fit_feature_norms(model.decoder, reader, setup.prefetcher, setup.data.evenly_spaced)
+    with setup.world.fail_together():
         if setup.config.init_from:
             load_initial_weights(model, setup.config.init_from, header, setup.data.manifest)
     if model.decoder.prior:
-        model.decoder.prior.recount(torch.from_numpy(setup.token_counts))
+        model.decoder.prior.switch_counts(torch.from_numpy(setup.token_counts))
 
 
 def _start_engine(
-    setup: _Setup, header: Header, model: JointModel, checkpoint_state: State | None, cleanup: ExitStack
+    setup: _Setup, header: Header, model: JointModel, checkpoint_state: CheckpointTensors | None, cleanup: ExitStack
 ) -> Engine:
     """Start the DeepSpeed engine, and restore the optimizer's state if the run is being resumed."""
     train = setup.config.train
     engine = Engine(model.parameter_groups(train.optimizer), train, setup.ds_config, setup.world)
     cleanup.enter_context(closing(engine))
     if checkpoint_state:
-        engine.load(checkpoint_state, updates=header.progress.step - header.progress.skipped)
+        engine.load_state(checkpoint_state, updates=header.progress.step - header.progress.skipped)
     return engine
 
 
@@ -247,7 +254,7 @@ def _make_objective(setup: _Setup, header: Header, model: JointModel, engine: En
     model.to(device)
 
     vocab_size = len(embedding_matrix)
-    softmax_size = train.head_rows(vocab_size)
+    softmax_size = train.softmax_size(vocab_size)
     negative_sampler = None
     if softmax_size < vocab_size:
         negative_sampler = NegativeSampler(setup.token_counts, softmax_size, train.seed, device, header.draw)
@@ -262,7 +269,7 @@ def _start_saver(
     header: Header,
     objective: Objective,
     engine: Engine,
-    checkpoint_state: State | None,
+    checkpoint_state: CheckpointTensors | None,
     cleanup: ExitStack,
 ) -> Saver:
     """Start the saver, and make the model folders match the checkpoint if the run is being resumed."""
@@ -270,7 +277,7 @@ def _start_saver(
     cleanup.enter_context(closing(saver))
     if checkpoint_state:
         # The previous job may have died before it wrote the model folders, or its newest checkpoint may be lost.
-        setup.world.on_main(lambda: saver.restore_models(checkpoint_state))
+        setup.world.run_on_main(lambda: saver.restore_models(checkpoint_state))
     return saver
 
 
@@ -289,16 +296,16 @@ def _start_stream_and_verify_mode(
     train = setup.config.train
     remaining_steps = range(header.progress.step + 1, setup.steps + 1)
     if remaining_steps and setup.requested_mode is not EAGER:
-        reader = reader.with_static_shapes(setup.data.spaced)
+        reader = reader.with_static_shapes(setup.data.evenly_spaced)
     order = setup.data.order(train.seed, train.batch_size, header.shuffle)
     # The host can launch one step ahead of a GPU. On a CPU, launching a step is the same as running it.
     steps_ahead = 1 if setup.world.device.type == "cuda" else 0
     stream = BatchStream(reader, order, remaining_steps, steps_ahead)
     cleanup.enter_context(closing(stream))
 
-    with setup.world.together():
+    with setup.world.fail_together():
         first_batch = stream.peek()
-        test_batch = reader.within_static_shapes(first_batch) if first_batch else None
+        test_batch = reader.replace_outliers(first_batch) if first_batch else None
     if not test_batch:
         return stream, EAGER
     return stream, verified_mode(setup.requested_mode, objective, engine, test_batch)
@@ -319,12 +326,12 @@ def _log_job_summary(job: Job, requested: Config, data: Mixture, resume_step: in
     dtype = str(job.engine.dtype).removeprefix("torch.")
     features = "live" if job.objective.prefetcher.encoder else "stored"
     log.info(
-        f"Training {job.objective.model.trained_parameters():,} parameters with ZeRO-2 "
-        f"on {counted(job.world.size, 'rank')} ({job.world.device.type}, {dtype}, {features} features): "
-        f"{counted(job.steps, 'step')} of {train.batch_size} from {len(data.train):,} samples."
+        f"Training {job.objective.model.count_trained_parameters():,} parameters with ZeRO-2 "
+        f"on {pluralize(job.world.size, 'rank')} ({job.world.device.type}, {dtype}, {features} features): "
+        f"{pluralize(job.steps, 'step')} of {train.batch_size} from {len(data.train):,} samples."
     )
     if job.config.mix:
-        parts = (f"{share:.1%} from {folder}" for share, folder in zip(data.shares, data.folders, strict=True))
+        parts = (f"{share:.1%} from {folder}" for share, folder in zip(data.weights, data.folders, strict=True))
         log.info(f"Each batch has {', '.join(parts)}.")
 
     if model.conditioning != requested.model.conditioning:

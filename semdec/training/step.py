@@ -17,14 +17,14 @@ from semdec.batches.static_shapes import StaticShapes
 from semdec.cluster.world import World
 from semdec.device.kernels import fast_kernels
 from semdec.device.transfer import to_device
-from semdec.models.decoder import evaluating
+from semdec.models.decoder import eval_mode
 from semdec.models.dropout import MaskBank
 from semdec.models.head import Head
 from semdec.models.joint import JointModel
 from semdec.settings.run import TrainConfig
 from semdec.training.execution_mode import EAGER, ExecutionMode
 from semdec.training.flat_parameters import FlatParameters
-from semdec.training.infonce import InfoNCE, texts_of
+from semdec.training.infonce import InfoNCE, slot_text_hashes
 from semdec.training.sampled_softmax import NegativeSampler
 
 
@@ -89,7 +89,7 @@ class Objective:
     negative_sampler: NegativeSampler | None = None
     """The sampler of negatives for a sampled softmax, or None for the full softmax."""
 
-    def gradient(self, batch: Batch, mode: ExecutionMode = EAGER) -> tuple[Tensor, dict[str, Tensor]]:
+    def compute_gradient(self, batch: Batch, mode: ExecutionMode = EAGER) -> tuple[Tensor, dict[str, Tensor]]:
         """Return this rank's flat gradient and the losses of the global batch. All ranks must call this.
 
         The gradient is multiplied by the world size, because DeepSpeed averages over ranks and we need the sum.
@@ -119,7 +119,7 @@ class Objective:
     def is_finite(self, batch: Batch) -> bool:
         """Return whether the weights, and the model's outputs on this batch, are finite on every rank."""
         tensors: list[Tensor] = list(self.model.parameters())
-        with evaluating(self.model), fast_kernels():
+        with eval_mode(self.model), fast_kernels():
             scalars, text_hashes = self._device_inputs(batch)
             head = self._begin(EAGER, scalars, text_hashes, self._tokens_per_rank(batch)).head
             for packed in self.prefetcher.feed(batch.packed_batches):
@@ -136,10 +136,10 @@ class Objective:
 
     def _device_inputs(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Copy the step's scalars to the device, and the hashes by which InfoNCE finds samples with the same text."""
-        sampler_offset = self.negative_sampler.shift(batch.step) if self.negative_sampler else 0
+        sampler_offset = self.negative_sampler.random_offset(batch.step) if self.negative_sampler else 0
         host_scalars = _StepScalars.pack(self.train.seed, batch.step, batch.tokens, sampler_offset)
         scalars = to_device(host_scalars, self.world.device)
-        text_hashes = to_device(texts_of(batch), self.world.device) if self.model.aligner else None
+        text_hashes = to_device(slot_text_hashes(batch), self.world.device) if self.model.aligner else None
         return scalars, text_hashes
 
     def _begin(
@@ -151,7 +151,7 @@ class Objective:
         the non-tensor arguments of a CUDA graph cannot change, the job's static shapes.
         """
         if isinstance(size, StaticShapes):
-            labels_per_micro_batch = size.rows.labels
+            labels_per_micro_batch = size.tokens.labels
             rank_tokens = size.passes * labels_per_micro_batch
         else:
             rank_tokens = size
@@ -172,7 +172,7 @@ class Objective:
         with fast_kernels(reroute_linear=state.mode is EAGER):
             embed = state.mode.compile(_micro_batch_embeddings)
             embeddings = embed(self.model, packed, self.mask_bank, state.seed_and_step)
-        state.infonce.note(packed.column("slot"), embeddings)
+        state.infonce.record_embeddings(packed.header_column("slot"), embeddings)
 
     def _run_first_micro_batch(self, state: _StepState, packed: PackedBatch) -> None:
         """Run the first forward and backward pass. Between the two, all embeddings are known, so compute InfoNCE."""
@@ -180,8 +180,8 @@ class Objective:
         reported_losses = dict(losses)
         if state.infonce:
             assert embeddings is not None
-            state.infonce.note(packed.column("slot"), embeddings)
-            reported_losses["infonce"] = state.infonce.solve(state.mode.compile)
+            state.infonce.record_embeddings(packed.header_column("slot"), embeddings)
+            reported_losses["infonce"] = state.infonce.compute_loss(state.mode.compile)
         state.gradients = self._backward(state, packed, losses, embeddings)
         state.losses = {name: loss.detach().clone() for name, loss in reported_losses.items()}
 
@@ -207,7 +207,7 @@ class Objective:
         flat_gradient = state.gradients[0]
         if state.head.keys.requires_grad:
             keys_gradient = state.gradients[1]
-            for parameter, gradient in state.head.gradients(keys_gradient).items():
+            for parameter, gradient in state.head.parameter_gradients(keys_gradient).items():
                 self.flat.view(flat_gradient, parameter).add_(gradient)
 
         totals = self.world.all_reduce_sum(torch.stack(list(state.losses.values())))
@@ -225,7 +225,7 @@ class Objective:
         """Return one micro-batch's gradients, in the order of `_StepState.gradients`."""
         if state.infonce:
             assert embeddings is not None
-            losses = losses | {"infonce": state.infonce.term(packed.column("slot"), embeddings)}
+            losses = losses | {"infonce": state.infonce.surrogate_loss(packed.header_column("slot"), embeddings)}
         loss = self._weighted_sum(losses) * self.world.size
 
         parameters = self.flat.parameters

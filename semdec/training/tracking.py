@@ -18,14 +18,14 @@ import torch
 
 from semdec.batches.reader import Batch
 from semdec.cluster.world import World
-from semdec.errors import summary
-from semdec.files import replacing, write_atomically
+from semdec.errors import first_line
+from semdec.files import atomic_replace, write_atomically
 from semdec.inference.answers import Answer
 from semdec.models.flops import Flops, bf16_peak
 from semdec.saved.checkpoint import Header, Progress
 from semdec.settings.run import Config
 from semdec.shards.samples import Text
-from semdec.training.validation import Report
+from semdec.training.validation import ValidationReport
 
 log = logging.getLogger("semdec")
 
@@ -54,9 +54,9 @@ class Tracker:
         self._peak_flops = bf16_peak(world.device) if dtype == torch.bfloat16 else None
 
         self._callback = callback
-        self.is_told_to_end = False
+        self.stop_requested = False
         """Whether the callback has asked to stop the run, or has raised."""
-        self.callbacks_error: Exception | None = None
+        self.callback_error: Exception | None = None
         """The exception that the callback raised. The training loop raises it again after saving the run."""
 
         self._metrics_path = Path(config.out) / _METRICS_FILE
@@ -66,7 +66,7 @@ class Tracker:
         self._latest_cross_entropy = 0.0
         self._eager_steps_since_record = 0
 
-    def step(
+    def log_step(
         self,
         batch: Batch,
         losses: dict[str, float],
@@ -84,17 +84,17 @@ class Tracker:
         self._latest_cross_entropy = losses["ce"]
         if ran_eagerly:
             self._eager_steps_since_record += 1
-        uses_sampled_softmax = self._config.train.head_rows(self._vocabulary_size) < self._vocabulary_size
+        uses_sampled_softmax = self._config.train.softmax_size(self._vocabulary_size) < self._vocabulary_size
         if uses_sampled_softmax:
             losses = {("ce_sampled" if name == "ce" else name): loss for name, loss in losses.items()}
 
         if batch.step % self._config.train.log_every == 0 or batch.step == self._total_steps:
             metrics = losses | {"grad_norm": grad_norm, "lr": lr}
-            if self._config.aligns:
+            if self._config.has_aligner:
                 metrics["lr_y"] = lr * self._config.y_encoder.lr_multiplier
             metrics |= {"tokens": batch.tokens, "tokens_per_s": batch.tokens / seconds, "data_wait": data_wait}
             if self._peak_flops:
-                step_flops = self._flops.of_step(batch.entries, self._world_size)
+                step_flops = self._flops.step_flops(batch.entries, self._world_size)
                 metrics["mfu"] = step_flops / (seconds * self._peak_flops * self._world_size)
             if ran_eagerly is not None:
                 metrics["eager_steps"] = self._eager_steps_since_record
@@ -102,9 +102,9 @@ class Tracker:
             self._record(batch.step, metrics)
         self._progress_line.update(batch.step, batch.tokens, losses)
 
-    def validation(self, report: Report) -> None:
+    def log_validation(self, report: ValidationReport) -> None:
         """Report a validation's losses and example answers."""
-        overall = report.whole
+        overall = report.overall
         by_folder = report.by_folder if self._config.mix else {}
         metrics = {"val_nll": overall.nll, "val_nll_shuffled": overall.nll_shuffled}
         metrics |= {f"val_nll/{folder}": result.nll for folder, result in by_folder.items()}
@@ -116,7 +116,7 @@ class Tracker:
             log.info(f"  {result.nll:.3f} on {folder}")
         self._log_examples(overall.step, report.examples)
 
-    def warn_if_useless(self, progress: Progress) -> None:
+    def warn_if_worse_than_uniform(self, progress: Progress) -> None:
         """Warn if the final loss is worse than that of a uniform distribution over the vocabulary."""
         loss = progress.latest.nll if progress.latest else self._latest_cross_entropy
         uniform_loss = math.log(self._vocabulary_size)
@@ -159,23 +159,23 @@ class Tracker:
         self._run_callback(record)
 
     def _run_callback(self, record: dict[str, Any]) -> None:
-        if not self._callback or self.callbacks_error:
+        if not self._callback or self.callback_error:
             return
         try:
             result = self._callback(dict(record))
         except Exception as error:
-            self.callbacks_error = error
-            self.is_told_to_end = True
+            self.callback_error = error
+            self.stop_requested = True
             return
         # Other truthy values do not count, because a lambda may return one by accident, as from `file.write`.
         if result is True or result is np.True_:
-            self.is_told_to_end = True
+            self.stop_requested = True
 
     def _drop_records_after(self, saved: Progress) -> None:
         """Rewrite `metrics.jsonl` without damaged lines, and without the steps and validations that will run again."""
-        with replacing(self._metrics_path) as temporary_path, temporary_path.open("w") as file:
+        with atomic_replace(self._metrics_path) as temporary_path, temporary_path.open("w") as file:
             for record in read_metrics(self._metrics_path.parent):
-                last_saved_step = saved.validated_step if "val_nll" in record else saved.step
+                last_saved_step = saved.last_validated_step if "val_nll" in record else saved.step
                 if record["step"] <= last_saved_step:
                     file.write(json.dumps(record) + "\n")
 
@@ -289,6 +289,6 @@ class _WandbLogger:
                 run.log(record)
             run.finish()
         except Exception as error:
-            log.warning(f"wandb failed, and training goes on without it: {summary(error)}.")
+            log.warning(f"wandb failed, and training goes on without it: {first_line(error)}.")
             for _ in iter(self._queue.get, None):  # discard further records, so that the queue does not grow
                 pass

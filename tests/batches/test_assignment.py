@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.workload import PROFILES, SIZES, lengths
-from semdec.batches.assignment import assign_by_cost, micro_batches
+from semdec.batches.assignment import assign_by_cost, plan_micro_batches
 from semdec.batches.auto_settings import resolve_config
-from semdec.batches.lengths import lengths_of
+from semdec.batches.lengths import sample_lengths
 from semdec.batches.static_shapes import StaticShapes
 from semdec.models.flops import Flops
 from semdec.settings.run import Config, ModelConfig, TrainConfig
@@ -43,7 +43,7 @@ def test_each_sample_goes_to_one_rank_and_no_rank_is_left_out(tokens, repeats, r
 @given(TOKENS, st.integers(1, 900))
 def test_micro_batches_are_as_full_as_micro_tokens_allows(tokens, micro_tokens):
     entries = entries_of(tokens)
-    plan = micro_batches(entries, micro_tokens, None)
+    plan = plan_micro_batches(entries, micro_tokens, None)
     tokens = entries["source"] + entries["target"]
     assert np.concatenate(plan.slots).tolist() == list(range(len(tokens)))
     assert all(len(slots) == 1 or 0 < tokens[slots].sum() <= micro_tokens for slots in plan.slots)
@@ -56,14 +56,14 @@ def test_micro_batches_are_within_the_static_shapes_or_reported_not_to_be(measur
         entries_of(measured_tokens), 8192, micro_tokens, lambda batch: [batch[:9]], has_copy_head=False
     )
     entries = entries_of(tokens)
-    plan = micro_batches(entries, micro_tokens, static_shapes)
+    plan = plan_micro_batches(entries, micro_tokens, static_shapes)
 
     def fits(micro_batch):
         return (
             len(micro_batch) <= static_shapes.samples
             and micro_batch["size"].sum() <= static_shapes.bytes
-            and (lengths_of(micro_batch).sum(0) <= static_shapes.rows).all()
-            and (lengths_of(micro_batch) <= static_shapes.longest).all()
+            and (sample_lengths(micro_batch).sum(0) <= static_shapes.tokens).all()
+            and (sample_lengths(micro_batch) <= static_shapes.max_lengths).all()
         )
 
     assert np.concatenate(plan.slots).tolist() == list(range(len(tokens)))
@@ -93,7 +93,7 @@ def test_the_slowest_rank_is_planned_within_five_percent_of_the_mean(profile, ra
     entries = np.zeros(20_000, ENTRY)
     entries["source"], entries["target"] = lengths(profile, len(entries), rng)
     entries["y"] = np.minimum(512, entries["target"] * 3 // 4)
-    costs = Flops(config.model, config.aligner, config.train, SIZES["full"].shape).of_samples(entries)
+    costs = Flops(config.model, config.aligner, config.train, SIZES["full"].shape).sample_flops(entries)
     for batch_costs in rng.choice(costs, (10, 16 * ranks)):
         assert max(rank_loads(batch_costs, assign_by_cost(batch_costs, ranks))) < 1.05 * batch_costs.sum() / ranks
 

@@ -39,9 +39,9 @@ def test_each_set_fills_its_share_of_a_step_to_within_a_sample_and_keeps_its_ord
     weights = weights / weights.sum()
     orders = [Order(size, 3) for size in sizes.tolist()]
     positions = first_step * batch_size + np.arange(100 * batch_size)
-    numbers = MixedOrder(orders, weights, batch_size).at(positions)
+    numbers = MixedOrder(orders, weights, batch_size).sample_numbers(positions)
     set_ids = np.searchsorted(sizes.cumsum(), numbers, "right")
-    positions_in_sets = MixedOrder([IdentityOrder()] * len(sets), weights, batch_size).at(positions)
+    positions_in_sets = MixedOrder([IdentityOrder()] * len(sets), weights, batch_size).sample_numbers(positions)
     for i, order in enumerate(orders):
         in_set = set_ids == i
         counts_per_step = in_set.reshape(100, -1).sum(1)
@@ -51,7 +51,7 @@ def test_each_set_fills_its_share_of_a_step_to_within_a_sample_and_keeps_its_ord
         set_positions = positions_in_sets[in_set]
         first_position = set_positions[0] if first_step and len(set_positions) else 0
         assert np.array_equal(set_positions, first_position + np.arange(len(set_positions)))
-        assert np.array_equal(numbers[in_set] - sizes[:i].sum(), order.at(set_positions))
+        assert np.array_equal(numbers[in_set] - sizes[:i].sum(), order.sample_numbers(set_positions))
 
 
 class IdentityOrder:

@@ -20,14 +20,17 @@ from tests.support import assert_same_curve, curve, semdec, train_flags
 
 def hold_no_index():
     """Make every split read its index records on demand, as a very large split does."""
-    split_module._MOST_HELD = 0
+    split_module._MAX_CACHED_RECORDS = 0
 
 
 @pytest.mark.parametrize("numbers", [[], [5], [7, 3, 3, 4, 5, 30, 0], range(34)])
 def test_a_large_split_reads_nothing_to_open_and_finds_the_entries_of_a_small_one(shards, numbers):
     manifest = Manifest.read(shards)
     numbers = np.array(numbers, int)
-    with patch.object(split_module, "_MOST_HELD", 0), patch.object(Location, "read_ranges", side_effect=AssertionError):
+    with (
+        patch.object(split_module, "_MAX_CACHED_RECORDS", 0),
+        patch.object(Location, "read_ranges", side_effect=AssertionError),
+    ):
         large = Split(shards, manifest, "train")
     np.testing.assert_array_equal(large.entries(numbers), Split(shards, manifest, "train").entries(numbers))
 
@@ -49,7 +52,7 @@ def test_a_damaged_index_that_one_rank_meets_late_stops_all_with_its_name(shards
 
 
 def test_one_rank_of_many_resumes_over_a_billion_samples_and_reads_only_its_samples(tmp_path):
-    usage = isolated(ranks.play, ranks.write_billion(tmp_path, shards=2000), 256, 0.1, True, 3)
+    usage = isolated(ranks.simulate_rank_0, ranks.write_billion_samples(tmp_path, shards=2000), 256, 0.1, True, 3)
     assert usage["reads"] <= 2.5 * ranks.PER_RANK * (3 + 4)  # two reads per sample, for 3 steps and 4 prefetched
     assert usage["memory"] < 2**30
 

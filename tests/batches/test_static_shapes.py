@@ -14,19 +14,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.workload import PROFILES, SIZES, preset
-from semdec.batches.assignment import micro_batches
+from semdec.batches.assignment import plan_micro_batches
 from semdec.batches.lengths import Lengths
 from semdec.batches.reader import BatchReader
 from semdec.batches.static_shapes import StaticShapes, first_fit
 from semdec.cluster.world import World
 from semdec.device.layout import Layout
-from semdec.hashing import hashed
+from semdec.hashing import hash_integers
 from semdec.models import decoder
 from semdec.models.buckets import Bins
 from semdec.models.copying import CopyHead
-from semdec.reports.memory import copying_bytes
+from semdec.reports.memory import copy_head_bytes
 from semdec.shards.arrays import SampleFormat
-from semdec.shards.samples import FEATURE
+from semdec.shards.samples import FEATURE_DTYPE
 from semdec.shards.split import ENTRY
 
 BASE = preset("base", "unused")
@@ -47,7 +47,7 @@ class FakeSplit:
         has_retokenized=False,
         a_width=SHAPE.a.width,
         b_width=SHAPE.b.width,
-        float_dtype=FEATURE,
+        float_dtype=FEATURE_DTYPE,
         b_is_int8=False,
     )
 
@@ -65,7 +65,7 @@ class FakeSplit:
         entries = np.zeros(len(numbers), ENTRY)
         for seed, field in enumerate(("source", "target")):
             median, spread = PROFILES["GSM8K"][seed]
-            uniform = ((hashed(seed, numbers) >> 12) + 0.5) / 2**52
+            uniform = ((hash_integers(seed, numbers) >> 12) + 0.5) / 2**52
             normal = torch.special.ndtri(torch.from_numpy(uniform)).numpy()
             entries[field] = np.where(np.isin(numbers, self.outliers), 2048, (median * np.exp(spread * normal)).round())
         entries["size"] = 4096 * entries["source"]
@@ -86,7 +86,7 @@ def test_padding_at_most_sextuples_the_attention_scores_and_few_steps_do_not_fit
     padded_scores = real_scores = eager_steps = 0
     for _ in range(400):
         batch = split.entries(rng.integers(size, size=BATCH))
-        plan = micro_batches(batch, BASE.train.micro_tokens, static_shapes)
+        plan = plan_micro_batches(batch, BASE.train.micro_tokens, static_shapes)
         if plan.fits_static_shapes:
             padded_scores += len(plan.slots) * scores_per_micro_batch
             real_scores += int(batch["source"] @ (batch["target"] - 1))
@@ -98,10 +98,12 @@ def test_padding_at_most_sextuples_the_attention_scores_and_few_steps_do_not_fit
 
 def test_static_shapes_keep_their_named_lengths_through_json():
     lengths = Lengths(source=16, labels=32, y=48, retokenized=64)
-    static_shapes = StaticShapes(samples=1, rows=lengths, longest=lengths, bytes=2, bins=3, rank_samples=4, passes=5)
+    static_shapes = StaticShapes(
+        samples=1, tokens=lengths, max_lengths=lengths, bytes=2, bins=3, rank_samples=4, passes=5
+    )
     received = StaticShapes.from_json(json.loads(json.dumps(vars(static_shapes))))
     assert received == static_shapes
-    assert received.rows.labels == received.longest.labels == 32
+    assert received.tokens.labels == received.max_lengths.labels == 32
 
 
 def efficient_attention(q, k, v, bias, is_causal):
@@ -146,7 +148,7 @@ def test_the_copy_head_and_its_attention_keep_under_a_gibibyte_and_the_plan_know
         model.nll(states, ids, targets, context, model.head(embedding_matrix, targets.num_tokens))
     total = sum(storage.nbytes() for storage in saved_storages.values())
     assert total < 2**30
-    assert copying_bytes(MODEL, static_shapes, 2) == pytest.approx(total, rel=0.15)
+    assert copy_head_bytes(MODEL, static_shapes, 2) == pytest.approx(total, rel=0.15)
 
 
 @given(st.lists(st.tuples(st.integers(1, 32), st.integers(1, 20)), min_size=1, max_size=90), st.booleans())

@@ -13,9 +13,9 @@ from data_prep.config import BuildConfig
 from semdec import __version__
 from semdec.cli.parser import Parser
 from semdec.cluster.world import World
-from semdec.settings.flags import from_values
+from semdec.settings.flags import from_flags
 from semdec.settings.run import TrainConfig
-from semdec.training.configure import PRESETS, layered, run_config
+from semdec.training.configure import PRESETS, build_run_config, merge_config_layers
 from semdec.training.ds_config import read_ds_config
 from tests.oracle.step import read_split
 from tests.support import ROOT, TINY, curve, flags, metrics, prep, refusal, semdec, train, train_flags
@@ -141,13 +141,13 @@ def test_a_config_file_may_build_on_a_preset_and_hold_a_commands_other_flags(sha
 @pytest.mark.parametrize("folder", ["1.10", "010", "2024_06_01", "2024-13-01", "no"])
 def test_a_config_files_text_stays_text_and_its_repeated_sections_add_up(tmp_path, folder):
     (tmp_path / "my.yaml").write_text(f"out: {folder}\ntrain: {{lr: 1e-3}}\ntrain: {{compile: no}}")
-    config = run_config(layered({"config": tmp_path / "my.yaml"}))
+    config = build_run_config(merge_config_layers({"config": tmp_path / "my.yaml"}))
     assert (config.out, config.train.lr, config.train.compile) == (folder, 0.001, False)
 
 
 def test_a_preset_gives_way_to_the_run_that_init_from_names_and_a_file_does_not(run, tmp_path):
     (tmp_path / "my.yaml").write_text("config: small\nmodel: {dropout: 0.3}")
-    config = run_config(layered({"config": tmp_path / "my.yaml", "init_from": run, "out": tmp_path}))
+    config = build_run_config(merge_config_layers({"config": tmp_path / "my.yaml", "init_from": run, "out": tmp_path}))
     assert (config.model.d_model, config.model.head, config.train.infonce_weight) == (32, "tied", 0.5)
     assert (config.model.dropout, config.train.optimizer) == (0.3, "muon")
 
@@ -272,7 +272,7 @@ def test_a_problem_may_look_like_a_flag(args, problems):
 def test_a_text_flag_stays_text(text):
     parser = Parser("", None)
     parser.add_settings(BuildConfig)
-    assert from_values(BuildConfig, parser.parse(["--prefix", text])).prefix == text
+    assert from_flags(BuildConfig, parser.parse(["--prefix", text])).prefix == text
 
 
 def test_each_recipe_has_a_folder_of_its_own():

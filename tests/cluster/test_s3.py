@@ -81,7 +81,7 @@ def test_signed_reads_give_the_bytes_themselves_and_leave_what_fails(stored, sha
 
 def test_signing_is_given_up_with_one_warning_where_it_never_works(stored, shards, monkeypatch, warnings):
     monkeypatch.setattr(storage, "_signing_failures", Counter())
-    with patch("semdec.shards.s3._link", side_effect=OSError) as sign:
+    with patch("semdec.shards.s3._presign", side_effect=OSError) as sign:
         found = {storage.Location(stored).read_ranges([("train/000000.tar", 5, 70)])[0] for _ in range(20)}
     assert found == {(shards / "train/000000.tar").read_bytes()[5:75]}
     assert (sign.call_count, ["AWS_DEFAULT_REGION" in line for line in warnings]) == (8, [True])

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from semdec.saved.checkpoint import checkpoint_path, saved_steps
+from semdec.saved.checkpoint import checkpoint_path, checkpoint_steps
 from tests.cluster.network import ADDRESSES, NODES
 from tests.ranks import logged_steps, training, wait_until
 from tests.support import BIN, DROPOUT, ROOT, assert_same_curve, curve, metrics, snapshot, train, train_flags
@@ -71,7 +71,7 @@ def test_a_preempted_job_saves_comes_back_and_finishes(slurm, shards, tmp_path, 
     urgent = slurm.submit("--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
     assert urgent.wait() == "COMPLETED"
     so_far = metrics(out)
-    assert saved_steps(out) == [len(so_far)], job.log
+    assert checkpoint_steps(out) == [len(so_far)], job.log
 
     assert (job.wait(), job["Restarts"]) == ("COMPLETED", "1"), job.log
     assert "Stopped by SIGTERM" in job.log
@@ -80,7 +80,7 @@ def test_a_preempted_job_saves_comes_back_and_finishes(slurm, shards, tmp_path, 
 
 def test_the_time_limit_warns_the_ranks(slurm, shards, tmp_path):
     job = slurm.submit("--time=3", SCRIPT, *train_flags(shards, tmp_path, ENDLESS))
-    wait_until(lambda: job["Restarts"] != "0" and saved_steps(tmp_path), pause=0.5)
+    wait_until(lambda: job["Restarts"] != "0" and checkpoint_steps(tmp_path), pause=0.5)
     assert "Stopped by SIGUSR1" in job.log
 
 
@@ -89,14 +89,14 @@ def test_scancel_saves_and_ends_the_job(slurm, shards, tmp_path):
     wait_until(lambda: logged_steps(tmp_path))
     slurm.run("scancel", job.number)
     assert (job.wait(), job["Restarts"]) == ("CANCELLED", "0")
-    assert saved_steps(tmp_path)[-1:] == [logged_steps(tmp_path)], job.log
+    assert checkpoint_steps(tmp_path)[-1:] == [logged_steps(tmp_path)], job.log
 
 
 @pytest.mark.parametrize("fault", ["dead link", "dead rank"])
 def test_both_nodes_exit_after_a_fault_and_the_run_resumes(slurm, shards, tmp_path, fault):
     out, flat = tmp_path / "run", {"train.timeout": 10, "train.lr": 1e-4}
     job = slurm.submit("--nodes=2", SCRIPT, *train_flags(shards, out, ENDLESS, flat))
-    wait_until(lambda: saved_steps(out))
+    wait_until(lambda: checkpoint_steps(out))
     assert all(job.ranks(node) for node in NODES)
     if fault == "dead link":
         slurm.network.set_link("down")

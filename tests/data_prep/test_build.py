@@ -189,7 +189,7 @@ def test_files_go_to_the_splits_that_their_names_tell(tmp_path, names, options, 
             Corpus([str(tmp_path)], BuildConfig(**options), None, None)
         return
     corpus = Corpus([str(tmp_path)], BuildConfig(**options), None, None)
-    assert {row.text.solution: split for split, row in corpus.rows_from(0, [1] * len(corpus))} == expected
+    assert {row.text.solution: split for split, row in corpus.iter_rows(0, [1] * len(corpus))} == expected
 
 
 def test_training_on_a_test_file_alone_gets_a_warning(encoder, tmp_path, capsys):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep.groups import held_out_groups
+from data_prep.groups import choose_held_out_groups
 from tests.oracle.step import read_split
 from tests.support import build, make_rows, refusal, write_jsonl
 
@@ -16,10 +16,10 @@ GROUP = "--columns.group=doc"
 @given(st.lists(st.integers(1, 40), min_size=2, max_size=30), st.floats(0.001, 0.999), st.randoms())
 def test_both_splits_get_a_group_and_the_share_is_near_in_any_order(sizes, fraction, rng):
     rows = [(str(group), None) for group, size in enumerate(sizes) for _ in range(size)]
-    held = held_out_groups(rows, fraction)
+    held = choose_held_out_groups(rows, fraction)
     assert 0 < len(held) < len(sizes)
     assert abs(sum(sizes[int(group)] for group in held) - fraction * sum(sizes)) <= max(sizes)
-    assert held_out_groups(rng.sample(rows, len(rows)), fraction) == held
+    assert choose_held_out_groups(rng.sample(rows, len(rows)), fraction) == held
 
 
 def documents(shards):

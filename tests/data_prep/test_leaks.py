@@ -50,12 +50,12 @@ def test_a_mixture_never_trains_on_what_it_validates_on(first, encoder, tmp_path
     rows = write_jsonl(tmp_path / "rows.jsonl", SUMS)
     grown, trained = build(rows, tmp_path / "grown", encoder, "--like", first, "--val_fraction=0"), set()
 
-    def launch(job, stop, real=loop.launch):
-        samples = job.stream._reader.split.fetch(job.stream.peek().entries)
+    def launch(job, stop, real=loop.launch_step):
+        samples = job.stream._reader.split.read_entries(job.stream.peek().entries)
         trained.update(sample.text.problem for sample in samples)
         return real(job, stop)
 
-    monkeypatch.setattr(loop, "launch", launch)
+    monkeypatch.setattr(loop, "launch_step", launch)
     settings = {"mix": grown, "train.batch_size": 30}
     run = train(first, tmp_path / "run", settings)
     assert trained == {row["problem"] for row in SUMS} - problems(first, "val")
@@ -72,8 +72,8 @@ def test_a_mixture_never_trains_on_what_it_validates_on(first, encoder, tmp_path
 @given(st.sets(st.integers(0, 19), max_size=19), st.integers(0, 3))
 def test_an_epoch_has_each_sample_once_but_those_left_out(without, epoch):
     kept = sorted(set(range(20)) - without)
-    order = Order(20, 0, without=np.array(sorted(without), int))
-    assert sorted(order.at(epoch * len(kept) + np.arange(len(kept)))) == kept
+    order = Order(20, 0, excluded=np.array(sorted(without), int))
+    assert sorted(order.sample_numbers(epoch * len(kept) + np.arange(len(kept)))) == kept
 
 
 def test_eval_also_scores_without_rows_that_were_trained_on_but_for_rounding(encoder, tmp_path, capsys):

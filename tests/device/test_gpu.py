@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModel
 
 import semdec
-from semdec.device.graphs import Graphs
+from semdec.device.graphs import GraphRunner
 from semdec.device.kernels import has_bf16
 from semdec.frozen.hub import Pretrained
 from semdec.frozen.loading import load_text_backbone
@@ -91,14 +91,14 @@ def test_a_preset_with_dropout_follows_its_eager_curve(long_shards, tmp_path, ca
 
 
 def test_launching_a_step_never_waits_for_the_gpu(long_shards, tmp_path):
-    def launch(job, stop, real=loop.launch):
+    def launch(job, stop, real=loop.launch_step):
         torch.cuda.set_sync_debug_mode("error")
         try:
             return real(job, stop)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    with patch.object(loop, "launch", launch):
+    with patch.object(loop, "launch_step", launch):
         assert len(metrics(train(long_shards, tmp_path, MODES["graphs"], FLASH, MODERN, DROPOUT))) == 6
 
 
@@ -130,7 +130,7 @@ def test_replayed_answers_are_those_of_a_cpu(shards, tmp_path, warnings, more):
     for options in ({}, {"beams": 3, "start": "So"}, {"temperature": 0.5, "top_p": 0.9, "seed": 0, "stop": "."}):
         ours, theirs = (model.generate(problems, max_new_tokens=40, **options) for model in (gpu, cpu))
         assert ours == theirs
-    with patch.object(graph_cache, "_MOST_GRAPHS", 2):  # so that the graph of the first call outlives 40 others
+    with patch.object(graph_cache, "_MAX_GRAPHS", 2):  # so that the graph of the first call outlives 40 others
         for temperature in range(1, 41):
             assert gpu.generate(problems, max_new_tokens=3) == cpu.generate(problems, max_new_tokens=3)
             gpu.generate(problems, max_new_tokens=3, temperature=temperature)
@@ -152,7 +152,7 @@ def test_a_model_on_the_second_gpu_captures_and_replays_there(shards, tmp_path, 
 def fail_a_capture():
     x, stream = torch.ones(4, device="cuda"), torch.cuda.current_stream()
     with pytest.raises(RuntimeError):
-        Graphs(x.device).capture(lambda: x.sum().item())
+        GraphRunner(x.device).capture(lambda: x.sum().item())
     assert torch.cuda.current_stream() == stream
     assert (x + 1).sum().item() == 8
 

@@ -118,7 +118,7 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(
     tmp_path, monkeypatch, warnings, env, has_file, warned
 ):
     (tmp_path / ("nvidia0" if has_file else "nvidiactl")).touch()
-    monkeypatch.setattr(world, "_GPU_FILES", tmp_path)
+    monkeypatch.setattr(world, "_DEVICE_FOLDER", tmp_path)
     assert not torch.cuda.is_available()
     with patch.dict(os.environ, env, clear=True):
         assert world.local_device().type == "cpu"
@@ -197,7 +197,7 @@ def test_the_doctor_finds_a_folder_that_is_not_shared_and_a_rank_that_computes_w
 
 def test_the_doctor_fails_on_a_gpu_that_torch_cannot_use(tmp_path, capsys, monkeypatch):
     (tmp_path / "nvidia0").touch()
-    monkeypatch.setattr(world, "_GPU_FILES", tmp_path)
+    monkeypatch.setattr(world, "_DEVICE_FOLDER", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert "update the driver" in refusal(capsys, semdec, "doctor", "--out", tmp_path)
 

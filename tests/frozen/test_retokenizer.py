@@ -48,7 +48,7 @@ def retokenizer(name, prefix):
 @example("#### 1,250", "\b a\b\b <|endoftext|>")
 def test_uniform_words_write_any_text_exactly(thinking, solution):
     ((ids, _),) = vocabulary().targets([thinking], [solution])
-    assert vocabulary().read_target(ids[1:-1].tolist()) == (thinking, solution)
+    assert vocabulary().decode_target(ids[1:-1].tolist()) == (thinking, solution)
 
 
 @pytest.mark.parametrize("before", ["", "a ", '"', "(", "a\n", "a-"])

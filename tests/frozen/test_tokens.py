@@ -29,7 +29,7 @@ def test_a_target_fits_its_limit_and_loses_its_thinking_first(shards, thinking, 
     ((whole, _),), ((ids, cut),) = (v.targets([thinking], [solution]) for v in (vocabulary, limited))
     solution_ids = [*read(shards).main.encode(solution).ids, 1][: limit - 1]
 
-    assert vocabulary.read_target(whole[1:-1].tolist()) == (thinking, solution)
+    assert vocabulary.decode_target(whole[1:-1].tolist()) == (thinking, solution)
     assert cut == (len(whole) > limit)
     assert len(ids) <= limit
     assert ids[0] == 0
@@ -48,7 +48,7 @@ def test_the_marker_survives_a_lossy_tokenizer_and_a_cut_source_keeps_its_specia
     )
     tokenizer, vocabulary = sides(tmp_path)
     ((target, _),) = vocabulary.targets(["First\n\nthink"], ["Then answer"])
-    assert vocabulary.read_target(target[1:-1].tolist()) == ("first think", "then answer")
+    assert vocabulary.decode_target(target[1:-1].tolist()) == ("first think", "then answer")
     ((ids, cut),) = tokenizer.tokenize(["one two three four"])
     assert (read(tmp_path).main.decode(ids, False), cut) == ("[CLS] one two three [SEP]", True)
 

@@ -12,18 +12,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from semdec import SemdecError
-from semdec.device.layout import Layout, unpadded
+from semdec.device.layout import Layout, pack_padded
 from semdec.frozen.vocabulary import TokenIds
 from semdec.inference import generator as generating
 from semdec.inference import graph_cache
 from semdec.inference.answers import answer_seeds
-from semdec.inference.generator import Request, SequenceGenerator
+from semdec.inference.generator import GenerationRequest, SequenceGenerator
 from semdec.inference.next_token import TokenSelector, blockwise_topk
 from semdec.inference.search import BeamSearch
 from semdec.models.decoder import Decoder
 from semdec.settings.decoding import Decoding
 from semdec.settings.run import Config, ModelConfig, TrainConfig
-from semdec.settings.schema import stored
+from semdec.settings.schema import to_record
 from semdec.shards.manifest import EncoderShape, FeatureSpec
 from tests.as_on_a_gpu import Graph, as_on_a_gpu
 from tests.as_on_a_gpu import capture as real_capture
@@ -72,21 +72,21 @@ class Case:
         return SequenceGenerator(self.decoder, self.decoder.head(self.embeddings, 0), self.ids, many=True)
 
     def generate(self, decoding, starts=(), generator=None):
-        b, layout = unpadded(self.b, self.mask)
+        b, layout = pack_padded(self.b, self.mask)
         context = self.decoder.context(self.a, b, layout, self.source[self.mask])
-        context = self.decoder.with_tokens(context, None, self.embeddings)
+        context = self.decoder.prepare_for_copying(context, None, self.embeddings)
         seeds = answer_seeds(range(len(self.a)), decoding)
-        return (generator or self.make_generator()).write(Request(context, decoding, seeds, starts))
+        return (generator or self.make_generator()).write(GenerationRequest(context, decoding, seeds, starts))
 
     def plain(self, problem):
-        model = plain_model(Config(model=self.config, train=TrainConfig(infonce_weight=0)), stored(self.shape))
+        model = plain_model(Config(model=self.config, train=TrainConfig(infonce_weight=0)), to_record(self.shape))
         model.load_state_dict({name: x for name, x in self.decoder.state_dict().items() if "standard" not in name})
 
         @torch.no_grad()
         def log_probabilities(beams):
             a, b, mask, source = (x[[problem] * len(beams)] for x in (self.a, self.b, self.mask, self.source))
             scores = model(a, b, mask, torch.tensor([[BOS, *ids] for ids in beams]), self.embeddings, source=source)
-            return scores[:, -1].log_softmax(1).index_fill(1, torch.tensor([CONTROL, self.ids.count]), -torch.inf)
+            return scores[:, -1].log_softmax(1).index_fill(1, torch.tensor([CONTROL, self.ids.vocab_size]), -torch.inf)
 
         return log_probabilities
 
@@ -223,7 +223,7 @@ def test_calls_of_mixed_sizes_capture_few_graphs_which_share_a_stream_a_pool_and
             layout = Layout.exact(problem_lengths, torch.device("cpu"))
             ids = torch.tensor(np.where(rng.random(count) < 0.03, 9999, answer_lengths))[layout.sequence_indices]
             context = case.decoder.context(torch.ones(count, 8), torch.ones(layout.num_tokens, 8), layout, ids)
-            request = Request(context, Decoding())
+            request = GenerationRequest(context, Decoding())
             generator.write(request)
         assert 10 < graph_class.call_count <= 30
         other_generator.write(request)

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from semdec import SemdecError, load
-from semdec.training.configure import layered, run_config
+from semdec.training.configure import build_run_config, merge_config_layers
 from tests.oracle.model import plain_model
 from tests.oracle.step import plain_losses, plain_weights, read_split
 from tests.support import MODERN, build, make_rows, metrics, refusal, scores, semdec, slow, snapshot, train, write_jsonl
@@ -45,7 +45,7 @@ def model(trained):
 
 
 def test_scores_and_embeddings_are_the_oracles(trained, plain_shards, model):
-    config = run_config(layered({"config": trained / "config.yaml"}))
+    config = build_run_config(merge_config_layers({"config": trained / "config.yaml"}))
     plain = plain_model(config, json.loads((plain_shards / "manifest.json").read_text())["encoder"]["shape"])
     plain.pos_embed = torch.nn.Embedding(100, config.model.d_model)
     plain.load_state_dict(plain_weights(trained / "model"))

@@ -10,7 +10,7 @@ from tqdm import tqdm
 import semdec
 from semdec.inputs.columns import Columns
 from semdec.inputs.data_sources import read_input
-from semdec.inputs.in_memory import InMemory
+from semdec.inputs.in_memory import InMemoryInput
 from tests.support import make_rows, write_jsonl
 
 ROWS = make_rows(12)
@@ -25,7 +25,7 @@ FORMS = {
 
 
 def texts(rows, **columns):
-    return [tuple(vars(row.text).values()) for row in read_input(InMemory.of(rows, "it"), Columns(**columns))]
+    return [tuple(vars(row.text).values()) for row in read_input(InMemoryInput.wrap(rows, "it"), Columns(**columns))]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -46,7 +46,9 @@ def test_arrays_are_features(form, kind):
     rng = np.random.default_rng(0)
     rows = [{"a": rng.normal(size=4), "b": rng.normal(size=(n, 3)), "solution": "x"} for n in (1, 2, 5)]
     given = FORMS[form]([row | {side: kind(row[side].tolist()) for side in "ab"} for row in rows])
-    for found, row in zip(read_input(InMemory.of(given, "it"), Columns(data_a="a", data_b="b")), rows, strict=True):
+    for found, row in zip(
+        read_input(InMemoryInput.wrap(given, "it"), Columns(data_a="a", data_b="b")), rows, strict=True
+    ):
         np.testing.assert_array_equal(found.features.a, row["a"].astype(np.float32))
         np.testing.assert_array_equal(found.features.b, row["b"].astype(np.float32))
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from semdec.errors import SemdecError
 from semdec.inputs import rows
 from semdec.inputs.columns import Columns
-from semdec.inputs.rows import stripped
+from semdec.inputs.rows import strip_keeping_indent
 from tests.oracle.step import read_split
 from tests.support import build, prep, read, refusal, write_jsonl
 
@@ -33,8 +33,8 @@ def test_code_keeps_its_indentation_and_prose_loses_stray_spaces(tmp_path, typed
 
 @given(st.text(" \t\n\xa0a"))
 def test_stripping_twice_changes_nothing_more(text):
-    assert stripped(stripped(text)) == stripped(text)
-    assert stripped(text).strip() == text.strip()
+    assert strip_keeping_indent(strip_keeping_indent(text)) == strip_keeping_indent(text)
+    assert strip_keeping_indent(text).strip() == text.strip()
 
 
 def test_an_indented_target_is_stored_whole(tmp_path, encoder):
@@ -86,6 +86,6 @@ def test_the_short_way_for_plain_texts_gives_the_rows_of_the_long_one(names, cel
     def read():
         return list(rows.read_rows([("here", dict(zip(names, cells, strict=True)))], Columns(), "it"))
 
-    with patch.object(rows, "_columns_of_text", return_value=None):
+    with patch.object(rows, "_plain_text_cells", return_value=None):
         expected = read()
     assert read() == expected

@@ -104,7 +104,7 @@ def test_workers_write_the_set_of_one_and_open_only_their_own_files(built, recor
     flags = "--shard_megabytes=0.03", "--b_dtype=int8", "--columns.group=speaker"
     built(recordings, tmp_path / "one", "whisper", *flags)
     built(recordings, tmp_path / "two", "whisper", *flags, "--workers=2")
-    with patch.object(Media, "_file", autospec=True, side_effect=Media._file) as opened:
+    with patch.object(Media, "_open_file", autospec=True, side_effect=Media._open_file) as opened:
         built(recordings, tmp_path / "two", "whisper", *flags, "--workers=2", "--worker=1")
     assert 8 <= len({call.args[1] for call in opened.call_args_list}) <= 14
     assert snapshot(tmp_path / "two") == snapshot(tmp_path / "one")

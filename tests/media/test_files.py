@@ -19,13 +19,13 @@ from PIL import Image
 from semdec import SemdecError
 from semdec.inputs.columns import Columns
 from semdec.inputs.data_sources import find_inputs, read_input
-from semdec.inputs.in_memory import InMemory
+from semdec.inputs.in_memory import InMemoryInput
 from semdec.inputs.media import Media
 from tests.media.made_up import RATE, picture, tone, write_table
 
 
 def media(value, kind):
-    return Media.of(value, kind, Path(), "row 7")
+    return Media.from_value(value, kind, Path(), "row 7")
 
 
 def sound_bytes(samples, rate=RATE, format="WAV", subtype=None):
@@ -39,7 +39,7 @@ def picture_bytes(image, format="PNG", **options):
 
 
 def rows_of(source, **columns):
-    inputs = [source] if isinstance(source, InMemory) else find_inputs(str(source))
+    inputs = [source] if isinstance(source, InMemoryInput) else find_inputs(str(source))
     return [row for found in inputs for row in read_input(found, Columns(**columns))]
 
 
@@ -50,7 +50,7 @@ def test_any_rate_format_and_channels_give_the_same_sound(rate, format, is_stere
     own = tone(440, 1, rate)
     found = media(sound_bytes(np.stack([2 * own, 0 * own], 1) if is_stereo else own, rate, format), "audio")
     assert found.seconds == pytest.approx(1, abs=0.01)
-    assert np.abs(found.decoded(RATE)[:RATE] - tone(440, 1))[800:-800].mean() < 0.02
+    assert np.abs(found.decode(RATE)[:RATE] - tone(440, 1))[800:-800].mean() < 0.02
 
 
 def test_an_array_is_read_as_its_file_would_be():
@@ -58,7 +58,7 @@ def test_an_array_is_read_as_its_file_would_be():
     whole = (own * 2**15).astype(np.int16)
     forms = [(whole, RATE), (whole.tolist(), RATE), (np.stack([own, own]), RATE), [np.stack([own, own], 1), 16000.0]]
     for form in [*forms, {"array": own, "sampling_rate": RATE, "path": "gone.wav"}]:
-        np.testing.assert_allclose(media(form, "audio").decoded(RATE), own, atol=1e-4)
+        np.testing.assert_allclose(media(form, "audio").decode(RATE), own, atol=1e-4)
 
 
 def test_a_wav_that_was_written_to_a_pipe_is_whole():
@@ -83,7 +83,7 @@ def test_every_kind_of_picture_is_read_as_a_viewer_shows_it():
     ]
     for form in [*files, Image.open(io.BytesIO(files[-1])), clear, np.asarray(shown)]:
         assert media(form, "image").seconds == 0
-        np.testing.assert_allclose(np.asarray(media(form, "image").decoded(0), int), np.asarray(shown), atol=3)
+        np.testing.assert_allclose(np.asarray(media(form, "image").decode(0), int), np.asarray(shown), atol=3)
 
 
 def png_header(width, height):
@@ -127,7 +127,7 @@ def test_a_missing_library_is_named_with_its_extra(monkeypatch):
     found = media(sound_bytes(NOISE), "audio")
     monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(SemdecError, match=r"soundfile.*\n.*\[audio\]"):
-        found.decoded(RATE)
+        found.decode(RATE)
 
 
 def test_a_table_of_any_type_gives_the_same_rows(recordings, tmp_path):
@@ -143,18 +143,18 @@ def test_a_table_of_any_type_gives_the_same_rows(recordings, tmp_path):
     (data := data.cast(datasets.Features(kinds))).to_parquet(tmp_path / "cells.parquet")
     lines = ["Our recordings", "", "File_Name ; Text", *(f"{f} ; {t}" for f, t in zip(files, texts, strict=True)), ";"]
     (tmp_path / "saved.csv").write_text("\n".join(lines))
-    for source in (InMemory.of(data, "data"), tmp_path / "cells.parquet", tmp_path / "saved.csv"):
+    for source in (InMemoryInput.wrap(data, "data"), tmp_path / "cells.parquet", tmp_path / "saved.csv"):
         assert facts(rows_of(source)) == facts(expected)
     assert facts(rows_of(recordings, audio="audio")) == facts(expected)
-    arrays = InMemory.of([{"audio": soundfile.read(files[0]), "text": "a"}], "arrays")
-    np.testing.assert_array_equal(rows_of(arrays)[0].media.decoded(RATE), expected[0].media.decoded(RATE))
-    named = InMemory.of({"clip": files, "said": texts, "other": texts}, "columns")
+    arrays = InMemoryInput.wrap([{"audio": soundfile.read(files[0]), "text": "a"}], "arrays")
+    np.testing.assert_array_equal(rows_of(arrays)[0].media.decode(RATE), expected[0].media.decode(RATE))
+    named = InMemoryInput.wrap({"clip": files, "said": texts, "other": texts}, "columns")
     assert facts(rows_of(named, audio="clip", solution="said")) == facts(expected)
 
 
 def test_a_table_of_texts_stays_one_whatever_files_it_names():
     rows = [{"prompt": "Q", "completion": "A", "image": "a.png", "file_name": "a.wav"}]
-    assert [(row.text.problem, row.media) for row in rows_of(InMemory.of(rows, "rows"))] == [("Q", None)]
+    assert [(row.text.problem, row.media) for row in rows_of(InMemoryInput.wrap(rows, "rows"))] == [("Q", None)]
 
 
 def test_a_folders_names_are_its_labels_and_its_splits(pictures, tmp_path):

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from semdec import YEncoder
-from semdec.device.layout import Layout, unpadded
-from semdec.hashing import hashed
+from semdec.device.layout import Layout, pack_padded
+from semdec.hashing import hash_integers
 from semdec.models import dropout
 from semdec.models.decoder import Decoder
 from semdec.models.dropout import Dropout, DropoutScope, make_mask_bank
@@ -30,14 +30,14 @@ def masks(seed=0, step=1, first_sample=0, scope=DropoutScope.Y_ENCODER, rate=0.2
 @given(st.lists(st.integers(0, 2**63 - 1), min_size=1, max_size=4))
 def test_the_device_hashes_as_the_host_does(parts):
     """A stored run whose masks were hashed on the host must resume with the same masks."""
-    assert dropout.hash_on_device(*torch.tensor(parts)).numpy().view(np.uint64) == hashed(*parts)[0]
+    assert dropout.hash_on_device(*torch.tensor(parts)).numpy().view(np.uint64) == hash_integers(*parts)[0]
 
 
 def test_dropout_does_not_take_large_fp16_features_past_their_range():
     decoder = Decoder(ModelConfig(8, 2, 1, 8, 0.5, block="modern"), EncoderShape(*[FeatureSpec(4, 1)] * 3, 5), 9)
     b = torch.full((1, 9, 4), 60000).half()
     batch_dropout = Dropout(mask_bank(0.5), torch.tensor([0, 1]), torch.arange(1))
-    assert decoder.context(torch.ones(1, 4), *unpadded(b), dropout=batch_dropout).memory.isfinite().all()
+    assert decoder.context(torch.ones(1, 4), *pack_padded(b), dropout=batch_dropout).memory.isfinite().all()
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])

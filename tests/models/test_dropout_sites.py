@@ -11,7 +11,7 @@ from semdec.frozen.vocabulary import read_embedding_matrix
 from semdec.models.dropout import Masks
 from semdec.models.joint import JointModel
 from semdec.settings.run import Config, ModelConfig, YEncoderConfig
-from semdec.settings.schema import stored
+from semdec.settings.schema import to_record
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
 from tests.counting import Operations
@@ -69,7 +69,7 @@ def test_masks_land_where_the_plain_model_has_them_and_nothing_is_drawn(shards, 
         losses, pairs = model(micro, model.decoder.head(table, 0))
     assert not [op for op in seen.counts if "bernoulli" in op.__name__]
 
-    plain = plain_model(config, stored(manifest.encoder.shape))
+    plain = plain_model(config, to_record(manifest.encoder.shape))
     plain.load_state_dict({k: x for k, x in (model.weights() | model.constants()).items() if "standard" not in k})
     (scale_inside_layers if block == "classic" else scale_around_layers)(plain)
     for weight in (plain.y_encoder.token_embed.weight, plain.y_encoder.pos_embed):
@@ -78,6 +78,6 @@ def test_masks_land_where_the_plain_model_has_them_and_nothing_is_drawn(shards, 
         layer.dropout1 = layer.dropout2 = Scale()
         scale_heads(layer.self_attn)
     samples = read_split(shards, "train")
-    expected = plain_losses(plain, [samples[row] for row in batch.rows[0]], table)
+    expected = plain_losses(plain, [samples[row] for row in batch.batch_indices[0]], table)
     torch.testing.assert_close(losses["ce"].mean(), expected["ce"], rtol=1e-5, atol=0)
     torch.testing.assert_close(pairs, torch.stack(expected["pairs"], 1), rtol=0, atol=1e-5)

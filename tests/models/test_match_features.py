@@ -12,7 +12,7 @@ from semdec.device.layout import Layout
 from semdec.models.buckets import Bins, Buckets
 from semdec.models.copying import CopyBatch
 from semdec.models.match_features import next_match_features
-from tests.oracle.model import plain_marks
+from tests.oracle.model import plain_match_features
 
 IDS = st.lists(st.integers(0, 1), min_size=1, max_size=12)
 PAIRS = st.lists(st.tuples(IDS, IDS), min_size=1, max_size=4)
@@ -21,7 +21,7 @@ LONG = [([0] * 40, [0] * 45), ([0, 0], [0, 0, 0])]
 
 def plain(answer, problem):
     source = torch.tensor([problem])
-    return plain_marks(torch.tensor([answer]), source, source < 0)[0].mT.bool()
+    return plain_match_features(torch.tensor([answer]), source, source < 0)[0].mT.bool()
 
 
 @pytest.mark.parametrize("in_bins", [False, True])

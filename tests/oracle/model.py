@@ -56,7 +56,7 @@ class PlainDecoder(nn.Module):
             rows = standardized(self.dec_embed_proj(table[source] * table_gain))
             before = F.pad(torch.cat([rows[:, :-1, -1:], rows[:, :-1, :-1]], 2), (0, 0, 1, 0))
             memory = standardized(memory) + rows + before
-            matches = plain_marks(inputs, source, hidden)
+            matches = plain_match_features(inputs, source, hidden)
             bias = torch.einsum("btsm,hm->bhts", F.pad(matches, (0, 0, 0, 0, self.prefixed * 1, 0)), 10 * copy.focus)
             bias = bias.flatten(0, 1)
         future = nn.Transformer.generate_square_subsequent_mask(x.shape[1], device=x.device, dtype=x.dtype)
@@ -84,7 +84,7 @@ def plain_positions(length, width):
     return torch.tensor([[wave(at * rate) for rate in rates for wave in (cos, sin)] for at in range(length)])
 
 
-def plain_marks(inputs, source, hidden):
+def plain_match_features(inputs, source, hidden):
     """Return the n-gram match features (batch, target, source, 6), by comparing lists of ids."""
 
     def at_position(said, problem):

@@ -148,10 +148,10 @@ def plain_run(run, shards, follows=False):
     from semdec.batches.order import Order
     from semdec.models.joint import JointModel
     from semdec.shards.manifest import Manifest
-    from semdec.training.configure import layered, run_config
+    from semdec.training.configure import build_run_config, merge_config_layers
     from semdec.training.sampled_softmax import NegativeSampler
 
-    config = run_config(layered({"config": run / "config.yaml"}))
+    config = build_run_config(merge_config_layers({"config": run / "config.yaml"}))
     train, shape = config.train, json.loads((shards / "manifest.json").read_text())["encoder"]["shape"]
     samples, table = read_split(shards, "train"), load_file(shards / "table.safetensors")["table"]
     model = plain_model(config, shape)
@@ -171,11 +171,11 @@ def plain_run(run, shards, follows=False):
     decay = torch.linspace(1, 0, (int(0.9 * train.steps) if muon else train.steps // 5) + 2)[1:-1].tolist()
     shares = map(min, hold, [1] * (train.steps - len(decay)) + decay)
     for step, share in enumerate(shares, 1):
-        batch = [samples[number] for number in Order(len(samples), train.seed).of_step(step, train.batch_size)]
+        batch = [samples[number] for number in Order(len(samples), train.seed).batch_numbers(step, train.batch_size)]
         candidates = None
         if train.sampled_rows:
             negative_sampler = NegativeSampler(counts.numpy(), train.sampled_rows, train.seed, table.device)
-            ids = negative_sampler.draw(torch.tensor(negative_sampler.shift(step), dtype=torch.float64)).ids
+            ids = negative_sampler.draw(torch.tensor(negative_sampler.random_offset(step), dtype=torch.float64)).ids
             candidates = ids, plain_chances(samples, len(table), train.sampled_rows)[ids]
         losses = plain_losses(model, batch, table, scale_factors, candidates)
         weights = {"ce": 1, "infonce": train.infonce_weight}

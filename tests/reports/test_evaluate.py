@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from xxhash import xxh3_64_intdigest
 
-from semdec.training.configure import layered, run_config
-from semdec.training.validation import other_problems
+from semdec.training.configure import build_run_config, merge_config_layers
+from semdec.training.validation import mismatched_problem_indices
 from tests.oracle.model import plain_model
 from tests.oracle.step import plain_losses, plain_weights, read_split
 from tests.support import HEADS, build, metrics, refusal, scores, semdec, train
@@ -18,11 +18,13 @@ from tests.support import HEADS, build, metrics, refusal, scores, semdec, train
 @pytest.mark.parametrize("head", HEADS)
 def test_eval_gives_the_oracles_figures_from_the_saved_weights(shards, tmp_path, capsys, head):
     run = train(shards, tmp_path, {"model.head": head, "train.steps": 12})
-    config = run_config(layered({"config": run / "config.yaml"}))
+    config = build_run_config(merge_config_layers({"config": run / "config.yaml"}))
     model = plain_model(config, json.loads((shards / "manifest.json").read_text())["encoder"]["shape"])
     model.load_state_dict(plain_weights(run / "model"))
     samples, table = read_split(shards, "val"), load_file(shards / "table.safetensors")["table"]
-    others = other_problems(np.array([xxh3_64_intdigest(s["text.json"]["problem"].encode()) for s in samples], "u8"))
+    others = mismatched_problem_indices(
+        np.array([xxh3_64_intdigest(s["text.json"]["problem"].encode()) for s in samples], "u8")
+    )
     swapped = [samples[j] | {"target.npy": s["target.npy"]} for s, j in zip(samples, others, strict=True)]
 
     result, (logged,) = scores(capsys, run), metrics(run, "val_nll")
@@ -51,7 +53,7 @@ def test_the_samples_file_adds_up_to_the_figures_and_replaces_only_its_like(run,
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=20))
 def test_another_problem_is_never_the_same_one(problems):
     problems = np.array(problems)
-    others = other_problems(problems)
+    others = mismatched_problem_indices(problems)
     assert others is None if len(set(problems)) == 1 else (problems[others] != problems).all()
 
 

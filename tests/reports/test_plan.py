@@ -12,7 +12,7 @@ from semdec.saved.checkpoint import checkpoint_path
 from semdec.settings.run import Config
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
-from semdec.training.infonce import InfoNCE, infonce_flops, texts_of
+from semdec.training.infonce import InfoNCE, infonce_flops, slot_text_hashes
 from tests.counting import Products
 from tests.support import MODERN, metrics, refusal, semdec, snapshot, train, train_flags
 
@@ -85,7 +85,7 @@ def test_the_plan_counts_infonces_arithmetic_as_torch_does(shards):
     split, world = Split(shards, Manifest.read(shards), "train"), World(0, 1, torch.device("cpu"))
     infonce = InfoNCE(
         torch.from_numpy(
-            texts_of(
+            slot_text_hashes(
                 BatchReader(split, Config().model, Config().aligner, Config().train, world).read(
                     split.entries(np.arange(30))
                 )
@@ -95,7 +95,7 @@ def test_the_plan_counts_infonces_arithmetic_as_torch_does(shards):
         world,
     )
     with FlopCounterMode(display=False) as counter:
-        infonce.solve(lambda function: function)
+        infonce.compute_loss(lambda function: function)
     assert infonce_flops(30, 30, 20) == counter.get_total_flops()
 
 

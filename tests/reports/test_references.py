@@ -7,7 +7,7 @@ import sacrebleu
 
 from semdec import evaluate, load
 from semdec.reports.exact_match import final_answer
-from semdec.reports.text_metrics import Overlap
+from semdec.reports.text_metrics import CorpusScore
 from tests.support import MINILM, MODERN, WORD_PIECES, build, scores, semdec, train, write_jsonl
 
 LEARNED = MODERN | {"train.steps": 60, "train.lr": 0.02, "train.batch_size": 2, "train.infonce_weight": 0}
@@ -50,7 +50,7 @@ def test_any_match_counts_a_right_answer_that_is_not_the_first(learned, encoder,
 @pytest.mark.parametrize(("name", "metric"), [("bleu", sacrebleu.BLEU()), ("chrf", sacrebleu.CHRF())])
 def test_uneven_numbers_of_references_give_sacrebleus_score(name, metric):
     answers, references = ["a b c d e f", "g h i j"], [["a b c d x", "y b c d e f z"], ["g h i j k"]]
-    ours = Overlap.of(name, answers, references)
+    ours = CorpusScore.compute(name, answers, references)
     assert ours.value == pytest.approx(metric.corpus_score(answers, list(zip_longest(*references))).score)
     assert ours.signature == str(metric.get_signature())
 
@@ -65,7 +65,7 @@ def test_uneven_numbers_of_references_give_sacrebleus_score(name, metric):
     ],
 )
 def test_bleu_splits_the_references_as_their_script_needs(text, tokenizer):
-    perfect, near = (Overlap.of("bleu", [answer], [[text]]) for answer in (text, text[:-2]))
+    perfect, near = (CorpusScore.compute("bleu", [answer], [[text]]) for answer in (text, text[:-2]))
     assert perfect.value == pytest.approx(100)
     assert near.value == pytest.approx(sacrebleu.corpus_bleu([text[:-2]], [[text]], tokenize=tokenizer).score)
     assert f"tok:{tokenizer}" in perfect.signature

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from semdec.hashing import hashed
-from semdec.inference.next_token import _draw
+from semdec.hashing import hash_integers
+from semdec.inference.next_token import sample_tokens
 from semdec.reports.exact_match import final_answer
 from semdec.reports.retrieval import effective_rank, retrieval_ranks
 from semdec.reports.statistics import hit_rate, mean_over_seeds, ratio
@@ -70,9 +70,9 @@ def test_marks_and_symbols_tell_answers_apart_and_sentence_punctuation_does_not(
 def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
     logits = torch.tensor([0.1, 0.5, 0.05, 0.35]).log().expand(20_000, -1)
     drawn = (
-        _draw(logits, Decoding(None, 1, 0.6), torch.from_numpy(hashed(np.arange(20_000)).astype(np.int64)))[
-            :, 0
-        ].bincount(minlength=4)
+        sample_tokens(
+            logits, Decoding(None, 1, 0.6), torch.from_numpy(hash_integers(np.arange(20_000)).astype(np.int64))
+        )[:, 0].bincount(minlength=4)
         / 20_000
     )
     assert drawn.tolist() == pytest.approx([0, 0.5 / 0.85, 0, 0.35 / 0.85], abs=0.01)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
 import semdec as library
-from semdec.reports.text_metrics import Overlap, in_order_for
+from semdec.reports.text_metrics import CorpusScore, metrics_by_relevance
 from tests.support import AS_BRIEF, build, make_rows, refusal, semdec, write_jsonl
 
 WORDS = st.sampled_from(["a", "A", "fox,", "fox", "it's", "12"])
@@ -28,19 +28,19 @@ def test_a_corpus_has_the_libraries_own_scores(pairs):
         "cer": jiwer.cer(references, answers),
         "rouge_l": np.mean(rouge),
     }
-    found = {name: Overlap.of(name, answers, [[one] for one in references]).value for name in expected}
+    found = {name: CorpusScore.compute(name, answers, [[one] for one in references]).value for name in expected}
     assert found == pytest.approx(expected)
 
 
 def test_the_best_reference_counts_and_any_script_has_words():
-    assert Overlap.of("wer", ["a b\nc"], [["x", "a b c d", "a"]]).value == 1 / 4
-    assert Overlap.of("wer_normalized", ["so"], [["…"]]).value == 1
+    assert CorpusScore.compute("wer", ["a b\nc"], [["x", "a b c d", "a"]]).value == 1 / 4
+    assert CorpusScore.compute("wer_normalized", ["so"], [["…"]]).value == 1
     for answer, reference in (("собака бежит", "собака спит"), ("狗跑", "狗睡"), ("कुत्ता दौड़ता", "कुत्ता सोता")):
-        assert Overlap.of("rouge_l", [answer], [["x", reference]]).value == 0.5
+        assert CorpusScore.compute("rouge_l", [answer], [["x", reference]]).value == 0.5
 
 
 def test_no_error_in_ten_answers_is_no_certainty():
-    wer, rouge = (Overlap.of(name, ["a"] * 10, [["a"]] * 10) for name in ("wer", "rouge_l"))
+    wer, rouge = (CorpusScore.compute(name, ["a"] * 10, [["a"]] * 10) for name in ("wer", "rouge_l"))
     assert (wer.interval(wer.counts).high, rouge.interval(rouge.counts).low) == pytest.approx(
         (0.3085, 0.6915), abs=1e-4
     )
@@ -49,8 +49,12 @@ def test_no_error_in_ten_answers_is_no_certainty():
 def test_the_task_chooses_the_leading_score():
     sentence = [["two dogs play in the snow"]]
     tasks = ("audio", sentence, 1), ("audio", [["两只狗在玩"]], 1), ("image", [["a dog"]], 1), (None, sentence, 9)
-    assert [in_order_for(*task)[0] for task in tasks] == ["wer", "cer", "rouge_l", "rouge_l"]
-    assert in_order_for(None, sentence, 1)[:2] == in_order_for("image", sentence, 1)[:2] == ["bleu", "chrf"]
+    assert [metrics_by_relevance(*task)[0] for task in tasks] == ["wer", "cer", "rouge_l", "rouge_l"]
+    assert (
+        metrics_by_relevance(None, sentence, 1)[:2]
+        == metrics_by_relevance("image", sentence, 1)[:2]
+        == ["bleu", "chrf"]
+    )
 
 
 @pytest.fixture(scope="module")

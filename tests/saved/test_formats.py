@@ -119,7 +119,7 @@ def test_an_old_model_finds_its_shards_at_the_absolute_path_that_it_stores(tmp_p
     moved_shards = Path("shards").rename("moved").absolute()
     config_file = Path("run/model/config.json")
     config_file.write_text(json.dumps(json.loads(config_file.read_text()) | {"shards": str(moved_shards)}))
-    assert list(ModelFolder(Path("run")).shard_sets()) == [str(moved_shards)]
+    assert list(ModelFolder(Path("run")).find_shard_sets()) == [str(moved_shards)]
 
 
 def test_a_model_whose_encoder_has_moved_says_where_to_put_it(capsys):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from semdec.saved.checkpoint import checkpoint_path, saved_steps
+from semdec.saved.checkpoint import checkpoint_path, checkpoint_steps
 from semdec.saved.model_folder import ModelFolder
 from tests.ranks import training
 from tests.support import build, curve, metrics, refusal, scores, semdec, snapshot, train
@@ -24,7 +24,7 @@ def test_a_run_that_diverges_fails_and_saves_no_model_even_with_nothing_to_valid
     for data in (shards, build(source, tmp_path / "all", encoder, "--val_fraction=0")):
         out = tmp_path / f"run-{data.name}"
         assert "has diverged" in refusal(capsys, train, data, out, {"train.lr": 1e30, "train.steps": steps})
-        assert (saved_steps(out), (out / "model").exists()) == ([], False)
+        assert (checkpoint_steps(out), (out / "model").exists()) == ([], False)
 
 
 def test_diverged_weights_never_replace_good_ones(shards, tmp_path, capsys):
@@ -33,7 +33,7 @@ def test_diverged_weights_never_replace_good_ones(shards, tmp_path, capsys):
         codes, logs = job.finish()
     assert codes == [1, 1]
     assert all("is untouched" in log for log in logs)
-    assert len(saved_steps(tmp_path)) == 1
+    assert len(checkpoint_steps(tmp_path)) == 1
     assert scores(capsys, tmp_path)["nll"] < float("inf")
 
 

@@ -16,7 +16,7 @@ import torch
 
 from semdec.files import write_atomically
 from semdec.models.layers import DecoderLayer
-from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
+from semdec.saved.checkpoint import checkpoint_path, checkpoint_steps, read_checkpoint
 from semdec.saved.model_folder import ModelFolder
 from tests.ranks import logged_steps, training, wait_until
 from tests.support import DROPOUT, assert_same_curve, curve, metrics, slow, snapshot, train
@@ -73,7 +73,7 @@ def inject(out, report, kind, wanted, number, share):
 
 
 def assert_whole(out, before):
-    steps = saved_steps(out)
+    steps = checkpoint_steps(out)
     assert (steps[-1] >= before, len(steps) >= 2) == (True, True)
     assert [read_checkpoint(checkpoint_path(out, step))[0] for step in steps][-1].progress.best.step in steps
     assert [line["step"] for line in metrics(out)][: steps[-1]] == list(range(1, steps[-1] + 1))
@@ -97,7 +97,7 @@ def test_no_fault_in_a_save_a_prune_or_a_resume_costs_the_run_or_changes_it(shar
     for _, (kind, phase) in zip(range(pytestconfig.getoption("faults")), cycle(FAULTS), strict=False):
         # A resume may have a few files less to clear away than the one that was counted.
         count = points[phase, True] + (points[phase, False] - 2 * (phase == "resume")) * (kind == "kill")
-        before, fault = saved_steps(out)[-1], (kind, phase, rng.randint(1, count), rng.random())
+        before, fault = checkpoint_steps(out)[-1], (kind, phase, rng.randint(1, count), rng.random())
         report.unlink()
         with training(1, shards, out, SETTINGS, prepare=partial(inject, out, report, *fault)) as job:
             (code,), (log,) = job.finish()
@@ -134,10 +134,10 @@ def test_training_goes_on_while_a_save_is_written_and_a_signal_waits_for_it(shar
         wait_until(lambda: logged_steps(out) >= 12)
         job.signal(1, signal.SIGTERM)
         job.processes[1].join(1)
-        assert (saved_steps(out), [process.is_alive() for process in job.processes]) == ([], [True, True])
+        assert (checkpoint_steps(out), [process.is_alive() for process in job.processes]) == ([], [True, True])
         gate.touch()
         assert job.finish()[0] == [128 + signal.SIGTERM] * 2
-    assert saved_steps(out) == [10, logged_steps(out)]
+    assert checkpoint_steps(out) == [10, logged_steps(out)]
 
 
 def test_a_failed_save_stops_all_ranks_long_before_the_next_one(shards, tmp_path):
@@ -146,7 +146,7 @@ def test_a_failed_save_stops_all_ranks_long_before_the_next_one(shards, tmp_path
         2, shards, out, settings, prepare=partial(inject, out, tmp_path / "report", "full disk", "save", 1, 0)
     ) as job:
         codes, logs = job.finish()
-    assert (codes, saved_steps(out)) == ([1, 1], [])
+    assert (codes, checkpoint_steps(out)) == ([1, 1], [])
     assert all("No space left" in log for log in logs)
     assert logged_steps(out) < 40
 
@@ -169,7 +169,7 @@ def test_a_signal_saves_without_a_due_validation_and_the_resumed_run_makes_up_fo
     out, settings = tmp_path / "run", {"train.steps": steps, "train.eval_every": 3, "model.num_decoder_layers": 1}
     with training(2, shards, out, settings, prepare=partial(signal_in, *when)) as job:
         assert job.finish()[0] == [128 + signal.SIGTERM] * 2
-    assert (saved_steps(out), metrics(out, "val_nll")) == ([3], [])
+    assert (checkpoint_steps(out), metrics(out, "val_nll")) == ([3], [])
 
     with (out / "metrics.jsonl").open("a") as file:  # as if a later job had validated, and died before its save
         file.write('{"step": 3, "val_nll": 1.0}\n')

@@ -13,9 +13,9 @@ from data_prep.config import BuildConfig
 from semdec.errors import SemdecError
 from semdec.settings.commands import ClusterConfig
 from semdec.settings.decoding import Decoding
-from semdec.settings.flags import from_values
+from semdec.settings.flags import from_flags
 from semdec.settings.run import Config, ModelConfig, TrainConfig
-from semdec.settings.schema import from_dict, stored
+from semdec.settings.schema import from_record, to_record
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ from semdec.settings.schema import from_dict, stored
 )
 def test_a_number_out_of_range_gets_the_same_error_from_a_flag_and_from_python(name, value, message):
     for make in (
-        lambda: from_values(Config, {f"train.{name}": str(value)}),
+        lambda: from_flags(Config, {f"train.{name}": str(value)}),
         lambda: TrainConfig(**{name: value}),
         lambda: replace(TrainConfig(), **{name: value}),
     ):
@@ -51,26 +51,26 @@ def test_a_number_out_of_range_gets_the_same_error_from_a_flag_and_from_python(n
 )
 def test_an_error_names_the_whole_flag(cls, prefix, name, value):
     with pytest.raises(SemdecError, match=f"^--{name} is"):
-        from_values(cls, {name: value}, prefix)
+        from_flags(cls, {name: value}, prefix)
 
 
 def test_a_flag_makes_a_float_of_an_integer_but_a_default_and_a_constructor_do_not():
-    config = from_values(Config, {"train.lr": "1", "model.dropout": 0})
+    config = from_flags(Config, {"train.lr": "1", "model.dropout": 0})
     numbers = [config.train.lr, config.model.dropout, config.train.epochs, ModelConfig(dropout=0).dropout]
     assert json.dumps(numbers) == "[1.0, 0.0, 3, 0]"
 
 
 @pytest.mark.parametrize("number", [0, 0.0])
 def test_a_stored_record_is_read_back_to_the_same_json(number):
-    record = stored(Config(train=TrainConfig(weight_decay=number), model=ModelConfig(dropout=number, pace=number)))
-    assert json.dumps(stored(from_dict(Config, record, "file"))) == json.dumps(record)
+    record = to_record(Config(train=TrainConfig(weight_decay=number), model=ModelConfig(dropout=number, pace=number)))
+    assert json.dumps(to_record(from_record(Config, record, "file"))) == json.dumps(record)
 
 
 def test_a_stored_record_with_a_bad_value_is_damaged_unless_it_also_has_an_unknown_key():
     with pytest.raises(ValueError, match=r"'train\.steps'"):
-        from_dict(Config, {"train": {"steps": [1]}}, "file")
+        from_record(Config, {"train": {"steps": [1]}}, "file")
     with pytest.raises(SemdecError, match=r"file has the key 'model\.rope'"):
-        from_dict(Config, {"train": {"steps": [1]}, "model": {"rope": True}}, "file")
+        from_record(Config, {"train": {"steps": [1]}, "model": {"rope": True}}, "file")
 
 
 def test_decoding_turns_numpy_and_torch_scalars_into_python_numbers():
@@ -85,6 +85,6 @@ def test_decoding_refuses_what_is_not_a_finite_number(name, value):
         Decoding(**{name: value})
 
 
-@pytest.mark.parametrize("settings", [from_values(Config, {"train.steps": "5"}), Decoding(beams=2)])
+@pytest.mark.parametrize("settings", [from_flags(Config, {"train.steps": "5"}), Decoding(beams=2)])
 def test_settings_survive_pickling(settings):
     assert pickle.loads(pickle.dumps(settings)) == settings

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from semdec.shards.arrays import ARRAYS, SampleDims, SampleFormat, locate_arrays, npy_sizes, sample_bytes
 from semdec.shards.index import INDEX
-from semdec.shards.samples import FEATURE, WIDE_FEATURE, Sample, Text, decode_sample, encode_sample
+from semdec.shards.samples import FEATURE_DTYPE, FP32_FEATURE_DTYPE, Sample, Text, decode_sample, encode_sample
 
 LENGTHS = st.integers(1, 300)
 FORMATS = st.builds(
-    SampleFormat, a_width=LENGTHS, b_width=LENGTHS, float_dtype=st.sampled_from([FEATURE, WIDE_FEATURE])
+    SampleFormat, a_width=LENGTHS, b_width=LENGTHS, float_dtype=st.sampled_from([FEATURE_DTYPE, FP32_FEATURE_DTYPE])
 )
 
 
@@ -35,7 +35,7 @@ def test_the_declaration_gives_a_samples_size_and_the_offset_of_each_array(fmt, 
     }
     sample = Sample(Text(problem, "", "solution"), **arrays)
     raw = encode_sample(sample, key="0")
-    assert sample_bytes(fmt, dims, text_bytes=len(sample.text_member())) == len(raw)
+    assert sample_bytes(fmt, dims, text_bytes=len(sample.text_json())) == len(raw)
 
     buffer = np.frombuffer(raw, np.uint8)
     starts, ends = np.array([0]), np.array([len(raw)])

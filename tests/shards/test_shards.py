@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 from semdec.shards.manifest import Manifest
-from semdec.shards.samples import Sample, ShardWriter, Text, writing_shard
+from semdec.shards.samples import Sample, ShardWriter, Text, open_shard_writer
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
 from tests.oracle.step import read_split
@@ -57,7 +57,7 @@ def test_a_tar_has_the_bytes_that_webdataset_would_write(rows):
 def test_features_in_fortran_order_are_read_back_as_they_were(shards, tmp_path):
     manifest = Manifest.read(shards)
     (sample,) = Split(shards, manifest, "val").read(np.array([0]))
-    with writing_shard(Location(tmp_path) / "val", "0.tar") as writer:
+    with open_shard_writer(Location(tmp_path) / "val", "0.tar") as writer:
         writer.add(replace(sample, b=np.asfortranarray(sample.b)))
     (read,) = Split(tmp_path, replace(manifest, shards={"val": {"0.tar": 1}}), "val").read(np.array([0]))
     np.testing.assert_array_equal(read.b, sample.b)

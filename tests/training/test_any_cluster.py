@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from semdec.saved.checkpoint import saved_steps
+from semdec.saved.checkpoint import checkpoint_steps
 from tests.oracle.step import TWO_STEPS, assert_plain_gradients, plain_run
 from tests.ranks import Ranks, logged_steps, train_on, training, wait_until
 from tests.support import COVERING_VARIANTS, DROPOUT, assert_same_curve, curve, metrics, semdec, slow, train
@@ -24,7 +24,7 @@ def stop_after(step, count, data, out, *overrides, rank=0, number=signal.SIGTERM
         job.signal(rank, number)
         codes, logs = job.finish()
     assert codes == [128 + number] * count, "\n".join(logs)
-    assert saved_steps(out)[-1] == logged_steps(out)
+    assert checkpoint_steps(out)[-1] == logged_steps(out)
 
 
 # Seven samples never divide evenly. At 60 tokens most samples run alone, and the ranks have unequal numbers of passes.

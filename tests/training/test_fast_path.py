@@ -16,11 +16,11 @@ from semdec.batches import reader, static_shapes
 from semdec.batches.assignment import assign_batch
 from semdec.batches.order import Order
 from semdec.models.joint import JointModel
-from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
+from semdec.saved.checkpoint import checkpoint_path, checkpoint_steps, read_checkpoint
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
 from semdec.training import loop
-from semdec.training.execution_mode import ExecutionMode, keep_compiled_code
+from semdec.training.execution_mode import ExecutionMode, use_persistent_compile_cache
 from semdec.training.step import Objective
 from tests.as_on_a_gpu import Graph, as_on_a_gpu
 from tests.oracle.step import TWO_STEPS, assert_plain_gradients
@@ -56,12 +56,12 @@ def forward_passes():
         if isinstance(module, JointModel):
             steps[-1].append(len(outputs.token_losses["ce"]))
 
-    def launch(*args, real=loop.launch):
+    def launch(*args, real=loop.launch_step):
         steps.append([])
         with torch.nn.modules.module.register_module_forward_hook(record):
             return real(*args)
 
-    with patch.object(loop, "launch", launch):
+    with patch.object(loop, "launch_step", launch):
         yield steps
 
 
@@ -124,12 +124,12 @@ def test_live_features_and_a_mixture_with_int8_are_replayed_too(fast, source, en
 def test_a_step_with_a_sample_past_the_static_shapes_runs_eagerly_even_if_it_is_the_first(
     fast, encoder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(static_shapes, "_WITHOUT_OUTLIER", 0.5)
-    long = Order(24, 0).of_step(1, 4)[0]
+    monkeypatch.setattr(static_shapes, "_OUTLIER_FREE_SHARE", 0.5)
+    long = Order(24, 0).batch_numbers(1, 4)[0]
     rows = [{"problem": f"Task {n}.", "solution": f"{n} is. " * (40 if n == long else 2)} for n in range(24)]
     shards = build(write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "shards", encoder, "--val_fraction=0")
     settings = {"train.batch_size": 4, "train.steps": 5}
-    with patch.object(Objective, "gradient", autospec=True, side_effect=Objective.gradient) as gradient:
+    with patch.object(Objective, "compute_gradient", autospec=True, side_effect=Objective.compute_gradient) as gradient:
         found = curve(fast(shards, tmp_path / "fast", settings, eager_steps=1))
     assert [bool(call.args[1].static_shapes) for call in gradient.call_args_list[3:6]] == [False, True, True]
     assert [line["eager_steps"] for line in metrics(tmp_path / "fast")] == [1, 0, 0, 0, 0]
@@ -138,7 +138,7 @@ def test_a_step_with_a_sample_past_the_static_shapes_runs_eagerly_even_if_it_is_
 
 @pytest.mark.slow
 def test_a_step_that_is_eager_on_another_rank_alone_is_counted_on_the_next_logged_line(encoder, tmp_path):
-    long = Order(100, 0).of_step(2, 2)[0]
+    long = Order(100, 0).batch_numbers(2, 2)[0]
     rows = [{"problem": f"Task {n}.", "solution": "It is. " * (40 if n == long else 2)} for n in range(100)]
     shards = build(write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "shards", encoder, "--val_fraction=0")
     settings = {"train.batch_size": 2, "train.log_every": 3}
@@ -153,12 +153,12 @@ def with_ranks_reversed():
 
 
 def test_the_host_launches_a_step_before_it_reads_the_last_except_at_a_save(fast, shards, tmp_path):
-    def launch(job, stop, real=loop.launch):
+    def launch(job, stop, real=loop.launch_step):
         read.append(len(metrics(tmp_path)))
         return real(job, stop)
 
     read = []
-    with patch.object(loop, "launch", launch):
+    with patch.object(loop, "launch_step", launch):
         fast(shards, tmp_path, {"train.steps": 9, "train.save_every": 5}, replays=False)
     assert read == [0, 1, 1, 2, 3, 5, 6, 6, 7]
 
@@ -168,8 +168,8 @@ def test_a_signal_saves_every_step_that_was_launched_and_the_run_resumes_exactly
     run = partial(fast, replays=False)
     with signalled_in(step, signal.SIGUSR1), pytest.raises(SystemExit):
         run(shards, tmp_path / "stopped", DROPOUT)
-    assert saved_steps(tmp_path / "stopped") == [len(metrics(tmp_path / "stopped"))]
-    assert saved_steps(tmp_path / "stopped")[0] in (step, step + 1)
+    assert checkpoint_steps(tmp_path / "stopped") == [len(metrics(tmp_path / "stopped"))]
+    assert checkpoint_steps(tmp_path / "stopped")[0] in (step, step + 1)
     assert curve(run(shards, tmp_path / "stopped", DROPOUT)) == curve(run(shards, tmp_path / "whole", DROPOUT))
 
 
@@ -177,21 +177,23 @@ def test_a_signal_saves_every_step_that_was_launched_and_the_run_resumes_exactly
 def test_just_the_steps_before_a_damaged_sample_are_taken_and_saved(fast, shards, tmp_path, capsys, step):
     copy = shutil.copytree(shards, tmp_path / "copy")
     split = Split(copy, Manifest.read(copy), "train")
-    (entry,) = split.entries(Order(len(split), 0).of_step(step, 7)[:1])
-    with split.file_of(entry["number"]).local.open("r+b") as file:
+    (entry,) = split.entries(Order(len(split), 0).batch_numbers(step, 7)[:1])
+    with split.locate_sample(entry["number"]).local.open("r+b") as file:
         file.seek(entry["offset"])
         file.write(b"damage")
-    with patch("semdec.training.normalization._SAMPLES", 1):  # as in a set so large that its start does not meet it
+    with patch(
+        "semdec.training.normalization._MEASURED_SAMPLES", 1
+    ):  # as in a set so large that its start does not meet it
         assert "is damaged" in refusal(capsys, partial(fast, replays=False), copy, tmp_path / "run")
-    assert saved_steps(tmp_path / "run") == [step - 1]
+    assert checkpoint_steps(tmp_path / "run") == [step - 1]
 
 
 def test_a_replayed_update_skips_a_gradient_that_is_not_finite(fast, shards, tmp_path):
-    def gradient(self, batch, *args, real=Objective.gradient):
+    def gradient(self, batch, *args, real=Objective.compute_gradient):
         found, losses = real(self, batch, *args)
         return found * (torch.nan if batch.step == 3 else 1), losses
 
-    with patch.object(Objective, "gradient", gradient):
+    with patch.object(Objective, "compute_gradient", gradient):
         found, expected = fast(shards, tmp_path / "fast", MODERN), train(shards, tmp_path / "eager", MODERN)
     assert read_checkpoint(checkpoint_path(found, 6))[0].progress.skipped == 1
     assert_same_curve(curve(found), curve(expected))
@@ -224,7 +226,7 @@ def test_a_wrong_replay_is_found_and_the_check_leaves_no_trace(run, shards, tmp_
 def test_after_a_capture_that_fails_no_other_is_tried(run, shards, tmp_path, warnings):
     with (
         as_on_a_gpu(),
-        patch.object(ExecutionMode, "asked", lambda *_: ExecutionMode(compiles=True, replays=True)),
+        patch.object(ExecutionMode, "from_config", lambda *_: ExecutionMode(uses_compiler=True, uses_graphs=True)),
         patch.object(torch, "compile", lambda function, **_: function),
         patch.object(torch.cuda, "graph", side_effect=RuntimeError("capture was invalidated")) as capture,
     ):
@@ -251,12 +253,12 @@ def test_a_mode_that_fails_on_one_rank_is_given_up_on_all(run, shards, tmp_path)
 def test_the_whole_loss_is_compiled_once_and_follows_the_eager_curve(shards, tmp_path, warnings, settings, backend):
     settings = settings | {"model.num_decoder_layers": 1, "y_encoder.num_blocks": 1}
 
-    def launch(*args, real=loop.launch):
+    def launch(*args, real=loop.launch_step):
         with torch.compiler.set_stance("fail_on_recompile"):
             return real(*args)
 
     with (
-        patch.object(loop, "launch", launch),
+        patch.object(loop, "launch_step", launch),
         patch.object(torch, "compile", side_effect=partial(torch.compile, backend=backend)) as compile,
     ):
         train(shards, tmp_path / "compiled", settings, {"train.compile": "true"})
@@ -281,7 +283,7 @@ def test_a_missing_compiler_costs_one_line_and_not_the_run(shards, tmp_path):
 
 def test_compiled_code_is_kept_in_the_users_cache_unless_they_chose_a_folder(tmp_path):
     with patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path), TORCHINDUCTOR_CACHE_DIR="/chosen"):
-        keep_compiled_code()
+        use_persistent_compile_cache()
         assert os.environ.pop("TORCHINDUCTOR_CACHE_DIR") == "/chosen"
-        keep_compiled_code()
+        use_persistent_compile_cache()
         assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(tmp_path / "semdec/compiled")

@@ -13,7 +13,7 @@ import torch
 
 from semdec.batches.order import Order
 from semdec.models.joint import JointModel
-from semdec.saved.checkpoint import checkpoint_path, read_checkpoint, saved_steps
+from semdec.saved.checkpoint import checkpoint_path, checkpoint_steps, read_checkpoint
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
 from semdec.training import normalization
@@ -44,7 +44,7 @@ def test_sudden_death_never_costs_the_run_or_changes_its_curve(shards, tmp_path)
 @pytest.mark.parametrize(("victim", "number"), [(0, signal.SIGKILL), slow(2, signal.SIGKILL), slow(1, signal.SIGSTOP)])
 def test_a_dead_or_frozen_rank_ends_the_others(shards, tmp_path, victim, number):
     with training(3, shards, tmp_path, ENDLESS, {"train.timeout": 8}) as job:
-        wait_until(lambda: saved_steps(tmp_path))
+        wait_until(lambda: checkpoint_steps(tmp_path))
         job.signal(victim, number)
         wait_until(lambda: not any(p.is_alive() for rank, p in enumerate(job.processes) if rank != victim))
         job.processes[victim].kill()
@@ -119,7 +119,7 @@ def test_a_non_finite_step_on_one_rank_is_skipped_on_all_and_counted(shards, tmp
 def test_non_finite_steps_with_a_good_one_among_them_do_not_end_the_job(shards, tmp_path):
     with poison({1, 2, 3, 4, 6, 7, 8, 9}):
         train(shards, tmp_path, {"train.steps": 10, "train.save_every": 5})
-    assert saved_steps(tmp_path) == [5, 10]
+    assert checkpoint_steps(tmp_path) == [5, 10]
     assert read_checkpoint(checkpoint_path(tmp_path, 10))[0].progress.skipped == 8
 
 
@@ -129,16 +129,16 @@ def test_a_run_of_non_finite_steps_ends_the_job_and_saves_none_of_them(shards, t
     with poison(range(3, 99)):
         error = refusal(capsys, train, shards, tmp_path, ENDLESS, {"deepspeed": tmp_path / "ds.json"})
     assert "not finite in 5 steps in a row, up to step 7" in error
-    assert saved_steps(tmp_path) == [2]
+    assert checkpoint_steps(tmp_path) == [2]
 
 
 def test_the_steps_before_a_damaged_sample_are_saved(shards, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(normalization, "_SAMPLES", 1)  # or the start would read all of so small a set
+    monkeypatch.setattr(normalization, "_MEASURED_SAMPLES", 1)  # or the start would read all of so small a set
     copy = shutil.copytree(shards, tmp_path / "copy")
     split = Split(copy, Manifest.read(copy), "train")
-    (entry,) = split.entries(Order(len(split), 0).of_step(4, 7)[:1])
-    with split.file_of(entry["number"]).local.open("r+b") as file:
+    (entry,) = split.entries(Order(len(split), 0).batch_numbers(4, 7)[:1])
+    with split.locate_sample(entry["number"]).local.open("r+b") as file:
         file.seek(entry["offset"])
         file.write(b"damage")
     assert "is damaged" in refusal(capsys, train, copy, tmp_path / "run")
-    assert saved_steps(tmp_path / "run") == [3]
+    assert checkpoint_steps(tmp_path / "run") == [3]

@@ -27,11 +27,11 @@ def test_any_passes_chunks_and_padding_give_the_loss_and_gradient_of_the_whole_m
     entries["problem"], entries["solution"] = np.array(texts).T
     shares = np.append(np.arange(len(texts))[::-1], [-1] * padding).astype(int)[None]
     batch = Batch(1, entries, 0, shares, [], [], None)
-    ours = infonce.InfoNCE(torch.from_numpy(infonce.texts_of(batch)), 5, World(0, 1, pairs.device))
+    ours = infonce.InfoNCE(torch.from_numpy(infonce.slot_text_hashes(batch)), 5, World(0, 1, pairs.device))
     passes = [torch.cat([slots, torch.full((padding,), -1)]) for slots in torch.arange(len(texts)).split(pass_size)]
     for slots in passes:
-        ours.note(slots, pairs.flip(0)[slots])
-    with patch.object(infonce, "_CHUNK_LOGITS", chunk):
-        torch.testing.assert_close(ours.solve(lambda function: function), expected)
-    total = sum(ours.term(slots, pairs.flip(0)[slots]) for slots in passes)
+        ours.record_embeddings(slots, pairs.flip(0)[slots])
+    with patch.object(infonce, "_MAX_CHUNK_LOGITS", chunk):
+        torch.testing.assert_close(ours.compute_loss(lambda function: function), expected)
+    total = sum(ours.surrogate_loss(slots, pairs.flip(0)[slots]) for slots in passes)
     torch.testing.assert_close(*(torch.autograd.grad(loss, pairs) for loss in (total, expected)))

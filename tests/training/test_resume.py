@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from semdec.saved.checkpoint import checkpoint_path, saved_steps
+from semdec.saved.checkpoint import checkpoint_path, checkpoint_steps
 from semdec.settings.run import Config, ModelConfig
 from semdec.settings.schema import defining_settings
 from tests.oracle.step import plain_weights
@@ -64,7 +64,7 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(shards, run, c
 
 
 def test_a_run_with_no_intact_checkpoint_does_not_start_over(shards, copy, capsys):
-    for step in saved_steps(copy):
+    for step in checkpoint_steps(copy):
         flip_a_bit(checkpoint_path(copy, step))
     before = snapshot(copy)
     assert "is damaged" in refusal(capsys, train, shards, copy)
@@ -119,7 +119,7 @@ def test_the_same_samples_with_other_gains_are_refused(shards, copy, tmp_path, c
 
 def test_the_last_checkpoints_and_the_best_one_are_kept(overfitted_run):
     best = min(metrics(overfitted_run, "val_nll"), key=lambda line: line["val_nll"])["step"]
-    assert saved_steps(overfitted_run) == [best, 11, 12]
+    assert checkpoint_steps(overfitted_run) == [best, 11, 12]
 
 
 def test_a_checkpoint_holds_fp32_weights_and_moments_and_nothing_frozen(run, shards):

@@ -15,7 +15,7 @@ from semdec.batches.mixture import Mixture
 from semdec.cluster.world import World
 from semdec.saved.checkpoint import Header, checkpoint_path, read_checkpoint
 from semdec.training import sampled_softmax
-from semdec.training.sampled_softmax import NegativeSampler, target_counts
+from semdec.training.sampled_softmax import NegativeSampler, count_target_tokens
 from tests.oracle.step import plain_chances, plain_run, read_split
 from tests.ranks import train_on
 from tests.support import DROPOUT, ROOT, assert_same_curve, curve, metrics, scores, semdec, slow, train
@@ -58,10 +58,10 @@ def test_a_small_set_always_has_its_own_tokens_as_negatives():
 
 
 def test_a_run_that_began_with_the_smoothed_draw_keeps_it(shards, tmp_path):
-    def smoothed(config, manifest, real=Header.of_new_run):
+    def smoothed(config, manifest, real=Header.for_new_run):
         return replace(real(config, manifest), draw="smoothed")
 
-    with patch.object(Header, "of_new_run", smoothed):
+    with patch.object(Header, "for_new_run", smoothed):
         expected = curve(old := train(shards, tmp_path / "old", SAMPLED, {"train.save_every": 3}))
     checkpoint_path(old, 6).unlink()
     assert curve(train(shards, old, SAMPLED)) == expected != curve(train(shards, tmp_path / "new", SAMPLED))
@@ -73,11 +73,11 @@ def test_the_counts_are_of_all_labels_or_of_evenly_spaced_samples_however_they_a
     shards, live_shards, monkeypatch
 ):
     def counts(folder):
-        return target_counts(Mixture(str(folder), None, True), World(0, 1, CPU), threads=2)
+        return count_target_tokens(Mixture(str(folder), None, True), World(0, 1, CPU), threads=2)
 
     labels = np.concatenate([sample["target.npy"][1:] for sample in read_split(shards, "train")])
     assert counts(shards).tolist() == np.bincount(labels, minlength=400).tolist()
-    monkeypatch.setattr(sampled_softmax, "_COUNTED_TOKENS", len(labels) // 3)
+    monkeypatch.setattr(sampled_softmax, "_MAX_COUNTED_TOKENS", len(labels) // 3)
     assert counts(shards).sum() == pytest.approx(len(labels) / 3, rel=0.4)
     assert counts(shards).tolist() == counts(live_shards).tolist()
 

@@ -50,7 +50,7 @@ def one_batch(shards, conditioning="both"):
     reader = BatchReader(
         Split(shards, manifest, "train"), config.model, config.aligner, config.train, World(0, 1, torch.device("cpu"))
     )
-    batch = reader.read(reader.split.entries(Order(len(reader.split), 0).of_step(1, 16)))
+    batch = reader.read(reader.split.entries(Order(len(reader.split), 0).batch_numbers(1, 16)))
     model = JointModel(config.model, config.aligner, manifest.encoder.shape, 256)
     return config, model, batch, model.decoder.head(read_embedding_matrix(shards, manifest), 0)
 
@@ -105,13 +105,13 @@ def count_waits():
             self.count += function.__name__ in ("tolist", "numpy", "cpu")
             return function(*args, **(kwargs or {}))
 
-    def counted(*args, step=loop.launch):
+    def counted(*args, step=loop.launch_step):
         with Reads() as reads, Operations() as seen:
             result = step(*args)
         print(reads.count + seen.counts[torch.ops.aten._local_scalar_dense.default], flush=True)
         return result
 
-    loop.launch = counted
+    loop.launch_step = counted
 
 
 @pytest.mark.parametrize(("precision", "more"), [slow("fp32", {}), slow("bf16", {}), ("bf16", MODERN)])
@@ -133,14 +133,14 @@ def list_collectives():
                 sent.append([function.__name__, *(x.numel() for x in tree_leaves(args) if torch.is_tensor(x))])
             return function(*args, **(kwargs or {}))
 
-    def listed(*args, step=loop.launch):
+    def listed(*args, step=loop.launch_step):
         sent.clear()
         with Collectives(), patch.object(torch.autograd, "grad", wraps=torch.autograd.grad) as backward:
             result = step(*args)
         print(json.dumps({"passes": backward.call_count, "sent": sent}), flush=True)
         return result
 
-    sent, loop.launch = [], listed
+    sent, loop.launch_step = [], listed
 
 
 def test_a_steps_collectives_do_not_depend_on_its_micro_batches(shards, tmp_path):
@@ -249,7 +249,7 @@ def test_the_reported_parameters_are_those_that_get_a_gradient(shards, condition
         weights = model.get_parameter(name.replace("bias", "weight")).grad.chunk(3)
         return sum(parameter.numel() // 3 for grad in weights if grad.abs().max() > 1e-5)
 
-    assert model.trained_parameters() == sum(trained(*item) for item in model.named_parameters())
+    assert model.count_trained_parameters() == sum(trained(*item) for item in model.named_parameters())
 
 
 def test_the_flop_estimate_is_close_to_torchs_count(shards):
@@ -259,7 +259,7 @@ def test_the_flop_estimate_is_close_to_torchs_count(shards):
         (token_losses["ce"].sum() + pairs.sum()).backward()
     estimate = (
         Flops(config.model, config.aligner, config.train, Manifest.read(shards).encoder.shape)
-        .of_samples(batch.entries)
+        .sample_flops(batch.entries)
         .sum()
     )
     assert estimate == pytest.approx(counter.get_total_flops(), rel=0.25)
