@@ -58,10 +58,10 @@ VARIANTS = [
 # micro-batch, on three ranks, and at static shapes.
 COVERING_VARIANTS = [
     SPANS,
+    {"model.block": "modern", "model.conditioning": "b_only", "train.sampled_rows": 50, "model.ordered": "true"},
     {"model.conditioning": "a_only", "model.head": "untied"},
     {"model.conditioning": "a_spread"},
     {"model.block": "modern", "model.conditioning": "none"},
-    {"model.block": "modern", "model.conditioning": "b_only", "train.sampled_rows": 50, "model.ordered": "true"},
 ]
 MODERN = {"model.block": "modern", "train.optimizer": "muon"}
 DROPOUT = {"model.dropout": 0.2, "y_encoder.dropout": 0.2}

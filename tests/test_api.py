@@ -29,7 +29,7 @@ from semdec.settings.run import Config
 from semdec.training.engine import end_process_group
 from tests import support
 from tests.ranks import Ranks
-from tests.support import AS_SHARDS, BIN, ROOT, TINY, curve, prep, refusal, scores, sections, signalled_in
+from tests.support import AS_SHARDS, BIN, ROOT, TINY, curve, prep, refusal, scores, sections, signalled_in, slow
 
 
 def process_state():
@@ -89,7 +89,7 @@ def test_an_interrupt_saves_the_run_and_the_same_call_resumes(shards, run, tmp_p
     assert curve(tmp_path) == curve(run)
 
 
-@pytest.mark.parametrize(("key", "last"), [("loss", 3), ("val_nll", 4), ("loss", 6)])
+@pytest.mark.parametrize(("key", "last"), [("loss", 3), slow("val_nll", 4), slow("loss", 6)])
 def test_a_callback_hears_each_line_and_ends_the_run_at_its_step(shards, run, tmp_path, key, last):
     def callback(line):
         heard.append(line)

@@ -22,6 +22,7 @@ from tests.support import (
     prep,
     refusal,
     save_tiny_encoder,
+    slow,
     snapshot,
     write_jsonl,
 )
@@ -295,7 +296,7 @@ def test_overlong_rows_can_be_dropped_and_repeats_are_counted(encoder, tmp_path,
     assert "1 were too long" in refusal(capsys, build, only_long, tmp_path / "none", encoder, *limits)
 
 
-@pytest.mark.parametrize("storage", ["--features=none", "--b_dtype=fp16", "--b_dtype=int8"])
+@pytest.mark.parametrize("storage", [slow("--features=none"), "--b_dtype=fp16", slow("--b_dtype=int8")])
 def test_the_size_is_known_beforehand(encoder, tmp_path, capsys, storage):
     out = build(write_jsonl(tmp_path / "rows.jsonl", make_rows(1500)), tmp_path / "out", encoder, storage)
     estimate = re.search(r"will take about (\S+) MiB", capsys.readouterr().err)[1]

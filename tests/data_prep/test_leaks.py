@@ -116,6 +116,7 @@ def test_a_model_has_no_path_and_its_copy_still_finds_what_is_on_this_machine(
     assert json.loads((copy / "config.json").read_text())["encoder"]["name"] == "./encoder"
 
 
+@pytest.mark.slow
 def test_compare_refuses_to_reward_a_cut_or_to_guess_whose_features_a_set_has(first, encoder, tmp_path, capsys):
     cut = build(first.parent / "rows.jsonl", tmp_path / "cut", encoder, "--max_target_tokens=4", "--val_fraction=0.3")
     runs, page = [train(shards, tmp_path / f"{shards.name}-run") for shards in (first, cut)], f"--out={tmp_path}/a.html"

@@ -78,7 +78,8 @@ def save(kind, rows, folder):
 
 
 def build(source, out, vocabulary, *more):
-    prep("build", source, "--out", out, "--vocabulary", vocabulary, "--trust_remote_code", "--val_fraction=0.3", *more)
+    limits = "--val_fraction=0.3", "--max_target_tokens=100"  # an untrained model generates up to the limit
+    prep("build", source, "--out", out, "--vocabulary", vocabulary, "--trust_remote_code", *limits, *more)
     return out
 
 
@@ -89,8 +90,7 @@ def manifest(shards):
 @pytest.fixture(scope="module")
 def own(tmp_path_factory, encoder):
     folder = tmp_path_factory.mktemp("own")
-    # An untrained model generates up to the limit.
-    return build(save("jsonl", own_rows(), folder), folder / "shards", encoder, A, B, "--max_target_tokens=100")
+    return build(save("jsonl", own_rows(), folder), folder / "shards", encoder, A, B)
 
 
 @pytest.fixture(scope="module")
@@ -210,6 +210,7 @@ def test_a_run_is_the_same_on_two_ranks_and_across_a_resume(own, own_run, tmp_pa
     assert_same_curve(curve(tmp_path), curve(own_run))
 
 
+@pytest.mark.slow
 def test_compare_pairs_runs_without_problems_by_their_answers(own, own_run, encoder, tmp_path, capsys):
     held_out = {sample["a.npy"].tobytes() for sample in read_split(own, "val")}
     rows = [row for row in own_rows() if row["a"].astype("f2").tobytes() in held_out]

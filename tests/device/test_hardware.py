@@ -85,6 +85,7 @@ def only_rank_0_has_bf16():
     ds_config.has_bf16 = lambda _: os.environ["RANK"] == "0"
 
 
+@pytest.mark.slow
 def test_a_cpu_with_bf16_is_told_of_it_once_and_only_if_all_ranks_have_it(shards, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(ds_config, "has_bf16", lambda _: True)
     for precision, hints, dtype in (("auto", 1, "float32"), ("bf16", 0, "bfloat16"), ("fastest", 0, "bfloat16")):

@@ -88,8 +88,9 @@ def test_a_hub_models_features_are_those_of_each_problem_alone(tmp_path, name, p
 
 @torch.no_grad()
 @pytest.mark.parametrize(
-    ("name", "layer", "index"), [(MINILM, 0, 0), slow("google-t5/t5-small", -3, 4), slow("distilbert/distilgpt2", 2, 2)]
+    ("name", "layer", "index"), [(MINILM, 0, 0), ("google-t5/t5-small", -3, 4), ("distilbert/distilgpt2", 2, 2)]
 )
+@pytest.mark.slow
 def test_a_layer_gives_data_b_and_leaves_data_a(tmp_path, name, layer, index):
     source, out = write_jsonl(tmp_path / "rows.jsonl", make_rows(3)), tmp_path / "shards"
     prep("build", source, "--out", out, "--encoder", name, f"--layer={layer}", "--val_fraction=0")

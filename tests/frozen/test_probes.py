@@ -15,7 +15,7 @@ import semdec
 from semdec.shards.manifest import Manifest
 from tests.frozen.test_encoder import assert_stored
 from tests.oracle.step import read_split
-from tests.support import BIN, MINILM, build, refusal, train, write_jsonl
+from tests.support import BIN, MINILM, build, refusal, slow, train, write_jsonl
 
 SMALL = {"vocab_size": 320, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 TOWERS = {"text_config": SMALL | {"max_position_embeddings": 40}, "vision_config": SMALL | {"image_size": 32}}
@@ -55,7 +55,7 @@ def assert_features_of(model, shards):
         assert_stored(sample["b.npy"], model(input_ids=ids).last_hidden_state[0])
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name if name in ("roberta", "clip") else slow(name) for name in MODELS])
 def test_data_b_is_the_text_parts_output_for_each_problem_alone(source, tokenizer, tmp_path, warnings, name):
     make, part, limit = MODELS[name]
     model = make().eval()

@@ -86,6 +86,7 @@ def rows_with_capitals(folder, count):
     return write_jsonl(folder / "rows.jsonl", rows)
 
 
+@pytest.mark.slow
 def test_past_1_in_50_changed_targets_the_vocabulary_is_byte_level_and_a_finished_set_stays(bert, tmp_path, capsys):
     assert not Manifest.read(build(rows_with_capitals(tmp_path, 2), tmp_path / "two", bert)).encoder.vocabulary
     source, shards = rows_with_capitals(tmp_path, 3), tmp_path / "three"

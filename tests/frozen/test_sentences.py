@@ -16,7 +16,7 @@ from semdec.shards.manifest import Manifest
 from tests.frozen.test_encoder import assert_stored
 from tests.frozen.test_probes import SMALL, T5
 from tests.oracle.step import read_split
-from tests.support import MINILM, WORD_PIECES, build, prep, refusal, scores, train, write_jsonl
+from tests.support import MINILM, WORD_PIECES, build, prep, refusal, scores, slow, train, write_jsonl
 
 PROBLEMS = ["Red fox runs", "hen", "So 3 plus 1. " * 9 + "Green"]
 DENSE = {"in_features": 16, "out_features": 5, "bias": False, "activation_function": "torch.nn.modules.activation.Tanh"}
@@ -65,7 +65,7 @@ def assert_own_vectors(shards, name, problems):
     return own
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("name", [name if name in ("dense", "short") else slow(name) for name in CHANGES])
 def test_each_setting_of_the_library_counts(encoder, rows, tmp_path, name):
     folder = save(tmp_path / "model", encoder, CHANGES[name])
     shards = build(rows, tmp_path / "shards", folder, "--val_fraction=0")

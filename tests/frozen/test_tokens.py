@@ -9,7 +9,7 @@ from semdec.frozen.text import SourceTokenizer
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.shards.manifest import Manifest
-from tests.support import MINILM, WORD_PIECES, prep
+from tests.support import MINILM, WORD_PIECES, prep, slow
 
 TEXT = st.text(st.characters(codec="utf-8"), max_size=30)
 
@@ -54,7 +54,7 @@ def test_the_marker_survives_a_lossy_tokenizer_and_a_cut_source_keeps_its_specia
     assert (read(tmp_path).main.decode(ids, False), cut) == ("[CLS] one two three [SEP]", True)
 
 
-@pytest.mark.parametrize("name", [MINILM, "distilbert/distilgpt2", "google-t5/t5-small"])
+@pytest.mark.parametrize("name", [MINILM, slow("distilbert/distilgpt2"), slow("google-t5/t5-small")])
 def test_no_kind_of_tokenizer_finds_a_control_token_in_text(source, tmp_path, name):
     prep("build", source, "--out", tmp_path, "--encoder", name, "--vocabulary", name, "--features=none")
     tokenizer, vocabulary = sides(tmp_path)

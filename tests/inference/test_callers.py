@@ -24,6 +24,7 @@ def model(run):
     return load(run, trust_remote_code=True)
 
 
+@pytest.mark.slow
 def test_each_thread_gets_its_own_results(model):
     def results(number):
         problem = "fox " * (number % 3) + f"Task {number}"

@@ -18,7 +18,7 @@ ROWS = [
 PROBLEMS = [row["problem"] for row in ROWS]
 
 
-@pytest.fixture(scope="module", params=[slow(head) if head == "untied" else head for head in HEADS])
+@pytest.fixture(scope="module", params=[head if head == "tied" else slow(head) for head in HEADS])
 def learned(tmp_path_factory, encoder, request):
     """The model folder of a run that knows its rows by heart. The run and its shards are gone."""
     folder = tmp_path_factory.mktemp("learned")

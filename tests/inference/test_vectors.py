@@ -130,6 +130,7 @@ def test_decoding_needs_no_encoder_beside_a_vocabulary(borrowed):
         moved.rename(encoder)
 
 
+@pytest.mark.slow
 def test_compare_pairs_other_encoders_by_text_and_names_what_differs(run, borrowed, source, bert, tmp_path, capsys):
     rows = read(source)
     backwards = write_jsonl(tmp_path / "backwards.jsonl", rows[::-1])

@@ -37,6 +37,7 @@ def test_each_run_of_an_ablation_is_the_one_that_train_gives(ablation, tmp_path)
     assert curve(runs(ablation, "none")[1]) == curve(alone)
 
 
+@pytest.mark.slow
 def test_an_ablation_varies_the_data_and_the_length(shards, source, encoder, tmp_path, capsys):
     half = write_jsonl(tmp_path / "half.jsonl", make_rows(48)[:20])
     val = write_jsonl(tmp_path / "val.jsonl", make_rows(4, 1))
@@ -78,6 +79,7 @@ def test_the_table_groups_seeds_and_sets_variants_against_each_other_as_eval_sco
     assert 0 < recall[1] < 1
 
 
+@pytest.mark.slow
 def test_a_repeat_of_a_run_is_set_against_it_and_not_counted_as_a_seed(ablation, tmp_path, capsys):
     repeat = train(ablation.parent / "shards", tmp_path / "repeat", {"train.micro_tokens": 100})
     capsys.readouterr()

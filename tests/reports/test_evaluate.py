@@ -12,10 +12,10 @@ from semdec.training.configure import layered, run_config
 from semdec.training.validation import other_problems
 from tests.oracle.model import plain_model
 from tests.oracle.step import plain_losses, plain_weights, read_split
-from tests.support import HEADS, build, metrics, refusal, scores, semdec, train
+from tests.support import HEADS, build, metrics, refusal, scores, semdec, slow, train
 
 
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", [head if head == "copy" else slow(head) for head in HEADS])
 def test_eval_gives_the_oracles_figures_from_the_saved_weights(shards, tmp_path, capsys, head):
     run = train(shards, tmp_path, {"model.head": head, "train.steps": 12})
     config = run_config(layered({"config": run / "config.yaml"}))

@@ -49,6 +49,7 @@ def test_more_nodes_compute_sooner_and_a_slower_link_costs_only_communication(sh
     assert slow["scaling_efficiency"] < fast["scaling_efficiency"] < 1
 
 
+@pytest.mark.slow
 def test_the_plan_has_the_arithmetic_and_the_micro_batches_of_the_real_step(shards, tmp_path, capsys):
     base = {"train.steps": 1, "train.batch_size": 72, "train.infonce_weight": 0, "model.d_model": 128}
 

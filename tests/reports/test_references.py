@@ -39,9 +39,10 @@ def test_an_answer_that_is_any_of_its_references_is_perfect(learned, encoder, tm
 
 def test_any_match_counts_a_right_answer_that_is_not_the_first(learned, encoder, tmp_path, capsys):
     first, *others = load(learned, trust_remote_code=True).generate("red", temperature=2, seed=0, num_answers=40)
-    second = next(
-        other for other in others if other.finished and final_answer(other.solution) != final_answer(first.solution)
-    )
+    finished = [other for other in others if other.finished and other.solution.strip()]
+    different = [other for other in finished if final_answer(other.solution) != final_answer(first.solution)]
+    # `eval` reads features in fp16, which can change a draw. The likeliest answer is the safest from that.
+    second = max(different, key=lambda answer: answer.log_probability)
     scored(capsys, learned, encoder, tmp_path, [("red", second.solution)])
     found = scores(capsys, learned, "--data", tmp_path / "val", "--exact_match", "--temperature=2", "--num_answers=40")
     assert (found["exact_match"], found["any_match"]) == (0, 1)
@@ -76,6 +77,7 @@ def test_the_same_number_is_an_exact_match_and_no_whole_one(learned, encoder, tm
     assert (found["exact_match"], found["whole_match"]) == (1, 0.5)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_caps_the_scores_is_named(brief_run, tmp_path, capsys):
     source = write_jsonl(tmp_path / "a.jsonl", [{"problem": "Dogs", "solution": "Zwei Hunde laufen über die Straße."}])
     lossy = train(

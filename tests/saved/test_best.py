@@ -100,6 +100,7 @@ def test_a_patience_that_could_never_end_the_run_is_refused(data, tmp_path, caps
     assert "Pass --train.eval_every 1 or less" in refusal(capsys, train, data, tmp_path, settings)
 
 
+@pytest.mark.slow
 def test_a_seed_that_patience_ends_and_one_that_runs_out_are_one_variant(data, tmp_path, capsys):
     ended = train(data, tmp_path / "0", AS_OVERFITTED, {"train.patience": 2})
     whole = train(

@@ -65,6 +65,7 @@ def test_one_damaged_line_of_metrics_costs_only_that_line(shards, run, copy, tmp
     assert curve(copy) == curve(run)[:1] + curve(run)[2:]
 
 
+@pytest.mark.slow
 def test_an_extended_run_is_no_seed_of_a_straight_one(shards, copy, tmp_path, capsys):
     train(shards, copy, {"train.steps": 10})
     straight = [train(shards, tmp_path / str(seed), {"train.steps": 10, "train.seed": seed}) for seed in (1, 2)]

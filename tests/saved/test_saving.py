@@ -140,6 +140,7 @@ def test_training_goes_on_while_a_save_is_written_and_a_signal_waits_for_it(shar
     assert saved_steps(out) == [10, logged_steps(out)]
 
 
+@pytest.mark.slow
 def test_a_failed_save_stops_all_ranks_long_before_the_next_one(shards, tmp_path):
     out, settings = tmp_path / "run", {"train.steps": 10**6, "train.save_every": 20, "train.batch_size": 2}
     with training(
@@ -163,7 +164,7 @@ def signal_in(module_is_training, passes):
     torch.nn.modules.module.register_module_forward_pre_hook(hook)
 
 
-@pytest.mark.parametrize("when", [(True, 3), (False, 1)], ids=["before it", "during it"])
+@pytest.mark.parametrize("when", [slow((True, 3)), (False, 1)], ids=["before it", "during it"])
 @pytest.mark.parametrize("steps", [slow(3), 6])
 def test_a_signal_saves_without_a_due_validation_and_the_resumed_run_makes_up_for_it(shards, tmp_path, steps, when):
     out, settings = tmp_path / "run", {"train.steps": steps, "train.eval_every": 3, "model.num_decoder_layers": 1}

@@ -42,7 +42,7 @@ def test_so_it_does_with_dropout(run, run_with_dropout, shards, tmp_path, ranks,
     assert metrics(tmp_path)[0]["infonce"] != pytest.approx(metrics(run)[0]["infonce"], rel=1e-2)
 
 
-@pytest.mark.parametrize("variant", COVERING_VARIANTS, ids=str)
+@pytest.mark.parametrize("variant", [*COVERING_VARIANTS[:2], *map(slow, COVERING_VARIANTS[2:])], ids=str)
 def test_three_ranks_get_every_gradient_of_the_oracle(shards, tmp_path, variant):
     assert_plain_gradients(train_on(3, shards, tmp_path, TWO_STEPS, variant, {"train.micro_tokens": 120}), shards)
 

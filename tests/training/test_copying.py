@@ -55,7 +55,7 @@ def test_static_shapes_and_graphs_give_the_oracles_gradients(retokenized, tmp_pa
     assert_plain_gradients(tmp_path, retokenized)
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.compiler)])
+@pytest.mark.parametrize("backend", [slow("eager"), pytest.param("inductor", marks=pytest.mark.compiler)])
 def test_the_compiled_loss_gives_the_oracles_gradients(retokenized, tmp_path, warnings, backend):
     small = {"model.num_decoder_layers": 1, "train.infonce_weight": 0}
     with patch.object(torch, "compile", partial(torch.compile, backend=backend)):

@@ -55,7 +55,7 @@ def test_every_word_is_learned_and_decoded_in_either_precision(encoder, tmp_path
         assert [answer.solution for answer in answers] == [WORDS[pick] for pick in PICKS[:40]]
 
 
-@pytest.mark.parametrize("storage", [[], ["--b_dtype=int8"]])
+@pytest.mark.parametrize("storage", [[], slow(["--b_dtype=int8"])])
 def test_data_b_with_an_offset_trains_the_run_that_it_does_without(encoder, tmp_path, storage):
     frames = np.stack([CLOUD, CLOUD[::-1], -CLOUD], 1)
     plain = build(tmp_path / "plain", frames, encoder, "--val_fraction=0", role="data_b")

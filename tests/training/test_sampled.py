@@ -18,7 +18,7 @@ from semdec.training import sampled_softmax
 from semdec.training.sampled_softmax import NegativeSampler, target_counts
 from tests.oracle.step import plain_chances, plain_run, read_split
 from tests.ranks import train_on
-from tests.support import DROPOUT, ROOT, assert_same_curve, curve, metrics, scores, semdec, slow, train
+from tests.support import DROPOUT, ROOT, assert_same_curve, curve, metrics, scores, semdec, train
 
 CPU = torch.device("cpu")
 SAMPLED = {"train.sampled_rows": 48}
@@ -82,7 +82,8 @@ def test_the_counts_are_of_all_labels_or_of_evenly_spaced_samples_however_they_a
     assert counts(shards).tolist() == counts(live_shards).tolist()
 
 
-@pytest.mark.parametrize("head", ["tied", slow("copy")])
+@pytest.mark.slow
+@pytest.mark.parametrize("head", ["tied", "copy"])
 def test_one_rank_and_three_get_the_curve_and_the_moments_of_the_oracle(shards, tmp_path, head):
     one = train(shards, tmp_path / "one", SAMPLED, {"model.head": head})
     three = train_on(3, shards, tmp_path / "three", SAMPLED, {"model.head": head, "train.micro_tokens": 100})

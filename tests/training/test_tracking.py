@@ -25,6 +25,7 @@ def test_progress_goes_to_standard_error_and_wandb_is_off(shards, tmp_path, capf
     assert not list(tmp_path.glob("wandb*"))
 
 
+@pytest.mark.slow
 def test_one_wandb_run_gets_every_step_from_rank_0_across_a_resume(shards, tmp_path):
     train_on(2, shards, tmp_path, WANDB, {"train.steps": 2})
     train_on(1, shards, tmp_path, WANDB, {"train.steps": 4})
