@@ -37,7 +37,7 @@ def semdec(size, a, b, source_mask, embedding_matrix):
     """Return a sampler that uses semdec's generator. Its EOS id never occurs, so no sequence ends early."""
     model = size.model(size.config()).decoder.to(DEVICE).eval()
     head = model.head(embedding_matrix, PROMPTS * TOKENS)
-    generator = SequenceGenerator(model, head, TokenIds(0, -1, len(embedding_matrix)), many=True)
+    generator = SequenceGenerator(model, head, TokenIds(0, -1, len(embedding_matrix)), use_graphs=True)
 
     def generate(num_tokens, greedy):
         context = model.context(a, *pack_padded(b, source_mask))

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from semdec.cluster.world import local_device
+from semdec.cluster.devices import local_device
 from semdec.device.kernels import fast_kernels, has_bf16, matmul, prefers_onednn
 
 DEVICE = local_device()

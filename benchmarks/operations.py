@@ -17,7 +17,7 @@ def launches(config):
         step()
         replays = []
         if job.mode.graphs:  # Replace each graph with a counter.
-            for replay in job.mode.graphs._known.values():
+            for replay in job.mode.graphs._captured_calls.values():
                 replay.parts[:] = [lambda: replays.append(1)] * len(replay.parts)
         with Operations() as counter:
             step()

@@ -36,7 +36,7 @@ def padding(config, ranks, steps=200):
         )
         real_tokens += sample_lengths(entries).sum()
     is_used = sample_lengths(entries).any(0)  # A model may not use every kind of sequence.
-    tokens_per_micro_batch = np.dot(static_shapes.rows, is_used)
+    tokens_per_micro_batch = np.dot(static_shapes.tokens, is_used)
     padding_share = 1 - real_tokens / np.sum(micro_batch_counts) / tokens_per_micro_batch
     return padding_share, np.mean(np.max(micro_batch_counts, 1) > static_shapes.passes)
 

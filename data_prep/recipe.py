@@ -15,7 +15,7 @@ from data_prep.reference import Reference
 from data_prep.state import BuildState
 from data_prep.vocabularies import choose_vocabulary
 from data_prep.y_tokenizer import train_y_tokenizer
-from semdec.cluster.world import local_device
+from semdec.cluster.devices import local_device
 from semdec.encoders.base import Encoder, EncoderRecord, Outputs
 from semdec.encoders.kinds import ENCODERS, open_encoder
 from semdec.errors import SemdecError

@@ -109,7 +109,7 @@ def train(
     flags = _flag_values(locals(), Config, "config", "deepspeed")
     stop = StopRequest(signal.default_int_handler)
     with _api_call(), stop.listen(signal.SIGUSR1):
-        values = merge_config_layers(flags, others=["deepspeed"])
+        values = merge_config_layers(flags, extra_flags=["deepspeed"])
         settings = build_run_config(values)
         stop_signal = loop.train(settings, deepspeed_file(values), _parse_trust(trust_remote_code), stop, callback)
         if stop_signal == signal.SIGINT:

@@ -40,7 +40,7 @@ class Mixture:
 
         _check_compatible(self.sets, has_aligner)
         self.manifest = _merge_manifests([manifest for _, manifest in self.sets], requested_weights)
-        self.train = Split(data, self.manifest, "train", more=self.sets[1:])
+        self.train = Split(data, self.manifest, "train", extra_sets=self.sets[1:])
         self._excluded = [np.empty(0, int) for _ in self.sets]
 
     @property

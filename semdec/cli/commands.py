@@ -48,7 +48,7 @@ def train(parser: Parser, args: list[str]) -> None:
     parser.add_argument("--local_rank", metavar="N", help="Passed by the deepspeed launcher, and ignored.")
     stop = StopRequest()
     with stop.listen(signal.SIGUSR1):  # the scheduler's warning can arrive while the job is still starting
-        values = merge_config_layers(parser.parse(args), others=["deepspeed"])
+        values = merge_config_layers(parser.parse(args), extra_flags=["deepspeed"])
         config = build_run_config(values)
 
         from semdec.training.loop import train
@@ -63,7 +63,7 @@ def plan(parser: Parser, args: list[str]) -> None:
     _add_run_settings(parser)
     parser.add_settings(ClusterConfig, "cluster.")
     parser.add_switch("json", "Print one JSON object.")
-    values = merge_config_layers(parser.parse(args), others=["deepspeed", *flags_of(ClusterConfig, "cluster.")])
+    values = merge_config_layers(parser.parse(args), extra_flags=["deepspeed", *flags_of(ClusterConfig, "cluster.")])
     config = build_run_config(values)
     cluster = from_flags(ClusterConfig, values, "cluster.")
 
@@ -80,7 +80,7 @@ def ablate(parser: Parser, args: list[str]) -> None:
     parser.add_trust_flag()
     stop = StopRequest()
     with stop.listen(signal.SIGUSR1):
-        values = merge_config_layers(parser.parse(args), others=flags_of(AblateConfig))
+        values = merge_config_layers(parser.parse(args), extra_flags=flags_of(AblateConfig))
         settings = from_flags(AblateConfig, values)
         trust_remote_code = values["trust_remote_code"]
 
@@ -110,7 +110,7 @@ def evaluate(parser: Parser, args: list[str]) -> None:
     values = parser.parse(args)
     settings = from_flags(EvalConfig, values)
 
-    from semdec.cluster.world import is_rank_0
+    from semdec.cluster.process_group import is_rank_0
     from semdec.reports.score_report import render
     from semdec.reports.scores import evaluate
 
@@ -172,7 +172,7 @@ def doctor(parser: Parser, args: list[str]) -> None:
     parser.add_settings(DoctorConfig)
     settings = from_flags(DoctorConfig, parser.parse(args))
 
-    from semdec.cluster.world import find_world, join_process_group
+    from semdec.cluster.process_group import find_world, join_process_group
     from semdec.reports.doctor import run_checks
 
     world = find_world()
@@ -183,7 +183,7 @@ def doctor(parser: Parser, args: list[str]) -> None:
                 failures.append(f"{finding.subject}: {finding.result.rstrip('.')}.\n{finding.remedy}")
             if world.is_main:
                 print(finding, flush=True)
-        failures = world.broadcast_object(failures, owner=0)
+        failures = world.broadcast_object(failures, from_rank=0)
     if failures:
         raise SemdecError(failures[0])
     log.info("A job will work on these ranks.")
@@ -200,7 +200,7 @@ def _add_run_settings(parser: Parser) -> None:
 
 
 def _show_comparison(runs: list[Path], settings: CompareConfig, trust_remote_code: bool) -> None:
-    from semdec.cluster.world import is_rank_0
+    from semdec.cluster.process_group import is_rank_0
     from semdec.reports.compare import compare
 
     comparison = compare(runs, settings, trust_remote_code)

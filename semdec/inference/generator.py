@@ -75,10 +75,10 @@ class SequenceGenerator:
     Capturing the graphs pays off only if it generates many answers.
     """
 
-    def __init__(self, decoder: Decoder, head: Head, ids: TokenIds, many: bool = False) -> None:
+    def __init__(self, decoder: Decoder, head: Head, ids: TokenIds, use_graphs: bool = False) -> None:
         self._device = head.embedding_matrix.device
         self._selector = TokenSelector(decoder, head, ids)
-        self._graph_cache = GraphCache(self._selector) if many and supports_graphs(self._device) else None
+        self._graph_cache = GraphCache(self._selector) if use_graphs and supports_graphs(self._device) else None
 
     def generate(self, request: GenerationRequest) -> list[list[Hypothesis]]:
         """Return `num_answers` hypotheses for each problem. Each ends at its EOS or at its maximum length."""

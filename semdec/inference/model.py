@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.cluster.world import local_device
+from semdec.cluster.devices import local_device
 from semdec.device.kernels import without_cudnn_attention
 from semdec.errors import SMALLER_BATCH_REMEDY, SemdecError, explain_out_of_memory
 from semdec.inference.answers import Answer, AnswerParser, answer_seeds
@@ -255,7 +255,7 @@ class TrainedModel:
 
     @cached_property
     def _generator(self) -> SequenceGenerator:
-        return SequenceGenerator(self._decoder, self._head, self._vocabulary.ids, many=True)
+        return SequenceGenerator(self._decoder, self._head, self._vocabulary.ids, use_graphs=True)
 
     def _require_aligner(self) -> Aligner:
         if not self._aligner:

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from semdec.cluster.world import World, find_world, join_process_group
+from semdec.cluster.process_group import find_world, join_process_group
+from semdec.cluster.world import World
 from semdec.errors import SemdecError
 from semdec.files import check_output, write_atomically
 from semdec.reports.comparison_table import Comparison

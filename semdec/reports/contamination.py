@@ -30,7 +30,7 @@ def find_contaminated(
     out for validation.
     """
     folder, manifest = train_sets[0]
-    train_split = Split(folder, manifest, "train", more=train_sets[1:])
+    train_split = Split(folder, manifest, "train", extra_sets=train_sets[1:])
     held_out = held_out_problems(train_sets if skips_held_out else [])
 
     def matching_train_entries(entries: np.ndarray, key: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

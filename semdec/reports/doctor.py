@@ -19,7 +19,8 @@ from torch import Tensor
 
 from semdec.batches.prefetcher import Prefetcher
 from semdec.batches.reader import BatchReader
-from semdec.cluster.world import World, unusable_gpu_warning
+from semdec.cluster.devices import unusable_gpu_warning
+from semdec.cluster.world import World
 from semdec.device.kernels import has_bf16
 from semdec.models.joint import JointModel
 from semdec.settings.run import ModelConfig, TrainConfig, YEncoderConfig

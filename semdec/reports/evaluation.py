@@ -159,7 +159,7 @@ class Evaluation:
         seeds = answer_seeds(entries["problem"].tolist(), decoding)
         longest_first = np.argsort(-entries["source"], kind="stable")
         to_answer = AnswerParser(self._vocabulary).parse
-        generator = SequenceGenerator(self.model.decoder, self._head, self._vocabulary.ids, many=True)
+        generator = SequenceGenerator(self.model.decoder, self._head, self._vocabulary.ids, use_graphs=True)
 
         # Ranks exchange JSON, so each answer travels as the tuple of its fields, next to its problem's index.
         rank_results: list[tuple[int, list[tuple]]] = []
@@ -207,7 +207,9 @@ class Evaluation:
             with suppress(SemdecError):  # The training split may have been deleted.
                 train_sets = list(self._model_folder.find_local_shard_sets().items())
                 if train_sets:
-                    indices = find_contaminated(train_sets, self.split, self.entries, skips_held_out=self.info.guarded)
+                    indices = find_contaminated(
+                        train_sets, self.split, self.entries, skips_held_out=self.info.excludes_held_out
+                    )
                     return indices.tolist()
             return None
 

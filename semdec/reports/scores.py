@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from semdec.cluster.world import find_world, join_process_group
+from semdec.cluster.process_group import find_world, join_process_group
 from semdec.errors import SemdecError
 from semdec.files import check_output, write_atomically
 from semdec.inference.answers import Answer

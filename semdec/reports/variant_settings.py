@@ -59,7 +59,7 @@ def _schedule_label(training_log: TrainingLog, info: ModelInfo) -> str:
     The logged rates are compared with those of a run that was configured to end at the model's step from the start.
     """
     train = info.config.train
-    warmup = warmup_steps(train, info.step, info.guarded)
+    warmup = warmup_steps(train, info.step, info.caps_warmup)
     rates = [(line["step"], line["lr"]) for line in training_log if line["step"] <= info.step and "lr" in line]
     deviating_steps = [step for step, lr in rates if lr != learning_rate(step, info.step, warmup, train)]
     if not deviating_steps:

@@ -49,12 +49,12 @@ class Split:
     record is read when it is needed.
     """
 
-    def __init__(self, folder: PathOrUrl, manifest: Manifest, name: str, more: Sequence[ShardSet] = ()) -> None:
+    def __init__(self, folder: PathOrUrl, manifest: Manifest, name: str, extra_sets: Sequence[ShardSet] = ()) -> None:
         """Open the split called `name` of the shard set in `folder`.
 
-        The same split of each shard set in `more` is appended to it. All the sets must suit the same model.
+        The same split of each shard set in `extra_sets` is appended to it. All the sets must suit the same model.
         """
-        shard_sets = [(folder, manifest), *more]
+        shard_sets = [(folder, manifest), *extra_sets]
         self.manifest = manifest
         self.b_dtypes = frozenset(set_manifest.b_dtype for _, set_manifest in shard_sets)
         """The dtypes in which the shard sets store Data B. This is the only way in which their formats may differ."""

@@ -30,10 +30,10 @@ class _ConfigFile(NamedTuple):
     """The file's settings by flag name, such as `train.lr`."""
 
 
-def merge_config_layers(flags: Mapping[str, Any], others: Collection[str] = ()) -> dict[str, Any]:
+def merge_config_layers(flags: Mapping[str, Any], extra_flags: Collection[str] = ()) -> dict[str, Any]:
     """Merge `flags` over the presets and YAML files that `flags["config"]` names, and return the values by flag name.
 
-    A file may set any field of `Config`, and also the flags that are listed in `others`.
+    A file may set any field of `Config`, and also the flags that are listed in `extra_flags`.
     """
     names = convert_flag("config", list[str] | None, flags.get("config")) or []
     config_files = [file for name in names for file in _read_with_preset(name)]
@@ -43,7 +43,7 @@ def merge_config_layers(flags: Mapping[str, Any], others: Collection[str] = ()) 
     for name, values in config_files:
         if convert_flag("trust_remote_code", bool, values.pop("trust_remote_code", False)):
             raise SemdecError(f"{name} sets trust_remote_code, which no file may.", "Pass it as a flag.")
-        check_known_flags(values, [*flags_of(Config), *others], f" in {name}")
+        check_known_flags(values, [*flags_of(Config), *extra_flags], f" in {name}")
         if has_init_from and name in PRESETS:
             # A preset's null still applies, so that an automatic setting such as dropout is chosen for the new run.
             values = {flag: value for flag, value in values.items() if value is None or not _is_inherited(flag)}

@@ -21,7 +21,8 @@ from semdec.batches.mixture import Mixture
 from semdec.batches.prefetcher import Prefetcher
 from semdec.batches.reader import BatchReader
 from semdec.batches.stream import BatchStream
-from semdec.cluster.world import World, find_world, join_process_group
+from semdec.cluster.process_group import find_world, join_process_group
+from semdec.cluster.world import World
 from semdec.errors import SemdecError, pluralize
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import Vocabulary, read_embedding_matrix

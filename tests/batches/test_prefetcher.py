@@ -42,7 +42,7 @@ def test_a_pass_that_is_fed_twice_is_encoded_once(live_shards):
     before = backbone.model.backbone.micro_batches
     fed = list(prefetcher.feed([first, second, first]))
     assert backbone.model.backbone.micro_batches - before == 2
-    assert torch.equal(fed[2].unpack().b, backbone([first.source().numpy()]).b)
+    assert torch.equal(fed[2].unpack().b, backbone([first.source_ids().numpy()]).b)
 
 
 def test_the_encoder_runs_on_a_device_that_is_neither_a_cpu_nor_cuda(live_shards):

@@ -74,14 +74,18 @@ class FakeSplit:
 
 def measure_static_shapes(split):
     train = replace(BASE.train, batch_size=BATCH)
-    return BatchReader(split, MODEL, None, train, World(0, 1, torch.device("cpu"))).measure_static_shapes(split.spaced)
+    return BatchReader(split, MODEL, None, train, World(0, 1, torch.device("cpu"))).measure_static_shapes(
+        split.evenly_spaced
+    )
 
 
 @pytest.mark.parametrize(("size", "outliers"), [(10**4, ()), (10**7, ()), (5000, (7, 4000))])
 def test_padding_at_most_sextuples_the_attention_scores_and_few_steps_do_not_fit(size, outliers):
     split = FakeSplit(size, outliers)
     static_shapes = measure_static_shapes(split)
-    scores_per_micro_batch = static_shapes.bins * (static_shapes.longest.labels + 1) * static_shapes.longest.source
+    scores_per_micro_batch = (
+        static_shapes.bins * (static_shapes.max_lengths.labels + 1) * static_shapes.max_lengths.source
+    )
     rng = np.random.default_rng(0)
     padded_scores = real_scores = eager_steps = 0
     for _ in range(400):
@@ -138,8 +142,8 @@ def test_the_copy_head_and_its_attention_keep_under_a_gibibyte_and_the_plan_know
             patches.enter_context(patch.object(owner, name, recording_saved_tensors(getattr(owner, name))))
         model = decoder.Decoder(MODEL, SHAPE, 2048).bfloat16()
         lengths = torch.empty(BATCH, dtype=torch.long)
-        sources = Layout.from_lengths(lengths, static_shapes.rows.source, static_shapes.longest.source)
-        targets = Layout.from_lengths(lengths, static_shapes.rows.labels, static_shapes.longest.labels)
+        sources = Layout.from_lengths(lengths, static_shapes.tokens.source, static_shapes.max_lengths.source)
+        targets = Layout.from_lengths(lengths, static_shapes.tokens.labels, static_shapes.max_lengths.labels)
         embedding_matrix = torch.empty(8192, SHAPE.table.width, dtype=torch.bfloat16)
         a, b = torch.empty(BATCH, SHAPE.a.width), torch.empty(sources.num_tokens, SHAPE.b.width)
         context = model.context(a, b, sources, sources.sequence_indices)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from semdec import SemdecError, YEncoder, load
-from semdec.cluster import world
+from semdec.cluster import devices, process_group
 from semdec.device import kernels
 from semdec.device.kernels import fast_kernels, without_cudnn_attention
 from semdec.frozen.text_backbone import TextBackbone
@@ -119,10 +119,10 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(
     tmp_path, monkeypatch, warnings, env, has_file, warned
 ):
     (tmp_path / ("nvidia0" if has_file else "nvidiactl")).touch()
-    monkeypatch.setattr(world, "_DEVICE_FOLDER", tmp_path)
+    monkeypatch.setattr(devices, "_DEVICE_FOLDER", tmp_path)
     assert not torch.cuda.is_available()
     with patch.dict(os.environ, env, clear=True):
-        assert world.local_device().type == "cpu"
+        assert devices.local_device().type == "cpu"
     assert ["update the driver" in line for line in warnings] == [True] * warned
 
 
@@ -131,7 +131,7 @@ def test_a_gpu_is_not_looked_for_with_the_check_that_an_old_driver_passes(monkey
     with patch.multiple(torch.cuda, _is_compiled=lambda: True, device_count=lambda: 8):
         monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 0, raising=False)
         assert torch.cuda.is_available()
-        assert world.local_device().type == "cpu"
+        assert devices.local_device().type == "cpu"
 
 
 def test_under_open_mpi_a_rank_that_sees_one_gpu_takes_it_and_deepspeed_finds_no_contradiction():
@@ -141,11 +141,11 @@ def test_under_open_mpi_a_rank_that_sees_one_gpu_takes_it_and_deepspeed_finds_no
     }
     with (
         patch.dict(os.environ, env),
-        patch.multiple(world, has_gpu=lambda: True, local_device=lambda index: torch.device("cuda", index)),
+        patch.multiple(process_group, has_gpu=lambda: True, local_device=lambda index: torch.device("cuda", index)),
         patch.multiple(torch.cuda, device_count=lambda: 1, set_device=lambda _: None),
-        patch.object(world.log, "setLevel"),
+        patch.object(process_group.log, "setLevel"),
     ):
-        found = world.find_world()
+        found = process_group.find_world()
         assert (found.device.index, os.environ["LOCAL_RANK"], os.environ["OMPI_COMM_WORLD_LOCAL_RANK"]) == (0, "0", "0")
         with (
             patch.object(torch.distributed, "is_initialized"),
@@ -165,11 +165,11 @@ def test_a_deepspeed_file_without_a_bucket_size_does_not_cost_gigabytes_in_each_
 def test_ranks_may_not_share_a_gpu_or_differ_in_having_one():
     store = torch.distributed.HashStore()
     for rank, gpu in ((0, "a"), (1, "b"), (0, "a")):  # a restarted rank claims its own again
-        world.claim_device(store, rank, gpu)
+        process_group.claim_device(store, rank, gpu)
     with pytest.raises(SemdecError, match="ranks 1 and 2 have the same GPU"):
-        world.claim_device(store, 2, "b")
+        process_group.claim_device(store, 2, "b")
     with pytest.raises(SemdecError, match=r"rank 3 .* has no GPU"):
-        world.claim_device(store, 3, None)
+        process_group.claim_device(store, 3, None)
 
 
 def test_the_doctor_passes_sound_ranks_and_leaves_nothing_behind(tmp_path):
@@ -198,7 +198,7 @@ def test_the_doctor_finds_a_folder_that_is_not_shared_and_a_rank_that_computes_w
 
 def test_the_doctor_fails_on_a_gpu_that_torch_cannot_use(tmp_path, capsys, monkeypatch):
     (tmp_path / "nvidia0").touch()
-    monkeypatch.setattr(world, "_DEVICE_FOLDER", tmp_path)
+    monkeypatch.setattr(devices, "_DEVICE_FOLDER", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert "update the driver" in refusal(capsys, semdec, "doctor", "--out", tmp_path)
 

@@ -47,7 +47,7 @@ def retokenizer(name, prefix):
 @given(TEXTS, TEXTS)
 @example("#### 1,250", "\b a\b\b <|endoftext|>")
 def test_uniform_words_write_any_text_exactly(thinking, solution):
-    ((ids, _),) = vocabulary().targets([thinking], [solution])
+    ((ids, _),) = vocabulary().encode_targets([thinking], [solution])
     assert vocabulary().decode_target(ids[1:-1].tolist()) == (thinking, solution)
 
 

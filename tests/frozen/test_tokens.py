@@ -26,7 +26,7 @@ def sides(shards, **changes):
 @given(thinking=TEXT, solution=TEXT.filter(bool), limit=st.integers(3, 120))
 def test_a_target_fits_its_limit_and_loses_its_thinking_first(shards, thinking, solution, limit):
     (_, vocabulary), (_, limited) = sides(shards), sides(shards, max_target_tokens=limit)
-    ((whole, _),), ((ids, cut),) = (v.targets([thinking], [solution]) for v in (vocabulary, limited))
+    ((whole, _),), ((ids, cut),) = (v.encode_targets([thinking], [solution]) for v in (vocabulary, limited))
     solution_ids = [*read(shards).main.encode(solution).ids, 1][: limit - 1]
 
     assert vocabulary.decode_target(whole[1:-1].tolist()) == (thinking, solution)
@@ -38,8 +38,8 @@ def test_a_target_fits_its_limit_and_loses_its_thinking_first(shards, thinking, 
 
 def test_a_control_token_in_a_users_text_is_text(shards):
     text, (tokenizer, vocabulary) = "<s> a </s> b <pad>", sides(shards)
-    assert not {0, 1, 2} & {*tokenizer.tokenize([text])[0][0], *vocabulary.targets([text], [text])[0][0][1:-1]}
-    assert 0 not in read(shards).ys([text])[0][0]
+    assert not {0, 1, 2} & {*tokenizer.tokenize([text])[0][0], *vocabulary.encode_targets([text], [text])[0][0][1:-1]}
+    assert 0 not in read(shards).encode_for_y([text])[0][0]
 
 
 def test_the_marker_survives_a_lossy_tokenizer_and_a_cut_source_keeps_its_special_tokens(source, tmp_path):
@@ -47,7 +47,7 @@ def test_the_marker_survives_a_lossy_tokenizer_and_a_cut_source_keeps_its_specia
         "build", source, "--out", tmp_path, "--encoder", MINILM, WORD_PIECES, "--features=none", "--max_source_tokens=5"
     )
     tokenizer, vocabulary = sides(tmp_path)
-    ((target, _),) = vocabulary.targets(["First\n\nthink"], ["Then answer"])
+    ((target, _),) = vocabulary.encode_targets(["First\n\nthink"], ["Then answer"])
     assert vocabulary.decode_target(target[1:-1].tolist()) == ("first think", "then answer")
     ((ids, cut),) = tokenizer.tokenize(["one two three four"])
     assert (read(tmp_path).main.decode(ids, False), cut) == ("[CLS] one two three [SEP]", True)
@@ -59,6 +59,9 @@ def test_no_kind_of_tokenizer_finds_a_control_token_in_text(source, tmp_path, na
     tokenizer, vocabulary = sides(tmp_path)
     controls = [vocabulary.ids.bos, vocabulary.ids.eos]
     text = "a {} b{}c".format(*map(read(tmp_path).main.id_to_token, controls))
-    ((plain, _), (source, _)), ((target, _),) = tokenizer.tokenize(["a", text]), vocabulary.targets([text], [text])
+    ((plain, _), (source, _)), ((target, _),) = (
+        tokenizer.tokenize(["a", text]),
+        vocabulary.encode_targets([text], [text]),
+    )
     assert np.isin(source, controls).sum() == np.isin(plain, controls).sum()
     assert np.isin(target, controls).sum() == 2

@@ -69,7 +69,7 @@ class Case:
         self.decoder.prior.set_counts(counts)
 
     def make_generator(self):
-        return SequenceGenerator(self.decoder, self.decoder.head(self.embeddings, 0), self.ids, many=True)
+        return SequenceGenerator(self.decoder, self.decoder.head(self.embeddings, 0), self.ids, use_graphs=True)
 
     def generate(self, decoding, starts=(), generator=None):
         b, layout = pack_padded(self.b, self.mask)
@@ -96,7 +96,7 @@ def token_ids(results):
 
 
 def captured_searches(generator):
-    return [replay.inputs[0] for replay in generator._graph_cache._known.values()]
+    return [replay.inputs[0] for replay in generator._graph_cache._replays.values()]
 
 
 def assert_plain(case, results, width, steps, starts):

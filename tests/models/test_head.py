@@ -19,7 +19,7 @@ def gradients(output_head, loss, *inputs):
     if not output_head.keys.requires_grad:
         return torch.autograd.grad(loss, inputs)
     *direct, keys_grad = torch.autograd.grad(loss, (*inputs, output_head.keys))
-    through_keys = output_head.gradients(keys_grad)
+    through_keys = output_head.parameter_gradients(keys_grad)
     return tuple(gradient + through_keys.get(x, 0) for gradient, x in zip(direct, inputs, strict=True))
 
 

@@ -25,7 +25,7 @@ SAMPLED = {"train.sampled_rows": 48}
 
 
 def drawn(sampler, step):
-    return sampler.draw(torch.tensor(sampler.shift(step), dtype=torch.float64))
+    return sampler.draw(torch.tensor(sampler.random_offset(step), dtype=torch.float64))
 
 
 @given(st.lists(st.sampled_from([0, 0, 1, 5, 3000]), min_size=2, max_size=60), st.integers(0, 100))
