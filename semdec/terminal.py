@@ -48,8 +48,8 @@ class _LineStream:
 def progress_bar(label: str, unit: str, total: int | None = None, items: Iterable | None = None) -> "tqdm":
     """Return a progress bar. Iterate over it if it has `items`, or else call its `update`.
 
-    A terminal or a notebook shows a bar, and a log file gets a line every `PROGRESS_LINE_SECONDS`. Nothing is shown for work
-    that ends quickly, or on ranks other than 0, whose log level is above INFO.
+    A terminal or a notebook shows a bar, and a log file gets a line every `PROGRESS_LINE_SECONDS`. Nothing is shown
+    for work that ends quickly, or on ranks other than 0, whose log level is above INFO.
     """
     from tqdm import tqdm  # imported here to keep `--help` quick
 

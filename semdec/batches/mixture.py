@@ -67,7 +67,7 @@ class Mixture:
         return leaks
 
     def exclude(self, numbers_per_set: list[list[int]]) -> None:
-        """Exclude these samples from `order` and `evenly_spaced`. The weights and the size of an epoch do not change."""
+        """Exclude these samples from `order` and `evenly_spaced`. The weights and the epoch size do not change."""
         self._excluded = [np.array(numbers, int) for numbers in numbers_per_set]
 
     def order(self, seed: int, batch_size: int, shuffle: Shuffle = "feistel") -> Order | MixedOrder:

@@ -67,7 +67,7 @@ class Head:
     - Untied, which `scale=None` selects: the keys are the rows of `weight`.
 
     The keys are computed once, in the form that is cheapest for about `num_tokens` tokens. For the last two kinds,
-    `keys` is a leaf tensor. The caller sums its gradient over all micro-batches, and passes the sum to `parameter_gradients`.
+    `keys` is a leaf tensor. The caller sums its gradient over the micro-batches, for `parameter_gradients`.
 
     With `candidates`, the loss is a sampled softmax over those entries, and `logits` is not available.
     """

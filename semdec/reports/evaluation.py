@@ -173,7 +173,7 @@ class Evaluation:
 
         sorted_entries = entries[longest_first]
         for_each_micro_batch(
-            self._reader, self._prefetcher, sorted_entries, generate_micro_batch, "Answers", rows=batch_size
+            self._reader, self._prefetcher, sorted_entries, generate_micro_batch, "Answers", samples_per_rank=batch_size
         )
         results = dict(chain.from_iterable(self._world.all_gather_object(rank_results)))
         return [[Answer(*fields) for fields in results[i]] for i in range(len(entries))]

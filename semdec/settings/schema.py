@@ -31,7 +31,7 @@ def to_record(record: Any) -> dict[str, Any]:
 
 
 def from_record(cls: type[T], values: dict[str, Any], origin: object) -> T:
-    """Build a dataclass from a stored record. This is the inverse of `to_record`, and `origin` names the file in errors.
+    """Build a dataclass from a stored record, as the inverse of `to_record`. `origin` names the file in errors.
 
     A missing key takes its default, so that old files keep opening. An unknown key or choice is refused: a newer
     release wrote it, and ignoring it would change what the file means.

@@ -231,7 +231,8 @@ class Manifest:
         if not path.is_file():
             raise SemdecError(
                 f"{folder} holds no finished shard set: it has no {MANIFEST}.",
-                f"Build one with `semdec-prep build YOUR_FILE.jsonl --out {shell_quote(folder)}`, or name another folder.",
+                f"Build one with `semdec-prep build YOUR_FILE.jsonl --out {shell_quote(folder)}`, "
+                "or name another folder.",
             )
         try:
             return from_record(Manifest, upgrade(json.loads(path.read_bytes()), path), path)

@@ -53,7 +53,7 @@ def for_each_micro_batch(
     visit: Callable[[MicroBatch, np.ndarray], None],
     label: str,
     problems: np.ndarray | None = None,
-    rows: int = 64,
+    samples_per_rank: int = 64,
 ) -> None:
     """Split the samples in `entries` over the ranks, and call `visit` on each of this rank's micro-batches.
 
@@ -62,7 +62,7 @@ def for_each_micro_batch(
     about `samples_per_rank` samples at a time.
     """
     world = reader.world
-    batch_size = rows * world.size
+    batch_size = samples_per_rank * world.size
     with world.fail_together(), fast_kernels(), progress_bar(label, "samples", len(entries)) as bar:
         for start in range(0, len(entries), batch_size):
             batch_slice = slice(start, start + batch_size)

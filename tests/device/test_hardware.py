@@ -150,7 +150,7 @@ def test_under_open_mpi_a_rank_that_sees_one_gpu_takes_it_and_deepspeed_finds_no
         with (
             patch.object(torch.distributed, "is_initialized"),
             pytest.raises(SemdecError, match="--gres"),
-            world.connected(found, 1),
+            process_group.join_process_group(found, 1),
         ):
             raise torch.distributed.DistBackendError("NCCL error: Cuda failure 101 'invalid device ordinal'")
 
