@@ -198,7 +198,8 @@ def test_a_row_without_features_is_counted_and_a_long_one_is_cut(encoder, tmp_pa
 def test_the_gradient_is_the_plain_one_and_infonce_knows_repeats_by_their_features(encoder, tmp_path):
     rows = [row | {"problem": "the same words", "solution": f"It is {n}."} for n, row in enumerate(own_rows(12))]
     rows += [rows[0] | {"solution": f"Or {n}."} for n in range(6)]
-    shards = build(save("jsonl", rows, tmp_path), tmp_path / "shards", encoder, A, B, "--val_fraction=0")
+    flags = "--val_fraction=0", "--max_target_tokens=2048"  # the oracle's number of positions
+    shards = build(save("jsonl", rows, tmp_path), tmp_path / "shards", encoder, A, B, *flags)
     assert_plain_gradients(train(shards, tmp_path / "run", TWO_STEPS), shards)
 
 
