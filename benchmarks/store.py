@@ -41,7 +41,7 @@ def rate(endpoint, threads, is_large):
     with closing(BatchStream(reader, Order(len(split), 0), range(1, STEPS + 1), lead=0)) as stream:
         for _ in range(STEPS):
             stream.take()
-            stream.advance(wait=True)
+            stream.prefetch(wait=True)
     return 64 * STEPS / (clock() - started), (time.process_time() - cpu) / (64 * STEPS)
 
 

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
 from data_prep.groups import choose_held_out_groups
-from data_prep.reference import Reference
+from data_prep.like import LikeTarget
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
 from semdec.inputs.data_sources import Input, find_inputs, has_matrix, input_version, read_input
@@ -68,7 +68,7 @@ class Corpus:
     """The groups that go to validation, once `choose_val_groups` has run. This is None without --columns.group."""
 
     def __init__(
-        self, sources: Sequence[str | InMemoryInput], config: BuildConfig, like: Reference | None, cleanup: ExitStack
+        self, sources: Sequence[str | InMemoryInput], config: BuildConfig, like: LikeTarget | None, cleanup: ExitStack
     ) -> None:
         self._val_fraction = DEFAULT_VAL_FRACTION if config.val_fraction is None else config.val_fraction
         selection = _select_inputs(sources, config, cleanup)
@@ -273,7 +273,7 @@ def _suggested_split(data_input: Input, all_inputs: list[Input]) -> str | None:
     return None if is_common_folder else infer_split(path.parent.name)
 
 
-def _resolve_columns(inputs: list[Input], config: BuildConfig, like: Reference | None) -> Columns:
+def _resolve_columns(inputs: list[Input], config: BuildConfig, like: LikeTarget | None) -> Columns:
     """Return the --columns flags, completed with the settings that depend on the inputs and on --like."""
     matrix_count = sum(map(has_matrix, inputs))
     if 0 < matrix_count < len(inputs) and not config.columns.data_a:

@@ -1,4 +1,4 @@
-"""One invocation of a build: its flags, its rows, and the test of whether a stored plan belongs to it."""
+"""One invocation of a build: its flags, its scanned rows, and the test of whether a stored plan belongs to it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,9 +7,11 @@ from typing import Any
 
 from data_prep.config import BuildConfig
 from data_prep.corpus import Corpus
+from data_prep.folder import BuildFolder
+from data_prep.like import LikeTarget
 from data_prep.plan import BuildPlan
-from data_prep.reference import Reference
-from data_prep.scan import Scan
+from data_prep.scan import Scan, scan_corpus
+from data_prep.shared_scan import shared_scan
 from semdec.encoders.base import EncoderOptions
 from semdec.frozen.hub import folder_has_revision
 from semdec.inputs.rows import Row
@@ -23,7 +25,7 @@ class BuildJob:
     config: BuildConfig
     corpus: Corpus
     scan: Scan
-    reference: Reference | None
+    like: LikeTarget | None
     trust_remote_code: bool
 
     @property
@@ -41,11 +43,11 @@ class BuildJob:
             prefix=config.prefix,
             language=config.language,
             max_source_tokens=config.max_source_tokens,
-            features=config.features,
+            features_to_store=config.features,
             trust_remote_code=self.trust_remote_code,
         )
 
-    def rows_from(self, start: int) -> Iterator[tuple[str, Row]]:
+    def iter_rows(self, start: int = 0) -> Iterator[tuple[str, Row]]:
         """Yield each row with its split, from the row with this index on."""
         return self.corpus.iter_rows(start, self.scan.rows_per_input)
 
@@ -56,8 +58,8 @@ class BuildJob:
         """
         if plan.request != self.request:
             return False
-        if self.reference:
-            return self.reference.is_origin_of(plan)
+        if self.like:
+            return self.like.is_origin_of(plan)
         return self._local_models_match(plan)
 
     def _local_models_match(self, plan: BuildPlan) -> bool:
@@ -71,3 +73,19 @@ class BuildJob:
         if any(folder.is_dir() and folder not in recorded for folder in named):
             return False
         return all(folder_has_revision(folder, revision) for folder, revision in recorded.items())
+
+
+def scan_rows(corpus: Corpus, folder: BuildFolder, config: BuildConfig, like: LikeTarget | None) -> Scan:
+    """Read all rows once. If the folder has a plan, keep the two choices of that plan that decide each row's split.
+
+    One is whether rows inherit their split from the `--like` set. The other is the precision in which precomputed
+    features are stored, because a row's split follows from a hash of its features after they have been rounded.
+    """
+    stored_plan = None if config.overwrite else folder.read_plan()
+    if stored_plan and not stored_plan.inherits_splits:
+        corpus.inherited_splits = {}
+    plan_stores_fp16 = stored_plan is not None and stored_plan.encoder.dtype != "fp32"
+    may_choose_fp32 = not like and not plan_stores_fp16
+    if config.workers > 1 and not folder.is_finished():
+        return shared_scan(corpus, may_choose_fp32, folder)
+    return scan_corpus(corpus, may_choose_fp32)

@@ -13,9 +13,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from data_prep.corpus import row_hash
+from data_prep.folder import BuildFolder, DoneMarker, tar_name
 from data_prep.job import BuildJob
 from data_prep.sample_maker import SampleMaker, TokenizedRow
-from data_prep.state import BuildState, DoneMarker, tar_name
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row
 from semdec.shards.samples import Sample, ShardWriter, open_shard_writer
@@ -41,20 +41,18 @@ class _Chunk(NamedTuple):
     samples: list[Sample]
 
 
-def write_parts(job: BuildJob, state: BuildState, maker: SampleMaker, part_rows: int, parts: list[int]) -> None:
+def write_parts(job: BuildJob, folder: BuildFolder, maker: SampleMaker, part_rows: int, parts: list[int]) -> None:
     """Write these parts, which must be in ascending order, and mark each as done."""
-    if not parts:
-        return
     row_hashes = {part: job.scan.row_hashes[part * part_rows : (part + 1) * part_rows] for part in parts}
     next_row = parts[0] * part_rows
-    rows = job.rows_from(next_row)
+    rows = job.iter_rows(next_row)
     with progress_bar("Writing", "rows", sum(map(len, row_hashes.values()))) as bar:
         for part in parts:
-            state.remove_partial_files(part)
+            folder.remove_partial_files(part)
             rows_to_skip = part * part_rows - next_row  # those of parts that are done already
             next_row = (part + 1) * part_rows
             verified_rows = _verify_unchanged(islice(rows, rows_to_skip, None), row_hashes[part])
-            state.write_marker(part, _write_part(state, part, verified_rows, maker, bar.update))
+            folder.write_marker(part, _write_part(folder, part, verified_rows, maker, bar.update))
 
 
 def _verify_unchanged(rows: Iterator[SplitRow], expected_hashes: np.ndarray) -> Iterator[SplitRow]:
@@ -67,7 +65,11 @@ def _verify_unchanged(rows: Iterator[SplitRow], expected_hashes: np.ndarray) -> 
 
 
 def _write_part(
-    state: BuildState, part: int, rows: Iterable[SplitRow], maker: SampleMaker, report_progress: Callable[[int], object]
+    folder: BuildFolder,
+    part: int,
+    rows: Iterable[SplitRow],
+    maker: SampleMaker,
+    report_progress: Callable[[int], object],
 ) -> DoneMarker:
     counts = Counter[str]()
     writers: dict[str, ShardWriter] = {}
@@ -85,11 +87,11 @@ def _write_part(
             for chunk in _map_one_ahead(encoder_thread, encode, tokenized_chunks):
                 for row, sample in zip(chunk.kept, chunk.samples, strict=True):
                     if row.split not in writers:
-                        shard = open_shard_writer(state.folder / row.split, tar_name(part))
+                        shard = open_shard_writer(folder.path / row.split, tar_name(part))
                         writers[row.split] = open_tars.enter_context(shard)
                     writers[row.split].add(sample)
                 report_progress(chunk.num_rows)
-        state.check_plan_is_unchanged()  # before the tars get their final names
+        folder.check_plan_is_unchanged()  # before the tars get their final names
     return DoneMarker(dict(counts), {split: len(writer.records) for split, writer in writers.items()})
 
 

@@ -20,7 +20,7 @@ class BuildPlan:
     part_rows: int
     """The number of input rows in each part."""
     inherits_splits: bool | None = field(default=None, metadata=ADDED)
-    """True if a problem that the `--like` set also has goes into the same split as there."""
+    """True if a problem that the `--like` set also has goes into the same split as there. It is never False."""
     text: TextFormat | None = field(default=None, metadata=ADDED)
     """The special ids and the limits. A plan from before version 0.5 lacks this field and the two below."""
     features: StoredFeatures | None = field(default=None, metadata=ADDED)
@@ -32,6 +32,10 @@ class BuildPlan:
 
     def serialize(self) -> bytes:
         return json.dumps(to_record(self), indent=2).encode()
+
+    def part_numbers(self, rows: int) -> range:
+        """Return the numbers of the parts that this many rows are written in."""
+        return range((rows + self.part_rows - 1) // self.part_rows)
 
     def writes_same_parts_as(self, other: "BuildPlan") -> bool:
         """Compare two plans by the fields that every version stores. The others follow from those."""

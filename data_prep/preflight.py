@@ -4,8 +4,8 @@ import logging
 import shutil
 
 from data_prep.checks import check_unknown_tokens, warn_if_lossy
+from data_prep.folder import BuildFolder
 from data_prep.job import BuildJob
-from data_prep.recipe import Recipe
 from data_prep.sample_maker import SampleMaker
 from semdec.errors import SemdecError
 from semdec.shards.storage import Location
@@ -13,22 +13,23 @@ from semdec.shards.storage import Location
 log = logging.getLogger("semdec")
 
 
-def check_before_writing(job: BuildJob, recipe: Recipe, folder: Location, keeps_old_set: bool) -> None:
+def check_before_writing(
+    job: BuildJob, maker: SampleMaker, vocabulary_files: dict[str, bytes], folder: BuildFolder, is_replacing: bool
+) -> None:
     """Refuse a build that cannot succeed, and warn about one that will lose something."""
     stats = job.scan.stats
-    maker = SampleMaker(recipe)
     has_training_rows = bool(job.scan.solutions)
     if has_training_rows:
-        check_unknown_tokens(stats.examples, maker.vocabulary, recipe.info.vocabulary_name, job.reference is not None)
-    warn_if_lossy(stats.examples, maker.vocabulary, recipe.info.vocabulary_name)
-    recipe.encoder.log_advice(stats, limit_is_default=not job.reference and not job.config.max_source_tokens)
+        check_unknown_tokens(stats.examples, maker.vocabulary, maker.info.vocabulary_name, job.like is not None)
+    warn_if_lossy(stats.examples, maker.vocabulary, maker.info.vocabulary_name)
+    maker.encoder.log_advice(stats, limit_is_default=not job.like and not job.config.max_source_tokens)
 
-    size = round(stats.rows * maker.estimate_row_bytes(stats)) + sum(map(len, recipe.files.values()))
+    size = round(stats.rows * maker.estimate_row_bytes(stats)) + sum(map(len, vocabulary_files.values()))
     log.info(f"The set will take about {size / 2**20:,.0f} MiB.")
-    _check_disk_space(folder, size, keeps_old_set)
+    _check_disk_space(folder.path, size, is_replacing)
 
 
-def _check_disk_space(folder: Location, size: int, keeps_old_set: bool) -> None:
+def _check_disk_space(folder: Location, size: int, is_replacing: bool) -> None:
     if not folder.local:
         return
     nearest_existing = next(path for path in (folder.local, *folder.local.absolute().parents) if path.exists())
@@ -37,7 +38,7 @@ def _check_disk_space(folder: Location, size: int, keeps_old_set: bool) -> None:
     if size <= available:
         return
     remedy = "Pass an --out on a larger disk, or --b_dtype int8 for half the size, or --features none."
-    if keeps_old_set:
+    if is_replacing:
         both = "The disk cannot hold both sets, and the old one stays until the new one is whole. Remove it yourself."
         remedy = f"{both}\n{remedy}"
     raise SemdecError(

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from data_prep.recipe import Recipe
 from semdec.device.kernels import has_fast_fp16
 from semdec.device.transfer import AsyncHostCopy
-from semdec.encoders.base import FP16_PROBE_SIZE, PreparedProblem
+from semdec.encoders.base import FP16_PROBE_SIZE, Encoder, PreparedProblem
 from semdec.encoders.stats import ProblemStats
 from semdec.errors import SemdecError
 from semdec.frozen.backbone import FeatureBatch
@@ -22,6 +21,7 @@ from semdec.frozen.vocabulary import Vocabulary
 from semdec.inputs.rows import Row
 from semdec.shards.arrays import SampleDims, SampleFormat, index_record_bytes, sample_bytes
 from semdec.shards.int8 import quantize
+from semdec.shards.manifest import BDtype, StoredFeatures
 from semdec.shards.samples import DIGEST_DTYPE, ID_DTYPE, Sample
 
 log = logging.getLogger("semdec")
@@ -39,21 +39,25 @@ class TokenizedRow(NamedTuple):
 
 
 class SampleMaker:
-    """Applies a recipe to rows."""
+    """Turns rows into samples with a build's encoder, tokenizers and storage settings."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._encoder = recipe.encoder
+    def __init__(self, encoder: Encoder, features: StoredFeatures, b_dtype: BDtype, drops_overlong: bool) -> None:
+        self.encoder = encoder
+        self.features = features
+        self.b_dtype = b_dtype
+        self.info = encoder.record.info
+        self.text_format = encoder.record.text_format
+        self.vocabulary = Vocabulary(encoder.record.tokenizers.main, self.text_format)
+        self._drops_overlong = drops_overlong
         self._encodes_in_fp16 = False
-        self.vocabulary = Vocabulary(recipe.tokenizers.main, recipe.text)
 
     def tokenize(self, splits: Sequence[str], rows: Sequence[Row], counts: Counter[str]) -> list[TokenizedRow]:
         """Tokenize the rows, and return those that are kept. `counts` records what became of each row."""
         kept = []
-        for tokenized in self._tokenize_answers(splits, rows, self._encoder.prepare(rows)):
+        for tokenized in self._tokenize_answers(splits, rows, self.encoder.prepare(rows)):
             outcome = self._outcome(tokenized)
             counts[outcome] += 1
-            if tokenized.problem.too_long:
+            if tokenized.problem.too_long_error:
                 counts["long_clips"] += 1
             if outcome == "kept":
                 _count_cuts(tokenized, counts)
@@ -62,20 +66,20 @@ class SampleMaker:
 
     def make_samples(self, rows: Sequence[TokenizedRow]) -> list[Sample]:
         """Encode the rows' problems, and return their samples. A problem with several solutions is encoded once."""
-        if self._recipe.features == "none" or not rows:
+        if self.features == "none" or not rows:
             return [_sample_without_features(row, b_length=0) for row in rows]
         unique_problems = {row.problem.cache_key: row.problem for row in rows}
         features = dict(zip(unique_problems, self._encode_to_host(list(unique_problems.values())), strict=True))
         return [self._sample_with_features(row, *features[row.problem.cache_key]) for row in rows]
 
-    def use_fp16_if_accurate(self, stats: ProblemStats, rows: Iterator[Row]) -> None:
+    def run_encoder_in_fp16_if_accurate(self, stats: ProblemStats, rows: Iterator[Row]) -> None:
         """Run an fp32 encoder in fp16 from now on, if that is faster and barely changes the features of some rows."""
-        backbone = self._encoder.backbone
-        if self._recipe.features == "none" or not backbone:
+        backbone = self.encoder.backbone
+        if self.features == "none" or not backbone:
             return
         if not has_fast_fp16(backbone.device) or backbone.dtype != torch.float32:
             return
-        inputs = self._encoder.fp16_probe_inputs(stats, rows)
+        inputs = self.encoder.fp16_probe_inputs(stats, rows)
         if len(inputs) < FP16_PROBE_SIZE:
             return
         self._encodes_in_fp16 = is_accurate_in_fp16(backbone, inputs)
@@ -87,9 +91,9 @@ class SampleMaker:
     def estimate_row_bytes(self, stats: ProblemStats) -> float:
         """Estimate the mean number of bytes that an input row takes in the set, without encoding any row."""
         rows = [Row(text, "") for text in stats.examples]
-        problems = self._encoder.typical_problems(stats, self._recipe.drops_overlong)
+        problems = self.encoder.problems_for_size_estimate(stats, self._drops_overlong)
         examples = self._tokenize_answers([""] * len(rows), rows, problems)
-        sample_format = SampleFormat.create(self._recipe.info, self._recipe.features, self._recipe.b_dtype)
+        sample_format = SampleFormat.create(self.info, self.features, self.b_dtype)
         total = sum(_stored_bytes(example, sample_format) for example in examples if self._outcome(example) == "kept")
         return total / len(rows) + index_record_bytes(sample_format)
 
@@ -98,16 +102,16 @@ class SampleMaker:
     ) -> list[TokenizedRow]:
         solutions = [row.text.solution for row in rows]
         targets = self.vocabulary.encode_targets([row.text.thinking for row in rows], solutions)
-        ys = self._recipe.tokenizers.encode_for_y(solutions)
+        ys = self.encoder.record.tokenizers.encode_for_y(solutions)
         return [TokenizedRow(*fields) for fields in zip(splits, rows, problems, targets, ys, strict=True)]
 
     def _outcome(self, row: TokenizedRow) -> str:
         """Decide what becomes of a row, and return the name of the count that it adds to."""
-        if row.problem.too_long:
+        if row.problem.too_long_error:
             return "dropped"
         if row.problem.is_empty:
             return "skipped"
-        if self._recipe.drops_overlong and (_source_is_cut(row) or row.target.is_cut):
+        if self._drops_overlong and (_source_is_cut(row) or row.target.is_cut):
             return "dropped"
         if row.split == "train" and self.vocabulary.has_unknown(row.target.ids):
             return "unwritable"
@@ -116,33 +120,34 @@ class SampleMaker:
     def _encode_to_host(self, problems: list[PreparedProblem]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Return each problem's Data A and Data B as arrays."""
         a, b, lengths = self._encode_within_range(problems)
-        if self._recipe.b_dtype == "fp16":
+        if self.b_dtype == "fp16":
             b = b.half()  # before the copy, which then has half the bytes
         a_copy, b_copy = AsyncHostCopy(a), AsyncHostCopy(b)
         return zip(a_copy.get(), np.split(b_copy.get(), lengths.cumsum()[:-1]), strict=True)
 
     def _encode_within_range(self, problems: list[PreparedProblem]) -> FeatureBatch:
         """Encode the problems, and refuse features that the stored type cannot hold."""
-        max_storable = float(np.finfo(self._recipe.info.storage_dtype).max)
+        max_storable = float(np.finfo(self.info.storage_dtype).max)
         if self._encodes_in_fp16:
-            with torch.autocast(self._encoder.device.type, torch.float16):
-                features = self._encoder.encode(problems)
+            with torch.autocast(self.encoder.device.type, torch.float16):
+                features = self.encoder.encode(problems)
             if _max_magnitude(features) <= max_storable:  # a rare problem can overflow although the probe's did not
                 return features
-        features = self._encoder.encode(problems)
+        features = self.encoder.encode(problems)
         magnitude = _max_magnitude(features)
         if not magnitude <= max_storable:  # this also catches NaN
-            info = self._recipe.info
-            remedy = "--features none" if info.has_token_ids else "another --layer or --encoder, and"
-            raise SemdecError(f"{info.name} gives a feature of {magnitude}, past fp16.", f"Pass {remedy} --overwrite.")
+            remedy = "--features none" if self.info.has_token_ids else "another --layer or --encoder, and"
+            raise SemdecError(
+                f"{self.info.name} gives a feature of {magnitude}, past fp16.", f"Pass {remedy} --overwrite."
+            )
         return features
 
     def _sample_with_features(self, row: TokenizedRow, a: np.ndarray, b: np.ndarray) -> Sample:
-        dtype = self._recipe.info.storage_dtype
-        if self._recipe.features == "a":
+        dtype = self.info.storage_dtype
+        if self.features == "a":
             return replace(_sample_without_features(row, b_length=0), a=a.astype(dtype))
         b_scale = None
-        if self._recipe.b_dtype == "int8":
+        if self.b_dtype == "int8":
             b, b_scale = quantize(b, dtype)
         return replace(_sample_without_features(row, len(b)), a=a.astype(dtype), b=b, b_scale=b_scale)
 

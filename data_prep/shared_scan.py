@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from data_prep.corpus import Corpus
+from data_prep.folder import BuildFolder
 from data_prep.scan import Scan, file_version, scan_corpus
-from data_prep.state import BuildState
 from semdec.encoders.stats import FeatureStats, ProblemStats
 from semdec.shards.samples import Text
 from semdec.shards.storage import Location
@@ -20,12 +20,12 @@ from semdec.shards.storage import Location
 log = logging.getLogger("semdec")
 
 
-def shared_scan(corpus: Corpus, may_choose_fp32: bool, state: BuildState) -> Scan:
+def shared_scan(corpus: Corpus, may_choose_fp32: bool, folder: BuildFolder) -> Scan:
     """Load the scan that another worker has made of the same input, or else make it and store it for the others."""
     name = f"scan-{corpus.cache_key()}"
-    json_file = state.state_folder / f"{name}.json"
-    hashes_file = state.state_folder / f"{name}.hashes"
-    with _exclusive(state.state_folder / name):
+    json_file = folder.state_folder / f"{name}.json"
+    hashes_file = folder.state_folder / f"{name}.hashes"
+    with _exclusive(folder.state_folder / name):
         scan = _read(json_file, hashes_file) if json_file.is_file() else None
         if not scan or any(file_version(path) != version for path, version in scan.feature_files.items()):
             scan = scan_corpus(corpus, may_choose_fp32)

@@ -3,20 +3,16 @@
 They apply in pytest's process and in the forked ranks. A test that looks at this work asks for `no_shortcuts`.
 """
 
-from functools import cache
 from unittest.mock import patch
 
-from semdec.cli import parser
 from semdec.reports import statistics, variants
 from semdec.training import validation
 
 SHORTCUTS = [
     # An untrained model generates up to the limit, which takes as long as the rest of a tiny run.
-    patch.object(validation, "_ANSWER_TOKENS", 2),
-    patch.object(variants, "_SHOWN_TOKENS", 2),
-    patch.object(statistics, "_RESAMPLES", 40),
-    # Every command parses the source of its settings for their help texts.
-    patch.object(parser, "docstrings", cache(parser.docstrings)),
+    patch.object(validation, "_MAX_EXAMPLE_TOKENS", 2),
+    patch.object(variants, "_MAX_EXAMPLE_TOKENS", 2),
+    patch.object(statistics, "_NUM_RESAMPLES", 40),
 ]
 
 

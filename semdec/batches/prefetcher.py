@@ -13,7 +13,7 @@ from torch import Tensor
 from semdec.batches.lengths import unstack_lengths
 from semdec.batches.packed_batch import PackedBatch, header_bytes
 from semdec.batches.static_shapes import StaticShapes
-from semdec.encoders.base import Encoder, EncoderRecord, Outputs, PreparedProblem
+from semdec.encoders.base import Encoder, EncoderRecord, NeededOutputs, PreparedProblem
 from semdec.encoders.kinds import open_encoder
 from semdec.frozen.tokens import Tokenizers
 from semdec.settings.run import ModelConfig
@@ -42,7 +42,7 @@ class Prefetcher:
             return Prefetcher(device, None)
         tokenizers = Tokenizers.of_shards(data, manifest)
         record = EncoderRecord(manifest.encoder, manifest.text, tokenizers, data, trust_remote_code)
-        encoder = open_encoder(record, Outputs(data_a=model.uses_a), device)
+        encoder = open_encoder(record, NeededOutputs(data_a=model.uses_a), device)
         encoder.load()
         return Prefetcher(device, encoder)
 

@@ -28,7 +28,7 @@ _SAMPLES_PER_ORDER_CALL = 8192
 class BatchStream:
     """A `BatchStream` supplies the batch of each training step in turn.
 
-    The constructor and `advance` are collective operations, so all ranks must call them together.
+    The constructor and `prefetch` are collective operations, so all ranks must call them together.
     """
 
     def __init__(self, reader: BatchReader, order: Order | MixedOrder, steps: range, lead: int) -> None:
@@ -38,7 +38,7 @@ class BatchStream:
         """
         self.lead = lead
         self.wait_seconds = 0.0
-        """The seconds that the last call of `advance` spent waiting for reads."""
+        """The seconds that the last call of `prefetch` spent waiting for reads."""
         self._reader = reader
         self._order = order
         self._batch_size = reader.train.batch_size
@@ -67,7 +67,7 @@ class BatchStream:
         assert batch is not None
         return batch
 
-    def advance(self, wait: bool) -> int:
+    def prefetch(self, wait: bool) -> int:
         """Start to read one more batch, wait for the next `1 + lead` batches, and return how many of them are ready.
 
         The count stops at the first batch that failed. Steps past the end of the run count as ready.

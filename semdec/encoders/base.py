@@ -1,7 +1,8 @@
-"""The `Encoder` interface, through which a build, live training and a loaded model all turn problems into features.
+"""The `Encoder` interface, which turns problems into features.
 
-An encoder works in two steps. `prepare` does the cheap work on the host, such as tokenizing, and reports each
-problem's length. The caller then drops or batches problems as it sees fit, and `encode` computes Data A and Data B.
+Building shards, training on shards that store no features, and inference all use it, in two steps. `prepare` tokenizes
+or measures each problem. The caller then drops or batches problems, and `encode` computes Data A and Data B.
+The pretrained network inside an encoder is called its backbone.
 """
 
 import threading
@@ -24,12 +25,12 @@ from semdec.settings.run import Pooling
 from semdec.shards.manifest import NOUNS, EncoderInfo, FeatureSpec, MediaInfo, StoredFeatures, TextFormat
 from semdec.shards.storage import PathOrUrl
 
-B = TypeVar("B", bound=Backbone | None)
+BackboneT = TypeVar("BackboneT", bound=Backbone | None)
 
 DEFAULT_MAX_SOURCE_TOKENS = 2048
 """The limit on a problem's length when neither the user nor the model sets one."""
 FP16_PROBE_SIZE = 32
-"""The number of problems that it takes to decide whether a backbone may run in fp16."""
+"""How many problems are encoded to test whether fp16 is accurate enough for a backbone."""
 
 _LOADING_LOCK = threading.Lock()  # transformers changes global state while it loads a model
 
@@ -40,7 +41,7 @@ class PreparedProblem(NamedTuple):
     content: Any
     """The input that `encode` reads: token ids, a file, or precomputed features."""
     hash: int = 0
-    """The problem's identity, which finds repeated problems and seeds sampled answers."""
+    """A hash of the problem's content. It is used to detect duplicates, and to derive the seed for sampling answers."""
     length: float = 0
     """The number of vectors in the problem's Data B. For a recording it is an estimate."""
     cache_key: Hashable = None
@@ -53,12 +54,12 @@ class PreparedProblem(NamedTuple):
     """Whether the problem's end was cut off to fit the length limit."""
     lost_turns: bool = False
     """Whether a conversation's oldest turns were dropped to fit the length limit."""
-    too_long: SemdecError | None = None
-    """Set if the problem is past the limit and cannot be cut. A build drops the row, and a loaded model raises this."""
+    too_long_error: SemdecError | None = None
+    """Set if the problem exceeds the length limit and cannot be cut. A build drops the row, and inference raises."""
 
     @property
     def is_empty(self) -> bool:
-        """Whether the tokenizer has left nothing of a text."""
+        """Whether the problem is a text that tokenizes to zero tokens."""
         return self.token_ids is not None and not len(self.token_ids)
 
 
@@ -72,7 +73,7 @@ class EncoderOptions:
     prefix: str | None
     language: str | None
     max_source_tokens: int | None
-    features: StoredFeatures | None
+    features_to_store: StoredFeatures | None
     trust_remote_code: bool
 
 
@@ -86,32 +87,32 @@ class EncoderSetup:
     max_source_tokens: int
     pretrained: Pretrained | None = None
     backbone: Backbone | None = None
-    """The model that was loaded to make these choices. The build goes on to use it."""
+    """The backbone that `configure` has loaded, so that the build does not have to load it again."""
     prefix: str | None = None
     media: MediaInfo | None = None
     vocabulary: PretrainedVocabulary | None = None
-    """The model's own vocabulary, if it has one."""
+    """The pretrained model's tokenizer and embedding matrix, if it has them."""
     why_no_vocabulary: str = ""
-    """Otherwise, the reason that the build gives for using the default vocabulary."""
+    """If `vocabulary` is None, the explanation that is logged when the build falls back to the default vocabulary."""
 
 
 @dataclass(frozen=True)
 class EncoderRecord:
-    """An encoder as a shard set or a model folder records it."""
+    """The saved description of an encoder, read from a shard set or from a trained model's folder."""
 
     info: EncoderInfo
-    text: TextFormat
+    text_format: TextFormat
     tokenizers: Tokenizers
     folder: PathOrUrl
-    """The shard set or model folder, which may also hold a copy of the pretrained model."""
+    """The folder that this was read from. It is searched for a copy of the backbone's files."""
     trust_remote_code: bool
 
     def find_pretrained(self) -> Pretrained:
         return Pretrained.recorded(self.info, self.folder, self.trust_remote_code)
 
 
-class Outputs(NamedTuple):
-    """The results that an encoder's caller uses. The encoder skips the work for the others."""
+class NeededOutputs(NamedTuple):
+    """Flags that say which outputs the caller needs. An encoder may skip computing an output that is not needed."""
 
     data_a: bool = True
     data_b: bool = True
@@ -119,25 +120,28 @@ class Outputs(NamedTuple):
 
 
 class FeatureRules(NamedTuple):
-    """How a loaded model checks and adjusts features that a caller passes to `decode` in place of problems."""
+    """The rules for checking features that a user passes to `TrainedModel.decode` in place of problems.
+
+    A shard set stores the typical magnitude of its Data A and Data B. `decode` warns about features far from it.
+    """
 
     a_is_normalized: bool
     """Whether the encoder's Data A always has a norm of 1."""
     a_can_be_pooled: bool
     """Whether a missing Data A can be pooled from Data B."""
     a_scale_is_known: bool
-    """Whether the recorded scale of Data A holds for real problems. One that was measured on noise does not."""
+    """Whether the stored magnitude of Data A is accurate enough for that warning. It may come from dummy inputs."""
     b_scale_is_known: bool
-    """Whether the recorded scale of Data B holds for real problems."""
+    """Whether the stored magnitude of Data B is accurate enough for that warning."""
     max_b_length: int | None
     """The number of vectors that Data B is cut to, if there is a limit."""
 
 
-class Encoder(ABC, Generic[B]):
+class Encoder(ABC, Generic[BackboneT]):
     """Turns one kind of problem into Data A and Data B. `semdec.encoders.kinds` chooses the subclass."""
 
     def __init__(
-        self, record: EncoderRecord, outputs: Outputs, device: torch.device, backbone: B | None = None
+        self, record: EncoderRecord, outputs: NeededOutputs, device: torch.device, backbone: BackboneT | None = None
     ) -> None:
         """The backbone is loaded on first use, unless the caller passes one that is loaded already."""
         self.record = record
@@ -149,15 +153,20 @@ class Encoder(ABC, Generic[B]):
         """Leave out the backbone. It may be remote code, which another process has to import for itself."""
         return vars(self) | {"_backbone": None}
 
+    @property
+    def max_b_length(self) -> int:
+        """The most vectors that a problem's Data B may have. `--max_source_tokens` sets it for every kind of input."""
+        return self.record.text_format.max_source_tokens
+
     # Encoding
 
     @abstractmethod
     def to_rows(self, problems: Any) -> list[Row]:
-        """Check the `problems` argument of a loaded model's method, and convert it to rows."""
+        """Validate the problems passed to `TrainedModel.generate`, and wrap them in rows."""
 
     @abstractmethod
     def prepare(self, rows: Sequence[Row]) -> list[PreparedProblem]:
-        """Measure each row's problem, and cut it to the length limit."""
+        """Return one `PreparedProblem` for each row, cut to the length limit."""
 
     @abstractmethod
     def encode(self, problems: Sequence[PreparedProblem]) -> FeatureBatch:
@@ -167,14 +176,14 @@ class Encoder(ABC, Generic[B]):
     @abstractmethod
     def feature_rules(self) -> FeatureRules: ...
 
-    # The pretrained model
+    # The backbone
 
     @abstractmethod
-    def _load_backbone(self) -> B:
-        """Load the model that the record names."""
+    def _load_backbone(self) -> BackboneT:
+        """Load the backbone that `self.record` describes."""
 
-    def load(self) -> B:
-        """Load the pretrained model if that has not happened yet, and return it."""
+    def load(self) -> BackboneT:
+        """Load the backbone if that has not happened yet, and return it."""
         with _LOADING_LOCK:
             if self._backbone is None:
                 backbone = self._load_backbone()
@@ -186,8 +195,8 @@ class Encoder(ABC, Generic[B]):
             return self._backbone
 
     @property
-    def backbone(self) -> B:
-        """The pretrained model, or None for an encoder that runs no model."""
+    def backbone(self) -> BackboneT:
+        """The backbone, or None for an encoder that runs no network."""
         return self._backbone or self.load()
 
     # Building a shard set
@@ -195,28 +204,28 @@ class Encoder(ABC, Generic[B]):
     @classmethod
     @abstractmethod
     def configure(cls, options: EncoderOptions, stats: ProblemStats, device: torch.device) -> EncoderSetup:
-        """Choose the settings that the flags leave open for a new shard set, and measure the features."""
+        """Choose a new shard set's settings where no flag gives them, and measure the features."""
 
     @abstractmethod
-    def typical_problems(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
-        """Return a problem for each of `stats.examples`, with lengths from which to estimate the set's size."""
+    def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
+        """Return one problem of realistic length for each of `stats.examples`. These problems are never encoded."""
 
     @classmethod
     def check_options(cls, options: EncoderOptions) -> None:
         """Refuse flags that cannot work with this kind of input."""
 
     @classmethod
-    def check_accepts(cls, info: EncoderInfo, stats: ProblemStats, reference: str) -> None:
-        """Refuse new rows that do not suit the encoder `info`, which `--like reference` has."""
+    def check_accepts(cls, info: EncoderInfo, stats: ProblemStats, like_path: str) -> None:
+        """Raise if the rows cannot use the encoder that `--like` copies from another set. `info` describes it."""
         if stats.kind != info.kind:
             raise SemdecError(
-                f"--like {reference} reads {NOUNS[info.kind]}, and these rows are {NOUNS[stats.kind]}.",
-                "Give rows of its own kind, or leave out --like.",
+                f"--like {like_path} reads {NOUNS[info.kind]}, and these rows are {NOUNS[stats.kind]}.",
+                "Give rows of the same kind, or leave out --like.",
             )
 
     def log_advice(self, stats: ProblemStats, limit_is_default: bool) -> None:
         """Before a build starts, tell the user about rows that it will drop, or about a faster setting."""
 
     def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[Any]:
-        """Return about `FP16_PROBE_SIZE` real inputs of the backbone, from the examples or from the first `rows`."""
+        """Return about `FP16_PROBE_SIZE` inputs for the backbone, from `stats.examples` or from the first `rows`."""
         return []

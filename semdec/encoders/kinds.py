@@ -1,8 +1,12 @@
-"""The choice of an encoder class for each kind of input. A new kind needs its class and one entry in `ENCODERS`."""
+"""The choice of an encoder class for each kind of input.
+
+A new encoder is one subclass of `Encoder` and one entry in `ENCODERS`. If it reads a new type of file, such as video,
+that type also needs a name in `InputKind`, and a decoder and a column in `semdec.inputs`.
+"""
 
 import torch
 
-from semdec.encoders.base import Encoder, EncoderRecord, Outputs
+from semdec.encoders.base import Encoder, EncoderRecord, NeededOutputs
 from semdec.encoders.media import AudioEncoder, ImageEncoder
 from semdec.encoders.precomputed import PrecomputedEncoder
 from semdec.encoders.text import TextEncoder
@@ -18,7 +22,7 @@ ENCODERS: dict[InputKind, type[Encoder]] = {
 
 
 def open_encoder(
-    record: EncoderRecord, outputs: Outputs, device: torch.device, backbone: Backbone | None = None
+    record: EncoderRecord, outputs: NeededOutputs, device: torch.device, backbone: Backbone | None = None
 ) -> Encoder:
-    """Create the encoder that a shard set or a model folder records. Its weights are loaded on first use."""
+    """Create an encoder from its saved description. Its backbone is loaded on first use."""
     return ENCODERS[record.info.kind](record, outputs, device, backbone)

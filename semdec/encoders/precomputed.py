@@ -22,7 +22,8 @@ from semdec.inputs.rows import Row
 from semdec.settings.run import Pooling
 from semdec.shards.manifest import EncoderInfo, FeatureSpec
 
-_MAX_POOLING_SHRINKAGE = 64  # a mean of vectors may be 0, so its recorded scale is at least this fraction of theirs
+_MIN_POOLED_RMS_RATIO = 1 / 64
+"""Mean pooling can cancel to zero, so the stored RMS of a pooled Data A is at least this fraction of Data B's RMS."""
 
 
 class PrecomputedEncoder(Encoder[None]):
@@ -35,8 +36,7 @@ class PrecomputedEncoder(Encoder[None]):
         )
 
     def prepare(self, rows: Sequence[Row]) -> list[PreparedProblem]:
-        max_length = self.record.text.max_source_tokens
-        return [prepare_features(row.features, max_length, self.outputs.data_b) for row in rows if row.features]
+        return [prepare_features(_features_of(row), self.max_b_length, self.outputs.data_b) for row in rows]
 
     def encode(self, problems: Sequence[PreparedProblem]) -> FeatureBatch:
         return stack_features(problems, self.record.info.pooling)
@@ -48,7 +48,7 @@ class PrecomputedEncoder(Encoder[None]):
             a_can_be_pooled=self.record.info.pooling is not None,
             a_scale_is_known=True,
             b_scale_is_known=True,
-            max_b_length=self.record.text.max_source_tokens,
+            max_b_length=self.max_b_length,
         )
 
     def _load_backbone(self) -> None:
@@ -66,29 +66,31 @@ class PrecomputedEncoder(Encoder[None]):
             why_no_vocabulary="features of your own come with no tokenizer",
         )
 
-    def typical_problems(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
-        limit = self.record.text.max_source_tokens
+    def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
+        limit = self.max_b_length
         length_counts = stats.features["data_b"].length_counts if "data_b" in stats.features else []
-        kept = [(length, rows) for length, rows in length_counts if length <= limit or not drops_overlong]
-        mean_length = round(sum(rows * min(length, limit) for length, rows in kept) / stats.rows)
+        kept = [(length, count) for length, count in length_counts if length <= limit or not drops_overlong]
+        # This is the mean over all input rows, in which a dropped row counts as 0.
+        mean_length = round(sum(count * min(length, limit) for length, count in kept) / stats.rows)
         return [PreparedProblem(content=None, length=mean_length)] * len(stats.examples)
 
     @classmethod
-    def check_accepts(cls, info: EncoderInfo, stats: ProblemStats, reference: str) -> None:
+    def check_accepts(cls, info: EncoderInfo, stats: ProblemStats, like_path: str) -> None:
         if info.precomputed_widths != {role: features.width for role, features in stats.features.items()}:
             flags = (f"--columns.{role} of width {width}" for role, width in info.precomputed_widths.items())
             raise SemdecError(
-                f"--like {reference} has features from {' and '.join(flags)}, and these rows do not.",
+                f"--like {like_path} has features from {' and '.join(flags)}, and these rows do not.",
                 "Give the rows in the same form, or leave out --like.",
             )
         if not info.shape.has_scale_of(*_feature_specs(stats, info.pooling)):
             raise SemdecError(
-                f"these features are on another scale than those of --like {reference}.",
+                f"these features are on another scale than those of --like {like_path}.",
                 "Make them with the same model, and normalize them in the same way. Or leave out --like.",
             )
         if info.dtype != "fp32" and any(features.overflows_fp16 for features in stats.features.values()):
             raise SemdecError(
-                f"some features are past fp16, in which --like {reference} has its own.", "Leave out those rows."
+                f"some features overflow fp16, which --like {like_path} stores its features in.",
+                "Leave out those rows.",
             )
 
 
@@ -96,7 +98,8 @@ def prepare_features(features: PrecomputedFeatures, max_length: int | None, with
     """Wrap one problem's features, with Data B cut to at most `max_length` vectors."""
     given_length = len(features.b) if with_b and features.b is not None else 0
     length = given_length if max_length is None else min(given_length, max_length)
-    # The digest is no cache key: it hashes rounded values, so two rows that share it may still differ.
+    # Rows with several solutions share one `features` object. The digest would not do as the cache key, because it
+    # hashes rounded values.
     return PreparedProblem(features, features.digest, length, cache_key=id(features), is_cut=length < given_length)
 
 
@@ -106,16 +109,26 @@ def stack_features(problems: Sequence[PreparedProblem], pooling: Pooling | None)
     lengths = np.array([problem.length for problem in problems])
     if lengths.any():
         b = np.concatenate([problem.content.b[: problem.length] for problem in problems])
-    else:
+    else:  # there is no Data B, so each problem gets one placeholder vector of width 0
         lengths = np.ones_like(lengths)
         b = np.empty((len(problems), 0), np.float32)
     return FeatureBatch(torch.from_numpy(a), torch.from_numpy(b), lengths)
 
 
 def _feature_specs(stats: ProblemStats, pooling: Pooling | None) -> tuple[FeatureSpec, FeatureSpec]:
-    """Return the specs of Data A and Data B."""
-    specs = {role: FeatureSpec.of(features.width, features.rms) for role, features in stats.features.items()}
-    if pooling == "mean":
+    """Return the width and the magnitude of Data A and of Data B."""
+    given = {role: FeatureSpec.of(features.width, features.rms) for role, features in stats.features.items()}
+    b_spec = given.get("data_b", FeatureSpec(width=0, gain=1.0))
+    if pooling is None:
+        a_spec = given["data_a"]
+    elif pooling == "mean":
         b = stats.features["data_b"]
-        specs["data_a"] = FeatureSpec.of(b.width, max(b.rms / _MAX_POOLING_SHRINKAGE, b.rms_of_means))
-    return specs.get("data_a") or specs["data_b"], specs.get("data_b", FeatureSpec(width=0, gain=1.0))
+        a_spec = FeatureSpec.of(b.width, max(b.rms * _MIN_POOLED_RMS_RATIO, b.rms_of_means))
+    else:  # Data A is the first or the last vector of Data B
+        a_spec = b_spec
+    return a_spec, b_spec
+
+
+def _features_of(row: Row) -> PrecomputedFeatures:
+    assert row.features
+    return row.features

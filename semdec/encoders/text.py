@@ -86,23 +86,28 @@ class TextEncoder(Encoder[TextBackbone]):
             a_is_normalized=self.record.info.pooling is not None,
             a_can_be_pooled=False,
             a_scale_is_known=True,
-            b_scale_is_known=False,  # it was measured on dummy token ids
-            max_b_length=self.record.text.max_source_tokens,
+            b_scale_is_known=False,  # the magnitude of Data B is measured on dummy token ids
+            max_b_length=self.max_b_length,
         )
+
+    @property
+    def _uses_sentence_transformers(self) -> bool:
+        """Whether that library loads the model, tokenizes the problems and pools Data A."""
+        return self.record.info.pooling == "sentence-transformers"
 
     def _load_backbone(self) -> TextBackbone:
         info = self.record.info
-        if info.pooling == "sentence-transformers":
+        if self._uses_sentence_transformers:
             return load_sentence_backbone(self.record.find_pretrained(), info.prefix or "", self.device)
         return load_text_backbone(self.record.find_pretrained(), info.pooling, self.device).backbone
 
     def _tokenize(self, texts: Sequence[str]) -> list[Tokenized]:
         tokenizer = self._source_tokenizer  # creating it also checks that the prefix leaves room for a problem
-        if self.record.info.pooling != "sentence-transformers":
+        if not self._uses_sentence_transformers:
             return tokenizer.tokenize(texts)
         backbone = self.backbone
         assert isinstance(backbone, SentenceBackbone)
-        return backbone.tokenize(texts, self.record.text.max_source_tokens)
+        return backbone.tokenize(texts, self.max_b_length)
 
     def _latest_turns_that_fit(self, turns: Sequence[str]) -> str:
         """Join as many of a conversation's last turns as fit the limit, and at least one."""
@@ -115,8 +120,10 @@ class TextEncoder(Encoder[TextBackbone]):
         return "\n\n".join(turns[first_turn:])
 
     def _with_retokenized(self, problems: list[PreparedProblem], texts: list[str]) -> list[PreparedProblem]:
+        """Add each problem's tokens in the decoder's vocabulary, which a copy head copies from."""
         assert self._retokenizer
-        sources = [Tokenized(problem.content, problem.is_cut or problem.lost_turns) for problem in problems]
+        # For a problem that was shortened in either way, only the characters that the encoder reads are retokenized.
+        sources = [Tokenized(problem.content, is_cut=problem.is_cut or problem.lost_turns) for problem in problems]
         return [
             problem._replace(retokenized=retokenized.ids, is_cut=problem.is_cut or retokenized.is_cut)
             for problem, retokenized in zip(problems, self._retokenizer.retokenize(texts, sources), strict=True)
@@ -124,23 +131,24 @@ class TextEncoder(Encoder[TextBackbone]):
 
     @cached_property
     def _source_tokenizer(self) -> SourceTokenizer:
-        return SourceTokenizer(self.record.tokenizers, self.record.text, self.record.info.prefix)
+        return SourceTokenizer(self.record.tokenizers, self.record.text_format, self.record.info.prefix)
 
     @cached_property
     def _retokenizer(self) -> Retokenizer | None:
         if not (self.record.info.retokenizes and self.outputs.retokenized):
             return None
-        return Retokenizer(self.record.tokenizers, self.record.text, self.record.info.prefix)
+        return Retokenizer(self.record.tokenizers, self.record.text_format, self.record.info.prefix)
 
     @classmethod
     def configure(cls, options: EncoderOptions, stats: ProblemStats, device: torch.device) -> EncoderSetup:
         pretrained = _find_text_model(options.name or DEFAULT_TEXT_MODEL, options.trust_remote_code)
         has_sentence_modules = not options.pooling and is_sentence_transformer(pretrained)
 
-        # A sentence-transformers model is loaded plainly first, because that library would hide missing weights.
+        # transformers always loads the model first, because sentence-transformers would not report missing weights.
         first_device = torch.device("cpu") if has_sentence_modules else device
         backbone, embedding_dtype = load_text_backbone(pretrained, options.pooling, first_device)
-        if options.pooling and not backbone.pooling:
+        model_outputs_data_a = backbone.pooling is None  # as Semantic-Lite-2 does, so there is nothing to pool
+        if options.pooling and model_outputs_data_a:
             raise SemdecError(f"{pretrained.name} makes Data A itself.", "Leave out --pooling.")
 
         tokenizer = load_tokenizer(pretrained)
@@ -150,25 +158,25 @@ class TextEncoder(Encoder[TextBackbone]):
         limit = _max_source_tokens(options.max_source_tokens, backbone, tokenizer)
         prefix = options.prefix
 
-        if has_sentence_modules:
+        if has_sentence_modules and model_outputs_data_a:
+            backbone = load_text_backbone(pretrained, None, device).backbone  # the first copy is on the CPU
+        elif has_sentence_modules:
             if options.language:
                 raise SemdecError(
-                    "sentence-transformers chooses this model's language.", "Pass a --pooling too, to do without it."
+                    "sentence-transformers chooses this model's language.",
+                    "To use --language, also pass --pooling, which bypasses sentence-transformers.",
                 )
-            if backbone.pooling:
-                backbone = load_sentence_backbone(pretrained, options.prefix, device)
-                prefix = backbone.prefix
-                limit = options.max_source_tokens or min(limit, backbone.max_tokens or limit)
-                if not prefix and options.prefix is None:
-                    _suggest_prompts(pretrained)
-            else:  # the model's own code computes Data A, so its sentence-transformers modules are not needed
-                backbone = load_text_backbone(pretrained, None, device).backbone
+            backbone = load_sentence_backbone(pretrained, options.prefix, device)
+            prefix = backbone.prefix
+            limit = options.max_source_tokens or min(limit, backbone.max_tokens or limit)
+            if not prefix and options.prefix is None:
+                _suggest_prompts(pretrained)
 
         backbone.select_layer_for_new_set(options.layer)
         a, b = measure_text_features(backbone, vocabulary.tokenizer.get_vocab_size())
         return EncoderSetup(a, b, backbone.pooling, limit, pretrained, backbone, prefix=prefix, vocabulary=vocabulary)
 
-    def typical_problems(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
+    def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
         return self.prepare([Row(text, "") for text in stats.examples])
 
     def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[np.ndarray]:
@@ -197,7 +205,7 @@ def _check_default_model_can_run() -> None:
 
 
 def _check_reads_text(pretrained: Pretrained) -> None:
-    """Refuse a model of sound or pictures. Whisper's decoder accepts token ids, and would encode the files' names."""
+    """Refuse an audio or vision model. Some accept token ids too, so a column of file paths would be read as text."""
     import transformers
 
     if adapter_of(Path(pretrained.name)):
@@ -235,7 +243,7 @@ def _max_source_tokens(requested: int | None, backbone: TextBackbone, tokenizer:
     model_limit = min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
     if requested and model_limit and requested > model_limit:
         raise SemdecError(
-            f"--max_source_tokens {requested} is past the encoder's positions.", f"Pass at most {model_limit}."
+            f"--max_source_tokens {requested} exceeds the encoder's maximum length.", f"Pass at most {model_limit}."
         )
     return requested or model_limit or DEFAULT_MAX_SOURCE_TOKENS
 
@@ -246,4 +254,4 @@ def _suggest_prompts(pretrained: Pretrained) -> None:
     flags = [f"--prefix {shell_quote(text)} for its prompt {name!r}" for name, text in prompts.items() if text]
     if flags:
         suggestions = ", or ".join(flags[:_MAX_SUGGESTED_PROMPTS])
-        log.info(f"{pretrained.name} has prompts, and gets none unless you pass {suggestions}.")
+        log.info(f"{pretrained.name} defines prompts. None is used unless you pass {suggestions}.")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from semdec.device.layout import Layout
 from semdec.device.transfer import to_device
-from semdec.encoders.base import Encoder, Outputs, PreparedProblem
+from semdec.encoders.base import Encoder, NeededOutputs, PreparedProblem
 from semdec.encoders.kinds import open_encoder
 from semdec.encoders.precomputed import stack_features
 from semdec.errors import SemdecError
@@ -49,10 +49,10 @@ class ContextBuilder:
         copies = decoder.config.has_copy_head
 
         # A decoder that ignores Data A needs only the layers up to Data B. `encode` returns Data A, and needs them all.
-        self._full_encoder = open_encoder(record, Outputs(retokenized=copies), device)
+        self._full_encoder = open_encoder(record, NeededOutputs(retokenized=copies), device)
         self.encoder = self._full_encoder
         if self._info.layer is not None and not decoder.config.uses_a:
-            self.encoder = open_encoder(record, Outputs(data_a=False, retokenized=copies), device)
+            self.encoder = open_encoder(record, NeededOutputs(data_a=False, retokenized=copies), device)
 
         if self._info.vocabulary:
             matrix = load_embedding_matrix(Pretrained.recorded(self._info.vocabulary, folder.path, trust_remote_code))
@@ -112,8 +112,8 @@ class ContextBuilder:
         rows = encoder.to_rows(given)
         problems = encoder.prepare(rows)
         for row, problem in zip(rows, problems, strict=True):
-            if problem.too_long:
-                raise problem.too_long
+            if problem.too_long_error:
+                raise problem.too_long_error
             if problem.is_empty:
                 raise SemdecError(f"{row.location} is empty.", "Leave it out.")
             if problem.lost_turns:

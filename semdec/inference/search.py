@@ -26,7 +26,8 @@ from semdec.models.decoder import Context, Decoder
 from semdec.models.match_features import next_match_features
 from semdec.settings.decoding import Decoding
 
-# The positions of a search hold the prefix embedding (unused if the model has none), then BOS, then the answer.
+# The positions of a search hold the prefix, then BOS, then the answer. The prefix is Data A, projected to the
+# decoder's width. Its position is unused in a model that does not read Data A.
 # So the step whose input is at position p generates the p-th token of the answer.
 _PREFIX_POSITION = 0
 BOS_POSITION = 1
@@ -49,8 +50,8 @@ class _BeamCandidates(NamedTuple):
     """The cumulative log-probability of each candidate, including its new token, (N, 2W)."""
     parent_beams: Tensor
     """The index of the beam that each candidate extends, (N, 2W)."""
-    back_pointers: Tensor
-    """The back-pointers of each candidate's parent beam, (N, 2W, T)."""
+    history_slots: Tensor
+    """The history slots of each candidate's parent beam, (N, 2W, T)."""
     is_eos: Tensor
     """Whether each candidate's new token is EOS, (N, 2W)."""
 
@@ -60,8 +61,8 @@ class BeamSearch:
     """A `BeamSearch` holds the state of N independent searches, which advance together.
 
     Each position has W slots, and a step stores the token, keys and values of beam w in slot w. Stored values never
-    move. Instead, each beam has back-pointers, which name the slot that its history uses at each position. Reordering
-    the beams therefore copies only their back-pointers, and never the KV cache.
+    move. Instead, each beam has its history slots: for every position, the slot that holds this beam's token there.
+    Reordering the beams therefore copies only their history slots, and never the KV cache.
 
     Every field is a tensor whose first dimension is N, so that searches can be copied and dropped field by field.
     """
@@ -95,16 +96,20 @@ class BeamSearch:
     """The log-probability of the sequence that ends in each slot, (N, T, W)."""
 
     # The live beams, in descending order of log-probability.
-    back_pointers: Tensor
+    history_slots: Tensor
     """The slot that each beam uses at each position, or `_NO_SLOT`, (N, W, T)."""
     match_state: Tensor
-    """Each beam's state for `next_match_features`, (N, W, 2, S). The tensor is empty if the model uses none."""
+    """How each beam's answer matches the source, which helps the copy head to copy spans, (N, W, 2, S).
+
+    For each source token it holds two lengths: of the n-gram ending at that token that equals the end of the answer,
+    and of the longest such match so far. The tensor is empty if the model does not use these n-gram match features.
+    """
 
     # The best finished hypotheses so far, in descending order of score.
     finished: Tensor
     """The score, length, last token and log-probability of each hypothesis, (N, W, 4). Unused ones score -inf."""
-    finished_back_pointers: Tensor
-    """The back-pointers of each hypothesis, (N, W, T). They omit its last token, which is stored in no slot."""
+    finished_history_slots: Tensor
+    """The history slots of each hypothesis, (N, W, T). They omit its last token, which is stored in no slot."""
 
     @staticmethod
     def start(
@@ -138,8 +143,8 @@ class BeamSearch:
         # All beams begin with the same BOS. Only the first is live, or the first step would find duplicate candidates.
         cumulative_log_probs = memory_kv.new_full((num_searches, capacity, num_beams), -torch.inf, dtype=torch.float64)
         cumulative_log_probs[:, BOS_POSITION, 0] = 0
-        back_pointers = memory_indices.new_full((num_searches, num_beams, capacity), _NO_SLOT)
-        back_pointers[:, :, BOS_POSITION] = 0
+        history_slots = memory_indices.new_full((num_searches, num_beams, capacity), _NO_SLOT)
+        history_slots[:, :, BOS_POSITION] = 0
         finished = cumulative_log_probs.new_ones(num_searches, num_beams, len(_FINISHED_COLUMNS))
         finished[:, :, _SCORE] = -torch.inf
 
@@ -155,13 +160,13 @@ class BeamSearch:
             kv_cache=memory_kv.new_zeros(num_searches, kv_count, heads, capacity, num_beams, head_dim),
             tokens=tokens[:, :, None].repeat(1, 1, num_beams),
             cumulative_log_probs=cumulative_log_probs,
-            back_pointers=back_pointers,
+            history_slots=history_slots,
             match_state=memory_mask.new_zeros(num_searches, num_beams, 2, match_length, dtype=torch.uint8),
             finished=finished,
-            finished_back_pointers=back_pointers.clone(),
+            finished_history_slots=history_slots.clone(),
         )
         if context.prefix is not None:  # run the prefix through the layers, only to cache its keys and values
-            searches.back_pointers[:, :, _PREFIX_POSITION] = 0
+            searches.history_slots[:, :, _PREFIX_POSITION] = 0
             prefixes = context.prefix[problem_indices].repeat_interleave(num_beams, 0)
             searches._run_layers(decoder, prefixes, cache_length=1)
         searches.position.fill_(BOS_POSITION)
@@ -247,7 +252,7 @@ class BeamSearch:
             tokens=tokens,
             log_probs=log_probs,
             parent_beams=parent_beams,
-            back_pointers=_gather_beams(self.back_pointers, parent_beams),
+            history_slots=_gather_beams(self.history_slots, parent_beams),
             is_eos=tokens == selector.ids.eos,
         )
 
@@ -272,10 +277,10 @@ class BeamSearch:
         }
         new_hypotheses = torch.stack([columns[column] for column in _FINISHED_COLUMNS], 2)
         hypotheses = torch.cat([self.finished, new_hypotheses], 1)
-        back_pointers = torch.cat([self.finished_back_pointers, candidates.back_pointers], 1)
+        history_slots = torch.cat([self.finished_history_slots, candidates.history_slots], 1)
         best = hypotheses[:, :, _SCORE].argsort(dim=1, descending=True, stable=True)[:, : self.num_beams]
         self.finished.copy_(_gather_beams(hypotheses, best))
-        self.finished_back_pointers.copy_(_gather_beams(back_pointers, best))
+        self.finished_history_slots.copy_(_gather_beams(history_slots, best))
 
     def _choose_live_beams(self, candidates: _BeamCandidates) -> tuple[Tensor, Tensor]:
         """Return the indices and the log-probabilities, both (N, W), of the best candidates that are not EOS."""
@@ -287,8 +292,8 @@ class BeamSearch:
         answer_length = self._shared_position
         best_live_score = live_log_probs[:, 0] / answer_length
         worst_finished_score = self.finished[:, -1, _SCORE]
-        can_improve = best_live_score > worst_finished_score  # False for NaN, so a diverged model's search ends too
-        self.done.logical_or_(at_max_length | ~can_improve)
+        is_promising = best_live_score > worst_finished_score  # False for NaN, so a diverged model's search ends too
+        self.done.logical_or_(at_max_length | ~is_promising)
 
     def _store_live_beams(
         self, candidates: _BeamCandidates, kept: Tensor, kept_log_probs: Tensor, match_state: Tensor | None
@@ -298,10 +303,10 @@ class BeamSearch:
         self.tokens.index_copy_(1, position, candidates.tokens.gather(1, kept)[:, None])
         self.cumulative_log_probs.index_copy_(1, position, kept_log_probs[:, None])
 
-        # Beam w inherits its parent's back-pointers, and points to slot w at this position.
+        # Beam w inherits its parent's history slots, and points to slot w at this position.
         slots = torch.arange(self.num_beams, device=position.device).expand(self.num_searches, -1)
-        self.back_pointers.copy_(_gather_beams(candidates.back_pointers, kept))
-        self.back_pointers.index_copy_(2, position, slots[:, :, None])
+        self.history_slots.copy_(_gather_beams(candidates.history_slots, kept))
+        self.history_slots.index_copy_(2, position, slots[:, :, None])
 
         if match_state is not None:
             parent_beams = candidates.parent_beams.gather(1, kept)
@@ -313,7 +318,7 @@ class BeamSearch:
         """Return the hidden states for the embeddings x (N * W, d_model), and cache their keys and values."""
         # Self-attention runs over all slots of a search, and each beam masks the slots that it does not point to.
         slots = torch.arange(self.num_beams, device=x.device)
-        is_in_history = self.back_pointers[:, :, :cache_length, None] == slots
+        is_in_history = self.history_slots[:, :, :cache_length, None] == slots
         history_bias = _mask_to_bias(is_in_history.flatten(2), like=x)[:, None]
         memory_bias = _mask_to_bias(self.memory_mask, like=x)[:, None, None]
         if decoder.copy_head and match_features is not None:
@@ -351,18 +356,23 @@ class BeamSearch:
         return x.unflatten(0, (self.num_searches, self.num_beams)).transpose(1, 2)
 
     def partial_answers(self, position: int) -> Tensor:
-        """Return each search's answer up to and including `position`. The searches must have a single beam."""
+        """Return each search's answer up to and including `position`. The searches must have a single beam.
+
+        The result is meaningless for a search that is done.
+        """
         return self.tokens[:, ANSWER_POSITION : position + 1, 0]
 
     def finished_hypotheses(self, indices: Tensor) -> Tensor:
         """Return the finished hypotheses of the searches at `indices` (n,), best first, as a tensor (n, W, 2, T).
 
-        Each hypothesis is a pair of vectors: its token ids and its cumulative log-probabilities. Both are padded with
-        `NO_TOKEN`. If a search finished fewer than W hypotheses, the missing ones are all padding.
+        Each hypothesis is a pair of vectors: its token ids and its cumulative log-probabilities. Both are float64, so
+        that one copy brings them to the host, and both are padded with `NO_TOKEN`. If a search finished fewer than W
+        hypotheses, the missing ones are all padding.
         """
         finished = self.finished[indices]
+        # Pair each slot's token with its log-probability, (n, W, 2, T), and follow each hypothesis through its slots.
         slot_values = torch.stack([self.tokens[indices].mT, self.cumulative_log_probs[indices].mT], 2)
-        slots = self.finished_back_pointers[indices].clamp(min=0)[:, :, None].expand_as(slot_values)
+        slots = self.finished_history_slots[indices].clamp(min=0)[:, :, None].expand_as(slot_values)
         history = slot_values.gather(1, slots).roll(-ANSWER_POSITION, 3)  # the answer now starts at index 0
 
         # The last token is stored in `finished`, and not in a slot.
@@ -393,8 +403,8 @@ class BeamSearch:
             kv_cache=pad(self.kv_cache, dim=3, value=0),
             tokens=pad(self.tokens, dim=1, value=NO_TOKEN),
             cumulative_log_probs=pad(self.cumulative_log_probs, dim=1, value=0),
-            back_pointers=pad(self.back_pointers, dim=2, value=_NO_SLOT),
-            finished_back_pointers=pad(self.finished_back_pointers, dim=2, value=_NO_SLOT),
+            history_slots=pad(self.history_slots, dim=2, value=_NO_SLOT),
+            finished_history_slots=pad(self.finished_history_slots, dim=2, value=_NO_SLOT),
         )
 
     def shrink(self, num_searches: int, *, move_from: Tensor, move_to: Tensor) -> "BeamSearch":

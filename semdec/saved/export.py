@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
-from semdec.encoders.base import Outputs
+from semdec.encoders.base import NeededOutputs
 from semdec.encoders.kinds import open_encoder
 from semdec.errors import SemdecError
 from semdec.frozen.hub import Pretrained
@@ -50,7 +50,7 @@ def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
             _check_self_contained(encoder)
             # Loading the encoder downloads any of its files that are not in the cache yet.
             record = model.encoder_record(trust_remote_code)
-            open_encoder(record, Outputs(), torch.device("cpu")).load()
+            open_encoder(record, NeededOutputs(), torch.device("cpu")).load()
             _copy_encoder_files(encoder.folder(), folder / "encoder")
             mark_as_copy(folder / "encoder", info.revision)
         if info.vocabulary:

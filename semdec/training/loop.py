@@ -2,6 +2,9 @@
 
 Every rank runs the same loop. On a GPU, the host launches the next step before it reads the results of the current
 step, so that the GPU never waits for the host.
+
+A *run* is one training from its first step to its last. It may take several *jobs*: each launch of the command that
+starts or resumes the run is one job.
 """
 
 import logging
@@ -88,11 +91,12 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) 
     """Train up to and including `last_step`, or until a rank has to stop. No step is in flight on return."""
     in_flight: deque[LaunchedStep] = deque()
     stop_reason = StopReason()
-    ready_steps = 1
+    launchable_steps = 1
     previous_end_time = 0.0
     while True:
-        # Launch as many steps as all ranks are ready for: up to two on a GPU, and one on a CPU.
-        while len(in_flight) < min(ready_steps, last_step - progress.step):
+        # Launch as many steps as every rank has batches for. The batch stream allows two on a GPU, and one on a CPU.
+        # A rank that has to stop allows none, so the loop ends once the steps in flight have finished.
+        while len(in_flight) < min(launchable_steps, last_step - progress.step):
             in_flight.append(launch_step(job, stop))
         if not in_flight:
             return progress, stop_reason
@@ -101,7 +105,7 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) 
         step = in_flight.popleft()
         *losses, grad_norm = step.losses_and_grad_norm.get().tolist()
         status = step.status.get()
-        ready_steps = status.ready_steps
+        launchable_steps = status.launchable_steps
         stop_reason = status.stop_reason
 
         # Steps overlap, so a step's time counts only from the end of the previous step.
@@ -110,6 +114,8 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) 
         previous_end_time = end_time
         if job.tracker:
             named_losses = dict(zip(step.loss_names, losses, strict=True))
+            # A compiled step runs eagerly if any rank's batch does not fit the static shapes. In a job that is always
+            # eager the question does not arise, so None leaves it out of the log.
             fell_back_to_eager = None if job.mode is EAGER else status.lacks_static_shapes
             job.tracker.log_step(
                 step.batch, named_losses, grad_norm, step.lr, seconds, step.data_wait_seconds, fell_back_to_eager
@@ -133,12 +139,15 @@ def launch_step(job: Job, stop: StopRequest) -> LaunchedStep:
     grad_norm = job.engine.update(gradient, lr, losses["loss"], job.mode)
     losses_and_grad_norm = AsyncHostCopy(torch.stack([*losses.values(), grad_norm]))
 
-    # A signal or an I/O error may reach only one rank. The others learn of it from the all-reduce of the status.
-    ready_steps = job.stream.advance(wait=not stop.signal)
+    # Start reading another batch, and count the upcoming batches that have been read. A failed read gives 0.
+    launchable_steps = job.stream.prefetch(wait=not stop.signal)
+
+    # A signal or an I/O error may reach only one rank. The others learn of it from the all-reduce of the status, in
+    # which 0 launchable steps without a signal means an I/O error.
     signal_number = stop.signal
     if signal_number or job.saver.has_failed():
-        ready_steps = 0
-    status = StepStatus(signal_number, ready_steps, lacks_static_shapes=not batch.static_shapes)
+        launchable_steps = 0
+    status = StepStatus(signal_number, launchable_steps, lacks_static_shapes=not batch.static_shapes)
     return LaunchedStep(
         batch=batch,
         lr=lr,
@@ -211,7 +220,7 @@ def _finish(job: Job, progress: Progress, stop_reason: StopReason) -> None:
     else:
         _log_finished_run(job, progress)
 
-    with job.world.fail_together():
+    with job.world.fail_together():  # Leaving this block is also a barrier for all ranks.
         if job.tracker:
             job.tracker.close()
     if job.tracker and job.tracker.callback_error:
@@ -223,7 +232,7 @@ def _log_finished_run(job: Job, progress: Progress) -> None:
     if stopped_early and progress.best:
         log.info(f"The validation loss has not fallen since step {progress.best.step}, whose weights are the result.")
     run = shell_quote(job.config.out)
-    if job.validator.main_set_has_samples:
+    if job.validator.has_validation_rows:
         advice = f"Next: semdec eval {run}"
     else:
         advice = f"The shards have no validation rows to score it on. Next: semdec generate {run} --file FILE"

@@ -30,21 +30,21 @@ class StepStatus(NamedTuple):
 
     signal: int
     """The number of the signal that the rank received, or 0."""
-    ready_steps: int
+    launchable_steps: int
     """The number of further steps that the rank can launch. It is 0 if the rank has to stop."""
     lacks_static_shapes: bool
     """Whether the step ran without static shapes, for example because a sample was too long for them."""
 
     def all_reduce_async(self, world: World) -> "PendingStatus":
         """Start combining the statuses of all ranks, without waiting for the result."""
-        # The minimum of `ready_steps` is the maximum of its negation, so one all-reduce covers all three fields.
-        return PendingStatus(world.all_reduce_max_async(self.signal, -self.ready_steps, self.lacks_static_shapes))
+        # The minimum of `launchable_steps` is the maximum of its negation, so one all-reduce covers all three fields.
+        return PendingStatus(world.all_reduce_max_async(self.signal, -self.launchable_steps, self.lacks_static_shapes))
 
     @property
     def stop_reason(self) -> StopReason:
         if self.signal:
             return StopReason(signal=self.signal)
-        return StopReason(io_error=self.ready_steps == 0)
+        return StopReason(io_error=self.launchable_steps == 0)
 
 
 @dataclass(frozen=True)
@@ -55,5 +55,5 @@ class PendingStatus:
 
     def get(self) -> StepStatus:
         """Wait for the all-reduce, and return the combined status."""
-        signal, negated_ready_steps, lacks_static_shapes = self._maxima.get().tolist()
-        return StepStatus(signal, -negated_ready_steps, bool(lacks_static_shapes))
+        signal, negated_steps, lacks_static_shapes = self._maxima.get().tolist()
+        return StepStatus(signal, -negated_steps, bool(lacks_static_shapes))

@@ -165,7 +165,7 @@ class Validator:
                 entries = split.entries(np.sort(sample_numbers))
                 self._sets[folder] = _ValidationSet(folder, replace(train_reader, split=split), entries, mixture_weight)
 
-        self.main_set_has_samples = data.folders[0] in self._sets
+        self.has_validation_rows = data.folders[0] in self._sets
         """Whether the run's main shard set, as opposed to those that are mixed in, has validation samples."""
         if objective.train.patience and not self._sets:
             raise SemdecError("--train.patience needs validation rows.", "Build the shards with --val SOURCE.")

@@ -96,7 +96,7 @@ def test_an_unfinished_build_is_taken_up_only_with_its_own_rows_and_settings(sou
 
 def test_a_resumed_build_loads_its_plan_and_chooses_nothing_again(source, encoder, shards, tmp_path, monkeypatch):
     build(source, tmp_path, encoder, *AS_SHARDS, "--workers=2")
-    monkeypatch.setattr("data_prep.build.resolve_recipe", None)
+    monkeypatch.setattr("data_prep.build.make_plan", None)
     assert snapshot(build(source, tmp_path, encoder, *AS_SHARDS)) == snapshot(shards)
 
 

@@ -144,7 +144,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(built, recording
         "no processor for sound": (recordings, out, "vit"),
         "no processor for pictures": (pictures, out, "whisper"),
         "L6-v2 has no processor": (pictures, out, "vit", "--encoder", MINILM),
-        "other features each time": (pictures, out, "mae"),
+        "different features for the same input": (pictures, out, "mae"),
         "is pictures, and the rows before it are sound": (recordings, out, "vit", "--val", pictures),
         "--features none": (recordings, out, "whisper", "--features=none"),
         "--prefix has no effect": (recordings, out, "whisper", "--prefix=x"),
@@ -159,13 +159,13 @@ def test_what_cannot_work_is_refused_before_anything_is_written(built, recording
 def report_peak():
     from data_prep import build
 
-    finish = build._write_manifest
+    finish = build.write_manifest
 
     def finish_and_report(*args, **options):
         print(Path("/proc/self/status").read_text(), flush=True)
         finish(*args, **options)
 
-    build._write_manifest = finish_and_report
+    build.write_manifest = finish_and_report
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The state of a build, which is kept in its output folder so that it can resume and several workers can share it.
+"""The folder of a shard set, with the state that lets its build resume and lets several workers share the build.
 
 The state is the plan, and a done marker for each finished part. No worker ever waits for another's parts.
 """
@@ -38,14 +38,15 @@ class DoneMarker:
     """The number of samples in each split that has any."""
 
 
-class BuildState:
-    """Reads and writes the plan and the done markers of the shard set in `folder`."""
+class BuildFolder:
+    """Reads and writes the plan and the done markers of the shard set at `path`."""
 
-    def __init__(self, folder: Location) -> None:
-        self.folder = folder
-        self.state_folder = folder / BUILD_STATE
+    def __init__(self, path: Location) -> None:
+        self.path = path
+        self.state_folder = path / BUILD_STATE
         self._plan_file = self.state_folder / _PLAN
         self._active_plan: BuildPlan | None = None
+        self._has_vocabulary_files = False
 
     # The folder
 
@@ -54,7 +55,7 @@ class BuildState:
 
         Folders that this creates are removed again if the build leaves them empty.
         """
-        path = self.folder.local
+        path = self.path.local
         if not path:
             return
         for folder in reversed([path, *path.parents]):
@@ -76,22 +77,22 @@ class BuildState:
         if self._is_empty() or self._has_state_folder():
             return
         if not self.is_finished():
-            raise SemdecError(f"{self.folder} exists, and is not a shard set.", "Pass an --out that is new or empty.")
+            raise SemdecError(f"{self.path} exists, and is not a shard set.", "Pass an --out that is new or empty.")
         try:
-            Manifest.read(self.folder)  # it may be a set that was copied without its state, or another program's
+            Manifest.read(self.path)  # it may be a set that was copied without its state, or another program's
         except SemdecError as error:
             raise SemdecError(
-                f"{self.folder} exists, and is not a shard set that semdec can read: {first_line(error)}.",
+                f"{self.path} exists, and is not a shard set that semdec can read: {first_line(error)}.",
                 "Not even --overwrite touches such a folder. Pass an --out that is new or empty.",
             ) from error
 
-    def mark_as_build_folder(self) -> None:
+    def mark_as_shard_set(self) -> None:
         """Create the state folder, by which later builds and the search for input files recognize a shard set."""
         if self.state_folder.local:
             self.state_folder.local.mkdir(parents=True, exist_ok=True)
 
     def is_finished(self) -> bool:
-        return (self.folder / MANIFEST).is_file()
+        return (self.path / MANIFEST).is_file()
 
     def files_written_by_builds(self) -> list[str]:
         """Return the names of all files that builds may have written here, the manifest first.
@@ -103,9 +104,9 @@ class BuildState:
             if marker := self._read_marker(part):
                 tars |= {f"{split}/{tar_name(part)}" for split in marker.samples}
         with suppress(SemdecError):
-            tars |= {f"{split}/{tar}" for split, names in Manifest.read(self.folder).shards.items() for tar in names}
+            tars |= {f"{split}/{tar}" for split, names in Manifest.read(self.path).shards.items() for tar in names}
         if not self.is_finished():  # an interrupted part has no marker, but its index is written before its tar
-            indexes = filter(_INDEX_NAME.fullmatch, self.folder.file_sizes())
+            indexes = filter(_INDEX_NAME.fullmatch, self.path.file_sizes())
             tars |= {name.replace(".index.npy", ".tar") for name in indexes}
         shard_files = [name for tar in sorted(tars) for name in (tar, index_name(tar))]
         state_files = [f"{BUILD_STATE}/{name}" for name in self.state_folder.file_sizes()]
@@ -114,8 +115,8 @@ class BuildState:
     def check_tar_names_are_free(self, parts: range) -> None:
         """Refuse to replace a user's file that has the name of one of these parts."""
         needed = {f"{split}/{tar_name(part)}" for split in SPLITS for part in parts}
-        if taken := (needed & self.folder.file_sizes().keys()) - set(self.files_written_by_builds()):
-            raise SemdecError(f"{self.folder / min(taken)} is not from this build, which needs that name.", "Move it.")
+        if taken := (needed & self.path.file_sizes().keys()) - set(self.files_written_by_builds()):
+            raise SemdecError(f"{self.path / min(taken)} is not from this build, which needs that name.", "Move it.")
 
     # The plan
 
@@ -137,18 +138,22 @@ class BuildState:
         if self.read_plan() != self._active_plan:
             raise self._other_build_error("has taken over")
 
-    def write_files(self, files: dict[str, bytes]) -> None:
-        """Write the embedding matrix and the tokenizers."""
+    def write_vocabulary_files(self, files: dict[str, bytes]) -> None:
+        """Write the embedding matrix and the tokenizers, unless they were just read from this folder."""
+        if self._has_vocabulary_files:
+            return
         for name, content in files.items():
-            (self.folder / name).write_bytes(content)
+            (self.path / name).write_bytes(content)
 
-    def read_files(self, plan: BuildPlan) -> dict[str, bytes] | None:
+    def read_vocabulary_files(self, plan: BuildPlan) -> dict[str, bytes] | None:
         """Read the embedding matrix and the tokenizers, or return None if any of them is missing or damaged."""
-        if not all((self.folder / name).is_file() for name in plan.checksums):
+        if not all((self.path / name).is_file() for name in plan.checksums):
             return None
-        files = {name: (self.folder / name).read_bytes() for name in plan.checksums}
-        is_intact = all(checksum(content) == plan.checksums[name] for name, content in files.items())
-        return files if is_intact else None
+        files = {name: (self.path / name).read_bytes() for name in plan.checksums}
+        if any(checksum(content) != plan.checksums[name] for name, content in files.items()):
+            return None
+        self._has_vocabulary_files = True
+        return files
 
     # The parts
 
@@ -166,10 +171,10 @@ class BuildState:
             raise SemdecError(f"{self._marker_file(part)} is damaged.", "Run the same command again.")
         return marker
 
-    def forget_lost_parts(self) -> None:
+    def unmark_parts_with_missing_files(self) -> None:
         """Remove each done marker that is damaged or whose files are gone, so that its part is written again."""
         done_parts = self.done_parts()
-        existing = self.folder.file_sizes()
+        existing = self.path.file_sizes()
         for part in done_parts:
             marker = self._read_marker(part)
             names = tar_name(part), index_name(tar_name(part))
@@ -192,12 +197,12 @@ class BuildState:
             self._marker_file(part).unlink()
         self._plan_file.write_bytes(_CLEARING)
         for name in shard_files:
-            (self.folder / name).unlink()
+            (self.path / name).unlink()
         self.remove_partial_files()
 
     def remove_partial_files(self, part: int | None = None) -> None:
         """Remove the half-written files of killed workers: those of one part, or else all of them."""
-        if not self.folder.local:
+        if not self.path.local:
             return
         if part is None:
             patterns = [f"{split}/.{'[0-9]' * 6}.*.partial" for split in SPLITS]
@@ -205,7 +210,7 @@ class BuildState:
         else:
             patterns = [f"{split}/.{part:06}.*.partial" for split in SPLITS]
         for pattern in patterns:
-            for path in self.folder.local.glob(pattern):
+            for path in self.path.local.glob(pattern):
                 path.unlink(missing_ok=True)
 
     def remove_scratch_files(self) -> None:
@@ -216,9 +221,9 @@ class BuildState:
                 (self.state_folder / name).unlink()
 
     def _is_empty(self) -> bool:
-        path = self.folder.local
+        path = self.path.local
         if not path:
-            return not self.folder.file_sizes()
+            return not self.path.file_sizes()
         return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
     def _has_state_folder(self) -> bool:
@@ -238,7 +243,7 @@ class BuildState:
         return marker if marker.counts else None
 
     def _other_build_error(self, action: str) -> SemdecError:
-        return SemdecError(f"another build {action} {self.folder}.", "Let it finish, or pass another --out.")
+        return SemdecError(f"another build {action} {self.path}.", "Let it finish, or pass another --out.")
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -29,7 +29,7 @@ from semdec.shards.split import Split
 from semdec.shards.storage import Location, PathOrUrl
 
 
-class Reference(ABC):
+class LikeTarget(ABC):
     """A shard set or a trained model that a new set must suit."""
 
     name: str
@@ -42,10 +42,10 @@ class Reference(ABC):
     b_dtype: BDtype | None
 
     @staticmethod
-    def open(name: str) -> "Reference":
+    def open(name: str) -> "LikeTarget":
         folder = Location(name).local
         is_shard_set = not folder or (folder / MANIFEST).exists() or (folder / BUILD_STATE).exists()
-        return _ShardSetReference(name) if is_shard_set else _ModelReference(name)
+        return _ShardSetTarget(name) if is_shard_set else _ModelTarget(name)
 
     @property
     @abstractmethod
@@ -78,7 +78,7 @@ class Reference(ABC):
         return hashes
 
     def is_origin_of(self, plan: BuildPlan) -> bool:
-        """Return whether the plan has this reference's current encoder and tokenizers."""
+        """Return whether the plan has the encoder and the tokenizers that this set or model has now."""
         files = self.tokenizers.files()
         if not self.has_y_tokenizer:
             del files[Y_TOKENIZER_FILE]
@@ -86,7 +86,7 @@ class Reference(ABC):
         return same_tokenizers and _without_names(plan.encoder) == _without_names(self.encoder)
 
 
-class _ShardSetReference(Reference):
+class _ShardSetTarget(LikeTarget):
     def __init__(self, name: str) -> None:
         self._manifest = Manifest.read(name)
         self.name = self.folder = name
@@ -109,7 +109,7 @@ class _ShardSetReference(Reference):
         return {self.name: self._manifest}
 
 
-class _ModelReference(Reference):
+class _ModelTarget(LikeTarget):
     def __init__(self, name: str) -> None:
         self._model = ModelFolder(Path(name))
         info = self._model.info
