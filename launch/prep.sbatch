@@ -3,8 +3,8 @@
 #
 #   sbatch --array=0-15 launch/prep.sbatch corpus/*.jsonl --out data/shards
 #
-# Flags after the script's name are `semdec-prep build`'s. The last task to end finishes the set.
-# If some do not end, submit the same flags again, with an array of any size.
+# Flags after the script's name go to `semdec-prep build`. The last task to finish writes the manifest.
+# If some tasks fail, submit the same flags again, with an array of any size.
 #SBATCH --job-name=semdec-prep
 #SBATCH --gres=gpu:1
 #SBATCH --cpus-per-task=4

@@ -3,7 +3,7 @@
 #
 #   sbatch --nodes=2 --gres=gpu:8 --ntasks-per-node=8 --time=4:00:00 launch/train.sbatch --out runs/mine
 #
-# Flags before the script's name are sbatch's, and beat those below. Flags after it are `semdec train`'s.
+# Flags before the script's name go to sbatch, and override those below. Flags after it go to `semdec train`.
 # Ask for GPUs with --gres: the --gpus flags do not replace the line below.
 #SBATCH --job-name=semdec
 #SBATCH --gres=gpu:1
@@ -14,7 +14,7 @@
 
 [[ " $* " =~ \ --deepspeed(_config)?[\ =] ]] || set -- --deepspeed ds_configs/zero2.json "$@"
 
-# Without a number of tasks, Slurm allots each node the CPUs of one. The ranks then share those.
+# Without a task count, Slurm allocates one task's CPUs on each node, and the ranks share them.
 tasks=()
 if [[ -z ${SLURM_NTASKS:-}${SLURM_NTASKS_PER_NODE:-} ]] && ((${SLURM_GPUS_ON_NODE:-1} > 1)); then
   tasks=(--overcommit --ntasks-per-node="$SLURM_GPUS_ON_NODE")
@@ -23,10 +23,10 @@ else
   export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # in Slurm 22.05, srun does not inherit it
 fi
 
-# The ranks get the warning and the cancellation from Slurm. This shell must outlive both, to see how they end.
+# The ranks get USR1 (time limit) and TERM (cancellation) from Slurm. This shell must survive both, to read their status.
 trap 'kill -USR1 "$srun"' USR1
 trap : TERM
-# A rank that fails in a way that the others cannot notice ends them 30 s later.
+# If a rank fails without the others noticing, --wait ends them 30 s later.
 srun "${tasks[@]}" --wait=30 python launch/train.py "$@" &
 srun=$!
 while kill -0 "$srun" 2>/dev/null; do wait "$srun"; done  # a trapped signal ends a wait early

@@ -1,4 +1,4 @@
-# Multi30k's English from all-MiniLM-L6-v2's vector, in half an hour on 2 CPU cores.
+# Reconstruct Multi30k's English from all-MiniLM-L6-v2's vectors, in half an hour on 2 CPU cores.
 # docs/features.md has the commands and the scores.
 config: small
 data: data/invert

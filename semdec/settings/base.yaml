@@ -1,5 +1,5 @@
-# --config base: a decoder for GPUs. It is scaled from `small`, and its sizes and rates are not tuned.
-# For embeddings, add --train.infonce_weight 0.1.
+# --config base: a decoder for GPUs. It is scaled from `small`, and its sizes and learning rate are not tuned.
+# To train the Y-Encoder too, add --train.infonce_weight 0.1.
 train:
   optimizer: muon
   batch_size: 0  # 0 chooses a batch of about 14,000 source and target tokens, for one GPU. Raise it for several

@@ -1,5 +1,5 @@
 # --config small: a decoder for a laptop, tuned on Multi30k to reach a given validation loss soonest.
-# For embeddings, add --train.infonce_weight 0.1.
+# To train the Y-Encoder too, add --train.infonce_weight 0.1.
 train:
   optimizer: muon
   batch_size: 0  # 0 chooses a batch of about 3,600 source and target tokens
