@@ -78,7 +78,7 @@ def report(size, folder):
                 seconds, flops, muon, mfu, startup_seconds = np.transpose(rounds)
                 line = {
                     "Model": f"{name or 'default'}, batch {batch}, {precision}",
-                    "Route": mode,
+                    "Execution mode": mode,
                     "ms per step": median_and_range(1000 * seconds / STEPS, ".1f"),
                     "Peak GFLOP/s": f"{peak / 1e9:,.0f}",
                     "Share of peak": median_and_range(flops / seconds / peak, ".0%"),

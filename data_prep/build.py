@@ -87,7 +87,7 @@ def _confirm_already_built(job: BuildJob, folder: BuildFolder) -> None:
         raise SemdecError(
             f"{job.config.out} holds another shard set.", "Pass another --out, or --overwrite to replace it."
         )
-    discard_replacement(folder)
+    discard_replacement(folder)  # an abandoned --overwrite may have left its subfolder behind
     log.info(f"{job.config.out} is built already, from the same rows, settings and encoder.")
 
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 from array import array
 from collections import Counter
@@ -12,18 +11,14 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from data_prep.corpus import MAX_ITEMS_LOGGED, Corpus, row_hash
-from semdec.encoders.stats import FeatureStatsAccumulator, ProblemStats
+from semdec.encoders.stats import ProblemStats, ProblemStatsAccumulator
 from semdec.errors import SemdecError, pluralize
 from semdec.inputs.rows import ColumnUsage, Row
-from semdec.shards.manifest import NOUNS, InputKind
-from semdec.shards.samples import Text
 from semdec.terminal import progress_bar
 
 log = logging.getLogger("semdec")
 
 _Y_TOKENIZER_CHARACTERS = 20_000_000
-_MIN_EXAMPLES = 256  # the scan keeps between this many rows and twice as many
-_MAX_EXAMPLE_CHARACTERS = 100_000
 
 
 @dataclass(frozen=True)
@@ -101,20 +96,15 @@ class _Scanner:
         self._row_hashes = array("Q")
         self._problem_hashes = {"train": array("Q"), "val": array("Q")}
         self._usages: set[ColumnUsage] = set()
-        self._kind: InputKind | None = None
+        self._stats = ProblemStatsAccumulator()
         self._has_thinking = False
         self._solutions: list[str] = []
         self._solution_characters = 0
-        self._examples: list[Text] = []
-        self._example_interval = 1
         self._kept_columns: dict[str, None] = {}  # an ordered set
         self._kept_digest = xxh3_64()
-        self._duration_counts = Counter[float]()
-        self._feature_stats: dict[str, FeatureStatsAccumulator] = {}
         self._feature_files: dict[str, list[int]] = {}
 
     def add(self, input_index: int, split: str, row: Row) -> None:
-        row_index = len(self._row_hashes)
         self._rows_per_input[input_index] += 1
         self._row_hashes.append(row_hash(split, row))
         self._problem_hashes[split].append(row.problem_hash)
@@ -122,7 +112,9 @@ class _Scanner:
             self._usages.add(row.column_usage)
             if self._shows_columns and len(self._usages) <= MAX_ITEMS_LOGGED:
                 _log_columns(row)
-        self._add_problem(row)
+        self._stats.add(row)
+        if row.features:
+            self._feature_files |= {path: file_version(path) for path in row.features.files}
         if row.metadata:
             self._kept_digest.update(json.dumps(row.metadata).encode())
             self._kept_columns |= dict.fromkeys(row.metadata)
@@ -130,30 +122,21 @@ class _Scanner:
         if split == "train" and self._solution_characters < _Y_TOKENIZER_CHARACTERS:
             self._solutions.append(row.text.solution)
             self._solution_characters += len(row.text.solution)
-        if row_index % self._example_interval == 0:
-            self._add_example(row.text)
 
     def result(self, val_groups: list[str] | None) -> Scan:
-        if not self._kind:
+        if not self._stats.rows:
             problem_role = next(iter(self._columns.features | self._columns.media), "problem")
             raise SemdecError(
                 f"none of the {self.counts['skipped']:,} rows has both a problem and a solution.",
                 f"Check --columns.{problem_role} and --columns.solution.",
             )
         self._check_column_flags_were_used()
-        stats = ProblemStats(
-            kind=self._kind,
-            rows=len(self._row_hashes),
-            examples=self._examples,
-            duration_counts=list(self._duration_counts.items()),
-            features={role: accumulator.result() for role, accumulator in self._feature_stats.items()},
-        )
         sorted_hashes = np.sort(self._row_hashes)
         is_also_trained_on = np.isin(self._problem_hashes["val"], self._problem_hashes["train"], kind="sort")
         self.counts["repeated"] = int((sorted_hashes[1:] == sorted_hashes[:-1]).sum())
         self.counts["in_both_splits"] = int(is_also_trained_on.sum())
         return Scan(
-            stats=stats,
+            stats=self._stats.result(),
             rows_per_input=self._rows_per_input,
             counts=self.counts,
             row_hashes=np.asarray(self._row_hashes),
@@ -165,33 +148,6 @@ class _Scanner:
             in_fp32=self._columns.store_in_fp32,
             feature_files=self._feature_files,
         )
-
-    def _add_problem(self, row: Row) -> None:
-        """Check that all problems are of one kind, and measure a file or precomputed features."""
-        kind: InputKind = "text"
-        if row.media:
-            kind = row.media.kind
-            self._duration_counts[math.ceil(10 * row.media.seconds) / 10] += 1
-        elif row.features:
-            kind = "precomputed"
-            for role, values in row.features.arrays().items():
-                if role not in self._feature_stats:
-                    self._feature_stats[role] = FeatureStatsAccumulator(role)
-                self._feature_stats[role].add(values, row.location)
-            self._feature_files |= {path: file_version(path) for path in row.features.files}
-        if self._kind and kind != self._kind:
-            raise SemdecError(
-                f"{row.location} is {NOUNS[kind]}, and the rows before it are {NOUNS[self._kind]}.",
-                "Build a set for each kind.",
-            )
-        self._kind = kind
-
-    def _add_example(self, text: Text) -> None:
-        limit = _MAX_EXAMPLE_CHARACTERS
-        self._examples.append(Text(text.problem[:limit], text.thinking[:limit], text.solution[:limit]))
-        if len(self._examples) == 2 * _MIN_EXAMPLES:
-            self._examples = self._examples[::2]
-            self._example_interval *= 2
 
     def _check_column_flags_were_used(self) -> None:
         """Refuse a `--columns` flag that no file was read by, which is likely a typo."""

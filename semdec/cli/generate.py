@@ -84,7 +84,7 @@ class _AnswerPrinter:
             for _ in range(self._settings.num_answers):
                 answer = _BLANK_ANSWER if _is_blank(row) else next(answers)
                 if self._as_json:
-                    print(json.dumps({"problem": _label(row), **asdict(answer)}), flush=True)
+                    print(json.dumps({"problem": row.label, **asdict(answer)}), flush=True)
                 else:
                     self._print_text(row, [str(answer)])
 
@@ -109,7 +109,7 @@ class _AnswerPrinter:
         self.finished[answer.finished] += 1
 
     def _print_text(self, row: Row, pieces: Iterable[str]) -> None:
-        header, footer = ([f"> {_label(row)}\n"], ["\n\n"]) if self._shows_problems else ([], ["\n"])
+        header, footer = ([f"> {row.label}\n"], ["\n\n"]) if self._shows_problems else ([], ["\n"])
         for piece in chain(header, pieces, footer):
             print(escape_control_characters(piece), end="", flush=True)
 
@@ -129,13 +129,6 @@ def _file_rows(file: str, columns: Columns) -> list[Row]:
 
 def _is_blank(row: Row) -> bool:
     return not (row.non_text_problem or row.text.problem)
-
-
-def _label(row: Row) -> str:
-    """Return what is printed as the row's problem: its text, its file's path, or the location of its features."""
-    if row.media:
-        return row.media.name or row.location
-    return row.location if row.features else row.text.problem
 
 
 def _no_problem() -> SemdecError:

@@ -1,7 +1,9 @@
 """The `Encoder` interface, which turns problems into features.
 
-Building shards, training on shards that store no features, and inference all use it, in two steps. `prepare` tokenizes
-or measures each problem. The caller then drops or batches problems, and `encode` computes Data A and Data B.
+It has three callers: the shard build, inference, and training (if the shards store no features). Encoding takes two
+steps. `prepare` tokenizes or measures each problem, so that the caller can drop or batch problems by their length.
+`encode` then computes Data A and Data B.
+
 The pretrained network inside an encoder is called its backbone.
 """
 
@@ -70,6 +72,7 @@ class EncoderOptions:
     name: str | None
     pooling: Pooling | None
     layer: int | None
+    """The hidden layer that Data B is taken from."""
     prefix: str | None
     language: str | None
     max_source_tokens: int | None
@@ -122,17 +125,18 @@ class NeededOutputs(NamedTuple):
 class FeatureRules(NamedTuple):
     """The rules for checking features that a user passes to `TrainedModel.decode` in place of problems.
 
-    A shard set stores the typical magnitude of its Data A and Data B. `decode` warns about features far from it.
+    A shard set stores the typical magnitude of Data A and of Data B. For a pretrained encoder these are measured on
+    dummy inputs, so they are not always reliable.
     """
 
     a_is_normalized: bool
     """Whether the encoder's Data A always has a norm of 1."""
     a_can_be_pooled: bool
     """Whether a missing Data A can be pooled from Data B."""
-    a_scale_is_known: bool
-    """Whether the stored magnitude of Data A is accurate enough for that warning. It may come from dummy inputs."""
-    b_scale_is_known: bool
-    """Whether the stored magnitude of Data B is accurate enough for that warning."""
+    checks_a_magnitude: bool
+    """Whether `decode` warns if the user's Data A is far from the stored magnitude."""
+    checks_b_magnitude: bool
+    """Whether `decode` warns if the user's Data B is far from the stored magnitude."""
     max_b_length: int | None
     """The number of vectors that Data B is cut to, if there is a limit."""
 
@@ -187,10 +191,11 @@ class Encoder(ABC, Generic[BackboneT]):
         with _LOADING_LOCK:
             if self._backbone is None:
                 backbone = self._load_backbone()
-                if isinstance(backbone, Backbone) and self.record.info.layer is not None:
-                    backbone.select_layer(self.record.info.layer)
+                data_b_layer = self.record.info.layer
+                if isinstance(backbone, Backbone) and data_b_layer is not None:
+                    backbone.select_layer(data_b_layer)
                     if not self.outputs.data_a:
-                        backbone.drop_layers_after_b()
+                        backbone.drop_layers_above_data_b()
                 self._backbone = backbone
             return self._backbone
 
@@ -208,7 +213,10 @@ class Encoder(ABC, Generic[BackboneT]):
 
     @abstractmethod
     def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
-        """Return one problem of realistic length for each of `stats.examples`. These problems are never encoded."""
+        """Return a stand-in problem for each example row, whose length is used to estimate the set's size on disk.
+
+        The stand-ins are never encoded. `drops_overlong` says that the build drops long rows instead of cutting them.
+        """
 
     @classmethod
     def check_options(cls, options: EncoderOptions) -> None:

@@ -1,13 +1,14 @@
 """The choice of an encoder class for each kind of input.
 
 A new encoder is one subclass of `Encoder` and one entry in `ENCODERS`. If it reads a new type of file, such as video,
-that type also needs a name in `InputKind`, and a decoder and a column in `semdec.inputs`.
+that type also needs a name in `InputKind`, and code in `semdec.inputs` that reads it.
 """
 
 import torch
 
+from semdec.encoders.audio import AudioEncoder
 from semdec.encoders.base import Encoder, EncoderRecord, NeededOutputs
-from semdec.encoders.media import AudioEncoder, ImageEncoder
+from semdec.encoders.media import ImageEncoder
 from semdec.encoders.precomputed import PrecomputedEncoder
 from semdec.encoders.text import TextEncoder
 from semdec.frozen.backbone import Backbone

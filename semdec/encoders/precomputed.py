@@ -20,10 +20,13 @@ from semdec.frozen.backbone import FeatureBatch
 from semdec.inputs.features import PrecomputedFeatures
 from semdec.inputs.rows import Row
 from semdec.settings.run import Pooling
-from semdec.shards.manifest import EncoderInfo, FeatureSpec
+from semdec.shards.manifest import NO_DATA_B, EncoderInfo, FeatureSpec
 
 _MIN_POOLED_RMS_RATIO = 1 / 64
-"""Mean pooling can cancel to zero, so the stored RMS of a pooled Data A is at least this fraction of Data B's RMS."""
+"""A floor on the stored RMS of a mean-pooled Data A, as a fraction of Data B's RMS.
+
+The means can be close to zero, and scaling by the inverse of such an RMS would only amplify noise.
+"""
 
 
 class PrecomputedEncoder(Encoder[None]):
@@ -46,8 +49,8 @@ class PrecomputedEncoder(Encoder[None]):
         return FeatureRules(
             a_is_normalized=False,
             a_can_be_pooled=self.record.info.pooling is not None,
-            a_scale_is_known=True,
-            b_scale_is_known=True,
+            checks_a_magnitude=True,
+            checks_b_magnitude=True,
             max_b_length=self.max_b_length,
         )
 
@@ -98,8 +101,8 @@ def prepare_features(features: PrecomputedFeatures, max_length: int | None, with
     """Wrap one problem's features, with Data B cut to at most `max_length` vectors."""
     given_length = len(features.b) if with_b and features.b is not None else 0
     length = given_length if max_length is None else min(given_length, max_length)
-    # Rows with several solutions share one `features` object. The digest would not do as the cache key, because it
-    # hashes rounded values.
+    # The cache key is the object's id: a problem with several solutions gives several rows that share one `features`.
+    # The digest is not used as the key, because it hashes rounded values, so different features could share it.
     return PreparedProblem(features, features.digest, length, cache_key=id(features), is_cut=length < given_length)
 
 
@@ -118,7 +121,7 @@ def stack_features(problems: Sequence[PreparedProblem], pooling: Pooling | None)
 def _feature_specs(stats: ProblemStats, pooling: Pooling | None) -> tuple[FeatureSpec, FeatureSpec]:
     """Return the width and the magnitude of Data A and of Data B."""
     given = {role: FeatureSpec.of(features.width, features.rms) for role, features in stats.features.items()}
-    b_spec = given.get("data_b", FeatureSpec(width=0, gain=1.0))
+    b_spec = given.get("data_b", NO_DATA_B)
     if pooling is None:
         a_spec = given["data_a"]
     elif pooling == "mean":

@@ -1,5 +1,6 @@
 """Statistics of a build's problems, which its first pass over the rows collects and its encoder is configured from."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from semdec.errors import SemdecError
+from semdec.inputs.rows import Row
 from semdec.shards.channels import centre_and_scale
-from semdec.shards.manifest import InputKind
+from semdec.shards.manifest import NOUNS, InputKind
 from semdec.shards.samples import FEATURE_DTYPE, Text
 
-_SAMPLE_SIZE = 256  # the accumulator keeps between this many rows and twice as many
+_SAMPLE_SIZE = 256  # a sample of the rows has between this many and twice as many
+_MAX_EXAMPLE_CHARACTERS = 100_000
 _MAX_FP16_ERROR = 0.02  # as a fraction of a channel's scale
 _OUTLIER_RMS = 30  # a row is an outlier if its RMS is this many times the median
 _PLACEHOLDER_DISTANCE = 10  # a constant row is a placeholder if it is this many channel scales from the centre
@@ -44,6 +47,47 @@ class ProblemStats:
     """For recordings, pairs of a duration and the number of rows that have it. Durations are rounded up to 0.1 s."""
     features: dict[str, FeatureStats]
     """The statistics of precomputed features, under "data_a" and "data_b"."""
+
+
+class ProblemStatsAccumulator:
+    """Collects `ProblemStats` row by row, and checks that all problems are of one kind."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._kind: InputKind = "text"
+        self._examples: list[Text] = []
+        self._example_interval = 1
+        self._duration_counts = Counter[float]()
+        self._features: dict[str, FeatureStatsAccumulator] = {}
+
+    def add(self, row: Row) -> None:
+        if self.rows and row.kind != self._kind:
+            raise SemdecError(
+                f"{row.location} is {NOUNS[row.kind]}, and the rows before it are {NOUNS[self._kind]}.",
+                "Build a set for each kind.",
+            )
+        self._kind = row.kind
+        if row.media:
+            self._duration_counts[math.ceil(10 * row.media.seconds) / 10] += 1
+        if row.features:
+            for role, values in row.features.arrays().items():
+                if role not in self._features:
+                    self._features[role] = FeatureStatsAccumulator(role)
+                self._features[role].add(values, row.location)
+        if self.rows % self._example_interval == 0:
+            self._add_example(row.text)
+        self.rows += 1
+
+    def result(self) -> ProblemStats:
+        features = {role: accumulator.result() for role, accumulator in self._features.items()}
+        return ProblemStats(self._kind, self.rows, self._examples, list(self._duration_counts.items()), features)
+
+    def _add_example(self, text: Text) -> None:
+        limit = _MAX_EXAMPLE_CHARACTERS
+        self._examples.append(Text(text.problem[:limit], text.thinking[:limit], text.solution[:limit]))
+        if len(self._examples) == 2 * _SAMPLE_SIZE:
+            self._examples = self._examples[::2]
+            self._example_interval *= 2
 
 
 class _SampledRow(NamedTuple):

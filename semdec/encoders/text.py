@@ -83,10 +83,10 @@ class TextEncoder(Encoder[TextBackbone]):
     @property
     def feature_rules(self) -> FeatureRules:
         return FeatureRules(
-            a_is_normalized=self.record.info.pooling is not None,
+            a_is_normalized=self.record.info.pooling is not None,  # pooling a text ends with normalization
             a_can_be_pooled=False,
-            a_scale_is_known=True,
-            b_scale_is_known=False,  # the magnitude of Data B is measured on dummy token ids
+            checks_a_magnitude=True,
+            checks_b_magnitude=False,  # the magnitude of Data B is measured on dummy token ids
             max_b_length=self.max_b_length,
         )
 
@@ -122,7 +122,8 @@ class TextEncoder(Encoder[TextBackbone]):
     def _with_retokenized(self, problems: list[PreparedProblem], texts: list[str]) -> list[PreparedProblem]:
         """Add each problem's tokens in the decoder's vocabulary, which a copy head copies from."""
         assert self._retokenizer
-        # For a problem that was shortened in either way, only the characters that the encoder reads are retokenized.
+        # For a cut source, the retokenizer stops at the last character that the encoder reads. A conversation that has
+        # lost turns is treated as cut too.
         sources = [Tokenized(problem.content, is_cut=problem.is_cut or problem.lost_turns) for problem in problems]
         return [
             problem._replace(retokenized=retokenized.ids, is_cut=problem.is_cut or retokenized.is_cut)
@@ -142,10 +143,11 @@ class TextEncoder(Encoder[TextBackbone]):
     @classmethod
     def configure(cls, options: EncoderOptions, stats: ProblemStats, device: torch.device) -> EncoderSetup:
         pretrained = _find_text_model(options.name or DEFAULT_TEXT_MODEL, options.trust_remote_code)
-        has_sentence_modules = not options.pooling and is_sentence_transformer(pretrained)
+        may_use_sentence_transformers = not options.pooling and is_sentence_transformer(pretrained)
 
-        # transformers always loads the model first, because sentence-transformers would not report missing weights.
-        first_device = torch.device("cpu") if has_sentence_modules else device
+        # Load with transformers first, since only that library reports missing weights. If sentence-transformers
+        # may load the model again, keep this first copy on the CPU.
+        first_device = torch.device("cpu") if may_use_sentence_transformers else device
         backbone, embedding_dtype = load_text_backbone(pretrained, options.pooling, first_device)
         model_outputs_data_a = backbone.pooling is None  # as Semantic-Lite-2 does, so there is nothing to pool
         if options.pooling and model_outputs_data_a:
@@ -158,9 +160,9 @@ class TextEncoder(Encoder[TextBackbone]):
         limit = _max_source_tokens(options.max_source_tokens, backbone, tokenizer)
         prefix = options.prefix
 
-        if has_sentence_modules and model_outputs_data_a:
+        if may_use_sentence_transformers and model_outputs_data_a:
             backbone = load_text_backbone(pretrained, None, device).backbone  # the first copy is on the CPU
-        elif has_sentence_modules:
+        elif may_use_sentence_transformers:
             if options.language:
                 raise SemdecError(
                     "sentence-transformers chooses this model's language.",
@@ -177,10 +179,10 @@ class TextEncoder(Encoder[TextBackbone]):
         return EncoderSetup(a, b, backbone.pooling, limit, pretrained, backbone, prefix=prefix, vocabulary=vocabulary)
 
     def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
-        return self.prepare([Row(text, "") for text in stats.examples])
+        return self.prepare([Row(example, location="") for example in stats.examples])
 
     def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[np.ndarray]:
-        sources = self._tokenize([text.problem for text in stats.examples])
+        sources = self._tokenize([example.problem for example in stats.examples])
         inputs = [source.ids[:_FP16_PROBE_TOKENS] for source in sources if len(source.ids)]
         return inputs[:: max(1, len(inputs) // FP16_PROBE_SIZE)]
 

@@ -101,7 +101,7 @@ class Backbone(ABC):
         if self.layer == len(self._dummy_hidden_states()) - 1:
             self.layer = None
 
-    def drop_layers_after_b(self) -> None:
+    def drop_layers_above_data_b(self) -> None:
         """Delete the layers that Data B does not need, if the model still runs without them. Data A becomes invalid.
 
         One extra layer is kept, because a model applies its final norm to its last hidden state.

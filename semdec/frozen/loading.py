@@ -6,7 +6,7 @@ import sys
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -25,6 +25,8 @@ from semdec.settings.run import Pooling
 from semdec.shards.manifest import NOUNS, MediaInfo, MediaKind
 
 log = logging.getLogger("semdec")
+
+MediaBackboneT = TypeVar("MediaBackboneT", bound=MediaBackbone)
 
 _SENTENCE_MODULES_WITHOUT_WEIGHTS = "Transformer", "Pooling", "Normalize", "Dropout"
 _CLASSES_OUTSIDE_AUTO_MODEL = {
@@ -95,8 +97,12 @@ def read_media_info(pretrained: Pretrained, kind: MediaKind) -> MediaInfo:
 
 
 def load_media_backbone(
-    pretrained: Pretrained, media: MediaInfo, pooling: Pooling | None, device: torch.device
-) -> MediaBackbone:
+    backbone_class: type[MediaBackboneT],
+    pretrained: Pretrained,
+    media: MediaInfo,
+    pooling: Pooling | None,
+    device: torch.device,
+) -> MediaBackboneT:
     """Load the part of a model that reads sound or pictures, with the processor settings in `media`.
 
     Without a `pooling`, Data A is the model's pooled output, or the mean of its last hidden state if it has no pooler.
@@ -105,10 +111,8 @@ def load_media_backbone(
     model_type = (pretrained.read_json("config.json") or {}).get("model_type", "")
     model, loading_info = _load_model(pretrained, _CLASSES_OUTSIDE_AUTO_MODEL.get(model_type, "AutoModel"))
     with explain_loading_errors(pretrained.name, pretrained.trust_remote_code):
-        backbone = MediaBackbone.find_in(model.float(), processor.from_dict(dict(media.processor)), media.kind)
+        backbone = backbone_class.find_in(model.float(), processor.from_dict(dict(media.processor)))
     backbone.model.to(device)
-    if media.padded_to:
-        backbone.shorten_window(media.padded_to)
     _check_no_weight_is_missing(pretrained, model, loading_info, backbone)
     backbone.pooling = pooling or (None if backbone.has_pooled_output() else "mean")
     return backbone

@@ -1,25 +1,20 @@
-"""The backbone for sound or pictures: a frozen model together with its Hugging Face processor."""
+"""The base class of the backbones that read files through a processor, and the backbone for pictures."""
 
-import math
-from bisect import bisect_left
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from semdec.device.kernels import fast_kernels
 from semdec.device.transfer import to_device
 from semdec.errors import SemdecError, first_line
 from semdec.frozen.backbone import FORWARD_LOCK, Backbone, FeatureBatch, accepts_argument
 from semdec.settings.run import Pooling
-from semdec.shards.manifest import MediaKind
 
-_MIN_CLIP_SECONDS = 0.1  # a convolution fails on a clip that is shorter than its kernel
-_MAX_WINDOW_SECONDS = 64  # the longest window that `window_seconds` searches for
 _MIN_POSITIONS_PER_INPUT = 128  # what an input counts as when a batch is sized, however few vectors it gives
 
 ModelInputs = Mapping[str, Tensor]
@@ -35,30 +30,31 @@ class _Preprocessed(NamedTuple):
 
 
 class MediaBackbone(Backbone):
-    """A frozen model whose inputs are mono waveforms at `sampling_rate`, or RGB pictures.
+    """A frozen model whose inputs go through a Hugging Face processor.
 
     Only inputs of equal shape share a batch, so nothing is padded to fit one. Padding would change the features of a
     model such as wav2vec 2.0, which normalizes over all frames whatever the mask says.
     """
 
-    def __init__(self, model: Any, processor: Any, kind: MediaKind, pooling: Pooling | None) -> None:
-        super().__init__(model, trunk=model, pooling=pooling)
-        self.is_audio = kind == "audio"
-        self.sampling_rate: int = getattr(processor, "sampling_rate", 0)
-        self._processor = processor
-        self._processor_options: dict[str, int] = {"sampling_rate": self.sampling_rate} if self.is_audio else {}
+    sampling_rate = 0
+    """The rate at which the model expects waveforms. It is 0 for a model of pictures."""
 
-    @staticmethod
-    def find_in(model: Any, processor: Any, kind: MediaKind) -> "MediaBackbone":
+    def __init__(self, model: Any, processor: Any) -> None:
+        super().__init__(model, trunk=model, pooling="mean")
+        self._processor = processor
+        self._processor_options: dict[str, int] = {}
+
+    @classmethod
+    def find_in(cls, model: Any, processor: Any) -> Self:
         """Wrap the outermost submodule that runs on the processor's output alone, such as CLIP's vision tower."""
         input_name = processor.model_input_names[0]
-        last_error: BaseException = TypeError(f"no part of it takes {kind} from its processor")
+        last_error: BaseException = TypeError(f"no part of it takes {input_name} from its processor")
         for module in model.modules():
             needs_token_ids = accepts_argument(module, "decoder_input_ids") or accepts_argument(module, "input_ids")
             if needs_token_ids or not hasattr(module, "config") or not accepts_argument(module, input_name):
                 continue
             try:
-                backbone = MediaBackbone(module, processor, kind, "mean")
+                backbone = cls(module, processor)
                 backbone([backbone.dummy_input()])
             except Exception as error:  # each model raises a different error when it lacks an input
                 last_error = error.__cause__ or error
@@ -66,59 +62,9 @@ class MediaBackbone(Backbone):
                 return backbone
         raise last_error
 
-    @property
-    def is_like_whisper(self) -> bool:
-        """Whether the processor pads every clip to a fixed window, and the model gives frames for all of it."""
-        return hasattr(self._processor, "n_samples") and hasattr(self.model, "embed_positions")
-
-    def shorten_window(self, frames: int) -> None:
-        """Make Whisper pad clips to fewer frames. That saves time, and changes the features a little."""
-        self._processor_options["max_length"] = round(frames * self.sampling_rate / self.frame_rate)
-        self.model.config.max_source_positions = frames
-        self.model.embed_positions = nn.Embedding.from_pretrained(self.model.embed_positions.weight[:frames])
-
-    @cached_property
-    def frame_rate(self) -> float:
-        """The vectors of Data B per second of sound, or 0 if every input gives the same number, as pictures do."""
-        if self.is_like_whisper:
-            return self.model.config.max_source_positions * self.sampling_rate / self._processor.n_samples
-        if not self.is_audio:
-            return 0
-        in_one_second, in_three_seconds = self([self.dummy_input(seconds=1), self.dummy_input(seconds=3)]).lengths
-        return float(in_three_seconds - in_one_second) / 2
-
-    @cached_property
-    def window_seconds(self) -> float:
-        """The length at which the processor truncates a clip, as Whisper's and AST's do. Otherwise it is infinite."""
-        if self.is_like_whisper:
-            return self._processor_options.get("max_length", self._processor.n_samples) / self.sampling_rate
-        if not self.is_audio or self.frame_rate:
-            return math.inf
-        if max_samples := getattr(self._processor, "nb_max_samples", None):  # CLAP crops at random, so it is not probed
-            return max_samples / self.sampling_rate
-
-        # Search for the shortest start of a long clip that the processor cannot tell from the entire clip.
-        waveform = self.dummy_input(seconds=_MAX_WINDOW_SECONDS)
-        expected = self._preprocess(waveform).values()
-
-        def matches_entire_clip(samples: int) -> bool:
-            return all(map(torch.equal, self._preprocess(waveform[:samples]).values(), expected))
-
-        return bisect_left(range(len(waveform)), True, key=matches_entire_clip) / self.sampling_rate
-
-    def max_seconds(self, max_frames: int) -> float:
-        """Return the length of the longest clip that is not truncated and gives at most `max_frames`."""
-        if not self.frame_rate:
-            return self.window_seconds
-        return min(self.window_seconds, max_frames / self.frame_rate)
-
-    def dummy_input(self, seconds: float = 1, seed: int = 0) -> Any:
-        rng = np.random.RandomState(seed)
-        if self.is_audio:
-            return (0.1 * rng.randn(round(seconds * self.sampling_rate))).astype(np.float32)
-        from PIL import Image
-
-        return Image.fromarray(rng.randint(256, size=(12, 12, 3), dtype=np.uint8)).resize((224, 224))
+    @abstractmethod
+    def dummy_input(self, seed: int = 0) -> Any:
+        """Return random noise, with which to probe the model."""
 
     def __call__(self, inputs: Iterable[Any], with_b: bool = True) -> FeatureBatch:
         """Encode waveforms or pictures. Each is released once it is preprocessed, so `inputs` may decode lazily."""
@@ -162,14 +108,10 @@ class MediaBackbone(Backbone):
             batch_size = max(1, self.max_batch_positions // positions)
 
     def _real_frames(self, item: Any) -> int | None:
-        if not self.is_like_whisper:
-            return None
-        return max(1, math.ceil(len(item) * self.frame_rate / self.sampling_rate))
+        """Return the number of output frames that cover this input, or None if they all do."""
+        return None
 
     def _preprocess(self, item: Any) -> ModelInputs:
-        if self.is_audio:
-            missing_samples = round(_MIN_CLIP_SECONDS * self.sampling_rate) - len(item)
-            item = np.pad(item, (0, max(0, missing_samples)))
         with torch.autocast("cpu", enabled=False):  # the processor may compute its spectrogram with torch
             tensors = self._processor(item, return_tensors="pt", **self._processor_options)
         return {name: tensor for name, tensor in tensors.items() if accepts_argument(self.model, name)}
@@ -190,6 +132,16 @@ class MediaBackbone(Backbone):
 
     def _dummy_hidden_states(self) -> tuple[Tensor, ...]:
         return getattr(self._run(self._preprocess(self.dummy_input())), "hidden_states", None) or ()
+
+
+class ImageBackbone(MediaBackbone):
+    """A frozen vision model. Its inputs are RGB pictures, and each gives the same number of patches."""
+
+    def dummy_input(self, seed: int = 0) -> Any:
+        from PIL import Image
+
+        pixels = np.random.RandomState(seed).randint(256, size=(12, 12, 3), dtype=np.uint8)
+        return Image.fromarray(pixels).resize((224, 224))
 
 
 def _pool(vectors: Tensor, pooling: Pooling) -> Tensor:

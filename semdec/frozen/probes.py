@@ -66,8 +66,8 @@ def is_padding_invariant(backbone: TextBackbone) -> bool:
     return _are_close(alone, padded, in_fp32=backbone.dtype == torch.float32)
 
 
-def is_batch_invariant(backbone: MediaBackbone) -> bool:
-    """Return whether a clip or a picture has the same features alone as in a batch with others."""
+def gives_repeatable_features(backbone: MediaBackbone) -> bool:
+    """Return whether a clip or a picture gives the same features twice: once alone, and once in a batch."""
     inputs = [backbone.dummy_input(seed=1), backbone.dummy_input(seed=2), backbone.dummy_input()]
     alone = _flat_features(backbone, inputs[-1:], index=0)
     batched = _flat_features(backbone, inputs, index=2)

@@ -54,11 +54,11 @@ def prepare_given_features(
     a_norm = 1.0 if rules.a_is_normalized else norms.a
     if a_norm:
         all_a = [_rescale(vector, a_norm) for vector in all_a]
-    if norms.b and rules.b_scale_is_known:
+    if norms.b and rules.checks_b_magnitude:
         all_b = [_rescale(vectors, norms.b) for vectors in all_b]
-    if model.uses_a and (a_norm or rules.a_scale_is_known):
+    if model.uses_a and (a_norm or rules.checks_a_magnitude):
         _warn_about_scale(all_a, "Data A", a_norm or encoder.shape.a.typical_norm)
-    if model.uses_b and rules.b_scale_is_known:
+    if model.uses_b and rules.checks_b_magnitude:
         _warn_about_scale(all_b, "Data B", encoder.shape.b.typical_norm)
 
     problems = []

@@ -26,9 +26,9 @@ from semdec.models.decoder import Context, Decoder
 from semdec.models.match_features import next_match_features
 from semdec.settings.decoding import Decoding
 
-# The positions of a search hold the prefix, then BOS, then the answer. The prefix is Data A, projected to the
-# decoder's width. Its position is unused in a model that does not read Data A.
-# So the step whose input is at position p generates the p-th token of the answer.
+# Position 0 holds the prefix, position 1 holds BOS, and the answer starts at position 2. After the step that reads
+# position p, the answer has p tokens. The prefix is Data A, projected to the decoder's width. A model that does not
+# read Data A leaves position 0 unused.
 _PREFIX_POSITION = 0
 BOS_POSITION = 1
 ANSWER_POSITION = 2
@@ -101,8 +101,10 @@ class BeamSearch:
     match_state: Tensor
     """How each beam's answer matches the source, which helps the copy head to copy spans, (N, W, 2, S).
 
-    For each source token it holds two lengths: of the n-gram ending at that token that equals the end of the answer,
-    and of the longest such match so far. The tensor is empty if the model does not use these n-gram match features.
+    Along dimension 2, for each source position:
+        0: the length of the longest suffix of the answer that also ends at this position of the source
+        1: the largest value that entry 0 has had at any step
+    The tensor is empty if the model does not use these n-gram match features.
     """
 
     # The best finished hypotheses so far, in descending order of score.
@@ -424,7 +426,10 @@ def initial_tokens(bos: int, forced_starts: Sequence[Sequence[int]], capacity: i
 
 
 def _memory_keys_and_values(decoder: Decoder, memory: Tensor, memory_indices: Tensor) -> Tensor:
-    """Project the packed memory for every layer, and pad it with `memory_indices` (N, S) to give `memory_kv`."""
+    """Compute each layer's keys and values from the packed memory, and gather them into the padded `memory_kv`.
+
+    `memory_indices` (N, S) gives the index in the packed memory of each padded position.
+    """
     projections: list[Tensor] = []
     for layer in decoder.layers:
         projections.extend(layer.multihead_attn.keys_and_values(memory))

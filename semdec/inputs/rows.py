@@ -23,6 +23,7 @@ from semdec.inputs.columns import MEDIA_ROLES, ColumnPath, Columns, existing_pat
 from semdec.inputs.feature_cells import is_npy_path, read_feature_cells
 from semdec.inputs.features import PrecomputedFeatures
 from semdec.inputs.media import Media, media_kind
+from semdec.shards.manifest import InputKind
 from semdec.shards.samples import Text, text_hash
 
 _RECORDS_TO_DETECT_COLUMNS = 100
@@ -83,6 +84,19 @@ class Row:
     def non_text_problem(self) -> PrecomputedFeatures | Media | None:
         """The precomputed features or the media that replace the problem's text, or None for a text problem."""
         return self.features or self.media
+
+    @property
+    def kind(self) -> InputKind:
+        if self.media:
+            return self.media.kind
+        return "precomputed" if self.features else "text"
+
+    @property
+    def label(self) -> str:
+        """What is printed as the problem: its text, its file's path, or the location of its features."""
+        if self.media:
+            return self.media.name or self.location
+        return self.location if self.features else self.text.problem
 
     @property
     def problem_hash(self) -> int:

@@ -56,6 +56,10 @@ class FeatureSpec:
         return FeatureSpec(width, 2.0 ** -round(math.log2(rms)))
 
 
+NO_DATA_B = FeatureSpec(width=0, gain=1.0)
+"""The spec of Data B where the user has supplied Data A alone."""
+
+
 @dataclass(frozen=True)
 class EncoderShape:
     """The sizes and scales of all the frozen tensors that the decoder is given."""

@@ -27,7 +27,7 @@ from semdec.settings.run import Config
 from semdec.training.execution_mode import EAGER
 from semdec.training.optimizer import learning_rate
 from semdec.training.start import Job, start_job
-from semdec.training.status import PendingStatus, StepStatus, StopReason
+from semdec.training.status import NO_STOP, PendingStatus, StepStatus, StopReason
 from semdec.training.tracking import Callback
 
 log = logging.getLogger("semdec")
@@ -70,15 +70,15 @@ def train(
 
 
 def _training_loop(job: Job, progress: Progress, stop: StopRequest) -> tuple[Progress, StopReason]:
-    """Train until the last step, until early stopping ends the run, or until there is a `StopReason`."""
-    stop_reason = StopReason()
+    """Train until the last step, until early stopping, or until a signal, an I/O error or the callback stops it."""
+    stop_reason = NO_STOP
     if job.validator.is_due(progress):  # The previous job was stopped before it could finish this validation.
         progress, stop_reason = _validate(job, progress, stop)
         stop_reason = stop_reason or _poll_callback(job)
         job.saver.save(progress)
 
     while progress.step < job.steps and not progress.should_stop_early(job.config.train) and not stop_reason:
-        progress, stop_reason = take_steps(job, progress, stop, _next_sync_step(job, progress.step))
+        progress, stop_reason = take_steps(job, progress, stop, _next_pause_step(job, progress.step))
         if job.validator.is_due(progress) and not stop_reason:
             progress, stop_reason = _validate(job, progress, stop)
         stop_reason = stop_reason or _poll_callback(job)
@@ -90,13 +90,12 @@ def _training_loop(job: Job, progress: Progress, stop: StopRequest) -> tuple[Pro
 def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) -> tuple[Progress, StopReason]:
     """Train up to and including `last_step`, or until a rank has to stop. No step is in flight on return."""
     in_flight: deque[LaunchedStep] = deque()
-    stop_reason = StopReason()
-    launchable_steps = 1
+    stop_reason = NO_STOP
+    max_in_flight = 1
     previous_end_time = 0.0
     while True:
-        # Launch as many steps as every rank has batches for. The batch stream allows two on a GPU, and one on a CPU.
-        # A rank that has to stop allows none, so the loop ends once the steps in flight have finished.
-        while len(in_flight) < min(launchable_steps, last_step - progress.step):
+        # Keep up to `max_in_flight` steps queued on the device: 2 on a GPU, 1 on a CPU, and 0 once any rank must stop.
+        while len(in_flight) < min(max_in_flight, last_step - progress.step):
             in_flight.append(launch_step(job, stop))
         if not in_flight:
             return progress, stop_reason
@@ -105,7 +104,7 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) 
         step = in_flight.popleft()
         *losses, grad_norm = step.losses_and_grad_norm.get().tolist()
         status = step.status.get()
-        launchable_steps = status.launchable_steps
+        max_in_flight = status.max_in_flight
         stop_reason = status.stop_reason
 
         # Steps overlap, so a step's time counts only from the end of the previous step.
@@ -114,8 +113,8 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) 
         previous_end_time = end_time
         if job.tracker:
             named_losses = dict(zip(step.loss_names, losses, strict=True))
-            # A compiled step runs eagerly if any rank's batch does not fit the static shapes. In a job that is always
-            # eager the question does not arise, so None leaves it out of the log.
+            # A compiled step runs eagerly if any rank's batch does not fit the static shapes.
+            # None omits this metric when nothing is compiled.
             fell_back_to_eager = None if job.mode is EAGER else status.lacks_static_shapes
             job.tracker.log_step(
                 step.batch, named_losses, grad_norm, step.lr, seconds, step.data_wait_seconds, fell_back_to_eager
@@ -139,15 +138,16 @@ def launch_step(job: Job, stop: StopRequest) -> LaunchedStep:
     grad_norm = job.engine.update(gradient, lr, losses["loss"], job.mode)
     losses_and_grad_norm = AsyncHostCopy(torch.stack([*losses.values(), grad_norm]))
 
-    # Start reading another batch, and count the upcoming batches that have been read. A failed read gives 0.
-    launchable_steps = job.stream.prefetch(wait=not stop.signal)
+    # Prefetch one more batch. This returns the number of batches that are ready to train on, or 0 if a read failed.
+    # After a signal there is no time to wait for reads.
+    max_in_flight = job.stream.prefetch(wait=not stop.signal)
 
     # A signal or an I/O error may reach only one rank. The others learn of it from the all-reduce of the status, in
-    # which 0 launchable steps without a signal means an I/O error.
+    # which `max_in_flight == 0` without a signal means an I/O error.
     signal_number = stop.signal
     if signal_number or job.saver.has_failed():
-        launchable_steps = 0
-    status = StepStatus(signal_number, launchable_steps, lacks_static_shapes=not batch.static_shapes)
+        max_in_flight = 0
+    status = StepStatus(signal_number, max_in_flight, lacks_static_shapes=not batch.static_shapes)
     return LaunchedStep(
         batch=batch,
         lr=lr,
@@ -159,10 +159,10 @@ def launch_step(job: Job, stop: StopRequest) -> LaunchedStep:
     )
 
 
-def _next_sync_step(job: Job, step: int) -> int:
+def _next_pause_step(job: Job, step: int) -> int:
     """Return the next step after which the job may validate, save, or be stopped by the callback.
 
-    These need the weights of exactly that step, so no later step may be launched before them.
+    The loop pauses there, because validation and saving need the weights of exactly that step.
     """
     train = job.config.train
     intervals = [train.eval_every, train.save_every]
@@ -181,13 +181,13 @@ def _validate(job: Job, progress: Progress, stop: StopRequest) -> tuple[Progress
         job.tracker.log_validation(report)
     if not math.isfinite(report.overall.nll):
         raise divergence_error(progress.step)
-    return progress.after_validation(report.overall), StopReason()
+    return progress.after_validation(report.overall), NO_STOP
 
 
 def _poll_callback(job: Job) -> StopReason:
     """Tell all ranks whether the user's callback, which runs on rank 0, has asked to stop."""
     if not job.has_callback:
-        return StopReason()
+        return NO_STOP
     asked_to_stop = job.tracker is not None and job.tracker.stop_requested
     return StopReason(callback=bool(job.world.all_reduce_max(asked_to_stop)))
 

@@ -22,6 +22,9 @@ class StopReason:
         return self.signal > 0 or self.io_error or self.callback
 
 
+NO_STOP = StopReason()
+
+
 class StepStatus(NamedTuple):
     """A `StepStatus` is what a rank reports to the other ranks after it has launched a step.
 
@@ -30,21 +33,21 @@ class StepStatus(NamedTuple):
 
     signal: int
     """The number of the signal that the rank received, or 0."""
-    launchable_steps: int
-    """The number of further steps that the rank can launch. It is 0 if the rank has to stop."""
+    max_in_flight: int
+    """The number of steps that the rank can have queued on its device. It is 0 if the rank has to stop."""
     lacks_static_shapes: bool
     """Whether the step ran without static shapes, for example because a sample was too long for them."""
 
     def all_reduce_async(self, world: World) -> "PendingStatus":
         """Start combining the statuses of all ranks, without waiting for the result."""
-        # The minimum of `launchable_steps` is the maximum of its negation, so one all-reduce covers all three fields.
-        return PendingStatus(world.all_reduce_max_async(self.signal, -self.launchable_steps, self.lacks_static_shapes))
+        # The minimum of `max_in_flight` is the maximum of its negation, so one all-reduce covers all three fields.
+        return PendingStatus(world.all_reduce_max_async(self.signal, -self.max_in_flight, self.lacks_static_shapes))
 
     @property
     def stop_reason(self) -> StopReason:
         if self.signal:
             return StopReason(signal=self.signal)
-        return StopReason(io_error=self.launchable_steps == 0)
+        return StopReason(io_error=self.max_in_flight == 0)
 
 
 @dataclass(frozen=True)
@@ -55,5 +58,5 @@ class PendingStatus:
 
     def get(self) -> StepStatus:
         """Wait for the all-reduce, and return the combined status."""
-        signal, negated_steps, lacks_static_shapes = self._maxima.get().tolist()
-        return StepStatus(signal, -negated_steps, bool(lacks_static_shapes))
+        signal, negated_max_in_flight, lacks_static_shapes = self._maxima.get().tolist()
+        return StepStatus(signal, -negated_max_in_flight, bool(lacks_static_shapes))

@@ -1,0 +1,90 @@
+"""The encoder for sound."""
+
+import logging
+import math
+from dataclasses import replace
+
+from semdec.encoders.base import DEFAULT_MAX_SOURCE_TOKENS, PreparedProblem
+from semdec.encoders.media import MediaEncoder
+from semdec.encoders.stats import ProblemStats
+from semdec.errors import SemdecError
+from semdec.frozen.audio_backbone import AudioBackbone
+from semdec.inputs.media import Media
+from semdec.shards.manifest import MediaInfo
+
+log = logging.getLogger("semdec")
+
+
+class AudioEncoder(MediaEncoder[AudioBackbone]):
+    """Encodes recordings. A long clip is dropped or refused, because a cut clip would not match its transcript."""
+
+    kind = "audio"
+    backbone_class = AudioBackbone
+    default_model = "openai/whisper-tiny"
+    unused_flags = "prefix", "language"
+
+    @property
+    def _max_seconds(self) -> float:
+        return self.backbone.max_seconds(self.max_b_length)
+
+    def _load_backbone(self) -> AudioBackbone:
+        backbone = super()._load_backbone()
+        media = self.record.info.media
+        if media and media.padded_to:
+            backbone.shorten_window(media.padded_to)
+        return backbone
+
+    def _prepare_file(self, file: Media) -> PreparedProblem:
+        problem = super()._prepare_file(file)
+        if not self.backbone.has_fixed_length:
+            problem = problem._replace(length=file.seconds * self.backbone.frame_rate)
+        if file.seconds <= self._max_seconds:
+            return problem
+        error = SemdecError(
+            f"{file} lasts {file.seconds:.4g} seconds, and this model hears at most {self._max_seconds:.4g}.",
+            "Cut it at its pauses, and give the parts.",
+        )
+        return problem._replace(too_long_error=error)
+
+    @classmethod
+    def _apply_length_limit(
+        cls, backbone: AudioBackbone, media: MediaInfo, limit: int | None
+    ) -> tuple[MediaInfo, int | None]:
+        if backbone.has_fixed_length:
+            return media, None
+        if not backbone.is_like_whisper:
+            return media, limit or DEFAULT_MAX_SOURCE_TOKENS
+
+        # Whisper pads every clip to a window of 30 seconds. A lower limit shortens that window.
+        window_frames = round(backbone.window_seconds * backbone.frame_rate)
+        if not limit or limit == window_frames:
+            return media, window_frames
+        if limit > window_frames:
+            raise SemdecError(
+                f"--max_source_tokens {limit} exceeds the encoder's maximum length.", f"Pass at most {window_frames}."
+            )
+        backbone.shorten_window(limit)
+        return replace(media, padded_to=limit), limit
+
+    def _mean_length(self, stats: ProblemStats) -> int:
+        if self.backbone.has_fixed_length:
+            return super()._mean_length(stats)
+        # This is the mean over all input rows, in which a dropped row counts as 0.
+        kept_seconds = sum(count * seconds for seconds, count in stats.duration_counts if seconds <= self._max_seconds)
+        return math.ceil(kept_seconds / stats.rows * self.backbone.frame_rate)
+
+    def log_advice(self, stats: ProblemStats, limit_is_default: bool) -> None:
+        limit = self._max_seconds
+        longest = max(seconds for seconds, _ in stats.duration_counts)
+        if longest > limit:
+            remedy = "" if limit == self.backbone.window_seconds else " A higher --max_source_tokens would keep them."
+            log.warning(
+                f"clips of over {limit:.3g} seconds are dropped, since a cut clip would not match its text.{remedy}"
+            )
+        elif self.backbone.is_like_whisper and limit_is_default and longest < limit / 4:
+            seconds = math.ceil(2 * longest)
+            frames = round(seconds * self.backbone.frame_rate)
+            log.info(
+                f"The encoder pads each clip to {limit:.3g} seconds, and the longest clip lasts {longest:g} seconds. "
+                f"--max_source_tokens {frames} pads to {seconds} seconds, which is far quicker."
+            )
