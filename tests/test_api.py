@@ -167,7 +167,8 @@ def test_the_example_notebook_runs(tmp_path, monkeypatch):
     notebook = nbformat.read(ROOT / "examples/vectors.ipynb", 4)
     notebook.cells.append(nbformat.v4.new_code_cell("print(found['whole_match'])"))
     nbclient.execute(notebook, cwd=tmp_path, timeout=300)
-    assert float(notebook.cells[-1].outputs[-1].text) > 0.5
+    printed = "".join(output.text for output in notebook.cells[-1].outputs)  # the kernel may send a line in parts
+    assert float(printed) > 0.5
 
 
 def test_a_models_folder_alone_is_enough_to_score_it_and_tune_it(source, encoder, run, tmp_path, capsys, monkeypatch):
