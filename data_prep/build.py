@@ -103,8 +103,9 @@ def _is_resuming(job: BuildJob, folder: BuildFolder, plan: BuildPlan) -> bool:
         return True
     if job.config.overwrite:
         return False
+    changes = stored_plan.name_changes(plan)  # such as "input rows" or "--b_dtype"
     raise SemdecError(
-        f"{job.config.out} holds an unfinished build with other {stored_plan.describe_difference(plan)}.",
+        f"{job.config.out} holds an unfinished build with other {changes}.",
         "Repeat its command to resume it, or pass --overwrite to start again.",
     )
 
@@ -118,12 +119,12 @@ def _claim_output_folder(folder: BuildFolder, parts: range, is_replacing: bool) 
 
 
 def _store_plan(folder: BuildFolder, plan: BuildPlan, vocabulary_files: dict[str, bytes], is_resuming: bool) -> None:
-    """Write the plan, the tokenizers and the embedding matrix, after removing whatever cannot be resumed."""
+    """Write the plan, the tokenizers and the embedding matrix. Keep only the parts that fit this plan."""
     if is_resuming:
         folder.unmark_parts_with_missing_files()
         log.info(f"Resuming: {len(folder.done_parts()):,} parts are done.")
     else:
-        folder.remove_other_build(plan)
+        folder.remove_stale_build(current_plan=plan)  # the folder may hold parts that were written under another plan
     folder.write_plan(plan)
     folder.write_vocabulary_files(vocabulary_files)
 
@@ -135,5 +136,5 @@ def _write_worker_parts(
     worker_parts = np.array_split(all_parts, job.config.workers)[job.config.worker].tolist()
     missing_parts = sorted(set(worker_parts) - folder.done_parts())
     if missing_parts:
-        sample_maker.run_encoder_in_fp16_if_accurate(job.scan.stats, (row for _, row in job.iter_rows()))
+        sample_maker.enable_fp16_encoding_if_accurate(job.scan.stats, (row for _, row in job.iter_rows()))
         write_parts(job, folder, sample_maker, plan.part_rows, missing_parts)

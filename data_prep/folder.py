@@ -183,14 +183,14 @@ class BuildFolder:
 
     # Cleaning up
 
-    def remove_other_build(self, plan: BuildPlan) -> None:
-        """Remove an unfinished build whose plan is missing, is damaged or differs from `plan`, if there is one.
+    def remove_stale_build(self, current_plan: BuildPlan) -> None:
+        """Remove an unfinished build whose plan is missing, is damaged or differs from `current_plan`.
 
         The markers go first and the tars last, so a crash can never leave parts of two builds marked as done. While
         the tars are removed, the plan file is unreadable. After a crash, the next build therefore removes the rest.
         """
         has_build = self._plan_file.is_file() or self.done_parts()
-        if not has_build or self.read_plan() == plan:
+        if not has_build or self.read_plan() == current_plan:
             return
         shard_files = [name for name in self.files_written_by_builds() if name.partition("/")[0] in SPLITS]
         for part in self.done_parts():

@@ -22,7 +22,7 @@ def check_before_writing(
     if has_training_rows:
         check_unknown_tokens(stats.examples, maker.vocabulary, maker.info.vocabulary_name, job.like is not None)
     warn_if_lossy(stats.examples, maker.vocabulary, maker.info.vocabulary_name)
-    maker.encoder.log_advice(stats, limit_is_default=not job.like and not job.config.max_source_tokens)
+    maker.encoder.log_advice(stats, max_source_tokens_is_default=not job.like and not job.config.max_source_tokens)
 
     size = round(stats.rows * maker.estimate_row_bytes(stats)) + sum(map(len, vocabulary_files.values()))
     log.info(f"The set will take about {size / 2**20:,.0f} MiB.")

@@ -72,7 +72,7 @@ class SampleMaker:
         features = dict(zip(unique_problems, self._encode_to_host(list(unique_problems.values())), strict=True))
         return [self._sample_with_features(row, *features[row.problem.cache_key]) for row in rows]
 
-    def run_encoder_in_fp16_if_accurate(self, stats: ProblemStats, rows: Iterator[Row]) -> None:
+    def enable_fp16_encoding_if_accurate(self, stats: ProblemStats, rows: Iterator[Row]) -> None:
         """Run an fp32 encoder in fp16 from now on, if that is faster and barely changes the features of some rows."""
         backbone = self.encoder.backbone
         if self.features == "none" or not backbone:
@@ -111,7 +111,7 @@ class SampleMaker:
             return "dropped"
         if row.problem.is_empty:
             return "skipped"
-        if self._drops_overlong and (_source_is_cut(row) or row.target.is_cut):
+        if self._drops_overlong and (row.problem.is_cut or row.target.is_cut):
             return "dropped"
         if row.split == "train" and self.vocabulary.has_unknown(row.target.ids):
             return "unwritable"
@@ -183,14 +183,10 @@ def _stored_bytes(row: TokenizedRow, sample_format: SampleFormat) -> int:
     return sample_bytes(sample_format, dims, text_bytes=len(sample.text_json()))
 
 
-def _source_is_cut(row: TokenizedRow) -> bool:
-    return row.problem.is_cut or row.problem.lost_turns
-
-
 def _count_cuts(row: TokenizedRow, counts: Counter[str]) -> None:
-    if _source_is_cut(row) or row.target.is_cut:
+    if row.problem.is_cut or row.target.is_cut:
         counts["cut"] += 1
-    if _source_is_cut(row):
+    if row.problem.is_cut:
         counts["cut_source"] += 1
     if row.target.is_cut:
         counts["cut_target"] += 1

@@ -81,7 +81,7 @@ def paths(prefix, value):
     return {path for key, inner in value.items() for path in paths(f"{prefix}.{key}", inner)}
 
 
-def test_the_keys_of_all_json_output_are_the_pinned_ones(run, shards, tmp_path, capsys):
+def test_the_keys_of_all_json_output_are_the_pinned_ones(run, brief_run, shards, tmp_path, capsys):
     def printed(program, *args):
         capsys.readouterr()
         program(*args, "--json")
@@ -94,7 +94,7 @@ def test_the_keys_of_all_json_output_are_the_pinned_ones(run, shards, tmp_path, 
         "eval": printed(
             support.semdec,
             "eval",
-            run,
+            brief_run,
             "--exact_match",
             "--beams=2",
             "--num_answers=2",

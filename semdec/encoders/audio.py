@@ -30,13 +30,13 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
     def _load_backbone(self) -> AudioBackbone:
         backbone = super()._load_backbone()
         media = self.record.info.media
-        if media and media.padded_to:
-            backbone.shorten_window(media.padded_to)
+        if media and media.padded_to:  # the shard set was built with Whisper's input window cut to this many frames
+            backbone.shorten_window(frames=media.padded_to)
         return backbone
 
     def _prepare_file(self, file: Media) -> PreparedProblem:
         problem = super()._prepare_file(file)
-        if not self.backbone.has_fixed_length:
+        if not self.backbone.has_fixed_output_length:
             problem = problem._replace(length=file.seconds * self.backbone.frame_rate)
         if file.seconds <= self._max_seconds:
             return problem
@@ -50,12 +50,13 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
     def _apply_length_limit(
         cls, backbone: AudioBackbone, media: MediaInfo, limit: int | None
     ) -> tuple[MediaInfo, int | None]:
-        if backbone.has_fixed_length:
+        if backbone.has_fixed_output_length:
             return media, None
         if not backbone.is_like_whisper:
             return media, limit or DEFAULT_MAX_SOURCE_TOKENS
 
-        # Whisper pads every clip to a window of 30 seconds. A lower limit shortens that window.
+        # Whisper pads its input to a window of 30 seconds, although only the clip's own frames are stored.
+        # A limit of fewer frames shortens that window.
         window_frames = round(backbone.window_seconds * backbone.frame_rate)
         if not limit or limit == window_frames:
             return media, window_frames
@@ -63,17 +64,17 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
             raise SemdecError(
                 f"--max_source_tokens {limit} exceeds the encoder's maximum length.", f"Pass at most {window_frames}."
             )
-        backbone.shorten_window(limit)
+        backbone.shorten_window(frames=limit)
         return replace(media, padded_to=limit), limit
 
     def _mean_length(self, stats: ProblemStats) -> int:
-        if self.backbone.has_fixed_length:
+        if self.backbone.has_fixed_output_length:
             return super()._mean_length(stats)
         # This is the mean over all input rows, in which a dropped row counts as 0.
         kept_seconds = sum(count * seconds for seconds, count in stats.duration_counts if seconds <= self._max_seconds)
         return math.ceil(kept_seconds / stats.rows * self.backbone.frame_rate)
 
-    def log_advice(self, stats: ProblemStats, limit_is_default: bool) -> None:
+    def log_advice(self, stats: ProblemStats, max_source_tokens_is_default: bool) -> None:
         limit = self._max_seconds
         longest = max(seconds for seconds, _ in stats.duration_counts)
         if longest > limit:
@@ -81,7 +82,7 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
             log.warning(
                 f"clips of over {limit:.3g} seconds are dropped, since a cut clip would not match its text.{remedy}"
             )
-        elif self.backbone.is_like_whisper and limit_is_default and longest < limit / 4:
+        elif self.backbone.is_like_whisper and max_source_tokens_is_default and longest < limit / 4:
             seconds = math.ceil(2 * longest)
             frames = round(seconds * self.backbone.frame_rate)
             log.info(

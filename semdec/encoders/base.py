@@ -52,12 +52,16 @@ class PreparedProblem(NamedTuple):
     """The ids that the encoder reads. Only a text has them."""
     retokenized: np.ndarray | None = None
     """The problem in the decoder's vocabulary, if that is not the encoder's. See `Retokenizer`."""
-    is_cut: bool = False
+    lost_end: bool = False
     """Whether the problem's end was cut off to fit the length limit."""
     lost_turns: bool = False
     """Whether a conversation's oldest turns were dropped to fit the length limit."""
     too_long_error: SemdecError | None = None
     """Set if the problem exceeds the length limit and cannot be cut. A build drops the row, and inference raises."""
+
+    @property
+    def is_cut(self) -> bool:
+        return self.lost_end or self.lost_turns
 
     @property
     def is_empty(self) -> bool:
@@ -125,18 +129,18 @@ class NeededOutputs(NamedTuple):
 class FeatureRules(NamedTuple):
     """The rules for checking features that a user passes to `TrainedModel.decode` in place of problems.
 
-    A shard set stores the typical magnitude of Data A and of Data B. For a pretrained encoder these are measured on
-    dummy inputs, so they are not always reliable.
+    `decode` can warn if the features' RMS is far from the RMS that is stored in the shard set. An encoder turns that
+    check off if its stored RMS is unreliable, because it was measured on dummy inputs.
     """
 
     a_is_normalized: bool
     """Whether the encoder's Data A always has a norm of 1."""
     a_can_be_pooled: bool
     """Whether a missing Data A can be pooled from Data B."""
-    checks_a_magnitude: bool
-    """Whether `decode` warns if the user's Data A is far from the stored magnitude."""
-    checks_b_magnitude: bool
-    """Whether `decode` warns if the user's Data B is far from the stored magnitude."""
+    checks_a_rms: bool
+    """Whether `decode` warns if the user's Data A is far from the stored RMS."""
+    checks_b_rms: bool
+    """Whether `decode` warns if the user's Data B is far from the stored RMS."""
     max_b_length: int | None
     """The number of vectors that Data B is cut to, if there is a limit."""
 
@@ -213,9 +217,10 @@ class Encoder(ABC, Generic[BackboneT]):
 
     @abstractmethod
     def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
-        """Return a stand-in problem for each example row, whose length is used to estimate the set's size on disk.
+        """Return one placeholder problem for each of the rows that are sampled in `stats.examples`.
 
-        The stand-ins are never encoded. `drops_overlong` says that the build drops long rows instead of cutting them.
+        The build estimates the set's size on disk from the placeholders' lengths, and never encodes them.
+        `drops_overlong` says that the build drops long rows instead of cutting them.
         """
 
     @classmethod
@@ -223,7 +228,7 @@ class Encoder(ABC, Generic[BackboneT]):
         """Refuse flags that cannot work with this kind of input."""
 
     @classmethod
-    def check_accepts(cls, info: EncoderInfo, stats: ProblemStats, like_path: str) -> None:
+    def check_rows_fit_like_set(cls, info: EncoderInfo, stats: ProblemStats, like_path: str) -> None:
         """Raise if the rows cannot use the encoder that `--like` copies from another set. `info` describes it."""
         if stats.kind != info.kind:
             raise SemdecError(
@@ -231,7 +236,7 @@ class Encoder(ABC, Generic[BackboneT]):
                 "Give rows of the same kind, or leave out --like.",
             )
 
-    def log_advice(self, stats: ProblemStats, limit_is_default: bool) -> None:
+    def log_advice(self, stats: ProblemStats, max_source_tokens_is_default: bool) -> None:
         """Before a build starts, tell the user about rows that it will drop, or about a faster setting."""
 
     def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[Any]:

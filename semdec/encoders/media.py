@@ -52,8 +52,8 @@ class MediaEncoder(Encoder[MediaBackboneT]):
         return FeatureRules(
             a_is_normalized=False,
             a_can_be_pooled=False,
-            checks_a_magnitude=False,
-            checks_b_magnitude=False,
+            checks_a_rms=False,
+            checks_b_rms=False,
             max_b_length=None,
         )
 
@@ -65,6 +65,7 @@ class MediaEncoder(Encoder[MediaBackboneT]):
         )
 
     def _prepare_file(self, file: Media) -> PreparedProblem:
+        """Wrap a file. By default every file gives the same number of vectors, which is `max_b_length`."""
         return PreparedProblem(content=file, hash=file.digest, length=self.max_b_length, cache_key=file.digest)
 
     @classmethod
@@ -107,7 +108,7 @@ class MediaEncoder(Encoder[MediaBackboneT]):
         return [PreparedProblem(content=None, length=self._mean_length(stats))] * len(stats.examples)
 
     def _mean_length(self, stats: ProblemStats) -> int:
-        """Return the mean number of stored vectors per input row."""
+        """Return the mean length of Data B over all rows. By default every file gives `max_b_length` vectors."""
         return self.max_b_length
 
     @classmethod

@@ -23,9 +23,9 @@ from semdec.settings.run import Pooling
 from semdec.shards.manifest import NO_DATA_B, EncoderInfo, FeatureSpec
 
 _MIN_POOLED_RMS_RATIO = 1 / 64
-"""A floor on the stored RMS of a mean-pooled Data A, as a fraction of Data B's RMS.
+"""The lowest RMS that a shard set stores for a mean-pooled Data A, as a fraction of Data B's RMS.
 
-The means can be close to zero, and scaling by the inverse of such an RMS would only amplify noise.
+A model may divide Data A by its stored RMS. Mean pooling can make that RMS almost zero, which would amplify noise.
 """
 
 
@@ -49,8 +49,8 @@ class PrecomputedEncoder(Encoder[None]):
         return FeatureRules(
             a_is_normalized=False,
             a_can_be_pooled=self.record.info.pooling is not None,
-            checks_a_magnitude=True,
-            checks_b_magnitude=True,
+            checks_a_rms=True,
+            checks_b_rms=True,
             max_b_length=self.max_b_length,
         )
 
@@ -78,7 +78,7 @@ class PrecomputedEncoder(Encoder[None]):
         return [PreparedProblem(content=None, length=mean_length)] * len(stats.examples)
 
     @classmethod
-    def check_accepts(cls, info: EncoderInfo, stats: ProblemStats, like_path: str) -> None:
+    def check_rows_fit_like_set(cls, info: EncoderInfo, stats: ProblemStats, like_path: str) -> None:
         if info.precomputed_widths != {role: features.width for role, features in stats.features.items()}:
             flags = (f"--columns.{role} of width {width}" for role, width in info.precomputed_widths.items())
             raise SemdecError(
@@ -103,7 +103,7 @@ def prepare_features(features: PrecomputedFeatures, max_length: int | None, with
     length = given_length if max_length is None else min(given_length, max_length)
     # The cache key is the object's id: a problem with several solutions gives several rows that share one `features`.
     # The digest is not used as the key, because it hashes rounded values, so different features could share it.
-    return PreparedProblem(features, features.digest, length, cache_key=id(features), is_cut=length < given_length)
+    return PreparedProblem(features, features.digest, length, cache_key=id(features), lost_end=length < given_length)
 
 
 def stack_features(problems: Sequence[PreparedProblem], pooling: Pooling | None) -> FeatureBatch:
@@ -119,7 +119,7 @@ def stack_features(problems: Sequence[PreparedProblem], pooling: Pooling | None)
 
 
 def _feature_specs(stats: ProblemStats, pooling: Pooling | None) -> tuple[FeatureSpec, FeatureSpec]:
-    """Return the width and the magnitude of Data A and of Data B."""
+    """Return the width and the RMS scale of Data A and of Data B."""
     given = {role: FeatureSpec.of(features.width, features.rms) for role, features in stats.features.items()}
     b_spec = given.get("data_b", NO_DATA_B)
     if pooling is None:

@@ -57,7 +57,7 @@ class TextEncoder(Encoder[TextBackbone]):
         texts = [row.text.problem for row in rows]
         sources = self._tokenize(texts)
 
-        # A conversation that is too long loses its oldest turns before it loses its end.
+        # If a conversation is too long, drop its oldest turns. It is truncated only if its last turn is too long alone.
         for index, row in enumerate(rows):
             if row.turns and sources[index].is_cut:
                 texts[index] = self._latest_turns_that_fit(row.turns)
@@ -70,7 +70,7 @@ class TextEncoder(Encoder[TextBackbone]):
                 length=len(source.ids),
                 cache_key=source.ids.tobytes(),
                 token_ids=source.ids,
-                is_cut=source.is_cut,
+                lost_end=source.is_cut,
                 lost_turns=text != row.text.problem,
             )
             for row, text, source in zip(rows, texts, sources, strict=True)
@@ -85,8 +85,8 @@ class TextEncoder(Encoder[TextBackbone]):
         return FeatureRules(
             a_is_normalized=self.record.info.pooling is not None,  # pooling a text ends with normalization
             a_can_be_pooled=False,
-            checks_a_magnitude=True,
-            checks_b_magnitude=False,  # the magnitude of Data B is measured on dummy token ids
+            checks_a_rms=True,
+            checks_b_rms=False,  # the RMS of Data B is measured on dummy token ids
             max_b_length=self.max_b_length,
         )
 
@@ -122,11 +122,9 @@ class TextEncoder(Encoder[TextBackbone]):
     def _with_retokenized(self, problems: list[PreparedProblem], texts: list[str]) -> list[PreparedProblem]:
         """Add each problem's tokens in the decoder's vocabulary, which a copy head copies from."""
         assert self._retokenizer
-        # For a cut source, the retokenizer stops at the last character that the encoder reads. A conversation that has
-        # lost turns is treated as cut too.
-        sources = [Tokenized(problem.content, is_cut=problem.is_cut or problem.lost_turns) for problem in problems]
+        sources = [Tokenized(problem.content, problem.is_cut) for problem in problems]
         return [
-            problem._replace(retokenized=retokenized.ids, is_cut=problem.is_cut or retokenized.is_cut)
+            problem._replace(retokenized=retokenized.ids, lost_end=problem.lost_end or retokenized.is_cut)
             for problem, retokenized in zip(problems, self._retokenizer.retokenize(texts, sources), strict=True)
         ]
 
@@ -149,8 +147,9 @@ class TextEncoder(Encoder[TextBackbone]):
         # may load the model again, keep this first copy on the CPU.
         first_device = torch.device("cpu") if may_use_sentence_transformers else device
         backbone, embedding_dtype = load_text_backbone(pretrained, options.pooling, first_device)
-        model_outputs_data_a = backbone.pooling is None  # as Semantic-Lite-2 does, so there is nothing to pool
-        if options.pooling and model_outputs_data_a:
+        # Some models, such as Semantic-Lite-2, return Data A themselves and need no pooling.
+        has_own_data_a = backbone.pooling is None
+        if options.pooling and has_own_data_a:
             raise SemdecError(f"{pretrained.name} makes Data A itself.", "Leave out --pooling.")
 
         tokenizer = load_tokenizer(pretrained)
@@ -160,7 +159,7 @@ class TextEncoder(Encoder[TextBackbone]):
         limit = _max_source_tokens(options.max_source_tokens, backbone, tokenizer)
         prefix = options.prefix
 
-        if may_use_sentence_transformers and model_outputs_data_a:
+        if may_use_sentence_transformers and has_own_data_a:
             backbone = load_text_backbone(pretrained, None, device).backbone  # the first copy is on the CPU
         elif may_use_sentence_transformers:
             if options.language:
@@ -256,4 +255,4 @@ def _suggest_prompts(pretrained: Pretrained) -> None:
     flags = [f"--prefix {shell_quote(text)} for its prompt {name!r}" for name, text in prompts.items() if text]
     if flags:
         suggestions = ", or ".join(flags[:_MAX_SUGGESTED_PROMPTS])
-        log.info(f"{pretrained.name} defines prompts. None is used unless you pass {suggestions}.")
+        log.info(f"{pretrained.name} defines prompts. No prompt is used unless you pass {suggestions}.")

@@ -43,7 +43,7 @@ class AudioBackbone(MediaBackbone):
         return float(in_three_seconds - in_one_second) / 2
 
     @property
-    def has_fixed_length(self) -> bool:
+    def has_fixed_output_length(self) -> bool:
         """Whether every clip gives the same number of vectors, however long it is."""
         return self.frame_rate == 0
 
@@ -52,7 +52,7 @@ class AudioBackbone(MediaBackbone):
         """The length at which the processor truncates a clip, as Whisper's and AST's do. Otherwise it is infinite."""
         if self.is_like_whisper:
             return self._processor_options.get("max_length", self._processor.n_samples) / self.sampling_rate
-        if not self.has_fixed_length:
+        if not self.has_fixed_output_length:
             return math.inf
         if max_samples := getattr(self._processor, "nb_max_samples", None):  # CLAP crops at random, so it is not probed
             return max_samples / self.sampling_rate
@@ -68,7 +68,7 @@ class AudioBackbone(MediaBackbone):
 
     def max_seconds(self, max_frames: int) -> float:
         """Return the length of the longest clip that is not truncated and gives at most `max_frames`."""
-        if self.has_fixed_length:
+        if self.has_fixed_output_length:
             return self.window_seconds
         return min(self.window_seconds, max_frames / self.frame_rate)
 

@@ -118,7 +118,7 @@ class ContextBuilder:
                 raise SemdecError(f"{row.location} is empty.", "Leave it out.")
             if problem.lost_turns:
                 log.warning(f"{row.location} loses its oldest turns to the model's limit.")
-            if problem.is_cut:
+            if problem.lost_end:
                 log.warning(f"{row.location} is cut to the model's limit of {problem.length} tokens.")
         return ProblemSet(problems, partial(self._encode_in_model_precision, encoder))
 

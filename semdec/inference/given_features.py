@@ -54,11 +54,11 @@ def prepare_given_features(
     a_norm = 1.0 if rules.a_is_normalized else norms.a
     if a_norm:
         all_a = [_rescale(vector, a_norm) for vector in all_a]
-    if norms.b and rules.checks_b_magnitude:
+    if norms.b and rules.checks_b_rms:
         all_b = [_rescale(vectors, norms.b) for vectors in all_b]
-    if model.uses_a and (a_norm or rules.checks_a_magnitude):
+    if model.uses_a and (a_norm or rules.checks_a_rms):
         _warn_about_scale(all_a, "Data A", a_norm or encoder.shape.a.typical_norm)
-    if model.uses_b and rules.checks_b_magnitude:
+    if model.uses_b and rules.checks_b_rms:
         _warn_about_scale(all_b, "Data B", encoder.shape.b.typical_norm)
 
     problems = []

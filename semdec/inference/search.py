@@ -26,9 +26,9 @@ from semdec.models.decoder import Context, Decoder
 from semdec.models.match_features import next_match_features
 from semdec.settings.decoding import Decoding
 
-# Position 0 holds the prefix, position 1 holds BOS, and the answer starts at position 2. After the step that reads
-# position p, the answer has p tokens. The prefix is Data A, projected to the decoder's width. A model that does not
-# read Data A leaves position 0 unused.
+# Position 0 holds the *prefix*, which is Data A projected to the decoder's width. A model that does not read Data A
+# leaves it unused. Position 1 holds BOS, and the answer starts at position 2.
+# The step that reads position p fills position p + 1, which is the answer's p-th token.
 _PREFIX_POSITION = 0
 BOS_POSITION = 1
 ANSWER_POSITION = 2
@@ -51,7 +51,7 @@ class _BeamCandidates(NamedTuple):
     parent_beams: Tensor
     """The index of the beam that each candidate extends, (N, 2W)."""
     history_slots: Tensor
-    """The history slots of each candidate's parent beam, (N, 2W, T)."""
+    """The `BeamSearch.history_slots` of each candidate's parent beam, (N, 2W, T)."""
     is_eos: Tensor
     """Whether each candidate's new token is EOS, (N, 2W)."""
 
@@ -61,8 +61,8 @@ class BeamSearch:
     """A `BeamSearch` holds the state of N independent searches, which advance together.
 
     Each position has W slots, and a step stores the token, keys and values of beam w in slot w. Stored values never
-    move. Instead, each beam has its history slots: for every position, the slot that holds this beam's token there.
-    Reordering the beams therefore copies only their history slots, and never the KV cache.
+    move. Instead, each beam keeps a list of slot indices, `history_slots`, which says which slot holds its token at
+    each position. Reordering the beams copies only these indices, and never the KV cache.
 
     Every field is a tensor whose first dimension is N, so that searches can be copied and dropped field by field.
     """
@@ -140,7 +140,7 @@ class BeamSearch:
         else:
             copy_keys = memory_kv.new_empty(num_searches, 0)
             source_ids = memory_indices.new_empty(num_searches, 0)
-        match_length = memory_length if decoder.config.has_match_features else 0
+        match_positions = memory_length if decoder.config.has_match_features else 0
 
         # All beams begin with the same BOS. Only the first is live, or the first step would find duplicate candidates.
         cumulative_log_probs = memory_kv.new_full((num_searches, capacity, num_beams), -torch.inf, dtype=torch.float64)
@@ -163,7 +163,7 @@ class BeamSearch:
             tokens=tokens[:, :, None].repeat(1, 1, num_beams),
             cumulative_log_probs=cumulative_log_probs,
             history_slots=history_slots,
-            match_state=memory_mask.new_zeros(num_searches, num_beams, 2, match_length, dtype=torch.uint8),
+            match_state=memory_mask.new_zeros(num_searches, num_beams, 2, match_positions, dtype=torch.uint8),
             finished=finished,
             finished_history_slots=history_slots.clone(),
         )
@@ -222,8 +222,8 @@ class BeamSearch:
             match_features, match_state = next_match_features(
                 self.match_state, input_ids, self.source_ids, self.memory_mask
             )
-        target_position = self._shared_position - BOS_POSITION  # position embeddings count from BOS
-        x = decoder.embed(input_ids.flatten(), target_position, selector.head.embedding_matrix)
+        decoder_position = self._shared_position - BOS_POSITION  # position embeddings count from BOS
+        x = decoder.embed(input_ids.flatten(), decoder_position, selector.head.embedding_matrix)
         return self._run_layers(decoder, x, cache_length, match_features), match_features, match_state
 
     def _score_candidates(

@@ -65,7 +65,7 @@ def train(
     except torch.OutOfMemoryError as error:
         raise SemdecError(
             f"the GPU ran out of memory with --train.micro_tokens {config.train.micro_tokens}.",
-            "Run the same command with a lower one, which does not change the result.",
+            "Run the same command with a lower value, which does not change the result.",
         ) from error
 
 
@@ -94,7 +94,7 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) 
     max_in_flight = 1
     previous_end_time = 0.0
     while True:
-        # Keep up to `max_in_flight` steps queued on the device: 2 on a GPU, 1 on a CPU, and 0 once any rank must stop.
+        # Keep the device busy with up to `max_in_flight` queued steps.
         while len(in_flight) < min(max_in_flight, last_step - progress.step):
             in_flight.append(launch_step(job, stop))
         if not in_flight:
@@ -104,8 +104,9 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) 
         step = in_flight.popleft()
         *losses, grad_norm = step.losses_and_grad_norm.get().tolist()
         status = step.status.get()
-        max_in_flight = status.max_in_flight
         stop_reason = status.stop_reason
+        # Each queued step needs a batch. The stream keeps two batches ready on a GPU, and one on a CPU.
+        max_in_flight = 0 if stop_reason else status.ready_batches
 
         # Steps overlap, so a step's time counts only from the end of the previous step.
         end_time = time.perf_counter()
@@ -138,16 +139,17 @@ def launch_step(job: Job, stop: StopRequest) -> LaunchedStep:
     grad_norm = job.engine.update(gradient, lr, losses["loss"], job.mode)
     losses_and_grad_norm = AsyncHostCopy(torch.stack([*losses.values(), grad_norm]))
 
-    # Prefetch one more batch. This returns the number of batches that are ready to train on, or 0 if a read failed.
-    # After a signal there is no time to wait for reads.
-    max_in_flight = job.stream.prefetch(wait=not stop.signal)
+    # Prefetch one more batch. After a signal there is no time to wait for the read.
+    ready_batches = job.stream.prefetch(wait=not stop.signal)
 
-    # A signal or an I/O error may reach only one rank. The others learn of it from the all-reduce of the status, in
-    # which `max_in_flight == 0` without a signal means an I/O error.
-    signal_number = stop.signal
-    if signal_number or job.saver.has_failed():
-        max_in_flight = 0
-    status = StepStatus(signal_number, max_in_flight, lacks_static_shapes=not batch.static_shapes)
+    # A signal or an I/O error may reach only one rank, so the ranks exchange their status after every step.
+    read_failed = ready_batches == 0
+    status = StepStatus(
+        signal=stop.signal,
+        had_io_error=read_failed or job.saver.has_failed(),
+        ready_batches=ready_batches,
+        lacks_static_shapes=not batch.static_shapes,
+    )
     return LaunchedStep(
         batch=batch,
         lr=lr,
@@ -238,4 +240,4 @@ def _log_finished_run(job: Job, progress: Progress) -> None:
         advice = f"The shards have no validation rows to score it on. Next: semdec generate {run} --file FILE"
     log.info(f"Finished at step {progress.step}. {advice}")
     if job.tracker:
-        job.tracker.warn_if_worse_than_uniform(progress)
+        job.tracker.warn_if_worse_than_guessing(progress)

@@ -33,21 +33,24 @@ class StepStatus(NamedTuple):
 
     signal: int
     """The number of the signal that the rank received, or 0."""
-    max_in_flight: int
-    """The number of steps that the rank can have queued on its device. It is 0 if the rank has to stop."""
+    had_io_error: bool
+    """Whether the rank failed to read a batch, or to write a checkpoint or a model."""
+    ready_batches: int
+    """The number of batches that the rank has ready to train on."""
     lacks_static_shapes: bool
     """Whether the step ran without static shapes, for example because a sample was too long for them."""
 
     def all_reduce_async(self, world: World) -> "PendingStatus":
         """Start combining the statuses of all ranks, without waiting for the result."""
-        # The minimum of `max_in_flight` is the maximum of its negation, so one all-reduce covers all three fields.
-        return PendingStatus(world.all_reduce_max_async(self.signal, -self.max_in_flight, self.lacks_static_shapes))
+        # The minimum of `ready_batches` is the maximum of its negation, so one all-reduce covers all the fields.
+        values = self.signal, self.had_io_error, -self.ready_batches, self.lacks_static_shapes
+        return PendingStatus(world.all_reduce_max_async(*values))
 
     @property
     def stop_reason(self) -> StopReason:
-        if self.signal:
+        if self.signal:  # a rank that stops for a signal also spoils the others' reads, which is not an error
             return StopReason(signal=self.signal)
-        return StopReason(io_error=self.max_in_flight == 0)
+        return StopReason(io_error=self.had_io_error)
 
 
 @dataclass(frozen=True)
@@ -58,5 +61,5 @@ class PendingStatus:
 
     def get(self) -> StepStatus:
         """Wait for the all-reduce, and return the combined status."""
-        signal, negated_max_in_flight, lacks_static_shapes = self._maxima.get().tolist()
-        return StepStatus(signal, -negated_max_in_flight, bool(lacks_static_shapes))
+        signal, had_io_error, negated_ready_batches, lacks_static_shapes = self._maxima.get().tolist()
+        return StepStatus(signal, bool(had_io_error), -negated_ready_batches, bool(lacks_static_shapes))

@@ -116,7 +116,7 @@ class Tracker:
             log.info(f"  {result.nll:.3f} on {folder}")
         self._log_examples(overall.step, report.examples)
 
-    def warn_if_worse_than_uniform(self, progress: Progress) -> None:
+    def warn_if_worse_than_guessing(self, progress: Progress) -> None:
         """Warn if the final loss is worse than that of a uniform distribution over the vocabulary."""
         loss = progress.latest.nll if progress.latest else self._latest_cross_entropy
         uniform_loss = math.log(self._vocabulary_size)

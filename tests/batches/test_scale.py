@@ -15,7 +15,7 @@ from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
 from tests.ranks import training
-from tests.support import assert_same_curve, curve, semdec, train_flags
+from tests.support import assert_same_curve, curve, semdec, slow, train_flags
 
 
 def hold_no_index():
@@ -41,7 +41,9 @@ def test_ranks_that_each_look_up_a_slice_of_the_index_give_the_curve_of_one(run,
     assert_same_curve(curve(tmp_path), curve(run))
 
 
-@pytest.mark.parametrize("damage", [lambda raw: raw[:270], lambda raw: bytes(len(raw)), lambda raw: b"\xff" * len(raw)])
+@pytest.mark.parametrize(
+    "damage", [lambda raw: raw[:270], slow(lambda raw: bytes(len(raw))), slow(lambda raw: b"\xff" * len(raw))]
+)
 def test_a_damaged_index_that_one_rank_meets_late_stops_all_with_its_name(shards, tmp_path, damage):
     index = shutil.copytree(shards, tmp_path / "copy") / "train/000001.index.npy"
     index.write_bytes(damage(index.read_bytes()))
@@ -51,6 +53,7 @@ def test_a_damaged_index_that_one_rank_meets_late_stops_all_with_its_name(shards
     assert all(index.name in log and "is damaged" in log and "Traceback" not in log for log in logs), logs
 
 
+@pytest.mark.slow
 def test_one_rank_of_many_resumes_over_a_billion_samples_and_reads_only_its_samples(tmp_path):
     usage = isolated(ranks.simulate_rank_0, ranks.write_billion_samples(tmp_path, shards=2000), 256, 0.1, True, 3)
     assert usage["reads"] <= 2.5 * ranks.PER_RANK * (3 + 4)  # two reads per sample, for 3 steps and 4 prefetched

@@ -30,7 +30,7 @@ from tests.as_on_a_gpu import capture as real_capture
 from tests.counting import Products
 from tests.oracle.model import plain_model
 from tests.oracle.search import plain_search
-from tests.support import BLOCKS, CONDITIONINGS, HEADS
+from tests.support import BLOCKS, CONDITIONINGS, HEADS, slow
 
 BOS, EOS, CONTROL = 0, 1, 2
 MODELS = [
@@ -108,7 +108,7 @@ def assert_plain(case, results, width, steps, starts):
 
 
 @pytest.mark.parametrize("settings", MODELS, ids=str)
-@pytest.mark.parametrize(("width", "steps"), [(1, 6), (3, 9)])
+@pytest.mark.parametrize(("width", "steps"), [slow(1, 6), (3, 9)])
 def test_each_model_generates_the_answers_of_the_plain_search(settings, width, steps):
     case = Case(**settings)
     starts = [(), (3,), (), (5, 4, 4), ()]
@@ -118,7 +118,7 @@ def test_each_model_generates_the_answers_of_the_plain_search(settings, width, s
         assert_plain(case, case.generate(decoding, starts), width, steps, starts)
 
 
-@pytest.mark.parametrize("device_context", [nullcontext, as_on_a_gpu])
+@pytest.mark.parametrize("device_context", [nullcontext, slow(as_on_a_gpu)])
 @pytest.mark.parametrize(("width", "steps", "start"), [(2, 70, ()), (32, 4, ()), (2, 3, (4,) * 61)])
 def test_long_answers_long_starts_and_many_beams_are_the_plain_ones(device_context, width, steps, start):
     case = Case(block="modern", head="copy", spans=True, problems=3)
@@ -190,6 +190,7 @@ def test_graphs_are_captured_once_and_shared_by_threads():
     assert Graph.replays - replays_before > 9 * 4
 
 
+@pytest.mark.slow
 def test_calls_of_mixed_sizes_capture_few_graphs_which_share_a_stream_a_pool_and_a_few_buffers():
     real_run_steps = SequenceGenerator._run_steps
     pools_and_streams = set()
