@@ -58,7 +58,9 @@ def build(
 
         all_parts = plan.part_numbers(scan.stats.rows)
         _claim_output_folder(output_folder, all_parts, is_replacing)
-        _store_plan(work_folder, plan, vocabulary_files, is_resuming)
+        _store_plan(work_folder, plan, is_resuming)
+        if config.worker == 0 or not is_resuming:  # these files are large, so workers that join later skip them
+            work_folder.write_vocabulary_files(vocabulary_files)
         _write_worker_parts(job, work_folder, plan, sample_maker, all_parts)
 
         if unfinished_parts := set(all_parts) - work_folder.done_parts():
@@ -118,15 +120,14 @@ def _claim_output_folder(folder: BuildFolder, parts: range, is_replacing: bool) 
     folder.mark_as_shard_set()
 
 
-def _store_plan(folder: BuildFolder, plan: BuildPlan, vocabulary_files: dict[str, bytes], is_resuming: bool) -> None:
-    """Write the plan, the tokenizers and the embedding matrix. Keep only the parts that fit this plan."""
+def _store_plan(folder: BuildFolder, plan: BuildPlan, is_resuming: bool) -> None:
+    """Write the plan to the folder, and keep only the finished parts that belong to this plan."""
     if is_resuming:
         folder.unmark_parts_with_missing_files()
         log.info(f"Resuming: {len(folder.done_parts()):,} parts are done.")
     else:
         folder.remove_stale_build(current_plan=plan)  # the folder may hold parts that were written under another plan
     folder.write_plan(plan)
-    folder.write_vocabulary_files(vocabulary_files)
 
 
 def _write_worker_parts(

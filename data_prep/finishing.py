@@ -50,7 +50,7 @@ def write_manifest(job: BuildJob, folder: BuildFolder, plan: BuildPlan, maker: S
         kept=job.scan.kept_columns or None,
     )
     manifest.write(folder.path)
-    folder.remove_scratch_files()
+    folder.remove_shared_scans()
 
 
 def _no_row_left_error(counts: Counter[str]) -> SemdecError:

@@ -18,6 +18,7 @@ from semdec.shards.manifest import BUILD_STATE, EMBEDDING_FILE, MANIFEST, SPLITS
 from semdec.shards.samples import index_name
 from semdec.shards.storage import Location
 
+SCAN_PREFIX = "scan-"
 _PLAN = "plan.json"
 _CLEARING = b"{}"  # replaces the plan while an unfinished build is removed
 _MARKER_NAME = re.compile(r"(\d+)\.json")
@@ -213,11 +214,9 @@ class BuildFolder:
             for path in self.path.local.glob(pattern):
                 path.unlink(missing_ok=True)
 
-    def remove_scratch_files(self) -> None:
-        """Remove what only an unfinished build needs from the state folder, such as the workers' shared scan."""
+    def remove_shared_scans(self) -> None:
         for name in self.state_folder.file_sizes():
-            is_being_written = name.endswith(".partial")
-            if name != _PLAN and not _MARKER_NAME.fullmatch(name) and not is_being_written:
+            if name.startswith(SCAN_PREFIX):
                 (self.state_folder / name).unlink()
 
     def _is_empty(self) -> bool:

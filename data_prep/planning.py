@@ -14,7 +14,6 @@ from data_prep.plan import BuildPlan
 from data_prep.sample_maker import SampleMaker
 from data_prep.vocabularies import choose_vocabulary
 from data_prep.y_tokenizer import train_y_tokenizer
-from semdec.cluster.devices import local_device
 from semdec.encoders.base import EncoderRecord, NeededOutputs
 from semdec.encoders.kinds import ENCODERS, open_encoder
 from semdec.errors import SemdecError
@@ -75,7 +74,7 @@ def make_plan(job: BuildJob) -> LoadedPlan:
 def _choose_settings(job: BuildJob) -> tuple[SampleMaker, Tensor]:
     """Choose an encoder, a vocabulary and limits. Return a sample maker that has them, and the embedding matrix."""
     config, scan = job.config, job.scan
-    setup = ENCODERS[scan.stats.kind].configure(job.encoder_options, scan.stats, local_device())
+    setup = ENCODERS[scan.stats.kind].configure(job.encoder_options, scan.stats)
     vocabulary, vocabulary_info = choose_vocabulary(job, setup)
     info = EncoderInfo(
         name=setup.pretrained.name if setup.pretrained else "",
@@ -149,8 +148,7 @@ def _sample_maker(
     job: BuildJob, record: EncoderRecord, features: StoredFeatures, b_dtype: BDtype, backbone: Backbone | None = None
 ) -> SampleMaker:
     """Create the sample maker, and load the encoder's weights unless they are passed as `backbone`."""
-    device = backbone.device if backbone else local_device()
-    encoder = open_encoder(record, NeededOutputs(data_b=features == "ab"), device, backbone)
+    encoder = open_encoder(record, NeededOutputs(data_b=features == "ab"), backbone=backbone)
     encoder.load()
     return SampleMaker(encoder, features, b_dtype, drops_overlong=job.config.overlong == "drop")
 

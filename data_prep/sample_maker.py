@@ -129,7 +129,7 @@ class SampleMaker:
         """Encode the problems, and refuse features that the stored type cannot hold."""
         max_storable = float(np.finfo(self.info.storage_dtype).max)
         if self._encodes_in_fp16:
-            with torch.autocast(self.encoder.device.type, torch.float16):
+            with torch.autocast(self.encoder.backbone.device.type, torch.float16):
                 features = self.encoder.encode(problems)
             if _max_magnitude(features) <= max_storable:  # a rare problem can overflow although the probe's did not
                 return features

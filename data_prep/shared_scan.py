@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from data_prep.corpus import Corpus
-from data_prep.folder import BuildFolder
+from data_prep.folder import SCAN_PREFIX, BuildFolder
 from data_prep.scan import Scan, file_version, scan_corpus
 from semdec.encoders.stats import FeatureStats, ProblemStats
 from semdec.shards.samples import Text
@@ -22,7 +22,7 @@ log = logging.getLogger("semdec")
 
 def shared_scan(corpus: Corpus, may_choose_fp32: bool, folder: BuildFolder) -> Scan:
     """Load the scan that another worker has made of the same input, or else make it and store it for the others."""
-    name = f"scan-{corpus.cache_key()}"
+    name = SCAN_PREFIX + corpus.cache_key()
     json_file = folder.state_folder / f"{name}.json"
     hashes_file = folder.state_folder / f"{name}.hashes"
     with _exclusive(folder.state_folder / name):

@@ -16,6 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from semdec.cluster.devices import local_device
 from semdec.encoders.stats import ProblemStats
 from semdec.errors import SemdecError
 from semdec.frozen.backbone import Backbone, FeatureBatch
@@ -149,17 +150,21 @@ class Encoder(ABC, Generic[BackboneT]):
     """Turns one kind of problem into Data A and Data B. `semdec.encoders.kinds` chooses the subclass."""
 
     def __init__(
-        self, record: EncoderRecord, outputs: NeededOutputs, device: torch.device, backbone: BackboneT | None = None
+        self, record: EncoderRecord, outputs: NeededOutputs, device: torch.device | None, backbone: BackboneT | None
     ) -> None:
-        """The backbone is loaded on first use, unless the caller passes one that is loaded already."""
+        """If `backbone` is None, it is loaded on first use. A `device` of None selects a GPU if there is one."""
         self.record = record
         self.outputs = outputs
-        self.device = device
+        self._device = device
         self._backbone = backbone
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the backbone. It may be remote code, which another process has to import for itself."""
         return vars(self) | {"_backbone": None}
+
+    @property
+    def device(self) -> torch.device:
+        return self._device or local_device()
 
     @property
     def max_b_length(self) -> int:
@@ -212,7 +217,7 @@ class Encoder(ABC, Generic[BackboneT]):
 
     @classmethod
     @abstractmethod
-    def configure(cls, options: EncoderOptions, stats: ProblemStats, device: torch.device) -> EncoderSetup:
+    def configure(cls, options: EncoderOptions, stats: ProblemStats) -> EncoderSetup:
         """Choose a new shard set's settings where no flag gives them, and measure the features."""
 
     @abstractmethod

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, ClassVar
 
-import torch
-
+from semdec.cluster.devices import local_device
 from semdec.encoders.base import (
     FP16_PROBE_SIZE,
     Encoder,
@@ -69,10 +68,10 @@ class MediaEncoder(Encoder[MediaBackboneT]):
         return PreparedProblem(content=file, hash=file.digest, length=self.max_b_length, cache_key=file.digest)
 
     @classmethod
-    def configure(cls, options: EncoderOptions, stats: ProblemStats, device: torch.device) -> EncoderSetup:
+    def configure(cls, options: EncoderOptions, stats: ProblemStats) -> EncoderSetup:
         pretrained = Pretrained.latest(options.name or cls.default_model, options.trust_remote_code)
         media = read_media_info(pretrained, cls.kind)
-        backbone = load_media_backbone(cls.backbone_class, pretrained, media, options.pooling, device)
+        backbone = load_media_backbone(cls.backbone_class, pretrained, media, options.pooling, local_device())
         media, max_b_length = cls._apply_length_limit(backbone, media, options.max_source_tokens)
         if not gives_repeatable_features(backbone):
             raise SemdecError(

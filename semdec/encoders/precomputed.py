@@ -58,7 +58,7 @@ class PrecomputedEncoder(Encoder[None]):
         return None
 
     @classmethod
-    def configure(cls, options: EncoderOptions, stats: ProblemStats, device: torch.device) -> EncoderSetup:
+    def configure(cls, options: EncoderOptions, stats: ProblemStats) -> EncoderSetup:
         pooling = None if "data_a" in stats.features else options.pooling or "mean"
         a, b = _feature_specs(stats, pooling)
         return EncoderSetup(

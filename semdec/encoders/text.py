@@ -3,7 +3,6 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,16 @@ import numpy as np
 import torch
 from huggingface_hub import try_to_load_from_cache
 
+from semdec.cluster.devices import local_device
 from semdec.encoders.base import (
     DEFAULT_MAX_SOURCE_TOKENS,
     FP16_PROBE_SIZE,
     Encoder,
     EncoderOptions,
+    EncoderRecord,
     EncoderSetup,
     FeatureRules,
+    NeededOutputs,
     PreparedProblem,
 )
 from semdec.encoders.stats import ProblemStats
@@ -49,6 +51,16 @@ _MAX_SUGGESTED_PROMPTS = 4
 
 class TextEncoder(Encoder[TextBackbone]):
     """Encodes texts. Data B has one vector for each token."""
+
+    def __init__(
+        self, record: EncoderRecord, outputs: NeededOutputs, device: torch.device | None, backbone: TextBackbone | None
+    ) -> None:
+        super().__init__(record, outputs, device, backbone)
+        # These are not created lazily, because creating them modifies tokenizers that another thread may be using.
+        self._source_tokenizer = SourceTokenizer(record.tokenizers, record.text_format, record.info.prefix)
+        self._retokenizer: Retokenizer | None = None
+        if record.info.retokenizes and outputs.retokenized:
+            self._retokenizer = Retokenizer(record.tokenizers, record.text_format, record.info.prefix)
 
     def to_rows(self, problems: Any) -> list[Row]:
         return as_text_rows(problems)
@@ -102,9 +114,8 @@ class TextEncoder(Encoder[TextBackbone]):
         return load_text_backbone(self.record.find_pretrained(), info.pooling, self.device).backbone
 
     def _tokenize(self, texts: Sequence[str]) -> list[Tokenized]:
-        tokenizer = self._source_tokenizer  # creating it also checks that the prefix leaves room for a problem
         if not self._uses_sentence_transformers:
-            return tokenizer.tokenize(texts)
+            return self._source_tokenizer.tokenize(texts)
         backbone = self.backbone
         assert isinstance(backbone, SentenceBackbone)
         return backbone.tokenize(texts, self.max_b_length)
@@ -128,18 +139,9 @@ class TextEncoder(Encoder[TextBackbone]):
             for problem, retokenized in zip(problems, self._retokenizer.retokenize(texts, sources), strict=True)
         ]
 
-    @cached_property
-    def _source_tokenizer(self) -> SourceTokenizer:
-        return SourceTokenizer(self.record.tokenizers, self.record.text_format, self.record.info.prefix)
-
-    @cached_property
-    def _retokenizer(self) -> Retokenizer | None:
-        if not (self.record.info.retokenizes and self.outputs.retokenized):
-            return None
-        return Retokenizer(self.record.tokenizers, self.record.text_format, self.record.info.prefix)
-
     @classmethod
-    def configure(cls, options: EncoderOptions, stats: ProblemStats, device: torch.device) -> EncoderSetup:
+    def configure(cls, options: EncoderOptions, stats: ProblemStats) -> EncoderSetup:
+        device = local_device()
         pretrained = _find_text_model(options.name or DEFAULT_TEXT_MODEL, options.trust_remote_code)
         may_use_sentence_transformers = not options.pooling and is_sentence_transformer(pretrained)
 

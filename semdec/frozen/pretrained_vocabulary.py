@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
 from semdec.errors import SemdecError
 from semdec.frozen.hub import Pretrained
+from semdec.frozen.hub_errors import explain_loading_errors
 from semdec.frozen.loading import load_text_backbone
-from semdec.frozen.vocabulary import embedding_matrix_of, special_ids
+from semdec.frozen.vocabulary import BYTE_LEVEL, embedding_matrix_of, special_ids
 from semdec.shards.manifest import EMBEDDING_FILE
 
 
@@ -61,6 +63,9 @@ def load_embedding_matrix(pretrained: Pretrained) -> Tensor:
     """Load a model's embedding matrix onto the CPU, in the precision that it has on disk."""
     if not pretrained.commit and (exported := pretrained.file(EMBEDDING_FILE)):  # `semdec export` keeps only the matrix
         return load_file(exported)["table"]
+    if (pretrained.name, pretrained.revision) == BYTE_LEVEL:  # building the whole model would take seconds longer
+        with explain_loading_errors(pretrained.name), safe_open(pretrained.file("model.safetensors"), "pt") as weights:
+            return weights.get_tensor("transformer.wte.weight")
     backbone, dtype = load_text_backbone(pretrained, None, torch.device("cpu"))
     return embedding_matrix_of(backbone.model).detach().to(dtype)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -55,6 +55,10 @@ class PlainTokenizer:
         }
         """For each control token, the ids of its characters."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _make_plain(self._tokenizer)  # a pickled tokenizer forgets these settings
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         results = _encode(self._tokenizer, texts)
         for index, ids in enumerate(results):
@@ -91,6 +95,9 @@ class Tokenizers:
         """The Y-Encoder's tokenizer."""
         self.source = _make_plain(source) if source else None
         """The text encoder's tokenizer, if the decoder's vocabulary comes from another model."""
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return Tokenizers, (self.main, self.y, self.source)  # the constructor restores what pickling them loses
 
     @staticmethod
     def of_shards(folder: PathOrUrl, manifest: Manifest) -> "Tokenizers":

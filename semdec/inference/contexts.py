@@ -84,12 +84,12 @@ class ContextBuilder:
     def projected(self, problem_set: ProblemSet, indices: Sequence[int]) -> Context:
         """Encode a batch and project its features to the decoder's width. This is all that the predictor needs."""
         batch = [problem_set.problems[index] for index in indices]
-        a, b, lengths = problem_set.encode(batch)
+        features = problem_set.encode(batch)
+        a = self._on_device(features.a) if self._decoder.config.uses_a else None
+        b = self._on_device(features.b) if self._decoder.config.uses_b else None
         token_ids = [problem.token_ids for problem in batch if problem.token_ids is not None]
         source = self.pack(token_ids)[0] if token_ids else None
-        return self._decoder.context(
-            a.to(self._device), b.to(self._device), Layout.exact(lengths, self._device), source
-        )
+        return self._decoder.context(a, b, Layout.exact(features.lengths, self._device), source)
 
     def context(self, problem_set: ProblemSet, indices: Sequence[int]) -> Context:
         """Return the projected features of a batch, together with the tokens that a copy head reads."""
@@ -127,6 +127,10 @@ class ContextBuilder:
         needs_autocast = self.embedding_matrix.dtype == torch.bfloat16 and encoder.backbone.dtype == torch.float32
         with torch.autocast(self._device.type, torch.bfloat16) if needs_autocast else nullcontext():
             return encoder.encode(problems)
+
+    def _on_device(self, features: Tensor) -> Tensor:
+        """Copy features that a caller has given to the device. An encoder's features are there already."""
+        return to_device(features, self._device) if features.is_cpu else features
 
     def _training_norm(self, module_name: str) -> float:
         feature_norm = getattr(self._decoder, module_name, None)

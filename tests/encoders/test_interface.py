@@ -22,7 +22,7 @@ class StripeEncoder(Encoder):
     feature_rules = FeatureRules(False, False, False, False, None)
 
     @classmethod
-    def configure(cls, options, stats, device):
+    def configure(cls, options, stats):
         colour = FeatureSpec.of(width=3, rms=0.5)
         return EncoderSetup(colour, colour, "mean", STRIPES, media=MediaInfo("image", {}))
 

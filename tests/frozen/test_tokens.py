@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -36,10 +37,11 @@ def test_a_target_fits_its_limit_and_loses_its_thinking_first(shards, thinking, 
     assert ids[-len(solution_ids) :].tolist() == solution_ids
 
 
-def test_a_control_token_in_a_users_text_is_text(shards):
-    text, (tokenizer, vocabulary) = "<s> a </s> b <pad>", sides(shards)
+@pytest.mark.parametrize("passed_on", [lambda x: x, lambda x: pickle.loads(pickle.dumps(x))], ids=["itself", "pickled"])
+def test_a_control_token_in_a_users_text_is_text(shards, passed_on):
+    text, (tokenizer, vocabulary) = "<s> a </s> b <pad>", passed_on(sides(shards))
     assert not {0, 1, 2} & {*tokenizer.tokenize([text])[0][0], *vocabulary.encode_targets([text], [text])[0][0][1:-1]}
-    assert 0 not in read(shards).encode_for_y([text])[0][0]
+    assert 0 not in passed_on(read(shards)).encode_for_y([text])[0][0]
 
 
 def test_the_marker_survives_a_lossy_tokenizer_and_a_cut_source_keeps_its_special_tokens(source, tmp_path):

@@ -76,7 +76,7 @@ class Case:
         context = self.decoder.context(self.a, b, layout, self.source[self.mask])
         context = self.decoder.prepare_for_copying(context, None, self.embeddings)
         seeds = answer_seeds(range(len(self.a)), decoding)
-        return (generator or self.make_generator()).write(GenerationRequest(context, decoding, seeds, starts))
+        return (generator or self.make_generator()).generate(GenerationRequest(context, decoding, seeds, starts))
 
     def plain(self, problem):
         model = plain_model(Config(model=self.config, train=TrainConfig(infonce_weight=0)), to_record(self.shape))
