@@ -58,8 +58,9 @@ def build(
 
         all_parts = plan.part_numbers(scan.stats.rows)
         _claim_output_folder(output_folder, all_parts, is_replacing)
-        _store_plan(work_folder, plan, is_resuming)
-        if config.worker == 0 or not is_resuming:  # these files are large, so workers that join later skip them
+        _remove_stale_parts_and_store_plan(work_folder, plan, is_resuming)
+        # The tokenizers and the embedding matrix are large, so only the first worker to start and worker 0 write them.
+        if not is_resuming or config.worker == 0:
             work_folder.write_vocabulary_files(vocabulary_files)
         _write_worker_parts(job, work_folder, plan, sample_maker, all_parts)
 
@@ -120,13 +121,13 @@ def _claim_output_folder(folder: BuildFolder, parts: range, is_replacing: bool) 
     folder.mark_as_shard_set()
 
 
-def _store_plan(folder: BuildFolder, plan: BuildPlan, is_resuming: bool) -> None:
-    """Write the plan to the folder, and keep only the finished parts that belong to this plan."""
+def _remove_stale_parts_and_store_plan(folder: BuildFolder, plan: BuildPlan, is_resuming: bool) -> None:
+    """Delete any parts that were written under another plan, and write this plan to the folder."""
     if is_resuming:
         folder.unmark_parts_with_missing_files()
         log.info(f"Resuming: {len(folder.done_parts()):,} parts are done.")
     else:
-        folder.remove_stale_build(current_plan=plan)  # the folder may hold parts that were written under another plan
+        folder.remove_stale_build(current_plan=plan)
     folder.write_plan(plan)
 
 

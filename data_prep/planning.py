@@ -120,7 +120,7 @@ def _copy_settings(job: BuildJob, like: LikeTarget) -> tuple[SampleMaker, Tensor
 
     features = config.features or like.features
     record = EncoderRecord(info, text, tokenizers, like.folder, job.trust_remote_code)
-    ENCODERS[info.kind].check_rows_fit_like_set(info, scan.stats, like.name)
+    ENCODERS[info.kind].check_compatible(info, scan.stats, like.name)
     maker = _sample_maker(job, record, features, _b_dtype(config.b_dtype or like.b_dtype, info))
     return maker, like.embedding_matrix(job.trust_remote_code)
 

@@ -16,7 +16,7 @@ log = logging.getLogger("semdec")
 
 
 class AudioEncoder(MediaEncoder[AudioBackbone]):
-    """Encodes recordings. A long clip is dropped or refused, because a cut clip would not match its transcript."""
+    """Encodes audio clips. A long clip is dropped or refused, because a cut clip would not match its transcript."""
 
     kind = "audio"
     backbone_class = AudioBackbone
@@ -50,13 +50,13 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
     def _apply_length_limit(
         cls, backbone: AudioBackbone, media: MediaInfo, limit: int | None
     ) -> tuple[MediaInfo, int | None]:
-        if backbone.has_fixed_output_length:
+        if backbone.has_fixed_output_length:  # such as the Audio Spectrogram Transformer
             return media, None
-        if not backbone.is_like_whisper:
+        if not backbone.pads_to_window:  # such as wav2vec 2.0, which takes a clip of any length
             return media, limit or DEFAULT_MAX_SOURCE_TOKENS
 
-        # Whisper pads its input to a window of 30 seconds, although only the clip's own frames are stored.
-        # A limit of fewer frames shortens that window.
+        # Whisper pads its input to a window of 30 seconds. The padding's frames are dropped from Data B, so its length
+        # varies. If the limit is shorter than the window, the window is shortened to match.
         window_frames = round(backbone.window_seconds * backbone.frame_rate)
         if not limit or limit == window_frames:
             return media, window_frames
@@ -82,7 +82,7 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
             log.warning(
                 f"clips of over {limit:.3g} seconds are dropped, since a cut clip would not match its text.{remedy}"
             )
-        elif self.backbone.is_like_whisper and max_source_tokens_is_default and longest < limit / 4:
+        elif self.backbone.pads_to_window and max_source_tokens_is_default and longest < limit / 4:
             seconds = math.ceil(2 * longest)
             frames = round(seconds * self.backbone.frame_rate)
             log.info(

@@ -46,23 +46,23 @@ class PreparedProblem(NamedTuple):
     hash: int = 0
     """A hash of the problem's content. It is used to detect duplicates, and to derive the seed for sampling answers."""
     length: float = 0
-    """The number of vectors in the problem's Data B. For a recording it is an estimate."""
+    """The number of vectors in the problem's Data B. For an audio clip it is estimated from the duration."""
     cache_key: Hashable = None
     """Problems with equal keys have equal features, so a build encodes only one of them."""
     token_ids: np.ndarray | None = None
     """The ids that the encoder reads. Only a text has them."""
     retokenized: np.ndarray | None = None
     """The problem in the decoder's vocabulary, if that is not the encoder's. See `Retokenizer`."""
-    lost_end: bool = False
+    end_was_cut: bool = False
     """Whether the problem's end was cut off to fit the length limit."""
-    lost_turns: bool = False
+    turns_were_dropped: bool = False
     """Whether a conversation's oldest turns were dropped to fit the length limit."""
     too_long_error: SemdecError | None = None
     """Set if the problem exceeds the length limit and cannot be cut. A build drops the row, and inference raises."""
 
     @property
     def is_cut(self) -> bool:
-        return self.lost_end or self.lost_turns
+        return self.end_was_cut or self.turns_were_dropped
 
     @property
     def is_empty(self) -> bool:
@@ -130,8 +130,8 @@ class NeededOutputs(NamedTuple):
 class FeatureRules(NamedTuple):
     """The rules for checking features that a user passes to `TrainedModel.decode` in place of problems.
 
-    `decode` can warn if the features' RMS is far from the RMS that is stored in the shard set. An encoder turns that
-    check off if its stored RMS is unreliable, because it was measured on dummy inputs.
+    A shard set stores the typical RMS of its features, and `decode` can warn if a user's features are on a very
+    different scale. An encoder whose stored RMS is unreliable turns that warning off.
     """
 
     a_is_normalized: bool
@@ -222,9 +222,9 @@ class Encoder(ABC, Generic[BackboneT]):
 
     @abstractmethod
     def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
-        """Return one placeholder problem for each of the rows that are sampled in `stats.examples`.
+        """Return one problem of typical length for each row in the sample `stats.examples`.
 
-        The build estimates the set's size on disk from the placeholders' lengths, and never encodes them.
+        The build estimates the set's size on disk from their lengths. It never encodes them.
         `drops_overlong` says that the build drops long rows instead of cutting them.
         """
 
@@ -233,8 +233,8 @@ class Encoder(ABC, Generic[BackboneT]):
         """Refuse flags that cannot work with this kind of input."""
 
     @classmethod
-    def check_rows_fit_like_set(cls, info: EncoderInfo, stats: ProblemStats, like_path: str) -> None:
-        """Raise if the rows cannot use the encoder that `--like` copies from another set. `info` describes it."""
+    def check_compatible(cls, info: EncoderInfo, stats: ProblemStats, like_path: str) -> None:
+        """Raise if the new rows do not suit `info`, the encoder of the existing shard set that `--like` names."""
         if stats.kind != info.kind:
             raise SemdecError(
                 f"--like {like_path} reads {NOUNS[info.kind]}, and these rows are {NOUNS[stats.kind]}.",

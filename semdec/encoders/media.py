@@ -28,7 +28,7 @@ from semdec.shards.manifest import NOUNS, MediaInfo, MediaKind
 
 
 class MediaEncoder(Encoder[MediaBackboneT]):
-    """Encodes files. Data B has one vector for each frame of a recording, or for each patch of a picture."""
+    """Encodes files. Data B has one vector for each frame of an audio clip, or for each patch of a picture."""
 
     kind: ClassVar[MediaKind]
     backbone_class: type[MediaBackboneT]
@@ -98,8 +98,8 @@ class MediaEncoder(Encoder[MediaBackboneT]):
     ) -> tuple[MediaInfo, int | None]:
         """Apply `--max_source_tokens` to the backbone.
 
-        Return the preprocessing settings to store, and the maximum length of Data B. That length is None if every input
-        gives the same number of vectors.
+        Return the preprocessing settings to store, and the maximum length of Data B. Return None as that length if the
+        model fixes it. `configure` then measures it on a dummy input.
         """
         return media, None
 

@@ -23,9 +23,9 @@ from semdec.settings.run import Pooling
 from semdec.shards.manifest import NO_DATA_B, EncoderInfo, FeatureSpec
 
 _MIN_POOLED_RMS_RATIO = 1 / 64
-"""The lowest RMS that a shard set stores for a mean-pooled Data A, as a fraction of Data B's RMS.
+"""A floor on the stored RMS of a mean-pooled Data A, as a fraction of Data B's RMS.
 
-A model may divide Data A by its stored RMS. Mean pooling can make that RMS almost zero, which would amplify noise.
+The decoder may normalize by the stored RMS, so a value near zero would amplify noise.
 """
 
 
@@ -78,7 +78,7 @@ class PrecomputedEncoder(Encoder[None]):
         return [PreparedProblem(content=None, length=mean_length)] * len(stats.examples)
 
     @classmethod
-    def check_rows_fit_like_set(cls, info: EncoderInfo, stats: ProblemStats, like_path: str) -> None:
+    def check_compatible(cls, info: EncoderInfo, stats: ProblemStats, like_path: str) -> None:
         if info.precomputed_widths != {role: features.width for role, features in stats.features.items()}:
             flags = (f"--columns.{role} of width {width}" for role, width in info.precomputed_widths.items())
             raise SemdecError(
@@ -103,7 +103,7 @@ def prepare_features(features: PrecomputedFeatures, max_length: int | None, with
     length = given_length if max_length is None else min(given_length, max_length)
     # The cache key is the object's id: a problem with several solutions gives several rows that share one `features`.
     # The digest is not used as the key, because it hashes rounded values, so different features could share it.
-    return PreparedProblem(features, features.digest, length, cache_key=id(features), lost_end=length < given_length)
+    return PreparedProblem(features, features.digest, length, cache_key=id(features), end_was_cut=length < given_length)
 
 
 def stack_features(problems: Sequence[PreparedProblem], pooling: Pooling | None) -> FeatureBatch:

@@ -69,7 +69,7 @@ class TextEncoder(Encoder[TextBackbone]):
         texts = [row.text.problem for row in rows]
         sources = self._tokenize(texts)
 
-        # If a conversation is too long, drop its oldest turns. It is truncated only if its last turn is too long alone.
+        # If a conversation is too long, drop its oldest turns. If the last turn is still too long, cut off its end.
         for index, row in enumerate(rows):
             if row.turns and sources[index].is_cut:
                 texts[index] = self._latest_turns_that_fit(row.turns)
@@ -82,8 +82,8 @@ class TextEncoder(Encoder[TextBackbone]):
                 length=len(source.ids),
                 cache_key=source.ids.tobytes(),
                 token_ids=source.ids,
-                lost_end=source.is_cut,
-                lost_turns=text != row.text.problem,
+                end_was_cut=source.is_cut,
+                turns_were_dropped=text != row.text.problem,
             )
             for row, text, source in zip(rows, texts, sources, strict=True)
         ]
@@ -104,7 +104,7 @@ class TextEncoder(Encoder[TextBackbone]):
 
     @property
     def _uses_sentence_transformers(self) -> bool:
-        """Whether that library loads the model, tokenizes the problems and pools Data A."""
+        """Whether sentence-transformers loads the model, tokenizes the problems and pools Data A."""
         return self.record.info.pooling == "sentence-transformers"
 
     def _load_backbone(self) -> TextBackbone:
@@ -135,7 +135,7 @@ class TextEncoder(Encoder[TextBackbone]):
         assert self._retokenizer
         sources = [Tokenized(problem.content, problem.is_cut) for problem in problems]
         return [
-            problem._replace(retokenized=retokenized.ids, lost_end=problem.lost_end or retokenized.is_cut)
+            problem._replace(retokenized=retokenized.ids, end_was_cut=problem.end_was_cut or retokenized.is_cut)
             for problem, retokenized in zip(problems, self._retokenizer.retokenize(texts, sources), strict=True)
         ]
 
@@ -145,8 +145,8 @@ class TextEncoder(Encoder[TextBackbone]):
         pretrained = _find_text_model(options.name or DEFAULT_TEXT_MODEL, options.trust_remote_code)
         may_use_sentence_transformers = not options.pooling and is_sentence_transformer(pretrained)
 
-        # Load with transformers first, since only that library reports missing weights. If sentence-transformers
-        # may load the model again, keep this first copy on the CPU.
+        # Load with transformers first, since only that library reports missing weights. If the model may be loaded
+        # a second time, through sentence-transformers, keep this first copy on the CPU to save GPU memory.
         first_device = torch.device("cpu") if may_use_sentence_transformers else device
         backbone, embedding_dtype = load_text_backbone(pretrained, options.pooling, first_device)
         # Some models, such as Semantic-Lite-2, return Data A themselves and need no pooling.
@@ -162,7 +162,8 @@ class TextEncoder(Encoder[TextBackbone]):
         prefix = options.prefix
 
         if may_use_sentence_transformers and has_own_data_a:
-            backbone = load_text_backbone(pretrained, None, device).backbone  # the first copy is on the CPU
+            # Nothing needs pooling, so sentence-transformers is not used after all. Reload the model on the device.
+            backbone = load_text_backbone(pretrained, None, device).backbone
         elif may_use_sentence_transformers:
             if options.language:
                 raise SemdecError(

@@ -24,7 +24,7 @@ class AudioBackbone(MediaBackbone):
         self._processor_options["sampling_rate"] = self.sampling_rate
 
     @property
-    def is_like_whisper(self) -> bool:
+    def pads_to_window(self) -> bool:
         """Whether the processor pads every clip to a fixed window, and the model gives frames for all of it."""
         return hasattr(self._processor, "n_samples") and hasattr(self.model, "embed_positions")
 
@@ -37,7 +37,7 @@ class AudioBackbone(MediaBackbone):
     @cached_property
     def frame_rate(self) -> float:
         """The vectors of Data B per second of sound, or 0 if every clip gives the same number, as in AST."""
-        if self.is_like_whisper:
+        if self.pads_to_window:
             return self.model.config.max_source_positions * self.sampling_rate / self._processor.n_samples
         in_one_second, in_three_seconds = self([self.dummy_input(seconds=1), self.dummy_input(seconds=3)]).lengths
         return float(in_three_seconds - in_one_second) / 2
@@ -50,7 +50,7 @@ class AudioBackbone(MediaBackbone):
     @cached_property
     def window_seconds(self) -> float:
         """The length at which the processor truncates a clip, as Whisper's and AST's do. Otherwise it is infinite."""
-        if self.is_like_whisper:
+        if self.pads_to_window:
             return self._processor_options.get("max_length", self._processor.n_samples) / self.sampling_rate
         if not self.has_fixed_output_length:
             return math.inf
@@ -77,7 +77,7 @@ class AudioBackbone(MediaBackbone):
         return (0.1 * noise).astype(np.float32)
 
     def _real_frames(self, item: np.ndarray) -> int | None:
-        if not self.is_like_whisper:
+        if not self.pads_to_window:
             return None
         return max(1, math.ceil(len(item) * self.frame_rate / self.sampling_rate))
 

@@ -116,9 +116,9 @@ class ContextBuilder:
                 raise problem.too_long_error
             if problem.is_empty:
                 raise SemdecError(f"{row.location} is empty.", "Leave it out.")
-            if problem.lost_turns:
+            if problem.turns_were_dropped:
                 log.warning(f"{row.location} loses its oldest turns to the model's limit.")
-            if problem.lost_end:
+            if problem.end_was_cut:
                 log.warning(f"{row.location} is cut to the model's limit of {problem.length} tokens.")
         return ProblemSet(problems, partial(self._encode_in_model_precision, encoder))
 

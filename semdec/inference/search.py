@@ -28,7 +28,8 @@ from semdec.settings.decoding import Decoding
 
 # Position 0 holds the *prefix*, which is Data A projected to the decoder's width. A model that does not read Data A
 # leaves it unused. Position 1 holds BOS, and the answer starts at position 2.
-# The step that reads position p fills position p + 1, which is the answer's p-th token.
+# For example, the first step reads position 1 and writes the answer's first token. So during any step, the position
+# that is read equals the length that the answer has after that step.
 _PREFIX_POSITION = 0
 BOS_POSITION = 1
 ANSWER_POSITION = 2
@@ -38,7 +39,7 @@ _FINISHED_COLUMNS = range(4)
 _SCORE, _LENGTH, _LAST_TOKEN, _LOG_PROB = _FINISHED_COLUMNS
 
 _NO_SLOT = -1
-_TRUNCATION_PENALTY = -1e9  # ranks a hypothesis that hit the length limit below every hypothesis that ends in EOS
+_TRUNCATED_SCORE_OFFSET = -1e9  # ranks a hypothesis that hit the length limit below every hypothesis that ends in EOS
 
 
 class _BeamCandidates(NamedTuple):
@@ -83,7 +84,7 @@ class BeamSearch:
     memory_mask: Tensor
     """The padding mask of the memory, which is True at real tokens, (N, S)."""
     copy_keys: Tensor
-    """The copy head's key for each source token, (N, S, d_model). The tensor is empty without a copy head."""
+    """The copy head's key for each token of the problem, (N, S, d_model). The tensor is empty without a copy head."""
     source_ids: Tensor
     """The token ids that the copy head can copy, (N, S). The tensor is empty without a copy head."""
 
@@ -99,11 +100,11 @@ class BeamSearch:
     history_slots: Tensor
     """The slot that each beam uses at each position, or `_NO_SLOT`, (N, W, T)."""
     match_state: Tensor
-    """How each beam's answer matches the source, which helps the copy head to copy spans, (N, W, 2, S).
+    """How each beam's answer matches the problem's tokens, which helps the copy head to copy spans, (N, W, 2, S).
 
-    Along dimension 2, for each source position:
-        0: the length of the longest suffix of the answer that also ends at this position of the source
-        1: the largest value that entry 0 has had at any step
+    It holds two numbers for each token of the problem:
+        0: how many of the answer's last tokens equal the problem's tokens that end here
+        1: the running maximum of entry 0, which shows whether this token has been copied already
     The tensor is empty if the model does not use these n-gram match features.
     """
 
@@ -267,7 +268,7 @@ class BeamSearch:
         answer_length = self._shared_position
         is_top_ranked = torch.arange(2 * self.num_beams, device=answer_length.device) < self.num_beams
         is_truncated = at_max_length[:, None] & ~candidates.is_eos
-        scores = torch.where(is_truncated, candidates.log_probs + _TRUNCATION_PENALTY, -torch.inf)
+        scores = torch.where(is_truncated, candidates.log_probs + _TRUNCATED_SCORE_OFFSET, -torch.inf)
         scores = torch.where(candidates.is_eos & is_top_ranked, candidates.log_probs / answer_length, scores)
         scores = scores.masked_fill(self.done[:, None], -torch.inf)
 
@@ -390,7 +391,7 @@ class BeamSearch:
         return dict(vars(self))
 
     def copy_from(self, other: "BeamSearch") -> None:
-        # A loop over the public `copy_` would launch a kernel for each field.
+        # `_foreach_copy_` is a private API, but it launches fewer kernels than calling `copy_` on each field.
         torch._foreach_copy_(list(self.tensors().values()), list(other.tensors().values()))
 
     def grow(self, capacity: int) -> "BeamSearch":

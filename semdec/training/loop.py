@@ -1,4 +1,4 @@
-"""This module is the training loop: take a batch, compute the gradient, update the weights, log, validate and save.
+"""The training loop: take a batch, compute the gradient, update the weights, log, validate and save.
 
 Every rank runs the same loop. On a GPU, the host launches the next step before it reads the results of the current
 step, so that the GPU never waits for the host.
@@ -101,30 +101,36 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) 
             return progress, stop_reason
 
         # Wait for the results of the oldest step.
-        step = in_flight.popleft()
-        *losses, grad_norm = step.losses_and_grad_norm.get().tolist()
-        status = step.status.get()
+        launched = in_flight.popleft()
+        *losses, grad_norm = launched.losses_and_grad_norm.get().tolist()
+        status = launched.status.get()
         stop_reason = status.stop_reason
-        # Each queued step needs a batch. The stream keeps two batches ready on a GPU, and one on a CPU.
+        # Queue at most one step for each prefetched batch: two when training on a GPU, one when training on a CPU.
         max_in_flight = 0 if stop_reason else status.ready_batches
 
         # Steps overlap, so a step's time counts only from the end of the previous step.
         end_time = time.perf_counter()
-        seconds = end_time - max(step.launch_time, previous_end_time)
+        seconds = end_time - max(launched.launch_time, previous_end_time)
         previous_end_time = end_time
         if job.tracker:
-            named_losses = dict(zip(step.loss_names, losses, strict=True))
+            named_losses = dict(zip(launched.loss_names, losses, strict=True))
             # A compiled step runs eagerly if any rank's batch does not fit the static shapes.
             # None omits this metric when nothing is compiled.
             fell_back_to_eager = None if job.mode is EAGER else status.lacks_static_shapes
             job.tracker.log_step(
-                step.batch, named_losses, grad_norm, step.lr, seconds, step.data_wait_seconds, fell_back_to_eager
+                launched.batch,
+                named_losses,
+                grad_norm,
+                launched.lr,
+                seconds,
+                launched.data_wait_seconds,
+                fell_back_to_eager,
             )
 
         # The optimizer has skipped the update if the gradient was not finite.
         if math.isfinite(grad_norm):
             progress = progress.after_update()
-            job.saver.last_trained_batch = step.batch
+            job.saver.last_trained_batch = launched.batch  # the saver tests the weights on it, to detect divergence
         else:
             progress = progress.after_skipped_step()
             _report_skipped_step(progress)
@@ -139,11 +145,12 @@ def launch_step(job: Job, stop: StopRequest) -> LaunchedStep:
     grad_norm = job.engine.update(gradient, lr, losses["loss"], job.mode)
     losses_and_grad_norm = AsyncHostCopy(torch.stack([*losses.values(), grad_norm]))
 
-    # Prefetch one more batch. After a signal there is no time to wait for the read.
-    ready_batches = job.stream.prefetch(wait=not stop.signal)
+    # Prefetch one more batch, and wait until it has been read. A rank that has received a signal does not wait.
+    waits_for_read = not stop.signal
+    ready_batches = job.stream.prefetch(wait=waits_for_read)
+    read_failed = waits_for_read and ready_batches == 0
 
     # A signal or an I/O error may reach only one rank, so the ranks exchange their status after every step.
-    read_failed = ready_batches == 0
     status = StepStatus(
         signal=stop.signal,
         had_io_error=read_failed or job.saver.has_failed(),
