@@ -35,7 +35,7 @@ from semdec.shards.samples import FEATURE_DTYPE, ID_DTYPE, Sample, Text, open_sh
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
 from semdec.training.configure import build_run_config, merge_config_layers
-from semdec.training.loop import take_steps
+from semdec.training.loop import run_steps
 from semdec.training.normalization import fit_feature_norms
 from semdec.training.start import start_job
 from tests.oracle.step import pad
@@ -199,7 +199,7 @@ def running(config, keeps_out=False):
 
     def step(count=1):
         nonlocal progress
-        progress, _ = take_steps(job, progress, StopRequest(), progress.step + count)
+        progress, _ = run_steps(job, progress, StopRequest(), progress.step + count)
         return progress
 
     with tempfile.TemporaryDirectory() as out, ExitStack() as cleanup:

@@ -59,9 +59,7 @@ def build(
         all_parts = plan.part_numbers(scan.stats.rows)
         _claim_output_folder(output_folder, all_parts, is_replacing)
         _remove_stale_parts_and_store_plan(work_folder, plan, is_resuming)
-        # The tokenizers and the embedding matrix are large, so only the first worker to start and worker 0 write them.
-        if not is_resuming or config.worker == 0:
-            work_folder.write_vocabulary_files(vocabulary_files)
+        _store_vocabulary(work_folder, vocabulary_files, config.worker, found_stored_plan=is_resuming)
         _write_worker_parts(job, work_folder, plan, sample_maker, all_parts)
 
         if unfinished_parts := set(all_parts) - work_folder.done_parts():
@@ -106,9 +104,9 @@ def _is_resuming(job: BuildJob, folder: BuildFolder, plan: BuildPlan) -> bool:
         return True
     if job.config.overwrite:
         return False
-    changes = stored_plan.name_changes(plan)  # such as "input rows" or "--b_dtype"
+    differing_settings = stored_plan.describe_differences(plan)  # such as "input rows" or "--b_dtype"
     raise SemdecError(
-        f"{job.config.out} holds an unfinished build with other {changes}.",
+        f"{job.config.out} holds an unfinished build with other {differing_settings}.",
         "Repeat its command to resume it, or pass --overwrite to start again.",
     )
 
@@ -129,6 +127,15 @@ def _remove_stale_parts_and_store_plan(folder: BuildFolder, plan: BuildPlan, is_
     else:
         folder.remove_stale_build(current_plan=plan)
     folder.write_plan(plan)
+
+
+def _store_vocabulary(folder: BuildFolder, files: dict[str, bytes], worker: int, found_stored_plan: bool) -> None:
+    """Write the tokenizers and the embedding matrix. The files are large, so most workers skip this.
+
+    The worker that stores the plan writes them. Worker 0 always does too, in case that first worker was killed.
+    """
+    if not found_stored_plan or worker == 0:
+        folder.write_vocabulary_files(files)
 
 
 def _write_worker_parts(

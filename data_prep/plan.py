@@ -42,7 +42,7 @@ class BuildPlan:
         optional: dict[str, Any] = {"text": None, "features": None, "b_dtype": None}
         return replace(self, **optional) == replace(other, **optional)
 
-    def name_changes(self, other: "BuildPlan") -> str:
+    def describe_differences(self, other: "BuildPlan") -> str:
         """Name what differs between two plans, for an error message."""
         keys = [key for key in other.request | self.request if self.request.get(key) != other.request.get(key)]
         return ", ".join("input rows" if key == "rows" else f"--{key}" for key in keys) or "encoder files"

@@ -85,7 +85,7 @@ def _choose_settings(job: BuildJob) -> tuple[SampleMaker, Tensor]:
         prefix=setup.prefix or None,
         vocabulary=vocabulary_info,
         dtype="fp32" if scan.in_fp32 else None,
-        media=setup.media,
+        media=setup.preprocessing,
     )
     text = TextFormat(
         bos_id=vocabulary.bos_id,

@@ -29,9 +29,11 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
 
     def _load_backbone(self) -> AudioBackbone:
         backbone = super()._load_backbone()
-        media = self.record.info.media
-        if media and media.padded_to:  # the shard set was built with Whisper's input window cut to this many frames
-            backbone.shorten_window(frames=media.padded_to)
+        preprocessing = self.record.info.media
+        if (
+            preprocessing and preprocessing.padded_to
+        ):  # the shard set was built with Whisper's input window cut to this many frames
+            backbone.shorten_window(frames=preprocessing.padded_to)
         return backbone
 
     def _prepare_file(self, file: Media) -> PreparedProblem:
@@ -48,24 +50,24 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
 
     @classmethod
     def _apply_length_limit(
-        cls, backbone: AudioBackbone, media: MediaInfo, limit: int | None
+        cls, backbone: AudioBackbone, preprocessing: MediaInfo, limit: int | None
     ) -> tuple[MediaInfo, int | None]:
         if backbone.has_fixed_output_length:  # such as the Audio Spectrogram Transformer
-            return media, None
+            return preprocessing, None
         if not backbone.pads_to_window:  # such as wav2vec 2.0, which takes a clip of any length
-            return media, limit or DEFAULT_MAX_SOURCE_TOKENS
+            return preprocessing, limit or DEFAULT_MAX_SOURCE_TOKENS
 
         # Whisper pads its input to a window of 30 seconds. The padding's frames are dropped from Data B, so its length
         # varies. If the limit is shorter than the window, the window is shortened to match.
         window_frames = round(backbone.window_seconds * backbone.frame_rate)
         if not limit or limit == window_frames:
-            return media, window_frames
+            return preprocessing, window_frames
         if limit > window_frames:
             raise SemdecError(
                 f"--max_source_tokens {limit} exceeds the encoder's maximum length.", f"Pass at most {window_frames}."
             )
         backbone.shorten_window(frames=limit)
-        return replace(media, padded_to=limit), limit
+        return replace(preprocessing, padded_to=limit), limit
 
     def _mean_length(self, stats: ProblemStats) -> int:
         if self.backbone.has_fixed_output_length:

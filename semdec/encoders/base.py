@@ -79,6 +79,7 @@ class EncoderOptions:
     layer: int | None
     """The hidden layer that Data B is taken from."""
     prefix: str | None
+    """A text to put before every problem, such as "query: "."""
     language: str | None
     max_source_tokens: int | None
     features_to_store: StoredFeatures | None
@@ -97,7 +98,8 @@ class EncoderSetup:
     backbone: Backbone | None = None
     """The backbone that `configure` has loaded, so that the build does not have to load it again."""
     prefix: str | None = None
-    media: MediaInfo | None = None
+    preprocessing: MediaInfo | None = None
+    """How files are preprocessed for the backbone, if the problems are files."""
     vocabulary: PretrainedVocabulary | None = None
     """The pretrained model's tokenizer and embedding matrix, if it has them."""
     why_no_vocabulary: str = ""
@@ -222,9 +224,9 @@ class Encoder(ABC, Generic[BackboneT]):
 
     @abstractmethod
     def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
-        """Return one problem of typical length for each row in the sample `stats.examples`.
+        """Return `len(stats.examples)` problems whose mean length estimates the mean length of all rows.
 
-        The build estimates the set's size on disk from their lengths. It never encodes them.
+        The build estimates the set's size on disk from them. They may be placeholders, because they are never encoded.
         `drops_overlong` says that the build drops long rows instead of cutting them.
         """
 
@@ -245,5 +247,8 @@ class Encoder(ABC, Generic[BackboneT]):
         """Before a build starts, tell the user about rows that it will drop, or about a faster setting."""
 
     def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[Any]:
-        """Return about `FP16_PROBE_SIZE` inputs for the backbone, from `stats.examples` or from the first `rows`."""
+        """Return about `FP16_PROBE_SIZE` real inputs for the backbone.
+
+        A subclass takes them either from `stats.examples` or from the start of the iterator `rows`.
+        """
         return []

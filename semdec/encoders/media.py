@@ -18,7 +18,7 @@ from semdec.errors import SemdecError
 from semdec.frozen.backbone import FeatureBatch
 from semdec.frozen.feature_specs import feature_spec_of
 from semdec.frozen.hub import Pretrained
-from semdec.frozen.loading import MediaBackboneT, load_media_backbone, read_media_info
+from semdec.frozen.loading import MediaBackboneT, load_media_backbone, read_preprocessing
 from semdec.frozen.media_backbone import ImageBackbone
 from semdec.frozen.probes import gives_repeatable_features
 from semdec.inputs.arguments import as_media_rows
@@ -70,16 +70,16 @@ class MediaEncoder(Encoder[MediaBackboneT]):
     @classmethod
     def configure(cls, options: EncoderOptions, stats: ProblemStats) -> EncoderSetup:
         pretrained = Pretrained.latest(options.name or cls.default_model, options.trust_remote_code)
-        media = read_media_info(pretrained, cls.kind)
-        backbone = load_media_backbone(cls.backbone_class, pretrained, media, options.pooling, local_device())
-        media, max_b_length = cls._apply_length_limit(backbone, media, options.max_source_tokens)
+        preprocessing = read_preprocessing(pretrained, cls.kind)
+        backbone = load_media_backbone(cls.backbone_class, pretrained, preprocessing, options.pooling, local_device())
+        preprocessing, max_b_length = cls._apply_length_limit(backbone, preprocessing, options.max_source_tokens)
         if not gives_repeatable_features(backbone):
             raise SemdecError(
                 f"{pretrained.name} returns different features for the same input: "
                 "they are random, or depend on the rest of the batch.",
                 "Pass another --encoder, or compute the features yourself and pass them as --columns.data_b.",
             )
-        backbone.select_layer_for_new_set(options.layer)
+        backbone.apply_layer_flag(options.layer)
         features = backbone([backbone.dummy_input()])
         return EncoderSetup(
             a=feature_spec_of(features.a),
@@ -88,20 +88,20 @@ class MediaEncoder(Encoder[MediaBackboneT]):
             max_source_tokens=max_b_length or len(features.b),
             pretrained=pretrained,
             backbone=backbone,
-            media=media,
+            preprocessing=preprocessing,
             why_no_vocabulary=f"an encoder of {NOUNS[cls.kind]} has no tokenizer",
         )
 
     @classmethod
     def _apply_length_limit(
-        cls, backbone: MediaBackboneT, media: MediaInfo, limit: int | None
+        cls, backbone: MediaBackboneT, preprocessing: MediaInfo, limit: int | None
     ) -> tuple[MediaInfo, int | None]:
         """Apply `--max_source_tokens` to the backbone.
 
-        Return the preprocessing settings to store, and the maximum length of Data B. Return None as that length if the
-        model fixes it. `configure` then measures it on a dummy input.
+        Return the preprocessing settings and the maximum length of Data B. The length is None for a model whose output
+        always has the same length, which `configure` then measures.
         """
-        return media, None
+        return preprocessing, None
 
     def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
         return [PreparedProblem(content=None, length=self._mean_length(stats))] * len(stats.examples)

@@ -85,7 +85,8 @@ class PrecomputedEncoder(Encoder[None]):
                 f"--like {like_path} has features from {' and '.join(flags)}, and these rows do not.",
                 "Give the rows in the same form, or leave out --like.",
             )
-        if not info.shape.has_scale_of(*_feature_specs(stats, info.pooling)):
+        a_spec, b_spec = _feature_specs(stats, info.pooling)
+        if not info.has_similar_rms(a_spec, b_spec):
             raise SemdecError(
                 f"these features are on another scale than those of --like {like_path}.",
                 "Make them with the same model, and normalize them in the same way. Or leave out --like.",

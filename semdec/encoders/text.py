@@ -32,7 +32,7 @@ from semdec.frozen.loading import is_sentence_transformer, load_sentence_backbon
 from semdec.frozen.pretrained_vocabulary import PretrainedVocabulary, load_tokenizer
 from semdec.frozen.probes import max_learned_positions
 from semdec.frozen.retokenizer import Retokenizer
-from semdec.frozen.revisions import adapter_of
+from semdec.frozen.revisions import peft_adapter_config
 from semdec.frozen.sentence_backbone import SentenceBackbone
 from semdec.frozen.text_backbone import TextBackbone
 from semdec.frozen.tokens import SourceTokenizer, Tokenized
@@ -95,10 +95,10 @@ class TextEncoder(Encoder[TextBackbone]):
     @property
     def feature_rules(self) -> FeatureRules:
         return FeatureRules(
-            a_is_normalized=self.record.info.pooling is not None,  # pooling a text ends with normalization
+            a_is_normalized=self.record.info.pooling is not None,  # a pooled Data A is always L2-normalized
             a_can_be_pooled=False,
-            checks_a_rms=True,
-            checks_b_rms=False,  # the RMS of Data B is measured on dummy token ids
+            checks_a_rms=True,  # Data A has about the same norm for any text
+            checks_b_rms=False,  # it was measured on dummy token ids, and real text may be far from that
             max_b_length=self.max_b_length,
         )
 
@@ -127,6 +127,7 @@ class TextEncoder(Encoder[TextBackbone]):
             (source,) = self._tokenize(["\n\n".join(turns[first_turn:])])
             return not source.is_cut
 
+        # Binary search for the earliest turn from which the rest of the conversation fits.
         first_turn = bisect_left(range(len(turns) - 1), True, key=fits)
         return "\n\n".join(turns[first_turn:])
 
@@ -176,7 +177,7 @@ class TextEncoder(Encoder[TextBackbone]):
             if not prefix and options.prefix is None:
                 _suggest_prompts(pretrained)
 
-        backbone.select_layer_for_new_set(options.layer)
+        backbone.apply_layer_flag(options.layer)
         a, b = measure_text_features(backbone, vocabulary.tokenizer.get_vocab_size())
         return EncoderSetup(a, b, backbone.pooling, limit, pretrained, backbone, prefix=prefix, vocabulary=vocabulary)
 
@@ -212,7 +213,7 @@ def _check_reads_text(pretrained: Pretrained) -> None:
     """Refuse an audio or vision model. Some accept token ids too, so a column of file paths would be read as text."""
     import transformers
 
-    if adapter_of(Path(pretrained.name)):
+    if peft_adapter_config(Path(pretrained.name)):  # an adapter's folder has no model config to inspect
         return
     config = pretrained.load(transformers.AutoConfig)
     model_class = transformers.MODEL_MAPPING.get(type(config), None)

@@ -90,7 +90,7 @@ class Backbone(ABC):
             )
         self.layer = layer % count
 
-    def select_layer_for_new_set(self, layer: int | None) -> None:
+    def apply_layer_flag(self, layer: int | None) -> None:
         """Apply a build's `--layer`, taking the last layer to mean the model's output.
 
         Whether the last of `hidden_states` includes the final norm depends on the release of transformers.

@@ -21,7 +21,7 @@ def find_incompatibilities(
     checks = {
         "another encoder": not same_revision,
         "features of other widths": both_precomputed and other.precomputed_widths != encoder.precomputed_widths,
-        "features of another scale": both_precomputed and not encoder.shape.has_scale_of(other.shape.a, other.shape.b),
+        "features of another scale": both_precomputed and not encoder.has_similar_rms(other.shape.a, other.shape.b),
         "another --vocabulary": not same_vocabulary,
         "another way to copy": same_vocabulary and other.retokenizes != encoder.retokenizes,
         "another way to prepare its files": same_revision and other.media != encoder.media,

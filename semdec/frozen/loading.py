@@ -17,7 +17,7 @@ from semdec.frozen.hub import Pretrained
 from semdec.frozen.hub_errors import explain_loading_errors, untrusted_code_error
 from semdec.frozen.media_backbone import MediaBackbone
 from semdec.frozen.probes import depends_on_any, find_text_backbone, is_padding_invariant
-from semdec.frozen.revisions import adapter_of
+from semdec.frozen.revisions import peft_adapter_config
 from semdec.frozen.sentence_backbone import SentenceBackbone
 from semdec.frozen.text_backbone import TextBackbone
 from semdec.frozen.vocabulary import embedding_matrix_of
@@ -90,7 +90,7 @@ def load_sentence_backbone(pretrained: Pretrained, prefix: str | None, device: t
     return backbone
 
 
-def read_media_info(pretrained: Pretrained, kind: MediaKind) -> MediaInfo:
+def read_preprocessing(pretrained: Pretrained, kind: MediaKind) -> MediaInfo:
     """Return the current settings of the model's processor, in the form that a shard set records."""
     settings = json.loads(_load_processor(pretrained, kind).to_json_string())
     return MediaInfo(kind, {key: value for key, value in settings.items() if not key.endswith(("_type", "_class"))})
@@ -154,7 +154,7 @@ def _load_model(pretrained: Pretrained, class_name: str = "AutoModel") -> tuple[
     """Return the model, and transformers' report of its missing and unexpected weights."""
     import transformers
 
-    if adapter_of(Path(pretrained.name)) and not find_spec("peft"):
+    if peft_adapter_config(Path(pretrained.name)) and not find_spec("peft"):
         raise SemdecError(f"{pretrained.name} holds an adapter.", "Install peft, or merge the adapter into its base.")
     model_class = getattr(transformers, class_name)
     return pretrained.load(model_class, dtype="auto", use_safetensors=True, output_loading_info=True)

@@ -33,7 +33,7 @@ class Revision(NamedTuple):
         return "+".join([self.model, *self.code_commits])
 
 
-def adapter_of(folder: Path) -> Path | None:
+def peft_adapter_config(folder: Path) -> Path | None:
     """Return the adapter's configuration file if this is the absolute path of a PEFT adapter."""
     path = folder / "adapter_config.json"
     return path if folder.is_absolute() and path.is_file() else None
@@ -64,7 +64,7 @@ def mark_as_copy(folder: Path, revision: str) -> None:
 
 def _weight_revisions(folder: Path, latest_commit: Callable[[str], str]) -> list[str]:
     weights_hash = _hash_files(folder, ("*.safetensors", "*.py", "config.json"))
-    adapter = adapter_of(folder)
+    adapter = peft_adapter_config(folder)
     if not adapter:
         return [weights_hash]
     try:

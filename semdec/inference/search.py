@@ -28,8 +28,6 @@ from semdec.settings.decoding import Decoding
 
 # Position 0 holds the *prefix*, which is Data A projected to the decoder's width. A model that does not read Data A
 # leaves it unused. Position 1 holds BOS, and the answer starts at position 2.
-# For example, the first step reads position 1 and writes the answer's first token. So during any step, the position
-# that is read equals the length that the answer has after that step.
 _PREFIX_POSITION = 0
 BOS_POSITION = 1
 ANSWER_POSITION = 2
@@ -102,9 +100,8 @@ class BeamSearch:
     match_state: Tensor
     """How each beam's answer matches the problem's tokens, which helps the copy head to copy spans, (N, W, 2, S).
 
-    It holds two numbers for each token of the problem:
-        0: how many of the answer's last tokens equal the problem's tokens that end here
-        1: the running maximum of entry 0, which shows whether this token has been copied already
+    It holds two numbers for each token of the problem. The first is the length of the longest span that ends at this
+    token and equals the end of the answer. The second is the largest that the first has been in any step so far.
     The tensor is empty if the model does not use these n-gram match features.
     """
 
@@ -192,12 +189,18 @@ class BeamSearch:
         """The position of all searches as a (1,) view, which can be used as an index without a host sync."""
         return self.position[:1]
 
+    @property
+    def _answer_length(self) -> Tensor:
+        """The number of answer tokens, including the token that the current step generates, (1,)."""
+        return self._shared_position  # the first step reads BOS at position 1, and generates 1 token
+
     def step(self, selector: TokenSelector, decoding: Decoding, cache_length: int, force_tokens: bool = False) -> None:
         """Extend every search by one token.
 
-        Self-attention reads the first `cache_length` positions, which must include the current one. Later positions
-        are masked, so a CUDA graph can pass the whole capacity. With `force_tokens`, a search whose next position
-        already holds a token must choose that token.
+        Self-attention reads the first `cache_length` positions of the cache. Positions after the current one are
+        masked, so `cache_length` may be larger than needed. A CUDA graph always passes the capacity.
+
+        With `force_tokens`, a search whose next position already holds a token must choose that token.
         """
         hidden, match_features, match_state = self._decode_position(selector, cache_length)
         candidates = self._score_candidates(selector, decoding, hidden, match_features, force_tokens)
@@ -265,7 +268,7 @@ class BeamSearch:
         A candidate ends if it is EOS and among the W most likely. Its score is then its mean log-probability per token.
         At the maximum length the candidates that are not EOS end too, with a penalty.
         """
-        answer_length = self._shared_position
+        answer_length = self._answer_length
         is_top_ranked = torch.arange(2 * self.num_beams, device=answer_length.device) < self.num_beams
         is_truncated = at_max_length[:, None] & ~candidates.is_eos
         scores = torch.where(is_truncated, candidates.log_probs + _TRUNCATED_SCORE_OFFSET, -torch.inf)
@@ -292,7 +295,7 @@ class BeamSearch:
 
     def _update_done(self, live_log_probs: Tensor, at_max_length: Tensor) -> None:
         """End each search that is at its maximum length, or whose W finished hypotheses all beat its best live beam."""
-        answer_length = self._shared_position
+        answer_length = self._answer_length
         best_live_score = live_log_probs[:, 0] / answer_length
         worst_finished_score = self.finished[:, -1, _SCORE]
         is_promising = best_live_score > worst_finished_score  # False for NaN, so a diverged model's search ends too

@@ -12,7 +12,7 @@ from semdec.encoders.kinds import open_encoder
 from semdec.errors import SemdecError
 from semdec.frozen.hub import Pretrained
 from semdec.frozen.pretrained_vocabulary import load_embedding_matrix
-from semdec.frozen.revisions import adapter_of, mark_as_copy
+from semdec.frozen.revisions import peft_adapter_config, mark_as_copy
 from semdec.saved.model_folder import ModelFolder
 from semdec.shards.manifest import EMBEDDING_FILE
 
@@ -65,7 +65,7 @@ def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
 
 def _check_self_contained(encoder: Pretrained) -> None:
     """Raise if the encoder uses code from another repository, or is an adapter on another model's weights."""
-    if encoder.has_external_code or adapter_of(Path(encoder.name)):
+    if encoder.has_external_code or peft_adapter_config(Path(encoder.name)):
         raise SemdecError(
             f"{encoder.name} takes code or weights from another model, so a copy of it would still need that one.",
             "Copy model/ together with HF_HOME, and set HF_HUB_OFFLINE=1 there.",

@@ -72,10 +72,6 @@ class EncoderShape:
     table_rows: int
     """The number of embeddings in that matrix."""
 
-    def has_scale_of(self, a: FeatureSpec, b: FeatureSpec) -> bool:
-        """Return whether the scales of Data A and Data B are both within a factor of two of the given ones."""
-        return 0.5 <= self.a.gain / a.gain <= 2 and 0.5 <= self.b.gain / b.gain <= 2
-
     @property
     def head_gain(self) -> float:
         """The power of two that scales the embeddings closest to a norm of 1, which keeps the first logits small."""
@@ -148,6 +144,10 @@ class EncoderInfo:
             return {}
         widths = {"data_a": 0 if self.pooling else self.shape.a.width, "data_b": self.shape.b.width}
         return {role: width for role, width in widths.items() if width}
+
+    def has_similar_rms(self, a: FeatureSpec, b: FeatureSpec) -> bool:
+        """Return whether the stored RMS of Data A and of Data B are both within a factor of two of the given ones."""
+        return 0.5 <= self.shape.a.gain / a.gain <= 2 and 0.5 <= self.shape.b.gain / b.gain <= 2
 
     @property
     def retokenizes(self) -> bool:

@@ -78,7 +78,7 @@ def _training_loop(job: Job, progress: Progress, stop: StopRequest) -> tuple[Pro
         job.saver.save(progress)
 
     while progress.step < job.steps and not progress.should_stop_early(job.config.train) and not stop_reason:
-        progress, stop_reason = take_steps(job, progress, stop, _next_pause_step(job, progress.step))
+        progress, stop_reason = run_steps(job, progress, stop, _next_pause_step(job, progress.step))
         if job.validator.is_due(progress) and not stop_reason:
             progress, stop_reason = _validate(job, progress, stop)
         stop_reason = stop_reason or _poll_callback(job)
@@ -87,7 +87,7 @@ def _training_loop(job: Job, progress: Progress, stop: StopRequest) -> tuple[Pro
     return progress, stop_reason
 
 
-def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) -> tuple[Progress, StopReason]:
+def run_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) -> tuple[Progress, StopReason]:
     """Train up to and including `last_step`, or until a rank has to stop. No step is in flight on return."""
     in_flight: deque[LaunchedStep] = deque()
     stop_reason = NO_STOP
@@ -105,7 +105,7 @@ def take_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) 
         *losses, grad_norm = launched.losses_and_grad_norm.get().tolist()
         status = launched.status.get()
         stop_reason = status.stop_reason
-        # Queue at most one step for each prefetched batch: two when training on a GPU, one when training on a CPU.
+        # A step can be queued only if its batch has been prefetched.
         max_in_flight = 0 if stop_reason else status.ready_batches
 
         # Steps overlap, so a step's time counts only from the end of the previous step.

@@ -24,7 +24,7 @@ class StripeEncoder(Encoder):
     @classmethod
     def configure(cls, options, stats):
         colour = FeatureSpec.of(width=3, rms=0.5)
-        return EncoderSetup(colour, colour, "mean", STRIPES, media=MediaInfo("image", {}))
+        return EncoderSetup(colour, colour, "mean", STRIPES, preprocessing=MediaInfo("image", {}))
 
     def to_rows(self, problems):
         return as_media_rows(problems, "image")
