@@ -1,8 +1,10 @@
 """Building a shard set. Several workers can share one build, and an interrupted build resumes.
 
 A build first scans all rows. It then chooses every setting that the flags leave open, and stores these choices in the
-output folder as its *plan*. A build that resumes loads the plan instead. The rows are written in numbered *parts*:
-a part is a range of consecutive rows, which becomes one tar for each split. The manifest is written last.
+output folder as its *plan*. A worker that finds a stored plan loads it instead.
+
+Each row is tokenized and encoded into a *sample*, which is one record of a tar. The rows are written in numbered
+*parts*: a part is a range of consecutive rows, which becomes one tar for each split. The manifest is written last.
 """
 
 import logging
@@ -50,16 +52,16 @@ def build(
             return describe(config.out)
 
         # With --overwrite, the new set is built in a subfolder, so that the old set is usable until it is replaced.
-        is_replacing = has_finished_set
+        is_replacing = has_finished_set and config.overwrite
         work_folder = replacement_folder(output_folder) if is_replacing else output_folder
         plan, sample_maker, vocabulary_files = load_plan(job, work_folder) or make_plan(job)
-        is_resuming = _is_resuming(job, work_folder, plan)
+        plan_was_stored = _folder_has_same_plan(job, work_folder, plan)
         check_before_writing(job, sample_maker, vocabulary_files, work_folder, is_replacing)
 
         all_parts = plan.part_numbers(scan.stats.rows)
         _claim_output_folder(output_folder, all_parts, is_replacing)
-        _remove_stale_parts_and_store_plan(work_folder, plan, is_resuming)
-        _store_vocabulary(work_folder, vocabulary_files, config.worker, found_stored_plan=is_resuming)
+        _clean_up_and_store_plan(work_folder, plan, plan_was_stored)
+        _store_vocabulary(work_folder, vocabulary_files, config.worker, plan_was_stored)
         _write_worker_parts(job, work_folder, plan, sample_maker, all_parts)
 
         if unfinished_parts := set(all_parts) - work_folder.done_parts():
@@ -92,7 +94,7 @@ def _confirm_already_built(job: BuildJob, folder: BuildFolder) -> None:
     log.info(f"{job.config.out} is built already, from the same rows, settings and encoder.")
 
 
-def _is_resuming(job: BuildJob, folder: BuildFolder, plan: BuildPlan) -> bool:
+def _folder_has_same_plan(job: BuildJob, folder: BuildFolder, plan: BuildPlan) -> bool:
     """Return whether the folder holds an unfinished build with this plan.
 
     Raise if it holds one with a different plan, unless the user has passed `--overwrite`.
@@ -119,22 +121,27 @@ def _claim_output_folder(folder: BuildFolder, parts: range, is_replacing: bool) 
     folder.mark_as_shard_set()
 
 
-def _remove_stale_parts_and_store_plan(folder: BuildFolder, plan: BuildPlan, is_resuming: bool) -> None:
-    """Delete any parts that were written under another plan, and write this plan to the folder."""
-    if is_resuming:
-        folder.unmark_parts_with_missing_files()
+def _clean_up_and_store_plan(folder: BuildFolder, plan: BuildPlan, plan_was_stored: bool) -> None:
+    """Make the folder ready for writing parts, and store the plan in it.
+
+    If the folder had this plan already, any finished part whose files are missing is written again. Otherwise the
+    parts of any earlier build are deleted.
+    """
+    if plan_was_stored:
+        folder.requeue_parts_with_missing_files()
         log.info(f"Resuming: {len(folder.done_parts()):,} parts are done.")
     else:
         folder.remove_stale_build(current_plan=plan)
     folder.write_plan(plan)
 
 
-def _store_vocabulary(folder: BuildFolder, files: dict[str, bytes], worker: int, found_stored_plan: bool) -> None:
+def _store_vocabulary(folder: BuildFolder, files: dict[str, bytes], worker: int, plan_was_stored: bool) -> None:
     """Write the tokenizers and the embedding matrix. The files are large, so most workers skip this.
 
-    The worker that stores the plan writes them. Worker 0 always does too, in case that first worker was killed.
+    A worker writes them if it found no stored plan, which means that it is the first to start. Worker 0 always
+    writes them, in case that first worker was killed.
     """
-    if not found_stored_plan or worker == 0:
+    if not plan_was_stored or worker == 0:
         folder.write_vocabulary_files(files)
 
 

@@ -29,11 +29,11 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
 
     def _load_backbone(self) -> AudioBackbone:
         backbone = super()._load_backbone()
-        preprocessing = self.record.info.media
-        if (
-            preprocessing and preprocessing.padded_to
-        ):  # the shard set was built with Whisper's input window cut to this many frames
-            backbone.shorten_window(frames=preprocessing.padded_to)
+        assert self.record.info.media
+        # If the build shortened Whisper's input window, shorten it to the same length.
+        window_frames = self.record.info.media.padded_to
+        if window_frames:
+            backbone.shorten_input_window(frames=window_frames)
         return backbone
 
     def _prepare_file(self, file: Media) -> PreparedProblem:
@@ -66,7 +66,7 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
             raise SemdecError(
                 f"--max_source_tokens {limit} exceeds the encoder's maximum length.", f"Pass at most {window_frames}."
             )
-        backbone.shorten_window(frames=limit)
+        backbone.shorten_input_window(frames=limit)
         return replace(preprocessing, padded_to=limit), limit
 
     def _mean_length(self, stats: ProblemStats) -> int:

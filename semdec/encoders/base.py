@@ -122,7 +122,7 @@ class EncoderRecord:
 
 
 class NeededOutputs(NamedTuple):
-    """Flags that say which outputs the caller needs. An encoder may skip computing an output that is not needed."""
+    """The outputs that the caller needs. An encoder may skip computing an output that is not needed."""
 
     data_a: bool = True
     data_b: bool = True
@@ -185,7 +185,7 @@ class Encoder(ABC, Generic[BackboneT]):
 
     @abstractmethod
     def encode(self, problems: Sequence[PreparedProblem]) -> FeatureBatch:
-        """Compute the problems' Data A and Data B."""
+        """Compute the problems' Data A and Data B. The vectors of Data B are concatenated, without padding."""
 
     @property
     @abstractmethod
@@ -224,9 +224,10 @@ class Encoder(ABC, Generic[BackboneT]):
 
     @abstractmethod
     def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
-        """Return `len(stats.examples)` problems whose mean length estimates the mean length of all rows.
+        """Return one problem for each row in `stats.examples`, which are a few hundred rows that the scan has picked.
 
-        The build estimates the set's size on disk from them. They may be placeholders, because they are never encoded.
+        The build adds each problem to its row's answer to estimate the set's size on disk. The problems are never
+        encoded, so they may be placeholders that only have the mean length.
         `drops_overlong` says that the build drops long rows instead of cutting them.
         """
 

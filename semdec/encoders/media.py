@@ -85,7 +85,7 @@ class MediaEncoder(Encoder[MediaBackboneT]):
             a=feature_spec_of(features.a),
             b=feature_spec_of(features.b),
             pooling=backbone.pooling,
-            max_source_tokens=max_b_length or len(features.b),
+            max_source_tokens=max_b_length or int(features.lengths[0]),
             pretrained=pretrained,
             backbone=backbone,
             preprocessing=preprocessing,
@@ -96,10 +96,10 @@ class MediaEncoder(Encoder[MediaBackboneT]):
     def _apply_length_limit(
         cls, backbone: MediaBackboneT, preprocessing: MediaInfo, limit: int | None
     ) -> tuple[MediaInfo, int | None]:
-        """Apply `--max_source_tokens` to the backbone.
+        """Return the preprocessing settings and the maximum length of Data B.
 
-        Return the preprocessing settings and the maximum length of Data B. The length is None for a model whose output
-        always has the same length, which `configure` then measures.
+        A subclass whose Data B varies in length overrides this to apply `--max_source_tokens`. The default returns None
+        as the length, and `configure` then measures it.
         """
         return preprocessing, None
 

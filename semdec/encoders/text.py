@@ -98,7 +98,7 @@ class TextEncoder(Encoder[TextBackbone]):
             a_is_normalized=self.record.info.pooling is not None,  # a pooled Data A is always L2-normalized
             a_can_be_pooled=False,
             checks_a_rms=True,  # Data A has about the same norm for any text
-            checks_b_rms=False,  # it was measured on dummy token ids, and real text may be far from that
+            checks_b_rms=False,  # Data B's stored RMS comes from dummy token ids, so real text may differ a lot
             max_b_length=self.max_b_length,
         )
 
@@ -210,7 +210,11 @@ def _check_default_model_can_run() -> None:
 
 
 def _check_reads_text(pretrained: Pretrained) -> None:
-    """Refuse an audio or vision model. Some accept token ids too, so a column of file paths would be read as text."""
+    """Refuse an audio or vision model that has no text tower.
+
+    A user who passes one has probably given file paths as the text column. Some of these models would encode the paths
+    without an error.
+    """
     import transformers
 
     if peft_adapter_config(Path(pretrained.name)):  # an adapter's folder has no model config to inspect

@@ -28,7 +28,7 @@ class AudioBackbone(MediaBackbone):
         """Whether the processor pads every clip to a fixed window, and the model gives frames for all of it."""
         return hasattr(self._processor, "n_samples") and hasattr(self.model, "embed_positions")
 
-    def shorten_window(self, frames: int) -> None:
+    def shorten_input_window(self, frames: int) -> None:
         """Make Whisper pad clips to fewer frames. That saves time, and changes the features a little."""
         self._processor_options["max_length"] = round(frames * self.sampling_rate / self.frame_rate)
         self.model.config.max_source_positions = frames

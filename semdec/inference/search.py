@@ -98,11 +98,9 @@ class BeamSearch:
     history_slots: Tensor
     """The slot that each beam uses at each position, or `_NO_SLOT`, (N, W, T)."""
     match_state: Tensor
-    """How each beam's answer matches the problem's tokens, which helps the copy head to copy spans, (N, W, 2, S).
+    """The copy head's record of which spans of the problem each beam has copied, (N, W, 2, S).
 
-    It holds two numbers for each token of the problem. The first is the length of the longest span that ends at this
-    token and equals the end of the answer. The second is the largest that the first has been in any step so far.
-    The tensor is empty if the model does not use these n-gram match features.
+    Only `next_match_features` reads and updates it. It is empty if the model does not use those features.
     """
 
     # The best finished hypotheses so far, in descending order of score.
@@ -198,7 +196,7 @@ class BeamSearch:
         """Extend every search by one token.
 
         Self-attention reads the first `cache_length` positions of the cache. Positions after the current one are
-        masked, so `cache_length` may be larger than needed. A CUDA graph always passes the capacity.
+        masked, so `cache_length` may be larger than needed. Under a CUDA graph it is always the capacity.
 
         With `force_tokens`, a search whose next position already holds a token must choose that token.
         """
@@ -226,7 +224,8 @@ class BeamSearch:
             match_features, match_state = next_match_features(
                 self.match_state, input_ids, self.source_ids, self.memory_mask
             )
-        decoder_position = self._shared_position - BOS_POSITION  # position embeddings count from BOS
+        # The learned position embeddings count from BOS. RoPE, in `_run_layers`, counts from the prefix.
+        decoder_position = self._shared_position - BOS_POSITION
         x = decoder.embed(input_ids.flatten(), decoder_position, selector.head.embedding_matrix)
         return self._run_layers(decoder, x, cache_length, match_features), match_features, match_state
 
@@ -376,8 +375,9 @@ class BeamSearch:
         hypotheses, the missing ones are all padding.
         """
         finished = self.finished[indices]
-        # Pair each slot's token with its log-probability, (n, W, 2, T), and follow each hypothesis through its slots.
+        # Pair each slot's token with its log-probability, giving (n, slot, 2, T).
         slot_values = torch.stack([self.tokens[indices].mT, self.cumulative_log_probs[indices].mT], 2)
+        # Take each hypothesis's slot at each position, giving (n, hypothesis, 2, T).
         slots = self.finished_history_slots[indices].clamp(min=0)[:, :, None].expand_as(slot_values)
         history = slot_values.gather(1, slots).roll(-ANSWER_POSITION, 3)  # the answer now starts at index 0
 
@@ -414,7 +414,10 @@ class BeamSearch:
         )
 
     def shrink(self, num_searches: int, *, move_from: Tensor, move_to: Tensor) -> "BeamSearch":
-        """Move the searches at `move_from` to the indices `move_to` in place, and return the first `num_searches`."""
+        """Drop the searches that are done, and return the remaining `num_searches`.
+
+        The live searches at the indices `move_from` overwrite the finished ones at `move_to`, in place.
+        """
         for x in self.tensors().values():
             x[move_to] = x[move_from]
         return BeamSearch(**{name: x[:num_searches] for name, x in self.tensors().items()})

@@ -12,7 +12,7 @@ from semdec.encoders.kinds import open_encoder
 from semdec.errors import SemdecError
 from semdec.frozen.hub import Pretrained
 from semdec.frozen.pretrained_vocabulary import load_embedding_matrix
-from semdec.frozen.revisions import peft_adapter_config, mark_as_copy
+from semdec.frozen.revisions import mark_as_copy, peft_adapter_config
 from semdec.saved.model_folder import ModelFolder
 from semdec.shards.manifest import EMBEDDING_FILE
 

@@ -103,9 +103,9 @@ def run_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) -
         # Wait for the results of the oldest step.
         launched = in_flight.popleft()
         *losses, grad_norm = launched.losses_and_grad_norm.get().tolist()
-        status = launched.status.get()
+        status = launched.status.get()  # the worst case over all ranks
         stop_reason = status.stop_reason
-        # A step can be queued only if its batch has been prefetched.
+        # Queue only as many steps as every rank has batches ready for. After a stop, let the queued steps finish.
         max_in_flight = 0 if stop_reason else status.ready_batches
 
         # Steps overlap, so a step's time counts only from the end of the previous step.
