@@ -1,4 +1,6 @@
-"""Building a shard set. Several workers can share one build, and an interrupted build resumes.
+"""Building a shard set, which is a folder of WebDataset tars.
+
+Several workers can share one build, and an interrupted build resumes.
 
 A build first scans all rows. It then chooses every setting that the flags leave open, and stores these choices in the
 output folder as its *plan*. A worker that finds a stored plan loads it instead.
@@ -55,13 +57,13 @@ def build(
         is_replacing = has_finished_set and config.overwrite
         work_folder = replacement_folder(output_folder) if is_replacing else output_folder
         plan, sample_maker, vocabulary_files = load_plan(job, work_folder) or make_plan(job)
-        plan_was_stored = _folder_has_same_plan(job, work_folder, plan)
+        folder_had_same_plan = _folder_has_same_plan(job, work_folder, plan)
         check_before_writing(job, sample_maker, vocabulary_files, work_folder, is_replacing)
 
         all_parts = plan.part_numbers(scan.stats.rows)
         _claim_output_folder(output_folder, all_parts, is_replacing)
-        _clean_up_and_store_plan(work_folder, plan, plan_was_stored)
-        _store_vocabulary(work_folder, vocabulary_files, config.worker, plan_was_stored)
+        _clean_up_and_store_plan(work_folder, plan, folder_had_same_plan)
+        _store_vocabulary(work_folder, vocabulary_files, config.worker, folder_had_same_plan)
         _write_worker_parts(job, work_folder, plan, sample_maker, all_parts)
 
         if unfinished_parts := set(all_parts) - work_folder.done_parts():
@@ -106,9 +108,9 @@ def _folder_has_same_plan(job: BuildJob, folder: BuildFolder, plan: BuildPlan) -
         return True
     if job.config.overwrite:
         return False
-    differing_settings = stored_plan.describe_differences(plan)  # such as "input rows" or "--b_dtype"
+    differing_settings = stored_plan.describe_differences(plan)
     raise SemdecError(
-        f"{job.config.out} holds an unfinished build with other {differing_settings}.",
+        f"{job.config.out} holds an unfinished build that differs from this one in its {differing_settings}.",
         "Repeat its command to resume it, or pass --overwrite to start again.",
     )
 
@@ -121,27 +123,27 @@ def _claim_output_folder(folder: BuildFolder, parts: range, is_replacing: bool) 
     folder.mark_as_shard_set()
 
 
-def _clean_up_and_store_plan(folder: BuildFolder, plan: BuildPlan, plan_was_stored: bool) -> None:
+def _clean_up_and_store_plan(folder: BuildFolder, plan: BuildPlan, folder_had_same_plan: bool) -> None:
     """Make the folder ready for writing parts, and store the plan in it.
 
-    If the folder had this plan already, any finished part whose files are missing is written again. Otherwise the
-    parts of any earlier build are deleted.
+    If the folder held this plan already, a part that is marked as done but has lost its files is unmarked, so that it
+    will be written again. Otherwise the parts of any earlier build are deleted.
     """
-    if plan_was_stored:
-        folder.requeue_parts_with_missing_files()
+    if folder_had_same_plan:
+        folder.unmark_parts_with_missing_files()
         log.info(f"Resuming: {len(folder.done_parts()):,} parts are done.")
     else:
         folder.remove_stale_build(current_plan=plan)
     folder.write_plan(plan)
 
 
-def _store_vocabulary(folder: BuildFolder, files: dict[str, bytes], worker: int, plan_was_stored: bool) -> None:
+def _store_vocabulary(folder: BuildFolder, files: dict[str, bytes], worker: int, folder_had_same_plan: bool) -> None:
     """Write the tokenizers and the embedding matrix. The files are large, so most workers skip this.
 
-    A worker writes them if it found no stored plan, which means that it is the first to start. Worker 0 always
-    writes them, in case that first worker was killed.
+    A worker writes them if the folder did not hold this plan yet, which means that it is the first to start. Worker 0
+    always writes them, in case that first worker was killed.
     """
-    if not plan_was_stored or worker == 0:
+    if not folder_had_same_plan or worker == 0:
         folder.write_vocabulary_files(files)
 
 

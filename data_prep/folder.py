@@ -172,7 +172,7 @@ class BuildFolder:
             raise SemdecError(f"{self._marker_file(part)} is damaged.", "Run the same command again.")
         return marker
 
-    def requeue_parts_with_missing_files(self) -> None:
+    def unmark_parts_with_missing_files(self) -> None:
         """Remove each done marker that is damaged or whose files are gone, so that its part is written again."""
         done_parts = self.done_parts()
         existing = self.path.file_sizes()

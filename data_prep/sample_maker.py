@@ -91,7 +91,11 @@ class SampleMaker:
     def estimate_row_bytes(self, stats: ProblemStats) -> float:
         """Estimate the mean number of bytes that an input row takes in the set, without encoding any row."""
         rows = [Row(text, "") for text in stats.examples]
-        problems = self.encoder.problems_for_size_estimate(stats, self._drops_overlong)
+        b_length = self.encoder.estimate_b_length(stats, self._drops_overlong)
+        if b_length is None:
+            problems = self.encoder.prepare(rows)
+        else:  # the examples have only their texts, so a placeholder of the mean length stands for each problem
+            problems = [PreparedProblem(content=None, length=b_length)] * len(rows)
         examples = self._tokenize_answers([""] * len(rows), rows, problems)
         sample_format = SampleFormat.create(self.info, self.features, self.b_dtype)
         total = sum(_stored_bytes(example, sample_format) for example in examples if self._outcome(example) == "kept")

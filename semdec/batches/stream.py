@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,15 @@ from semdec.shards.split import ENTRY
 
 # The order is evaluated for several steps at once, because a call for fewer samples than this takes nearly as long.
 _SAMPLES_PER_ORDER_CALL = 8192
+
+
+class PrefetchResult(NamedTuple):
+    """What a rank knows about its upcoming batches."""
+
+    ready_batches: int
+    """The number of upcoming batches that are ready, up to the first that failed. Steps past the end count too."""
+    read_failed: bool
+    """Whether the very next batch could not be read."""
 
 
 class BatchStream:
@@ -67,19 +77,17 @@ class BatchStream:
         assert batch is not None
         return batch
 
-    def prefetch(self, wait: bool) -> int:
-        """Start to read one more batch, wait for the next `1 + lead` batches, and return how many of them are ready.
+    def prefetch(self, wait: bool) -> PrefetchResult:
+        """Start to read one more batch, and wait for the next `1 + lead` batches.
 
-        The count stops at the first batch that failed. Steps past the end of the run count as ready.
-
-        With `wait=False`, this rank waits for nothing and returns 0. It then contributes no entries to the new batch,
-        which fails on all ranks, so the job must stop.
+        A failed read is not raised here: `peek` raises it. With `wait=False`, this rank waits for nothing and reports
+        no ready batches. It then contributes no entries to the new batch, so the job must stop.
         """
         started = time.perf_counter()
         self._gather_and_start_read(wait)
         ready = self._count_ready() if wait else 0
         self.wait_seconds = time.perf_counter() - started
-        return ready
+        return PrefetchResult(ready, read_failed=wait and ready == 0)
 
     def peek(self) -> Batch | None:
         """Return the next step's batch without removing it, or raise the error that this rank met in reading it.

@@ -4,6 +4,8 @@ import logging
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from semdec.encoders.base import DEFAULT_MAX_SOURCE_TOKENS, PreparedProblem
 from semdec.encoders.media import MediaEncoder
 from semdec.encoders.stats import ProblemStats
@@ -30,11 +32,13 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
     def _load_backbone(self) -> AudioBackbone:
         backbone = super()._load_backbone()
         assert self.record.info.media
-        # If the build shortened Whisper's input window, shorten it to the same length.
-        window_frames = self.record.info.media.padded_to
-        if window_frames:
-            backbone.shorten_input_window(frames=window_frames)
+        shortened_window_frames = self.record.info.media.padded_to  # None unless the build shortened Whisper's window
+        if shortened_window_frames:
+            backbone.shorten_input_window(frames=shortened_window_frames)
         return backbone
+
+    def _read_file(self, file: Media) -> np.ndarray:
+        return file.decode(self.backbone.sampling_rate)
 
     def _prepare_file(self, file: Media) -> PreparedProblem:
         problem = super()._prepare_file(file)
@@ -69,25 +73,28 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
         backbone.shorten_input_window(frames=limit)
         return replace(preprocessing, padded_to=limit), limit
 
-    def _mean_length(self, stats: ProblemStats) -> int:
+    def estimate_b_length(self, stats: ProblemStats, drops_overlong: bool) -> int:
         if self.backbone.has_fixed_output_length:
-            return super()._mean_length(stats)
-        # This is the mean over all input rows, in which a dropped row counts as 0.
+            return self.max_b_length
         kept_seconds = sum(count * seconds for seconds, count in stats.duration_counts if seconds <= self._max_seconds)
         return math.ceil(kept_seconds / stats.rows * self.backbone.frame_rate)
 
     def log_advice(self, stats: ProblemStats, max_source_tokens_is_default: bool) -> None:
-        limit = self._max_seconds
+        max_seconds = self._max_seconds
         longest = max(seconds for seconds, _ in stats.duration_counts)
-        if longest > limit:
-            remedy = "" if limit == self.backbone.window_seconds else " A higher --max_source_tokens would keep them."
+        if longest > max_seconds:
+            can_be_raised = max_seconds < self.backbone.window_seconds
+            remedy = " A higher --max_source_tokens would keep them." if can_be_raised else ""
             log.warning(
-                f"clips of over {limit:.3g} seconds are dropped, since a cut clip would not match its text.{remedy}"
+                f"clips of over {max_seconds:.3g} seconds are dropped, "
+                f"since a cut clip would not match its text.{remedy}"
             )
-        elif self.backbone.pads_to_window and max_source_tokens_is_default and longest < limit / 4:
-            seconds = math.ceil(2 * longest)
+            return
+        is_mostly_padding = self.backbone.pads_to_window and longest < max_seconds / 4
+        if is_mostly_padding and max_source_tokens_is_default:
+            seconds = math.ceil(2 * longest)  # this leaves room for longer clips when the model is used
             frames = round(seconds * self.backbone.frame_rate)
             log.info(
-                f"The encoder pads each clip to {limit:.3g} seconds, and the longest clip lasts {longest:g} seconds. "
-                f"--max_source_tokens {frames} pads to {seconds} seconds, which is far quicker."
+                f"The encoder pads each clip to {max_seconds:.3g} seconds, and the longest clip lasts {longest:g} "
+                f"seconds. --max_source_tokens {frames} pads to {seconds} seconds, which is far quicker."
             )

@@ -83,6 +83,7 @@ class EncoderOptions:
     language: str | None
     max_source_tokens: int | None
     features_to_store: StoredFeatures | None
+    """The value of `--features`: "ab" for Data A and Data B, "a" for Data A alone, or "none"."""
     trust_remote_code: bool
 
 
@@ -93,6 +94,7 @@ class EncoderSetup:
     a: FeatureSpec
     b: FeatureSpec
     pooling: Pooling | None
+    """How Data A is pooled from Data B. It is None if the model or the rows supply Data A, so nothing is pooled."""
     max_source_tokens: int
     pretrained: Pretrained | None = None
     backbone: Backbone | None = None
@@ -130,10 +132,11 @@ class NeededOutputs(NamedTuple):
 
 
 class FeatureRules(NamedTuple):
-    """The rules for checking features that a user passes to `TrainedModel.decode` in place of problems.
+    """The rules by which `TrainedModel.decode` checks, pools and cuts features.
 
-    A shard set stores the typical RMS of its features, and `decode` can warn if a user's features are on a very
-    different scale. An encoder whose stored RMS is unreliable turns that warning off.
+    `decode` generates answers from features that the user provides. A shard set stores the typical RMS of its
+    features, so `decode` can warn if the user's are on a very different scale. An encoder whose stored RMS is
+    unreliable turns that warning off.
     """
 
     a_is_normalized: bool
@@ -144,7 +147,7 @@ class FeatureRules(NamedTuple):
     """Whether `decode` warns if the user's Data A is far from the stored RMS."""
     checks_b_rms: bool
     """Whether `decode` warns if the user's Data B is far from the stored RMS."""
-    max_b_length: int | None
+    cut_b_to: int | None
     """The number of vectors that Data B is cut to, if there is a limit."""
 
 
@@ -170,7 +173,7 @@ class Encoder(ABC, Generic[BackboneT]):
 
     @property
     def max_b_length(self) -> int:
-        """The most vectors that a problem's Data B may have. `--max_source_tokens` sets it for every kind of input."""
+        """The most vectors that a problem's Data B may have, whether they are tokens, audio frames or image patches."""
         return self.record.text_format.max_source_tokens
 
     # Encoding
@@ -223,12 +226,11 @@ class Encoder(ABC, Generic[BackboneT]):
         """Choose a new shard set's settings where no flag gives them, and measure the features."""
 
     @abstractmethod
-    def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
-        """Return one problem for each row in `stats.examples`, which are a few hundred rows that the scan has picked.
+    def estimate_b_length(self, stats: ProblemStats, drops_overlong: bool) -> int | None:
+        """Estimate how many vectors of Data B the build will store per input row, to predict the set's size on disk.
 
-        The build adds each problem to its row's answer to estimate the set's size on disk. The problems are never
-        encoded, so they may be placeholders that only have the mean length.
-        `drops_overlong` says that the build drops long rows instead of cutting them.
+        If `drops_overlong` is set, a row that exceeds the length limit is dropped instead of cut, and counts as 0.
+        Return None if there is one vector per token, because the build can then count the tokens itself.
         """
 
     @classmethod

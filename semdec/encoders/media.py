@@ -1,5 +1,6 @@
 """The base class of the encoders that read files, and the encoder for pictures."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, ClassVar
@@ -43,8 +44,8 @@ class MediaEncoder(Encoder[MediaBackboneT]):
         return [self._prepare_file(_file_of(row)) for row in rows]
 
     def encode(self, problems: Sequence[PreparedProblem]) -> FeatureBatch:
-        decoded = (problem.content.decode(self.backbone.sampling_rate) for problem in problems)
-        return self.backbone(decoded, self.outputs.data_b)
+        file_contents = (self._read_file(problem.content) for problem in problems)
+        return self.backbone(file_contents, self.outputs.data_b)
 
     @property
     def feature_rules(self) -> FeatureRules:
@@ -53,7 +54,7 @@ class MediaEncoder(Encoder[MediaBackboneT]):
             a_can_be_pooled=False,
             checks_a_rms=False,
             checks_b_rms=False,
-            max_b_length=None,
+            cut_b_to=None,
         )
 
     def _load_backbone(self) -> MediaBackboneT:
@@ -62,6 +63,10 @@ class MediaEncoder(Encoder[MediaBackboneT]):
         return load_media_backbone(
             self.backbone_class, self.record.find_pretrained(), info.media, info.pooling, self.device
         )
+
+    @abstractmethod
+    def _read_file(self, file: Media) -> Any:
+        """Return the file's waveform or pixels, as the backbone takes them."""
 
     def _prepare_file(self, file: Media) -> PreparedProblem:
         """Wrap a file. By default every file gives the same number of vectors, which is `max_b_length`."""
@@ -103,12 +108,8 @@ class MediaEncoder(Encoder[MediaBackboneT]):
         """
         return preprocessing, None
 
-    def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
-        return [PreparedProblem(content=None, length=self._mean_length(stats))] * len(stats.examples)
-
-    def _mean_length(self, stats: ProblemStats) -> int:
-        """Return the mean length of Data B over all rows. By default every file gives `max_b_length` vectors."""
-        return self.max_b_length
+    def estimate_b_length(self, stats: ProblemStats, drops_overlong: bool) -> int:
+        return self.max_b_length  # by default, every file gives this many vectors
 
     @classmethod
     def check_options(cls, options: EncoderOptions) -> None:
@@ -123,7 +124,7 @@ class MediaEncoder(Encoder[MediaBackboneT]):
 
     def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[Any]:
         problems = (problem for row in rows for problem in self.prepare([row]) if not problem.too_long_error)
-        return [problem.content.decode(self.backbone.sampling_rate) for problem in islice(problems, FP16_PROBE_SIZE)]
+        return [self._read_file(problem.content) for problem in islice(problems, FP16_PROBE_SIZE)]
 
 
 class ImageEncoder(MediaEncoder[ImageBackbone]):
@@ -133,6 +134,9 @@ class ImageEncoder(MediaEncoder[ImageBackbone]):
     backbone_class = ImageBackbone
     default_model = "facebook/dinov2-small"
     unused_flags = "prefix", "language", "max_source_tokens"
+
+    def _read_file(self, file: Media) -> Any:
+        return file.decode()
 
 
 def _file_of(row: Row) -> Media:

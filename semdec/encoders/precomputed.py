@@ -51,7 +51,7 @@ class PrecomputedEncoder(Encoder[None]):
             a_can_be_pooled=self.record.info.pooling is not None,
             checks_a_rms=True,
             checks_b_rms=True,
-            max_b_length=self.max_b_length,
+            cut_b_to=self.max_b_length,
         )
 
     def _load_backbone(self) -> None:
@@ -69,18 +69,20 @@ class PrecomputedEncoder(Encoder[None]):
             why_no_vocabulary="features of your own come with no tokenizer",
         )
 
-    def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
+    def estimate_b_length(self, stats: ProblemStats, drops_overlong: bool) -> int:
         limit = self.max_b_length
         length_counts = stats.features["data_b"].length_counts if "data_b" in stats.features else []
         kept = [(length, count) for length, count in length_counts if length <= limit or not drops_overlong]
-        # This is the mean over all input rows, in which a dropped row counts as 0.
-        mean_length = round(sum(count * min(length, limit) for length, count in kept) / stats.rows)
-        return [PreparedProblem(content=None, length=mean_length)] * len(stats.examples)
+        return round(sum(count * min(length, limit) for length, count in kept) / stats.rows)
 
     @classmethod
     def check_compatible(cls, info: EncoderInfo, stats: ProblemStats, like_path: str) -> None:
-        if info.precomputed_widths != {role: features.width for role, features in stats.features.items()}:
-            flags = (f"--columns.{role} of width {width}" for role, width in info.precomputed_widths.items())
+        if info.precomputed_widths != {
+            feature_name: features.width for feature_name, features in stats.features.items()
+        }:
+            flags = (
+                f"--columns.{feature_name} of width {width}" for feature_name, width in info.precomputed_widths.items()
+            )
             raise SemdecError(
                 f"--like {like_path} has features from {' and '.join(flags)}, and these rows do not.",
                 "Give the rows in the same form, or leave out --like.",
@@ -121,7 +123,9 @@ def stack_features(problems: Sequence[PreparedProblem], pooling: Pooling | None)
 
 def _feature_specs(stats: ProblemStats, pooling: Pooling | None) -> tuple[FeatureSpec, FeatureSpec]:
     """Return the width and the RMS scale of Data A and of Data B."""
-    given = {role: FeatureSpec.of(features.width, features.rms) for role, features in stats.features.items()}
+    given = {
+        feature_name: FeatureSpec.of(features.width, features.rms) for feature_name, features in stats.features.items()
+    }
     b_spec = given.get("data_b", NO_DATA_B)
     if pooling is None:
         a_spec = given["data_a"]

@@ -95,11 +95,11 @@ class TextEncoder(Encoder[TextBackbone]):
     @property
     def feature_rules(self) -> FeatureRules:
         return FeatureRules(
-            a_is_normalized=self.record.info.pooling is not None,  # a pooled Data A is always L2-normalized
+            a_is_normalized=self.record.info.pooling is not None,  # unless the model returns its own Data A
             a_can_be_pooled=False,
             checks_a_rms=True,  # Data A has about the same norm for any text
-            checks_b_rms=False,  # Data B's stored RMS comes from dummy token ids, so real text may differ a lot
-            max_b_length=self.max_b_length,
+            checks_b_rms=False,  # Data B's stored RMS was measured on dummy token ids, and not on real text
+            cut_b_to=self.max_b_length,
         )
 
     @property
@@ -181,8 +181,8 @@ class TextEncoder(Encoder[TextBackbone]):
         a, b = measure_text_features(backbone, vocabulary.tokenizer.get_vocab_size())
         return EncoderSetup(a, b, backbone.pooling, limit, pretrained, backbone, prefix=prefix, vocabulary=vocabulary)
 
-    def problems_for_size_estimate(self, stats: ProblemStats, drops_overlong: bool) -> list[PreparedProblem]:
-        return self.prepare([Row(example, location="") for example in stats.examples])
+    def estimate_b_length(self, stats: ProblemStats, drops_overlong: bool) -> None:
+        return None
 
     def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[np.ndarray]:
         sources = self._tokenize([example.problem for example in stats.examples])
@@ -258,7 +258,7 @@ def _max_source_tokens(requested: int | None, backbone: TextBackbone, tokenizer:
 
 
 def _suggest_prompts(pretrained: Pretrained) -> None:
-    """Log the prompts of a sentence-transformers model that has no default prompt."""
+    """Suggest the named prompts of a sentence-transformers model, since none of them is applied by default."""
     prompts = (pretrained.read_json("config_sentence_transformers.json") or {}).get("prompts") or {}
     flags = [f"--prefix {shell_quote(text)} for its prompt {name!r}" for name, text in prompts.items() if text]
     if flags:

@@ -20,7 +20,7 @@ class AudioBackbone(MediaBackbone):
 
     def __init__(self, model: Any, processor: Any) -> None:
         super().__init__(model, processor)
-        self.sampling_rate = processor.sampling_rate
+        self.sampling_rate: int = processor.sampling_rate
         self._processor_options["sampling_rate"] = self.sampling_rate
 
     @property

@@ -36,9 +36,6 @@ class MediaBackbone(Backbone):
     model such as wav2vec 2.0, which normalizes over all frames whatever the mask says.
     """
 
-    sampling_rate = 0
-    """The rate at which the model expects waveforms. It is 0 for a model of pictures."""
-
     def __init__(self, model: Any, processor: Any) -> None:
         super().__init__(model, trunk=model, pooling="mean")
         self._processor = processor

@@ -63,10 +63,10 @@ def prepare_given_features(
 
     problems = []
     for one_a, one_b, given in zip_longest(all_a, all_b, given_b or given_a):
-        problem = prepare_features(PrecomputedFeatures(one_a, one_b, encoder.storage_dtype), rules.max_b_length)
+        problem = prepare_features(PrecomputedFeatures(one_a, one_b, encoder.storage_dtype), rules.cut_b_to)
         problems.append(_with_origin(problem, given, model, encoder))
     if num_cut := sum(problem.is_cut for problem in problems):
-        log.warning(f"{num_cut:,} of Data B are cut to the model's limit of {rules.max_b_length:,} rows.")
+        log.warning(f"{num_cut:,} of Data B are cut to the model's limit of {rules.cut_b_to:,} rows.")
     return problems
 
 

@@ -98,9 +98,10 @@ class BeamSearch:
     history_slots: Tensor
     """The slot that each beam uses at each position, or `_NO_SLOT`, (N, W, T)."""
     match_state: Tensor
-    """The copy head's record of which spans of the problem each beam has copied, (N, W, 2, S).
+    """The state from which the copy head's n-gram match features are computed, (N, W, 2, S).
 
-    Only `next_match_features` reads and updates it. It is empty if the model does not use those features.
+    For each token of the problem it holds the current n-gram match length and the longest so far. `match_features.py`
+    defines these. The tensor is empty if the model has no match features.
     """
 
     # The best finished hypotheses so far, in descending order of score.
@@ -202,7 +203,7 @@ class BeamSearch:
         """
         hidden, match_features, match_state = self._decode_position(selector, cache_length)
         candidates = self._score_candidates(selector, decoding, hidden, match_features, force_tokens)
-        at_max_length = self.position >= self.max_length
+        at_max_length = self._answer_length >= self.max_length
         self._record_finished(candidates, at_max_length)
         kept, kept_log_probs = self._choose_live_beams(candidates)
         self._update_done(kept_log_probs, at_max_length)
@@ -357,7 +358,7 @@ class BeamSearch:
         return output.transpose(1, 2).flatten(0, 1)
 
     def _group_by_search(self, x: Tensor) -> Tensor:
-        """Reshape (N * W, heads, D) to (N, heads, W, D), so that attention treats a search's beams as one sequence."""
+        """Reshape (N * W, heads, D) to (N, heads, W, D), so that a search's beams are W queries over the same keys."""
         return x.unflatten(0, (self.num_searches, self.num_beams)).transpose(1, 2)
 
     def partial_answers(self, position: int) -> Tensor:
@@ -414,9 +415,9 @@ class BeamSearch:
         )
 
     def shrink(self, num_searches: int, *, move_from: Tensor, move_to: Tensor) -> "BeamSearch":
-        """Drop the searches that are done, and return the remaining `num_searches`.
+        """Copy the searches at `move_from` over those at `move_to`, and return a view of the first `num_searches`.
 
-        The live searches at the indices `move_from` overwrite the finished ones at `move_to`, in place.
+        The caller uses this to drop the searches that are done.
         """
         for x in self.tensors().values():
             x[move_to] = x[move_from]

@@ -100,7 +100,7 @@ class Media:
             pictures.check_decodes(content)
             return 0
 
-    def decode(self, rate: int) -> Any:
+    def decode(self, rate: int = 0) -> Any:
         """Decode a recording to a mono waveform at `rate` Hz, or a picture to an upright RGB PIL image."""
         with self._open() as content:
             if self.kind == "audio":

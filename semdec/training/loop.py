@@ -145,16 +145,14 @@ def launch_step(job: Job, stop: StopRequest) -> LaunchedStep:
     grad_norm = job.engine.update(gradient, lr, losses["loss"], job.mode)
     losses_and_grad_norm = AsyncHostCopy(torch.stack([*losses.values(), grad_norm]))
 
-    # Prefetch one more batch, and wait until it has been read. A rank that has received a signal does not wait.
-    waits_for_read = not stop.signal
-    ready_batches = job.stream.prefetch(wait=waits_for_read)
-    read_failed = waits_for_read and ready_batches == 0
+    # Read batches ahead while the device works. A rank that has received a signal does not wait for them.
+    prefetched = job.stream.prefetch(wait=not stop.signal)
 
     # A signal or an I/O error may reach only one rank, so the ranks exchange their status after every step.
     status = StepStatus(
         signal=stop.signal,
-        had_io_error=read_failed or job.saver.has_failed(),
-        ready_batches=ready_batches,
+        had_io_error=prefetched.read_failed or job.saver.has_failed(),
+        ready_batches=prefetched.ready_batches,
         lacks_static_shapes=not batch.static_shapes,
     )
     return LaunchedStep(

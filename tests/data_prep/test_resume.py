@@ -78,7 +78,7 @@ def test_a_shared_survey_is_not_used_for_an_input_that_has_changed(source, encod
     build(mine, out, encoder, *AS_SHARDS, "--workers=2")
     before, second = mine.stat(), (*AS_SHARDS, "--workers=2", "--worker=1")
     mine.write_text(mine.read_text().replace("Task 46", "Task 64"))
-    assert "other input rows" in refusal(capsys, build, mine, out, encoder, *second)
+    assert "in its input rows" in refusal(capsys, build, mine, out, encoder, *second)
     os.utime(mine, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert "the input changed" in refusal(capsys, build, mine, out, encoder, *second)
 
@@ -87,8 +87,8 @@ def test_an_unfinished_build_is_taken_up_only_with_its_own_rows_and_settings(sou
     out, other = tmp_path / "out", write_jsonl(tmp_path / "other.jsonl", make_rows(48, seed=1))
     before = snapshot(build(source, out, encoder, *AS_SHARDS, "--workers=2"))
     assert "no finished shard set" in refusal(capsys, prep, "inspect", out)
-    assert "other --b_dtype" in refusal(capsys, build, source, out, encoder, *AS_SHARDS, "--b_dtype=int8")
-    assert "other input rows" in refusal(capsys, build, other, out, encoder, *AS_SHARDS)
+    assert "in its --b_dtype" in refusal(capsys, build, source, out, encoder, *AS_SHARDS, "--b_dtype=int8")
+    assert "in its input rows" in refusal(capsys, build, other, out, encoder, *AS_SHARDS)
     assert "Remove" in refusal(capsys, build, source, out, encoder, "--workers=2", "--overwrite")
     assert snapshot(out) == before
     assert snapshot(build(source, out, encoder, *AS_SHARDS)) == snapshot(shards)

@@ -33,12 +33,12 @@ class StripeEncoder(Encoder):
         return [PreparedProblem(row.media, row.media.digest, STRIPES, cache_key=row.media.digest) for row in rows]
 
     def encode(self, problems):
-        pixels = torch.tensor(np.array([np.asarray(problem.content.decode(0)) for problem in problems])) / 255
+        pixels = torch.tensor(np.array([np.asarray(problem.content.decode()) for problem in problems])) / 255
         stripes = pixels.reshape(len(problems), STRIPES, -1, 3).mean(2)
         return FeatureBatch(stripes.mean(1), stripes.flatten(0, 1), np.full(len(problems), STRIPES))
 
-    def problems_for_size_estimate(self, stats, drops_overlong):
-        return [PreparedProblem(None, length=STRIPES)] * len(stats.examples)
+    def estimate_b_length(self, stats, drops_overlong):
+        return STRIPES
 
     def _load_backbone(self):
         return None

@@ -123,7 +123,7 @@ def test_workers_notice_a_npy_file_that_has_changed(encoder, tmp_path, capsys):
     prep(*command, "--worker=0")
     np.save(tmp_path / "0.npy", -VECTORS[0])
     os.utime(tmp_path / "0.npy", (1, 1))
-    assert "other input rows" in refusal(capsys, prep, *command, "--worker=1")
+    assert "in its input rows" in refusal(capsys, prep, *command, "--worker=1")
 
 
 def test_inline_data_b_is_not_held_as_pythons_numbers(tmp_path):
