@@ -138,10 +138,10 @@ def _clean_up_and_store_plan(folder: BuildFolder, plan: BuildPlan, folder_had_sa
 
 
 def _store_vocabulary(folder: BuildFolder, files: dict[str, bytes], worker: int, folder_had_same_plan: bool) -> None:
-    """Write the tokenizers and the embedding matrix. The files are large, so most workers skip this.
+    """Write the tokenizers and the decoder's frozen embedding matrix, which training reads from the shard set.
 
-    A worker writes them if the folder did not hold this plan yet, which means that it is the first to start. Worker 0
-    always writes them, in case that first worker was killed.
+    The files are large, so most workers skip this. A worker writes them if the folder did not hold this plan yet, which
+    means that it is the first to start. Worker 0 always writes them, in case that first worker was killed.
     """
     if not folder_had_same_plan or worker == 0:
         folder.write_vocabulary_files(files)

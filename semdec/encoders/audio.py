@@ -23,7 +23,7 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
     kind = "audio"
     backbone_class = AudioBackbone
     default_model = "openai/whisper-tiny"
-    unused_flags = "prefix", "language"
+    refused_flags = "prefix", "language"
 
     @property
     def _max_seconds(self) -> float:
@@ -32,7 +32,8 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
     def _load_backbone(self) -> AudioBackbone:
         backbone = super()._load_backbone()
         assert self.record.info.media
-        shortened_window_frames = self.record.info.media.padded_to  # None unless the build shortened Whisper's window
+        # Whisper pads every clip to a 30-second input window, which the build may have shortened.
+        shortened_window_frames = self.record.info.media.padded_to
         if shortened_window_frames:
             backbone.shorten_input_window(frames=shortened_window_frames)
         return backbone
@@ -83,8 +84,9 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
         max_seconds = self._max_seconds
         longest = max(seconds for seconds, _ in stats.duration_counts)
         if longest > max_seconds:
-            can_be_raised = max_seconds < self.backbone.window_seconds
-            remedy = " A higher --max_source_tokens would keep them." if can_be_raised else ""
+            # `window_seconds` is infinite for a model that takes clips of any length.
+            limit_can_be_increased = max_seconds < self.backbone.window_seconds
+            remedy = " A higher --max_source_tokens would keep them." if limit_can_be_increased else ""
             log.warning(
                 f"clips of over {max_seconds:.3g} seconds are dropped, "
                 f"since a cut clip would not match its text.{remedy}"

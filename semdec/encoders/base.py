@@ -44,7 +44,7 @@ class PreparedProblem(NamedTuple):
     content: Any
     """The input that `encode` reads: token ids, a file, or precomputed features."""
     hash: int = 0
-    """A hash of the problem's content. It is used to detect duplicates, and to derive the seed for sampling answers."""
+    """A hash of the problem's content. Inference derives the problem's random seed from it."""
     length: float = 0
     """The number of vectors in the problem's Data B. For an audio clip it is estimated from the duration."""
     cache_key: Hashable = None
@@ -134,9 +134,9 @@ class NeededOutputs(NamedTuple):
 class FeatureRules(NamedTuple):
     """The rules by which `TrainedModel.decode` checks, pools and cuts features.
 
-    `decode` generates answers from features that the user provides. A shard set stores the typical RMS of its
-    features, so `decode` can warn if the user's are on a very different scale. An encoder whose stored RMS is
-    unreliable turns that warning off.
+    `decode` generates answers from features that the user provides. The build records the typical RMS of the features,
+    and the trained model keeps it, so `decode` can warn if the user's features are on a very different scale. That
+    warning is turned off where the RMS was measured on dummy inputs.
     """
 
     a_is_normalized: bool
@@ -155,11 +155,11 @@ class Encoder(ABC, Generic[BackboneT]):
     """Turns one kind of problem into Data A and Data B. `semdec.encoders.kinds` chooses the subclass."""
 
     def __init__(
-        self, record: EncoderRecord, outputs: NeededOutputs, device: torch.device | None, backbone: BackboneT | None
+        self, record: EncoderRecord, needs: NeededOutputs, device: torch.device | None, backbone: BackboneT | None
     ) -> None:
         """If `backbone` is None, it is loaded on first use. A `device` of None selects a GPU if there is one."""
         self.record = record
-        self.outputs = outputs
+        self.needs = needs
         self._device = device
         self._backbone = backbone
 
@@ -174,7 +174,7 @@ class Encoder(ABC, Generic[BackboneT]):
     @property
     def max_b_length(self) -> int:
         """The most vectors that a problem's Data B may have, whether they are tokens, audio frames or image patches."""
-        return self.record.text_format.max_source_tokens
+        return self.record.text_format.max_source_tokens  # this is the stored name for every kind of input
 
     # Encoding
 
@@ -208,7 +208,7 @@ class Encoder(ABC, Generic[BackboneT]):
                 data_b_layer = self.record.info.layer
                 if isinstance(backbone, Backbone) and data_b_layer is not None:
                     backbone.select_layer(data_b_layer)
-                    if not self.outputs.data_a:
+                    if not self.needs.data_a:
                         backbone.drop_layers_above_data_b()
                 self._backbone = backbone
             return self._backbone
@@ -223,7 +223,7 @@ class Encoder(ABC, Generic[BackboneT]):
     @classmethod
     @abstractmethod
     def configure(cls, options: EncoderOptions, stats: ProblemStats) -> EncoderSetup:
-        """Choose a new shard set's settings where no flag gives them, and measure the features."""
+        """Choose the settings that the flags leave open, and measure the width and the RMS of Data A and Data B."""
 
     @abstractmethod
     def estimate_b_length(self, stats: ProblemStats, drops_overlong: bool) -> int | None:

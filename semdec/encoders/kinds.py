@@ -23,7 +23,7 @@ ENCODERS: dict[InputKind, type[Encoder]] = {
 
 
 def open_encoder(
-    record: EncoderRecord, outputs: NeededOutputs, device: torch.device | None = None, backbone: Backbone | None = None
+    record: EncoderRecord, needs: NeededOutputs, device: torch.device | None = None, backbone: Backbone | None = None
 ) -> Encoder:
     """Create an encoder from its saved description. Its backbone is loaded on first use."""
-    return ENCODERS[record.info.kind](record, outputs, device, backbone)
+    return ENCODERS[record.info.kind](record, needs, device, backbone)

@@ -34,7 +34,7 @@ class MediaEncoder(Encoder[MediaBackboneT]):
     kind: ClassVar[MediaKind]
     backbone_class: type[MediaBackboneT]
     default_model: ClassVar[str]
-    unused_flags: ClassVar[tuple[str, ...]]
+    refused_flags: ClassVar[tuple[str, ...]]
     """The build's flags that mean nothing for this kind of file, and are refused."""
 
     def to_rows(self, problems: Any) -> list[Row]:
@@ -45,10 +45,11 @@ class MediaEncoder(Encoder[MediaBackboneT]):
 
     def encode(self, problems: Sequence[PreparedProblem]) -> FeatureBatch:
         file_contents = (self._read_file(problem.content) for problem in problems)
-        return self.backbone(file_contents, self.outputs.data_b)
+        return self.backbone(file_contents, self.needs.data_b)
 
     @property
     def feature_rules(self) -> FeatureRules:
+        # The features are not normalized, and their stored RMS was measured on noise.
         return FeatureRules(
             a_is_normalized=False,
             a_can_be_pooled=False,
@@ -101,10 +102,10 @@ class MediaEncoder(Encoder[MediaBackboneT]):
     def _apply_length_limit(
         cls, backbone: MediaBackboneT, preprocessing: MediaInfo, limit: int | None
     ) -> tuple[MediaInfo, int | None]:
-        """Return the preprocessing settings and the maximum length of Data B.
+        """Apply `--max_source_tokens`. By default there is nothing to do, because Data B has a fixed length.
 
-        A subclass whose Data B varies in length overrides this to apply `--max_source_tokens`. The default returns None
-        as the length, and `configure` then measures it.
+        A subclass may shorten the backbone's input. Return the preprocessing, updated to record that, and the maximum
+        length of Data B. If that length is None, `configure` measures it.
         """
         return preprocessing, None
 
@@ -113,7 +114,7 @@ class MediaEncoder(Encoder[MediaBackboneT]):
 
     @classmethod
     def check_options(cls, options: EncoderOptions) -> None:
-        for flag in cls.unused_flags:
+        for flag in cls.refused_flags:
             if getattr(options, flag) is not None:
                 raise SemdecError(f"--{flag} has no effect on {NOUNS[cls.kind]}.", "Leave it out.")
         if options.features_to_store == "none":
@@ -133,7 +134,7 @@ class ImageEncoder(MediaEncoder[ImageBackbone]):
     kind = "image"
     backbone_class = ImageBackbone
     default_model = "facebook/dinov2-small"
-    unused_flags = "prefix", "language", "max_source_tokens"
+    refused_flags = "prefix", "language", "max_source_tokens"
 
     def _read_file(self, file: Media) -> Any:
         return file.decode()

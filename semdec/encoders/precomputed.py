@@ -23,9 +23,9 @@ from semdec.settings.run import Pooling
 from semdec.shards.manifest import NO_DATA_B, EncoderInfo, FeatureSpec
 
 _MIN_POOLED_RMS_RATIO = 1 / 64
-"""A floor on the stored RMS of a mean-pooled Data A, as a fraction of Data B's RMS.
+"""Averaging Data B can cancel to almost zero, and dividing Data A by such an RMS would amplify noise.
 
-The decoder may normalize by the stored RMS, so a value near zero would amplify noise.
+So the RMS that is recorded for a mean-pooled Data A is at least this fraction of Data B's RMS.
 """
 
 
@@ -39,7 +39,7 @@ class PrecomputedEncoder(Encoder[None]):
         )
 
     def prepare(self, rows: Sequence[Row]) -> list[PreparedProblem]:
-        return [prepare_features(_features_of(row), self.max_b_length, self.outputs.data_b) for row in rows]
+        return [prepare_features(_features_of(row), self.max_b_length, self.needs.data_b) for row in rows]
 
     def encode(self, problems: Sequence[PreparedProblem]) -> FeatureBatch:
         return stack_features(problems, self.record.info.pooling)

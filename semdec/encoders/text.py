@@ -53,13 +53,13 @@ class TextEncoder(Encoder[TextBackbone]):
     """Encodes texts. Data B has one vector for each token."""
 
     def __init__(
-        self, record: EncoderRecord, outputs: NeededOutputs, device: torch.device | None, backbone: TextBackbone | None
+        self, record: EncoderRecord, needs: NeededOutputs, device: torch.device | None, backbone: TextBackbone | None
     ) -> None:
-        super().__init__(record, outputs, device, backbone)
+        super().__init__(record, needs, device, backbone)
         # These are not created lazily, because creating them modifies tokenizers that another thread may be using.
         self._source_tokenizer = SourceTokenizer(record.tokenizers, record.text_format, record.info.prefix)
         self._retokenizer: Retokenizer | None = None
-        if record.info.retokenizes and outputs.retokenized:
+        if record.info.retokenizes and needs.retokenized:
             self._retokenizer = Retokenizer(record.tokenizers, record.text_format, record.info.prefix)
 
     def to_rows(self, problems: Any) -> list[Row]:
@@ -90,12 +90,13 @@ class TextEncoder(Encoder[TextBackbone]):
         return self._with_retokenized(problems, texts) if self._retokenizer else problems
 
     def encode(self, problems: Sequence[PreparedProblem]) -> FeatureBatch:
-        return self.backbone([problem.content for problem in problems], self.outputs.data_b)
+        return self.backbone([problem.content for problem in problems], self.needs.data_b)
 
     @property
     def feature_rules(self) -> FeatureRules:
+        # Pooling scales Data A to a norm of 1. A model that returns its own Data A has no pooling, and may not.
         return FeatureRules(
-            a_is_normalized=self.record.info.pooling is not None,  # unless the model returns its own Data A
+            a_is_normalized=self.record.info.pooling is not None,
             a_can_be_pooled=False,
             checks_a_rms=True,  # Data A has about the same norm for any text
             checks_b_rms=False,  # Data B's stored RMS was measured on dummy token ids, and not on real text
@@ -144,11 +145,11 @@ class TextEncoder(Encoder[TextBackbone]):
     def configure(cls, options: EncoderOptions, stats: ProblemStats) -> EncoderSetup:
         device = local_device()
         pretrained = _find_text_model(options.name or DEFAULT_TEXT_MODEL, options.trust_remote_code)
-        may_use_sentence_transformers = not options.pooling and is_sentence_transformer(pretrained)
+        is_sentence_model = not options.pooling and is_sentence_transformer(pretrained)
 
-        # Load with transformers first, since only that library reports missing weights. If the model may be loaded
-        # a second time, through sentence-transformers, keep this first copy on the CPU to save GPU memory.
-        first_device = torch.device("cpu") if may_use_sentence_transformers else device
+        # A sentence-transformers model is loaded twice. The first load uses plain transformers, which reports missing
+        # weights and shows whether the model returns its own Data A. That copy is thrown away, so it stays on the CPU.
+        first_device = torch.device("cpu") if is_sentence_model else device
         backbone, embedding_dtype = load_text_backbone(pretrained, options.pooling, first_device)
         # Some models, such as Semantic-Lite-2, return Data A themselves and need no pooling.
         has_own_data_a = backbone.pooling is None
@@ -162,10 +163,10 @@ class TextEncoder(Encoder[TextBackbone]):
         limit = _max_source_tokens(options.max_source_tokens, backbone, tokenizer)
         prefix = options.prefix
 
-        if may_use_sentence_transformers and has_own_data_a:
+        if is_sentence_model and has_own_data_a:
             # Nothing needs pooling, so sentence-transformers is not used after all. Reload the model on the device.
             backbone = load_text_backbone(pretrained, None, device).backbone
-        elif may_use_sentence_transformers:
+        elif is_sentence_model:
             if options.language:
                 raise SemdecError(
                     "sentence-transformers chooses this model's language.",

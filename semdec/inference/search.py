@@ -59,9 +59,10 @@ class _BeamCandidates(NamedTuple):
 class BeamSearch:
     """A `BeamSearch` holds the state of N independent searches, which advance together.
 
-    Each position has W slots, and a step stores the token, keys and values of beam w in slot w. Stored values never
-    move. Instead, each beam keeps a list of slot indices, `history_slots`, which says which slot holds its token at
-    each position. Reordering the beams copies only these indices, and never the KV cache.
+    The tokens and the KV cache form a T x W grid, whose cells are called *slots*. A step writes beam w's entry to
+    slot w of the current position, and entries never move. Instead, each beam keeps a list of slot indices,
+    `history_slots`, which says which slot holds its token at each position. Reordering the beams copies only these
+    indices, and never the KV cache.
 
     Every field is a tensor whose first dimension is N, so that searches can be copied and dropped field by field.
     """
@@ -86,7 +87,7 @@ class BeamSearch:
     source_ids: Tensor
     """The token ids that the copy head can copy, (N, S). The tensor is empty without a copy head."""
 
-    # The values stored in the slots.
+    # The entries of the slots.
     kv_cache: Tensor
     """The self-attention keys and values of each layer in turn, (N, 2 * layers, heads, T, W, D)."""
     tokens: Tensor
@@ -100,8 +101,8 @@ class BeamSearch:
     match_state: Tensor
     """The state from which the copy head's n-gram match features are computed, (N, W, 2, S).
 
-    For each token of the problem it holds the current n-gram match length and the longest so far. `match_features.py`
-    defines these. The tensor is empty if the model has no match features.
+    For each token of the problem it holds two counts: how many of the beam's latest tokens repeat the problem up to
+    that token, and the highest such count in this answer so far. It is empty if the model has no match features.
     """
 
     # The best finished hypotheses so far, in descending order of score.
@@ -191,7 +192,8 @@ class BeamSearch:
     @property
     def _answer_length(self) -> Tensor:
         """The number of answer tokens, including the token that the current step generates, (1,)."""
-        return self._shared_position  # the first step reads BOS at position 1, and generates 1 token
+        # The step writes `position + 1` and the answer starts at 2, so the length is `(position + 1) - 2 + 1`.
+        return self._shared_position
 
     def step(self, selector: TokenSelector, decoding: Decoding, cache_length: int, force_tokens: bool = False) -> None:
         """Extend every search by one token.
@@ -376,9 +378,10 @@ class BeamSearch:
         hypotheses, the missing ones are all padding.
         """
         finished = self.finished[indices]
-        # Pair each slot's token with its log-probability, giving (n, slot, 2, T).
+        # Pair each slot's token with its log-probability, giving (n, W slots, 2, T).
         slot_values = torch.stack([self.tokens[indices].mT, self.cumulative_log_probs[indices].mT], 2)
-        # Take each hypothesis's slot at each position, giving (n, hypothesis, 2, T).
+        # Follow each hypothesis's history through the slots, giving (n, W hypotheses, 2, T).
+        # `_NO_SLOT` is clamped to a valid index, and those positions are masked below.
         slots = self.finished_history_slots[indices].clamp(min=0)[:, :, None].expand_as(slot_values)
         history = slot_values.gather(1, slots).roll(-ANSWER_POSITION, 3)  # the answer now starts at index 0
 

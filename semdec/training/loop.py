@@ -105,7 +105,7 @@ def run_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) -
         *losses, grad_norm = launched.losses_and_grad_norm.get().tolist()
         status = launched.status.get()  # the worst case over all ranks
         stop_reason = status.stop_reason
-        # Queue only as many steps as every rank has batches ready for. After a stop, let the queued steps finish.
+        # Each queued step needs a prefetched batch on every rank. There are 1 or 2 of those, unless the job must stop.
         max_in_flight = 0 if stop_reason else status.ready_batches
 
         # Steps overlap, so a step's time counts only from the end of the previous step.
@@ -114,8 +114,8 @@ def run_steps(job: Job, progress: Progress, stop: StopRequest, last_step: int) -
         previous_end_time = end_time
         if job.tracker:
             named_losses = dict(zip(launched.loss_names, losses, strict=True))
-            # A compiled step runs eagerly if any rank's batch does not fit the static shapes.
-            # None omits this metric when nothing is compiled.
+            # Compiled code has fixed tensor shapes, and a rank whose batch exceeds them runs that step eagerly.
+            # If nothing is compiled, pass `None`, which leaves this metric out.
             fell_back_to_eager = None if job.mode is EAGER else status.lacks_static_shapes
             job.tracker.log_step(
                 launched.batch,
@@ -220,8 +220,10 @@ def _finish(job: Job, progress: Progress, stop_reason: StopReason) -> None:
         signal_name = signal.Signals(stop_reason.signal).name
         log.info(f"Stopped by {signal_name}, and saved step {progress.step}. The same command resumes.")
     elif stop_reason.io_error:
+        # A failed save has raised above, so a read has failed. The stream has kept that error: `peek` raises it on its
+        # rank, and `fail_together` passes it to the other ranks.
         with job.world.fail_together():
-            job.stream.peek()  # This raises the error of the rank that could not read its batch.
+            job.stream.peek()
     elif stop_reason.callback and progress.step < job.steps:
         log.info(f"Ended by the callback, and saved step {progress.step}. The same call resumes.")
     else:
