@@ -136,9 +136,7 @@ def semdec(size, config):
     batches = (
         split.entries(Order(len(split), train.seed).batch_numbers(line["step"], train.batch_size)) for line in lines
     )
-    return Result(
-        seconds, loss, sum(size.flops(config).batch_numbers(batch) for batch in batches), measure.peak_memory()
-    )
+    return Result(seconds, loss, sum(size.flops(config).step_flops(batch) for batch in batches), measure.peak_memory())
 
 
 def contenders(size, case, data):

@@ -127,7 +127,7 @@ class BuildFolder:
             return None
         try:
             return BuildPlan.parse(self._plan_file.read_bytes(), self._plan_file)
-        except (ValueError, TypeError, AttributeError):
+        except ValueError:
             return None
 
     def write_plan(self, plan: BuildPlan) -> None:

@@ -28,7 +28,11 @@ class BuildPlan:
 
     @staticmethod
     def parse(content: bytes, path: object) -> "BuildPlan":
-        return from_record(BuildPlan, json.loads(content), path)
+        """Raise a `ValueError` if the content is no plan, and a `SemdecError` if a newer release has written it."""
+        values = json.loads(content)
+        if not isinstance(values, dict) or "request" not in values:
+            raise ValueError("it has no request")
+        return from_record(BuildPlan, values, path)
 
     def serialize(self) -> bytes:
         return json.dumps(to_record(self), indent=2).encode()

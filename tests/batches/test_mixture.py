@@ -59,7 +59,7 @@ class IdentityOrder:
 
     samples = 0
 
-    def at(self, positions):
+    def sample_numbers(self, positions):
         return positions
 
 

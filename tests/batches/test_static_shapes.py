@@ -58,7 +58,7 @@ class FakeSplit:
     def __len__(self):
         return self.size
 
-    def spaced(self, count):
+    def evenly_spaced(self, count):
         return np.arange(count) * self.size // count
 
     def entries(self, numbers):

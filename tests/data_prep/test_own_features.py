@@ -170,7 +170,7 @@ def test_what_cannot_work_with_own_features_is_refused(own, shards, encoder, tmp
     assert "--layer has no effect" in refusal(capsys, build, source, out, encoder, A, "--layer=1")
     assert "needs an encoder" in refusal(capsys, build, source, out, encoder, A, "--features=none")
     assert "data_b of width 10" in refusal(capsys, prep, "build", source, "--like", own, "--out", out, A)
-    assert "these rows do not" in refusal(capsys, prep, "build", source, "--like", shards, "--out", out, A)
+    assert "reads text" in refusal(capsys, prep, "build", source, "--like", shards, "--out", out, A)
 
 
 def test_features_on_another_scale_do_not_pass_for_a_models_own(own, own_run, encoder, tmp_path, capsys):

@@ -18,7 +18,7 @@ def copy(shards, tmp_path):
 
 @pytest.mark.parametrize("damage", [b"", b"[]", b'{"counts": 3}'])
 @pytest.mark.parametrize("name", ["000001.json", "plan.json"])
-def test_a_damaged_ledger_stops_neither_an_overwrite_nor_a_resume(source, encoder, shards, copy, name, damage):
+def test_damaged_build_state_stops_neither_an_overwrite_nor_a_resume(source, encoder, shards, copy, name, damage):
     (copy / ".semdec-build" / name).write_bytes(damage)
     build(source, copy, encoder, *AS_SHARDS, "--overwrite")
     (copy / ".semdec-build" / name).write_bytes(damage)
@@ -54,5 +54,5 @@ def test_a_data_set_that_has_grown_is_read_again(encoder, tmp_path, monkeypatch,
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     with pytest.raises(SystemExit):
         build(save(5), tmp_path / "out", tmp_path / "rows", "--workers=2")
-    assert list((tmp_path / "out").glob("*/survey-*.json"))
+    assert list((tmp_path / "out").glob("*/scan-*.json"))
     assert Manifest.read(build(save(10), tmp_path / "out", encoder, "--workers=2")).counts["kept"] == 10

@@ -26,7 +26,7 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 
 
 def onednn_for_every_product():
-    return patch.multiple(kernels, prefers_onednn=lambda _=False: True, _SMALLEST_ONEDNN_PRODUCT=0)
+    return patch.multiple(kernels, prefers_onednn=lambda _=False: True, _MIN_ONEDNN_MULTIPLICATIONS=0)
 
 
 @needs_onednn

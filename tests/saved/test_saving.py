@@ -23,7 +23,7 @@ from tests.support import DROPOUT, assert_same_curve, curve, metrics, slow, snap
 
 SETTINGS = DROPOUT | {"train.steps": 10**6, "train.save_every": 1, "train.keep_checkpoints": 2, "train.eval_every": 3}
 SETTINGS |= {"train.infonce_weight": 0, "train.batch_size": 2, "train.eval_samples": 2}
-PHASES = {"_prune": "prune", "_write_all": "save", "start_job": "resume"}
+PHASES = {"_prune": "prune", "_write_checkpoint_and_models": "save", "start_job": "resume"}
 FAULTS = [(kind, phase) for kind in ("kill", "short write", "full disk") for phase in ("save", "resume")]
 FAULTS += [("kill", "prune")]  # which writes nothing
 
