@@ -11,8 +11,8 @@ import torch
 from benchmarks.workload import SIZES, preset, reader_of, write_shards
 from semdec.batches.assignment import plan_micro_batches
 from semdec.batches.auto_settings import resolve_config
+from semdec.batches.lengths import sample_lengths
 from semdec.batches.mixture import Mixture
-from semdec.batches.static_shapes import sample_lengths
 from semdec.cluster.world import World
 
 
@@ -30,7 +30,7 @@ def padding(config, ranks, steps=200):
         entries_by_rank = (entries[indices[indices >= 0]] for indices in reader.assign_to_ranks(entries))
         micro_batch_counts.append(
             [
-                len(plan_micro_batches(rank_entries, config.train.micro_tokens, static_shapes)[0])
+                len(plan_micro_batches(rank_entries, config.train.micro_tokens, static_shapes).slots)
                 for rank_entries in entries_by_rank
             ]
         )

@@ -14,8 +14,8 @@ from pathlib import Path
 from data_prep.plan import BuildPlan
 from semdec.errors import SemdecError, first_line
 from semdec.frozen.tokens import TOKENIZER_FILES
+from semdec.shards.index import index_name
 from semdec.shards.manifest import BUILD_STATE, EMBEDDING_FILE, MANIFEST, SPLITS, Manifest, checksum
-from semdec.shards.samples import index_name
 from semdec.shards.storage import Location
 
 SCAN_PREFIX = "scan-"

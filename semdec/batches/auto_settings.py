@@ -10,8 +10,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from semdec.batches.lengths import count_tokens, sample_lengths
 from semdec.batches.mixture import Mixture
-from semdec.batches.static_shapes import count_tokens, sample_lengths
 from semdec.errors import SemdecError
 from semdec.settings.run import LENGTH_LIMIT_BASE_TOKENS, Config, ModelConfig
 from semdec.shards.manifest import Manifest

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from semdec.errors import SemdecError, check_text
+from semdec.inputs.cells import strip_keeping_indent
 from semdec.inputs.media import Media
-from semdec.inputs.rows import Row, strip_keeping_indent
+from semdec.inputs.rows import Row
 from semdec.shards.manifest import NOUNS, MediaKind
 from semdec.shards.samples import Text
 

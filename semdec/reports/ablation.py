@@ -13,7 +13,8 @@ from semdec.batches.mixture import Mixture
 from semdec.cluster.stopping import StopRequest
 from semdec.errors import SemdecError
 from semdec.saved.checkpoint import newest_intact_checkpoint
-from semdec.saved.model_folder import LATEST_MODEL, try_read_model_info
+from semdec.saved.model_files import try_read_model_info
+from semdec.saved.model_folder import LATEST_MODEL
 from semdec.settings.run import Config
 from semdec.settings.schema import defining_settings
 from semdec.shards.manifest import Manifest

@@ -35,16 +35,16 @@ def model_state_bytes(flops: Flops, num_parameters: int, itemsize: int, ranks: i
 def micro_batch_bytes(flops: Flops, static_shapes: StaticShapes, itemsize: int) -> int:
     """Estimate the memory of a micro-batch: the activations saved for the backward pass, and one chunk of logits."""
     model, y_encoder, shape = flops.model, flops.y, flops.shape
-    source_tokens, target_tokens, y_tokens, retokenized_tokens = static_shapes.tokens
+    tokens = static_shapes.tokens
 
     per_layer = 20 * model.d_model + 3 * model.dim_feedforward
-    elements = target_tokens * (4 * shape.table.width + model.num_decoder_layers * per_layer)
+    elements = tokens.labels * (4 * shape.table.width + model.num_decoder_layers * per_layer)
     if model.uses_b:
         per_source_token = 2 * shape.b.width + (4 * model.num_decoder_layers + 5) * model.d_model
-        elements += max(source_tokens, retokenized_tokens) * per_source_token
+        elements += max(tokens.source, tokens.retokenized) * per_source_token
     if y_encoder:
-        elements += y_tokens * 20 * y_encoder.hidden_dim * y_encoder.num_blocks
-    elements += 2 * min(MAX_GPU_CHUNK_LOGITS, flops.train.softmax_size(shape.table_rows) * target_tokens)
+        elements += tokens.y * 20 * y_encoder.hidden_dim * y_encoder.num_blocks
+    elements += 2 * min(MAX_GPU_CHUNK_LOGITS, flops.train.softmax_size(shape.table_rows) * tokens.labels)
     return itemsize * elements + copy_head_bytes(model, static_shapes, itemsize)
 
 
@@ -54,9 +54,9 @@ def copy_head_bytes(model: ModelConfig, static_shapes: StaticShapes, itemsize: i
     The head scores every (query, key) pair in each bin of its padded batch. With n-gram match features, the
     decoder's cross-attention uses the same bins, and is counted here too.
     """
-    max_source, max_target, _, max_retokenized = static_shapes.max_lengths
-    queries = max_target + 1  # The Data A prefix takes one position.
-    keys = max(max_source, max_retokenized)
+    max_lengths = static_shapes.max_lengths
+    queries = max_lengths.labels + 1  # The Data A prefix takes one position.
+    keys = max(max_lengths.source, max_lengths.retokenized)
 
     bytes_per_pair = 2 * _FP32_BYTES + 2  # A probability, its logarithm, and two boolean masks.
     bytes_per_token = itemsize * model.d_model  # A query or a key.

@@ -142,7 +142,7 @@ def _split_batch(batch: np.ndarray, flops: Flops, ranks: int) -> list[RankBatch]
     rank_batches = []
     for padded_indices in assign_batch(batch, flops, ranks):
         rank_entries = batch[padded_indices[padded_indices >= 0]]
-        micro_batch_indices = plan_micro_batches(rank_entries, flops.train.micro_tokens, None)[0]
+        micro_batch_indices = plan_micro_batches(rank_entries, flops.train.micro_tokens, None).slots
         rank_batches.append([rank_entries[indices] for indices in micro_batch_indices])
     return rank_batches
 

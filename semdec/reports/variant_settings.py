@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from semdec.reports.variants import TrainingLog, Variant
-from semdec.saved.model_folder import BEST_MODEL, ModelInfo
+from semdec.saved.model_files import ModelInfo
+from semdec.saved.model_folder import BEST_MODEL
 from semdec.settings.schema import defining_settings
 from semdec.shards.manifest import EncoderInfo
 from semdec.training.optimizer import learning_rate, warmup_steps

@@ -1,7 +1,7 @@
 """A sample is one row of the user's data after tokenizing and encoding. This module converts it to and from a tar."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import BinaryIO
@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from semdec.shards.index import INDEX, index_name, index_record, to_stored_index
 from semdec.shards.storage import Location
-from semdec.shards.tar import decode_npy, encode_npy, encode_sample_members, end_of_archive, iter_members, member_bytes
+from semdec.shards.tar import decode_npy, encode_npy, encode_sample_members, end_of_archive, iter_members
 
 # The dtypes in which a sample's arrays are stored.
 ID_DTYPE = np.dtype("<i4")
@@ -92,11 +92,6 @@ def content_hash(sample: Sample) -> int:
     header = json.dumps([text.problem, text.thinking, text.solution, *lengths]).encode()
     arrays = sample.source, sample.target, sample.y, sample.digest, sample.spelling
     return xxh3_64_intdigest(header + b"".join(array.tobytes() for array in arrays if array is not None))
-
-
-def tar_bytes(content_sizes: Iterable[int]) -> int:
-    """Return the space that members with contents of these sizes take in a tar."""
-    return sum(map(member_bytes, content_sizes))
 
 
 def encode_sample(sample: Sample, key: str) -> bytes:

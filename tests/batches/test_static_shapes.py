@@ -133,8 +133,8 @@ def test_the_copy_head_and_its_attention_keep_under_a_gibibyte_and_the_plan_know
     recorded_functions = (
         (decoder, "attend_padded"),
         (decoder, "mixed_nll"),
-        (decoder.Decoder, "_to_memory"),
-        (CopyHead, "in_buckets"),
+        (decoder.Decoder, "_make_cross_attention"),
+        (CopyHead, "pointer_log_probs_by_bucket"),
     )
     with torch.device("meta"), ExitStack() as patches:
         patches.enter_context(patch.object(F, "scaled_dot_product_attention", efficient_attention))

@@ -18,7 +18,7 @@ from tests.ranks import Ranks, wait_until
 from tests.support import AS_SHARDS, build, make_rows, prep, refusal, save_tiny_encoder, slow, snapshot, write_jsonl
 
 
-def receipts(out):
+def done_parts(out):
     return len(list(out.glob(".semdec-build/0*.json")))
 
 
@@ -29,9 +29,9 @@ def test_a_build_killed_again_and_again_ends_as_an_undisturbed_one(encoder, shar
         shutil.rmtree(shutil.copytree(shards, out) / ".semdec-build")
     work = out / ".semdec-next" if more else out
     for _ in range(5):
-        done = receipts(work)
+        done = done_parts(work)
         with Ranks(1, "build", source, "--out", out, "--encoder", encoder, "--trust_remote_code", *AS_SHARDS, *more):
-            wait_until(lambda: receipts(work) > done)  # noqa: B023
+            wait_until(lambda: done_parts(work) > done)  # noqa: B023
             time.sleep(rng.uniform(0, 0.05))
         assert not (work / "manifest.json").exists()
     if more:
@@ -48,13 +48,13 @@ def test_a_build_killed_again_and_again_ends_as_an_undisturbed_one(encoder, shar
 
 @pytest.mark.parametrize("workers", [2, slow(50)])
 def test_workers_in_any_order_write_the_set_of_one(source, encoder, shards, tmp_path, workers):
-    parts = receipts(shards)
+    parts = done_parts(shards)
     for worker in [*range(min(workers, parts))[::-1], workers - 1]:
         build(source, tmp_path, encoder, *AS_SHARDS, f"--workers={workers}", f"--worker={worker}")
     assert snapshot(tmp_path) == snapshot(shards)
 
 
-def test_workers_that_start_together_survey_once_and_open_only_their_own_inputs(encoder, shards, tmp_path):
+def test_workers_that_start_together_scan_once_and_open_only_their_own_inputs(encoder, shards, tmp_path):
     rows, out = make_rows(48), tmp_path / "out"
     files = [write_jsonl(tmp_path / f"{start:02}.jsonl", rows[start : start + 4]) for start in range(0, 48, 4)]
     flags = "--out", out, "--encoder", encoder, "--trust_remote_code", *AS_SHARDS, "--workers=3"
@@ -73,7 +73,7 @@ def name_inputs():
     corpus.read_input = lambda *args: print("opens an input", flush=True) or read(*args)
 
 
-def test_a_shared_survey_is_not_used_for_an_input_that_has_changed(source, encoder, tmp_path, capsys):
+def test_a_shared_scan_is_not_used_for_an_input_that_has_changed(source, encoder, tmp_path, capsys):
     mine, out = shutil.copy(source, tmp_path / "rows.jsonl"), tmp_path / "out"
     build(mine, out, encoder, *AS_SHARDS, "--workers=2")
     before, second = mine.stat(), (*AS_SHARDS, "--workers=2", "--worker=1")
@@ -170,7 +170,7 @@ def test_a_build_removes_only_files_that_it_wrote(source, encoder, tmp_path, fir
 
 def test_a_users_tar_with_a_name_that_the_build_needs_is_not_replaced(source, encoder, tmp_path, capsys):
     build(source, tmp_path, encoder, *AS_SHARDS, "--workers=2")
-    (mine := tmp_path / f"train/{receipts(tmp_path):06}.tar").write_text("mine")
+    (mine := tmp_path / f"train/{done_parts(tmp_path):06}.tar").write_text("mine")
     assert f"{mine} is not from this build" in refusal(capsys, build, source, tmp_path, encoder, *AS_SHARDS)
     assert mine.read_text() == "mine"
 
@@ -206,7 +206,7 @@ def test_a_crash_anywhere_in_the_swap_is_completed_by_the_next_build(encoder, sh
 def test_a_second_build_into_a_folder_is_told_of_the_first(source, encoder, tmp_path, capsys):
     long, out = write_jsonl(tmp_path / "long.jsonl", make_rows(2000)), tmp_path / "out"
     with Ranks(1, "build", long, "--out", out, "--encoder", encoder, "--trust_remote_code", *AS_SHARDS) as job:
-        wait_until(lambda: receipts(out))
+        wait_until(lambda: done_parts(out))
         job.signal(0, signal.SIGSTOP)
         for rows, more in ((long, AS_SHARDS), (source, ["--overwrite"])):
             assert "another build is writing" in refusal(capsys, build, rows, out, encoder, *more)
@@ -228,7 +228,7 @@ def test_a_changed_encoder_is_not_taken_for_the_one_that_built_the_set(source, t
 def test_a_worker_of_an_abandoned_build_adds_nothing_to_the_new_one(source, encoder, shards, tmp_path):
     old, out = write_jsonl(tmp_path / "old.jsonl", make_rows(2000, seed=1)), tmp_path / "out"
     with Ranks(1, "build", old, "--out", out, "--encoder", encoder, "--trust_remote_code", *AS_SHARDS) as job:
-        wait_until(lambda: receipts(out) > receipts(shards))
+        wait_until(lambda: done_parts(out) > done_parts(shards))
         job.signal(0, signal.SIGSTOP)
         shutil.rmtree(out)
         build(source, out, encoder, *AS_SHARDS)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from semdec.errors import SemdecError
 from semdec.inputs import rows
+from semdec.inputs.cells import strip_keeping_indent
 from semdec.inputs.columns import Columns
-from semdec.inputs.rows import strip_keeping_indent
 from tests.oracle.step import read_split
 from tests.support import build, prep, read, refusal, write_jsonl
 
