@@ -87,6 +87,8 @@ class LikeTarget(ABC):
 
 
 class _ShardSetTarget(LikeTarget):
+    """An existing shard set that `--like` names."""
+
     def __init__(self, name: str) -> None:
         self._manifest = Manifest.read(name)
         self.name = self.folder = name
@@ -110,6 +112,8 @@ class _ShardSetTarget(LikeTarget):
 
 
 class _ModelTarget(LikeTarget):
+    """A trained model that `--like` names."""
+
     def __init__(self, name: str) -> None:
         self._model = ModelFolder(Path(name))
         info = self._model.info

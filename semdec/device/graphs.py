@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class _ThreadState(threading.local):
+    """The graph capture that the current thread is in, if any."""
+
     capturing: "GraphRunner | None" = None
     """The `GraphRunner` that is capturing on this thread, if any."""
 

@@ -91,6 +91,8 @@ class ProblemStatsAccumulator:
 
 
 class _SampledRow(NamedTuple):
+    """The measurements that are kept of one sampled row's features."""
+
     vector: np.ndarray
     """One of the row's vectors."""
     mean_square: float

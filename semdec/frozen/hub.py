@@ -17,6 +17,8 @@ _AUTO_CLASSES = "AutoConfig", "AutoModel", "AutoTokenizer"
 
 
 class _CodeFile(NamedTuple):
+    """A Python file in a hub repository."""
+
     repository: str
     file: str
 

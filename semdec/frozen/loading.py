@@ -36,6 +36,8 @@ _CLASSES_OUTSIDE_AUTO_MODEL = {
 
 
 class LoadedText(NamedTuple):
+    """A text backbone, together with the stored precision of its embedding matrix."""
+
     backbone: TextBackbone
     embedding_dtype: torch.dtype
     """The precision of the embedding matrix on disk. The backbone may compute in another."""

@@ -101,6 +101,8 @@ def max_learned_positions(backbone: TextBackbone) -> int | None:
     limits = []
 
     class WatchEmbeddings(TorchFunctionMode):
+        """Records each embedding lookup whose indices are consecutive."""
+
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if function is F.embedding and len(args) > 1:
                 indices, weight = args[0].flatten(), args[1]

@@ -19,12 +19,16 @@ TOKENIZER_FILES = "tokenizer.json", Y_TOKENIZER_FILE, "source_tokenizer.json"
 
 
 class Tokenized(NamedTuple):
+    """The token ids of one text, after its length limit has been applied."""
+
     ids: np.ndarray
     is_cut: bool
     """Whether the text was truncated to a token limit."""
 
 
 class TokensWithOffsets(NamedTuple):
+    """The token ids of one text, with the characters that each token covers."""
+
     ids: list[int]
     offsets: np.ndarray
     """The start and the end of each token's characters in the text, as (tokens, 2)."""

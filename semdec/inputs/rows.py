@@ -188,6 +188,8 @@ def _plain_text_cells(record: Mapping[str, Any], paths: dict[str, list[ColumnPat
 
 
 class _Cell(NamedTuple):
+    """One value that has been read from a record."""
+
     path: ColumnPath
     value: Any
     location: str

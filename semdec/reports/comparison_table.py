@@ -87,9 +87,9 @@ class Comparison:
             if signature := run_scores[0].signature:
                 sentences.append(f"{TEXT_METRICS[metric].label}: {signature}.")
         if not self._has_same_token_counts:
-            sentences.append("The arms have different tokens, so losses are in bits per byte.")
+            sentences.append("The variants have different tokens, so losses are in bits per byte.")
         if self.num_truncated:
-            sentences.append(f"All arms have the same {self.num_truncated:,} targets cut.")
+            sentences.append(f"All variants have the same {self.num_truncated:,} targets cut.")
         else:
             sentences += self._lossy_tokenizer_warnings()
         return " ".join(sentences)

@@ -69,6 +69,8 @@ class Finding:
 
 
 class _StepResult(NamedTuple):
+    """The results of one of the doctor's test steps."""
+
     loss: Tensor
     adam_moments: dict[str, Tensor]
 

@@ -75,6 +75,8 @@ class ModelInfo:
 
 
 class ModelConfigFile(NamedTuple):
+    """The parsed contents of a model folder's `config.json`."""
+
     info: ModelInfo
     shard_paths: list[str]
     """The paths to search for the model's shards, besides `info.config.data` and the path cache."""

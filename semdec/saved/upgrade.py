@@ -32,6 +32,8 @@ def upgrade_checkpoint_weights(weights: dict[str, Tensor], shape: EncoderShape) 
 
 
 class UpgradedModelInfo(NamedTuple):
+    """The values of a model folder's `config.json` in the current format."""
+
     values: dict[str, Any]
     """The fields of a `ModelInfo`."""
     shard_paths: list[str]

@@ -24,6 +24,8 @@ _SECTIONS = "train", "model", "y_encoder", "wandb", "cluster"
 
 
 class _ConfigFile(NamedTuple):
+    """A preset or a `--config` file, with the flags that it sets."""
+
     name: str
     """The name of a preset, or the path of a YAML file."""
     values: dict[str, Any]

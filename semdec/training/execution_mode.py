@@ -55,7 +55,7 @@ class ExecutionMode:
             features.append("compiled code")
         if self.uses_graphs:
             features.append("CUDA graphs")
-        return f"with {' and '.join(features) or 'fixed sizes'}"
+        return f"with {' and '.join(features) or 'static shapes'}"
 
 
 EAGER = ExecutionMode()

@@ -78,7 +78,7 @@ def _check_parity(mode: ExecutionMode, objective: Objective, engine: Engine, bat
     This is also where the mode's functions are compiled and its CUDA graphs are captured.
     """
     if not batch.static_shapes:
-        raise ValueError("the first batch does not fit the fixed sizes")
+        raise ValueError("the first batch does not fit the static shapes")
     # Two micro-batches are enough to reach every stage of a step.
     first_micro_batch = batch.packed_batches[0]
     batch = replace(batch, packed_batches=[first_micro_batch, first_micro_batch])
