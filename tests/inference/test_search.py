@@ -225,9 +225,9 @@ def test_calls_of_mixed_sizes_capture_few_graphs_which_share_a_stream_a_pool_and
             ids = torch.tensor(np.where(rng.random(count) < 0.03, 9999, answer_lengths))[layout.sequence_indices]
             context = case.decoder.context(torch.ones(count, 8), torch.ones(layout.num_tokens, 8), layout, ids)
             request = GenerationRequest(context, Decoding())
-            generator.write(request)
+            generator.generate(request)
         assert 10 < graph_class.call_count <= 30
-        other_generator.write(request)
+        other_generator.generate(request)
     assert len(pools_and_streams) == 1
 
     tensors_by_graph = [searches.tensors().values() for searches in captured_searches(generator)]
