@@ -8,7 +8,7 @@ import torch
 
 from semdec.encoders.audio import AudioEncoder
 from semdec.encoders.base import Encoder, EncoderRecord, NeededOutputs
-from semdec.encoders.media import ImageEncoder
+from semdec.encoders.image import ImageEncoder
 from semdec.encoders.precomputed import PrecomputedEncoder
 from semdec.encoders.text import TextEncoder
 from semdec.frozen.backbone import Backbone

@@ -1,4 +1,4 @@
-"""The base class of the encoders that read files, and the encoder for pictures."""
+"""The base class of the encoders that read files."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,6 @@ from semdec.frozen.backbone import FeatureBatch
 from semdec.frozen.feature_specs import feature_spec_of
 from semdec.frozen.hub import Pretrained
 from semdec.frozen.loading import MediaBackboneT, load_media_backbone, read_preprocessing
-from semdec.frozen.media_backbone import ImageBackbone
 from semdec.frozen.probes import gives_repeatable_features
 from semdec.inputs.arguments import as_media_rows
 from semdec.inputs.media import Media
@@ -126,18 +125,6 @@ class MediaEncoder(Encoder[MediaBackboneT]):
     def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[Any]:
         problems = (problem for row in rows for problem in self.prepare([row]) if not problem.too_long_error)
         return [self._read_file(problem.content) for problem in islice(problems, FP16_PROBE_SIZE)]
-
-
-class ImageEncoder(MediaEncoder[ImageBackbone]):
-    """Encodes pictures. Every picture gives the same number of patches."""
-
-    kind = "image"
-    backbone_class = ImageBackbone
-    default_model = "facebook/dinov2-small"
-    refused_flags = "prefix", "language", "max_source_tokens"
-
-    def _read_file(self, file: Media) -> Any:
-        return file.decode()
 
 
 def _file_of(row: Row) -> Media:

@@ -1,4 +1,4 @@
-"""The base class of the backbones that read files through a processor, and the backbone for pictures."""
+"""The base class of the backbones that read files through a processor."""
 
 from abc import abstractmethod
 from collections import defaultdict
@@ -129,16 +129,6 @@ class MediaBackbone(Backbone):
 
     def _dummy_hidden_states(self) -> tuple[Tensor, ...]:
         return getattr(self._run(self._preprocess(self.dummy_input())), "hidden_states", None) or ()
-
-
-class ImageBackbone(MediaBackbone):
-    """A frozen vision model. Its inputs are RGB pictures, and each gives the same number of patches."""
-
-    def dummy_input(self, seed: int = 0) -> Any:
-        from PIL import Image
-
-        pixels = np.random.RandomState(seed).randint(256, size=(12, 12, 3), dtype=np.uint8)
-        return Image.fromarray(pixels).resize((224, 224))
 
 
 def _pool(vectors: Tensor, pooling: Pooling) -> Tensor:

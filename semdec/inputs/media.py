@@ -46,6 +46,8 @@ class Media:
     """The file's path as the user gave it, or "" if there is none. The file is opened by `content`, not by this."""
     location: str
     """The location of the row or argument that it came from, for error messages."""
+    segment: sound.Segment | None = None
+    """The stretch of the recording that the row uses, or None for all of it."""
 
     @staticmethod
     def from_value(value: Any, kind: MediaKind, folder: Path, location: str) -> "Media | None":

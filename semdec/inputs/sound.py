@@ -35,6 +35,14 @@ class Waveform(NamedTuple):
     rate: int
 
 
+class Segment(NamedTuple):
+    """A `Segment` is a stretch of a recording, in seconds from its beginning."""
+
+    start: float
+    end: float | None
+    """None means the end of the recording."""
+
+
 def to_waveform(samples: Any, rate: Any, location: str) -> Waveform:
     """Convert a user's array or tensor to a `Waveform`.
 
