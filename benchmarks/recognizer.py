@@ -8,11 +8,11 @@ import sys
 from transformers import pipeline
 
 from semdec.inputs.columns import Columns
-from semdec.inputs.data_sources import find_inputs, read_input
+from semdec.inputs.data_sources import InputFinder
 from semdec.reports.text_metrics import TEXT_METRICS, CorpusScore
 
 if __name__ == "__main__":
-    rows = [row for input_file in find_inputs(sys.argv[1]) for row in read_input(input_file, Columns())]
+    rows = [row for data_input in InputFinder(Columns()).find(sys.argv[1]) for row in data_input.read(Columns())]
     for model in sys.argv[2:]:
         recognize = pipeline("automatic-speech-recognition", model, device="cpu")
         options = {"generate_kwargs": {"language": "en", "num_beams": 1}} if "whisper" in recognize.type else {}

@@ -18,8 +18,8 @@ def build(parser: Parser, args: list[str]) -> None:
         "sources",
         nargs="+",
         help="The data to read: JSONL, JSON, CSV, TSV, Parquet or .txt files, folders of them, "
-        "line-aligned files as PROBLEMS+SOLUTIONS, folders of recordings or pictures, vectors as MATRIX.npy+TEXTS, "
-        "- for standard input, or data sets as OWNER/NAME[[:CONFIG]:SPLIT].",
+        "line-aligned files as PROBLEMS+SOLUTIONS, corpora of recordings or pictures, WebDataset tars, "
+        "vectors as MATRIX.npy+TEXTS, - for standard input, or data sets as OWNER/NAME[[:CONFIG]:SPLIT].",
     )
     parser.add_settings(BuildConfig)
     parser.add_trust_flag()

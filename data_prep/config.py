@@ -52,6 +52,12 @@ class BuildConfig:
     language: str | None = field(default=None, metadata=ADDED)
     """The problems' language, such as deu_Latn, for a tokenizer that adds a language token, as in NLLB and mBART."""
     columns: Columns = field(default_factory=Columns, metadata=MAY_CHANGE)
+    root: str | None = field(default=None, metadata=MAY_CHANGE)
+    """The folder under which the rows' recordings or pictures are looked for. The default is the source's folder."""
+    split: Literal["train", "val", "test"] | None = field(default=None, metadata=MAY_CHANGE)
+    """Read only this split of the corpus. With val or test, all its rows go to validation, for `semdec eval`."""
+    keep_empty: bool = field(default=False, metadata=MAY_CHANGE)
+    """Keep a recording or a picture whose text is empty, as silence to learn and to score."""
     val: str | InMemoryInput | None = field(default=None, metadata=MAY_CHANGE)
     """The data source to read validation rows from."""
     val_fraction: _Fraction | None = field(default=None, metadata=MAY_CHANGE)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -10,104 +11,195 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
 from data_prep.groups import choose_held_out_groups
+from data_prep.inherited_splits import InheritedSplits
 from data_prep.like import LikeTarget
+from data_prep.splits import (
+    SplitHint,
+    Subset,
+    Use,
+    choose_uses,
+    describe_subsets,
+    name_inputs,
+    names_are_final,
+    resolve_splits,
+    split_hint,
+)
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
-from semdec.inputs.data_sources import Input, find_inputs, has_matrix, input_version, read_input
+from semdec.inputs.data_sources import InputFinder
 from semdec.inputs.in_memory import InMemoryInput
+from semdec.inputs.input import Input
 from semdec.inputs.pipes import spool_if_pipe
 from semdec.inputs.rows import Row
-from semdec.inputs.split_names import infer_split
+from semdec.inputs.split_names import HELD_OUT_SPLITS
 from semdec.shards.samples import text_hash
-from semdec.shards.split import isin_sorted
+from semdec.terminal import list_some
 
 log = logging.getLogger("semdec")
 
 MAX_ITEMS_LOGGED = 8
 """The maximum number of items that a log message lists."""
+_ROWS_TO_PEEK = 100
+
+HintCounts = list[list[tuple[SplitHint, int]]]
+"""For each input, the hints that its rows have, each with its number of rows. It is empty if the rows have none."""
 
 
-class _CorpusInput(NamedTuple):
-    """A `_CorpusInput` is an input together with the fraction of its rows that go to validation."""
+class _Selection(NamedTuple):
+    """A `_Selection` is the rows of one input that a build uses in the same way."""
 
     data_input: Input
     val_fraction: float
+    """The fraction of the rows that go to validation."""
+    hints: frozenset[SplitHint] | None = None
+    """The hints of the rows that are selected, or None for all rows."""
+    counts_skipped: bool = True
+    """Whether the input's incomplete rows are counted here. That holds for one selection of each input."""
 
     @property
     def fixed_split(self) -> str | None:
-        """The split that all the input's rows go to, or None if they are divided between both splits."""
+        """The split that all the rows go to, or None if they are divided between both splits."""
         if self.val_fraction == 0:
             return "train"
         return "val" if self.val_fraction == 1 else None
-
-
-class _InputSelection(NamedTuple):
-    """An `_InputSelection` says which inputs a build reads for training, reads for validation, and ignores."""
-
-    train: list[Input]
-    val: list[Input]
-    ignored: list[Input]
 
 
 class Corpus:
     """A `Corpus` is the ordered sequence of a build's rows, each assigned to the "train" or the "val" split.
 
     It skips the rows that lack a problem or a solution. It holds no rows in memory: every pass reads the inputs again.
+    `select` must be called before the first pass.
     """
 
     columns: Columns
     """The settings by which the inputs are read."""
-    inherited_splits: dict[str, np.ndarray]
-    """The sorted problem hashes of each split of the --like data set. A problem that is listed keeps that split."""
+    inherited_splits: InheritedSplits | None
+    """The splits that the --like data set has given to its problems and its groups."""
+    hint_counts: HintCounts
+    """The argument of `select`."""
+    left_out_rows: int
+    """The number of rows that `select` has left out of inputs whose other rows are used."""
     val_groups: set[str] | None
     """The groups that go to validation, once `choose_val_groups` has run. This is None without --columns.group."""
 
     def __init__(
         self, sources: Sequence[str | InMemoryInput], config: BuildConfig, like: LikeTarget | None, cleanup: ExitStack
     ) -> None:
-        self._val_fraction = DEFAULT_VAL_FRACTION if config.val_fraction is None else config.val_fraction
-        selection = _select_inputs(sources, config, cleanup)
-        # A part of each training input is held out only if there are no separate validation inputs.
-        held_out_fraction = 0 if selection.val else self._val_fraction
-        self._inputs = [_CorpusInput(data_input, held_out_fraction) for data_input in selection.train]
-        self._inputs += [_CorpusInput(data_input, val_fraction=1) for data_input in selection.val]
-        self._ignored_inputs = selection.ignored
+        self._config = config
+        default_fraction = 1 if config.split in HELD_OUT_SPLITS and not config.val else DEFAULT_VAL_FRACTION
+        self._val_fraction = default_fraction if config.val_fraction is None else config.val_fraction
+        self._inputs, self._val_inputs = _find_inputs(sources, config, cleanup)
+        self._input_splits = name_inputs(self._inputs)
+        self._trusts_names = names_are_final(self._input_splits, has_val_source=bool(self._val_inputs))
+        self._selections: list[_Selection] = []
 
-        self.columns = _resolve_columns(selection.train + selection.val, config, like)
-        self.inherited_splits = like.problems() if like and 0 < self._val_fraction < 1 else {}
+        self.columns = _resolve_columns(self._inputs + self._val_inputs, config, like)
+        self.inherited_splits = None
+        if like and 0 < self._val_fraction < 1:
+            if self.columns.group is None and (group := like.group_column()):
+                log.info(f"Holding out by {group!r}, as {like.name} does. --columns.group '' turns that off.")
+                self.columns = replace(self.columns, group=group)
+            self.inherited_splits = InheritedSplits.of(like.shard_sets(), self.columns.group)
         self.val_groups = None
 
     def __len__(self) -> int:
-        """Return the number of inputs, not of rows."""
-        return len(self._inputs)
+        """Return the number of selections, not of rows."""
+        return len(self._selections)
 
     def cache_key(self) -> str:
         """Return a hash that changes with the inputs' names and content, and with how they are read and split."""
-        versions = [input_version(corpus_input.data_input) for corpus_input in self._inputs]
-        description = json.dumps([asdict(self.columns), self._inputs, versions], default=str)
-        inherited_bytes = b"".join(problem_hashes.tobytes() for problem_hashes in self.inherited_splits.values())
-        return xxh3_64_hexdigest(description.encode() + inherited_bytes)
+        config = self._config
+        inputs = [
+            [(data_input.name, data_input.version()) for data_input in inputs]
+            for inputs in (self._inputs, self._val_inputs)
+        ]
+        flags = [config.val_fraction, config.split, config.keep_empty, config.root]
+        inherited = self.inherited_splits.digest() if self.inherited_splits else None
+        return xxh3_64_hexdigest(json.dumps([asdict(self.columns), inputs, flags, inherited]).encode())
 
-    def log_inputs(self) -> None:
-        """Log what each input is used for, and warn if a training input is named like held-out data."""
-        train = [data_input for data_input, val_fraction in self._inputs if val_fraction != 1]
-        val = [data_input for data_input, val_fraction in self._inputs if val_fraction == 1]
-        if train:
-            log.info(f"Reading: {_format_inputs(train)}")
-        if val:
-            log.info(f"Reading for validation: {_format_inputs(val)}")
-        if self._ignored_inputs:
-            log.info(f"Leaving out as held-out data: {_format_inputs(self._ignored_inputs)}")
-        # Such an input is trained on only if all the inputs have such names. See `_apply_split_names`.
-        by_split = _group_by_split_name(train)
-        if named_held_out := by_split["val"] + by_split["test"]:
+    # Choosing the rows
+
+    def count_hints(self) -> HintCounts:
+        """Read the inputs whose rows may tell their own splits, and return what they tell."""
+        return [list(self._count_hints(data_input).items()) for data_input in self._inputs]
+
+    def select(self, hint_counts: HintCounts) -> None:
+        """Decide which rows are trained on, which are for validation and which are left out, and log that."""
+        self.hint_counts = hint_counts
+        self._inputs_without_hints = {
+            data_input
+            for data_input, counts in zip(self._inputs, hint_counts, strict=True)
+            if not counts and self._may_have_hints(data_input)
+        }
+        row_counts = {
+            Subset(data_input, hint): count
+            for data_input, counts in zip(self._inputs, hint_counts, strict=True)
+            for hint, count in counts or [(SplitHint(), 0)]
+        }
+        splits = resolve_splits(row_counts, self._input_splits, self._trusts_names)
+        uses = choose_uses(splits, self._config.split, self._config.val_fraction, bool(self._val_inputs))
+        hints_by_input: dict[Input, dict[Use, set[SplitHint]]] = {data_input: {} for data_input in self._inputs}
+        for (data_input, hint), use in uses.items():
+            hints_by_input[data_input].setdefault(use, set()).add(hint)
+
+        # A part of the training rows is held out only if there are no separate validation rows.
+        has_val_rows = self._val_inputs or "val" in uses.values()
+        val_fractions: dict[Use, float] = {"train": 0 if has_val_rows else self._val_fraction, "val": 1}
+        self._selections = []
+        for use, val_fraction in val_fractions.items():
+            for data_input, hints_by_use in hints_by_input.items():
+                if use in hints_by_use:
+                    hints = frozenset(hints_by_use[use]) if len(hints_by_use) > 1 else None
+                    is_first = use == "train" or "train" not in hints_by_use
+                    self._selections.append(_Selection(data_input, val_fraction, hints, is_first))
+        self._selections += [_Selection(data_input, val_fraction=1) for data_input in self._val_inputs]
+
+        whole_inputs = {data_input for data_input, hints_by_use in hints_by_input.items() if len(hints_by_use) == 1}
+        left_out = [subset for subset, use in uses.items() if use == "ignore"]
+        self.left_out_rows = sum(row_counts[subset] for subset in left_out if subset.data_input not in whole_inputs)
+        self._log_uses(splits, uses, whole_inputs)
+
+    def _may_have_hints(self, data_input: Input) -> bool:
+        """An input that is held out by its name is not read for hints. A test file may well lack the solutions."""
+        is_held_out_by_name = self._trusts_names and self._input_splits[data_input] in HELD_OUT_SPLITS
+        return not is_held_out_by_name and self.columns.split != ""
+
+    def _count_hints(self, data_input: Input) -> Counter[SplitHint]:
+        if not self._may_have_hints(data_input):
+            return Counter()
+        counts = Counter[SplitHint]()
+        may_have_hints = False
+        for number, row in enumerate(data_input.read(self.columns), 1):
+            may_have_hints |= bool(row.media or (row.column_usage and row.column_usage.has_split_column))
+            if number == _ROWS_TO_PEEK and not may_have_hints:
+                break
+            if self._is_complete(row):
+                counts[split_hint(row, data_input)] += 1
+        return counts if may_have_hints else Counter()
+
+    def _log_uses(self, splits: dict[Subset, str | None], uses: dict[Subset, Use], whole_inputs: set[Input]) -> None:
+        def describe(*wanted_uses: Use) -> str:
+            return describe_subsets(
+                {subset: splits[subset] for subset in uses if uses[subset] in wanted_uses}, whole_inputs
+            )
+
+        trains = self._val_fraction < 1
+        if trains:
+            log.info(f"Reading: {describe('train')}")
+        val_names = [describe("val") if trains else describe("train", "val"), list_some(self._val_inputs)]
+        if any(val_names):
+            log.info(f"Reading for validation: {', '.join(filter(None, val_names))}")
+        if left_out := describe("ignore"):
+            log.info(f"Leaving out{'' if self._config.split else ' as held-out data'}: {left_out}")
+        # Rows with such a name are trained on only if there are no others.
+        trained_splits = {split for subset, split in splits.items() if uses[subset] == "train"}
+        if trains and not self._config.split and not trained_splits.isdisjoint(HELD_OUT_SPLITS):
             log.warning(
-                f"{_format_inputs(named_held_out)} will be trained on.\n"
+                f"{describe('train')} will be trained on, although named for a held-out split.\n"
                 "If that is not meant, name only the training files."
             )
 
@@ -122,77 +214,82 @@ class Corpus:
         self.val_groups = set(groups)
         return groups
 
+    # Reading them
+
     def iter_input_rows(self, number: int, counts: Counter[str], start: int = 0) -> Iterator[tuple[str, Row]]:
-        """Yield (split, row) for the input at index `number`, beginning with its row `start`.
+        """Yield (split, row) for the selection at index `number`, beginning with its row `start`.
 
         `counts` is updated for the rows that are skipped or need a mention in the build's summary. The media files of
         the rows before `start` are not opened, unless their hashes must be looked up in the --like data set.
         """
-        corpus_input = self._inputs[number]
-        rows = self._iter_complete_rows(corpus_input.data_input, counts)
-        if corpus_input.fixed_split == "train":
-            rows = self._skip_inherited_val_rows(rows, counts)
-        for row in islice(rows, start, None):
-            yield self._assign_split(row, corpus_input), row
+        selection = self._selections[number]
+        for row in islice(self._iter_selected_rows(selection, counts), start, None):
+            yield self._assign_split(row, selection), row
 
     def iter_rows(self, start: int, input_rows: list[int]) -> Iterator[tuple[str, Row]]:
-        """Yield (split, row) for all the inputs, beginning with row `start` of the corpus.
+        """Yield (split, row) for all the selections, beginning with row `start` of the corpus.
 
-        `input_rows` gives the number of rows in each input, so the inputs that end before `start` are not opened.
+        `input_rows` gives the number of rows in each, so the inputs that end before `start` are not opened.
         """
         for index, row_count in enumerate(input_rows):
             if start < row_count:
                 yield from self.iter_input_rows(index, Counter(), start)
             start = max(0, start - row_count)
 
-    def _iter_complete_rows(self, data_input: Input, counts: Counter[str]) -> Iterator[Row]:
-        """Yield the rows of an input that have both a problem and a solution, and count the others as skipped."""
-        for row in read_input(data_input, self.columns):
+    def _is_complete(self, row: Row) -> bool:
+        """Return whether a row has a problem and a solution. With --keep_empty, a file needs no solution."""
+        has_solution = bool(row.text.solution or (self._config.keep_empty and row.media))
+        return has_solution and row.has_problem(self.columns)
+
+    def _iter_selected_rows(self, selection: _Selection, counts: Counter[str]) -> Iterator[Row]:
+        """Yield the complete rows of a selection, and count the others as skipped."""
+        data_input = selection.data_input
+        for row in data_input.read(self.columns):
+            if not self._is_complete(row):
+                if selection.counts_skipped:
+                    counts.update(filter(None, ["skipped", row.counter_name, "no_text" if row.media else None]))
+                continue
+            if selection.hints is not None and split_hint(row, data_input) not in selection.hints:
+                continue
+            if row.split:
+                self._check_split_was_seen(row, data_input)
             if row.counter_name:
                 counts[row.counter_name] += 1
-            if row.has_problem(self.columns) and row.text.solution:
-                yield row
-            else:
-                counts["skipped"] += 1
-
-    def _skip_inherited_val_rows(self, rows: Iterator[Row], counts: Counter[str]) -> Iterator[Row]:
-        """Skip the rows of a training-only input whose problem is in the --like data set's validation split.
-
-        They must not be trained on, and they cannot go to validation either, because other inputs make up that split.
-        """
-        for row in rows:
-            if self._inherited_split(row) == "val":
+            # Such a row must not be trained on, and cannot go to validation either, as other inputs make up that split.
+            if selection.fixed_split == "train" and self._inherited_split(row) == "val":
                 counts["held_out"] += 1
             else:
                 yield row
 
+    def _check_split_was_seen(self, row: Row, data_input: Input) -> None:
+        if data_input in self._inputs_without_hints:
+            raise SemdecError(
+                f"{row.location} has a split, and the first {_ROWS_TO_PEEK} rows have none.", "Give each row its split."
+            )
+
     def _iter_row_groups(self) -> Iterator[tuple[str, str | None]]:
         """Yield each row's group, and its split if its input or the --like data set already decides that."""
-        for corpus_input in self._inputs:
-            for row in self._iter_complete_rows(corpus_input.data_input, Counter()):
+        for selection in self._selections:
+            for row in self._iter_selected_rows(selection, Counter()):
                 if not row.group:
                     raise SemdecError(
                         f"{row.location} has no value in {self.columns.group!r}.", "Give each row its group."
                     )
-                yield row.group, corpus_input.fixed_split or self._inherited_split(row)
+                yield row.group, selection.fixed_split or self._inherited_split(row)
 
-    def _assign_split(self, row: Row, corpus_input: _CorpusInput) -> str:
+    def _assign_split(self, row: Row, selection: _Selection) -> str:
         """Return a row's split. The first of these decides: its input, its group, the --like data set, its hash."""
-        if fixed_split := corpus_input.fixed_split:
+        if fixed_split := selection.fixed_split:
             return fixed_split
         if self.val_groups is not None:
             return "val" if row.group in self.val_groups else "train"
         if inherited_split := self._inherited_split(row):
             return inherited_split
         # Splitting by the problem's hash keeps all the rows with the same problem in one split.
-        return "val" if row.problem_hash < corpus_input.val_fraction * 2**64 else "train"
+        return "val" if row.problem_hash < selection.val_fraction * 2**64 else "train"
 
     def _inherited_split(self, row: Row) -> str | None:
-        """Return the split that has this row's problem in the --like data set, or None."""
-        for split, problem_hashes in self.inherited_splits.items():
-            if isin_sorted(np.array(row.problem_hash, np.uint64), problem_hashes):
-                return split
-        return None
+        return self.inherited_splits.split_of(row) if self.inherited_splits else None
 
 
 def row_hash(split: str, row: Row) -> int:
@@ -203,79 +300,30 @@ def row_hash(split: str, row: Row) -> int:
     return text_hash("\0".join(parts))
 
 
-def _select_inputs(
+def _find_inputs(
     data_sources: Sequence[str | InMemoryInput], config: BuildConfig, cleanup: ExitStack
-) -> _InputSelection:
-    """Find the inputs of the data sources and of --val, and decide what each one is used for."""
-    train = _expand_data_sources(data_sources, config.columns, cleanup)
-    val = _expand_data_sources([config.val], config.columns, cleanup) if config.val else []
-    # A glob such as *.jsonl also matches the --val file. That file is trained on only if there is no other input.
-    resolved_val = {_resolve_path(data_input) for data_input in val}
-    train = [data_input for data_input in train if _resolve_path(data_input) not in resolved_val] or train
-    return _apply_split_names(train, val, config.val_fraction)
+) -> tuple[list[Input], list[Input]]:
+    """Return the inputs of the data sources, and those of --val."""
+    finder = InputFinder(config.columns, Path(config.root) if config.root else None)
 
-
-def _expand_data_sources(
-    data_sources: Sequence[str | InMemoryInput], columns: Columns, cleanup: ExitStack
-) -> list[Input]:
-    inputs: list[Input] = []
-    for data_source in data_sources:
+    def find(data_source: str | InMemoryInput) -> list[Input]:
         if isinstance(data_source, str):
-            inputs += find_inputs(spool_if_pipe(data_source, columns, cleanup))
-        else:
-            inputs.append(data_source)
-    return inputs
+            data_source = spool_if_pipe(data_source, config.columns, cleanup)
+        return finder.find(data_source)
 
+    def identity(data_input: Input) -> str:
+        return os.path.realpath(data_input.name)
 
-def _resolve_path(data_input: Input) -> Input:
-    return data_input.resolve() if isinstance(data_input, Path) else data_input
-
-
-def _apply_split_names(train: list[Input], val: list[Input], val_fraction: float | None) -> _InputSelection:
-    """Remove the inputs that are named like held-out data, such as dev.jsonl and test.jsonl, from `train`.
-
-    Those named for validation become the validation inputs, unless --val or --val_fraction was passed. The rest are
-    ignored. Nothing is removed if all the inputs have such names, or if all the rows go to validation anyway.
-    """
-    by_split = _group_by_split_name(train)
-    held_out = by_split["val"] + by_split["test"]
-    if val_fraction == 1 or not held_out or len(held_out) == len(train):
-        return _InputSelection(train, val, ignored=[])
-    if not by_split["train"]:
-        raise SemdecError(
-            f"{_format_inputs(held_out)} may be held-out data, and no file is named for training.",
-            "Name only the training files. To train on this one too, put `train` in its name.",
-        )
-    held_out_set = set(held_out)
-    train = [data_input for data_input in train if data_input not in held_out_set]
-    if val or val_fraction is not None:
-        return _InputSelection(train, val, ignored=by_split["test"] + by_split["val"])
-    return _InputSelection(train, val=by_split["val"], ignored=by_split["test"])
-
-
-def _group_by_split_name(inputs: list[Input]) -> dict[str | None, list[Input]]:
-    """Group the inputs by the split that their names suggest: "train", "val", "test" or None."""
-    by_split: dict[str | None, list[Input]] = {"train": [], "val": [], "test": [], None: []}
-    for data_input in inputs:
-        by_split[_suggested_split(data_input, inputs)].append(data_input)
-    return by_split
-
-
-def _suggested_split(data_input: Input, all_inputs: list[Input]) -> str | None:
-    """Infer an input's split from its name, or else from its folder's name."""
-    if isinstance(data_input, InMemoryInput):
-        return "train"
-    path = Path(str(data_input))
-    if split := infer_split(path.name):
-        return split
-    # A folder that holds both the first and the last input does not tell the inputs apart, so its name is ignored.
-    is_common_folder = all(path.parent in Path(str(other)).parents for other in (all_inputs[0], all_inputs[-1]))
-    return None if is_common_folder else infer_split(path.parent.name)
+    inputs = [data_input for data_source in data_sources for data_input in find(data_source)]
+    val_inputs = find(config.val) if config.val else []
+    # A glob such as *.jsonl also matches the --val file. That file is trained on only if there is no other input.
+    val_identities = set(map(identity, val_inputs))
+    return [data_input for data_input in inputs if identity(data_input) not in val_identities] or inputs, val_inputs
 
 
 def _resolve_columns(inputs: list[Input], config: BuildConfig, like: LikeTarget | None) -> Columns:
     """Return the --columns flags, completed with the settings that depend on the inputs and on --like."""
-    matrix_count = sum(map(has_matrix, inputs))
+    matrix_count = sum(data_input.has_matrix for data_input in inputs)
     if 0 < matrix_count < len(inputs) and not config.columns.data_a:
         raise SemdecError("some sources have no matrix.", "Give each as MATRIX.npy+TEXTS, or name a --columns.data_a.")
     in_fp32 = bool(like and like.encoder.dtype)
@@ -284,9 +332,3 @@ def _resolve_columns(inputs: list[Input], config: BuildConfig, like: LikeTarget 
     )
     # Creating a `BuildConfig` validates it, which rejects the flags that conflict with a matrix.
     return replace(config, columns=columns).columns
-
-
-def _format_inputs(inputs: list[Input]) -> str:
-    """List the first few inputs for a message, followed by the number of others."""
-    names = ", ".join(map(str, inputs[:MAX_ITEMS_LOGGED]))
-    return f"{names} and {len(inputs) - MAX_ITEMS_LOGGED:,} more" if len(inputs) > MAX_ITEMS_LOGGED else names

@@ -48,6 +48,7 @@ def write_manifest(job: BuildJob, folder: BuildFolder, plan: BuildPlan, maker: S
         checksums=plan.checksums,
         shards=shards,
         kept=job.scan.kept_columns or None,
+        group=job.corpus.columns.group or None,
     )
     manifest.write(folder.path)
     folder.remove_shared_scans()

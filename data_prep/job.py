@@ -83,7 +83,7 @@ def scan_rows(corpus: Corpus, folder: BuildFolder, config: BuildConfig, like: Li
     """
     stored_plan = None if config.overwrite else folder.read_plan()
     if stored_plan and not stored_plan.inherits_splits:
-        corpus.inherited_splits = {}
+        corpus.inherited_splits = None
     plan_stores_fp16 = stored_plan is not None and stored_plan.encoder.dtype != "fp32"
     may_choose_fp32 = not like and not plan_stores_fp16
     if config.workers > 1 and not folder.is_finished():

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 from torch import Tensor
 
 from data_prep.plan import BuildPlan
@@ -17,7 +16,6 @@ from semdec.saved.model_folder import ModelFolder
 from semdec.shards.manifest import (
     BUILD_STATE,
     MANIFEST,
-    SPLITS,
     BDtype,
     EncoderInfo,
     Manifest,
@@ -25,7 +23,6 @@ from semdec.shards.manifest import (
     TextFormat,
     checksum,
 )
-from semdec.shards.split import Split
 from semdec.shards.storage import Location, PathOrUrl
 
 
@@ -59,23 +56,17 @@ class LikeTarget(ABC):
     def embedding_matrix(self, trust_remote_code: bool) -> Tensor: ...
 
     @abstractmethod
-    def _shard_sets(self) -> dict[str, Manifest]: ...
+    def shard_sets(self) -> dict[str, Manifest]:
+        """Return the shard sets whose splits a new set follows. A model has none unless they can be found."""
 
     @property
     def has_y_tokenizer(self) -> bool:
         """A model without a Y-Encoder has only an empty placeholder."""
         return self.tokenizers.y.get_vocab_size() > 0
 
-    def problems(self) -> dict[str, np.ndarray]:
-        """Return the sorted problem hashes of each split. A model has none unless its shard sets can be found."""
-        shard_sets = self._shard_sets()
-        if not shard_sets:
-            return {}
-        hashes = {}
-        for split in SPLITS:
-            of_each_set = [Split(folder, manifest, split).problem_hashes() for folder, manifest in shard_sets.items()]
-            hashes[split] = np.unique(np.concatenate(of_each_set))
-        return hashes
+    def group_column(self) -> str | None:
+        """Return the `--columns.group` that the shard sets were built with, if any."""
+        return next((manifest.group for manifest in self.shard_sets().values() if manifest.group), None)
 
     def is_origin_of(self, plan: BuildPlan) -> bool:
         """Return whether the plan has the encoder and the tokenizers that this set or model has now."""
@@ -107,7 +98,7 @@ class _ShardSetTarget(LikeTarget):
     def embedding_matrix(self, trust_remote_code: bool) -> Tensor:
         return read_embedding_matrix(self.folder, self._manifest)
 
-    def _shard_sets(self) -> dict[str, Manifest]:
+    def shard_sets(self) -> dict[str, Manifest]:
         return {self.name: self._manifest}
 
 
@@ -143,7 +134,7 @@ class _ModelTarget(LikeTarget):
         owner = self.encoder.vocabulary or self.encoder
         return load_embedding_matrix(Pretrained.recorded(owner, self.folder, trust_remote_code))
 
-    def _shard_sets(self) -> dict[str, Manifest]:
+    def shard_sets(self) -> dict[str, Manifest]:
         return self._model.find_local_shard_sets()
 
 

@@ -19,6 +19,9 @@ _B_UNITS = {"audio": "frame", "image": "patch"}
 _OPTIONAL_COUNTS = {
     "tool_answers": ("tool calls", "{:,} of the skipped rows answer with a tool call"),
     "tool_history": ("tool history", "{:,} conversations lost the tool calls of earlier turns, and keep the results"),
+    "no_text": ("empty texts", "{:,} of the skipped rows have a file and no text. --keep_empty keeps them"),
+    "no_file": ("no file", "{:,} of the skipped rows have a text whose recording or picture is missing"),
+    "other_splits": ("other splits", "{:,} rows are left out, because the corpus holds them out"),
     "more_references": ("references", "{:,} rows are further solutions from a list"),
     "long_clips": ("long clips", "{:,} of the dropped rows have a clip that is past the encoder's limit"),
     "held_out": ("held out", "{:,} rows are left out, because the --like set validates on them"),

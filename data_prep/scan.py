@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from data_prep.corpus import MAX_ITEMS_LOGGED, Corpus, row_hash
+from data_prep.corpus import MAX_ITEMS_LOGGED, Corpus, HintCounts, row_hash
 from semdec.encoders.stats import ProblemStats, ProblemStatsAccumulator
 from semdec.errors import SemdecError, pluralize
 from semdec.inputs.rows import ColumnUsage, Row
@@ -38,6 +38,8 @@ class Scan:
     solutions: list[str]
     """The first solutions of the training split, on which the Y-Encoder's tokenizer is trained."""
     kept_columns: list[str]
+    hint_counts: HintCounts
+    """What the rows say about their own splits."""
     val_groups: list[str] | None
     """The values of `--columns.group` that are held out."""
     in_fp32: bool
@@ -48,7 +50,7 @@ class Scan:
 
 def scan_corpus(corpus: Corpus, may_choose_fp32: bool) -> Scan:
     """Read all rows. With `may_choose_fp32`, precomputed features that fp16 would blur are switched to fp32."""
-    corpus.log_inputs()
+    corpus.select(corpus.count_hints())
     scan = _scan(corpus, shows_columns=True)
     if scan.val_groups:
         groups = ", ".join(repr(group[:40]) for group in scan.val_groups[:MAX_ITEMS_LOGGED])
@@ -91,7 +93,8 @@ class _Scanner:
     def __init__(self, corpus: Corpus, shows_columns: bool) -> None:
         self._columns = corpus.columns
         self._shows_columns = shows_columns
-        self.counts = Counter[str]()
+        self._hint_counts = corpus.hint_counts
+        self.counts = Counter(other_splits=corpus.left_out_rows)
         self._rows_per_input = [0] * len(corpus)
         self._row_hashes = array("Q")
         self._problem_hashes = {"train": array("Q"), "val": array("Q")}
@@ -144,6 +147,7 @@ class _Scanner:
             has_thinking=self._has_thinking,
             solutions=self._solutions,
             kept_columns=list(self._kept_columns),
+            hint_counts=self._hint_counts,
             val_groups=val_groups,
             in_fp32=self._columns.store_in_fp32,
             feature_files=self._feature_files,
@@ -152,7 +156,7 @@ class _Scanner:
     def _check_column_flags_were_used(self) -> None:
         """Refuse a `--columns` flag that no file was read by, which is likely a typo."""
         used = {role_and_column for usage in self._usages for role_and_column in usage.used}
-        for role in ("problem", "solution", "messages", "audio", "image", "keep"):
+        for role in ("problem", "solution", "messages", "audio", "image", "keep", "start", "split"):
             column = getattr(self._columns, role)
             if column and not used & {(role, column), (role, "file_name")}:
                 raise SemdecError(

@@ -13,6 +13,7 @@ import numpy as np
 from data_prep.corpus import Corpus
 from data_prep.folder import SCAN_PREFIX, BuildFolder
 from data_prep.scan import Scan, file_version, scan_corpus
+from data_prep.splits import SplitHint
 from semdec.encoders.stats import FeatureStats, ProblemStats
 from semdec.shards.samples import Text
 from semdec.shards.storage import Location
@@ -34,6 +35,7 @@ def shared_scan(corpus: Corpus, may_choose_fp32: bool, folder: BuildFolder) -> S
             return scan
 
     log.info("Another worker has read the input.")
+    corpus.select(scan.hint_counts)
     corpus.columns = replace(corpus.columns, store_in_fp32=scan.in_fp32)
     corpus.val_groups = None if scan.val_groups is None else set(scan.val_groups)
     return scan
@@ -58,6 +60,10 @@ def _read(json_file: Location, hashes_file: Location) -> Scan:
     stats["examples"] = [Text(**text) for text in stats["examples"]]
     stats["features"] = {role: FeatureStats(**features) for role, features in stats["features"].items()}
     values["stats"] = ProblemStats(**stats)
+    values["hint_counts"] = [
+        [(SplitHint(stated, tuple(folders), *others), count) for (stated, folders, *others), count in counts]
+        for counts in values["hint_counts"]
+    ]
     values["counts"] = Counter(values["counts"])
     if hashes_file.local:
         values["row_hashes"] = np.memmap(hashes_file.local, "<u8", "r")

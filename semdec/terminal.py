@@ -3,7 +3,7 @@
 import logging
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -76,3 +76,9 @@ def format_table(rows: list[list[str]]) -> list[str]:
         cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
         lines.append("  ".join(cells).rstrip())
     return lines
+
+
+def list_some(items: Sequence[object], limit: int = 8) -> str:
+    """List the first few items for a message, followed by the number of others."""
+    names = ", ".join(map(str, items[:limit]))
+    return f"{names} and {len(items) - limit:,} more" if len(items) > limit else names

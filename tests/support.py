@@ -6,6 +6,7 @@ import random
 import re
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import get_args, get_type_hints
 from unittest.mock import patch
@@ -89,11 +90,30 @@ def write_jsonl(path, rows):
     return path
 
 
-def read(source, **columns):
+def read_rows(source, **columns):
     from semdec.inputs.columns import Columns
-    from semdec.inputs.data_sources import find_inputs, read_input
+    from semdec.inputs.data_sources import InputFinder
 
-    return [vars(row.text) for found in find_inputs(str(source)) for row in read_input(found, Columns(**columns))]
+    inputs = InputFinder(Columns(**columns)).find(str(source) if isinstance(source, os.PathLike) else source)
+    return [row for data_input in inputs for row in data_input.read(Columns(**columns))]
+
+
+def read_corpus(*sources, **flags):
+    """Return each split and row that a build with these flags would store, and its counts. No encoder is loaded."""
+    from data_prep.config import BuildConfig
+    from data_prep.corpus import Corpus
+    from semdec.settings.flags import flatten_sections, from_flags
+
+    sources = [str(source) if isinstance(source, os.PathLike) else source for source in sources]
+    corpus, counts = Corpus(sources, from_flags(BuildConfig, flatten_sections(flags)), None, None), Counter()
+    corpus.select(corpus.count_hints())
+    corpus.choose_val_groups()
+    rows = [row for number in range(len(corpus)) for row in corpus.iter_input_rows(number, counts)]
+    return rows, counts + Counter(other_splits=corpus.left_out_rows)
+
+
+def read(source, **columns):
+    return [vars(row.text) for row in read_rows(source, **columns)]
 
 
 def save_tiny_encoder(folder, seed=0):

@@ -138,7 +138,7 @@ def generate(parser: Parser, args: list[str]) -> None:
         "problems", nargs="*", default=[], help="The problems, each in quotes, or the paths of recordings or pictures."
     )
     parser.add_settings(GenerateConfig)
-    parser.add_settings(Columns, "columns.", skip=["thinking", "solution", "keep", "group"])
+    parser.add_settings(Columns, "columns.", skip=["thinking", "solution", "keep", "group", "split"])
     parser.add_trust_flag()
     parser.add_switch("json", "Print a JSON object per answer.")
     values = parser.parse(args)

@@ -14,8 +14,8 @@ from semdec.errors import SemdecError
 from semdec.inference.answers import Answer
 from semdec.inference.model import SamplingState, TrainedModel, load
 from semdec.inputs.columns import Columns
-from semdec.inputs.data_sources import read_problems
 from semdec.inputs.pipes import is_pipe, stream_problems
+from semdec.inputs.problem_files import read_problems
 from semdec.inputs.rows import Row
 from semdec.settings.commands import GenerateConfig
 from semdec.shards.samples import Text

@@ -17,6 +17,7 @@ from semdec.inputs.column_detection import require_columns
 from semdec.inputs.columns import MEDIA_ROLES, ColumnChoices, Columns, existing_paths, normalize_name
 from semdec.inputs.rows import Record, Row, read_rows
 from semdec.inputs.text_files import DECOMPRESSORS, READ_ERRORS, open_bytes
+from semdec.inputs.unread_columns import find_unread_columns
 
 DATA_SET_ID = re.compile(r"(?P<name>[^:]+)(:(?P<config>[^:]+))??(:(?P<split>[^:]+))?")
 """The pattern of NAME, NAME:SPLIT or NAME:CONFIG:SPLIT."""
@@ -111,8 +112,13 @@ def _read_arrow(schema: Any, iter_batches: _IterBatches, columns: Columns, input
     """Read rows from Arrow batches, and load only the columns that are in use."""
     choices = require_columns(schema.names, columns, input_name)
     has_media = bool(choices.keys() & MEDIA_ROLES)
-    class_names = _class_names(schema) if has_media else {}
-    used_names = sorted(_referenced_columns(choices, schema.names, input_name))
+    class_names = _class_names(schema)
+    if not has_media:
+        class_names = {
+            name: names for name, names in class_names.items() if normalize_name(name) == choices.get("split")
+        }
+    unread_columns = find_unread_columns(schema.names, choices, columns)  # `read_rows` checks these for lost parts
+    used_names = sorted({*_referenced_columns(choices, schema.names, input_name), *unread_columns})
     feature_names = {normalize_name(name) for name in _referenced_columns(columns.features, used_names, input_name)}
     unread_text_names = [field.name for field in schema if field.name not in used_names and "string" in str(field.type)]
     batch_size = _BATCH_ROWS_WITH_LARGE_CELLS if columns.data_b or has_media else _BATCH_ROWS

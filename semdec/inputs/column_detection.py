@@ -4,6 +4,7 @@ Throughout, `available` is the set of an input's normalized column names, and `e
 --columns.problem and --columns.solution, if the user passed them.
 """
 
+import re
 import shlex
 from collections.abc import Iterable
 from dataclasses import fields
@@ -19,7 +20,19 @@ _TEXT_LAYOUTS = (
 )
 _CONVERSATION_NAMES = "messages", "conversations", "conversation"
 _THINKING_NAMES = "thinking", "reasoning_content", "reasoning"
-_MEDIA_TEXT_NAMES = "solution", "transcription", "transcript", "sentence", "caption", "captions", "text", "label"
+_MEDIA_TEXT_NAMES = (
+    *("solution", "txt", "transcription", "transcript", "sentence", "caption", "captions", "text"),
+    *("words", "wrd", "lab", "label", "cls"),
+)
+_NUMBERED_CAPTION = re.compile(r"(?P<prefix>caption[ _-]?)\d+")
+_MEDIA_COLUMN = re.compile(r"(audio|sound|wav|video|image|img|picture)?[ _-]?(file[ _-]?(name|path)?|path|name)?")
+_SECONDS = r"([ _-]?time)?([ _-](s|secs?|seconds))?"
+_TIME_COLUMNS = {
+    "start": re.compile(f"(start|begin|offset){_SECONDS}"),
+    "end": re.compile(f"(end|stop){_SECONDS}"),
+    "duration": re.compile(f"duration{_SECONDS}"),
+}
+SPLIT_NAMES = "split", "set", "subset", "partition"
 
 COMMON_NAMES = {
     "problem": ("question", "prompt", "instruction", "input", "query", *_CONVERSATION_NAMES),
@@ -40,9 +53,8 @@ def require_columns(
         return choices
     flags = _suggest_flags(column_names, columns, choices, missing)
     remedy = f"Pass {flags}.\nA name may be a path (a.b), or several joined (a+b).{extra_hint}"
-    may_have_media = any(normalize_name(name) in (*MEDIA_ROLES, "path", "file", "filename") for name in column_names)
-    if may_have_media and not choices.keys() & MEDIA_ROLES:
-        remedy += "\nFor sound or pictures, pass --columns.audio or --columns.image in place of the problem."
+    if not choices.keys() & MEDIA_ROLES and not columns.has_features:
+        remedy += "\nFor a column of recordings or pictures, pass --columns.audio or --columns.image, not the problem."
     if columns.has_several_inputs:
         remedy += "\nFlags hold for all files. Build one with other columns by itself, with --like the others' set"
         remedy += " (and --val_fraction 1, for validation)."
@@ -75,29 +87,85 @@ def choose_columns(column_names: Iterable[str], columns: Columns) -> ColumnChoic
         choices = _choose_text(available, explicit, columns)
     if thinking := _choose_thinking(available, explicit, columns, choices):
         choices["thinking"] = thinking
+    if split := _choose_split(available, columns, choices):
+        choices["split"] = split
     return choices | columns.features | columns.metadata
+
+
+def is_media_column_name(name: str, plural: bool = False) -> bool:
+    """Return whether a normalized name suggests recordings or pictures, as `path` and `audio_filepath` do."""
+    name = name.removesuffix("s") if plural else name
+    return name not in ("", "name") and bool(_MEDIA_COLUMN.fullmatch(name))
+
+
+def is_text_column_name(choice: str) -> bool:
+    """Return whether the solution of a recording or a picture was chosen for its name."""
+    return choice in _MEDIA_TEXT_NAMES or choice.endswith("*")
 
 
 def _choose_media(available: set[str], explicit: ColumnChoices, columns: Columns) -> ColumnChoices:
     """Choose the column of recordings or pictures and the column of their texts. Return {} for other problems."""
     choices = columns.media
     has_text_problem = columns.messages or "problem" in explicit or available & {"problem", *COMMON_NAMES["problem"]}
-    if not (choices or has_text_problem or columns.has_features):
-        detected_role = next((role for role in MEDIA_ROLES if role in available), None)
-        if detected_role:
-            choices = {detected_role: detected_role}
+    if not (choices or columns.has_features) and (columns.problem == "" or not has_text_problem):
+        choices = _detect_media_column(available, columns)
     # `datasets` presents a `file_name` column as `audio` or `image`, so a user may pass either name for it.
     for role, choice in choices.items():
         if choice == role and role not in available and "file_name" in available:
             choices[role] = "file_name"
-    if not choices or not columns.needs_solution:
+    if not choices:
+        return {}
+    if "image" not in choices:
+        choices |= _choose_times(available - _names_in(explicit), columns)
+    if not columns.needs_solution:
         return choices
+    return choices | {"solution": _choose_media_text(available - _names_in(choices) - {""}, columns)}
 
-    taken = {normalize_name(part) for choice in (choices | columns.metadata).values() for part in choice.split("+")}
-    remaining = available - taken - {""}
-    fallback = next(iter(remaining)) if len(remaining) == 1 else "text"
-    solution = next((name for name in _MEDIA_TEXT_NAMES if name in remaining), fallback)
-    return choices | {"solution": solution}
+
+def _detect_media_column(available: set[str], columns: Columns) -> ColumnChoices:
+    """Choose a column that is named for a media role, or else the only one whose name suggests files."""
+    if role := next((role for role in MEDIA_ROLES if role in available and getattr(columns, role, None) != ""), None):
+        return {role: role}
+    names = [name for name in available - set(MEDIA_ROLES) if is_media_column_name(name)]
+    return {"file_name": names[0]} if len(names) == 1 else {}
+
+
+def _choose_times(available: set[str], columns: Columns) -> ColumnChoices:
+    """Choose the start, and the end or else the duration. A duration alone is just the length of the whole file."""
+    if columns.start == "":
+        return {}
+    times = {
+        role: name for role, pattern in _TIME_COLUMNS.items() for name in sorted(available) if pattern.fullmatch(name)
+    }
+    if columns.end == "":
+        times = {"start": times["start"]} if "start" in times else {}
+    times |= columns.choices_for("start", "end")
+    if _TIME_COLUMNS["duration"].fullmatch(normalize_name(times.get("end", ""))):
+        times["duration"] = times.pop("end")
+    elif "end" in times or "start" not in times:
+        times.pop("duration", None)
+    return times
+
+
+def _choose_media_text(available: set[str], columns: Columns) -> str:
+    """Choose the column that has the texts of recordings or pictures: by its name, or else as the only other one."""
+    if name := next((name for name in _MEDIA_TEXT_NAMES if name in available), None):
+        return name
+    if numbered := next(filter(None, map(_NUMBERED_CAPTION.fullmatch, sorted(available))), None):
+        return numbered["prefix"] + "*"
+    others = available - _names_in(columns.metadata) - {*SPLIT_NAMES, "duration"}
+    return others.pop() if len(others) == 1 else "text"
+
+
+def _choose_split(available: set[str], columns: Columns, other_choices: ColumnChoices) -> str | None:
+    """Return the column that tells each row's split. The result is None or empty if there is no such column."""
+    if columns.split is not None or not columns.needs_solution:
+        return columns.split
+    return next((name for name in SPLIT_NAMES if name in available - _names_in(other_choices)), None)
+
+
+def _names_in(choices: ColumnChoices) -> set[str]:
+    return {normalize_name(part) for choice in choices.values() for part in choice.split("+")}
 
 
 def _choose_conversation(available: set[str], explicit: ColumnChoices, columns: Columns) -> str | None:
@@ -161,7 +229,7 @@ def _suggest_flags(column_names: list[str], columns: Columns, choices: ColumnCho
     """Return flags that would probably supply the missing columns, with NAME wherever there is no good guess."""
     guesses = _guess_columns(column_names, columns)
     flag_order = [field.name for field in fields(Columns)]
-    roles = sorted(missing, key=flag_order.index)
+    roles = sorted(missing.keys() & flag_order, key=flag_order.index)
     if guesses["thinking"] and "thinking" not in choices and columns.thinking is None:
         roles.insert(1, "thinking")
     return " ".join(f"--columns.{role} {shlex.quote(guesses.get(role) or 'NAME')}" for role in roles)

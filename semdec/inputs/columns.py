@@ -27,13 +27,17 @@ MEDIA_ROLES = "audio", "image", "file_name"
 A `file_name` may be a recording or a picture, depending on its suffix.
 """
 
+TIME_ROLES = "start", "end", "duration"
+"""The roles that make a row a stretch of its recording."""
+
 
 @dataclass(frozen=True)
 class Columns:
     """`Columns` says how to read an input. A role that is None is detected from the input's column names."""
 
     problem: str | None = None
-    """The column that the encoder reads. Any column may be a path (a.b), or several joined (a+b)."""
+    """The column that the encoder reads. Any column may be a path (a.b), or several joined (a+b). Beside a recording or
+    a picture, '' leaves out the question."""
     thinking: str | None = None
     """The reasoning that the decoder generates first. By default `thinking`, if there is one; '' for none."""
     solution: str | None = None
@@ -41,9 +45,16 @@ class Columns:
     messages: str | None = None
     """A column of conversations, which replaces the problem and the solution."""
     audio: str | None = None
-    """A column of recordings, which replaces the problem: paths, or the Audio cells of a data set."""
+    """A column of recordings, which replaces the problem: paths, names, or the Audio cells of a data set. '' leaves
+    them out."""
     image: str | None = None
-    """A column of pictures, which replaces the problem: paths, or the Image cells of a data set."""
+    """A column of pictures, which replaces the problem: paths, names, or the Image cells of a data set. '' leaves
+    them out."""
+    start: str | None = None
+    """The second at which a row starts in its recording. By default `start` or `offset`, if there is one; '' for whole
+    recordings."""
+    end: str | None = None
+    """The second at which a row ends in its recording. By default `end`, or else the start plus `duration`."""
     data_a: str | None = None
     """Precomputed Data A: a list of numbers, a .npy file's path, or numbered columns as e*."""
     data_b: str | None = None
@@ -52,6 +63,9 @@ class Columns:
     """Columns to store with each sample, as a+b, for eval's --samples and --by."""
     group: str | None = None
     """A column such as the speaker. Rows with the same value are held out together, and the value is stored."""
+    split: str | None = None
+    """The column that says whether a row is for training, validation or testing. By default `split`, if there is one.
+    With '', neither a column, nor a file's path, nor a list of files tells a row's split."""
     needs_solution: bool = field(default=True, metadata=NO_FLAG)
     """Whether the input must have solutions. This is False when a model only answers the problems."""
     has_several_inputs: bool = field(default=False, metadata=NO_FLAG)
@@ -70,6 +84,11 @@ class Columns:
             problem_roles.append("data_a" if self.data_a else "data_b")  # the two together describe one problem
         if self.messages and self.media:
             problem_roles.append("messages")
+        if self.problem and self.media:
+            raise SemdecError(
+                "a picture or a recording with a question is not supported.",
+                f"Pass --columns.problem '' for the file alone, or --columns.{problem_roles[0]} '' for the text alone.",
+            )
         if len(problem_roles) > 1:
             raise SemdecError(
                 f"--columns.{problem_roles[0]} and --columns.{problem_roles[1]} both stand for the problem.",

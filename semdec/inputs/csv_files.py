@@ -43,7 +43,7 @@ def _read_records(path: Path, columns: Columns) -> Iterator[Record]:
         return len(cells) >= min_cells and len(_trim_trailing_blanks(cells)) <= len(header.names)
 
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL
-    if header.delimiter == "\t" and has_literal_quotes(path, header.last_line, fits_header):
+    if header.delimiter in "\t|" and has_literal_quotes(path, header.delimiter, header.last_line, fits_header):
         quoting = csv.QUOTE_NONE
     data_lines = islice(iter_lines(path), header.last_line, None)
     reader = csv.reader(data_lines, delimiter=header.delimiter, quoting=quoting, strict=True)
@@ -67,11 +67,11 @@ def _read_records(path: Path, columns: Columns) -> Iterator[Record]:
 
 
 def _min_cells(path: Path, header: _Header, columns: Columns) -> int:
-    """Return how many cells a row needs to reach the last column in use. The thinking's column is optional."""
+    """Return how many cells a row needs to reach the last column in use. The thinking and the split are optional."""
     choices = require_columns(header.names, columns, str(path), _NO_HEADER_HINT)
-    choices.pop("thinking", None)
+    choices = {role: choice for role, choice in choices.items() if role not in ("thinking", "split")}
     column_paths = chain(*(existing_paths(choice, header.names, str(path)) for choice in choices.values()))
-    return 1 + max(header.names.index(column_path[0]) for column_path in column_paths)
+    return 1 + max((header.names.index(column_path[0]) for column_path in column_paths), default=0)
 
 
 def _trim_trailing_blanks(cells: list[str]) -> list[str]:
@@ -82,12 +82,12 @@ def _trim_trailing_blanks(cells: list[str]) -> list[str]:
 
 
 def _find_header(path: Path, columns: Columns) -> _Header:
-    """Return the first row that has the required column names when it is split at a comma, a semicolon or a tab.
+    """Return the first row that has the required column names when it is split at a comma, semicolon, tab or bar.
 
     If no row has them all, return the row that looks most like a header, so that the error can list its names.
     """
     candidates = []
-    for delimiter in ",;\t":
+    for delimiter in ",;\t|":
         with suppress(csv.Error):
             reader = csv.reader(iter_lines(path), delimiter=delimiter)
             for cells in islice(reader, _ROWS_TO_SCAN):
@@ -115,13 +115,13 @@ def _header_score(names: list[str], columns: Columns, path: Path) -> float:
 
 def _numbered_header(path: Path, columns: Columns) -> _Header | None:
     """Return a header with the names "1", "2" and so on if the flags select columns by number, and otherwise None."""
-    choices = columns.choices_for("problem", "thinking", "solution", "messages")
+    choices = columns.choices_for("problem", "thinking", "solution", "messages", "start", "end", "split")
     choices |= columns.features | columns.media | columns.metadata
     numbers = [part for choice in choices.values() for part in choice.split("+")]
     if not numbers or not all(number.isdecimal() for number in numbers):
         return None
 
-    previews = _preview_tables(path)
+    previews = _preview_tables(path, delimiters="\t|,;" if columns.media else "\t,;")
     max_number = max(map(int, numbers))
     delimiters = [delimiter for delimiter, rows in previews.items() if min(map(len, rows)) >= max_number]
     numbers_are_names = any(set(numbers) <= set(map(normalize_name, rows[0])) for rows in previews.values())
@@ -137,20 +137,21 @@ def _numbered_header(path: Path, columns: Columns) -> _Header | None:
     return _Header(last_line=0, delimiter=delimiter, names=names)
 
 
-def _preview_tables(path: Path) -> dict[str, list[list[str]]]:
+def _preview_tables(path: Path, delimiters: str) -> dict[str, list[list[str]]]:
     """Return the file's first non-blank rows, as split at each delimiter. An empty file gives one empty row."""
     previews = {}
-    for delimiter in "\t,;":
+    for delimiter in delimiters:
         with suppress(csv.Error):
-            rows = islice(csv.reader(iter_lines(path), delimiter=delimiter), _ROWS_TO_SCAN)
+            quoting: Literal[0, 3] = csv.QUOTE_NONE if delimiter == "|" else csv.QUOTE_MINIMAL
+            rows = islice(csv.reader(iter_lines(path), delimiter=delimiter, quoting=quoting), _ROWS_TO_SCAN)
             previews[delimiter] = [cells for cells in rows if _trim_trailing_blanks(cells)] or [[]]
     return previews
 
 
 def _choose_delimiter(delimiters: list[str], previews: dict[str, list[list[str]]], path: Path) -> str:
-    """Choose among the delimiters that give enough cells: a tab, or else the one that gives rows of equal length."""
-    if "\t" in delimiters:
-        return "\t"
+    """Choose among the delimiters that give enough cells: a tab, a bar, or else the one with rows of equal length."""
+    if delimiters[0] in "\t|":
+        return delimiters[0]
     consistent = [delimiter for delimiter in delimiters if len(set(map(len, previews[delimiter]))) == 1]
     best = consistent or delimiters
     if len(best) > 1:

@@ -4,8 +4,11 @@ A data source is the string that a user passes: a file, a folder, a glob, `a+b`,
 """
 
 import glob
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import islice, takewhile
 from pathlib import Path
 
 from semdec.errors import SemdecError
@@ -14,179 +17,204 @@ from semdec.inputs.arrow_files import (
     hub_data_set_version,
     read_data_set,
     read_hub_data_set,
-    read_parquet,
     read_saved_data_set,
 )
 from semdec.inputs.columns import Columns
-from semdec.inputs.csv_files import read_csv
+from semdec.inputs.folder_listing import is_listed, list_files
 from semdec.inputs.in_memory import InMemoryInput
-from semdec.inputs.json_files import looks_like_json, read_json
-from semdec.inputs.line_files import FilePair, read_each_line, read_pair, read_solution_lines, read_txt
-from semdec.inputs.matrix_files import attach_vectors, is_matrix, read_vectors
-from semdec.inputs.media import Media, media_kind
-from semdec.inputs.media_folders import MediaFolder, find_media_folders, read_label_folders
+from semdec.inputs.input import Input, Reader, files_version
+from semdec.inputs.kaldi import is_kaldi_text
+from semdec.inputs.line_files import FilePair, has_header, read_pair, read_solution_lines, read_txt
+from semdec.inputs.matrix_files import attach_vectors, is_matrix
+from semdec.inputs.media import media_kind
+from semdec.inputs.media_corpus import MediaCorpus
+from semdec.inputs.media_index import MediaIndex, stems
+from semdec.inputs.path_columns import refuse_paths_as_text
 from semdec.inputs.rows import Row, read_rows
-from semdec.inputs.text_files import DECOMPRESSORS
+from semdec.inputs.split_lists import SplitLists
+from semdec.inputs.split_names import infer_split
+from semdec.inputs.tables import TABLE_SUFFIXES, find_files, format_suffix, is_table, is_tar, is_txt, read_table
+from semdec.inputs.tar_files import starts_with_media
+from semdec.inputs.text_files import iter_lines
 from semdec.settings.run import HUB_ID_PATTERN
-from semdec.shards.manifest import BUILD_STATE
-from semdec.shards.samples import Text, text_hash
 
-Input = Path | FilePair | MediaFolder | InMemoryInput | str
-"""An `Input` is one thing to read rows from.
-
-A `Path` is a file or the folder of a saved data set. A `str` is a hub data set, as `OWNER/NAME[[:CONFIG]:SPLIT]`.
-"""
-
-_READERS: dict[str, Callable[[Path, Columns], Iterator[Row]]] = {
-    ".jsonl": read_json,
-    ".ndjson": read_json,
-    ".json": read_json,
-    ".csv": read_csv,
-    ".tsv": read_csv,
-    ".parquet": read_parquet,
-}
-_SUPPORTED_SUFFIXES = ", ".join([*_READERS, ".txt"])
-_IGNORED_FILE_NAMES = "dataset_info.json", "dataset_infos.json"
+_SUPPORTED_SUFFIXES = ", ".join([*TABLE_SUFFIXES, ".txt", ".tar"])
+_LINES_TO_CHECK = 20
+_STARTS_WITH_ID = re.compile(r"\s*[^\s|]*([\d_/]|\.\w)|[^|]+\|")
 
 
-def find_inputs(data_source: str) -> list[Input]:
-    """Return the inputs that a data source names, or raise if there are none. A folder or a glob may give several."""
-    path = Path(data_source)
-    if _is_saved_data_set(path):
-        return [path]
-    files = _find_files(path)
-    if path.is_dir() and (media_folders := find_media_folders(path, files)):
-        return list(media_folders)
-    if files:
-        return list(files)
-    if pair := FilePair.parse(data_source):
-        if is_matrix(pair.solutions):  # TEXTS+MATRIX.npy means the same as MATRIX.npy+TEXTS
-            pair = FilePair(problems=pair.solutions, solutions=pair.problems)
-        return [pair]
-    if _is_data_set_id(data_source):
-        return [data_source]
-    cause = "holds no data files" if path.is_dir() else "does not exist"
-    raise SemdecError(f"{data_source} {cause}.", f"Name a file of one of these types: {_SUPPORTED_SUFFIXES}.")
+class InputFinder:
+    """An `InputFinder` turns data sources into inputs. Sources in one folder share one listing of it."""
 
+    def __init__(self, columns: Columns, root: Path | None = None) -> None:
+        """`root` is the folder in which recordings and pictures are looked for, in place of each source's own."""
+        if root and not root.is_dir():
+            raise SemdecError(f"--root {root} is no folder.", "Name the folder that has the recordings or pictures.")
+        self._columns = columns
+        self._root = root
+        self._indexes: dict[Path, MediaIndex] = {}
+        self._split_lists: dict[Path, SplitLists] = {}
+        self._stems: dict[Path, set[str]] = {}
 
-def read_input(data_input: Input, columns: Columns) -> Iterator[Row]:
-    """Return an iterator over an input's rows. A row may lack its problem or its solution."""
-    if isinstance(data_input, FilePair):
-        return _read_matrix_pair(data_input, columns) if has_matrix(data_input) else read_pair(data_input)
-    if isinstance(data_input, MediaFolder):
-        if data_input.metadata_file:
-            return filter(data_input.contains, read_input(data_input.metadata_file, columns))
-        return read_label_folders(data_input, columns)
-    if isinstance(data_input, InMemoryInput):
-        if data_input.is_arrow:
-            return read_data_set(data_input.rows, columns, data_input.name)
-        return read_rows(data_input.iter_records(), columns, data_input.name)
-    if isinstance(data_input, str):
-        return read_hub_data_set(data_input, columns)
-    if data_input.is_dir():
-        return read_saved_data_set(data_input, columns)
-    return _read_file(data_input, columns)
-
-
-def has_matrix(data_input: Input) -> bool:
-    """Return whether an input is MATRIX.npy+TEXTS."""
-    return isinstance(data_input, FilePair) and is_matrix(data_input.problems)
-
-
-def input_version(data_input: Input) -> object:
-    """Return a JSON-serializable value that changes when an input's content does, without reading that content."""
-    if isinstance(data_input, FilePair):
-        return input_version(data_input.problems), input_version(data_input.solutions)
-    if isinstance(data_input, InMemoryInput):
-        return data_input.version
-    if isinstance(data_input, str):
-        return hub_data_set_version(data_input)
-    if isinstance(data_input, MediaFolder):
-        if data_input.metadata_file:
-            return input_version(data_input.metadata_file)
-        return text_hash("\0".join(map(str, data_input.iter_files())))
-    files = sorted(data_input.iterdir()) if data_input.is_dir() else [data_input]
-    return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
-
-
-def read_problems(data_source: str, columns: Columns) -> Iterator[Row]:
-    """Yield the problems for `semdec generate --file`.
-
-    This accepts more than a build does: a .npy matrix alone, a media file or a glob of them, and a file with any other
-    suffix, which has JSON or a problem on each line. Only such a line may be blank. Any other empty problem raises.
-    """
-    path = Path(data_source)
-    is_other_file = path.is_file() and not _has_columns(path)
-    if is_matrix(path) and not FilePair.parse(data_source):
-        yield from read_vectors(path)
-    elif media_rows := _media_file_rows(data_source):
-        yield from media_rows
-    elif is_other_file and not _is_txt(path) and looks_like_json(path):
-        yield from require_problems(read_json(path, columns), columns)
-    elif is_other_file and not columns.features:
-        yield from read_each_line(path)
-    else:
-        for data_input in find_inputs(data_source):
-            rows = read_input(data_input, columns)
-            yield from require_problems(rows, replace(columns, has_matrix=has_matrix(data_input)))
-
-
-def require_problems(rows: Iterator[Row], columns: Columns) -> Iterator[Row]:
-    """Yield the rows, and raise at the first one that has no problem."""
-    for row in rows:
-        if not row.has_problem(columns):
-            raise SemdecError(f"{row.location} has no problem.", "Give it one, or leave it out.")
-        yield row
-
-
-def _read_file(path: Path, columns: Columns) -> Iterator[Row]:
-    if _is_txt(path):
-        return read_txt(path, columns)
-    if media_kind(path):
-        raise SemdecError(f"{path} has no text.", "Name its folder, with a metadata.csv of file_name and text in it.")
-    if not _has_columns(path):
-        raise SemdecError(
-            f"cannot tell what type of file {path} is.",
-            f"Save it as one of: {_SUPPORTED_SUFFIXES}.\n"
-            "Name two aligned files as PROBLEMS+SOLUTIONS or MATRIX.npy+TEXTS.",
+    def find(self, data_source: str | InMemoryInput) -> list[Input]:
+        """Return the inputs of a data source, or raise if there are none. A folder or a glob may give several."""
+        inputs = (
+            [self._in_memory_input(data_source)] if isinstance(data_source, InMemoryInput) else self._find(data_source)
         )
-    return _READERS[_format_suffix(path)](path, columns)
+        return list(map(self._refusing_paths, inputs)) if self._columns.needs_solution else inputs
+
+    def _find(self, data_source: str) -> list[Input]:
+        path = Path(data_source)
+        if _is_saved_data_set(path):
+            read = partial(read_saved_data_set, path)
+            return [self._data_set_input(data_source, read, lambda: files_version(sorted(path.iterdir())), path)]
+        if path.is_file():
+            return self._media_inputs(path.parent, [path]) or [self._file_input(path, path.parent)]
+        if inputs := self._folder_inputs(path) if path.is_dir() else self._glob_inputs(path):
+            return inputs
+        if pair := FilePair.parse(data_source):
+            return [_pair_input(pair)]
+        if _is_data_set_id(data_source):
+            read, version = partial(read_hub_data_set, data_source), partial(hub_data_set_version, data_source)
+            return [self._data_set_input(data_source, read, version, path)]
+        cause = "holds no data files" if path.is_dir() else "does not exist"
+        raise SemdecError(f"{data_source} {cause}.", f"Name a file of one of these types: {_SUPPORTED_SUFFIXES}.")
+
+    def _folder_inputs(self, folder: Path, media_files: list[Path] | None = None) -> list[Input]:
+        """Return the inputs of a folder. `media_files` limits its recordings and pictures to those."""
+        files = list_files(folder)
+        index = self._index(folder) if self._root and not media_files else MediaIndex(folder, media_files or files)
+        split_lists = SplitLists(lambda: files, index, self._columns)
+        corpus = MediaCorpus(folder, files, index, self._columns, is_named=False)
+        if (index.files or any(map(is_kaldi_text, files))) and (inputs := corpus.find_inputs(split_lists)):
+            return inputs
+        tables = [file for file in files if is_table(file)]
+        if not index.files:
+            tars = [file for file in files if file.suffix.lower() == ".tar" and starts_with_media(file)]
+            return [self._file_input(file, folder, index) for file in tars or tables]
+        if tables and self._columns.solution != "label" and not corpus.has_only_lists_for_tables:
+            return [self._file_input(file, folder, index) for file in tables]
+        return [corpus.labels_input(split_lists)]
+
+    def _glob_inputs(self, pattern: Path) -> list[Input]:
+        # Unlike `Path.glob`, `glob.glob` skips hidden folders, such as .ipynb_checkpoints.
+        files = sorted(filter(is_listed, map(Path, glob.glob(str(pattern), recursive=True))))
+        folder = Path(*takewhile(lambda part: not glob.has_magic(part), pattern.parts[:-1]))
+        if files and media_kind(pattern):
+            return self._folder_inputs(self._root or folder, media_files=files)
+        if format_suffix(pattern) in (".txt", ".lab", ".tar", ".tgz") or pattern.name == "text":
+            return self._media_inputs(folder, files) or [self._file_input(file, folder) for file in files]
+        # The .txt files that a wider glob matches may be just notes.
+        return [self._file_input(file, folder) for file in files if is_table(file)]
+
+    def _media_inputs(self, folder: Path, files: list[Path]) -> list[Input]:
+        """Return the inputs of named files that hold texts for recordings or pictures, or else []."""
+        if not files or not self._may_name_media(files[0]):
+            return []
+        corpus = MediaCorpus(folder, files, self._index(folder), self._columns, is_named=True)
+        return corpus.find_inputs(self._lists_in(folder))
+
+    def _may_name_media(self, file: Path) -> bool:
+        """Return whether a file is worth a search for recordings or pictures, which lists the whole root folder."""
+        if is_kaldi_text(file):
+            return True
+        if self._columns.has_features or format_suffix(file) not in (
+            ".txt",
+            ".lab",
+            ".csv",
+            ".tsv",
+            ".lst",
+            ".list",
+            "",
+        ):
+            return False
+        if file.parent not in self._stems:
+            siblings = (sibling.name for sibling in file.parent.iterdir())
+            self._stems[file.parent] = {stem for name in siblings if media_kind(name) for stem in stems(name)}
+        if self._root or not self._stems[file.parent].isdisjoint(stems(file.name)):
+            return True
+        if is_table(file) and (self._columns.choices_for("problem", "solution") or self._columns.media):
+            return False
+        lines = [line for line in islice(iter_lines(file), _LINES_TO_CHECK) if line.strip()]
+        has_ids = 2 * sum(bool(_STARTS_WITH_ID.match(line)) for line in lines) > len(lines)
+        if is_table(file):
+            return has_ids and bool(_STARTS_WITH_ID.match(lines[0])) and not has_header(file, self._columns)
+        return has_ids or bool(self._columns.media) or has_header(file, self._columns)
+
+    def _file_input(self, path: Path, source_folder: Path, index: MediaIndex | None = None) -> Input:
+        split_lists = self._lists_in(path.parent)
+
+        def read(columns: Columns) -> Iterator[Row]:
+            if is_txt(path):
+                return read_txt(path, columns)
+            if not is_table(path) and not is_tar(path):
+                raise _unknown_file_error(path)
+            rows = read_table(path, index or self._index(source_folder), columns)
+            return rows if infer_split(path.name) else split_lists.apply(rows)
+
+        return Input(str(path), read, lambda: files_version([path, *split_lists.files]), path, source_folder)
+
+    def _in_memory_input(self, rows: InMemoryInput) -> Input:
+        def read(columns: Columns) -> Iterator[Row]:
+            if rows.is_arrow:
+                return read_data_set(rows.rows, columns, rows.name)
+            return read_rows(rows.iter_records(), columns, rows.name)
+
+        return self._data_set_input(rows.name, read, lambda: rows.version, path=None)
+
+    def _data_set_input(self, name: str, read: Reader, version: Callable[[], object], path: Path | None) -> Input:
+        """Return an input that is in no folder of files. Its files are searched for by name only under --root."""
+        folder = path if path and path.is_dir() else Path()
+        index = self._index(folder) if self._root else MediaIndex(folder, files=[])
+        source_folder = path.parent if path else Path()
+        return Input(name, lambda columns: find_files(read(columns), folder, index), version, path, source_folder)
+
+    def _refusing_paths(self, data_input: Input) -> Input:
+        if self._columns.features or data_input.has_matrix:  # beside features, a path is just a row's name
+            return data_input
+        folders = [self._root or Path(), data_input.path.parent if data_input.path else Path()]
+        return replace(data_input, read=lambda columns: refuse_paths_as_text(data_input.read(columns), folders))
+
+    def _index(self, source_folder: Path) -> MediaIndex:
+        root = self._root or source_folder
+        return self._indexes.setdefault(root, MediaIndex(root))
+
+    def _lists_in(self, folder: Path) -> SplitLists:
+        if folder not in self._split_lists:
+            self._split_lists[folder] = SplitLists(lambda: sorted(folder.iterdir()), self._index(folder), self._columns)
+        return self._split_lists[folder]
+
+
+def _pair_input(pair: FilePair) -> Input:
+    if is_matrix(pair.solutions):  # TEXTS+MATRIX.npy means the same as MATRIX.npy+TEXTS
+        pair = FilePair(problems=pair.solutions, solutions=pair.problems)
+    has_matrix = is_matrix(pair.problems)
+    read = partial(_read_matrix_pair, pair) if has_matrix else lambda _: read_pair(pair)
+    version = partial(files_version, [pair.problems, pair.solutions])
+    named_file = pair.solutions if infer_split(pair.solutions.name) else pair.problems
+    return Input(str(pair), read, version, named_file, named_file.parent, has_matrix)
+
+
+def _unknown_file_error(path: Path) -> SemdecError:
+    if media_kind(path):
+        return SemdecError(f"{path} has no text.", "Name its folder, or a glob of such files in quotes.")
+    return SemdecError(
+        f"cannot tell what type of file {path} is.",
+        f"Save it as one of: {_SUPPORTED_SUFFIXES}.\nName two aligned files as PROBLEMS+SOLUTIONS or MATRIX.npy+TEXTS.",
+    )
 
 
 def _read_matrix_pair(pair: FilePair, columns: Columns) -> Iterator[Row]:
     """Read MATRIX.npy+TEXTS, where TEXTS has columns or has a solution on each line."""
     texts_path = pair.solutions
     text_columns = replace(columns, has_matrix=True, data_a=None)
-    if _has_columns(texts_path):
-        rows = read_input(texts_path, text_columns)
+    if is_table(texts_path):
+        rows = read_table(texts_path, MediaIndex(texts_path.parent, files=[]), text_columns)
     elif columns.solution and not columns.has_several_inputs:
         raise SemdecError(f"{texts_path} is read as one text on each line.", "Name it .jsonl, .csv or .tsv.")
     else:
         rows = read_solution_lines(texts_path)
     return attach_vectors(pair.problems, rows, texts_path, text_columns)
-
-
-def _media_file_rows(data_source: str) -> list[Row]:
-    """Return a row for a recording or a picture, or for each one that a glob matches. Other data sources give []."""
-    path = Path(data_source)
-    kind = media_kind(path)
-    if kind is None:
-        return []
-    files = [data_source] if path.exists() else sorted(glob.glob(data_source))
-    return [Row(Text("", "", ""), file, media=Media(kind, Path(file), name=file, location=file)) for file in files]
-
-
-def _find_files(path: Path) -> list[Path]:
-    """Return a file itself, or the data files that are in a folder or match a glob, sorted. Shard sets are skipped."""
-    if path.is_file():
-        return [path]
-    pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
-    # Unlike `Path.glob`, `glob.glob` skips hidden folders, such as .ipynb_checkpoints.
-    matches = map(Path, glob.glob(pattern, recursive=True))
-    # The .txt files in a folder may be just notes, so they are read only if a glob asks for them.
-    has_wanted_suffix = _is_txt if _is_txt(path) and not path.is_dir() else _has_columns
-    candidates = (file for file in matches if has_wanted_suffix(file) and file.name not in _IGNORED_FILE_NAMES)
-    return sorted(file for file in candidates if file.is_file() and not (file.parent / BUILD_STATE).exists())
 
 
 def _is_saved_data_set(path: Path) -> bool:
@@ -199,25 +227,9 @@ def _is_saved_data_set(path: Path) -> bool:
 def _is_data_set_id(data_source: str) -> bool:
     """Return whether a data source could be a data set on the hub, or in a local folder that is organized like one."""
     path = Path(data_source)
-    if path.exists() or _has_columns(path) or _is_txt(path):
+    if path.exists() or is_table(path) or is_txt(path):
         return False
     match = DATA_SET_ID.fullmatch(data_source)
     if match is None:
         return False
     return bool(HUB_ID_PATTERN.fullmatch(match["name"])) or Path(match["name"]).is_dir()
-
-
-def _format_suffix(path: Path) -> str:
-    """Return a file's suffix in lower case, ignoring a compression suffix: ".csv" for "data.CSV.gz"."""
-    if path.suffix.lower() in DECOMPRESSORS:
-        path = path.with_suffix("")
-    return path.suffix.lower()
-
-
-def _has_columns(path: Path) -> bool:
-    """Return whether a file's suffix is that of a format with columns, such as JSONL, CSV or Parquet."""
-    return _format_suffix(path) in _READERS
-
-
-def _is_txt(path: Path) -> bool:
-    return _format_suffix(path) == ".txt"

@@ -1,6 +1,7 @@
 """This module reads JSON and JSONL files. It tells them apart by content, since people use both suffixes for both."""
 
 import json
+import mmap
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -18,6 +19,7 @@ from semdec.inputs.rows import Record, Row, read_rows
 from semdec.inputs.text_files import MAX_LINE_CHARACTERS, iter_lines, open_text
 
 _MAX_DOCUMENT_CHARACTERS = 1 << 30
+_COCO_START = re.compile(rb'\s*{\s*"(info|licenses|images|annotations|categories)"')
 _NON_WHITESPACE = re.compile(r"[^\s\ufeff]")  # a byte order mark counts as whitespace
 
 
@@ -29,6 +31,16 @@ def looks_like_json(path: Path) -> bool:
     """Return whether a file starts like a JSON object, or like a list of objects."""
     with open_text(path) as file:
         return bool(re.match(r'\s*(\[\s*)?{\s*"[^"]*"\s*:', file.read(1 << 16)))
+
+
+def is_coco_without_captions(path: Path) -> bool:
+    """Return whether a file is one of COCO's other annotations, which are too large to parse just to find that out."""
+    if path.suffix.lower() != ".json" or not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return (
+            bool(_COCO_START.match(content)) and content.find(b'"categories"') >= 0 and content.find(b'"caption"') < 0
+        )
 
 
 def is_jsonl_record(line: bytes, columns: Columns) -> bool:
@@ -155,6 +167,8 @@ def _unwrap_records(document: dict[str, Any], columns: Columns, input_name: str)
     pandas_records = _unwrap_pandas(document)
     if pandas_records is not None:
         return pandas_records
+    if _is_list_of_objects(document.get("images")) and _is_list_of_objects(document.get("annotations")):
+        return _join_coco(document, input_name)
     string_keys = {normalize_name(key) for key, value in document.items() if isinstance(value, str)}
     has_common_column = not string_keys.isdisjoint(chain(*COMMON_NAMES.values()))
     if has_common_column or has_required_columns(document, columns, input_name):
@@ -174,6 +188,25 @@ def _unwrap_records(document: dict[str, Any], columns: Columns, input_name: str)
             f"{input_name} holds a table without its names in the rows.", 'Save it with orient="records".'
         )
     return document
+
+
+def _join_coco(document: dict[str, Any], input_name: str) -> list[dict[str, Any]]:
+    """Return the annotations of a file in COCO's format, each with the `file_name` and the `split` of its picture."""
+    try:
+        images = {image["id"]: image for image in document["images"]}
+        records = []
+        for annotation in document["annotations"]:
+            image = images[annotation["image_id"]]
+            split = {"split": image["split"]} if "split" in image else {}
+            records.append({**split, **annotation, "file_name": image["file_name"]})
+    except (KeyError, TypeError) as error:
+        raise SemdecError(
+            f"{input_name} is in COCO's format, but an image or an annotation lacks {error}.",
+            "Give each image an id and a file_name, and each annotation the image_id of one of them.",
+        ) from None
+    if any("bbox" in record for record in records):
+        raise SemdecError(f"{input_name} has boxes, and a model reads whole pictures.", "Cut them out as files.")
+    return records
 
 
 def _unwrap_pandas(document: dict[str, Any]) -> list[dict[str, Any]] | None:

@@ -65,7 +65,7 @@ def read_txt(path: Path, columns: Columns) -> Iterator[Row]:
 
 def has_header(path: Path, columns: Columns) -> bool:
     """Return whether a file's first line lists several column names, which include all the required ones."""
-    names = re.split("[,;\t]", _first_line(path).replace('"', ""))
+    names = re.split("[,;\t|]", _first_line(path).replace('"', ""))
     return len(names) > 1 and has_required_columns(set(names), columns, str(path))
 
 

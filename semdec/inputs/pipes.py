@@ -12,9 +12,9 @@ from typing import Any
 
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
-from semdec.inputs.data_sources import read_problems, require_problems
 from semdec.inputs.json_files import is_jsonl_record, looks_like_json, parse_jsonl
 from semdec.inputs.line_files import has_header, line_to_row
+from semdec.inputs.problem_files import read_problems, require_problems
 from semdec.inputs.rows import Row, read_rows
 from semdec.inputs.text_files import BYTE_ORDER_MARK, MAX_LINE_CHARACTERS
 

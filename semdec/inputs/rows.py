@@ -19,10 +19,13 @@ from semdec.inputs.cells import (
 )
 from semdec.inputs.chat import Turn, is_conversation, read_turns
 from semdec.inputs.column_detection import choose_columns, missing_columns, require_columns
-from semdec.inputs.columns import MEDIA_ROLES, ColumnPath, Columns, existing_paths, normalize_name
+from semdec.inputs.columns import MEDIA_ROLES, TIME_ROLES, ColumnPath, Columns, existing_paths, normalize_name
 from semdec.inputs.feature_cells import is_npy_path, read_feature_cells
 from semdec.inputs.features import PrecomputedFeatures
-from semdec.inputs.media import Media, media_kind
+from semdec.inputs.media import Media
+from semdec.inputs.media_cells import read_media_cell, with_segment
+from semdec.inputs.split_names import infer_split, is_split_name
+from semdec.inputs.unread_columns import UnreadColumns, check_nothing_is_dropped, find_unread_columns
 from semdec.shards.manifest import InputKind
 from semdec.shards.samples import Text, text_hash
 
@@ -47,6 +50,10 @@ class ColumnUsage:
     def has_media_column(self) -> bool:
         return any(role in MEDIA_ROLES for role, _ in self.used)
 
+    @property
+    def has_split_column(self) -> bool:
+        return "split" in dict(self.used)
+
 
 @dataclass(frozen=True)
 class Row:
@@ -68,7 +75,7 @@ class Row:
     The last item holds the last user message and all that follows it. A problem with a single turn has no items.
     """
     counter_name: str | None = None
-    """The counter in the build's summary that this row adds to: "more_references", "tool_answers" or "tool_history"."""
+    """The counter in the build's summary that this row adds to, such as "more_references" or "no_file"."""
     features: PrecomputedFeatures | None = None
     """The problem's Data A and Data B, if the user supplies them."""
     media: Media | None = None
@@ -77,6 +84,8 @@ class Row:
     """The values of the columns that --columns.keep and --columns.group name, which are stored with the sample."""
     group: str = ""
     """The row's value in --columns.group, case-folded. All rows of a group go to the same split."""
+    split: str | None = None
+    """The split that the row's own column or a list of files gives it: "train", "val", "eval" or "test"."""
     folder: Path = field(default=Path())
     """Where a relative path starts from, if `text.problem` turns out to name a recording or a picture."""
 
@@ -107,7 +116,7 @@ class Row:
         """Return whether the problem is non-empty. Text does not count if the input should have features or media."""
         if columns.has_features or (self.column_usage and self.column_usage.has_media_column):
             return self.non_text_problem is not None
-        return bool(self.text.problem)
+        return bool(self.text.problem or self.media)
 
 
 Record = tuple[str, Mapping[str, Any]]
@@ -138,11 +147,16 @@ def read_rows(
             choices = choose_columns(keys, columns)
             if missing_columns(choices, keys, input_name):
                 choices = default_choices
+            elif "start" in default_choices and "start" not in choices:  # a segment at 0 may omit its start
+                choices |= {role: default_choices[role] for role in TIME_ROLES if role in default_choices}
             paths = {role: existing_paths(choice, keys, input_name) for role, choice in choices.items()}
             _check_nested_paths(chain(*paths.values()), [(location, record), *first_records])
             unused = (*_unused_text_columns(record, paths), *unread_text_columns)
-            parsers[keys] = _RecordParser(columns, paths, ColumnUsage(tuple(choices.items()), unused), folder)
+            usage = ColumnUsage(tuple(choices.items()), unused)
+            parsers[keys] = _RecordParser(columns, paths, usage, folder, find_unread_columns(keys, choices, columns))
         parser = parsers[keys]
+        if parser.unread:
+            check_nothing_is_dropped(record, parser.unread, parser.usage.has_media_column, location)
         if texts := _plain_text_cells(record, parser.paths):
             yield parser.parse_plain_text(texts, location)
         else:
@@ -205,6 +219,7 @@ class _RecordParser:
     usage: ColumnUsage
     folder: Path
     """The folder that relative paths in cells start from."""
+    unread: UnreadColumns
 
     def parse_plain_text(self, texts: dict[str, str], location: str) -> Row:
         """Build a row from one plain string for each role.
@@ -225,10 +240,11 @@ class _RecordParser:
         group_values = self._read_values(record, "group", location)
         kept_values = self._read_values(record, "keep", location) | group_values
         group = normalize_name("\n".join(group_values.values()))
+        split = self._read_split(record, location)
         references = self._read_references(record, location)
         for index, reference in enumerate(references or [""]):
             row = self._read_text(record, location, reference)
-            row = replace(row, features=features, media=media, metadata=kept_values, group=group)
+            row = replace(row, features=features, media=media, metadata=kept_values, group=group, split=split)
             yield replace(row, counter_name="more_references") if index > 0 else row
 
     def _cells(self, record: Mapping[str, Any], role: str, location: str) -> list[_Cell]:
@@ -257,19 +273,28 @@ class _RecordParser:
             return None
         if len(self.paths[role]) > 1:
             raise SemdecError(f"--columns.{role} names several columns.", "Name one.")
-        value = get_cell(record, self.paths[role][0])
-        if role != "file_name":
-            return Media.from_value(value, "audio" if role == "audio" else "image", self.folder, location)
-        file_name = to_text(value, location).replace("\\", "/")  # the table may have been saved on Windows
-        if not file_name:
-            return None
-        kind = media_kind(file_name)
-        if kind is None:
-            raise SemdecError(
-                f"{location} names {file_name[:80]!r}, whose suffix is not that of a recording or a picture.",
-                "Pass --columns.audio file_name or --columns.image file_name. For text, pass --columns.problem.",
-            )
-        return Media.from_value(file_name, kind, self.folder, location)
+        (path,) = self.paths[role]
+        media = read_media_cell(get_cell(record, path), role, path[0], self.folder, location)
+        times = {role: cell.value for role in TIME_ROLES for cell in self._cells(record, role, location)}
+        return with_segment(media, times, location) if media and times else media
+
+    def _read_split(self, record: Mapping[str, Any], location: str) -> str | None:
+        """Return the split in the record's column of splits, if it has one.
+
+        A column called `subset` or the like often means something else, so its other values are ignored.
+        """
+        for cell in self._cells(record, "split", location):
+            if not self.columns.split and normalize_name(cell.path[0]) != "split":
+                is_split = isinstance(cell.value, str) and is_split_name(cell.value.strip())
+                return infer_split(cell.value) if is_split else None
+            value = to_text(cell.value, cell.location)
+            if value and not infer_split(value):
+                raise SemdecError(
+                    f"{cell.location} has {value[:40]!r}, which names no split.",
+                    "Write train, validation or test. If the column means something else, pass --columns.split ''.",
+                )
+            return infer_split(value)
+        return None
 
     def _read_values(self, record: Mapping[str, Any], role: str, location: str) -> dict[str, str]:
         """Return the text in each of a role's columns, by normalized column name."""
@@ -277,16 +302,19 @@ class _RecordParser:
         return {normalize_name(".".join(cell.path)): to_text(cell.value, cell.location) for cell in cells}
 
     def _read_references(self, record: Mapping[str, Any], location: str) -> list[str]:
-        """Return the unique solutions if the solution's cell is a list of several strings, and otherwise []."""
+        """Return the unique solutions if there are several, in a list or in numbered columns, and otherwise []."""
         paths = self.paths.get("solution", [])
-        if len(paths) != 1:
+        if len(paths) == 1:
+            value = get_cell(record, paths[0])
+        elif dict(self.usage.used).get("solution", "").endswith("*"):
+            value = [to_text(get_cell(record, path), location) for path in paths]
+        else:
             return []
-        value = get_cell(record, paths[0])
         if not isinstance(value, list) or not all(item is None or type(item) is str for item in value):
             return []
         unique_texts = dict.fromkeys(to_text(item, location) for item in value)
         references = [text for text in unique_texts if text]
-        return references if len(references) > 1 else []
+        return references if len(references) > 1 or len(paths) > 1 else []
 
     def _read_text(self, record: Mapping[str, Any], location: str, reference: str) -> Row:
         """Build a row with only the record's text. A non-empty `reference` replaces the record's solution."""

@@ -1,17 +1,23 @@
-"""These functions infer a split ("train", "val" or "test") from the name of a file or a folder."""
+"""These functions tell a split from the words of a name, which may be a file's, a folder's or a value in a column."""
 
 import re
+from functools import lru_cache
 
 _SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "test": {"test"},
-    "val": {"val", "valid", "validation", "dev", "eval"},
+    "train": {"train", "training", "trainval", "restval"},
+    "test": {"test", "testing"},
+    "val": {"val", "valid", "validation", "dev"},
+    "eval": {"eval", "evaluation"},  # some corpora validate on this split, and others test on it
 }
+HELD_OUT_SPLITS = "val", "eval", "test"
+
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
+@lru_cache(maxsize=4096)
 def infer_split(name: str) -> str | None:
-    """Return the split that a word of the name refers to, as "dev" does in "squad-dev.json", or None."""
-    words = set(re.findall("[a-z]+", name.lower()))
+    """Return the split that a word of the name refers to, as in "squad-dev.json" or "testImages", or None."""
+    words = {word.lower() for word in _WORD.findall(name)}
     return next((split for split, split_words in _SPLIT_WORDS.items() if words & split_words), None)
 
 

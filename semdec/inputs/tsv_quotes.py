@@ -2,6 +2,7 @@
 
 Many programs just join cells with tabs, so every quotation mark is text. A spreadsheet puts quotes around the cells
 that need them. The file is parsed both ways, and the differences between the two results are the evidence.
+All of this also holds for a file with a `|` in place of each tab.
 """
 
 import csv
@@ -16,7 +17,7 @@ from semdec.inputs.text_files import iter_lines
 _LINES_TO_SCAN = 50
 
 
-def has_literal_quotes(path: Path, header_lines: int, fits_header: Callable[[list[str]], bool]) -> bool:
+def has_literal_quotes(path: Path, delimiter: str, header_lines: int, fits_header: Callable[[list[str]], bool]) -> bool:
     """Return whether a TSV file's quotation marks are part of its text, or raise if that is ambiguous.
 
     The data starts after `header_lines` lines. `fits_header` says whether a row has a valid number of cells.
@@ -26,13 +27,13 @@ def has_literal_quotes(path: Path, header_lines: int, fits_header: Callable[[lis
         last_header_line = list(islice(lines, header_lines))[-1]
         if last_header_line.startswith('"'):
             return False
-    elif _starts_with_quoted_rows(path):
+    elif _starts_with_quoted_rows(path, delimiter):
         return False
 
-    evidence = _QuoteEvidence()
+    evidence = _QuoteEvidence(delimiter)
     line_number = header_lines + 1
     try:
-        for cells, raw_lines in _parse_with_quoting(lines):
+        for cells, raw_lines in _parse_with_quoting(lines, delimiter):
             evidence.add_row(cells, raw_lines, line_number, fits_header)
             line_number += len(raw_lines)
     except csv.Error:
@@ -49,13 +50,13 @@ def has_literal_quotes(path: Path, header_lines: int, fits_header: Callable[[lis
     return True
 
 
-def _starts_with_quoted_rows(path: Path) -> bool:
+def _starts_with_quoted_rows(path: Path, delimiter: str) -> bool:
     """Return whether all of the file's first lines start with a quoted cell, and have two adjacent quoted cells."""
     first_lines = islice(iter_lines(path), _LINES_TO_SCAN)
-    return all(line.startswith('"') and '"\t"' in line for line in first_lines if line.strip())
+    return all(line.startswith('"') and f'"{delimiter}"' in line for line in first_lines if line.strip())
 
 
-def _parse_with_quoting(lines: Iterator[str]) -> Iterator[tuple[list[str], list[str]]]:
+def _parse_with_quoting(lines: Iterator[str], delimiter: str) -> Iterator[tuple[list[str], list[str]]]:
     """Parse lines with CSV-style quoting, and yield each row's cells with the lines that the row came from."""
     consumed_lines: list[str] = []
 
@@ -64,7 +65,7 @@ def _parse_with_quoting(lines: Iterator[str]) -> Iterator[tuple[list[str], list[
             consumed_lines.append(line)
             yield line
 
-    for cells in csv.reader(record_lines(), delimiter="\t", strict=True):
+    for cells in csv.reader(record_lines(), delimiter=delimiter, strict=True):
         yield cells, consumed_lines.copy()
         consumed_lines.clear()
 
@@ -73,6 +74,7 @@ def _parse_with_quoting(lines: Iterator[str]) -> Iterator[tuple[list[str], list[
 class _QuoteEvidence:
     """A `_QuoteEvidence` accumulates what a file's rows reveal about the meaning of its quotation marks."""
 
+    delimiter: str
     needs_quoting: bool = False
     """Whether quotes enclose a cell that is empty or holds a tab, a line break or a quotation mark."""
     has_unquoted_quote: bool = False
@@ -93,7 +95,7 @@ class _QuoteEvidence:
         self, cells: list[str], raw_lines: list[str], line_number: int, fits_header: Callable[[list[str]], bool]
     ) -> None:
         """Compare a row's `cells`, which were parsed with quoting, to its lines when they are simply split at tabs."""
-        raw_rows = [line.rstrip("\n").split("\t") for line in raw_lines]
+        raw_rows = [line.rstrip("\n").split(self.delimiter) for line in raw_lines]
         raw_cells = raw_rows[0]
         if len(raw_rows) > 1:
             if fits_header(raw_rows[0]) and fits_header(raw_rows[-1]):

@@ -175,6 +175,12 @@ def npy_sizes(fmt: SampleFormat, records: np.ndarray) -> np.ndarray:
     return sizes
 
 
+def locate_text(sample_sizes: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the offset of the text member in each sample, and that member's size. `sizes` comes from `npy_sizes`."""
+    member_sizes = member_bytes(sizes) * (sizes > 0)
+    return member_sizes[:, ~_FOLLOWS_TEXT_MEMBER].sum(1), sample_sizes - member_sizes.sum(1)
+
+
 def locate_arrays(
     buffer: np.ndarray, starts: np.ndarray, ends: np.ndarray, sizes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

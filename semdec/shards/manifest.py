@@ -203,6 +203,8 @@ class Manifest:
     """For each split, the names of its tars in order, with the number of samples in each."""
     kept: list[str] | None = field(default=None, metadata=ADDED)
     """The names of the extra columns that are stored with each sample (`--columns.keep`)."""
+    group: str | None = field(default=None, metadata=ADDED)
+    """The `--columns.group` by which rows were held out, so that `--like` holds out the same groups."""
 
     @property
     def format_version(self) -> int:

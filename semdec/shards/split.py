@@ -15,11 +15,12 @@ from xxhash import xxh3_64_intdigest
 
 from semdec.errors import first_line
 from semdec.settings.schema import added_fields, to_record
-from semdec.shards.arrays import SampleFormat, locate_arrays, npy_sizes
+from semdec.shards.arrays import SampleFormat, locate_arrays, locate_text, npy_sizes
 from semdec.shards.index import INDEX, LENGTH_FIELDS, index_name, is_plausible, resize_records, upgrade_index
 from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damage_error
 from semdec.shards.samples import ID_DTYPE, Sample, decode_sample
 from semdec.shards.storage import Location, PathOrUrl
+from semdec.shards.tar import iter_members
 
 ENTRY = np.dtype([*INDEX.descr, ("number", "<i8")])
 """An entry is a sample's index record plus its number in the split, which is all that is required to read it."""
@@ -29,6 +30,7 @@ ShardSet = tuple[PathOrUrl, Manifest]
 
 # A split with up to this many samples keeps its index in memory, at 64 bytes for each sample.
 _MAX_CACHED_RECORDS = 1 << 20
+_KEPT_BATCH_SIZE = 1024
 _INDEX_FILES_PER_READ = 64
 _MAX_INDEX_HEADER_BYTES = 4096
 
@@ -135,6 +137,23 @@ class Split:
         return [
             np.frombuffer(buffer, ID_DTYPE, length, offset) for offset, length in zip(offsets, lengths, strict=True)
         ]
+
+    def iter_kept(self) -> Iterator[dict[str, str]]:
+        """Yield the kept columns of every sample. Only a sample's text member is read, and not its features."""
+        for start in range(0, len(self), _KEPT_BATCH_SIZE):
+            entries = self.entries(np.arange(start, min(len(self), start + _KEPT_BATCH_SIZE)))
+            shards = self._find_shards(entries["number"])
+            offsets, sizes = locate_text(entries["size"].astype(np.int64), self._npy_sizes(entries, shards))
+            ends = sizes.cumsum()
+            members = _slice_buffer(np.empty(ends[-1], np.uint8), ends - sizes, ends)
+            tars = [self.tars[shard] for shard in shards.tolist()]
+            self._read_ranges(shards, tars, entries["offset"].astype(np.int64) + offsets, members)
+            for number, member in enumerate(members, start):
+                try:
+                    ((_, text),) = iter_members(bytes(member))
+                    yield json.loads(bytes(text)).get("kept", {})
+                except ValueError:
+                    raise damage_error(self.locate_sample(number), f"sample {number} has no texts") from None
 
     def read_into(self, entries: np.ndarray, buffer: np.ndarray, start: int = 0) -> np.ndarray:
         """Read the raw bytes of these samples into a uint8 buffer, back to back from offset `start`, and verify them.

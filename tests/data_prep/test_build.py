@@ -6,10 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from data_prep.config import BuildConfig
-from data_prep.corpus import Corpus
 from data_prep.y_tokenizer import train_y_tokenizer
-from semdec.errors import SemdecError
 from semdec.frozen.tokens import Tokenizers
 from semdec.shards.manifest import Manifest
 from tests.oracle.step import read_split
@@ -165,32 +162,6 @@ def test_the_build_shows_what_it_reads_and_keeps_the_validation_file_out_of_trai
     assert "Text columns left unused: 'topic'\n" in shown
     assert repr(rows["train"][0]["solution"]) in shown
     assert "cannot write" not in log
-
-
-@pytest.mark.parametrize(
-    ("names", "options", "expected"),
-    [
-        ("train test", {}, {"train": "train"}),
-        ("Train-0 more dev test", {}, {"Train-0": "train", "more": "train", "dev": "val"}),
-        ("train/0 validation/0 test/0", {}, {"train/0": "train", "validation/0": "val"}),
-        ("train val", {"val_fraction": 0}, {"train": "train"}),
-        ("train test", {"val_fraction": 1}, {"train": "val", "test": "val"}),
-        ("train unit-test-train", {}, {"train": "train", "unit-test-train": "train"}),
-        ("latest contest", {}, {"latest": "train", "contest": "train"}),
-        ("test", {}, {"test": "train"}),
-        ("data test", {}, None),
-    ],
-)
-def test_files_go_to_the_splits_that_their_names_tell(tmp_path, names, options, expected):
-    for name in names.split():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        write_jsonl(tmp_path / f"{name}.jsonl", [{"problem": "p", "solution": name}])
-    if not expected:
-        with pytest.raises(SemdecError, match="may be held-out data"):
-            Corpus([str(tmp_path)], BuildConfig(**options), None, None)
-        return
-    corpus = Corpus([str(tmp_path)], BuildConfig(**options), None, None)
-    assert {row.text.solution: split for split, row in corpus.iter_rows(0, [1] * len(corpus))} == expected
 
 
 def test_training_on_a_test_file_alone_gets_a_warning(encoder, tmp_path, capsys):

@@ -1,12 +1,14 @@
 """--columns.group: no speaker or document is in both splits."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from data_prep.groups import choose_held_out_groups
+from semdec.shards.manifest import Manifest
 from tests.oracle.step import read_split
 from tests.support import build, make_rows, refusal, write_jsonl
 
@@ -38,6 +40,22 @@ def test_a_group_is_whole_on_one_side_also_in_a_later_set(encoder, tmp_path):
     more = write_jsonl(tmp_path / "more.jsonl", rows(40))
     later = documents(build(more, tmp_path / "later", encoder, GROUP, "--like", first, "--val_fraction=0.5"))
     assert later == [train + train, val + val]
+
+
+@pytest.mark.parametrize("how", ["with the flag", "without it", "from a set that records no group", "beside --val"])
+def test_a_groups_new_rows_stay_on_its_side(encoder, tmp_path, how):
+    first = build(write_jsonl(tmp_path / "first.jsonl", rows(20)), tmp_path / "first", encoder, GROUP)
+    train, val = documents(first)
+    flags = {"without it": ["--val_fraction=0.9"], "with the flag": [GROUP, "--val_fraction=0.001"]}.get(how, [GROUP])
+    if how == "beside --val":
+        flags += ["--val", write_jsonl(tmp_path / "z.jsonl", [{"problem": "Z", "solution": "Z", "doc": "z"}])]
+        val = {"z": 1}
+    elif how == "from a set that records no group":
+        replace(Manifest.read(first), group=None).write(first)
+    (held_out,) = documents(first)[1]
+    new_rows = rows(40)[20:] + [row for row in rows(99)[40:] if row["doc"].lower() == held_out]
+    later = build(write_jsonl(tmp_path / "new.jsonl", new_rows), tmp_path / "later", encoder, "--like", first, *flags)
+    assert list(map(set, documents(later))) == [set(train), set(val)]
 
 
 @pytest.mark.parametrize(

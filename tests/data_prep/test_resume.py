@@ -62,15 +62,15 @@ def test_workers_that_start_together_scan_once_and_open_only_their_own_inputs(en
         codes, logs = job.finish()
     assert codes == [0] * 3, logs
     assert sum("Another worker has read the input" in log for log in logs) == 2
-    assert 2 * len(files) <= sum(log.count("opens an input") for log in logs) <= 2 * len(files) + 2
+    assert 3 * len(files) <= sum(log.count("opens an input") for log in logs) <= 3 * len(files) + 2  # peek, scan, write
     assert snapshot(out) == snapshot(shards)
 
 
 def name_inputs():
-    from data_prep import corpus
+    from semdec.inputs import data_sources
 
-    read = corpus.read_input
-    corpus.read_input = lambda *args: print("opens an input", flush=True) or read(*args)
+    read = data_sources.read_table
+    data_sources.read_table = lambda *args: print("opens an input", flush=True) or read(*args)
 
 
 def test_a_shared_scan_is_not_used_for_an_input_that_has_changed(source, encoder, tmp_path, capsys):

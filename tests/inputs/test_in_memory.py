@@ -8,10 +8,8 @@ import torch
 from tqdm import tqdm
 
 import semdec
-from semdec.inputs.columns import Columns
-from semdec.inputs.data_sources import read_input
 from semdec.inputs.in_memory import InMemoryInput
-from tests.support import make_rows, write_jsonl
+from tests.support import make_rows, read_rows, write_jsonl
 
 ROWS = make_rows(12)
 FORMS = {
@@ -25,7 +23,7 @@ FORMS = {
 
 
 def texts(rows, **columns):
-    return [tuple(vars(row.text).values()) for row in read_input(InMemoryInput.wrap(rows, "it"), Columns(**columns))]
+    return [tuple(vars(row.text).values()) for row in read_rows(InMemoryInput.wrap(rows, "it"), **columns)]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -46,9 +44,7 @@ def test_arrays_are_features(form, kind):
     rng = np.random.default_rng(0)
     rows = [{"a": rng.normal(size=4), "b": rng.normal(size=(n, 3)), "solution": "x"} for n in (1, 2, 5)]
     given = FORMS[form]([row | {side: kind(row[side].tolist()) for side in "ab"} for row in rows])
-    for found, row in zip(
-        read_input(InMemoryInput.wrap(given, "it"), Columns(data_a="a", data_b="b")), rows, strict=True
-    ):
+    for found, row in zip(read_rows(InMemoryInput.wrap(given, "it"), data_a="a", data_b="b"), rows, strict=True):
         np.testing.assert_array_equal(found.features.a, row["a"].astype(np.float32))
         np.testing.assert_array_equal(found.features.b, row["b"].astype(np.float32))
 

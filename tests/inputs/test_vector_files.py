@@ -14,9 +14,9 @@ import torch
 
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
-from semdec.inputs.data_sources import find_inputs, read_input
+from semdec.inputs.data_sources import InputFinder
 from semdec.shards.manifest import Manifest
-from tests.support import prep, read, refusal, semdec, write_jsonl
+from tests.support import prep, read, read_rows, refusal, semdec, write_jsonl
 
 TEXTS = ["A fox.", "A hen runs.", "Red", "It is 4."]
 VECTORS = np.random.default_rng(0).normal(size=(4, 12)).round(3).astype("f4")
@@ -31,10 +31,6 @@ NOTATIONS = {
     "bare": lambda v: " ".join(map(str, v)),
     "batch of one": lambda v: str(v[None]),
 }
-
-
-def rows_of(source, **columns):
-    return [row for found in find_inputs(str(source)) for row in read_input(found, Columns(**columns))]
 
 
 def assert_the_four(rows):
@@ -54,13 +50,13 @@ def build(source, out, encoder, *more):
 
 @pytest.mark.parametrize("name", NOTATIONS)
 def test_each_notation_of_a_vector_is_read(tmp_path, name):
-    assert_the_four(rows_of(cells(tmp_path / "a.csv", map(NOTATIONS[name], VECTORS)), data_a="x"))
+    assert_the_four(read_rows(cells(tmp_path / "a.csv", map(NOTATIONS[name], VECTORS)), data_a="x"))
 
 
 @pytest.mark.parametrize("cell", ["[1, 2", "1,5 2,5", "{1:0.5}/12", "[1 2] and so on", "7", str(np.zeros(2000))])
 def test_what_only_looks_like_one_is_refused(tmp_path, cell):
     with pytest.raises(SemdecError, match="line 2"):
-        rows_of(cells(tmp_path / "a.csv", [cell] * 4), data_a="x")
+        read_rows(cells(tmp_path / "a.csv", [cell] * 4), data_a="x")
 
 
 @pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet"])
@@ -71,7 +67,7 @@ def test_a_column_for_each_number_in_any_order(tmp_path, kind, choice):
     )
     frame, path = table.to_pandas(), tmp_path / f"a.{kind}"
     frame.to_json(path, orient="records", lines=True) if kind == "jsonl" else getattr(frame, f"to_{kind}")(path)
-    assert_the_four(rows_of(path, data_a=choice))
+    assert_the_four(read_rows(path, data_a=choice))
 
 
 def test_a_matrix_beside_its_texts_gives_the_set_that_cells_do(encoder, tmp_path, capsys):
@@ -90,7 +86,7 @@ def test_a_matrix_beside_its_texts_gives_the_set_that_cells_do(encoder, tmp_path
             capsys, build, *sources[1], tmp_path / "x", encoder
         )
     several = write_jsonl(tmp_path / "t.jsonl", [{"solution": [text, "Or", text]} for text in TEXTS])
-    rows = rows_of(f"{matrix}+{several}")
+    rows = read_rows(f"{matrix}+{several}")
     assert_the_four(rows[::2])
     assert [(row.text.solution, row.problem_hash) for row in rows[1::2]] == [("Or", r.problem_hash) for r in rows[::2]]
 
@@ -104,14 +100,14 @@ def test_empty_and_zero_vectors_are_skipped_and_counted(encoder, tmp_path):
 def test_bytes_and_bit_patterns_are_refused_by_name_and_small_integers_are_numbers(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"x": [VECTORS[0].tobytes()], "solution": ["s"]}), tmp_path / "a.parquet")
     with pytest.raises(SemdecError, match="holds bytes"):
-        rows_of(tmp_path / "a.parquet", data_a="x")
+        read_rows(tmp_path / "a.parquet", data_a="x")
     source, bits = cells(tmp_path / "a.csv", ["x.npy"] * 4), (VECTORS[0].view("u4") >> 16).astype("u2")
     for dtype in ("u2", "i2", "V2"):
         np.save(tmp_path / "x.npy", bits.view(dtype))
         with pytest.raises(SemdecError, match="bfloat16"):
-            rows_of(source, data_a="x")
+            read_rows(source, data_a="x")
     np.save(tmp_path / "x.npy", counts := np.array([3, 20000, 0, 700], "u2"))
-    assert rows_of(source, data_a="x")[0].features.a.tolist() == counts.tolist()
+    assert read_rows(source, data_a="x")[0].features.a.tolist() == counts.tolist()
 
 
 def test_workers_notice_a_npy_file_that_has_changed(encoder, tmp_path, capsys):
@@ -131,7 +127,8 @@ def test_inline_data_b_is_not_held_as_pythons_numbers(tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", [{"b": b, "solution": "s"}] * 100)
     tracemalloc.start()
     try:
-        next(read_input(source, Columns(data_b="b")))
+        (data_input,) = InputFinder(Columns(data_b="b")).find(str(source))
+        next(data_input.read(Columns(data_b="b")))
         assert tracemalloc.get_traced_memory()[1] < source.stat().st_size
     finally:
         tracemalloc.stop()
