@@ -32,7 +32,8 @@ _TIME_COLUMNS = {
     "end": re.compile(f"(end|stop){_SECONDS}"),
     "duration": re.compile(f"duration{_SECONDS}"),
 }
-SPLIT_NAMES = "split", "set", "subset", "partition"
+_SPLIT_NAMES = "split", "set", "subset", "partition"
+_NOT_A_TEXT = re.compile("|".join([*_SPLIT_NAMES, r"(.*[ _-])?id", "speaker", "duration.*", "url"]))
 
 COMMON_NAMES = {
     "problem": ("question", "prompt", "instruction", "input", "query", *_CONVERSATION_NAMES),
@@ -153,7 +154,7 @@ def _choose_media_text(available: set[str], columns: Columns) -> str:
         return name
     if numbered := next(filter(None, map(_NUMBERED_CAPTION.fullmatch, sorted(available))), None):
         return numbered["prefix"] + "*"
-    others = available - _names_in(columns.metadata) - {*SPLIT_NAMES, "duration"}
+    others = {name for name in available - _names_in(columns.metadata) if not _NOT_A_TEXT.fullmatch(name)}
     return others.pop() if len(others) == 1 else "text"
 
 
@@ -161,7 +162,7 @@ def _choose_split(available: set[str], columns: Columns, other_choices: ColumnCh
     """Return the column that tells each row's split. The result is None or empty if there is no such column."""
     if columns.split is not None or not columns.needs_solution:
         return columns.split
-    return next((name for name in SPLIT_NAMES if name in available - _names_in(other_choices)), None)
+    return next((name for name in _SPLIT_NAMES if name in available - _names_in(other_choices)), None)
 
 
 def _names_in(choices: ColumnChoices) -> set[str]:

@@ -24,7 +24,7 @@ from semdec.inputs.folder_listing import is_listed, list_files
 from semdec.inputs.in_memory import InMemoryInput
 from semdec.inputs.input import Input, Reader, files_version
 from semdec.inputs.kaldi import is_kaldi_text
-from semdec.inputs.line_files import FilePair, has_header, read_pair, read_solution_lines, read_txt
+from semdec.inputs.line_files import FilePair, has_header, has_media_header, read_pair, read_solution_lines, read_txt
 from semdec.inputs.matrix_files import attach_vectors, is_matrix
 from semdec.inputs.media import media_kind
 from semdec.inputs.media_corpus import MediaCorpus
@@ -138,8 +138,8 @@ class InputFinder:
         lines = [line for line in islice(iter_lines(file), _LINES_TO_CHECK) if line.strip()]
         has_ids = 2 * sum(bool(_STARTS_WITH_ID.match(line)) for line in lines) > len(lines)
         if is_table(file):
-            return has_ids and bool(_STARTS_WITH_ID.match(lines[0])) and not has_header(file, self._columns)
-        return has_ids or bool(self._columns.media) or has_header(file, self._columns)
+            return has_ids and not has_header(file, self._columns)
+        return has_ids or bool(self._columns.media) or has_media_header(file)
 
     def _file_input(self, path: Path, source_folder: Path, index: MediaIndex | None = None) -> Input:
         split_lists = self._lists_in(path.parent)

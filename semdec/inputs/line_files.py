@@ -3,17 +3,19 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from semdec.errors import SemdecError
 from semdec.inputs.cells import MAX_TEXT_CHARACTERS, to_text
-from semdec.inputs.column_detection import has_required_columns
-from semdec.inputs.columns import Columns
+from semdec.inputs.column_detection import has_required_columns, is_media_column_name, is_text_column_name
+from semdec.inputs.columns import Columns, normalize_name
 from semdec.inputs.json_files import looks_like_json
 from semdec.inputs.rows import ColumnUsage, Row
 from semdec.inputs.text_files import iter_lines, open_text
 from semdec.shards.samples import Text
+
+_LINES_ABOVE_HEADER = 50
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,21 @@ def read_txt(path: Path, columns: Columns) -> Iterator[Row]:
 
 def has_header(path: Path, columns: Columns) -> bool:
     """Return whether a file's first line lists several column names, which include all the required ones."""
-    names = re.split("[,;\t|]", _first_line(path).replace('"', ""))
+    names = _split_names(_first_line(path))
     return len(names) > 1 and has_required_columns(set(names), columns, str(path))
+
+
+def has_media_header(path: Path) -> bool:
+    """Return whether one of a file's first lines names a column of recordings or pictures and a column of texts."""
+    for line in islice(iter_lines(path), _LINES_ABOVE_HEADER):
+        names = [normalize_name(name) for name in _split_names(line)]
+        if any(map(is_media_column_name, names)) and any(map(is_text_column_name, names)):
+            return True
+    return False
+
+
+def _split_names(line: str) -> list[str]:
+    return re.split("[,;\t|]", line.replace('"', ""))
 
 
 def _first_line(path: Path) -> str:

@@ -22,7 +22,7 @@ from semdec.inputs.columns import Columns
 from semdec.inputs.input import Input, Reader, files_version
 from semdec.inputs.json_files import is_coco_without_captions
 from semdec.inputs.label_folders import no_labels_error, read_label_folders, select_labelled_files
-from semdec.inputs.line_files import has_header
+from semdec.inputs.line_files import has_media_header
 from semdec.inputs.media import media_kind
 from semdec.inputs.media_index import MediaIndex, stems
 from semdec.inputs.rows import Row
@@ -172,13 +172,13 @@ class MediaCorpus:
         if not is_txt(file):
             return is_table(file) and not is_coco_without_captions(file)
         try:
-            return bool(self._is_named and self._columns.media) or has_header(file, self._columns)
+            return bool(self._is_named and self._columns.media) or has_media_header(file)
         except SemdecError:  # it is not UTF-8
             return False
 
     def _as_id_lines(self, file: Path) -> _Texts | None:
         lines = self._read_ids(file)
-        if not lines or not lines.has_texts or (is_table(file) and not lines.starts_with_id):
+        if not lines or not lines.has_texts or (is_table(file) and lines.may_have_header):
             return None
         self._table_errors.pop(file, None)
         return _Texts(file, _Layout.ID_LINES, lines.read, [file], lines.iter_files)

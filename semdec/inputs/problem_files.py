@@ -79,10 +79,8 @@ def _read_folder(folder: Path, columns: Columns) -> list[Row]:
 
 def _read_media_glob(data_source: str) -> list[Row]:
     """Return a row for a recording or a picture, or for each one that a glob matches. Other data sources give []."""
-    if not media_kind(data_source):
-        return []
     files = [data_source] if Path(data_source).exists() else sorted(glob.glob(data_source, recursive=True))
-    return [_file_row(Path(file), Path()) for file in files]
+    return [_file_row(Path(file), Path()) for file in files if media_kind(file)]
 
 
 def _file_row(file: Path, folder: Path) -> Row:

@@ -3,6 +3,7 @@
 Both are read as a table with the columns `file_name`, `text` and `folder`, which is the name of the file's folder.
 """
 
+import csv
 import os
 import re
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from semdec.inputs.media import Media, media_kind
 from semdec.inputs.media_index import MediaIndex, stems
 from semdec.inputs.rows import Record, Row, read_rows
 from semdec.inputs.text_files import iter_lines, open_text
+from semdec.inputs.tsv_quotes import has_literal_quotes
 from semdec.shards.samples import Text
 
 SIDECAR_SUFFIXES = ".txt", ".lab"
@@ -28,10 +30,17 @@ _Transcript = tuple[str, Path | None, str]
 """A text's location, its file if that was found, and the text."""
 
 
-def split_id_line(line: str, separator: str | None) -> list[str]:
+def _split_line(line: str, separator: str | None) -> list[str]:
     """Split a line into its id and its other fields. With white space as the separator, there is at most one."""
-    identifier, *fields = line.strip().split(separator, -1 if separator else 1)
-    return [_CAPTION_NUMBER.sub("", identifier.strip()), *(field.strip() for field in fields)]
+    return _clean_fields(line.split(separator, -1 if separator else 1))
+
+
+def _clean_fields(fields: list[str]) -> list[str]:
+    """Strip each field, drop the empty ones at the end, and drop a caption's number from the id."""
+    fields = [field.strip() for field in fields]
+    while fields and not fields[-1]:
+        fields.pop()
+    return [_CAPTION_NUMBER.sub("", fields[0].strip('"')), *fields[1:]] if fields else []
 
 
 class IdLines:
@@ -46,8 +55,8 @@ class IdLines:
         first_lines = [line for line in islice(iter_lines(path), _LINES_TO_CHECK) if line.strip()]
 
         def matching_lines(separator: str | None) -> list[list[str]]:
-            split_lines = (split_id_line(line, separator) for line in first_lines)
-            return [fields for fields in split_lines if index.has_name(fields[0])]
+            split_lines = (_split_line(line, separator) for line in first_lines)
+            return [fields for fields in split_lines if fields and index.has_name(fields[0])]
 
         matches = {separator: matching_lines(separator) for separator in _SEPARATORS}
         self._separator = max(matches, key=lambda separator: len(matches[separator]))
@@ -57,7 +66,9 @@ class IdLines:
             2 * len(self._first_matches) >= len(first_lines) or 2 * len(matched_ids) >= len(index.files)
         )
         """Whether most of the first lines name a file, or they name most of the files."""
-        self.starts_with_id = bool(first_lines and index.has_name(split_id_line(first_lines[0], self._separator)[0]))
+        first_fields = _split_line(first_lines[0], self._separator) if first_lines else []
+        self.may_have_header = self._separator != "|" and [first_fields] != self._first_matches[:1]
+        """Whether the first line could name the columns, in which case the second need not be a text."""
 
     @property
     def has_texts(self) -> bool:
@@ -77,13 +88,29 @@ class IdLines:
         return _read_transcripts(self._iter_transcripts(), self._index, columns, str(self.path))
 
     def _iter_transcripts(self) -> Iterator[_Transcript]:
-        for number, line in enumerate(iter_lines(self.path), 1):
-            if line.strip():
+        for number, fields in self._iter_fields():
+            if fields:
                 location = f"{self.path}, line {number}"
-                identifier, *fields = split_id_line(line, self._separator)
+                identifier, *texts = fields
                 file = self._index.find(identifier, self.path.parent, None, location)
-                text = next((field for field in reversed(fields) if field), "")
-                yield location, file, text if self._separator == "|" else "\t".join(fields)
+                yield location, file, "\t".join(texts[-1:] if self._separator == "|" else texts)
+
+    def _iter_fields(self) -> Iterator[tuple[int, list[str]]]:
+        """Yield each line's number and fields. Quotation marks are text, unless a CSV writer has added them."""
+        separator = self._separator
+        if not separator or has_literal_quotes(self.path, separator, 0, lambda fields: len(fields) > 1):
+            for number, line in enumerate(iter_lines(self.path), 1):
+                yield number, _split_line(line, separator)
+            return
+        reader = csv.reader(iter_lines(self.path), delimiter=separator, strict=True)
+        try:
+            for fields in reader:
+                yield reader.line_num, _clean_fields(fields)
+        except csv.Error as error:
+            raise SemdecError(
+                f"{self.path}, line {reader.line_num} does not quote its texts as earlier lines do: {error}.",
+                "Save the file as CSV or JSONL, with the columns file_name and text.",
+            ) from None
 
     def _check_last_field_is_the_text(self) -> None:
         """Refuse `ID|TEXT|SPEAKER`, whose last field is one word where another has several."""

@@ -84,6 +84,11 @@ CORPORA = {
         ['wavs/L-1.wav="Number one, he', "wavs/L-2.wav=two it"],
         ["metadata.csv"],
     ),
+    "bars as a spreadsheet saves them": (
+        {"media": "u1.wav u2.wav", "all.csv": 'My clips\r\nu1|"Say ""one"""|\r\n||\r\nu2|two|\r\n'},
+        ['u1.wav=Say "one"', "u2.wav=two"],
+        ["all.csv"],
+    ),
     "bars and a header": (
         {"media": "wavs/1.wav", "list.csv": 'audio_file|text|speaker_name\nwavs/1.wav|"One," he said|ann'},
         ['wavs/1.wav="One," he said'],
@@ -132,7 +137,7 @@ CORPORA = {
         [],
     ),
     "Flickr8k with a header": (
-        {"media": "Images/1.jpg", "captions.txt": 'image,caption\n1.jpg,"A dog, running"'},
+        {"media": "Images/1.jpg", "captions.txt": 'My pictures\nimage,caption\n1.jpg,"A dog, running"'},
         ["Images/1.jpg=A dog, running"],
         ["captions.txt"],
     ),
@@ -223,6 +228,7 @@ REFUSALS = {
         None,
         None,
     ),
+    "no texts": ({"media": "1.wav", "a.tsv": "client_id\tpath\nc\t1.wav"}, "no column 'text'", None, None),
     "ids": ({"media": "7.png", "a.csv": "id,text\n7,one"}, "--columns.image", {"image": "id"}, "7.png=one"),
     "a question": (
         {"media": "1.png", "a.jsonl": [{"image": "1.png", "question": "Q", "text": "A"}]},
