@@ -1,10 +1,12 @@
 """Writes files safely: a crash leaves the old content or the new, and an unrelated file is never overwritten."""
 
+import fcntl
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from semdec.errors import SemdecError
@@ -38,6 +40,41 @@ def atomic_replace(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes | str) -> None:
     with atomic_replace(path) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a path at which to make a folder, and rename that to `path` atomically if the block succeeds.
+
+    `path` must be new or empty. The work is done in a hidden folder beside it, under a lock that ends with the process.
+    So the next call can tell what a killed process has left, which it removes, from the work of a live one.
+    """
+    staging = path.absolute().parent / f".{path.name}.semdec-staging"
+    content = staging / "content"
+    staging.mkdir(parents=True, exist_ok=True)
+    with (staging / "lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SemdecError(f"another command is writing {path}.", "Wait for it, or name another folder.") from None
+        except OSError as error:  # some file systems, such as Lustre, may be mounted without support for locks
+            if content.exists():
+                raise SemdecError(
+                    f"another command is writing {path}, or was killed while it did.",
+                    f"If none is running, delete {staging}.",
+                ) from error
+        try:
+            shutil.rmtree(content, ignore_errors=True)
+            if path.exists() and (not path.is_dir() or any(path.iterdir())):
+                raise SemdecError(f"{path} exists.", "Name a folder that is new or empty.")
+            yield content
+            content.replace(path)
+        finally:
+            shutil.rmtree(content, ignore_errors=True)
+            (staging / "lock").unlink(missing_ok=True)
+            lock.close()  # NFS keeps a deleted file in its folder for as long as it is open
+            with suppress(OSError):  # another command may have just begun to use the folder
+                staging.rmdir()
 
 
 def check_output(path: Path, suffix: str, signature: bytes) -> None:

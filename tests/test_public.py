@@ -15,7 +15,13 @@ from semdec.cli.parser import Parser
 from tests import support
 
 PROGRAMS = {"semdec": semdec.cli.commands, "semdec-prep": data_prep.cli}
-INTERNAL_METHODS = {"TrainedModel.__init__", "Answer.__init__", "SemdecError.__init__", "YEncoder.embed_packed"}
+INTERNAL_METHODS = {
+    "TrainedModel.__init__",
+    "TrainedModel.answer_rows",
+    "Answer.__init__",
+    "SemdecError.__init__",
+    "YEncoder.embed_packed",
+}
 """The methods of public classes that only semdec itself calls."""
 
 

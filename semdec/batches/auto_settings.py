@@ -13,7 +13,7 @@ import numpy as np
 from semdec.batches.lengths import count_tokens, sample_lengths
 from semdec.batches.mixture import Mixture
 from semdec.errors import SemdecError
-from semdec.settings.run import LENGTH_LIMIT_BASE_TOKENS, Config, ModelConfig
+from semdec.settings.run import Config, ModelConfig
 from semdec.shards.manifest import Manifest
 
 _MEASURED_SAMPLES = 256
@@ -33,7 +33,6 @@ _MIN_COPYING_SHARE = 0.15
 
 The share is 0.07 in Multi30k, and 0.99 in WebNLG and GSM8K.
 """
-_ANSWER_LENGTH_MARGIN = 1.5
 
 
 def resolve_config(config: Config, data: Mixture) -> Config:
@@ -43,7 +42,7 @@ def resolve_config(config: Config, data: Mixture) -> Config:
         model = replace(model, spans=_targets_copy_spans(data))
     if model.ordered is None and model.uses_b and data.manifest.encoder.media:
         model = replace(model, ordered=True)
-    model = _with_measured_pace(model, data)
+    model = _with_longest_target(model, data)
     if not len(data.train):  # There is nothing to measure. `TrainConfig.total_steps` reports the error.
         return replace(config, model=model)
 
@@ -62,7 +61,7 @@ def restore_config(config: Config, data: Mixture, stored: Config) -> Config:
     """Return the config of a resumed run, with the automatic settings copied from its checkpoint's config, `stored`.
 
     The run thus keeps its values even where the choice would now be different, as after it is extended by more epochs.
-    The exception is `pace`, which does not affect training and may change from job to job.
+    The exception is `longest_target`, which does not affect training and may change from job to job.
     """
     model = _adapt_to_shards(config.model, data.manifest)
     if model.spans is None and model.has_copy_head:
@@ -77,7 +76,10 @@ def restore_config(config: Config, data: Mixture, stored: Config) -> Config:
         train = replace(train, batch_size=stored.train.batch_size)
     if train.weight_decay is None:
         train = replace(train, weight_decay=stored.train.weight_decay)
-    return replace(config, model=_with_measured_pace(model, data), train=train)
+    # A pace that is stored without a longest target was measured. If the run's config.yaml repeats it, it is no choice.
+    if data.manifest.encoder.media and stored.model.longest_target is None and model.pace == stored.model.pace:
+        model = replace(model, pace=None)
+    return replace(config, model=_with_longest_target(model, data), train=train)
 
 
 def _adapt_to_shards(model: ModelConfig, manifest: Manifest) -> ModelConfig:
@@ -113,18 +115,17 @@ def _targets_copy_spans(data: Mixture) -> bool:
     return num_copying > _MIN_COPYING_SHARE * len(indices)
 
 
-def _with_measured_pace(model: ModelConfig, data: Mixture) -> ModelConfig:
-    """For audio and images, set `pace`, the maximum number of answer tokens per vector of the decoder's memory.
+def _with_longest_target(model: ModelConfig, data: Mixture) -> ModelConfig:
+    """For audio and images, raise `longest_target` to the length of the longest training target.
 
-    The limit allows answers 50% longer than the training targets. Without a limit, a decoder that gets stuck in a loop
-    would generate thousands of tokens for a one-second clip, and a few such answers would dominate an error rate.
+    It limits the length of an answer. Without a limit, a decoder that gets stuck in a loop would generate thousands of
+    tokens for a one-second clip, and a few such answers would dominate an error rate. A set whose index is too large to
+    hold in memory is not searched, and counts as having a target of the greatest length that it allows.
     """
-    if model.pace is not None or not data.manifest.encoder.media or not len(data.train):
+    if not data.manifest.encoder.media:
         return model
-    entries = np.concatenate([data.train.entries(data.evenly_spaced(_MEASURED_SAMPLES)), data.train.longest_entries()])
-    answer_lengths = _ANSWER_LENGTH_MARGIN * entries["target"]
-    length_ratios = (answer_lengths - LENGTH_LIMIT_BASE_TOKENS) / model.memory_lengths(entries["source"])
-    return replace(model, pace=math.ceil(1000 * max(0, length_ratios.max())) / 1000)
+    longest = max(data.train.longest_entries()["target"].tolist(), default=data.manifest.text.max_target_tokens)
+    return replace(model, longest_target=max(longest, model.longest_target or 0))
 
 
 def _choose_batch_size(model: ModelConfig, data: Mixture) -> int:

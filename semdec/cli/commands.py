@@ -148,7 +148,12 @@ def generate(parser: Parser, args: list[str]) -> None:
 
     from semdec.cli.generate import print_answers
 
-    print_answers(values["run"], values["problems"], settings, columns, values["trust_remote_code"], values["json"])
+    with console.unwind_on_termination():  # a pipe is copied to a temporary file
+        num_refused = print_answers(
+            values["run"], values["problems"], settings, columns, values["trust_remote_code"], values["json"]
+        )
+    if num_refused:
+        sys.exit(1)
 
 
 def export(parser: Parser, args: list[str]) -> None:
@@ -163,7 +168,8 @@ def export(parser: Parser, args: list[str]) -> None:
     from semdec.saved.model_folder import ModelFolder
 
     model = ModelFolder(Path(values["run"]), values["best"])
-    size_in_bytes = export(model, Path(values["out"]), values["trust_remote_code"])
+    with console.unwind_on_termination():
+        size_in_bytes = export(model, Path(values["out"]), values["trust_remote_code"])
     print(f"Wrote {values['out']}, {size_in_bytes / 2**20:,.0f} MiB.")
 
 

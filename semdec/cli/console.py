@@ -6,7 +6,9 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 
 from semdec.cli.parser import Parser
@@ -52,6 +54,21 @@ def run(program: str, commands: Mapping[str, Command], argv: Sequence[str] | Non
 def exit_for_signal(signal_number: int) -> NoReturn:
     """Exit with the status that a shell reports for a process that this signal has killed."""
     sys.exit(128 + signal_number)
+
+
+@contextmanager
+def unwind_on_termination() -> Iterator[None]:
+    """Inside the block, make SIGTERM and SIGHUP exit by an exception, so that temporary files are removed.
+
+    This does not suit a job of several ranks, because a rank that waits in a collective cannot run a handler.
+    """
+    with ExitStack() as cleanup:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            # Only the main thread may set a handler, and under nohup SIGHUP must stay ignored.
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda number, _: exit_for_signal(number))
+                cleanup.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 def _print_help(program: str, commands: Mapping[str, Command]) -> None:

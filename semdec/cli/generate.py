@@ -4,13 +4,14 @@ import json
 import logging
 import sys
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from semdec.errors import SemdecError
+from semdec.errors import SemdecError, pluralize
 from semdec.inference.answers import Answer
 from semdec.inference.model import SamplingState, TrainedModel, load
 from semdec.inputs.columns import Columns
@@ -28,8 +29,11 @@ _BLANK_ANSWER = Answer(thinking="", solution="", finished=True, log_probability=
 
 def print_answers(
     run: str, texts: list[str], settings: GenerateConfig, columns: Columns, trust_remote_code: bool, as_json: bool
-) -> None:
-    """Answer the problems in `texts` and in `settings.file`. A blank line of the file gets an empty answer."""
+) -> int:
+    """Answer the problems in `texts` and in `settings.file`, and return how many of them could not be read.
+
+    Each of those gets an error in place of its answers. A blank line of the file gets an empty answer.
+    """
     columns = replace(columns, needs_solution=False)
     file = settings.file
     pipe = stream_problems(file, columns) if file and is_pipe(file) else None
@@ -47,10 +51,13 @@ def print_answers(
     for rows in chain(argument_groups, [file_rows], pipe or ()):
         printer.answer(rows)
 
-    if not printer.finished:
+    if not printer.finished and not printer.num_refused:
         raise _no_problem()
     if unfinished := printer.finished[False]:
         log.warning(f"{unfinished} of {printer.finished.total()} answers reached the token limit before their end.")
+    if printer.num_refused and printer.finished:
+        log.error(f"{pluralize(printer.num_refused, 'problem')} could not be read. The others were answered.")
+    return printer.num_refused
 
 
 class _AnswerPrinter:
@@ -61,48 +68,79 @@ class _AnswerPrinter:
         self._settings = settings
         self._as_json = as_json
         self._shows_problems = shows_problems
-        self._beams = settings.decoding().beams
+        self._sampling = SamplingState(settings.seed)
+        self._decoding = replace(settings.decoding(), seed=self._sampling.seed)
         self._options: dict[str, Any] = {
             "max_new_tokens": settings.max_new_tokens,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
-            "seed": SamplingState(settings.seed),
+            "seed": self._sampling,
             "stop": settings.stop,
             "start": settings.start,
         }
-        self.streams = sys.stdout.isatty() and not as_json and self._beams == settings.num_answers == 1
+        self.streams = sys.stdout.isatty() and not as_json and self._decoding.beams == settings.num_answers == 1
         """Whether a problem that arrives alone has its answer printed piece by piece."""
         self.finished = Counter[bool]()
         """How many answers have ended by themselves (True), and how many at the token limit (False)."""
+        self.num_refused = 0
+        """How many problems have had an error in place of their answers."""
 
     def answer(self, rows: list[Row]) -> None:
-        if self.streams and len(rows) == 1 and not _is_blank(rows[0]) and not rows[0].features:
-            self._print_text(rows[0], self._count_when_done(self._model.stream(rows[0], **self._options)))
+        if stream := self._open_stream(rows):
+            self._print_text(rows[0], self._count_when_done(stream))
             return
-        answers = iter(self._generate([row for row in rows if not _is_blank(row)]))
+        results = iter(self._generate([row for row in rows if not _is_blank(row)]))
         for row in rows:
-            for _ in range(self._settings.num_answers):
-                answer = _BLANK_ANSWER if _is_blank(row) else next(answers)
-                if self._as_json:
-                    print(json.dumps({"problem": row.label, **asdict(answer)}), flush=True)
-                else:
-                    self._print_text(row, [str(answer)])
+            if _is_blank(row):
+                self._print_answers(row, [_BLANK_ANSWER] * self._settings.num_answers)
+            elif isinstance(result := next(results), SemdecError):
+                self.num_refused += 1
+                self._print_error(row, result)
+            else:
+                self.finished.update(answer.finished for answer in result)
+                self._print_answers(row, result)
 
-    def _generate(self, rows: list[Row]) -> list[Answer]:
+    def _open_stream(self, rows: list[Row]) -> Generator[str, None, Answer] | None:
+        """Begin the answer to a row that arrives alone, or return None if these rows' answers are not streamed."""
+        if self.streams and len(rows) == 1 and not _is_blank(rows[0]) and not rows[0].features:
+            with suppress(SemdecError):  # `_generate` meets the error again, and finds out whether it is the row's
+                return self._model.stream(rows[0], **self._options)
+        return None
+
+    def _generate(self, rows: list[Row]) -> Sequence[list[Answer] | SemdecError]:
+        """Return each row's answers, or its error."""
         if not rows:
             return []
         settings = self._settings
-        options: dict[str, Any] = dict(
-            self._options, batch_size=settings.batch_size, beams=self._beams, num_answers=settings.num_answers
+        features = [row.features for row in rows if row.features]
+        if not features:
+            return self._model.answer_rows(
+                rows, self._decoding, self._sampling, settings.batch_size, settings.stop, settings.start
+            )
+        a = [row.a for row in features if row.a is not None]
+        b = [row.b for row in features if row.b is not None]
+        count = settings.num_answers
+        answers = self._model.decode(
+            a or None,
+            b or None,
+            batch_size=settings.batch_size,
+            beams=self._decoding.beams,
+            num_answers=count,
+            **self._options,
         )
-        if features := [row.features for row in rows if row.features]:
-            a = [row.a for row in features if row.a is not None]
-            b = [row.b for row in features if row.b is not None]
-            answers = self._model.decode(a or None, b or None, **options)
-        else:
-            answers = self._model.generate(rows, **options)
-        self.finished.update(answer.finished for answer in answers)
-        return answers
+        return [answers[first : first + count] for first in range(0, len(answers), count)]
+
+    def _print_answers(self, row: Row, answers: list[Answer]) -> None:
+        for answer in answers:
+            if self._as_json:
+                print(json.dumps({"problem": row.label, **asdict(answer)}), flush=True)
+            else:
+                self._print_text(row, [str(answer)])
+
+    def _print_error(self, row: Row, error: SemdecError) -> None:
+        log.error(error)
+        if self._as_json:
+            print(json.dumps({"problem": row.label, "error": str(error)}), flush=True)
 
     def _count_when_done(self, stream: Generator[str, None, Answer]) -> Iterator[str]:
         answer = yield from stream

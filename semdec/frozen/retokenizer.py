@@ -15,7 +15,9 @@ from semdec.frozen.tokens import PlainTokenizer, Tokenized, Tokenizers, TokensWi
 from semdec.shards.manifest import TextFormat
 from semdec.shards.samples import ID_DTYPE
 
-_CANCELLED_SPACE = "\b "
+CANCEL_SPACE = "\b"
+"""The character that cancels the space after it, in a tokenizer from `with_uniform_words`."""
+_CANCELLED_SPACE = f"{CANCEL_SPACE} "
 # Matches at the start of a word that has no space before it, and inside a text's literal _CANCELLED_SPACE.
 _UNSPACED_WORD = r"(?<=[^ '\p{L}\p{M}\p{N}]|\W')(?=[\p{Lu}\p{Ll}\p{N}])|(?<=\x08)(?= )"
 

@@ -10,7 +10,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from semdec.errors import SemdecError
+from semdec.frozen.retokenizer import CANCEL_SPACE
 from semdec.frozen.tokens import PlainTokenizer, Tokenized
+from semdec.frozen.whole_characters import decode_whole_characters
 from semdec.shards.manifest import EMBEDDING_FILE, Manifest, TextFormat
 from semdec.shards.samples import ID_DTYPE
 from semdec.shards.storage import PathOrUrl
@@ -27,6 +29,9 @@ MARKER = "\n[Solution]"
 It is ordinary words, because the embedding matrix is frozen and some tokenizers drop line breaks. No token in it
 repeats, because a one-layer decoder counts badly and gets stuck in a marker such as "====".
 """
+
+ANY_WORD_START = -2
+"""The value that stands, in place of an id at the end of a forced start, for any token that begins with a space."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,7 @@ class Vocabulary:
         """Decode a target without its BOS and EOS into its thinking and its solution.
 
         If the marker is absent, the text is the solution. In an unfinished answer of a model that thinks, it is the
-        thinking.
+        thinking. An unfinished answer may stop inside a marker, whose beginning is then left out.
         """
         marker_start = self._find_marker(ids)
         thinking: list[int] = []
@@ -87,22 +92,29 @@ class Vocabulary:
             thinking = ids[:marker_start]
             solution = ids[marker_start + len(self._marker) :]
         elif self._marker and not finished:
-            thinking = ids
+            return self._decode_unfinished(self._strip_partial_marker(ids)), ""
         else:
             solution = ids
-        return self._tokenizer.decode(thinking, False), self._tokenizer.decode(solution, False)
+        decode_solution = self._decode if finished else self._decode_unfinished
+        return self._decode(thinking), decode_solution(solution)
 
-    def strip_partial_marker(self, ids: list[int]) -> list[int]:
-        """Remove the last ids if they could be the beginning of the marker."""
-        for length in range(len(self._marker) - 1, 0, -1):
-            if ids[-length:] == self._marker[:length]:
-                return ids[:-length]
-        return ids[:]
+    @cached_property
+    def word_start_ids(self) -> np.ndarray:
+        """The ids of the tokens that begin with a space when they follow a word."""
+        (word_ids,) = self._plain.encode(["a"])
+        word_and_space = self._decode(word_ids) + " "
+        texts = self._tokenizer.decode_batch([[*word_ids, token_id] for token_id in range(self.ids.vocab_size)], False)
+        return np.flatnonzero([text.startswith(word_and_space) for text in texts])
 
     def encode_starts(self, texts: Sequence[str]) -> list[list[int]]:
-        """Tokenize the texts that answers are forced to start with."""
-        all_ids = self._plain.encode(texts)
+        """Tokenize the texts that answers are forced to start with.
+
+        In a target, a space is part of the next word's token. So a final space becomes `ANY_WORD_START`.
+        """
+        all_ids = self._plain.encode([text.removesuffix(" ") for text in texts])
         for text, ids in zip(texts, all_ids, strict=True):
+            if text.endswith(" ") and len(self.word_start_ids):
+                ids.append(ANY_WORD_START)
             if self._unknown_id in ids:
                 raise SemdecError(f"the model's tokenizer cannot write the start {text[:40]!r}.", "Give another.")
             if len(ids) >= self.max_tokens:
@@ -115,7 +127,23 @@ class Vocabulary:
         With `cut`, they are also truncated to the token limit.
         """
         limit = self.max_tokens - 1 if cut else None
-        return self._tokenizer.decode_batch([ids[:limit] for ids in self._plain.encode(texts)], False)
+        return [
+            self._decode_unfinished(ids[:limit]) if limit and len(ids) > limit else self._decode(ids)
+            for ids in self._plain.encode(texts)
+        ]
+
+    def _decode(self, ids: list[int]) -> str:
+        return decode_whole_characters(self._tokenizer, ids)
+
+    def _decode_unfinished(self, ids: list[int]) -> str:
+        return self._decode(ids).rstrip(CANCEL_SPACE)
+
+    def _strip_partial_marker(self, ids: list[int]) -> list[int]:
+        """Remove the last ids if they could be the beginning of the marker."""
+        for length in range(len(self._marker) - 1, 0, -1):
+            if ids[-length:] == self._marker[:length]:
+                return ids[:-length]
+        return ids
 
     def _find_marker(self, ids: list[int]) -> int | None:
         if not self._marker:

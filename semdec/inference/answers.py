@@ -13,12 +13,6 @@ from semdec.hashing import hash_integers
 from semdec.inference.generator import Hypothesis
 from semdec.settings.decoding import Decoding
 
-_UNSTABLE_CHARACTERS = "\ufffd\b"
-"""The characters that a later token can change at the end of a text.
-
-They are the placeholder for an incomplete UTF-8 sequence, and the retokenizer's marker that cancels the next space.
-"""
-
 
 @dataclass(frozen=True)
 class Answer:
@@ -85,12 +79,11 @@ class AnswerParser:
 
     def _stable_text(self, ids: list[int]) -> str:
         """Return the beginning of a partial answer's text that no later token can change."""
-        text = _join(*self._detokenize(self.vocabulary.strip_partial_marker(ids)))
-        _, solution = self._detokenize(ids)
+        thinking, solution = self._detokenize(ids)
+        text = _join(thinking, solution)
         if not solution:
             # The thinking becomes the solution if the answer ends with no marker between the two. Stops then apply.
             text = text[: self._find_stop(text)]
-        text = text.rstrip(_UNSTABLE_CHARACTERS)
 
         # The end of the text may be the beginning of a stop text.
         overlaps = [length for stop in self.stops for length in range(1, len(stop)) if text.endswith(stop[:length])]

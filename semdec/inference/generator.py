@@ -10,14 +10,14 @@ import torch
 from semdec.device.kernels import fast_kernels
 from semdec.device.transfer import to_device
 from semdec.errors import SMALLER_BATCH_REMEDY, TRY_BEST_CHECKPOINT_REMEDY, SemdecError, explain_out_of_memory
-from semdec.frozen.vocabulary import TokenIds
+from semdec.frozen.vocabulary import ANY_WORD_START, TokenIds
 from semdec.inference.graph_cache import GraphCache
+from semdec.inference.length_limit import LengthLimit
 from semdec.inference.next_token import NO_TOKEN, TokenSelector
 from semdec.inference.search import ANSWER_POSITION, BOS_POSITION, BeamSearch, initial_tokens
 from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Head
 from semdec.settings.decoding import Decoding
-from semdec.settings.run import LENGTH_LIMIT_BASE_TOKENS
 
 # Each combination of shapes needs its own CUDA graph, so with graphs every size is rounded up to one of a few values.
 # A size above the last value is rounded up to a power of two.
@@ -51,9 +51,11 @@ class GenerationRequest:
     seeds: np.ndarray = field(default_factory=lambda: np.empty(0))
     """The seed of each answer, (problems, num_answers). Only sampling needs seeds."""
     starts: Sequence[Sequence[int]] = ()
-    """For each problem, the token ids that its answers are forced to start with."""
+    """For each problem, the token ids that its answers are forced to start with. The last may be `ANY_WORD_START`."""
     has_stopped: Callable[[Sequence[int]], bool] | None = None
     """A function that tells from a partial answer's ids whether it can end early. It is ignored with several beams."""
+    word_start_ids: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    """The ids that `ANY_WORD_START` stands for, if a start has it."""
 
     @property
     def searches_per_problem(self) -> int:
@@ -72,10 +74,19 @@ class SequenceGenerator:
     """A `SequenceGenerator` generates token sequences by greedy decoding, sampling or beam search. It is thread-safe.
 
     With `use_graphs`, a generator on a GPU pads its tensors to a few shapes and replays a CUDA graph for each shape.
-    Capturing the graphs pays off only if it generates many answers.
+    Capturing the graphs pays off only if it generates many answers. `length_limit` applies to the requests that have no
+    `max_new_tokens`.
     """
 
-    def __init__(self, decoder: Decoder, head: Head, ids: TokenIds, use_graphs: bool = False) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        head: Head,
+        ids: TokenIds,
+        use_graphs: bool = False,
+        length_limit: LengthLimit | None = None,
+    ) -> None:
+        self._length_limit = length_limit
         self._device = head.embedding_matrix.device
         self._selector = TokenSelector(decoder, head, ids)
         self._graph_cache = GraphCache(self._selector) if use_graphs and supports_graphs(self._device) else None
@@ -148,12 +159,12 @@ class SequenceGenerator:
         """Create the searches on the device. Return them with the largest number of steps that any of them can take."""
         problem_indices = search_ids // request.searches_per_problem
         starts = [request.starts[problem] if request.starts else () for problem in problem_indices.tolist()]
-        start_lengths = np.array([len(start) for start in starts])
-        capacity = self._choose_capacity(ANSWER_POSITION + int(start_lengths.max()))
+        capacity = self._choose_capacity(ANSWER_POSITION + max(map(len, starts)))
         tokens = initial_tokens(self._selector.ids.bos, starts, capacity)
 
         decoder = self._selector.decoder
         max_new_tokens = self._max_new_tokens(request, problem_indices)
+        start_lengths = np.array([len(start) - start.count(ANY_WORD_START) for start in starts])
         max_length = np.minimum(start_lengths + max_new_tokens, decoder.max_positions)
         if request.decoding.temperature:
             seeds = request.seeds.ravel()[search_ids].astype(np.int64)
@@ -177,11 +188,9 @@ class SequenceGenerator:
         decoder = self._selector.decoder
         if request.decoding.max_new_tokens:
             return min(request.decoding.max_new_tokens, decoder.max_positions)
-        max_length_ratio = decoder.config.pace  # answer tokens per vector of the memory
-        if max_length_ratio is None:
+        if self._length_limit is None:
             return decoder.max_positions
-        memory_lengths = request.context.layout.lengths.cpu().numpy()[problem_indices]
-        return LENGTH_LIMIT_BASE_TOKENS + (max_length_ratio * memory_lengths).astype(int)
+        return self._length_limit.max_new_tokens(request.context.layout.lengths.cpu().numpy()[problem_indices])
 
     @generation_mode()
     def _run_steps(self, searches: BeamSearch, request: GenerationRequest, position: int, num_steps: int) -> BeamSearch:
@@ -196,7 +205,8 @@ class SequenceGenerator:
         if graph_cache and graph_cache.try_replay(searches, request.decoding, num_steps):
             return searches
         for p in range(position, end_position):
-            searches.step(self._selector, request.decoding, cache_length=p + 1, force_tokens=p <= longest_start)
+            word_start_ids = to_device(request.word_start_ids, self._device) if p <= longest_start else None
+            searches.step(self._selector, request.decoding, cache_length=p + 1, word_start_ids=word_start_ids)
         return searches
 
     def _end_stopped_searches(self, searches: BeamSearch, request: GenerationRequest, position: int) -> None:

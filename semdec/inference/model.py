@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,15 @@ from torch import Tensor
 from semdec.cluster.devices import local_device
 from semdec.device.kernels import without_cudnn_attention
 from semdec.errors import SMALLER_BATCH_REMEDY, SemdecError, explain_out_of_memory
+from semdec.frozen.vocabulary import ANY_WORD_START
 from semdec.inference.answers import Answer, AnswerParser, answer_seeds
 from semdec.inference.arguments import batch_slices, stops_and_starts
 from semdec.inference.contexts import ContextBuilder, ProblemSet
 from semdec.inference.generator import GenerationRequest, SequenceGenerator
+from semdec.inference.length_limit import default_length_limit
+from semdec.inference.refusals import Refusals, without_refused
 from semdec.inputs.arguments import Texts, as_texts
+from semdec.inputs.rows import Row
 from semdec.models.aligner import Aligner
 from semdec.models.head import Head
 from semdec.saved.model_folder import ModelFolder
@@ -68,6 +73,7 @@ class TrainedModel:
         self._aligner = model.aligner
         self._tokenizers = folder.tokenizers
         self._vocabulary = folder.vocabulary
+        self._length_limit = default_length_limit(folder.info)
         self._contexts = ContextBuilder(folder, model.decoder, trust_remote_code, device, dtype)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,13 +97,32 @@ class TrainedModel:
         """Generate `num_answers` answers for each problem in turn: samples, or the best beams in order.
 
         A model of sound takes paths or pairs of samples and their rate. A model of pictures takes paths or PIL images.
-        Temperature 0 with one beam is greedy. By default an answer may be as long as the model's longest target.
+        Temperature 0 with one beam is greedy. By default an answer may be longer than any training target.
         Without a `seed`, each call draws new samples. A solution ends before the first `stop` text that it contains.
         Each answer begins with `start`, which is one text for all problems or one for each.
         """
         sampling = SamplingState.of(seed)
         decoding = Decoding(max_new_tokens, temperature, top_p, sampling.seed, beams, num_answers)
-        return self._generate(self._contexts.from_problems(problems), decoding, sampling, batch_size, stop, start)
+        problem_set = self._contexts.from_problems(problems)
+        return list(chain(*self._generate(problem_set, decoding, sampling, batch_size, stop, start)))
+
+    @_inference()
+    def answer_rows(
+        self,
+        rows: list[Row],
+        decoding: Decoding,
+        sampling: SamplingState,
+        batch_size: int,
+        stop: Texts | None,
+        start: str | None,
+    ) -> list[list[Answer] | SemdecError]:
+        """Return each row's answers, or the error that it causes. This method is not part of the public API."""
+        unprepared: Refusals = {}
+        unencoded: Refusals = {}
+        row_indices, problem_set = self._contexts.from_readable_rows(rows, unprepared)
+        answers = self._generate(problem_set, decoding, sampling, batch_size, stop, start, unencoded)
+        results = {row_index: unencoded.get(index, answers[index]) for index, row_index in enumerate(row_indices)}
+        return [unprepared.get(row_index) or results[row_index] for row_index in range(len(rows))]
 
     @_inference()
     def stream(
@@ -144,7 +169,8 @@ class TrainedModel:
         """
         sampling = SamplingState.of(seed)
         decoding = Decoding(max_new_tokens, temperature, top_p, sampling.seed, beams, num_answers)
-        return self._generate(self._contexts.from_features(a, b), decoding, sampling, batch_size, stop, start)
+        problem_set = self._contexts.from_features(a, b)
+        return list(chain(*self._generate(problem_set, decoding, sampling, batch_size, stop, start)))
 
     def score(self, problems: Problems, solutions: Texts, *, batch_size: int = 32) -> list[float]:
         """Return the log-probability, in nats, that each problem's entire answer is its solution, with no thinking."""
@@ -213,16 +239,19 @@ class TrainedModel:
         batch_size: int,
         stop: Texts | None,
         start: Texts | None,
-    ) -> list[Answer]:
+        refusals: Refusals | None = None,
+    ) -> list[list[Answer]]:
+        """Return each problem's answers. With `refusals`, one that cannot be encoded is added there, and gets none."""
         reader, make_request = self._plan_requests(problem_set, decoding, sampling, stop, start)
         # Problems of similar length share a batch. They need less padding, and their answers tend to end together.
         longest_first = np.argsort([problem.length for problem in problem_set.problems], kind="stable")[::-1].tolist()
         answers: list[list[Answer]] = [[] for _ in longest_first]
         for batch in batch_slices(len(longest_first), batch_size, "Answering"):
-            indices = longest_first[batch]
-            for index, hypotheses in zip(indices, self._generator.generate(make_request(indices)), strict=True):
-                answers[index] = [reader.parse(hypothesis) for hypothesis in hypotheses]
-        return [answer for problem_answers in answers for answer in problem_answers]
+            indices, request = without_refused(make_request, longest_first[batch], refusals)
+            if request:
+                for index, hypotheses in zip(indices, self._generator.generate(request), strict=True):
+                    answers[index] = [reader.parse(hypothesis) for hypothesis in hypotheses]
+        return answers
 
     def _plan_requests(
         self,
@@ -237,14 +266,15 @@ class TrainedModel:
         stops, start_texts = stops_and_starts(stop, start, len(hashes))
         reader = AnswerParser(self._vocabulary, stops)
         starts = self._vocabulary.encode_starts(start_texts)
+        needs_word_starts = any(ANY_WORD_START in ids for ids in starts)  # finding them decodes the whole vocabulary
+        word_start_ids = self._vocabulary.word_start_ids if needs_word_starts else np.empty(0, int)
+        has_stopped = reader.has_stopped if stops else None
         seeds = answer_seeds(hashes, decoding, sampling.answers_so_far)
 
         def make_request(indices: list[int]) -> GenerationRequest:
             context = self._contexts.context(problem_set, indices)
             batch_starts = [starts[index] for index in indices]
-            return GenerationRequest(
-                context, decoding, seeds[indices], batch_starts, reader.has_stopped if stops else None
-            )
+            return GenerationRequest(context, decoding, seeds[indices], batch_starts, has_stopped, word_start_ids)
 
         return reader, make_request
 
@@ -255,7 +285,9 @@ class TrainedModel:
 
     @cached_property
     def _generator(self) -> SequenceGenerator:
-        return SequenceGenerator(self._decoder, self._head, self._vocabulary.ids, use_graphs=True)
+        return SequenceGenerator(
+            self._decoder, self._head, self._vocabulary.ids, use_graphs=True, length_limit=self._length_limit
+        )
 
     def _require_aligner(self) -> Aligner:
         if not self._aligner:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from semdec.device.transfer import to_device
-from semdec.frozen.vocabulary import TokenIds
+from semdec.frozen.vocabulary import ANY_WORD_START, TokenIds
 from semdec.models.copying import mixed_log_probs
 from semdec.models.decoder import Context, Decoder, States
 from semdec.models.dropout import hash_on_device
@@ -40,6 +40,15 @@ class CopyInputs(NamedTuple):
     """The n-gram match features between each beam and each source token, (features, N, W, S), if the head uses any."""
 
 
+class ForcedTokens(NamedTuple):
+    """The tokens that the beams must choose at one step."""
+
+    ids: Tensor
+    """Each beam's token id, `ANY_WORD_START` or `NO_TOKEN`, (N * W, 1)."""
+    word_start_ids: Tensor
+    """The ids that `ANY_WORD_START` stands for."""
+
+
 class TokenSelector:
     """A `TokenSelector` proposes the next tokens for each beam of a search.
 
@@ -60,15 +69,20 @@ class TokenSelector:
         decoding: Decoding,
         seeds: Tensor,
         target_position: Tensor,
-        forced_tokens: Tensor | None,
+        forced: ForcedTokens | None,
     ) -> tuple[Tensor, Tensor]:
         """Return the log-probabilities and the ids, both (N * W, K), of K possible next tokens for each beam.
 
         Without a temperature these are the W + 1 most likely tokens, so that W remain if one is EOS. With a temperature
         the token is sampled, and its randomness depends only on the search's seed and on `target_position`.
-        A beam whose element of `forced_tokens` (N * W, 1) is not `NO_TOKEN` gets that token as its only choice.
+        A beam that has a token in `forced` gets it as its only choice.
         """
         vocab_log_probs = self._log_probs(hidden, copy_inputs).index_fill_(1, self._banned_ids, -torch.inf)
+        if forced and len(forced.word_start_ids):
+            is_inside_word = torch.ones_like(vocab_log_probs[0], dtype=torch.bool).index_fill_(
+                0, forced.word_start_ids, False
+            )
+            vocab_log_probs.masked_fill_((forced.ids == ANY_WORD_START) & is_inside_word, -torch.inf)
         if decoding.temperature:
             sampled_ids = sample_tokens(vocab_log_probs, decoding, hash_on_device(seeds, target_position))
             # The search takes two candidates per beam, so the sampled token is followed by an impossible one.
@@ -77,13 +91,13 @@ class TokenSelector:
         else:
             vocab_size = vocab_log_probs.shape[1]
             log_probs, ids = blockwise_topk(vocab_log_probs, min(decoding.beams + 1, vocab_size))
-        if forced_tokens is None:
+        if forced is None:
             return log_probs, ids
 
-        forced_log_probs = vocab_log_probs.gather(1, forced_tokens.clamp(min=0)).clamp(min=_MIN_FORCED_LOG_PROB)
+        forced_log_probs = vocab_log_probs.gather(1, forced.ids.clamp(min=0)).clamp(min=_MIN_FORCED_LOG_PROB)
         forced_log_probs = _pad_with_impossible(forced_log_probs, width=ids.shape[1])
-        is_forced = forced_tokens != NO_TOKEN
-        return torch.where(is_forced, forced_log_probs, log_probs), torch.where(is_forced, forced_tokens, ids)
+        is_forced = forced.ids >= 0
+        return torch.where(is_forced, forced_log_probs, log_probs), torch.where(is_forced, forced.ids, ids)
 
     def _log_probs(self, hidden: Tensor, copy_inputs: CopyInputs) -> Tensor:
         """Return the log-probability of every token in the vocabulary, (N * W, V), in fp32."""

@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from semdec.inference.next_token import NO_TOKEN, CopyInputs, TokenSelector
+from semdec.inference.next_token import NO_TOKEN, CopyInputs, ForcedTokens, TokenSelector
 from semdec.models.attention import Attend, with_rope
 from semdec.models.decoder import Context, Decoder
 from semdec.models.match_features import next_match_features
@@ -195,16 +195,19 @@ class BeamSearch:
         # The step writes `position + 1` and the answer starts at 2, so the length is `(position + 1) - 2 + 1`.
         return self._shared_position
 
-    def step(self, selector: TokenSelector, decoding: Decoding, cache_length: int, force_tokens: bool = False) -> None:
+    def step(
+        self, selector: TokenSelector, decoding: Decoding, cache_length: int, word_start_ids: Tensor | None = None
+    ) -> None:
         """Extend every search by one token.
 
         Self-attention reads the first `cache_length` positions of the cache. Positions after the current one are
         masked, so `cache_length` may be larger than needed. Under a CUDA graph it is always the capacity.
 
-        With `force_tokens`, a search whose next position already holds a token must choose that token.
+        If `word_start_ids` is given, the step forces tokens: a search whose next position already holds a token must
+        choose that token, and one whose next position holds `ANY_WORD_START` must choose among those ids.
         """
         hidden, match_features, match_state = self._decode_position(selector, cache_length)
-        candidates = self._score_candidates(selector, decoding, hidden, match_features, force_tokens)
+        candidates = self._score_candidates(selector, decoding, hidden, match_features, word_start_ids)
         at_max_length = self._answer_length >= self.max_length
         self._record_finished(candidates, at_max_length)
         kept, kept_log_probs = self._choose_live_beams(candidates)
@@ -238,17 +241,19 @@ class BeamSearch:
         decoding: Decoding,
         hidden: Tensor,
         match_features: Tensor | None,
-        force_tokens: bool,
+        word_start_ids: Tensor | None,
     ) -> _BeamCandidates:
         """Return the 2W most likely extensions of each search's beams.
 
         Each beam has only one extension that is EOS, so at least W of the 2W candidates can continue.
         """
         position = self._shared_position
-        forced_tokens = self.tokens.index_select(1, position + 1).view(-1, 1) if force_tokens else None
+        forced = None
+        if word_start_ids is not None:
+            forced = ForcedTokens(self.tokens.index_select(1, position + 1).view(-1, 1), word_start_ids)
         copy_inputs = CopyInputs(self.copy_keys, self.source_ids, self.memory_mask, match_features)
         token_log_probs, tokens = selector.select(
-            hidden, copy_inputs, decoding, self.seeds, position - BOS_POSITION, forced_tokens
+            hidden, copy_inputs, decoding, self.seeds, position - BOS_POSITION, forced
         )
         tokens_per_beam = tokens.shape[1]
 

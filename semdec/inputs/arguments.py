@@ -57,7 +57,6 @@ def as_media_rows(problems: Any, kind: MediaKind) -> list[Row]:
             raise SemdecError(f"{location} is empty.", "Leave it out.")
         if media.kind != kind:
             raise SemdecError(f"{media} is {NOUNS[media.kind]}, and the model reads {NOUNS[kind]}.", "Leave it out.")
-        _ = media.seconds  # this decodes the file, so a damaged one is refused before any problem is answered
         rows.append(Row(Text("", "", ""), location, media=media))
     return rows
 

@@ -91,7 +91,8 @@ def _score_variants(evaluations: deque[Evaluation], settings: CompareConfig) -> 
 
     The evaluations are popped from the queue as they are scored, so that only one model is in memory at a time.
     """
-    scores_answers = settings.beams or any(evaluation.always_scores_answers for evaluation in evaluations)
+    asks_for_answers = settings.beams or settings.max_new_tokens
+    scores_answers = asks_for_answers or any(evaluation.always_scores_answers for evaluation in evaluations)
     decoding = settings.decoding() if scores_answers else None
 
     variants: dict[str, Variant] = {}

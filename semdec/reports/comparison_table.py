@@ -113,8 +113,7 @@ class Comparison:
         metrics = list(self.variants[0].text_scores)
         main_metrics, other_metrics = metrics[:2], metrics[2:]
         hidden = {f"{metric}_against_first" for metric in other_metrics}
-        if "wer_normalized" not in main_metrics:
-            hidden.add("wer_normalized")
+        hidden |= {metric for metric in other_metrics if metric.endswith("_normalized")}
 
         columns = ["arm"]
         for metric in main_metrics:
@@ -158,9 +157,11 @@ class Comparison:
             "recall_at_10": hit_rate(variant.in_top_10) if variant.in_top_10 else None,
         }
         if self._has_same_token_counts:
-            # The loss of a truncated target does not cover all of its bytes.
-            bits_per_byte = float(run_totals.mean() / bits_per_byte_divisors.sum())
-            statistics["bits_per_byte"] = None if self.num_truncated else bits_per_byte
+            # The loss of a truncated target does not cover all of its bytes, and empty targets have no bytes.
+            is_defined = self.target_bytes.any() and not self.num_truncated
+            statistics["bits_per_byte"] = (
+                float(run_totals.mean() / bits_per_byte_divisors.sum()) if is_defined else None
+            )
         return statistics
 
     def _text_statistics(self, index: int) -> dict[str, Interval | None]:

@@ -18,6 +18,7 @@ from semdec.errors import TRY_BEST_CHECKPOINT_REMEDY, SemdecError, shell_quote
 from semdec.frozen.vocabulary import Vocabulary, read_embedding_matrix
 from semdec.inference.answers import Answer, AnswerParser, answer_seeds
 from semdec.inference.generator import GenerationRequest, SequenceGenerator
+from semdec.inference.length_limit import default_length_limit
 from semdec.inference.next_token import greedy_tokens
 from semdec.models.head import Head
 from semdec.models.joint import JointModel, MicroBatch
@@ -159,7 +160,13 @@ class Evaluation:
         seeds = answer_seeds(entries["problem"].tolist(), decoding)
         longest_first = np.argsort(-entries["source"], kind="stable")
         to_answer = AnswerParser(self._vocabulary).parse
-        generator = SequenceGenerator(self.model.decoder, self._head, self._vocabulary.ids, use_graphs=True)
+        generator = SequenceGenerator(
+            self.model.decoder,
+            self._head,
+            self._vocabulary.ids,
+            use_graphs=True,
+            length_limit=default_length_limit(self.info),
+        )
 
         # Ranks exchange JSON, so each answer travels as the tuple of its fields, next to its problem's index.
         rank_results: list[tuple[int, list[tuple]]] = []

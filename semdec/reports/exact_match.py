@@ -4,6 +4,8 @@ import re
 import unicodedata
 from decimal import Decimal
 
+from semdec.reports.normalization import fold, is_word_character, split_words
+
 # This matches an integer, a decimal or a fraction. A minus sign after an operand is a subtraction, and is left out.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+|/\d+)?|\.\d+)")
 _SENTENCE_PUNCTUATION = frozenset(".,;:!?¡¿…'\"\u2018\u2019“”„«»。、\uff0c\uff01\uff1f\uff1a\uff1b،؛؟।")
@@ -21,6 +23,16 @@ _NUMBER_REWRITES = (
 )
 
 
+def same_final_answer(answer: str, reference: str) -> bool:
+    folded_answer, folded_reference = fold([answer, reference])
+    return final_answer(folded_answer) == final_answer(folded_reference)
+
+
+def same_text(answer: str, reference: str) -> bool:
+    """Return whether two texts have the same characters, composed or not, apart from the whitespace around them."""
+    return unicodedata.normalize("NFC", answer.strip()) == unicodedata.normalize("NFC", reference.strip())
+
+
 def final_answer(solution: str) -> str:
     """Return the last number or fraction in a solution. If it has none, return its words and symbols in lower case."""
     for pattern, replacement in _NUMBER_REWRITES:
@@ -29,12 +41,7 @@ def final_answer(solution: str) -> str:
         numerator, slash, denominator = numbers[-1].replace(",", "").partition("/")
         return f"{Decimal(numerator).normalize():f}{slash}{denominator}"
 
-    text = unicodedata.normalize("NFC", solution.casefold())
-    words_and_symbols = "".join(char if is_word_character(char) else f" {char} " for char in text).split()
+    (text,) = fold([solution])
+    words_and_symbols = split_words("".join(char if is_word_character(char) else f" {char} " for char in text))
     without_punctuation = [item for item in words_and_symbols if item not in _SENTENCE_PUNCTUATION]
     return " ".join(without_punctuation or words_and_symbols)
-
-
-def is_word_character(char: str) -> bool:
-    """Return whether a character is a letter, a combining mark or a numeral, in any script."""
-    return unicodedata.category(char)[0] in "LMN"

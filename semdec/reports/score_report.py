@@ -99,14 +99,18 @@ def _answer_caveats(details: dict[str, Any]) -> list[str]:
 
     # Short references have no 4-grams and so a low BLEU ceiling, even when the tokenizer loses nothing.
     tokenizer_lowers_bleu = details["tokenizer_changes"] and details["bleu_ceiling"] < _LOW_CEILING
-    if details["chrf_ceiling"] < _LOW_CEILING or tokenizer_lowers_bleu:
+    if details["chrf_ceiling"] == 0 and not details["tokenizer_changes"]:
+        lines.append("The references are empty, so BLEU and chrF are 0 whatever the answers.")
+    elif details["chrf_ceiling"] < _LOW_CEILING or tokenizer_lowers_bleu:
         ceilings = f"BLEU {details['bleu_ceiling']:.1f} and chrF {details['chrf_ceiling']:.1f}"
         lines.append(
             f"The tokenizer or the token limit changes the references, so a perfect model would get {ceilings}."
         )
 
     if num_unfinished := details["unfinished_answers"]:
-        lines.append(f"{num_unfinished:,} answers reached the token limit, which makes them no exact match.")
+        lines.append(
+            f"{num_unfinished:,} answers reached the token limit (--max_new_tokens), which makes them no exact match."
+        )
     return lines
 
 

@@ -14,7 +14,7 @@ from semdec.files import check_output, write_atomically
 from semdec.inference.answers import Answer
 from semdec.inputs.columns import normalize_name
 from semdec.reports.evaluation import Evaluation
-from semdec.reports.exact_match import final_answer
+from semdec.reports.exact_match import same_final_answer, same_text
 from semdec.reports.retrieval import effective_rank, retrieval_ranks
 from semdec.reports.score_report import Scores
 from semdec.reports.statistics import Interval, hit_rate, ratio
@@ -173,22 +173,26 @@ def _score_answers(evaluation: Evaluation, settings: EvalConfig, user_metrics: M
 
 def _exact_match_hits(answers: list[list[Answer]], references: list[list[str]]) -> dict[str, np.ndarray]:
     """Return, for each exact-match metric, a mask of the problems that were answered correctly."""
-    final_answer_matches = _match_answers(answers, references, normalize=final_answer)
+    final_answer_matches = _match_answers(answers, references, same_final_answer)
     hits = {"exact_match": final_answer_matches[:, 0]}
     if final_answer_matches.shape[1] > 1:
         hits["any_match"] = final_answer_matches.max(axis=1)
-    hits["whole_match"] = _match_answers(answers, references, normalize=str.strip)[:, 0]
+    hits["whole_match"] = _match_answers(answers, references, same_text)[:, 0]
     return hits
 
 
 def _match_answers(
-    answers: list[list[Answer]], references: list[list[str]], normalize: Callable[[str], str]
+    answers: list[list[Answer]], references: list[list[str]], is_same: Callable[[str, str], bool]
 ) -> np.ndarray:
-    """Return a (problems, candidates) mask of the finished answers that equal a reference after normalization."""
+    """Return a (problems, candidates) mask of the finished answers that match one of their references."""
     matches = []
     for candidates, problem_references in zip(answers, references, strict=True):
-        accepted = {normalize(reference) for reference in problem_references}
-        matches.append([answer.finished and normalize(answer.solution) in accepted for answer in candidates])
+        matches.append(
+            [
+                answer.finished and any(is_same(answer.solution, reference) for reference in problem_references)
+                for answer in candidates
+            ]
+        )
     return np.array(matches)
 
 

@@ -56,7 +56,8 @@ def mean_over_seeds(runs: Sequence[np.ndarray], counts: np.ndarray, minus: Seque
     def with_counts(group: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [np.stack([run, counts], axis=1) for run in group]
 
-    return bootstrap(lambda totals: totals[0] / totals[1], with_counts(runs), with_counts(minus))
+    # A resample may draw only empty texts, which have no bytes to divide by.
+    return bootstrap(lambda totals: totals[0] / (totals[1] or 1), with_counts(runs), with_counts(minus))
 
 
 def ratio(totals: np.ndarray, counts: np.ndarray) -> Interval:

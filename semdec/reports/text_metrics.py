@@ -14,7 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from sacrebleu import BLEU, CHRF
 
-from semdec.reports.exact_match import is_word_character
+from semdec.reports.normalization import (
+    HAN_CHARACTER,
+    OTHER_UNSPACED_CHARACTER,
+    fold,
+    is_word_character,
+    join_words,
+    split_words,
+)
 from semdec.reports.statistics import Interval, bootstrap, hit_rate
 
 
@@ -33,11 +40,8 @@ TEXT_METRICS = {
     "wer": Display("WER", ".1%"),
     "wer_normalized": Display("normalized WER", ".1%"),
     "cer": Display("CER", ".1%"),
+    "cer_normalized": Display("normalized CER", ".1%"),
 }
-
-# These scripts put no spaces between words. The second pattern covers kana, Thai, Lao, Tibetan, Myanmar and Khmer.
-_HAN_CHARACTER = re.compile("[\u3400-\u9fff]")
-_OTHER_UNSPACED_CHARACTER = re.compile("[\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff]")
 
 _DEFAULT_BLEU_TOKENIZER = "13a"
 _BLEU_MAX_NGRAM = 4
@@ -90,11 +94,12 @@ def metrics_by_relevance(input_kind: str, references: list[list[str]], compressi
     `compression` is the number of source tokens per target token, or 1 if the input is not text.
     """
     has_word_spaces = _choose_bleu_tokenizer(references) == _DEFAULT_BLEU_TOKENIZER
-    median_words = np.median([len(reference.split()) for reference in chain.from_iterable(references)])
+    word_counts = [len(reference.split()) for reference in chain.from_iterable(references) if reference]
+    median_words = np.median(word_counts or [0])
     is_too_short_for_bleu = has_word_spaces and median_words < _BLEU_MAX_NGRAM
 
     if input_kind == "audio":
-        preferred = ["wer", "wer_normalized", "cer"] if has_word_spaces else ["cer", "chrf"]
+        preferred = ["wer", "wer_normalized", "cer"] if has_word_spaces else ["cer_normalized", "cer", "chrf"]
     elif is_too_short_for_bleu or compression >= _MIN_SUMMARY_COMPRESSION:
         preferred = ["rouge_l", "chrf"]
     else:
@@ -105,8 +110,8 @@ def metrics_by_relevance(input_kind: str, references: list[list[str]], compressi
 def _choose_bleu_tokenizer(references: list[list[str]]) -> str:
     """Choose sacrebleu's tokenizer by script. Its default splits at spaces, which Chinese, Japanese and Thai lack."""
     text = "".join(chain.from_iterable(references))
-    num_han = sum(1 for _ in _HAN_CHARACTER.finditer(text))
-    num_other_unspaced = sum(1 for _ in _OTHER_UNSPACED_CHARACTER.finditer(text))
+    num_han = sum(1 for _ in HAN_CHARACTER.finditer(text))
+    num_other_unspaced = sum(1 for _ in OTHER_UNSPACED_CHARACTER.finditer(text))
     if 10 * (num_han + num_other_unspaced) <= len(text):
         return _DEFAULT_BLEU_TOKENIZER
     return "zh" if num_han > 10 * num_other_unspaced else "char"
@@ -138,23 +143,30 @@ def _rouge_l_score(answers: list[str], references: list[list[str]]) -> CorpusSco
     from rouge_score.rouge_scorer import RougeScorer
 
     scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=_rouge_words))
+
+    def f_measure(answer: str, reference: str) -> float:
+        answer, reference = fold([answer, reference])
+        if answer.split() == reference.split():  # rouge-score gives 0 to texts with no words, even if they are equal
+            return 1.0
+        return scorer.score(reference, answer)["rougeL"].fmeasure
+
     counts = [
-        (scorer.score_multi(answer_references, answer)["rougeL"].fmeasure, 1)
+        (max(f_measure(answer, reference) for reference in answer_references), 1)
         for answer, answer_references in zip(answers, references, strict=True)
     ]
     return CorpusScore(np.array(counts, float), _fraction, perfect_value=1.0)
 
 
 def _rouge_words(text: str) -> list[str]:
-    """Split a text into lower-case words in any script. rouge-score's tokenizer would drop all non-ASCII letters."""
-    text = text.lower()
-    for unspaced_character in (_HAN_CHARACTER, _OTHER_UNSPACED_CHARACTER):
-        text = unspaced_character.sub(r" \g<0> ", text)
-    return "".join(char if is_word_character(char) else " " for char in text).split()
+    """Split a text into words in any script. rouge-score's tokenizer would drop all non-ASCII letters."""
+    return split_words("".join(char if is_word_character(char) else " " for char in text))
 
 
 def _error_rate_score(metric: str, answers: list[str], references: list[list[str]]) -> CorpusScore:
-    """Score answers with WER, normalized WER or CER."""
+    """Score answers with WER or CER, plain or normalized.
+
+    An answer to an empty reference counts as insertions. If all are empty, the rate is that count, as in jiwer.
+    """
     counts = []
     for answer, answer_references in zip(answers, references, strict=True):
         counts.append(min((_count_edits(metric, answer, reference) for reference in answer_references), key=_fraction))
@@ -165,21 +177,27 @@ def _count_edits(metric: str, answer: str, reference: str) -> tuple[int, int]:
     """Return the edit distance between an answer and a reference, and the reference's length."""
     import jiwer
 
+    if metric.endswith("_normalized"):
+        answer_words, reference_words = map(_words_without_punctuation, fold([answer, reference]))
+    else:
+        answer_words, reference_words = answer.split(), reference.split()
+
     if metric == "cer":
         alignment: Any = jiwer.process_characters(reference, answer)
+    elif metric == "cer_normalized":
+        alignment = jiwer.process_characters(join_words(reference_words), join_words(answer_words))
     else:
         # Rejoin the words with spaces, because jiwer does not split at a line break.
-        split_words = _normalized_words if metric == "wer_normalized" else str.split
-        alignment = jiwer.process_words(" ".join(split_words(reference)), " ".join(split_words(answer)))
+        alignment = jiwer.process_words(" ".join(reference_words), " ".join(answer_words))
     edits = alignment.substitutions + alignment.deletions + alignment.insertions
     reference_length = alignment.substitutions + alignment.deletions + alignment.hits
     return edits, reference_length
 
 
-def _normalized_words(text: str) -> list[str]:
-    """Split a text into lower-case words without punctuation. An apostrophe is removed without splitting its word."""
-    text = re.sub("['\u2019]", "", unicodedata.normalize("NFC", text.lower()))
-    return "".join(" " if unicodedata.category(char).startswith("P") else char for char in text).split()
+def _words_without_punctuation(text: str) -> list[str]:
+    """Split a text into words without punctuation. An apostrophe is removed without splitting its word."""
+    text = re.sub("['\u2019]", "", text)
+    return split_words("".join(" " if unicodedata.category(char).startswith("P") else char for char in text))
 
 
 def _fraction(counts: np.ndarray | tuple[int, int]) -> float:

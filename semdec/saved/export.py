@@ -1,7 +1,7 @@
 """This module implements `semdec export`, which bundles a model with its pretrained parts for offline use."""
 
+import re
 import shutil
-import tempfile
 from pathlib import Path
 
 import torch
@@ -10,9 +10,11 @@ from safetensors.torch import save
 from semdec.encoders.base import NeededOutputs
 from semdec.encoders.kinds import open_encoder
 from semdec.errors import SemdecError
+from semdec.files import atomic_folder
 from semdec.frozen.hub import Pretrained
 from semdec.frozen.pretrained_vocabulary import load_embedding_matrix
 from semdec.frozen.revisions import mark_as_copy, peft_adapter_config
+from semdec.saved.model_files import CONFIG_FILE
 from semdec.saved.model_folder import ModelFolder
 from semdec.shards.manifest import EMBEDDING_FILE
 
@@ -38,12 +40,9 @@ def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
 
     The copy includes the frozen encoder and the embedding matrix, so it loads without a network.
     """
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise SemdecError(f"{out} exists.", "Name a folder that is new or empty.")
     info = model.info.encoder
-    out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.absolute().parent) as staging:
-        folder = Path(staging, "model")
+    with atomic_folder(out) as folder:
+        _remove_unlocked_staging(out)
         model.copy_to(folder)
         if info.name:  # precomputed features have no model to copy
             encoder = Pretrained.recorded(info, model.path, trust_remote_code)
@@ -59,8 +58,16 @@ def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
             (folder / "vocabulary").mkdir()
             (folder / "vocabulary" / EMBEDDING_FILE).write_bytes(save({"table": embedding_matrix.contiguous()}))
             mark_as_copy(folder / "vocabulary", info.vocabulary.revision)
-        folder.replace(out)
     return sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
+
+
+def _remove_unlocked_staging(out: Path) -> None:
+    """Remove the folders `.NAME.XXXXXXXX.partial`, with only a model in them, that an earlier release has left."""
+    staging_name = re.compile(rf"\.{re.escape(out.name)}\.\w{{8}}\.partial")
+    for config_file in list(out.absolute().parent.glob(f".*.partial/model/{CONFIG_FILE}")):
+        staging = config_file.parents[1]
+        if staging_name.fullmatch(staging.name) and len(list(staging.iterdir())) == 1:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def _check_self_contained(encoder: Pretrained) -> None:

@@ -31,6 +31,8 @@ class _AnswerConfig:
     """The number of problems to answer at once. Lower it to use less memory."""
     beams: int | None = None
     """Generate answers by beam search with this many beams. 1 is greedy decoding."""
+    max_new_tokens: int | None = None
+    """End an answer after this many tokens. By default it may run to the model's limit."""
 
     def __post_init__(self) -> None:
         self.decoding()  # raises if a decoding flag is out of range
@@ -60,8 +62,6 @@ class _SamplingConfig(_AnswerConfig):
 class GenerateConfig(_SamplingConfig):
     """The settings of `semdec generate`."""
 
-    max_new_tokens: int | None = None
-    """End an answer after this many tokens. By default it may run to the model's limit."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """The precision that the encoder and the decoder compute in."""
     stop: list[str] | None = None
@@ -89,7 +89,7 @@ class EvalConfig(_SamplingConfig):
     @property
     def generates_answers(self) -> bool:
         """Whether a flag asks for generated answers, in addition to the loss."""
-        return bool(self.exact_match or self.beams or self.temperature)
+        return bool(self.exact_match or self.beams or self.temperature or self.max_new_tokens)
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,6 @@ HUB_ID_PATTERN = re.compile(r"\w[\w.-]*/[\w.-]+")
 MAX_TARGET_TOKENS = 2048
 SPREAD_TOKENS = 8
 """The number of memory vectors that Data A is projected to under `--model.conditioning a_spread`."""
-LENGTH_LIMIT_BASE_TOKENS = 8
-"""The constant term of the length limit that `ModelConfig.pace` sets."""
 Y_VOCAB_SIZE = 8192
 Y_MAX_TOKENS = 512
 
@@ -77,8 +75,11 @@ class ModelConfig:
     ordered: bool | None = field(default=None, metadata=ADDED)
     """Whether to add a positional encoding to Data B. By default it is added for sound and pictures."""
     pace: _LengthRatio | None = field(default=None, metadata=ADDED | MAY_CHANGE)
-    """The maximum ratio of answer length to input length: an answer is cut after 8 tokens plus this many for each
-    token, frame or patch that the decoder attends to. For sound and pictures, the default is measured on the data."""
+    """Cut an answer after 8 tokens plus this many for each token, frame or patch that the decoder attends to. By
+    default the limit does not depend on the input's length."""
+    longest_target: _Size | None = field(default=None, metadata=ADDED | MAY_CHANGE)
+    """Without a pace, an answer is cut at 1.5 times this many tokens. For sound and pictures, a run raises it to the
+    length of its longest training target."""
 
     def __post_init__(self) -> None:
         check_ranges(self, "model.")

@@ -84,7 +84,6 @@ def _inherited_settings(init_from: Path, run: Path) -> dict[str, Any]:
 
     trained = ModelFolder(init_from).info.config
     settings = _inheritable_settings(trained)
-    del settings["model.pace"]  # This limits an answer's length, and the new data may have longer targets.
     if trained.model.has_copy_head:
         # A stored None means off, whereas passing None on would ask for an automatic choice.
         settings["model.spans"] = trained.model.has_match_features
@@ -92,7 +91,9 @@ def _inherited_settings(init_from: Path, run: Path) -> dict[str, Any]:
 
 
 def _inheritable_settings(config: Config) -> dict[str, Any]:
-    return {flag: value for flag, value in flatten_sections(asdict(config)).items() if _is_inherited(flag)}
+    settings = {flag: value for flag, value in flatten_sections(asdict(config)).items() if _is_inherited(flag)}
+    del settings["model.pace"]  # This limits an answer's length, and the run's data may have longer targets.
+    return settings
 
 
 def _is_inherited(flag: str) -> bool:

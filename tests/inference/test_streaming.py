@@ -41,6 +41,7 @@ def model(learned):
         {"max_new_tokens": 9},
         {"stop": ["Yes!", "s. S", "狸"]},
         {"start": "So hen"},
+        {"start": "So "},
         {"temperature": 4, "seed": 0, "stop": "e."},
         *(slow({"temperature": 4, "seed": seed, "stop": "e."}) for seed in (1, 2, 3)),
     ],
@@ -78,6 +79,16 @@ def test_an_answer_has_its_start_and_the_score_of_its_whole_text(model, options)
     expected = model.score(PROBLEMS, [answer.solution for answer in firsts])
     assert [answer.log_probability for answer in firsts] == pytest.approx(expected, abs=1e-3)
     assert model.generate(PROBLEMS[0], start="It is", max_new_tokens=1)[0].solution == "It is 3"
+
+
+@pytest.mark.parametrize("learned", ["plain"], indirect=True)
+@pytest.mark.parametrize("options", [{}, {"beams": 3}, {"temperature": 0.1, "seed": 0}])
+def test_a_start_may_end_in_a_space(model, options):
+    answers = model.generate([*PROBLEMS, PROBLEMS[0]], start=["It is ", "Hen", "It is 3 "], **options)
+    assert [answer.solution for answer in answers[:2]] == [row["solution"] for row in ROWS]
+    assert answers[0].log_probability == pytest.approx(model.score(PROBLEMS[0], ROWS[0]["solution"])[0], abs=1e-3)
+    assert answers[2].solution.startswith("It is 3 ")
+    assert model.generate(PROBLEMS[0], start="It is ", max_new_tokens=1)[0].solution == "It is 3"
 
 
 @pytest.mark.parametrize("learned", ["plain"], indirect=True)

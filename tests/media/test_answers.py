@@ -1,7 +1,9 @@
 """Using and scoring a model of sound or pictures."""
 
 import json
+import math
 import shutil
+from pathlib import Path
 
 import jiwer
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from PIL import Image
 
 import semdec as library
+from semdec.encoders.media import MediaEncoder
 from tests.media.made_up import COLOURS, PITCHES, RATE, picture, tone
 from tests.oracle.step import read_split
 from tests.support import compared, refusal, scores, semdec, train
@@ -61,19 +64,59 @@ def test_the_order_of_frames_matters(hearing, recordings):
     assert abs(forwards - backwards) > 1e-3
 
 
-def test_an_answer_that_never_ends_is_as_long_as_its_own_clip_allows(built, tmp_path):
-    texts = {0.2: "fox", 1.6: " ".join(["fox"] * 19)}
-    rows = [{"audio": (tone(300, seconds), RATE), "text": text} for seconds, text in texts.items()]
+UNTRAINED = {"train.steps": 1, "train.lr": 0, "train.batch_size": 2}
+SHORT_CLIP = tone(300, 0.2), RATE
+
+
+@pytest.fixture(scope="module")
+def looper(built, tmp_path_factory):
+    """An untrained run on clips of 1.6 seconds, whose answers never end. Its shards lie beside it."""
+    folder = tmp_path_factory.mktemp("looper")
+    rows = [{"audio": (tone(300, 1.6), RATE), "text": text} for text in ("fox", " ".join(["fox"] * 19))]
     settings = {"encoder": built.model("whisper"), "vocabulary": built.vocabulary, "trust_remote_code": True}
-    library.build(rows, out=tmp_path / "shards", val_fraction=0, **settings)
-    longest = max(len(sample["target.npy"]) for sample in read_split(tmp_path / "shards", "train"))
-    run = train(tmp_path / "shards", tmp_path / "run", {"train.steps": 1, "train.lr": 0, "train.batch_size": 2})
-    model, clips = library.load(run, trust_remote_code=True), [row["audio"] for row in rows]
-    short, long = 8 + int((1.5 * longest - 8) / 8), int(1.5 * longest)
-    alone = [model.generate(clip, max_new_tokens=n)[0] for clip, n in zip(clips, (short, long), strict=True)]
-    assert model.generate(clips) == alone
-    assert not any(answer.finished for answer in alone)
-    assert len(str(model.generate(clips[0], max_new_tokens=long)[0])) > len(str(alone[0]))
+    library.build(rows, out=folder / "shards", val=[{"audio": SHORT_CLIP, "text": "fox"}], **settings)
+    return train(folder / "shards", folder / "run", UNTRAINED)
+
+
+def longest_target(run):
+    return max(len(sample["target.npy"]) for sample in read_split(run.parent / "shards", "train"))
+
+
+def assert_short_clip_is_cut_at(run, limit):
+    model = library.load(run, trust_remote_code=True)
+    (default,), (same,), (longer,) = (model.generate(SHORT_CLIP, max_new_tokens=n) for n in (None, limit, limit + 1))
+    assert longer.log_probability < same.log_probability == default.log_probability
+
+
+def test_a_short_clip_may_have_an_answer_half_as_long_again_as_any_in_training(looper):
+    assert_short_clip_is_cut_at(looper, math.ceil(1.5 * longest_target(looper)))
+
+
+def test_a_run_allows_the_answers_of_the_run_that_it_starts_from(looper, tmp_path):
+    rows = [{"audio": (tone(pitch), RATE), "text": "fox"} for pitch in (400, 500)]
+    library.build(rows, out=tmp_path / "shards", like=looper, val_fraction=0, trust_remote_code=True)
+    run = train(tmp_path / "shards", tmp_path / "run", UNTRAINED, {"init_from": looper})
+    assert_short_clip_is_cut_at(run, math.ceil(1.5 * longest_target(looper)))
+
+
+@pytest.mark.parametrize(("is_measured", "frames"), [(True, 100), (False, 10)])
+def test_a_chosen_pace_counts_the_clip_and_a_measured_one_the_longest_clip(looper, tmp_path, is_measured, frames):
+    """A model whose run measured its pace has no `longest_target`."""
+    run = shutil.copytree(looper, tmp_path / "run")
+    stored = json.loads((run / "model/config.json").read_text())
+    stored["config"]["model"]["pace"] = 0.5
+    if is_measured:
+        del stored["config"]["model"]["longest_target"]
+    (run / "model/config.json").write_text(json.dumps(stored))
+    assert_short_clip_is_cut_at(run, 8 + frames // 2)
+
+
+def test_eval_and_compare_take_a_limit(looper, tmp_path):
+    (answer,) = library.load(looper, trust_remote_code=True).generate(SHORT_CLIP, max_new_tokens=3)
+    semdec("eval", looper, "--max_new_tokens=3", "--samples", tmp_path / "samples.jsonl")
+    assert json.loads((tmp_path / "samples.jsonl").read_text())["generated"]["solution"] == answer.solution
+    (compared_run,) = library.compare(looper, max_new_tokens=3)
+    assert compared_run["cer"] == library.evaluate(looper, max_new_tokens=3)["cer"] == jiwer.cer("fox", answer.solution)
 
 
 def test_what_a_model_cannot_hear_is_refused(hearing, pictures):
@@ -100,6 +143,62 @@ def test_the_command_answers_files_lists_tables_and_folders(listener, brief_run,
     assert printed("--file", tmp_path / "list.txt") == printed("--file", tmp_path) == [("clip.flac", "mid")]
     assert printed("--file", recordings)[:2] == [("0.wav", "low"), ("1.wav", "mid")]
     assert "does not read" in refusal(capsys, semdec, "generate", brief_run, "--file", clip, "--trust_remote_code")
+
+
+def failed_generate(capsys, *args):
+    """Run `semdec generate --json`, which must fail. Return the lines that it prints, and its errors."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit, match="1"):
+        semdec("generate", *args, "--trust_remote_code", "--json")
+    printed = capsys.readouterr()
+    return list(map(json.loads, printed.out.splitlines())), printed.err
+
+
+@pytest.mark.parametrize("source", ["list.txt", "table.csv", "*.wav", "."])
+def test_each_bad_file_gets_an_error_in_its_place_and_the_others_their_answers(listener, tmp_path, source, capsys):
+    for name, pitch, seconds in (("a", 300, 0.3), ("c", 900, 2.5), ("e", 2700, 0.4)):
+        soundfile.write(tmp_path / f"{name}.wav", tone(pitch, seconds), RATE)
+    (tmp_path / "b.wav").write_text("damaged")
+    picture("red").save(tmp_path / "d.wav", "PNG")
+    expected = {"a.wav": "low", "b.wav": None, "c.wav": None, "d.wav": None, "e.wav": "high"}
+    if source.endswith((".txt", ".csv")):
+        expected["missing.wav"] = None
+        (tmp_path / source).write_text("file_name\n" * source.endswith(".csv") + "\n".join(expected))
+
+    lines, errors = failed_generate(capsys, listener, "--file", tmp_path / source, "--batch_size=2")
+    assert [(Path(line["problem"]).name, line.get("solution")) for line in lines] == list(expected.items())
+    for name, line in zip(expected, lines, strict=True):
+        assert (name in line.get("error", "")) == (name in errors) == (expected[name] is None)
+
+
+def test_a_picture_that_fails_while_it_is_encoded_changes_no_other_answer(viewer, pictures, tmp_path, capsys):
+    (cut := tmp_path / "cut.png").write_bytes((pictures / "red/0.png").read_bytes()[:500])
+    files, flags = [pictures / "red/1.png", pictures / "blue/1.png"], ("--temperature=3", "--seed=1", "--num_answers=2")
+    lines, _ = failed_generate(capsys, viewer, files[0], cut, files[1], files[0], *flags)
+    alone = library.load(viewer, trust_remote_code=True).generate(
+        [*files, files[0]], temperature=3, seed=1, num_answers=2
+    )
+    assert [line.get("solution") for line in lines] == [*solutions(alone[:2]), None, *solutions(alone[2:])]
+
+
+def test_a_terminal_gets_the_answers_after_a_bad_file(listener, recordings, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    with pytest.raises(SystemExit, match="1"):
+        semdec("generate", listener, "missing.wav", recordings / "1.wav", "--trust_remote_code")
+    printed = capsys.readouterr()
+    assert printed.out.endswith("1.wav\nmid\n\n")
+    assert "no file 'missing.wav'" in printed.err
+
+
+def test_an_error_that_no_single_file_causes_stops_the_command(listener, recordings, capsys, monkeypatch):
+    def encode_only_one(self, problems, encode=MediaEncoder.encode):
+        if len(problems) > 1:
+            raise library.SemdecError("the batch is too large.", "Lower it.")
+        return encode(self, problems)
+
+    monkeypatch.setattr(MediaEncoder, "encode", encode_only_one)
+    lines, errors = failed_generate(capsys, listener, recordings / "0.wav", recordings / "1.wav")
+    assert (lines, errors.count("too large")) == ([], 1)
 
 
 def test_eval_and_compare_lead_with_jiwers_error_rate_on_each_runs_own_test_set(

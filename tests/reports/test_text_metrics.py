@@ -1,6 +1,7 @@
 """Error rates and ROUGE-L against their libraries, scores by group, and a user's own metrics."""
 
 import json
+import unicodedata
 
 import jiwer
 import numpy as np
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
 import semdec as library
-from semdec.reports.text_metrics import CorpusScore, metrics_by_relevance
+from semdec.reports.exact_match import same_final_answer
+from semdec.reports.text_metrics import TEXT_METRICS, CorpusScore, metrics_by_relevance
 from tests.support import AS_BRIEF, build, make_rows, refusal, semdec, write_jsonl
 
 WORDS = st.sampled_from(["a", "A", "fox,", "fox", "it's", "12"])
@@ -26,6 +28,7 @@ def test_a_corpus_has_the_libraries_own_scores(pairs):
         "wer": jiwer.wer(references, answers),
         "wer_normalized": jiwer.wer(plain(references), plain(answers)),
         "cer": jiwer.cer(references, answers),
+        "cer_normalized": jiwer.cer(plain(references), plain(answers)),
         "rouge_l": np.mean(rouge),
     }
     found = {name: CorpusScore.compute(name, answers, [[one] for one in references]).value for name in expected}
@@ -39,6 +42,83 @@ def test_the_best_reference_counts_and_any_script_has_words():
         assert CorpusScore.compute("rouge_l", [answer], [["x", reference]]).value == 0.5
 
 
+def normalized_scores(answer, reference):
+    names = "wer_normalized", "cer_normalized", "rouge_l"
+    return [CorpusScore.compute(name, [answer], [[reference]]).value for name in names]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        *(
+            (text, unicodedata.normalize("NFD", text))
+            for text in ("안녕하세요 여러분", "Tiếng Việt", "がっこう", "İyi")
+        ),
+        ("\uff21\uff22\uff23 \uff11\uff12\uff0e\uff15", "abc 12.5"),
+        ("ｶﾞｲﾄﾞ", "ガイド"),
+        ("ﬁn Straße ΟΔΟΣ", "fin STRASSE οδος"),
+        ("İyi akşamlar", "iyi akşamlar"),
+        ("IŞIK İÇİN Irmak It", "Iş\u0131k için \u0131rmak it"),
+        ("It is IT", "it is It"),
+        ("今天 天气 很 好。", "今天天气很好"),
+        ("我用 iPhone 打 𠮷 人々", "我用iphone打𠮷人 々"),
+        ("私 は\u3000コーヒー が 好き", "私はコーヒーが好き"),
+        ("วันนี้ อากาศ\u200bดี", "วันนี้อากาศดี"),
+        ("", ""),
+        ("👍", "👍"),
+    ],
+)
+def test_forms_capitals_and_spaces_in_unspaced_scripts_do_not_count(one, other):
+    assert normalized_scores(one, other) == normalized_scores(other, one) == [0, 0, 1]
+    assert same_final_answer(one, other)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("s\u0131n\u0131r", "sinir"),
+        ("SİNİR", "s\u0131n\u0131r"),
+        ("côte", "cote"),
+        ("か", "が"),
+        ("ไม้", "ไม่"),
+        ("काम", "कम"),
+        ("10²", "102"),
+        ("a part", "apart"),
+        ("아버지가 방에", "아버지 가방에"),
+        ("👍", "👎"),
+        ("so", ""),
+    ],
+)
+def test_letters_marks_and_spaces_between_words_still_count(one, other):
+    wer, cer, rouge = normalized_scores(one, other)
+    assert min(wer, cer, 1 - rouge) > 0
+    assert not same_final_answer(one, other)
+
+
+def test_a_character_of_an_unspaced_script_weighs_as_much_as_a_word():
+    assert normalized_scores("我 用 phone 打", "我要phone打") == [1 / 4, 1 / 8, 3 / 4]
+
+
+@pytest.mark.parametrize(
+    ("answers", "references", "wer", "rouge"),
+    [
+        (["a b c d", "", "x y"], ["a b c d", "", ""], 2 / 4, 2 / 3),
+        (["", ""], ["", ""], 0, 1),
+        (["", "x y"], ["", ""], 2, 1 / 2),
+    ],
+)
+def test_words_for_an_empty_reference_are_insertions(answers, references, wer, rouge):
+    reference_lists = [[reference] for reference in references]
+    names = metrics_by_relevance("audio", reference_lists, 1)
+    scores = {name: CorpusScore.compute(name, answers, reference_lists) for name in names}
+    assert scores["wer"].value == scores["wer_normalized"].value == jiwer.wer(references, answers) == wer
+    assert scores["cer"].value == scores["cer_normalized"].value == jiwer.cer(references, answers)
+    assert scores["rouge_l"].value == rouge
+    for name in TEXT_METRICS:
+        interval = scores[name].interval(scores[name].counts)
+        assert interval.low <= interval.value <= interval.high
+
+
 def test_no_error_in_ten_answers_is_no_certainty():
     wer, rouge = (CorpusScore.compute(name, ["a"] * 10, [["a"]] * 10) for name in ("wer", "rouge_l"))
     assert (wer.interval(wer.counts).high, rouge.interval(rouge.counts).low) == pytest.approx(
@@ -49,7 +129,7 @@ def test_no_error_in_ten_answers_is_no_certainty():
 def test_the_task_chooses_the_leading_score():
     sentence = [["two dogs play in the snow"]]
     tasks = ("audio", sentence, 1), ("audio", [["两只狗在玩"]], 1), ("image", [["a dog"]], 1), (None, sentence, 9)
-    assert [metrics_by_relevance(*task)[0] for task in tasks] == ["wer", "cer", "rouge_l", "rouge_l"]
+    assert [metrics_by_relevance(*task)[0] for task in tasks] == ["wer", "cer_normalized", "rouge_l", "rouge_l"]
     assert (
         metrics_by_relevance(None, sentence, 1)[:2]
         == metrics_by_relevance("image", sentence, 1)[:2]

@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -49,3 +51,50 @@ def test_a_local_encoder_goes_in_without_what_lay_beside_it(source, encoder, tmp
     assert scores(capsys, out, "--data", again)["nll"] == pytest.approx(loss)
     assert "exists" in refusal(capsys, semdec, "export", run, out)
     assert snapshot(out) == before
+
+
+def test_a_terminated_export_leaves_nothing(run, tmp_path, monkeypatch):
+    def terminate(*_):
+        assert callable(signal.getsignal(signal.SIGTERM)), "the signal would end the tests"
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("semdec.saved.export.mark_as_copy", terminate)
+    with pytest.raises(SystemExit, match="143"):
+        semdec("export", run, tmp_path / "out", "--trust_remote_code")
+    assert list(tmp_path.iterdir()) == []
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+WRITER = """
+import pathlib, sys
+from semdec.files import atomic_folder
+with atomic_folder(pathlib.Path(sys.argv[1])) as folder:
+    folder.mkdir()
+    (folder / "half").write_text("written")
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_an_export_clears_what_a_killed_one_left_and_nothing_else(run, tmp_path, capsys):
+    out = tmp_path / "out"
+    users_files = [
+        ".out.backup_1.partial/notes.txt",
+        ".out.backup_1.partial/model/config.json",
+        ".out.partial/model/config.json",
+    ]
+    for name in (*users_files, ".out.k2x_9abc.partial/model/config.json"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("{}")
+
+    with subprocess.Popen([sys.executable, "-c", WRITER, out], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        before = snapshot(tmp_path)
+        assert "another command is writing" in refusal(capsys, semdec, "export", run, out, "--trust_remote_code")
+        assert snapshot(tmp_path) == before
+        writer.kill()
+
+    semdec("export", run, out, "--trust_remote_code")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".out.backup_1.partial", ".out.partial", "out"]
+    assert all((tmp_path / name).exists() for name in users_files)
+    assert not (out / "half").exists()

@@ -93,7 +93,7 @@ def test_the_settings_that_may_change_are_those_that_the_manual_lists():
     sections = {name: values for name, values in asdict(Config()).items() if isinstance(values, dict)}
     all_flags = {f"{section}.{name}" for section, values in sections.items() for name in values}
     defining_flags = defining_settings(Config(model=ModelConfig(spans=True, ordered=True))).keys()
-    assert all_flags - defining_flags == documented | {"wandb.project", "model.pace"}
+    assert all_flags - defining_flags == documented | {"wandb.project", "model.pace", "model.longest_target"}
 
 
 def test_other_data_is_refused(encoder, run, copy, tmp_path, capsys):
