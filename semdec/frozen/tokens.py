@@ -16,6 +16,7 @@ from semdec.shards.storage import PathOrUrl
 
 Y_TOKENIZER_FILE = "y_tokenizer.json"
 TOKENIZER_FILES = "tokenizer.json", Y_TOKENIZER_FILE, "source_tokenizer.json"
+_Y_PAD_ID = 0
 
 
 class Tokenized(NamedTuple):
@@ -129,10 +130,10 @@ class Tokenizers:
         return {name: tokenizer.to_str().encode() for name, tokenizer in named if tokenizer}
 
     def encode_for_y(self, solutions: Sequence[str]) -> list[Tokenized]:
-        """Tokenize solutions for the Y-Encoder."""
+        """Tokenize solutions for the Y-Encoder. An empty one gets the padding token, as attention needs a token."""
         return [
-            Tokenized(np.array(ids[:Y_MAX_TOKENS], ID_DTYPE), len(ids) > Y_MAX_TOKENS)
-            for ids in _encode(self.y, solutions)
+            Tokenized(np.array(ids[:Y_MAX_TOKENS] if solution else [_Y_PAD_ID], ID_DTYPE), len(ids) > Y_MAX_TOKENS)
+            for solution, ids in zip(solutions, _encode(self.y, solutions), strict=True)
         ]
 
 

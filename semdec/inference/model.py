@@ -196,8 +196,9 @@ class TrainedModel:
         """Return the Y-Encoder's embedding of each solution, as unit vectors in the space of `embed_problems`."""
         aligner = self._require_aligner()
         all_ids = []
-        for number, (ids, is_cut) in enumerate(self._tokenizers.encode_for_y(as_texts(texts, "solution")), 1):
-            if not len(ids):
+        solutions = as_texts(texts, "solution")
+        for number, (ids, is_cut) in enumerate(self._tokenizers.encode_for_y(solutions), 1):
+            if not solutions[number - 1]:
                 raise SemdecError(f"solution {number} is empty.", "Leave it out.")
             if is_cut:
                 log.warning(f"solution {number} is cut to the model's limit of {len(ids)} tokens.")

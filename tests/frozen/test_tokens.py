@@ -44,6 +44,11 @@ def test_a_control_token_in_a_users_text_is_text(shards, passed_on):
     assert 0 not in passed_on(read(shards)).encode_for_y([text])[0][0]
 
 
+def test_an_empty_solution_is_a_whole_target_and_gives_the_y_encoder_a_token(shards):
+    ((target, is_cut),), ((y_ids, _),) = sides(shards)[1].encode_targets([""], [""]), read(shards).encode_for_y([""])
+    assert (target.tolist(), is_cut, y_ids.tolist()) == ([0, 1], False, [0])
+
+
 def test_the_marker_survives_a_lossy_tokenizer_and_a_cut_source_keeps_its_special_tokens(source, tmp_path):
     prep(
         "build", source, "--out", tmp_path, "--encoder", MINILM, WORD_PIECES, "--features=none", "--max_source_tokens=5"
