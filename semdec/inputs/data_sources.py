@@ -136,7 +136,7 @@ class InputFinder:
         if is_table(file) and (self._columns.choices_for("problem", "solution") or self._columns.media):
             return False
         lines = [line for line in islice(iter_lines(file), _LINES_TO_CHECK) if line.strip()]
-        has_ids = 2 * sum(bool(_STARTS_WITH_ID.match(line)) for line in lines) > len(lines)
+        has_ids = 2 * sum(bool(_STARTS_WITH_ID.match(line)) for line in lines) >= len(lines)
         if is_table(file):
             return has_ids and not has_header(file, self._columns)
         return has_ids or bool(self._columns.media) or has_media_header(file)
