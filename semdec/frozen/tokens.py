@@ -54,7 +54,7 @@ class PlainTokenizer:
         self.control_ids = frozenset([*target_ends, *self.leading_ids, *self.trailing_ids])
         # A Unigram model has "</s>" among its ordinary pieces, so it still finds that token in a text.
         self._replacements = {
-            control_id: list(chain(*_encode(tokenizer, list(token))))
+            control_id: _spell(tokenizer, token)
             for control_id in self.control_ids
             if (token := tokenizer.id_to_token(control_id))
         }
@@ -170,6 +170,15 @@ def _make_plain(tokenizer: Tokenizer) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.encode_special_tokens = True
     return tokenizer
+
+
+def _spell(tokenizer: Tokenizer, token: str) -> list[int]:
+    """Return ids for each character of a token. Its own piece is preferred, since encoding it may add a space."""
+    ids = []
+    for character in token:
+        piece_id = tokenizer.token_to_id(character)
+        ids += _encode(tokenizer, [character])[0] if piece_id is None else [piece_id]
+    return ids
 
 
 def _encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:

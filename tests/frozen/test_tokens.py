@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from semdec.frozen.tokens import SourceTokenizer, Tokenizers
 from semdec.frozen.vocabulary import Vocabulary
-from semdec.shards.manifest import Manifest
+from semdec.shards.manifest import Manifest, TextFormat
 from tests.support import MINILM, WORD_PIECES, prep, slow
 
 TEXT = st.text(st.characters(codec="utf-8"), max_size=30)
@@ -72,3 +73,13 @@ def test_no_kind_of_tokenizer_finds_a_control_token_in_text(source, tmp_path, na
     )
     assert np.isin(source, controls).sum() == np.isin(plain, controls).sum()
     assert np.isin(target, controls).sum() == 2
+
+
+def test_a_control_token_that_is_also_an_ordinary_piece_comes_back_as_typed():
+    pieces = [("<unk>", 0), ("</s>", 0), *((character, -5) for character in "\u2581ab</s>")]
+    tokenizer = Tokenizer(models.Unigram(pieces, unk_id=0))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    vocabulary = Vocabulary(tokenizer, TextFormat(1, 1, None, 99, 99))
+    ((target, _),) = vocabulary.encode_targets([""], ["a</s>b </s>"])
+    assert 1 not in target[1:-1]
+    assert vocabulary.decode_target(target[1:-1].tolist()) == ("", "a</s>b </s>")
