@@ -1,21 +1,26 @@
 """This module defines `Media`, a recording or a picture that is decoded only on demand."""
 
 import io
+import json
 import os
 import reprlib
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from semdec.errors import SemdecError, first_line
 from semdec.inputs import pictures, sound
+from semdec.inputs.waveforms import ScaleError, Waveform, resample, to_waveform
 from semdec.shards.manifest import MediaKind
+
+Result = TypeVar("Result")
 
 _SUFFIXES: dict[MediaKind, set[str]] = {"audio": sound.SUFFIXES, "image": pictures.SUFFIXES}
 _ACCEPTED_VALUES = {
@@ -24,6 +29,7 @@ _ACCEPTED_VALUES = {
 }
 _MAX_FILE_BYTES = 1 << 30
 _HASH_CHUNK_BYTES = 1 << 20
+_REMEMBERED_RESULTS = 1 << 17
 
 
 def media_kind(file_name: str | Path) -> MediaKind | None:
@@ -36,12 +42,12 @@ def media_kind(file_name: str | Path) -> MediaKind | None:
 class Media:
     """A `Media` refers to one recording or picture, which is either a file or a value in memory.
 
-    Creating it reads no file, and it never caches decoded data, so it is cheap to hold many.
+    Creating it from a path reads no file, and it never caches decoded data, so it is cheap to hold many.
     """
 
     kind: MediaKind
     content: Any = field(repr=False)
-    """A file's `Path`, a file's bytes, a `sound.Waveform`, a PIL image or an array of pixels."""
+    """A file's `Path`, a file's bytes, a `Waveform`, a PIL image or an array of pixels."""
     name: str
     """The file's path as the user gave it, or "" if there is none. The file is opened by `content`, not by this."""
     location: str
@@ -61,53 +67,102 @@ class Media:
         if isinstance(value, str | os.PathLike):
             name = os.fspath(value).strip()
             return Media(kind, folder / os.path.expanduser(name), name, location) if name else None
+        if hasattr(value, "read"):
+            path = getattr(value, "name", "")
+            return Media(kind, _read_open_file(value, location), path if isinstance(path, str) else "", location)
         if isinstance(value, bytes):
             return Media(kind, value, name, location) if value else None
         if kind == "audio" and isinstance(value, tuple | list) and len(value) == 2 and np.isscalar(value[1]):
             samples, rate = value
-            return Media(kind, sound.to_waveform(samples, rate, location), name="", location=location)
+            return Media(kind, to_waveform(samples, rate, location), name="", location=location)
         if kind == "image" and pictures.is_image_or_array(value):
             return Media(kind, pictures.validate_in_memory(value, location), name="", location=location)
         description = "an array with no rate" if kind == "audio" and hasattr(value, "shape") else reprlib.repr(value)
         raise SemdecError(f"{location} is {description}.", f"Give {_ACCEPTED_VALUES[kind]}.")
 
     def __str__(self) -> str:
-        if self.name and self.name not in self.location:
-            return f"{self.location} ({self.name!r})"
+        if self.label and self.label not in self.location:
+            return f"{self.location} ({self.label!r})"
         return self.location
+
+    @property
+    def label(self) -> str:
+        """The file's name, followed by the times if this is a segment."""
+        return f"{self.name} [{self.segment}]".lstrip() if self.segment else self.name
 
     @cached_property
     def digest(self) -> int:
-        """A 64-bit hash of the file's bytes or, if there is no file, of the waveform or the pixels."""
-        with self._open() as content:
-            if isinstance(content, sound.Waveform):
-                return xxh3_64_intdigest(content.samples.tobytes(), seed=content.rate)
-            if isinstance(content, io.BufferedIOBase):
-                hasher = xxh3_64()
-                while chunk := content.read(_HASH_CHUNK_BYTES):
-                    hasher.update(chunk)
-                return hasher.intdigest()
-            picture = pictures.decode_picture(content)
-            return xxh3_64_intdigest(picture.tobytes(), seed=picture.width)
+        """A 64-bit hash of the file's bytes or, if there is no file, of the waveform or the pixels.
 
-    @cached_property
-    def seconds(self) -> float:
-        """The duration of a recording, or 0 for a picture.
-
-        Both kinds are decoded to the end, so reading this property also raises if the file is damaged.
+        A segment's hash also covers its times, to the microsecond.
         """
-        with self._open() as content:
-            if self.kind == "audio":
-                return sound.measure_seconds(content)
-            pictures.check_decodes(content)
+        if not self.segment:
+            return self._content_digest
+        microseconds = [None if time is None else round(time * 1e6) for time in self.segment]
+        return xxh3_64_intdigest(json.dumps(microseconds).encode(), seed=self._content_digest)
+
+    @property
+    def seconds(self) -> float:
+        """The duration of a recording or of its segment, or 0 for a picture.
+
+        The file is read to its end, so this also raises if it is missing, of no known format or cut short. A recording
+        is not decoded for that, so damage inside its packets may come to light only in `decode`.
+        """
+        if self.kind == "image":
+            _once(("picture", self._content_digest), partial(self._read, pictures.check_decodes))
             return 0
+        if isinstance(self.content, Waveform):
+            seconds = len(self.content.samples) / self.content.rate
+        elif self.segment:
+            seconds = self._seek_table().seconds
+        else:
+            seconds = _once(("seconds", self._content_digest), partial(self._read, sound.measure_seconds))
+        if self.segment:
+            seconds = self._segment_seconds(self.segment, seconds)
+        if seconds > sound.MAX_SECONDS:
+            raise SemdecError(
+                f"{self} lasts over {sound.MAX_SECONDS // 60} minutes.",
+                "Cut it at its pauses, or give a table with a row for each stretch, and its start and end in seconds.",
+            )
+        return seconds
 
     def decode(self, rate: int = 0) -> Any:
-        """Decode a recording to a mono waveform at `rate` Hz, or a picture to an upright RGB PIL image."""
+        """Decode a recording or its segment to a mono waveform at `rate` Hz, or a picture to an upright RGB image."""
+        if self.kind == "image":
+            return self._read(pictures.decode_picture)
+        _ = self.seconds  # this refuses a segment that lies outside its recording, and one that would fill the memory
         with self._open() as content:
-            if self.kind == "audio":
-                return sound.decode_waveform(content, rate)
-            return pictures.decode_picture(content)
+            if isinstance(content, Waveform):
+                return resample(sound.cut_waveform(content, self.segment) if self.segment else content, rate)
+            if self.segment:
+                return sound.decode_segment(content, self.segment, self._seek_table(), rate)
+            return sound.decode_file(content, rate)
+
+    @cached_property
+    def _content_digest(self) -> int:
+        if not self.segment or not isinstance(self.content, Path):
+            return self._read(_hash_content)
+        # A recording may have thousands of segments, so it is hashed again only if it has been written to.
+        with self._open() as file:
+            status = os.fstat(file.fileno())
+            key = "digest", self.content, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            return _once(key, partial(_hash_content, file))
+
+    def _seek_table(self) -> sound.SeekTable:
+        return _once(("seek table", self._content_digest), partial(self._read, sound.build_seek_table))
+
+    def _segment_seconds(self, segment: sound.Segment, recording_seconds: float) -> float:
+        end = recording_seconds if segment.end is None else segment.end
+        if segment.start >= recording_seconds or end > recording_seconds + sound.TOLERANCE_SECONDS:
+            raise SemdecError(
+                f"{self} goes past the end of its recording, which lasts {recording_seconds:.10g} seconds.",
+                "Give its times in seconds from the beginning of that file, or leave it out.",
+            )
+        return round(min(end, recording_seconds) - segment.start, 6)
+
+    def _read(self, reader: Callable[[Any], Result]) -> Result:
+        with self._open() as content:
+            return reader(content)
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
@@ -130,24 +185,81 @@ class Media:
             ) from error
         except (SemdecError, MemoryError):
             raise
+        except ScaleError as error:
+            raise SemdecError(f"cannot read {self}: {error}.", error.remedy) from error
         except Exception as error:  # every format's decoder has different exception types
-            cause = getattr(error, "strerror", None) or getattr(error, "error_string", None) or first_line(error)
+            cause = getattr(error, "strerror", None) or first_line(error)
             formats = sound.FORMATS if self.kind == "audio" else pictures.FORMATS
             raise SemdecError(
                 f"cannot read {self}: {cause.rstrip('.')}.", f"Save it again as one of {formats}, or leave it out."
             ) from error
 
     def _open_file(self, path: Path) -> BinaryIO:
-        """Open a file for reading, or raise if it is missing or too large."""
+        """Open a file for reading, or raise if it is missing, or too large and not cut into segments."""
         if not os.path.isfile(path):
             raise SemdecError(
                 f"{self.location}: there is no file {str(path)[:200]!r}.",
                 f"Give {_ACCEPTED_VALUES[self.kind]}. A path in a file starts from that file's folder.",
             )
         size = path.stat().st_size
-        if size > _MAX_FILE_BYTES:
+        if size > _MAX_FILE_BYTES and not self.segment:
             raise SemdecError(f"{self} has {size / 2**30:,.1f} GiB.", "Give files of at most 1 GiB.")
         return path.open("rb")
+
+
+class _Slot:
+    """A `_Slot` holds the result of one computation. Its lock makes other threads wait, instead of repeating it."""
+
+    __slots__ = "is_filled", "lock", "result"
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.is_filled = False
+        self.result: Any = None
+
+
+@lru_cache(_REMEMBERED_RESULTS)
+def _slot(key: Hashable) -> _Slot:
+    return _Slot()
+
+
+def _once(key: Hashable, compute: Callable[[], Result]) -> Result:
+    """Return what was computed for this key before, or else compute it. So the rows of one file share its checks."""
+    slot = _slot(key)
+    with slot.lock:
+        if not slot.is_filled:
+            slot.result = compute()
+            slot.is_filled = True
+        return slot.result
+
+
+def _hash_content(content: Any) -> int:
+    if isinstance(content, Waveform):
+        return xxh3_64_intdigest(content.samples.tobytes(), seed=content.rate)
+    if isinstance(content, io.BufferedIOBase):
+        hasher = xxh3_64()
+        while chunk := content.read(_HASH_CHUNK_BYTES):
+            hasher.update(chunk)
+        return hasher.intdigest()
+    picture = pictures.decode_picture(content)
+    return xxh3_64_intdigest(picture.tobytes(), seed=picture.width)
+
+
+def _read_open_file(file: Any, location: str) -> bytes:
+    """Return all the bytes of a caller's file object. It keeps its position, because a build reads each row twice."""
+    remedy = "Give a path, bytes, or a file that is open in binary mode."
+    try:
+        position = file.tell() if file.seekable() else None
+        if position is not None:
+            file.seek(0)
+        content = file.read()
+        if position is not None:
+            file.seek(position)
+    except (AttributeError, OSError, ValueError) as error:
+        raise SemdecError(f"cannot read {location}: {first_line(error)}.", remedy) from error
+    if not isinstance(content, bytes):
+        raise SemdecError(f"{location} is a file of text.", remedy)
+    return content
 
 
 def _unwrap_datasets_cell(value: Any) -> tuple[Any, str]:
