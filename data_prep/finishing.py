@@ -3,6 +3,7 @@
 from collections import Counter
 
 from data_prep.folder import BuildFolder, tar_name
+from data_prep.identical_inputs import check_inputs_of_all_parts
 from data_prep.job import BuildJob
 from data_prep.overwriting import delete_folder
 from data_prep.plan import BuildPlan
@@ -32,6 +33,9 @@ def write_manifest(job: BuildJob, folder: BuildFolder, plan: BuildPlan, maker: S
         if is_replacing:
             delete_folder(folder)
         raise _no_row_left_error(counts)
+
+    if job.scan.stats.kind in ("audio", "image"):
+        check_inputs_of_all_parts(job, folder, markers)
 
     folder.remove_partial_files()
     shards = {

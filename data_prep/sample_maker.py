@@ -12,6 +12,7 @@ import torch
 from semdec.device.kernels import has_fast_fp16
 from semdec.device.transfer import AsyncHostCopy
 from semdec.encoders.base import FP16_PROBE_SIZE, Encoder, PreparedProblem
+from semdec.encoders.media import MediaEncoder
 from semdec.encoders.stats import ProblemStats
 from semdec.errors import SemdecError
 from semdec.frozen.backbone import FeatureBatch
@@ -36,6 +37,15 @@ class TokenizedRow(NamedTuple):
     target: Tokenized
     y: Tokenized
     """The solution in the Y-Encoder's tokens."""
+    position: int
+    """The row's index among those that it was tokenized with."""
+
+
+class EncodedRow(NamedTuple):
+    """A row's sample, and a hash of its input to the encoder if its problem is a file."""
+
+    sample: Sample
+    input_hash: int | None
 
 
 class SampleMaker:
@@ -64,13 +74,18 @@ class SampleMaker:
                 kept.append(tokenized)
         return kept
 
-    def make_samples(self, rows: Sequence[TokenizedRow]) -> list[Sample]:
+    def make_samples(self, rows: Sequence[TokenizedRow]) -> list[EncodedRow]:
         """Encode the rows' problems, and return their samples. A problem with several solutions is encoded once."""
         if self.features == "none" or not rows:
-            return [_sample_without_features(row, b_length=0) for row in rows]
+            return [EncodedRow(_sample_without_features(row, b_length=0), None) for row in rows]
         unique_problems = {row.problem.cache_key: row.problem for row in rows}
-        features = dict(zip(unique_problems, self._encode_to_host(list(unique_problems.values())), strict=True))
-        return [self._sample_with_features(row, *features[row.problem.cache_key]) for row in rows]
+        batch, input_hashes = self._encode_within_range(list(unique_problems.values()))
+        features = dict(zip(unique_problems, self._copy_to_host(batch), strict=True))
+        hashes = dict(zip(unique_problems, input_hashes, strict=True))
+        return [
+            EncodedRow(self._sample_with_features(row, *features[row.problem.cache_key]), hashes[row.problem.cache_key])
+            for row in rows
+        ]
 
     def enable_fp16_encoding_if_accurate(self, stats: ProblemStats, rows: Iterator[Row]) -> None:
         """Run an fp32 encoder in fp16 from now on, if that is faster and barely changes the features of some rows."""
@@ -107,7 +122,8 @@ class SampleMaker:
         solutions = [row.text.solution for row in rows]
         targets = self.vocabulary.encode_targets([row.text.thinking for row in rows], solutions)
         ys = self.encoder.record.tokenizers.encode_for_y(solutions)
-        return [TokenizedRow(*fields) for fields in zip(splits, rows, problems, targets, ys, strict=True)]
+        columns = splits, rows, problems, targets, ys, range(len(rows))
+        return [TokenizedRow(*fields) for fields in zip(*columns, strict=True)]
 
     def _outcome(self, row: TokenizedRow) -> str:
         """Decide what becomes of a row, and return the name of the count that it adds to."""
@@ -121,30 +137,36 @@ class SampleMaker:
             return "unwritable"
         return "kept"
 
-    def _encode_to_host(self, problems: list[PreparedProblem]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _copy_to_host(self, features: FeatureBatch) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Return each problem's Data A and Data B as arrays."""
-        a, b, lengths = self._encode_within_range(problems)
+        a, b, lengths = features
         if self.b_dtype == "fp16":
             b = b.half()  # before the copy, which then has half the bytes
         a_copy, b_copy = AsyncHostCopy(a), AsyncHostCopy(b)
         return zip(a_copy.get(), np.split(b_copy.get(), lengths.cumsum()[:-1]), strict=True)
 
-    def _encode_within_range(self, problems: list[PreparedProblem]) -> FeatureBatch:
-        """Encode the problems, and refuse features that the stored type cannot hold."""
+    def _encode(self, problems: list[PreparedProblem]) -> tuple[FeatureBatch, Sequence[int | None]]:
+        """Return the problems' features and, for files, the hashes of their inputs to the encoder."""
+        if isinstance(self.encoder, MediaEncoder):
+            return self.encoder.encode_and_hash(problems)
+        return self.encoder.encode(problems), [None] * len(problems)
+
+    def _encode_within_range(self, problems: list[PreparedProblem]) -> tuple[FeatureBatch, Sequence[int | None]]:
+        """Work like `_encode`, and refuse features that the stored type cannot hold."""
         max_storable = float(np.finfo(self.info.storage_dtype).max)
         if self._encodes_in_fp16:
             with torch.autocast(self.encoder.backbone.device.type, torch.float16):
-                features = self.encoder.encode(problems)
+                features, input_hashes = self._encode(problems)
             if _max_magnitude(features) <= max_storable:  # a rare problem can overflow although the probe's did not
-                return features
-        features = self.encoder.encode(problems)
+                return features, input_hashes
+        features, input_hashes = self._encode(problems)
         magnitude = _max_magnitude(features)
         if not magnitude <= max_storable:  # this also catches NaN
             remedy = "--features none" if self.info.has_token_ids else "another --layer or --encoder, and"
             raise SemdecError(
                 f"{self.info.name} gives a feature of {magnitude}, past fp16.", f"Pass {remedy} --overwrite."
             )
-        return features
+        return features, input_hashes
 
     def _sample_with_features(self, row: TokenizedRow, a: np.ndarray, b: np.ndarray) -> Sample:
         dtype = self.info.storage_dtype
@@ -170,7 +192,7 @@ def _sample_without_features(tokenized: TokenizedRow, b_length: int) -> Sample:
         y=tokenized.y.ids,
         digest=digest,
         spelling=problem.retokenized,
-        file=row.media.name if row.media else "",
+        file=row.media.label if row.media else "",
         kept=row.metadata,
     )
 

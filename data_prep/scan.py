@@ -3,9 +3,12 @@
 import json
 import logging
 import os
+import random
 from array import array
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_hexdigest
@@ -13,12 +16,16 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 from data_prep.corpus import MAX_ITEMS_LOGGED, Corpus, row_hash
 from semdec.encoders.stats import ProblemStats, ProblemStatsAccumulator
 from semdec.errors import SemdecError, pluralize
+from semdec.inputs.parallel import map_on_all_cores
 from semdec.inputs.rows import ColumnUsage, Row
 from semdec.terminal import progress_bar
 
 log = logging.getLogger("semdec")
 
 _Y_TOKENIZER_CHARACTERS = 20_000_000
+
+_InputRow = tuple[int, str, Row]
+"""A row, after the index of its input and its split."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Scan:
     """A hash of all rows and their splits."""
     has_thinking: bool
     solutions: list[str]
-    """The first solutions of the training split, on which the Y-Encoder's tokenizer is trained."""
+    """The training split's solutions, or a random sample if they are long, to train the Y-Encoder's tokenizer on."""
     kept_columns: list[str]
     val_groups: list[str] | None
     """The values of `--columns.group` that are held out."""
@@ -80,9 +87,57 @@ def _scan(corpus: Corpus, shows_columns: bool) -> Scan:
         for input_index in range(len(corpus))
         for split, row in corpus.iter_input_rows(input_index, scanner.counts)
     )
-    for input_index, split, row in progress_bar("Reading", "rows", items=rows):
+    for input_index, split, row in progress_bar("Reading", "rows", items=_check_files_ahead(rows)):
         scanner.add(input_index, split, row)
     return scanner.result(val_groups)
+
+
+def _check_files_ahead(rows: Iterator[_InputRow]) -> Iterator[_InputRow]:
+    """Yield the rows. If the first has a file, all cores check the coming rows' files, whose results are remembered."""
+    first_rows = list(islice(rows, 1))
+    has_files = any(row.media for _, _, row in first_rows)
+    return map_on_all_cores(_check_file, chain(first_rows, rows)) if has_files else chain(first_rows, rows)
+
+
+def _check_file(input_row: _InputRow) -> _InputRow:
+    _, _, row = input_row
+    if row.media:
+        _ = row.media.seconds
+    return input_row
+
+
+class _TextSample:
+    """A `_TextSample` keeps texts up to a number of characters. Past that, each has the same chance to be kept."""
+
+    def __init__(self, characters: int) -> None:
+        self._limit = characters
+        self._random = random.Random(0)
+        self._texts: list[str] = []
+        self._ranks = array("d")
+        self._characters = 0
+
+    def add(self, text: str) -> None:
+        self._texts.append(text)
+        self._ranks.append(self._random.random())
+        self._characters += len(text)
+        if self._characters >= 2 * self._limit:
+            self._keep_lowest_ranks()
+
+    def result(self) -> list[str]:
+        """Return the sample, in the order in which its texts were added."""
+        self._keep_lowest_ranks()
+        return self._texts
+
+    def _keep_lowest_ranks(self) -> None:
+        if self._characters <= self._limit:
+            return
+        by_rank = np.argsort(self._ranks)
+        lengths = np.fromiter(map(len, self._texts), np.int64)
+        count = np.searchsorted(lengths[by_rank].cumsum(), self._limit) + 1
+        kept = np.sort(by_rank[:count]).tolist()
+        self._texts = [self._texts[index] for index in kept]
+        self._ranks = array("d", (self._ranks[index] for index in kept))
+        self._characters = int(lengths[kept].sum())
 
 
 class _Scanner:
@@ -98,8 +153,7 @@ class _Scanner:
         self._usages: set[ColumnUsage] = set()
         self._stats = ProblemStatsAccumulator()
         self._has_thinking = False
-        self._solutions: list[str] = []
-        self._solution_characters = 0
+        self._solutions = _TextSample(_Y_TOKENIZER_CHARACTERS)
         self._kept_columns: dict[str, None] = {}  # an ordered set
         self._kept_digest = xxh3_64()
         self._feature_files: dict[str, list[int]] = {}
@@ -119,9 +173,8 @@ class _Scanner:
             self._kept_digest.update(json.dumps(row.metadata).encode())
             self._kept_columns |= dict.fromkeys(row.metadata)
         self._has_thinking |= bool(row.text.thinking)
-        if split == "train" and self._solution_characters < _Y_TOKENIZER_CHARACTERS:
-            self._solutions.append(row.text.solution)
-            self._solution_characters += len(row.text.solution)
+        if split == "train":
+            self._solutions.add(row.text.solution)
 
     def result(self, val_groups: list[str] | None) -> Scan:
         if not self._stats.rows:
@@ -142,7 +195,7 @@ class _Scanner:
             row_hashes=np.asarray(self._row_hashes),
             digest=xxh3_64_hexdigest(self._row_hashes) + (self._kept_digest.hexdigest() if self._kept_columns else ""),
             has_thinking=self._has_thinking,
-            solutions=self._solutions,
+            solutions=self._solutions.result(),
             kept_columns=list(self._kept_columns),
             val_groups=val_groups,
             in_fp32=self._columns.store_in_fp32,
@@ -173,7 +226,7 @@ def _log_columns(row: Row) -> None:
     if row.features:
         lines += [f"  {role:<10}an array of {values.shape}" for role, values in row.features.arrays().items()]
     if row.media:
-        lines.append(f"  {row.media.kind:<10}{row.media.name[:200]!r}")
+        lines.append(f"  {row.media.kind:<10}{row.media.label[:200]!r}")
     if row.non_text_problem and row.text.problem:
         lines.append("The decoder is given the features, and not the problem's text.")
     log.info("\n".join(lines))

@@ -2,9 +2,11 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from semdec.encoders.base import DEFAULT_MAX_SOURCE_TOKENS, PreparedProblem
 from semdec.encoders.media import MediaEncoder
@@ -12,6 +14,8 @@ from semdec.encoders.stats import ProblemStats
 from semdec.errors import SemdecError
 from semdec.frozen.audio_backbone import AudioBackbone
 from semdec.inputs.media import Media
+from semdec.inputs.rows import Row
+from semdec.inputs.sound import TOLERANCE_SECONDS
 from semdec.shards.manifest import MediaInfo
 
 log = logging.getLogger("semdec")
@@ -38,20 +42,36 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
             backbone.shorten_input_window(frames=shortened_window_frames)
         return backbone
 
+    def prepare(self, rows: Sequence[Row]) -> list[PreparedProblem]:
+        _ = self._max_seconds  # this loads and probes the backbone, which must happen in the caller's thread
+        return super().prepare(rows)
+
     def _read_file(self, file: Media) -> np.ndarray:
-        return file.decode(self.backbone.sampling_rate)
+        rate = self.backbone.sampling_rate
+        waveform = file.decode(rate)
+        if len(waveform) / rate > self._max_seconds + TOLERANCE_SECONDS:
+            raise self._too_long_error(file, len(waveform) / rate)  # its packets have understated their durations
+        return waveform[: round(self._max_seconds * rate)]  # this can cut only a codec's padding
+
+    def _hash_input(self, content: np.ndarray) -> int:
+        """Hash a waveform at 16 bits and without any silence at its end, so that silent ones match at any length."""
+        steps = np.round(content * 2**15).astype(np.int32)
+        return xxh3_64_intdigest(np.trim_zeros(steps, "b").tobytes())
 
     def _prepare_file(self, file: Media) -> PreparedProblem:
         problem = super()._prepare_file(file)
+        seconds = file.seconds
         if not self.backbone.has_fixed_output_length:
-            problem = problem._replace(length=file.seconds * self.backbone.frame_rate)
-        if file.seconds <= self._max_seconds:
+            problem = problem._replace(length=seconds * self.backbone.frame_rate)
+        if seconds <= self._max_seconds:
             return problem
-        error = SemdecError(
-            f"{file} lasts {file.seconds:.4g} seconds, and this model hears at most {self._max_seconds:.4g}.",
+        return problem._replace(too_long_error=self._too_long_error(file, seconds))
+
+    def _too_long_error(self, file: Media, seconds: float) -> SemdecError:
+        return SemdecError(
+            f"{file} lasts {seconds:.4g} seconds, and this model hears at most {self._max_seconds:.4g}.",
             "Cut it at its pauses, and give the parts.",
         )
-        return problem._replace(too_long_error=error)
 
     @classmethod
     def _apply_length_limit(

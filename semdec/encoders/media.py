@@ -5,6 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, ClassVar
 
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
 from semdec.cluster.devices import local_device
 from semdec.encoders.base import (
     FP16_PROBE_SIZE,
@@ -23,6 +26,7 @@ from semdec.frozen.loading import MediaBackboneT, load_media_backbone, read_prep
 from semdec.frozen.probes import gives_repeatable_features
 from semdec.inputs.arguments import as_media_rows
 from semdec.inputs.media import Media
+from semdec.inputs.parallel import map_on_all_cores
 from semdec.inputs.rows import Row
 from semdec.shards.manifest import NOUNS, MediaInfo, MediaKind
 
@@ -40,11 +44,26 @@ class MediaEncoder(Encoder[MediaBackboneT]):
         return as_media_rows(problems, self.kind)
 
     def prepare(self, rows: Sequence[Row]) -> list[PreparedProblem]:
-        return [self._prepare_file(_file_of(row)) for row in rows]
+        return list(map_on_all_cores(self._prepare_file, map(_file_of, rows)))
 
     def encode(self, problems: Sequence[PreparedProblem]) -> FeatureBatch:
-        file_contents = (self._read_file(problem.content) for problem in problems)
-        return self.backbone(file_contents, self.needs.data_b)
+        files = (problem.content for problem in problems)
+        return self.backbone(map_on_all_cores(self._read_file, files), self.needs.data_b)
+
+    def encode_and_hash(self, problems: Sequence[PreparedProblem]) -> tuple[FeatureBatch, list[int]]:
+        """Return the same as `encode`, and a hash of each file's input to the backbone."""
+        hashes = []
+
+        def read(problem: PreparedProblem) -> tuple[Any, int]:
+            content = self._read_file(problem.content)
+            return content, self._hash_input(content)
+
+        def contents() -> Iterator[Any]:
+            for content, input_hash in map_on_all_cores(read, problems):
+                hashes.append(input_hash)
+                yield content
+
+        return self.backbone(contents(), self.needs.data_b), hashes
 
     @property
     def feature_rules(self) -> FeatureRules:
@@ -68,8 +87,16 @@ class MediaEncoder(Encoder[MediaBackboneT]):
     def _read_file(self, file: Media) -> Any:
         """Return the file's waveform or pixels, as the backbone takes them."""
 
+    def _hash_input(self, content: Any) -> int:
+        """Hash what `_read_file` has returned. By default these are pixels, and blank ones match at any size."""
+        pixels = np.asarray(content)
+        if (pixels[0] == pixels[0, 0]).all() and (pixels == pixels[0]).all():
+            pixels = pixels[:1, :1]
+        return xxh3_64_intdigest(np.ascontiguousarray(pixels).data, seed=len(pixels))
+
     def _prepare_file(self, file: Media) -> PreparedProblem:
-        """Wrap a file. By default every file gives the same number of vectors, which is `max_b_length`."""
+        """Check and wrap a file. By default every file gives the same number of vectors, which is `max_b_length`."""
+        _ = file.seconds  # so that a damaged file is refused before any problem is encoded
         return PreparedProblem(content=file, hash=file.digest, length=self.max_b_length, cache_key=file.digest)
 
     @classmethod

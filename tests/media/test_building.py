@@ -1,6 +1,8 @@
 """Shards from recordings and pictures."""
 
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,10 +13,14 @@ import torch
 import transformers as T
 from PIL import Image
 
-from data_prep import sample_maker
+from data_prep import corpus, identical_inputs, sample_maker
+from data_prep.identical_inputs import InputLog
 from semdec.frozen.media_backbone import MediaBackbone
+from semdec.inputs import sound
 from semdec.inputs.media import Media
-from semdec.shards.manifest import Manifest
+from semdec.inputs.rows import Row
+from semdec.shards.manifest import MANIFEST, Manifest
+from semdec.shards.samples import Text
 from tests.media.made_up import RATE, tone, write_recordings, write_table
 from tests.oracle.step import read_split
 from tests.ranks import Ranks
@@ -154,6 +160,78 @@ def test_what_cannot_work_is_refused_before_anything_is_written(built, recording
     }.items():
         assert cause in refusal(capsys, built, *args)
         assert not out.exists()
+
+
+def test_a_file_is_decoded_once_however_many_texts_it_has(built, tmp_path):
+    for number in range(34):
+        soundfile.write(tmp_path / f"{number}.flac", tone(4321 + number, 0.1), RATE)
+    write_table(tmp_path, [("file_name", "text"), *((f"{n}.flac", text) for n in range(34) for text in "abc")])
+    with patch.object(sound, "_blocks", wraps=sound._blocks) as decoded:
+        built(tmp_path / "metadata.csv", tmp_path / "out", "whisper")
+    assert decoded.call_count == 34
+
+
+def test_a_segment_is_stored_as_its_own_clip_under_its_label(built, tmp_path, monkeypatch):
+    def rows_with_segments(*args, real=corpus.read_input):
+        for row in real(*args):
+            yield replace(row, media=replace(row.media, segment=segments[row.text.solution]))
+
+    segments = {"low": sound.Segment(0, 0.5), "high": sound.Segment(0.5, None)}
+    for name, samples in {"low": tone(300), "high": tone(900), "both": np.append(tone(300), tone(900))}.items():
+        soundfile.write(tmp_path / f"{name}.wav", samples, RATE)
+    write_table(tmp_path, [("file_name", "text"), ("low.wav", "low"), ("high.wav", "high")], "clips.csv")
+    write_table(tmp_path, [("file_name", "text"), ("both.wav", "low"), ("both.wav", "high")], "segments.csv")
+    clips = read_split(built(tmp_path / "clips.csv", tmp_path / "a", "whisper", NO_VAL), "train")
+    monkeypatch.setattr(corpus, "read_input", rows_with_segments)
+    stretches = read_split(built(tmp_path / "segments.csv", tmp_path / "b", "whisper", NO_VAL), "train")
+    assert [x["text.json"]["file"] for x in stretches] == ["both.wav [0 s to 0.5 s]", "both.wav [0.5 s to the end]"]
+    for clip, stretch in zip(clips, stretches, strict=True):
+        np.testing.assert_array_equal(clip["b.npy"], stretch["b.npy"])
+
+
+def write_alike(folder, name, texts):
+    """Write a good file, and then a silent clip or a blank picture of another size for each text."""
+    suffix = ".wav" if name == "whisper" else ".png"
+    for number in range(len(texts) + 1):
+        if name == "whisper":
+            soundfile.write(folder / f"{number}.wav", tone(440, 0.2 + number / 10) * (number == 0), RATE)
+        else:
+            Image.new("L", (20 + number, 20), 255 if number else 0).save(folder / f"{number}.png")
+    rows = [(f"{number}{suffix}", text) for number, text in enumerate(["good", *texts])]
+    return write_table(folder, [("file_name", "text"), *rows]) / "metadata.csv"
+
+
+@pytest.mark.parametrize(("name", "flags"), [("whisper", []), ("vit", ["--shard_megabytes=0"])])
+def test_files_that_look_alike_to_the_encoder_stop_a_build_if_their_texts_differ(built, tmp_path, capsys, name, flags):
+    table, out = write_alike(tmp_path, name, ["one", "two"]), tmp_path / "out"
+    for _ in "build", "resume":
+        message = refusal(capsys, built, table, out, name, *flags)
+        assert re.search(r"2 different files(?s:.*)line 3 \('1\....'\): 'one'\n.*line 4 \('2\....'\): 'two'", message)
+        assert not (out / MANIFEST).exists()
+        assert len(Path(re.search(r"(\S+) lists them all", message)[1]).read_text().splitlines()) == 2
+
+    (first,), (second,) = tmp_path.glob("1.*"), tmp_path.glob("2.*")
+    shutil.copy(first, second)
+    assert Manifest.read(built(table, out, name, "--overwrite", *flags)).counts["kept"] == 3
+
+
+def test_the_last_worker_finds_files_alike_in_the_parts_of_others(built, tmp_path, capsys):
+    args = write_alike(tmp_path, "vit", ["one", "two"]), tmp_path / "out", "vit", "--shard_megabytes=0", "--workers=2"
+    built(*args, "--worker=1")
+    assert "2 different files" in refusal(capsys, built, *args)
+    assert not (tmp_path / "out" / MANIFEST).exists()
+
+
+def test_files_alike_with_the_same_texts_or_with_none_are_no_fault():
+    def conflicts(*files_and_texts):
+        log = InputLog(first_row=0)
+        for position, (content, text) in enumerate(files_and_texts):
+            log.add(position, Row(Text("", "", text), "", media=Media("audio", content, "", "")), input_hash=1)
+        return list(identical_inputs._conflicting_groups(log.records))
+
+    assert conflicts((b"a", "one"), (b"b", "two"), (b"c", "")) == [[0, 1]]
+    assert not conflicts((b"a", "one"), (b"b", ""), (b"c", ""))
+    assert not conflicts((b"a", "one"), (b"b", "two"), (b"b", "one"), (b"a", "two"))
 
 
 def report_peak():
