@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from semdec.inputs import sound_headers
-from semdec.inputs.waveforms import Waveform, check_samples, mix_to_mono, resample
+from semdec.inputs.waveforms import VALID_RATES, Waveform, check_samples, mix_to_mono, resample
 
 FORMATS = "WAV, FLAC, MP3, Ogg, M4A or WebM"
 _SOUND_SUFFIXES = ".wav .w64 .flac .mp3 .ogg .oga .opus .aif .aiff .aifc .au .sph .caf .m4a .m4b .aac .mka .wma .amr"
@@ -37,9 +37,9 @@ _OPEN_OPTIONS = {
 }
 # These are bare frames with no timestamps. Tags may lie between the frames, and FFmpeg's duration is an estimate.
 _BARE_FORMATS = "mp3", "aac"
-# The packets of these codecs state their exact durations, unless their container rounds them.
+# The packets of these codecs state their exact durations, unless their container rounds or guesses them.
 _COUNTED_CODECS = "pcm_s", "pcm_u", "pcm_alaw", "pcm_mulaw", "flac", "alac", "mp3", "aac", "opus", "vorbis"
-_ROUNDING_FORMATS = "matroska", "asf", "avi"
+_INEXACT_FORMATS = "matroska", "asf", "avi", "caf", "aac"
 _LOSSLESS_TOLERANCE_SECONDS = 0.02
 _VIDEO_TOLERANCE_SECONDS = 1  # a video's frames are stored out of order, and the last may state no duration
 _SEEK_POINT_SECONDS = 4
@@ -80,10 +80,9 @@ def measure_seconds(file: BinaryIO) -> float:
     they are always looked at.
     """
     with _open_track(file) as track:
-        if track.codec.startswith(_COUNTED_CODECS) and track.format not in _ROUNDING_FORMATS:
-            seconds = track.count_seconds()
-        else:
-            seconds = _decode_to_the_end(track).seconds
+        seconds = track.count_seconds()
+    if seconds is None:
+        seconds = build_seek_table(file).seconds
     if seconds <= 0:
         raise ValueError("it has no samples")
     return seconds
@@ -132,6 +131,8 @@ class _Track:
         self._stream.codec_context.thread_count = 1
         if self.codec == "flac":
             self._stream.codec_context.options = {"err_detect": "crccheck+explode"}
+        if (self.format, self.codec) == ("caf", "alac"):  # FFmpeg would trim padding that the last packet does not have
+            self._stream.codec_context.options = {"flags2": "+skip_manual"}
 
     def packets(self) -> Iterator[Any]:
         """Yield all packets. After the last one, raise if they are not what the file's header states."""
@@ -154,13 +155,18 @@ class _Track:
             self._check_duration(first, ticks)
         self._check_bytes(last_by_stream[self._stream.index])
 
-    def count_seconds(self) -> float:
-        """Add up the durations of all packets, less the encoder's padding."""
+    def count_seconds(self) -> float | None:
+        """Add up the packets' durations, less the encoder's padding. Return None if they may not be exact."""
+        if not self.codec.startswith(_COUNTED_CODECS) or self.format in _INEXACT_FORMATS:
+            return None
         packets = self.packets()
         first = last = next(packets)
         ticks = _duration(first)
-        for last in packets:
-            ticks += _duration(last)
+        for packet in packets:
+            if packet.pts is None or packet.pts < (last.pts or 0) or not packet.duration:  # as where files are joined
+                return None
+            ticks += _duration(packet)
+            last = packet
         time_base, rate = self._stream.time_base, self._stream.rate
         padding = max(_skipped_samples(first)[0] / rate, -(first.pts or 0) * time_base)
         if self.format == "mp3":  # other formats shorten the last packet's duration
@@ -194,6 +200,8 @@ class _Track:
             # To seek by time, FFmpeg would read bare frames from the beginning, and only estimate a place in a WAV.
             if self.format in (*_BARE_FORMATS, "wav"):
                 self._container.seek(table.positions[point - 1], unsupported_byte_offset=True)
+            elif self.format == "matroska":  # its index may list only the video, so FFmpeg chooses the stream
+                self._container.seek(int(table.timestamps[point - 1] * self._stream.time_base * av.time_base))
             else:
                 self._container.seek(table.timestamps[point - 1], stream=self._stream)
             packets = (packet for packet in self._container.demux(self._stream) if packet.size)
@@ -250,7 +258,10 @@ def _open_track(file: BinaryIO) -> Iterator[_Track]:
     except av.FFmpegError:
         raise ValueError("it is no recording of a known format, or its header is damaged") from None
     with container:
-        yield _Track(file, container)
+        try:
+            yield _Track(file, container)
+        except av.error.PatchWelcomeError:
+            raise ValueError("FFmpeg cannot read all of it, as when Ogg files of two rates are joined") from None
 
 
 def _choose_stream(container: Any) -> Any:
@@ -262,9 +273,16 @@ def _choose_stream(container: Any) -> Any:
     if len(streams) > 1 and len(defaults) != 1:
         raise ValueError(f"it has {len(streams)} sound tracks, and does not name one as its default")
     stream = streams[0] if len(streams) == 1 else defaults[0]
-    if stream.codec_context is None or not stream.rate:
-        raise ValueError("FFmpeg cannot decode its sound")
+    # Writers of G.726 disagree on the order of its bits, and the wrong one decodes to noise.
+    if stream.codec_context is None or "g726" in stream.codec_context.name:
+        raise ValueError("its codec is not supported")
+    _check_rate(stream.rate)
     return stream
+
+
+def _check_rate(rate: int) -> None:
+    if rate not in VALID_RATES:
+        raise ValueError(f"it has the rate {rate:,} Hz")
 
 
 def _duration(packet: Any) -> int:
@@ -317,6 +335,7 @@ def _blocks(frames: Iterable[Any]) -> Iterator[tuple[np.ndarray, int]]:
     import av
 
     for (_, _, rate), run in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+        _check_rate(rate)
         fifo = av.AudioFifo()
         for frame in run:
             frame.pts = None  # the FIFO would refuse a gap in the timestamps

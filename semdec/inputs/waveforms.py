@@ -7,7 +7,7 @@ import numpy as np
 from semdec.errors import SemdecError
 
 _MAX_CHANNELS = 8
-_VALID_RATES = range(1000, 768_001)
+VALID_RATES = range(1000, 768_001)
 # Full scale is 1. Mixing and lossy codecs overshoot it, but not by this much.
 _MAX_PEAK = 32
 _MAX_RMS = 2
@@ -38,7 +38,7 @@ def to_waveform(samples: Any, rate: Any, location: str) -> Waveform:
     """
     remedy = "Give a pair of samples, as (samples,) or with their channels, and their rate, such as 16000."
     array = np.asarray(samples.detach().cpu() if hasattr(samples, "detach") else samples)
-    if isinstance(rate, str) or rate not in _VALID_RATES:
+    if isinstance(rate, str) or rate not in VALID_RATES:
         raise SemdecError(f"{location} has the rate {rate!r}.", remedy)
     channels = min(np.atleast_2d(array).shape)
     if array.dtype.kind not in "fi" or array.ndim not in (1, 2) or channels > _MAX_CHANNELS:
