@@ -129,12 +129,13 @@ def test_resampling_keeps_what_the_new_rate_can_hold_and_nothing_else():
 
 LOUD_SECOND = np.random.RandomState(0).uniform(-0.5, 0.5, 44100)
 WAV, FLAC = (sound_bytes(tone(440), format=format) for format in ("WAV", "FLAC"))
+LOW_BIT_RATE = {"bitrate_mode": "CONSTANT", "compression_level": 0.85}
 WHOLE = {
     "an MP3 with no header": (lambda: without_xing_frame(np.append(LOUD_SECOND, tone(440, 3, 44100))), 4),
     "the same with a quiet start": (lambda: without_xing_frame(np.append(0 * LOUD_SECOND, LOUD_SECOND)), 2),
     "joined MP3s with tags": (lambda: 2 * muxed(tone(440, 1), "mp3", "libmp3lame"), 2),
     "an MP3 with zeros after it": (lambda: sound_bytes(NOISE, format="MP3") + bytes(3000), 2),
-    "an MP3 of a low bit rate": (lambda: sound_bytes(LOUD_SECOND, 22050, "MP3", compression_level=0.85), 2),
+    "an MP3 of a low bit rate": (lambda: sound_bytes(np.tile(LOUD_SECOND, 5), 24000, "MP3", **LOW_BIT_RATE), 9.18),
     "joined Oggs": (lambda: sound_bytes(NOISE, format="OGG") + sound_bytes(tone(440), format="OGG"), 2.5),
     "joined FLACs": (lambda: 2 * sound_bytes(NOISE, format="FLAC"), 4),
     "ALAC in a CAF": (lambda: sound_bytes(tone(440, 1), format="CAF", subtype="ALAC_16"), 1),
