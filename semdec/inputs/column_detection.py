@@ -132,7 +132,7 @@ def _detect_media_column(available: set[str], columns: Columns) -> ColumnChoices
 
 
 def _choose_times(available: set[str], columns: Columns) -> ColumnChoices:
-    """Choose the start, and the end or else the duration. A duration alone is just the length of the whole file."""
+    """Choose the start, and the end or else the duration."""
     if columns.start == "":
         return {}
     times = {
@@ -143,7 +143,7 @@ def _choose_times(available: set[str], columns: Columns) -> ColumnChoices:
     times |= columns.choices_for("start", "end")
     if _TIME_COLUMNS["duration"].fullmatch(normalize_name(times.get("end", ""))):
         times["duration"] = times.pop("end")
-    elif "end" in times or "start" not in times:
+    elif "end" in times:
         times.pop("duration", None)
     return times
 

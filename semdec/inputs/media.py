@@ -28,6 +28,7 @@ _ACCEPTED_VALUES = {
     "image": "a path, a PIL image or an array of pixels",
 }
 _MAX_FILE_BYTES = 1 << 30
+_STATED_SECONDS_TOLERANCE = 1  # a duration may be rounded down to whole seconds
 _HASH_CHUNK_BYTES = 1 << 20
 _REMEMBERED_RESULTS = 1 << 17
 
@@ -54,6 +55,8 @@ class Media:
     """The location of the row or argument that it came from, for error messages."""
     segment: sound.Segment | None = None
     """The stretch of the recording that the row uses, or None for all of it."""
+    stated_seconds: float | None = None
+    """The duration that a row with no start gives. A recording that is much longer has more sound than its text."""
 
     @staticmethod
     def from_value(value: Any, kind: MediaKind, folder: Path, location: str) -> "Media | None":
@@ -119,6 +122,11 @@ class Media:
             seconds = _once(("seconds", self._content_digest), partial(self._read, sound.measure_seconds))
         if self.segment:
             seconds = self._segment_seconds(self.segment, seconds)
+        elif self.stated_seconds and seconds > self.stated_seconds + _STATED_SECONDS_TOLERANCE:
+            raise SemdecError(
+                f"{self} lasts {seconds:.4g} seconds, and its row has the duration {self.stated_seconds:g}.",
+                "To use just its beginning, give the row an offset of 0. To use all of it, pass --columns.start ''.",
+            )
         if seconds > sound.MAX_SECONDS:
             raise SemdecError(
                 f"{self} lasts over {sound.MAX_SECONDS // 60} minutes.",
@@ -156,7 +164,8 @@ class Media:
         if segment.start >= recording_seconds or end > recording_seconds + sound.TOLERANCE_SECONDS:
             raise SemdecError(
                 f"{self} goes past the end of its recording, which lasts {recording_seconds:.10g} seconds.",
-                "Give its times in seconds from the beginning of that file, or leave it out.",
+                "Give its times in seconds from the beginning of that file. "
+                "If the files are cut already, pass --columns.start ''.",
             )
         return round(min(end, recording_seconds) - segment.start, 6)
 
@@ -199,7 +208,8 @@ class Media:
         if not os.path.isfile(path):
             raise SemdecError(
                 f"{self.location}: there is no file {str(path)[:200]!r}.",
-                f"Give {_ACCEPTED_VALUES[self.kind]}. A path in a file starts from that file's folder.",
+                f"Give {_ACCEPTED_VALUES[self.kind]}. A path in a file starts from that file's folder.\n"
+                "If the files are in another folder, pass it to a build as --root.",
             )
         size = path.stat().st_size
         if size > _MAX_FILE_BYTES and not self.segment:

@@ -52,6 +52,14 @@ def with_segment(media: Media, times: dict[str, Any], location: str) -> Media:
     return replace(media, segment=Segment(start, end))
 
 
+def with_stated_seconds(media: Media, duration: Any) -> Media:
+    """Return a whole recording with the duration that its row states, if that is a number."""
+    try:
+        return replace(media, stated_seconds=_seconds(duration, "duration", location=""))
+    except SemdecError:
+        return media
+
+
 def holds_media(value: Any) -> bool:
     """Return whether a cell holds a recording or a picture, the path of one, or a list that starts with one."""
     value = parse_nested(value)

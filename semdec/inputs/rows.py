@@ -23,7 +23,7 @@ from semdec.inputs.columns import MEDIA_ROLES, TIME_ROLES, ColumnPath, Columns, 
 from semdec.inputs.feature_cells import is_npy_path, read_feature_cells
 from semdec.inputs.features import PrecomputedFeatures
 from semdec.inputs.media import Media
-from semdec.inputs.media_cells import read_media_cell, with_segment
+from semdec.inputs.media_cells import read_media_cell, with_segment, with_stated_seconds
 from semdec.inputs.split_names import infer_split, is_split_name
 from semdec.inputs.unread_columns import UnreadColumns, check_nothing_is_dropped, find_unread_columns
 from semdec.shards.manifest import InputKind
@@ -104,7 +104,7 @@ class Row:
     def label(self) -> str:
         """What is printed as the problem: its text, its file's path, or the location of its features."""
         if self.media:
-            return self.media.name or self.location
+            return self.media.label or self.location
         return self.location if self.features else self.text.problem
 
     @property
@@ -276,7 +276,11 @@ class _RecordParser:
         (path,) = self.paths[role]
         media = read_media_cell(get_cell(record, path), role, path[0], self.folder, location)
         times = {role: cell.value for role in TIME_ROLES for cell in self._cells(record, role, location)}
-        return with_segment(media, times, location) if media and times else media
+        if not media or not times:
+            return media
+        if self.paths.keys() & {"start", "end"}:
+            return with_segment(media, times, location)
+        return with_stated_seconds(media, times["duration"])
 
     def _read_split(self, record: Mapping[str, Any], location: str) -> str | None:
         """Return the split in the record's column of splits, if it has one.

@@ -7,6 +7,7 @@ import tarfile
 import pyarrow
 import pyarrow.parquet
 import pytest
+import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,6 +16,7 @@ from semdec.inputs.columns import Columns
 from semdec.inputs.in_memory import InMemoryInput
 from semdec.inputs.problem_files import read_problems
 from tests.inputs.trees import content_of, write_tree
+from tests.media.made_up import RATE, tone
 from tests.support import read_corpus, read_rows
 
 
@@ -268,6 +270,15 @@ def test_what_the_rules_do_not_cover_is_refused_and_the_remedy_works(tmp_path, n
 def test_fields_between_bars_can_be_given_by_number(tmp_path):
     write_tree(tmp_path, {"media": "wavs/u1.wav", "a.txt": 'u1|"One, two|7\n'})
     assert pairs("a.txt", columns={"audio": 1, "solution": 2}) == ['wavs/u1.wav="One, two']
+
+
+def test_a_duration_alone_must_cover_its_recording(tmp_path):
+    soundfile.write("a.wav", tone(440, 3), RATE)
+    write_tree(tmp_path, {"a.csv": "path,duration,text\na.wav,2,A\na.wav,3000,A\na.wav,0:03,A\na.wav,1.5,A"})
+    *whole, short = read_rows("a.csv")
+    assert [row.media.seconds for row in (*whole, read_rows("a.csv", start="")[-1])] == [3] * 4
+    with pytest.raises(SemdecError, match="lasts 3 seconds"):
+        _ = short.media.seconds
 
 
 def test_root_names_the_folder_of_the_files(tmp_path):
