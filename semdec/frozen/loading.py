@@ -20,6 +20,7 @@ from semdec.frozen.probes import depends_on_any, find_text_backbone, is_padding_
 from semdec.frozen.revisions import peft_adapter_config
 from semdec.frozen.sentence_backbone import SentenceBackbone
 from semdec.frozen.text_backbone import TextBackbone
+from semdec.frozen.timm_models import check_timm_is_installed_if_needed, timm_loading_options, timm_processor
 from semdec.frozen.vocabulary import embedding_matrix_of
 from semdec.settings.run import Pooling
 from semdec.shards.manifest import NOUNS, MediaInfo, MediaKind
@@ -110,8 +111,9 @@ def load_media_backbone(
     Without a `pooling`, Data A is the model's pooled output, or the mean of its last hidden state if it has no pooler.
     """
     processor = _load_processor(pretrained, media.kind)
-    model_type = (pretrained.read_json("config.json") or {}).get("model_type", "")
-    model, loading_info = _load_model(pretrained, _CLASSES_OUTSIDE_AUTO_MODEL.get(model_type, "AutoModel"))
+    config = pretrained.read_json("config.json") or {}
+    class_name = _CLASSES_OUTSIDE_AUTO_MODEL.get(config.get("model_type", ""), "AutoModel")
+    model, loading_info = _load_model(pretrained, class_name, **timm_loading_options(config))
     with explain_loading_errors(pretrained.name, pretrained.trust_remote_code):
         backbone = backbone_class.find_in(model.float(), processor.from_dict(dict(media.processor)))
     backbone.model.to(device)
@@ -127,13 +129,16 @@ def _load_processor(pretrained: Pretrained, kind: MediaKind) -> Any:
     """
     import transformers
 
-    pretrained.load(transformers.AutoConfig)  # if the model cannot be loaded at all, this gives the clearest error
+    check_timm_is_installed_if_needed(pretrained)
+    config = pretrained.load(transformers.AutoConfig)  # this gives the clearest error for a model that cannot load
     no_processor = SemdecError(
         f"{pretrained.name} has no processor for {NOUNS[kind]}.",
         f"Pass an --encoder that reads {NOUNS[kind]}, and has a preprocessor_config.json.",
     )
     with explain_loading_errors(pretrained.name):
         has_settings = pretrained.file("preprocessor_config.json") or pretrained.file("processor_config.json")
+    if not has_settings and kind == "image" and config.model_type == "timm_wrapper":
+        return timm_processor(config.pretrained_cfg)
     if not has_settings:
         raise no_processor
     try:
@@ -152,14 +157,14 @@ def _load_processor(pretrained: Pretrained, kind: MediaKind) -> Any:
     return processor
 
 
-def _load_model(pretrained: Pretrained, class_name: str = "AutoModel") -> tuple[Any, dict[str, Any]]:
+def _load_model(pretrained: Pretrained, class_name: str = "AutoModel", **options: Any) -> tuple[Any, dict[str, Any]]:
     """Return the model, and transformers' report of its missing and unexpected weights."""
     import transformers
 
     if peft_adapter_config(Path(pretrained.name)) and not find_spec("peft"):
         raise SemdecError(f"{pretrained.name} holds an adapter.", "Install peft, or merge the adapter into its base.")
     model_class = getattr(transformers, class_name)
-    return pretrained.load(model_class, dtype="auto", use_safetensors=True, output_loading_info=True)
+    return pretrained.load(model_class, dtype="auto", use_safetensors=True, output_loading_info=True, **options)
 
 
 def _check_no_weight_is_missing(

@@ -109,9 +109,14 @@ class MediaBackbone(Backbone):
         return None
 
     def _preprocess(self, item: Any) -> ModelInputs:
-        with torch.autocast("cpu", enabled=False):  # the processor may compute its spectrogram with torch
-            tensors = self._processor(item, return_tensors="pt", **self._processor_options)
+        return self._accepted_by_model(self._run_processor(item))
+
+    def _accepted_by_model(self, tensors: ModelInputs) -> ModelInputs:
         return {name: tensor for name, tensor in tensors.items() if accepts_argument(self.model, name)}
+
+    def _run_processor(self, item: Any) -> ModelInputs:
+        with torch.autocast("cpu", enabled=False):  # the processor may compute its spectrogram with torch
+            return self._processor(item, return_tensors="pt", **self._processor_options)
 
     @torch.no_grad()
     def _run(self, inputs: ModelInputs) -> Any:

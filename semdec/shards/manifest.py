@@ -91,6 +91,17 @@ class VocabularyInfo:
 
 
 @dataclass(frozen=True)
+class Resize:
+    """The size to which a whole picture is resized, in place of the processor's own resizing and cropping."""
+
+    width: int
+    height: int
+    patch_size: int | None
+    """Set if the encoder takes any size. A picture then keeps its aspect ratio, and gets at most as many whole patches
+    as `width` by `height` has. Otherwise every picture is stretched to exactly that size."""
+
+
+@dataclass(frozen=True)
 class MediaInfo:
     """How a recording or a picture is preprocessed for the encoder."""
 
@@ -99,6 +110,10 @@ class MediaInfo:
     """The settings of the encoder's feature extractor or image processor."""
     padded_to: int | None = field(default=None, metadata=ADDED)
     """The number of frames that Whisper pads each clip to, if that is less than its full window."""
+    resize: Resize | None = field(default=None, metadata=ADDED)
+    """How a picture is resized, or None if the processor does that, with any crop that its settings have."""
+    drops_padding: bool | None = field(default=None, metadata=ADDED)
+    """True if the patches with which the processor pads a picture are left out of the features."""
 
 
 @dataclass(frozen=True)

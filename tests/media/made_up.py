@@ -1,6 +1,7 @@
 """Recordings and pictures to test with, and tiny random encoders of them."""
 
 import csv
+import json
 
 import numpy as np
 import soundfile
@@ -30,7 +31,19 @@ _MODELS = {
     "trocr": lambda: T.VisionEncoderDecoderModel(
         encoder=T.ViTModel(T.ViTConfig(**_PICTURES)), decoder=T.TrOCRForCausalLM(T.TrOCRConfig(**_TROCR))
     ),
+    "dinov2": lambda: T.Dinov2Model(T.Dinov2Config(image_size=224, patch_size=14, mlp_ratio=1, **_SIZES)),
+    "convnext": lambda: T.ConvNextModel(T.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1])),
+    "swin": lambda: T.SwinModel(
+        T.SwinConfig(image_size=32, embed_dim=8, depths=[2, 2], num_heads=[1, 2], window_size=4)
+    ),
+    "siglip2": lambda: T.Siglip2Model(T.Siglip2Config(text_config=_SIZES, vision_config=_SIZES)),
     "mae": lambda: T.ViTMAEModel(T.ViTMAEConfig(**_PICTURES)),
+}
+_IMAGE_PROCESSORS = {
+    "clip": {"image_processor_type": "CLIPImageProcessor", "size": 32, "crop_size": 32},
+    "dinov2": {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 256}, "crop_size": 224},
+    "convnext": {"image_processor_type": "ConvNextImageProcessor", "size": 32, "crop_pct": 0.875},
+    "siglip2": {"image_processor_type": "Siglip2ImageProcessor", "max_num_patches": 20},
 }
 _EXTRACTORS = {
     "whisper": lambda: T.WhisperFeatureExtractor(chunk_length=2),
@@ -45,7 +58,7 @@ def save_model(name, folder):
     if name in _EXTRACTORS:
         _EXTRACTORS[name]().save_pretrained(folder)
     else:
-        (folder / "preprocessor_config.json").write_text(str(_PIXELS).replace("'", '"'))
+        (folder / "preprocessor_config.json").write_text(json.dumps(_IMAGE_PROCESSORS.get(name, _PIXELS)))
     return folder
 
 
@@ -71,7 +84,7 @@ def write_recordings(folder, count=24):
 
 
 def picture(colour, seed=0):
-    noise = np.random.RandomState(seed).randint(-20, 20, (24, 40, 3))
+    noise = np.random.RandomState(seed).randint(-20, 20, (24, 24, 3))
     return Image.fromarray((np.array(COLOURS[colour]) + noise).astype(np.uint8))
 
 
