@@ -133,18 +133,20 @@ def test_a_timm_model_without_timm_names_the_package(built, shapes, tmp_path, ca
     ("architecture", "options", "line_size"),
     [
         ("test_resnet", {}, (416, 32)),
-        ("test_vit", {}, (160, 160)),
+        ("test_vit", {"dynamic_img_size": False}, (160, 160)),
         ("swin_tiny_patch4_window7_224", {"embed_dim": 12, "depths": (1, 1, 1, 1)}, (224, 224)),
     ],
 )
 def test_a_timm_model_gives_its_own_features(built, shapes, tmp_path, architecture, options, line_size):
     timm = pytest.importorskip("timm")
+    torch.manual_seed(0)
     model = timm.create_model(architecture, **options).eval()
     timm.models._hub.save_for_hf(model, tmp_path / "timm", model_args=options, safe_serialization=True)
     shards = built(shapes, tmp_path / "set", "vit", NO_VAL, "--encoder", tmp_path / "timm")
 
     own = model.pretrained_cfg
-    b = model.forward_features(normalized(shapes / "line.png", line_size, Image.BICUBIC, own["mean"], own["std"]))
+    resample = Image.Resampling[own["interpolation"].upper()]
+    b = model.forward_features(normalized(shapes / "line.png", line_size, resample, own["mean"], own["std"]))
     vectors = b[0].flatten(1).T if "resnet" in architecture else b[0].flatten(0, -2)
     assert_stored(samples_by_text(shards)["line"]["b.npy"], vectors)
     assert_stored(samples_by_text(shards)["line"]["a.npy"], model.forward_head(b, pre_logits=True)[0])
