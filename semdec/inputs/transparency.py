@@ -1,38 +1,40 @@
-"""These functions put a picture with transparent parts on a ground: white, or black if white would hide it."""
+"""These functions put a picture with transparent parts on a ground that it shows against.
+
+The ground is white, unless that would hide whole shapes, such as white letters. A shape is a connected opaque area. One
+that is light only in part, such as a printed page or a dark letter with a white fringe, shows against white.
+"""
 
 from typing import Any
 
 import numpy as np
 
-_LIGHT = 216  # a gray level from which a pixel hardly shows against white
-_MIN_LIGHT_SHARE_OF_FIGURE = 1 / 3
-_MIN_LIGHT_SHARE_OF_OUTLINE = 1 / 2
-_MAX_FIGURE_SHARE_OF_PICTURE = 3 / 4
+_MIN_CONTRAST = 40  # in gray levels
+_MAX_HIDDEN_SHARE = 0.1  # of all opaque pixels
 
 
 def put_on_ground(picture: Any) -> Any:
-    """Composite an RGBA PIL image over its ground."""
+    """Composite an RGBA PIL image over white, or else over black, or else over gray."""
     from PIL import Image
 
-    ground = "black" if _is_lost_on_white(picture) else "white"
-    return Image.alpha_composite(Image.new("RGBA", picture.size, ground), picture)
+    return Image.alpha_composite(Image.new("RGBA", picture.size, _choose_ground(picture)), picture)
 
 
-def _is_lost_on_white(picture: Any) -> bool:
-    """Return whether the figure, which is the opaque part, is light and is told from the ground only by its shape.
+def _choose_ground(picture: Any) -> str:
+    alpha, gray = np.asarray(picture.getchannel("A")), np.asarray(picture.convert("L"))
+    is_opaque = alpha > alpha.max() // 2
+    if is_opaque.all() or not is_opaque.any():
+        return "white"
+    # Some programs darken a white shape's edge in step with its opacity.
+    shows_on_white = gray < alpha * np.float32((255 - _MIN_CONTRAST) / alpha.max())
+    if not _hides_shapes(is_opaque, shows_on_white):
+        return "white"
+    return "gray" if _hides_shapes(is_opaque, shows=gray > _MIN_CONTRAST) else "black"
 
-    That is not so for a white figure with a dark outline, for dark letters with a light fringe, or for a printed page
-    with transparent corners.
-    """
-    alpha = np.asarray(picture.getchannel("A"))
-    figure = alpha > alpha.max() // 2
-    is_light = np.asarray(picture.convert("L")) >= _LIGHT
-    padded = np.pad(figure, 1, mode="edge")
-    interior = padded[:-2, 1:-1] & padded[2:, 1:-1] & padded[1:-1, :-2] & padded[1:-1, 2:]
-    outline = figure & ~interior
-    if not outline.any():
-        return False
-    light_share = is_light[figure].mean()
-    if figure.mean() > _MAX_FIGURE_SHARE_OF_PICTURE:
-        return bool(light_share == 1)  # such as a white sheet with letters cut out of it
-    return bool(light_share > _MIN_LIGHT_SHARE_OF_FIGURE and is_light[outline].mean() > _MIN_LIGHT_SHARE_OF_OUTLINE)
+
+def _hides_shapes(is_opaque: np.ndarray, shows: np.ndarray) -> bool:
+    """Return whether a notable share of the opaque pixels are in shapes of which no pixel shows."""
+    from scipy.ndimage import label  # type: ignore[import-untyped]
+
+    shapes, _ = label(is_opaque, structure=np.ones((3, 3)))
+    is_hidden = ~np.isin(shapes[is_opaque], shapes[is_opaque & shows])
+    return bool(is_hidden.mean() > _MAX_HIDDEN_SHARE)

@@ -149,6 +149,15 @@ def test_what_white_would_hide_is_put_on_black():
     assert_shows(picture_bytes(with_alpha(255, INK > 0.5).convert("RGBA"), "GIF"), 255 * (INK > 0.5))
 
 
+def test_white_letters_show_beside_other_shapes_and_with_darkened_edges():
+    is_logo = np.zeros(INK.shape, bool)
+    is_logo[:, 125:] = True
+    for logo, ground in ((100, 0), (0, 128)):
+        gray, alpha = np.where(is_logo, logo, 255), np.where(is_logo, 1, INK)
+        assert_shows(with_alpha(gray, alpha), alpha * gray + (1 - alpha) * ground)
+    assert_shows(with_alpha(255 * INK, INK), 255 * INK**2)
+
+
 def test_what_shows_on_white_stays_on_white():
     card, inside, without_corner = np.zeros_like(INK), np.zeros_like(INK), np.ones_like(INK)
     card[20:60, 40:120], inside[22:58, 42:118], without_corner[:5, :5] = 1, 1, 0
@@ -156,6 +165,7 @@ def test_what_shows_on_white_stays_on_white():
         (0, INK),
         (180, INK),
         (255 * inside, card),  # white with a dark outline
+        (255 * (1 - inside), card),  # dark with a white outline
         (255 * (1 - INK), INK > 0),  # dark with a light fringe
         (255 * (1 - INK), without_corner),
         (255, 0 * INK),
