@@ -10,6 +10,7 @@ PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 OLDEST_VENV := .venv-oldest
 WHEEL_VENV := .venv-wheel
 NEWEST_TORCH := 2.14.1
+NEWEST_TORCHVISION := 0.29.1
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 SEAWEEDFS := .venv-seaweedfs
 
@@ -75,15 +76,15 @@ test-oldest:
 	$(OLDEST_VENV)/bin/pytest $(PARALLEL) -m 'not (cluster or compiler or gpu or installed)'
 
 # The wheel, in an environment of its own. That has the torch that a plain install gives, which is a CUDA build of
-# several GB, and transformers 4, which Semantic-Lite-2's code needs.
+# several GB, and transformers 4, which Semantic-Lite-2's code needs. It also has timm.
 test-wheel:
 	rm -rf build dist
 	$(PYTHON) -m venv --clear $(WHEEL_VENV)
 	$(WHEEL_VENV)/bin/python -m pip wheel --quiet --no-deps --wheel-dir dist .
-	$(WHEEL_VENV)/bin/python -m pip install --quiet --no-compile torch==$(NEWEST_TORCH) \
-		"$$(ls dist/*.whl)[semantic-lite,test]"
+	$(WHEEL_VENV)/bin/python -m pip install --quiet --no-compile torch==$(NEWEST_TORCH) torchvision==$(NEWEST_TORCHVISION) \
+		"$$(ls dist/*.whl)[semantic-lite,test,timm]"
 	$(WHEEL_VENV)/bin/pytest $(PARALLEL) -m 'not gpu' -k 'not (compiled or bf16_stays)' tests/test_installed.py \
 		tests/saved/test_formats.py tests/inference/test_generate.py tests/inference/test_standalone.py \
 		tests/inference/test_search.py tests/shards/test_shards.py \
 		tests/training/test_step.py tests/models tests/frozen/test_encoder.py tests/frozen/test_sentences.py \
-		tests/media/test_building.py tests/media/test_answers.py
+		tests/media/test_building.py tests/media/test_answers.py tests/media/test_whole_pictures.py

@@ -56,7 +56,7 @@ def build(
         # With --overwrite, the new set is built in a subfolder, so that the old set is usable until it is replaced.
         is_replacing = has_finished_set and config.overwrite
         work_folder = replacement_folder(output_folder) if is_replacing else output_folder
-        plan, sample_maker, vocabulary_files = load_plan(job, work_folder) or make_plan(job)
+        plan, sample_maker, vocabulary_files = load_plan(job, work_folder) or make_plan(job, work_folder)
         folder_had_same_plan = _folder_has_same_plan(job, work_folder, plan)
         check_before_writing(job, sample_maker, vocabulary_files, work_folder, is_replacing)
 

@@ -73,6 +73,9 @@ class BuildConfig:
     decoder has. The default is 2048."""
     overlong: Literal["cut", "drop"] = "cut"
     """What to do with a row that exceeds either length limit. The build's report counts such rows in both cases."""
+    allow_identical_inputs: bool = field(default=False, metadata=MAY_CHANGE)
+    """Keep different files that give the encoder the same input although their texts differ, such as a picture that was
+    saved twice. By default they stop the build, because they may be blank or silent."""
     shard_megabytes: NonNegativeFloat = 512
     """The approximate size of each tar file. An interrupted build loses at most this much work."""
     overwrite: bool = field(default=False, metadata=MAY_CHANGE)

@@ -45,7 +45,7 @@ class InputLog:
         """Stop at once if the fault is common in this part. Rare cases are left to the last check, which lists all."""
         if not self._numbers:
             return
-        groups = list(_conflicting_groups(self.records))
+        groups = [] if job.config.allow_identical_inputs else list(_conflicting_groups(self.records))
         if sum(map(len, groups)) > _COMMON_FRACTION * len(np.unique(self.records["file"])):
             raise _list_files(job, folder, groups)
         _log_file(folder, part).write_bytes(self._numbers.tobytes())
@@ -55,7 +55,8 @@ def check_inputs_of_all_parts(job: BuildJob, folder: BuildFolder, parts: Iterabl
     """Check the rows of all parts against each other. A part that an earlier release wrote has no log."""
     stored_names = folder.state_folder.file_sizes()
     logs = b"".join(_log_file(folder, part).read_bytes() for part in parts if _log_name(part) in stored_names)
-    if groups := list(_conflicting_groups(np.frombuffer(logs, _RECORD))):
+    groups = list(_conflicting_groups(np.frombuffer(logs, _RECORD)))
+    if groups and not job.config.allow_identical_inputs:
         raise _list_files(job, folder, groups)
     (folder.state_folder / _LIST_NAME).unlink()
 
@@ -74,8 +75,8 @@ def _list_files(job: BuildJob, folder: BuildFolder, groups: list[list[int]]) -> 
     return SemdecError(
         f"{len(wanted):,} different files give the encoder the same input as a file with another text. "
         f"{list_file} lists them all, such as:{examples}",
-        "If they are blank or silent, mend them or leave them out. If they are duplicates, copy one over the others, "
-        "which makes their texts its references. Then pass --overwrite.",
+        "If they are blank or silent, mend them or leave them out, and pass --overwrite. "
+        "If they are duplicates, add --allow_identical_inputs, and the build goes on where it stopped.",
     )
 
 

@@ -50,11 +50,17 @@ def load_plan(job: BuildJob, folder: BuildFolder) -> LoadedPlan | None:
     return LoadedPlan(plan, _sample_maker(job, record, plan.features, plan.b_dtype), files)
 
 
-def make_plan(job: BuildJob) -> LoadedPlan:
-    """Choose every setting that the command leaves open, or copy it from `--like`."""
+def make_plan(job: BuildJob, folder: BuildFolder) -> LoadedPlan:
+    """Choose every setting that the command leaves open, or copy it from `--like`.
+
+    If the same command has left an incomplete plan in the folder, its way to prepare files and its part size are kept.
+    """
+    begun = folder.read_plan()
+    if begun and not job.matches(begun):
+        begun = None
     ENCODERS[job.scan.stats.kind].check_options(job.encoder_options)
     _log_loading(job)
-    maker, embedding_matrix = _copy_settings(job, job.like) if job.like else _choose_settings(job)
+    maker, embedding_matrix = _copy_settings(job, job.like) if job.like else _choose_settings(job, begun)
     files = maker.encoder.record.tokenizers.files()
     files[EMBEDDING_FILE] = save({"table": embedding_matrix.detach().contiguous()})
     row_bytes = maker.estimate_row_bytes(job.scan.stats)
@@ -62,7 +68,7 @@ def make_plan(job: BuildJob) -> LoadedPlan:
         request=job.request,
         encoder=maker.info,
         checksums={name: checksum(content) for name, content in files.items()},
-        part_rows=max(1, round(job.config.shard_megabytes * 2**20 / row_bytes)),
+        part_rows=begun.part_rows if begun else max(1, round(job.config.shard_megabytes * 2**20 / row_bytes)),
         inherits_splits=True if job.corpus.inherited_splits else None,
         text=maker.text_format,
         features=maker.features,
@@ -71,7 +77,7 @@ def make_plan(job: BuildJob) -> LoadedPlan:
     return LoadedPlan(plan, maker, files)
 
 
-def _choose_settings(job: BuildJob) -> tuple[SampleMaker, Tensor]:
+def _choose_settings(job: BuildJob, begun: BuildPlan | None) -> tuple[SampleMaker, Tensor]:
     """Choose an encoder, a vocabulary and limits. Return a sample maker that has them, and the embedding matrix."""
     config, scan = job.config, job.scan
     setup = ENCODERS[scan.stats.kind].configure(job.encoder_options, scan.stats)
@@ -87,6 +93,11 @@ def _choose_settings(job: BuildJob) -> tuple[SampleMaker, Tensor]:
         dtype="fp32" if scan.in_fp32 else None,
         media=setup.preprocessing,
     )
+    backbone = setup.backbone
+    if begun and begun.encoder.revision == info.revision and begun.encoder.media != info.media:
+        # The features' scale was measured with that preprocessing, and the backbone has to be loaded for it.
+        shape = replace(info.shape, a=begun.encoder.shape.a, b=begun.encoder.shape.b)
+        info, backbone = replace(info, media=begun.encoder.media, shape=shape), None
     text = TextFormat(
         bos_id=vocabulary.bos_id,
         eos_id=vocabulary.eos_id,
@@ -99,7 +110,7 @@ def _choose_settings(job: BuildJob) -> tuple[SampleMaker, Tensor]:
 
     features = config.features or ("ab" if info.shape.b.width else "a")
     record = EncoderRecord(info, text, tokenizers, config.out, job.trust_remote_code)
-    maker = _sample_maker(job, record, features, _b_dtype(config.b_dtype, info), setup.backbone)
+    maker = _sample_maker(job, record, features, _b_dtype(config.b_dtype, info), backbone)
     return maker, vocabulary.embedding_matrix
 
 

@@ -63,6 +63,7 @@ def build(
     max_source_tokens: int | None = None,
     max_target_tokens: int | None = None,
     overlong: Literal["cut", "drop"] | None = None,
+    allow_identical_inputs: bool = False,
     shard_megabytes: float | None = None,
     overwrite: bool = False,
     workers: int | None = None,

@@ -5,9 +5,6 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, ClassVar
 
-import numpy as np
-from xxhash import xxh3_64_intdigest
-
 from semdec.cluster.devices import local_device
 from semdec.encoders.base import (
     FP16_PROBE_SIZE,
@@ -87,12 +84,9 @@ class MediaEncoder(Encoder[MediaBackboneT]):
     def _read_file(self, file: Media) -> Any:
         """Return the file's waveform or pixels, as the backbone takes them."""
 
+    @abstractmethod
     def _hash_input(self, content: Any) -> int:
-        """Hash what `_read_file` has returned. By default these are pixels, and blank ones match at any size."""
-        pixels = np.asarray(content)
-        if (pixels[0] == pixels[0, 0]).all() and (pixels == pixels[0]).all():
-            pixels = pixels[:1, :1]
-        return xxh3_64_intdigest(np.ascontiguousarray(pixels).data, seed=len(pixels))
+        """Hash what `_read_file` has returned, so that contents match if the backbone cannot tell them apart."""
 
     def _prepare_file(self, file: Media) -> PreparedProblem:
         """Check and wrap a file. By default every file gives the same number of vectors, which is `max_b_length`."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +47,8 @@ class ProblemStats:
     """For recordings, pairs of a duration and the number of rows that have it. Durations are rounded up to 0.1 s."""
     features: dict[str, FeatureStats]
     """The statistics of precomputed features, under "data_a" and "data_b"."""
+    aspect_ratio_counts: list[tuple[float, int]] = field(default_factory=list)
+    """For pictures, pairs of an aspect ratio, rounded to 0.01, and the number of rows that have it."""
 
 
 class ProblemStatsAccumulator:
@@ -58,6 +60,7 @@ class ProblemStatsAccumulator:
         self._examples: list[Text] = []
         self._example_interval = 1
         self._duration_counts = Counter[float]()
+        self._aspect_ratio_counts = Counter[float]()
         self._features: dict[str, FeatureStatsAccumulator] = {}
 
     def add(self, row: Row) -> None:
@@ -69,6 +72,8 @@ class ProblemStatsAccumulator:
         self._kind = row.kind
         if row.media:
             self._duration_counts[math.ceil(10 * row.media.seconds) / 10] += 1
+        if row.media and row.kind == "image":
+            self._aspect_ratio_counts[round(row.media.aspect_ratio, 2)] += 1
         if row.features:
             for role, values in row.features.arrays().items():
                 if role not in self._features:
@@ -80,7 +85,8 @@ class ProblemStatsAccumulator:
 
     def result(self) -> ProblemStats:
         features = {role: accumulator.result() for role, accumulator in self._features.items()}
-        return ProblemStats(self._kind, self.rows, self._examples, list(self._duration_counts.items()), features)
+        durations, aspect_ratios = list(self._duration_counts.items()), list(self._aspect_ratio_counts.items())
+        return ProblemStats(self._kind, self.rows, self._examples, durations, features, aspect_ratios)
 
     def _add_example(self, text: Text) -> None:
         limit = _MAX_EXAMPLE_CHARACTERS

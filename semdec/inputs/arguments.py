@@ -81,7 +81,7 @@ def _checked_text(text: Any, location: str) -> str:
 
 def _is_one_file(value: Any) -> bool:
     """Return whether the value is a single recording or picture, and not a collection of them."""
-    if isinstance(value, str | bytes | Mapping) or not np.iterable(value):
+    if isinstance(value, str | bytes | Mapping) or hasattr(value, "read") or not np.iterable(value):
         return True
     if isinstance(value, tuple | list):  # a recording may be a pair of samples and their rate
         return len(value) == 2 and isinstance(value[1], int | float | np.number)

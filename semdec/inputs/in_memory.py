@@ -82,7 +82,7 @@ def _check_columns(columns: Mapping[Any, Any], name: str) -> None:
 
 def _to_builtin(value: Any) -> Any:
     """Convert a value to the built-in types that a file reader would give. A numeric array stays a NumPy array."""
-    if hasattr(value, "detach"):  # a torch tensor
+    if hasattr(value, "is_floating_point"):  # a torch tensor
         tensor = value.float() if value.is_floating_point() else value
         value = tensor.numpy(force=True)
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind not in "OUT":  # O: objects, U and T: strings

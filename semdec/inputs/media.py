@@ -173,6 +173,12 @@ class Media:
         with self._open() as content:
             return reader(content)
 
+    @cached_property
+    def aspect_ratio(self) -> float:
+        """A picture's long side divided by its short side."""
+        with self._open() as content:
+            return pictures.aspect_ratio(content)
+
     @contextmanager
     def _open(self) -> Iterator[Any]:
         """Yield the content, as a binary file object if it is a path or bytes.

@@ -5,7 +5,10 @@ message `Media` puts into an error that names the row.
 """
 
 import io
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -38,6 +41,8 @@ _ALLOWED_PILLOW_FORMATS = "JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "
 _MAX_PIXELS = 150_000_000
 # An image processor scales the short side up to a fixed size, which would make a very thin picture huge.
 _MAX_ASPECT_RATIO = 200
+
+_WARNINGS_LOCK = threading.Lock()
 
 _EXIF_ORIENTATION = 274
 _TRANSPOSITIONS = {
@@ -86,6 +91,12 @@ def decode_picture(content: Any) -> Any:
     return _render(_open_picture(content), content)
 
 
+def aspect_ratio(content: Any) -> float:
+    """Return a picture's long side divided by its short side. For a file, only the header is read."""
+    size = _open_picture(content).size
+    return max(size) / min(size)
+
+
 def _render(picture: Any, content: Any) -> Any:
     """Decode a picture that has been opened from `content`."""
     from PIL import Image
@@ -106,10 +117,17 @@ def _render(picture: Any, content: Any) -> Any:
     return picture
 
 
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Hide Pillow's warnings about a picture's size or metadata. The filters are global, so threads take turns."""
+    with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore"):
+        yield
+
+
 def _transposition(picture: Any) -> str | None:
     """Name the transposition that makes a loaded picture upright. Like a viewer, it ignores EXIF that is damaged."""
     try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
+        with _without_warnings():
             return _TRANSPOSITIONS.get(picture.getexif().get(_EXIF_ORIENTATION))
     except Exception:  # Pillow's parser raises errors of many types
         return None
@@ -122,7 +140,7 @@ def _open_picture(content: Any) -> Any:
     picture = Image.fromarray(content) if isinstance(content, np.ndarray) else content
     if isinstance(content, io.IOBase):
         try:
-            with warnings.catch_warnings(action="ignore"):  # they concern its size or its metadata
+            with _without_warnings():
                 picture = Image.open(content, formats=_ALLOWED_PILLOW_FORMATS)  # type: ignore[arg-type]
         except UnidentifiedImageError:
             raise ValueError("it is no picture of a known format") from None

@@ -14,6 +14,7 @@ from PIL import Image
 
 import semdec as library
 from semdec.encoders.media import MediaEncoder
+from semdec.inputs.arguments import as_media_rows
 from tests.media.made_up import COLOURS, PITCHES, RATE, picture, tone
 from tests.oracle.step import read_split
 from tests.support import compared, refusal, scores, semdec, train
@@ -224,3 +225,9 @@ def test_eval_and_compare_lead_with_jiwers_error_rate_on_each_runs_own_test_set(
     assert list(columns)[:3] == ["arm", "WER", "WER against the first"]
     assert columns["WER"][0].startswith(f"{wer:.1%}")
     assert columns["arm"][1].startswith("encoder=wav2vec2")
+
+
+def test_one_open_file_is_one_problem(recordings):
+    with (recordings / "0.wav").open("rb") as file:
+        (row,) = as_media_rows(file, "audio")
+    assert row.media.seconds == 0.2

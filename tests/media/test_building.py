@@ -220,6 +220,8 @@ def test_the_last_worker_finds_files_alike_in_the_parts_of_others(built, tmp_pat
     built(*args, "--worker=1")
     assert "2 different files" in refusal(capsys, built, *args)
     assert not (tmp_path / "out" / MANIFEST).exists()
+    with patch.object(Media, "decode", side_effect=AssertionError("a file is encoded again")):
+        assert Manifest.read(built(*args, "--allow_identical_inputs")).counts["kept"] == 3
 
 
 def test_files_alike_with_the_same_texts_or_with_none_are_no_fault():

@@ -11,11 +11,12 @@ import transformers as T
 from PIL import Image
 
 import semdec as library
+from semdec.encoders.image import ImageEncoder
 from semdec.frozen.image_backbone import resized_size
 from semdec.shards.manifest import Manifest, Resize
 from tests.media.made_up import write_table
 from tests.oracle.step import read_split
-from tests.support import MODERN, prep, refusal, semdec, slow, train
+from tests.support import MODERN, prep, refusal, semdec, slow, snapshot, train
 
 NO_VAL = "--val_fraction=0"
 SIZES = {"square": (90, 90), "photo": (160, 90), "line": (640, 48), "column": (20, 300)}
@@ -77,6 +78,26 @@ def test_stored_features_are_those_of_the_whole_picture(built, shapes, tmp_path,
     assert Manifest.read(tmp_path).text.max_source_tokens == max(len(sample["b.npy"]) for sample in samples.values())
 
 
+@pytest.mark.parametrize(("name", "flags"), [("dinov2", []), ("convnext", ["--layer=1"])])
+def test_lengths_are_known_before_encoding(built, shapes, tmp_path, monkeypatch, name, flags):
+    prepared, estimates = [], []
+    encode, estimate = ImageEncoder.encode, ImageEncoder.estimate_b_length
+
+    def record_problems(self, problems):
+        prepared.extend(problems)
+        return encode(self, problems)
+
+    def record_estimate(*args):
+        estimates.append(estimate(*args))
+        return estimates[-1]
+
+    monkeypatch.setattr(ImageEncoder, "encode", record_problems)
+    monkeypatch.setattr(ImageEncoder, "estimate_b_length", record_estimate)
+    lengths = [len(sample["b.npy"]) for sample in read_split(built(shapes, tmp_path, name, NO_VAL, *flags), "train")]
+    assert [problem.length for problem in prepared] == lengths
+    assert estimates[0] == pytest.approx(np.mean(lengths), abs=1)
+
+
 def test_the_padding_of_siglip_2_is_neither_stored_nor_pooled(built, shapes, tmp_path):
     samples = samples_by_text(built(shapes, tmp_path, "siglip2", NO_VAL, "--pooling=mean"))
     tower = T.AutoModel.from_pretrained(built.model("siglip2")).vision_model
@@ -121,6 +142,18 @@ def test_a_set_that_records_only_its_processor_keeps_to_it(built, shapes, tmp_pa
     for text, sample in samples_by_text(tmp_path / "like").items():
         np.testing.assert_array_equal(sample["b.npy"], samples_by_text(stored)[text]["b.npy"])
     assert_model_encodes_as_its_set(stored, shapes, tmp_path)
+
+
+def test_a_build_that_began_with_a_crop_ends_with_it(built, shapes, tmp_path):
+    flags = NO_VAL, "--shard_megabytes=0.005", "--workers=2"
+    with patch("semdec.encoders.image.choose_preprocessing", lambda backbone, own: own):
+        for out, worker in (("whole", 0), ("whole", 1), ("begun", 0)):
+            built(shapes, tmp_path / out, "convnext", *flags, f"--worker={worker}")
+    plan_file = tmp_path / "begun/.semdec-build/plan.json"
+    plan = json.loads(plan_file.read_text())
+    plan_file.write_text(json.dumps({key: plan[key] for key in plan.keys() - {"text", "features", "b_dtype"}}))
+    assert not (tmp_path / "begun/manifest.json").exists()
+    assert snapshot(built(shapes, tmp_path / "begun", "convnext", *flags, "--worker=1")) == snapshot(tmp_path / "whole")
 
 
 def test_a_timm_model_without_timm_names_the_package(built, shapes, tmp_path, capsys, monkeypatch):
