@@ -29,7 +29,7 @@ def read_feature_cells(values: list[Any], ndim: int, folder: Path, location: str
         array = to_feature_array([None if _is_empty(value) else value for value in values], ndim, location)
     else:
         array = np.concatenate([_read_cell(value, ndim, folder, location) for value in values], axis=-1)
-    return array if array.any() else None
+    return array if array.astype(np.float32, copy=False).any() else None
 
 
 def _is_empty(value: Any) -> bool:

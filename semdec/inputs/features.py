@@ -1,7 +1,7 @@
 """This module defines `PrecomputedFeatures`, and validates the arrays that a user supplies for them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ _MAX_TYPICAL_BITS = 0x4800
 class PrecomputedFeatures:
     """`PrecomputedFeatures` holds one problem's Data A and Data B, when the user supplies them and no encoder runs.
 
-    Both arrays are fp32. Either may be None, but not both.
+    Both arrays are converted to fp32. Either may be None, but not both.
     """
 
     a: np.ndarray | None
@@ -38,6 +38,15 @@ class PrecomputedFeatures:
     """The dtype in which a shard stores the arrays."""
     files: tuple[str, ...] = ()
     """The paths of any .npy files that the arrays were read from, so that a build can notice if one changes."""
+    unrounded: dict[str, np.ndarray] = field(default_factory=dict)
+    """One vector of each array that was given in fp64, by the keys of `arrays`. It shows what fp32 has lost."""
+
+    def __post_init__(self) -> None:
+        for role, array in self.arrays().items():
+            if array.dtype != np.float32:
+                vectors = np.atleast_2d(array)
+                self.unrounded[role] = vectors[len(vectors) // 2].copy()
+                object.__setattr__(self, role.removeprefix("data_"), array.astype(np.float32))
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the arrays that the user supplied, under the keys "data_a" and "data_b"."""
@@ -50,7 +59,7 @@ class PrecomputedFeatures:
             return self.a
         assert self.b is not None
         if pooling == "mean":
-            return self.b.mean(0)
+            return self.b.mean(0, dtype=float).astype(np.float32)  # a sum in fp32 would blur values with an offset
         return self.b[0] if pooling == "cls" else self.b[-1]
 
     @cached_property
@@ -74,9 +83,10 @@ def open_npy(path: Path, location: str) -> np.ndarray:
 
 
 def to_feature_array(value: Any, ndim: int, location: str) -> np.ndarray:
-    """Convert a tensor, an array or nested lists to a validated fp32 array with `ndim` dimensions.
+    """Convert a tensor, an array or nested lists to a validated array of floats with `ndim` dimensions.
 
-    A leading batch dimension of size 1, as a model returns it, is removed.
+    It is fp32 if that holds every number of the value's type, and otherwise fp64. A leading batch dimension of size 1,
+    as a model returns it, is removed.
     """
     if isinstance(value, bytes):
         raise SemdecError(
@@ -84,12 +94,12 @@ def to_feature_array(value: Any, ndim: int, location: str) -> np.ndarray:
             'Convert each cell, such as with `numpy.frombuffer(cell, "float32").tolist()`.',
         )
     if hasattr(value, "detach"):  # a torch tensor
-        value = value.detach().cpu().float().numpy()
+        value = to_numpy(value)
     type_code = value.dtype.str[1:] if isinstance(value, np.ndarray) else ""
     if type_code == "V2":  # `numpy.save` stores bfloat16 as two raw bytes
         raise _bfloat16_error(location)
 
-    array = _to_float32(value, ndim, location)
+    array = _to_floats(value, ndim, location)
     if array.ndim == ndim + 1 and len(array) == 1:
         array = array[0]
     if array.ndim != ndim or not array.size:
@@ -106,13 +116,20 @@ def to_feature_array(value: Any, ndim: int, location: str) -> np.ndarray:
     return array
 
 
-def _to_float32(value: Any, ndim: int, location: str) -> np.ndarray:
+def to_numpy(tensor: Any) -> np.ndarray:
+    """Convert a torch tensor to an array. NumPy has no bfloat16, so floats with fewer than 32 bits become fp32."""
+    is_short_float = tensor.is_floating_point() and tensor.element_size() < 4
+    return (tensor.float() if is_short_float else tensor).numpy(force=True)
+
+
+def _to_floats(value: Any, ndim: int, location: str) -> np.ndarray:
     try:
         while _is_object_array(value):  # Arrow gives a list of lists as an array of arrays
             value = [item.tolist() if isinstance(item, np.ndarray) and item.dtype == object else item for item in value]
-        with np.errstate(over="ignore"):
-            # A list may hold its numbers as strings, which only an unsafe cast parses.
-            return np.asarray(value).astype(np.float32, casting="unsafe" if isinstance(value, list) else "same_kind")
+        array = np.asarray(value)
+        dtype = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
+        # A list may hold its numbers as strings, which only an unsafe cast parses.
+        return array.astype(dtype, casting="unsafe" if isinstance(value, list) else "same_kind")
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         bad_text = re.search(r"string to float: (?:np\.str_\()?('.{0,40}')", str(error))
         cause = f"holds {bad_text[1]}, which is" if bad_text else "has rows of different widths, or something that is"

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from semdec.errors import SemdecError
+from semdec.inputs.features import to_numpy
+from semdec.inputs.snapshots import iter_snapshots
 
 _REMEDY = "Give a path, a Dataset, a DataFrame, or a list with a dict for each row."
 
@@ -37,7 +39,7 @@ class InMemoryInput:
             _check_columns(rows, name)
         is_data_set = hasattr(rows, "with_format")
         is_rereadable = is_data_set or _is_columnar(rows) or isinstance(rows, Sequence)
-        return InMemoryInput(name, rows if is_rereadable else list(rows))
+        return InMemoryInput(name, rows if is_rereadable else list(iter_snapshots(rows, f"{name}, row")))
 
     @property
     def is_arrow(self) -> bool:
@@ -46,19 +48,23 @@ class InMemoryInput:
 
     def iter_records(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yield each record's location and its cells."""
-        rows = self._transpose_columns() if _is_columnar(self.rows) else self.rows
+        rows = self._transpose_columns() if _is_columnar(self.rows) else self._iter_items(self.rows)
         for number, row in enumerate(rows, 1):
             location = f"{self.name}, row {number}"
             if not isinstance(row, Mapping):
                 raise SemdecError(f"{location} is a {type(row).__name__}, and not a dict.", _REMEDY)
             yield location, _to_builtin(row)
 
+    def _iter_items(self, items: Iterable[Any]) -> Iterator[Any]:
+        """Iterate over the rows or over a column. A build holds many rows at once, so they must share no buffer."""
+        return iter_snapshots(items, f"{self.name}, row")
+
     def _transpose_columns(self) -> Iterator[dict[Any, Any]]:
         """Yield a dict for each row of a DataFrame or of a dict of columns."""
         columns = {key: getattr(column, "array", column) for key, column in self.rows.items()}
         if len(columns) < len(self.rows.keys()):
             raise SemdecError(f"{self.name} has two columns of one name.", "Rename one of them.")
-        for cells in zip(*columns.values(), strict=True):
+        for cells in zip(*map(self._iter_items, columns.values()), strict=True):
             yield dict(zip(columns, cells, strict=True))
 
 
@@ -83,8 +89,7 @@ def _check_columns(columns: Mapping[Any, Any], name: str) -> None:
 def _to_builtin(value: Any) -> Any:
     """Convert a value to the built-in types that a file reader would give. A numeric array stays a NumPy array."""
     if hasattr(value, "detach"):  # a torch tensor
-        tensor = value.float() if value.is_floating_point() else value
-        value = tensor.numpy(force=True)
+        value = to_numpy(value)
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind not in "OUT":  # O: objects, U and T: strings
         return value
     if isinstance(value, np.generic | np.ndarray):
