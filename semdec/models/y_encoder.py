@@ -1,5 +1,6 @@
 """The Y-Encoder, which embeds the tokens of a solution as one unit vector."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -63,12 +64,20 @@ class YEncoder(nn.Module):
             return self.embed_packed(ids, layout, dropout).to(self.pos_embed.dtype)
 
     def embed_packed(self, ids: Tensor, layout: Layout, dropout: Dropout | None = None) -> Tensor:
-        """Embed packed sequences as unit vectors (B, embed_dim) in fp32. This method is not part of the public API."""
+        """Embed packed sequences as unit vectors (B, embed_dim) in fp32. This method is not part of the public API.
+
+        An empty sequence pools to zeros, so all empty ones get the same embedding, which the projection's bias learns.
+        """
         max_positions = self.pos_embed.shape[1]
         if layout.max_length > max_positions:
             raise ValueError(
                 f"a text has {layout.max_length} tokens and the Y-Encoder has {max_positions} positions: shorten it"
             )
+        lengths = layout.lengths[:, None]
+        if not layout.num_tokens:
+            # Attention needs a token, and every parameter needs a gradient. The pooling leaves this token out.
+            ids = ids.new_zeros(1)
+            layout = Layout.exact(np.arange(layout.num_sequences) == 0, ids.device)
         masks = dropout.masks(DropoutScope.Y_ENCODER, layout, self._dropout_rate) if dropout else None
         x = self.token_embed(ids) + F.embedding(layout.positions, self.pos_embed[0])
         if masks:
@@ -76,5 +85,5 @@ class YEncoder(nn.Module):
         attend = make_attend(layout, layout, x, self._num_heads)
         for block in self.blocks:
             x = block(x, attend, masks)
-        means = layout.sums(self.norm(x)) / layout.lengths.clamp(min=1)[:, None]
+        means = torch.where(lengths > 0, layout.sums(self.norm(x)), 0) / lengths.clamp(min=1)
         return F.normalize(self.proj(means.to(x.dtype)).float(), dim=-1)
