@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from semdec.batches.order import random_sample
 from semdec.errors import SemdecError
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import BYTE_LEVEL, Vocabulary
@@ -96,10 +97,10 @@ def warn_if_lossy(texts: list[Text], vocabulary: Vocabulary, vocabulary_name: st
 
 
 def warn_if_shards_lossy(folder: str) -> None:
-    """Warn if tokenizing and decoding changes the targets of evenly spaced samples from a shard set's larger split."""
+    """Warn if tokenizing and decoding changes the targets of random samples from a shard set's larger split."""
     manifest = Manifest.read(folder)
     split = max((Split(folder, manifest, name) for name in SPLITS), key=len)
-    samples = split.read(np.unique(split.evenly_spaced(_ROUND_TRIP_SAMPLES)))
+    samples = split.read(np.unique(random_sample(len(split), _ROUND_TRIP_SAMPLES)))
     vocabulary = Vocabulary(Tokenizers.of_shards(folder, manifest).main, manifest.text)
     warn_if_lossy([sample.text for sample in samples], vocabulary, manifest.encoder.vocabulary_name)
 

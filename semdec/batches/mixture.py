@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from semdec.batches.order import MixedOrder, Order, Shuffle, skip_excluded
+from semdec.batches.order import MixedOrder, Order, Sampling, Shuffle, random_sample, skip_excluded
 from semdec.errors import SemdecError, pluralize, shell_quote
 from semdec.frozen.compatibility import find_incompatibilities
 from semdec.frozen.tokens import Tokenizers
@@ -67,7 +67,7 @@ class Mixture:
         return leaks
 
     def exclude(self, numbers_per_set: list[list[int]]) -> None:
-        """Exclude these samples from `order` and `evenly_spaced`. The weights and the epoch size do not change."""
+        """Exclude these samples from `order` and `pick_samples`. The weights and the epoch size do not change."""
         self._excluded = [np.array(numbers, int) for numbers in numbers_per_set]
 
     def order(self, seed: int, batch_size: int, shuffle: Shuffle = "feistel") -> Order | MixedOrder:
@@ -77,13 +77,16 @@ class Mixture:
         ]
         return MixedOrder(orders, self.weights, batch_size) if len(orders) > 1 else orders[0]
 
-    def evenly_spaced(self, count: int) -> np.ndarray:
-        """Return the numbers of `count` samples, divided among the sets by weight and evenly spaced in each set."""
+    def pick_samples(self, count: int, sampling: Sampling = "random") -> np.ndarray:
+        """Return the sorted numbers of `count` samples that stand for the data, divided among the sets by weight."""
         set_counts = np.diff(np.rint(count * self.weights.cumsum()).astype(int), prepend=0)
         numbers = []
         for i, set_count in enumerate(set_counts):
             available = self._sizes[i] - len(self._excluded[i])
-            indices = np.arange(set_count) * available // max(1, set_count)
+            if sampling == "random":
+                indices = np.sort(random_sample(available, set_count))
+            else:
+                indices = np.arange(set_count) * available // max(1, set_count)
             numbers.append(self._starts[i] + skip_excluded(indices, self._excluded[i]))
         return np.concatenate(numbers)
 

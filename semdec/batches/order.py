@@ -18,6 +18,12 @@ Shuffle = Literal["feistel", "array"]
 first checkpoint had format 1.
 """
 
+Sampling = Literal["random", "even"]
+"""The way in which a job picks the training samples that it measures, such as those whose tokens it counts.
+
+"even" takes them at equal intervals, which can miss every second row. It is only used to resume a run that began so.
+"""
+
 _FEISTEL_ROUNDS = 6
 
 # `MixedOrder` repeats its per-step sample counts after this many steps.
@@ -90,6 +96,14 @@ class MixedOrder:
             numbers[in_order] = first_number + order.sample_numbers(order_positions[in_order])
             first_number += order.samples
         return numbers
+
+
+def random_sample(size: int, count: int) -> np.ndarray:
+    """Return `count` numbers below `size` in a fixed random order, so that no order of the rows can bias them.
+
+    A number is repeated only after all the others have been returned.
+    """
+    return Order(size, seed=0).sample_numbers(np.arange(count if size else 0))
 
 
 def skip_excluded(indices: np.ndarray, excluded: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import torch
 
 from semdec.batches.assignment import assign_batch, plan_micro_batches
 from semdec.batches.lengths import sample_lengths
+from semdec.batches.order import random_sample
 from semdec.batches.packed_batch import PackedBatch, UnpackConfig, header_bytes, write_header
 from semdec.batches.static_shapes import StaticShapes
 from semdec.cluster.world import World
@@ -25,7 +26,7 @@ _REPLACEMENT_CANDIDATES = 61
 _PROBLEM_LENGTH_FIELDS = ["source", "spelling"]
 
 PickSamples = Callable[[int], np.ndarray]
-"""A function that returns the numbers of a given count of representative samples, such as `Mixture.evenly_spaced`."""
+"""A function that returns the numbers of a given count of representative samples, such as `Mixture.pick_samples`."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,8 @@ class BatchReader:
             counts = [static_shapes.fill_micro_batch(entries[i : i + 1])[0] for i in range(len(entries))]
             return np.array(counts) > 0
 
-        candidates = self.zero_unused_lengths(self.split.entries(self.split.evenly_spaced(_REPLACEMENT_CANDIDATES)))
+        candidate_numbers = random_sample(len(self.split), _REPLACEMENT_CANDIDATES)
+        candidates = self.zero_unused_lengths(self.split.entries(candidate_numbers))
         replacement = candidates["number"][fits_alone(candidates).argmax()]
         numbers = np.where(fits_alone(batch.entries), batch.entries["number"], replacement)
         return self.read(self.split.entries(numbers))

@@ -1,5 +1,6 @@
 """The encoder for features that the user has computed elsewhere. It runs no model, and only cuts and pools them."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,9 @@ from semdec.inputs.rows import Row
 from semdec.settings.run import Pooling
 from semdec.shards.manifest import NO_DATA_B, EncoderInfo, FeatureSpec
 
+log = logging.getLogger("semdec")
+
+_MIN_ROWS_FOR_SPREAD = 100  # among fewer rows, some channel is nearly constant by chance
 _MIN_POOLED_RMS_RATIO = 1 / 64
 """Averaging Data B can cancel to almost zero, and dividing Data A by such an RMS would amplify noise.
 
@@ -59,6 +63,12 @@ class PrecomputedEncoder(Encoder[None]):
 
     @classmethod
     def configure(cls, options: EncoderOptions, stats: ProblemStats) -> EncoderSetup:
+        for feature_name, features in stats.features.items():
+            if features.lost_in_fp32:
+                raise SemdecError(
+                    f"in {feature_name}, {features.lost_in_fp32}, which the 7 digits of fp32 cannot hold.",
+                    "Subtract that offset from the channel, here and in the features that you decode.",
+                )
         pooling = None if "data_a" in stats.features else options.pooling or "mean"
         a, b = _feature_specs(stats, pooling)
         return EncoderSetup(
@@ -97,6 +107,12 @@ class PrecomputedEncoder(Encoder[None]):
             raise SemdecError(
                 f"some features overflow fp16, which --like {like_path} stores its features in.",
                 "Leave out those rows.",
+            )
+        needs_fp32 = any(features.needs_fp32 for features in stats.features.values())
+        if info.dtype != "fp32" and needs_fp32 and stats.rows >= _MIN_ROWS_FOR_SPREAD:
+            log.warning(
+                f"--like {like_path} stores its features in fp16, which blurs some channel of these.\n"
+                "To train a new model on that channel too, leave out --like."
             )
 
 

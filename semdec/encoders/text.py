@@ -188,7 +188,7 @@ class TextEncoder(Encoder[TextBackbone]):
     def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[np.ndarray]:
         sources = self._tokenize([example.problem for example in stats.examples])
         inputs = [source.ids[:_FP16_PROBE_TOKENS] for source in sources if len(source.ids)]
-        return inputs[:: max(1, len(inputs) // FP16_PROBE_SIZE)]
+        return inputs[:FP16_PROBE_SIZE]
 
 
 def _find_text_model(name: str, trust_remote_code: bool) -> Pretrained:

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from semdec.shards.channels import MAX_NORMALIZED_VALUE, is_faint
+
 _NORM_BEFORE_PROJECTION = {"proj_a": "standard_a", "spread_a": "standard_a", "proj_b": "standard_b"}
 """The state-dict name of each linear layer that reads features, and that of the `FeatureNorm` on its input."""
 
@@ -20,21 +22,33 @@ class FeatureNorm(nn.Module):
     """A `FeatureNorm` standardizes each channel of its input with a fixed centre and scale.
 
     It computes in fp32, because bf16 would round away small variations around a large centre.
+
+    A channel that is far smaller than the rest is also clipped. It may be mere noise, whose size on another machine
+    could be a million times what it was in training.
     """
 
     centre: Tensor
     scale: Tensor
     length: Tensor
     """The L2 norm of the training vectors if they all have the same norm, and otherwise 0."""
+    bound: Tensor | None
+    """The largest magnitude that each channel's output may have, or None if no channel is clipped."""
 
     def __init__(self, width: int, scale: float = 1.0) -> None:
         super().__init__()
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("scale", torch.full((width,), scale))
         self.register_buffer("length", torch.zeros(()))
+        self.register_buffer("bound", None, persistent=False)
+        self.register_load_state_dict_post_hook(FeatureNorm._set_bound_after_load)
+
+    def _set_bound_after_load(self, _incompatible_keys: object) -> None:
+        is_clipped = torch.from_numpy(is_faint(self.scale.float().numpy(force=True))).to(self.scale.device)
+        self.bound = torch.where(is_clipped, MAX_NORMALIZED_VALUE, torch.inf) if is_clipped.any() else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.centre).div_(self.scale)
+        standardized = (x - self.centre).div_(self.scale)
+        return standardized if self.bound is None else standardized.clamp(-self.bound, self.bound)
 
 
 def is_feature_norm(name: str) -> bool:

@@ -15,7 +15,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from semdec.batches.order import Shuffle
+from semdec.batches.order import Sampling, Shuffle
 from semdec.errors import SemdecError, check_format, first_line
 from semdec.models.scaling import ScaleFactors
 from semdec.saved.tensor_file import write_tensors
@@ -113,8 +113,8 @@ class Progress:
 class Header:
     """A `Header` holds everything in a checkpoint but the tensors.
 
-    `shuffle`, `head_gain`, `guarded` and `draw` are not settings. They are fixed when a run starts, so that it trains
-    the same way to its end even if a later release starts new runs differently.
+    `shuffle`, `head_gain`, `guarded`, `draw` and `sampling` are not settings. They are fixed when a run starts, so that
+    it trains the same way to its end even if a later release starts new runs differently.
     """
 
     progress: Progress
@@ -130,9 +130,12 @@ class Header:
     guarded: bool
     """The stored switch behind both `caps_warmup` and `excludes_held_out`."""
     draw: NegativeDistribution
+    sampling: Sampling
+    ancestors: list[str] | None
+    """The fingerprints of the data behind `--init_from`, or None if none were recorded. See `semdec.saved.lineage`."""
 
     @staticmethod
-    def for_new_run(config: Config, manifest: Manifest) -> "Header":
+    def for_new_run(config: Config, manifest: Manifest, ancestors: list[str] | None = None) -> "Header":
         return Header(
             progress=Progress(),
             config=config,
@@ -142,6 +145,8 @@ class Header:
             head_gain=manifest.encoder.shape.head_gain,
             guarded=True,
             draw="seen_first",
+            sampling="random",
+            ancestors=ancestors,
         )
 
     @property

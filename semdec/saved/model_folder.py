@@ -47,6 +47,10 @@ LATEST_MODEL = "model"
 """The subfolder of a run that holds its final or most recent model."""
 BEST_MODEL = "model-best"
 """The subfolder of a run that holds the model with the lowest validation loss."""
+LOCK_FILE = ".semdec-lock"
+"""The empty file that a run's first job creates in the run's folder, and that every job locks."""
+SETTINGS_FILE = "config.yaml"
+"""The file in a run's folder that has the settings of its latest job."""
 
 
 class ModelFolder:
@@ -123,31 +127,12 @@ class ModelFolder:
         A `--mix` set that is not found is left out. If the `--data` set is gone or was rebuilt with other content, the
         result is empty.
         """
-        prefixes = MixtureFingerprint.parse(self.info.fingerprint).prefixes()
-        matches: dict[str, tuple[str, Manifest]] = {}
-        for path in self._candidate_shard_paths():
-            if "://" in path and not search_object_stores:
-                continue
-            if not (Location(path) / MANIFEST).is_file():
-                continue
-            manifest = Manifest.read(path)
-            for prefix in prefixes:
-                if manifest.fingerprint.startswith(prefix):
-                    matches.setdefault(prefix, (path, manifest))
-            if len(matches) == len(prefixes):
-                break
-        if prefixes[0] not in matches:
-            return {}
-        return dict(matches[prefix] for prefix in prefixes if prefix in matches)
+        paths = [path for path in self.candidate_shard_paths() if search_object_stores or "://" not in path]
+        return _match_shard_sets(self.info.fingerprint, paths)
 
     def find_local_shard_sets(self) -> dict[str, Manifest]:
         """Return the same as `find_shard_sets` if every set is on a local disk, and otherwise an empty dict."""
-        num_sets = len(MixtureFingerprint.parse(self.info.fingerprint).prefixes())
-        with suppress(SemdecError, OSError):
-            local_sets = self.find_shard_sets(search_object_stores=False)
-            if len(local_sets) == num_sets:
-                return local_sets
-        return {}
+        return find_whole_mixture(self.info.fingerprint, self.candidate_shard_paths())
 
     def _open_folder(self, folder: Path) -> None:
         self.path = folder
@@ -160,7 +145,12 @@ class ModelFolder:
         header, _ = read_checkpoint(path)
         self._open_folder(_find_model_near_checkpoint(path, header.fingerprint))
         self.info = replace(
-            self.info, config=header.config, step=header.progress.step, best=None, guarded=header.guarded
+            self.info,
+            config=header.config,
+            step=header.progress.step,
+            best=None,
+            ancestors=header.ancestors,
+            guarded=header.guarded,
         )
         self._checkpoint = path
 
@@ -185,7 +175,7 @@ class ModelFolder:
             return read_folded_weights(self._checkpoint)
         return read_weights(self.path, self.info)
 
-    def _candidate_shard_paths(self) -> list[str]:
+    def candidate_shard_paths(self) -> list[str]:
         """Return the paths and URLs at which the model's shard sets may be, in the order in which to try them."""
         config = self.info.config
         cached_paths = recall_paths(self.path.parent, shards_key(config.data, self.info.fingerprint))
@@ -213,6 +203,33 @@ class ModelFolder:
         if cached_paths:
             return cached_paths[0]  # The folder is gone, but an error message can say where it was.
         return str(self.path.resolve() / subfolder)
+
+
+def find_whole_mixture(fingerprint: str, paths: list[str]) -> dict[str, Manifest]:
+    """Return the manifests, by path, of a mixture's shard sets if all are among these local paths, or else nothing."""
+    with suppress(SemdecError, OSError):
+        local_sets = _match_shard_sets(fingerprint, [path for path in paths if "://" not in path])
+        if len(local_sets) == len(MixtureFingerprint.parse(fingerprint).prefixes()):
+            return local_sets
+    return {}
+
+
+def _match_shard_sets(fingerprint: str, paths: list[str]) -> dict[str, Manifest]:
+    """Return the manifests, by path, of a mixture's shard sets that are among `paths`, provided the main set is."""
+    prefixes = MixtureFingerprint.parse(fingerprint).prefixes()
+    matches: dict[str, tuple[str, Manifest]] = {}
+    for path in paths:
+        if not (Location(path) / MANIFEST).is_file():
+            continue
+        manifest = Manifest.read(path)
+        for prefix in prefixes:
+            if manifest.fingerprint.startswith(prefix):
+                matches.setdefault(prefix, (path, manifest))
+        if len(matches) == len(prefixes):
+            break
+    if prefixes[0] not in matches:
+        return {}
+    return dict(matches[prefix] for prefix in prefixes if prefix in matches)
 
 
 def _download_from_hub(hub_id: Path, revision: str | None) -> Path:

@@ -175,6 +175,18 @@ def npy_sizes(fmt: SampleFormat, records: np.ndarray) -> np.ndarray:
     return sizes
 
 
+def locate_problem_array(sizes: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the offset of an array's values within each of N samples, and their size. `sizes` comes from `npy_sizes`.
+
+    The index alone gives these, because the arrays of a problem come before the text member, whose size it lacks.
+    """
+    column = [spec.name for spec in ARRAYS].index(name)
+    assert not _FOLLOWS_TEXT_MEMBER[column]
+    earlier_sizes = sizes[:, :column]
+    header_offsets = (member_bytes(earlier_sizes) * (earlier_sizes > 0)).sum(1)
+    return header_offsets + (BLOCK_BYTES + NPY_HEADER_BYTES), sizes[:, column] - NPY_HEADER_BYTES
+
+
 def locate_arrays(
     buffer: np.ndarray, starts: np.ndarray, ends: np.ndarray, sizes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

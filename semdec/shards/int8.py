@@ -15,7 +15,8 @@ def quantize(b: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     Return the int8 values (L, H), and an array (2, H) of the float type `dtype` with the centres and the step sizes.
     """
     centre = ((b.max(0) + b.min(0)) / 2).astype(dtype)
-    step = (np.abs(b - centre).max(0) / 127).astype(dtype)
+    smallest_step = np.finfo(np.float32).smallest_normal  # a process that has trained may flush anything less to 0
+    step = np.maximum(np.abs(b - centre).max(0) / 127, smallest_step).astype(dtype)
     step = np.nextafter(step, dtype.type(np.inf))  # round up, so that no value overflows and no step is 0
     values = np.rint((b - centre) / step).astype(np.int8)
     return values, np.stack([centre, step])

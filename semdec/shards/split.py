@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from semdec.errors import first_line
 from semdec.settings.schema import added_fields, to_record
-from semdec.shards.arrays import SampleFormat, locate_arrays, npy_sizes
+from semdec.shards.arrays import ARRAYS, SampleFormat, locate_arrays, locate_problem_array, npy_sizes
 from semdec.shards.index import INDEX, LENGTH_FIELDS, index_name, is_plausible, resize_records, upgrade_index
 from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damage_error
 from semdec.shards.samples import ID_DTYPE, Sample, decode_sample
@@ -106,10 +106,6 @@ class Split:
             return np.empty(0, ENTRY)
         return self.entries(np.array([self._cached_index[field].argmax() for field in LENGTH_FIELDS]))
 
-    def evenly_spaced(self, count: int) -> np.ndarray:
-        """Return the numbers of `count` samples that are evenly spaced through the split."""
-        return np.arange(count) * len(self) // max(1, count)
-
     def locate_sample(self, number: int, index: bool = False) -> Location:
         """Return the location of the tar that holds a sample or, with `index`, the location of that tar's index."""
         shard = int(self._find_shards(np.array(number)))
@@ -135,6 +131,17 @@ class Split:
         return [
             np.frombuffer(buffer, ID_DTYPE, length, offset) for offset, length in zip(offsets, lengths, strict=True)
         ]
+
+    def read_problem_array(self, entries: np.ndarray, name: str) -> list[np.ndarray]:
+        """Read only one of the arrays that describe these samples' problems, flattened. No checksum is verified."""
+        shards = self._find_shards(entries["number"])
+        offsets, sizes = locate_problem_array(self._npy_sizes(entries, shards), name)
+        ends = sizes.cumsum()
+        destinations = _slice_buffer(np.empty(sizes.sum(), np.uint8), ends - sizes, ends)
+        tars = [self.tars[shard] for shard in shards.tolist()]
+        self._read_ranges(shards, tars, entries["offset"].astype(np.int64) + offsets, destinations)
+        dtype = next(spec.dtype(self.sample_format) for spec in ARRAYS if spec.name == name)
+        return [np.frombuffer(raw, dtype) for raw in destinations]
 
     def read_into(self, entries: np.ndarray, buffer: np.ndarray, start: int = 0) -> np.ndarray:
         """Read the raw bytes of these samples into a uint8 buffer, back to back from offset `start`, and verify them.

@@ -24,7 +24,7 @@ from semdec.saved.checkpoint import (
     read_folded_weights,
 )
 from semdec.saved.model_files import WEIGHTS_FILE, try_read_model_info
-from semdec.saved.model_folder import BEST_MODEL, LATEST_MODEL
+from semdec.saved.model_folder import BEST_MODEL, LATEST_MODEL, LOCK_FILE, SETTINGS_FILE
 from semdec.saved.path_cache import remember_paths, shards_key
 from semdec.settings.run import Config
 from semdec.shards.manifest import Manifest
@@ -32,8 +32,6 @@ from semdec.shards.storage import Location
 from semdec.training.resume_check import check_can_resume
 
 log = logging.getLogger("semdec")
-
-_LOCK_FILE = ".semdec-lock"
 
 
 def claim_run_folder(config: Config, manifest: Manifest, steps: int, cleanup: ExitStack) -> int:
@@ -55,7 +53,7 @@ def claim_run_folder(config: Config, manifest: Manifest, steps: int, cleanup: Ex
         path.rename(path.with_suffix(".damaged"))
     for path in (*run.glob(PARTIAL_FILE_GLOB), *run.glob(f"*/{PARTIAL_FILE_GLOB}")):
         path.unlink()
-    write_atomically(run / "config.yaml", yaml.safe_dump(asdict(config), sort_keys=False))
+    write_atomically(run / SETTINGS_FILE, yaml.safe_dump(asdict(config), sort_keys=False))
     return header.progress.step if header else 0
 
 
@@ -73,9 +71,9 @@ def remember_input_paths(run: Path, manifest: Manifest, shard_folders: list[str]
 
 def _check_no_foreign_files(run: Path) -> None:
     """Raise if training would overwrite files that another program wrote."""
-    is_semdec_run = (run / _LOCK_FILE).exists() or checkpoint_steps(run)
+    is_semdec_run = (run / LOCK_FILE).exists() or checkpoint_steps(run)
     if not is_semdec_run and any(
-        (run / name).exists() for name in ("config.yaml", "metrics.jsonl", LATEST_MODEL, BEST_MODEL)
+        (run / name).exists() for name in (SETTINGS_FILE, "metrics.jsonl", LATEST_MODEL, BEST_MODEL)
     ):
         raise SemdecError(f"{run} holds files that a new run would overwrite.", "Pass another --out.")
 
@@ -91,7 +89,7 @@ def _check_no_trained_model(run: Path) -> None:
 
 def _lock(run: Path, cleanup: ExitStack) -> None:
     # The kernel releases the lock when the process ends, even if it is killed.
-    file = cleanup.enter_context((run / _LOCK_FILE).open("a"))
+    file = cleanup.enter_context((run / LOCK_FILE).open("a"))
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

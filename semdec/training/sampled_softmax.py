@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from semdec.batches.mixture import Mixture
+from semdec.batches.order import Sampling
 from semdec.cluster.world import World
 from semdec.models.head import Candidates
 from semdec.saved.checkpoint import NegativeDistribution
 from semdec.terminal import progress_bar
 
-# Past these limits, tokens are counted on evenly spaced samples only. The softmax's normalizer is estimated without
+# Past these limits, tokens are counted on some of the samples only. The softmax's normalizer is estimated without
 # bias whatever the counts are.
 _MAX_COUNTED_SAMPLES = 1 << 15
 _MAX_COUNTED_TOKENS = 1 << 20
@@ -101,9 +102,9 @@ def _inclusion_probabilities(weights: np.ndarray, total: float) -> np.ndarray:
     return np.minimum(1, scales.max() * weights)
 
 
-def count_target_tokens(data: Mixture, world: World, threads: int) -> np.ndarray:
+def count_target_tokens(data: Mixture, world: World, threads: int, sampling: Sampling = "random") -> np.ndarray:
     """Count how often each vocabulary entry is a label in the training data. All ranks call this and split the work."""
-    sample_numbers = data.evenly_spaced(_num_samples_to_count(data, world))[world.rank :: world.size]
+    sample_numbers = data.pick_samples(_num_samples_to_count(data, world, sampling), sampling)[world.rank :: world.size]
     read_starts = range(0, len(sample_numbers), _SAMPLES_PER_READ)
     reads = [sample_numbers[start : start + _SAMPLES_PER_READ] for start in read_starts]
 
@@ -119,11 +120,11 @@ def count_target_tokens(data: Mixture, world: World, threads: int) -> np.ndarray
     return world.all_reduce_sum(torch.from_numpy(counts).to(world.device)).cpu().numpy()
 
 
-def _num_samples_to_count(data: Mixture, world: World) -> int:
+def _num_samples_to_count(data: Mixture, world: World, sampling: Sampling) -> int:
     """Return how many samples stay within the limits on counted samples and tokens. All ranks must call this."""
     num_samples = min(len(data.train), _MAX_COUNTED_SAMPLES)
     with world.fail_together():
-        rank_entries = data.train.entries(data.evenly_spaced(num_samples)[world.rank :: world.size])
+        rank_entries = data.train.entries(data.pick_samples(num_samples, sampling)[world.rank :: world.size])
         rank_tokens = int(rank_entries["target"].sum())
     total_tokens = int(world.all_reduce_sum(torch.tensor(rank_tokens, device=world.device)))
     fraction = min(1.0, _MAX_COUNTED_TOKENS / total_tokens)

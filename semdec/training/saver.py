@@ -143,6 +143,7 @@ class Saver:
             step=step,
             run=self._header.run_id,
             best=True if is_best else None,
+            ancestors=self._header.ancestors,
             guarded=self._header.guarded,
         )
         weights = self._header.scale_factors.fold(state.weights)

@@ -8,7 +8,7 @@ import logging
 import os
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from semdec.batches.auto_settings import resolve_config, restore_config
 from semdec.batches.mixture import Mixture
+from semdec.batches.order import Sampling
 from semdec.batches.prefetcher import Prefetcher
 from semdec.batches.reader import BatchReader
 from semdec.batches.stream import BatchStream
@@ -35,6 +36,7 @@ from semdec.saved.checkpoint import (
     peek_newest_header,
     read_checkpoint,
 )
+from semdec.saved.lineage import record_ancestors
 from semdec.settings.run import Config, TrainConfig
 from semdec.shards.manifest import Manifest
 from semdec.training.ds_config import read_ds_config, resolve_precision
@@ -91,11 +93,13 @@ class _Setup:
     prefetcher: Prefetcher
     embedding_matrix: Tensor
     tokenizers: Tokenizers
+    sampling: Sampling = "random"
+    """How the run picks the samples that it measures. A resumed run takes this from its checkpoint."""
 
     @cached_property
     def token_counts(self) -> np.ndarray:
         """The frequency of each token id in the training targets. All ranks must make the first access together."""
-        return count_target_tokens(self.data, self.world, self.config.train.read_threads)
+        return count_target_tokens(self.data, self.world, self.config.train.read_threads, self.sampling)
 
 
 def start_job(
@@ -105,6 +109,7 @@ def start_job(
     setup = _load_and_check_inputs(config, ds_path, trust_remote_code)
     setup = _connect_ranks(setup, cleanup)
     header, model, checkpoint_state = _create_or_resume_run(setup, cleanup)
+    setup = replace(setup, sampling=header.sampling)
 
     reader = _make_reader(setup, header)
     if checkpoint_state is None:
@@ -196,10 +201,13 @@ def _create_or_resume_run(setup: _Setup, cleanup: ExitStack) -> tuple[Header, Jo
     run = Path(config.out)
     resume_step = setup.world.run_on_main(lambda: claim_run_folder(config, manifest, setup.steps, cleanup))
     setup.world.run_on_main(lambda: remember_input_paths(run, manifest, setup.data.folders))
+    ancestors = None
+    if resume_step == 0 and config.init_from:
+        ancestors = setup.world.run_on_main(partial(record_ancestors, run, Path(config.init_from)))
 
     with setup.world.fail_together():
         if resume_step == 0:
-            header = Header.for_new_run(config, manifest)
+            header = Header.for_new_run(config, manifest, ancestors)
             torch.manual_seed(config.train.seed)
             return header, _make_model(header, manifest), None
 
@@ -227,7 +235,7 @@ def _make_reader(setup: _Setup, header: Header) -> BatchReader:
 
 def _initialize_model(setup: _Setup, header: Header, model: JointModel, reader: BatchReader) -> None:
     """Set the parts of a new run's model that are not random: feature norms, `--init_from` weights and token prior."""
-    fit_feature_norms(model.decoder, reader, setup.prefetcher, setup.data.evenly_spaced)
+    fit_feature_norms(model.decoder, reader, setup.prefetcher, setup.data.pick_samples)
     with setup.world.fail_together():
         if setup.config.init_from:
             load_initial_weights(model, setup.config.init_from, header, setup.data.manifest)
@@ -297,7 +305,7 @@ def _start_stream_and_verify_mode(
     train = setup.config.train
     remaining_steps = range(header.progress.step + 1, setup.steps + 1)
     if remaining_steps and setup.requested_mode is not EAGER:
-        reader = reader.with_static_shapes(setup.data.evenly_spaced)
+        reader = reader.with_static_shapes(partial(setup.data.pick_samples, sampling=setup.sampling))
     order = setup.data.order(train.seed, train.batch_size, header.shuffle)
     # The host can launch one step ahead of a GPU. On a CPU, launching a step is the same as running it.
     steps_ahead = 1 if setup.world.device.type == "cuda" else 0

@@ -58,7 +58,7 @@ class FakeSplit:
     def __len__(self):
         return self.size
 
-    def evenly_spaced(self, count):
+    def pick_samples(self, count):
         return np.arange(count) * self.size // count
 
     def entries(self, numbers):
@@ -75,7 +75,7 @@ class FakeSplit:
 def measure_static_shapes(split):
     train = replace(BASE.train, batch_size=BATCH)
     return BatchReader(split, MODEL, None, train, World(0, 1, torch.device("cpu"))).measure_static_shapes(
-        split.evenly_spaced
+        split.pick_samples
     )
 
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from semdec.hashing import hash_integers
 from tests.oracle.model import plain_model
 from tests.support import assert_same_curve, metrics
 
@@ -73,7 +74,8 @@ def plain_centre_and_scale(vectors):
 def plain_feature_norms(samples):
     """Return the centres and scales of Data A and Data B for at most 251 samples, from up to 16 tokens of each."""
     all_b = [torch.tensor(s["b.npy"]) for s in samples]
-    rows = [b[at] for b in all_b for at in {n * len(b) // 16 for n in range(16)}]
+    shifts = [int(hash_integers(number)[0]) % len(b) for number, b in enumerate(all_b)]
+    rows = [b[at] for b, s in zip(all_b, shifts, strict=True) for at in {(n * len(b) + s) // 16 for n in range(16)}]
     return plain_centre_and_scale([torch.tensor(s["a.npy"]) for s in samples]), plain_centre_and_scale(rows)
 
 

@@ -28,3 +28,8 @@ def test_int8_shards_decode_by_the_documented_formula_and_train_like_fp16(source
             centre + sample["b.npy"] * step, exact["b.npy"], atol=np.abs(exact["b.npy"]).max() / 200
         )
     assert_same_curve(curve(train(int8_shards, tmp_path / "run")), curve(run), 2e-2)
+
+
+def test_a_constant_channel_has_a_step_that_is_not_flushed_to_zero():
+    _, (_, step) = quantize(np.ones((3, 2), np.float32), np.dtype("<f4"))
+    assert (step >= np.finfo(np.float32).smallest_normal).all()

@@ -7,8 +7,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 import semdec as library
+from semdec.models.scaling import FeatureNorm
 from semdec.shards.channels import centre_and_scale
 from tests.oracle.step import plain_centre_and_scale, read_split
 from tests.support import assert_same_curve, curve, flags, prep, refusal, scores, semdec, slow, train, write_jsonl
@@ -37,8 +39,9 @@ def build(folder, vectors, encoder, *more, role="data_a"):
     return folder / "shards"
 
 
-def learn(shards):
-    settings = {"config": "small", "data": shards, "out": shards.parent / "run", "train.steps": 40, "model.d_model": 32}
+def learn(shards, steps=40):
+    settings = {"config": "small", "data": shards, "out": shards.parent / "run", "train.steps": steps}
+    settings["model.d_model"] = 32
     semdec("train", *flags(settings | {"model.dim_feedforward": 32, "train.batch_size": 16, "train.lr": 0.02}))
     return settings["out"]
 
@@ -100,3 +103,91 @@ def test_the_statistics_are_the_plain_ones_for_sparse_and_constant_channels_too(
     vectors = np.vstack([vectors, np.eye(2, 1 + len(sizes))]).astype("f4")
     expected = plain_centre_and_scale(list(torch.tensor(vectors)))
     np.testing.assert_allclose(centre_and_scale(vectors), torch.stack(expected), rtol=1e-4, atol=1e-12)
+
+
+NOISE = RNG.normal(size=CLOUD.shape)
+SIGNAL = PICKS[:, None] - 1.5 + 0.05 * NOISE
+# Only channel 3 tells the words apart.
+LONE_SIGNALS = {
+    "tiny": np.where(CHANNEL == 3, 1e-5 * SIGNAL, NOISE),
+    "tinier": np.where(CHANNEL == 3, 1e-20 * SIGNAL, NOISE),
+    "tiny with an offset": np.where(CHANNEL == 3, 1 + 1e-5 * SIGNAL, NOISE),
+    "tiny with a wild row": np.where(CHANNEL == 3, np.where(ROW == 90, 1, 1e-5 * SIGNAL), NOISE),
+    "huge": np.where(CHANNEL == 3, 1e9 * SIGNAL, NOISE),
+    "among huge ones": np.where(CHANNEL == 3, SIGNAL, 1e9 * NOISE),
+    "huge offset": np.where(CHANNEL == 3, 1e6 + SIGNAL, NOISE),
+    "among dead ones": np.select([CHANNEL == 3, CHANNEL < 3, CHANNEL < 9], [SIGNAL, 7e4, 0.1 + 1e-8 * NOISE], NOISE),
+}
+
+
+def words(run, *features, precision="fp32"):
+    answers = library.load(run, trust_remote_code=True, precision=precision).decode(*features)
+    return np.array([answer.solution for answer in answers])
+
+
+@pytest.mark.parametrize(
+    ("name", "role", "storage"),
+    [
+        ("tiny", "data_a", []),
+        slow("tiny", "data_b", []),
+        slow("tinier", "data_b", ["--b_dtype=int8"]),
+        slow("huge offset", "data_b", ["--b_dtype=int8"]),
+        *(slow(name, "data_a", []) for name in list(LONE_SIGNALS)[1:]),
+    ],
+)
+def test_the_one_channel_that_matters_is_learned_on_any_scale(encoder, tmp_path, name, role, storage):
+    vectors = LONE_SIGNALS[name]
+    fresh_noise = np.where(CHANNEL == 3, vectors, vectors[::-1])  # so that no row is known by heart
+    features = [fresh_noise]
+    if role == "data_b":
+        vectors, features = np.stack([vectors, fresh_noise], 1), [None, np.stack([fresh_noise, fresh_noise], 1)]
+    run = learn(build(tmp_path, vectors, encoder, "--val_fraction=0", *storage, role=role), steps=80)
+    for precision in ("fp32", "bf16"):
+        assert (words(run, *features, precision=precision) == np.array(WORDS)[PICKS]).mean() > 0.9
+
+
+@pytest.mark.slow
+def test_noise_in_a_dead_channel_may_be_of_another_size_when_decoding(encoder, tmp_path):
+    def with_noise(size):
+        return np.select([CHANNEL == 0, CHANNEL == 1], [size * NOISE, 0.1 + 1e-8 * NOISE], CLOUD)
+
+    run = learn(build(tmp_path, with_noise(1e-17), encoder, "--val_fraction=0"), steps=80)
+    for vectors in (with_noise(1e-8), with_noise(0).astype("f2")):
+        assert (words(run, vectors) == np.array(WORDS)[PICKS]).mean() > 0.9
+
+
+@given(st.lists(st.integers(-25, 25), min_size=2, max_size=6))
+def test_a_channel_of_ones_own_is_normalized_alike_in_any_unit(exponents):
+    plain = np.random.default_rng(0).uniform(size=(100, len(exponents)))
+    vectors = (plain * 10.0 ** np.array(exponents)).astype("f4")
+    centre, scale = centre_and_scale(vectors, has_mixed_units=True)
+    expected = (plain - np.median(plain, 0)) / (1.4826 * np.median(np.abs(plain - np.median(plain, 0)), 0))
+    np.testing.assert_allclose((vectors - centre) / scale, expected, rtol=0.05, atol=1e-4)
+
+
+@given(st.lists(st.sampled_from([0, 1e-9, 1e-4, 0.3, 1, 500]), min_size=1, max_size=6))
+def test_no_channel_is_clipped_under_the_floor_that_stored_models_have(sizes):
+    vectors = np.random.default_rng(0).normal(size=(50, 1 + len(sizes))) * [1, *sizes]
+    centre, scale = plain_centre_and_scale(list(torch.tensor(vectors)))
+    norm = FeatureNorm(len(centre))
+    norm.load_state_dict({"centre": centre, "scale": scale, "length": torch.zeros(())})
+    assert torch.equal(norm(centre + 1e6), (centre + 1e6 - centre) / scale)
+
+
+def test_a_channel_whose_offset_is_too_large_for_fp32_is_refused(encoder, tmp_path):
+    def build_from(vectors):
+        rows = {"x": vectors, "solution": [WORDS[pick] for pick in PICKS]}
+        library.build(rows, columns={"data_a": "x"}, vocabulary=encoder, trust_remote_code=True, out=tmp_path)
+
+    with pytest.raises(library.SemdecError, match="in data_a, channel 3 varies by about"):
+        build_from(np.where(CHANNEL == 3, 1e9 + SIGNAL, NOISE))
+    build_from(np.select([CHANNEL == 3, CHANNEL == 4], [1e9 + 1, 0.3 + 1e-9 * NOISE], NOISE))
+
+
+@pytest.mark.slow
+def test_data_b_is_measured_at_every_position(encoder, tmp_path):
+    is_first_column = np.arange(64)[:, None] % 4 == 0
+    patches = np.random.default_rng(0).normal(size=(len(PICKS), 64, 2)) + 50 * is_first_column
+    run = train(build(tmp_path, patches, encoder, role="data_b"), tmp_path / "run", {"train.steps": 1})
+    centre = load_file(run / "model/model.safetensors")["standard_b.centre"]
+    np.testing.assert_allclose(centre, np.median(patches, (0, 1)), atol=0.4)

@@ -58,8 +58,8 @@ def test_a_small_set_always_has_its_own_tokens_as_negatives():
 
 
 def test_a_run_that_began_with_the_smoothed_draw_keeps_it(shards, tmp_path):
-    def smoothed(config, manifest, real=Header.for_new_run):
-        return replace(real(config, manifest), draw="smoothed")
+    def smoothed(*args, real=Header.for_new_run):
+        return replace(real(*args), draw="smoothed")
 
     with patch.object(Header, "for_new_run", smoothed):
         expected = curve(old := train(shards, tmp_path / "old", SAMPLED, {"train.save_every": 3}))
@@ -69,9 +69,7 @@ def test_a_run_that_began_with_the_smoothed_draw_keeps_it(shards, tmp_path):
     assert read_checkpoint(released)[0].draw == "smoothed"
 
 
-def test_the_counts_are_of_all_labels_or_of_evenly_spaced_samples_however_they_are_stored(
-    shards, live_shards, monkeypatch
-):
+def test_the_counts_are_of_all_labels_or_of_some_samples_however_they_are_stored(shards, live_shards, monkeypatch):
     def counts(folder):
         return count_target_tokens(Mixture(str(folder), None, True), World(0, 1, CPU), threads=2)
 
