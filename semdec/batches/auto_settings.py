@@ -101,7 +101,7 @@ def _adapt_to_shards(model: ModelConfig, manifest: Manifest) -> ModelConfig:
 
 def _targets_copy_spans(data: Mixture) -> bool:
     """Return whether enough targets repeat a token bigram of their problem for `spans` to be worth its cost."""
-    indices = np.unique(data.evenly_spaced(min(_MEASURED_SAMPLES, len(data.train))))
+    indices = np.unique(data.pick_samples(min(_MEASURED_SAMPLES, len(data.train))))
     num_copying = 0
     for start in range(0, len(indices), _SAMPLES_PER_READ):
         for sample in data.train.read(indices[start : start + _SAMPLES_PER_READ]):
@@ -121,7 +121,7 @@ def _with_measured_pace(model: ModelConfig, data: Mixture) -> ModelConfig:
     """
     if model.pace is not None or not data.manifest.encoder.media or not len(data.train):
         return model
-    entries = np.concatenate([data.train.entries(data.evenly_spaced(_MEASURED_SAMPLES)), data.train.longest_entries()])
+    entries = np.concatenate([data.train.entries(data.pick_samples(_MEASURED_SAMPLES)), data.train.longest_entries()])
     answer_lengths = _ANSWER_LENGTH_MARGIN * entries["target"]
     length_ratios = (answer_lengths - LENGTH_LIMIT_BASE_TOKENS) / model.memory_lengths(entries["source"])
     return replace(model, pace=math.ceil(1000 * max(0, length_ratios.max())) / 1000)
@@ -133,7 +133,7 @@ def _choose_batch_size(model: ModelConfig, data: Mixture) -> int:
     That number of tokens grows with the model's width, as does the cost of Muon's update. The batch size is capped so
     that a small data set still gets many steps per epoch.
     """
-    entries = data.train.entries(data.evenly_spaced(_MEASURED_SAMPLES))
+    entries = data.train.entries(data.pick_samples(_MEASURED_SAMPLES))
     if not model.has_copy_head:
         entries["spelling"] = 0  # Only a copy head reads the retokenized source.
     tokens_per_sample = (count_tokens(sample_lengths(entries)) + 1).mean()

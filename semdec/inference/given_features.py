@@ -12,6 +12,7 @@ from semdec.encoders.base import FeatureRules, PreparedProblem
 from semdec.encoders.precomputed import prepare_features
 from semdec.errors import SemdecError
 from semdec.inputs.features import PrecomputedFeatures, to_feature_array
+from semdec.inputs.snapshots import iter_snapshots
 from semdec.settings.run import ModelConfig
 from semdec.shards.channels import SAME_NORM_RATIO
 from semdec.shards.manifest import EncoderInfo
@@ -105,7 +106,7 @@ def _split_batch(values: Any, dimensions: int, name: str) -> list[Any]:
         return []
     if isinstance(values, str | Mapping) or hasattr(values, "columns") or not np.iterable(values):
         raise SemdecError(f"{name} is a {type(values).__name__}.", "Give an array, a tensor, or a list of them.")
-    items = list(values)
+    items = list(iter_snapshots(values, name))
     innermost: Any = items
     for _ in range(dimensions):
         innermost = next(iter(innermost), []) if np.iterable(innermost) else []

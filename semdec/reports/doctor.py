@@ -188,7 +188,7 @@ def _check_training_step(world: World, timeout: float, split: Split) -> Iterator
         requested_mode = ExecutionMode.from_config(train, world.device)
         if requested_mode is not EAGER:
             use_persistent_compile_cache()
-            reader = reader.with_static_shapes(split.evenly_spaced)
+            reader = reader.with_static_shapes(lambda count: np.arange(count) % len(split))
             mode = verified_mode(requested_mode, objective, engine, reader.read(entries))
             remedy = "A job would run all the same, and slower. The warning above has the cause."
             yield Finding("fast path", f"a step runs {mode}", "" if mode is requested_mode else remedy)

@@ -1,7 +1,6 @@
 """An `Evaluation` runs a trained model on a validation split, and returns raw per-sample measurements."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import astuple
 from functools import cached_property, partial
 from itertools import chain
@@ -21,7 +20,7 @@ from semdec.inference.generator import GenerationRequest, SequenceGenerator
 from semdec.inference.next_token import greedy_tokens
 from semdec.models.head import Head
 from semdec.models.joint import JointModel, MicroBatch
-from semdec.reports.contamination import find_contaminated
+from semdec.reports.contamination import find_contamination
 from semdec.reports.text_metrics import metrics_by_relevance
 from semdec.saved.model_folder import ModelFolder
 from semdec.settings.decoding import Decoding
@@ -200,23 +199,12 @@ class Evaluation:
         compression = self.entries["source"].sum() / self.token_counts.sum() if encoder.has_token_ids else 1
         return metrics_by_relevance(encoder.kind, references, compression)
 
-    def contaminated_mask(self) -> np.ndarray | None:
-        """Return a mask of the samples whose problem the run trained on, or None without local training shards."""
-
-        def find_indices() -> list[int] | None:
-            with suppress(SemdecError):  # The training split may have been deleted.
-                train_sets = list(self._model_folder.find_local_shard_sets().items())
-                if train_sets:
-                    indices = find_contaminated(
-                        train_sets, self.split, self.entries, skips_held_out=self.info.excludes_held_out
-                    )
-                    return indices.tolist()
-            return None
-
-        indices = self._world.run_on_main(find_indices)
-        if indices is None:
-            return None
-        return np.isin(self.problem_of_sample, self.problem_of_sample[indices])
+    def contaminated_mask(self) -> tuple[np.ndarray, bool]:
+        """Return a mask of the samples that the model is known to have trained on, and whether there can be no more."""
+        indices, is_complete = self._world.run_on_main(
+            lambda: find_contamination(self._model_folder, self.data_folder, self.split, self.entries)
+        )
+        return np.isin(self.problem_of_sample, self.problem_of_sample[indices]), is_complete
 
     def truncated_mask(self) -> np.ndarray:
         """Return a mask of the samples whose target was truncated at the shard set's token limit."""

@@ -200,7 +200,7 @@ def _communication_seconds(sent_bytes: float, config: Config, cluster: ClusterCo
 def _activation_bytes(data: Mixture, config: Config, flops: Flops, itemsize: int, ranks: int) -> int:
     world = World(rank=0, size=ranks, device=torch.device("cpu"))
     reader = BatchReader(data.train, config.model, config.aligner, config.train, world)
-    activation_bytes = micro_batch_bytes(flops, reader.measure_static_shapes(data.evenly_spaced), itemsize)
+    activation_bytes = micro_batch_bytes(flops, reader.measure_static_shapes(data.pick_samples), itemsize)
     if config.train.graphs is not False:
         # CUDA graphs keep their memory, and a step that falls back to eager mode needs the same amount again.
         activation_bytes *= 2

@@ -71,6 +71,13 @@ def render(scores: Scores) -> str:
         lines += [_metric_line(metric, interval) for metric, interval in scores.unseen.intervals.items()]
     elif details["seen_in_training"]:
         lines.append("The run has trained on all of these samples, so the scores say nothing of new ones.")
+    elif details["seen_in_training"] is None:
+        lines.append(
+            "How many of these samples the run has trained on is unknown: "
+            "its shards, or those of a run that it started from, are not on this machine."
+        )
+        if "seen_at_least" in details:
+            lines.append(f"It has trained on at least {details['seen_at_least']:,} of them.")
     if "problems" in details:
         lines += _answer_caveats(details)
     return "\n".join(lines).rstrip()

@@ -76,9 +76,11 @@ def _score(evaluation: Evaluation, settings: EvalConfig, user_metrics: Mapping[s
         return Scores(intervals, details={"samples": int(mask.sum())})
 
     unseen_scores = None
-    is_contaminated = evaluation.contaminated_mask()
-    details["seen_in_training"] = None if is_contaminated is None else int(is_contaminated.sum())
-    if is_contaminated is not None and is_contaminated.any():
+    is_contaminated, is_complete = evaluation.contaminated_mask()
+    details["seen_in_training"] = int(is_contaminated.sum()) if is_complete else None
+    if is_contaminated.any() and not is_complete:
+        details["seen_at_least"] = int(is_contaminated.sum())
+    elif is_contaminated.any():
         sample_values["seen_in_training"] = is_contaminated.tolist()
         if not is_contaminated.all():
             unseen_scores = score_subset(~is_contaminated)
