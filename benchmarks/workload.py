@@ -3,6 +3,7 @@
 import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import NormalDist
 
 import numpy as np
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer, models
 from torch import nn
 
 from benchmarks.measure import DEVICE, DTYPE
+from semdec.batches.order import random_sample
 from semdec.batches.prefetcher import Prefetcher
 from semdec.batches.reader import BatchReader
 from semdec.cluster.stopping import StopRequest
@@ -76,7 +78,10 @@ class Size:
         if config.data:
             cpu, split = torch.device("cpu"), Split(config.data, Manifest.read(config.data), "train")
             fit_feature_norms(
-                model.decoder, reader_of(split, config, World(0, 1, cpu)), Prefetcher(cpu, None), split.evenly_spaced
+                model.decoder,
+                reader_of(split, config, World(0, 1, cpu)),
+                Prefetcher(cpu, None),
+                partial(random_sample, len(split)),
             )
         model.load_weights(
             ScaleFactors(self.shape.table.gain, self.shape.head_gain).fold(model.weights() | model.constants())

@@ -55,6 +55,8 @@ class ModelInfo:
     """The id of the run that wrote the folder. The weights file has it too, so that a swapped file is detected."""
     best: bool | None = field(default=None, metadata=ADDED)
     """True if this step was chosen for its validation loss, and otherwise None."""
+    ancestors: list[str] | None = field(default=None, metadata=ADDED)
+    """The fingerprints of the data behind `--init_from`, or None if none were recorded. See `semdec.saved.lineage`."""
     guarded: bool = field(kw_only=True)
     """The stored switch behind both `caps_warmup` and `excludes_held_out`."""
 

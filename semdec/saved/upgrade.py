@@ -22,6 +22,8 @@ def upgrade_checkpoint_header(values: dict[str, Any]) -> dict[str, Any]:
         "head_gain": 1.0,  # Format 1 lacks this key.
         "guarded": False,  # Formats 1 and 2 lack this key.
         "draw": "smoothed",  # Formats 1 and 2 lack this key, and so do early files of format 3.
+        "sampling": "even",  # The same holds for this key and the next.
+        "ancestors": None,
     }
     return old_behaviour | values
 
