@@ -29,11 +29,14 @@ from data_prep.planning import load_plan, make_plan
 from data_prep.preflight import check_before_writing
 from data_prep.report import describe
 from data_prep.sample_maker import SampleMaker
+from semdec.batches.order import random_sample
 from semdec.errors import SemdecError
 from semdec.inputs.in_memory import InMemoryInput
 from semdec.shards.storage import Location
 
 log = logging.getLogger("semdec")
+
+_FP16_PROBE_CANDIDATES = 256  # the probe takes the first few of these random rows that are not too long
 
 
 def build(
@@ -154,5 +157,7 @@ def _write_worker_parts(
     worker_parts = np.array_split(all_parts, job.config.workers)[job.config.worker].tolist()
     missing_parts = sorted(set(worker_parts) - folder.done_parts())
     if missing_parts:
-        sample_maker.enable_fp16_encoding_if_accurate(job.scan.stats, (row for _, row in job.iter_rows()))
+        stats = job.scan.stats
+        probe_numbers = random_sample(stats.rows, min(stats.rows, _FP16_PROBE_CANDIDATES)).tolist()
+        sample_maker.enable_fp16_encoding_if_accurate(stats, job.corpus.iter_rows_at(probe_numbers))
         write_parts(job, folder, sample_maker, plan.part_rows, missing_parts)

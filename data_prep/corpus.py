@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -235,6 +235,13 @@ class Corpus:
             if start < row_count:
                 yield from self.iter_input_rows(index, Counter(), start)
             start = max(0, start - row_count)
+
+    def iter_rows_at(self, numbers: list[int]) -> Iterator[Row]:
+        """Yield the rows that have these numbers in the corpus, in that order. The others are not assigned a split."""
+        rows = chain.from_iterable(self._iter_selected_rows(selection, Counter()) for selection in self._selections)
+        wanted = set(numbers)
+        rows_by_number = {number: row for number, row in enumerate(rows) if number in wanted}
+        yield from (rows_by_number[number] for number in numbers if number in rows_by_number)
 
     def _is_complete(self, row: Row) -> bool:
         """Return whether a row has a problem and a solution. With --keep_empty, a file needs no solution."""

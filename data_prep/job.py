@@ -1,7 +1,7 @@
 """One invocation of a build: its flags, its scanned rows, and the test of whether a stored plan belongs to it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,8 +84,9 @@ def scan_rows(corpus: Corpus, folder: BuildFolder, config: BuildConfig, like: Li
     stored_plan = None if config.overwrite else folder.read_plan()
     if stored_plan and not stored_plan.inherits_splits:
         corpus.inherited_splits = None
-    plan_stores_fp16 = stored_plan is not None and stored_plan.encoder.dtype != "fp32"
-    may_choose_fp32 = not like and not plan_stores_fp16
+    if stored_plan and stored_plan.encoder.dtype == "fp32":
+        corpus.columns = replace(corpus.columns, store_in_fp32=True)
+    may_choose_fp32 = not like and not stored_plan
     if config.workers > 1 and not folder.is_finished():
         return shared_scan(corpus, may_choose_fp32, folder)
     return scan_corpus(corpus, may_choose_fp32)

@@ -15,6 +15,7 @@ from semdec.errors import SemdecError, check_text
 from semdec.inputs.cells import strip_keeping_indent
 from semdec.inputs.media import Media
 from semdec.inputs.rows import Row
+from semdec.inputs.snapshots import iter_snapshots
 from semdec.shards.manifest import NOUNS, MediaKind
 from semdec.shards.samples import Text
 
@@ -46,7 +47,7 @@ def as_media_rows(problems: Any, kind: MediaKind) -> list[Row]:
     if hasattr(problems, "columns") or hasattr(problems, "column_names"):
         raise SemdecError(f"the problems are a {type(problems).__name__}.", "Give a list, or one column.")
     rows = []
-    for number, item in enumerate([problems] if _is_one_file(problems) else problems, 1):
+    for number, item in enumerate([problems] if _is_one_file(problems) else iter_snapshots(problems, "problem"), 1):
         if isinstance(item, Row):
             location = item.location
             media = item.media or Media.from_value(item.text.problem, kind, item.folder, location)

@@ -21,6 +21,7 @@ from semdec.inputs.text_files import MAX_LINE_CHARACTERS, iter_lines, open_text
 _MAX_DOCUMENT_CHARACTERS = 1 << 30
 _COCO_START = re.compile(rb'\s*{\s*"(info|licenses|images|annotations|categories)"')
 _NON_WHITESPACE = re.compile(r"[^\s\ufeff]")  # a byte order mark counts as whitespace
+_MIN_LARGE_OFFSET = 1e4
 
 
 def read_json(path: Path, columns: Columns) -> Iterator[Row]:
@@ -89,8 +90,11 @@ def _make_decoder(columns: Columns) -> json.JSONDecoder:
         for key, value in record.items():
             if isinstance(value, list) and normalize_name(key) in feature_keys:
                 # A bad list stays a list. It raises later, when the error can name its row.
-                with suppress(ValueError, TypeError), np.errstate(over="ignore"):
-                    record[key] = np.array(value, np.float32)
+                with suppress(ValueError, TypeError):
+                    array = np.array(value, float)
+                    # fp32 halves the memory of Data B. A large offset stays exact, so that a build can check its loss.
+                    is_plain_matrix = array.ndim > 1 and np.abs(array).max(initial=0) < _MIN_LARGE_OFFSET
+                    record[key] = array.astype(np.float32) if is_plain_matrix else array
         return record
 
     return json.JSONDecoder(parse_int=JsonNumber, parse_float=JsonNumber, object_hook=convert_features)

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from semdec.errors import first_line
 from semdec.settings.schema import added_fields, to_record
-from semdec.shards.arrays import SampleFormat, locate_arrays, locate_text, npy_sizes
+from semdec.shards.arrays import ARRAYS, SampleFormat, locate_arrays, locate_problem_array, locate_text, npy_sizes
 from semdec.shards.index import INDEX, LENGTH_FIELDS, index_name, is_plausible, resize_records, upgrade_index
 from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damage_error
 from semdec.shards.samples import ID_DTYPE, Sample, decode_sample
@@ -108,10 +108,6 @@ class Split:
             return np.empty(0, ENTRY)
         return self.entries(np.array([self._cached_index[field].argmax() for field in LENGTH_FIELDS]))
 
-    def evenly_spaced(self, count: int) -> np.ndarray:
-        """Return the numbers of `count` samples that are evenly spaced through the split."""
-        return np.arange(count) * len(self) // max(1, count)
-
     def locate_sample(self, number: int, index: bool = False) -> Location:
         """Return the location of the tar that holds a sample or, with `index`, the location of that tar's index."""
         shard = int(self._find_shards(np.array(number)))
@@ -144,16 +140,29 @@ class Split:
             entries = self.entries(np.arange(start, min(len(self), start + _KEPT_BATCH_SIZE)))
             shards = self._find_shards(entries["number"])
             offsets, sizes = locate_text(entries["size"].astype(np.int64), self._npy_sizes(entries, shards))
-            ends = sizes.cumsum()
-            members = _slice_buffer(np.empty(ends[-1], np.uint8), ends - sizes, ends)
-            tars = [self.tars[shard] for shard in shards.tolist()]
-            self._read_ranges(shards, tars, entries["offset"].astype(np.int64) + offsets, members)
+            members = self._read_within_samples(entries, offsets, sizes)
             for number, member in enumerate(members, start):
                 try:
                     ((_, text),) = iter_members(bytes(member))
                     yield json.loads(bytes(text)).get("kept", {})
                 except ValueError:
                     raise damage_error(self.locate_sample(number), f"sample {number} has no texts") from None
+
+    def read_problem_array(self, entries: np.ndarray, name: str) -> list[np.ndarray]:
+        """Read only one of the arrays that describe these samples' problems, flattened. No checksum is verified."""
+        shards = self._find_shards(entries["number"])
+        offsets, sizes = locate_problem_array(self._npy_sizes(entries, shards), name)
+        dtype = next(spec.dtype(self.sample_format) for spec in ARRAYS if spec.name == name)
+        return [np.frombuffer(raw, dtype) for raw in self._read_within_samples(entries, offsets, sizes)]
+
+    def _read_within_samples(self, entries: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> list[memoryview]:
+        """Read `sizes[i]` bytes from `offsets[i]` within the sample of `entries[i]`."""
+        ends = sizes.cumsum()
+        destinations = _slice_buffer(np.empty(sizes.sum(), np.uint8), ends - sizes, ends)
+        shards = self._find_shards(entries["number"])
+        tars = [self.tars[shard] for shard in shards.tolist()]
+        self._read_ranges(shards, tars, entries["offset"].astype(np.int64) + offsets, destinations)
+        return destinations
 
     def read_into(self, entries: np.ndarray, buffer: np.ndarray, start: int = 0) -> np.ndarray:
         """Read the raw bytes of these samples into a uint8 buffer, back to back from offset `start`, and verify them.

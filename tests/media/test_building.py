@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,7 +12,7 @@ import torch
 import transformers as T
 from PIL import Image
 
-from data_prep import corpus, identical_inputs, sample_maker
+from data_prep import identical_inputs, sample_maker
 from data_prep.identical_inputs import InputLog
 from semdec.frozen.media_backbone import MediaBackbone
 from semdec.inputs import sound
@@ -171,18 +170,16 @@ def test_a_file_is_decoded_once_however_many_texts_it_has(built, tmp_path):
     assert decoded.call_count == 34
 
 
-def test_a_segment_is_stored_as_its_own_clip_under_its_label(built, tmp_path, monkeypatch):
-    def rows_with_segments(*args, real=corpus.read_input):
-        for row in real(*args):
-            yield replace(row, media=replace(row.media, segment=segments[row.text.solution]))
-
-    segments = {"low": sound.Segment(0, 0.5), "high": sound.Segment(0.5, None)}
+def test_a_segment_is_stored_as_its_own_clip_under_its_label(built, tmp_path):
     for name, samples in {"low": tone(300), "high": tone(900), "both": np.append(tone(300), tone(900))}.items():
         soundfile.write(tmp_path / f"{name}.wav", samples, RATE)
     write_table(tmp_path, [("file_name", "text"), ("low.wav", "low"), ("high.wav", "high")], "clips.csv")
-    write_table(tmp_path, [("file_name", "text"), ("both.wav", "low"), ("both.wav", "high")], "segments.csv")
+    write_table(
+        tmp_path,
+        [("path", "text", "start", "end"), ("both.wav", "low", 0, 0.5), ("both.wav", "high", 0.5, "")],
+        "segments.csv",
+    )
     clips = read_split(built(tmp_path / "clips.csv", tmp_path / "a", "whisper", NO_VAL), "train")
-    monkeypatch.setattr(corpus, "read_input", rows_with_segments)
     stretches = read_split(built(tmp_path / "segments.csv", tmp_path / "b", "whisper", NO_VAL), "train")
     assert [x["text.json"]["file"] for x in stretches] == ["both.wav [0 s to 0.5 s]", "both.wav [0.5 s to the end]"]
     for clip, stretch in zip(clips, stretches, strict=True):
