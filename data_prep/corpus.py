@@ -15,6 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from data_prep.config import DEFAULT_VAL_FRACTION, BuildConfig
 from data_prep.groups import choose_held_out_groups
+from data_prep.held_out_rows import HeldOutRows
 from data_prep.inherited_splits import InheritedSplits
 from data_prep.like import LikeTarget
 from data_prep.splits import (
@@ -105,6 +106,9 @@ class Corpus:
                 self.columns = replace(self.columns, group=group)
             self.inherited_splits = InheritedSplits.of(like.shard_sets(), self.columns.group)
         self.val_groups = None
+        identities = set(map(_identity, self._inputs))
+        separate_val_inputs = [data_input for data_input in self._val_inputs if _identity(data_input) not in identities]
+        self._held_out_rows = HeldOutRows(separate_val_inputs, self._input_splits, self.columns)
 
     def __len__(self) -> int:
         """Return the number of selections, not of rows."""
@@ -258,6 +262,9 @@ class Corpus:
                 continue
             if selection.hints is not None and split_hint(row, data_input) not in selection.hints:
                 continue
+            if selection.val_fraction < 1 and self._held_out_rows.contains(row, data_input):
+                counts["other_splits"] += 1
+                continue
             if row.split:
                 self._check_split_was_seen(row, data_input)
             if row.counter_name:
@@ -318,14 +325,15 @@ def _find_inputs(
             data_source = spool_if_pipe(data_source, config.columns, cleanup)
         return finder.find(data_source)
 
-    def identity(data_input: Input) -> str:
-        return os.path.realpath(data_input.name)
-
     inputs = [data_input for data_source in data_sources for data_input in find(data_source)]
     val_inputs = find(config.val) if config.val else []
     # A glob such as *.jsonl also matches the --val file. That file is trained on only if there is no other input.
-    val_identities = set(map(identity, val_inputs))
-    return [data_input for data_input in inputs if identity(data_input) not in val_identities] or inputs, val_inputs
+    val_identities = set(map(_identity, val_inputs))
+    return [data_input for data_input in inputs if _identity(data_input) not in val_identities] or inputs, val_inputs
+
+
+def _identity(data_input: Input) -> str:
+    return os.path.realpath(data_input.name)
 
 
 def _resolve_columns(inputs: list[Input], config: BuildConfig, like: LikeTarget | None) -> Columns:

@@ -5,6 +5,7 @@ of a recording or picture. Rows for which nothing tells a split are trained on.
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from itertools import takewhile
@@ -58,13 +59,18 @@ def name_inputs(inputs: list[Input]) -> dict[Input, str | None]:
     # A folder that holds all the inputs does not tell them apart.
     common_folder = Path(os.path.commonpath([path.parent for path in paths.values()] or [Path("/")]))
     splits: dict[Input, str | None] = dict.fromkeys(inputs)
+    named_splits = defaultdict[Path, set[str]](set)
+    for path in paths.values():
+        named_splits[path.parent].update(filter(None, [infer_split(path.name)]))
     for data_input, path in paths.items():
         if data_input.path == data_input.source_folder:  # see `split_hint`
             continue
         start = max(common_folder, Path(os.path.abspath(data_input.source_folder)).parent, key=lambda x: len(x.parts))
         by_folder = next(filter(None, map(infer_split, _folders_below(path.parent, start))), None)
         by_name = infer_split(path.name)
-        splits[data_input] = by_name if by_name in HELD_OUT_SPLITS else by_folder or by_name
+        # A folder such as "evaluation_setup" may hold the tables of all the splits.
+        is_name_final = by_name in HELD_OUT_SPLITS or (len(named_splits[path.parent]) > 1 and by_folder != "test")
+        splits[data_input] = (by_name if is_name_final else None) or by_folder or by_name
     source_names = {data_input.source_folder.name for data_input in inputs}
     if not any(splits.values()) and len(source_names) == 1 and is_split_name(name := source_names.pop()):
         return dict.fromkeys(inputs, infer_split(name))
@@ -92,20 +98,34 @@ def resolve_splits(
     ]
     # A folder that holds all the files does not tell them apart, and a word in only some files' names is chance.
     all_folders = {hint.folders for hint in hints}
-    shared_depth = len(list(takewhile(lambda words: len(set(words)) == 1, zip(*all_folders, strict=False))))
+    shared_depths = dict.fromkeys(input_splits, _shared_depth(all_folders))
+    folders_by_input = defaultdict[Input, set[tuple[str, ...]]](set)
+    for data_input, hint in subsets:
+        folders_by_input[data_input].add(hint.folders)
+    for data_input, folders in folders_by_input.items():
+        if all(len(words) > _shared_depth(folders) for words in folders):  # it has splits of its own
+            shared_depths[data_input] = _shared_depth(folders)
     file_names_count = all(hint.file_name for hint in hints)
+    inputs_with_stated_splits = {data_input for data_input, hint in subsets if hint.stated}
 
     def resolve(data_input: Input, hint: SplitHint) -> str | None:
         by_input = input_splits[data_input]
         if hint.stated or (trust_names and by_input):
             return hint.stated or by_input
-        by_folder = hint.folders[shared_depth:]
+        by_folder = hint.folders[shared_depths[data_input] :]
         by_file_name = hint.file_name if file_names_count else None
         by_shared_folder = hint.folders[-1:] if len(all_folders) == 1 else ()
-        candidates = *by_folder, by_file_name, by_input, *by_shared_folder
+        # If some rows state their split, a name that all the rows share says nothing about the others.
+        by_shared_name = () if data_input in inputs_with_stated_splits else (by_input, *by_shared_folder)
+        candidates = *by_folder, by_file_name, *by_shared_name
         return next(filter(None, candidates), None)
 
     return {subset: resolve(*subset) for subset in subsets}
+
+
+def _shared_depth(all_folders: set[tuple[str, ...]]) -> int:
+    """Return the length of the beginning that all these sequences share."""
+    return len(list(takewhile(lambda words: len(set(words)) == 1, zip(*all_folders, strict=False))))
 
 
 def choose_uses(
@@ -113,9 +133,10 @@ def choose_uses(
 ) -> dict[Subset, Use]:
     """Decide what becomes of each subset. `only_split` is the flag `--split`."""
     present = set(splits.values())
-    # A split called "eval" is for validation, unless another split is.
-    eval_meaning = "test" if "val" in present or only_split == "test" else "val"
-    splits = {subset: eval_meaning if split == "eval" else split for subset, split in splits.items()}
+    meanings: dict[str | None, str] = {"development": "val" if "train" in present else "train"}
+    has_val_split = "val" in {meanings.get(split, split) for split in present}
+    meanings["eval"] = "test" if has_val_split or only_split == "test" else "val"
+    splits = {subset: meanings.get(split, split) for subset, split in splits.items()}
     present = set(splits.values())
     if only_split:
         wanted = {only_split, None} if only_split == "train" else {only_split}

@@ -179,7 +179,7 @@ def test_a_models_folder_alone_is_enough_to_score_it_and_tune_it(source, encoder
     shutil.rmtree(shards)
     assert f"--like {model}" in refusal(capsys, support.semdec, "eval", model)
     prep("build", source, "--like", model, "--out", tmp_path / "new", "--trust_remote_code", *AS_SHARDS)
-    assert scores(capsys, model, "--data", tmp_path / "new") == scores(capsys, run) | {"seen_in_training": None}
+    assert scores(capsys, model, "--data", tmp_path / "new") == scores(capsys, run)  # it is the same set again
     tuned = support.train(tmp_path / "new", tmp_path / "tuned", {"init_from": model, "train.lr": 0})
     answers = [semdec.load(one, trust_remote_code=True).generate("fox", max_new_tokens=5) for one in (tuned, run)]
     assert answers[0] == answers[1]

@@ -21,8 +21,8 @@ _TEXT_LAYOUTS = (
 _CONVERSATION_NAMES = "messages", "conversations", "conversation"
 _THINKING_NAMES = "thinking", "reasoning_content", "reasoning"
 _MEDIA_TEXT_NAMES = (
-    *("solution", "txt", "transcription", "transcript", "sentence", "caption", "captions", "text"),
-    *("words", "wrd", "lab", "label", "cls"),
+    *("solution", "transcription", "transcript", "sentence", "caption", "captions", "text", "txt", "label"),
+    *("wrd", "words", "lab", "cls"),
 )
 _NUMBERED_CAPTION = re.compile(r"(?P<prefix>caption[ _-]?)\d+")
 _MEDIA_COLUMN = re.compile(r"(audio|sound|wav|video|image|img|picture)?[ _-]?(file[ _-]?(name|path)?|path|name)?")
@@ -33,7 +33,7 @@ _TIME_COLUMNS = {
     "duration": re.compile(f"duration{_SECONDS}"),
 }
 _SPLIT_NAMES = "split", "set", "subset", "partition"
-_NOT_A_TEXT = re.compile("|".join([*_SPLIT_NAMES, r"(.*[ _-])?id", "speaker", "duration.*", "url"]))
+_NOT_A_TEXT = re.compile("|".join([*_SPLIT_NAMES, r"(.*[ _-])?id", "speaker", "duration.*", "url", "size", "bytes"]))
 
 COMMON_NAMES = {
     "problem": ("question", "prompt", "instruction", "input", "query", *_CONVERSATION_NAMES),
@@ -138,6 +138,8 @@ def _choose_times(available: set[str], columns: Columns) -> ColumnChoices:
     times = {
         role: name for role, pattern in _TIME_COLUMNS.items() for name in sorted(available) if pattern.fullmatch(name)
     }
+    if "onset" in available:  # as in DCASE's tables, where an event lasts from its onset to its offset
+        times |= {"start": "onset"} | ({"end": "offset"} if "offset" in available else {})
     if columns.end == "":
         times = {"start": times["start"]} if "start" in times else {}
     times |= columns.choices_for("start", "end")

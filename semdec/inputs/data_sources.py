@@ -88,11 +88,11 @@ class InputFinder:
         corpus = MediaCorpus(folder, files, index, self._columns, is_named=False)
         if (index.files or any(map(is_kaldi_text, files))) and (inputs := corpus.find_inputs(split_lists)):
             return inputs
-        tables = [file for file in files if is_table(file)]
         if not index.files:
+            tables = [file for file in files if is_table(file)]
             tars = [file for file in files if file.suffix.lower() == ".tar" and starts_with_media(file)]
             return [self._file_input(file, folder, index) for file in tars or tables]
-        if tables and self._columns.solution != "label" and not corpus.has_only_lists_for_tables:
+        if self._columns.solution != "label" and (tables := corpus.tables):
             return [self._file_input(file, folder, index) for file in tables]
         return [corpus.labels_input(split_lists)]
 
@@ -103,13 +103,15 @@ class InputFinder:
         if files and media_kind(pattern):
             return self._folder_inputs(self._root or folder, media_files=files)
         if format_suffix(pattern) in (".txt", ".lab", ".tar", ".tgz") or pattern.name == "text":
-            return self._media_inputs(folder, files) or [self._file_input(file, folder) for file in files]
+            spans_folders = glob.has_magic(str(pattern.parent))
+            inputs = self._media_inputs(folder, files, is_worth_searching=spans_folders)
+            return inputs or [self._file_input(file, folder) for file in files]
         # The .txt files that a wider glob matches may be just notes.
         return [self._file_input(file, folder) for file in files if is_table(file)]
 
-    def _media_inputs(self, folder: Path, files: list[Path]) -> list[Input]:
+    def _media_inputs(self, folder: Path, files: list[Path], is_worth_searching: bool = False) -> list[Input]:
         """Return the inputs of named files that hold texts for recordings or pictures, or else []."""
-        if not files or not self._may_name_media(files[0]):
+        if not files or not (is_worth_searching or self._may_name_media(files[0])):
             return []
         corpus = MediaCorpus(folder, files, self._index(folder), self._columns, is_named=True)
         return corpus.find_inputs(self._lists_in(folder))

@@ -173,6 +173,11 @@ def _unwrap_records(document: dict[str, Any], columns: Columns, input_name: str)
         return pandas_records
     if _is_list_of_objects(document.get("images")) and _is_list_of_objects(document.get("annotations")):
         return _join_coco(document, input_name)
+    values = list(document.values())
+    if values and all(isinstance(value, dict) for value in values):  # {id: record}, as SpeechBrain writes it
+        is_single_record = has_required_columns(document, columns, input_name)
+        if not is_single_record and has_required_columns(values[0], columns, input_name):
+            return values
     string_keys = {normalize_name(key) for key, value in document.items() if isinstance(value, str)}
     has_common_column = not string_keys.isdisjoint(chain(*COMMON_NAMES.values()))
     if has_common_column or has_required_columns(document, columns, input_name):

@@ -11,7 +11,7 @@ from typing import Any
 from semdec.errors import SemdecError
 from semdec.inputs.columns import Columns
 from semdec.inputs.media import Media
-from semdec.inputs.media_index import MediaIndex
+from semdec.inputs.media_index import FileClaims, MediaIndex
 from semdec.inputs.rows import Record, Row, read_rows
 from semdec.inputs.text_files import iter_lines
 from semdec.shards.samples import Text
@@ -24,11 +24,17 @@ def is_kaldi_text(file: Path) -> bool:
     return file.name == "text" and file.with_name("wav.scp").is_file()
 
 
+def is_share_of_a_job(text_file: Path) -> bool:
+    """Return whether a `text` repeats a part of another, as `train/split8/1/text` does for one of eight jobs."""
+    return is_kaldi_text(text_file.parent.parent.parent / "text") and text_file.parent.name.isdecimal()
+
+
 def read_kaldi(text_file: Path, index: MediaIndex, columns: Columns) -> Iterator[Row]:
     """Yield a row for each line of `text`. One with no recording gives an empty row, so that a build counts it."""
     recordings = _read_map(text_file.with_name("wav.scp"))
     segments = _read_map(text_file.with_name("segments"))
     speakers = _read_map(text_file.with_name("utt2spk"))
+    claims = FileClaims()
     without_file: list[Row] = []
 
     def iter_records() -> Iterator[Record]:
@@ -41,6 +47,7 @@ def read_kaldi(text_file: Path, index: MediaIndex, columns: Columns) -> Iterator
                 recording, record["start"], record["end"] = _parse_segment(*segments[utterance])
             if recording in recordings:
                 record["audio"] = _find_recording(*recordings[recording], text_file.parent, index)
+                claims.add(record["audio"].name, record["audio"].content, location)
                 yield location, record
             else:
                 without_file.append(Row(Text("", "", ""), location, counter_name="no_file"))

@@ -12,6 +12,7 @@ from semdec.inputs.columns import Columns
 from semdec.inputs.rows import Row, read_rows
 from semdec.inputs.split_names import HELD_OUT_SPLITS, infer_split, is_split_name
 from semdec.inputs.transcripts import file_media
+from semdec.terminal import list_some
 
 log = logging.getLogger("semdec")
 
@@ -33,11 +34,13 @@ def select_labelled_files(files: list[Path], root: Path) -> list[Path]:
     split_folders = {folder for folder in folders if any(map(infer_split, folder.parent.parts))}
     if any(infer_split(name) == "train" for folder in split_folders for name in folder.parent.parts):
         labelled_files = [file for file in files if file.parent.relative_to(root) in split_folders]
-        for folder in sorted(folders - split_folders):
+        other_folders = sorted(folders - split_folders)
+        for folder in other_folders:
             if infer_split(folder.name) == "train":
                 raise no_labels_error(root, f"the files in {root / folder} are in no label's folder")
-            count = sum(file.parent == root / folder for file in files)
-            log.info(f"Leaving out {pluralize(count, 'file')} in {root / folder}, which is no label of any split.")
+        if other_folders:
+            count = pluralize(len(files) - len(labelled_files), "file")
+            log.info(f"Leaving out {count} in no label of any split: {list_some([root / x for x in other_folders])}")
         files, folders = labelled_files, split_folders
 
     labels = {folder.name for folder in folders}

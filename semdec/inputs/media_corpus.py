@@ -37,8 +37,8 @@ log = logging.getLogger("semdec")
 
 # The names of files that hold no texts to learn: notes, code and archives, and the texts that a corpus sets aside.
 _NOT_TEXTS = re.compile(
-    r"(readme|licen[cs]e|copying|citation|thumbs\.db|desktop\.ini|invalidated\.|.*\.lemma\.).*"
-    r"|.*\.(md|pdf|py|ipynb|sh|zip|7z|rar|tar|tgz|tar\.\w+)",
+    r"(readme|licen[cs]e|copying|citation|classes|thumbs|desktop|icon\r|invalidated)(\.\w+)*|.*(\.lemma\.|submission).*"
+    r"|.*\.(md|pdf|py|ipynb|sh|zip|7z|rar|identifier|tar|tgz|tar\.\w+)",
     re.IGNORECASE,
 )
 _HEAD_CHARACTERS = 1 << 16
@@ -64,6 +64,7 @@ class _Texts:
     read: Reader
     text_files: list[Path]
     find_files: Callable[[], Iterator[Path]]
+    has_segments: bool = False
 
     @cached_property
     def files(self) -> set[str]:
@@ -93,6 +94,8 @@ class MediaCorpus:
     def find_inputs(self, split_lists: SplitLists) -> list[Input]:
         """Return an input for each file of texts. Return [] if there is none, or if some table has text problems."""
         candidates = self._find_texts()
+        if self._columns.solution == "label":  # only a table can have that column, unless the folders are the labels
+            candidates = [texts for texts in candidates if texts.layout == _Layout.TABLE]
         if self._has_text_problems or not candidates:
             return []
         chosen = candidates if self._is_named else self._choose(candidates)
@@ -102,9 +105,10 @@ class MediaCorpus:
         return [self._to_input(texts, split_lists) for texts in chosen]
 
     @property
-    def has_only_lists_for_tables(self) -> bool:
-        """Whether every file with a table's suffix is just a list of names, such as those of the test files."""
-        return all(self._is_list_of_names(file) for file in self._files if is_table(file))
+    def tables(self) -> list[Path]:
+        """The tables that may hold texts, or [] if all are just lists, such as those of the test files."""
+        tables = list(filter(is_table, self._files))
+        return [] if all(map(self._is_list_of_names, tables)) else tables
 
     def labels_input(self, split_lists: SplitLists) -> Input:
         """Return the files with their folders' names as texts, or raise if some file could hold other texts."""
@@ -138,9 +142,12 @@ class MediaCorpus:
         sidecars: list[Path] = []
         for file in self._files:
             if kaldi.is_kaldi_text(file):
+                if not self._is_named and kaldi.is_share_of_a_job(file):
+                    continue
                 read = partial(kaldi.read_kaldi, file, self._index)
                 kaldi_files = [file.with_name(name) for name in kaldi.FILE_NAMES]
-                found.append(_Texts(file, _Layout.KALDI, read, kaldi_files, partial(self._files_in_rows, read)))
+                find_files, has_segments = partial(self._files_in_rows, read), file.with_name("segments").exists()
+                found.append(_Texts(file, _Layout.KALDI, read, kaldi_files, find_files, has_segments))
             elif not is_table(file) and find_sidecar_name(file, self._index):
                 sidecars.append(file)
             elif texts := self._as_table(file) or self._as_id_lines(file):
@@ -165,7 +172,7 @@ class MediaCorpus:
         solution = dict(usage.used).get("solution", "text")
         is_certain = self._columns.solution or is_text_column_name(solution) or file.name.lower().startswith("metadata")
         layout = _Layout.TABLE if is_certain else _Layout.UNNAMED_COLUMN
-        return _Texts(file, layout, read, [file], partial(self._files_in_rows, read))
+        return _Texts(file, layout, read, [file], partial(self._files_in_rows, read), "start" in dict(usage.used))
 
     def _may_be_table(self, file: Path) -> bool:
         """A .txt file is a table if it has a header, or if the user has named it and a column of files."""
@@ -212,12 +219,17 @@ class MediaCorpus:
             return None
         try:
             return IdLines(file, self._index)
-        except SemdecError:  # it is not UTF-8
+        except SemdecError:  # it is not UTF-8, which matters only if it starts with an id
+            if not file.is_file():  # a broken link
+                raise
+            with file.open(encoding="ascii", errors="replace") as text:
+                if self._index.has_name(re.split(r"[\s|]", text.read(_HEAD_CHARACTERS))[0]):
+                    raise
             return None
 
     def _is_list_of_names(self, file: Path) -> bool:
         lines = self._read_ids(file)
-        return bool(lines and lines.has_only_ids)
+        return bool(lines and (lines.has_only_ids or lines.has_splits))
 
     def _files_in_rows(self, read: Reader) -> Iterator[Path]:
         contents = (row.media.content for row in read(self._columns) if row.media)
@@ -246,7 +258,7 @@ class MediaCorpus:
         unnamed = [texts for texts in chosen if not infer_split(texts.path.name)]
         unnamed_files = set().union(*(texts.files for texts in unnamed))
         chosen = [texts for texts in chosen if not (texts.is_held_out and set() < texts.files <= unnamed_files)]
-        _check_no_file_has_two_texts([texts for texts in chosen if texts.layout != _Layout.TABLE])
+        _check_no_file_has_two_texts([texts for texts in chosen if not texts.has_segments and not texts.is_held_out])
         return chosen
 
     def _check_unread_tables(self, candidates: list[_Texts]) -> None:
@@ -312,9 +324,8 @@ def _check_no_file_has_two_texts(chosen: list[_Texts]) -> None:
     for texts in chosen:
         for file in texts.files:
             owner = owners.setdefault(file, texts)
-            are_segments = owner.layout == _Layout.KALDI and owner.path.with_name("segments").exists()
-            if owner is not texts and not are_segments:
+            if owner is not texts:
                 raise SemdecError(
                     f"{owner.path} and {texts.path} both have a text for {file}.",
-                    "Name the one to read, and pass this folder as --root.",
+                    "Add any missing files. Or name the texts to read, and pass this folder as --root.",
                 )

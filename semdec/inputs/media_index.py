@@ -1,6 +1,7 @@
 """This module joins a text to its recording or picture: by path, or else by name, or else by stem."""
 
 import os
+import posixpath
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -13,6 +14,7 @@ from typing import Literal, NamedTuple
 from semdec.errors import SemdecError
 from semdec.inputs.folder_listing import list_files
 from semdec.inputs.media import media_kind
+from semdec.inputs.split_names import infer_split
 from semdec.shards.manifest import MediaKind
 
 # A tag follows a stem and marks one version of a file, as in line.bin.png, line.gt.txt or p225_001_mic1.flac.
@@ -77,7 +79,8 @@ class MediaIndex:
         stated_folders = tuple(part for part in path.parent.parts if part not in ("/", ".."))
         text_folder = self._folder_parts(folder)
         for name in _lookup_names(str(path)):
-            if matches := self._match(name, kind or media_kind(path.name), text_folder, stated_folders):
+            matches = self._match(name, kind or media_kind(path.name), text_folder, stated_folders)
+            if matches and not _is_in_other_split(matches[0].folder, stated_folders):
                 return self._choose(matches, reference, location)
         return None
 
@@ -95,8 +98,17 @@ class MediaIndex:
         while scope and (kind, scope) not in self._occupied_folders:
             scope = scope[:-1]
         parallel_places = [_parallel_place(text_folder, depth) for depth in range(len(scope), len(text_folder))]
-        places = [("in", text_folder), *parallel_places, ("below", scope)]
-        return next((files_by_place[place] for place in places if place in files_by_place), [])
+        for place in [("in", text_folder), *parallel_places]:
+            if place in files_by_place:
+                return files_by_place[place]
+        matches = files_by_place.get(("below", scope), [])
+        return [] if matches and self._has_own_text_folder(matches[0].folder, text_folder) else matches
+
+    def _has_own_text_folder(self, folder: _Folder, text_folder: _Folder) -> bool:
+        """Return whether a folder such as wav/p225 has its texts beside `text_folder`, as txt/p225 is to txt/p226."""
+        if len(text_folder) < 2 or not folder or folder[: len(text_folder) - 1] == text_folder[:-1]:
+            return False
+        return folder[-1] != text_folder[-1] and self.root.joinpath(*text_folder[:-1], folder[-1]).is_dir()
 
     def _choose(self, matches: list[_File], reference: str, location: str) -> Path:
         """Choose among versions of one file: the one with no tag, or else the one whose tag the most files have."""
@@ -180,6 +192,32 @@ class MediaIndex:
     @cached_property
     def _tag_counts(self) -> Counter[str]:
         return Counter(file.tags for files in self._files_by_name.values() for file in files)
+
+
+def _is_in_other_split(folder: _Folder, stated_folders: _Folder) -> bool:
+    """Return whether a file is in the folder of one split, and the path that names it has only other splits."""
+    splits, stated_splits = (set(filter(None, map(infer_split, names))) for names in (folder, stated_folders))
+    return bool(splits and stated_splits) and splits.isdisjoint(stated_splits)
+
+
+class FileClaims:
+    """`FileClaims` refuses two paths of one table that are joined to the same file, when one of them is missing."""
+
+    def __init__(self) -> None:
+        self._claims: dict[Path, tuple[str, bool]] = {}
+
+    def add(self, reference: str, file: Path, location: str) -> None:
+        folder = posixpath.normpath(posixpath.dirname(_normalize(reference)))
+        if folder == ".":
+            return
+        is_by_path = _normalize(str(file.parent)).endswith(folder)
+        other_folder, other_is_by_path = self._claims.setdefault(file, (folder, is_by_path))
+        if other_folder != folder and not (is_by_path and other_is_by_path):
+            raise SemdecError(
+                f"{location}: the folders {other_folder!r} and {folder!r} should each have a {file.name}, "
+                f"and there is no file but {file}.",
+                "Add the missing files, or leave out their rows.",
+            )
 
 
 def _parallel_place(folder: _Folder, depth: int) -> tuple:

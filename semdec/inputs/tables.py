@@ -8,7 +8,7 @@ from semdec.inputs.arrow_files import read_parquet
 from semdec.inputs.columns import Columns
 from semdec.inputs.csv_files import read_csv
 from semdec.inputs.json_files import read_json
-from semdec.inputs.media_index import MediaIndex
+from semdec.inputs.media_index import FileClaims, MediaIndex
 from semdec.inputs.rows import Row
 from semdec.inputs.tar_files import read_tar
 from semdec.inputs.text_files import DECOMPRESSORS
@@ -52,10 +52,13 @@ def read_table(path: Path, index: MediaIndex, columns: Columns) -> Iterator[Row]
 
 def find_files(rows: Iterator[Row], folder: Path, index: MediaIndex) -> Iterator[Row]:
     """Point each row that names a file at that file. A missing one keeps its path, and is refused when it is opened."""
+    claims = FileClaims()
     for row in rows:
         media = row.media
         if media and isinstance(media.content, Path):
             file = index.find(media.name, folder, media.kind, row.location)
+            if file:
+                claims.add(media.name, file, row.location)
             if file and file != media.content:
                 row = replace(row, media=replace(media, content=file))
         yield row

@@ -14,8 +14,9 @@ from semdec.errors import SemdecError
 from semdec.inputs.cells import MAX_TEXT_CHARACTERS
 from semdec.inputs.columns import Columns
 from semdec.inputs.media import Media, media_kind
-from semdec.inputs.media_index import MediaIndex, stems
+from semdec.inputs.media_index import FileClaims, MediaIndex, stems
 from semdec.inputs.rows import Record, Row, read_rows
+from semdec.inputs.split_names import is_split_name
 from semdec.inputs.text_files import iter_lines, open_text
 from semdec.inputs.tsv_quotes import has_literal_quotes
 from semdec.shards.samples import Text
@@ -24,7 +25,9 @@ SIDECAR_SUFFIXES = ".txt", ".lab"
 _SEPARATORS = "|", "\t", None  # None is any white space
 _LINES_TO_CHECK = 1000
 _CAPTION_NUMBER = re.compile(r"#\d+$")  # as in 1000268201.jpg#0
-_TWO_NUMBERS_AND_MORE = re.compile(r"-?[\d.]+[\s,]+-?[\d.]+[\s,]+\S")
+_NUMBER = r"-?\d[\d.]*[\s,]+"
+_MEASUREMENTS = re.compile(rf"^({_NUMBER}){{2}}\S|(?<!\S)({_NUMBER}){{3}}|\A\d+\.\d+\Z", re.MULTILINE)
+"""Two numbers that start a line, three in a row, or a lone decimal number."""
 
 _Transcript = tuple[str, Path | None, str]
 """A text's location, its file if that was found, and the text."""
@@ -74,25 +77,41 @@ class IdLines:
     def has_texts(self) -> bool:
         """Whether the ids have texts after them. More fields with tabs between them are a table with no header."""
         most_fields = max(map(len, self._first_matches), default=0)
-        return self.names_files and (most_fields == 2 or (most_fields > 2 and self._separator == "|"))
+        return (
+            self.names_files
+            and not self.has_splits
+            and (most_fields == 2 or (most_fields > 2 and self._separator == "|"))
+        )
+
+    @property
+    def has_splits(self) -> bool:
+        """Whether each id is followed by the name of its split."""
+        fields_after_ids = [fields[1:] for fields in self._first_matches]
+        return bool(fields_after_ids) and all(len(rest) == 1 and is_split_name(rest[0]) for rest in fields_after_ids)
 
     @property
     def has_only_ids(self) -> bool:
         return self.names_files and all(len(fields) == 1 for fields in self._first_matches)
 
     def iter_files(self) -> Iterator[Path]:
-        return (file for _, file, _ in self._iter_transcripts() if file)
+        return (file for file, _ in self.iter_files_and_texts())
+
+    def iter_files_and_texts(self) -> Iterator[tuple[Path, str]]:
+        return ((file, text) for _, file, text in self._iter_transcripts() if file)
 
     def read(self, columns: Columns) -> Iterator[Row]:
         self._check_last_field_is_the_text()
         return _read_transcripts(self._iter_transcripts(), self._index, columns, str(self.path))
 
     def _iter_transcripts(self) -> Iterator[_Transcript]:
+        claims = FileClaims()
         for number, fields in self._iter_fields():
             if fields:
                 location = f"{self.path}, line {number}"
                 identifier, *texts = fields
                 file = self._index.find(identifier, self.path.parent, None, location)
+                if file:
+                    claims.add(identifier, file, location)
                 yield location, file, "\t".join(texts[-1:] if self._separator == "|" else texts)
 
     def _iter_fields(self) -> Iterator[tuple[int, list[str]]]:
@@ -138,7 +157,8 @@ def join_sidecars(text_files: list[Path], index: MediaIndex) -> dict[Path, Path 
         name = find_sidecar_name(text_file, index) or text_file.stem
         file = files[text_file] = index.find_by_name(name, text_file.parent, None, str(text_file))
         if file and text_by_file.setdefault(file, text_file) != text_file:
-            pattern = os.path.join(index.root, "**", "*" + text_file.name[len(name) :])
+            longer_name = max(text_file.name, text_by_file[file].name, key=len)
+            pattern = os.path.join(index.root, "**", "*" + longer_name[len(name) :])
             raise SemdecError(
                 f"{file} has two texts: {text_by_file[file]} and {text_file}.",
                 f"Name the texts to use, as in '{pattern}'.",
@@ -186,11 +206,12 @@ def file_media(file: Path, root: Path, location: str) -> Media:
 
 
 def _check_no_times(transcripts: list[_Transcript]) -> None:
-    """Refuse texts that all start with two numbers, as the times in TIMIT and the boxes in YOLO's labels do."""
+    """Refuse texts that all have measurements, such as the times in TIMIT, the boxes in IAM, or durations."""
     texts = [(location, text.strip()) for location, file, text in transcripts if file and text.strip()]
-    if texts and all(_TWO_NUMBERS_AND_MORE.match(text) for _, text in texts):
+    if texts and all(_MEASUREMENTS.search(text) for _, text in texts):
         location, text = texts[0]
         raise SemdecError(
-            f"{location}: every text starts with numbers that may be times or a box, as in {text[:40]!r}.",
-            "Write a metadata.csv of file_name and text. If the numbers are text, pass --columns.solution text.",
+            f"{location}: every text has numbers that may be times or a box, as in {text[:40]!r}.",
+            "Write a metadata.csv of file_name and text. If the numbers are text, pass --columns.solution text.\n"
+            "If the folders' names are the texts, pass --columns.solution label.",
         )

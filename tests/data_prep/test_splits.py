@@ -33,6 +33,10 @@ def assert_splits(expected, *sources, **flags):
         ("train/0 validation/0 test/0", {}, {"train/0": "train", "validation/0": "val"}),
         ("train/a/0 testing/a/train train/dev", {}, {"train/a/0": "train", "train/dev": "val"}),
         ("dev/train dev/test", {}, {"dev/train": "train"}),
+        ("trainset valset testdata devtest", {}, {"trainset": "train", "valset": "val"}),
+        ("development validation evaluation", {}, {"development": "train", "validation": "val"}),
+        ("train development", {}, {"train": "train", "development": "val"}),
+        ("eval_setup/train eval_setup/val a", {}, {"eval_setup/train": "train", "eval_setup/val": "val", "a": "train"}),
         ("train eval", {}, {"train": "train", "eval": "val"}),
         ("train dev eval", {}, {"train": "train", "dev": "val"}),
         ("train val", {"val_fraction": 0}, {"train": "train"}),
@@ -47,7 +51,7 @@ def assert_splits(expected, *sources, **flags):
     ],
 )
 def test_tables_go_to_the_splits_that_their_names_tell(tmp_path, names, flags, expected):
-    write_tree(tmp_path, {f"{name}.jsonl": [{"problem": "p", "solution": name}] for name in names.split()})
+    write_tree(tmp_path, {f"{name}.jsonl": [{"problem": name, "solution": name}] for name in names.split()})
     assert_splits(expected, tmp_path, **flags)
 
 
@@ -99,6 +103,43 @@ def test_a_table_of_all_rows_is_divided_by_the_tables_beside_it(tmp_path):
         rows, counts = read_corpus(source)
         assert [(split, row.text.solution) for split, row in rows] == [("train", "0"), ("val", "1")]
         assert counts == {"other_splits": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("splits.csv", "file_name,split\nu0.wav,train\nu1.wav,test"),
+        ("split.txt", "u0 train\nu1 test"),
+        ("test.json", '["u1.wav"]'),
+        ("test.txt", "u1\nu7\nu8\nu9"),
+        ("list.test", "data/u1.lstmf"),
+    ],
+)
+def test_any_kind_of_list_holds_out_its_files(tmp_path, name, content):
+    write_tree(tmp_path, {"media": "u0.wav u1.wav", "u0.txt": "a", "u1.txt": "b", name: content})
+    assert splits(tmp_path, val_fraction=0) == {"a": "train"}
+
+
+def test_each_source_keeps_its_own_splits(tmp_path):
+    names = ["training-data/train/a", "training-data/test/b", "more/c"]
+    write_tree(tmp_path, {"media": [f"{name}.wav" for name in names]} | {f"{name}.txt": name[-1] for name in names})
+    assert splits(tmp_path / "training-data", tmp_path / "more", val_fraction=0) == {"a": "train", "c": "train"}
+
+
+def test_the_files_of_val_are_not_trained_on_although_they_are_inside_the_source(tmp_path):
+    write_tree(tmp_path, {"media": "cat/0.png dog/1.png mine/cat/2.png mine/dog/3.png"})
+    rows, counts = read_corpus(tmp_path, val=tmp_path / "mine")
+    assert [(split, row.media.content.stem) for split, row in rows] == [
+        *(("train", stem) for stem in "01"),
+        *(("val", stem) for stem in "23"),
+    ]
+    assert counts == {"other_splits": 2}
+
+
+def test_a_file_of_all_rows_does_not_bring_the_test_rows_back(tmp_path):
+    rows = [{"problem": name, "solution": name} for name in "abc"]
+    write_tree(tmp_path, {"all.jsonl": rows, "train.jsonl": rows[:1], "test.jsonl": [{"problem": "b"}]})
+    assert splits(tmp_path, val_fraction=0) == {"a": "train", "c": "train"}
 
 
 VALUES = {"train": "train", "Training ": "train", "": "train", "dev": "val", "VALID": "val", "test": None}

@@ -159,6 +159,31 @@ CORPORA = {
         ["a.wav@1.0-2.0=one"],
         ["all.csv"],
     ),
+    "SpeechBrain's JSON": (
+        {"media": "a.wav", "all.json": {"u": {"wav": "{data_root}/a.wav", "length": 1, "words": "one"}}},
+        ["a.wav=one"],
+        ["all.json"],
+    ),
+    "DCASE": (
+        {"media": "a.wav", "all.tsv": "filename\tonset\toffset\tlabel\na.wav\t1\t2.5\tdog"},
+        ["a.wav@1.0-2.5=dog"],
+        [],
+    ),
+    "a speaker with no sound": (
+        {"media": "wav/a/1.wav wav/a/2.wav", "txt/a/2.txt": "two", "txt/b/1.txt": "gone"},
+        ["wav/a/2.wav=two"],
+        ["**/*.txt"],
+    ),
+    "a competition": (
+        {"media": "train/a/1.png train/b/2.png test/3.png", "sample_submission.csv": "file,label\n3.png,a"},
+        ["train/a/1.png=a", "train/b/2.png=b"],
+        [],
+    ),
+    "a table with the name of a note": (
+        {"media": "a/1.png b/2.png", "license_plates.csv": "path,text\na/1.png,AB\nb/2.png,CD"},
+        ["a/1.png=AB", "b/2.png=CD"],
+        [],
+    ),
     "a duration alone": ({"media": "a.wav", "a.csv": "path;duration;text\na.wav;0,4;one"}, ["a.wav=one"], []),
     "Clotho": (
         {"media": "dev/a.wav", "all.csv": "file_name,caption_1,caption_2,caption_3\na.wav,One,,Two"},
@@ -223,6 +248,20 @@ REFUSALS = {
     "two folders": ({"media": "a/1.wav b/1.wav", "x.csv": "path,text\n1.wav,one"}, "could be", None, None),
     "times": ({"media": "1.wav", "1.txt": "0 467 She"}, "may be times", {"solution": "text"}, "1.wav=0 467 She"),
     "a speaker last": ({"media": "u1.wav", "a.txt": "u1|one two|7"}, "'7', may be no text", None, None),
+    "boxes": ({"media": "u1.png", "a.txt": "u1 ok 154 19 408 746 A|MOVE"}, "a box", None, None),
+    "durations": (TWO | {"a.txt": "1 1.25\n2 0.5"}, "may be times", {"solution": "label"}, "ann/1.wav=ann"),
+    "a missing folder": (
+        {"media": "a/1.wav", "x.csv": "path,text\nb/1.wav,two\na/1.wav,one"},
+        "should each have a 1.wav",
+        None,
+        None,
+    ),
+    "two tables": (
+        {"media": "1.wav", "a.csv": "path,text\n1.wav,one", "guesses.csv": "path,text\n1.wav,won"},
+        "both have",
+        "a.csv",
+        "1.wav=one",
+    ),
     "a command": ({"text": "u one", "wav.scp": "u sox a.sph -t wav - |"}, "a command", None, None),
     "a broken table": (
         {"media": "a/1.wav b/2.wav", "a/x.csv": "path,text\n1.wav,one", "b/y.csv": "clip,said\n2.wav,two"},
@@ -281,6 +320,13 @@ def test_a_duration_alone_must_cover_its_recording(tmp_path):
         _ = short.media.seconds
 
 
+def test_one_list_that_is_not_utf_8_stops_the_build(tmp_path):
+    write_tree(tmp_path, {"media": "a/u1.wav a/u2.wav b/u3.wav", "a/all.txt": "u1 one\nu2 two"})
+    (tmp_path / "b/all.txt").write_bytes("u3 café".encode("latin-1"))
+    with pytest.raises(SemdecError, match="not UTF-8"):
+        pairs(".")
+
+
 def test_root_names_the_folder_of_the_files(tmp_path):
     write_tree(tmp_path, {"media": "sound/a/u1.wav", "txt/a/u1.txt": "one", "lists/x.csv": "path,text\nu1.wav,one"})
     in_memory = InMemoryInput.wrap([{"audio": "u1", "text": "one"}], "rows")
@@ -294,6 +340,7 @@ def test_root_names_the_folder_of_the_files(tmp_path):
         {"media": "a/2.wav b/1.wav", "x.csv": "path,text\na/1.wav,one"},
         {"media": "a/wavs/2.wav b/wavs/1.wav", "a/x.csv": "path,text\n1.wav,one"},
         {"media": "1.png", "x.csv": "path,text\n1.wav,one"},
+        {"media": "train/1.wav", "x.csv": "path,text\ndev/1.wav,one"},
     ],
 )
 def test_a_missing_file_is_not_replaced_by_another_of_its_name(tmp_path, tree):

@@ -81,7 +81,7 @@ def test_stored_features_are_those_of_the_whole_picture(built, shapes, tmp_path,
 @pytest.mark.parametrize(("name", "flags"), [("dinov2", []), ("convnext", ["--layer=1"])])
 def test_lengths_are_known_before_encoding(built, shapes, tmp_path, monkeypatch, name, flags):
     prepared, estimates = [], []
-    encode, estimate = ImageEncoder.encode, ImageEncoder.estimate_b_length
+    encode, estimate = ImageEncoder.encode_and_hash, ImageEncoder.estimate_b_length
 
     def record_problems(self, problems):
         prepared.extend(problems)
@@ -91,7 +91,7 @@ def test_lengths_are_known_before_encoding(built, shapes, tmp_path, monkeypatch,
         estimates.append(estimate(*args))
         return estimates[-1]
 
-    monkeypatch.setattr(ImageEncoder, "encode", record_problems)
+    monkeypatch.setattr(ImageEncoder, "encode_and_hash", record_problems)
     monkeypatch.setattr(ImageEncoder, "estimate_b_length", record_estimate)
     lengths = [len(sample["b.npy"]) for sample in read_split(built(shapes, tmp_path, name, NO_VAL, *flags), "train")]
     assert [problem.length for problem in prepared] == lengths
