@@ -6,11 +6,13 @@ Throughout, `available` is the set of an input's normalized column names, and `e
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
+from typing import Any
 
 from semdec.errors import SemdecError
 from semdec.inputs.columns import MEDIA_ROLES, ColumnChoices, Columns, existing_paths, normalize_name, resolve_paths
+from semdec.inputs.media import media_kind
 
 _STANDARD_LAYOUT = {"problem": "problem", "solution": "solution"}
 _TEXT_LAYOUTS = (
@@ -44,7 +46,11 @@ COMMON_NAMES = {
 
 
 def require_columns(
-    column_names: Iterable[str], columns: Columns, input_name: str, extra_hint: str = ""
+    column_names: Iterable[str],
+    columns: Columns,
+    input_name: str,
+    extra_hint: str = "",
+    first_record: Mapping[str, Any] | None = None,
 ) -> ColumnChoices:
     """Choose the columns for each role. If one is missing, raise an error that suggests the flags to pass."""
     column_names = list(column_names)
@@ -52,6 +58,8 @@ def require_columns(
     missing = missing_columns(choices, column_names, input_name)
     if not missing:
         return choices
+    if first_record and "problem" in missing and not (columns.problem or columns.has_features):
+        _refuse_column_of_paths(first_record, input_name)
     flags = _suggest_flags(column_names, columns, choices, missing)
     remedy = f"Pass {flags}.\nA name may be a path (a.b), or several joined (a+b).{extra_hint}"
     if not choices.keys() & MEDIA_ROLES and not columns.has_features:
@@ -62,6 +70,19 @@ def require_columns(
     missing_names = " or ".join(map(repr, missing.values()))
     existing_names = ", ".join(map(_printable_name, column_names[:20]))
     raise SemdecError(f"{input_name} has no column {missing_names} (it has: {existing_names}).", remedy)
+
+
+def _refuse_column_of_paths(record: Mapping[str, Any], input_name: str) -> None:
+    """Raise if a column names a recording or a picture, since advice to read it as a problem would be wrong."""
+    if not set(map(normalize_name, record)).isdisjoint(COMMON_NAMES["problem"]):  # the question may be the problem
+        return
+    for name, value in record.items():
+        if isinstance(value, str) and " " not in value.strip() and (kind := media_kind(value)):
+            raise SemdecError(
+                f"{input_name} has no column 'problem', and {name[:40]!r} is a column of paths, "
+                f"such as {value.strip()[:80]!r}.",
+                f"To read those files, pass --columns.{kind} {shlex.quote(name.strip())}.",
+            )
 
 
 def has_required_columns(column_names: Iterable[str], columns: Columns, input_name: str) -> bool:

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from semdec.errors import SemdecError
 from semdec.inputs.column_detection import COMMON_NAMES, choose_columns, missing_columns, require_columns
 from semdec.inputs.columns import MEDIA_ROLES, Columns, existing_paths, normalize_name
+from semdec.inputs.media import media_kind
 from semdec.inputs.rows import Record, Row, read_rows
 from semdec.inputs.text_files import MAX_LINE_CHARACTERS, iter_lines
 from semdec.inputs.tsv_quotes import has_literal_quotes
@@ -68,7 +69,10 @@ def _read_records(path: Path, columns: Columns) -> Iterator[Record]:
 
 def _min_cells(path: Path, header: _Header, columns: Columns) -> int:
     """Return how many cells a row needs to reach the last column in use. The thinking and the split are optional."""
-    choices = require_columns(header.names, columns, str(path), _NO_HEADER_HINT)
+    next_line = next(islice(iter_lines(path), header.last_line, None), "")
+    first_record = dict(zip(header.names, next_line.split(header.delimiter), strict=False))
+    has_header = not any(map(media_kind, header.names))
+    choices = require_columns(header.names, columns, str(path), _NO_HEADER_HINT, first_record if has_header else None)
     choices = {role: choice for role, choice in choices.items() if role not in ("thinking", "split")}
     column_paths = chain(*(existing_paths(choice, header.names, str(path)) for choice in choices.values()))
     return 1 + max((header.names.index(column_path[0]) for column_path in column_paths), default=0)

@@ -136,7 +136,7 @@ def read_rows(
     if not first_records:
         raise SemdecError(f"{input_name} has no rows.", "Name a file with problems and solutions in it.")
     column_names = {normalize_name(name): name for _, record in first_records for name in record}
-    default_choices = require_columns(column_names.values(), columns, input_name)
+    default_choices = require_columns(column_names.values(), columns, input_name, first_record=first_records[0][1])
     folder = _base_folder(Path(input_name))
 
     # The records of a JSON file may differ in their keys, so each set of keys gets a parser.

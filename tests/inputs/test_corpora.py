@@ -270,6 +270,12 @@ REFUSALS = {
         None,
     ),
     "no texts": ({"media": "1.wav", "a.tsv": "client_id\tpath\nc\t1.wav"}, "no column 'text'", None, None),
+    "a column of paths": (
+        {"media": "1.wav", "a.jsonl": [{"source": "1.wav", "target": "one"}]},
+        "pass --columns.audio source",
+        {"audio": "source"},
+        "1.wav=one",
+    ),
     "ids": ({"media": "7.png", "a.csv": "id,text\n7,one"}, "--columns.image", {"image": "id"}, "7.png=one"),
     "a question": (
         {"media": "1.png", "a.jsonl": [{"image": "1.png", "question": "Q", "text": "A"}]},
