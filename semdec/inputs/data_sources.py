@@ -36,6 +36,7 @@ from semdec.inputs.split_names import infer_split
 from semdec.inputs.tables import TABLE_SUFFIXES, find_files, format_suffix, is_table, is_tar, is_txt, read_table
 from semdec.inputs.tar_files import starts_with_media
 from semdec.inputs.text_files import iter_lines
+from semdec.inputs.transcripts import ID_LINES_SUFFIXES, SIDECAR_SUFFIXES
 from semdec.settings.run import HUB_ID_PATTERN
 
 _SUPPORTED_SUFFIXES = ", ".join([*TABLE_SUFFIXES, ".txt", ".tar"])
@@ -58,9 +59,10 @@ class InputFinder:
 
     def find(self, data_source: str | InMemoryInput) -> list[Input]:
         """Return the inputs of a data source, or raise if there are none. A folder or a glob may give several."""
-        inputs = (
-            [self._in_memory_input(data_source)] if isinstance(data_source, InMemoryInput) else self._find(data_source)
-        )
+        if isinstance(data_source, InMemoryInput):
+            inputs = [self._in_memory_input(data_source)]
+        else:
+            inputs = self._find(data_source)
         return list(map(self._refusing_paths, inputs)) if self._columns.needs_solution else inputs
 
     def _find(self, data_source: str) -> list[Input]:
@@ -120,15 +122,7 @@ class InputFinder:
         """Return whether a file is worth a search for recordings or pictures, which lists the whole root folder."""
         if is_kaldi_text(file):
             return True
-        if self._columns.has_features or format_suffix(file) not in (
-            ".txt",
-            ".lab",
-            ".csv",
-            ".tsv",
-            ".lst",
-            ".list",
-            "",
-        ):
+        if self._columns.has_features or format_suffix(file) not in (*ID_LINES_SUFFIXES, *SIDECAR_SUFFIXES, ""):
             return False
         if file.parent not in self._stems:
             siblings = (sibling.name for sibling in file.parent.iterdir())

@@ -22,6 +22,7 @@ from semdec.inputs.tsv_quotes import has_literal_quotes
 from semdec.shards.samples import Text
 
 SIDECAR_SUFFIXES = ".txt", ".lab"
+ID_LINES_SUFFIXES = ".txt", ".csv", ".tsv", ".lst", ".list"
 _SEPARATORS = "|", "\t", None  # None is any white space
 _LINES_TO_CHECK = 1000
 _CAPTION_NUMBER = re.compile(r"#\d+$")  # as in 1000268201.jpg#0
