@@ -44,10 +44,13 @@ def test_a_run_is_finite_and_the_same_in_micro_batches_that_have_only_empty_solu
 
 @pytest.mark.slow
 def test_a_run_is_the_same_on_three_ranks_and_at_static_shapes(silent_shards, tmp_path, warnings):
+    # The silent clips are nearly identical, so Adam magnifies rounding. The order of a sum moves a loss by 1e-4.
     settings = DROPOUT | {"train.batch_size": 4}
+    tolerance = 1e-3
     expected = curve(train(silent_shards, tmp_path / "one", settings))
-    assert_same_curve(curve(train_on(3, silent_shards, tmp_path / "three", settings)), expected)
+    assert_same_curve(curve(train_on(3, silent_shards, tmp_path / "three", settings)), expected, tolerance)
     for packed in (True, False):
         with as_on_a_gpu(packed):
-            assert_same_curve(curve(train(silent_shards, tmp_path / f"static-{packed}", settings)), expected)
+            static = train(silent_shards, tmp_path / f"static-{packed}", settings)
+        assert_same_curve(curve(static), expected, tolerance)
     assert not [line for line in warnings if "does not work" in line]
