@@ -15,7 +15,7 @@ from semdec.shards.samples import Text
 from semdec.terminal import format_table
 
 # The keys are those of `Comparison.as_dicts`. The column "arm" holds the variant's name.
-_COLUMNS = {
+COLUMNS = {
     "arm": Display("arm", ""),
     "seeds": Display("seeds", ""),
     "parameters": Display("parameters", ","),
@@ -68,9 +68,9 @@ class Comparison:
     def table(self) -> list[list[str]]:
         """Return the formatted cells of the table: a header, and then one line for each variant."""
         columns = self._visible_columns()
-        lines = [[_COLUMNS[key].label for key in columns]]
+        lines = [[COLUMNS[key].label for key in columns]]
         for statistics in self._statistics:
-            lines.append([_format_cell(statistics[key], _COLUMNS[key]) for key in columns])
+            lines.append([_format_cell(statistics[key], COLUMNS[key]) for key in columns])
         return lines
 
     def caption(self) -> str:
