@@ -18,7 +18,7 @@ from semdec.cluster.world import World
 
 def padding(config, ranks, steps=200):
     """Return the share of padding, and the share of steps in which some rank needs an extra micro-batch."""
-    data = Mixture(config.data, None, config.has_aligner)
+    data = Mixture.of(config)
     config = resolve_config(config, data)
     reader = reader_of(data.train, config, World(0, ranks, torch.device("cpu")))
     static_shapes = reader.measure_static_shapes(data.pick_samples)
@@ -44,7 +44,7 @@ def padding(config, ranks, steps=200):
 def report_shards(data):
     for name in ("small", "base", None):
         config = preset(name, data)
-        config = resolve_config(config, Mixture(config.data, None, config.has_aligner))
+        config = resolve_config(config, Mixture.of(config))
         size = config.train.batch_size
         cases = {"1 rank": (1, size), "8 ranks": (8, size), "8 ranks, 8 times the batch": (8, 8 * size)}
         results = {case: padding(preset(name, data, batch_size=batch), ranks) for case, (ranks, batch) in cases.items()}

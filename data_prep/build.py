@@ -22,6 +22,7 @@ from data_prep.finishing import write_manifest
 from data_prep.folder import BuildFolder
 from data_prep.job import BuildJob, scan_rows
 from data_prep.like import LikeTarget
+from data_prep.linking import nearby_sets
 from data_prep.overwriting import discard_replacement, replacement_folder, swap_in_replacement_if_finished
 from data_prep.parts import write_parts
 from data_prep.plan import BuildPlan
@@ -36,7 +37,7 @@ from semdec.shards.storage import Location
 
 log = logging.getLogger("semdec")
 
-_FP16_PROBE_CANDIDATES = 256  # the probe takes the first few of these random rows that are not too long
+_PROBE_CANDIDATES = 256  # the probe takes the first few of these random rows that are not too long
 
 
 def build(
@@ -61,12 +62,12 @@ def build(
         work_folder = replacement_folder(output_folder) if is_replacing else output_folder
         plan, sample_maker, vocabulary_files = load_plan(job, work_folder) or make_plan(job, work_folder)
         folder_had_same_plan = _folder_has_same_plan(job, work_folder, plan)
-        check_before_writing(job, sample_maker, vocabulary_files, work_folder, is_replacing)
+        check_before_writing(job, plan, sample_maker, vocabulary_files, work_folder, is_replacing)
 
         all_parts = plan.part_numbers(scan.stats.rows)
         _claim_output_folder(output_folder, all_parts, is_replacing)
         _clean_up_and_store_plan(work_folder, plan, folder_had_same_plan)
-        _store_vocabulary(work_folder, vocabulary_files, config.worker, folder_had_same_plan)
+        _store_vocabulary(job, work_folder, vocabulary_files, folder_had_same_plan)
         _write_worker_parts(job, work_folder, plan, sample_maker, all_parts)
 
         if unfinished_parts := set(all_parts) - work_folder.done_parts():
@@ -140,14 +141,14 @@ def _clean_up_and_store_plan(folder: BuildFolder, plan: BuildPlan, folder_had_sa
     folder.write_plan(plan)
 
 
-def _store_vocabulary(folder: BuildFolder, files: dict[str, bytes], worker: int, folder_had_same_plan: bool) -> None:
+def _store_vocabulary(job: BuildJob, folder: BuildFolder, files: dict[str, bytes], folder_had_same_plan: bool) -> None:
     """Write the tokenizers and the decoder's frozen embedding matrix, which training reads from the shard set.
 
     The files are large, so most workers skip this. A worker writes them if the folder did not hold this plan yet, which
     means that it is the first to start. Worker 0 always writes them, in case that first worker was killed.
     """
-    if not folder_had_same_plan or worker == 0:
-        folder.write_vocabulary_files(files)
+    if not folder_had_same_plan or job.config.worker == 0:
+        folder.write_vocabulary_files(files, nearby_sets(job.config.out, job.config.like))
 
 
 def _write_worker_parts(
@@ -158,6 +159,6 @@ def _write_worker_parts(
     missing_parts = sorted(set(worker_parts) - folder.done_parts())
     if missing_parts:
         stats = job.scan.stats
-        probe_numbers = random_sample(stats.rows, min(stats.rows, _FP16_PROBE_CANDIDATES)).tolist()
-        sample_maker.enable_fp16_encoding_if_accurate(stats, job.corpus.iter_rows_at(probe_numbers))
-        write_parts(job, folder, sample_maker, plan.part_rows, missing_parts)
+        probe_numbers = random_sample(stats.rows, min(stats.rows, _PROBE_CANDIDATES)).tolist()
+        sample_maker.use_half_precision_if_accurate(stats, job.corpus.iter_rows_at(probe_numbers))
+        write_parts(job, folder, sample_maker, plan, missing_parts)

@@ -13,6 +13,7 @@ from semdec.errors import SemdecError, check_text
 from semdec.inputs.columns import Columns
 from semdec.inputs.in_memory import InMemoryInput
 from semdec.settings.commands import check_worker_index
+from semdec.settings.layers import LayerChoice
 from semdec.settings.ranges import NonNegativeFloat, NonNegativeInt, PositiveInt
 from semdec.settings.run import DEFAULT_SHARDS
 from semdec.settings.schema import ADDED, MAY_CHANGE
@@ -44,9 +45,16 @@ class BuildConfig:
     """The type that Data B is stored in. The default is fp16, or fp32 for precomputed features that need it. int8 takes
     a little over half the space of fp16."""
     pooling: Literal["mean", "cls", "last"] | None = None
-    """How Data B is pooled into Data A. The default is the pooling of a sentence-transformers model, or else mean."""
-    layer: int | None = field(default=None, metadata=ADDED)
-    """Take Data B from this hidden state: 0 is the embeddings, and -1 the last layer. Data A does not change."""
+    """How the last layer is pooled into Data A. The default is a sentence-transformers model's way, or else mean."""
+    layer: LayerChoice | None = field(default=None, metadata=ADDED)
+    """The encoder's layers to store side by side as Data B: one, several as in 4,8,12, or all. 0 is the embeddings, and
+    -1 the last. The default is the last and, for a small encoder, two earlier ones."""
+    grid: PositiveInt | Literal["none", "columns"] | None = field(default=None, metadata=ADDED)
+    """Average a picture's patches into about N by N cells, keep them all (none), or store a line of text as a sequence
+    of columns. By default long, low pictures get columns, and others a grid of 8."""
+    window: Literal["clip", "full"] | None = field(default=None, metadata=ADDED)
+    """Whether Whisper pads a recording to about a second past the clip, which is the default and far quicker, or to the
+    full 30 seconds that it was trained with."""
     prefix: str | None = field(default=None, metadata=ADDED)
     """A text to put before every problem, in this build and wherever the model is used, such as 'query: ' for e5."""
     language: str | None = field(default=None, metadata=ADDED)
@@ -105,6 +113,8 @@ class BuildConfig:
         columns = self.columns
         given_but_unused = {
             "layer": self.layer is not None,
+            "grid": self.grid is not None,
+            "window": self.window is not None,
             "prefix": self.prefix is not None,
             "language": self.language is not None,
             "pooling": self.pooling and (columns.data_a or columns.has_matrix),  # Data A is supplied, so none is pooled

@@ -242,10 +242,13 @@ class Corpus:
 
     def iter_rows_at(self, numbers: list[int]) -> Iterator[Row]:
         """Yield the rows that have these numbers in the corpus, in that order. The others are not assigned a split."""
-        rows = chain.from_iterable(self._iter_selected_rows(selection, Counter()) for selection in self._selections)
-        wanted = set(numbers)
-        rows_by_number = {number: row for number, row in enumerate(rows) if number in wanted}
+        rows_by_number = dict(self.iter_numbered_rows(set(numbers)))
         yield from (rows_by_number[number] for number in numbers if number in rows_by_number)
+
+    def iter_numbered_rows(self, numbers: set[int]) -> Iterator[tuple[int, Row]]:
+        """Yield the rows that have these numbers, in the order of the corpus, each after its number."""
+        rows = chain.from_iterable(self._iter_selected_rows(selection, Counter()) for selection in self._selections)
+        return ((number, row) for number, row in enumerate(rows) if number in numbers)
 
     def _is_complete(self, row: Row) -> bool:
         """Return whether a row has a problem and a solution. With --keep_empty, a file needs no solution."""

@@ -34,7 +34,7 @@ def write_manifest(job: BuildJob, folder: BuildFolder, plan: BuildPlan, maker: S
             delete_folder(folder)
         raise _no_row_left_error(counts)
 
-    if job.scan.stats.kind in ("audio", "image"):
+    if job.scan.stats.has_files:
         check_inputs_of_all_parts(job, folder, markers)
 
     folder.remove_partial_files()
@@ -53,6 +53,7 @@ def write_manifest(job: BuildJob, folder: BuildFolder, plan: BuildPlan, maker: S
         shards=shards,
         kept=job.scan.kept_columns or None,
         group=job.corpus.columns.group or None,
+        shares_features=plan.shares_features,
     )
     manifest.write(folder.path)
     folder.remove_shared_scans()

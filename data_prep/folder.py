@@ -7,10 +7,12 @@ import fcntl
 import json
 import os
 import re
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from data_prep.linking import link_to_copy
 from data_prep.plan import BuildPlan
 from semdec.errors import SemdecError, first_line
 from semdec.frozen.tokens import TOKENIZER_FILES
@@ -139,12 +141,14 @@ class BuildFolder:
         if self.read_plan() != self._active_plan:
             raise self._other_build_error("has taken over")
 
-    def write_vocabulary_files(self, files: dict[str, bytes]) -> None:
+    def write_vocabulary_files(self, files: dict[str, bytes], nearby_sets: Iterable[Path]) -> None:
         """Write the embedding matrix and the tokenizers, unless they were just read from this folder."""
         if self._has_vocabulary_files:
             return
         for name, content in files.items():
-            (self.path / name).write_bytes(content)
+            file = self.path / name
+            if not (name == EMBEDDING_FILE and file.local and link_to_copy(file.local, content, nearby_sets)):
+                file.write_bytes(content)
 
     def read_vocabulary_files(self, plan: BuildPlan) -> dict[str, bytes] | None:
         """Read the embedding matrix and the tokenizers, or return None if any of them is missing or damaged."""

@@ -27,8 +27,9 @@ _LIST_NAME = "identical-inputs.txt"
 class InputLog:
     """An `InputLog` collects the hashes of the encoder's input, the file and the solution of each row of a part."""
 
-    def __init__(self, first_row: int) -> None:
-        self._first_row = first_row
+    def __init__(self, row_numbers: np.ndarray) -> None:
+        """`row_numbers` has the number in the corpus of each of the part's rows."""
+        self._row_numbers = row_numbers
         self._numbers = array("Q")
 
     @property
@@ -38,7 +39,7 @@ class InputLog:
     def add(self, position: int, row: Row, input_hash: int | None) -> None:
         """Record the row at this position in the part, unless it has no file, or no text that could be wrong."""
         if input_hash is not None and row.text.solution:
-            row_number = self._first_row + position
+            row_number = int(self._row_numbers[position])
             self._numbers.extend((input_hash, row.problem_hash, text_hash(row.text.solution), row_number))
 
     def check_and_store(self, job: BuildJob, folder: BuildFolder, part: int) -> None:

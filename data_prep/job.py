@@ -40,6 +40,8 @@ class BuildJob:
             name=config.encoder,
             pooling=config.pooling,
             layer=config.layer,
+            grid=config.grid,
+            window=config.window,
             prefix=config.prefix,
             language=config.language,
             max_source_tokens=config.max_source_tokens,

@@ -21,6 +21,8 @@ class BuildPlan:
     """The number of input rows in each part."""
     inherits_splits: bool | None = field(default=None, metadata=ADDED)
     """True if a problem that the `--like` set also has goes into the same split as there. It is never False."""
+    shares_features: bool | None = field(default=None, metadata=ADDED)
+    """True if the references of a problem share one copy of its features. It is never False."""
     text: TextFormat | None = field(default=None, metadata=ADDED)
     """The special ids and the limits. A plan from before version 0.5 lacks this field and the two below."""
     features: StoredFeatures | None = field(default=None, metadata=ADDED)

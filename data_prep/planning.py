@@ -11,6 +11,7 @@ from data_prep.folder import BuildFolder
 from data_prep.job import BuildJob
 from data_prep.like import LikeTarget
 from data_prep.plan import BuildPlan
+from data_prep.references import is_worth_sharing
 from data_prep.sample_maker import SampleMaker
 from data_prep.vocabularies import choose_vocabulary
 from data_prep.y_tokenizer import train_y_tokenizer
@@ -21,7 +22,9 @@ from semdec.frozen.backbone import Backbone
 from semdec.frozen.feature_specs import encoder_shape
 from semdec.frozen.tokens import Tokenizers
 from semdec.frozen.vocabulary import MARKER
+from semdec.settings.layers import layer_numbers
 from semdec.settings.run import MAX_TARGET_TOKENS
+from semdec.shards.layer_view import describe_layers
 from semdec.shards.manifest import EMBEDDING_FILE, BDtype, EncoderInfo, StoredFeatures, TextFormat, checksum
 
 log = logging.getLogger("semdec")
@@ -53,7 +56,7 @@ def load_plan(job: BuildJob, folder: BuildFolder) -> LoadedPlan | None:
 def make_plan(job: BuildJob, folder: BuildFolder) -> LoadedPlan:
     """Choose every setting that the command leaves open, or copy it from `--like`.
 
-    If the same command has left an incomplete plan in the folder, its way to prepare files and its part size are kept.
+    If the same command has left an incomplete plan in the folder, its features and its layout are kept.
     """
     begun = folder.read_plan()
     if begun and not job.matches(begun):
@@ -63,13 +66,15 @@ def make_plan(job: BuildJob, folder: BuildFolder) -> LoadedPlan:
     maker, embedding_matrix = _copy_settings(job, job.like) if job.like else _choose_settings(job, begun)
     files = maker.encoder.record.tokenizers.files()
     files[EMBEDDING_FILE] = save({"table": embedding_matrix.detach().contiguous()})
-    row_bytes = maker.estimate_row_bytes(job.scan.stats)
+    shares_features = bool(begun.shares_features) if begun else maker.features != "none" and is_worth_sharing(job.scan)
+    row_bytes = maker.estimate_row_bytes(job.scan, shares_features)
     plan = BuildPlan(
         request=job.request,
         encoder=maker.info,
         checksums={name: checksum(content) for name, content in files.items()},
         part_rows=begun.part_rows if begun else max(1, round(job.config.shard_megabytes * 2**20 / row_bytes)),
         inherits_splits=True if job.corpus.inherited_splits else None,
+        shares_features=shares_features or None,
         text=maker.text_format,
         features=maker.features,
         b_dtype=maker.b_dtype,
@@ -87,22 +92,24 @@ def _choose_settings(job: BuildJob, begun: BuildPlan | None) -> tuple[SampleMake
         revision=setup.pretrained.revision if setup.pretrained else "",
         pooling=setup.pooling,
         shape=encoder_shape(setup.a, setup.b, vocabulary.embedding_matrix, vocabulary.tokenizer.get_vocab_size()),
-        layer=setup.backbone.layer if setup.backbone else None,
+        layer=setup.layers.layer,
         prefix=setup.prefix or None,
         vocabulary=vocabulary_info,
         dtype="fp32" if scan.in_fp32 else None,
         media=setup.preprocessing,
+        layers=setup.layers.layers,
+        pooled_layer=setup.backbone.pooled_layer if setup.backbone else None,
     )
-    backbone = setup.backbone
-    if begun and begun.encoder.revision == info.revision and begun.encoder.media != info.media:
-        # The features' scale was measured with that preprocessing, and the backbone has to be loaded for it.
-        shape = replace(info.shape, a=begun.encoder.shape.a, b=begun.encoder.shape.b)
-        info, backbone = replace(info, media=begun.encoder.media, shape=shape), None
+    backbone, max_source_tokens = setup.backbone, setup.max_source_tokens
+    if begun and begun.encoder.revision == info.revision and (kept := _with_features_of(begun.encoder, info)) != info:
+        if kept.kind == "image":  # the length of Data B follows from the preprocessing
+            max_source_tokens = _max_patches(job, kept)
+        info, backbone = kept, None  # the backbone has to be loaded for those settings
     text = TextFormat(
         bos_id=vocabulary.bos_id,
         eos_id=vocabulary.eos_id,
         marker=MARKER if scan.has_thinking else None,
-        max_source_tokens=setup.max_source_tokens,
+        max_source_tokens=max_source_tokens,
         max_target_tokens=config.max_target_tokens or MAX_TARGET_TOKENS,
     )
     source_tokenizer = setup.vocabulary.tokenizer if setup.vocabulary and vocabulary_info else None
@@ -112,6 +119,22 @@ def _choose_settings(job: BuildJob, begun: BuildPlan | None) -> tuple[SampleMake
     record = EncoderRecord(info, text, tokenizers, config.out, job.trust_remote_code)
     maker = _sample_maker(job, record, features, _b_dtype(config.b_dtype, info), backbone)
     return maker, vocabulary.embedding_matrix
+
+
+def _with_features_of(begun: EncoderInfo, info: EncoderInfo) -> EncoderInfo:
+    """Return `info` with the preprocessing and the layers of a begun build, whose defaults may have been others."""
+    if (begun.media, begun.layers, begun.pooled_layer) == (info.media, info.layers, info.pooled_layer):
+        return info
+    shape = replace(info.shape, a=begun.shape.a, b=begun.shape.b)
+    return replace(info, media=begun.media, layers=begun.layers, pooled_layer=begun.pooled_layer, shape=shape)
+
+
+def _max_patches(job: BuildJob, info: EncoderInfo) -> int:
+    """Return the longest Data B that a picture has with this preprocessing."""
+    media = info.media
+    assert media
+    options = replace(job.encoder_options, grid="columns" if media.columns else media.grid or "none")
+    return ENCODERS[info.kind].configure(options, job.scan.stats).max_source_tokens
 
 
 def _copy_settings(job: BuildJob, like: LikeTarget) -> tuple[SampleMaker, Tensor]:
@@ -143,7 +166,8 @@ def _check_flags_agree(job: BuildJob, like: LikeTarget) -> None:
         "encoder": info.name or info.vocabulary_name,
         "vocabulary": info.vocabulary_name,
         "pooling": info.pooling,
-        "layer": info.layer,
+        "grid": info.media and ("columns" if info.media.columns else info.media.grid or "none"),
+        "window": info.media and ("clip" if info.media.padded_by else "full"),
         "prefix": info.prefix,
         "max_source_tokens": like.text.max_source_tokens,
     }
@@ -151,8 +175,18 @@ def _check_flags_agree(job: BuildJob, like: LikeTarget) -> None:
         given = getattr(job.config, flag)
         if given is not None and given != value:
             raise SemdecError(f"--{flag} is {given}, but --like {like.name} has {value}.", f"Leave out --{flag}.")
+    if job.config.layer is not None and not _names_layers_of(job.config.layer, info):
+        raise SemdecError(
+            f"--layer is {job.config.layer}, but --like {like.name} has {describe_layers(info)}.", "Leave out --layer."
+        )
     if job.config.language:
         raise SemdecError(f"--like {like.name} brings its tokenizer, with its language.", "Leave out --language.")
+
+
+def _names_layers_of(choice: int | str, info: EncoderInfo) -> bool:
+    if info.layers:
+        return layer_numbers(choice, info.layers.depth, "--layer") == info.layers.numbers
+    return choice == (-1 if info.layer is None else info.layer)
 
 
 def _sample_maker(

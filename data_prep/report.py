@@ -9,6 +9,7 @@ import numpy as np
 
 from semdec.errors import SemdecError, pluralize
 from semdec.frozen.tokens import Tokenizers
+from semdec.settings.layers import layer_choice
 from semdec.shards.manifest import SPLITS, Manifest
 from semdec.shards.split import Split
 from semdec.shards.storage import Location
@@ -147,11 +148,24 @@ def _features_line(description: dict[str, Any]) -> str:
     }
     parts = [f"A {shape['a']['width']}"]
     if features != "a":
-        unit = _B_UNITS[encoder["media"]["kind"]] if encoder["media"] else "token"
-        layer = "" if encoder["layer"] is None else f" from layer {encoder['layer']}"
-        parts.append(f"B {shape['b']['width']} per {unit}{layer}")
+        parts.append(f"B {shape['b']['width']} per {_b_unit(encoder['media'])}{_b_layers(encoder)}")
     parts.append(f"table {shape['table_rows']:,} x {shape['table']['width']}")
     return f"{storage[features]}: {', '.join(parts)}"
+
+
+def _b_unit(media: dict[str, Any] | None) -> str:
+    """Name what one vector of Data B stands for."""
+    if not media:
+        return "token"
+    if media["grid"]:
+        return f"cell of a grid of {media['grid']}"
+    return "column" if media["columns"] else _B_UNITS[media["kind"]]
+
+
+def _b_layers(encoder: dict[str, Any]) -> str:
+    if encoder["layers"]:
+        return f" from layers {layer_choice(encoder['layers']['numbers'])}"
+    return "" if encoder["layer"] is None else f" from layer {encoder['layer']}"
 
 
 def _name_and_revision(model: dict[str, Any]) -> str:

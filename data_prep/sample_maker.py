@@ -9,23 +9,27 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from semdec.device.kernels import has_fast_fp16
+from data_prep.references import stored_fraction
+from data_prep.scan import Scan
+from semdec.device.kernels import fast_half_dtype
 from semdec.device.transfer import AsyncHostCopy
-from semdec.encoders.base import FP16_PROBE_SIZE, Encoder, PreparedProblem
-from semdec.encoders.media import MediaEncoder
+from semdec.encoders.base import PRECISION_PROBE_SIZE, Encoder, PreparedProblem
 from semdec.encoders.stats import ProblemStats
 from semdec.errors import SemdecError
 from semdec.frozen.backbone import FeatureBatch
-from semdec.frozen.probes import is_accurate_in_fp16
+from semdec.frozen.probes import is_accurate_in
 from semdec.frozen.tokens import Tokenized
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.inputs.rows import Row
-from semdec.shards.arrays import SampleDims, SampleFormat, index_record_bytes, sample_bytes
+from semdec.shards.arrays import SampleDims, SampleFormat, sample_bytes
+from semdec.shards.index import stored_index_dtype
 from semdec.shards.int8 import quantize
 from semdec.shards.manifest import BDtype, StoredFeatures
 from semdec.shards.samples import DIGEST_DTYPE, ID_DTYPE, Sample
 
 log = logging.getLogger("semdec")
+
+_DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 class TokenizedRow(NamedTuple):
@@ -41,13 +45,6 @@ class TokenizedRow(NamedTuple):
     """The row's index among those that it was tokenized with."""
 
 
-class EncodedRow(NamedTuple):
-    """A row's sample, and a hash of its input to the encoder if its problem is a file."""
-
-    sample: Sample
-    input_hash: int | None
-
-
 class SampleMaker:
     """Turns rows into samples with a build's encoder, tokenizers and storage settings."""
 
@@ -59,10 +56,10 @@ class SampleMaker:
         self.text_format = encoder.record.text_format
         self.vocabulary = Vocabulary(encoder.record.tokenizers.main, self.text_format)
         self._drops_overlong = drops_overlong
-        self._encodes_in_fp16 = False
+        self._half_dtype: torch.dtype | None = None
 
     def tokenize(self, splits: Sequence[str], rows: Sequence[Row], counts: Counter[str]) -> list[TokenizedRow]:
-        """Tokenize the rows, and return those that are kept. `counts` records what became of each row."""
+        """Tokenize the rows, and return the kept ones with their files loaded. `counts` records each row's outcome."""
         kept = []
         for tokenized in self._tokenize_answers(splits, rows, self.encoder.prepare(rows)):
             outcome = self._outcome(tokenized)
@@ -72,49 +69,50 @@ class SampleMaker:
             if outcome == "kept":
                 _count_cuts(tokenized, counts)
                 kept.append(tokenized)
-        return kept
+        unique_problems = {row.problem.cache_key: row.problem for row in kept}
+        loaded = dict(zip(unique_problems, self.encoder.preload(list(unique_problems.values())), strict=True))
+        return [row._replace(problem=row.problem.with_content_of(loaded[row.problem.cache_key])) for row in kept]
 
-    def make_samples(self, rows: Sequence[TokenizedRow]) -> list[EncodedRow]:
+    def make_samples(self, rows: Sequence[TokenizedRow]) -> list[Sample]:
         """Encode the rows' problems, and return their samples. A problem with several solutions is encoded once."""
         if self.features == "none" or not rows:
-            return [EncodedRow(_sample_without_features(row, b_length=0), None) for row in rows]
+            return [_sample_without_features(row, b_length=0) for row in rows]
         unique_problems = {row.problem.cache_key: row.problem for row in rows}
-        batch, input_hashes = self._encode_within_range(list(unique_problems.values()))
+        batch = self._encode_within_range(list(unique_problems.values()))
         features = dict(zip(unique_problems, self._copy_to_host(batch), strict=True))
-        hashes = dict(zip(unique_problems, input_hashes, strict=True))
-        return [
-            EncodedRow(self._sample_with_features(row, *features[row.problem.cache_key]), hashes[row.problem.cache_key])
-            for row in rows
-        ]
+        return [self._sample_with_features(row, *features[row.problem.cache_key]) for row in rows]
 
-    def enable_fp16_encoding_if_accurate(self, stats: ProblemStats, rows: Iterator[Row]) -> None:
-        """Run an fp32 encoder in fp16 from now on, if that is faster and barely changes the features of some rows."""
+    def use_half_precision_if_accurate(self, stats: ProblemStats, rows: Iterator[Row]) -> None:
+        """Run an fp32 encoder in 16 bits from now on, if that is faster and barely changes some rows' features."""
         backbone = self.encoder.backbone
         if self.features == "none" or not backbone:
             return
-        if not has_fast_fp16(backbone.device) or backbone.dtype != torch.float32:
+        dtype = fast_half_dtype(backbone.device)
+        if not dtype or backbone.dtype != torch.float32:
             return
-        inputs = self.encoder.fp16_probe_inputs(stats, rows)
-        if len(inputs) < FP16_PROBE_SIZE:
+        inputs = self.encoder.precision_probe_inputs(stats, rows)
+        if len(inputs) < PRECISION_PROBE_SIZE:
             return
-        self._encodes_in_fp16 = is_accurate_in_fp16(backbone, inputs)
-        if self._encodes_in_fp16:
-            log.info("The encoder runs in fp16.")
+        if is_accurate_in(dtype, backbone, inputs):
+            self._half_dtype = dtype
+            log.info(f"The encoder runs in {_DTYPE_NAMES[dtype]}.")
         else:
-            log.info("fp16 would blur the encoder's features, so it runs in fp32.")
+            log.info(f"{_DTYPE_NAMES[dtype]} would blur the encoder's features, so it runs in fp32.")
 
-    def estimate_row_bytes(self, stats: ProblemStats) -> float:
+    def estimate_row_bytes(self, scan: Scan, shares_features: bool) -> float:
         """Estimate the mean number of bytes that an input row takes in the set, without encoding any row."""
-        rows = [Row(text, "") for text in stats.examples]
-        b_length = self.encoder.estimate_b_length(stats, self._drops_overlong)
+        rows = [Row(text, "") for text in scan.stats.examples]
+        b_length = self.encoder.estimate_b_length(scan.stats, self._drops_overlong)
         if b_length is None:
             problems = self.encoder.prepare(rows)
         else:  # the examples have only their texts, so a placeholder of the mean length stands for each problem
             problems = [PreparedProblem(content=None, length=b_length)] * len(rows)
         examples = self._tokenize_answers([""] * len(rows), rows, problems)
         sample_format = SampleFormat.create(self.info, self.features, self.b_dtype)
-        total = sum(_stored_bytes(example, sample_format) for example in examples if self._outcome(example) == "kept")
-        return total / len(rows) + index_record_bytes(sample_format)
+        sizes = [_stored_bytes(example, sample_format) for example in examples if self._outcome(example) == "kept"]
+        problem_share = stored_fraction(scan) if shares_features else 1
+        total = sum(problem_share * problem_bytes + answer_bytes for problem_bytes, answer_bytes in sizes)
+        return total / len(rows) + stored_index_dtype(sample_format.has_retokenized, shares_features).itemsize
 
     def _tokenize_answers(
         self, splits: Sequence[str], rows: Sequence[Row], problems: Sequence[PreparedProblem]
@@ -145,28 +143,26 @@ class SampleMaker:
         a_copy, b_copy = AsyncHostCopy(a), AsyncHostCopy(b)
         return zip(a_copy.get(), np.split(b_copy.get(), lengths.cumsum()[:-1]), strict=True)
 
-    def _encode(self, problems: list[PreparedProblem]) -> tuple[FeatureBatch, Sequence[int | None]]:
-        """Return the problems' features and, for files, the hashes of their inputs to the encoder."""
-        if isinstance(self.encoder, MediaEncoder):
-            return self.encoder.encode_and_hash(problems)
-        return self.encoder.encode(problems), [None] * len(problems)
-
-    def _encode_within_range(self, problems: list[PreparedProblem]) -> tuple[FeatureBatch, Sequence[int | None]]:
-        """Work like `_encode`, and refuse features that the stored type cannot hold."""
+    def _encode_within_range(self, problems: list[PreparedProblem]) -> FeatureBatch:
+        """Encode the problems, and refuse features that the stored type cannot hold."""
         max_storable = float(np.finfo(self.info.storage_dtype).max)
-        if self._encodes_in_fp16:
-            with torch.autocast(self.encoder.backbone.device.type, torch.float16):
-                features, input_hashes = self._encode(problems)
+        if self._half_dtype:
+            with torch.autocast(self.encoder.backbone.device.type, self._half_dtype):
+                features = self.encoder.encode(problems)
             if _max_magnitude(features) <= max_storable:  # a rare problem can overflow although the probe's did not
-                return features, input_hashes
-        features, input_hashes = self._encode(problems)
+                return features
+        features = self.encoder.encode(problems)
         magnitude = _max_magnitude(features)
         if not magnitude <= max_storable:  # this also catches NaN
-            remedy = "--features none" if self.info.has_token_ids else "another --layer or --encoder, and"
+            remedy = (
+                "another --layer or --features none, and"
+                if self.info.has_token_ids
+                else "another --layer or --encoder, and"
+            )
             raise SemdecError(
                 f"{self.info.name} gives a feature of {magnitude}, past fp16.", f"Pass {remedy} --overwrite."
             )
-        return features, input_hashes
+        return features
 
     def _sample_with_features(self, row: TokenizedRow, a: np.ndarray, b: np.ndarray) -> Sample:
         dtype = self.info.storage_dtype
@@ -197,7 +193,7 @@ def _sample_without_features(tokenized: TokenizedRow, b_length: int) -> Sample:
     )
 
 
-def _stored_bytes(row: TokenizedRow, sample_format: SampleFormat) -> int:
+def _stored_bytes(row: TokenizedRow, sample_format: SampleFormat) -> tuple[int, int]:
     sample = _sample_without_features(row, b_length=0)
     dims = SampleDims(
         source_tokens=len(sample.source),
@@ -221,4 +217,4 @@ def _count_cuts(row: TokenizedRow, counts: Counter[str]) -> None:
 
 
 def _max_magnitude(features: FeatureBatch) -> float:
-    return float(torch.stack([x.abs().max() for x in (features.a, features.b) if x.numel()]).max())
+    return float(torch.stack([torch.stack(x.aminmax()) for x in (features.a, features.b) if x.numel()]).abs().max())

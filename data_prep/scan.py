@@ -39,6 +39,8 @@ class Scan:
     """How many rows were skipped, repeated and so on."""
     row_hashes: np.ndarray
     """The hash of each row, by which the second pass notices an input that has changed."""
+    problem_keys: np.ndarray
+    """A hash of each row's problem and split. Rows with the same key are references for one problem."""
     digest: str
     """A hash of all rows and their splits."""
     has_thinking: bool
@@ -143,7 +145,7 @@ class _TextSample:
 
 
 class _Scanner:
-    """Accumulates a `Scan` row by row. Its memory grows by 16 bytes for each row."""
+    """Accumulates a `Scan` row by row. Its memory grows by 17 bytes for each row."""
 
     def __init__(self, corpus: Corpus, shows_columns: bool) -> None:
         self._columns = corpus.columns
@@ -152,7 +154,8 @@ class _Scanner:
         self.counts = Counter(other_splits=corpus.left_out_rows)
         self._rows_per_input = [0] * len(corpus)
         self._row_hashes = array("Q")
-        self._problem_hashes = {"train": array("Q"), "val": array("Q")}
+        self._problem_hashes = array("Q")
+        self._is_val = array("B")
         self._usages: set[ColumnUsage] = set()
         self._stats = ProblemStatsAccumulator()
         self._has_thinking = False
@@ -164,7 +167,8 @@ class _Scanner:
     def add(self, input_index: int, split: str, row: Row) -> None:
         self._rows_per_input[input_index] += 1
         self._row_hashes.append(row_hash(split, row))
-        self._problem_hashes[split].append(row.problem_hash)
+        self._problem_hashes.append(row.problem_hash)
+        self._is_val.append(split == "val")
         if row.column_usage and row.column_usage not in self._usages:
             self._usages.add(row.column_usage)
             if self._shows_columns and len(self._usages) <= MAX_ITEMS_LOGGED:
@@ -188,7 +192,8 @@ class _Scanner:
             )
         self._check_column_flags_were_used()
         sorted_hashes = np.sort(self._row_hashes)
-        is_also_trained_on = np.isin(self._problem_hashes["val"], self._problem_hashes["train"], kind="sort")
+        problem_hashes, is_val = np.asarray(self._problem_hashes), np.asarray(self._is_val, bool)
+        is_also_trained_on = np.isin(problem_hashes[is_val], problem_hashes[~is_val], kind="sort")
         self.counts["repeated"] = int((sorted_hashes[1:] == sorted_hashes[:-1]).sum())
         self.counts["in_both_splits"] = int(is_also_trained_on.sum())
         return Scan(
@@ -196,6 +201,7 @@ class _Scanner:
             rows_per_input=self._rows_per_input,
             counts=self.counts,
             row_hashes=np.asarray(self._row_hashes),
+            problem_keys=problem_hashes ^ is_val,
             digest=xxh3_64_hexdigest(self._row_hashes) + (self._kept_digest.hexdigest() if self._kept_columns else ""),
             has_thinking=self._has_thinking,
             solutions=self._solutions.result(),

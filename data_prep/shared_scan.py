@@ -30,8 +30,10 @@ def shared_scan(corpus: Corpus, may_choose_fp32: bool, folder: BuildFolder) -> S
         scan = _read(json_file, hashes_file) if json_file.is_file() else None
         if not scan or any(file_version(path) != version for path, version in scan.feature_files.items()):
             scan = scan_corpus(corpus, may_choose_fp32)
-            hashes_file.write_bytes(scan.row_hashes.tobytes())
-            json_file.write_bytes(json.dumps(vars(scan) | {"row_hashes": None}, default=vars).encode())
+            hashes_file.write_bytes(scan.row_hashes.tobytes() + scan.problem_keys.tobytes())
+            json_file.write_bytes(
+                json.dumps(vars(scan) | {"row_hashes": None, "problem_keys": None}, default=vars).encode()
+            )
             return scan
 
     log.info("Another worker has read the input.")
@@ -65,8 +67,10 @@ def _read(json_file: Location, hashes_file: Location) -> Scan:
         for counts in values["hint_counts"]
     ]
     values["counts"] = Counter(values["counts"])
-    if hashes_file.local:
-        values["row_hashes"] = np.memmap(hashes_file.local, "<u8", "r")
-    else:
-        values["row_hashes"] = np.frombuffer(hashes_file.read_bytes(), "<u8")
+    hashes = (
+        np.memmap(hashes_file.local, "<u8", "r")
+        if hashes_file.local
+        else np.frombuffer(hashes_file.read_bytes(), "<u8")
+    )
+    values["row_hashes"], values["problem_keys"] = hashes.reshape(2, -1)
     return Scan(**values)

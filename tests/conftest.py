@@ -15,6 +15,7 @@ os.environ |= {
     "HF_HOME": os.environ.get("HF_HOME") or f"{user_cache_dir().parent}/huggingface",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OMP_NUM_THREADS": "1",  # the models are tiny, and idle threads spin
+    "ONEDNN_MAX_CPU_ISA": "AVX2",  # so that no CPU encodes in bf16 by itself: the tests have fp32's tolerances
     "TORCHINDUCTOR_CACHE_DIR": os.environ.get(
         "TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/semdec-{os.getuid()}"
     ),

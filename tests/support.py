@@ -235,6 +235,8 @@ def assert_same_curve(lines, expected, tolerance=1e-4):
     assert len(lines) == len(expected) > 0
     for line, wanted in zip(lines, expected, strict=True):
         close = {key: value and pytest.approx(value, rel=tolerance, abs=1e-7) for key, value in wanted.items()}
+        if wanted.get("infonce") is not None:  # it is a difference of logits of up to 14, so near 0 it is all rounding
+            close["infonce"] = pytest.approx(wanted["infonce"], rel=tolerance, abs=3e-6)
         assert {key: line[key] for key in wanted} == close
 
 

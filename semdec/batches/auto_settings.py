@@ -14,6 +14,7 @@ from semdec.batches.lengths import count_tokens, sample_lengths
 from semdec.batches.mixture import Mixture
 from semdec.errors import SemdecError
 from semdec.settings.run import Config, ModelConfig
+from semdec.shards.layer_view import resolved_layer_choice
 from semdec.shards.manifest import Manifest
 
 _MEASURED_SAMPLES = 256
@@ -83,10 +84,11 @@ def restore_config(config: Config, data: Mixture, stored: Config) -> Config:
 
 
 def _adapt_to_shards(model: ModelConfig, manifest: Manifest) -> ModelConfig:
-    """Replace the options that the shards cannot support.
+    """Spell out the model's layers, and replace the options that the shards cannot support.
 
     Without Data B, the decoder's memory is made from Data A. Without token ids to copy, a copy head becomes tied.
     """
+    model = replace(model, layers=resolved_layer_choice(manifest))
     if manifest.features == "a" and model.conditioning == "b_only":
         raise SemdecError(
             "--model.conditioning b_only needs Data B, and the shard set has Data A alone.",

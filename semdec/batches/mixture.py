@@ -12,7 +12,9 @@ from semdec.batches.order import MixedOrder, Order, Sampling, Shuffle, random_sa
 from semdec.errors import SemdecError, pluralize, shell_quote
 from semdec.frozen.compatibility import find_incompatibilities
 from semdec.frozen.tokens import Tokenizers
+from semdec.settings.run import Config
 from semdec.shards.index import INDEX
+from semdec.shards.layer_view import choose_stored_layers, view_layers
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import ShardSet, Split, isin_sorted
 
@@ -22,8 +24,11 @@ log = logging.getLogger("semdec")
 class Mixture:
     """A `Mixture` presents a run's shard sets as one training split, with a weight for each set."""
 
-    def __init__(self, data: str, mix: list[str] | None, has_aligner: bool) -> None:
-        """Open the main set `data`, and each set in `mix`, which is given as "FOLDER" or "FOLDER=WEIGHT"."""
+    def __init__(self, data: str, mix: list[str] | None, has_aligner: bool, layers: int | str | None = None) -> None:
+        """Open the main set `data`, and each set in `mix`, which is given as "FOLDER" or "FOLDER=WEIGHT".
+
+        The sets are seen with only the layers that `layers` names, which is the value of `--model.layers`.
+        """
         self.folders = [data]
         requested_weights: list[float | None] = [None]
         for argument in mix or ():
@@ -39,9 +44,15 @@ class Mixture:
         """The fraction of every batch that comes from each set."""
 
         _check_compatible(self.sets, has_aligner)
+        b_layers = choose_stored_layers(self.sets[0][1].encoder, layers)
+        self.sets = [(folder, view_layers(manifest, b_layers)) for folder, manifest in self.sets]
         self.manifest = _merge_manifests([manifest for _, manifest in self.sets], requested_weights)
         self.train = Split(data, self.manifest, "train", extra_sets=self.sets[1:])
         self._excluded = [np.empty(0, int) for _ in self.sets]
+
+    @staticmethod
+    def of(config: Config) -> "Mixture":
+        return Mixture(config.data, config.mix, config.has_aligner, config.model.layers)
 
     @property
     def epoch_size(self) -> int:

@@ -38,7 +38,9 @@ class UnpackConfig:
     a_width: int
     """The width of Data A, or 0 if it is not stored or not needed."""
     b_width: int
-    """The width of Data B, or 0 if it is not stored or not needed."""
+    """The stored width of Data B."""
+    b_channels: tuple[tuple[int, int], ...]
+    """The start and the width of each range of Data B's channels that the model reads, if any."""
     float_dtype: torch.dtype
     has_int8_b: bool
     """Whether any shard set stores Data B as int8."""
@@ -135,18 +137,22 @@ class PackedBatch:
         return self._gather_floats(self.header_column("a_offset"), width) if width else None
 
     def _data_b(self, layout: Layout) -> Tensor | None:
-        width = self.config.b_width
-        if not width:
-            return None
-        float_vector_bytes = width * self.config.float_dtype.itemsize
-        b_offsets = self._token_offsets("b", layout)
-        if not self.config.has_int8_b:
-            return self._gather_floats(b_offsets + layout.positions * float_vector_bytes, width)
+        parts = [self._b_channels(layout, start, width) for start, width in self.config.b_channels]
+        return torch.cat(parts, 1) if len(parts) > 1 else next(iter(parts), None)
 
-        quantized = windows(self.buffer.view(torch.int8), b_offsets + layout.positions * width, width)
+    def _b_channels(self, layout: Layout, start: int, width: int) -> Tensor:
+        """Gather `width` channels of Data B, from channel `start` on."""
+        float_bytes = self.config.float_dtype.itemsize
+        b_offsets = self._token_offsets("b", layout)
+        values_before = layout.positions * self.config.b_width + start
+        float_offsets = b_offsets + values_before * float_bytes
+        if not self.config.has_int8_b:
+            return self._gather_floats(float_offsets, width)
+
+        quantized = windows(self.buffer.view(torch.int8), b_offsets + values_before, width)
         scale_offsets = self._token_offsets("b_scale", layout)
-        centres = self._gather_floats(scale_offsets, width)
-        steps = self._gather_floats(scale_offsets + float_vector_bytes, width)
+        centres = self._gather_floats(scale_offsets + start * float_bytes, width)
+        steps = self._gather_floats(scale_offsets + (self.config.b_width + start) * float_bytes, width)
         dequantized = dequantize(quantized, centres, steps)
         if not self.config.has_float_b:
             return dequantized
@@ -154,8 +160,7 @@ class PackedBatch:
         # With both kinds of sample, read every token both ways and select. The tokens of int8 samples read their
         # floats from offset 0, because their float offsets could lie past the end of the buffer.
         is_int8 = scale_offsets > 0
-        float_offsets = (b_offsets + layout.positions * float_vector_bytes) * ~is_int8
-        return torch.where(is_int8[:, None], dequantized, self._gather_floats(float_offsets, width))
+        return torch.where(is_int8[:, None], dequantized, self._gather_floats(float_offsets * ~is_int8, width))
 
 
 def header_bytes(samples: int) -> int:

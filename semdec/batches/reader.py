@@ -15,6 +15,7 @@ from semdec.batches.static_shapes import StaticShapes
 from semdec.cluster.world import World
 from semdec.models.flops import Flops
 from semdec.settings.run import ModelConfig, TrainConfig, YEncoderConfig
+from semdec.shards.layer_view import channel_ranges
 from semdec.shards.samples import FP32_FEATURE_DTYPE
 from semdec.shards.split import Split
 
@@ -169,7 +170,8 @@ class BatchReader:
         stored = self.split.sample_format
         return UnpackConfig(
             a_width=stored.a_width if stored.has_a and self.model.uses_a else 0,
-            b_width=stored.b_width if stored.has_b and self.model.uses_b else 0,
+            b_width=stored.b_width,
+            b_channels=channel_ranges(self.split.manifest) if stored.has_b and self.model.uses_b else (),
             float_dtype=torch.float32 if stored.float_dtype == FP32_FEATURE_DTYPE else torch.float16,
             has_int8_b="int8" in self.split.b_dtypes,
             has_float_b=self.split.b_dtypes != {"int8"},

@@ -155,7 +155,7 @@ def _metavar(field_name: str, types: tuple[Any, ...]) -> str:
         return "true|false"
     for member in types:
         if get_origin(member) is Literal:
-            return "|".join(get_args(member))
+            return "|".join(["N"] * (int in types) + list(get_args(member)))
     return field_name.rpartition("_")[2].upper()
 
 

@@ -27,8 +27,12 @@ def has_bf16(device: torch.device) -> bool:
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-def has_fast_fp16(device: torch.device) -> bool:
-    return device.type == "cuda"
+def fast_half_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the 16-bit type in which a frozen model runs faster than in fp32 on this device, if there is one."""
+    if device.type == "cuda":
+        return torch.float16
+    # The second check is False if ONEDNN_MAX_CPU_ISA has turned off the CPU's bf16 instructions.
+    return torch.bfloat16 if has_bf16(device) and torch.ops.mkldnn._is_mkldnn_bf16_supported() else None
 
 
 @cache

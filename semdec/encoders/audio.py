@@ -8,17 +8,22 @@ from dataclasses import replace
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from semdec.encoders.base import DEFAULT_MAX_SOURCE_TOKENS, PreparedProblem
-from semdec.encoders.media import MediaEncoder
+from semdec.encoders.base import DEFAULT_MAX_SOURCE_TOKENS, EncoderOptions, PreparedProblem
+from semdec.encoders.media import MediaEncoder, PreprocessingChoice
 from semdec.encoders.stats import ProblemStats
 from semdec.errors import SemdecError
 from semdec.frozen.audio_backbone import AudioBackbone
+from semdec.frozen.media_backbone import Preprocessed
+from semdec.frozen.probes import can_pad_clips
 from semdec.inputs.media import Media
 from semdec.inputs.rows import Row
 from semdec.inputs.sound import TOLERANCE_SECONDS
 from semdec.shards.manifest import MediaInfo
 
 log = logging.getLogger("semdec")
+
+_DEFAULT_LAYERS = 3
+_PADDING_SECONDS = 1
 
 
 class AudioEncoder(MediaEncoder[AudioBackbone]):
@@ -27,7 +32,7 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
     kind = "audio"
     backbone_class = AudioBackbone
     default_model = "openai/whisper-tiny"
-    refused_flags = "prefix", "language"
+    refused_flags = "prefix", "language", "grid"
 
     @property
     def _max_seconds(self) -> float:
@@ -35,11 +40,7 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
 
     def _load_backbone(self) -> AudioBackbone:
         backbone = super()._load_backbone()
-        assert self.record.info.media
-        # Whisper pads every clip to a 30-second input window, which the build may have shortened.
-        shortened_window_frames = self.record.info.media.padded_to
-        if shortened_window_frames:
-            backbone.shorten_input_window(frames=shortened_window_frames)
+        backbone.allows_padding = can_pad_clips(backbone)
         return backbone
 
     def prepare(self, rows: Sequence[Row]) -> list[PreparedProblem]:
@@ -53,7 +54,7 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
             raise self._too_long_error(file, len(waveform) / rate)  # its packets have understated their durations
         return waveform[: round(self._max_seconds * rate)]  # this can cut only a codec's padding
 
-    def _hash_input(self, content: np.ndarray) -> int:
+    def _hash_input(self, content: np.ndarray, preprocessed: Preprocessed) -> int:
         """Hash a waveform at 16 bits and without any silence at its end, so that silent ones match at any length."""
         steps = np.round(content * 2**15).astype(np.int32)
         return xxh3_64_intdigest(np.trim_zeros(steps, "b").tobytes())
@@ -74,25 +75,26 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
         )
 
     @classmethod
-    def _apply_length_limit(
-        cls, backbone: AudioBackbone, preprocessing: MediaInfo, limit: int | None
-    ) -> tuple[MediaInfo, int | None]:
+    def _choose_preprocessing(
+        cls, backbone: AudioBackbone, own: MediaInfo, options: EncoderOptions, stats: ProblemStats
+    ) -> PreprocessingChoice:
+        backbone.allows_padding = can_pad_clips(backbone)
+        limit = options.max_source_tokens
+        if options.window and not backbone.pads_to_window:
+            raise SemdecError("--window is for an encoder that pads its clips as Whisper does.", "Leave it out.")
         if backbone.has_fixed_output_length:  # such as the Audio Spectrogram Transformer
-            return preprocessing, None
+            return PreprocessingChoice(own, None, default_layers=1)
         if not backbone.pads_to_window:  # such as wav2vec 2.0, which takes a clip of any length
-            return preprocessing, limit or DEFAULT_MAX_SOURCE_TOKENS
+            return PreprocessingChoice(own, limit or DEFAULT_MAX_SOURCE_TOKENS, _DEFAULT_LAYERS)
 
-        # Whisper pads its input to a window of 30 seconds. The padding's frames are dropped from Data B, so its length
-        # varies. If the limit is shorter than the window, the window is shortened to match.
-        window_frames = round(backbone.window_seconds * backbone.frame_rate)
-        if not limit or limit == window_frames:
-            return preprocessing, window_frames
-        if limit > window_frames:
+        # Whisper was trained on a window of 30 seconds. The padding's frames are dropped from Data B.
+        window_frames = backbone.full_window_frames
+        if limit and limit > window_frames:
             raise SemdecError(
                 f"--max_source_tokens {limit} exceeds the encoder's maximum length.", f"Pass at most {window_frames}."
             )
-        backbone.shorten_input_window(frames=limit)
-        return replace(preprocessing, padded_to=limit), limit
+        padded_by = None if options.window == "full" else round(_PADDING_SECONDS * backbone.frame_rate)
+        return PreprocessingChoice(replace(own, padded_by=padded_by), limit or window_frames, _DEFAULT_LAYERS)
 
     def estimate_b_length(self, stats: ProblemStats, drops_overlong: bool) -> int:
         if self.backbone.has_fixed_output_length:
@@ -100,7 +102,7 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
         kept_seconds = sum(count * seconds for seconds, count in stats.duration_counts if seconds <= self._max_seconds)
         return math.ceil(kept_seconds / stats.rows * self.backbone.frame_rate)
 
-    def log_advice(self, stats: ProblemStats, max_source_tokens_is_default: bool) -> None:
+    def log_advice(self, stats: ProblemStats) -> None:
         max_seconds = self._max_seconds
         longest = max(seconds for seconds, _ in stats.duration_counts)
         if longest > max_seconds:
@@ -110,13 +112,4 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
             log.warning(
                 f"clips of over {max_seconds:.3g} seconds are dropped, "
                 f"since a cut clip would not match its text.{remedy}"
-            )
-            return
-        is_mostly_padding = self.backbone.pads_to_window and longest < max_seconds / 4
-        if is_mostly_padding and max_source_tokens_is_default:
-            seconds = math.ceil(2 * longest)  # this leaves room for longer clips when the model is used
-            frames = round(seconds * self.backbone.frame_rate)
-            log.info(
-                f"The encoder pads each clip to {max_seconds:.3g} seconds, and the longest clip lasts {longest:g} "
-                f"seconds. --max_source_tokens {frames} pads to {seconds} seconds, which is far quicker."
             )

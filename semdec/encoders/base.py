@@ -21,19 +21,20 @@ from semdec.encoders.stats import ProblemStats
 from semdec.errors import SemdecError
 from semdec.frozen.backbone import Backbone, FeatureBatch
 from semdec.frozen.hub import Pretrained
+from semdec.frozen.layer_choice import ChosenLayers, select_default_layers, select_named_layers
 from semdec.frozen.pretrained_vocabulary import PretrainedVocabulary
 from semdec.frozen.tokens import Tokenizers
 from semdec.inputs.rows import Row
 from semdec.settings.run import Pooling
-from semdec.shards.manifest import NOUNS, EncoderInfo, FeatureSpec, MediaInfo, StoredFeatures, TextFormat
+from semdec.shards.manifest import NOUNS, EncoderInfo, FeatureSpec, InputKind, MediaInfo, StoredFeatures, TextFormat
 from semdec.shards.storage import PathOrUrl
 
 BackboneT = TypeVar("BackboneT", bound=Backbone | None)
 
 DEFAULT_MAX_SOURCE_TOKENS = 2048
 """The limit on a problem's length when neither the user nor the model sets one."""
-FP16_PROBE_SIZE = 32
-"""How many problems are encoded to test whether fp16 is accurate enough for a backbone."""
+PRECISION_PROBE_SIZE = 32
+"""How many problems are encoded to test whether 16 bits are accurate enough for a backbone."""
 
 _LOADING_LOCK = threading.Lock()  # transformers changes global state while it loads a model
 
@@ -59,10 +60,16 @@ class PreparedProblem(NamedTuple):
     """Whether a conversation's oldest turns were dropped to fit the length limit."""
     too_long_error: SemdecError | None = None
     """Set if the problem exceeds the length limit and cannot be cut. A build drops the row, and inference raises."""
+    input_hash: int | None = None
+    """For a file that `Encoder.preload` has decoded, a hash that is equal where the backbone's inputs are."""
 
     @property
     def is_cut(self) -> bool:
         return self.end_was_cut or self.turns_were_dropped
+
+    def with_content_of(self, other: "PreparedProblem") -> "PreparedProblem":
+        """Return this problem with the preloaded content of another that has the same `cache_key`."""
+        return self if other.input_hash is None else self._replace(content=other.content, input_hash=other.input_hash)
 
     @property
     def is_empty(self) -> bool:
@@ -76,8 +83,10 @@ class EncoderOptions:
 
     name: str | None
     pooling: Pooling | None
-    layer: int | None
-    """The hidden layer that Data B is taken from."""
+    layer: int | str | None
+    """The layers that Data B is taken from. See `LayerChoice`."""
+    grid: int | str | None
+    window: str | None
     prefix: str | None
     """A text to put before every problem, such as "query: "."""
     language: str | None
@@ -85,6 +94,18 @@ class EncoderOptions:
     features_to_store: StoredFeatures | None
     """The value of `--features`: "ab" for Data A and Data B, "a" for Data A alone, or "none"."""
     trust_remote_code: bool
+
+    def select_layers(self, backbone: Backbone, default_count: int, probe_inputs: list[Any]) -> ChosenLayers:
+        """Make the backbone give the layers of `--layer`, or else up to `default_count` that suit it."""
+        if self.layer is not None:
+            return select_named_layers(backbone, self.layer)
+        return select_default_layers(backbone, 1 if self.features_to_store == "a" else default_count, probe_inputs)
+
+    def refuse(self, flags: Sequence[str], kind: InputKind) -> None:
+        """Raise if any of these flags was given, because they mean nothing for this kind of input."""
+        for flag in flags:
+            if getattr(self, flag) is not None:
+                raise SemdecError(f"--{flag} has no effect on {NOUNS[kind]}.", "Leave it out.")
 
 
 @dataclass(frozen=True)
@@ -99,6 +120,7 @@ class EncoderSetup:
     pretrained: Pretrained | None = None
     backbone: Backbone | None = None
     """The backbone that `configure` has loaded, so that the build does not have to load it again."""
+    layers: ChosenLayers = ChosenLayers()  # noqa: RUF009 (it is immutable)
     prefix: str | None = None
     preprocessing: MediaInfo | None = None
     """How files are preprocessed for the backbone, if the problems are files."""
@@ -186,6 +208,10 @@ class Encoder(ABC, Generic[BackboneT]):
     def prepare(self, rows: Sequence[Row]) -> list[PreparedProblem]:
         """Return one `PreparedProblem` for each row, cut to the length limit."""
 
+    def preload(self, problems: Sequence[PreparedProblem]) -> list[PreparedProblem]:
+        """Do the host's part of `encode` ahead of it, such as decoding files, so that it can run in another thread."""
+        return list(problems)
+
     @abstractmethod
     def encode(self, problems: Sequence[PreparedProblem]) -> FeatureBatch:
         """Compute the problems' Data A and Data B. The vectors of Data B are concatenated, without padding."""
@@ -205,11 +231,9 @@ class Encoder(ABC, Generic[BackboneT]):
         with _LOADING_LOCK:
             if self._backbone is None:
                 backbone = self._load_backbone()
-                data_b_layer = self.record.info.layer
-                if isinstance(backbone, Backbone) and data_b_layer is not None:
-                    backbone.select_layer(data_b_layer)
-                    if not self.needs.data_a:
-                        backbone.drop_layers_above_data_b()
+                if isinstance(backbone, Backbone):
+                    backbone.select_layers(self.record.info.b_layers, self.record.info.pooled_layer)
+                    backbone.drop_unneeded_layers(self.needs.data_a)
                 self._backbone = backbone
             return self._backbone
 
@@ -246,11 +270,11 @@ class Encoder(ABC, Generic[BackboneT]):
                 "Give rows of the same kind, or leave out --like.",
             )
 
-    def log_advice(self, stats: ProblemStats, max_source_tokens_is_default: bool) -> None:
-        """Before a build starts, tell the user about rows that it will drop, or about a faster setting."""
+    def log_advice(self, stats: ProblemStats) -> None:
+        """Before a build starts, tell the user about rows that it will drop."""
 
-    def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[Any]:
-        """Return about `FP16_PROBE_SIZE` real inputs for the backbone.
+    def precision_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[Any]:
+        """Return about `PRECISION_PROBE_SIZE` real inputs for the backbone.
 
         A subclass takes them either from `stats.examples` or from the start of the iterator `rows`.
         """

@@ -3,11 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from semdec.cluster.devices import local_device
 from semdec.encoders.base import (
-    FP16_PROBE_SIZE,
+    PRECISION_PROBE_SIZE,
     Encoder,
     EncoderOptions,
     EncoderSetup,
@@ -20,12 +20,23 @@ from semdec.frozen.backbone import FeatureBatch
 from semdec.frozen.feature_specs import feature_spec_of
 from semdec.frozen.hub import Pretrained
 from semdec.frozen.loading import MediaBackboneT, load_media_backbone, read_preprocessing
+from semdec.frozen.media_backbone import Preprocessed
 from semdec.frozen.probes import gives_repeatable_features
 from semdec.inputs.arguments import as_media_rows
 from semdec.inputs.media import Media
 from semdec.inputs.parallel import map_on_all_cores
 from semdec.inputs.rows import Row
 from semdec.shards.manifest import NOUNS, MediaInfo, MediaKind
+
+
+class PreprocessingChoice(NamedTuple):
+    """What a `MediaEncoder` has chosen for a new set, from its flags and its files."""
+
+    preprocessing: MediaInfo
+    max_b_length: int | None
+    """The most vectors that Data B may have, or None if that is the length of a dummy input's."""
+    default_layers: int
+    """How many layers to store if there is no `--layer`."""
 
 
 class MediaEncoder(Encoder[MediaBackboneT]):
@@ -43,24 +54,19 @@ class MediaEncoder(Encoder[MediaBackboneT]):
     def prepare(self, rows: Sequence[Row]) -> list[PreparedProblem]:
         return list(map_on_all_cores(self._prepare_file, map(_file_of, rows)))
 
+    def preload(self, problems: Sequence[PreparedProblem]) -> list[PreparedProblem]:
+        self.load()
+        return list(map_on_all_cores(self._preload_file, problems))
+
     def encode(self, problems: Sequence[PreparedProblem]) -> FeatureBatch:
-        files = (problem.content for problem in problems)
-        return self.backbone(map_on_all_cores(self._read_file, files), self.needs.data_b)
+        return self.backbone.encode([problem.content for problem in self.preload(problems)], self.needs.data_b)
 
-    def encode_and_hash(self, problems: Sequence[PreparedProblem]) -> tuple[FeatureBatch, list[int]]:
-        """Return the same as `encode`, and a hash of each file's input to the backbone."""
-        hashes = []
-
-        def read(problem: PreparedProblem) -> tuple[Any, int]:
-            content = self._read_file(problem.content)
-            return content, self._hash_input(content)
-
-        def contents() -> Iterator[Any]:
-            for content, input_hash in map_on_all_cores(read, problems):
-                hashes.append(input_hash)
-                yield content
-
-        return self.backbone(contents(), self.needs.data_b), hashes
+    def _preload_file(self, problem: PreparedProblem) -> PreparedProblem:
+        if isinstance(problem.content, Preprocessed):
+            return problem
+        content = self._read_file(problem.content)
+        preprocessed = self.backbone.preprocess(content)
+        return problem._replace(content=preprocessed, input_hash=self._hash_input(content, preprocessed))
 
     @property
     def feature_rules(self) -> FeatureRules:
@@ -76,16 +82,18 @@ class MediaEncoder(Encoder[MediaBackboneT]):
     def _load_backbone(self) -> MediaBackboneT:
         info = self.record.info
         assert info.media
-        return load_media_backbone(
+        backbone = load_media_backbone(
             self.backbone_class, self.record.find_pretrained(), info.media, info.pooling, self.device
         )
+        backbone.follow(info.media)
+        return backbone
 
     @abstractmethod
     def _read_file(self, file: Media) -> Any:
         """Return the file's waveform or pixels, as the backbone takes them."""
 
     @abstractmethod
-    def _hash_input(self, content: Any) -> int:
+    def _hash_input(self, content: Any, preprocessed: Preprocessed) -> int:
         """Hash what `_read_file` has returned, so that contents match if the backbone cannot tell them apart."""
 
     def _prepare_file(self, file: Media) -> PreparedProblem:
@@ -98,54 +106,53 @@ class MediaEncoder(Encoder[MediaBackboneT]):
         pretrained = Pretrained.latest(options.name or cls.default_model, options.trust_remote_code)
         preprocessing = read_preprocessing(pretrained, cls.kind)
         backbone = load_media_backbone(cls.backbone_class, pretrained, preprocessing, options.pooling, local_device())
-        preprocessing, max_b_length = cls._apply_length_limit(backbone, preprocessing, options.max_source_tokens)
+        choice = cls._choose_preprocessing(backbone, preprocessing, options, stats)
+        backbone.follow(choice.preprocessing)
         if not gives_repeatable_features(backbone):
             raise SemdecError(
                 f"{pretrained.name} returns different features for the same input: "
                 "they are random, or depend on the rest of the batch.",
                 "Pass another --encoder, or compute the features yourself and pass them as --columns.data_b.",
             )
-        backbone.apply_layer_flag(options.layer)
+        layers = options.select_layers(backbone, choice.default_layers, [backbone.dummy_input()])
+        if backbone.pooling:  # Data A is pooled from the deepest stored layer, so that the encoder can stop there
+            backbone.select_layers(backbone.layers, pooled_layer=backbone.layers[-1])
+            backbone.drop_unneeded_layers(needs_data_a=True)
         features = backbone([backbone.dummy_input()])
         return EncoderSetup(
             a=feature_spec_of(features.a),
             b=feature_spec_of(features.b),
             pooling=backbone.pooling,
-            max_source_tokens=max_b_length or int(features.lengths[0]),
+            max_source_tokens=choice.max_b_length or int(features.lengths[0]),
             pretrained=pretrained,
             backbone=backbone,
-            preprocessing=preprocessing,
+            layers=layers,
+            preprocessing=choice.preprocessing,
             why_no_vocabulary=f"an encoder of {NOUNS[cls.kind]} has no tokenizer",
         )
 
     @classmethod
-    def _apply_length_limit(
-        cls, backbone: MediaBackboneT, preprocessing: MediaInfo, limit: int | None
-    ) -> tuple[MediaInfo, int | None]:
-        """Apply `--max_source_tokens`. By default there is nothing to do, because Data B has a fixed length.
-
-        A subclass may shorten the backbone's input. Return the preprocessing, updated to record that, and the maximum
-        length of Data B. If that length is None, `configure` measures it.
-        """
-        return preprocessing, None
+    @abstractmethod
+    def _choose_preprocessing(
+        cls, backbone: MediaBackboneT, own: MediaInfo, options: EncoderOptions, stats: ProblemStats
+    ) -> PreprocessingChoice:
+        """Choose how a new set prepares its files, given the settings of the model's `own` processor."""
 
     def estimate_b_length(self, stats: ProblemStats, drops_overlong: bool) -> int:
         return self.max_b_length  # by default, every file gives this many vectors
 
     @classmethod
     def check_options(cls, options: EncoderOptions) -> None:
-        for flag in cls.refused_flags:
-            if getattr(options, flag) is not None:
-                raise SemdecError(f"--{flag} has no effect on {NOUNS[cls.kind]}.", "Leave it out.")
+        options.refuse(cls.refused_flags, cls.kind)
         if options.features_to_store == "none":
             raise SemdecError(
                 "--features none encodes during training, which needs the original files. Shards do not store them.",
                 "Leave it out. For a smaller set, pass --b_dtype int8 or --features a.",
             )
 
-    def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[Any]:
+    def precision_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[Any]:
         problems = (problem for row in rows for problem in self.prepare([row]) if not problem.too_long_error)
-        return [self._read_file(problem.content) for problem in islice(problems, FP16_PROBE_SIZE)]
+        return [self._read_file(problem.content) for problem in islice(problems, PRECISION_PROBE_SIZE)]
 
 
 def _file_of(row: Row) -> Media:

@@ -5,14 +5,14 @@ import random
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
 from semdec.errors import SemdecError
 from semdec.inputs.rows import Row
 from semdec.shards.channels import centre_and_scale
-from semdec.shards.manifest import NOUNS, InputKind
+from semdec.shards.manifest import NOUNS, InputKind, MediaKind
 from semdec.shards.samples import FEATURE_DTYPE, Text
 
 T = TypeVar("T")
@@ -57,7 +57,12 @@ class ProblemStats:
     features: dict[str, FeatureStats]
     """The statistics of precomputed features, under "data_a" and "data_b"."""
     aspect_ratio_counts: list[tuple[float, int]] = field(default_factory=list)
-    """For pictures, pairs of an aspect ratio, rounded to 0.01, and the number of rows that have it."""
+    """For pictures, pairs of a ratio of width to height, rounded to 3 digits, and the number of rows that have it."""
+
+    @property
+    def has_files(self) -> bool:
+        """Whether the problems are recordings or pictures."""
+        return self.kind in get_args(MediaKind)
 
 
 class Reservoir(Generic[T]):
@@ -100,7 +105,7 @@ class ProblemStatsAccumulator:
         if row.media:
             self._duration_counts[math.ceil(10 * row.media.seconds) / 10] += 1
         if row.media and row.kind == "image":
-            self._aspect_ratio_counts[round(row.media.aspect_ratio, 2)] += 1
+            self._aspect_ratio_counts[float(f"{row.media.aspect_ratio:.3g}")] += 1
         if row.features:
             for role, values in row.features.arrays().items():
                 if role not in self._features:

@@ -14,7 +14,7 @@ from huggingface_hub import try_to_load_from_cache
 from semdec.cluster.devices import local_device
 from semdec.encoders.base import (
     DEFAULT_MAX_SOURCE_TOKENS,
-    FP16_PROBE_SIZE,
+    PRECISION_PROBE_SIZE,
     Encoder,
     EncoderOptions,
     EncoderRecord,
@@ -44,7 +44,9 @@ from semdec.shards.samples import text_hash
 log = logging.getLogger("semdec")
 
 DEFAULT_TEXT_MODEL = "ukung/semantic-lite-2"
-_FP16_PROBE_TOKENS = 512
+_PROBE_TOKENS = 512
+_LAYER_PROBE_SIZE = 8
+_DEFAULT_LAYERS = 3
 _NO_LIMIT = 10**9  # a tokenizer without a length limit reports 1e30
 _MAX_SUGGESTED_PROMPTS = 4
 
@@ -178,17 +180,25 @@ class TextEncoder(Encoder[TextBackbone]):
             if not prefix and options.prefix is None:
                 _suggest_prompts(pretrained)
 
-        backbone.apply_layer_flag(options.layer)
+        texts = [(prefix or "") + example.problem for example in stats.examples[:_LAYER_PROBE_SIZE]]
+        probe_ids = [encoding.ids[: min(limit, _PROBE_TOKENS)] for encoding in vocabulary.tokenizer.encode_batch(texts)]
+        probe_inputs = [np.array(ids) for ids in probe_ids if ids] or [backbone.dummy_input()]
+        # A model that returns its own Data A is used as it was designed, with its output as Data B.
+        layers = options.select_layers(backbone, 1 if has_own_data_a else _DEFAULT_LAYERS, probe_inputs)
         a, b = measure_text_features(backbone, vocabulary.tokenizer.get_vocab_size())
-        return EncoderSetup(a, b, backbone.pooling, limit, pretrained, backbone, prefix=prefix, vocabulary=vocabulary)
+        return EncoderSetup(a, b, backbone.pooling, limit, pretrained, backbone, layers, prefix, vocabulary=vocabulary)
+
+    @classmethod
+    def check_options(cls, options: EncoderOptions) -> None:
+        options.refuse(("grid", "window"), "text")
 
     def estimate_b_length(self, stats: ProblemStats, drops_overlong: bool) -> None:
         return None
 
-    def fp16_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[np.ndarray]:
+    def precision_probe_inputs(self, stats: ProblemStats, rows: Iterator[Row]) -> list[np.ndarray]:
         sources = self._tokenize([example.problem for example in stats.examples])
-        inputs = [source.ids[:_FP16_PROBE_TOKENS] for source in sources if len(source.ids)]
-        return inputs[:FP16_PROBE_SIZE]
+        inputs = [source.ids[:_PROBE_TOKENS] for source in sources if len(source.ids)]
+        return inputs[:PRECISION_PROBE_SIZE]
 
 
 def _find_text_model(name: str, trust_remote_code: bool) -> Pretrained:

@@ -3,7 +3,7 @@
 import inspect
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from semdec.errors import SemdecError
 from semdec.settings.run import Pooling
 
 FORWARD_LOCK = threading.Lock()
@@ -36,7 +35,7 @@ class FeatureBatch(NamedTuple):
 
 
 class Backbone(ABC):
-    """A frozen Hugging Face model, with the choice of the layer that gives Data B and the pooling that gives Data A.
+    """A frozen Hugging Face model, with the choice of the layers that give Data B and the pooling that gives Data A.
 
     It is not an `nn.Module`, so a module that holds one cannot train it, save it or switch on its dropout.
     """
@@ -46,8 +45,12 @@ class Backbone(ABC):
         self.model = model.requires_grad_(False).eval()
         self.pooling = pooling
         """How Data A is pooled from the last hidden state, or None if the model returns Data A itself."""
-        self.layer: int | None = None
-        """The index of the hidden state that is Data B, or None for the model's output."""
+        self.layers: list[int | None] = [None]
+        """The indices of the hidden states that Data B has side by side. None stands for the model's output."""
+        self.pooled_layer: int | None = None
+        """The hidden state that Data A is pooled from. Only a `MediaBackbone` can have another than the output."""
+        self.allows_padding = False
+        """Whether inputs of different lengths may share a batch, because padding leaves their features unchanged."""
         self._trunk = trunk
         self._forward_options = {"use_cache": False} if accepts_argument(trunk, "use_cache") else {}
 
@@ -60,8 +63,8 @@ class Backbone(ABC):
         """Return an arbitrary input with which to probe the model."""
 
     @abstractmethod
-    def _dummy_hidden_states(self) -> tuple[Tensor, ...]:
-        """Return all hidden states for a dummy input, or none if the model does not report them."""
+    def _dummy_output(self) -> Any:
+        """Return the trunk's output for a dummy input."""
 
     @property
     def device(self) -> torch.device:
@@ -76,50 +79,67 @@ class Backbone(ABC):
         """The most tokens, frames or patches in one forward pass, padding included."""
         return _CPU_BATCH_POSITIONS if self.device.type == "cpu" else _GPU_BATCH_POSITIONS
 
-    def select_layer(self, layer: int) -> None:
-        """Take Data B from `hidden_states[layer]`, where 0 is the embeddings and a negative index counts back."""
-        if accepts_argument(self._trunk, "output_hidden_states") or accepts_argument(self._trunk, "kwargs"):
-            self._forward_options["output_hidden_states"] = True
-        count = len(self._dummy_hidden_states())
-        if not count:
-            raise SemdecError("the encoder does not give its hidden states.", "Leave out --layer.")
-        if not -count <= layer < count:
-            raise SemdecError(
-                f"--layer is {layer}, and the encoder has {count - 1} layers.",
-                f"Pass one from 0, which is the embeddings, to {count - 1}, or from -1 down to {-count}.",
-            )
-        self.layer = layer % count
+    def select_layers(self, layers: list[int | None], pooled_layer: int | None = None) -> None:
+        """Take Data B from these hidden states, where 0 is the embeddings."""
+        self.layers, self.pooled_layer = layers, pooled_layer
+        self._report_hidden_states(layers != [None] or pooled_layer is not None)
 
-    def apply_layer_flag(self, layer: int | None) -> None:
-        """Apply a build's `--layer`, taking the last layer to mean the model's output.
+    def dummy_hidden_states(self) -> list[Tensor]:
+        """Return all hidden states for a dummy input, or none if the model does not report them.
 
-        Whether the last of `hidden_states` includes the final norm depends on the release of transformers.
+        The last is the model's output. Whether the reported one has the final norm depends on transformers' release.
         """
-        if layer is None:
-            return
-        self.select_layer(layer)
-        if self.layer == len(self._dummy_hidden_states()) - 1:
-            self.layer = None
+        self._report_hidden_states(True)
+        output = self._dummy_output()
+        self.select_layers(self.layers, self.pooled_layer)
+        states = getattr(output, "hidden_states", None)
+        return [*states[:-1], output.last_hidden_state] if states else []
 
-    def drop_layers_above_data_b(self) -> None:
-        """Delete the layers that Data B does not need, if the model still runs without them. Data A becomes invalid.
+    def drop_unneeded_layers(self, needs_data_a: bool) -> None:
+        """Delete the layers above the deepest that the features need, if the model still runs without them.
 
         One extra layer is kept, because a model applies its final norm to its last hidden state.
         """
-        if self.layer is None:
+        needed = [*self.layers, self.pooled_layer] if needs_data_a else self.layers
+        if None in needed:
             return
-        states = self._dummy_hidden_states()
+        deepest = max(layer for layer in needed if layer is not None)
+        states = self.dummy_hidden_states()
         module_lists = (module for module in self._trunk.modules() if isinstance(module, nn.ModuleList))
         layers = next((modules for modules in module_lists if len(modules) == len(states) - 1), None)
         if layers is None:
             return
-        dropped = list(layers[self.layer + 1 :])
-        del layers[self.layer + 1 :]
+        dropped = list(layers[deepest + 1 :])
+        del layers[deepest + 1 :]
         with suppress(Exception):  # a model's code may rely on having all of its layers
-            if torch.equal(self._dummy_hidden_states()[self.layer], states[self.layer]):
+            if torch.equal(self.dummy_hidden_states()[deepest], states[deepest]):
                 return
         layers.extend(dropped)
+
+    def _report_hidden_states(self, is_on: bool) -> None:
+        self._forward_options.pop("output_hidden_states", None)
+        if is_on and any(accepts_argument(self._trunk, name) for name in ("output_hidden_states", "kwargs")):
+            self._forward_options["output_hidden_states"] = True
+
+
+def hidden_state(output: Any, layer: int | None) -> Tensor:
+    return output.last_hidden_state if layer is None else output.hidden_states[layer]
 
 
 def accepts_argument(module: nn.Module, name: str) -> bool:
     return name in inspect.signature(module.forward).parameters
+
+
+def batch_by_length(lengths: np.ndarray, max_positions: int, min_fill: float) -> Iterator[np.ndarray]:
+    """Yield batches of sequence indices, longest first.
+
+    Once padded, a batch has at most `max_positions`, and at least the fraction `min_fill` of them are real tokens.
+    """
+    remaining = np.argsort(-lengths, kind="stable")
+    while len(remaining):
+        longest = lengths[remaining[0]]
+        candidates = remaining[: max(1, max_positions // longest)]
+        batch_sizes = np.arange(1, len(candidates) + 1)
+        is_full_enough = np.cumsum(lengths[candidates]) >= min_fill * longest * batch_sizes
+        yield candidates[is_full_enough]
+        remaining = remaining[is_full_enough.sum() :]

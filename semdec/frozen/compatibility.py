@@ -26,7 +26,7 @@ def find_incompatibilities(
         "another way to copy": same_vocabulary and other.retokenizes != encoder.retokenizes,
         "another way to prepare its files": same_revision and other.media != encoder.media,
         "another --pooling": other.pooling != encoder.pooling,
-        "another --layer": other.layer != encoder.layer,
+        "another --layer": other.b_layers != encoder.b_layers or other.pooled_layer != encoder.pooled_layer,
         "another --prefix": other.prefix != encoder.prefix,
         "another tokenizer": other_tokenizers.main.get_vocab() != tokenizers.main.get_vocab(),
         "another BPE for the Y-Encoder": aligns and other_tokenizers.y.get_vocab() != tokenizers.y.get_vocab(),

@@ -1,12 +1,14 @@
 """The backbone for pictures."""
 
-import math
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from semdec.errors import SemdecError
 from semdec.frozen.backbone import accepts_argument
-from semdec.frozen.media_backbone import MediaBackbone, ModelInputs
+from semdec.frozen.media_backbone import MediaBackbone, ModelInputs, Preprocessed, as_vectors
+from semdec.frozen.patch_grid import as_columns, average_patches, find_patch_grid, fit_cells
 from semdec.frozen.timm_models import has_channels_last
 from semdec.shards.manifest import MediaInfo, Resize
 
@@ -17,13 +19,18 @@ _PATCH_MASK = "pixel_attention_mask"
 class ImageBackbone(MediaBackbone):
     """A frozen vision model. Its inputs are RGB pictures, which its processor sizes until `follow` says otherwise."""
 
+    values_per_position = 3 * 14**2
+
     def __init__(self, model: Any, processor: Any) -> None:
         super().__init__(model, processor)
         self._resize: Resize | None = None
         self._drops_padding = False
+        self._grid: int | None = None
+        self._has_columns = False
 
     def follow(self, preprocessing: MediaInfo) -> None:
-        """Prepare pictures from here on as a shard set records."""
+        self._grid = preprocessing.grid
+        self._has_columns = bool(preprocessing.columns)
         self._resize = preprocessing.resize
         self._drops_padding = bool(preprocessing.drops_padding)
         replaced_steps = _GEOMETRY_STEPS if self._resize else ()
@@ -57,8 +64,33 @@ class ImageBackbone(MediaBackbone):
 
         if self._resize:
             resample = getattr(self._processor, "resample", Image.Resampling.BICUBIC)
-            item = item.resize(resized_size(self._resize, *item.size), resample)
+            item = item.resize(resized_size(self._resize, item.width, item.height, self._has_columns), resample)
         return super()._run_processor(item)
+
+    def _b_vectors(self, hidden: Tensor, item: Preprocessed) -> Tensor:
+        if self._has_columns:
+            return as_columns(self._split_patches(hidden, item.tensors)[1])
+        if self._grid:
+            return average_patches(*self._split_patches(hidden, item.tensors), self._grid)
+        return as_vectors(hidden)
+
+    def _split_patches(self, hidden: Tensor, inputs: ModelInputs) -> tuple[Tensor, Tensor]:
+        """Split a picture's hidden state into its class tokens (N, C), and its patches (C, rows, columns)."""
+        if hidden.ndim == 3:
+            return as_vectors(hidden)[:0], hidden
+        pixels = inputs[self._processor.model_input_names[0]]
+        size: tuple[int, int] | None = None
+        if "spatial_shapes" in inputs:  # SigLIP 2's processor has cut the patches
+            rows, columns = inputs["spatial_shapes"][0].tolist()
+            size = columns, rows
+        elif pixels.ndim == 4:
+            patch_size = getattr(self.model.config, "patch_size", None)
+            size = find_patch_grid(len(hidden), pixels.shape[3], pixels.shape[2], patch_size)
+        if not size:
+            raise SemdecError("the encoder's vectors do not form a grid of patches.", "Pass --grid none.")
+        columns, rows = size
+        class_tokens = len(hidden) - columns * rows
+        return hidden[:class_tokens], hidden[class_tokens:].T.unflatten(1, (rows, columns))
 
     def _run(self, inputs: ModelInputs) -> Any:
         output = super()._run(inputs)
@@ -67,17 +99,15 @@ class ImageBackbone(MediaBackbone):
         return output
 
 
-def resized_size(resize: Resize, width: float, height: float) -> tuple[int, int]:
+def resized_size(resize: Resize, width: float, height: float, has_columns: bool = False) -> tuple[int, int]:
     """Return the width and the height to which a picture of this size is resized."""
     if not resize.patch_size:
         return resize.width, resize.height
-    max_patches = resize.width * resize.height // resize.patch_size**2
-    aspect_ratio = max(width, height) / min(width, height)
-    # The short side is rounded up if it lacks under a quarter of a patch. The long side is then squeezed a little.
-    short_patches = max(1, math.floor(math.sqrt(max_patches / aspect_ratio) + 0.25))
-    long_patches = min(round(short_patches * aspect_ratio), max_patches // short_patches)
-    short_side, long_side = short_patches * resize.patch_size, long_patches * resize.patch_size
-    return (long_side, short_side) if width >= height else (short_side, long_side)
+    if has_columns:
+        columns = max(1, round(width / height * resize.height / resize.patch_size))
+        return min(resize.width, columns * resize.patch_size), resize.height
+    columns, rows = fit_cells(resize.width * resize.height // resize.patch_size**2, width, height)
+    return columns * resize.patch_size, rows * resize.patch_size
 
 
 def _has_patch_mask(tensors: ModelInputs) -> bool:

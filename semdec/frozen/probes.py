@@ -1,5 +1,6 @@
 """Probes that run a backbone on a few inputs to learn how it behaves, so that no list of architectures is needed."""
 
+import copy
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from semdec.errors import SemdecError
+from semdec.frozen.audio_backbone import AudioBackbone
 from semdec.frozen.backbone import Backbone, accepts_argument
 from semdec.frozen.media_backbone import MediaBackbone
 from semdec.frozen.text_backbone import TextBackbone
@@ -17,7 +19,7 @@ from semdec.frozen.vocabulary import embedding_matrix_of
 _SHORT_TEXT_TOKENS = 9
 _FP32_TOLERANCE = 1e-4
 _LOW_PRECISION_TOLERANCE = 3e-2
-_MAX_FP16_ERROR = 0.02  # as a fraction of a channel's standard deviation
+_MAX_HALF_PRECISION_ERROR = 0.02  # as a fraction of a channel's standard deviation
 
 
 def find_text_backbone(model: Any, wrap: Callable[[nn.Module], TextBackbone]) -> TextBackbone:
@@ -66,6 +68,22 @@ def is_padding_invariant(backbone: TextBackbone) -> bool:
     return _are_close(alone, padded, in_fp32=backbone.dtype == torch.float32)
 
 
+def can_pad_clips(backbone: AudioBackbone) -> bool:
+    """Return whether a clip has the same features alone as in a padded batch with a longer clip."""
+    if not backbone.has_waveform_front_end:
+        return False
+    backbone = copy.copy(backbone)
+    backbone.allows_padding = True
+    short, long = backbone.dummy_input(seconds=0.4), backbone.dummy_input(seed=1, seconds=0.5)
+    alone = _flat_features(backbone, [short], index=0)
+    try:
+        padded = _flat_features(backbone, [short, long], index=0)
+    except SemdecError:
+        return False
+    in_fp32 = backbone.device.type == "cpu"  # cuDNN convolves in TF32
+    return alone.shape == padded.shape and _are_close(alone, padded, in_fp32)
+
+
 def gives_repeatable_features(backbone: MediaBackbone) -> bool:
     """Return whether a clip or a picture gives the same features twice: once alone, and once in a batch."""
     inputs = [backbone.dummy_input(seed=1), backbone.dummy_input(seed=2), backbone.dummy_input()]
@@ -75,18 +93,18 @@ def gives_repeatable_features(backbone: MediaBackbone) -> bool:
     return _are_close(alone, batched, in_fp32)
 
 
-def is_accurate_in_fp16(backbone: Backbone, inputs: list[Any]) -> bool:
-    """Return whether fp16 autocast changes every channel of these inputs' features by little of its spread."""
+def is_accurate_in(dtype: torch.dtype, backbone: Backbone, inputs: list[Any]) -> bool:
+    """Return whether autocast to `dtype` changes every channel of these inputs' features by little of its spread."""
     exact = backbone(inputs)
     try:
-        with torch.autocast(backbone.device.type, torch.float16):
+        with torch.autocast(backbone.device.type, dtype):
             rounded = backbone(inputs)
     except SemdecError:  # remote code may not run under autocast
         return False
 
     def is_accurate(exact: Tensor, rounded: Tensor) -> bool:
         rms_error = (exact - rounded).square().mean(0).sqrt()
-        return bool((rms_error <= _MAX_FP16_ERROR * exact.std(0)).all())
+        return bool((rms_error <= _MAX_HALF_PRECISION_ERROR * exact.std(0)).all())
 
     return is_accurate(exact.a, rounded.a) and is_accurate(exact.b, rounded.b)
 

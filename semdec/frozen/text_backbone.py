@@ -1,7 +1,7 @@
 """The backbone for text: a frozen model that turns token ids into Data A and Data B."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from semdec.device.kernels import fast_kernels
 from semdec.device.layout import Layout
 from semdec.device.transfer import to_device
 from semdec.errors import SemdecError, first_line
-from semdec.frozen.backbone import FORWARD_LOCK, Backbone, FeatureBatch, accepts_argument
+from semdec.frozen.backbone import FORWARD_LOCK, Backbone, FeatureBatch, accepts_argument, batch_by_length, hidden_state
 from semdec.frozen.vocabulary import embedding_matrix_of
 from semdec.settings.run import Pooling
 
@@ -39,7 +39,6 @@ class TextBackbone(Backbone):
         accepts_any_keyword = any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters)
         self._accepts_mask = accepts_argument(model, "attention_mask") or accepts_any_keyword
         self.allows_padding = True
-        """False for a model whose features change with padding. Only texts of equal length then share a batch."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -58,7 +57,7 @@ class TextBackbone(Backbone):
         min_fill = _MIN_FILL if self.allows_padding else 1
 
         a_parts, b_parts, sequence_order, token_order = [], [], [], []
-        for batch in _batch_by_length(lengths, self.max_batch_positions, min_fill):
+        for batch in batch_by_length(lengths, self.max_batch_positions, min_fill):
             token_indices, is_real = layout.padded_indices(torch.from_numpy(batch), int(lengths[batch].max()))
             a, b = self._encode_or_explain(
                 to_device(token_ids[token_indices], device), to_device(is_real.long(), device)
@@ -80,14 +79,14 @@ class TextBackbone(Backbone):
         """Return Data A (batch, width) and Data B (batch, length, width) of one padded batch."""
         model_output, trunk_output = self._run(input_ids, attention_mask)
         last_hidden = trunk_output.last_hidden_state
-        b = last_hidden if self.layer is None else trunk_output.hidden_states[self.layer]
-        if wrong_lengths := {b.shape[1], last_hidden.shape[1]} - {input_ids.shape[1]}:
+        states = [hidden_state(trunk_output, layer) for layer in self.layers]
+        if wrong_lengths := {state.shape[1] for state in (*states, last_hidden)} - {input_ids.shape[1]}:
             raise SemdecError(
                 f"the encoder gives {min(wrong_lengths)} vectors for {input_ids.shape[1]} tokens, "
                 "and not one for each.",
                 "Pass another --layer or --encoder, or bring its features as your own.",
             )
-        return self._data_a(model_output, last_hidden, attention_mask), b
+        return self._data_a(model_output, last_hidden, attention_mask), torch.cat(states, 2)
 
     def _encode_or_explain(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
         """Call `encode_padded`, and turn a failure of the model into an error with a remedy."""
@@ -134,10 +133,9 @@ class TextBackbone(Backbone):
             return model_output
         return F.normalize(_pool(last_hidden.float(), mask, self.pooling), dim=-1)
 
-    def _dummy_hidden_states(self) -> tuple[Tensor, ...]:
+    def _dummy_output(self) -> Any:
         ids = torch.arange(1, 9, device=self.device)[None]
-        _, trunk_output = self._run(ids, torch.ones_like(ids))
-        return getattr(trunk_output, "hidden_states", None) or ()
+        return self._run(ids, torch.ones_like(ids))[1]
 
 
 def _pool(hidden: Tensor, mask: Tensor, pooling: Pooling) -> Tensor:
@@ -147,18 +145,3 @@ def _pool(hidden: Tensor, mask: Tensor, pooling: Pooling) -> Tensor:
     # argmax returns the first of equal maxima.
     position = mask.long().argmax(1) if pooling == "cls" else mask.cumsum(1).argmax(1)
     return hidden[torch.arange(len(hidden), device=hidden.device), position]
-
-
-def _batch_by_length(lengths: np.ndarray, max_positions: int, min_fill: float) -> Iterator[np.ndarray]:
-    """Yield batches of sequence indices, longest first.
-
-    Once padded, a batch has at most `max_positions`, and at least the fraction `min_fill` of them are real tokens.
-    """
-    remaining = np.argsort(-lengths, kind="stable")
-    while len(remaining):
-        longest = lengths[remaining[0]]
-        candidates = remaining[: max(1, max_positions // longest)]
-        batch_sizes = np.arange(1, len(candidates) + 1)
-        is_full_enough = np.cumsum(lengths[candidates]) >= min_fill * longest * batch_sizes
-        yield candidates[is_full_enough]
-        remaining = remaining[is_full_enough.sum() :]

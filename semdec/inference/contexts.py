@@ -53,7 +53,7 @@ class ContextBuilder:
         # A decoder that ignores Data A needs only the layers up to Data B. `encode` returns Data A, and needs them all.
         self._full_encoder = open_encoder(record, NeededOutputs(retokenized=copies), device)
         self.encoder = self._full_encoder
-        if self._info.layer is not None and not decoder.config.uses_a:
+        if None not in self._info.b_layers and not decoder.config.uses_a:
             self.encoder = open_encoder(record, NeededOutputs(data_a=False, retokenized=copies), device)
 
         if self._info.vocabulary:

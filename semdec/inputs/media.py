@@ -175,7 +175,7 @@ class Media:
 
     @cached_property
     def aspect_ratio(self) -> float:
-        """A picture's long side divided by its short side."""
+        """A picture's width divided by its height."""
         with self._open() as content:
             return pictures.aspect_ratio(content)
 

@@ -92,9 +92,11 @@ def decode_picture(content: Any) -> Any:
 
 
 def aspect_ratio(content: Any) -> float:
-    """Return a picture's long side divided by its short side. For a file, only the header is read."""
-    size = _open_picture(content).size
-    return max(size) / min(size)
+    """Return an upright picture's width divided by its height. For a file, only the header is read."""
+    picture = _open_picture(content)
+    transposition = _transposition(picture) if "exif" in picture.info else None
+    is_on_its_side = transposition in ("TRANSPOSE", "TRANSVERSE", "ROTATE_90", "ROTATE_270")
+    return picture.height / picture.width if is_on_its_side else picture.width / picture.height
 
 
 def _render(picture: Any, content: Any) -> Any:

@@ -17,6 +17,7 @@ from semdec.saved.model_files import try_read_model_info
 from semdec.saved.model_folder import LATEST_MODEL
 from semdec.settings.run import Config
 from semdec.settings.schema import defining_settings
+from semdec.shards.layer_view import choose_stored_layers
 from semdec.shards.manifest import Manifest
 from semdec.training.configure import build_run_config
 from semdec.training.loop import train
@@ -44,15 +45,22 @@ def grid_configs(values: Mapping[str, Any], vary: list[str]) -> list[Config]:
         overrides = {setting: None if value == "null" else value for setting, value in point.items()}
         configs.append(build_run_config(base_values | overrides | {"out": f"{parent_folder}/{folder_name}"}))
 
-    # Report a mistyped data folder now, and not hours later when its run starts.
-    for data_folder in {config.data for config in configs}:
-        Manifest.read(data_folder)
+    # Report a mistyped data folder or a layer that it lacks now, and not hours later when its run starts.
+    for data_folder, layers in {(config.data, config.model.layers) for config in configs}:
+        choose_stored_layers(Manifest.read(data_folder).encoder, layers)
     return configs
 
 
 def _parse_grid(vary: list[str]) -> dict[str, list[str]]:
     """Parse the `--vary` arguments into the unique values of each setting."""
-    allowed = {*defining_settings(Config()), *_RUN_LENGTH_SETTINGS, "data", "model.spans", "model.ordered"}
+    allowed = {
+        *defining_settings(Config()),
+        *_RUN_LENGTH_SETTINGS,
+        "data",
+        "model.layers",
+        "model.spans",
+        "model.ordered",
+    }
     grid: dict[str, list[str]] = {}
     for argument in vary:
         setting, _, values = argument.partition("=")
@@ -80,7 +88,7 @@ def train_all(configs: list[Config], trust_remote_code: bool, stop: StopRequest)
 
 def is_finished(config: Config) -> bool:
     """Return whether a run has saved its final model, either after its last step or after stopping early."""
-    data = Mixture(config.data, config.mix, config.has_aligner)
+    data = Mixture.of(config)
     run = Path(config.out)
     info = try_read_model_info(run / LATEST_MODEL)
     if not info:

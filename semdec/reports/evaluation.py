@@ -25,6 +25,7 @@ from semdec.reports.contamination import find_contamination
 from semdec.reports.text_metrics import metrics_by_relevance
 from semdec.saved.model_folder import ModelFolder
 from semdec.settings.decoding import Decoding
+from semdec.shards.layer_view import view_layers
 from semdec.shards.manifest import Manifest
 from semdec.shards.samples import Sample, Text
 from semdec.shards.split import Split
@@ -67,6 +68,7 @@ class Evaluation:
         else:
             data_folder, manifest = _find_training_shards(run, self._model_folder)
         self.data_folder = data_folder
+        manifest = view_layers(manifest, self.info.encoder.b_layers)
         self._model_folder.check_compatible(data_folder, manifest)
         if config.model.uses_b and manifest.features == "a":
             raise SemdecError(

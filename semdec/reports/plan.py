@@ -75,7 +75,7 @@ class _GatherCost(NamedTuple):
 def estimate(config: Config, cluster: ClusterConfig) -> Estimate:
     """Estimate the cost of a run on a cluster. No samples are read and no weights are allocated."""
     ranks = cluster.ranks
-    data = Mixture(config.data, config.mix, config.has_aligner)
+    data = Mixture.of(config)
     config = resolve_config(config, data)
     train = config.train
     train.check_ranks(ranks)

@@ -9,6 +9,7 @@ import numpy as np
 from semdec.reports.variants import TrainingLog, Variant
 from semdec.saved.model_files import ModelInfo
 from semdec.saved.model_folder import BEST_MODEL
+from semdec.settings.layers import ALL_LAYERS
 from semdec.settings.schema import defining_settings
 from semdec.shards.manifest import EncoderInfo
 from semdec.training.optimizer import learning_rate, warmup_steps
@@ -19,7 +20,8 @@ _COMPLETE_SCHEDULE = "straight"
 # Each key is a setting that usually changes together with the listed settings. It is left out of the variants' names
 # unless it distinguishes variants that the listed settings do not.
 _IMPLIED_BY = {
-    "data": ("encoder", "layer", "pooling", "prefix", "vocabulary", "padded_to"),
+    "data": ("encoder", "layer", "pooling", "prefix", "vocabulary", "padded_to", "grid"),
+    "model.layers": ("layer",),
     "model.ordered": ("encoder", "model.conditioning"),
     "model.spans": ("model.head",),
 }
@@ -43,15 +45,25 @@ def run_settings(run: Path, info: ModelInfo, training_log: TrainingLog) -> dict[
 
 def _encoder_settings(encoder: EncoderInfo) -> dict[str, Any]:
     """Return the build settings that affect the model. The label "own" means that semdec did not choose the value."""
-    padded_frames = encoder.media.padded_to if encoder.media else None
+    media = encoder.media
+    padded_frames = media and ("clip" if media.padded_by else media.padded_to)
+    grid = media and ("columns" if media.columns else media.grid)
     return {
         "encoder": encoder.name or "own",
-        "layer": "last" if encoder.layer is None else encoder.layer,
+        "layer": _layer_label(encoder),
         "pooling": encoder.pooling or "own",
         "prefix": repr(encoder.prefix or ""),
         "vocabulary": encoder.vocabulary_name,
         "padded_to": padded_frames or "own",
+        "grid": grid or "none",
     }
+
+
+def _layer_label(encoder: EncoderInfo) -> str:
+    """Return a label such as "4", "4+8+last", or "all" for every layer from the embeddings on."""
+    if encoder.layers and len(encoder.layers.numbers) == encoder.layers.depth + 1:
+        return ALL_LAYERS
+    return "+".join("last" if layer is None else str(layer) for layer in encoder.b_layers)
 
 
 def _schedule_label(training_log: TrainingLog, info: ModelInfo) -> str:

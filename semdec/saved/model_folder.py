@@ -19,6 +19,7 @@ from semdec.frozen.vocabulary import Vocabulary
 from semdec.models.joint import JointModel
 from semdec.models.scaling import NO_SCALING
 from semdec.saved.checkpoint import (
+    Header,
     checkpoint_path,
     checkpoint_steps,
     newest_intact_checkpoint,
@@ -143,7 +144,7 @@ class ModelFolder:
         if path.name in (WEIGHTS_FILE, CONFIG_FILE):
             raise SemdecError(f"{path} is only a part of a model.", f"Name its folder, {path.parent}.")
         header, _ = read_checkpoint(path)
-        self._open_folder(_find_model_near_checkpoint(path, header.fingerprint))
+        self._open_folder(_find_model_near_checkpoint(path, header))
         self.info = replace(
             self.info,
             config=header.config,
@@ -266,16 +267,16 @@ def _find_model_folder(path: Path, best: bool) -> Path:
     raise SemdecError(f"{path} holds no trained model.", "Name the --out folder of a run that has saved once.")
 
 
-def _find_model_near_checkpoint(checkpoint: Path, fingerprint: str) -> Path:
-    """Return a model folder near the checkpoint that was trained on the same data.
+def _find_model_near_checkpoint(checkpoint: Path, header: Header) -> Path:
+    """Return a model folder near the checkpoint that was trained on the same data and layers.
 
-    A checkpoint has no tokenizers and does not name its encoder. Any model that was trained on the same data has both.
+    A checkpoint has no tokenizers and does not name its encoder. Any such model has both.
     """
     checkpoint_folder = checkpoint.absolute().parent
     run = checkpoint_folder.parent
     for folder in (run / LATEST_MODEL, run / BEST_MODEL, checkpoint_folder / LATEST_MODEL, checkpoint_folder):
         info = try_read_model_info(folder)
-        if info and info.fingerprint == fingerprint:
+        if info and info.fingerprint == header.fingerprint and info.config.model.layers == header.config.model.layers:
             return folder
     raise SemdecError(
         f"{checkpoint} has no model of its run beside it, from which to take the encoder and the tokenizers.",

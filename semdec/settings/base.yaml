@@ -11,6 +11,7 @@ train:
 model:
   block: modern
   head: copy
+  layers: all
   d_model: 1024
   nhead: 16
   num_decoder_layers: 4

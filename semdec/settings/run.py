@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import Field
 
 from semdec.errors import SemdecError, pluralize
+from semdec.settings.layers import LayerChoice
 from semdec.settings.ranges import NonNegativeFloat, NonNegativeInt, PositiveInt, TimeoutSeconds
 from semdec.settings.schema import ADDED, MAY_CHANGE
 from semdec.settings.validation import check_ranges
@@ -69,6 +70,9 @@ class ModelConfig:
     block: Literal["classic", "modern"] = "classic"
     """The kind of layer. classic is that of nn.TransformerDecoder. modern is pre-norm with rotary positions, and gives
     the output layer a prior from the token frequencies."""
+    layers: LayerChoice | None = field(default=None, metadata=ADDED)
+    """Which of the encoder's stored layers to train on, such as 4,8, or all as in the presets. The default is the
+    deepest alone."""
     spans: bool | None = field(default=None, metadata=ADDED)
     """Whether a copy head sees where the answer so far matches the problem, which helps it to copy whole spans and
     not to repeat them. By default it is on if the targets repeat parts of their problems."""

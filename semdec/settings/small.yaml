@@ -12,6 +12,7 @@ train:
 model:
   block: modern
   head: copy
+  layers: all
   d_model: 256
   nhead: 4
   num_decoder_layers: 2

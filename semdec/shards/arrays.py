@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from semdec.shards.index import INDEX, SHORT_INDEX
 from semdec.shards.manifest import BDtype, EncoderInfo, StoredFeatures
 from semdec.shards.samples import DIGEST_DTYPE, ID_DTYPE, TEXT_MEMBER
 from semdec.shards.tar import BLOCK_BYTES, NPY_HEADER_BYTES, member_bytes, read_content_sizes
@@ -149,17 +148,16 @@ ARRAYS = (
 
 _OFFSETS = np.dtype([(spec.name, np.int64) for spec in ARRAYS])
 _FOLLOWS_TEXT_MEMBER = np.array([f"{spec.name}.npy" > TEXT_MEMBER for spec in ARRAYS])
+_BELONGS_TO_PROBLEM = np.array([spec.belongs_to_problem for spec in ARRAYS])
 
 
-def sample_bytes(fmt: SampleFormat, dims: SampleDims, text_bytes: int) -> int:
-    """Return the space that one sample takes in a tar, if its `text.json` has `text_bytes` bytes."""
-    array_sizes = [NPY_HEADER_BYTES + int(spec.nbytes(fmt, dims)) for spec in ARRAYS if spec.is_stored(fmt)]
-    return sum(member_bytes(size) for size in (text_bytes, *array_sizes))
-
-
-def index_record_bytes(fmt: SampleFormat) -> int:
-    """Return the space that one sample takes in an index on disk."""
-    return INDEX.itemsize if fmt.has_retokenized else SHORT_INDEX.itemsize
+def sample_bytes(fmt: SampleFormat, dims: SampleDims, text_bytes: int) -> tuple[int, int]:
+    """Return the space that a sample's problem and its answer take in a tar, if `text.json` has `text_bytes` bytes."""
+    sizes = {
+        spec: member_bytes(NPY_HEADER_BYTES + int(spec.nbytes(fmt, dims))) for spec in ARRAYS if spec.is_stored(fmt)
+    }
+    problem = sum(size for spec, size in sizes.items() if spec.belongs_to_problem)
+    return problem, sum(sizes.values()) - problem + member_bytes(text_bytes)
 
 
 def npy_sizes(fmt: SampleFormat, records: np.ndarray) -> np.ndarray:
@@ -173,6 +171,11 @@ def npy_sizes(fmt: SampleFormat, records: np.ndarray) -> np.ndarray:
         if spec.is_stored(fmt):
             sizes[:, column] = NPY_HEADER_BYTES + spec.nbytes(fmt, dims)
     return sizes
+
+
+def problem_bytes(sizes: np.ndarray) -> np.ndarray:
+    """Return the size of the problem's members, with which each sample starts. `sizes` comes from `npy_sizes`."""
+    return (member_bytes(sizes) * (sizes > 0))[:, _BELONGS_TO_PROBLEM].sum(1)
 
 
 def locate_text(sample_sizes: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

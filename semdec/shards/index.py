@@ -10,7 +10,7 @@ import numpy as np
 INDEX = np.dtype(
     [
         ("offset", "<u8"),  # the position in the tar at which the sample's members start
-        ("size", "<u8"),  # the number of bytes in those members
+        ("size", "<u8"),  # the number of bytes in those members, without the gap
         ("checksum", "<u8"),  # the hash of those bytes
         ("source", "<i4"),  # the number of source tokens, which is also the number of vectors in Data B
         ("target", "<i4"),  # the number of target tokens, including BOS and EOS
@@ -19,12 +19,13 @@ INDEX = np.dtype(
         ("solution", "<u8"),  # the hash of the solution
         ("content", "<u8"),  # the hash of all texts and token ids, which goes into the shard set's fingerprint
         ("spelling", "<i4"),  # the number of tokens in the retokenized source, or 0 if there is none
+        ("gap", "<u8"),  # the bytes between the problem's members and the answer's, which earlier references take
     ]
 )
 """The dtype of an index record in memory."""
 
-SHORT_INDEX = np.dtype(INDEX.descr[:-1])
-"""The dtype of an index record on disk in a shard set without retokenized sources. It lacks the `spelling` field."""
+_SHORTER_INDEXES = np.dtype(INDEX.descr[:-2]), np.dtype(INDEX.descr[:-1])
+"""The dtypes of a record on disk in a shard set that does not need the last fields."""
 
 index_record = itemgetter(*(name for name, *_ in INDEX.descr))
 """A function that turns a dict of a record's fields into a tuple in the order of `INDEX`."""
@@ -41,14 +42,14 @@ def index_name(tar: str) -> str:
     return f"{tar.removesuffix('.tar')}.index.npy"
 
 
-def to_stored_index(index: np.ndarray) -> np.ndarray:
-    """Return `INDEX` records as they are written to disk: as `SHORT_INDEX` if that loses nothing."""
-    return index if index["spelling"].any() else resize_records(index, SHORT_INDEX)
+def stored_index_dtype(has_retokenized: bool, shares_features: bool) -> np.dtype:
+    """Return the dtype of a shard set's index records on disk: the shortest that has all the fields that it uses."""
+    return INDEX if shares_features else _SHORTER_INDEXES[has_retokenized]
 
 
 def upgrade_index(stored: np.ndarray) -> np.ndarray:
-    """Widen `SHORT_INDEX` records that were read from disk to `INDEX`. Return any other array unchanged."""
-    if stored.dtype == SHORT_INDEX and stored.ndim == 1:
+    """Widen shorter records that were read from disk to `INDEX`. Return any other array unchanged."""
+    if stored.dtype in _SHORTER_INDEXES and stored.ndim == 1:
         return resize_records(stored, INDEX)
     return stored
 
@@ -72,6 +73,7 @@ def is_plausible(records: np.ndarray) -> np.ndarray:
     """
     sizes = records["size"]
     lengths = np.array([records[field] for field in LENGTH_FIELDS])
-    location_is_valid = (sizes > 0) & (sizes < _MAX_SAMPLE_BYTES) & (records["offset"] < _MAX_TAR_BYTES)
+    is_within_a_tar = np.maximum(records["offset"], records["gap"]) < _MAX_TAR_BYTES
+    location_is_valid = (sizes > 0) & (sizes < _MAX_SAMPLE_BYTES) & is_within_a_tar
     lengths_are_valid = ((lengths >= 0) & (lengths < sizes)).all(0) & (records["target"] > 0)
     return location_is_valid & lengths_are_valid

@@ -17,7 +17,7 @@ from semdec.settings.schema import ADDED, added_fields, from_record, to_record
 from semdec.shards.samples import FEATURE_DTYPE, FP32_FEATURE_DTYPE
 from semdec.shards.storage import Location, PathOrUrl
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 MANIFEST = "manifest.json"
 EMBEDDING_FILE = "table.safetensors"
 BUILD_STATE = ".semdec-build"
@@ -114,6 +114,22 @@ class MediaInfo:
     """How a picture is resized, or None if the processor does that, with any crop that its settings have."""
     drops_padding: bool | None = field(default=None, metadata=ADDED)
     """True if the patches with which the processor pads a picture are left out of the features."""
+    padded_by: int | None = field(default=None, metadata=ADDED)
+    """If set, Whisper pads each clip by at least this many frames, to a multiple of half as many, within its window."""
+    grid: int | None = field(default=None, metadata=ADDED)
+    """If set, a picture's patches are averaged into at most this number squared of cells, in its aspect ratio."""
+    columns: bool | None = field(default=None, metadata=ADDED)
+    """True if every picture gets the height of `resize`, and a vector of Data B is one column of its patches."""
+
+
+@dataclass(frozen=True)
+class StoredLayers:
+    """The several layers that Data B has side by side."""
+
+    numbers: list[int]
+    """The indices of their hidden states, in ascending order. 0 is the embeddings."""
+    depth: int
+    """The number of the encoder's layers. As one of `numbers`, it stands for the model's output."""
 
 
 @dataclass(frozen=True)
@@ -128,13 +144,23 @@ class EncoderInfo:
     """How Data A is pooled, or None if the model or the user supplies Data A directly."""
     shape: EncoderShape
     layer: int | None = field(default=None, metadata=ADDED)
-    """The index of the hidden state that is Data B, or None for the model's output."""
+    """The index of the hidden state that is Data B, or None for the model's output or for several `layers`."""
     prefix: str | None = field(default=None, metadata=ADDED)
     """The text that the encoder reads before every problem."""
     vocabulary: VocabularyInfo | None = field(default=None, metadata=ADDED)
     dtype: Literal["fp32"] | None = field(default=None, metadata=ADDED)
     """Set if precomputed features are stored in fp32, because fp16 would lose their differences."""
     media: MediaInfo | None = field(default=None, metadata=ADDED)
+    layers: StoredLayers | None = field(default=None, metadata=ADDED)
+    pooled_layer: int | None = field(default=None, metadata=ADDED)
+    """The index of the hidden state that Data A is pooled from, if that is not the model's output."""
+
+    @property
+    def b_layers(self) -> list[int | None]:
+        """The hidden states that Data B has side by side, in equal widths. None stands for the model's output."""
+        if not self.layers:
+            return [self.layer]
+        return [None if number == self.layers.depth else number for number in self.layers.numbers]
 
     @property
     def kind(self) -> InputKind:
@@ -220,10 +246,22 @@ class Manifest:
     """The names of the extra columns that are stored with each sample (`--columns.keep`)."""
     group: str | None = field(default=None, metadata=ADDED)
     """The `--columns.group` by which rows were held out, so that `--like` holds out the same groups."""
+    shares_features: bool | None = field(default=None, metadata=ADDED)
+    """True if consecutive references of a problem share one copy of its features. See `ShardWriter`."""
+
+    @property
+    def stored_encoder(self) -> EncoderInfo:
+        """The encoder of the features on disk. In a `LayerView`, `encoder` has only some of its layers."""
+        return self.encoder
 
     @property
     def format_version(self) -> int:
         """The lowest format version that describes this set, so that as many releases as possible can open it."""
+        media = self.encoder.media
+        if self.shares_features or self.encoder.layers or self.encoder.pooled_layer is not None:
+            return 6
+        if media and (media.padded_by or media.grid or media.columns):
+            return 6
         if self.encoder.media or self.kept:
             return 5
         if self.encoder.retokenizes:
@@ -264,7 +302,7 @@ class Manifest:
 def upgrade(values: dict[str, Any], path: PathOrUrl) -> dict[str, Any]:
     """Turn a stored manifest of any supported format into the fields of today's `Manifest`.
 
-    Formats 2 to 5 only added optional keys, so there is nothing to convert beyond checking the version.
+    Formats 2 to 6 only added optional keys, so there is nothing to convert beyond checking the version.
     """
     check_format(values["format_version"], FORMAT_VERSION, path)
     return {key: value for key, value in values.items() if key != "format_version"}

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
-from semdec.shards.index import INDEX, index_name, index_record, to_stored_index
+from semdec.shards.index import INDEX, index_name, index_record, resize_records, stored_index_dtype
 from semdec.shards.storage import Location
 from semdec.shards.tar import decode_npy, encode_npy, encode_sample_members, end_of_archive, iter_members
 
@@ -21,6 +21,7 @@ DIGEST_DTYPE = np.dtype("<u8")
 
 TEXT_MEMBER = "text.json"
 """The suffix of the one member of a sample that is not an array."""
+_ANSWER_MEMBERS = "target.npy", TEXT_MEMBER, "y.npy"  # by name, these come after all the members of the problem
 _WRITE_BUFFER_BYTES = 1 << 20
 
 
@@ -94,13 +95,14 @@ def content_hash(sample: Sample) -> int:
     return xxh3_64_intdigest(header + b"".join(array.tobytes() for array in arrays if array is not None))
 
 
-def encode_sample(sample: Sample, key: str) -> bytes:
-    """Return a sample as consecutive tar members, whose names all start with `key`."""
-    contents = {TEXT_MEMBER: sample.text_json()}
+def _member_contents(sample: Sample) -> tuple[dict[str, bytes], dict[str, bytes]]:
+    """Return the contents of the tar members that hold a sample's problem, and of those that hold its answer."""
+    problem = {TEXT_MEMBER: sample.text_json()}
     for name, value in vars(sample).items():
         if isinstance(value, np.ndarray):
-            contents[f"{name}.npy"] = encode_npy(value)
-    return encode_sample_members(key, contents)
+            problem[f"{name}.npy"] = encode_npy(value)
+    answer = {suffix: problem.pop(suffix) for suffix in _ANSWER_MEMBERS}
+    return problem, answer
 
 
 def decode_sample(raw: bytes) -> Sample:
@@ -113,23 +115,50 @@ def decode_sample(raw: bytes) -> Sample:
     return Sample(Text(**texts), **arrays, file=file, kept=kept)
 
 
-class ShardWriter:
-    """A `ShardWriter` appends samples to a tar file, and collects their index records."""
+@dataclass
+class _WrittenProblem:
+    """The problem that a `ShardWriter` has written last."""
 
-    def __init__(self, file: BinaryIO, key_prefix: str) -> None:
+    contents: dict[str, bytes]
+    key: str
+    offset: int
+    size: int
+    hasher: xxh3_64
+    """The state of a checksum after the problem's members."""
+    references: int = 0
+    """The number of answers that have been written after it."""
+
+
+class ShardWriter:
+    """A `ShardWriter` appends samples to a tar file, and collects their index records.
+
+    With `shares_features`, consecutive samples of one problem form one WebDataset record. It has the problem's members
+    once, then the first answer's, and then those of each further reference N, named "KEY.refN.target.npy" and so on.
+    """
+
+    def __init__(self, file: BinaryIO, key_prefix: str, shares_features: bool = False) -> None:
         self._file = file
         self._key_prefix = key_prefix
+        self._shares_features = shares_features
         self._bytes_written = 0
+        self._problem: _WrittenProblem | None = None
         self.records: list[tuple[int, ...]] = []
         """The index record of each sample so far."""
 
     def add(self, sample: Sample) -> None:
-        raw = encode_sample(sample, key=f"{self._key_prefix}-{len(self.records):07}")
-        self._file.write(raw)
+        problem_contents, answer_contents = _member_contents(sample)
+        if not (self._shares_features and self._problem and self._problem.contents == problem_contents):
+            self._problem = self._write_problem(problem_contents)
+        problem = self._problem
+
+        answer_key = f"{problem.key}.ref{problem.references}" if problem.references else problem.key
+        answer = encode_sample_members(answer_key, answer_contents)
+        hasher = problem.hasher.copy()
+        hasher.update(answer)
         record = {
-            "offset": self._bytes_written,
-            "size": len(raw),
-            "checksum": xxh3_64_intdigest(raw),
+            "offset": problem.offset,
+            "size": problem.size + len(answer),
+            "checksum": hasher.intdigest(),
             "source": len(sample.source),
             "target": len(sample.target),
             "y": len(sample.y),
@@ -137,8 +166,21 @@ class ShardWriter:
             "solution": text_hash(sample.text.solution),
             "content": content_hash(sample),
             "spelling": 0 if sample.spelling is None else len(sample.spelling),
+            "gap": self._bytes_written - problem.offset - problem.size,
         }
         self.records.append(index_record(record))
+        self._write(answer)
+        problem.references += 1
+
+    def _write_problem(self, contents: dict[str, bytes]) -> _WrittenProblem:
+        key = f"{self._key_prefix}-{len(self.records):07}"
+        raw = encode_sample_members(key, contents)
+        problem = _WrittenProblem(contents, key, self._bytes_written, len(raw), xxh3_64(raw))
+        self._write(raw)
+        return problem
+
+    def _write(self, raw: bytes) -> None:
+        self._file.write(raw)
         self._bytes_written += len(raw)
 
     def close(self) -> None:
@@ -147,15 +189,17 @@ class ShardWriter:
 
 
 @contextmanager
-def open_shard_writer(folder: Location, tar: str) -> Iterator[ShardWriter]:
+def open_shard_writer(folder: Location, tar: str, shares_features: bool = False) -> Iterator[ShardWriter]:
     """Yield a writer for a new shard. The tar and its index appear in `folder` only if the block succeeds.
 
     The index appears first, so a tar without an index was not written by semdec.
     """
     with (folder / tar).atomic_write() as tar_path:
         with tar_path.open("wb", buffering=_WRITE_BUFFER_BYTES) as tar_file:
-            writer = ShardWriter(tar_file, key_prefix=tar.removesuffix(".tar"))
+            writer = ShardWriter(tar_file, tar.removesuffix(".tar"), shares_features)
             yield writer
             writer.close()
         with (folder / index_name(tar)).atomic_write() as index_path, index_path.open("wb") as index_file:
-            np.save(index_file, to_stored_index(np.array(writer.records, INDEX)))
+            index = np.array(writer.records, INDEX)
+            dtype = stored_index_dtype(bool(index["spelling"].any()), shares_features)
+            np.save(index_file, resize_records(index, dtype))

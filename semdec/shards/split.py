@@ -4,18 +4,25 @@ import hashlib
 import io
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from itertools import compress
 from tokenize import TokenError
-from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from semdec.errors import first_line
 from semdec.settings.schema import added_fields, to_record
-from semdec.shards.arrays import ARRAYS, SampleFormat, locate_arrays, locate_problem_array, locate_text, npy_sizes
+from semdec.shards.arrays import (
+    ARRAYS,
+    SampleFormat,
+    locate_arrays,
+    locate_problem_array,
+    locate_text,
+    npy_sizes,
+    problem_bytes,
+)
 from semdec.shards.index import INDEX, LENGTH_FIELDS, index_name, is_plausible, resize_records, upgrade_index
 from semdec.shards.manifest import SPLITS, EncoderInfo, Manifest, TextFormat, damage_error
 from semdec.shards.samples import ID_DTYPE, Sample, decode_sample
@@ -28,20 +35,40 @@ ENTRY = np.dtype([*INDEX.descr, ("number", "<i8")])
 ShardSet = tuple[PathOrUrl, Manifest]
 """The folder and the manifest of a shard set."""
 
-# A split with up to this many samples keeps its index in memory, at 64 bytes for each sample.
+# A split with up to this many samples keeps its index in memory, at 72 bytes for each sample.
 _MAX_CACHED_RECORDS = 1 << 20
 _KEPT_BATCH_SIZE = 1024
 _INDEX_FILES_PER_READ = 64
 _MAX_INDEX_HEADER_BYTES = 4096
 
 
-class _SplitFolder(NamedTuple):
+@dataclass
+class _SplitFolder:
     """The folder in which one shard set keeps the tars of a split."""
 
     location: Location
     sample_counts: dict[str, int]
     """The number of samples in each tar, by the tar's name."""
     sample_format: SampleFormat
+
+    @cached_property
+    def index_header(self) -> tuple[int, np.dtype]:
+        """The size of an index file's header, and the dtype of its records.
+
+        NumPy pads the header to a fixed size, so the first index file tells both for all the others.
+        """
+        folder = self.location
+        name = index_name(next(iter(self.sample_counts)))
+        (content,) = folder.read_ranges([(name, 0, _MAX_INDEX_HEADER_BYTES)])
+        file = io.BytesIO(content)
+        try:
+            np.lib.format.read_magic(file)
+            _, _, dtype = np.lib.format.read_array_header_1_0(file)
+        except (ValueError, TokenError) as error:
+            raise damage_error(folder / name, first_line(error)) from error
+        if upgrade_index(np.empty(0, dtype)).dtype != INDEX:
+            raise damage_error(folder / name, "it is not an index of samples")
+        return file.tell(), dtype
 
 
 class Split:
@@ -59,7 +86,7 @@ class Split:
         shard_sets = [(folder, manifest), *extra_sets]
         self.manifest = manifest
         self.b_dtypes = frozenset(set_manifest.b_dtype for _, set_manifest in shard_sets)
-        """The dtypes in which the shard sets store Data B. This is the only way in which their formats may differ."""
+        """The dtypes in which the shard sets store Data B. Their samples' formats differ in no other way."""
         self._folders = [_split_folder(shard_set, name) for shard_set in shard_sets]
         self.sample_format = self._folders[0].sample_format
 
@@ -140,7 +167,7 @@ class Split:
             entries = self.entries(np.arange(start, min(len(self), start + _KEPT_BATCH_SIZE)))
             shards = self._find_shards(entries["number"])
             offsets, sizes = locate_text(entries["size"].astype(np.int64), self._npy_sizes(entries, shards))
-            members = self._read_within_samples(entries, offsets, sizes)
+            members = self._read_within_samples(entries, offsets + entries["gap"].astype(np.int64), sizes)
             for number, member in enumerate(members, start):
                 try:
                     ((_, text),) = iter_members(bytes(member))
@@ -172,25 +199,40 @@ class Split:
         sizes = entries["size"].astype(np.int64)
         ends = start + sizes.cumsum()
         starts = ends - sizes
-        destinations = _slice_buffer(buffer, starts, ends)
         shards = self._find_shards(entries["number"])
-        tars = [self.tars[shard] for shard in shards.tolist()]
-        self._read_ranges(shards, tars, entries["offset"], destinations)
+        array_sizes = self._npy_sizes(entries, shards)
+        self._read_samples(entries, shards, array_sizes, buffer, starts)
 
-        checksums = np.array([xxh3_64_intdigest(raw) for raw in destinations], np.uint64)
+        checksums = np.array([xxh3_64_intdigest(raw) for raw in _slice_buffer(buffer, starts, ends)], np.uint64)
         checksums_match = checksums == entries["checksum"]
         if not checksums_match.all():
             i = checksums_match.argmin()
-            reason = f"the sample at byte {entries['offset'][i]:,} does not match its checksum in {index_name(tars[i])}"
+            index = index_name(self.tars[shards[i]])
+            reason = f"the sample at byte {entries['offset'][i]:,} does not match its checksum in {index}"
             raise damage_error(self._tar_location(shards[i]), reason)
 
-        array_offsets, sizes_match = locate_arrays(buffer, starts, ends, self._npy_sizes(entries, shards))
+        array_offsets, sizes_match = locate_arrays(buffer, starts, ends, array_sizes)
         if not sizes_match.all():
             i = sizes_match.argmin()
             raise damage_error(
                 self._index_location(shards[i]), f"it has the wrong lengths for byte {entries['offset'][i]:,}"
             )
         return array_offsets
+
+    def _read_samples(
+        self, entries: np.ndarray, shards: np.ndarray, array_sizes: np.ndarray, buffer: np.ndarray, starts: np.ndarray
+    ) -> None:
+        """Read sample i to `buffer[starts[i]:]`. That takes two reads if a gap separates its problem and its answer."""
+        offsets, sizes, gaps = (entries[field].astype(np.int64) for field in ("offset", "size", "gap"))
+        if gapped := np.flatnonzero(gaps).tolist():
+            problem_sizes = np.minimum(problem_bytes(array_sizes[gapped]), sizes[gapped])
+            shards = np.append(shards, shards[gapped])
+            offsets = np.append(offsets, offsets[gapped] + problem_sizes + gaps[gapped])
+            starts = np.append(starts, starts[gapped] + problem_sizes)
+            sizes = np.append(sizes, sizes[gapped] - problem_sizes)
+            sizes[gapped] = problem_sizes
+        tars = [self.tars[shard] for shard in shards.tolist()]
+        self._read_ranges(shards, tars, offsets, _slice_buffer(buffer, starts, starts + sizes))
 
     def _npy_sizes(self, entries: np.ndarray, shards: np.ndarray) -> np.ndarray:
         """Return the `npy_sizes` of these samples, each by the format of the shard set that it comes from."""
@@ -211,8 +253,17 @@ class Split:
             folder.location.read_into(list(compress(ranges, in_folder.tolist())))
 
     def _read_index_records(self, numbers: np.ndarray) -> np.ndarray:
-        """Read these samples' records from the index files, with one read for each run of consecutive records."""
-        header_bytes, stored_dtype = self._index_header
+        """Read these samples' records from the index files."""
+        records = np.zeros(len(numbers), INDEX)
+        folder_numbers = self._folder_of_shard[self._find_shards(numbers)]
+        for folder_number in np.unique(folder_numbers).tolist():
+            in_folder = folder_numbers == folder_number
+            records[in_folder] = self._read_records_of_folder(self._folders[folder_number], numbers[in_folder])
+        return records
+
+    def _read_records_of_folder(self, folder: _SplitFolder, numbers: np.ndarray) -> np.ndarray:
+        """Read records that are all in one folder, with one read for each run of consecutive records."""
+        header_bytes, stored_dtype = folder.index_header
         record_bytes = stored_dtype.itemsize
         shards = self._find_shards(numbers)
 
@@ -234,25 +285,6 @@ class Split:
             bad_index = self._index_location(shards[plausible.argmin()])
             raise damage_error(bad_index, "it does not list all of the manifest's samples")
         return records
-
-    @cached_property
-    def _index_header(self) -> tuple[int, np.dtype]:
-        """The size of an index file's header, and the dtype of its records.
-
-        NumPy pads the header to a fixed size, so the first index file tells both for all the others.
-        """
-        folder = self._folders[self._folder_of_shard[0]].location
-        name = index_name(self.tars[0])
-        (content,) = folder.read_ranges([(name, 0, _MAX_INDEX_HEADER_BYTES)])
-        file = io.BytesIO(content)
-        try:
-            np.lib.format.read_magic(file)
-            _, _, dtype = np.lib.format.read_array_header_1_0(file)
-        except (ValueError, TokenError) as error:
-            raise damage_error(folder / name, first_line(error)) from error
-        if upgrade_index(np.empty(0, dtype)).dtype != INDEX:
-            raise damage_error(folder / name, "it is not an index of samples")
-        return file.tell(), dtype
 
     def _find_shards(self, numbers: np.ndarray) -> np.ndarray:
         """Return the position in `tars` of the shard that holds each of these samples."""
@@ -290,7 +322,7 @@ def fingerprint(folder: PathOrUrl, shards: dict[str, dict[str, int]], encoder: E
 
 def _split_folder(shard_set: ShardSet, split: str) -> _SplitFolder:
     folder, manifest = shard_set
-    sample_format = SampleFormat.create(manifest.encoder, manifest.features, manifest.b_dtype)
+    sample_format = SampleFormat.create(manifest.stored_encoder, manifest.features, manifest.b_dtype)
     return _SplitFolder(Location(folder) / split, manifest.shards[split], sample_format)
 
 
@@ -312,7 +344,7 @@ def _read_indexes(folder: Location, sample_counts: dict[str, int]) -> Iterator[n
         contents = folder.read_ranges([(name, 0, file_sizes[name]) for name in map(index_name, chunk)])
         for tar, content in zip(chunk, contents, strict=True):
             index = _parse_index(content, folder / index_name(tar), sample_counts[tar])
-            if len(index) and file_sizes[tar] < index[-1]["offset"] + index[-1]["size"]:
+            if len(index) and file_sizes[tar] < index[-1]["offset"] + index[-1]["size"] + index[-1]["gap"]:
                 raise damage_error(folder / tar, "it is cut short")
             yield index
 

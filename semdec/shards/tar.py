@@ -59,13 +59,13 @@ def end_of_archive(bytes_written: int) -> bytes:
 
 
 def iter_members(raw: bytes) -> Iterator[tuple[str, memoryview]]:
-    """Yield the suffix and the content of each member in `raw`, without copying or validating anything."""
+    """Yield each member's suffix, such as "y.npy", and its content, without copying or validating anything."""
     view = memoryview(raw)
     offset = 0
     while offset < len(raw):
         content_start = offset + BLOCK_BYTES
         header = raw[offset:content_start]
-        _key, _, suffix = header[_NAME_FIELD].rstrip(b"\0").decode().partition(".")
+        suffix = ".".join(header[_NAME_FIELD].rstrip(b"\0").decode().split(".")[-2:])
         size = int(header[_SIZE_FIELD], 8)
         yield suffix, view[content_start : content_start + size]
         offset += member_bytes(size)

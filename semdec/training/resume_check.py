@@ -11,12 +11,14 @@ from semdec.shards.manifest import Manifest
 
 _OFF_IF_UNSET = {"model.spans": False, "model.ordered": False}
 """`defining_settings` omits these switches when they are None, which in a stored config means off."""
+_DEEPEST_IF_UNSET = {"model.layers": "null"}
 
 
 def check_can_resume(header: Header, config: Config, manifest: Manifest, steps: int) -> None:
     """Raise unless a job with these settings, this data and this many steps can continue from the checkpoint."""
     _check_same_data(header, config, manifest)
     _check_same_settings(header.config, config)
+    _check_same_gains(header, config, manifest)
     if header.progress.step > steps:
         raise SemdecError(
             f"{config.out} is at step {header.progress.step}, past the {steps} steps asked for.",
@@ -40,17 +42,20 @@ def _check_same_data(header: Header, config: Config, manifest: Manifest) -> None
             f"{run} was trained on another mixture, last seen as {mix_flags or 'no --mix'}.",
             f"Pass the same sets and shares to resume it, or another --out and --init_from {shell_quote(run)}.",
         )
+
+
+def _check_same_gains(header: Header, config: Config, manifest: Manifest) -> None:
     if header.shape != manifest.encoder.shape:
         raise SemdecError(
-            f"the features in {config.data} have other gains than those that {run} was trained on.",
+            f"the features in {config.data} have other gains than those that {config.out} was trained on.",
             f"Pass its own shards (last seen in {header.config.data}), or new ones built with --like them.",
         )
 
 
 def _check_same_settings(stored: Config, requested: Config) -> None:
     """Raise if a setting that defines the run differs. Automatic settings were copied from `stored`, so they match."""
-    stored_settings = _OFF_IF_UNSET | defining_settings(stored)
-    requested_settings = defining_settings(requested)
+    stored_settings = _OFF_IF_UNSET | _DEEPEST_IF_UNSET | defining_settings(stored)
+    requested_settings = _DEEPEST_IF_UNSET | defining_settings(requested)
     if _is_same_path(stored.init_from, requested.init_from):
         del requested_settings["init_from"]
     differences = [

@@ -141,7 +141,7 @@ def start_job(
 
 def _load_and_check_inputs(requested: Config, ds_path: Path | None, trust_remote_code: bool) -> _Setup:
     """Do everything that needs no other rank, so that a bad command fails at once and not after a wait for them."""
-    data = Mixture(requested.data, requested.mix, requested.has_aligner)
+    data = Mixture.of(requested)
     world = find_world()
     # A resumed run loads its automatic settings from its checkpoint, and a new run chooses them from the data.
     header = peek_newest_header(Path(requested.out))

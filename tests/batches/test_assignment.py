@@ -14,6 +14,7 @@ from semdec.batches.lengths import sample_lengths
 from semdec.batches.static_shapes import StaticShapes
 from semdec.models.flops import Flops
 from semdec.settings.run import Config, ModelConfig, TrainConfig
+from semdec.shards.manifest import Manifest
 from semdec.shards.split import ENTRY
 
 TOKENS = st.lists(st.integers(1, 300), min_size=1, max_size=60).map(np.array)
@@ -99,9 +100,9 @@ def test_the_slowest_rank_is_planned_within_five_percent_of_the_mean(profile, ra
 
 
 @pytest.mark.parametrize(("samples", "tokens", "expected"), [(10**6, 35, 102), (10**6, 10**4, 8), (2500, 35, 25)])
-def test_a_batch_size_of_0_follows_the_lengths_and_leaves_a_small_set_many_steps(samples, tokens, expected):
+def test_a_batch_size_of_0_follows_the_lengths_and_leaves_a_small_set_many_steps(shards, samples, tokens, expected):
     split = MagicMock(__len__=lambda _: samples, entries=lambda _: entries_of(np.array([tokens // 2, tokens // 2])))
-    data = MagicMock(train=split, epoch_size=samples, **{"manifest.encoder.media": None})
+    data = MagicMock(train=split, epoch_size=samples, manifest=Manifest.read(shards))
     config = Config(train=TrainConfig(batch_size=0), model=ModelConfig(d_model=256))
     assert resolve_config(config, data).train.batch_size == expected
     assert resolve_config(Config(), data).train.batch_size == 64

@@ -104,13 +104,13 @@ def test_a_finished_set_keeps_its_fp32_where_another_sample_would_choose_fp16(en
     prep("build", tmp_path / "a.jsonl", *options)
 
 
-def test_the_fp16_probe_is_offered_rows_from_the_whole_corpus(encoder, tmp_path):
+def test_the_precision_probe_is_offered_rows_from_the_whole_corpus(encoder, tmp_path):
     numbers = []
 
     def probe(self, stats, rows):
         numbers.extend(int(row.text.problem) for row in islice(rows, 64))
 
     source = write_jsonl(tmp_path / "a.jsonl", [{"problem": f"{n}", "solution": "x"} for n in range(400)])
-    with patch.object(SampleMaker, "enable_fp16_encoding_if_accurate", probe):
+    with patch.object(SampleMaker, "use_half_precision_if_accurate", probe):
         build(source, tmp_path / "shards", encoder, "--features=none")
     assert_fair(np.array(numbers), 400)

@@ -26,6 +26,7 @@ from semdec.models.buckets import Bins
 from semdec.models.copying import CopyHead
 from semdec.reports.memory import copy_head_bytes
 from semdec.shards.arrays import SampleFormat
+from semdec.shards.manifest import EncoderInfo
 from semdec.shards.samples import FEATURE_DTYPE
 from semdec.shards.split import ENTRY
 
@@ -38,7 +39,8 @@ MODEL = replace(BASE.model, spans=True)
 class FakeSplit:
     """A split whose lengths are a hash of each sample's number. The `outliers` have 2,048 source and target tokens."""
 
-    manifest = SimpleNamespace(encoder=SimpleNamespace(shape=SHAPE))
+    _encoder = EncoderInfo("", "", None, SHAPE)
+    manifest = SimpleNamespace(encoder=_encoder, stored_encoder=_encoder)
     b_dtypes = frozenset(["fp16"])
     sample_format = SampleFormat(
         has_a=True,

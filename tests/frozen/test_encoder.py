@@ -63,7 +63,7 @@ def test_semantic_lite_features_are_those_of_each_problem_alone(shards, encoder)
 )
 def test_a_hub_models_features_are_those_of_each_problem_alone(tmp_path, name, pooling, bos_and_eos):
     source, out = write_jsonl(tmp_path / "rows.jsonl", make_rows(5)), tmp_path / "shards"
-    flags = "--encoder", name, "--vocabulary", name, "--pooling", pooling, "--val_fraction=0"
+    flags = "--encoder", name, "--vocabulary", name, "--pooling", pooling, "--val_fraction=0", "--layer=-1"
     prep("build", source, "--out", out, *flags)
     model, tokenizer = AutoModel.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
     model = model.encoder if "t5" in name else model
@@ -114,15 +114,15 @@ def test_a_layer_gives_data_b_and_leaves_data_a(tmp_path, name, layer, index):
 def test_a_layer_stays_with_the_set_its_copies_and_its_models(encoder, source, tmp_path, capsys):
     folder, config = tmp_path / "gpt2", transformers.GPT2Config(vocab_size=500, n_embd=16, n_layer=3, n_head=2)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(encoder / "tokenizer.json"), eos_token="</s>")
+    torch.manual_seed(0)
     for part in (tokenizer, transformers.GPT2Model(config)):
         part.save_pretrained(folder)
-    last = build(source, tmp_path / "last", folder, "--val_fraction=0.25")
+    last = build(source, tmp_path / "last", folder, "--val_fraction=0.25", "--layer=-1")
     stored = build(source, tmp_path / "stored", folder, "--val_fraction=0.25", "--layer=1")
     live = build(source, tmp_path / "live", folder, "--val_fraction=0.25", "--like", stored, "--features=none")
     manifests = [json.loads((shards / "manifest.json").read_text()) for shards in (last, stored, live)]
     assert [(m["format_version"], "layer" in m["encoder"]) for m in manifests] == [(1, False), (2, True), (2, True)]
     assert manifests[0]["fingerprint"] != manifests[1]["fingerprint"] == manifests[2]["fingerprint"]
-    assert '"layer"' not in (last / ".semdec-build/plan.json").read_text()
 
     run, other = (train(s, tmp_path / f"{s.name}-run", {"model.conditioning": "b_only"}) for s in (stored, live))
     assert_same_curve(curve(other), curve(run), 2e-3)

@@ -135,9 +135,10 @@ def test_inline_data_b_is_not_held_as_pythons_numbers(tmp_path):
 
 
 def test_the_disk_estimate_counts_only_what_is_kept(encoder, tmp_path, capsys):
-    np.save(tmp_path / "b.npy", np.random.default_rng(0).normal(size=(2000, 512)))
+    for seed in range(2):
+        np.save(tmp_path / f"{seed}.npy", np.random.default_rng(seed).normal(size=(2000, 512)))
     build(
-        cells(tmp_path / "a.csv", ["b.npy"] * 4),
+        cells(tmp_path / "a.csv", ["0.npy", "1.npy"] * 2),
         tmp_path / "out",
         encoder,
         "--columns.data_b=x",

@@ -26,7 +26,7 @@ def listener(tmp_path_factory, built, recordings):
     """A run that has learned the pitches, with one speaker held out. Its shards lie beside it."""
     folder, flags = tmp_path_factory.mktemp("listener"), ("--columns.group=speaker", "--columns.keep=id+transcription")
     shards = built(recordings, folder / "shards", "whisper", "--columns.solution=transcription", *flags)
-    return train(shards, folder / "run", LEARNED)
+    return train(shards, folder / "run", LEARNED, {"model.layers": "all"})
 
 
 @pytest.fixture(scope="session")

@@ -57,15 +57,16 @@ def test_stored_features_are_the_models_own_for_each_file_alone(
     built, recordings, pictures, tmp_path, name, layer, is_pooled
 ):
     source = recordings if name in ("whisper", "wav2vec2", "ast") else pictures
-    prep("verify", built(source, tmp_path, name, NO_VAL, *([f"--layer={layer}"] if layer else [])))
+    own = ["--window=full"] if name == "whisper" else []
+    prep("verify", built(source, tmp_path, name, NO_VAL, f"--layer={layer or -1}", *own))
     for sample in read_split(tmp_path, "train")[2::15]:
         output = plain_output(built.model(name), name, file := source / sample["text.json"]["file"])
-        last, b = (x[0] for x in (output.last_hidden_state, output.hidden_states[layer] if layer else output[0]))
-        last, b = (x.flatten(1).T if name == "resnet" else x for x in (last, b))
+        b = (output.hidden_states[layer] if layer else output.last_hidden_state)[0]
+        b = b.flatten(1).T if name == "resnet" else b
         if name == "whisper":
-            last = b = b[: -(-soundfile.info(file).frames // 320)]
+            b = b[: -(-soundfile.info(file).frames // 320)]
         np.testing.assert_allclose(sample["b.npy"], b, atol=2e-3, rtol=2e-3)
-        a = output.pooler_output.flatten() if is_pooled else last.mean(0)
+        a = output.pooler_output.flatten() if is_pooled else b.mean(0)
         np.testing.assert_allclose(sample["a.npy"], a, atol=2e-3, rtol=2e-3)
 
 
@@ -133,7 +134,7 @@ def test_fp16_is_taken_only_where_the_files_features_bear_it(built, tmp_path, ca
         output.last_hidden_state[..., 3] *= error if is_half else 1
         return output
 
-    monkeypatch.setattr(sample_maker, "has_fast_fp16", lambda _: True)
+    monkeypatch.setattr(sample_maker, "fast_half_dtype", lambda _: torch.float16)
     monkeypatch.setattr(MediaBackbone, "_run", run)
     for error, line in ((1, "The encoder runs in fp16"), (0, "so it runs in fp32")):
         built(write_recordings(tmp_path / "clips", 32), tmp_path / str(error), "wav2vec2")
@@ -223,7 +224,7 @@ def test_the_last_worker_finds_files_alike_in_the_parts_of_others(built, tmp_pat
 
 def test_files_alike_with_the_same_texts_or_with_none_are_no_fault():
     def conflicts(*files_and_texts):
-        log = InputLog(first_row=0)
+        log = InputLog(np.arange(len(files_and_texts)))
         for position, (content, text) in enumerate(files_and_texts):
             log.add(position, Row(Text("", "", text), "", media=Media("audio", content, "", "")), input_hash=1)
         return list(identical_inputs._conflicting_groups(log.records))

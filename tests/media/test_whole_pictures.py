@@ -66,7 +66,7 @@ def test_any_shape_keeps_its_aspect_ratio_within_the_budget():
     ],
 )
 def test_stored_features_are_those_of_the_whole_picture(built, shapes, tmp_path, name, sizes):
-    samples = samples_by_text(built(shapes, tmp_path, name, NO_VAL))
+    samples = samples_by_text(built(shapes, tmp_path, name, NO_VAL, "--grid=none", "--layer=-1"))
     model = T.AutoModel.from_pretrained(built.model(name))
     own = T.AutoImageProcessor.from_pretrained(built.model(name))
     for text, size in sizes.items():
@@ -78,20 +78,22 @@ def test_stored_features_are_those_of_the_whole_picture(built, shapes, tmp_path,
     assert Manifest.read(tmp_path).text.max_source_tokens == max(len(sample["b.npy"]) for sample in samples.values())
 
 
-@pytest.mark.parametrize(("name", "flags"), [("dinov2", []), ("convnext", ["--layer=1"])])
+@pytest.mark.parametrize(
+    ("name", "flags"), [("dinov2", []), ("dinov2", ["--grid=columns"]), ("convnext", ["--layer=1", "--grid=none"])]
+)
 def test_lengths_are_known_before_encoding(built, shapes, tmp_path, monkeypatch, name, flags):
     prepared, estimates = [], []
-    encode, estimate = ImageEncoder.encode_and_hash, ImageEncoder.estimate_b_length
+    encode, estimate = ImageEncoder.encode, ImageEncoder.estimate_b_length
 
     def record_problems(self, problems):
         prepared.extend(problems)
         return encode(self, problems)
 
-    def record_estimate(*args):
-        estimates.append(estimate(*args))
+    def record_estimate(*args, **kwargs):
+        estimates.append(estimate(*args, **kwargs))
         return estimates[-1]
 
-    monkeypatch.setattr(ImageEncoder, "encode_and_hash", record_problems)
+    monkeypatch.setattr(ImageEncoder, "encode", record_problems)
     monkeypatch.setattr(ImageEncoder, "estimate_b_length", record_estimate)
     lengths = [len(sample["b.npy"]) for sample in read_split(built(shapes, tmp_path, name, NO_VAL, *flags), "train")]
     assert [problem.length for problem in prepared] == lengths
@@ -175,7 +177,7 @@ def test_a_timm_model_gives_its_own_features(built, shapes, tmp_path, architectu
     torch.manual_seed(0)
     model = timm.create_model(architecture, **options).eval()
     timm.models._hub.save_for_hf(model, tmp_path / "timm", model_args=options, safe_serialization=True)
-    shards = built(shapes, tmp_path / "set", "vit", NO_VAL, "--encoder", tmp_path / "timm")
+    shards = built(shapes, tmp_path / "set", "vit", NO_VAL, "--grid=none", "--encoder", tmp_path / "timm")
 
     own = model.pretrained_cfg
     resample = Image.Resampling[own["interpolation"].upper()]

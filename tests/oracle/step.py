@@ -18,7 +18,16 @@ from tests.support import assert_same_curve, metrics
 
 def read_split(shards, split):
     tars = sorted(str(tar) for tar in (shards / split).glob("*.tar"))
-    return list(webdataset.WebDataset(tars, shardshuffle=False).decode()) if tars else []
+    records = webdataset.WebDataset(tars, shardshuffle=False).decode() if tars else []
+    return [sample for record in records for sample in references(record)]
+
+
+def references(record):
+    """Yield a sample for each of a record's references, as docs/shard-format.md describes."""
+    first = {key: value for key, value in record.items() if not key.startswith("ref")}
+    yield first
+    for number in range(1, 1 + (len(record) - len(first)) // 3):
+        yield first | {member: record[f"ref{number}.{member}"] for member in ("target.npy", "text.json", "y.npy")}
 
 
 def identity(sample):

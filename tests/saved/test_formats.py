@@ -114,6 +114,15 @@ def test_format_5_keeps_its_files_its_columns_and_its_exported_encoder(capsys, m
     assert load("exported").score(["0.wav"], ["low"]) == pytest.approx(expected["scores"], rel=1e-3)
 
 
+def test_format_6_keeps_its_layers_its_shared_features_and_its_window(capsys, monkeypatch):
+    stored = STORED.with_name("format6")
+    monkeypatch.chdir(shutil.copytree(stored, "new"))
+    prep("verify", "shards")
+    expected = json.loads((stored / "expected.json").read_text())
+    assert scores(capsys, "exported", "--data=shards")["nll"] == pytest.approx(expected["nll"], rel=1e-4)
+    assert load("exported").score(["0.wav"], ["low"]) == pytest.approx(expected["scores"], rel=1e-3)
+
+
 def test_an_old_model_finds_its_shards_at_the_absolute_path_that_it_stores(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # Other tests have cached paths of the same shards.
     moved_shards = Path("shards").rename("moved").absolute()
@@ -131,9 +140,9 @@ def test_a_model_whose_encoder_has_moved_says_where_to_put_it(capsys):
 
 @pytest.mark.parametrize("file", ["shards/manifest.json", "run/model/config.json"])
 def test_newer_shards_and_models_are_refused(file, capsys):
-    Path(file).write_text('{"format_version": 6}')
+    Path(file).write_text('{"format_version": 7}')
     error = refusal(capsys, semdec, "eval", "run")
-    assert "has format version 6" in error
+    assert "has format version 7" in error
     assert "Upgrade semdec" in error
 
 

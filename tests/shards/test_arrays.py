@@ -1,14 +1,15 @@
 """The declaration in `ARRAYS` must agree with the bytes that a sample is written as."""
 
+import io
 from dataclasses import fields
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from semdec.shards.arrays import ARRAYS, SampleDims, SampleFormat, locate_arrays, npy_sizes, sample_bytes
+from semdec.shards.arrays import ARRAYS, SampleDims, SampleFormat, locate_arrays, npy_sizes, problem_bytes, sample_bytes
 from semdec.shards.index import INDEX
-from semdec.shards.samples import FEATURE_DTYPE, FP32_FEATURE_DTYPE, Sample, Text, decode_sample, encode_sample
+from semdec.shards.samples import FEATURE_DTYPE, FP32_FEATURE_DTYPE, Sample, ShardWriter, Text, decode_sample
 
 LENGTHS = st.integers(1, 300)
 FORMATS = st.builds(
@@ -34,8 +35,11 @@ def test_the_declaration_gives_a_samples_size_and_the_offset_of_each_array(fmt, 
         if spec.is_stored(fmt)
     }
     sample = Sample(Text(problem, "", "solution"), **arrays)
-    raw = encode_sample(sample, key="0")
-    assert sample_bytes(fmt, dims, text_bytes=len(sample.text_json())) == len(raw)
+    ShardWriter(file := io.BytesIO(), "0").add(sample)
+    raw = file.getvalue()
+    problem_size, answer_size = sample_bytes(fmt, dims, text_bytes=len(sample.text_json()))
+    assert problem_size + answer_size == len(raw)
+    assert problem_bytes(npy_sizes(fmt, records)) == problem_size == raw.index(b"0-0000000.target.npy")
 
     buffer = np.frombuffer(raw, np.uint8)
     starts, ends = np.array([0]), np.array([len(raw)])

@@ -96,7 +96,7 @@ def test_damage_stops_verify_and_training_with_the_files_name(shards, tmp_path, 
 
 def test_a_newer_format_is_refused(shards, tmp_path, capsys):
     manifest = json.loads((shards / "manifest.json").read_text())
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format_version": 6}))
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format_version": 7}))
     assert "Upgrade semdec" in refusal(capsys, prep, "inspect", tmp_path)
 
 

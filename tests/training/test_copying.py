@@ -27,7 +27,7 @@ from tests.support import (
     write_jsonl,
 )
 
-COPY = MODERN | SPANS | {"train.optimizer": "adamw"}
+COPY = MODERN | SPANS | {"train.optimizer": "adamw", "model.layers": "all"}
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +81,7 @@ def copier(tmp_path_factory, bert, encoder):
     rows = [{"problem": f"Greet ({one})", "solution": f"Hi,\n{one}!"} for one in (name(rng) for _ in range(1500))]
     shards = build(write_jsonl(folder / "rows.jsonl", rows), folder / "shards", bert, "--vocabulary", encoder)
     settings = {"train.steps": 150, "train.batch_size": 12, "train.lr": 0.01, "train.infonce_weight": 0}
-    return train(shards, folder / "run", COPY, MODERN, settings)
+    return train(shards, folder / "run", SPANS, MODERN, settings)
 
 
 def test_it_copies_names_that_it_has_not_seen_with_all_that_the_encoder_loses(copier):

@@ -92,7 +92,7 @@ def test_the_settings_that_may_change_are_those_that_the_manual_lists():
     documented = {f"train.{name}" for name in re.findall(r"`(\w+)`", sentence)}
     sections = {name: values for name, values in asdict(Config()).items() if isinstance(values, dict)}
     all_flags = {f"{section}.{name}" for section, values in sections.items() for name in values}
-    defining_flags = defining_settings(Config(model=ModelConfig(spans=True, ordered=True))).keys()
+    defining_flags = defining_settings(Config(model=ModelConfig(layers=1, spans=True, ordered=True))).keys()
     assert all_flags - defining_flags == documented | {"wandb.project", "model.pace", "model.longest_target"}
 
 

@@ -1,4 +1,4 @@
-"""A GPU's encoder runs in fp16 only where its features bear that. A CPU's fp16 stands in for it here."""
+"""An encoder runs in 16 bits only where its features bear that. A CPU's fp16 stands in for a GPU's here."""
 
 from unittest.mock import patch
 
@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from data_prep import sample_maker
+from semdec.device import kernels
+from semdec.frozen import probes
 from semdec.frozen.text_backbone import TextBackbone
 from tests.oracle.step import read_split
 from tests.support import AS_SHARDS, build
@@ -28,7 +30,7 @@ def data_b(shards):
 
 @pytest.fixture(autouse=True)
 def _has_fast_fp16(monkeypatch):
-    monkeypatch.setattr(sample_maker, "has_fast_fp16", lambda _: True)
+    monkeypatch.setattr(sample_maker, "fast_half_dtype", lambda _: torch.float16)
 
 
 def test_features_that_hold_are_made_in_fp16(source, encoder, shards, tmp_path, capsys):
@@ -48,5 +50,18 @@ def test_one_channel_that_does_not_keeps_all_in_fp32(source, encoder, shards, tm
 
 
 def test_a_window_that_overflows_after_the_trial_is_encoded_again(source, encoder, shards, tmp_path):
-    with in_fp16(lambda b: b * torch.inf), patch.object(sample_maker, "is_accurate_in_fp16", return_value=True):
+    with in_fp16(lambda b: b * torch.inf), patch.object(sample_maker, "is_accurate_in", return_value=True):
         np.testing.assert_array_equal(data_b(build(source, tmp_path, encoder, *AS_SHARDS)), data_b(shards))
+
+
+@pytest.mark.parametrize(("tolerance", "line"), [(1, "The encoder runs in bf16"), (1e-4, "bf16 would blur")])
+def test_a_cpu_with_bf16_has_the_same_trial(source, encoder, shards, tmp_path, capsys, monkeypatch, tolerance, line):
+    monkeypatch.setattr(sample_maker, "fast_half_dtype", kernels.fast_half_dtype)
+    monkeypatch.setattr(kernels, "has_bf16", lambda _: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    monkeypatch.setattr(probes, "_MAX_HALF_PRECISION_ERROR", tolerance)
+    with torch.backends.mkldnn.flags(enabled=False):
+        found = data_b(build(source, tmp_path, encoder, *AS_SHARDS)).astype(float)
+    assert line in capsys.readouterr().err
+    error = np.linalg.norm(found - data_b(shards)) / np.linalg.norm(found)
+    assert 1e-4 < error < 2e-2 if tolerance == 1 else error == 0
