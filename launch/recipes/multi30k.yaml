@@ -10,5 +10,6 @@ train:
   eval_every: 0
 model:
   head: tied
+  layers: -1  # in a run this long, three layers give the same BLEU and take longer
   num_decoder_layers: 3
   dropout: 0.2
