@@ -1,15 +1,18 @@
 """Make data sets of recordings and pictures from Debian's packages, as folders that a build can read.
 
 python examples/media_sets.py prompts DIR        # needs asterisk-core-sounds-en and asterisk-core-sounds-en-wav
+python examples/media_sets.py russian DIR        # needs festvox-ru
+python examples/media_sets.py czech DIR          # needs fillets-ng-data and fillets-ng-data-cs. The texts are English
 python examples/media_sets.py stamps DIR         # needs tuxpaint-stamps-default
 python examples/media_sets.py voices DIR < TEXTS # needs flite and espeak-ng, whose voices read a line each in turn
 
-For the first two, a fifth of the texts go to DIR/test, and a third argument may name another /usr/share.
+For all but the last, a fifth of the texts go to DIR/test, and a third argument may name another /usr/share.
 """
 
 import csv
 import gzip
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -31,6 +34,22 @@ def prompts(usr_share: Path) -> Iterator[tuple[Path, str]]:
                 with wave.open(str(file)) as sound:
                     if sound.getnframes() <= MAX_SECONDS * sound.getframerate():
                         yield file, text.strip()
+
+
+def russian(usr_share: Path) -> Iterator[tuple[Path, str]]:
+    """Yield one speaker's readings of Russian prose, without the plus signs that mark stress in their transcripts."""
+    voice = usr_share / "festival/voices/russian/msu_ru_nsh_clunits"
+    for name, text in re.findall(r'\( (\S+) "(.*)" \)', (voice / "etc/txt.done.data").read_text(encoding="utf-8")):
+        yield voice / f"wav/{name}.wav", text.replace("+", "")
+
+
+def czech(usr_share: Path) -> Iterator[tuple[Path, str]]:
+    """Yield the Czech dialogue of the game Fish Fillets, with its English translations."""
+    game = usr_share / "games/fillets-ng"
+    for script in sorted(game.glob("script/*/dialogs_cs.lua")):
+        for name, english in re.findall(r'dialogId\("(.*?)", ".*?", "(.+)"\)', script.read_text(encoding="utf-8")):
+            if (file := game / f"sound/{script.parent.name}/cs/{name}.ogg").is_file():
+                yield file, english.replace("\\", "")
 
 
 def stamps(usr_share: Path) -> Iterator[tuple[Path, str]]:
@@ -84,6 +103,6 @@ if __name__ == "__main__":
     if name == "voices":
         speak(sys.stdin.read().splitlines(), Path(out))
     else:
-        find_pairs = {"prompts": prompts, "stamps": stamps}[name]
+        find_pairs = {"prompts": prompts, "russian": russian, "czech": czech, "stamps": stamps}[name]
         usr_share = Path(*more_args) if more_args else Path("/usr/share")
         write(find_pairs(usr_share), Path(out))

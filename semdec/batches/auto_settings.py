@@ -10,10 +10,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from semdec.batches.ctc_settings import choose_ctc_epochs, resolve_ctc, restore_ctc
 from semdec.batches.lengths import count_tokens, sample_lengths
 from semdec.batches.mixture import Mixture
 from semdec.errors import SemdecError
-from semdec.settings.run import Config, ModelConfig
+from semdec.settings.run import DEFAULT_EPOCHS, Config, ModelConfig
 from semdec.shards.layer_view import resolved_layer_choice
 from semdec.shards.manifest import Manifest
 
@@ -47,9 +48,12 @@ def resolve_config(config: Config, data: Mixture) -> Config:
     if not len(data.train):  # There is nothing to measure. `TrainConfig.total_steps` reports the error.
         return replace(config, model=model)
 
-    train = config.train
+    model, train = resolve_ctc(model, config.train, data)
     if train.batch_size == 0:
         train = replace(train, batch_size=_choose_batch_size(model, data))
+    if train.epochs is None:
+        chosen = choose_ctc_epochs(train.batch_size, data.epoch_size) if model.has_ctc_head else DEFAULT_EPOCHS
+        train = replace(train, epochs=chosen)
     epochs = train.total_steps(data.epoch_size) * train.batch_size / data.epoch_size
     if model.dropout is None:
         model = replace(model, dropout=_interpolate_by_epochs(epochs, _MIN_DROPOUT, _MAX_DROPOUT))
@@ -72,9 +76,11 @@ def restore_config(config: Config, data: Mixture, stored: Config) -> Config:
     if model.dropout is None:
         model = replace(model, dropout=stored.model.dropout)
 
-    train = config.train
+    model, train = restore_ctc(model, config.train, stored)
     if train.batch_size == 0:
         train = replace(train, batch_size=stored.train.batch_size)
+    if train.epochs is None:
+        train = replace(train, epochs=stored.train.epochs)
     if train.weight_decay is None:
         train = replace(train, weight_decay=stored.train.weight_decay)
     # A pace that is stored without a longest target was measured. If the run's config.yaml repeats it, it is no choice.

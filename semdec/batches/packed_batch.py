@@ -98,6 +98,11 @@ class PackedBatch:
         """Gather only the packed source ids from the buffer."""
         return self._gather_ints("source", self._layout("source"))
 
+    def labels(self) -> list[np.ndarray]:
+        """Return each sample's target ids without its BOS. The batch must be on the host."""
+        layout = self._layout("labels")
+        return np.split(self._gather_ints("target", layout, start=1).numpy(), layout.offsets[1:-1].tolist())
+
     def header_column(self, name: str) -> Tensor:
         """Return a view of one column of the header, with an int64 for each sample."""
         samples = self.sizes.samples if isinstance(self.sizes, StaticShapes) else len(self.sizes)

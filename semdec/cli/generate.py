@@ -77,6 +77,7 @@ class _AnswerPrinter:
             "seed": self._sampling,
             "stop": settings.stop,
             "start": settings.start,
+            "lm": settings.lm,
         }
         self.streams = sys.stdout.isatty() and not as_json and self._decoding.beams == settings.num_answers == 1
         """Whether a problem that arrives alone has its answer printed piece by piece."""
@@ -115,7 +116,7 @@ class _AnswerPrinter:
         features = [row.features for row in rows if row.features]
         if not features:
             return self._model.answer_rows(
-                rows, self._decoding, self._sampling, settings.batch_size, settings.stop, settings.start
+                rows, self._decoding, self._sampling, settings.batch_size, settings.stop, settings.start, settings.lm
             )
         a = [row.a for row in features if row.a is not None]
         b = [row.b for row in features if row.b is not None]

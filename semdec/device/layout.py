@@ -3,6 +3,7 @@
 Shapes use B for the number of sequences, and N for the number of tokens in the packed tensor.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,6 +77,20 @@ class Layout:
             return Layout.exact(np.full(self.num_sequences, length), self.lengths.device)
         return Layout.from_lengths(length * self.lengths.sign(), length * self.num_sequences, length)
 
+    def with_stride(self, stride: int) -> "Layout":
+        """Return the layout that has one token for each `stride` tokens of a sequence, and one for any left over."""
+        if self.host_lengths is not None:
+            return Layout.exact(-(-self.host_lengths // stride), self.lengths.device)
+        num_tokens = self.num_tokens // stride + self.num_sequences
+        return Layout.from_lengths(-(-self.lengths // stride), num_tokens, -(-self.max_length // stride))
+
+    def select(self, sequences: np.ndarray) -> tuple[Tensor, "Layout"]:
+        """Return the token indices that gather these sequences of an exact layout, and the layout of the result."""
+        assert self.host_lengths is not None
+        layout = Layout.exact(self.host_lengths[sequences], self.lengths.device)
+        starts = self.offsets[to_device(sequences, self.lengths.device)]
+        return starts[layout.sequence_indices] + layout.positions, layout
+
     def add_prefixes(self, x: Tensor, prefixes: Tensor) -> tuple[Tensor, "Layout"]:
         """Insert one of `prefixes` (B, ...) before each sequence of x (N, ...). Return the result and its layout."""
         layout = self._with_prefixes()
@@ -119,6 +134,12 @@ class Layout:
         starts = self.offsets[:-1][sequences, None]
         indices = starts + torch.minimum(positions, lengths - 1)
         return indices.clamp(max=self.num_tokens - 1), positions < lengths
+
+
+def pack_arrays(sequences: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, Layout]:
+    """Concatenate sequences on the device, and return them with their layout."""
+    lengths = np.array([len(sequence) for sequence in sequences])
+    return to_device(np.concatenate(sequences), device), Layout.exact(lengths, device)
 
 
 def pack_padded(padded: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Layout]:

@@ -11,8 +11,8 @@ from tokenizers import Tokenizer
 
 from semdec.errors import SemdecError
 from semdec.frozen.retokenizer import CANCEL_SPACE
+from semdec.frozen.token_bytes import bytes_of_tokens, decode_whole_characters
 from semdec.frozen.tokens import PlainTokenizer, Tokenized
-from semdec.frozen.whole_characters import decode_whole_characters
 from semdec.shards.manifest import EMBEDDING_FILE, Manifest, TextFormat
 from semdec.shards.samples import ID_DTYPE
 from semdec.shards.storage import PathOrUrl
@@ -97,6 +97,18 @@ class Vocabulary:
             solution = ids
         decode_solution = self._decode if finished else self._decode_unfinished
         return self._decode(thinking), decode_solution(solution)
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        """The bytes of each token, by id. BOS, EOS and the other control tokens have none."""
+        all_bytes = bytes_of_tokens(self._tokenizer)
+        for token_id in self._plain.control_ids:
+            all_bytes[token_id] = b""
+        return all_bytes
+
+    def spell(self, ids: np.ndarray) -> bytes:
+        """Return the bytes of a target's tokens, which are what a CTC head learns to write."""
+        return b"".join(self.token_bytes[token_id] for token_id in ids.tolist())
 
     @cached_property
     def word_start_ids(self) -> np.ndarray:

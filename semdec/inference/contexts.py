@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from semdec.device.layout import Layout
+from semdec.device.layout import Layout, pack_arrays
 from semdec.device.transfer import to_device
 from semdec.encoders.base import Encoder, NeededOutputs, PreparedProblem
 from semdec.encoders.kinds import open_encoder
@@ -115,9 +115,7 @@ class ContextBuilder:
         )
 
     def pack(self, sequences: list[np.ndarray]) -> tuple[Tensor, Layout]:
-        """Concatenate sequences on the device, and return them with their layout."""
-        lengths = np.array([len(sequence) for sequence in sequences])
-        return to_device(np.concatenate(sequences), self._device), Layout.exact(lengths, self._device)
+        return pack_arrays(sequences, self._device)
 
     def _prepare(self, encoder: Encoder, given: Any) -> ProblemSet:
         return self._problem_set(encoder, _prepare_rows(encoder, given))

@@ -1,6 +1,7 @@
 """`semdec.load` and `TrainedModel`: generating, scoring and embedding answers to texts, files or features."""
 
 import logging
+import os
 import secrets
 import sys
 from collections import Counter
@@ -19,12 +20,14 @@ from semdec.cluster.devices import local_device
 from semdec.device.kernels import without_cudnn_attention
 from semdec.errors import SMALLER_BATCH_REMEDY, SemdecError, explain_out_of_memory
 from semdec.frozen.vocabulary import ANY_WORD_START
+from semdec.inference.answerers import Answerer, make_answerer
 from semdec.inference.answers import Answer, AnswerParser, answer_seeds
 from semdec.inference.arguments import batch_slices, stops_and_starts
 from semdec.inference.contexts import ContextBuilder, ProblemSet
-from semdec.inference.generator import GenerationRequest, SequenceGenerator
-from semdec.inference.length_limit import default_length_limit
+from semdec.inference.ctc.recognizer import Recognizer
+from semdec.inference.generator import GenerationRequest
 from semdec.inference.refusals import Refusals, without_refused
+from semdec.inference.scoring import decoder_log_probs
 from semdec.inputs.arguments import Texts, as_texts
 from semdec.inputs.rows import Row
 from semdec.models.aligner import Aligner
@@ -73,12 +76,13 @@ class TrainedModel:
         self._aligner = model.aligner
         self._tokenizers = folder.tokenizers
         self._vocabulary = folder.vocabulary
-        self._length_limit = default_length_limit(folder.info)
+        self._info = folder.info
+        self._trust_remote_code = trust_remote_code
         self._contexts = ContextBuilder(folder, model.decoder, trust_remote_code, device, dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the caches, which a copy builds again."""
-        return {name: value for name, value in vars(self).items() if name not in ("_head", "_generator")}
+        return {name: value for name, value in vars(self).items() if name not in ("_head", "_answerers")}
 
     def generate(
         self,
@@ -93,6 +97,7 @@ class TrainedModel:
         num_answers: int = 1,
         stop: Texts | None = None,
         start: Texts | None = None,
+        lm: str | Path | None = None,
     ) -> list[Answer]:
         """Generate `num_answers` answers for each problem in turn: samples, or the best beams in order.
 
@@ -100,11 +105,14 @@ class TrainedModel:
         Temperature 0 with one beam is greedy. By default an answer may be longer than any training target.
         Without a `seed`, each call draws new samples. A solution ends before the first `stop` text that it contains.
         Each answer begins with `start`, which is one text for all problems or one for each.
+
+        A model with a CTC head searches with at least 8 beams, and takes no temperature and no start. `lm` adds a causal
+        language model to that search, by its hub id or its folder.
         """
         sampling = SamplingState.of(seed)
         decoding = Decoding(max_new_tokens, temperature, top_p, sampling.seed, beams, num_answers)
         problem_set = self._contexts.from_problems(problems)
-        return list(chain(*self._generate(problem_set, decoding, sampling, batch_size, stop, start)))
+        return list(chain(*self._generate(problem_set, decoding, sampling, batch_size, stop, start, lm)))
 
     @_inference()
     def answer_rows(
@@ -115,12 +123,13 @@ class TrainedModel:
         batch_size: int,
         stop: Texts | None,
         start: str | None,
+        lm: str | None,
     ) -> list[list[Answer] | SemdecError]:
         """Return each row's answers, or the error that it causes. This method is not part of the public API."""
         unprepared: Refusals = {}
         unencoded: Refusals = {}
         row_indices, problem_set = self._contexts.from_readable_rows(rows, unprepared)
-        answers = self._generate(problem_set, decoding, sampling, batch_size, stop, start, unencoded)
+        answers = self._generate(problem_set, decoding, sampling, batch_size, stop, start, lm, unencoded)
         results = {row_index: unencoded.get(index, answers[index]) for index, row_index in enumerate(row_indices)}
         return [unprepared.get(row_index) or results[row_index] for row_index in range(len(rows))]
 
@@ -135,13 +144,14 @@ class TrainedModel:
         seed: int | SamplingState | None = None,
         stop: Texts | None = None,
         start: str | None = None,
+        lm: str | Path | None = None,
     ) -> Generator[str, None, Answer]:
         """Yield one greedy or sampled answer in pieces, which add up to `str()` of the answer from `generate`."""
         sampling = SamplingState.of(seed)
         decoding = Decoding(max_new_tokens, temperature, top_p, sampling.seed)
         problem_set = self._contexts.from_problems([problem])
         reader, make_request = self._plan_requests(problem_set, decoding, sampling, stop, start)
-        return reader.stream_text(self._generator.stream(make_request([0])))
+        return reader.stream_text(self._answerer(lm).stream(make_request([0])))
 
     @_inference()
     def encode(self, texts: Problems, *, batch_size: int = 32) -> tuple[Tensor, list[Tensor]]:
@@ -162,6 +172,7 @@ class TrainedModel:
         num_answers: int = 1,
         stop: Texts | None = None,
         start: Texts | None = None,
+        lm: str | Path | None = None,
     ) -> list[Answer]:
         """Generate answers from features: Data A (problems, width), and each problem's Data B if the model reads it.
 
@@ -170,10 +181,13 @@ class TrainedModel:
         sampling = SamplingState.of(seed)
         decoding = Decoding(max_new_tokens, temperature, top_p, sampling.seed, beams, num_answers)
         problem_set = self._contexts.from_features(a, b)
-        return list(chain(*self._generate(problem_set, decoding, sampling, batch_size, stop, start)))
+        return list(chain(*self._generate(problem_set, decoding, sampling, batch_size, stop, start, lm)))
 
     def score(self, problems: Problems, solutions: Texts, *, batch_size: int = 32) -> list[float]:
-        """Return the log-probability, in nats, that each problem's entire answer is its solution, with no thinking."""
+        """Return the log-probability, in nats, that each problem's entire answer is its solution, with no thinking.
+
+        With a CTC head, it is the mean of that head's and the decoder's, weighted as in the model's search.
+        """
         return self._score(self._contexts.from_problems(problems), solutions, batch_size)
 
     def score_features(self, solutions: Texts, a: Any, b: Any = None, *, batch_size: int = 32) -> list[float]:
@@ -225,10 +239,10 @@ class TrainedModel:
         scores = []
         for batch in batch_slices(len(targets), batch_size, "Scoring"):
             context = self._contexts.context(problem_set, indices[batch])
-            inputs, layout = self._contexts.pack([ids[:-1] for ids in targets[batch]])
-            labels, _ = self._contexts.pack([ids[1:] for ids in targets[batch]])
-            states = self._decoder.states(inputs, layout, context, self._contexts.embedding_matrix)
-            scores += layout.sums(-self._decoder.nll(states, labels.long(), layout, context, self._head)).tolist()
+            if isinstance(recognizer := self._answerer(None), Recognizer):
+                scores += recognizer.score(context, targets[batch], np.arange(len(targets[batch]))).tolist()
+            else:
+                scores += decoder_log_probs(self._decoder, self._head, context, targets[batch]).tolist()
         return scores
 
     @_inference()
@@ -240,17 +254,19 @@ class TrainedModel:
         batch_size: int,
         stop: Texts | None,
         start: Texts | None,
+        lm: str | Path | None,
         refusals: Refusals | None = None,
     ) -> list[list[Answer]]:
         """Return each problem's answers. With `refusals`, one that cannot be encoded is added there, and gets none."""
         reader, make_request = self._plan_requests(problem_set, decoding, sampling, stop, start)
+        answerer = self._answerer(lm)
         # Problems of similar length share a batch. They need less padding, and their answers tend to end together.
         longest_first = np.argsort([problem.length for problem in problem_set.problems], kind="stable")[::-1].tolist()
         answers: list[list[Answer]] = [[] for _ in longest_first]
         for batch in batch_slices(len(longest_first), batch_size, "Answering"):
             indices, request = without_refused(make_request, longest_first[batch], refusals)
             if request:
-                for index, hypotheses in zip(indices, self._generator.generate(request), strict=True):
+                for index, hypotheses in zip(indices, answerer.generate(request), strict=True):
                     answers[index] = [reader.parse(hypothesis) for hypothesis in hypotheses]
         return answers
 
@@ -285,10 +301,17 @@ class TrainedModel:
         return self._decoder.head(self._contexts.embedding_matrix, sys.maxsize)
 
     @cached_property
-    def _generator(self) -> SequenceGenerator:
-        return SequenceGenerator(
-            self._decoder, self._head, self._vocabulary.ids, use_graphs=True, length_limit=self._length_limit
-        )
+    def _answerers(self) -> dict[str | None, Answerer]:
+        """The search for each language model that has been asked for, and for none."""
+        return {}
+
+    def _answerer(self, lm: str | Path | None) -> Answerer:
+        name = None if lm is None else os.path.expanduser(lm)
+        if name not in self._answerers:
+            self._answerers[name] = make_answerer(
+                self._info, self._decoder, self._head, self._vocabulary, name, self._trust_remote_code
+            )
+        return self._answerers[name]
 
     def _require_aligner(self) -> Aligner:
         if not self._aligner:

@@ -20,8 +20,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from semdec.inference.cached_layers import mask_to_bias, memory_keys_and_values, run_cached_layers
 from semdec.inference.next_token import NO_TOKEN, CopyInputs, ForcedTokens, TokenSelector
-from semdec.models.attention import Attend, with_rope
 from semdec.models.decoder import Context, Decoder
 from semdec.models.match_features import next_match_features
 from semdec.settings.decoding import Decoding
@@ -129,7 +129,7 @@ class BeamSearch:
         """
         num_searches, capacity = tokens.shape
         memory_indices, memory_mask = context.layout.padded_indices(problem_indices, memory_length)
-        memory_kv = _memory_keys_and_values(decoder, context.memory, memory_indices)
+        memory_kv = memory_keys_and_values(decoder, context.memory, memory_indices)
         _, kv_count, heads, _, head_dim = memory_kv.shape
 
         if decoder.copy_head and context.source_ids is not None:
@@ -332,41 +332,19 @@ class BeamSearch:
         # Self-attention runs over all slots of a search, and each beam masks the slots that it does not point to.
         slots = torch.arange(self.num_beams, device=x.device)
         is_in_history = self.history_slots[:, :, :cache_length, None] == slots
-        history_bias = _mask_to_bias(is_in_history.flatten(2), like=x)[:, None]
-        memory_bias = _mask_to_bias(self.memory_mask, like=x)[:, None, None]
+        memory_bias = mask_to_bias(self.memory_mask, like=x)[:, None, None]
         if decoder.copy_head and match_features is not None:
             memory_bias = memory_bias + decoder.copy_head.attention_bias(match_features, x.dtype)
-        rope = decoder.rope(self._shared_position)
-
-        def cross_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return self._attend(q, k, v, memory_bias)
-
-        for index, layer in enumerate(decoder.layers):
-            self_attention = self._cached_self_attention(index, cache_length, history_bias)
-            x = layer(x, with_rope(self_attention, rope), cross_attention, _layer_kv(self.memory_kv, index))
-        return decoder.output_norm(x)
-
-    def _cached_self_attention(self, layer_index: int, cache_length: int, bias: Tensor) -> Attend:
-        """Return a function that stores new keys and values in this layer's cache, and then attends to the cache."""
-        key_cache, value_cache = _layer_kv(self.kv_cache, layer_index)  # each is (N, heads, T, W, D)
-
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            key_cache.index_copy_(2, self._shared_position, self._group_by_search(k)[:, :, None])
-            value_cache.index_copy_(2, self._shared_position, self._group_by_search(v)[:, :, None])
-            keys = key_cache[:, :, :cache_length].flatten(2, 3)
-            values = value_cache[:, :, :cache_length].flatten(2, 3)
-            return self._attend(q, keys, values, bias)
-
-        return attend
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        """Attend from each beam's query (N * W, heads, D) to its search's keys and values (N, heads, length, D)."""
-        output = F.scaled_dot_product_attention(self._group_by_search(q), k, v, bias)
-        return output.transpose(1, 2).flatten(0, 1)
-
-    def _group_by_search(self, x: Tensor) -> Tensor:
-        """Reshape (N * W, heads, D) to (N, heads, W, D), so that a search's beams are W queries over the same keys."""
-        return x.unflatten(0, (self.num_searches, self.num_beams)).transpose(1, 2)
+        return run_cached_layers(
+            decoder,
+            x,
+            positions=self._shared_position,
+            kv_cache=self.kv_cache[:, :, :, :cache_length],
+            cache_index=self._shared_position,
+            is_in_history=is_in_history,
+            memory_kv=self.memory_kv,
+            memory_bias=memory_bias,
+        )
 
     def partial_answers(self, position: int) -> Tensor:
         """Return each search's answer up to and including `position`. The searches must have a single beam.
@@ -441,27 +419,6 @@ def initial_tokens(bos: int, forced_starts: Sequence[Sequence[int]], capacity: i
     return tokens
 
 
-def _memory_keys_and_values(decoder: Decoder, memory: Tensor, memory_indices: Tensor) -> Tensor:
-    """Compute each layer's keys and values from the packed memory, and gather them into the padded `memory_kv`.
-
-    `memory_indices` (N, S) gives the index in the packed memory of each padded position.
-    """
-    projections: list[Tensor] = []
-    for layer in decoder.layers:
-        projections.extend(layer.multihead_attn.keys_and_values(memory))
-    return torch.stack([x[memory_indices].transpose(1, 2) for x in projections], 1)
-
-
-def _layer_kv(kv: Tensor, layer_index: int) -> tuple[Tensor, Tensor]:
-    """Return views of one layer's keys and values in a tensor (N, 2 * layers, ...)."""
-    return kv[:, 2 * layer_index], kv[:, 2 * layer_index + 1]
-
-
 def _gather_beams(x: Tensor, indices: Tensor) -> Tensor:
     """Select from x (N, beams, M) the beams that `indices` (N, K) names for each search, giving (N, K, M)."""
     return x.gather(1, indices[:, :, None].expand(-1, -1, x.shape[2]))
-
-
-def _mask_to_bias(mask: Tensor, like: Tensor) -> Tensor:
-    """Turn a boolean mask into an additive attention bias, which is 0 where the mask is True and -inf elsewhere."""
-    return torch.where(mask, like.new_zeros(()), -torch.inf)

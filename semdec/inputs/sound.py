@@ -38,7 +38,7 @@ _OPEN_OPTIONS = {
 # These are bare frames with no timestamps. Tags may lie between the frames, and FFmpeg's duration is an estimate.
 _BARE_FORMATS = "mp3", "aac"
 # The packets of these codecs state their exact durations, unless their container rounds or guesses them.
-_COUNTED_CODECS = "pcm_s", "pcm_u", "pcm_alaw", "pcm_mulaw", "flac", "alac", "mp3", "aac", "opus", "vorbis"
+_COUNTED_CODECS = "pcm_s", "pcm_u", "pcm_alaw", "pcm_mulaw", "flac", "alac", "mp3", "aac", "opus"
 _INEXACT_FORMATS = "matroska", "asf", "avi", "caf", "aac"
 _LOSSLESS_TOLERANCE_SECONDS = 0.02
 _VIDEO_TOLERANCE_SECONDS = 1  # a video's frames are stored out of order, and the last may state no duration
@@ -227,6 +227,8 @@ class _Track:
         elif self.format == "avi":  # FFmpeg scales the duration of a short file down
             stated_ticks = self._stream.frames
         elif self.format in ("aac", "amr", "caf", "w64"):  # FFmpeg estimates the duration from the file's size
+            return
+        elif self.codec == "vorbis":  # FFmpeg misjudges a page's first packet, and the errors add up
             return
         else:
             stated_ticks = self._stream.duration or 0

@@ -54,11 +54,12 @@ def check_no_file_follows(file: BinaryIO, end_of_packets: int) -> None:
 
 
 def check_ogg_pages(file: BinaryIO) -> None:
-    """Raise a `ValueError` if a page of an Ogg file is incomplete or fails its checksum. FFmpeg would skip that page.
+    """Raise a `ValueError` if a page of an Ogg file is missing, incomplete or corrupt. FFmpeg would skip that page.
 
     The flag for the end of a stream is no test, because some recorders never set it.
     """
     position = _read_at(file, 0, _TAIL_BYTES).find(b"OggS")
+    last_page_numbers: dict[bytes, int] = {}
     while (header := _read_at(file, position, _OGG_HEADER_BYTES)).startswith(b"OggS"):
         segment_sizes = file.read(header[-1])
         page = header[:22] + bytes(4) + header[26:] + segment_sizes + file.read(sum(segment_sizes))
@@ -66,6 +67,10 @@ def check_ogg_pages(file: BinaryIO) -> None:
             raise ValueError(CUT_SHORT)
         if _ogg_checksum(page) != header[22:26]:
             raise ValueError(DAMAGED)
+        stream, page_number = header[14:18], int.from_bytes(header[18:22], "little")
+        if page_number > last_page_numbers.get(stream, page_number) + 1:
+            raise ValueError(DAMAGED)
+        last_page_numbers[stream] = page_number
         position += len(page)
     rest = _read_at(file, position, _TAIL_BYTES)
     if b"OggS" in rest or (rest and not rest.startswith((b"TAG", b"ID3", b"APETAGEX"))):

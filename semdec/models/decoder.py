@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.device.layout import Layout
+from semdec.device.transfer import to_device
 from semdec.models.attention import (
     Attend,
     attend_padded,
@@ -25,6 +27,7 @@ from semdec.models.attention import (
 )
 from semdec.models.buckets import Bins, Buckets
 from semdec.models.copying import CopyBatch, CopyHead, RetokenizedSource, mixed_nll
+from semdec.models.ctc import CtcHead, Frames, K, pool_frames
 from semdec.models.dropout import Dropout, DropoutScope, Masks
 from semdec.models.head import Candidates, Head
 from semdec.models.layers import LAYERS
@@ -46,6 +49,16 @@ class Context:
     """The layout of `memory`."""
     source_ids: Tensor | None = None
     """The token id of each vector in `memory`. Only a copy head needs the ids."""
+    frames: Frames | None = None
+    """What a CTC head spells the texts from, if the model has one."""
+
+    def select(self, problems: np.ndarray) -> "Context":
+        """Return the decoder's context for the problems at these indices, which may repeat. It has no `frames`."""
+        tokens, layout = self.layout.select(problems)
+        prefix = None if self.prefix is None else self.prefix[to_device(problems, self.prefix.device)]
+        return Context(
+            prefix, self.memory[tokens], layout, None if self.source_ids is None else self.source_ids[tokens]
+        )
 
 
 class States(NamedTuple):
@@ -102,6 +115,7 @@ class Decoder(nn.Module):
         self.copy_head = (
             CopyHead(config.d_model, config.nhead, config.has_match_features) if config.has_copy_head else None
         )
+        self.ctc_head = CtcHead(config.d_model, config.ctc_outputs) if config.ctc_outputs else None
 
     @property
     def layers(self) -> Any:
@@ -132,12 +146,29 @@ class Decoder(nn.Module):
             memory = self.null_memory[0].expand(layout.num_sequences, -1)
             return Context(prefix, memory, layout.with_uniform_length(1))
 
+        assert b is not None
+        b, layout = pool_frames(b, layout, self.config.ctc_stride or 1)
         b = self.standard_b(b).to(self.proj_b.weight.dtype)
         masks = self._dropout_masks(dropout, DropoutScope.MEMORY, layout) if self.config.is_modern else None
         memory = self.proj_b(masks(b) if masks else b)
+        if masks and K("TMASK", 0):
+            n = int(K("TSPAN", 3))
+            memory = (
+                memory * (torch.rand(len(memory) // n + 1) > K("TMASK", 0)).repeat_interleave(n)[: len(memory), None]
+            )
+        if masks and K("CMASK", 0):
+            memory = (
+                memory
+                * ((torch.rand(layout.num_sequences, self.d_model) > K("CMASK", 0)) / (1 - K("CMASK", 0)))[
+                    layout.sequence_indices
+                ]
+            )
+        frames = self.ctc_head.encode(memory, layout, masks) if self.ctc_head else None
+        if frames and K("SHARE", 1):
+            memory = frames.values
         if self.config.ordered:  # attention ignores order, and wav2vec 2.0's frames encode only relative positions
             memory = memory + sinusoidal_embedding(layout.positions, self.d_model).to(memory.dtype)
-        return Context(prefix, memory, layout, source_ids)
+        return Context(prefix, memory, layout, source_ids, frames)
 
     def prepare_for_copying(
         self, context: Context, retokenized: RetokenizedSource | None, embedding_matrix: Tensor
@@ -292,6 +323,8 @@ class Decoder(nn.Module):
             counts |= {module.weight: 1 for module in layer.modules() if isinstance(module, nn.Linear)}
             for attention in (layer.self_attn, layer.multihead_attn):
                 counts[attention.in_proj_weight] = 3 * attention.heads
+        for block in self.ctc_head.blocks if self.ctc_head else ():
+            counts |= {module.weight: 1 for module in block.modules() if isinstance(module, nn.Linear)}
         for name, count in {"proj_b": 1, "spread_a": SPREAD_TOKENS, "dec_embed_proj": 1, "output_proj": 1}.items():
             if hasattr(self, name):
                 counts[getattr(self, name).weight] = count

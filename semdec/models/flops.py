@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from semdec.models.ctc import weights_per_frame
 from semdec.models.head import MAX_GPU_CHUNK_LOGITS, is_folding_cheaper
 from semdec.settings.run import ModelConfig, TrainConfig, YEncoderConfig
 from semdec.shards.manifest import EncoderShape
@@ -48,6 +49,8 @@ class Flops:
         if model.has_memory:
             feature_width = self.shape.b.width if model.uses_b else self.shape.a.width
             flops += memory_lengths * 4 * d_model * feature_width
+        if model.ctc_outputs:
+            flops += memory_lengths * 6 * weights_per_frame(d_model, model.ctc_outputs)
 
         if model.has_copy_head:
             # After that projection, the memory has the length of the retokenized source, if the sample has one.

@@ -69,6 +69,8 @@ class Outputs(NamedTuple):
     """Each loss by name, with a value for each target token, (N,), and 0 for padding. A step minimizes their means."""
     embedding_pairs: Tensor | None
     """The result of `JointModel.embeddings`, if there is an aligner."""
+    ctc_logits: Tensor | None
+    """The result of `CtcHead.logits`, if there is a CTC head."""
 
 
 class JointModel(nn.Module):
@@ -91,7 +93,10 @@ class JointModel(nn.Module):
         projected = self._project_features(micro)
         context = self.decoder.prepare_for_copying(projected, micro.retokenized, head.embedding_matrix)
         token_losses = {"ce": self._nll(micro, context, head)}
-        return Outputs(token_losses, self._embedding_pairs(micro, projected) if self.aligner else None)
+        embedding_pairs = self._embedding_pairs(micro, projected) if self.aligner else None
+        ctc_head = self.decoder.ctc_head
+        ctc_logits = ctc_head.logits(projected.frames) if ctc_head and projected.frames else None
+        return Outputs(token_losses, embedding_pairs, ctc_logits)
 
     def nll(self, micro: MicroBatch, head: Head) -> Tensor:
         """Return the cross-entropy of each target token, (N,), without running the aligner."""

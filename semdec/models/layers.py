@@ -60,7 +60,11 @@ class ModernLayer(nn.Module):
     ) -> Tensor:
         x = x + self.self_attn(norm(x), self_attention)
         x = x + self.multihead_attn(norm(x), cross_attention, memory_kv)
-        return x + self.linear2(_SquaredReLU.apply(self.linear1(norm(x))))
+        return x + self.linear2(squared_relu(self.linear1(norm(x))))
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    return _SquaredReLU.apply(x)
 
 
 class _SquaredReLU(torch.autograd.Function):

@@ -62,7 +62,7 @@ def _open_evaluations(
             f"there are {len(runs)} runs and {len(data_folders)} --data.", "Give one for all, or one for each."
         )
     evaluations = deque(
-        Evaluation(run, data_folder, settings.best, trust_remote_code, world)
+        Evaluation(run, data_folder, settings.best, trust_remote_code, world, settings.lm)
         for run, data_folder in zip(runs, cycle(data_folders or [None]))
     )
     if len(data_folders) == 1:

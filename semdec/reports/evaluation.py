@@ -15,9 +15,9 @@ from semdec.batches.reader import BatchReader
 from semdec.cluster.world import World
 from semdec.errors import TRY_BEST_CHECKPOINT_REMEDY, SemdecError, shell_quote
 from semdec.frozen.vocabulary import Vocabulary, read_embedding_matrix
+from semdec.inference.answerers import check_takes_language_model, make_answerer
 from semdec.inference.answers import Answer, AnswerParser, answer_seeds
-from semdec.inference.generator import GenerationRequest, SequenceGenerator
-from semdec.inference.length_limit import default_length_limit
+from semdec.inference.generator import GenerationRequest
 from semdec.inference.next_token import greedy_tokens
 from semdec.models.head import Head
 from semdec.models.joint import JointModel, MicroBatch
@@ -29,7 +29,7 @@ from semdec.shards.layer_view import view_layers
 from semdec.shards.manifest import Manifest
 from semdec.shards.samples import Sample, Text
 from semdec.shards.split import Split
-from semdec.training.validation import for_each_micro_batch, matched_and_mismatched_losses, measure_samples
+from semdec.training.measuring import for_each_micro_batch, matched_and_mismatched_losses, measure_samples
 
 _SAMPLES_PER_READ = 64
 _PASSES_THROUGH_HEAD = 3  # One pass each for the loss, the loss with other problems, and the token accuracy.
@@ -53,7 +53,15 @@ class Evaluation:
     first_sample_of_problem: np.ndarray
     """The index of each problem's first sample."""
 
-    def __init__(self, run: Path, data_folder: str | None, best: bool, trust_remote_code: bool, world: World) -> None:
+    def __init__(
+        self,
+        run: Path,
+        data_folder: str | None,
+        best: bool,
+        trust_remote_code: bool,
+        world: World,
+        lm: str | None = None,
+    ) -> None:
         """Open a run with the shard set in `data_folder`, or by default with the set that it trained on."""
         self.run = run
         self._world = world
@@ -61,6 +69,8 @@ class Evaluation:
         self._model_folder = ModelFolder(run, best)
         self.info = self._model_folder.info
         self._vocabulary = self._model_folder.vocabulary
+        self._lm = lm
+        check_takes_language_model(self.info, lm)
         config = self.info.config
 
         if data_folder:
@@ -97,7 +107,7 @@ class Evaluation:
     @property
     def always_scores_answers(self) -> bool:
         """Whether answers are generated and scored even if no flag asks for it, as for recordings and pictures."""
-        return self.info.encoder.media is not None
+        return self.info.encoder.media is not None or self.info.config.model.has_ctc_head
 
     @cached_property
     def model(self) -> JointModel:
@@ -161,13 +171,10 @@ class Evaluation:
         seeds = answer_seeds(entries["problem"].tolist(), decoding)
         longest_first = np.argsort(-entries["source"], kind="stable")
         to_answer = AnswerParser(self._vocabulary).parse
-        generator = SequenceGenerator(
-            self.model.decoder,
-            self._head,
-            self._vocabulary.ids,
-            use_graphs=True,
-            length_limit=default_length_limit(self.info),
-        )
+        with self._world.fail_together():
+            generator = make_answerer(
+                self.info, self.model.decoder, self._head, self._vocabulary, self._lm, self._trust_remote_code
+            )
 
         # Ranks exchange JSON, so each answer travels as the tuple of its fields, next to its problem's index.
         rank_results: list[tuple[int, list[tuple]]] = []
@@ -206,7 +213,8 @@ class Evaluation:
         """Return the names of all text metrics, starting with the most relevant to this task."""
         encoder = self.info.encoder
         compression = self.entries["source"].sum() / self.token_counts.sum() if encoder.has_token_ids else 1
-        return metrics_by_relevance(encoder.kind, references, compression)
+        is_transcription = encoder.kind == "audio" or self.info.search_weights is not None
+        return metrics_by_relevance(encoder.kind, is_transcription, references, compression)
 
     def contaminated_mask(self) -> tuple[np.ndarray, bool]:
         """Return a mask of the samples that the model is known to have trained on, and whether there can be no more."""

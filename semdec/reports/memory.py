@@ -4,7 +4,10 @@
 configs and the encoder's shape that it holds.
 """
 
+import numpy as np
+
 from semdec.batches.static_shapes import StaticShapes
+from semdec.models.ctc import EXPANSION, NUM_BLOCKS, NUM_CLASSES
 from semdec.models.flops import Flops
 from semdec.models.head import MAX_GPU_CHUNK_LOGITS
 from semdec.models.match_features import NUM_MATCH_FEATURES
@@ -41,11 +44,28 @@ def micro_batch_bytes(flops: Flops, static_shapes: StaticShapes, itemsize: int) 
     elements = tokens.labels * (4 * shape.table.width + model.num_decoder_layers * per_layer)
     if model.uses_b:
         per_source_token = 2 * shape.b.width + (4 * model.num_decoder_layers + 5) * model.d_model
-        elements += max(tokens.source, tokens.retokenized) * per_source_token
+        elements += max(tokens.source // (model.ctc_stride or 1), tokens.retokenized) * per_source_token
     if y_encoder:
         elements += tokens.y * 20 * y_encoder.hidden_dim * y_encoder.num_blocks
     elements += 2 * min(MAX_GPU_CHUNK_LOGITS, flops.train.softmax_size(shape.table_rows) * tokens.labels)
-    return itemsize * elements + copy_head_bytes(model, static_shapes, itemsize)
+    return (
+        itemsize * elements
+        + copy_head_bytes(model, static_shapes, itemsize)
+        + ctc_bytes(model, static_shapes, itemsize)
+    )
+
+
+def ctc_bytes(model: ModelConfig, static_shapes: StaticShapes, itemsize: int) -> int:
+    """Return the memory that a CTC head saves for the backward pass, and that its loss takes on a padded batch."""
+    if not model.has_ctc_head:
+        return 0
+    frames = int(model.memory_lengths(np.array(static_shapes.tokens.source)))
+    outputs, longest = model.ctc_lengths(np.array([static_shapes.tokens.source, static_shapes.max_lengths.source]))
+    saved = frames * NUM_BLOCKS * (4 + 2 * EXPANSION) * model.d_model + 2 * outputs * NUM_CLASSES
+    # Each padded output has log-probabilities and their gradient, and a forward and a backward variable for each byte
+    # and blank of its text. A text is taken to have a byte for every other output.
+    padded = static_shapes.samples * longest * 2 * (NUM_CLASSES + longest)
+    return int(itemsize * saved + _FP32_BYTES * padded)
 
 
 def copy_head_bytes(model: ModelConfig, static_shapes: StaticShapes, itemsize: int) -> int:

@@ -50,7 +50,7 @@ def evaluate(
         check_output(Path(settings.samples), ".jsonl", b'{"sample": ')
     world = find_world()
     with join_process_group(world, TrainConfig.timeout):
-        evaluation = Evaluation(run, settings.data, settings.best, trust_remote_code, world)
+        evaluation = Evaluation(run, settings.data, settings.best, trust_remote_code, world, settings.lm)
         scores = _score(evaluation, settings, metrics or {})
     if world.is_main and settings.samples:
         write_atomically(Path(settings.samples), "".join(_sample_lines(evaluation, scores)))

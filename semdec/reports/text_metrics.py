@@ -88,7 +88,9 @@ class CorpusScore:
         return interval
 
 
-def metrics_by_relevance(input_kind: str, references: list[list[str]], compression: float) -> list[str]:
+def metrics_by_relevance(
+    input_kind: str, is_transcription: bool, references: list[list[str]], compression: float
+) -> list[str]:
     """Return the names of all text metrics, starting with the most relevant to the task.
 
     `compression` is the number of source tokens per target token, or 1 if the input is not text.
@@ -98,7 +100,9 @@ def metrics_by_relevance(input_kind: str, references: list[list[str]], compressi
     median_words = np.median(word_counts or [0])
     is_too_short_for_bleu = has_word_spaces and median_words < _BLEU_MAX_NGRAM
 
-    if input_kind == "audio":
+    if is_transcription and input_kind == "image":
+        preferred = ["cer", "cer_normalized", "wer"]
+    elif is_transcription:
         preferred = ["wer", "wer_normalized", "cer"] if has_word_spaces else ["cer_normalized", "cer", "chrf"]
     elif is_too_short_for_bleu or compression >= _MIN_SUMMARY_COMPRESSION:
         preferred = ["rouge_l", "chrf"]

@@ -23,6 +23,8 @@ _IMPLIED_BY = {
     "data": ("encoder", "layer", "pooling", "prefix", "vocabulary", "padded_to", "grid"),
     "model.layers": ("layer",),
     "model.ordered": ("encoder", "model.conditioning"),
+    "model.ctc_outputs": ("train.ctc_weight", "data"),
+    "model.ctc_stride": ("train.ctc_weight", "data"),
     "model.spans": ("model.head",),
 }
 

@@ -22,11 +22,13 @@ from semdec.saved.tensor_file import write_tensors
 from semdec.saved.upgrade import upgrade_checkpoint_header, upgrade_checkpoint_weights
 from semdec.settings.run import Config, TrainConfig
 from semdec.settings.schema import defining_settings, from_record
+from semdec.settings.search_weights import SearchWeights
 from semdec.shards.manifest import EncoderShape, Manifest
 
 log = logging.getLogger("semdec")
 
 FORMAT_VERSION = 3
+_MAX_CER_OF_ALIGNED_TEXT = 2 / 3
 MOMENT_NAMES = ("exp_avg", "exp_avg_sq")
 
 NegativeDistribution = Literal["smoothed", "seen_first"]
@@ -48,6 +50,22 @@ class CheckpointTensors:
 
 
 @dataclass(frozen=True)
+class ErrorRates:
+    """The word and the character error rate of some transcripts."""
+
+    wer: float
+    cer: float
+
+    @property
+    def follows_frames(self) -> bool:
+        """Whether a CTC head with these rates has learned to spell the texts. It does not learn a translation."""
+        return self.cer < _MAX_CER_OF_ALIGNED_TEXT
+
+    def __str__(self) -> str:
+        return f"WER {self.wer:.1%}, CER {self.cer:.1%}"
+
+
+@dataclass(frozen=True)
 class ValidationResult:
     """A `ValidationResult` records the validation losses at one step, in nats per token."""
 
@@ -56,6 +74,18 @@ class ValidationResult:
     nll: float
     nll_shuffled: float | None
     """The loss when each target is paired with another sample's problem, or None if there is no other problem."""
+    greedy: ErrorRates | None = None
+    """The error rates of a CTC head alone, with no search."""
+    search: SearchWeights | None = None
+    """The weights that a model with a CTC head should answer with."""
+    searched: ErrorRates | None = None
+    """The error rates with those weights, if this validation has tuned them."""
+
+    def is_better_than(self, other: "ValidationResult") -> bool:
+        """Compare by a CTC head's errors if it spells the texts, since the loss may rise while those still fall."""
+        if self.greedy and other.greedy and (self.greedy.follows_frames or other.greedy.follows_frames):
+            return (self.greedy.cer, self.nll) < (other.greedy.cer, other.nll)
+        return self.nll < other.nll
 
 
 @dataclass(frozen=True)
@@ -74,7 +104,7 @@ class Progress:
     latest: ValidationResult | None = None
     """The most recent validation."""
     best: ValidationResult | None = None
-    """The validation with the lowest loss."""
+    """The validation with the lowest loss or, with a CTC head, the fewest errors."""
     since_best: int = 0
     """The number of validations since the best one."""
 
@@ -83,6 +113,11 @@ class Progress:
         """The step of the most recent validation, or 0."""
         return self.latest.step if self.latest else 0
 
+    @property
+    def search(self) -> SearchWeights | None:
+        """The weights of the search that the most recent validation chose."""
+        return self.latest.search if self.latest else None
+
     def after_update(self) -> "Progress":
         return replace(self, step=self.step + 1, skipped_in_a_row=0)
 
@@ -90,7 +125,7 @@ class Progress:
         return replace(self, step=self.step + 1, skipped=self.skipped + 1, skipped_in_a_row=self.skipped_in_a_row + 1)
 
     def after_validation(self, validation: ValidationResult) -> "Progress":
-        if self.best and self.best.nll <= validation.nll:
+        if self.best and not validation.is_better_than(self.best):
             return replace(self, latest=validation, since_best=self.since_best + 1)
         return replace(self, latest=validation, best=validation, since_best=0)
 

@@ -93,6 +93,10 @@ def _scores_section(validation: ValidationResult | None, step: int) -> str:
     ]
     if validation.nll_shuffled is not None:
         lines.append(f"| Another problem's features | {validation.nll_shuffled:.4f} |")
+    if validation.greedy:
+        lines += ["", f"The CTC head alone, with no search, has {validation.greedy}."]
+    if validation.searched:
+        lines += [f"With {validation.search}, the answers have {validation.searched} on the samples that chose that."]
     return "\n".join(lines)
 
 

@@ -27,6 +27,7 @@ from semdec.saved.tensor_file import write_tensors
 from semdec.saved.upgrade import upgrade_model_info, upgrade_model_weights
 from semdec.settings.run import Config, WandbConfig
 from semdec.settings.schema import ADDED, from_record, to_record
+from semdec.settings.search_weights import SearchWeights
 from semdec.shards.manifest import EncoderInfo, TextFormat
 
 FORMAT_VERSION = 3
@@ -57,6 +58,8 @@ class ModelInfo:
     """True if this step was chosen for its validation loss, and otherwise None."""
     ancestors: list[str] | None = field(default=None, metadata=ADDED)
     """The fingerprints of the data behind `--init_from`, or None if none were recorded. See `semdec.saved.lineage`."""
+    search: SearchWeights | None = field(default=None, metadata=ADDED)
+    """The weights that validation chose for a model with a CTC head."""
     guarded: bool = field(kw_only=True)
     """The stored switch behind both `caps_warmup` and `excludes_held_out`."""
 
@@ -69,6 +72,12 @@ class ModelInfo:
     def excludes_held_out(self) -> bool:
         """Whether training on a mixture excluded the problems that any of its shard sets holds out for validation."""
         return self.guarded
+
+    @property
+    def search_weights(self) -> SearchWeights | None:
+        """The weights of the joint search, which are the defaults without validation, or None if the decoder answers."""
+        weights = self.search or SearchWeights()
+        return weights if self.config.model.has_ctc_head and weights.uses_ctc else None
 
     @property
     def run_id(self) -> str:

@@ -151,6 +151,7 @@ class ModelFolder:
             step=header.progress.step,
             best=None,
             ancestors=header.ancestors,
+            search=header.progress.search,
             guarded=header.guarded,
         )
         self._checkpoint = path

@@ -2,10 +2,12 @@
 # To train the Y-Encoder too, add --train.infonce_weight 0.1.
 train:
   optimizer: muon
+  epochs: null  # 3, or more for a CTC head on a small set
   batch_size: 0  # 0 chooses a batch of about 14,000 source and target tokens, for one GPU. Raise it for several
   lr: 2.0e-3
   weight_decay: null  # chosen from the number of epochs
   infonce_weight: 0
+  ctc_weight: auto  # a CTC head for sound and for lines of text
   sampled_rows: 8192
   precision: fastest
 model:

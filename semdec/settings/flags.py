@@ -20,7 +20,20 @@ T = TypeVar("T")
 
 NO_FLAG = {"no_flag": True}
 """Field metadata for a field that has no flag, because only the code sets it."""
-_PATH_FLAGS = "data", "out", "init_from", "like", "val", "root", "encoder", "vocabulary", "samples", "file", "deepspeed"
+_PATH_FLAGS = (
+    "data",
+    "out",
+    "init_from",
+    "like",
+    "val",
+    "root",
+    "encoder",
+    "vocabulary",
+    "samples",
+    "file",
+    "lm",
+    "deepspeed",
+)
 
 
 class Flag(NamedTuple):

@@ -27,12 +27,16 @@ HUB_ID_PATTERN = re.compile(r"\w[\w.-]*/[\w.-]+")
 MAX_TARGET_TOKENS = 2048
 SPREAD_TOKENS = 8
 """The number of memory vectors that Data A is projected to under `--model.conditioning a_spread`."""
+MAX_CTC_FACTOR = 16
+"""The limit on `--model.ctc_outputs` and `--model.ctc_stride`."""
+DEFAULT_EPOCHS = 3
 Y_VOCAB_SIZE = 8192
 Y_MAX_TOKENS = 512
 
 # The upper bounds only catch typos, before they become huge allocations.
 _Size = Annotated[PositiveInt, Field(lt=2**24)]
 _Depth = Annotated[PositiveInt, Field(lt=2**12)]
+_SmallFactor = Annotated[PositiveInt, Field(le=MAX_CTC_FACTOR)]
 _LengthRatio = Annotated[NonNegativeFloat, Field(lt=2**24)]
 _DropoutRate = Annotated[NonNegativeFloat, Field(lt=1)]
 
@@ -78,6 +82,11 @@ class ModelConfig:
     not to repeat them. By default it is on if the targets repeat parts of their problems."""
     ordered: bool | None = field(default=None, metadata=ADDED)
     """Whether to add a positional encoding to Data B. By default it is added for sound and pictures."""
+    ctc_outputs: _SmallFactor | None = field(default=None, metadata=ADDED)
+    """The number of bytes that a CTC head can write for each of its frames. By default it is what the texts need."""
+    ctc_stride: _SmallFactor | None = field(default=None, metadata=ADDED)
+    """A model with a CTC head averages this many of the encoder's frames into one. The default is 2 for sound, and
+    otherwise 1."""
     pace: _LengthRatio | None = field(default=None, metadata=ADDED | MAY_CHANGE)
     """Cut an answer after 8 tokens plus this many for each token, frame or patch that the decoder attends to. By
     default the limit does not depend on the input's length."""
@@ -124,8 +133,17 @@ class ModelConfig:
     def memory_lengths(self, source_lengths: np.ndarray) -> np.ndarray:
         """Return the number of memory vectors of each sample, given an array of the samples' source lengths."""
         if self.uses_b:
-            return source_lengths
+            return -(-source_lengths // (self.ctc_stride or 1))
         return np.full_like(source_lengths, SPREAD_TOKENS if self.spreads_a else 1)
+
+    @property
+    def has_ctc_head(self) -> bool:
+        """Whether the model has a CTC head. This is known once the automatic settings are resolved."""
+        return self.ctc_outputs is not None
+
+    def ctc_lengths(self, source_lengths: np.ndarray) -> np.ndarray:
+        """Return the number of the CTC head's outputs for each sample, given the samples' source lengths."""
+        return self.memory_lengths(source_lengths) * (self.ctc_outputs or 0)
 
     @property
     def has_copy_head(self) -> bool:
@@ -171,8 +189,9 @@ class TrainConfig:
 
     steps: PositiveInt | None = field(default=None, metadata=MAY_CHANGE)
     """The length of the run in optimizer steps. It overrides --train.epochs."""
-    epochs: NonNegativeFloat = field(default=3, metadata=MAY_CHANGE)
-    """The length of the run in passes over the training split."""
+    epochs: NonNegativeFloat | None = field(default=DEFAULT_EPOCHS, metadata=MAY_CHANGE)
+    """The length of the run in passes over the training split. With null, as in the presets, it is 3, or more for a
+    CTC head on a small set."""
     batch_size: NonNegativeInt = 64
     """The number of samples per step, over all ranks. With 0, it is chosen from the samples' lengths and the model's
     width."""
@@ -192,6 +211,9 @@ class TrainConfig:
     """Clip the global gradient norm to this. 0 turns clipping off."""
     infonce_weight: NonNegativeFloat = 0.1
     """The weight of InfoNCE in the loss. With 0 there is no Y-Encoder and no predictor."""
+    ctc_weight: NonNegativeFloat | Literal["auto"] | None = field(default=None, metadata=ADDED)
+    """The weight of CTC in the loss. By default, or with 0, there is no CTC head. With auto, as in the presets, there
+    is one for sound and for lines of text."""
     seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
     """The seed of the initial weights, the order of the samples and dropout."""
     sampled_rows: NonNegativeInt = 0
@@ -265,7 +287,8 @@ class TrainConfig:
         """Return the length of the run in steps, given the number of training samples."""
         if not samples:
             raise SemdecError("the shard set has no training rows.", "Build it with a smaller --val_fraction.")
-        return self.steps or max(1, math.ceil(self.epochs * samples / self.batch_size))
+        epochs = DEFAULT_EPOCHS if self.epochs is None else self.epochs
+        return self.steps or max(1, math.ceil(epochs * samples / self.batch_size))
 
 
 @dataclass(frozen=True)

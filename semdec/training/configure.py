@@ -18,7 +18,7 @@ from semdec.settings.flags import check_known_flags, convert_flag, flags_of, fla
 from semdec.settings.run import Config
 
 PRESETS = "small", "base"
-_INHERITED_PREFIXES = "model.", "y_encoder.", "train.infonce_weight"
+_INHERITED_PREFIXES = "model.", "y_encoder.", "train.infonce_weight", "train.ctc_weight"
 """The flags with these prefixes default to the values of the model that `--init_from` names."""
 _SECTIONS = "train", "model", "y_encoder", "wandb", "cluster"
 
@@ -93,6 +93,7 @@ def _inherited_settings(init_from: Path, run: Path) -> dict[str, Any]:
 def _inheritable_settings(config: Config) -> dict[str, Any]:
     settings = {flag: value for flag, value in flatten_sections(asdict(config)).items() if _is_inherited(flag)}
     del settings["model.pace"]  # This limits an answer's length, and the run's data may have longer targets.
+    del settings["model.ctc_outputs"]  # The run's texts may need more.
     return settings
 
 

@@ -20,6 +20,7 @@ log = logging.getLogger("semdec")
 
 _DECODER_SIZES = {"model.d_model", "model.nhead", "model.num_decoder_layers", "model.dim_feedforward", "model.block"}
 _Y_ENCODER_SIZES = {"y_encoder.hidden_dim", "y_encoder.embed_dim", "y_encoder.num_heads", "y_encoder.num_blocks"}
+_CTC_OUTPUT_LAYER = "ctc_head.output.weight", "ctc_head.output.bias"
 _POSITION_EMBEDDINGS = "pos_embed.weight"
 
 
@@ -44,6 +45,14 @@ def load_initial_weights(model: JointModel, path: str, header: Header, manifest:
     trained_positions = copied[_POSITION_EMBEDDINGS][: manifest.text.max_target_tokens]
     new_positions = new_state[_POSITION_EMBEDDINGS].data[len(trained_positions) :]
     copied[_POSITION_EMBEDDINGS] = torch.cat([trained_positions, new_positions])
+
+    if (new_head := model.decoder.ctc_head) and (trained_head := trained_model.decoder.ctc_head):
+        # If the new texts need another number of outputs per frame, each starts as the trained one at its time.
+        nearest = (
+            torch.arange(new_head.outputs_per_frame) * trained_head.outputs_per_frame // new_head.outputs_per_frame
+        )
+        for name in _CTC_OUTPUT_LAYER:
+            copied[name] = copied[name].unflatten(0, (trained_head.outputs_per_frame, -1))[nearest].flatten(0, 1)
 
     model.load_weights(new_state | header.scale_factors.unfold(copied))
     differences = _describe_differences(trained_model.weights().keys(), model.weights().keys())

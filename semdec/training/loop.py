@@ -181,7 +181,7 @@ def _next_pause_step(job: Job, step: int) -> int:
 
 def _validate(job: Job, progress: Progress, stop: StopRequest) -> tuple[Progress, StopReason]:
     """Compute and log the validation loss. If a signal interrupts this, the job that resumes the run repeats it."""
-    report = job.validator.run(progress.step, stop)
+    report = job.validator.run(progress, stop)
     if not report:
         return progress, StopReason(signal=job.world.all_reduce_max(stop.signal))
     if job.tracker:
@@ -239,7 +239,10 @@ def _finish(job: Job, progress: Progress, stop_reason: StopReason) -> None:
 def _log_finished_run(job: Job, progress: Progress) -> None:
     stopped_early = progress.step < job.steps
     if stopped_early and progress.best:
-        log.info(f"The validation loss has not fallen since step {progress.best.step}, whose weights are the result.")
+        measure = "error rate" if progress.best.greedy and progress.best.greedy.follows_frames else "loss"
+        log.info(
+            f"The validation {measure} has not fallen since step {progress.best.step}, whose weights are the result."
+        )
     run = shell_quote(job.config.out)
     if job.validator.has_validation_rows:
         advice = f"Next: semdec eval {run}"
@@ -247,4 +250,4 @@ def _log_finished_run(job: Job, progress: Progress) -> None:
         advice = f"The shards have no validation rows to score it on. Next: semdec generate {run} --file FILE"
     log.info(f"Finished at step {progress.step}. {advice}")
     if job.tracker:
-        job.tracker.warn_if_worse_than_guessing(progress)
+        job.tracker.warn_about_result(progress)

@@ -12,6 +12,7 @@ from semdec.shards.manifest import Manifest
 _OFF_IF_UNSET = {"model.spans": False, "model.ordered": False}
 """`defining_settings` omits these switches when they are None, which in a stored config means off."""
 _DEEPEST_IF_UNSET = {"model.layers": "null"}
+_NO_CTC_IF_UNSET = {"train.ctc_weight": 0}
 
 
 def check_can_resume(header: Header, config: Config, manifest: Manifest, steps: int) -> None:
@@ -54,14 +55,14 @@ def _check_same_gains(header: Header, config: Config, manifest: Manifest) -> Non
 
 def _check_same_settings(stored: Config, requested: Config) -> None:
     """Raise if a setting that defines the run differs. Automatic settings were copied from `stored`, so they match."""
-    stored_settings = _OFF_IF_UNSET | _DEEPEST_IF_UNSET | defining_settings(stored)
-    requested_settings = _DEEPEST_IF_UNSET | defining_settings(requested)
+    stored_settings = _OFF_IF_UNSET | _DEEPEST_IF_UNSET | _NO_CTC_IF_UNSET | defining_settings(stored)
+    requested_settings = _DEEPEST_IF_UNSET | _NO_CTC_IF_UNSET | defining_settings(requested)
     if _is_same_path(stored.init_from, requested.init_from):
         del requested_settings["init_from"]
     differences = [
         f"--{flag} {stored_settings[flag]} (not {value})"
         for flag, value in requested_settings.items()
-        if value != stored_settings[flag]
+        if value != stored_settings.get(flag, value)  # a head that the run lacks is reported by its weight
     ]
     if differences:
         raise SemdecError(

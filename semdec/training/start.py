@@ -37,8 +37,9 @@ from semdec.saved.checkpoint import (
     read_checkpoint,
 )
 from semdec.saved.lineage import record_ancestors
-from semdec.settings.run import Config, TrainConfig
+from semdec.settings.run import DEFAULT_EPOCHS, Config
 from semdec.shards.manifest import Manifest
+from semdec.training.ctc_loss import CtcLoss
 from semdec.training.ds_config import read_ds_config, resolve_precision
 from semdec.training.engine import Engine
 from semdec.training.execution_mode import EAGER, ExecutionMode, use_persistent_compile_cache
@@ -97,6 +98,10 @@ class _Setup:
     """How the run picks the samples that it measures. A resumed run takes this from its checkpoint."""
 
     @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizers.main, self.data.manifest.text)
+
+    @cached_property
     def token_counts(self) -> np.ndarray:
         """The frequency of each token id in the training targets. All ranks must make the first access together."""
         return count_target_tokens(self.data, self.world, self.config.train.read_threads, self.sampling)
@@ -117,7 +122,7 @@ def start_job(
     engine = _start_engine(setup, header, model, checkpoint_state, cleanup)
     objective = _make_objective(setup, header, model, engine)
     saver = _start_saver(setup, header, objective, engine, checkpoint_state, cleanup)
-    validator = _make_validator(setup, header, reader, objective)
+    validator = Validator(reader, setup.data, objective, setup.vocabulary, header.shuffle, setup.steps)
     stream, mode = _start_stream_and_verify_mode(setup, header, reader, objective, engine, cleanup)
     tracker = _start_tracker(setup, header, engine, callback, cleanup)
 
@@ -268,8 +273,9 @@ def _make_objective(setup: _Setup, header: Header, model: JointModel, engine: En
     if softmax_size < vocab_size:
         negative_sampler = NegativeSampler(setup.token_counts, softmax_size, train.seed, device, header.draw)
     mask_bank = model.mask_bank(embedding_matrix)
+    ctc = CtcLoss(setup.config.model, setup.vocabulary) if setup.config.model.has_ctc_head else None
     return Objective(
-        model, engine.flat, embedding_matrix, mask_bank, setup.prefetcher, train, setup.world, negative_sampler
+        model, engine.flat, embedding_matrix, mask_bank, setup.prefetcher, train, setup.world, negative_sampler, ctc
     )
 
 
@@ -288,11 +294,6 @@ def _start_saver(
         # The previous job may have died before it wrote the model folders, or its newest checkpoint may be lost.
         setup.world.run_on_main(lambda: saver.restore_models(checkpoint_state))
     return saver
-
-
-def _make_validator(setup: _Setup, header: Header, reader: BatchReader, objective: Objective) -> Validator:
-    vocabulary = Vocabulary(setup.tokenizers.main, setup.data.manifest.text)
-    return Validator(reader, setup.data, objective, vocabulary, header.shuffle, setup.steps)
 
 
 def _start_stream_and_verify_mode(
@@ -349,6 +350,10 @@ def _log_job_summary(job: Job, requested: Config, data: Mixture, resume_step: in
         log.info("The problems have no ids of the vocabulary to copy, so --model.head is tied.")
     if requested.model.spans is None and model.spans is False and not resume_step:
         log.info("The targets seldom repeat their problems, so --model.spans is false.")
+    if model.has_ctc_head:
+        log.info(
+            f"There is a CTC head: --train.ctc_weight is {train.ctc_weight}, and --model.ctc_outputs {model.ctc_outputs}."
+        )
     if requested.model.dropout is None or requested.train.weight_decay is None:
         log.info(f"--model.dropout is {model.dropout}, and --train.weight_decay {train.weight_decay}.")
     if job.objective.negative_sampler:
@@ -359,7 +364,7 @@ def _log_job_summary(job: Job, requested: Config, data: Mixture, resume_step: in
 
     if train.optimizer == "muon" and not model.is_modern:
         log.warning("Muon has trained the classic block worse than AdamW does. Pass --model.block modern with it.")
-    if train.steps and train.epochs != TrainConfig.epochs:
+    if train.steps and requested.train.epochs not in (None, DEFAULT_EPOCHS):
         log.warning("train.steps beats train.epochs. To undo a --config file's steps, pass --train.steps null.")
     if resume_step:
         log.info(f"Resuming {job.config.out} after step {resume_step}.")

@@ -4,6 +4,7 @@ A step is a sequence of stages, each of which is called through `ExecutionMode.r
 changes between steps as tensors and never synchronizes with the device, so it can be replayed as a CUDA graph.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,10 +23,14 @@ from semdec.models.dropout import MaskBank
 from semdec.models.head import Head
 from semdec.models.joint import JointModel
 from semdec.settings.run import TrainConfig
+from semdec.training.ctc_loss import CtcLoss
 from semdec.training.execution_mode import EAGER, ExecutionMode
 from semdec.training.flat_parameters import FlatParameters
 from semdec.training.infonce import InfoNCE, slot_text_hashes
 from semdec.training.sampled_softmax import NegativeSampler
+
+CTC_LEFT_OUT = "ctc_left_out"
+"""The name, among a step's losses, of the number of samples that the CTC loss has left out."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ class _StepState:
 class Objective:
     """An `Objective` computes the training loss of a batch and its gradient.
 
-    The loss is the decoder's cross-entropy, plus an InfoNCE term if the model has an aligner. "Embeddings" here are
+    The loss is the decoder's cross-entropy, plus a term for each of a CTC head and an aligner. "Embeddings" here are
     the aligner's outputs, two per sample, which InfoNCE compares across the global batch.
     """
 
@@ -88,6 +93,7 @@ class Objective:
     world: World
     negative_sampler: NegativeSampler | None = None
     """The sampler of negatives for a sampled softmax, or None for the full softmax."""
+    ctc: CtcLoss | None = None
 
     def compute_gradient(self, batch: Batch, mode: ExecutionMode = EAGER) -> tuple[Tensor, dict[str, Tensor]]:
         """Return this rank's flat gradient and the losses of the global batch. All ranks must call this.
@@ -108,6 +114,7 @@ class Objective:
         state = mode.run(self._begin, mode, scalars, text_hashes, static_shapes or self._tokens_per_rank(batch))
         for _ in to_embed:
             mode.run(self._record_embeddings, state, next(micro_batches))
+        micro_batches = self._with_ctc_targets(batch, micro_batches)
         mode.run(self._run_first_micro_batch, state, next(micro_batches))
         if len(batch.packed_batches) > 1:
             mode.run(self._start_accumulation, state)
@@ -123,13 +130,19 @@ class Objective:
             scalars, text_hashes = self._device_inputs(batch)
             head = self._begin(EAGER, scalars, text_hashes, self._tokens_per_rank(batch)).head
             for packed in self.prefetcher.feed(batch.packed_batches):
-                token_losses, embeddings = self.model(packed.unpack(), head)
+                token_losses, *other_outputs = self.model(packed.unpack(), head)
                 tensors.extend(token_losses.values())
-                if embeddings is not None:
-                    tensors.append(embeddings)
+                tensors.extend(output for output in other_outputs if output is not None)
         finite_here = torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
         any_rank_failed = self.world.all_reduce_max(not finite_here)
         return not any_rank_failed
+
+    def _with_ctc_targets(self, batch: Batch, micro_batches: Iterator[PackedBatch]) -> Iterator[PackedBatch]:
+        """Yield each micro-batch on the device, once the CTC loss has read its texts from the copy on the host."""
+        for host_batch, packed in zip(batch.packed_batches, micro_batches, strict=True):
+            if self.ctc:
+                self.ctc.prepare(host_batch)
+            yield packed
 
     def _tokens_per_rank(self, batch: Batch) -> int:
         return batch.tokens // self.world.size
@@ -217,7 +230,14 @@ class Objective:
     def _forward(self, state: _StepState, packed: PackedBatch) -> tuple[dict[str, Tensor], Tensor | None]:
         with fast_kernels(reroute_linear=state.mode is EAGER):
             forward = state.mode.compile(_micro_batch_forward)
-            return forward(self.model, packed, self.mask_bank, state.seed_and_step, state.head, state.global_tokens)
+            losses, embeddings, ctc_logits = forward(
+                self.model, packed, self.mask_bank, state.seed_and_step, state.head, state.global_tokens
+            )
+        if self.ctc:
+            assert ctc_logits is not None
+            ctc_loss, num_left_out = self.ctc.compute(ctc_logits)
+            losses = losses | {"ctc": ctc_loss / state.global_tokens, CTC_LEFT_OUT: num_left_out}
+        return losses, embeddings
 
     def _backward(
         self, state: _StepState, packed: PackedBatch, losses: dict[str, Tensor], embeddings: Tensor | None
@@ -235,8 +255,8 @@ class Objective:
         return [self.flat.join(parameter_gradients), keys_gradient]
 
     def _weighted_sum(self, losses: dict[str, Tensor]) -> Tensor:
-        loss_weights = {"ce": 1.0, "infonce": self.train.infonce_weight}
-        return torch.stack([loss_weights[name] * loss for name, loss in losses.items()]).sum()
+        weights = {"ce": 1.0, "infonce": self.train.infonce_weight, "ctc": float(self.train.ctc_weight or 0)}
+        return torch.stack([weights[name] * loss for name, loss in losses.items() if name != CTC_LEFT_OUT]).sum()
 
 
 def _micro_batch_forward(
@@ -246,10 +266,10 @@ def _micro_batch_forward(
     seed_and_step: Tensor,
     head: Head,
     global_tokens: Tensor,
-) -> tuple[dict[str, Tensor], Tensor | None]:
-    """Return a micro-batch's contribution to each per-token loss, and its embeddings if the model has an aligner."""
-    token_losses, embeddings = model(packed.unpack(mask_bank, seed_and_step), head)
-    return {name: losses.sum() / global_tokens for name, losses in token_losses.items()}, embeddings
+) -> tuple[dict[str, Tensor], Tensor | None, Tensor | None]:
+    """Return the model's `Outputs`, with each per-token loss reduced to this micro-batch's contribution to it."""
+    token_losses, embeddings, ctc_logits = model(packed.unpack(mask_bank, seed_and_step), head)
+    return {name: losses.sum() / global_tokens for name, losses in token_losses.items()}, embeddings, ctc_logits
 
 
 def _micro_batch_embeddings(

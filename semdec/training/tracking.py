@@ -25,6 +25,7 @@ from semdec.models.flops import Flops, bf16_peak
 from semdec.saved.checkpoint import Header, Progress
 from semdec.settings.run import Config
 from semdec.shards.samples import Text
+from semdec.training.step import CTC_LEFT_OUT
 from semdec.training.validation import ValidationReport
 
 log = logging.getLogger("semdec")
@@ -47,6 +48,7 @@ class Tracker:
     ) -> None:
         config = header.config
         self._config = config
+        self._first_step = header.progress.step
         self._total_steps = total_steps
         self._world_size = world.size
         self._vocabulary_size = header.shape.table_rows
@@ -65,6 +67,8 @@ class Tracker:
         self._progress_line = _ProgressLine(header.progress.step, total_steps)
         self._latest_cross_entropy = 0.0
         self._eager_steps_since_record = 0
+        self._left_out_since_record = 0
+        self._left_out_in_job = 0
 
     def log_step(
         self,
@@ -82,6 +86,9 @@ class Tracker:
         """
         assert batch.step
         self._latest_cross_entropy = losses["ce"]
+        num_left_out = round(losses.pop(CTC_LEFT_OUT, 0))
+        self._left_out_since_record += num_left_out
+        self._left_out_in_job += num_left_out
         if ran_eagerly:
             self._eager_steps_since_record += 1
         uses_sampled_softmax = self._config.train.softmax_size(self._vocabulary_size) < self._vocabulary_size
@@ -93,6 +100,9 @@ class Tracker:
             if self._config.has_aligner:
                 metrics["lr_y"] = lr * self._config.y_encoder.lr_multiplier
             metrics |= {"tokens": batch.tokens, "tokens_per_s": batch.tokens / seconds, "data_wait": data_wait}
+            if self._config.model.has_ctc_head:
+                metrics[CTC_LEFT_OUT] = self._left_out_since_record
+                self._left_out_since_record = 0
             if self._peak_flops:
                 step_flops = self._flops.step_flops(batch.entries, self._world_size)
                 metrics["mfu"] = step_flops / (seconds * self._peak_flops * self._world_size)
@@ -108,16 +118,26 @@ class Tracker:
         by_folder = report.by_folder if self._config.mix else {}
         metrics = {"val_nll": overall.nll, "val_nll_shuffled": overall.nll_shuffled}
         metrics |= {f"val_nll/{folder}": result.nll for folder, result in by_folder.items()}
+        if overall.greedy:
+            metrics |= {"val_wer": overall.greedy.wer, "val_cer": overall.greedy.cer}
         self._record(overall.step, metrics)
 
         mismatched = "" if overall.nll_shuffled is None else f", {overall.nll_shuffled:.3f} with another problem"
         log.info(f"step {overall.step}/{self._total_steps}  validation: {overall.nll:.3f} nats per token{mismatched}")
         for folder, result in by_folder.items():
             log.info(f"  {result.nll:.3f} on {folder}")
+        self._log_error_rates(report)
         self._log_examples(overall.step, report.examples)
 
-    def warn_if_worse_than_guessing(self, progress: Progress) -> None:
-        """Warn if the final loss is worse than that of a uniform distribution over the vocabulary."""
+    def warn_about_result(self, progress: Progress) -> None:
+        """Warn if the CTC loss has left out samples, or if the final loss is worse than a uniform distribution's."""
+        if self._left_out_in_job:
+            drawn = (progress.step - self._first_step) * self._config.train.batch_size
+            log.warning(
+                f"CTC left out {self._left_out_in_job:,} of this job's {drawn:,} samples, whose texts are cut or have "
+                "more bytes than the head has outputs.\n"
+                f"If those texts are right, raise --model.ctc_outputs from {self._config.model.ctc_outputs}."
+            )
         loss = progress.latest.nll if progress.latest else self._latest_cross_entropy
         uniform_loss = math.log(self._vocabulary_size)
         if loss > uniform_loss:
@@ -132,6 +152,21 @@ class Tracker:
             # The other ranks are waiting in a collective, which must not time out.
             self._wandb.close(timeout=min(_MAX_WANDB_CLOSE_SECONDS, self._config.train.timeout / 2))
             self._wandb = None
+
+    def _log_error_rates(self, report: ValidationReport) -> None:
+        """Log a CTC head's error rates, and what they mean for the model's answers."""
+        result = report.overall
+        if not result.greedy:
+            return
+        log.info(f"  CTC alone, with no search: {result.greedy}")
+        if result.searched:
+            log.info(f"  The model answers with {result.search}: {result.searched}")
+        elif not result.greedy.follows_frames:
+            symptom = "writes only blanks" if report.writes_only_blanks else "does not spell the texts"
+            log.info(
+                f"  The CTC head {symptom}, so the decoder answers alone. That is right for a translation or a label. "
+                "A transcript needs more steps, or another --train.lr."
+            )
 
     def _log_examples(self, step: int, examples: list[tuple[Text, Answer]]) -> None:
         table = []

@@ -1,11 +1,11 @@
-"""Validation during training, and the per-sample measurements on all ranks that `semdec eval` also uses.
+"""Validation during training.
 
 Each target is scored twice: with its own problem, and with a different one. The gap between the two losses shows how
 much the model gains from its conditioning.
 """
 
 import math
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,102 +14,29 @@ from torch import Tensor
 
 from semdec.batches.mixture import Mixture
 from semdec.batches.order import Order, Shuffle
-from semdec.batches.prefetcher import Prefetcher
 from semdec.batches.reader import BatchReader
 from semdec.cluster.stopping import StopRequest
 from semdec.cluster.world import World
 from semdec.device.kernels import fast_kernels
-from semdec.device.transfer import to_device
 from semdec.errors import SemdecError
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.inference.answers import Answer, AnswerParser
+from semdec.inference.ctc.recognizer import Recognizer
 from semdec.inference.generator import GenerationRequest, SequenceGenerator
 from semdec.models.decoder import eval_mode
 from semdec.models.head import Head
 from semdec.models.joint import MicroBatch
 from semdec.saved.checkpoint import Progress, ValidationResult
 from semdec.settings.decoding import Decoding
+from semdec.settings.search_weights import DECODER_ALONE, SearchWeights
 from semdec.shards.samples import Text
 from semdec.shards.split import Split
-from semdec.terminal import progress_bar
+from semdec.training.measuring import ValidationSet, matched_and_mismatched_losses
 from semdec.training.step import Objective
+from semdec.training.transcription import Interrupted, Transcriber
 
 _NUM_EXAMPLE_ANSWERS = 3
 _MAX_EXAMPLE_TOKENS = 64
-
-
-def mismatched_problem_indices(problem_hashes: np.ndarray) -> np.ndarray | None:
-    """For each sample, return the index of a sample with a different problem. Return None if all have the same one."""
-    unique_hashes, first_samples, problem_ids = np.unique(problem_hashes, return_index=True, return_inverse=True)
-    if len(unique_hashes) <= 1:
-        return None
-    return first_samples[(problem_ids + 1) % len(unique_hashes)]
-
-
-def for_each_micro_batch(
-    reader: BatchReader,
-    prefetcher: Prefetcher,
-    entries: np.ndarray,
-    visit: Callable[[MicroBatch, np.ndarray], None],
-    label: str,
-    problems: np.ndarray | None = None,
-    samples_per_rank: int = 64,
-) -> None:
-    """Split the samples in `entries` over the ranks, and call `visit` on each of this rank's micro-batches.
-
-    All ranks must call this. `visit` also gets the indices of the micro-batch's samples in `entries`. `label` names
-    the progress bar. If `problems` is given, sample i takes its problem from the sample `problems[i]`. A rank reads
-    about `samples_per_rank` samples at a time.
-    """
-    world = reader.world
-    batch_size = samples_per_rank * world.size
-    with world.fail_together(), fast_kernels(), progress_bar(label, "samples", len(entries)) as bar:
-        for start in range(0, len(entries), batch_size):
-            batch_slice = slice(start, start + batch_size)
-            batch = reader.read(entries[batch_slice], None if problems is None else problems[batch_slice])
-            for batch_indices, packed in zip(batch.batch_indices, prefetcher.feed(batch.packed_batches), strict=True):
-                visit(packed.unpack(), start + batch_indices)
-            bar.update(len(batch.entries))
-
-
-def measure_samples(
-    reader: BatchReader,
-    prefetcher: Prefetcher,
-    entries: np.ndarray,
-    measure: Callable[[MicroBatch], Tensor],
-    label: str,
-    shape: tuple[int, ...] = (),
-    problems: np.ndarray | None = None,
-) -> np.ndarray:
-    """Apply `measure` to all N samples in `entries`, and return the results (N, *shape) on every rank."""
-    results = torch.zeros(len(entries), *shape, device=reader.world.device)
-
-    def store(micro_batch: MicroBatch, indices: np.ndarray) -> None:
-        results[to_device(indices, results.device)] = measure(micro_batch).to(results)
-
-    for_each_micro_batch(reader, prefetcher, entries, store, label, problems)
-    # Each sample was measured on one rank, and is 0 on the others.
-    return reader.world.all_reduce_sum(results).cpu().numpy().astype(float)
-
-
-def matched_and_mismatched_losses(
-    token_nll: Callable[[MicroBatch], Tensor], reader: BatchReader, prefetcher: Prefetcher, entries: np.ndarray
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return each sample's total loss with its own problem, and with a mismatched problem.
-
-    The second array is None if all samples have the same problem.
-    """
-
-    def sample_nll(micro_batch: MicroBatch) -> Tensor:
-        return micro_batch.target_layout.sums(token_nll(micro_batch))
-
-    matched = measure_samples(reader, prefetcher, entries, sample_nll, "Loss")
-    mismatched_indices = mismatched_problem_indices(entries["problem"])
-    if mismatched_indices is None:
-        return matched, None
-    problems = entries[mismatched_indices]
-    mismatched = measure_samples(reader, prefetcher, entries, sample_nll, "Loss with other problems", problems=problems)
-    return matched, mismatched
 
 
 @dataclass(frozen=True)
@@ -122,20 +49,8 @@ class ValidationReport:
     """The losses on each shard set."""
     examples: list[tuple[Text, Answer]]
     """A few samples' texts, each with the answer that the model generated. This is empty except on rank 0."""
-
-
-@dataclass(frozen=True)
-class _ValidationSet:
-    """The samples of one shard set that every validation uses."""
-
-    folder: str
-    reader: BatchReader
-    entries: np.ndarray
-    mixture_weight: float
-
-    @property
-    def label_count(self) -> int:
-        return int((self.entries["target"] - 1).sum())  # BOS is not a label
+    writes_only_blanks: bool
+    """Whether the model has a CTC head that wrote nothing for any sample."""
 
 
 class Validator:
@@ -154,7 +69,7 @@ class Validator:
         self._vocabulary = vocabulary
         self._total_steps = total_steps
 
-        self._sets: dict[str, _ValidationSet] = {}
+        self._sets: dict[str, ValidationSet] = {}
         with train_reader.world.fail_together():
             for (folder, manifest), mixture_weight in zip(data.sets, data.weights, strict=True):
                 split = Split(folder, manifest, "val")
@@ -163,7 +78,7 @@ class Validator:
                 subset_size = min(len(split), objective.train.eval_samples)
                 sample_numbers = Order(len(split), 0, shuffle).sample_numbers(np.arange(subset_size))
                 entries = split.entries(np.sort(sample_numbers))
-                self._sets[folder] = _ValidationSet(folder, replace(train_reader, split=split), entries, mixture_weight)
+                self._sets[folder] = ValidationSet(folder, replace(train_reader, split=split), entries, mixture_weight)
 
         self.has_validation_rows = data.folders[0] in self._sets
         """Whether the run's main shard set, as opposed to those that are mixed in, has validation samples."""
@@ -175,7 +90,7 @@ class Validator:
             return False
         return progress.is_due(self._objective.train.eval_every, self._total_steps)
 
-    def run(self, step: int, stop: StopRequest) -> ValidationReport | None:
+    def run(self, progress: Progress, stop: StopRequest) -> ValidationReport | None:
         """Validate the model. All ranks must call this.
 
         If any rank receives a stop signal, all return None early, to leave the remaining time for the checkpoint.
@@ -187,18 +102,38 @@ class Validator:
 
         with eval_mode(model):
             head = model.decoder.head(self._objective.embedding_matrix, rank_tokens)
-            by_folder = {val_set.folder: self._measure_losses(val_set, head, step, stop) for val_set in sets}
+            by_folder = {val_set.folder: self._measure_losses(val_set, head, progress.step, stop) for val_set in sets}
             overall = _weighted_mean(list(by_folder.values()), [val_set.mixture_weight for val_set in sets])
+            writes_only_blanks = False
+            if model.decoder.ctc_head and math.isfinite(overall.nll):
+                with suppress(Interrupted):
+                    transcriber = Transcriber(self._objective, head, self._vocabulary, list(sets), stop)
+                    overall, writes_only_blanks = self._with_error_rates(overall, transcriber, progress)
             examples = []
             with world.fail_together(), fast_kernels():
                 if world.is_main and not stop.signal and math.isfinite(overall.nll):
-                    examples = self._generate_examples(head)
+                    examples = self._generate_examples(head, overall.search)
 
         if world.all_reduce_max(stop.signal):
             return None
-        return ValidationReport(overall, by_folder, examples)
+        return ValidationReport(overall, by_folder, examples, writes_only_blanks)
 
-    def _measure_losses(self, val_set: _ValidationSet, head: Head, step: int, stop: StopRequest) -> ValidationResult:
+    def _with_error_rates(
+        self, result: ValidationResult, transcriber: Transcriber, progress: Progress
+    ) -> tuple[ValidationResult, bool]:
+        """Add a CTC head's error rates, and the search that it answers with. Only the run's last validation tunes that.
+
+        Also return whether the head writes only blanks.
+        """
+        greedy, writes_only_blanks = transcriber.measure_greedy()
+        result = replace(result, greedy=greedy, search=SearchWeights() if greedy.follows_frames else DECODER_ALONE)
+        stops_early = progress.after_validation(result).should_stop_early(self._objective.train)
+        if greedy.follows_frames and (progress.step == self._total_steps or stops_early):
+            search, searched = transcriber.tune()
+            result = replace(result, search=search, searched=searched)
+        return result, writes_only_blanks
+
+    def _measure_losses(self, val_set: ValidationSet, head: Head, step: int, stop: StopRequest) -> ValidationResult:
         def token_nll(micro_batch: MicroBatch) -> Tensor:
             if stop.signal:  # skip the model, but keep making the collective calls that the other ranks expect
                 return torch.zeros_like(micro_batch.labels)
@@ -214,10 +149,12 @@ class Validator:
             nll_shuffled=None if mismatched is None else float(mismatched.sum()) / val_set.label_count,
         )
 
-    def _generate_examples(self, head: Head) -> list[tuple[Text, Answer]]:
+    def _generate_examples(self, head: Head, search: SearchWeights | None) -> list[tuple[Text, Answer]]:
         """Generate answers for the first few samples of each shard set, on this rank alone."""
         model = self._objective.model
-        generator = SequenceGenerator(model.decoder, head, self._vocabulary.ids)
+        generator: SequenceGenerator | Recognizer = SequenceGenerator(model.decoder, head, self._vocabulary.ids)
+        if search and search.uses_ctc:
+            generator = Recognizer(model.decoder, head, self._vocabulary, search)
         answer_reader = AnswerParser(self._vocabulary)
         single_rank = World(rank=0, size=1, device=self._objective.world.device)
         examples_per_set = math.ceil(_NUM_EXAMPLE_ANSWERS / len(self._sets))

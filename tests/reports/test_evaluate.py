@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from xxhash import xxh3_64_intdigest
 
 from semdec.training.configure import build_run_config, merge_config_layers
-from semdec.training.validation import mismatched_problem_indices
+from semdec.training.measuring import mismatched_problem_indices
 from tests.oracle.model import plain_model
 from tests.oracle.step import plain_losses, plain_weights, read_split
 from tests.support import HEADS, build, metrics, refusal, scores, semdec, slow, train

@@ -1,4 +1,4 @@
-"""Decoding token ids to whole characters, although a token may hold only some of a character's UTF-8 bytes."""
+"""The UTF-8 bytes of tokens. A token may hold only some of a character's bytes, and decoding must not show those."""
 
 import re
 from itertools import groupby
@@ -17,6 +17,22 @@ _BYTE_OF_SYMBOL = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
 _SYMBOL_OF_BYTE = {byte: symbol for symbol, byte in _BYTE_OF_SYMBOL.items()}
 
 
+def bytes_of_tokens(tokenizer: Tokenizer) -> list[bytes]:
+    """Return, by id, the bytes that each token adds to a text. A token that starts a word has the space before it."""
+    tokens = [tokenizer.id_to_token(token_id) or "" for token_id in range(max(tokenizer.get_vocab().values()) + 1)]
+    if _is_byte_level(tokenizer):
+        return list(map(_byte_level_bytes, tokens))
+
+    def added_bytes(token: str) -> bytes:
+        if match := _FALLBACK_BYTE.fullmatch(token):
+            return bytes.fromhex(match[1])
+        # A decoder treats the first token of a text differently, so this one is decoded after another.
+        text = tokenizer.decoder.decode(["a", token]) if tokenizer.decoder else f"a {token}"
+        return text.removeprefix("a").encode()
+
+    return list(map(added_bytes, tokens))
+
+
 def decode_whole_characters(tokenizer: Tokenizer, ids: list[int]) -> str:
     """Decode ids, and leave out the bytes that make no character, where the tokenizer would show U+FFFD.
 
@@ -26,18 +42,24 @@ def decode_whole_characters(tokenizer: Tokenizer, ids: list[int]) -> str:
     if _REPLACEMENT_CHARACTER not in text or tokenizer.decoder is None:
         return text
     tokens = [token for token in map(tokenizer.id_to_token, ids) if token is not None]
-    is_byte_level = tokenizer.decoder.decode([_SYMBOL_OF_BYTE[0xFF]]) == _REPLACEMENT_CHARACTER
-    return tokenizer.decoder.decode(_mend_byte_level(tokens) if is_byte_level else _mend_byte_fallback(tokens))
+    mend = _mend_byte_level if _is_byte_level(tokenizer) else _mend_byte_fallback
+    return tokenizer.decoder.decode(mend(tokens))
+
+
+def _is_byte_level(tokenizer: Tokenizer) -> bool:
+    """Return whether the tokens have a symbol for each byte, as in GPT-2."""
+    return bool(tokenizer.decoder) and tokenizer.decoder.decode([_SYMBOL_OF_BYTE[0xFF]]) == _REPLACEMENT_CHARACTER
+
+
+def _byte_level_bytes(token: str) -> bytes:
+    if set(token) <= _BYTE_OF_SYMBOL.keys():
+        return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in token)
+    return token.encode()  # an added token may be plain text
 
 
 def _mend_byte_level(tokens: list[str]) -> list[str]:
-    """Return one token with the whole characters of these, which have a symbol for each byte as in GPT-2."""
-    token_bytes = (
-        # An added token may be plain text.
-        bytes(_BYTE_OF_SYMBOL[symbol] for symbol in token) if set(token) <= _BYTE_OF_SYMBOL.keys() else token.encode()
-        for token in tokens
-    )
-    return ["".join(_SYMBOL_OF_BYTE[byte] for byte in _valid_utf8(b"".join(token_bytes)))]
+    """Return one byte-level token with the whole characters of these."""
+    return ["".join(_SYMBOL_OF_BYTE[byte] for byte in _valid_utf8(b"".join(map(_byte_level_bytes, tokens))))]
 
 
 def _mend_byte_fallback(tokens: list[str]) -> list[str]:
