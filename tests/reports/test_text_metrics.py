@@ -109,7 +109,7 @@ def test_a_character_of_an_unspaced_script_weighs_as_much_as_a_word():
 )
 def test_words_for_an_empty_reference_are_insertions(answers, references, wer, rouge):
     reference_lists = [[reference] for reference in references]
-    names = metrics_by_relevance("audio", reference_lists, 1)
+    names = metrics_by_relevance("audio", True, reference_lists, 1)
     scores = {name: CorpusScore.compute(name, answers, reference_lists) for name in names}
     assert scores["wer"].value == scores["wer_normalized"].value == jiwer.wer(references, answers) == wer
     assert scores["cer"].value == scores["cer_normalized"].value == jiwer.cer(references, answers)
@@ -128,13 +128,16 @@ def test_no_error_in_ten_answers_is_no_certainty():
 
 def test_the_task_chooses_the_leading_score():
     sentence = [["two dogs play in the snow"]]
-    tasks = ("audio", sentence, 1), ("audio", [["两只狗在玩"]], 1), ("image", [["a dog"]], 1), (None, sentence, 9)
-    assert [metrics_by_relevance(*task)[0] for task in tasks] == ["wer", "cer_normalized", "rouge_l", "rouge_l"]
-    assert (
-        metrics_by_relevance(None, sentence, 1)[:2]
-        == metrics_by_relevance("image", sentence, 1)[:2]
-        == ["bleu", "chrf"]
-    )
+    tasks = {
+        "wer": ("audio", True, sentence, 1),
+        "cer_normalized": ("audio", True, [["两只狗在玩"]], 1),
+        "cer": ("image", True, sentence, 1),
+        "rouge_l": ("image", False, [["a dog"]], 1),
+        "bleu": ("image", False, sentence, 1),
+    }
+    assert [metrics_by_relevance(*task)[0] for task in tasks.values()] == list(tasks)
+    assert metrics_by_relevance("text", False, sentence, 9)[0] == "rouge_l"
+    assert metrics_by_relevance("text", False, sentence, 1)[:2] == ["bleu", "chrf"]
 
 
 @pytest.fixture(scope="module")
