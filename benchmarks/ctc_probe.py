@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from semdec.reports.text_metrics import CorpusScore
+from semdec.metrics.text_metrics import CorpusScore
 from semdec.shards.manifest import Manifest
 from semdec.shards.split import Split
 

@@ -19,7 +19,7 @@ import semdec
 from semdec.batches.order import random_sample
 from semdec.inputs.columns import Columns
 from semdec.inputs.data_sources import InputFinder
-from semdec.reports.text_metrics import TEXT_METRICS, CorpusScore
+from semdec.metrics.text_metrics import TEXT_METRICS, CorpusScore
 
 RATE, BATCH, MAX_TOKENS = 16000, 32, 200
 

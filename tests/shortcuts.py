@@ -5,7 +5,8 @@ They apply in pytest's process and in the forked ranks. A test that looks at thi
 
 from unittest.mock import patch
 
-from semdec.reports import statistics, variants
+from semdec.metrics import statistics
+from semdec.reports import variants
 from semdec.training import validation
 
 SHORTCUTS = [

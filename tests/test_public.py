@@ -17,7 +17,6 @@ from tests import support
 PROGRAMS = {"semdec": semdec.cli.commands, "semdec-prep": data_prep.cli}
 INTERNAL_METHODS = {
     "TrainedModel.__init__",
-    "TrainedModel.answer_rows",
     "Answer.__init__",
     "SemdecError.__init__",
     "YEncoder.embed_packed",

@@ -14,11 +14,13 @@ from semdec.settings.run import DEFAULT_EPOCHS, MAX_CTC_FACTOR, Config, ModelCon
 from semdec.shards.manifest import Manifest
 
 _DEFAULT_WEIGHT = 1.0
-_SOUND_STRIDE = 2
+_MIN_POOLED_FRAMES_PER_BYTE = 3
+_MAX_CHOSEN_STRIDE = 2
 
 _MEASURED_SAMPLES = 256
 _SAMPLES_PER_READ = 32
 _FITTING_SHARE = 0.99
+_USUAL_CLIP_SHARE = 0.95
 _HEADROOM = 1.25  # a text needs more outputs than its mean rate where it is spoken or written fastest
 
 _TARGET_STEPS = 2000
@@ -36,10 +38,18 @@ def resolve_ctc(model: ModelConfig, train: TrainConfig, data: Mixture) -> tuple[
     if obstacle:
         raise SemdecError(f"--train.ctc_weight is {weight}, and {obstacle}.", "Pass --train.ctc_weight 0.")
 
+    entries = data.train.entries(np.unique(data.pick_samples(min(_MEASURED_SAMPLES, len(data.train)))))
+    required = _count_required_outputs(data, entries)
     if model.ctc_stride is None:
-        model = replace(model, ctc_stride=_SOUND_STRIDE if data.manifest.encoder.kind == "audio" else 1)
+        stride = np.median(entries["source"] / required.clip(min=1)) // _MIN_POOLED_FRAMES_PER_BYTE
+        model = replace(model, ctc_stride=int(np.clip(stride, 1, _MAX_CHOSEN_STRIDE)))
     if model.ctc_outputs is None:
-        model = replace(model, ctc_outputs=_choose_outputs(model, data))
+        rate = np.quantile(required / model.memory_lengths(entries["source"]), _FITTING_SHARE)
+        model = replace(model, ctc_outputs=min(max(1, math.ceil(_HEADROOM * rate)), MAX_CTC_FACTOR))
+    if model.clip_frames is None and data.manifest.encoder.kind == "audio":
+        model = replace(model, clip_frames=math.ceil(np.quantile(entries["source"], _USUAL_CLIP_SHARE)))
+    if model.noise_gate is None and data.manifest.encoder.kind == "audio":
+        model = replace(model, noise_gate=len(np.unique(entries["solution"])) > len(entries) / 2)
     if model.ordered is None:
         model = replace(model, ordered=True)
     return model, replace(train, ctc_weight=weight)
@@ -54,6 +64,8 @@ def restore_ctc(model: ModelConfig, train: TrainConfig, stored: Config) -> tuple
         model,
         ctc_stride=model.ctc_stride or stored.model.ctc_stride,
         ctc_outputs=model.ctc_outputs or stored.model.ctc_outputs,
+        clip_frames=model.clip_frames or stored.model.clip_frames,
+        noise_gate=stored.model.noise_gate if model.noise_gate is None else model.noise_gate,
     )
     return model, replace(train, ctc_weight=weight)
 
@@ -64,7 +76,9 @@ def choose_ctc_epochs(batch_size: int, epoch_size: int) -> int:
 
 
 def _without_ctc(model: ModelConfig, train: TrainConfig) -> tuple[ModelConfig, TrainConfig]:
-    return replace(model, ctc_outputs=None, ctc_stride=None), replace(train, ctc_weight=None)
+    return replace(model, ctc_outputs=None, ctc_stride=None, clip_frames=None, noise_gate=None), replace(
+        train, ctc_weight=None
+    )
 
 
 def _has_frames(manifest: Manifest) -> bool:
@@ -84,13 +98,11 @@ def _find_obstacle(model: ModelConfig, manifest: Manifest) -> str | None:
     return None
 
 
-def _choose_outputs(model: ModelConfig, data: Mixture) -> int:
-    """Return the number of outputs per frame with which nearly all of a sample of the texts fit."""
+def _count_required_outputs(data: Mixture, entries: np.ndarray) -> np.ndarray:
+    """Return the fewest outputs that can spell each of these samples' texts."""
     vocabulary = Vocabulary(Tokenizers.of_shards(*data.sets[0]).main, data.manifest.text)
-    entries = data.train.entries(np.unique(data.pick_samples(min(_MEASURED_SAMPLES, len(data.train)))))
     required = []
     for start in range(0, len(entries), _SAMPLES_PER_READ):
         targets = data.train.read_targets(entries[start : start + _SAMPLES_PER_READ])
         required += [required_outputs(vocabulary.spell(target)) for target in targets]
-    rate = np.quantile(required / model.memory_lengths(entries["source"]), _FITTING_SHARE)
-    return min(max(1, math.ceil(_HEADROOM * rate)), MAX_CTC_FACTOR)
+    return np.array(required)

@@ -138,9 +138,8 @@ def generate(parser: Parser, args: list[str]) -> None:
         "problems", nargs="*", default=[], help="The problems, each in quotes, or the paths of recordings or pictures."
     )
     parser.add_settings(GenerateConfig)
-    parser.add_settings(Columns, "columns.", skip=["thinking", "solution", "keep", "group", "split"])
+    parser.add_settings(Columns, "columns.", skip=["thinking", "solution", "group", "split"])
     parser.add_trust_flag()
-    parser.add_switch("json", "Print a JSON object per answer.")
     values = parser.parse(args)
     settings, columns = from_flags(GenerateConfig, values), from_flags(Columns, values, "columns.")
     if settings.file and any(map(os.path.isfile, values["problems"])):
@@ -149,9 +148,7 @@ def generate(parser: Parser, args: list[str]) -> None:
     from semdec.cli.generate import print_answers
 
     with console.unwind_on_termination():  # a pipe is copied to a temporary file
-        num_refused = print_answers(
-            values["run"], values["problems"], settings, columns, values["trust_remote_code"], values["json"]
-        )
+        num_refused = print_answers(values["run"], values["problems"], settings, columns, values["trust_remote_code"])
     if num_refused:
         sys.exit(1)
 
@@ -169,8 +166,9 @@ def export(parser: Parser, args: list[str]) -> None:
 
     model = ModelFolder(Path(values["run"]), values["best"])
     with console.unwind_on_termination():
-        size_in_bytes = export(model, Path(values["out"]), values["trust_remote_code"])
-    print(f"Wrote {values['out']}, {size_in_bytes / 2**20:,.0f} MiB.")
+        sizes = export(model, Path(values["out"]), values["trust_remote_code"])
+    parts = ", ".join(f"{size / 2**20:,.0f} of {name}" for name, size in sizes.items() if size)
+    print(f"Wrote {values['out']}, {sum(sizes.values()) / 2**20:,.0f} MiB: {parts}.")
 
 
 def doctor(parser: Parser, args: list[str]) -> None:

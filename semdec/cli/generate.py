@@ -1,26 +1,26 @@
 """`semdec generate`: reads problems from the command line, a file or a pipe, and prints a loaded model's answers."""
 
-import json
 import logging
 import sys
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
+from semdec.cli.writers import CsvWriter, JsonWriter, SubtitleWriter, TextWriter, Writer
 from semdec.errors import SemdecError, pluralize
 from semdec.inference.answers import Answer
-from semdec.inference.model import SamplingState, TrainedModel, load
+from semdec.inference.loaded_model import LoadedModel, RowResult
+from semdec.inference.options import AnswerOptions
 from semdec.inputs.columns import Columns
+from semdec.inputs.line_files import read_each_line
 from semdec.inputs.pipes import is_pipe, stream_problems
 from semdec.inputs.problem_files import read_problems
 from semdec.inputs.rows import Row
 from semdec.settings.commands import GenerateConfig
 from semdec.shards.samples import Text
-from semdec.terminal import escape_control_characters
 
 log = logging.getLogger("semdec")
 
@@ -28,7 +28,7 @@ _BLANK_ANSWER = Answer(thinking="", solution="", finished=True, log_probability=
 
 
 def print_answers(
-    run: str, texts: list[str], settings: GenerateConfig, columns: Columns, trust_remote_code: bool, as_json: bool
+    run: str, texts: list[str], settings: GenerateConfig, columns: Columns, trust_remote_code: bool
 ) -> int:
     """Answer the problems in `texts` and in `settings.file`, and return how many of them could not be read.
 
@@ -43,10 +43,22 @@ def print_answers(
         raise SemdecError("there are both texts and features to answer.", "Give them in two commands.")
     if not pipe and all(map(_is_blank, argument_rows + file_rows)):
         raise _no_problem()
+    if columns.keep and not pipe and not any(row.metadata for row in file_rows):
+        raise SemdecError(
+            f"--columns.keep is {columns.keep!r}, and the problems come from no table with that column.",
+            "Give such a table as --file. For a table of the answers alone, pass --csv.",
+        )
+    if settings.srt and (pipe or len(argument_rows + file_rows) * settings.num_answers > 1):
+        raise SemdecError("--srt writes the subtitles of one recording.", "Give one, and ask for one answer.")
+    options = _answer_options(settings)
 
-    model = load(run, trust_remote_code=trust_remote_code, best=settings.best, precision=settings.precision)
-    has_one_answer = len(texts) == settings.num_answers == 1 and not file
-    printer = _AnswerPrinter(model, settings, as_json, shows_problems=not has_one_answer)
+    model = LoadedModel(run, trust_remote_code, settings.best, settings.precision)
+    if settings.srt and not model.hears_words:
+        raise SemdecError(f"--srt needs word times, and {run} has no CTC search over sound.", "Leave it out.")
+    if pipe and columns.keep:  # the header of a table needs the first rows
+        file_rows = next(pipe, [])
+    writer = _choose_writer(model, settings, columns, file_rows, has_one_problem=len(texts) == 1 and not file)
+    printer = _AnswerPrinter(model, options, writer)
     argument_groups = [[row] for row in argument_rows] if printer.streams else [argument_rows]
     for rows in chain(argument_groups, [file_rows], pipe or ()):
         printer.answer(rows)
@@ -60,27 +72,48 @@ def print_answers(
     return printer.num_refused
 
 
+def _answer_options(settings: GenerateConfig) -> AnswerOptions:
+    choices = None
+    if settings.choices:
+        choices = [row.text.problem for row in read_each_line(Path(settings.choices)) if row.text.problem]
+    return AnswerOptions.of(
+        seed=settings.seed,
+        max_new_tokens=settings.max_new_tokens,
+        temperature=settings.temperature,
+        top_p=settings.top_p,
+        stop=settings.stop,
+        start=settings.start,
+        lm=settings.lm,
+        beams=settings.beams or 1,
+        num_answers=settings.num_answers,
+        batch_size=settings.batch_size,
+        choices=choices,
+    )
+
+
+def _choose_writer(
+    model: LoadedModel, settings: GenerateConfig, columns: Columns, first_rows: list[Row], has_one_problem: bool
+) -> Writer:
+    if settings.json:
+        return JsonWriter()
+    if settings.srt:
+        return SubtitleWriter()
+    if settings.csv or columns.keep:
+        return CsvWriter(first_rows, model.info.text.marker is not None, has_choices=bool(settings.choices))
+    return TextWriter(shows_problems=not has_one_problem or settings.num_answers > 1)
+
+
 class _AnswerPrinter:
     """Answers groups of rows as they arrive. The answers do not depend on how the rows are grouped."""
 
-    def __init__(self, model: TrainedModel, settings: GenerateConfig, as_json: bool, shows_problems: bool) -> None:
+    def __init__(self, model: LoadedModel, options: AnswerOptions, writer: Writer) -> None:
         self._model = model
-        self._settings = settings
-        self._as_json = as_json
-        self._shows_problems = shows_problems
-        self._sampling = SamplingState(settings.seed)
-        self._decoding = replace(settings.decoding(), seed=self._sampling.seed)
-        self._options: dict[str, Any] = {
-            "max_new_tokens": settings.max_new_tokens,
-            "temperature": settings.temperature,
-            "top_p": settings.top_p,
-            "seed": self._sampling,
-            "stop": settings.stop,
-            "start": settings.start,
-            "lm": settings.lm,
-        }
-        self.streams = sys.stdout.isatty() and not as_json and self._decoding.beams == settings.num_answers == 1
-        """Whether a problem that arrives alone has its answer printed piece by piece."""
+        self._options = options
+        self._writer = writer
+        self._num_answers = options.num_answers
+        is_for_terminal = isinstance(writer, TextWriter) and sys.stdout.isatty()
+        self.streams = is_for_terminal and options.has_one_beam and not model.hears_words
+        """Whether a problem that arrives alone has its answer printed token by token."""
         self.finished = Counter[bool]()
         """How many answers have ended by themselves (True), and how many at the token limit (False)."""
         self.num_refused = 0
@@ -88,69 +121,56 @@ class _AnswerPrinter:
 
     def answer(self, rows: list[Row]) -> None:
         if stream := self._open_stream(rows):
-            self._print_text(rows[0], self._count_when_done(stream))
+            assert isinstance(self._writer, TextWriter)
+            self._writer.write_lines(rows[0], self._count_when_done(stream))
             return
         results = iter(self._generate([row for row in rows if not _is_blank(row)]))
         for row in rows:
             if _is_blank(row):
-                self._print_answers(row, [_BLANK_ANSWER] * self._settings.num_answers)
-            elif isinstance(result := next(results), SemdecError):
-                self.num_refused += 1
-                self._print_error(row, result)
+                for _ in range(self._num_answers):
+                    self._writer.write(row, [_BLANK_ANSWER])
             else:
-                self.finished.update(answer.finished for answer in result)
-                self._print_answers(row, result)
+                self._print(row, next(results))
 
     def _open_stream(self, rows: list[Row]) -> Generator[str, None, Answer] | None:
         """Begin the answer to a row that arrives alone, or return None if these rows' answers are not streamed."""
         if self.streams and len(rows) == 1 and not _is_blank(rows[0]) and not rows[0].features:
             with suppress(SemdecError):  # `_generate` meets the error again, and finds out whether it is the row's
-                return self._model.stream(rows[0], **self._options)
+                return self._model.stream(rows[0], self._options)
         return None
 
-    def _generate(self, rows: list[Row]) -> Sequence[list[Answer] | SemdecError]:
-        """Return each row's answers, or its error."""
-        if not rows:
-            return []
-        settings = self._settings
+    def _generate(self, rows: list[Row]) -> Sequence[RowResult]:
         features = [row.features for row in rows if row.features]
         if not features:
-            return self._model.answer_rows(
-                rows, self._decoding, self._sampling, settings.batch_size, settings.stop, settings.start, settings.lm
-            )
+            return self._model.answer_rows(rows, self._options, sets_aside=True) if rows else []
         a = [row.a for row in features if row.a is not None]
         b = [row.b for row in features if row.b is not None]
-        count = settings.num_answers
-        answers = self._model.decode(
-            a or None,
-            b or None,
-            batch_size=settings.batch_size,
-            beams=self._decoding.beams,
-            num_answers=count,
-            **self._options,
-        )
-        return [answers[first : first + count] for first in range(0, len(answers), count)]
+        return self._model.answer(self._model.contexts.from_features(a or None, b or None), self._options)
 
-    def _print_answers(self, row: Row, answers: list[Answer]) -> None:
-        for answer in answers:
-            if self._as_json:
-                print(json.dumps({"problem": row.label, **asdict(answer)}), flush=True)
+    def _print(self, row: Row, result: RowResult) -> None:
+        if isinstance(result, SemdecError):
+            self._refuse(row, result)
+        elif isinstance(result, list):
+            for answer in result:
+                self.finished[answer.finished] += 1
+                self._writer.write(row, [answer])
+        else:
+            try:
+                self._writer.write(row, result)
+            except SemdecError as error:  # a long recording is decoded as it is answered
+                self._refuse(row, error)
             else:
-                self._print_text(row, [str(answer)])
+                self.finished[True] += 1
 
-    def _print_error(self, row: Row, error: SemdecError) -> None:
+    def _refuse(self, row: Row, error: SemdecError) -> None:
+        self.num_refused += 1
         log.error(error)
-        if self._as_json:
-            print(json.dumps({"problem": row.label, "error": str(error)}), flush=True)
+        self._writer.write_error(row, error)
 
     def _count_when_done(self, stream: Generator[str, None, Answer]) -> Iterator[str]:
         answer = yield from stream
         self.finished[answer.finished] += 1
-
-    def _print_text(self, row: Row, pieces: Iterable[str]) -> None:
-        header, footer = ([f"> {row.label}\n"], ["\n\n"]) if self._shows_problems else ([], ["\n"])
-        for piece in chain(header, pieces, footer):
-            print(escape_control_characters(piece), end="", flush=True)
+        yield "\n"
 
 
 def _argument_rows(texts: list[str]) -> list[Row]:

@@ -35,7 +35,8 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
     refused_flags = "prefix", "language", "grid"
 
     @property
-    def _max_seconds(self) -> float:
+    def max_seconds(self) -> float:
+        """The length of the longest clip that can be encoded."""
         return self.backbone.max_seconds(self.max_b_length)
 
     def _load_backbone(self) -> AudioBackbone:
@@ -44,15 +45,15 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
         return backbone
 
     def prepare(self, rows: Sequence[Row]) -> list[PreparedProblem]:
-        _ = self._max_seconds  # this loads and probes the backbone, which must happen in the caller's thread
+        _ = self.max_seconds  # this loads and probes the backbone, which must happen in the caller's thread
         return super().prepare(rows)
 
     def _read_file(self, file: Media) -> np.ndarray:
         rate = self.backbone.sampling_rate
         waveform = file.decode(rate)
-        if len(waveform) / rate > self._max_seconds + TOLERANCE_SECONDS:
+        if len(waveform) / rate > self.max_seconds + TOLERANCE_SECONDS:
             raise self._too_long_error(file, len(waveform) / rate)  # its packets have understated their durations
-        return waveform[: round(self._max_seconds * rate)]  # this can cut only a codec's padding
+        return waveform[: round(self.max_seconds * rate)]  # this can cut only a codec's padding
 
     def _hash_input(self, content: np.ndarray, preprocessed: Preprocessed) -> int:
         """Hash a waveform at 16 bits and without any silence at its end, so that silent ones match at any length."""
@@ -60,18 +61,19 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
         return xxh3_64_intdigest(np.trim_zeros(steps, "b").tobytes())
 
     def _prepare_file(self, file: Media) -> PreparedProblem:
-        problem = super()._prepare_file(file)
         seconds = file.seconds
+        start = file.segment.start if file.segment else 0
+        problem = super()._prepare_file(file)._replace(bounds=(start, start + seconds))
         if not self.backbone.has_fixed_output_length:
             problem = problem._replace(length=seconds * self.backbone.frame_rate)
-        if seconds <= self._max_seconds:
+        if seconds <= self.max_seconds:
             return problem
         return problem._replace(too_long_error=self._too_long_error(file, seconds))
 
     def _too_long_error(self, file: Media, seconds: float) -> SemdecError:
         return SemdecError(
-            f"{file} lasts {seconds:.4g} seconds, and this model hears at most {self._max_seconds:.4g}.",
-            "Cut it at its pauses, and give the parts.",
+            f"{file} lasts {seconds:.4g} seconds, and this model hears at most {self.max_seconds:.4g}.",
+            "Cut it at its pauses, and give the parts. Only the search of a model with a CTC head does that itself.",
         )
 
     @classmethod
@@ -99,11 +101,11 @@ class AudioEncoder(MediaEncoder[AudioBackbone]):
     def estimate_b_length(self, stats: ProblemStats, drops_overlong: bool) -> int:
         if self.backbone.has_fixed_output_length:
             return self.max_b_length
-        kept_seconds = sum(count * seconds for seconds, count in stats.duration_counts if seconds <= self._max_seconds)
+        kept_seconds = sum(count * seconds for seconds, count in stats.duration_counts if seconds <= self.max_seconds)
         return math.ceil(kept_seconds / stats.rows * self.backbone.frame_rate)
 
     def log_advice(self, stats: ProblemStats) -> None:
-        max_seconds = self._max_seconds
+        max_seconds = self.max_seconds
         longest = max(seconds for seconds, _ in stats.duration_counts)
         if longest > max_seconds:
             # `window_seconds` is infinite for a model that takes clips of any length.

@@ -62,6 +62,13 @@ class PreparedProblem(NamedTuple):
     """Set if the problem exceeds the length limit and cannot be cut. A build drops the row, and inference raises."""
     input_hash: int | None = None
     """For a file that `Encoder.preload` has decoded, a hash that is equal where the backbone's inputs are."""
+    bounds: tuple[float, float] | None = None
+    """Where a file's Data B starts and ends: in seconds of its recording, or in pixels from a picture's left edge."""
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        """Where Data B starts and ends, in the units of `bounds` or else in vectors."""
+        return self.bounds or (0, self.length)
 
     @property
     def is_cut(self) -> bool:
@@ -225,6 +232,11 @@ class Encoder(ABC, Generic[BackboneT]):
     @abstractmethod
     def _load_backbone(self) -> BackboneT:
         """Load the backbone that `self.record` describes."""
+
+    def load_all_layers(self) -> BackboneT:
+        """Load a new copy of the backbone, which keeps even the layers above those that the features need."""
+        with _LOADING_LOCK:
+            return self._load_backbone()
 
     def load(self) -> BackboneT:
         """Load the backbone if that has not happened yet, and return it."""

@@ -53,7 +53,7 @@ class ImageEncoder(MediaEncoder[ImageBackbone]):
         return xxh3_64_intdigest(b"".join(tensor.float().numpy().tobytes() for tensor in preprocessed.tensors.values()))
 
     def _prepare_file(self, file: Media) -> PreparedProblem:
-        return super()._prepare_file(file)._replace(length=self._b_length(file.aspect_ratio))
+        return super()._prepare_file(file)._replace(length=self._b_length(file.aspect_ratio), bounds=(0, file.size[0]))
 
     def estimate_b_length(self, stats: ProblemStats, drops_overlong: bool) -> int:
         total = sum(count * self._b_length(aspect_ratio) for aspect_ratio, count in stats.aspect_ratio_counts)

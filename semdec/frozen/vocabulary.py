@@ -110,6 +110,10 @@ class Vocabulary:
         """Return the bytes of a target's tokens, which are what a CTC head learns to write."""
         return b"".join(self.token_bytes[token_id] for token_id in ids.tolist())
 
+    def to_text(self, spelled: bytes) -> str:
+        """Undo `spell`: return the text as the tokenizer would decode it, without any bytes that make no character."""
+        return self.round_trip([spelled.decode(errors="ignore").strip()])[0]
+
     @cached_property
     def word_start_ids(self) -> np.ndarray:
         """The ids of the tokens that begin with a space when they follow a word."""

@@ -3,14 +3,17 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from math import nan
+from typing import Any
 
 import numpy as np
 
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.hashing import hash_integers
+from semdec.inference.ctc.words import Word
 from semdec.inference.generator import Hypothesis
+from semdec.metrics.normalization import split_words
 from semdec.settings.decoding import Decoding
 
 
@@ -23,10 +26,44 @@ class Answer:
     finished: bool
     """Whether the answer ended at its EOS or at a stop text. It is False if the token limit ended the answer."""
     log_probability: float = field(default=nan, compare=False)
-    """The log-probability of all tokens, including the EOS or the stop text, in nats. It ignores the temperature."""
+    """The log-probability of all tokens, including the EOS or the stop text, in nats. It ignores the temperature.
+
+    With a CTC head, it is what `TrainedModel.score` gives the whole text. A long recording's is the sum over its pieces.
+    """
+    words: tuple[Word, ...] | None = field(default=None, compare=False, repr=False)
+    """The solution's words, with their times and probabilities, if a CTC head's search found them."""
+    choices: dict[str, float] | None = field(default=None, compare=False, repr=False)
+    """The probability of each choice among them all, likeliest first, if the answer comes from a list."""
 
     def __str__(self) -> str:
         return _join(self.thinking, self.solution)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return the fields that this answer has, as `semdec generate --json` prints them."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def join_answers(pieces: Sequence[Answer]) -> Answer:
+    """Return the answer to a long recording, given those to its pieces."""
+    if len(pieces) == 1:
+        return pieces[0]
+    return Answer(
+        thinking="",
+        solution=" ".join(piece.solution for piece in pieces),
+        finished=all(piece.finished for piece in pieces),
+        log_probability=sum((piece.log_probability for piece in pieces), 0.0),
+        words=tuple(word for piece in pieces for word in piece.words or ()),
+    )
+
+
+def stream_pieces(pieces: Iterable[Answer]) -> Generator[str, None, Answer]:
+    """Yield texts that add up to that of the joined answers, and then return the joined answer."""
+    seen: list[Answer] = []
+    for piece in pieces:
+        if piece.solution:
+            yield f" {piece}" if seen else str(piece)
+        seen.append(piece)
+    return join_answers(seen)
 
 
 @dataclass(frozen=True)
@@ -37,23 +74,29 @@ class AnswerParser:
     stops: Sequence[str] = ()
     """The stop texts. A solution is cut just before the earliest stop text that it contains."""
 
-    def parse(self, hypothesis: Hypothesis) -> Answer:
-        """Return the `Answer` for a finished hypothesis."""
+    def parse(self, hypothesis: Hypothesis, extent: tuple[float, float] | None = None) -> Answer:
+        """Return the `Answer` for a finished hypothesis. Its words need `extent`, the problem's start and end."""
         ids = self._cut_after_stop(hypothesis.ids)
-        thinking, solution = self._detokenize(ids)
+        thinking, solution = self.detokenize(ids)
         stop_index = self._find_stop(solution)
+        is_whole = stop_index is None and ids[-1] == self.vocabulary.ids.eos
+        words = None
+        if extent and hypothesis.words is not None:
+            count = None if is_whole else len(split_words(solution[:stop_index]))
+            words = tuple(word.placed_in(*extent) for word in hypothesis.words[:count])
         return Answer(
             thinking=thinking,
             solution=solution[:stop_index],
-            finished=stop_index is not None or ids[-1] == self.vocabulary.ids.eos,
+            finished=is_whole or stop_index is not None,
             log_probability=hypothesis.cumulative_log_probs[len(ids) - 1],
+            words=words,
         )
 
     def has_stopped(self, ids: Sequence[int]) -> bool:
         """Return whether the solution in these ids contains a stop text."""
         if not self.stops:
             return False
-        _, solution = self._detokenize(ids)
+        _, solution = self.detokenize(ids)
         return self._find_stop(solution) is not None
 
     def stream_text(self, partial_answers: Iterable[list[int]]) -> Generator[str, None, Answer]:
@@ -79,7 +122,7 @@ class AnswerParser:
 
     def _stable_text(self, ids: list[int]) -> str:
         """Return the beginning of a partial answer's text that no later token can change."""
-        thinking, solution = self._detokenize(ids)
+        thinking, solution = self.detokenize(ids)
         text = _join(thinking, solution)
         if not solution:
             # The thinking becomes the solution if the answer ends with no marker between the two. Stops then apply.
@@ -101,7 +144,7 @@ class AnswerParser:
         shortest_length = bisect_left(range(len(ids)), True, key=lambda length: self.has_stopped(ids[:length]))
         return ids[:shortest_length]
 
-    def _detokenize(self, ids: Sequence[int]) -> tuple[str, str]:
+    def detokenize(self, ids: Sequence[int]) -> tuple[str, str]:
         """Return the thinking and the solution in these ids."""
         ends_in_eos = bool(ids) and ids[-1] == self.vocabulary.ids.eos
         return self.vocabulary.decode_target(list(ids[:-1] if ends_in_eos else ids), ends_in_eos)

@@ -25,10 +25,10 @@ def stops_and_starts(stop: Texts | None, start: Texts | None, num_problems: int)
     return stops, starts * num_problems if len(starts) == 1 else starts
 
 
-def batch_slices(count: int, batch_size: int, label: str) -> Iterator[slice]:
+def batch_slices(count: int, batch_size: int, label: str, unit: str = "rows") -> Iterator[slice]:
     """Split `count` items into batches, and show a progress bar if they take long."""
     batch_size = convert_number("batch_size", PositiveInt, batch_size)
-    with progress_bar(label, "rows", count) as bar:
+    with progress_bar(label, unit, count) as bar:
         for start in range(0, count, batch_size):
             yield slice(start, start + batch_size)
             bar.update(min(batch_size, count - start))

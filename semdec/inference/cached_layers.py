@@ -32,40 +32,42 @@ def run_cached_layers(
     cache_index: Tensor,
     is_in_history: Tensor,
     memory_kv: Tensor,
-    memory_bias: Tensor,
+    cross_attention: Attend,
 ) -> Tensor:
     """Return the hidden states for the embeddings x (N * W, d_model), whose rotary `positions` are (N * W,) or (1,).
 
     Their keys and values are written to `kv_cache` (N, 2 * layers, heads, T, W, D), at `cache_index` (1,) along T.
     `is_in_history` (N, W, T, W) says which cached entries each beam attends to.
     """
-    num_searches, num_beams = is_in_history.shape[:2]
     history_bias = mask_to_bias(is_in_history.flatten(2), like=x)[:, None]
     rope = decoder.rope(positions)
 
-    def group_by_search(vectors: Tensor) -> Tensor:
-        """Reshape (N * W, heads, D) to (N, heads, W, D), so that a search's beams are W queries over the same keys."""
-        return vectors.unflatten(0, (num_searches, num_beams)).transpose(1, 2)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor = memory_bias) -> Tensor:
-        return F.scaled_dot_product_attention(group_by_search(q), k, v, bias).transpose(1, 2).flatten(0, 1)
-
     def self_attention(key_cache: Tensor, value_cache: Tensor) -> Attend:
         def store_and_attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            key_cache.index_copy_(2, cache_index, group_by_search(k)[:, :, None])
-            value_cache.index_copy_(2, cache_index, group_by_search(v)[:, :, None])
-            return attend(q, key_cache.flatten(2, 3), value_cache.flatten(2, 3), history_bias)
+            key_cache.index_copy_(2, cache_index, _group_by_search(k, len(kv_cache))[:, :, None])
+            value_cache.index_copy_(2, cache_index, _group_by_search(v, len(kv_cache))[:, :, None])
+            return attend_by_search(q, key_cache.flatten(2, 3), value_cache.flatten(2, 3), history_bias)
 
         return with_rope(store_and_attend, rope)
 
     for index, layer in enumerate(decoder.layers):
-        x = layer(x, self_attention(*_layer_kv(kv_cache, index)), attend, _layer_kv(memory_kv, index))
+        x = layer(x, self_attention(*_layer_kv(kv_cache, index)), cross_attention, _layer_kv(memory_kv, index))
     return decoder.output_norm(x)
+
+
+def attend_by_search(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    """Attend from each beam's query (N * W, heads, D) to its search's keys and values (N, heads, length, D)."""
+    return F.scaled_dot_product_attention(_group_by_search(q, len(k)), k, v, bias).transpose(1, 2).flatten(0, 1)
 
 
 def mask_to_bias(mask: Tensor, like: Tensor) -> Tensor:
     """Turn a boolean mask into an additive attention bias, which is 0 where the mask is True and -inf elsewhere."""
     return torch.where(mask, like.new_zeros(()), -torch.inf)
+
+
+def _group_by_search(x: Tensor, num_searches: int) -> Tensor:
+    """Reshape (N * W, heads, D) to (N, heads, W, D), so that a search's beams are W queries over the same keys."""
+    return x.unflatten(0, (num_searches, -1)).transpose(1, 2)
 
 
 def _layer_kv(kv: Tensor, layer_index: int) -> tuple[Tensor, Tensor]:

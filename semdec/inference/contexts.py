@@ -22,8 +22,6 @@ from semdec.frozen.pretrained_vocabulary import load_embedding_matrix
 from semdec.frozen.vocabulary import embedding_matrix_of
 from semdec.inference.arguments import batch_slices
 from semdec.inference.given_features import TrainingNorms, attach_origin, prepare_given_features
-from semdec.inference.refusals import Refusals, without_refused
-from semdec.inputs.rows import Row
 from semdec.models.copying import RetokenizedSource
 from semdec.models.decoder import Context, Decoder
 from semdec.saved.model_folder import ModelFolder
@@ -36,6 +34,15 @@ class ProblemSet(NamedTuple):
 
     problems: list[PreparedProblem]
     encode: Callable[[Sequence[PreparedProblem]], FeatureBatch]
+    locations: Sequence[str] = ()
+    """What a message calls each problem, if they come from rows."""
+
+    def warn_if_cut(self) -> None:
+        for location, problem in zip(self.locations, self.problems, strict=False):
+            if problem.turns_were_dropped:
+                log.warning(f"{location} loses its oldest turns to the model's limit.")
+            if problem.end_was_cut:
+                log.warning(f"{location} is cut to the model's limit of {problem.length} tokens.")
 
 
 class ContextBuilder:
@@ -62,18 +69,8 @@ class ContextBuilder:
             matrix = embedding_matrix_of(self.encoder.backbone.model)
         self.embedding_matrix = matrix.to(device, dtype)
 
-    def from_problems(self, problems: Any) -> ProblemSet:
-        return self._prepare(self.encoder, problems)
-
-    def from_readable_rows(self, rows: list[Row], refusals: Refusals) -> tuple[list[int], ProblemSet]:
-        """Return the indices and the problems of the rows that can be prepared, and add the others to `refusals`."""
-        self.encoder.load()  # a failure to load is not the fault of any row
-        indices, prepared = without_refused(
-            lambda indices: _prepare_rows(self.encoder, [rows[index] for index in indices]),
-            list(range(len(rows))),
-            refusals,
-        )
-        return indices, self._problem_set(self.encoder, prepared or [])
+    def from_problems(self, problems: Any, warns: bool = True) -> ProblemSet:
+        return self._prepare(self.encoder, problems, warns)
 
     def from_features(self, a: Any, b: Any) -> ProblemSet:
         norms = TrainingNorms(self._training_norm("standard_a"), self._training_norm("standard_b"))
@@ -82,7 +79,7 @@ class ContextBuilder:
 
     def features(self, given: Any, batch_size: int) -> tuple[Tensor, list[Tensor]]:
         """Return Data A of all problems and Data B of each, on the CPU."""
-        problems, encode = self._prepare(self._full_encoder, given)
+        problems, encode, _ = self._prepare(self._full_encoder, given)
         all_a = [torch.empty(0, self._info.shape.a.width)]
         all_b: list[Tensor] = []
         for batch in batch_slices(len(problems), batch_size, "Encoding"):
@@ -117,17 +114,20 @@ class ContextBuilder:
     def pack(self, sequences: list[np.ndarray]) -> tuple[Tensor, Layout]:
         return pack_arrays(sequences, self._device)
 
-    def _prepare(self, encoder: Encoder, given: Any) -> ProblemSet:
-        return self._problem_set(encoder, _prepare_rows(encoder, given))
-
-    def _problem_set(self, encoder: Encoder, prepared: list[tuple[Row, PreparedProblem]]) -> ProblemSet:
-        """Collect prepared problems, and warn about those that are cut."""
-        for row, problem in prepared:
-            if problem.turns_were_dropped:
-                log.warning(f"{row.location} loses its oldest turns to the model's limit.")
-            if problem.end_was_cut:
-                log.warning(f"{row.location} is cut to the model's limit of {problem.length} tokens.")
-        return ProblemSet([problem for _, problem in prepared], partial(self._encode_in_model_precision, encoder))
+    def _prepare(self, encoder: Encoder, given: Any, warns: bool = True) -> ProblemSet:
+        """Prepare a caller's problems, and raise if one of them cannot be answered."""
+        rows = encoder.to_rows(given)
+        problems = encoder.prepare(rows)
+        for row, problem in zip(rows, problems, strict=True):
+            if problem.too_long_error:
+                raise problem.too_long_error
+            if problem.is_empty:
+                raise SemdecError(f"{row.location} is empty.", "Leave it out.")
+        encode = partial(self._encode_in_model_precision, encoder)
+        problem_set = ProblemSet(problems, encode, [row.location for row in rows])
+        if warns:
+            problem_set.warn_if_cut()
+        return problem_set
 
     def _encode_in_model_precision(self, encoder: Encoder, problems: Sequence[PreparedProblem]) -> FeatureBatch:
         # Autocast leaves the weights in fp32, which an encoder's remote code may rely on.
@@ -142,15 +142,3 @@ class ContextBuilder:
     def _training_norm(self, module_name: str) -> float:
         feature_norm = getattr(self._decoder, module_name, None)
         return float(feature_norm.length) if feature_norm else 0.0
-
-
-def _prepare_rows(encoder: Encoder, given: Any) -> list[tuple[Row, PreparedProblem]]:
-    """Prepare a caller's problems, and raise if one of them cannot be answered."""
-    rows = encoder.to_rows(given)
-    prepared = list(zip(rows, encoder.prepare(rows), strict=True))
-    for row, problem in prepared:
-        if problem.too_long_error:
-            raise problem.too_long_error
-        if problem.is_empty:
-            raise SemdecError(f"{row.location} is empty.", "Leave it out.")
-    return prepared

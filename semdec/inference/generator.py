@@ -11,6 +11,7 @@ from semdec.device.kernels import fast_kernels
 from semdec.device.transfer import to_device
 from semdec.errors import SMALLER_BATCH_REMEDY, TRY_BEST_CHECKPOINT_REMEDY, SemdecError, explain_out_of_memory
 from semdec.frozen.vocabulary import ANY_WORD_START, TokenIds
+from semdec.inference.ctc.words import Word
 from semdec.inference.graph_cache import GraphCache
 from semdec.inference.length_limit import LengthLimit
 from semdec.inference.next_token import NO_TOKEN, TokenSelector
@@ -40,6 +41,8 @@ class Hypothesis:
     ids: tuple[int, ...]
     cumulative_log_probs: tuple[float, ...]
     """The log-probability of the sequence up to and including each token."""
+    words: tuple[Word, ...] | None = None
+    """The words of the text, with their times as fractions of the problem. Only a CTC head's search finds them."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class GenerationRequest:
     """A function that tells from a partial answer's ids whether it can end early. It is ignored with several beams."""
     word_start_ids: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     """The ids that `ANY_WORD_START` stands for, if a start has it."""
+    silent: Sequence[bool] = ()
+    """For each problem, whether a CTC head's search must find it empty."""
 
     @property
     def searches_per_problem(self) -> int:

@@ -13,6 +13,7 @@ Shapes use these letters:
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from semdec.inference.cached_layers import mask_to_bias, memory_keys_and_values, run_cached_layers
+from semdec.inference.cached_layers import attend_by_search, mask_to_bias, memory_keys_and_values, run_cached_layers
 from semdec.inference.next_token import NO_TOKEN, CopyInputs, ForcedTokens, TokenSelector
 from semdec.models.decoder import Context, Decoder
 from semdec.models.match_features import next_match_features
@@ -343,7 +344,7 @@ class BeamSearch:
             cache_index=self._shared_position,
             is_in_history=is_in_history,
             memory_kv=self.memory_kv,
-            memory_bias=memory_bias,
+            cross_attention=partial(attend_by_search, bias=memory_bias),
         )
 
     def partial_answers(self, position: int) -> Tensor:

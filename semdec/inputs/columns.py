@@ -60,7 +60,7 @@ class Columns:
     data_b: str | None = None
     """Precomputed Data B, with a vector for each token or frame: a list of lists, or a .npy file's path."""
     keep: str | None = None
-    """Columns to store with each sample, as a+b, for eval's --samples and --by."""
+    """Columns to carry along, as a+b. A build stores them for eval's --samples and --by, and generate prints them."""
     group: str | None = None
     """A column such as the speaker. Rows with the same value are held out together, and the value is stored."""
     split: str | None = None

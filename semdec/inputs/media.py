@@ -7,7 +7,7 @@ import reprlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -114,6 +114,29 @@ class Media:
         if self.kind == "image":
             _once(("picture", self._content_digest), partial(self._read, pictures.check_decodes))
             return 0
+        seconds = self._measure_seconds()
+        if seconds > sound.MAX_SECONDS:
+            raise SemdecError(
+                f"{self} lasts over {sound.MAX_SECONDS // 60} minutes.",
+                "Cut it at its pauses, or give a table with a row for each stretch, and its start and end in seconds.",
+            )
+        return seconds
+
+    @cached_property
+    def unlimited_seconds(self) -> float:
+        """The duration of a recording or of its segment, however long. Only a `stretch` of it may fit in memory."""
+        is_large = isinstance(self.content, Path) and os.path.isfile(self.content) and _is_too_large(self.content)
+        return (replace(self, segment=self.segment or sound.Segment(0, None)) if is_large else self)._measure_seconds()
+
+    def stretch(self, start: float, end: float) -> "Media":
+        """Return the part of this recording or segment between two times, in seconds from its own beginning."""
+        offset = self.segment.start if self.segment else 0
+        part = replace(self, segment=sound.Segment(offset + start, offset + end))
+        if not isinstance(self.content, Path):  # or each part would hash the whole recording again
+            vars(part)["_content_digest"] = self._content_digest
+        return part
+
+    def _measure_seconds(self) -> float:
         if isinstance(self.content, Waveform):
             seconds = len(self.content.samples) / self.content.rate
         elif self.segment:
@@ -121,16 +144,11 @@ class Media:
         else:
             seconds = _once(("seconds", self._content_digest), partial(self._read, sound.measure_seconds))
         if self.segment:
-            seconds = self._segment_seconds(self.segment, seconds)
-        elif self.stated_seconds and seconds > self.stated_seconds + _STATED_SECONDS_TOLERANCE:
+            return self._segment_seconds(self.segment, seconds)
+        if self.stated_seconds and seconds > self.stated_seconds + _STATED_SECONDS_TOLERANCE:
             raise SemdecError(
                 f"{self} lasts {seconds:.4g} seconds, and its row has the duration {self.stated_seconds:g}.",
                 "To use just its beginning, give the row an offset of 0. To use all of it, pass --columns.start ''.",
-            )
-        if seconds > sound.MAX_SECONDS:
-            raise SemdecError(
-                f"{self} lasts over {sound.MAX_SECONDS // 60} minutes.",
-                "Cut it at its pauses, or give a table with a row for each stretch, and its start and end in seconds.",
             )
         return seconds
 
@@ -174,10 +192,15 @@ class Media:
             return reader(content)
 
     @cached_property
+    def size(self) -> tuple[int, int]:
+        """A picture's width and height in pixels."""
+        return self._read(pictures.upright_size)
+
+    @property
     def aspect_ratio(self) -> float:
         """A picture's width divided by its height."""
-        with self._open() as content:
-            return pictures.aspect_ratio(content)
+        width, height = self.size
+        return width / height
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
@@ -217,9 +240,8 @@ class Media:
                 f"Give {_ACCEPTED_VALUES[self.kind]}. A path in a file starts from that file's folder.\n"
                 "If the files are in another folder, pass it to a build as --root.",
             )
-        size = path.stat().st_size
-        if size > _MAX_FILE_BYTES and not self.segment:
-            raise SemdecError(f"{self} has {size / 2**30:,.1f} GiB.", "Give files of at most 1 GiB.")
+        if _is_too_large(path) and not self.segment:
+            raise SemdecError(f"{self} has {path.stat().st_size / 2**30:,.1f} GiB.", "Give files of at most 1 GiB.")
         return path.open("rb")
 
 
@@ -247,6 +269,11 @@ def _once(key: Hashable, compute: Callable[[], Result]) -> Result:
             slot.result = compute()
             slot.is_filled = True
         return slot.result
+
+
+def _is_too_large(path: Path) -> bool:
+    """Return whether a file is too large to be decoded whole."""
+    return path.stat().st_size > _MAX_FILE_BYTES
 
 
 def _hash_content(content: Any) -> int:

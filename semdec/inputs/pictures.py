@@ -91,12 +91,12 @@ def decode_picture(content: Any) -> Any:
     return _render(_open_picture(content), content)
 
 
-def aspect_ratio(content: Any) -> float:
-    """Return an upright picture's width divided by its height. For a file, only the header is read."""
+def upright_size(content: Any) -> tuple[int, int]:
+    """Return an upright picture's width and height. For a file, only the header is read."""
     picture = _open_picture(content)
     transposition = _transposition(picture) if "exif" in picture.info else None
     is_on_its_side = transposition in ("TRANSPOSE", "TRANSVERSE", "ROTATE_90", "ROTATE_270")
-    return picture.height / picture.width if is_on_its_side else picture.width / picture.height
+    return (picture.height, picture.width) if is_on_its_side else (picture.width, picture.height)
 
 
 def _render(picture: Any, content: Any) -> Any:

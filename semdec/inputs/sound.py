@@ -38,7 +38,7 @@ _OPEN_OPTIONS = {
 # These are bare frames with no timestamps. Tags may lie between the frames, and FFmpeg's duration is an estimate.
 _BARE_FORMATS = "mp3", "aac"
 # The packets of these codecs state their exact durations, unless their container rounds or guesses them.
-_COUNTED_CODECS = "pcm_s", "pcm_u", "pcm_alaw", "pcm_mulaw", "flac", "alac", "mp3", "aac", "opus"
+_COUNTED_CODECS = "pcm_s", "pcm_u", "pcm_alaw", "pcm_mulaw", "flac", "alac", "mp3", "aac", "opus", "vorbis"
 _INEXACT_FORMATS = "matroska", "asf", "avi", "caf", "aac"
 _LOSSLESS_TOLERANCE_SECONDS = 0.02
 _VIDEO_TOLERANCE_SECONDS = 1  # a video's frames are stored out of order, and the last may state no duration
@@ -167,6 +167,8 @@ class _Track:
                 return None
             ticks += _duration(packet)
             last = packet
+        if self.codec == "vorbis":  # see `_check_duration`
+            ticks = (last.pts or 0) + _duration(last) - (first.pts or 0)
         time_base, rate = self._stream.time_base, self._stream.rate
         padding = max(_skipped_samples(first)[0] / rate, -(first.pts or 0) * time_base)
         if self.format == "mp3":  # other formats shorten the last packet's duration

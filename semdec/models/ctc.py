@@ -3,30 +3,27 @@
 Shapes use N for the number of packed frames.
 """
 
-import os
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from semdec.device.layout import Layout
+from semdec.device.transfer import to_device
 from semdec.models.attention import norm
-from semdec.models.dropout import Masks
 from semdec.models.layers import squared_relu
 
 BLANK = 256
 """The class that stands for no byte. Each class below it is that byte."""
 NUM_CLASSES = 257
 
-K = lambda n, d: float(os.environ.get(n, d))
-NUM_BLOCKS = int(K("BLOCKS", 2))
-KERNEL_SIZE = int(K("KERNEL", 15))
-EXPANSION = int(K("EXPANSION", 2))
+NUM_BLOCKS = 2
+KERNEL_SIZE = 15
+EXPANSION = 2
 """The inner width of a block's feed-forward layer, as a multiple of the model's width."""
-_INITIAL_BLANK_LOGIT = K(
-    "BLANK0", 5.0
-)  # most frames are blank, and a head that starts elsewhere is slow to find its alignment
+_INITIAL_BLANK_LOGIT = 5.0  # most outputs are blanks
 
 
 @dataclass(frozen=True)
@@ -47,12 +44,8 @@ class ConvBlock(nn.Module):
         self.down = nn.Linear(EXPANSION * width, width, bias=False)
         nn.init.zeros_(self.down.weight)
 
-    def forward(self, x: Tensor, layout: Layout, masks=None) -> Tensor:
-        y = self._convolve(norm(x), layout)
-        if K("CN", 0):
-            y = norm(y)
-        y = self.down(squared_relu(self.up(y)))
-        return x + (masks(y) if masks and K("BDROP", 0) else y)
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        return x + self.down(squared_relu(self.up(self._convolve(norm(x), layout))))
 
     def _convolve(self, x: Tensor, layout: Layout) -> Tensor:
         """Convolve the packed frames x (N, width) as one long sequence, with enough zeros between the samples."""
@@ -77,16 +70,10 @@ class CtcHead(nn.Module):
         with torch.no_grad():
             self.output.bias[BLANK::NUM_CLASSES] = _INITIAL_BLANK_LOGIT
 
-    def encode(self, x: Tensor, layout: Layout, masks: Masks | None = None) -> Frames:
+    def encode(self, x: Tensor, layout: Layout) -> Frames:
         """Run the blocks over the packed frames x (N, width)."""
-        if K("CMN", 0):
-            x = (
-                x
-                - K("CMN", 0)
-                * (layout.sums(x) / layout.lengths.clamp(min=1)[:, None]).to(x.dtype)[layout.sequence_indices]
-            )
         for block in self.blocks:
-            x = block(x, layout, masks)
+            x = block(x, layout)
         return Frames(norm(x), layout)
 
     def logits(self, frames: Frames) -> Tensor:
@@ -101,6 +88,11 @@ class CtcHead(nn.Module):
         indices, mask = frames.layout.padded_indices(slice(None), frames.layout.max_length)
         log_probs = self.logits(frames).float().log_softmax(1).view(-1, self.outputs_per_frame, NUM_CLASSES)
         return torch.where(mask[:, :, None, None], log_probs[indices], certain_blank(mask.device)).flatten(1, 2)
+
+    def host_log_probs(self, frames: Frames) -> list[np.ndarray]:
+        """Return each sample's log-probabilities (outputs, 257) on the host."""
+        ends = frames.layout.offsets[1:-1] * self.outputs_per_frame
+        return np.split(self.logits(frames).float().log_softmax(1).cpu().numpy(), ends.tolist())
 
 
 def weights_per_frame(width: int, outputs_per_frame: int) -> int:
@@ -124,6 +116,13 @@ def pool_frames(x: Tensor, layout: Layout, stride: int) -> tuple[Tensor, Layout]
     for shift in range(1, stride):
         total = total + x.index_select(0, torch.minimum(first + shift, last))
     return total / stride, pooled
+
+
+def ctc_losses(log_probs: Tensor, lengths: np.ndarray, texts: list[bytes]) -> Tensor:
+    """Return the negative log-probability of each text, given `log_probs` (outputs, samples, 257) and their lengths."""
+    # With int32 labels on the host, a GPU would use cuDNN for the batches whose samples are equally long.
+    labels = to_device(np.frombuffer(b"".join(texts), np.uint8).astype(np.int64), log_probs.device)
+    return F.ctc_loss(log_probs, labels, torch.tensor(lengths), torch.tensor(list(map(len, texts))), BLANK, "none")
 
 
 def required_outputs(text: bytes) -> int:

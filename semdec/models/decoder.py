@@ -18,6 +18,7 @@ from semdec.device.layout import Layout
 from semdec.device.transfer import to_device
 from semdec.models.attention import (
     Attend,
+    Attention,
     attend_padded,
     make_attend,
     norm,
@@ -27,7 +28,7 @@ from semdec.models.attention import (
 )
 from semdec.models.buckets import Bins, Buckets
 from semdec.models.copying import CopyBatch, CopyHead, RetokenizedSource, mixed_nll
-from semdec.models.ctc import CtcHead, Frames, K, pool_frames
+from semdec.models.ctc import CtcHead, Frames, pool_frames
 from semdec.models.dropout import Dropout, DropoutScope, Masks
 from semdec.models.head import Candidates, Head
 from semdec.models.layers import LAYERS
@@ -51,14 +52,22 @@ class Context:
     """The token id of each vector in `memory`. Only a copy head needs the ids."""
     frames: Frames | None = None
     """What a CTC head spells the texts from, if the model has one."""
+    original: tuple[Tensor, Tensor] | None = None
+    """The memory that `select` has repeated parts of, and the index in it of each vector of `memory`."""
 
     def select(self, problems: np.ndarray) -> "Context":
         """Return the decoder's context for the problems at these indices, which may repeat. It has no `frames`."""
         tokens, layout = self.layout.select(problems)
         prefix = None if self.prefix is None else self.prefix[to_device(problems, self.prefix.device)]
-        return Context(
-            prefix, self.memory[tokens], layout, None if self.source_ids is None else self.source_ids[tokens]
-        )
+        source_ids = None if self.source_ids is None else self.source_ids[tokens]
+        return Context(prefix, self.memory[tokens], layout, source_ids, original=(self.memory, tokens))
+
+    def keys_and_values(self, attention: Attention) -> tuple[Tensor, ...]:
+        """Project the memory for a layer's cross-attention. A vector that is repeated is projected only once."""
+        if not self.original or len(self.original[0]) >= len(self.memory):
+            return attention.keys_and_values(self.memory)
+        memory, indices = self.original
+        return tuple(x.index_select(0, indices) for x in attention.keys_and_values(memory))
 
 
 class States(NamedTuple):
@@ -151,21 +160,7 @@ class Decoder(nn.Module):
         b = self.standard_b(b).to(self.proj_b.weight.dtype)
         masks = self._dropout_masks(dropout, DropoutScope.MEMORY, layout) if self.config.is_modern else None
         memory = self.proj_b(masks(b) if masks else b)
-        if masks and K("TMASK", 0):
-            n = int(K("TSPAN", 3))
-            memory = (
-                memory * (torch.rand(len(memory) // n + 1) > K("TMASK", 0)).repeat_interleave(n)[: len(memory), None]
-            )
-        if masks and K("CMASK", 0):
-            memory = (
-                memory
-                * ((torch.rand(layout.num_sequences, self.d_model) > K("CMASK", 0)) / (1 - K("CMASK", 0)))[
-                    layout.sequence_indices
-                ]
-            )
-        frames = self.ctc_head.encode(memory, layout, masks) if self.ctc_head else None
-        if frames and K("SHARE", 1):
-            memory = frames.values
+        frames = self.ctc_head.encode(memory, layout) if self.ctc_head else None
         if self.config.ordered:  # attention ignores order, and wav2vec 2.0's frames encode only relative positions
             memory = memory + sinusoidal_embedding(layout.positions, self.d_model).to(memory.dtype)
         return Context(prefix, memory, layout, source_ids, frames)
@@ -220,8 +215,8 @@ class Decoder(nn.Module):
         copy_batch = self._make_copy_batch(ids, layout, context, bins) if self.copy_head else None
         cross_attention = self._make_cross_attention(query_layout, context, copy_batch, x)
         for layer in self.layers:
-            project_memory = layer.multihead_attn.keys_and_values
-            x = layer(x, self_attention, cross_attention, project_memory(context.memory), **layer_dropout)
+            memory_kv = context.keys_and_values(layer.multihead_attn)
+            x = layer(x, self_attention, cross_attention, memory_kv, **layer_dropout)
 
         if context.prefix is not None:
             x = layout.remove_prefixes(x)
@@ -245,13 +240,14 @@ class Decoder(nn.Module):
 
     def nll(self, states: States, labels: Tensor, layout: Layout, context: Context, head: Head) -> Tensor:
         """Return the negative log-likelihood of each label, (N,). It is 0 at padding tokens."""
-        nll = head.nll(states.hidden, labels)
-        if self.copy_head and states.copy_batch:
-            pointer_log_probs = self.copy_head.pointer_log_probs_by_bucket(
-                states.copy_batch, states.hidden, context.memory
-            )
-            nll = mixed_nll(pointer_log_probs, states.copy_batch, nll, labels)
-        return layout.zero_padding(nll)
+        return layout.zero_padding(self.with_copying(head.nll(states.hidden, labels), states, labels, context))
+
+    def with_copying(self, vocab_nll: Tensor, states: States, labels: Tensor, context: Context) -> Tensor:
+        """Turn each label's loss under the vocabulary's softmax into the model's, which a copy head may lower."""
+        if not (self.copy_head and states.copy_batch):
+            return vocab_nll
+        pointer_log_probs = self.copy_head.pointer_log_probs_by_bucket(states.copy_batch, states.hidden, context.memory)
+        return mixed_nll(pointer_log_probs, states.copy_batch, vocab_nll, labels)
 
     def embed(self, ids: Tensor, positions: Tensor, embedding_matrix: Tensor, masks: Masks | None = None) -> Tensor:
         """Return the input of the first layer: each token's projected embedding plus its position embedding."""

@@ -69,7 +69,7 @@ class Head:
     The keys are computed once, in the form that is cheapest for about `num_tokens` tokens. For the last two kinds,
     `keys` is a leaf tensor. The caller sums its gradient over the micro-batches, for `parameter_gradients`.
 
-    With `candidates`, the loss is a sampled softmax over those entries, and `logits` is not available.
+    With `candidates`, the loss is a sampled softmax over those entries, and `logits` has only theirs.
     """
 
     def __init__(
@@ -87,9 +87,9 @@ class Head:
         self._prior = prior
         self._candidates = candidates
         if candidates:
-            self._key_ids = candidates.ids
+            self.key_ids = candidates.ids
         else:
-            self._key_ids = torch.arange(len(embedding_matrix), device=embedding_matrix.device)
+            self.key_ids = torch.arange(len(embedding_matrix), device=embedding_matrix.device)
         self._embeddings, self.bias = _pad_for_fast_matmul(self._select_embeddings(), self._compute_bias())
 
         self._is_plain_tied = scale is not None and not prior
@@ -102,7 +102,7 @@ class Head:
         if self._scale is None:
             return self._weight.detach()
         if self._candidates:
-            return self.embedding_matrix.index_select(0, self._key_ids)
+            return self.embedding_matrix.index_select(0, self.key_ids)
         return self.embedding_matrix
 
     def _compute_bias(self) -> Tensor | None:
@@ -110,7 +110,7 @@ class Head:
         if self._candidates:
             terms.append(self._candidates.log_weights)
         if self._prior:
-            terms.append(self._prior.bias(self._key_ids))
+            terms.append(self._prior.bias(self.key_ids))
         return torch.stack(terms).sum(0).to(self.embedding_matrix.dtype) if terms else None
 
     @torch.no_grad()
@@ -119,14 +119,13 @@ class Head:
             return self._embeddings
         keys = matmul(self._embeddings, self._scale * self._weight.T)
         if self._prior:
-            keys[: len(self._key_ids)] += self._prior.corrections(self._key_ids)
+            keys[: len(self.key_ids)] += self._prior.corrections(self.key_ids)
         return keys
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits (N, V) of hidden states (N, d_model), for generation."""
         queries = self._project_to_embeddings(hidden) if self._projects_queries else hidden
-        vocab_size = len(self.embedding_matrix)
-        return matmul(queries, self.keys, self.bias)[:, :vocab_size]
+        return matmul(queries, self.keys, self.bias)[:, : len(self.key_ids)]
 
     def nll(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Return the cross-entropy (N,) of hidden states (N, d_model) in fp32, with one chunk of logits at a time."""
@@ -138,14 +137,14 @@ class Head:
     @torch.no_grad()
     def parameter_gradients(self, keys_grad: Tensor) -> dict[Tensor, Tensor]:
         """Backpropagate the gradient of `keys`, and return the amount to add to the gradient of each parameter."""
-        num_keys = len(self._key_ids)
+        num_keys = len(self.key_ids)
         keys_grad = keys_grad[:num_keys]  # without the padding
         if not (self._prior and self._scale):  # the head is untied
             return {self._weight: keys_grad}
 
         correction = self._prior.correction.weight
         correction_grad = torch.zeros_like(correction, dtype=keys_grad.dtype)
-        correction_grad.index_add_(0, self._prior.slots[self._key_ids], keys_grad)
+        correction_grad.index_add_(0, self._prior.slots[self.key_ids], keys_grad)
         correction_grad[0].zero_()  # the slot of the tokens that have no correction
         weight_grad = matmul(self._embeddings[:num_keys].T, keys_grad.to(self._embeddings.dtype).T)
         return {self._weight: self._scale * weight_grad, correction: CORRECTION_SCALE * correction_grad}

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from semdec.reports.statistics import Interval, bootstrap, hit_rate, mean_over_seeds
-from semdec.reports.text_metrics import TEXT_METRICS, Display
+from semdec.metrics.statistics import Interval, bootstrap, hit_rate, mean_over_seeds
+from semdec.metrics.text_metrics import TEXT_METRICS, Display
 from semdec.reports.variants import Variant
 from semdec.shards.samples import Text
 from semdec.terminal import format_table

@@ -19,10 +19,11 @@ from semdec.inference.answerers import check_takes_language_model, make_answerer
 from semdec.inference.answers import Answer, AnswerParser, answer_seeds
 from semdec.inference.generator import GenerationRequest
 from semdec.inference.next_token import greedy_tokens
+from semdec.inputs.columns import normalize_name
+from semdec.metrics.text_metrics import metrics_by_relevance
 from semdec.models.head import Head
 from semdec.models.joint import JointModel, MicroBatch
 from semdec.reports.contamination import find_contamination
-from semdec.reports.text_metrics import metrics_by_relevance
 from semdec.saved.model_folder import ModelFolder
 from semdec.settings.decoding import Decoding
 from semdec.shards.layer_view import view_layers
@@ -32,6 +33,7 @@ from semdec.shards.split import Split
 from semdec.training.measuring import for_each_micro_batch, matched_and_mismatched_losses, measure_samples
 
 _SAMPLES_PER_READ = 64
+_MIN_RESAMPLED_GROUPS = 5
 _PASSES_THROUGH_HEAD = 3  # One pass each for the loss, the loss with other problems, and the token accuracy.
 
 
@@ -108,6 +110,30 @@ class Evaluation:
     def always_scores_answers(self) -> bool:
         """Whether answers are generated and scored even if no flag asks for it, as for recordings and pictures."""
         return self.info.encoder.media is not None or self.info.config.model.has_ctc_head
+
+    @cached_property
+    def group_of_sample(self) -> np.ndarray | None:
+        """The index of each sample's value in the build's `--columns.group`, or None if it has too few values."""
+        if not (column := self.split.manifest.group):
+            return None
+        parts = [normalize_name(part) for part in column.split("+")]
+        values = [normalize_name("\n".join(kept.get(part, "") for part in parts)) for kept in self.split.iter_kept()]
+        names, groups = np.unique(np.array(values, object), return_inverse=True)
+        return groups[self.entries["number"]] if len(names) >= _MIN_RESAMPLED_GROUPS else None
+
+    def sum_by_group(self, values: np.ndarray, samples: np.ndarray) -> np.ndarray:
+        """Add up the values of the selected samples in each group, so that a bootstrap resamples whole groups.
+
+        One speaker's clips are not independent. If the samples have too few groups, the values are returned as they are.
+        """
+        if self.group_of_sample is None:
+            return values
+        groups, indices = np.unique(self.group_of_sample[samples], return_inverse=True)
+        if len(groups) < _MIN_RESAMPLED_GROUPS:
+            return values
+        sums = np.zeros((len(groups), *values.shape[1:]))
+        np.add.at(sums, indices, values)
+        return sums
 
     @cached_property
     def model(self) -> JointModel:
@@ -213,8 +239,7 @@ class Evaluation:
         """Return the names of all text metrics, starting with the most relevant to this task."""
         encoder = self.info.encoder
         compression = self.entries["source"].sum() / self.token_counts.sum() if encoder.has_token_ids else 1
-        is_transcription = encoder.kind == "audio" or self.info.search_weights is not None
-        return metrics_by_relevance(encoder.kind, is_transcription, references, compression)
+        return metrics_by_relevance(encoder.kind, self.info.search_weights is not None, references, compression)
 
     def contaminated_mask(self) -> tuple[np.ndarray, bool]:
         """Return a mask of the samples that the model is known to have trained on, and whether there can be no more."""

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from decimal import Decimal
 
-from semdec.reports.normalization import fold, is_word_character, split_words
+from semdec.metrics.normalization import fold, is_word_character, split_words
 
 # This matches an integer, a decimal or a fraction. A minus sign after an operand is a subtraction, and is left out.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+|/\d+)?|\.\d+)")

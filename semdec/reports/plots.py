@@ -15,6 +15,8 @@ _CURVES = {
     "ce": "Training loss per token",
     "ce_sampled": "Sampled training loss per token",
     "val_nll": "Validation loss per token",
+    "ctc": "Training CTC loss per token",
+    "val_cer": "Validation CER of CTC alone",
     "infonce": "Training InfoNCE",
 }
 _MAX_POINTS_PER_CURVE = 50
@@ -52,9 +54,9 @@ def plot_curves(variants: list[Variant]) -> str:
     with _new_figure(height=3.6 + 0.2 * len(variants)) as figure:
         legend_handles = {}
         for axes, key in zip(figure.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
-            axes.set(title=_CURVES[key], xlabel="step", ylabel="nats")
+            axes.set(title=_CURVES[key], xlabel="step", ylabel="errors per character" if key == "val_cer" else "nats")
             axes.grid(alpha=0.3)
-            marker = "." if key == "val_nll" else None
+            marker = "." if key.startswith("val_") else None
             for i, variant in enumerate(variants):
                 for training_log in variant.training_logs.values():
                     steps, values = _smoothed_curve(training_log, key)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from semdec.reports.statistics import Interval
-from semdec.reports.text_metrics import TEXT_METRICS, Display
+from semdec.metrics.statistics import Interval
+from semdec.metrics.text_metrics import TEXT_METRICS, Display
+from semdec.reports.error_analysis import render_errors
 from semdec.terminal import format_table
 
 # An indented label continues the line above it, so the table of groups does not use that metric as a column.
@@ -58,6 +59,8 @@ def render(scores: Scores) -> str:
     """Format scores for the terminal."""
     details = scores.details
     lines = [f"{details['samples']:,} validation samples, {details['tokens']:,} tokens; 95% intervals in brackets"]
+    if "resampled_groups" in details:
+        lines[0] += f", over {details['resampled_groups']:,} groups"
     for metric, interval in scores.intervals.items():
         lines.append(f"{_metric_line(metric, interval)}  {_metric_note(metric, details)}".rstrip())
     if "predictor_directions" in details:
@@ -80,6 +83,8 @@ def render(scores: Scores) -> str:
             lines.append(f"It has trained on at least {details['seen_at_least']:,} of them.")
     if "problems" in details:
         lines += _answer_caveats(details)
+    if "errors" in details:
+        lines += ["", *render_errors(details["errors"])]
     return "\n".join(lines).rstrip()
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from semdec.errors import SemdecError
 from semdec.files import check_output, write_atomically
 from semdec.inference.answers import Answer
 from semdec.inputs.columns import normalize_name
+from semdec.metrics.statistics import Interval, hit_rate, ratio
+from semdec.metrics.text_metrics import CorpusScore
+from semdec.reports.error_analysis import analyse_errors
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.exact_match import same_final_answer, same_text
 from semdec.reports.retrieval import effective_rank, retrieval_ranks
 from semdec.reports.score_report import Scores
-from semdec.reports.statistics import Interval, hit_rate, ratio
-from semdec.reports.text_metrics import CorpusScore
 from semdec.reports.user_metrics import UserMetric, best_metric_value
 from semdec.settings.commands import EvalConfig
 from semdec.settings.run import TrainConfig
@@ -75,6 +76,8 @@ def _score(evaluation: Evaluation, settings: EvalConfig, user_metrics: Mapping[s
         intervals = {metric: estimator(mask) for metric, estimator in estimators.items()}
         return Scores(intervals, details={"samples": int(mask.sum())})
 
+    if evaluation.group_of_sample is not None:
+        details["resampled_groups"] = len(np.unique(evaluation.group_of_sample))
     unseen_scores = None
     is_contaminated, is_complete = evaluation.contaminated_mask()
     details["seen_in_training"] = int(is_contaminated.sum()) if is_complete else None
@@ -110,7 +113,7 @@ def _score_tokens(evaluation: Evaluation) -> _Results:
         sample_values={"tokens": token_counts.tolist()},
     )
     for metric, sums in sums_by_metric.items():
-        results.estimators[metric] = _over_samples(ratio, sums, token_counts)
+        results.estimators[metric] = _over_samples(evaluation, ratio, sums, token_counts)
         results.sample_values[metric] = (sums / token_counts).tolist()
     return results
 
@@ -121,7 +124,7 @@ def _score_retrieval(evaluation: Evaluation) -> _Results:
     ranks, num_candidates = retrieval_ranks(predicted, actual, evaluation.entries["solution"])
     results = _Results(sample_values={"retrieval_rank": ranks.tolist()})
     for k in (1, 10):
-        results.estimators[f"recall_at_{k}"] = _over_samples(_single_run_hit_rate, ranks <= k)
+        results.estimators[f"recall_at_{k}"] = _over_samples(evaluation, _hit_rate, ranks <= k, np.ones(len(ranks)))
         results.details[f"chance_at_{k}"] = min(1, k / num_candidates)
     results.details["predictor_directions"] = effective_rank(predicted)
     results.details["y_encoder_directions"] = effective_rank(actual)
@@ -141,11 +144,11 @@ def _score_answers(evaluation: Evaluation, settings: EvalConfig, user_metrics: M
         "problems": len(answers),
         "unfinished_answers": sum(not answer.finished for answer in first_answers),
     }
-    problem_values: dict[str, list[Any]] = {"generated": [asdict(answer) for answer in first_answers]}
+    problem_values: dict[str, list[Any]] = {"generated": [answer.as_dict() for answer in first_answers]}
 
     hits_by_metric = _exact_match_hits(answers, round_tripped) if settings.exact_match else {}
     for metric, hits in hits_by_metric.items():
-        estimators[metric] = _over_problems(evaluation, _single_run_hit_rate, hits)
+        estimators[metric] = _over_problems(evaluation, _hit_rate, hits, np.ones(len(hits)))
 
     for metric, function in user_metrics.items():
         values = [
@@ -156,7 +159,12 @@ def _score_answers(evaluation: Evaluation, settings: EvalConfig, user_metrics: M
         problem_values[metric] = values
 
     best_possible = [evaluation.round_trip(texts[0], truncate=True) for texts in references]
-    for metric in evaluation.text_metric_names(references):
+    metric_names = evaluation.text_metric_names(references)
+    if evaluation.always_scores_answers and metric_names[0] != "bleu":  # a caption has no single right wording
+        problems = [sample.display_problem for sample in evaluation.samples(evaluation.first_sample_of_problem)]
+        error_rate = next(name for name in metric_names if name.startswith(("wer", "cer")))
+        details["errors"] = analyse_errors(error_rate, problems, solutions, references)
+    for metric in metric_names:
         score = CorpusScore.compute(metric, solutions, references)
         estimators[metric] = _over_problems(evaluation, score.interval, score.counts)
         if score.signature:  # BLEU and chrF are corpus-level metrics, so they get no value per problem.
@@ -167,7 +175,7 @@ def _score_answers(evaluation: Evaluation, settings: EvalConfig, user_metrics: M
     details["tokenizer_changes"] = sum(after != before for after, before in zip(round_tripped, references, strict=True))
 
     if settings.num_answers > 1:
-        problem_values["other_answers"] = [[asdict(answer) for answer in candidates[1:]] for candidates in answers]
+        problem_values["other_answers"] = [[answer.as_dict() for answer in candidates[1:]] for candidates in answers]
     problem_values |= {metric: hits.tolist() for metric, hits in hits_by_metric.items()}
     sample_values = {key: [values[i] for i in evaluation.problem_of_sample] for key, values in problem_values.items()}
     return _Results(estimators, details, sample_values)
@@ -198,23 +206,29 @@ def _match_answers(
     return np.array(matches)
 
 
-def _over_samples(statistic: Callable[..., Interval], *arrays: np.ndarray) -> Estimator:
+def _over_samples(evaluation: Evaluation, statistic: Callable[..., Interval], *arrays: np.ndarray) -> Estimator:
     """Return an estimator that applies `statistic` to the selected items of arrays that have one item per sample."""
-    return lambda sample_mask: statistic(*(array[sample_mask] for array in arrays))
+
+    def estimator(sample_mask: np.ndarray) -> Interval:
+        return statistic(*(evaluation.sum_by_group(array[sample_mask], sample_mask) for array in arrays))
+
+    return estimator
 
 
 def _over_problems(evaluation: Evaluation, statistic: Callable[..., Interval], *arrays: np.ndarray) -> Estimator:
     """Return an estimator for arrays that have one item per problem. A problem is selected if any of its samples is."""
 
     def estimator(sample_mask: np.ndarray) -> Interval:
-        problem_indices = np.unique(evaluation.problem_of_sample[sample_mask])
-        return statistic(*(array[problem_indices] for array in arrays))
+        problems = np.unique(evaluation.problem_of_sample[sample_mask])
+        samples = evaluation.first_sample_of_problem[problems]
+        return statistic(*(evaluation.sum_by_group(array[problems], samples) for array in arrays))
 
     return estimator
 
 
-def _single_run_hit_rate(hits: np.ndarray) -> Interval:
-    return hit_rate([hits])
+def _hit_rate(hits: np.ndarray, counts: np.ndarray) -> Interval:
+    """Estimate the share of hits, given how many each sample or group has, and out of how many."""
+    return ratio(hits, counts) if 0 < hits.sum() < counts.sum() else hit_rate([hits > 0])
 
 
 def _group_masks(evaluation: Evaluation, column: str) -> dict[str, np.ndarray]:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from semdec.inference.answers import Answer
+from semdec.metrics.text_metrics import CorpusScore
 from semdec.reports.evaluation import Evaluation
 from semdec.reports.retrieval import retrieval_ranks
-from semdec.reports.text_metrics import CorpusScore
 from semdec.settings.decoding import Decoding
 
 NUM_EXAMPLES = 4  # The HTML report shows each variant's answers to this many problems.

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from semdec.batches.order import Sampling, Shuffle
 from semdec.errors import SemdecError, check_format, first_line
+from semdec.metrics.text_metrics import CorpusScore
 from semdec.models.scaling import ScaleFactors
 from semdec.saved.tensor_file import write_tensors
 from semdec.saved.upgrade import upgrade_checkpoint_header, upgrade_checkpoint_weights
@@ -61,6 +62,13 @@ class ErrorRates:
         """Whether a CTC head with these rates has learned to spell the texts. It does not learn a translation."""
         return self.cer < _MAX_CER_OF_ALIGNED_TEXT
 
+    @staticmethod
+    def of(texts: list[str], references: list[str]) -> "ErrorRates":
+        single_references = [[reference] for reference in references]
+        return ErrorRates(
+            *(float(CorpusScore.compute(name, texts, single_references).value) for name in ("wer", "cer"))
+        )
+
     def __str__(self) -> str:
         return f"WER {self.wer:.1%}, CER {self.cer:.1%}"
 
@@ -78,8 +86,8 @@ class ValidationResult:
     """The error rates of a CTC head alone, with no search."""
     search: SearchWeights | None = None
     """The weights that a model with a CTC head should answer with."""
-    searched: ErrorRates | None = None
-    """The error rates with those weights, if this validation has tuned them."""
+    scores: dict[str, float] | None = None
+    """The leading text metrics of the answers to some of the samples. Only a run's last validation has them."""
 
     def is_better_than(self, other: "ValidationResult") -> bool:
         """Compare by a CTC head's errors if it spells the texts, since the loss may rise while those still fall."""

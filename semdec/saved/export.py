@@ -16,6 +16,7 @@ from semdec.frozen.pretrained_vocabulary import load_embedding_matrix
 from semdec.frozen.revisions import mark_as_copy, peft_adapter_config
 from semdec.saved.model_files import CONFIG_FILE
 from semdec.saved.model_folder import ModelFolder
+from semdec.saved.trimming import trim_weights
 from semdec.shards.manifest import EMBEDDING_FILE
 
 # Only these files are copied from the encoder's folder. That excludes pickled weights, checkpoints and logs.
@@ -35,8 +36,8 @@ _ENCODER_FILE_PATTERNS = (
 )
 
 
-def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
-    """Write a self-contained copy of the model to the folder `out`, atomically, and return its size in bytes.
+def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> dict[str, int]:
+    """Write a self-contained copy of the model to the folder `out`, atomically, and return the bytes of its parts.
 
     The copy includes the frozen encoder and the embedding matrix, so it loads without a network.
     """
@@ -49,8 +50,9 @@ def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
             _check_self_contained(encoder)
             # Loading the encoder downloads any of its files that are not in the cache yet.
             record = model.encoder_record(trust_remote_code)
-            open_encoder(record, NeededOutputs(), torch.device("cpu")).load()
+            backbone = open_encoder(record, NeededOutputs(), torch.device("cpu")).load_all_layers()
             _copy_encoder_files(encoder.folder(), folder / "encoder")
+            trim_weights(folder / "encoder", backbone.model)
             mark_as_copy(folder / "encoder", info.revision)
         if info.vocabulary:
             vocabulary = Pretrained.recorded(info.vocabulary, model.path, trust_remote_code)
@@ -58,7 +60,12 @@ def export(model: ModelFolder, out: Path, trust_remote_code: bool) -> int:
             (folder / "vocabulary").mkdir()
             (folder / "vocabulary" / EMBEDDING_FILE).write_bytes(save({"table": embedding_matrix.contiguous()}))
             mark_as_copy(folder / "vocabulary", info.vocabulary.revision)
-    return sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
+    parts = {
+        "trained weights and tokenizers": out.glob("*"),
+        "encoder": (out / "encoder").rglob("*"),
+        "embedding matrix": (out / "vocabulary").rglob("*"),
+    }
+    return {name: sum(file.stat().st_size for file in files if file.is_file()) for name, files in parts.items()}
 
 
 def _remove_unlocked_staging(out: Path) -> None:

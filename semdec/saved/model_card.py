@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import yaml
 
+from semdec.metrics.text_metrics import format_scores
 from semdec.saved.checkpoint import ValidationResult
 from semdec.settings.run import Config
 from semdec.settings.schema import to_record
@@ -93,10 +94,13 @@ def _scores_section(validation: ValidationResult | None, step: int) -> str:
     ]
     if validation.nll_shuffled is not None:
         lines.append(f"| Another problem's features | {validation.nll_shuffled:.4f} |")
-    if validation.greedy:
-        lines += ["", f"The CTC head alone, with no search, has {validation.greedy}."]
-    if validation.searched:
-        lines += [f"With {validation.search}, the answers have {validation.searched} on the samples that chose that."]
+    if validation.scores:
+        lines += [
+            "",
+            f"Its answers have {format_scores(validation.scores)}, on up to 128 samples with a reference each.",
+        ]
+    if validation.search:
+        lines += ["", f"It answers with {validation.search}. The CTC head alone has {validation.greedy}."]
     return "\n".join(lines)
 
 

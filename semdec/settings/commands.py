@@ -1,6 +1,6 @@
 """The settings of the `semdec` commands other than `train`. Each field is a flag, and its docstring is the help."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -73,6 +73,22 @@ class GenerateConfig(_SamplingConfig):
     file: str | None = None
     """Read more problems from a text file, a .npy file of Data A, any input that `semdec-prep build` takes, or - for
     standard input."""
+    choices: str | None = None
+    """Answer with the likeliest of the texts in this file, which has one on each line."""
+    json: bool = False
+    """Print a JSON object per answer."""
+    csv: bool = False
+    """Print a table with a row per answer. --columns.keep implies it, unless there is --json."""
+    srt: bool = False
+    """Print subtitles for one recording. The model needs a CTC head."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(formats := [f"--{name}" for name in ("json", "csv", "srt") if getattr(self, name)]) > 1:
+            raise SemdecError(f"{' and '.join(formats)} each choose the output's format.", "Pass one of them.")
+
+    def decoding(self) -> Decoding:
+        return replace(self, choices=None, num_answers=1).decoding() if self.choices else super().decoding()
 
 
 @dataclass(frozen=True)

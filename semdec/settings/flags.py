@@ -32,6 +32,7 @@ _PATH_FLAGS = (
     "samples",
     "file",
     "lm",
+    "choices",
     "deepspeed",
 )
 

@@ -85,14 +85,20 @@ class ModelConfig:
     ctc_outputs: _SmallFactor | None = field(default=None, metadata=ADDED)
     """The number of bytes that a CTC head can write for each of its frames. By default it is what the texts need."""
     ctc_stride: _SmallFactor | None = field(default=None, metadata=ADDED)
-    """A model with a CTC head averages this many of the encoder's frames into one. The default is 2 for sound, and
-    otherwise 1."""
+    """A model with a CTC head averages this many of the encoder's frames into one. By default it is 2 if the texts
+    have 6 frames or more for each byte, and otherwise 1."""
     pace: _LengthRatio | None = field(default=None, metadata=ADDED | MAY_CHANGE)
     """Cut an answer after 8 tokens plus this many for each token, frame or patch that the decoder attends to. By
     default the limit does not depend on the input's length."""
     longest_target: _Size | None = field(default=None, metadata=ADDED | MAY_CHANGE)
     """Without a pace, an answer is cut at 1.5 times this many tokens. For sound and pictures, a run raises it to the
     length of its longest training target."""
+    clip_frames: _Size | None = field(default=None, metadata=ADDED | MAY_CHANGE)
+    """A model with a CTC head cuts a long recording into pieces of at most this many of the encoder's frames. By default
+    it is the length that 95% of the training clips stay within."""
+    noise_gate: bool | None = field(default=None, metadata=ADDED | MAY_CHANGE)
+    """Whether a model with a CTC head gives an empty answer to silence and steady noise, whatever it hears in them. By
+    default it does, unless most training texts repeat, as labels do."""
 
     def __post_init__(self) -> None:
         check_ranges(self, "model.")

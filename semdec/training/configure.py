@@ -93,7 +93,8 @@ def _inherited_settings(init_from: Path, run: Path) -> dict[str, Any]:
 def _inheritable_settings(config: Config) -> dict[str, Any]:
     settings = {flag: value for flag, value in flatten_sections(asdict(config)).items() if _is_inherited(flag)}
     del settings["model.pace"]  # This limits an answer's length, and the run's data may have longer targets.
-    del settings["model.ctc_outputs"]  # The run's texts may need more.
+    for flag in ("model.ctc_outputs", "model.clip_frames", "model.noise_gate"):  # These follow from the run's data.
+        del settings[flag]
     return settings
 
 

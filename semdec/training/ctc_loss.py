@@ -16,7 +16,7 @@ from semdec.batches.packed_batch import PackedBatch
 from semdec.device.graphs import run_between_graphs
 from semdec.device.transfer import starts_of, to_device
 from semdec.frozen.vocabulary import Vocabulary
-from semdec.models.ctc import BLANK, required_outputs
+from semdec.models.ctc import ctc_losses, required_outputs
 from semdec.settings.run import ModelConfig
 
 
@@ -74,8 +74,6 @@ class CtcLoss:
         times = np.minimum(np.arange(targets.lengths.max())[:, None], targets.lengths - 1)
         leaf = logits.detach().requires_grad_()
         log_probs = F.embedding(to_device(targets.starts + times, logits.device), leaf.float().log_softmax(1))
-        # With int32 labels on the host, a GPU would use cuDNN for the batches whose samples are equally long.
-        labels = to_device(np.frombuffer(b"".join(targets.texts), np.uint8).astype(np.int64), logits.device)
-        loss = F.ctc_loss(log_probs, labels, targets.lengths.tolist(), list(map(len, targets.texts)), BLANK, "sum")
+        loss = ctc_losses(log_probs, targets.lengths, targets.texts).sum()
         gradient.copy_(torch.autograd.grad(loss, leaf)[0])
         totals[0] = loss.detach()

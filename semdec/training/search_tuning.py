@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from semdec.saved.checkpoint import ErrorRates
+from semdec.metrics.text_metrics import count_edits
 from semdec.settings.search_weights import DECODER_ALONE, SearchWeights
-from semdec.training.error_rates import count_edits, count_units, error_rates
 
 _DECODER_WEIGHTS = 0.05, 0.1, 0.2, 0.3, 0.4, 0.6, 0.8, 1.2, 2.0
 _UNIGRAM_WEIGHTS = 0.0, 0.1, 0.2, 0.3, 0.4, 0.6
@@ -33,17 +32,17 @@ FindCandidates = Callable[[SearchWeights], list[list[Candidate]]]
 """A function that answers every row with these weights, and returns each row's texts, best first."""
 
 
-def tune_search(find_candidates: FindCandidates, references: list[str]) -> tuple[SearchWeights, ErrorRates]:
-    """Return the weights with the fewest errors, and their error rates.
+def tune_search(find_candidates: FindCandidates, references: list[str]) -> tuple[SearchWeights, list[str]]:
+    """Return the weights with the fewest errors, and the answers that they give.
 
     A few rows could favour any weights. So the search moves from its defaults only for a gain of more than a standard
     error. The decoder answers alone if that has fewer errors at all.
     """
-    units = count_units(references)
+    totals = {name: max(1, sum(count_edits(name, "", text)[1] for text in references)) for name in ("wer", "cer")}
 
     def errors(text: str, reference: str) -> float:
         """Return a text's share of the sum of the word and the character error rate."""
-        return float((count_edits(text, reference) / units).sum())
+        return sum(count_edits(name, text, reference)[0] / total for name, total in totals.items())
 
     def best_texts(found: list[list[Candidate]]) -> list[str]:
         return [candidates[0].text for candidates in found]
@@ -71,9 +70,7 @@ def tune_search(find_candidates: FindCandidates, references: list[str]) -> tuple
 
     texts = best_texts(found)
     decoder_texts = best_texts(find_candidates(DECODER_ALONE))
-    if gains(texts, decoder_texts).sum() > 0:
-        weights, texts = DECODER_ALONE, decoder_texts
-    return weights, error_rates(texts, references)
+    return (DECODER_ALONE, decoder_texts) if gains(texts, decoder_texts).sum() > 0 else (weights, texts)
 
 
 def _least_expected_errors(pools: list[dict[str, Sequence[float]]], pool_errors: list[list[float]]) -> SearchWeights:

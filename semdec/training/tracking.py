@@ -21,6 +21,7 @@ from semdec.cluster.world import World
 from semdec.errors import first_line
 from semdec.files import atomic_replace, write_atomically
 from semdec.inference.answers import Answer
+from semdec.metrics.text_metrics import format_scores
 from semdec.models.flops import Flops, bf16_peak
 from semdec.saved.checkpoint import Header, Progress
 from semdec.settings.run import Config
@@ -127,6 +128,8 @@ class Tracker:
         for folder, result in by_folder.items():
             log.info(f"  {result.nll:.3f} on {folder}")
         self._log_error_rates(report)
+        if overall.scores:
+            log.info(f"  answers: {format_scores(overall.scores)}")
         self._log_examples(overall.step, report.examples)
 
     def warn_about_result(self, progress: Progress) -> None:
@@ -159,9 +162,9 @@ class Tracker:
         if not result.greedy:
             return
         log.info(f"  CTC alone, with no search: {result.greedy}")
-        if result.searched:
-            log.info(f"  The model answers with {result.search}: {result.searched}")
-        elif not result.greedy.follows_frames:
+        if result.greedy.follows_frames:
+            log.info(f"  The model answers with {result.search}.")
+        else:
             symptom = "writes only blanks" if report.writes_only_blanks else "does not spell the texts"
             log.info(
                 f"  The CTC head {symptom}, so the decoder answers alone. That is right for a translation or a label. "

@@ -1,7 +1,7 @@
-"""Transcribing a run's validation rows with its CTC head, to measure error rates and to choose the search's weights."""
+"""Answering a run's validation rows, to score the answers and to choose the weights of a CTC head's search."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -12,20 +12,21 @@ from semdec.frozen.vocabulary import Vocabulary
 from semdec.inference.answers import AnswerParser
 from semdec.inference.ctc.recognizer import Recognizer
 from semdec.inference.generator import GenerationRequest, SequenceGenerator
+from semdec.metrics.text_metrics import CorpusScore, metrics_by_relevance
 from semdec.models.ctc import greedy_texts
 from semdec.models.decoder import Context
 from semdec.models.head import Head
 from semdec.models.joint import MicroBatch
 from semdec.saved.checkpoint import ErrorRates
 from semdec.settings.decoding import Decoding
-from semdec.settings.search_weights import SearchWeights
-from semdec.training.error_rates import error_rates
+from semdec.settings.search_weights import DECODER_ALONE, SearchWeights
 from semdec.training.measuring import ValidationSet, for_each_micro_batch
 from semdec.training.search_tuning import Candidate, tune_search
 from semdec.training.step import Objective
 
-_MAX_TUNING_SAMPLES = 128
+_MAX_ANSWERED_SAMPLES = 128
 _SAMPLES_PER_SEARCH = 32
+_NUM_SCORES = 3
 
 
 class Interrupted(Exception):
@@ -43,7 +44,6 @@ class Transcriber:
         self._vocabulary = vocabulary
         self._sets = sets
         self._stop = stop
-        self._recognizer = Recognizer(objective.model.decoder, head, vocabulary, SearchWeights())
 
     def measure_greedy(self) -> tuple[ErrorRates, bool]:
         """Return the error rates of the CTC head's likeliest classes, and whether those are nothing but blanks."""
@@ -52,25 +52,42 @@ class Transcriber:
         def transcribe(context: Context) -> list[str]:
             assert ctc_head
             assert context.frames
-            return [text.decode(errors="ignore") for text in greedy_texts(ctc_head.padded_log_probs(context.frames))]
+            return list(map(self._vocabulary.to_text, greedy_texts(ctc_head.padded_log_probs(context.frames))))
 
         texts, references = self._run(transcribe, self._sets)
-        return error_rates(texts, references), any(references) and not "".join(texts).strip()
+        return ErrorRates.of(texts, references), any(references) and not "".join(texts).strip()
 
-    def tune(self) -> tuple[SearchWeights, ErrorRates]:
-        """Return the best weights for the search, and its error rates with them."""
-        sets = [val_set.subset(max(1, _MAX_TUNING_SAMPLES // len(self._sets))) for val_set in self._sets]
+    def score_answers(self, tunes_search: bool) -> tuple[SearchWeights, dict[str, float]]:
+        """Answer some samples with the best weights for a CTC head's search, or else with the decoder alone.
+
+        Return those weights, and the answers' leading scores.
+        """
+        sets = [val_set.subset(max(1, _MAX_ANSWERED_SAMPLES // len(self._sets))) for val_set in self._sets]
 
         def find_candidates(weights: SearchWeights) -> list[list[Candidate]]:
             found, _ = self._run(partial(self._search, weights) if weights.uses_ctc else self._decode_alone, sets)
             return [[Candidate(*fields) for fields in candidates] for candidates in found]
 
         _, references = self._run(lambda context: [None] * context.layout.num_sequences, sets)
-        return tune_search(find_candidates, references)
+        if tunes_search:
+            weights, answers = tune_search(find_candidates, references)
+        else:
+            weights, answers = DECODER_ALONE, [candidates[0].text for candidates in find_candidates(DECODER_ALONE)]
+        single_references = [[reference] for reference in references]
+        kind = sets[0].reader.split.manifest.encoder.kind
+        names = metrics_by_relevance(kind, weights.uses_ctc, single_references, compression=1)[:_NUM_SCORES]
+        return weights, {name: float(CorpusScore.compute(name, answers, single_references).value) for name in names}
+
+    @cached_property
+    def _recognizer(self) -> Recognizer:
+        return Recognizer(self._objective.model.decoder, self._head, self._vocabulary, SearchWeights())
 
     def _search(self, weights: SearchWeights, context: Context) -> list[list[Candidate]]:
         found = self._recognizer.search(context, weights)
-        return [[Candidate(text.decode(), log_probs) for _, text, log_probs in transcripts] for transcripts in found]
+        return [
+            [Candidate(self._vocabulary.to_text(text), log_probs) for _, text, log_probs in transcripts]
+            for transcripts in found
+        ]
 
     def _decode_alone(self, context: Context) -> list[list[Candidate]]:
         longest_target = max(int(val_set.entries["target"].max()) for val_set in self._sets)
@@ -88,8 +105,9 @@ class Transcriber:
                 return
             results = transcribe(self._objective.model.context(micro_batch, self._head.embedding_matrix))
             targets = np.split(micro_batch.labels.cpu().numpy(), micro_batch.target_layout.offsets[1:-1].tolist())
+            parser = AnswerParser(self._vocabulary)
             for index, result, target in zip(indices.tolist(), results, targets, strict=True):
-                rank_rows.append(((set_index, index), result, self._vocabulary.spell(target).decode(errors="ignore")))
+                rank_rows.append(((set_index, index), result, parser.detokenize(target.tolist())[1]))
 
         for set_index, val_set in enumerate(sets):
             entries = np.sort(val_set.entries, order=["source", "number"])  # similar lengths need less padding
@@ -98,7 +116,7 @@ class Transcriber:
                 self._objective.prefetcher,
                 entries,
                 partial(visit, set_index),
-                "Transcribing",
+                "Answering",
                 samples_per_rank=_SAMPLES_PER_SEARCH,
             )
         if world.all_reduce_max(self._stop.signal):

@@ -68,6 +68,7 @@ class Validator:
         self._objective = objective
         self._vocabulary = vocabulary
         self._total_steps = total_steps
+        self._scores_answers = bool(objective.ctc or data.manifest.encoder.media)
 
         self._sets: dict[str, ValidationSet] = {}
         with train_reader.world.fail_together():
@@ -105,10 +106,10 @@ class Validator:
             by_folder = {val_set.folder: self._measure_losses(val_set, head, progress.step, stop) for val_set in sets}
             overall = _weighted_mean(list(by_folder.values()), [val_set.mixture_weight for val_set in sets])
             writes_only_blanks = False
-            if model.decoder.ctc_head and math.isfinite(overall.nll):
+            if self._scores_answers and math.isfinite(overall.nll):
                 with suppress(Interrupted):
                     transcriber = Transcriber(self._objective, head, self._vocabulary, list(sets), stop)
-                    overall, writes_only_blanks = self._with_error_rates(overall, transcriber, progress)
+                    overall, writes_only_blanks = self._with_scores(overall, transcriber, progress)
             examples = []
             with world.fail_together(), fast_kernels():
                 if world.is_main and not stop.signal and math.isfinite(overall.nll):
@@ -118,19 +119,21 @@ class Validator:
             return None
         return ValidationReport(overall, by_folder, examples, writes_only_blanks)
 
-    def _with_error_rates(
+    def _with_scores(
         self, result: ValidationResult, transcriber: Transcriber, progress: Progress
     ) -> tuple[ValidationResult, bool]:
-        """Add a CTC head's error rates, and the search that it answers with. Only the run's last validation tunes that.
+        """Add a CTC head's error rates and its search. The run's last validation tunes that, and scores some answers.
 
         Also return whether the head writes only blanks.
         """
-        greedy, writes_only_blanks = transcriber.measure_greedy()
-        result = replace(result, greedy=greedy, search=SearchWeights() if greedy.follows_frames else DECODER_ALONE)
+        writes_only_blanks = False
+        if self._objective.ctc:
+            greedy, writes_only_blanks = transcriber.measure_greedy()
+            result = replace(result, greedy=greedy, search=SearchWeights() if greedy.follows_frames else DECODER_ALONE)
         stops_early = progress.after_validation(result).should_stop_early(self._objective.train)
-        if greedy.follows_frames and (progress.step == self._total_steps or stops_early):
-            search, searched = transcriber.tune()
-            result = replace(result, search=search, searched=searched)
+        if progress.step == self._total_steps or stops_early:
+            search, scores = transcriber.score_answers(tunes_search=bool(result.search and result.search.uses_ctc))
+            result = replace(result, search=result.search and search, scores=scores)
         return result, writes_only_blanks
 
     def _measure_losses(self, val_set: ValidationSet, head: Head, step: int, stop: StopRequest) -> ValidationResult:

@@ -18,6 +18,7 @@ from semdec.inference.ctc.token_models import Autoregressive, Unigram
 from semdec.inference.ctc.transformers import DecoderSteps, LanguageModelSteps
 from semdec.inference.ctc.trie import TokenTrie
 from semdec.models.ctc import BLANK, certain_blank
+from semdec.models.head import Candidates
 from tests.inference.test_search import BOS, EOS, Case
 from tests.oracle.ctc import exhaustive_texts, tokenizations
 
@@ -94,14 +95,27 @@ def test_with_the_decoder_it_equals_an_exhaustive_search(settings, seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_the_unigram_model_adds_up_all_tokenizations_in_any_case(seed):
     log_probs = random_outputs(seed, [5], b"aBb")
-    unigram = Unigram(TokenTrie(AMBIGUOUS, [EOS], True, CPU), len(AMBIGUOUS), 1, CPU)
+    unigram = Unigram(TokenTrie(AMBIGUOUS, [EOS], True, CPU), 1)
     chances = 1 / (torch.arange(len(AMBIGUOUS), dtype=torch.float64) + 100)
-    chances /= chances.sum()
+    chances /= chances[1:].sum()  # BOS is never written
     scores = {}
     for text, by_ctc in exhaustive_texts(log_probs[0]).items():
         ways = tokenizations(text.lower(), [token.lower() for token in AMBIGUOUS])
         scores[text] = by_ctc + 0.5 * log(sum(chances[[*ids, EOS]].prod() for ids in ways))
     assert_ranks_all(unpruned(log_probs, [WeightedModel(unigram, 0.5)], 0)[0], scores)
+
+
+def test_a_token_that_the_decoder_has_no_logit_for_has_its_share_of_the_unigram_model():
+    case, seen = Case(problems=1, block="modern"), torch.tensor([EOS, 3, 5])
+    head = case.decoder.head(case.embeddings, 0, Candidates(seen, torch.zeros(3)))
+    steps = DecoderSteps(case.decoder, head, BOS, case.decoder.context(case.a, *pack_padded(case.b, case.mask)))
+    trie = TokenTrie(UNAMBIGUOUS, [EOS], False, CPU)
+    model, ranks = Autoregressive(trie, steps, 1, unigram_share=0.25), torch.arange(6)
+
+    zipf = 1 / (trie.sorted_ids + 100)
+    by_decoder = torch.zeros(9).index_put((seen,), case.plain(0)([()])[0, seen].softmax(0))[trie.sorted_ids]
+    expected = 0.75 * by_decoder + 0.25 * zipf / zipf.sum()
+    torch.testing.assert_close(model.probability(model.first_rows, ranks, ranks + 1).float(), expected)
 
 
 def test_at_its_defaults_it_finds_the_best_text_whatever_shares_its_batch():
@@ -158,9 +172,10 @@ def test_a_language_model_predicts_each_branch_as_if_it_were_alone(tmp_path, enc
         grown = zip(new_rows.tolist(), parents.tolist(), tokens.tolist(), strict=True)
         live = dict(list(live.items())[-2:]) | {row: (*live[parent], token) for row, parent, token in grown}
         for row, ids in live.items():
-            expected = trie.cumulate(plain(torch.tensor([ids])).logits[0, -1].softmax(0))
-            torch.testing.assert_close(model.cumulative[row], expected, rtol=0, atol=1e-5)
-    assert len(model.cumulative) < 2 + 7 * 3
+            expected = plain(torch.tensor([ids])).logits[0, -1].softmax(0)[trie.sorted_ids]
+            ranks = torch.arange(len(expected))
+            torch.testing.assert_close(model.probability(torch.tensor(row), ranks, ranks + 1).float(), expected)
+    assert max(live) < 2 + 5
 
 
 def test_a_model_that_is_not_causal_is_refused(bert):

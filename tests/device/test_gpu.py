@@ -135,7 +135,7 @@ def test_replayed_answers_are_those_of_a_cpu(shards, tmp_path, warnings, more):
             assert gpu.generate(problems, max_new_tokens=3) == cpu.generate(problems, max_new_tokens=3)
             gpu.generate(problems, max_new_tokens=3, temperature=temperature)
     assert "".join(gpu.stream(problems[0], max_new_tokens=9)) == str(cpu.generate(problems[0], max_new_tokens=9)[0])
-    assert gpu._answerer(None)._graph_cache._replays
+    assert gpu._model.answerer(None)._graph_cache._replays
     assert not warnings
 
 
@@ -144,8 +144,8 @@ def test_a_model_on_the_second_gpu_captures_and_replays_there(shards, tmp_path, 
     run = train(shards, tmp_path, MODES["eager"])
     gpu, cpu = (semdec.load(run, trust_remote_code=True, device=device) for device in ("cuda:1", "cpu"))
     assert gpu.generate("red fox", max_new_tokens=20) == cpu.generate("red fox", max_new_tokens=20)
-    assert (gpu._answerer(None)._graph_cache._graphs._stream.device.index, torch.cuda.current_device()) == (1, 0)
-    assert gpu._answerer(None)._graph_cache._replays
+    assert (gpu._model.answerer(None)._graph_cache._graphs._stream.device.index, torch.cuda.current_device()) == (1, 0)
+    assert gpu._model.answerer(None)._graph_cache._replays
     assert not warnings
 
 

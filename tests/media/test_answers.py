@@ -1,5 +1,6 @@
 """Using and scoring a model of sound or pictures."""
 
+import csv
 import json
 import math
 import shutil
@@ -11,6 +12,7 @@ import pytest
 import soundfile
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import semdec as library
 from semdec.encoders.media import MediaEncoder
@@ -231,3 +233,28 @@ def test_one_open_file_is_one_problem(recordings):
     with (recordings / "0.wav").open("rb") as file:
         (row,) = as_media_rows(file, "audio")
     assert row.media.seconds == 0.2
+
+
+def test_an_export_has_only_the_part_of_the_encoder_that_runs(listener, recordings, built, tmp_path, capsys):
+    capsys.readouterr()
+    semdec("export", listener, tmp_path / "out", "--trust_remote_code")
+    assert " of encoder, " in capsys.readouterr().out
+    whole, trimmed = (
+        load_file(folder / "model.safetensors") for folder in (built.model("whisper"), tmp_path / "out/encoder")
+    )
+    assert {name for name in whole if name.startswith("encoder.")} <= trimmed.keys()
+    assert "decoder.embed_tokens.weight" in whole.keys() - trimmed.keys()
+    exported, original = (library.load(folder, trust_remote_code=True) for folder in (tmp_path / "out", listener))
+    assert exported._contexts.encoder.record.find_pretrained().name == str(tmp_path / "out/encoder")
+    assert exported.score(recordings / "0.wav", "low") == original.score(recordings / "0.wav", "low")
+
+
+def test_a_classifiers_card_has_its_score_and_its_table_a_probability(viewer, pictures, tmp_path, capsys):
+    assert "Its answers have ROUGE-L 100.0%" in (viewer / "model/README.md").read_text()
+    (tmp_path / "labels.txt").write_text("red\nblue\n")
+    capsys.readouterr()
+    semdec("generate", viewer, "--file", pictures, "--choices", tmp_path / "labels.txt", "--csv", "--trust_remote_code")
+    table = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert len(table) == 18
+    assert all(row["solution"] in row["problem"] for row in table if "green" not in row["problem"])
+    assert {row["solution"] for row in table} == {"red", "blue"}

@@ -130,7 +130,9 @@ def test_resampling_keeps_what_the_new_rate_can_hold_and_nothing_else():
 LOUD_SECOND = np.random.RandomState(0).uniform(-0.5, 0.5, 44100)
 WAV, FLAC = (sound_bytes(tone(440), format=format) for format in ("WAV", "FLAC"))
 LOW_BIT_RATE = {"bitrate_mode": "CONSTANT", "compression_level": 0.85}
+CLICKS = np.random.RandomState(0).uniform(-0.5, 0.5, 60 * 22050) * (np.arange(60 * 22050) % 2500 < 60)
 WHOLE = {
+    "an Ogg with short and long blocks": (lambda: sound_bytes(CLICKS, 22050, "OGG"), 60),
     "an MP3 with no header": (lambda: without_xing_frame(np.append(LOUD_SECOND, tone(440, 3, 44100))), 4),
     "the same with a quiet start": (lambda: without_xing_frame(np.append(0 * LOUD_SECOND, LOUD_SECOND)), 2),
     "joined MP3s with tags": (lambda: 2 * muxed(tone(440, 1), "mp3", "libmp3lame"), 2),
@@ -199,7 +201,13 @@ def closed_file():
         return file
 
 
+def without_a_page(ogg):
+    pages = ogg.split(b"OggS")
+    return b"OggS".join(pages[:4] + pages[5:])
+
+
 DAMAGED = {
+    "an Ogg that lacks a page": (lambda: without_a_page(recording("a.ogg")), "damaged"),
     "text as sound": (lambda: b"<html>Not found</html>", "no recording"),
     "an empty file": (io.BytesIO, "is empty"),
     "a closed file": (closed_file, "closed file"),

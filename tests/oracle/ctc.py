@@ -9,13 +9,19 @@ import torch
 BLANK = 256
 
 
-def exhaustive_texts(log_probs):
-    """Return the log-probability of every valid text, by adding up all paths through `log_probs` (outputs, 257)."""
+def all_paths(log_probs):
+    """Yield the text and the log-probability of every possible path through `log_probs` (outputs, 257)."""
     choices = [[(symbol, value) for symbol, value in enumerate(row) if value > -1e3] for row in log_probs.tolist()]
-    totals = defaultdict(float)
     for path in product(*choices):
-        text = bytes(symbol for symbol, _ in groupby(symbol for symbol, _ in path) if symbol != BLANK)
-        totals[text] += exp(sum(value for _, value in path))
+        symbols, values = zip(*path, strict=True)
+        yield bytes(symbol for symbol, _ in groupby(symbols) if symbol != BLANK), sum(values)
+
+
+def exhaustive_texts(log_probs):
+    """Return the log-probability of every text that is valid UTF-8."""
+    totals = defaultdict(float)
+    for text, log_prob in all_paths(log_probs):
+        totals[text] += exp(log_prob)
     return {text: log(total) for text, total in totals.items() if text.decode(errors="ignore").encode() == text}
 
 
@@ -42,3 +48,7 @@ def plain_ctc_loss(log_probs, text):
                 forward[state] = torch.stack(sources).logsumexp(0) + row[symbol]
     ends = [forward[state] for state in (len(states) - 1, len(states) - 2) if state in forward]
     return -torch.stack(ends).logsumexp(0) if ends else None
+
+
+def best_path_score(log_probs, text):
+    return max(score for spelled, score in all_paths(log_probs) if spelled == text)

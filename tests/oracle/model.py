@@ -31,6 +31,13 @@ class PlainDecoder(nn.Module):
         self.decoder = nn.TransformerDecoder(layer, layers)
         self.output_proj = nn.Linear(width, table_width, bias=False)
 
+    def ctc_log_probs(self, frames):
+        """For one sample's pooled frames (T, width), return (outputs, 257)."""
+        x = self.proj_b(frames)
+        for block in self.ctc_head.blocks:
+            x = x + block.down(block.up(block.conv(standardized(x).T).T).relu() ** 2)
+        return self.ctc_head.output(standardized(x)).view(-1, 257).log_softmax(1)
+
     def memory(self, b):
         rows = self.proj_b(b)
         return rows + plain_positions(*rows.shape[1:]) if getattr(self, "ordered", False) else rows
@@ -199,6 +206,19 @@ class PlainPredictor(nn.Module):
         return F.normalize(self.mlp(pooled[:, 0]))
 
 
+def plain_conv_block(width):
+    conv = nn.Conv1d(width, width, 15, padding="same", groups=width)
+    return nn.ModuleDict(
+        {"conv": conv, "up": nn.Linear(width, 2 * width, False), "down": nn.Linear(2 * width, width, False)}
+    )
+
+
+def plain_pooling(b, stride):
+    """Average groups of frames, after repeating the last frame until the last group is full."""
+    frames = torch.tensor(b).float()
+    return torch.cat([frames, frames[-1:].repeat(-len(frames) % stride, 1)]).unflatten(0, (-1, stride)).mean(1).numpy()
+
+
 def plain_model(config, shape):
     """`shape` is the manifest's, as a dict."""
     m, y = config.model, config.y_encoder
@@ -223,6 +243,10 @@ def plain_model(config, shape):
         if m.spans:
             model.copy_head.bonus = nn.Linear(m.d_model, 6, False)
             model.copy_head.focus = nn.Parameter(torch.zeros(m.nhead, 6))
+    model.stride = m.ctc_stride or 1
+    if config.train.ctc_weight:
+        blocks = nn.ModuleList(plain_conv_block(m.d_model) for _ in range(2))
+        model.ctc_head = nn.ModuleDict({"blocks": blocks, "output": nn.Linear(m.d_model, 257 * m.ctc_outputs)})
     if config.train.infonce_weight and m.conditioning != "none":
         model.predictor = PlainPredictor(m.d_model, m.nhead, y.embed_dim)
         model.y_encoder = PlainYEncoder(y.hidden_dim, y.embed_dim, y.num_heads, y.num_blocks)

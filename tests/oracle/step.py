@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from semdec.hashing import hash_integers
-from tests.oracle.model import plain_model
+from tests.oracle.ctc import plain_ctc_loss
+from tests.oracle.model import plain_model, plain_pooling
 from tests.support import assert_same_curve, metrics
 
 
@@ -96,7 +97,7 @@ def plain_weights(folder):
 def plain_losses(model, samples, table, scale_factors=((0, 1), (0, 1), 1, 1), candidates=None):
     """With the ids and the chances of `candidates`, "ce" is the sampled one."""
     a = pad([s["a.npy"] for s in samples], torch.float32)[0]
-    b, b_real = pad([s["b.npy"] for s in samples], torch.float32)
+    b, b_real = pad([plain_pooling(s["b.npy"], getattr(model, "stride", 1)) for s in samples], torch.float32)
     a, b = ((x - centre) / scale for x, (centre, scale) in zip((a, b), scale_factors, strict=False))
     target, real = pad([s["target.npy"] for s in samples], torch.long)
 
@@ -111,6 +112,13 @@ def plain_losses(model, samples, table, scale_factors=((0, 1), (0, 1), 1, 1), ca
     logits, labels = logits[real[:, 1:]], target[:, 1:][real[:, 1:]]
     ce = (F.nll_loss if candidates else F.cross_entropy)(logits, labels)
     losses = {"ce": ce, "accuracy": (logits.argmax(1) == labels).float().mean()}
+    if hasattr(model, "ctc_head"):
+        texts = [s["text.json"]["solution"].encode() for s in samples]
+        each = [
+            plain_ctc_loss(model.ctc_log_probs(x[keep]), text) for x, keep, text in zip(b, b_real, texts, strict=True)
+        ]
+        losses["ctc"] = sum(loss for loss in each if loss is not None) / len(labels)
+        losses["ctc_left_out"] = torch.tensor(sum(loss is None for loss in each))
     if hasattr(model, "y_encoder"):
         parts = [(model.proj_a(a)[:, None], b_real[:, :1])] if model.prefixed else []
         parts += [(model.memory(b), b_real)] if model.remembers else []
@@ -131,7 +139,7 @@ class PlainMuon:
         self.counts = {
             parameter: 3 * config.model.nhead if "in_proj" in name else 8 if "spread" in name else 1
             for name, parameter in model.named_parameters()
-            if parameter.dim() == 2 and (name.startswith("decoder.") or name in projections)
+            if parameter.dim() == 2 and (name.startswith(("decoder.", "ctc_head.blocks.")) or name in projections)
         }
         self.matrices = [part for parameter, count in self.counts.items() for part in parameter.data.chunk(count)]
         options = {"weight_decay": config.train.weight_decay, "adjust_lr_fn": "match_rms_adamw"}
@@ -189,7 +197,7 @@ def plain_run(run, shards, follows=False):
             ids = negative_sampler.draw(torch.tensor(negative_sampler.random_offset(step), dtype=torch.float64)).ids
             candidates = ids, plain_chances(samples, len(table), train.sampled_rows)[ids]
         losses = plain_losses(model, batch, table, scale_factors, candidates)
-        weights = {"ce": 1, "infonce": train.infonce_weight}
+        weights = {"ce": 1, "infonce": train.infonce_weight, "ctc": train.ctc_weight, "ctc_left_out": 0}
         terms = {name: losses[name] for name in weights if name in losses}
         loss = sum(weights[name] * term for name, term in terms.items())
         optimizer.zero_grad()

@@ -6,8 +6,8 @@ import pytest
 import sacrebleu
 
 from semdec import evaluate, load
+from semdec.metrics.text_metrics import CorpusScore
 from semdec.reports.exact_match import final_answer
-from semdec.reports.text_metrics import CorpusScore
 from tests.support import MINILM, MODERN, WORD_PIECES, build, scores, semdec, train, write_jsonl
 
 LEARNED = MODERN | {"train.steps": 60, "train.lr": 0.02, "train.batch_size": 2, "train.infonce_weight": 0}

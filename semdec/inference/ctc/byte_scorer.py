@@ -49,15 +49,21 @@ class ByteScorer:
         fields = self.log_probs, self.rows, self.nodes, self.weights
         return ByteScorer(self.model, *(field[indices] for field in fields))
 
-    def extend(self, parents: Tensor, symbols: Tensor, useless_below: Tensor) -> "ByteScorer":
+    def upper_bounds(self, parents: Tensor, symbols: Tensor) -> Tensor:
+        """Return a bound on the `log_probs` that `extend` would give, without running the model."""
+        going_on = self._go_on(parents, symbols)
+        bounds = going_on._shares().sum(1) + self._finishing_shares().sum(1)[parents] + ESCAPE_PROBABILITY
+        return going_on.log_probs + bounds.log()
+
+    def extend(self, parents: Tensor, symbols: Tensor, is_promising: Tensor) -> "ByteScorer":
         """Return the state of each beam of `parents` (C,), followed by a symbol.
 
-        The search will drop a candidate whose symbol has a probability under `useless_below` (C,).
+        The model runs only for the candidates that are promising, so the others may get too low a probability.
         """
         trie = self.model.trie
-        going_on = replace(self.select(parents), nodes=trie.child(self.nodes[parents], symbols[:, None]))
+        going_on = self._go_on(parents, symbols)
         going_on_shares = going_on._shares()
-        useful_above = torch.maximum(useless_below, NEGLIGIBLE_SHARE * going_on_shares.sum(1))
+        useful_above = torch.where(is_promising, NEGLIGIBLE_SHARE * going_on_shares.sum(1), torch.inf)
         starting = self._finish_tokens(parents, useful_above).select(parents)
         starting = replace(starting, nodes=trie.child(starting.nodes, symbols[:, None]))
         escape = torch.full_like(starting.weights, ESCAPE_PROBABILITY)  # it drops the likeliest cut's open token
@@ -74,9 +80,17 @@ class ByteScorer:
         nodes = torch.where(is_possible, nodes.gather(1, kept), NOWHERE)
         return ByteScorer(self.model, going_on.log_probs + probabilities.log(), rows, nodes, weights.gather(1, kept))
 
+    def _go_on(self, parents: Tensor, symbols: Tensor) -> "ByteScorer":
+        """Return the cuts of `parents`, with a symbol added to their open tokens."""
+        return replace(self.select(parents), nodes=self.model.trie.child(self.nodes[parents], symbols[:, None]))
+
     def _shares(self) -> Tensor:
         """Return the probability of each cut with its open token, divided by that of the beam."""
-        return self.weights * self.model.trie.prefix_probability(self.model.cumulative, self.rows, self.nodes)
+        return self.weights * self.model.probability(self.rows, *self.model.trie.starting_with(self.nodes))
+
+    def _finishing_shares(self) -> Tensor:
+        """Return the same as `_shares`, for an open token that is complete as it stands."""
+        return self.weights * self.model.probability(self.rows, *self.model.trie.equal_to(self.nodes))
 
     def _finish_tokens(self, parents: Tensor, useful_above: Tensor) -> "ByteScorer":
         """Return one cut for each beam, in which a token ends with the beam's last byte.
@@ -85,14 +99,16 @@ class ByteScorer:
         so a beam gets a weight of 0 unless that probability is above `useful_above` for one of its candidates.
         """
         model = self.model
-        shares = self.weights * model.trie.whole_probability(model.cumulative, self.rows, self.nodes)
+        shares = self._finishing_shares()
         totals = shares.sum(1)
         thresholds = torch.full_like(totals, torch.inf).scatter_reduce_(0, parents, useful_above, "amin")
         is_finished = totals > thresholds
         rows = self.rows[:, 0].clone()
         if len(beams := is_finished.nonzero()[:, 0]):
             cuts = shares[beams].argmax(1)
-            tokens = model.trie.likeliest_token(model.cumulative, self.rows[beams, cuts], self.nodes[beams, cuts])
+            ranks = model.trie.variants(self.nodes[beams, cuts])
+            likeliest = model.probability(self.rows[beams, cuts, None], ranks, ranks + 1).argmax(1, keepdim=True)
+            tokens = model.trie.sorted_ids[ranks.gather(1, likeliest)[:, 0]]
             rows[beams] = model.extend(self.rows[beams, cuts], tokens, rows_in_use=self.rows.flatten())
         nodes = torch.full_like(rows, ROOT)
         return ByteScorer(model, self.log_probs, rows[:, None], nodes[:, None], (totals * is_finished)[:, None])

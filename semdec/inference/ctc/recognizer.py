@@ -1,11 +1,11 @@
 """Answering and scoring with a model that has a CTC head."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from semdec.device.transfer import to_device
@@ -16,14 +16,16 @@ from semdec.inference.ctc.search import JointSearch, Transcript, WeightedModel
 from semdec.inference.ctc.token_models import Autoregressive, Unigram
 from semdec.inference.ctc.transformers import DecoderSteps, LanguageModelSteps
 from semdec.inference.ctc.trie import TokenTrie
+from semdec.inference.ctc.words import find_words
 from semdec.inference.generator import GenerationRequest, Hypothesis, generation_mode
 from semdec.inference.scoring import decoder_log_probs
-from semdec.models.ctc import BLANK, certain_blank, greedy_texts
+from semdec.models.ctc import certain_blank, ctc_losses, greedy_texts
 from semdec.models.decoder import Context, Decoder
-from semdec.models.head import Head
+from semdec.models.head import Candidates, Head
 from semdec.settings.search_weights import SearchWeights
 
 MIN_BEAMS = 8
+_UNSEEN_SHARE = 0.02
 _LM_WEIGHT = 0.5
 _LM_BONUS = 0.25
 
@@ -54,54 +56,58 @@ class Recognizer:
         """Return the `num_answers` best texts for each problem, as tokens. If it has fewer, the best one is repeated."""
         decoding = request.decoding
         _check_request(request)
-        found = self.search(request.context, self._weights, max(decoding.beams, MIN_BEAMS), decoding.num_answers)
-        texts = []
-        for transcripts in found:
-            distinct = list(dict.fromkeys(transcript.text.decode().strip() for transcript in transcripts))
-            texts += (distinct + distinct[:1] * decoding.num_answers)[: decoding.num_answers]
-
-        targets = [ids for ids, _ in self._vocabulary.encode_targets([""] * len(texts), texts)]
+        num_beams = max(decoding.beams, MIN_BEAMS)
+        found = self.search(request.context, self._weights, num_beams, decoding.num_answers, request.silent)
         problems = np.arange(len(found)).repeat(decoding.num_answers)
-        hypotheses = []
-        for target, log_prob in zip(targets, self.score(request.context, targets, problems).tolist(), strict=True):
-            ids = tuple(target[1:].tolist()[: decoding.max_new_tokens])
-            hypotheses.append(Hypothesis(ids, (log_prob,) * len(ids)))
-        return [
-            hypotheses[start : start + decoding.num_answers] for start in range(0, len(texts), decoding.num_answers)
-        ]
+        texts = [text for transcripts in found for text in _best_texts(transcripts, decoding.num_answers)]
+        solutions = [text.decode().strip() for text in texts]
+        targets = [ids for ids, _ in self._vocabulary.encode_targets([""] * len(texts), solutions)]
+        scores = self.score(request.context, targets, problems).tolist()
 
-    def stream(self, request: GenerationRequest) -> Iterator[list[int]]:
-        """Yield the ids of the first problem's answer at once, since any of them can change until the search ends."""
-        yield list(self.generate(request)[0][0].ids)
+        assert request.context.frames
+        all_log_probs = self._ctc_head.host_log_probs(request.context.frames)
+        hypotheses: list[list[Hypothesis]] = [[] for _ in found]
+        for problem, text, target, score in zip(problems.tolist(), texts, targets, scores, strict=True):
+            ids = tuple(target[1:].tolist()[: decoding.max_new_tokens])
+            words = find_words(text, found[problem], all_log_probs[problem])
+            hypotheses[problem].append(Hypothesis(ids, (score,) * len(ids), words))
+        return hypotheses
 
     @generation_mode()
     def search(
-        self, context: Context, weights: SearchWeights, num_beams: int = MIN_BEAMS, num_answers: int = 1
+        self,
+        context: Context,
+        weights: SearchWeights,
+        num_beams: int = MIN_BEAMS,
+        num_answers: int = 1,
+        silent: Sequence[bool] = (),
     ) -> list[list[Transcript]]:
         """Return the texts that the search finishes for each problem, best first.
 
-        Where the CTC head finds nothing to write, as in silence, the text is empty whatever the other models expect.
+        Where the CTC head finds nothing to write, or `silent` says so, the text is empty whatever the models expect.
         """
         assert context.frames
         log_probs = self._ctc_head.padded_log_probs(context.frames)
         if log_probs.isnan().any():
             raise SemdecError("the model has diverged: its output is not finite.", TRY_BEST_CHECKPOINT_REMEDY)
         greedy = [text.decode(errors="ignore") for text in greedy_texts(log_probs)]
-        is_silent = to_device(np.array([not text.strip() for text in greedy]), self._device)
+        is_silent = to_device(np.logical_or([not text.strip() for text in greedy], silent or False), self._device)
         log_probs = torch.where(is_silent[:, None, None], certain_blank(self._device), log_probs)
 
         count = len(log_probs)
         bonus = weights.bonus
         models = []
         if weights.decoder:
-            steps = DecoderSteps(self._decoder, self._head, self._vocabulary.ids.bos, context)
-            models.append(WeightedModel(Autoregressive(self._decoder_trie, steps, count), weights.decoder))
+            steps = DecoderSteps(self._decoder, self._search_head, self._vocabulary.ids.bos, context)
+            models.append(
+                WeightedModel(Autoregressive(self._decoder_trie, steps, count, _UNSEEN_SHARE), weights.decoder)
+            )
         if self._language_model:
             language_model = Autoregressive(self._caseless_trie, LanguageModelSteps(self._language_model), count)
             models.append(WeightedModel(language_model, _LM_WEIGHT))
             bonus += _LM_BONUS
         elif weights.unigram:
-            unigram = Unigram(self._caseless_trie, len(self._vocabulary.token_bytes), count, self._device)
+            unigram = Unigram(self._caseless_trie, count)
             models.append(WeightedModel(unigram, weights.unigram))
         found = JointSearch(log_probs, models, bonus, num_beams, num_answers).run()
         return [texts or [Transcript(0.0, text.encode(), [])] for texts, text in zip(found, greedy, strict=True)]
@@ -115,19 +121,21 @@ class Recognizer:
         """
         assert context.frames
         assert context.frames.layout.host_lengths is not None
-        texts = [self._vocabulary.spell(target) for target in targets]
-        ctc_losses = F.ctc_loss(
-            self._ctc_head.padded_log_probs(context.frames)[to_device(problems, self._device)].transpose(0, 1),
-            to_device(np.frombuffer(b"".join(texts), np.uint8).astype(np.int64), self._device),
-            (context.frames.layout.host_lengths[problems] * self._ctc_head.outputs_per_frame).tolist(),
-            list(map(len, texts)),
-            BLANK,
-            reduction="none",
-        )
+        log_probs = self._ctc_head.padded_log_probs(context.frames)[to_device(problems, self._device)]
+        lengths = context.frames.layout.host_lengths[problems] * self._ctc_head.outputs_per_frame
+        by_ctc = -ctc_losses(log_probs.transpose(0, 1), lengths, list(map(self._vocabulary.spell, targets)))
         if not (weight := self._weights.decoder):
-            return -ctc_losses
-        by_decoder = decoder_log_probs(self._decoder, self._head, context.select(problems), targets)
-        return (weight * by_decoder - ctc_losses) / (1 + weight)
+            return by_ctc
+        by_decoder = decoder_log_probs(self._decoder, self._head, context, targets, problems)
+        return (by_ctc + weight * by_decoder) / (1 + weight)
+
+    @cached_property
+    def _search_head(self) -> Head:
+        """The decoder's head over only the tokens that training has counted, of which a small corpus has few."""
+        if not (prior := self._decoder.prior):
+            return self._head
+        ids = prior.counts.nonzero()[:, 0]
+        return self._decoder.head(self._head.embedding_matrix, sys.maxsize, Candidates(ids, 0 * prior.counts[ids]))
 
     @cached_property
     def _decoder_trie(self) -> TokenTrie:
@@ -139,6 +147,14 @@ class Recognizer:
         if self._language_model:
             return TokenTrie(self._language_model.token_bytes, self._language_model.end_ids, True, self._device)
         return TokenTrie(self._vocabulary.token_bytes, [self._vocabulary.ids.eos], True, self._device)
+
+
+def _best_texts(transcripts: list[Transcript], count: int) -> list[bytes]:
+    """Return the best texts that differ by more than spaces at their ends, filled up with the very best."""
+    distinct: dict[bytes, bytes] = {}
+    for transcript in transcripts:
+        distinct.setdefault(transcript.text.strip(), transcript.text)
+    return [*distinct.values(), *[transcripts[0].text] * count][:count]
 
 
 def _check_request(request: GenerationRequest) -> None:

@@ -20,7 +20,7 @@ from semdec.inference.ctc import utf8
 from semdec.inference.ctc.byte_scorer import ByteScorer, K
 from semdec.inference.ctc.prefixes import NEVER, CtcPrefixes
 from semdec.inference.ctc.token_models import TokenModel
-from semdec.inference.ctc.utf8 import END
+from semdec.inference.ctc.utf8 import END, NUM_SYMBOLS
 
 MARGIN = K("MARGIN", 10.0)
 """A candidate is dropped once its score is this far below that of the last answer that the caller wants."""
@@ -91,55 +91,56 @@ class JointSearch:
 
     def _step(self, beams: _Beams) -> _Beams:
         """Extend the beams by one symbol. Record those that end, and return the best of the others."""
-        # The models can only lower a score, so CTC alone gives an upper bound for each beam and next symbol.
+        # CTC proposes the candidates.
         ctc_log_probs = self._ctc.next_log_probs(beams.ranks)
         next_states = self._transitions[beams.utf8_states]
         ctc_log_probs.masked_fill_((next_states == utf8.INVALID) | (ctc_log_probs < NEVER / 2), -torch.inf)
-        bounds = ctc_log_probs + self._model_scores(beams)[:, None]
-        bounds[:, :END] += self._bonus
-        parents, symbols, ranks, floors = self._choose(beams, bounds, CANDIDATES_PER_BEAM * self._num_beams)
+        lengths = beams.texts.shape[1] + (torch.arange(NUM_SYMBOLS, device=self._device) != END)
+        base_scores = ctc_log_probs + self._bonus * lengths.double()
+        bounds = base_scores + self._weighted_sum([scorer.log_probs[:, None] for scorer in beams.scorers])
+        parents, symbols, ranks = self._choose(
+            beams.problems, beams.ranks, bounds, CANDIDATES_PER_BEAM * self._num_beams
+        )
         if not len(parents):
             return beams.select(parents, ranks)
+        problems = beams.problems[parents]
+        base_scores = base_scores[parents, symbols]
 
-        slack = bounds[parents, symbols] - floors
-        scorers = [
-            scorer.extend(parents, symbols, useless_below=(-slack / weight).exp())
-            for scorer, (_, weight) in zip(beams.scorers, self._models, strict=True)
-        ]
+        # The models score them. Running a model is the main cost, so it is done only for those that may be kept.
+        bounds = base_scores + self._weighted_sum([scorer.upper_bounds(parents, symbols) for scorer in beams.scorers])
+        promising, _, _ = self._choose(problems, ranks, bounds[:, None], int(K("PROM", 1) * self._num_beams))
+        is_promising = torch.zeros_like(parents, dtype=torch.bool).index_fill_(0, promising, True)
+        scorers = [scorer.extend(parents, symbols, is_promising) for scorer in beams.scorers]
+        scores = base_scores + self._weighted_sum([scorer.log_probs for scorer in scorers])
         texts = torch.cat([beams.texts[parents], symbols[:, None]], 1)
-        candidates = _Beams(beams.problems[parents], ranks, texts, next_states[parents, symbols], scorers)
-        ctc_log_probs = ctc_log_probs[parents, symbols]
-        scores = ctc_log_probs + self._model_scores(candidates)
+        candidates = _Beams(problems, ranks, texts, next_states[parents, symbols], scorers)
 
         is_end = symbols == END
-        self._record(candidates, is_end.nonzero()[:, 0], scores - self._bonus, ctc_log_probs)
-        kept, _, ranks, _ = self._choose(candidates, scores.masked_fill(is_end, -torch.inf)[:, None], self._num_beams)
+        self._record(candidates, is_end.nonzero()[:, 0], scores, ctc_log_probs[parents, symbols])
+        kept, _, ranks = self._choose(problems, ranks, scores.masked_fill(is_end, -torch.inf)[:, None], self._num_beams)
         self._ctc.advance(parents[kept], symbols[kept])
         return candidates.select(kept, ranks)
 
-    def _model_scores(self, beams: _Beams) -> Tensor:
-        """Return the part of each beam's score that is not CTC's."""
-        scores = torch.full_like(beams.problems, self._bonus * beams.texts.shape[1], dtype=torch.float64)
-        for scorer, (_, weight) in zip(beams.scorers, self._models, strict=True):
-            scores += weight * scorer.log_probs
-        return scores
+    def _weighted_sum(self, log_probs: list[Tensor]) -> Tensor | int:
+        """Return the models' part of a score, given a log-probability by each."""
+        return sum(weight * values for (_, weight), values in zip(self._models, log_probs, strict=True))
 
-    def _choose(self, beams: _Beams, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _choose(self, problems: Tensor, ranks: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Choose up to `count` elements of `scores` (M, columns) for each problem, from those within the margin.
 
-        Return their rows, their columns, their ranks within their problems, and the scores that they had to pass.
+        Each row has a problem, and a rank within it. Return the chosen elements' rows, columns and new ranks.
         """
-        width = int(beams.ranks.max()) + 1
+        width = int(ranks.max()) + 1
         by_problem = scores.new_full((self._num_problems, width, scores.shape[1]), -torch.inf)
-        by_problem[beams.problems, beams.ranks] = scores
-        row_indices = beams.problems.new_zeros(self._num_problems, width)
-        row_indices[beams.problems, beams.ranks] = torch.arange(len(scores), device=self._device)
+        by_problem[problems, ranks] = scores
+        row_indices = problems.new_zeros(self._num_problems, width)
+        row_indices[problems, ranks] = torch.arange(len(scores), device=self._device)
 
         best, picks = F.pad(by_problem.flatten(1), (0, count), value=-torch.inf).topk(count)
         floors = torch.maximum(best[:, self._num_answers - 1], self._last_wanted_scores()) - MARGIN
         problems, ranks = (best > floors[:, None]).nonzero(as_tuple=True)
         picks = picks[problems, ranks]
-        return row_indices[problems, picks // scores.shape[1]], picks % scores.shape[1], ranks, floors[problems]
+        return row_indices[problems, picks // scores.shape[1]], picks % scores.shape[1], ranks
 
     def _last_wanted_scores(self) -> Tensor:
         """Return the score that a text must beat to be among each problem's answers."""

@@ -14,6 +14,7 @@ ROOT = 0
 """The node of the empty prefix."""
 NOWHERE = 1
 """The node of every prefix that no token has."""
+_ZIPF_OFFSET = 100
 
 
 class TokenTrie:
@@ -46,22 +47,16 @@ class TokenTrie:
             return to_device(np.array(values), device)
 
         self._folded = tensor(folded)
-        self._sorted_ids = tensor([token_id for _, token_id in spellings])
+        self.sorted_ids = tensor([token_id for _, token_id in spellings])
+        """The token of each rank. One that also stands for `END` has two ranks."""
         self._edges, self._children = tensor(sorted(children.items())).T.contiguous()
         self._starts, self._stops = tensor(starts), tensor(stops)
         self._whole_stops = tensor(whole_stops)
         """The end of the tokens that are exactly a node's prefix. They come first in its range."""
         self._variants = tensor(range(max(map(int.__sub__, whole_stops, starts))))
         """Offsets that cover the tokens of any one spelling."""
-
-    @property
-    def num_sums(self) -> int:
-        """The length of a row of `cumulate`."""
-        return len(self._sorted_ids) + 1
-
-    def cumulate(self, probabilities: Tensor) -> Tensor:
-        """Turn probabilities by token id (..., V) into the fp64 cumulative sums that the methods below read."""
-        return F.pad(probabilities.index_select(-1, self._sorted_ids), (1, 0)).cumsum(-1, dtype=torch.float64)
+        frequencies = 1 / (self.sorted_ids.double() + _ZIPF_OFFSET)
+        self._zipf_sums = F.pad(frequencies.cumsum(0), (1, 0)) / frequencies.sum()
 
     def child(self, nodes: Tensor, symbols: Tensor) -> Tensor:
         """Return the node of each prefix followed by a symbol."""
@@ -69,16 +64,18 @@ class TokenTrie:
         indices = torch.searchsorted(self._edges, edges).clamp(max=len(self._edges) - 1)
         return torch.where(self._edges[indices] == edges, self._children[indices], NOWHERE)
 
-    def prefix_probability(self, cumulative: Tensor, rows: Tensor, nodes: Tensor) -> Tensor:
-        """Return the probability that the token starts with each node's prefix, by these `rows` of `cumulative`."""
-        return cumulative[rows, self._stops[nodes]] - cumulative[rows, self._starts[nodes]]
+    def starting_with(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the range of ranks of the tokens that start with each node's prefix."""
+        return self._starts[nodes], self._stops[nodes]
 
-    def whole_probability(self, cumulative: Tensor, rows: Tensor, nodes: Tensor) -> Tensor:
-        """Return the probability that the token is exactly each node's prefix."""
-        return cumulative[rows, self._whole_stops[nodes]] - cumulative[rows, self._starts[nodes]]
+    def equal_to(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the range of ranks of the tokens that are exactly each node's prefix. Several may differ in case."""
+        return self._starts[nodes], self._whole_stops[nodes]
 
-    def likeliest_token(self, cumulative: Tensor, rows: Tensor, nodes: Tensor) -> Tensor:
-        """Return the id of the likeliest token that is exactly each node's prefix. Several may differ only in case."""
-        ranks = torch.minimum(self._starts[nodes, None] + self._variants, self._whole_stops[nodes, None] - 1)
-        probabilities = cumulative[rows[:, None], ranks + 1] - cumulative[rows[:, None], ranks]
-        return self._sorted_ids[ranks.gather(1, probabilities.argmax(1, keepdim=True))[:, 0]]
+    def variants(self, nodes: Tensor) -> Tensor:
+        """List the ranks in the ranges of `equal_to`, which must not be empty, padded with the last of each."""
+        return torch.minimum(self._starts[nodes, None] + self._variants, self._whole_stops[nodes, None] - 1)
+
+    def zipf_probability(self, starts: Tensor, stops: Tensor) -> Tensor:
+        """Return the probability of ranges of ranks by Zipf's law. A tokenizer gives its common tokens low ids."""
+        return self._zipf_sums[stops] - self._zipf_sums[starts]

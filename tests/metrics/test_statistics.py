@@ -4,9 +4,9 @@ import torch
 
 from semdec.hashing import hash_integers
 from semdec.inference.next_token import sample_tokens
+from semdec.metrics.statistics import hit_rate, mean_over_seeds, ratio
 from semdec.reports.exact_match import final_answer
 from semdec.reports.retrieval import effective_rank, retrieval_ranks
-from semdec.reports.statistics import hit_rate, mean_over_seeds, ratio
 from semdec.settings.decoding import Decoding
 
 pytestmark = pytest.mark.usefixtures("no_shortcuts")

@@ -1,20 +1,21 @@
-"""Text metrics score generated answers against references, using sacrebleu, jiwer and rouge-score.
+"""Text metrics score generated answers against references, using sacrebleu, rouge-score and edit distances.
 
 Each metric is kept as per-answer counts that add up over the corpus, so that it can be bootstrapped.
 """
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from rapidfuzz.distance import Levenshtein
 from sacrebleu import BLEU, CHRF
 
-from semdec.reports.normalization import (
+from semdec.metrics.normalization import (
     HAN_CHARACTER,
     OTHER_UNSPACED_CHARACTER,
     fold,
@@ -22,7 +23,7 @@ from semdec.reports.normalization import (
     join_words,
     split_words,
 )
-from semdec.reports.statistics import Interval, bootstrap, hit_rate
+from semdec.metrics.statistics import Interval, bootstrap, hit_rate
 
 
 class Display(NamedTuple):
@@ -88,9 +89,7 @@ class CorpusScore:
         return interval
 
 
-def metrics_by_relevance(
-    input_kind: str, is_transcription: bool, references: list[list[str]], compression: float
-) -> list[str]:
+def metrics_by_relevance(input_kind: str, uses_ctc: bool, references: list[list[str]], compression: float) -> list[str]:
     """Return the names of all text metrics, starting with the most relevant to the task.
 
     `compression` is the number of source tokens per target token, or 1 if the input is not text.
@@ -100,15 +99,22 @@ def metrics_by_relevance(
     median_words = np.median(word_counts or [0])
     is_too_short_for_bleu = has_word_spaces and median_words < _BLEU_MAX_NGRAM
 
-    if is_transcription and input_kind == "image":
+    if uses_ctc and input_kind == "image":
         preferred = ["cer", "cer_normalized", "wer"]
-    elif is_transcription:
+    elif uses_ctc or input_kind == "audio":
         preferred = ["wer", "wer_normalized", "cer"] if has_word_spaces else ["cer_normalized", "cer", "chrf"]
     elif is_too_short_for_bleu or compression >= _MIN_SUMMARY_COMPRESSION:
         preferred = ["rouge_l", "chrf"]
     else:
         preferred = []
     return preferred + [metric for metric in TEXT_METRICS if metric not in preferred]
+
+
+def format_scores(scores: dict[str, float]) -> str:
+    """Format the values of text metrics, as in "WER 12.0%, CER 3.1%"."""
+    return ", ".join(
+        f"{TEXT_METRICS[name].label} {value:{TEXT_METRICS[name].format_spec}}" for name, value in scores.items()
+    )
 
 
 def _choose_bleu_tokenizer(references: list[list[str]]) -> str:
@@ -173,29 +179,26 @@ def _error_rate_score(metric: str, answers: list[str], references: list[list[str
     """
     counts = []
     for answer, answer_references in zip(answers, references, strict=True):
-        counts.append(min((_count_edits(metric, answer, reference) for reference in answer_references), key=_fraction))
+        counts.append(min((count_edits(metric, answer, reference) for reference in answer_references), key=_fraction))
     return CorpusScore(np.array(counts, float), _fraction, perfect_value=0.0)
 
 
-def _count_edits(metric: str, answer: str, reference: str) -> tuple[int, int]:
-    """Return the edit distance between an answer and a reference, and the reference's length."""
-    import jiwer
-
-    if metric.endswith("_normalized"):
-        answer_words, reference_words = map(_words_without_punctuation, fold([answer, reference]))
-    else:
-        answer_words, reference_words = answer.split(), reference.split()
-
+def compared_units(metric: str, answer: str, reference: str) -> tuple[Sequence[str], Sequence[str]]:
+    """Return the words or the characters of an answer and a reference, as an error rate compares them."""
     if metric == "cer":
-        alignment: Any = jiwer.process_characters(reference, answer)
-    elif metric == "cer_normalized":
-        alignment = jiwer.process_characters(join_words(reference_words), join_words(answer_words))
-    else:
-        # Rejoin the words with spaces, because jiwer does not split at a line break.
-        alignment = jiwer.process_words(" ".join(reference_words), " ".join(answer_words))
-    edits = alignment.substitutions + alignment.deletions + alignment.insertions
-    reference_length = alignment.substitutions + alignment.deletions + alignment.hits
-    return edits, reference_length
+        return answer.strip(), reference.strip()
+    if metric == "wer":
+        return answer.split(), reference.split()
+    answer_words, reference_words = map(_words_without_punctuation, fold([answer, reference]))
+    if metric == "cer_normalized":
+        return join_words(answer_words), join_words(reference_words)
+    return answer_words, reference_words
+
+
+def count_edits(metric: str, answer: str, reference: str) -> tuple[int, int]:
+    """Return the edit distance between an answer and a reference, and the reference's length."""
+    answer_units, reference_units = compared_units(metric, answer, reference)
+    return Levenshtein.distance(answer_units, reference_units), len(reference_units)
 
 
 def _words_without_punctuation(text: str) -> list[str]:

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
 import semdec as library
+from semdec.metrics.text_metrics import TEXT_METRICS, CorpusScore, metrics_by_relevance
 from semdec.reports.exact_match import same_final_answer
-from semdec.reports.text_metrics import TEXT_METRICS, CorpusScore, metrics_by_relevance
 from tests.support import AS_BRIEF, build, make_rows, refusal, semdec, write_jsonl
 
 WORDS = st.sampled_from(["a", "A", "fox,", "fox", "it's", "12"])
