@@ -1,5 +1,5 @@
 # Multi30k, English to German, in half an hour on 2 CPU cores.
-# The shards are made with google-t5/t5-small and its prefix. The README has the commands, and docs/results.md the scores.
+# The shards are made with google-t5/t5-small and its prefix. docs/results.md has the commands and the scores.
 config: small
 data: data/multi30k
 out: runs/multi30k

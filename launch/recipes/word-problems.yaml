@@ -1,5 +1,5 @@
 # MAWPS and ASDiv-A, problem to equation, for shards made with FacebookAI/roberta-base and --layer 8.
-# The README has the commands, and docs/results.md the scores.
+# docs/results.md has the commands and the scores.
 config: small
 data: data/word-problems/shards
 out: runs/word-problems

@@ -23,7 +23,7 @@ _FITTING_SHARE = 0.99
 _USUAL_CLIP_SHARE = 0.95
 _HEADROOM = 1.25  # a text needs more outputs than its mean rate where it is spoken or written fastest
 
-_TARGET_STEPS = 2000
+_TARGET_STEPS = 1200
 _MAX_EPOCHS = 30
 
 

@@ -157,7 +157,7 @@ def export(parser: Parser, args: list[str]) -> None:
     """Save a model together with its encoder and embedding matrix, for a machine with no network."""
     parser.add_argument("run", help=_RUN)
     parser.add_argument("out", help="The folder to write.")
-    parser.add_switch("best", "Use the weights with the lowest validation loss.")
+    parser.add_switch("best", "Use the weights with the lowest validation loss, or a CTC head's lowest error rate.")
     parser.add_trust_flag()
     values = parser.parse(args)
 

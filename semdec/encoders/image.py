@@ -27,7 +27,6 @@ _DEFAULT_LAYERS = 1
 _MIN_LINE_ASPECT_RATIO = 4  # a set is taken for lines of text if most of its pictures are this wide for their height
 _LINE_HEIGHT = 56  # in pixels
 _MAX_COLUMNS = 256  # a longer line is squeezed
-_LINE_LAYERS = 3
 
 
 class ImageEncoder(MediaEncoder[ImageBackbone]):
@@ -109,7 +108,7 @@ def _choose_columns(whole: MediaInfo, patch_size: int | None) -> PreprocessingCh
         )
     height = max(1, round(_LINE_HEIGHT / patch_size)) * patch_size
     resize = Resize(_MAX_COLUMNS * patch_size, height, patch_size)
-    return PreprocessingChoice(replace(whole, resize=resize, columns=True), _MAX_COLUMNS, _LINE_LAYERS)
+    return PreprocessingChoice(replace(whole, resize=resize, columns=True), _MAX_COLUMNS, _DEFAULT_LAYERS)
 
 
 def _dummy_length(backbone: ImageBackbone, preprocessing: MediaInfo) -> int:

@@ -19,6 +19,7 @@ from semdec.errors import SemdecError
 from semdec.frozen.backbone import FeatureBatch
 from semdec.frozen.feature_specs import feature_spec_of
 from semdec.frozen.hub import Pretrained
+from semdec.frozen.layer_choice import select_early_layer
 from semdec.frozen.loading import MediaBackboneT, load_media_backbone, read_preprocessing
 from semdec.frozen.media_backbone import Preprocessed
 from semdec.frozen.probes import gives_repeatable_features
@@ -114,7 +115,12 @@ class MediaEncoder(Encoder[MediaBackboneT]):
                 "they are random, or depend on the rest of the batch.",
                 "Pass another --encoder, or compute the features yourself and pass them as --columns.data_b.",
             )
-        layers = options.select_layers(backbone, choice.default_layers, [backbone.dummy_input()])
+        if choice.preprocessing.columns and options.layer is None:
+            # The shapes of letters are in the early layers. Pooling Data A there too lets the encoder stop early.
+            layers = select_early_layer(backbone)
+            backbone.pooling = backbone.pooling or "mean"
+        else:
+            layers = options.select_layers(backbone, choice.default_layers, [backbone.dummy_input()])
         if backbone.pooling:  # Data A is pooled from the deepest stored layer, so that the encoder can stop there
             backbone.select_layers(backbone.layers, pooled_layer=backbone.layers[-1])
             backbone.drop_unneeded_layers(needs_data_a=True)

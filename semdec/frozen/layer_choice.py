@@ -1,5 +1,6 @@
 """Choosing the layers of a backbone that a new shard set stores as Data B."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +58,14 @@ def select_default_layers(backbone: Backbone, max_count: int, probe_inputs: list
     features = backbone(probe_inputs).b.chunk(count, dim=1)
     fits = [bool(layer.abs().max() <= _MAX_DEFAULT_MAGNITUDE) for layer in features]
     return _select(backbone, [n for n, is_safe in zip(numbers, fits, strict=True) if is_safe or n == depth], states)
+
+
+def select_early_layer(backbone: Backbone) -> ChosenLayers:
+    """Make the backbone give the layer at a third of its depth, or its last if its layers differ in shape."""
+    states = backbone.dummy_hidden_states()
+    if len(states) < 2 or len({state.shape for state in states}) > 1:
+        return ChosenLayers()
+    return _select(backbone, [math.ceil((len(states) - 1) / 3)], states)
 
 
 def _select(backbone: Backbone, numbers: list[int], states: list[Tensor]) -> ChosenLayers:

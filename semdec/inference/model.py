@@ -219,7 +219,7 @@ def load(
 ) -> TrainedModel:
     """Open a run's folder, a checkpoint in it, a copy of its `model/`, or a hub id, on a GPU if there is one.
 
-    `best` takes the run's weights with the lowest validation loss in place of its latest.
+    `best` takes the weights with the lowest validation loss, or a CTC head's lowest error rate, in place of the latest.
     `precision` is what the encoder and the decoder compute in: fp32, or bf16, which is faster on hardware that has it.
     `revision` is a hub model's branch, tag or commit.
     """

@@ -60,6 +60,9 @@ def _parse_grid(vary: list[str]) -> dict[str, list[str]]:
         "model.layers",
         "model.spans",
         "model.ordered",
+        "model.ctc_outputs",
+        "model.ctc_stride",
+        "train.ctc_weight",
     }
     grid: dict[str, list[str]] = {}
     for argument in vary:

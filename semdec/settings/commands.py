@@ -26,7 +26,7 @@ class _AnswerConfig:
     """The flags that `generate`, `eval` and `compare` have in common."""
 
     best: bool = False
-    """Use the weights with the lowest validation loss."""
+    """Use the weights with the lowest validation loss, or a CTC head's lowest error rate."""
     batch_size: PositiveInt = 32
     """The number of problems to answer at once. Lower it to use less memory."""
     beams: int | None = None

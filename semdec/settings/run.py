@@ -235,7 +235,7 @@ class TrainConfig:
     eval_samples: PositiveInt = 512
     """The number of validation samples to use during training."""
     patience: PositiveInt | None = field(default=None, metadata=ADDED | MAY_CHANGE)
-    """End the run after this many consecutive validations without a new lowest loss."""
+    """End the run after this many consecutive validations without a new lowest loss, or error rate of a CTC head."""
     save_every: NonNegativeInt = field(default=500, metadata=MAY_CHANGE)
     """The number of steps between checkpoints. There is always one after the last step, and with 0 no other."""
     keep_checkpoints: PositiveInt = field(default=3, metadata=MAY_CHANGE)

@@ -11,10 +11,10 @@ class SearchWeights:
 
     uses_ctc: bool = True
     """If this is False, the decoder answers alone, as in a model with no CTC head."""
-    decoder: NonNegativeFloat = 0.4
-    unigram: NonNegativeFloat = 0.2
+    decoder: NonNegativeFloat = 1.0
+    unigram: NonNegativeFloat = 0.4
     """The factor of the log-probability that the tokens' frequencies in general text give."""
-    bonus: Float = 0.75
+    bonus: Float = 1.25
     """What each byte adds to the score, which offsets the models' preference for short texts."""
 
     def __str__(self) -> str:

@@ -1,7 +1,7 @@
 """Choosing the weights of the joint search on validation rows.
 
 A search is slow, and scoring its finished texts again is not. So each round searches once, and finds the weights that
-would have picked the best texts from all that it has found (Och, 2003). The next round tries those.
+would have picked the best texts from all that the searches have found (Och, 2003). The next round tries those.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,11 +13,13 @@ import numpy as np
 from semdec.metrics.text_metrics import count_edits
 from semdec.settings.search_weights import DECODER_ALONE, SearchWeights
 
-_DECODER_WEIGHTS = 0.05, 0.1, 0.2, 0.3, 0.4, 0.6, 0.8, 1.2, 2.0
-_UNIGRAM_WEIGHTS = 0.0, 0.1, 0.2, 0.3, 0.4, 0.6
-_BONUSES = -0.5, 0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0
-_MAX_MOVES = 2
+_DECODER_WEIGHTS = 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0, 1.5, 2.2, 3.0
+_UNIGRAM_WEIGHTS = 0.0, 0.1, 0.2, 0.4, 0.6, 0.9
+_BONUSES = -0.5, 0.0, 0.25, 0.5, 0.75, 1.25, 1.75, 2.5, 3.5
+_MAX_MOVES = 3
 _SHARPNESS = 4
+_PULL_TO_DEFAULTS = 1.0
+"""The errors that it must save to halve or double the decoder's weight, or to move another weight as far."""
 
 
 class Candidate(NamedTuple):
@@ -30,62 +32,63 @@ class Candidate(NamedTuple):
 
 FindCandidates = Callable[[SearchWeights], list[list[Candidate]]]
 """A function that answers every row with these weights, and returns each row's texts, best first."""
+_Pool = dict[str, list[float]]
+"""The texts found for one row, each with the four terms of its score and then its errors."""
 
 
 def tune_search(find_candidates: FindCandidates, references: list[str]) -> tuple[SearchWeights, list[str]]:
     """Return the weights with the fewest errors, and the answers that they give.
 
-    A few rows could favour any weights. So the search moves from its defaults only for a gain of more than a standard
-    error. The decoder answers alone if that has fewer errors at all.
+    A few rows could favour any weights, so moving far from the defaults must save several errors. The decoder answers
+    alone if that saves more than the standard error of the saving.
     """
-    totals = {name: max(1, sum(count_edits(name, "", text)[1] for text in references)) for name in ("wer", "cer")}
+    word_length = sum(map(len, references)) / max(1, sum(len(reference.split()) for reference in references))
 
     def errors(text: str, reference: str) -> float:
-        """Return a text's share of the sum of the word and the character error rate."""
-        return sum(count_edits(name, text, reference)[0] / total for name, total in totals.items())
+        """Count the wrong words, and the wrong characters in words of a usual length, and return the mean."""
+        words, characters = (count_edits(name, text, reference)[0] for name in ("wer", "cer"))
+        return (words + characters / np.clip(word_length, 1, 8)) / 2
 
-    def best_texts(found: list[list[Candidate]]) -> list[str]:
-        return [candidates[0].text for candidates in found]
-
-    def gains(texts: list[str], other_texts: list[str]) -> np.ndarray:
-        return np.subtract(list(map(errors, texts, references)), list(map(errors, other_texts, references)))
+    def best_errors(found: list[list[Candidate]]) -> np.ndarray:
+        return np.array([errors(texts[0].text, reference) for texts, reference in zip(found, references, strict=True)])
 
     weights = SearchWeights()
     found = find_candidates(weights)
-    pools: list[dict[str, Sequence[float]]] = [{} for _ in references]
+    pools: list[_Pool] = [{} for _ in references]
     for _ in range(_MAX_MOVES):
-        for pool, candidates in zip(pools, found, strict=True):
-            pool |= {text: log_probs for text, log_probs in candidates if len(log_probs) == 3}
-        pool_errors = [
-            [errors(text, reference) for text in pool] for pool, reference in zip(pools, references, strict=True)
-        ]
-        proposal = _least_expected_errors(pools, pool_errors)
+        for pool, candidates, reference in zip(pools, found, references, strict=True):
+            for text, log_probs in reversed(candidates):
+                if len(log_probs) == 3:
+                    pool[text] = [*log_probs, len(text.encode()), errors(text, reference)]
+        proposal = _propose(pools)
         if proposal == weights:
             break
         proposal_found = find_candidates(proposal)
-        row_gains = gains(best_texts(found), best_texts(proposal_found))
-        if row_gains.sum() <= np.linalg.norm(row_gains):
+        if best_errors(proposal_found).sum() >= best_errors(found).sum():
             break
         weights, found = proposal, proposal_found
 
-    texts = best_texts(found)
-    decoder_texts = best_texts(find_candidates(DECODER_ALONE))
-    return (DECODER_ALONE, decoder_texts) if gains(texts, decoder_texts).sum() > 0 else (weights, texts)
+    decoder_found = find_candidates(DECODER_ALONE)
+    savings = best_errors(found) - best_errors(decoder_found)
+    if savings.sum() > np.linalg.norm(savings):
+        weights, found = DECODER_ALONE, decoder_found
+    return weights, [candidates[0].text for candidates in found]
 
 
-def _least_expected_errors(pools: list[dict[str, Sequence[float]]], pool_errors: list[list[float]]) -> SearchWeights:
+def _propose(pools: list[_Pool]) -> SearchWeights:
     """Return the weights with the fewest errors on average, if each row's text is drawn by the softmax of the scores.
 
     That average is smooth in the weights, whereas the errors of the best texts alone are mostly noise.
     """
     grid = np.array(list(product([1.0], _DECODER_WEIGHTS, _UNIGRAM_WEIGHTS, _BONUSES)))
-    expected_errors = np.zeros(len(grid))
-    for pool, errors in zip(pools, pool_errors, strict=True):
-        if not pool:
-            continue
-        terms = np.array([[*log_probs, len(text.encode())] for text, log_probs in pool.items()])
-        scores = grid @ terms.T / grid[:, :3].sum(1, keepdims=True)  # or larger weights would win by being sharper
+    _, decoders, unigrams, bonuses = grid.T
+    default = SearchWeights()
+    distances = np.log2(decoders / default.decoder), unigrams / default.unigram - 1, bonuses / default.bonus - 1
+    costs = _PULL_TO_DEFAULTS * np.linalg.norm(distances, axis=0)
+    for pool in filter(None, pools):
+        table = np.array(list(pool.values()))
+        scores = grid @ table[:, :4].T / grid[:, :3].sum(1, keepdims=True)  # or larger weights would be sharper
         odds = np.exp(_SHARPNESS * (scores - scores.max(1, keepdims=True)))
-        expected_errors += odds @ errors / odds.sum(1)
-    _, decoder, unigram, bonus = grid[expected_errors.argmin()].tolist()
+        costs += odds @ table[:, 4] / odds.sum(1)
+    _, decoder, unigram, bonus = grid[costs.argmin()].tolist()
     return SearchWeights(decoder=decoder, unigram=unigram, bonus=bonus)

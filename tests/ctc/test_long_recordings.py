@@ -49,7 +49,7 @@ def test_every_word_is_found_at_its_time(musician_model, concert):
     assert answer.solution == " ".join(TEXTS)
     assert [word.text for word in answer.words] == answer.solution.split()
     for word, start in zip(answer.words, starts, strict=True):
-        assert start - REST_SECONDS <= word.start < word.end <= start + NOTE_SECONDS + REST_SECONDS
+        assert start - REST_SECONDS <= word.start < word.end <= start + 2 * NOTE_SECONDS
 
 
 def test_batches_streams_and_samples_in_memory_give_the_same_text(musician_model, concert, melodies):
@@ -77,9 +77,9 @@ def test_a_long_silence_has_no_words(musician_model):
 
 def test_a_segments_times_count_from_the_start_of_its_recording(musician, musician_model, concert, capsys):
     path, starts = concert
-    write_table(path.parent, [("file_name", "start", "end"), (path.name, starts[5] - REST_SECONDS, starts[-1] + 0.3)])
+    write_table(path.parent, [("file_name", "start", "end"), (path.name, starts[4] - 0.5, starts[-1] + 0.7)])
     words = json.loads(generated(capsys, musician, "--file", path.parent / "metadata.csv", "--json"))["words"]
-    assert [word["start"] for word in words] == pytest.approx(starts[5:], abs=NOTE_SECONDS)
+    assert [word["start"] for word in words] == pytest.approx(starts[4:], abs=NOTE_SECONDS)
 
 
 def test_the_command_prints_a_line_for_each_piece_or_subtitles(musician, concert, capsys):

@@ -176,8 +176,8 @@ def made_up_search(rows, decoder_text):
 
 def test_the_search_leaves_its_defaults_only_for_a_clear_gain():
     misled = [Candidate("ab", (-1, -9, -1)), Candidate("xy", (-2, -1, -1))]  # the decoder prefers the wrong text
-    weights, answers = tune_search(made_up_search([misled] * 9, "zz"), ["ab"] * 9)
+    weights, answers = tune_search(made_up_search([misled] * 20, "zz"), ["ab"] * 20)
     assert weights.decoder < 1 / 8
-    assert answers == ["ab"] * 9
+    assert answers == ["ab"] * 20
     assert tune_search(made_up_search([misled, misled[:1]], "zz"), ["ab"] * 2)[0] == SearchWeights()
     assert tune_search(made_up_search([misled] * 9, "zz"), ["zz"] * 9) == (DECODER_ALONE, ["zz"] * 9)

@@ -13,7 +13,7 @@ from semdec.frozen.patch_grid import averaged_size
 from semdec.shards.manifest import Manifest
 from tests.media.made_up import write_table
 from tests.oracle.step import read_split
-from tests.support import refusal, slow, train
+from tests.support import MODERN, refusal, slow, train
 
 NO_VAL = "--val_fraction=0"
 
@@ -62,7 +62,7 @@ def test_a_grid_never_has_more_cells_than_asked_for_or_than_patches(grid, column
 @torch.no_grad()
 def test_lines_of_text_become_columns_of_patches(built, tmp_path, capsys):
     source = write_noise(tmp_path / "lines", [(280, 56), (700, 56), (14, 56), (9000, 56)])
-    shards = built(source, tmp_path / "shards", "dinov2", NO_VAL)
+    shards = built(source, tmp_path / "shards", "dinov2", NO_VAL, "--layer=1,2")
     assert "sequence of columns" in capsys.readouterr().err
     stored = data_b(shards)
     assert [len(b) for b in stored] == [20, 50, 1, 256]
@@ -79,6 +79,23 @@ def test_lines_of_text_become_columns_of_patches(built, tmp_path, capsys):
         run = train(shards, tmp_path / "run", {"train.steps": 1, "model.layers": 1})
     _, (b,) = load(run, trust_remote_code=True).encode([source / "1.png"])
     np.testing.assert_allclose(b, stored[1][:, :64], atol=2e-3, rtol=2e-3)
+
+    by_default = built(source, tmp_path / "default", "dinov2", NO_VAL)
+    np.testing.assert_allclose(data_b(by_default)[1], stored[1][:, :64], atol=2e-3, rtol=2e-3)
+    assert Manifest.read(by_default).encoder.pooled_layer == 1
+
+
+def test_a_preset_reads_lines_with_a_ctc_head_and_places_words_in_pixels(built, tmp_path):
+    source = write_noise(tmp_path / "lines", [(700, 28), (280, 56)])
+    shards = built(source, tmp_path / "shards", "dinov2", NO_VAL)
+    settings = MODERN | {"train.ctc_weight": "auto", "train.steps": 40, "train.lr": 0.02, "train.batch_size": 2}
+    with torch.enable_grad():
+        run = train(shards, tmp_path / "run", settings)
+    (answer,) = load(run, trust_remote_code=True).generate(source / "0.png")
+    assert answer.words
+    for word in answer.words:  # the line has 100 columns of 7 pixels
+        assert 0 <= word.start < word.end <= 700
+        assert word.start % 7 == word.end % 7 == 0
 
 
 def rotated():

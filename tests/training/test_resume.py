@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from semdec.saved.checkpoint import checkpoint_path, checkpoint_steps
-from semdec.settings.run import Config, ModelConfig
+from semdec.settings.run import Config, ModelConfig, TrainConfig
 from semdec.settings.schema import defining_settings
 from tests.oracle.step import plain_weights
 from tests.ranks import logged_steps, training, wait_until
@@ -92,8 +92,10 @@ def test_the_settings_that_may_change_are_those_that_the_manual_lists():
     documented = {f"train.{name}" for name in re.findall(r"`(\w+)`", sentence)}
     sections = {name: values for name, values in asdict(Config()).items() if isinstance(values, dict)}
     all_flags = {f"{section}.{name}" for section, values in sections.items() for name in values}
-    defining_flags = defining_settings(Config(model=ModelConfig(layers=1, spans=True, ordered=True))).keys()
-    assert all_flags - defining_flags == documented | {"wandb.project", "model.pace", "model.longest_target"}
+    model = ModelConfig(layers=1, spans=True, ordered=True, ctc_outputs=1, ctc_stride=1)
+    defining_flags = defining_settings(Config(model=model, train=TrainConfig(ctc_weight=1))).keys()
+    for_answers = {"model.pace", "model.longest_target", "model.clip_frames", "model.noise_gate"}
+    assert all_flags - defining_flags == documented | for_answers | {"wandb.project"}
 
 
 def test_other_data_is_refused(encoder, run, copy, tmp_path, capsys):

@@ -7,7 +7,6 @@ trie. The probability of the next byte is a sum over the cuts: it goes on with t
 Shapes use M for the beams of all problems together, C for the candidates that extend them, and K for a beam's cuts.
 """
 
-import os
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,11 +15,10 @@ from torch import Tensor
 from semdec.inference.ctc.token_models import TokenModel
 from semdec.inference.ctc.trie import NOWHERE, ROOT
 
-K = lambda n, d: float(os.environ.get(n, d))
 MAX_CUTS = 4
 ESCAPE_PROBABILITY = 1e-7
 """The probability of a byte that no cut can go on with. It lets CTC write what a model of tokens cannot."""
-NEGLIGIBLE_SHARE = K("NEGL", 1e-3)
+NEGLIGIBLE_SHARE = 1e-2
 """A token is not finished if that could add less than this share to the probability of every candidate."""
 
 

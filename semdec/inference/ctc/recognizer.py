@@ -26,8 +26,11 @@ from semdec.settings.search_weights import SearchWeights
 
 MIN_BEAMS = 8
 _UNSEEN_SHARE = 0.02
-_LM_WEIGHT = 0.5
-_LM_BONUS = 0.25
+"""The share of the decoder's probability that goes by Zipf's law, so that it allows the tokens that it has not seen."""
+_LM_SHARE = 0.35
+"""A language model's weight, as a share of CTC's and the decoder's together."""
+_LM_BONUS = 0.7
+"""What each byte gains for each unit by which that weight exceeds the unigram model's."""
 
 
 class Recognizer:
@@ -104,8 +107,8 @@ class Recognizer:
             )
         if self._language_model:
             language_model = Autoregressive(self._caseless_trie, LanguageModelSteps(self._language_model), count)
-            models.append(WeightedModel(language_model, _LM_WEIGHT))
-            bonus += _LM_BONUS
+            models.append(WeightedModel(language_model, _LM_SHARE * (1 + weights.decoder)))
+            bonus += _LM_BONUS * (models[-1].weight - weights.unigram)
         elif weights.unigram:
             unigram = Unigram(self._caseless_trie, count)
             models.append(WeightedModel(unigram, weights.unigram))

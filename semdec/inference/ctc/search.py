@@ -17,12 +17,12 @@ from torch import Tensor
 
 from semdec.device.transfer import to_device
 from semdec.inference.ctc import utf8
-from semdec.inference.ctc.byte_scorer import ByteScorer, K
+from semdec.inference.ctc.byte_scorer import ByteScorer
 from semdec.inference.ctc.prefixes import NEVER, CtcPrefixes
 from semdec.inference.ctc.token_models import TokenModel
 from semdec.inference.ctc.utf8 import END, NUM_SYMBOLS
 
-MARGIN = K("MARGIN", 10.0)
+MARGIN = 10.0
 """A candidate is dropped once its score is this far below that of the last answer that the caller wants."""
 CANDIDATES_PER_BEAM = 8
 """CTC chooses this many candidates for the models to score, times the number of beams."""
@@ -108,7 +108,7 @@ class JointSearch:
 
         # The models score them. Running a model is the main cost, so it is done only for those that may be kept.
         bounds = base_scores + self._weighted_sum([scorer.upper_bounds(parents, symbols) for scorer in beams.scorers])
-        promising, _, _ = self._choose(problems, ranks, bounds[:, None], int(K("PROM", 1) * self._num_beams))
+        promising, _, _ = self._choose(problems, ranks, bounds[:, None], self._num_beams)
         is_promising = torch.zeros_like(parents, dtype=torch.bool).index_fill_(0, promising, True)
         scorers = [scorer.extend(parents, symbols, is_promising) for scorer in beams.scorers]
         scores = base_scores + self._weighted_sum([scorer.log_probs for scorer in scorers])
