@@ -16,7 +16,7 @@ Answerer = SequenceGenerator | Recognizer
 def make_answerer(
     info: ModelInfo, decoder: Decoder, head: Head, vocabulary: Vocabulary, lm: str | None, trust_remote_code: bool
 ) -> Answerer:
-    """Return the joint search if the model uses a CTC head, with the language model `lm`, and otherwise the decoder's."""
+    """Return the joint search, with the language model `lm`, if the model uses a CTC head, or else the decoder's."""
     check_takes_language_model(info, lm)
     if not (weights := info.search_weights):
         length_limit = default_length_limit(info)

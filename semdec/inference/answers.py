@@ -28,7 +28,7 @@ class Answer:
     log_probability: float = field(default=nan, compare=False)
     """The log-probability of all tokens, including the EOS or the stop text, in nats. It ignores the temperature.
 
-    With a CTC head, it is what `TrainedModel.score` gives the whole text. A long recording's is the sum over its pieces.
+    With a CTC head, it is what `TrainedModel.score` gives the whole text. A long recording's pieces are summed.
     """
     words: tuple[Word, ...] | None = field(default=None, compare=False, repr=False)
     """The solution's words, with their times and probabilities, if a CTC head's search found them."""

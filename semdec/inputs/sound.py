@@ -228,10 +228,10 @@ class _Track:
             stated_ticks = sound_headers.stated_mp3_frames(self._file, first_packet.pos) * first_packet.duration
         elif self.format == "avi":  # FFmpeg scales the duration of a short file down
             stated_ticks = self._stream.frames
-        elif (
-            self.format in ("aac", "amr", "caf", "w64") or self.codec == "vorbis"
-        ):  # FFmpeg estimates the duration from the file's size
+        elif self.format in ("aac", "amr", "caf", "w64"):  # FFmpeg estimates the duration from the file's size
             return
+        elif self.codec == "vorbis":  # FFmpeg misjudges each page's first packet, but a timestamp is exact
+            stated_ticks = ticks
         else:
             stated_ticks = self._stream.duration or 0
         tolerance = _LOSSLESS_TOLERANCE_SECONDS if self.codec.startswith(("pcm", "flac")) else TOLERANCE_SECONDS

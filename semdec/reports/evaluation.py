@@ -124,7 +124,7 @@ class Evaluation:
     def sum_by_group(self, values: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """Add up the values of the selected samples in each group, so that a bootstrap resamples whole groups.
 
-        One speaker's clips are not independent. If the samples have too few groups, the values are returned as they are.
+        One speaker's clips are not independent. With too few groups, the values are returned as they are.
         """
         if self.group_of_sample is None:
             return values

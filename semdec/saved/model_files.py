@@ -75,7 +75,7 @@ class ModelInfo:
 
     @property
     def search_weights(self) -> SearchWeights | None:
-        """The weights of the joint search, which are the defaults without validation, or None if the decoder answers."""
+        """The joint search's weights, which are the defaults without validation, or None if the decoder answers."""
         weights = self.search or SearchWeights()
         return weights if self.config.model.has_ctc_head and weights.uses_ctc else None
 

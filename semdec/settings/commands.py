@@ -30,7 +30,7 @@ class _AnswerConfig:
     batch_size: PositiveInt = 32
     """The number of problems to answer at once. Lower it to use less memory."""
     beams: int | None = None
-    """Generate answers by beam search with this many beams. 1 is greedy decoding. A CTC head's search has at least 8."""
+    """Answer by beam search with this many beams. 1 is greedy decoding. A CTC head's search has at least 8."""
     lm: str | None = None
     """Add this causal language model, such as distilbert/distilgpt2, to the search of a model with a CTC head."""
     max_new_tokens: int | None = None

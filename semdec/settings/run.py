@@ -94,8 +94,8 @@ class ModelConfig:
     """Without a pace, an answer is cut at 1.5 times this many tokens. For sound and pictures, a run raises it to the
     length of its longest training target."""
     clip_frames: _Size | None = field(default=None, metadata=ADDED | MAY_CHANGE)
-    """A model with a CTC head cuts a long recording into pieces of at most this many of the encoder's frames. By default
-    it is the length that 95% of the training clips stay within."""
+    """A model with a CTC head cuts a long recording into pieces of at most this many of the encoder's frames. By
+    default it is the length that 95% of the training clips stay within."""
     noise_gate: bool | None = field(default=None, metadata=ADDED | MAY_CHANGE)
     """Whether a model with a CTC head gives an empty answer to silence and steady noise, whatever it hears in them. By
     default it does, unless most training texts repeat, as labels do."""

@@ -352,7 +352,8 @@ def _log_job_summary(job: Job, requested: Config, data: Mixture, resume_step: in
         log.info("The targets seldom repeat their problems, so --model.spans is false.")
     if model.has_ctc_head:
         log.info(
-            f"There is a CTC head: --train.ctc_weight is {train.ctc_weight}, and --model.ctc_outputs {model.ctc_outputs}."
+            f"There is a CTC head, with --train.ctc_weight {train.ctc_weight}, "
+            f"--model.ctc_stride {model.ctc_stride} and --model.ctc_outputs {model.ctc_outputs}."
         )
     if requested.model.dropout is None or requested.train.weight_decay is None:
         log.info(f"--model.dropout is {model.dropout}, and --train.weight_decay {train.weight_decay}.")

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 import semdec as library
 from semdec.frozen.token_bytes import bytes_of_tokens
 from semdec.inference.ctc.search import Transcript
-from semdec.inference.ctc.words import Word, align, find_words
+from semdec.inference.ctc.words import agreement, align, find_words
 from semdec.models.ctc import required_outputs
 from semdec.saved.model_folder import ModelFolder
 from tests.ctc.made_up import LETTERS, frames_of
@@ -110,12 +110,13 @@ def test_each_word_lies_on_its_own_frames(model):
         assert 0.5 < word.probability <= 1
 
 
-def test_a_words_probability_is_the_share_of_the_texts_that_agree_on_it():
+def test_a_word_is_less_likely_where_other_texts_or_ctc_disagree():
     log_probs = (20 * torch.eye(257)[list(b"a b c")]).log_softmax(1).numpy()
-    rivals = [Transcript(-1, text, []) for text in (b"a b c", b"a b", b"a x c", b"y a x c")]
-    words = find_words(b"a b c", [*rivals, Transcript(-99, b"z", [])], log_probs)
-    assert words == (Word("a", 0, 0.2, 1), Word("b", 0.4, 0.6, 0.5), Word("c", 0.8, 1, 0.75))
-    assert find_words(b"a x c", rivals, log_probs)[1].probability < 0.5  # CTC has heard a b
+    rivals = [Transcript(-1, text, [0, -1]) for text in (b"a b c", b"a b", b"a x c", b"y a x c")]
+    assert agreement(["a", "b", "c"], [*rivals, Transcript(-99, b"z", [])], 2) == pytest.approx([1, 0.5, 0.75])
+    a, b, c = find_words(rivals[0], rivals, log_probs, 1)
+    assert [(word.start, word.end) for word in (a, b, c)] == [(0, 0.2), (0.4, 0.6), (0.8, 1)]
+    assert a.probability > c.probability > b.probability > find_words(rivals[2], rivals, log_probs, 1)[1].probability
 
 
 @given(st.integers(0, 999), st.integers(1, 5), st.text("ab", min_size=1, max_size=3))
@@ -131,7 +132,7 @@ def test_the_alignment_is_the_likeliest_of_all_paths(seed, length, text):
 @pytest.mark.parametrize(
     ("name", "text", "spelled"),
     [
-        ("distilbert/distilgpt2", "Wait,\tЖук 日本", "Wait,\tЖук 日本"),
+        ("distilbert/distilgpt2", "Wait,\tЖил 日本", "Wait,\tЖил 日本"),
         (MINILM, "unaffable cats", " unaffable cats"),
         ("google-t5/t5-small", "Unaffable größer", " Unaffable größer"),
     ],

@@ -56,23 +56,23 @@ class Recognizer:
 
     @generation_mode()
     def generate(self, request: GenerationRequest) -> list[list[Hypothesis]]:
-        """Return the `num_answers` best texts for each problem, as tokens. If it has fewer, the best one is repeated."""
+        """Return the `num_answers` best texts for each problem, as tokens. If it has fewer, the best is repeated."""
         decoding = request.decoding
         _check_request(request)
         num_beams = max(decoding.beams, MIN_BEAMS)
         found = self.search(request.context, self._weights, num_beams, decoding.num_answers, request.silent)
         problems = np.arange(len(found)).repeat(decoding.num_answers)
-        texts = [text for transcripts in found for text in _best_texts(transcripts, decoding.num_answers)]
-        solutions = [text.decode().strip() for text in texts]
-        targets = [ids for ids, _ in self._vocabulary.encode_targets([""] * len(texts), solutions)]
+        best = [one for transcripts in found for one in _best_transcripts(transcripts, decoding.num_answers)]
+        solutions = [transcript.text.decode().strip() for transcript in best]
+        targets = [ids for ids, _ in self._vocabulary.encode_targets([""] * len(best), solutions)]
         scores = self.score(request.context, targets, problems).tolist()
 
         assert request.context.frames
         all_log_probs = self._ctc_head.host_log_probs(request.context.frames)
         hypotheses: list[list[Hypothesis]] = [[] for _ in found]
-        for problem, text, target, score in zip(problems.tolist(), texts, targets, scores, strict=True):
+        for problem, transcript, target, score in zip(problems.tolist(), best, targets, scores, strict=True):
             ids = tuple(target[1:].tolist()[: decoding.max_new_tokens])
-            words = find_words(text, found[problem], all_log_probs[problem])
+            words = find_words(transcript, found[problem], all_log_probs[problem], self._weights.decoder)
             hypotheses[problem].append(Hypothesis(ids, (score,) * len(ids), words))
         return hypotheses
 
@@ -113,7 +113,9 @@ class Recognizer:
             unigram = Unigram(self._caseless_trie, count)
             models.append(WeightedModel(unigram, weights.unigram))
         found = JointSearch(log_probs, models, bonus, num_beams, num_answers).run()
-        return [texts or [Transcript(0.0, text.encode(), [])] for texts, text in zip(found, greedy, strict=True)]
+        return [
+            texts or [Transcript(0.0, text.encode(), [0.0, 0.0])] for texts, text in zip(found, greedy, strict=True)
+        ]
 
     @generation_mode()
     def score(self, context: Context, targets: Sequence[np.ndarray], problems: np.ndarray) -> Tensor:
@@ -152,12 +154,12 @@ class Recognizer:
         return TokenTrie(self._vocabulary.token_bytes, [self._vocabulary.ids.eos], True, self._device)
 
 
-def _best_texts(transcripts: list[Transcript], count: int) -> list[bytes]:
-    """Return the best texts that differ by more than spaces at their ends, filled up with the very best."""
-    distinct: dict[bytes, bytes] = {}
+def _best_transcripts(transcripts: list[Transcript], count: int) -> list[Transcript]:
+    """Return the best transcripts that differ by more than spaces at their ends, filled up with the very best."""
+    distinct: dict[bytes, Transcript] = {}
     for transcript in transcripts:
-        distinct.setdefault(transcript.text.strip(), transcript.text)
-    return [*distinct.values(), *[transcripts[0].text] * count][:count]
+        distinct.setdefault(transcript.text.strip(), transcript)
+    return [*distinct.values(), *transcripts[:1] * count][:count]
 
 
 def _check_request(request: GenerationRequest) -> None:

@@ -23,7 +23,7 @@ class TokenModel(Protocol):
     """The row of each problem's empty answer."""
 
     def probability(self, rows: Tensor, starts: Tensor, stops: Tensor) -> Tensor:
-        """Return the probability, in fp64, that the token after each row's sequence is in a range of the trie's ranks."""
+        """Return the fp64 probability that the token after each row's sequence is in a range of the trie's ranks."""
 
     def extend(self, rows: Tensor, tokens: Tensor, rows_in_use: Tensor) -> Tensor:
         """Return the rows of these sequences, each followed by a token. Rows that are not in use may be overwritten."""

@@ -10,8 +10,10 @@ from semdec.inference.ctc.search import Transcript
 from semdec.metrics.normalization import split_words
 from semdec.models.ctc import BLANK, required_outputs
 
-_SCORE_TEMPERATURE = 2.0
-_MISFIT_SCALE = 0.1
+# A word's probability is a logistic regression, which was fitted on validation speakers of speechocean762.
+_INTERCEPT, _AGREEMENT_FACTOR, _CTC_LOSS_FACTOR, _DECODER_LOSS_FACTOR = 3.1, 3.0, -0.7, -2.0
+_TEMPERATURE = 3.2
+"""What the rivals' scores are divided by, for each unit of CTC's and the decoder's weights."""
 
 
 @dataclass(frozen=True)
@@ -31,31 +33,37 @@ class Word:
         return replace(self, start=round(start + self.start * length, 3), end=round(start + self.end * length, 3))
 
 
-def find_words(text: bytes, rivals: Sequence[Transcript], log_probs: np.ndarray) -> tuple[Word, ...]:
-    """Return the words of a text, with their times as fractions of the outputs `log_probs` (T, 257).
+def find_words(
+    transcript: Transcript, rivals: Sequence[Transcript], log_probs: np.ndarray, decoder_weight: float
+) -> tuple[Word, ...]:
+    """Return the words of a transcript, with their times as fractions of the outputs `log_probs` (T, 257).
 
-    `rivals` are all the texts that the search has finished. A word's probability is the share of their probability that
-    agrees on it, lowered by how much CTC would rather write something else there.
+    `rivals` are all the texts that the search has finished. A word's probability rises with the share of them that
+    agree on it. It falls with CTC's loss per byte around the word, and with the decoder's on the whole text.
     """
+    text = transcript.text
     words = split_words(text.decode())
     if not words:
         return ()
     path, firsts, lasts = align(text, log_probs)
-    misfits = log_probs.max(1) - log_probs[np.arange(len(path)), path]
+    byte_starts, byte_ends = _locate_words(words, text)
+    starts, ends = firsts[byte_starts], lasts[byte_ends - 1] + 1
 
-    results = []
-    end_byte = 0
-    for word, agreement in zip(words, _agreement(words, rivals), strict=True):
-        start_byte = text.index(word.encode(), end_byte)
-        end_byte = start_byte + len(word.encode())
-        start, end = int(firsts[start_byte]), int(lasts[end_byte - 1]) + 1
-        probability = agreement * np.exp(-_MISFIT_SCALE * misfits[start:end].sum())
-        results.append(Word(word, start / len(path), end / len(path), round(float(probability), 4)))
-    return tuple(results)
+    summed_losses = np.append(0, -log_probs[np.arange(len(path)), path].cumsum())
+    losses_between_neighbours = summed_losses[np.append(starts[1:], len(path))] - summed_losses[np.append(0, ends[:-1])]
+    decoder_loss = -decoder_weight * transcript.log_probs[1] / len(text) if decoder_weight else 0
+    logits = (
+        _INTERCEPT
+        + _AGREEMENT_FACTOR * np.log(agreement(words, rivals, _TEMPERATURE * (1 + decoder_weight)) + 1e-3)
+        + _CTC_LOSS_FACTOR * losses_between_neighbours / (byte_ends - byte_starts + 1)
+        + _DECODER_LOSS_FACTOR * decoder_loss
+    )
+    probabilities = np.exp(-np.logaddexp(0, -logits)).round(4)
+    return tuple(map(Word, words, (starts / len(path)).tolist(), (ends / len(path)).tolist(), probabilities.tolist()))
 
 
 def align(text: bytes, log_probs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Find the likeliest path that spells a text (Viterbi). Return its classes, and each byte's first and last output."""
+    """Return the classes of the likeliest path that spells a text (Viterbi), and each byte's first and last output."""
     assert required_outputs(text) <= len(log_probs)
     # The states are the text's bytes, with a blank before, between and after them.
     classes = np.full(2 * len(text) + 1, BLANK)
@@ -79,12 +87,21 @@ def align(text: bytes, log_probs: np.ndarray) -> tuple[np.ndarray, np.ndarray, n
     return classes[states], states.searchsorted(byte_states), states.searchsorted(byte_states, "right") - 1
 
 
-def _agreement(words: list[str], rivals: Sequence[Transcript]) -> np.ndarray:
+def agreement(words: list[str], rivals: Sequence[Transcript], temperature: float) -> np.ndarray:
     """Return, for each word, the share of the rivals' probability that goes to texts with that word in its place."""
     scores = np.array([rival.score for rival in rivals])
-    shares = np.exp((scores - scores.max()) / _SCORE_TEMPERATURE)
-    agreement = np.zeros(len(words))
+    shares = np.exp((scores - scores.max()) / temperature)
+    totals = np.zeros(len(words))
     for rival, share in zip(rivals, shares / shares.sum(), strict=True):
         for block in Levenshtein.opcodes(words, split_words(rival.text.decode())).as_matching_blocks():
-            agreement[block.a : block.a + block.size] += share
-    return agreement
+            totals[block.a : block.a + block.size] += share
+    return totals
+
+
+def _locate_words(words: list[str], text: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Return the index in the text of each word's first byte, and of the byte after its last."""
+    starts, ends = [], [0]
+    for word in map(str.encode, words):
+        starts.append(text.index(word, ends[-1]))
+        ends.append(starts[-1] + len(word))
+    return np.array(starts), np.array(ends[1:])
