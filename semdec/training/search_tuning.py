@@ -15,7 +15,7 @@ from semdec.settings.search_weights import DECODER_ALONE, SearchWeights
 
 _DECODER_WEIGHTS = 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0, 1.5, 2.2, 3.0
 _UNIGRAM_WEIGHTS = 0.0, 0.1, 0.2, 0.4, 0.6, 0.9
-_BONUSES = -0.5, 0.0, 0.25, 0.5, 0.75, 1.25, 1.75, 2.5, 3.5
+_BONUSES = -1.0, -0.5, 0.0, 0.25, 0.5, 0.75, 1.25, 1.75, 2.5, 3.5
 _MAX_MOVES = 3
 _SHARPNESS = 4
 _PULL_TO_DEFAULTS = 1.0

@@ -1,5 +1,6 @@
 """Answering a run's validation rows, to score the answers and to choose the weights of a CTC head's search."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import chain
@@ -25,6 +26,7 @@ from semdec.training.search_tuning import Candidate, tune_search
 from semdec.training.step import Objective
 
 _MAX_ANSWERED_SAMPLES = 128
+_MAX_ANSWERED_TOKENS = 4096
 _SAMPLES_PER_SEARCH = 32
 _NUM_SCORES = 3
 
@@ -62,7 +64,10 @@ class Transcriber:
 
         Return those weights, and the answers' leading scores.
         """
-        sets = [val_set.subset(max(1, _MAX_ANSWERED_SAMPLES // len(self._sets))) for val_set in self._sets]
+        sets = []
+        for val_set in self._sets:
+            count = min(_MAX_ANSWERED_SAMPLES, _MAX_ANSWERED_TOKENS / val_set.entries["target"].mean())
+            sets.append(val_set.subset(math.ceil(count / len(self._sets))))
 
         def find_candidates(weights: SearchWeights) -> list[list[Candidate]]:
             found, _ = self._run(partial(self._search, weights) if weights.uses_ctc else self._decode_alone, sets)

@@ -4,6 +4,8 @@ import random
 
 import numpy as np
 import soundfile
+import torch
+import transformers as T
 
 import semdec
 from tests.media.made_up import RATE, tone, write_table
@@ -52,3 +54,14 @@ def write_melodies(folder, count=100):
         soundfile.write(folder / f"{number}.wav", melody(text, number, padding), RATE)
         rows.append((f"{number}.wav", text, f"singer {number % 20}"))
     return write_table(folder, rows)
+
+
+def save_language_model(folder, tokenizer_folder, kind="gpt2"):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 320, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.3, "max_position_embeddings": 8}
+    more = {} if kind == "gpt2" else {"intermediate_size": 16, "num_key_value_heads": 2}
+    model = T.AutoModelForCausalLM.from_config(T.AutoConfig.for_model(kind, **sizes, **more)).eval()
+    model.save_pretrained(folder)
+    T.PreTrainedTokenizerFast.from_pretrained(tokenizer_folder).save_pretrained(folder)
+    return model

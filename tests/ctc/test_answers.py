@@ -17,8 +17,8 @@ from semdec.inference.ctc.search import Transcript
 from semdec.inference.ctc.words import agreement, align, find_words
 from semdec.models.ctc import required_outputs
 from semdec.saved.model_folder import ModelFolder
-from tests.ctc.made_up import LETTERS, frames_of
-from tests.ctc.test_joint_search import random_outputs, save_language_model
+from tests.ctc.made_up import LETTERS, frames_of, save_language_model
+from tests.ctc.test_joint_search import random_outputs
 from tests.oracle.ctc import best_path_score, plain_ctc_loss
 from tests.oracle.model import plain_model
 from tests.oracle.step import plain_weights

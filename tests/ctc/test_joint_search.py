@@ -5,7 +5,6 @@ from unittest.mock import patch
 
 import pytest
 import torch
-import transformers as T
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,6 +18,7 @@ from semdec.inference.ctc.transformers import DecoderSteps, LanguageModelSteps
 from semdec.inference.ctc.trie import TokenTrie
 from semdec.models.ctc import BLANK, certain_blank
 from semdec.models.head import Candidates
+from tests.ctc.made_up import save_language_model
 from tests.inference.test_search import BOS, EOS, Case
 from tests.oracle.ctc import exhaustive_texts, tokenizations
 
@@ -145,17 +145,6 @@ def test_the_automaton_accepts_exactly_what_python_decodes(tail, text):
         for symbol in (*text.encode(), *data, utf8.END):
             state = state if state == utf8.INVALID else table[state][symbol]
         assert (state != utf8.INVALID) == (data.decode(errors="ignore").encode() == data)
-
-
-def save_language_model(folder, tokenizer_folder, kind="gpt2"):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 320, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
-    sizes |= {"bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.3, "max_position_embeddings": 8}
-    more = {} if kind == "gpt2" else {"intermediate_size": 16, "num_key_value_heads": 2}
-    model = T.AutoModelForCausalLM.from_config(T.AutoConfig.for_model(kind, **sizes, **more)).eval()
-    model.save_pretrained(folder)
-    T.PreTrainedTokenizerFast.from_pretrained(tokenizer_folder).save_pretrained(folder)
-    return model
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])

@@ -67,6 +67,21 @@ def test_replayed_graphs_with_the_loss_between_them_follow_the_eager_curve(frame
     assert_same_curve(curve(tmp_path / "fast"), curve(train(frame_shards, tmp_path / "eager", settings)))
 
 
+@pytest.mark.parametrize(
+    ("mode", "tolerance"),
+    [
+        pytest.param({"train.compile": "true"}, 1e-4, marks=pytest.mark.compiler),
+        slow({"train.precision": "bf16"}, 5e-2),
+    ],
+    ids=["compiled", "bf16"],
+)
+def test_compiled_code_and_bf16_follow_the_eager_curve(frame_shards, tmp_path, warnings, mode, tolerance):
+    settings = TIGHT | {"train.infonce_weight": 0, "model.num_decoder_layers": 1}
+    found = metrics(train(frame_shards, tmp_path / "found", settings, mode))
+    assert not [line for line in warnings if "does not work" in line]
+    assert_same_curve(found, curve(train(frame_shards, tmp_path / "eager", settings))[:-1], tolerance)
+
+
 @pytest.mark.slow
 def test_three_ranks_choose_the_search_of_one(speller, frame_shards, tmp_path):
     shutil.copytree(speller, tmp_path / "run")

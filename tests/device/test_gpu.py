@@ -18,6 +18,7 @@ from semdec.frozen.vocabulary import embedding_matrix_of
 from semdec.inference import graph_cache
 from semdec.saved.checkpoint import checkpoint_path
 from semdec.training import loop
+from tests.ctc.made_up import LEARNED, build_frames, frames_of, save_language_model, sentences
 from tests.oracle.step import plain_run, read_split
 from tests.ranks import free_port
 from tests.support import (
@@ -186,3 +187,24 @@ def test_a_bf16_encoder_stays_so_only_where_the_gpu_has_bf16(encoder, tmp_path):
     loaded, stored = load_text_backbone(Pretrained.latest(str(folder), True), None, torch.device("cuda"))
     computed = torch.bfloat16 if has_bf16(torch.device("cuda")) else torch.float32
     assert (stored, embedding_matrix_of(loaded.model).dtype) == (torch.bfloat16, computed)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_ctc_head_follows_the_oracle_in_each_mode(encoder, tmp_path, capsys, mode):
+    texts = sentences(40)
+    shards = build_frames(tmp_path / "shards", encoder, list(map(frames_of, texts)), texts)
+    run = train(shards, tmp_path / "run", MODES[mode], FLASH, {"train.ctc_weight": 1, "model.ctc_stride": 2})
+    assert "does not work" not in capsys.readouterr().err
+    assert_same_curve(metrics(run), plain_run(run, shards)[0], BF16)
+
+
+def test_the_joint_search_gives_a_cpus_answers(encoder, tmp_path):
+    texts = sentences(80)
+    shards = build_frames(tmp_path / "shards", encoder, list(map(frames_of, texts)), texts)
+    run = train(shards, tmp_path / "run", LEARNED, MODES["graphs"], {"train.precision": "fp32", "train.steps": 40})
+    save_language_model(tmp_path / "lm", encoder)
+    gpu, cpu = (semdec.load(run, trust_remote_code=True, device=device) for device in ("cuda", "cpu"))
+    frames = [frames_of(text, seed=1) for text in ("red fox runs", "é")]
+    for options in ({}, {"lm": tmp_path / "lm"}, {"choices": ["é", "red fox"]}):
+        assert gpu.decode(None, frames, **options) == cpu.decode(None, frames, **options)
+    assert [word.text for word in gpu.decode(None, frames)[0].words] == ["red", "fox", "runs"]
