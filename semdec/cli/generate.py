@@ -43,7 +43,9 @@ def print_answers(
         raise SemdecError("there are both texts and features to answer.", "Give them in two commands.")
     if not pipe and all(map(_is_blank, argument_rows + file_rows)):
         raise _no_problem()
-    if columns.keep and not pipe and not any(row.metadata for row in file_rows):
+    if pipe and columns.keep:  # the header of a table needs the first rows
+        file_rows = next(pipe, [])
+    if columns.keep and not any(row.metadata for row in file_rows):
         raise SemdecError(
             f"--columns.keep is {columns.keep!r}, and the problems come from no table with that column.",
             "Give such a table as --file. For a table of the answers alone, pass --csv.",
@@ -55,8 +57,6 @@ def print_answers(
     model = LoadedModel(run, trust_remote_code, settings.best, settings.precision)
     if settings.srt and not model.hears_words:
         raise SemdecError(f"--srt needs word times, and {run} has no CTC search over sound.", "Leave it out.")
-    if pipe and columns.keep:  # the header of a table needs the first rows
-        file_rows = next(pipe, [])
     writer = _choose_writer(model, settings, columns, file_rows, has_one_problem=len(texts) == 1 and not file)
     printer = _AnswerPrinter(model, options, writer)
     argument_groups = [[row] for row in argument_rows] if printer.streams else [argument_rows]
@@ -156,11 +156,16 @@ class _AnswerPrinter:
                 self._writer.write(row, [answer])
         else:
             try:
-                self._writer.write(row, result)
+                self._writer.write(row, self._count_pieces(result))
             except SemdecError as error:  # a long recording is decoded as it is answered
                 self._refuse(row, error)
-            else:
-                self.finished[True] += 1
+
+    def _count_pieces(self, pieces: Iterator[Answer]) -> Iterator[Answer]:
+        is_finished = True
+        for piece in pieces:
+            is_finished &= piece.finished
+            yield piece
+        self.finished[is_finished] += 1
 
     def _refuse(self, row: Row, error: SemdecError) -> None:
         self.num_refused += 1

@@ -7,7 +7,7 @@ from semdec.inference.ctc.words import Word
 from semdec.metrics.normalization import join_words
 
 _LINE_CHARACTERS = 42
-_MAX_CUE_CHARACTERS = 76  # two lines, with room to break them between words
+_MAX_CUE_LINES = 2
 _MAX_CUE_SECONDS = 7
 _PAUSE_SECONDS = 1
 _LINGER_SECONDS = 0.5
@@ -33,17 +33,17 @@ def _starts_new_cue(word: Word, cue: list[Word]) -> bool:
         cue[-1].text.endswith(_SENTENCE_ENDS)
         or word.start - cue[-1].end >= _PAUSE_SECONDS
         or word.end - cue[0].start > _MAX_CUE_SECONDS
-        or len(_text([*cue, word])) > _MAX_CUE_CHARACTERS
+        or len(_lines([*cue, word])) > _MAX_CUE_LINES
     )
 
 
 def _format_cue(number: int, cue: list[Word], end: float) -> str:
-    lines = textwrap.fill(_text(cue), _LINE_CHARACTERS, break_on_hyphens=False)
+    lines = "\n".join(_lines(cue))
     return f"{number}\n{_timestamp(cue[0].start)} --> {_timestamp(end)}\n{lines}\n\n"
 
 
-def _text(words: list[Word]) -> str:
-    return join_words([word.text for word in words])
+def _lines(words: list[Word]) -> list[str]:
+    return textwrap.wrap(join_words([word.text for word in words]), _LINE_CHARACTERS, break_on_hyphens=False)
 
 
 def _timestamp(seconds: float) -> str:

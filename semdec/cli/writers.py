@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 import sys
 from collections.abc import Iterable
@@ -37,7 +38,8 @@ class TextWriter:
         self._shows_problems = shows_problems
 
     def write(self, row: Row, pieces: Iterable[Answer]) -> None:
-        self.write_lines(row, (f"{piece}\n" for piece in pieces))
+        lines = (f"{piece}\n" for piece in pieces)
+        self.write_lines(row, chain([next(lines, "\n")], lines))
 
     def write_lines(self, row: Row, texts: Iterable[str]) -> None:
         """Print texts as they come. The last must end its line."""
@@ -51,7 +53,10 @@ class TextWriter:
 
 class JsonWriter:
     def write(self, row: Row, pieces: Iterable[Answer]) -> None:
-        self._write_record(row, join_answers(list(pieces)).as_dict())
+        values = join_answers(list(pieces)).as_dict()
+        if values["log_probability"] == -math.inf:  # a choice that is too long for its clip, which JSON cannot say
+            values["log_probability"] = None
+        self._write_record(row, values)
 
     def write_error(self, row: Row, error: SemdecError) -> None:
         self._write_record(row, {"error": str(error)})

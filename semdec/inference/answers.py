@@ -13,7 +13,7 @@ from semdec.frozen.vocabulary import Vocabulary
 from semdec.hashing import hash_integers
 from semdec.inference.ctc.words import Word
 from semdec.inference.generator import Hypothesis
-from semdec.metrics.normalization import split_words
+from semdec.metrics.normalization import join_words, split_words
 from semdec.settings.decoding import Decoding
 
 
@@ -49,7 +49,7 @@ def join_answers(pieces: Sequence[Answer]) -> Answer:
         return pieces[0]
     return Answer(
         thinking="",
-        solution=" ".join(piece.solution for piece in pieces),
+        solution=join_words([piece.solution for piece in pieces]),
         finished=all(piece.finished for piece in pieces),
         log_probability=sum((piece.log_probability for piece in pieces), 0.0),
         words=tuple(word for piece in pieces for word in piece.words or ()),
@@ -61,7 +61,8 @@ def stream_pieces(pieces: Iterable[Answer]) -> Generator[str, None, Answer]:
     seen: list[Answer] = []
     for piece in pieces:
         if piece.solution:
-            yield f" {piece}" if seen else str(piece)
+            last = seen[-1].solution if seen else ""
+            yield join_words([last, piece.solution])[len(last) :] if last else piece.solution
         seen.append(piece)
     return join_answers(seen)
 

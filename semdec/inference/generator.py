@@ -1,6 +1,6 @@
 """The decoding loop. The host queues search steps on the device, and periodically collects the searches that ended."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -59,8 +59,8 @@ class GenerationRequest:
     """A function that tells from a partial answer's ids whether it can end early. It is ignored with several beams."""
     word_start_ids: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     """The ids that `ANY_WORD_START` stands for, if a start has it."""
-    silent: Sequence[bool] = ()
-    """For each problem, whether a CTC head's search must find it empty."""
+    silent: Collection[int] = ()
+    """The indices of the problems that a CTC head's search must find empty."""
 
     @property
     def searches_per_problem(self) -> int:

@@ -24,7 +24,7 @@ from semdec.inference.answers import Answer, AnswerParser, answer_seeds, stream_
 from semdec.inference.arguments import batch_slices, stops_and_starts
 from semdec.inference.choices import check_choices, choose
 from semdec.inference.contexts import ContextBuilder, ProblemSet
-from semdec.inference.ctc.recognizer import Recognizer
+from semdec.inference.ctc.recognizer import Recognizer, check_options
 from semdec.inference.generator import GenerationRequest, SequenceGenerator, generation_mode
 from semdec.inference.long_recordings import RecordingCutter
 from semdec.inference.options import AnswerOptions
@@ -45,7 +45,7 @@ _AnswerBatch = Callable[[list[int], Context], list[list[Answer]]]
 
 
 @contextmanager
-def inference_mode() -> Iterator[None]:
+def answering_mode() -> Iterator[None]:
     with explain_out_of_memory(SMALLER_BATCH_REMEDY), without_cudnn_attention():
         yield
 
@@ -88,13 +88,15 @@ class LoadedModel:
         """Whether this is a model of sound with a CTC search, which times its words and takes long recordings."""
         return self.info.encoder.kind == "audio" and self.info.search_weights is not None
 
-    @inference_mode()
+    @answering_mode()
     def answer_rows(self, rows: list[Row], options: AnswerOptions, sets_aside: bool) -> list[RowResult]:
         """Return each row's result. A long recording is answered only as its pieces are taken.
 
         With `sets_aside`, a row that cannot be read gets its error as its result. Otherwise that error is raised.
         """
         self.contexts.encoder.load()  # a failure to load is not the fault of any row
+        if options.choices is None and isinstance(self.answerer(options.lm), Recognizer):
+            check_options(options.decoding, has_start=bool(options.start))
         refusals: Refusals = {}
         results: dict[int, RowResult] = {}
 
@@ -112,7 +114,7 @@ class LoadedModel:
         results |= {index: self._transcribe(rows[index], options) for index in readable if index not in results}
         return [refusals.get(index) or results[index] for index in range(len(rows))]
 
-    @inference_mode()
+    @answering_mode()
     def answer(
         self, problem_set: ProblemSet, options: AnswerOptions, refusals: Refusals | None = None
     ) -> list[list[Answer]]:
@@ -132,7 +134,7 @@ class LoadedModel:
                     answers[index] = problem_answers
         return answers
 
-    @inference_mode()
+    @answering_mode()
     def stream(self, row: Row, options: AnswerOptions) -> Generator[str, None, Answer]:
         """Yield the text of a row's one answer as it is found, and then return the answer."""
         if isinstance(answerer := self.answerer(options.lm), SequenceGenerator):
@@ -174,7 +176,7 @@ class LoadedModel:
 
         def search(indices: list[int], context: Context) -> list[list[Answer]]:
             problems = problem_set.problems
-            silent = [self._is_gated(problems[index]) for index in indices]
+            silent = [at for at, index in enumerate(indices) if self._is_gated(problems[index])]
             found = zip(indices, answerer.generate(replace(make_request(indices, context), silent=silent)), strict=True)
             return [[parser.parse(one, problems[index].extent) for one in hypotheses] for index, hypotheses in found]
 

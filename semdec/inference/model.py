@@ -14,7 +14,7 @@ from semdec.errors import SemdecError
 from semdec.inference.answers import Answer, join_answers
 from semdec.inference.arguments import batch_slices
 from semdec.inference.contexts import ProblemSet
-from semdec.inference.loaded_model import LoadedModel, inference_mode
+from semdec.inference.loaded_model import LoadedModel, answering_mode
 from semdec.inference.options import AnswerOptions
 from semdec.inputs.arguments import Texts, as_texts
 from semdec.models.aligner import Aligner
@@ -104,7 +104,7 @@ class TrainedModel:
         (row,) = self._contexts.encoder.to_rows([problem])
         return self._model.stream(row, options)
 
-    @inference_mode()
+    @answering_mode()
     def encode(self, texts: Problems, *, batch_size: int = 32) -> tuple[Tensor, list[Tensor]]:
         """Return Data A (problems, width), and each problem's Data B (length, width), in fp32 on the CPU."""
         return self._contexts.features(texts, batch_size)
@@ -156,7 +156,7 @@ class TrainedModel:
         """Return the same as `score`, given features as `decode` takes them."""
         return self._score(self._contexts.from_features(a, b), solutions, batch_size)
 
-    @inference_mode()
+    @answering_mode()
     def embed_problems(self, texts: Problems, *, batch_size: int = 32) -> Tensor:
         """Return the predicted embedding of each problem's solution, as unit vectors (problems, width) on the CPU."""
         aligner = self._require_aligner()
@@ -167,7 +167,7 @@ class TrainedModel:
             vectors.append(aligner.predict(self._contexts.projected(problem_set, indices[batch])).cpu())
         return torch.cat(vectors)
 
-    @inference_mode()
+    @answering_mode()
     def embed_solutions(self, texts: Texts, *, batch_size: int = 32) -> Tensor:
         """Return the Y-Encoder's embedding of each solution, as unit vectors in the space of `embed_problems`."""
         aligner = self._require_aligner()
@@ -184,7 +184,7 @@ class TrainedModel:
             vectors.append(aligner.y_encoder.embed_packed(*self._contexts.pack(all_ids[batch])).cpu())
         return torch.cat(vectors)
 
-    @inference_mode()
+    @answering_mode()
     def _score(self, problem_set: ProblemSet, texts: Texts, batch_size: int) -> list[float]:
         indices = range(len(problem_set.problems))
         solutions = as_texts(texts, "solution")

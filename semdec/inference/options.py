@@ -32,7 +32,7 @@ class AnswerOptions:
     start: Texts | None = None
     lm: str | Path | None = None
     choices: Texts | None = None
-    num_choices: int = 1
+    num_chosen: int = 1
     """How many of the likeliest choices are a problem's answers."""
 
     @staticmethod
@@ -52,13 +52,13 @@ class AnswerOptions:
     ) -> "AnswerOptions":
         sampling = SamplingState(seed)
         # Choices are ranked and not searched for, so several answers need neither beams nor a temperature.
-        num_searched, num_choices = (num_answers, 1) if choices is None else (1, num_answers)
+        num_searched, num_chosen = (num_answers, 1) if choices is None else (1, num_answers)
         decoding = Decoding(max_new_tokens, temperature, top_p, sampling.seed, beams, num_searched)
-        return AnswerOptions(decoding, sampling, batch_size, stop, start, lm, choices, num_choices)
+        return AnswerOptions(decoding, sampling, batch_size, stop, start, lm, choices, num_chosen)
 
     @property
     def num_answers(self) -> int:
-        return self.decoding.num_answers if self.choices is None else self.num_choices
+        return self.decoding.num_answers if self.choices is None else self.num_chosen
 
     @property
     def has_one_beam(self) -> bool:

@@ -160,7 +160,8 @@ def _score_answers(evaluation: Evaluation, settings: EvalConfig, user_metrics: M
 
     best_possible = [evaluation.round_trip(texts[0], truncate=True) for texts in references]
     metric_names = evaluation.text_metric_names(references)
-    if evaluation.always_scores_answers and metric_names[0] != "bleu":  # a caption has no single right wording
+    has_one_wording = metric_names[0] != "bleu" and all(len(texts) == 1 for texts in references)  # unlike a caption
+    if evaluation.always_scores_answers and (has_one_wording or evaluation.info.search_weights):
         problems = [sample.display_problem for sample in evaluation.samples(evaluation.first_sample_of_problem)]
         error_rate = next(name for name in metric_names if name.startswith(("wer", "cer")))
         details["errors"] = analyse_errors(error_rate, problems, solutions, references)

@@ -126,6 +126,13 @@ class Progress:
         """The weights of the search that the most recent validation chose."""
         return self.latest.search if self.latest else None
 
+    @property
+    def best_with_latest_search(self) -> ValidationResult | None:
+        """The best validation, with the search that a later one has tuned, unless the CTC head has degraded since."""
+        if self.best and self.latest and self.latest.greedy and self.latest.greedy.follows_frames:
+            return replace(self.best, search=self.latest.search)
+        return self.best
+
     def after_update(self) -> "Progress":
         return replace(self, step=self.step + 1, skipped_in_a_row=0)
 

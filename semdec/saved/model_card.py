@@ -97,7 +97,7 @@ def _scores_section(validation: ValidationResult | None, step: int) -> str:
     if validation.scores:
         lines += [
             "",
-            f"Its answers have {format_scores(validation.scores)}, on up to 128 samples with a reference each.",
+            f"Its answers have {format_scores(validation.scores)}, on some of those samples, with one reference each.",
         ]
     if validation.search:
         lines += ["", f"It answers with {validation.search}. The CTC head alone has {validation.greedy}."]

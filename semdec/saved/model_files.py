@@ -55,7 +55,7 @@ class ModelInfo:
     run: str | None = field(default=None, metadata=ADDED)
     """The id of the run that wrote the folder. The weights file has it too, so that a swapped file is detected."""
     best: bool | None = field(default=None, metadata=ADDED)
-    """True if this step was chosen for its validation loss, and otherwise None."""
+    """True if this step was chosen as the best in validation, and otherwise None."""
     ancestors: list[str] | None = field(default=None, metadata=ADDED)
     """The fingerprints of the data behind `--init_from`, or None if none were recorded. See `semdec.saved.lineage`."""
     search: SearchWeights | None = field(default=None, metadata=ADDED)

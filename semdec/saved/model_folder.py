@@ -161,9 +161,10 @@ class ModelFolder:
         run = self.path.parent
         header, _ = newest_intact_checkpoint(run)
         if header and header.run_id == self.info.run_id:
-            best = header.progress.best
+            best = header.progress.best_with_latest_search
             if best and best.step in checkpoint_steps(run):
                 self._checkpoint = checkpoint_path(run, best.step)
+                self.info = replace(self.info, search=best.search)
                 return
 
         best_info = try_read_model_info(run / BEST_MODEL)

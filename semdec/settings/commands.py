@@ -86,6 +86,8 @@ class GenerateConfig(_SamplingConfig):
         super().__post_init__()
         if len(formats := [f"--{name}" for name in ("json", "csv", "srt") if getattr(self, name)]) > 1:
             raise SemdecError(f"{' and '.join(formats)} each choose the output's format.", "Pass one of them.")
+        if self.srt and self.choices:
+            raise SemdecError("--srt needs word times, which --choices does not give.", "Pass one of them.")
 
     def decoding(self) -> Decoding:
         return replace(self, choices=None, num_answers=1).decoding() if self.choices else super().decoding()

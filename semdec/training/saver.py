@@ -21,7 +21,6 @@ from semdec.saved.checkpoint import (
 )
 from semdec.saved.model_files import ModelInfo, try_read_model_info, write_model
 from semdec.saved.model_folder import BEST_MODEL, LATEST_MODEL
-from semdec.settings.search_weights import SearchWeights
 from semdec.shards.manifest import Manifest
 from semdec.training.engine import Engine
 from semdec.training.step import Objective
@@ -59,7 +58,7 @@ class Saver:
         self._last_write: Future[None] | None = None
 
     def is_due(self, progress: Progress) -> bool:
-        """Return whether to save: at a new best loss, at early stopping, every `save_every` steps, or at the end."""
+        """Return whether to save: at a new best step, at early stopping, every `save_every` steps, or at the end."""
         is_best = progress.best is not None and progress.best.step == progress.step
         return (
             is_best or progress.should_stop_early(self._train) or progress.is_due(self._train.save_every, self._steps)
@@ -95,7 +94,7 @@ class Saver:
         progress = self._header.progress
         self._write_models(progress, state)
         if progress.best and progress.best.step != progress.step:
-            self._write_best_from_checkpoint(BEST_MODEL, progress.best, progress.best.search)
+            self._write_best_from_checkpoint(BEST_MODEL, progress.best)
 
     def _write_checkpoint_and_models(self, progress: Progress, state: CheckpointTensors) -> None:
         write_checkpoint(checkpoint_path(self._run, progress.step), replace(self._header, progress=progress), state)
@@ -103,23 +102,21 @@ class Saver:
         self._write_models(progress, state)
 
     def _prune(self, best: ValidationResult | None) -> None:
-        """Delete all checkpoints but the newest `keep_checkpoints` and the one with the best validation loss."""
+        """Delete all checkpoints but the newest `keep_checkpoints` and the one with the best validation."""
         for step in checkpoint_steps(self._run)[: -self._train.keep_checkpoints]:
             if not best or step != best.step:
                 checkpoint_path(self._run, step).unlink()
 
     def _write_models(self, progress: Progress, state: CheckpointTensors) -> None:
         """Write the current weights to `model/`, and also to `model-best/` if they are the best so far."""
-        self._write_model(LATEST_MODEL, progress.step, progress.latest, progress.search, state)
+        self._write_model(LATEST_MODEL, progress.step, progress.latest, state)
         if progress.best and progress.best.step == progress.step:
-            self._write_model(BEST_MODEL, progress.step, progress.best, progress.search, state, is_best=True)
-        elif progress.best and progress.should_stop_early(self._train):
+            self._write_model(BEST_MODEL, progress.step, progress.best, state, is_best=True)
+        elif (best := progress.best_with_latest_search) and progress.should_stop_early(self._train):
             # The result of a run that stops early is its best step, and not its last.
-            self._write_best_from_checkpoint(LATEST_MODEL, progress.best, progress.search)
+            self._write_best_from_checkpoint(LATEST_MODEL, best)
 
-    def _write_best_from_checkpoint(
-        self, folder_name: str, best: ValidationResult, search: SearchWeights | None
-    ) -> None:
+    def _write_best_from_checkpoint(self, folder_name: str, best: ValidationResult) -> None:
         """Write the weights of the best step's checkpoint to a model folder, or warn if that checkpoint is lost."""
         try:
             _, state = read_checkpoint(checkpoint_path(self._run, best.step))
@@ -128,14 +125,13 @@ class Saver:
             if not existing or existing.step != best.step:
                 log.warning(f"cannot write the best weights to {self._run / folder_name}: {first_line(error)}.")
         else:
-            self._write_model(folder_name, best.step, best, search, state, is_best=True)
+            self._write_model(folder_name, best.step, best, state, is_best=True)
 
     def _write_model(
         self,
         folder_name: str,
         step: int,
         validation: ValidationResult | None,
-        search: SearchWeights | None,
         state: CheckpointTensors,
         is_best: bool = False,
     ) -> None:
@@ -148,7 +144,7 @@ class Saver:
             run=self._header.run_id,
             best=True if is_best else None,
             ancestors=self._header.ancestors,
-            search=search,
+            search=validation.search if validation else None,
             guarded=self._header.guarded,
         )
         weights = self._header.scale_factors.fold(state.weights)

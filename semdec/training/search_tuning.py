@@ -16,6 +16,7 @@ from semdec.settings.search_weights import DECODER_ALONE, SearchWeights
 _DECODER_WEIGHTS = 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0, 1.5, 2.2, 3.0
 _UNIGRAM_WEIGHTS = 0.0, 0.1, 0.2, 0.4, 0.6, 0.9
 _BONUSES = -1.0, -0.5, 0.0, 0.25, 0.5, 0.75, 1.25, 1.75, 2.5, 3.5
+_NUM_MODELS = 3  # CTC, the decoder and the unigram model
 _MAX_MOVES = 3
 _SHARPNESS = 4
 _PULL_TO_DEFAULTS = 1.0
@@ -26,7 +27,7 @@ class Candidate(NamedTuple):
     """A text that a search has found for one row."""
 
     text: str
-    log_probs: Sequence[float] = ()
+    log_probs: Sequence[float]
     """Its log-probability by CTC, by the decoder and, if that had a weight, by the unigram model."""
 
 
@@ -36,11 +37,13 @@ _Pool = dict[str, list[float]]
 """The texts found for one row, each with the four terms of its score and then its errors."""
 
 
-def tune_search(find_candidates: FindCandidates, references: list[str]) -> tuple[SearchWeights, list[str]]:
+def tune_search(
+    find_candidates: FindCandidates, decoded: list[str], references: list[str]
+) -> tuple[SearchWeights, list[str]]:
     """Return the weights with the fewest errors, and the answers that they give.
 
-    A few rows could favour any weights, so moving far from the defaults must save several errors. The decoder answers
-    alone if that saves more than the standard error of the saving.
+    A few rows could favour any weights, so moving far from the defaults must save several errors. The decoder, whose
+    own answers are `decoded`, answers alone if that saves more than the standard error of the saving.
     """
     word_length = sum(map(len, references)) / max(1, sum(len(reference.split()) for reference in references))
 
@@ -58,7 +61,7 @@ def tune_search(find_candidates: FindCandidates, references: list[str]) -> tuple
     for _ in range(_MAX_MOVES):
         for pool, candidates, reference in zip(pools, found, references, strict=True):
             for text, log_probs in reversed(candidates):
-                if len(log_probs) == 3:
+                if len(log_probs) == _NUM_MODELS:
                     pool[text] = [*log_probs, len(text.encode()), errors(text, reference)]
         proposal = _propose(pools)
         if proposal == weights:
@@ -68,10 +71,9 @@ def tune_search(find_candidates: FindCandidates, references: list[str]) -> tuple
             break
         weights, found = proposal, proposal_found
 
-    decoder_found = find_candidates(DECODER_ALONE)
-    savings = best_errors(found) - best_errors(decoder_found)
+    savings = best_errors(found) - list(map(errors, decoded, references))
     if savings.sum() > np.linalg.norm(savings):
-        weights, found = DECODER_ALONE, decoder_found
+        return DECODER_ALONE, decoded
     return weights, [candidates[0].text for candidates in found]
 
 
@@ -87,8 +89,9 @@ def _propose(pools: list[_Pool]) -> SearchWeights:
     costs = _PULL_TO_DEFAULTS * np.linalg.norm(distances, axis=0)
     for pool in filter(None, pools):
         table = np.array(list(pool.values()))
-        scores = grid @ table[:, :4].T / grid[:, :3].sum(1, keepdims=True)  # or larger weights would be sharper
+        terms, errors = table[:, :-1], table[:, -1]
+        scores = grid @ terms.T / (1 + decoders + unigrams)[:, None]  # or larger weights would be sharper
         odds = np.exp(_SHARPNESS * (scores - scores.max(1, keepdims=True)))
-        costs += odds @ table[:, 4] / odds.sum(1)
+        costs += odds @ errors / odds.sum(1)
     _, decoder, unigram, bonus = grid[costs.argmin()].tolist()
     return SearchWeights(decoder=decoder, unigram=unigram, bonus=bonus)

@@ -363,6 +363,11 @@ def _log_job_summary(job: Job, requested: Config, data: Mixture, resume_step: in
             "so the training loss is an estimate that reads low. Validation is exact."
         )
 
+    if model.has_ctc_head and not job.validator.has_validation_rows:
+        log.warning(
+            "there are no validation rows to choose the search on, so the model will answer by its CTC head.\n"
+            "If the texts are translations or labels, pass --train.ctc_weight 0."
+        )
     if train.optimizer == "muon" and not model.is_modern:
         log.warning("Muon has trained the classic block worse than AdamW does. Pass --model.block modern with it.")
     if train.steps and requested.train.epochs not in (None, DEFAULT_EPOCHS):

@@ -1,9 +1,10 @@
 """Answering a run's validation rows, to score the answers and to choose the weights of a CTC head's search."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from semdec.training.step import Objective
 
 _MAX_ANSWERED_SAMPLES = 128
 _MAX_ANSWERED_TOKENS = 4096
-_SAMPLES_PER_SEARCH = 32
+_BATCH_SIZE = 32
 _NUM_SCORES = 3
 
 
@@ -39,12 +40,12 @@ class Transcriber:
     """A `Transcriber` serves one validation. All ranks must call its methods, and all get the same results."""
 
     def __init__(
-        self, objective: Objective, head: Head, vocabulary: Vocabulary, sets: Sequence[ValidationSet], stop: StopRequest
+        self, objective: Objective, head: Head, vocabulary: Vocabulary, val_set: ValidationSet, stop: StopRequest
     ) -> None:
         self._objective = objective
         self._head = head
         self._vocabulary = vocabulary
-        self._sets = sets
+        self._set = val_set
         self._stop = stop
 
     def measure_greedy(self) -> tuple[ErrorRates, bool]:
@@ -56,7 +57,7 @@ class Transcriber:
             assert context.frames
             return list(map(self._vocabulary.to_text, greedy_texts(ctc_head.padded_log_probs(context.frames))))
 
-        texts, references = self._run(transcribe, self._sets)
+        texts, references = self._run(transcribe, self._set)
         return ErrorRates.of(texts, references), any(references) and not "".join(texts).strip()
 
     def score_answers(self, tunes_search: bool) -> tuple[SearchWeights, dict[str, float]]:
@@ -64,22 +65,19 @@ class Transcriber:
 
         Return those weights, and the answers' leading scores.
         """
-        sets = []
-        for val_set in self._sets:
-            count = min(_MAX_ANSWERED_SAMPLES, _MAX_ANSWERED_TOKENS / val_set.entries["target"].mean())
-            sets.append(val_set.subset(math.ceil(count / len(self._sets))))
+        count = min(_MAX_ANSWERED_SAMPLES, math.ceil(_MAX_ANSWERED_TOKENS / self._set.entries["target"].mean()))
+        subset = self._set.subset(count)
+        decoded, references = self._run(self._decode_alone, subset)
+        weights, answers = DECODER_ALONE, decoded
 
         def find_candidates(weights: SearchWeights) -> list[list[Candidate]]:
-            found, _ = self._run(partial(self._search, weights) if weights.uses_ctc else self._decode_alone, sets)
+            found, _ = self._run(partial(self._search, weights), subset)
             return [[Candidate(*fields) for fields in candidates] for candidates in found]
 
-        _, references = self._run(lambda context: [None] * context.layout.num_sequences, sets)
         if tunes_search:
-            weights, answers = tune_search(find_candidates, references)
-        else:
-            weights, answers = DECODER_ALONE, [candidates[0].text for candidates in find_candidates(DECODER_ALONE)]
+            weights, answers = tune_search(find_candidates, decoded, references)
         single_references = [[reference] for reference in references]
-        kind = sets[0].reader.split.manifest.encoder.kind
+        kind = subset.reader.split.manifest.encoder.kind
         names = metrics_by_relevance(kind, weights.uses_ctc, single_references, compression=1)[:_NUM_SCORES]
         return weights, {name: float(CorpusScore.compute(name, answers, single_references).value) for name in names}
 
@@ -94,37 +92,31 @@ class Transcriber:
             for transcripts in found
         ]
 
-    def _decode_alone(self, context: Context) -> list[list[Candidate]]:
-        longest_target = max(int(val_set.entries["target"].max()) for val_set in self._sets)
+    def _decode_alone(self, context: Context) -> list[str]:
+        longest_target = int(self._set.entries["target"].max())
         generator = SequenceGenerator(self._objective.model.decoder, self._head, self._vocabulary.ids)
         found = generator.generate(GenerationRequest(context, Decoding(max_new_tokens=2 * longest_target)))
-        return [[Candidate(AnswerParser(self._vocabulary).parse(hypothesis).solution)] for (hypothesis,) in found]
+        return [AnswerParser(self._vocabulary).parse(hypothesis).solution for (hypothesis,) in found]
 
-    def _run(self, transcribe: Callable[[Context], list], sets: Sequence[ValidationSet]) -> tuple[list, list[str]]:
-        """Return the result of `transcribe` for every sample, which must suit JSON, and the text of its target."""
+    def _run(self, transcribe: Callable[[Context], list], val_set: ValidationSet) -> tuple[list, list[str]]:
+        """Return the result of `transcribe` for every sample, which must suit JSON, and the solution in its target."""
         world = self._objective.world
-        rank_rows: list[tuple[tuple[int, int], Any, str]] = []
+        parser = AnswerParser(self._vocabulary)
+        rank_rows: list[tuple[int, Any, str]] = []
 
-        def visit(set_index: int, micro_batch: MicroBatch, indices: np.ndarray) -> None:
+        def visit(micro_batch: MicroBatch, indices: np.ndarray) -> None:
             if self._stop.signal:
                 return
             results = transcribe(self._objective.model.context(micro_batch, self._head.embedding_matrix))
             targets = np.split(micro_batch.labels.cpu().numpy(), micro_batch.target_layout.offsets[1:-1].tolist())
-            parser = AnswerParser(self._vocabulary)
             for index, result, target in zip(indices.tolist(), results, targets, strict=True):
-                rank_rows.append(((set_index, index), result, parser.detokenize(target.tolist())[1]))
+                _, solution = parser.detokenize(target.tolist())
+                rank_rows.append((index, result, solution))
 
-        for set_index, val_set in enumerate(sets):
-            entries = np.sort(val_set.entries, order=["source", "number"])  # similar lengths need less padding
-            for_each_micro_batch(
-                val_set.reader,
-                self._objective.prefetcher,
-                entries,
-                partial(visit, set_index),
-                "Answering",
-                samples_per_rank=_SAMPLES_PER_SEARCH,
-            )
+        entries = np.sort(val_set.entries, order=["source", "number"])  # similar lengths need less padding
+        prefetcher = self._objective.prefetcher
+        for_each_micro_batch(val_set.reader, prefetcher, entries, visit, "Answering", samples_per_rank=_BATCH_SIZE)
         if world.all_reduce_max(self._stop.signal):
             raise Interrupted
-        rows = sorted(chain.from_iterable(world.all_gather_object(rank_rows)), key=lambda row: row[0])
+        rows = sorted(chain.from_iterable(world.all_gather_object(rank_rows)), key=itemgetter(0))
         return [result for _, result, _ in rows], [reference for _, _, reference in rows]

@@ -108,7 +108,7 @@ class Validator:
             writes_only_blanks = False
             if self._scores_answers and math.isfinite(overall.nll):
                 with suppress(Interrupted):
-                    transcriber = Transcriber(self._objective, head, self._vocabulary, list(sets), stop)
+                    transcriber = Transcriber(self._objective, head, self._vocabulary, next(iter(sets)), stop)
                     overall, writes_only_blanks = self._with_scores(overall, transcriber, progress)
             examples = []
             with world.fail_together(), fast_kernels():
@@ -124,7 +124,7 @@ class Validator:
     ) -> tuple[ValidationResult, bool]:
         """Add a CTC head's error rates and its search. The run's last validation tunes that, and scores some answers.
 
-        Also return whether the head writes only blanks.
+        Of a mixture, only the first shard set counts. Also return whether the head writes only blanks.
         """
         writes_only_blanks = False
         if self._objective.ctc:
@@ -133,7 +133,7 @@ class Validator:
         stops_early = progress.after_validation(result).should_stop_early(self._objective.train)
         if progress.step == self._total_steps or stops_early:
             search, scores = transcriber.score_answers(tunes_search=bool(result.search and result.search.uses_ctc))
-            result = replace(result, search=result.search and search, scores=scores)
+            result = replace(result, search=search if self._objective.ctc else None, scores=scores)
         return result, writes_only_blanks
 
     def _measure_losses(self, val_set: ValidationSet, head: Head, step: int, stop: StopRequest) -> ValidationResult:

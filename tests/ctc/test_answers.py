@@ -119,6 +119,15 @@ def test_a_word_is_less_likely_where_other_texts_or_ctc_disagree():
     assert a.probability > c.probability > b.probability > find_words(rivals[2], rivals, log_probs, 1)[1].probability
 
 
+@given(st.text("a é日\u0e01\u0e48\u0301\n", max_size=8))
+def test_any_text_has_its_words_in_order(text):
+    transcript = Transcript(0, text.encode(), [0, 0])
+    words = find_words(transcript, [transcript], np.full((60, 257), -5.0), 1)
+    assert "".join(word.text for word in words) == "".join(text.split())
+    times = [time for word in words for time in (word.start, word.end)]
+    assert times == sorted(times)
+
+
 @given(st.integers(0, 999), st.integers(1, 5), st.text("ab", min_size=1, max_size=3))
 def test_the_alignment_is_the_likeliest_of_all_paths(seed, length, text):
     text = text.encode()

@@ -13,8 +13,8 @@ from semdec.device.layout import pack_padded
 from semdec.frozen.language_model import LanguageModel
 from semdec.inference.ctc import byte_scorer, search, utf8
 from semdec.inference.ctc.search import JointSearch, WeightedModel
+from semdec.inference.ctc.steps import DecoderSteps, LanguageModelSteps
 from semdec.inference.ctc.token_models import Autoregressive, Unigram
-from semdec.inference.ctc.transformers import DecoderSteps, LanguageModelSteps
 from semdec.inference.ctc.trie import TokenTrie
 from semdec.models.ctc import BLANK, certain_blank
 from semdec.models.head import Candidates

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import semdec as library
-from semdec.saved.checkpoint import ErrorRates, ValidationResult, checkpoint_path
+from semdec.saved.checkpoint import ErrorRates, Progress, ValidationResult, checkpoint_path
 from semdec.saved.model_folder import ModelFolder
 from semdec.settings.search_weights import DECODER_ALONE, SearchWeights
 from semdec.training.search_tuning import Candidate, tune_search
@@ -117,6 +117,14 @@ def test_the_best_step_is_that_with_the_fewest_errors_unless_the_head_spells_not
     assert not replace(late, greedy=ErrorRates(1, 0.8)).is_better_than(replace(early, greedy=ErrorRates(1, 0.9)))
 
 
+def test_the_best_step_takes_a_later_search_only_from_a_head_that_still_spells():
+    best = ValidationResult(1, 9, 1.0, None, greedy=ErrorRates(0.5, 0.2), search=SearchWeights())
+    tuned = replace(best, step=2, greedy=ErrorRates(0.6, 0.3), search=SearchWeights(decoder=0.3))
+    degraded = replace(best, step=2, greedy=ErrorRates(1, 0.9), search=DECODER_ALONE)
+    assert Progress(best=best, latest=tuned).best_with_latest_search == replace(best, search=tuned.search)
+    assert Progress(best=best, latest=degraded).best_with_latest_search == best
+
+
 def test_a_head_that_writes_only_blanks_says_so_and_is_not_used(frame_shards, tmp_path, capsys, encoder):
     train(frame_shards, tmp_path, CTC, {"train.steps": 1})
     assert "The CTC head writes only blanks, so the decoder answers alone" in capsys.readouterr().err
@@ -174,13 +182,10 @@ def test_tuning_a_model_keeps_its_head_even_with_more_outputs(speller, frame_sha
     assert metrics(tmp_path, "val_cer")[0]["val_cer"] == metrics(speller, "val_cer")[-1]["val_cer"]
 
 
-def made_up_search(rows, decoder_text):
+def made_up_search(rows):
     """Return a search in which each row's texts have fixed log-probabilities by CTC, the decoder and the unigram."""
 
     def find(weights):
-        if not weights.uses_ctc:
-            return [[Candidate(decoder_text)] for _ in rows]
-
         def score(candidate):
             return np.dot([1, weights.decoder, weights.unigram], candidate.log_probs)
 
@@ -191,8 +196,8 @@ def made_up_search(rows, decoder_text):
 
 def test_the_search_leaves_its_defaults_only_for_a_clear_gain():
     misled = [Candidate("ab", (-1, -9, -1)), Candidate("xy", (-2, -1, -1))]  # the decoder prefers the wrong text
-    weights, answers = tune_search(made_up_search([misled] * 20, "zz"), ["ab"] * 20)
+    weights, answers = tune_search(made_up_search([misled] * 20), ["zz"] * 20, ["ab"] * 20)
     assert weights.decoder < 1 / 8
     assert answers == ["ab"] * 20
-    assert tune_search(made_up_search([misled, misled[:1]], "zz"), ["ab"] * 2)[0] == SearchWeights()
-    assert tune_search(made_up_search([misled] * 9, "zz"), ["zz"] * 9) == (DECODER_ALONE, ["zz"] * 9)
+    assert tune_search(made_up_search([misled, misled[:1]]), ["zz"] * 2, ["ab"] * 2)[0] == SearchWeights()
+    assert tune_search(made_up_search([misled] * 9), ["zz"] * 9, ["zz"] * 9) == (DECODER_ALONE, ["zz"] * 9)

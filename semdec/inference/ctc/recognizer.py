@@ -1,7 +1,7 @@
 """Answering and scoring with a model that has a CTC head."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,8 +13,8 @@ from semdec.errors import TRY_BEST_CHECKPOINT_REMEDY, SemdecError
 from semdec.frozen.language_model import LanguageModel
 from semdec.frozen.vocabulary import Vocabulary
 from semdec.inference.ctc.search import JointSearch, Transcript, WeightedModel
+from semdec.inference.ctc.steps import DecoderSteps, LanguageModelSteps
 from semdec.inference.ctc.token_models import Autoregressive, Unigram
-from semdec.inference.ctc.transformers import DecoderSteps, LanguageModelSteps
 from semdec.inference.ctc.trie import TokenTrie
 from semdec.inference.ctc.words import find_words
 from semdec.inference.generator import GenerationRequest, Hypothesis, generation_mode
@@ -22,6 +22,7 @@ from semdec.inference.scoring import decoder_log_probs
 from semdec.models.ctc import certain_blank, ctc_losses, greedy_texts
 from semdec.models.decoder import Context, Decoder
 from semdec.models.head import Candidates, Head
+from semdec.settings.decoding import Decoding
 from semdec.settings.search_weights import SearchWeights
 
 MIN_BEAMS = 8
@@ -58,7 +59,7 @@ class Recognizer:
     def generate(self, request: GenerationRequest) -> list[list[Hypothesis]]:
         """Return the `num_answers` best texts for each problem, as tokens. If it has fewer, the best is repeated."""
         decoding = request.decoding
-        _check_request(request)
+        check_options(decoding, any(request.starts))
         num_beams = max(decoding.beams, MIN_BEAMS)
         found = self.search(request.context, self._weights, num_beams, decoding.num_answers, request.silent)
         problems = np.arange(len(found)).repeat(decoding.num_answers)
@@ -83,18 +84,19 @@ class Recognizer:
         weights: SearchWeights,
         num_beams: int = MIN_BEAMS,
         num_answers: int = 1,
-        silent: Sequence[bool] = (),
+        silent: Collection[int] = (),
     ) -> list[list[Transcript]]:
         """Return the texts that the search finishes for each problem, best first.
 
-        Where the CTC head finds nothing to write, or `silent` says so, the text is empty whatever the models expect.
+        Where the CTC head finds nothing to write, and for the problems `silent`, the text is empty.
         """
         assert context.frames
         log_probs = self._ctc_head.padded_log_probs(context.frames)
         if log_probs.isnan().any():
             raise SemdecError("the model has diverged: its output is not finite.", TRY_BEST_CHECKPOINT_REMEDY)
         greedy = [text.decode(errors="ignore") for text in greedy_texts(log_probs)]
-        is_silent = to_device(np.logical_or([not text.strip() for text in greedy], silent or False), self._device)
+        has_no_text = [index in silent or not text.strip() for index, text in enumerate(greedy)]
+        is_silent = to_device(np.array(has_no_text), self._device)
         log_probs = torch.where(is_silent[:, None, None], certain_blank(self._device), log_probs)
 
         count = len(log_probs)
@@ -162,9 +164,10 @@ def _best_transcripts(transcripts: list[Transcript], count: int) -> list[Transcr
     return [*distinct.values(), *transcripts[:1] * count][:count]
 
 
-def _check_request(request: GenerationRequest) -> None:
+def check_options(decoding: Decoding, has_start: bool) -> None:
+    """Raise if an option cannot work with the joint search."""
     remedy = "Leave it out, or train a model with --train.ctc_weight 0."
-    if request.decoding.temperature:
+    if decoding.temperature:
         raise SemdecError("there is a temperature, and a model with a CTC head searches and cannot sample.", remedy)
-    if any(request.starts):
+    if has_start:
         raise SemdecError("there is a start, and a model with a CTC head writes only what its frames spell.", remedy)

@@ -100,8 +100,11 @@ def agreement(words: list[str], rivals: Sequence[Transcript], temperature: float
 
 def _locate_words(words: list[str], text: bytes) -> tuple[np.ndarray, np.ndarray]:
     """Return the index in the text of each word's first byte, and of the byte after its last."""
-    starts, ends = [], [0]
-    for word in map(str.encode, words):
-        starts.append(text.index(word, ends[-1]))
-        ends.append(starts[-1] + len(word))
-    return np.array(starts), np.array(ends[1:])
+    starts, ends = [], []
+    position = 0
+    for word in words:
+        starts.append(text.index(word[0].encode(), position))
+        for character in map(str.encode, word):  # a word may have a mark that the text has after a space
+            position = text.index(character, position) + len(character)
+        ends.append(position)
+    return np.array(starts), np.array(ends)
