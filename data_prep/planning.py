@@ -133,7 +133,7 @@ def _max_patches(job: BuildJob, info: EncoderInfo) -> int:
     """Return the longest Data B that a picture has with this preprocessing."""
     media = info.media
     assert media
-    options = replace(job.encoder_options, grid="columns" if media.columns else media.grid or "none")
+    options = replace(job.encoder_options, grid=media.grid_flag)
     return ENCODERS[info.kind].configure(options, job.scan.stats).max_source_tokens
 
 
@@ -166,7 +166,7 @@ def _check_flags_agree(job: BuildJob, like: LikeTarget) -> None:
         "encoder": info.name or info.vocabulary_name,
         "vocabulary": info.vocabulary_name,
         "pooling": info.pooling,
-        "grid": info.media and ("columns" if info.media.columns else info.media.grid or "none"),
+        "grid": info.media and info.media.grid_flag,
         "window": info.media and ("clip" if info.media.padded_by else "full"),
         "prefix": info.prefix,
         "max_source_tokens": like.text.max_source_tokens,

@@ -49,7 +49,6 @@ def _encoder_settings(encoder: EncoderInfo) -> dict[str, Any]:
     """Return the build settings that affect the model. The label "own" means that semdec did not choose the value."""
     media = encoder.media
     padded_frames = media and ("clip" if media.padded_by else media.padded_to)
-    grid = media and ("columns" if media.columns else media.grid)
     return {
         "encoder": encoder.name or "own",
         "layer": _layer_label(encoder),
@@ -57,7 +56,7 @@ def _encoder_settings(encoder: EncoderInfo) -> dict[str, Any]:
         "prefix": repr(encoder.prefix or ""),
         "vocabulary": encoder.vocabulary_name,
         "padded_to": padded_frames or "own",
-        "grid": grid or "none",
+        "grid": media.grid_flag if media else "none",
     }
 
 

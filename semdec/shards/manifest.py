@@ -121,6 +121,11 @@ class MediaInfo:
     columns: bool | None = field(default=None, metadata=ADDED)
     """True if every picture gets the height of `resize`, and a vector of Data B is one column of its patches."""
 
+    @property
+    def grid_flag(self) -> int | str:
+        """The value of `--grid` that gives this layout."""
+        return "columns" if self.columns else self.grid or "none"
+
 
 @dataclass(frozen=True)
 class StoredLayers:
