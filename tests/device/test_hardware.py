@@ -75,7 +75,7 @@ def test_a_loaded_model_that_runs_out_of_memory_says_what_to_lower(run, error):
     model = load(run, trust_remote_code=True)
     in_the_encoder = [model.encode, model.embed_problems, model.generate, lambda text: list(model.stream(text))]
     cases = [(TextBackbone, "encode_padded", call) for call in in_the_encoder]
-    cases += [(Head, "nll", lambda text: model.score(text, text)), (YEncoder, "embed_packed", model.embed_solutions)]
+    cases += [(Head, "logits", lambda text: model.score(text, text)), (YEncoder, "embed_packed", model.embed_solutions)]
     for owner, name, call in cases:
         with patch.object(owner, name, side_effect=error), pytest.raises(SemdecError, match=r"memory.\n.*batch_size"):
             call("red fox")

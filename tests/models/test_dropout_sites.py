@@ -66,7 +66,7 @@ def test_masks_land_where_the_plain_model_has_them_and_nothing_is_drawn(shards, 
     monkeypatch.setattr(Masks, "_next_mask", lambda _, rate, width: factors(width, rate)[None])
     with Operations() as seen:
         micro = batch.packed_batches[0].unpack(model.mask_bank(table), torch.tensor([0, 1]))
-        losses, pairs = model(micro, model.decoder.head(table, 0))
+        losses, pairs, _ = model(micro, model.decoder.head(table, 0))
     assert not [op for op in seen.counts if "bernoulli" in op.__name__]
 
     plain = plain_model(config, to_record(manifest.encoder.shape))

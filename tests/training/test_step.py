@@ -239,7 +239,7 @@ def test_no_padding_reaches_a_linear_layer(shards):
 @pytest.mark.parametrize("conditioning", CONDITIONINGS)
 def test_the_reported_parameters_are_those_that_get_a_gradient(shards, conditioning):
     _, model, batch, head = one_batch(shards, conditioning)
-    token_losses, pairs = model(batch.packed_batches[0].unpack(), head)
+    token_losses, pairs, _ = model(batch.packed_batches[0].unpack(), head)
     (token_losses["ce"].sum() + (0 if pairs is None else (pairs * torch.randn_like(pairs)).sum())).backward()
 
     def trained(name, parameter):
@@ -255,7 +255,7 @@ def test_the_reported_parameters_are_those_that_get_a_gradient(shards, condition
 def test_the_flop_estimate_is_close_to_torchs_count(shards):
     config, model, batch, head = one_batch(shards)
     with FlopCounterMode(display=False) as counter:
-        token_losses, pairs = model(batch.packed_batches[0].unpack(), head)
+        token_losses, pairs, _ = model(batch.packed_batches[0].unpack(), head)
         (token_losses["ce"].sum() + pairs.sum()).backward()
     estimate = (
         Flops(config.model, config.aligner, config.train, Manifest.read(shards).encoder.shape)
