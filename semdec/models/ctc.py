@@ -122,7 +122,8 @@ def ctc_losses(log_probs: Tensor, lengths: np.ndarray, texts: list[bytes]) -> Te
     """Return the negative log-probability of each text, given `log_probs` (outputs, samples, 257) and their lengths."""
     # With int32 labels on the host, a GPU would use cuDNN for the batches whose samples are equally long.
     labels = to_device(np.frombuffer(b"".join(texts), np.uint8).astype(np.int64), log_probs.device)
-    return F.ctc_loss(log_probs, labels, torch.tensor(lengths), torch.tensor(list(map(len, texts))), BLANK, "none")
+    text_lengths = list(map(len, texts))
+    return F.ctc_loss(log_probs, labels, lengths.tolist(), text_lengths, BLANK, "none")  # type: ignore[arg-type]
 
 
 def required_outputs(text: bytes) -> int:
